@@ -154,3 +154,28 @@ def test_threads_that_own_rows_update_every_weight_once(threads):
     assert all(program.update[0].shares for program in trainer._engine._executables)
     for name, weight in trainer.get_weights().items():
         assert_close(weight, exact.weights[name] - gradients[name])
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize("stride", [(1, 1), (2, 2), (1, 2), (2, 1)])
+def test_sliding_depthwise_filters_at_every_kind_of_border(isa, padding, stride):
+    for height, width in [(2, 2), (3, 3), (4, 5), (5, 4), (3, 140)][padding == "VALID" :]:
+        net = Net()
+        x = net.op("RELU6", net.input(1, height, width, 19))
+        model = net.model(net.depthwise(x, stride=stride, padding=padding, activation="RELU"))
+        x, y = random_batch([*model.inputs, *model.outputs], 3)
+        exact = Float64Model(model)
+        assert_close(circlet.Session(model).run(x)[0], exact.run([x])[0])
+        expected = exact.vjp([x], [y])
+        for name, gradient in circlet.vjp(model, [x], [y], list(expected)).items():
+            assert_close(gradient, expected[name])
+
+
+def test_threads_that_share_one_samples_tiles_give_the_same_bits():
+    net = Net()
+    model = net.model(net.conv(net.conv(net.input(1, 32, 32, 16), 16), 32))
+    (x,) = random_batch(model.inputs, 1)
+    alone, shared = circlet.Session(model, 1), circlet.Session(model, 3)
+    np.testing.assert_array_equal(shared.run(x)[0], alone.run(x)[0])
+    (program,) = shared._engine._executables
+    assert any(call.kernel.params.get("rows_lead") for call in program.body)

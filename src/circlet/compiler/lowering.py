@@ -14,6 +14,8 @@ from circlet.ops.words import can_run, word_bytes
 
 CYCLES_PER_TASK = 4000
 """Less work than this is done sooner than another thread can be told of it."""
+CYCLES_PER_FOLLOWING_TASK = 1000
+"""After a shared call, one thread alone would first have to fetch the others' results."""
 CYCLES_PER_EXTRA_TASK = 200_000
 """Long calls are cut finer, so that a thread that falls behind is helped."""
 
@@ -51,10 +53,11 @@ class Stage:
     def place(self) -> int:
         return place(self.lifetimes.all_buffers(), self.target.alignment)
 
-    def tasks(self, kernel: KernelCall, bytes_touched: int) -> int:
+    def tasks(self, kernel: KernelCall, bytes_touched: int, follows_shared: bool) -> int:
         threads = self.target.threads
         cycles = kernel.flops / (2 * min(2 * self.target.isa.lanes, 16)) + bytes_touched / 24
-        sharing = min(threads, int(cycles // CYCLES_PER_TASK))
+        least = CYCLES_PER_FOLLOWING_TASK if follows_shared else CYCLES_PER_TASK
+        sharing = min(threads, int(cycles // least))
         if sharing <= 1:
             return 1
         return min(kernel.units, sharing * min(math.ceil(cycles / CYCLES_PER_EXTRA_TASK), 16))
@@ -82,18 +85,19 @@ class Memory:
         """Put a placed stage at `base`, and give its calls their addresses."""
         for tensor, buffer in stage.lifetimes.buffers.items():
             self.addresses[tensor] = base.moved(buffer.offset)
-        calls = []
+        calls: list[Call] = []
         for time, (step, kernels) in enumerate(zip(stage.steps, stage.kernels, strict=True)):
             scratch = stage.lifetimes.scratch.get(time)
             touched = {*step.node.operands, *step.extra_reads, step.epilogue.output}
             share = sum(word_bytes(tensor) for tensor in touched) // max(len(kernels), 1)
+            follows_shared = bool(calls) and calls[-1].tasks > 1
             calls += [
                 Call(
                     kernel,
                     operands=tuple(self.address(o) if o else None for o in kernel.operands),
                     scratch=base.moved(scratch.offset) if scratch else None,
                     scratch_stride=stage.scratch_stride(kernel),
-                    tasks=stage.tasks(kernel, share),
+                    tasks=stage.tasks(kernel, share, follows_shared),
                     layer=step.node.output.name,
                     bytes_touched=share,
                 )

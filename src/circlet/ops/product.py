@@ -196,6 +196,13 @@ def _depth_block(depth: Sequence[Axis], width: int, isa: InstructionSet) -> tupl
     return _even_part(runs, min(limit // steps, isa.block_runs)), steps
 
 
+def _rows_lead(loops: Loops) -> bool:
+    """Whether threads divide the rows rather than the batch, as the kernels before and after do."""
+    batch, rows = coalesce(loops.batch), coalesce(loops.row)
+    lies_within_rows = bool(batch and rows) and batch[0].c < rows[0].c
+    return lies_within_rows and 2 * loops.rows >= loops.columns
+
+
 def _output_block(
     loops: Loops, width: int, block_depth: int, by_columns: bool, target: Target
 ) -> tuple[int, int]:
@@ -209,10 +216,10 @@ def _output_block(
     block_panels = _even_part(panels, budget // (block_rows * width))
 
     row_blocks, column_blocks = math.ceil(loops.rows / block_rows), math.ceil(panels / block_panels)
-    units = _count(loops.batch) * row_blocks * column_blocks
+    units = row_blocks if _rows_lead(loops) else _count(loops.batch) * row_blocks * column_blocks
     if units % target.threads and units < 4 * target.threads:
         more = target.threads // math.gcd(units, target.threads)
-        if block_panels % more == 0 and by_columns:
+        if block_panels % more == 0 and by_columns and not _rows_lead(loops):
             block_panels //= more
         else:
             block_rows = _even_part(
@@ -245,6 +252,7 @@ def _call(node: Node, loops: Loops, epilogue: Epilogue, target: Target) -> Kerne
         "bias_batch_stride": loops.bias_batch_stride,
         "packs": int(packs),
         "streams": int(2 * node.output.nbytes > target.cache_bytes * target.threads),
+        "rows_lead": int(target.threads > 1 and _rows_lead(loops)),
         "block_rows": block_rows,
         "block_panels": block_panels,
         "block_runs": block_runs,

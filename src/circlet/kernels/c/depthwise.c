@@ -3,7 +3,7 @@
 #include "window.h"
 
 #if LANES > 1
-#include "depthwise_small.h"
+#include "depthwise_sliding.h"
 #endif
 
 #define STRIP (LANES == 1 ? 2 : 8)
@@ -108,6 +108,7 @@ CIRCLET_INLINE void run_rows(const circlet_depthwise *p, void *const *operands, 
     const int32_t width = divide_up(w->out_width, divide_up(w->out_width, STRIP));
     strip s;
 #if LANES > 1
+    if (run_sliding(p, operands, rows, channels, correlates)) return;
     if (run_small_filter(p, operands, rows, channels, correlates)) return;
 #endif
     s.p = p;

@@ -8,6 +8,12 @@
 #define BAND_FLOATS 2048 /* of a block's output; its input must stay in the first cache too */
 #define STREAMING_FLOATS 100000 /* an image this large comes from beyond the core's caches */
 
+CIRCLET_INLINE int is_streamed(const circlet_depthwise *p) {
+    const circlet_window *w = &p->window;
+    return max_int(w->in_height * w->in_width * w->channels, p->out_image_stride) >
+           STREAMING_FLOATS;
+}
+
 typedef struct {
     const circlet_depthwise *p;
     void *const *operands;
@@ -181,8 +187,7 @@ static int run_small_filter(const circlet_depthwise *p, void *const *operands, s
         return 0;
     }
     block.p = p;
-    block.streams =
-        max_int(w->in_height * w->in_width * w->channels, p->out_image_stride) > STREAMING_FLOATS;
+    block.streams = is_streamed(p);
     block.operands = operands;
     block.channels = channels;
     for (int32_t row = rows.first; row < rows.end; row += block.height) {

@@ -49,8 +49,9 @@ typedef struct {
     int32_t columns, panel_width;
     int32_t b_column_stride, b_panel_stride;
     int32_t bias_batch_stride;
-    int32_t packs;   /* copy each panel of b to scratch before use */
-    int32_t streams; /* the output lies beyond the core's caches */
+    int32_t packs;     /* copy each panel of b to scratch before use */
+    int32_t streams;   /* the output lies beyond the core's caches */
+    int32_t rows_lead; /* units go through the batch before they go on to other rows */
     int32_t block_rows, block_panels, block_runs, block_steps;
     circlet_epilogue epilogue;
 } circlet_product;

@@ -267,14 +267,19 @@ CIRCLET_KERNEL(product) {
     const int32_t rows = count_iterations(p->row, CIRCLET_PRODUCT_AXES);
     const int32_t row_blocks = divide_up(rows, p->block_rows);
     const int32_t column_blocks = divide_up(p->columns, p->panel_width * p->block_panels);
+    const int32_t others = count_iterations(p->batch, CIRCLET_PRODUCT_AXES) * column_blocks;
     product_block block;
     block.streams = p->streams;
-    for (int32_t unit = begin; unit < end; unit++) {
-        int32_t first_row = unit % row_blocks * p->block_rows;
-        int32_t first_panel = unit / row_blocks % column_blocks * p->block_panels;
-        block.rows = min_int(p->block_rows, rows - first_row);
-        locate_rows(&block, p, first_row);
-        multiply_unit(&block, p, operands, unit / row_blocks / column_blocks, first_panel, scratch);
+    for (int32_t unit = begin, located = -1; unit < end; unit++) {
+        const int32_t row_block = p->rows_lead ? unit / others : unit % row_blocks;
+        const int32_t other = p->rows_lead ? unit % others : unit / row_blocks;
+        if (row_block != located) {
+            block.rows = min_int(p->block_rows, rows - row_block * p->block_rows);
+            locate_rows(&block, p, row_block * p->block_rows);
+            located = row_block;
+        }
+        multiply_unit(&block, p, operands, other / column_blocks,
+                      other % column_blocks * p->block_panels, scratch);
     }
 }
 
