@@ -6,6 +6,7 @@ from typing import Any
 
 from circlet.errors import ModelError
 from circlet.ir.graph import Graph
+from circlet.ir.mapped_file import MappedFile
 from circlet.ir.storage import with_values
 from circlet.ir.stored_settings import StoredSettings
 from circlet.ir.tensor import Array, Shape, Tensor
@@ -35,6 +36,8 @@ class Model:
     """Whether more than the values of weights differs from the source."""
     settings: StoredSettings | None = None
     """Read them through `circle_plus.stored_settings`, which renumbers the operators."""
+    mapped_files: tuple[MappedFile, ...] = ()
+    """Those that its constants, or its source's, may lie in."""
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -51,6 +54,10 @@ class Model:
 
     def with_weights(self, weights: Mapping[Tensor, Array]) -> "Model":
         changed = {tensor: with_values(tensor, values) for tensor, values in weights.items()}
+        return self.with_tensors(changed)
+
+    def with_tensors(self, changed: Mapping[Tensor, Tensor]) -> "Model":
+        """For constants that keep their names, shapes and roles."""
         parameters = {name: changed.get(old, old) for name, old in self.parameters.items()}
         return replace(self, graph=self.graph.with_tensors(changed), parameters=parameters)
 

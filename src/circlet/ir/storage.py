@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.errors import OutputError
+from circlet.errors import ModelError, OutputError
 from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
+
+HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.load(path, weights)"
+COMPARED_AT_ONCE = 1 << 22
 
 
 def holds_reals(tensor: Tensor) -> bool:
@@ -27,19 +30,47 @@ def widen(stored: Array, quantization: Quantization | None) -> Array:
     return np.asarray((stored.astype(np.int64) - zero_point).astype(FLOAT32) * scale, FLOAT32)
 
 
+def offline_error(tensor: Tensor) -> ModelError:
+    return ModelError(f"the values of {tensor.name!r} are needed, but it is offline; {HOW_TO_BIND}")
+
+
+def stored_values(tensor: Tensor) -> Array:
+    """A constant's values as its file stores them."""
+    if tensor.is_offline:
+        raise offline_error(tensor)
+    assert tensor.data is not None, f"{tensor} has no value"
+    return tensor.data
+
+
+def bytes_of(array: Array) -> Array:
+    """A flat view, if the array is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def same_bytes(a: Array, b: Array) -> bool:
+    """In pieces, since either may be larger than memory."""
+    if a is b:
+        return True
+    first, second = bytes_of(a), bytes_of(b)
+    starts = range(0, first.size, COMPARED_AT_ONCE)
+    pieces = (slice(start, start + COMPARED_AT_ONCE) for start in starts)
+    return first.size == second.size and all(np.array_equal(first[p], second[p]) for p in pieces)
+
+
 def real_values(tensor: Tensor) -> Array:
     """A constant's current values in float32."""
     if tensor.master is not None:
         return tensor.master
-    assert tensor.data is not None
-    return widen(tensor.data, tensor.quantization)
+    return widen(stored_values(tensor), tensor.quantization)
 
 
 def with_values(tensor: Tensor, values: Array) -> Tensor:
     """The same constant with other float32 values, not yet rounded to its storage type."""
     if tensor.dtype == FLOAT32:
-        return replace(tensor, data=values)
-    return replace(tensor, master=values)
+        return replace(tensor, data=values, is_offline=False)
+    # Rounding needs old bytes to compare with. Nothing else reads them, since the master counts.
+    data = np.zeros(tensor.shape, tensor.dtype) if tensor.is_offline else tensor.data
+    return replace(tensor, data=data, master=values, is_offline=False)
 
 
 def rounded(tensor: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
 """Tensors. They are compared by identity, and never changed once they are in a graph."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from circlet.errors import UnsupportedError
+from circlet.ir.descriptor import TYPE_CODES, TensorDescriptor
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -43,10 +46,12 @@ class Tensor:
     """What a constant is, where its importer knows better than a search of the graph."""
     origin: Any = None
     """What the file format needs to write the tensor back."""
+    is_offline: bool = False
+    """A constant whose values are elsewhere; `data` is None until they are bound."""
 
     @property
     def is_constant(self) -> bool:
-        return self.data is not None
+        return self.data is not None or self.is_offline
 
     @property
     def rank(self) -> int:
@@ -59,6 +64,22 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def descriptor(self) -> TensorDescriptor:
+        type_name = (self.encoding or self.dtype.name).lower()
+        if type_name not in TYPE_CODES:
+            raise UnsupportedError(f"{self.name!r} is {type_name}, for which ONNXIFI has no code")
+        plain = TensorDescriptor(self.name, TYPE_CODES[type_name], self.shape, self.is_offline)
+        if self.quantization is None:
+            return plain
+        scales = tuple(self.quantization.scale.tolist())
+        return replace(
+            plain,
+            quantization_axis=self.quantization.axis if len(scales) > 1 else 0,
+            quantization_params=len(scales),
+            scales=scales,
+            biases=tuple(self.quantization.zero_point.tolist()),
+        )
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {self.shape}, {self.encoding or self.dtype})"

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
+from circlet.ir.storage import offline_error
 from circlet.ops.reference import KnownValues
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, require
 from circlet.ops.words import BOOL, is_integer
@@ -57,10 +58,20 @@ class Builder:
         """The tensor's values, if they follow from constants alone."""
         return self._known.value(tensor)
 
+    @property
+    def constants_read(self) -> set[Tensor]:
+        """Those whose values `value` has given or computed with."""
+        return self._known.constants_read
+
+    def check_not_offline(self, tensor: Tensor) -> None:
+        if offline := self._known.offline_behind(tensor):
+            raise offline_error(offline)
+
     def known(self, tensor: Tensor, meaning: str) -> Array:
         """The values of an input that decides shapes, and so must be known when compiling."""
         values = self.value(tensor)
         if values is None:
+            self.check_not_offline(tensor)
             raise UnsupportedError(f"its {meaning} depends on the data; it must be a constant")
         return values
 

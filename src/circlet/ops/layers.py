@@ -150,7 +150,8 @@ class _Search:
             channels, weight = self.channels.get(data), stored_weight(self.graph, other)
             if not channels or not weight or not _is_per_channel(other, data, channels, role):
                 continue
-            if np.isfinite(real_values(weight)).all():  # an infinite shift is a mask
+            # An infinite shift is a mask, and masks stay in a skeleton.
+            if weight.is_offline or np.isfinite(real_values(weight)).all():
                 self.add(channels.layer, weight, role, node)
                 return channels
         return None
@@ -193,4 +194,5 @@ def model_of(graph: Graph, source: Source | None = None, restructured: bool = Fa
 
 def with_graph(model: Model, graph: Graph) -> Model:
     """The model after a rewrite of its graph."""
-    return replace(model_of(graph, model.source, restructured=True), settings=model.settings)
+    rewritten = model_of(graph, model.source, restructured=True)
+    return replace(rewritten, settings=model.settings, mapped_files=model.mapped_files)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from circlet.ir import FLOAT32, Array, Graph, Node, Tensor
+from circlet.ir.storage import stored_values
 from circlet.ops.registry import PRIMITIVES
 
 
@@ -23,8 +24,7 @@ def evaluate(
     values = dict(feeds)
 
     def value_of(tensor: Tensor) -> Array:
-        array = values.get(tensor, tensor.data)
-        assert array is not None, f"{tensor} has no value"
+        array = values[tensor] if tensor in values else stored_values(tensor)
         return np.asarray(array, precision if tensor.dtype == FLOAT32 else tensor.dtype)
 
     for node in graph.nodes:
@@ -40,20 +40,32 @@ class KnownValues:
         self._producers: dict[Tensor, Node] = {}
         self._recipes: dict[Tensor, Node] = {}
         self._values: dict[Tensor, Array] = {}
+        self._waiting: dict[Tensor, Tensor] = {}
+        """Tensors that would be known, but for an offline constant."""
+        self.constants_read: set[Tensor] = set()
 
     def _catch_up(self) -> None:
         for node in self._nodes[self._seen :]:
             self._producers[node.output] = node
-            if all(x.is_constant or x in self._recipes for x in node.operands):
+            unknown = [x for x in node.operands if x.data is None and x not in self._recipes]
+            if not unknown:
                 self._recipes[node.output] = node
+            elif all(x.is_offline or x in self._waiting for x in unknown):
+                self._waiting[node.output] = self._waiting.get(unknown[0], unknown[0])
         self._seen = len(self._nodes)
 
     def producer(self, tensor: Tensor) -> Node | None:
         self._catch_up()
         return self._producers.get(tensor)
 
+    def offline_behind(self, tensor: Tensor) -> Tensor | None:
+        """An offline constant, if only such keep the tensor from being known."""
+        self._catch_up()
+        return tensor if tensor.is_offline else self._waiting.get(tensor)
+
     def value(self, tensor: Tensor) -> Array | None:
         if tensor.data is not None:
+            self.constants_read.add(tensor)
             return tensor.data
         self._catch_up()
         pending = [tensor] if tensor in self._recipes and tensor not in self._values else []
@@ -62,6 +74,7 @@ class KnownValues:
             if missing := [x for x in node.operands if x.data is None and x not in self._values]:
                 pending.append(missing[0])
                 continue
+            self.constants_read.update(x for x in node.operands if x.data is not None)
             arrays = [self._values[x] if x.data is None else x.data for x in node.operands]
             self._values[pending.pop()] = np.asarray(evaluate_node(node, arrays), node.output.dtype)
         return self._values.get(tensor)

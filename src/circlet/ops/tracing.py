@@ -52,6 +52,13 @@ class Tracer:
         """The tensor's values, if they depend only on constants and shapes."""
         return self._shadow.value(self._twin(tensor))
 
+    @property
+    def constants_read(self) -> set[Tensor]:
+        return self._shadow.constants_read
+
+    def check_not_offline(self, tensor: Tensor) -> None:
+        self._shadow.check_not_offline(self._twin(tensor))
+
     def graph(self, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Graph:
         """The nodes that the outputs need. Tensors made here get unique names."""
         graph = Graph(tuple(inputs), tuple(outputs), tuple(self.nodes)).pruned()

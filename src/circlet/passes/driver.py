@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from circlet.ir import Graph, Model, Shape, Tensor
+from circlet.ir.offline import learned_scalars
 from circlet.ops.expand import expand, graph_for_shapes
 from circlet.passes import chains, cleanup, fusing, pads, patterns, transposes
 from circlet.passes.editor import Editor, Goal
@@ -93,6 +94,6 @@ def primitives_for(
     if WORTH_REWRITING.isdisjoint(node.op for node in graph.nodes):
         return plain
     checked, sizes = with_checked_sizes(graph)
-    editor = Editor(checked, sizes, Goal())
+    editor = Editor(checked, sizes, Goal(unread=learned_scalars(model)))
     passes = [one for one in PASSES if one.serves_compiler]
     return expand(editor.graph()) if _to_fixed_point(editor, passes) else plain

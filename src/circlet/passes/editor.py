@@ -28,6 +28,8 @@ class Goal:
     format: str | None = None
     """For a file, circle or tflite. None is the compiler: weights are then never read, and
     work on them stays in the graph as nodes."""
+    unread: frozenset[Tensor] = frozenset()
+    """Scalars that count as weights, so that a skeleton is rewritten as its whole model is."""
 
 
 class Editor:
@@ -80,7 +82,7 @@ class Editor:
         """A plain constant's values. For the compiler, only those of integers and scalars."""
         if tensor is None or tensor.data is None or tensor.encoding or not can_run(tensor):
             return None
-        is_weight = tensor.dtype == FLOAT32 and tensor.size > 1
+        is_weight = (tensor.dtype == FLOAT32 and tensor.size > 1) or tensor in self.goal.unread
         return None if is_weight and self.goal.format is None else tensor.data
 
     def integers(self, tensor: Tensor | None) -> list[int] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from circlet.errors import SettingsError, UnsupportedError
 from circlet.ir import INT32, Array, Graph, Model, Node, Quantization, Shape, Tensor, constant
 from circlet.ir.model import check_is_model
+from circlet.ir.offline import check_unchanged
 from circlet.ir.storage import real_values, with_values
 from circlet.ops.activation import CLAMPS
 from circlet.ops.expand import expand
@@ -33,6 +34,7 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     check_is_model(model)
     if not isinstance(classes, Integral) or isinstance(classes, bool) or classes < 1:
         raise SettingsError(f"classes must be a whole number of at least 1, not {classes!r}")
+    check_unchanged(model)
     graph = model.graph
     expand(graph)  # so that a model that cannot train says so first
     if model.source and model.source.format == "onnx" and not model.restructured:
@@ -148,7 +150,7 @@ def _resized_weight(weight: Tensor, values: Array, axis: int) -> Tensor:
         old = Quantization(np.resize(old.scale, count), np.resize(old.zero_point, count), old.axis)
     blank = np.zeros(values.shape, weight.dtype)
     resized = replace(weight, shape=values.shape, data=blank, master=None, quantization=old)
-    return with_values(resized, values)
+    return with_values(replace(resized, is_offline=False), values)
 
 
 def _with_new_target(node: Node) -> Node:

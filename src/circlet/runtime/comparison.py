@@ -12,6 +12,7 @@ import numpy as np
 from circlet.compiler import Task
 from circlet.errors import ComparisonError, DataError, ModelError, UnsupportedError
 from circlet.ir import Array, Graph, Model, Shape
+from circlet.ir.offline import missing_weights
 from circlet.ir.storage import rounded
 from circlet.kernels import host_target
 from circlet.ops.expand import describe_obstacles, expand, find_obstacles
@@ -78,6 +79,8 @@ def compare(
     original: Model, result: Model, nhwc_inputs: bool = False, nhwc_outputs: bool = False
 ) -> Comparison:
     """Raises ComparisonError if they differ, beyond the layouts that were asked for."""
+    if missing_weights(original.graph):
+        return Comparison(reason="it cannot run while its weights are offline")
     # Saving rounds trained weights to their storage type, which is no fault of a rewrite.
     masters = [tensor for tensor in original.graph.tensors if tensor.master is not None]
     graph = original.graph.with_tensors({tensor: rounded(tensor) for tensor in masters})

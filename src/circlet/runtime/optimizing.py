@@ -66,7 +66,7 @@ def as_written(model: Model, format_name: str) -> tuple[Model, bytes]:
 
     log.addFilter(drop)  # the real save says the same
     try:
-        content = bytes(circle.encode(model, format_name))
+        content = circle.encode(model, format_name)
     finally:
         log.removeFilter(drop)
     document = document_of(model)

@@ -24,7 +24,7 @@ def fold(e: Editor, node: Node) -> Sequence[Tensor] | None:
 
 
 def _widened(e: Editor, tensor: Tensor) -> Tensor | None:
-    if not tensor.is_constant or not holds_reals(tensor):
+    if tensor.data is None or not holds_reals(tensor):
         return None
     return weight(e, real_values(tensor), tensor.name)
 

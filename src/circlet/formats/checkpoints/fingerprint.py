@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import Model, Node, Tensor
-from circlet.ir.storage import holds_reals, real_values
+from circlet.ir.storage import holds_reals, real_values, stored_values
 from circlet.ops import COMPOSITES
 
 
@@ -38,7 +38,7 @@ def fingerprint(model: Model, trained: Collection[Tensor]) -> dict[str, str]:
 
     frozen, in_training = hashlib.sha256(), set(trained)
     for tensor in graph.tensors:
-        if tensor.data is not None and tensor not in in_training:
-            values = real_values(tensor) if holds_reals(tensor) else tensor.data
+        if tensor.is_constant and tensor not in in_training:
+            values = real_values(tensor) if holds_reals(tensor) else stored_values(tensor)
             frozen.update(np.ascontiguousarray(values).data)
     return {"graph": hashlib.sha256(text.encode()).hexdigest(), "frozen": frozen.hexdigest()}

@@ -14,6 +14,7 @@ from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.formats.checkpoints.snapshot import Subject
 from circlet.formats.circle import numbered_tensors
 from circlet.ir import FLOAT32, Array, Tensor
+from circlet.ir.storage import stored_values
 
 MAGIC = struct.pack("<H", 429)
 SCHEMA = 1
@@ -115,8 +116,7 @@ def as_array(tensor: Tensor, data: bytes) -> Array:
 
 
 def stored_bytes(tensor: Tensor) -> bytes:
-    assert tensor.data is not None
-    return tensor.data.tobytes()
+    return stored_values(tensor).tobytes()
 
 
 def check_frozen(tensor: Tensor, data: bytes) -> None:
