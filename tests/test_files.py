@@ -271,10 +271,7 @@ def test_flipped_bytes_give_a_result_or_a_circlet_error(tmp_path):
         (lambda root: setattr(root, "subgraphs", []), "no graph"),
         (lambda root: setattr(root.subgraphs[0].tensors[1], "buffer", 99), "buffer 99"),
         (lambda root: setattr(root.subgraphs[0].tensors[1], "shape", [9, 7]), "needs 252 bytes"),
-        (
-            lambda root: setattr(root.subgraphs[0].tensors[1], "buffer", 0),
-            "'c0', which has no data",
-        ),
+        (lambda root: root.subgraphs[0].operators.pop(), "nothing computes the output"),
         (lambda root: setattr(root.subgraphs[0].operators[0], "inputs", [0, 50]), "tensor 50"),
         (lambda root: root.subgraphs[0].operators.reverse(), "not computed before"),
     ],

@@ -281,7 +281,6 @@ def test_external_data_is_read_and_written_beside_the_model(external, tmp_path):
         ("location", "../outside.bin", "outside the model's folder"),
         ("location", "{tmp_path}/outside.bin", "outside the model's folder"),
         ("location", "link.bin", "outside the model's folder"),
-        ("location", "absent.bin", "missing"),
         ("offset", "99999", "too short"),
         ("length", "many", "not a number"),
         ("length", "4", "does not fill its shape"),

@@ -14,6 +14,7 @@ from circlet.errors import (
 )
 from circlet.formats import load, save
 from circlet.formats.input_shapes import with_input_shapes
+from circlet.formats.offline import bind, strip
 from circlet.ir import Model
 from circlet.ops.custom import register_op
 from circlet.passes.head import replace_head
@@ -47,6 +48,7 @@ __all__ = [
     "SettingsError",
     "Trainer",
     "UnsupportedError",
+    "bind",
     "configuration",
     "configure",
     "evaluate",
@@ -57,6 +59,7 @@ __all__ = [
     "register_op",
     "replace_head",
     "save",
+    "strip",
     "vjp",
     "with_input_shapes",
 ]

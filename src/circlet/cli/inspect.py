@@ -5,7 +5,8 @@ from typing import Any
 
 import circlet
 from circlet.cli import options
-from circlet.cli.output import show_json, show_table
+from circlet.cli.output import format_bytes, show_json, show_table
+from circlet.ir.offline import first_few
 from circlet.text import show
 from circlet.training.summary import summarize
 
@@ -33,14 +34,20 @@ def command(
     show_table((end, _type_of(tensor), tensor["name"]) for end, tensor in ends)
     show(f"Operators: {', '.join(f'{op} {n}' for op, n in summary['operators'].items())}")
     show()
+    offline = set(summary["offline"])
     rows = [("layer", "operator", "output", "parameter", "name")]
     for number, layer in enumerate(summary["layers"], 1):
         heading = (str(number), layer["operator"], _type_of(layer["output"]))
         for tensor in layer["parameters"]:
-            rows.append((*heading, _type_of(tensor), tensor["name"]))
+            mark = " (offline)" if tensor["name"] in offline else ""
+            rows.append((*heading, _type_of(tensor) + mark, tensor["name"]))
             heading = ("", "", "")
     show_table(rows)
     show()
     if summary["settings"]:
         show(f"Circle+ settings: {json.dumps(summary['settings'])}")
-    show(summary["problem"] or "Circlet can run and train this model.")
+    if offline:
+        size = format_bytes(summary["offline_bytes"])
+        show(f"Offline, {size} in all: {first_few(summary['offline'])}")
+    condition = " once its weights are bound" if offline else ""
+    show(summary["problem"] or f"Circlet can run and train this model{condition}.")

@@ -8,7 +8,9 @@ import typer
 
 from circlet import __version__
 from circlet.cli import compat, config, convert, demo, evaluate, inspect, optimize, run, train
+from circlet.cli.bind import command as bind_command
 from circlet.cli.output import Notes
+from circlet.cli.strip import command as strip_command
 from circlet.errors import CircletError
 from circlet.kernels import host_target
 from circlet.text import note
@@ -22,6 +24,8 @@ app.command("eval")(evaluate.command)
 app.command("config")(config.command)
 app.command("optimize")(optimize.command)
 app.command("convert")(convert.command)
+app.command("strip")(strip_command)
+app.command("bind")(bind_command)
 app.command("compat", context_settings=compat.CONTEXT_SETTINGS)(compat.command)
 
 

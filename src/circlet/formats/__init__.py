@@ -9,10 +9,14 @@ from pathlib import Path
 from circlet.errors import ModelError, OutputError, SettingsError, UnsupportedError
 from circlet.files import PathLike, atomic_write, check_writable
 from circlet.formats import circle, nnpackage
+from circlet.formats.offline.binding import Weights, bind
+from circlet.formats.offline.stripping import Stripped
 from circlet.ir import Model
+from circlet.ir.mapped_file import Content, check_mapped_setting, read_or_map
 from circlet.ir.model import check_is_model
+from circlet.ir.offline import check_unchanged, require_weights
 
-__all__ = ["check_savable", "format_for", "load", "save"]
+__all__ = ["check_savable", "format_for", "load", "save", "save_stripped"]
 
 ZIP = b"PK\x03\x04"
 # Protobuf has no magic number. ONNX starts with its IR version, then a later field of the model.
@@ -25,12 +29,31 @@ OTHER_FILES = {
 }
 
 
-def load(path: PathLike, *, signature: str | None = None) -> Model:
-    """Load a Circle, TFLite or ONNX model, or an nnpackage. The content decides, not the name."""
+def load(
+    path: PathLike,
+    weights: Weights | None = None,
+    *,
+    signature: str | None = None,
+    mapped: bool | None = None,
+) -> Model:
+    """Load a Circle, TFLite or ONNX model, or an nnpackage. The content decides, not the name.
+
+    `weights` must complete a skeleton. `mapped` says whether files are mapped or read; by default
+    the large ones are mapped.
+    """
+    check_mapped_setting(mapped)
+    model = _load(path, signature, mapped)
+    if weights is not None:
+        model = bind(model, weights, mapped=mapped)
+        require_weights(model)
+    return model
+
+
+def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"expected the path of a model, not a {type(path).__name__}")
     try:
-        content, package = _read(Path(path))
+        content, package = _read(Path(path), mapped)
     except OSError as error:
         raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
     except ModelError as error:
@@ -42,7 +65,7 @@ def load(path: PathLike, *, signature: str | None = None) -> Model:
             _require_onnx(path)
             from circlet.formats import onnx
 
-            return onnx.read(content, str(path))
+            return onnx.read(content, str(path), mapped)
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
     model = circle.read(content, str(path), signature)
     assert model.source is not None
@@ -54,20 +77,21 @@ def _require_onnx(path: PathLike) -> None:
         raise UnsupportedError(f"{path} needs the onnx package: pip install 'circlet[onnx]'")
 
 
-def _read(path: Path) -> tuple[bytes, nnpackage.Package | None]:
+def _read(path: Path, mapped: bool | None) -> tuple[Content, nnpackage.Package | None]:
     if nnpackage.is_package_folder(path):
         return nnpackage.read_folder(path)
     if path.is_dir():
         raise ModelError(f"it is a folder without {nnpackage.MANIFEST}; name a model file")
-    content = path.read_bytes()
-    return (nnpackage.read_archive(content) if content.startswith(ZIP) else None) or (content, None)
+    content = read_or_map(path, mapped)
+    is_archive = content[: len(ZIP)] == ZIP
+    return (nnpackage.read_archive(content[:]) if is_archive else None) or (content, None)
 
 
-def _guess(content: bytes) -> str:
+def _guess(content: Content) -> str:
     if not content:
         return ": it is empty"
     for start, kind in OTHER_FILES.items():
-        if content.startswith(start):
+        if content[: len(start)] == start:
             return f": it looks like {kind}"
     return ""
 
@@ -102,14 +126,15 @@ def format_for(model: Model, path: PathLike) -> str:
     return _package_of(model)[1] if container in ("folder", "zip") else container
 
 
-def _encode(model: Model, container: str) -> bytes | bytearray:
+def _encode(model: Model, container: str) -> circle.Pieces:
     is_package = container in ("folder", "zip")
-    return circle.encode(model, _package_of(model)[1] if is_package else container)
+    return circle.encode_in_pieces(model, _package_of(model)[1] if is_package else container)
 
 
 def save(model: Model, path: PathLike) -> None:
     """Write a model, atomically, in the format that the extension names."""
     check_is_model(model)
+    check_unchanged(model)
     container = _container_for(path)
     if container == "onnx":
         from circlet.formats import onnx
@@ -120,14 +145,26 @@ def save(model: Model, path: PathLike) -> None:
     if container in ("folder", "zip"):
         package, kind = _package_of(model)
         write = nnpackage.write_folder if container == "folder" else nnpackage.write_archive
-        write(path, package, content, kind)
+        write(path, package, content.joined(), kind)
         return
     with atomic_write(path) as file:
-        file.write(content)
+        content.write_to(file)
+
+
+def save_stripped(model: Model, path: PathLike, weights_path: PathLike) -> list[str]:
+    """Write the model's skeleton and its weights, or neither. Returns the weights' names."""
+    if os.path.realpath(path) == os.path.realpath(weights_path):
+        raise OutputError(f"cannot write both the skeleton and the weights to {path}")
+    stripped = Stripped(model)
+    check_savable(stripped.skeleton, path)
+    with stripped.writing_weights(weights_path, format_for(model, path)):
+        save(stripped.skeleton, path)
+    return list(stripped.weights)
 
 
 def check_savable(model: Model, path: PathLike) -> None:
     """Fail now, before any long work, if `save` would."""
+    check_unchanged(model)
     container = _container_for(path)
     if container == "onnx":
         from circlet.formats import onnx

@@ -7,6 +7,7 @@ from numbers import Integral
 from circlet.errors import ModelError, SettingsError, UnsupportedError
 from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
+from circlet.ir.offline import check_unchanged
 from circlet.ops import Builder
 from circlet.ops.expand import describe_obstacles, find_obstacles, stand_in
 from circlet.ops.layers import model_of, with_graph
@@ -68,6 +69,7 @@ def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Mode
     )
     if not any(tensor.unknown_axes for tensor in model.inputs if tensor.name in shapes):
         return model
+    check_unchanged(model)
     source = model.source
     try:
         if source is None or source.specialize is None:
@@ -78,4 +80,5 @@ def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Mode
     except ModelError as error:
         given = ", ".join(f"{name} {shape}" for name, shape in zip(names, wanted, strict=True))
         raise type(error)(f"{model.label} cannot take the inputs {given}: {error}") from None
-    return replace(model_of(graph, source), settings=model.settings)
+    fixed = model_of(graph, source)
+    return replace(fixed, settings=model.settings, mapped_files=model.mapped_files)

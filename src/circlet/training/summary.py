@@ -6,6 +6,7 @@ from typing import Any
 from circlet.errors import CircletError
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model, Tensor
+from circlet.ir.offline import missing_weights
 from circlet.ops.layers import find_layers
 from circlet.training.configure import configuration
 from circlet.training.trainer import Trainer
@@ -34,6 +35,7 @@ def summarize(model: Model) -> dict[str, Any]:
         }
         for layer in find_layers(model.graph)
     ]
+    offline = missing_weights(model.graph)
     signatures, signature = signatures_of(model)
     return {
         "format": model.source.format if model.source else None,
@@ -44,6 +46,8 @@ def summarize(model: Model) -> dict[str, Any]:
         "operators": dict(Counter(node.op for node in model.graph.nodes).most_common()),
         "layers": layers,
         "parameter_count": sum(tensor.size for tensor in model.parameters.values()),
+        "offline": [tensor.name for tensor in offline],
+        "offline_bytes": sum(tensor.nbytes for tensor in offline),
         "settings": configuration(model),
         "problem": _problem(model),
     }

@@ -6,6 +6,7 @@ from circlet.errors import CheckpointError
 from circlet.formats.circle.adapting import adapt
 from circlet.formats.circle.document import document_of
 from circlet.formats.circle.patch import patch_weights
+from circlet.formats.circle.pieces import Pieces
 from circlet.formats.circle.reader import read
 from circlet.formats.circle.schema import IDENTIFIERS
 from circlet.formats.circle.signatures import signatures_of
@@ -13,13 +14,27 @@ from circlet.formats.circle.updates import find_updates
 from circlet.formats.circle.writer import tensor_table, write
 from circlet.formats.circle_plus import stored_settings
 from circlet.ir import Model, Tensor
+from circlet.ir.offline import check_unchanged
 from circlet.ir.storage import rounded
 
-__all__ = ["IDENTIFIERS", "encode", "numbered_tensors", "read", "signatures_of"]
+__all__ = [
+    "IDENTIFIERS",
+    "Pieces",
+    "encode",
+    "encode_in_pieces",
+    "numbered_tensors",
+    "read",
+    "signatures_of",
+]
 
 
-def encode(model: Model, format_name: str) -> bytes | bytearray:
+def encode(model: Model, format_name: str) -> bytes:
+    return encode_in_pieces(model, format_name).joined()
+
+
+def encode_in_pieces(model: Model, format_name: str) -> Pieces:
     """The file's bytes. Where only weights changed, everything else stays as it was."""
+    check_unchanged(model)
     graph, source, document = model.graph, model.source, document_of(model)
     graph = graph.with_tensors({t: rounded(t) for t in graph.tensors if t.master is not None})
     updates = find_updates(document, graph) if document else {}

@@ -11,6 +11,7 @@ from circlet.formats.circle import custom_options, schema
 from circlet.formats.circle.document import Document, NodeOrigin, TensorOrigin, indices, text
 from circlet.formats.circle.versions import required_version
 from circlet.ir import Array, Node, Tensor
+from circlet.ir.storage import bytes_of
 from circlet.ops import COMPOSITES
 
 BUFFER_ALIGNMENT = 16
@@ -47,7 +48,7 @@ class Encoder:
         """Tensors that shared a buffer and are unchanged share one again."""
         if data is None:
             return 0
-        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        raw = bytes_of(data)
         key = (raw.ctypes.data, raw.size)
         if key not in self.buffer_indices:
             self.buffer_indices[key] = len(self.buffers)
@@ -164,7 +165,7 @@ class Encoder:
             self._set_values(record, update)
         return record
 
-    def tensor(self, tensor: Tensor) -> Any:
+    def tensor(self, tensor: Tensor, is_renumbered: bool) -> Any:
         origin = tensor.origin if isinstance(tensor.origin, TensorOrigin) else None
         record = schema.new_record("Tensor")
         if origin:
@@ -173,7 +174,9 @@ class Encoder:
         if record.isVariable:
             record.buffer = self.source_buffer(record.buffer)
         is_inlined = origin and self.document and origin.subgraph != self.document.main
-        if origin is None or is_inlined or origin.given_name != tensor.name:
+        # A name that the load made from the old index must still find the weight.
+        needs_given_name = is_inlined or (tensor.is_offline and is_renumbered)
+        if origin is None or needs_given_name or origin.given_name != tensor.name:
             record.name = tensor.name
         record.shape = list(tensor.shape)
         if tensor.unknown_axes or record.shapeSignature is not None:

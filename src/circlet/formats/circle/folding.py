@@ -42,7 +42,7 @@ def _as_float16(folded: Tensor, name: str) -> Tensor | None:
 
 def fold_constants(graph: Graph) -> Graph:
     """A result made from a single weight takes over its name, and float16 stays float16."""
-    known = {tensor: tensor for tensor in graph.tensors if tensor.is_constant}
+    known = {tensor: tensor for tensor in graph.tensors if tensor.data is not None}
     made_from = {t: {t} if holds_reals(t) and t.role != "fixed" else set() for t in known}
     kept = []
     for node in graph.nodes:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from circlet.formats.circle.document import Document, address
+from circlet.formats.circle.pieces import Pieces
 from circlet.formats.circle.updates import Updates
 from circlet.ir import Array, Tensor
+from circlet.ir.storage import bytes_of, same_bytes
 
 
 def _uses(document: Document) -> Counter[int]:
@@ -36,24 +38,27 @@ def _changes(
             yield old, tensor.quantization.zero_point
 
 
-def patch_weights(document: Document, updates: Updates) -> bytearray | None:
+def patch_weights(document: Document, updates: Updates) -> Pieces | None:
     """The patched file; or None if tensors that share bytes now differ, or one needs more."""
+    if document.rebound or any(tensor.is_offline for tensor in updates.values()):
+        return None
     writes: dict[int, list[Array]] = defaultdict(list)
     for (subgraph, index), tensor in updates.items():
         record = document.root.subgraphs[subgraph].tensors[index]
         for place, values in _changes(document, record, tensor):
             if place is None or place.nbytes != values.nbytes:
                 return None
-            if values.tobytes() != place.tobytes():
+            if not same_bytes(values, place):
                 writes[address(place)].append(values)
 
-    content = bytearray(document.content)
-    start = address(np.frombuffer(document.content, np.uint8))
+    content = np.frombuffer(document.content, np.uint8)
     uses = _uses(document)
-    for target, arrays in writes.items():
-        replacement, *others = {values.tobytes() for values in arrays}
-        if others or len(arrays) != uses[target]:
+    parts, done = [], 0
+    for target, (replacement, *others) in sorted(writes.items()):
+        offset = target - address(content)
+        agree = all(same_bytes(replacement, other) for other in others)
+        if not agree or 1 + len(others) != uses[target] or offset < done:
             return None
-        offset = target - start
-        content[offset : offset + len(replacement)] = replacement
-    return content
+        parts += [content[done:offset].data, bytes_of(replacement).data]
+        done = offset + replacement.nbytes
+    return Pieces([*parts, content[done:].data])

@@ -18,6 +18,7 @@ from circlet.formats.circle.names import Names
 from circlet.formats.circle.signatures import choose_subgraph
 from circlet.formats.circle_plus import stored_settings, with_stored_settings
 from circlet.ir import Array, Graph, Model, Node, Quantization, Source, StoredSettings, Tensor
+from circlet.ir.mapped_file import Content, files_behind
 from circlet.ops.layers import model_of
 from circlet.ops.registry import require
 
@@ -25,19 +26,18 @@ RAW = np.dtype(np.uint8)
 _Item = TypeVar("_Item")
 
 
-class _StrictBytes(bytes):
+class _StrictBytes(np.ndarray[Any, Any]):
     """FlatBuffers reads a string by slicing, which would hide that its end was cut off."""
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice) and key.stop is not None and key.stop >= len(self):
             raise IndexError("a string runs past the end of the file")
-        return super().__getitem__(key)
+        return self.data[key]
 
 
-def read(content: bytes, path: str, signature: str | None = None) -> Model:
-    content = _StrictBytes(content)
+def read(content: Content, path: str, signature: str | None = None) -> Model:
     try:
-        root = circle.Model.ModelT.InitFromPackedBuf(content)
+        root = circle.Model.ModelT.InitFromPackedBuf(np.frombuffer(content, RAW).view(_StrictBytes))
     except (struct.error, IndexError, TypeError, ValueError, OverflowError):
         raise ModelError(
             f"{path} is truncated or damaged: it refers to data outside its {len(content):,} bytes"
@@ -56,7 +56,14 @@ def read(content: bytes, path: str, signature: str | None = None) -> Model:
     format_name = "circle" if document.is_circle else "tflite"
     model = with_stored_settings(model_of(graph), settings) if settings else model_of(graph)
     document = replace(document, settings=stored_settings(model))
-    return replace(model, source=Source(path, format_name, document))
+    source = Source(path, format_name, document)
+    return replace(model, source=source, mapped_files=files_behind([content]))
+
+
+def read_subgraph(document: Document, number: int) -> tuple[Graph, list[Tensor]]:
+    """As the file has it, with its composites whole; and all its tensors, used or not."""
+    reader = _SubgraphReader(document.root, document.buffers)
+    return reader.graph(number), reader.tensors[number]
 
 
 def _read_settings(document: Document, operator_numbers: list[int]) -> StoredSettings | None:
@@ -90,13 +97,13 @@ class _SubgraphReader:
 
     def inlined(self, number: int) -> tuple[Graph, list[int]]:
         """The graph without composites, and for each node its operator's number in the file."""
-        graph, inliner = self._graph(number), Inliner(self._graph, self._names)
+        graph, inliner = self.graph(number), Inliner(self.graph, self._names)
         groups = [inliner.nodes_for(node, (number,)) for node in graph.nodes]
         nodes = tuple(node for group in groups for node in group)
         numbers = [index for index, group in enumerate(groups) for _ in group]
         return replace(graph, nodes=nodes), numbers
 
-    def _graph(self, number: int) -> Graph:
+    def graph(self, number: int) -> Graph:
         if number in self._graphs:
             return self._graphs[number]
         subgraph = _item(self._root.subgraphs, number, "subgraph")
@@ -114,6 +121,9 @@ class _SubgraphReader:
         records = subgraph.tensors or []
         computed = set(indices(subgraph.inputs))
         computed.update(i for op in subgraph.operators or () for i in indices(op.outputs))
+        # These have no data either, and are no weights.
+        results = set(indices(subgraph.outputs))
+        results.update(i for op in subgraph.operators or () for i in indices(op.intermediates))
         tensors = []
         for index, (record, name) in enumerate(zip(records, _unique_names(records), strict=True)):
             origin = TensorOrigin(number, index, record, self._names.claim(name))
@@ -122,6 +132,8 @@ class _SubgraphReader:
                 tensor = replace(tensor, is_state=True)
             elif index not in computed:
                 tensor = _with_data(tensor, self._buffers[record.buffer])
+                if index not in results and _lacks_only_values(tensor):
+                    tensor = replace(tensor, is_offline=True)
             tensors.append(tensor)
         return tensors
 
@@ -145,7 +157,7 @@ def _check_references(root: Any, buffers: list[Array | None]) -> None:
             _item(subgraph.tensors, entry.tensorIndex, "tensor")
 
 
-def _buffer_bytes(content: bytes, record: Any) -> Array | None:
+def _buffer_bytes(content: Content, record: Any) -> Array | None:
     if record.offset > 1:
         require(record.offset + record.size <= len(content), "its weights are truncated")
         return np.frombuffer(content, RAW, record.size, record.offset)
@@ -220,6 +232,11 @@ def _with_data(tensor: Tensor, raw: Array | None) -> Tensor:
         f"but has {raw.size:,}",
     )
     return replace(tensor, data=raw.view(tensor.dtype).reshape(tensor.shape))
+
+
+def _lacks_only_values(tensor: Tensor) -> bool:
+    is_described = tensor.size > 0 and not tensor.encoding and not tensor.unknown_axes
+    return tensor.data is None and is_described
 
 
 def _operator_name(code: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from circle_schema import circle
 
 from circlet.formats.circle import schema
+from circlet.ir.mapped_file import Content
 
 # Newer TFLite converters write lists of external buffers even when there are none.
 EXTERNAL_BUFFER_SLOTS = (8, 9)
@@ -45,7 +46,7 @@ def _children(parent: Any, field: str) -> Iterator[Any]:
     return map(getattr(parent, field), range(getattr(parent, f"{field}Length")()))
 
 
-def _tables(content: bytes) -> Iterator[tuple[str | None, Any]]:
+def _tables(content: Content) -> Iterator[tuple[str | None, Any]]:
     """Each table with the name of its type, or None for options of an unknown type."""
     model = circle.Model.Model.GetRootAs(content)
     records = [model]
@@ -63,7 +64,7 @@ def _tables(content: bytes) -> Iterator[tuple[str | None, Any]]:
     yield from ((type(record).__name__, record._tab) for record in records)
 
 
-def is_channels_first(content: bytes) -> bool:
+def is_channels_first(content: Content) -> bool:
     """Whether an old Circle file sets `data_format`, which the bindings no longer have."""
     for subgraph in _children(circle.Model.Model.GetRootAs(content), "Subgraphs"):
         offset = subgraph._tab.Offset(4 + 2 * DATA_FORMAT_SLOT)
@@ -73,7 +74,7 @@ def is_channels_first(content: bytes) -> bool:
     return False
 
 
-def find_unknown_fields(content: bytes) -> list[str]:
+def find_unknown_fields(content: Content) -> list[str]:
     """The kinds of table that hold something unknown."""
     try:
         found = {

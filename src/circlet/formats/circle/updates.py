@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from circlet.formats.circle.document import Document, TensorOrigin, address, indices, text
+from circlet.formats.circle.document import Document, Place, TensorOrigin, address, indices, text
 from circlet.ir import Graph, Tensor
+from circlet.ir.storage import same_bytes
 
 log = logging.getLogger("circlet")
 
-Updates = dict[tuple[int, int], Tensor]
-"""New values, by the index of a subgraph and of a tensor in it."""
+Updates = dict[Place, Tensor]
 
 
 def _as_loaded(document: Document, tensor: Tensor) -> Tensor:
     origin: TensorOrigin = tensor.origin
-    return document.loaded[origin.subgraph][origin.index]
+    return document.tensor_at((origin.subgraph, origin.index))
 
 
-def _is_stored_constant(document: Document, tensor: Tensor) -> bool:
+def is_stored_constant(document: Document, tensor: Tensor) -> bool:
     """A rewrite that renames or resizes a constant has made another one of it."""
     if not tensor.is_constant or not isinstance(tensor.origin, TensorOrigin):
         return False
@@ -35,8 +35,9 @@ def _is_stored_constant(document: Document, tensor: Tensor) -> bool:
 
 
 def _same_values(a: Tensor, b: Tensor) -> bool:
-    assert a.data is not None and b.data is not None
-    if a.data is not b.data and a.data.tobytes() != b.data.tobytes():
+    if a.is_offline != b.is_offline:
+        return False
+    if a.data is not None and b.data is not None and not same_bytes(a.data, b.data):
         return False
     if a.quantization is None or b.quantization is None or a.quantization is b.quantization:
         return True
@@ -61,13 +62,15 @@ def _could_be_twin(record: Any, loaded: Tensor) -> bool:
     return same_shape or bool((loaded.data != loaded.data.flat[0]).any())
 
 
-def _other_constants(document: Document) -> Iterator[tuple[tuple[int, int], Any, int]]:
+def _other_constants(document: Document) -> Iterator[tuple[Place, Any, int]]:
     """The place, record and address of each constant outside the model's graph."""
     for number, subgraph in enumerate(document.root.subgraphs):
         if number in document.loaded:
             continue
         for index, record in enumerate(subgraph.tensors or ()):
-            if (raw := document.buffers[record.buffer]) is not None:
+            rebound = document.rebound.get((number, index))
+            raw = rebound.data if rebound else document.buffers[record.buffer]
+            if raw is not None:
                 yield (number, index), record, address(raw)
 
 
@@ -85,17 +88,17 @@ def _twin_of(record: Any, candidates: list[Tensor]) -> Tensor | None:
 
 
 def find_updates(document: Document, graph: Graph) -> Updates:
-    stored = [tensor for tensor in graph.tensors if _is_stored_constant(document, tensor)]
+    stored = [tensor for tensor in graph.tensors if is_stored_constant(document, tensor)]
     changed = [t for t in stored if not _same_values(t, _as_loaded(document, t))]
-    updates = {(tensor.origin.subgraph, tensor.origin.index): tensor for tensor in changed}
+    updates = dict(document.rebound)
+    updates.update({(tensor.origin.subgraph, tensor.origin.index): tensor for tensor in changed})
     if not changed:
         return updates
 
     sharers = defaultdict(list)
     for tensor in stored:
-        data = _as_loaded(document, tensor).data
-        assert data is not None
-        sharers[address(data)].append(tensor)
+        if (data := _as_loaded(document, tensor).data) is not None:
+            sharers[address(data)].append(tensor)
     is_changed = set(changed)
     for place, record, start in _other_constants(document):
         candidates = [t for t in sharers[start] if _could_be_twin(record, _as_loaded(document, t))]

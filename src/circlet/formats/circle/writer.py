@@ -1,23 +1,24 @@
 """Encoding a graph anew, carrying over all else that its source file held."""
 
 import copy
-import io
 import logging
 import math
 from typing import Any
 
-import flatbuffers
 import numpy as np
 
-from circlet.errors import OutputError, UnsupportedError
+from circlet.errors import UnsupportedError
 from circlet.formats.circle import schema, training_table
 from circlet.formats.circle.document import Document, TensorOrigin, document_of, indices, text
 from circlet.formats.circle.encoder import Encoder, intermediates
+from circlet.formats.circle.packing import pack
+from circlet.formats.circle.pieces import Pieces, appended_files
 from circlet.formats.circle.signatures import renumbered_signatures
 from circlet.formats.circle.unknown_fields import find_unknown_fields, is_channels_first
 from circlet.formats.circle.updates import Updates
 from circlet.formats.circle_plus import stored_settings
-from circlet.ir import Graph, Model, Tensor
+from circlet.ir import Model, Tensor
+from circlet.ir.offline import missing_weights
 
 log = logging.getLogger("circlet")
 
@@ -44,7 +45,11 @@ def tensor_table(model: Model) -> list[Tensor]:
     tensors = [*graph.tensors, *(t for node in graph.nodes for t in intermediates(node, document))]
     if document and not model.restructured:
         present = {_source_index(tensor, document) for tensor in tensors}
-        tensors += [t for i, t in enumerate(document.loaded[document.main]) if i not in present]
+        tensors += [t for i, t in enumerate(document.main_tensors()) if i not in present]
+    elif document and missing_weights(graph):
+        # The weights file still has those that a rewrite found unused, and must still bind.
+        names = {tensor.name for tensor in tensors}
+        tensors += [t for t in document.main_tensors() if t.is_offline and t.name not in names]
 
     def position(tensor: Tensor) -> float:
         index = _source_index(tensor, document)
@@ -53,11 +58,12 @@ def tensor_table(model: Model) -> list[Tensor]:
     return sorted(dict.fromkeys(tensors), key=position)
 
 
-def _main_subgraph(encoder: Encoder, graph: Graph, tensors: list[Tensor]) -> Any:
+def _main_subgraph(encoder: Encoder, model: Model, tensors: list[Tensor]) -> Any:
+    graph = model.graph
     positions = {tensor: index for index, tensor in enumerate(tensors)}
     record = schema.new_record("SubGraph")
     record.name = "main"
-    record.tensors = [encoder.tensor(tensor) for tensor in tensors]
+    record.tensors = [encoder.tensor(tensor, model.restructured) for tensor in tensors]
     record.operators = [encoder.operator(node, positions, record.tensors) for node in graph.nodes]
     record.inputs = [positions[tensor] for tensor in graph.inputs]
     record.outputs = [positions[tensor] for tensor in graph.outputs]
@@ -80,8 +86,7 @@ def _other_subgraph(encoder: Encoder, source: Any, number: int, updates: Updates
 
 def _subgraphs(encoder: Encoder, document: Document, main: Any, updates: Updates) -> list[Any]:
     sources = document.root.subgraphs
-    entry_points = {0, *(entry.subgraphIndex for entry in document.root.signatureDefs or ())}
-    if len(document.loaded) == len(sources) and entry_points == {document.main}:
+    if not document.has_other_subgraphs:
         sources = sources[:1]  # all others were inlined, and nothing calls them any more
     records = []
     for number, source in enumerate(sources):
@@ -136,23 +141,7 @@ def _metadata(encoder: Encoder, model: Model) -> list[Any]:
     return entries
 
 
-def _with_appended_files(content: bytes, source: bytes) -> bytes:
-    """TFLite's metadata tools append label files and the like as a zip archive."""
-    import zipfile
-
-    try:
-        with zipfile.ZipFile(io.BytesIO(source)) as old:
-            members = [(member, old.read(member)) for member in old.infolist()]
-    except zipfile.BadZipFile:
-        return content
-    stream = io.BytesIO(content)
-    with zipfile.ZipFile(stream, "a") as new:
-        for member, data in members:
-            new.writestr(member, data)
-    return stream.getvalue()
-
-
-def write(model: Model, format_name: str, updates: Updates) -> bytes:
+def write(model: Model, format_name: str, updates: Updates) -> Pieces:
     document = document_of(model)
     if document and (unknown := find_unknown_fields(document.content)):
         raise UnsupportedError(
@@ -165,7 +154,7 @@ def write(model: Model, format_name: str, updates: Updates) -> bytes:
         log.warning("Left out the retired channels-first mark; the layout itself is unchanged")
     encoder = Encoder(document, format_name)
     tensors = tensor_table(model)
-    main = _main_subgraph(encoder, model.graph, tensors)
+    main = _main_subgraph(encoder, model, tensors)
     root = schema.new_record("Model")
     root.version = schema.VERSIONS[format_name]
     root.description = "Circlet"
@@ -182,10 +171,5 @@ def write(model: Model, format_name: str, updates: Updates) -> bytes:
     root.operatorCodes = encoder.code_records()
     root.buffers = encoder.buffers
 
-    builder = flatbuffers.Builder(4096)
-    try:
-        builder.Finish(root.Pack(builder), schema.IDENTIFIERS[format_name])
-    except flatbuffers.builder.BuilderSizeError:
-        raise OutputError("the model is larger than the 2 GB that one FlatBuffer holds") from None
-    content = bytes(builder.Output())
-    return _with_appended_files(content, bytes(document.content)) if document else content
+    parts = pack(root, schema.IDENTIFIERS[format_name])
+    return Pieces(parts, appended_files(document.content) if document else ())

@@ -38,14 +38,24 @@ def _axes_worked_along(node: Node, probe: Importer, samples: int) -> list[int]:
     return []
 
 
+def _blocks_differ(tensor: Tensor, samples: int, probe: Importer) -> bool:
+    values = probe.emitter.value(tensor)
+    if values is not None:
+        blocks = values.swapaxes(0, _sample_axes(tensor, samples)[0]).reshape(samples, -1)
+        return bool((blocks != blocks[0]).any())
+    # It is computed from offline weights, so go by where its axis of samples comes from.
+    node = probe.emitter.producers[tensor]
+    carriers = [operand for operand in node.operands if _sample_axes(operand, samples)]
+    if not carriers:
+        return node.op not in ("BROADCAST_TO", "TILE")
+    return any(_blocks_differ(operand, samples, probe) for operand in carriers)
+
+
 def _differs_by_sample(tensor: Tensor, samples: int, probe: Importer) -> bool:
     """Whether a constant holds something else for each position, as a position code does."""
-    axes = _sample_axes(tensor, samples)
-    if not axes or tensor.dtype.kind == "i":  # coordinates count the samples, and harm nothing
+    if tensor.dtype.kind == "i":  # coordinates count the samples, and harm nothing
         return False
-    values = probe.emitter.known(tensor, "constant")
-    blocks = values.swapaxes(0, axes[0]).reshape(samples, -1)
-    return bool((blocks != blocks[0]).any())
+    return bool(_sample_axes(tensor, samples)) and _blocks_differ(tensor, samples, probe)
 
 
 def keeps_samples_apart(probe: Importer, sources: list[Tensor], samples: int) -> bool:

@@ -1,60 +1,61 @@
 """The user's file, as a model keeps it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import protos
-from circlet.formats.onnx.emitter import Origin, is_stored
-from circlet.ir import Model, Tensor
+from circlet.ir import Array, Model, Tensor
+from circlet.ir.origin import Origin, is_stored
 
 FORMAT = "onnx"
-LARGE_BYTES = 16 * 1024
+
+Apart = dict[str, Array | None]
+"""By name, the bytes of the tensors whose messages hold none. None is an offline tensor."""
 
 
 @dataclass(frozen=True, eq=False)
 class Document:
     proto: ModelProto
-    """Never changed. Its external data has been read in."""
+    """Never changed."""
     stored: Mapping[str, Tensor]
-    """The file's constants by name, with the values that they were loaded with."""
-    moved: tuple[str, ...] = ()
-    """The initializers whose bytes are only in `stored`."""
+    """The file's constants by name, with the values that they were loaded or bound with."""
+    apart: frozenset[str] = frozenset()
+    """The tensors whose bytes are not in `proto`: large ones, and offline ones."""
+    structural: frozenset[str] = frozenset()
+    """The constants, other than parameters, whose values decided the translation."""
+
+    def with_constants(self, tensors: Iterable[Tensor]) -> "Document":
+        # A rewrite may have left a name on another tensor, but then nothing is saved from here.
+        changed = {tensor.name: tensor for tensor in tensors if is_stored(tensor)}
+        return replace(self, stored={**self.stored, **changed})
 
 
-def _stored_tensor(name: str, proto: TensorProto) -> Tensor:
+def _stored_tensor(name: str, proto: TensorProto, apart: Apart) -> Tensor:
+    raw = apart.get(name)
+    if raw is None and name in apart:
+        shape, dtype = protos.shape_of(proto), protos.dtype_of(proto.data_type)
+        return Tensor(name, shape, dtype, origin=Origin(None, stored=True), is_offline=True)
     try:
-        values = protos.array_of(proto)
+        values = protos.array_of(proto, raw)
     except UnsupportedError:
         encoding = TensorProto.DataType.Name(proto.data_type).lower()
-        raw = np.frombuffer(proto.raw_data, np.uint8)
+        raw = np.frombuffer(proto.raw_data, np.uint8) if raw is None else raw
         return Tensor(name, tuple(proto.dims), raw.dtype, raw, encoding=encoding)
     return Tensor(name, values.shape, values.dtype, values, origin=Origin(values, stored=True))
 
 
-def document_from(proto: ModelProto) -> Document:
+def document_from(proto: ModelProto, apart: Apart) -> Document:
     if proto.graph.sparse_initializer:
         raise UnsupportedError("sparse initializers are not supported")
     tensors = protos.stored_tensors(proto.graph)
     if not all(isinstance(name, str) for name in tensors):
         raise ModelError("a tensor's name is not text")
-    return Document(proto, {name: _stored_tensor(name, each) for name, each in tensors.items()})
-
-
-def without_second_copies(document: Document) -> Document:
-    """Large weights need not be held twice. This uses up the document that it is given."""
-    moved = []
-    for tensor in document.proto.graph.initializer:
-        stored = document.stored[tensor.name]
-        if tensor.HasField("raw_data") and not stored.encoding and stored.nbytes >= LARGE_BYTES:
-            tensor.ClearField("raw_data")
-            moved.append(tensor.name)
-    proto = ModelProto()
-    proto.CopyFrom(document.proto)  # protobuf frees memory only with the whole message
-    return Document(proto, document.stored, tuple(moved))
+    stored = {name: _stored_tensor(name, each, apart) for name, each in tensors.items()}
+    return Document(proto, stored, frozenset(apart).intersection(stored))
 
 
 def document_of(model: Model, purpose: str) -> Document:

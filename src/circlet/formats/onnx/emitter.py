@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.errors import UnsupportedError
 from circlet.ir import FLOAT32, INT32, Array, Node, Tensor, constant
+from circlet.ir.origin import Origin, is_stored
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
 
@@ -21,20 +21,6 @@ REARRANGING = {
 
 Operand = Tensor | float
 """A number stands for a scalar of the other operand's type."""
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """Marks a constant of an imported graph, and outlives training."""
-
-    values: Array
-    """As they were imported."""
-    stored: bool
-    """Whether the file holds the tensor under its name. If not, the importer made it."""
-
-
-def is_stored(tensor: Tensor) -> bool:
-    return isinstance(tensor.origin, Origin) and tensor.origin.stored
 
 
 def _could_train(tensor: Tensor) -> bool:
@@ -106,6 +92,7 @@ class Emitter:
 
     def value(self, tensor: Tensor) -> Array | None:
         if tensor.is_constant:
+            self.tracer.constants_read.add(tensor)
             return tensor.data
         with np.errstate(all="ignore"):
             return None if tensor in self.varying else self.tracer.value(tensor)
@@ -113,6 +100,7 @@ class Emitter:
     def known(self, tensor: Tensor, meaning: str) -> Array:
         values = self.value(tensor)
         if values is None:
+            self.tracer.check_not_offline(tensor)
             raise UnsupportedError(f"its {meaning} must not depend on the data")
         return values
 
@@ -177,6 +165,7 @@ class Emitter:
         if _could_train(x) and dtype == FLOAT32:
             return self.op("DEQUANTIZE", x)
         if x.data is not None and not (_could_train(x) and dtype.kind == "f"):
+            self.tracer.constants_read.add(x)
             with np.errstate(all="ignore"):
                 return self.constant(x.data.astype(dtype))
         if dtype.kind == "f" and dtype != FLOAT32:

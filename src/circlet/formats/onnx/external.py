@@ -2,18 +2,30 @@
 
 import contextlib
 import hashlib
+import logging
+import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from onnx import ModelProto, TensorProto
 
 from circlet.errors import ModelError
 from circlet.files import atomic_write
-from circlet.formats.onnx.protos import DecodeError, all_tensors
+from circlet.formats.onnx.document import Apart
+from circlet.formats.onnx.protos import TYPES, DecodeError, all_tensors, stored_tensors
+from circlet.formats.onnx.wire import LARGE_BYTES
+from circlet.ir import Array
+from circlet.ir.mapped_file import read_or_map
+
+log = logging.getLogger("circlet")
 
 ALIGNMENT = 4096  # lets a runtime map each tensor
 DIGEST_LENGTH = 12
+OFFLINE_SUFFIX = ".offline"
+"""Of the file that a skeleton names for its weights. It is never written."""
 
 
 def _entries(tensor: TensorProto) -> dict[str, str]:
@@ -29,62 +41,101 @@ def _file_inside(folder: Path, location: object, subject: str) -> Path:
             f"{subject} keeps its data in {location!r}, which is outside the model's folder; "
             "copy the file there"
         )
-    if not path.is_file():
-        raise ModelError(f"{subject} keeps its data in {location!r}, which is missing")
     return path
 
 
-def _read(tensor: TensorProto, folder: Path) -> bytes:
-    entries, subject = _entries(tensor), f"tensor {tensor.name!r}"
-    try:
-        path = _file_inside(folder, entries.get("location"), subject)
-        size = path.stat().st_size
-        offset = int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
-        if min(offset, length) < 0 or offset + length > size:
+class _DataFiles:
+    """Reads or maps each file once."""
+
+    def __init__(self, folder: Path, mapped: bool | None) -> None:
+        self._folder, self._mapped = folder, mapped
+        self._contents: dict[Path, Array] = {}
+
+    def data_of(self, tensor: TensorProto) -> Array | None:
+        """None if the file is absent."""
+        entries, subject = _entries(tensor), f"tensor {tensor.name!r}"
+        try:
+            path = _file_inside(self._folder, entries.get("location"), subject)
+            if not path.is_file():
+                return None
+            if path not in self._contents:
+                self._contents[path] = np.frombuffer(read_or_map(path, self._mapped), np.uint8)
+            content = self._contents[path]
+            offset = int(entries.get("offset", 0))
+            length = int(entries.get("length", content.size - offset))
+        except ValueError:
+            raise ModelError(f"the offset or length of {subject} is not a number") from None
+        except OSError as error:
+            raise ModelError(f"cannot read the data of {subject}: {error.strerror}") from None
+        if min(offset, length) < 0 or offset + length > content.size:
             raise ModelError(f"{path.name} is too short for {subject}")
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
-    except ValueError:
-        raise ModelError(f"the offset or length of {subject} is not a number") from None
-    except OSError as error:
-        raise ModelError(f"cannot read the data of {subject}: {error.strerror}") from None
+        return content[offset : offset + length]
 
 
-def bring_in(model: ModelProto, folder: Path) -> None:
-    """Read all external data. The `external_data` entries stay, to mark what goes out again."""
+def bring_in(model: ModelProto, apart: Apart, folder: Path, mapped: bool | None) -> None:
+    """Find all external data. Large weights, and those whose file is absent, are put `apart`.
+
+    The `external_data` entries of what was found stay, to mark what goes out again.
+    """
+    files, absent = _DataFiles(folder, mapped), set()
+    stored = stored_tensors(model.graph)
+    names = {id(tensor): name for name, tensor in stored.items()}
     for tensor in all_tensors(model):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.raw_data = _read(tensor, folder)
-            tensor.ClearField("data_location")
-        else:
+        if tensor.data_location != TensorProto.EXTERNAL:
             tensor.ClearField("external_data")
+            continue
+        data, name = files.data_of(tensor), names.get(id(tensor))
+        tensor.ClearField("data_location")
+        if data is None:
+            location = _entries(tensor)["location"]
+            if name is None or tensor.data_type not in TYPES:
+                raise ModelError(
+                    f"tensor {tensor.name!r} keeps its data in {location!r}, which is missing"
+                )
+            absent.add(location)
+            tensor.ClearField("external_data")
+            apart[name] = None
+        elif name is not None and data.size >= LARGE_BYTES:
+            apart[name] = data
+        else:
+            tensor.raw_data = data.tobytes()
+    if unexpected := sorted(each for each in absent if not each.endswith(OFFLINE_SUFFIX)):
+        log.warning("%s is missing, so the weights in it are offline", folder / unexpected[0])
 
 
-def write_out(model: ModelProto, path: Path) -> str | None:
-    """Move the marked tensors into one file beside `path`, and give that file's name.
+def _point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def mark_offline(tensors: Sequence[TensorProto], path: Path) -> None:
+    offset = 0
+    for tensor in tensors:
+        length = math.prod(tensor.dims) * TYPES[tensor.data_type].itemsize
+        _point_at(tensor, path.name + OFFLINE_SUFFIX, offset, length)
+        offset += length + -length % ALIGNMENT
+
+
+def write_out(tensors: Sequence[tuple[TensorProto, Array]], path: Path) -> str | None:
+    """Write these tensors' bytes to one file beside `path`, and give that file's name.
 
     The name follows from the content. So an older model at `path` keeps its own data until it is
     replaced, and no crash can pair one model with another's weights.
     """
-    tensors = [tensor for tensor in all_tensors(model) if tensor.external_data]
     if not tensors:
         return None
     digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(hashlib.sha256(tensor.raw_data).digest())
+    for _, data in tensors:
+        digest.update(hashlib.sha256(data.data).digest())
     name = f"{path.name}.{digest.hexdigest()[:DIGEST_LENGTH]}.data"
     with atomic_write(path.with_name(name)) as file:
-        for tensor in tensors:
+        for tensor, data in tensors:
             file.write(bytes(-file.tell() % ALIGNMENT))
-            offset = file.tell()
-            length = file.write(tensor.raw_data)
-            tensor.ClearField("raw_data")
-            tensor.ClearField("external_data")
-            tensor.data_location = TensorProto.EXTERNAL
-            for key, value in {"location": name, "offset": offset, "length": length}.items():
-                tensor.external_data.add(key=key, value=str(value))
+            _point_at(tensor, name, file.tell(), data.size)
+            file.write(data.data)
     return name
 
 

@@ -11,7 +11,7 @@ from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import document_from
 from circlet.formats.onnx.reader import import_with_placeholders, model_from
-from circlet.formats.onnx.writer import trained_proto
+from circlet.formats.onnx.writer import trained_parts
 from circlet.ir import Array, Model, Shape
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -66,9 +66,9 @@ class Head:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._proto = trained_proto(model, "given a new head")
+        self._proto, self._apart = trained_parts(model, "given a new head")
         self._graph = self._proto.graph
-        self._import = import_with_placeholders(document_from(self._proto))
+        self._import = import_with_placeholders(document_from(self._proto, self._apart))
         self._producers = {name: node for node in self._graph.node for name in node.output}
         self._layer, *self._tail = self._path_to_output()
         self._axes = self._class_axes()
@@ -173,14 +173,13 @@ class Head:
         return name
 
     def _new_values(self, slot: _Slot, classes: int, start: float, keep: bool) -> Array:
-        old = self._import.emitter.known(
-            self._import.values[slot.node.input[slot.position]], "head"
-        )
+        old = self._import.values[slot.node.input[slot.position]]
         shape = list(old.shape)
         shape[slot.axis] = classes
         values = np.full(shape, start, np.float32)
         if keep:
-            values[tuple(slice(size) for size in old.shape)] = old
+            kept = self._import.emitter.known(old, "head")
+            values[tuple(slice(size) for size in old.shape)] = kept
         return values
 
     def _new_target(self, node: NodeProto, classes: int) -> Array | None:
@@ -206,6 +205,7 @@ class Head:
     def _store(self, name: str, values: Array) -> None:
         tensor = numpy_helper.from_array(values, name)
         self._graph.initializer.append(tensor)
+        self._apart.pop(name, None)
         if self._proto.ir_version < 4:  # these list every initializer as an input
             declared = self._graph.input.add(name=name).type.tensor_type
             declared.elem_type = tensor.data_type
@@ -257,7 +257,7 @@ class Head:
         expected = list(self._model.outputs[0].shape)
         expected[self._axes[self._graph.output[0].name]] = classes
         try:
-            model = model_from(self._proto, self._model.label)
+            model = model_from(self._proto, self._apart, self._model.label)
         except ModelError as error:
             raise UnsupportedError(f"the nodes after the head need its old size: {error}") from None
         if list(model.outputs[0].shape) != expected:

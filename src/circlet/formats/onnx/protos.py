@@ -9,7 +9,7 @@ from google.protobuf import message  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from circlet.errors import ModelError, UnsupportedError
-from circlet.ir import Array
+from circlet.ir import Array, Shape
 
 DecodeError: type[Exception] = message.DecodeError
 EncodeError: type[Exception] = message.EncodeError
@@ -44,24 +44,29 @@ def dtype_of(code: int) -> np.dtype[Any]:
     raise UnsupportedError(f"the type {TensorProto.DataType.Name(code).lower()} is not supported")
 
 
-def array_of(tensor: TensorProto) -> Array:
-    dtype = dtype_of(tensor.data_type)
+def shape_of(tensor: TensorProto) -> Shape:
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} has the shape {list(tensor.dims)}")
+    return tuple(tensor.dims)
+
+
+def array_of(tensor: TensorProto, raw: Array | None = None) -> Array:
+    """`raw` holds the bytes, if the message does not. The result is then a view of them."""
+    dtype, shape = dtype_of(tensor.data_type), shape_of(tensor)
     try:
+        if raw is not None:
+            return raw.view(dtype).reshape(shape)
         return np.asarray(numpy_helper.to_array(tensor), dtype, order="C")
     except (ValueError, TypeError, OverflowError):
         raise ModelError(
-            f"the data of tensor {tensor.name!r} does not fill its shape {list(tensor.dims)}"
+            f"the data of tensor {tensor.name!r} does not fill its shape {list(shape)}"
         ) from None
 
 
-def set_array(tensor: TensorProto, values: Array) -> None:
-    """Exchange the values, and keep the tensor's name, type and notes."""
-    for field in TYPED_FIELDS:
+def clear_data(tensor: TensorProto) -> None:
+    """The tensor's name, type, shape and notes stay."""
+    for field in (*TYPED_FIELDS, "raw_data"):
         tensor.ClearField(field)
-    tensor.raw_data = values.astype(TYPES[tensor.data_type].newbyteorder("<")).tobytes()
-    tensor.dims[:] = values.shape
 
 
 def attribute_value(attribute: AttributeProto) -> Any:

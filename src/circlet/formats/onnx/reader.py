@@ -4,22 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import ModelProto
 
 from circlet.errors import ModelError, UnsupportedError
-from circlet.formats.onnx import batch_axis, external, functions, protos
+from circlet.formats.onnx import batch_axis, external, functions, protos, wire
 from circlet.formats.onnx.document import (
     FORMAT,
+    Apart,
     Document,
     current_tensors,
     document_from,
     document_of,
-    without_second_copies,
 )
 from circlet.formats.onnx.importer import NONSENSE, Importer
 from circlet.formats.onnx.protos import Dimension
 from circlet.ir import Graph, Model, Shape, Source, Tensor
+from circlet.ir.mapped_file import Content, MappedFile, files_behind
+from circlet.ir.origin import is_stored
 from circlet.ops.layers import model_of
 from circlet.ops.registry import require
 
@@ -28,12 +31,28 @@ OLDEST_OPSET = 7
 PLACEHOLDERS = (8, 32, 64, 224, 256, 3, 2, 16, 128, 512, 1024, 16000)
 
 
-def read(content: bytes, path: str) -> Model:
+def _parsed(content: Content) -> tuple[ModelProto, Apart]:
+    rest, lifted = wire.lift_weights(content)
+    proto = ModelProto.FromString(rest)
+    apart: Apart = {}
+    for tensor, taken in zip(proto.graph.initializer, lifted, strict=True):
+        apart.pop(tensor.name, None)  # of two with one name, the last counts
+        if taken is None:
+            continue
+        is_right_field = not taken.is_float_data or tensor.data_type == onnx.TensorProto.FLOAT
+        require(is_right_field, f"tensor {tensor.name!r} holds floats, but has another type")
+        # A copy is aligned, and lets the file's content go.
+        data = taken.data if isinstance(content, MappedFile) else bytes(taken.data)
+        apart[tensor.name] = np.frombuffer(data, np.uint8)
+    return proto, apart
+
+
+def read(content: Content, path: str, mapped: bool | None = None) -> Model:
     try:
-        proto = ModelProto.FromString(content)
+        proto, apart = _parsed(content)
         _check(proto)
-        external.bring_in(proto, Path(path).parent)
-        return model_from(proto, path)
+        external.bring_in(proto, apart, Path(path).parent, mapped)
+        return model_from(proto, apart, path)
     except ModelError as error:
         raise type(error)(f"cannot load {path}: {error}") from None
     except (protos.DecodeError, *NONSENSE):
@@ -160,13 +179,16 @@ def _with_unknown_outputs(graph: Graph, declared: Sequence[onnx.ValueInfoProto])
     return graph.with_tensors(marked)
 
 
-def model_from(proto: ModelProto, path: str) -> Model:
-    document = without_second_copies(document_from(proto))
-    graph = import_with_placeholders(document).graph
-    if not any(tensor.unknown_axes for tensor in graph.inputs):
-        return model_of(graph, Source(path, FORMAT, document))
-    graph = _with_unknown_outputs(graph, proto.graph.output)
-    return model_of(graph, Source(path, FORMAT, document, specialize=specialize))
+def model_from(proto: ModelProto, apart: Apart, path: str) -> Model:
+    document = document_from(proto, apart)
+    importer = import_with_placeholders(document)
+    graph = importer.graph
+    is_open = any(tensor.unknown_axes for tensor in graph.inputs)
+    model = model_of(_with_unknown_outputs(graph, proto.graph.output) if is_open else graph)
+    read_names = {t.name for t in importer.emitter.tracer.constants_read if is_stored(t)}
+    document = replace(document, structural=frozenset(read_names.difference(model.parameters)))
+    source = Source(path, FORMAT, document, specialize=specialize if is_open else None)
+    return replace(model, source=source, mapped_files=files_behind(apart.values()))
 
 
 def specialize(model: Model, shapes: tuple[Shape, ...]) -> Graph:

@@ -4,45 +4,70 @@ import contextlib
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from circlet.errors import OutputError
 from circlet.files import PathLike, atomic_write, check_writable
 from circlet.formats.onnx import external, protos
-from circlet.formats.onnx.document import document_of
-from circlet.formats.onnx.emitter import Origin
-from circlet.ir import Array, Model
-from circlet.ir.storage import rounded
+from circlet.formats.onnx.document import Apart, current_tensors, document_of
+from circlet.ir import Array, Model, Tensor
+from circlet.ir.origin import Origin, is_made_by_importer
+from circlet.ir.storage import bytes_of, rounded, same_bytes
 
 PURPOSE = "saved as .onnx"
+INLINE_LIMIT_BYTES = 2**31 - 2**26
+"""For all weights together. A protobuf message holds 2 GiB, and the graph needs some of that."""
 
 
-def _changed_values(model: Model) -> dict[str, Array]:
-    changed = {}
+def _has_changed(tensor: Tensor) -> bool:
+    origin = tensor.origin
+    if not isinstance(origin, Origin):
+        return False
+    if origin.values is None or tensor.data is None:
+        return True
+    return not same_bytes(tensor.data, origin.values)
+
+
+def trained_parts(model: Model, purpose: str = PURPOSE) -> tuple[ModelProto, Apart]:
+    """A copy of the user's graph, and the bytes of its large, changed and offline weights."""
+    proto, document = ModelProto(), document_of(model, purpose)
     for tensor in model.graph.tensors:
-        origin, values = tensor.origin, rounded(tensor).data
-        if not isinstance(origin, Origin) or values is None or values is origin.values:
-            continue
-        if np.array_equal(values, origin.values, equal_nan=True):
-            continue
-        if not origin.stored:
+        if is_made_by_importer(tensor) and _has_changed(rounded(tensor)):
             raise OutputError(
                 f"{tensor.name!r} was trained, but the ONNX graph computes it and has no place to "
                 "store it; save as .tflite or .circle, or leave it out of what trains"
             )
-        changed[tensor.name] = values
-    return changed
-
-
-def trained_proto(model: Model, purpose: str = PURPOSE) -> ModelProto:
-    """A copy of the user's graph, with the model's current weights."""
-    proto, document = ModelProto(), document_of(model, purpose)
     proto.CopyFrom(document.proto)
-    tensors = protos.stored_tensors(proto.graph)
-    moved = {name: np.asarray(document.stored[name].data) for name in document.moved}
-    for name, values in (moved | _changed_values(model)).items():
-        protos.set_array(tensors[name], values)
-    return proto
+    messages = protos.stored_tensors(proto.graph)
+    apart: Apart = {}
+    for name, current in current_tensors(model, document).items():
+        tensor = rounded(current)
+        if name in document.apart or _has_changed(tensor):
+            protos.clear_data(messages[name])
+            apart[name] = None if tensor.data is None else bytes_of(tensor.data)
+    return proto, apart
+
+
+def _place_data(proto: ModelProto, apart: Apart, path: Path) -> str | None:
+    """Put the bytes into the messages or into a file, and give that file's name."""
+    messages = protos.stored_tensors(proto.graph)
+    names = {id(tensor): name for name, tensor in messages.items() if name in apart}
+    inline = [data for name, data in apart.items() if not messages[name].external_data]
+    is_too_large = sum(data.size for data in inline if data is not None) > INLINE_LIMIT_BYTES
+    outside: list[tuple[TensorProto, Array]] = []
+    offline = []
+    for tensor in protos.all_tensors(proto):
+        if id(tensor) not in names:
+            if tensor.external_data:
+                outside.append((tensor, np.frombuffer(tensor.raw_data, np.uint8)))
+        elif (data := apart[names[id(tensor)]]) is None:
+            offline.append(tensor)
+        elif tensor.external_data or is_too_large:
+            outside.append((tensor, data))
+        else:
+            tensor.raw_data = data.tobytes()
+    external.mark_offline(offline, path)
+    return external.write_out(outside, path)
 
 
 def check_savable(model: Model, path: PathLike) -> None:
@@ -51,10 +76,11 @@ def check_savable(model: Model, path: PathLike) -> None:
 
 
 def save(model: Model, path: PathLike) -> None:
-    proto, path = trained_proto(model), Path(path)
+    proto, apart = trained_parts(model)
+    path = Path(path)
     check_writable(path)
     superseded = external.written_before(path)
-    data_file = external.write_out(proto, path)
+    data_file = _place_data(proto, apart, path)
     try:
         content = proto.SerializeToString()
     except (protos.EncodeError, ValueError):

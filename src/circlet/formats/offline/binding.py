@@ -1,0 +1,128 @@
+"""Giving a model's weights their values, by name."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from circlet.errors import DataError, ModelError, named_errors
+from circlet.files import PathLike
+from circlet.formats.offline import safetensors_file, wof
+from circlet.formats.offline.inventory import SCALE, ZERO_POINT, Inventory
+from circlet.ir import FLOAT32, Array, Model, Shape, Tensor
+from circlet.ir.mapped_file import check_mapped_setting, files_behind, read_or_map
+from circlet.ir.model import check_is_model
+from circlet.ir.offline import check_unchanged
+from circlet.ir.origin import is_made_by_importer
+from circlet.ir.storage import holds_reals
+
+Weights = PathLike | Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+def bind(model: Model, weights: Weights, *, mapped: bool | None = None) -> Model:
+    """The model with these weights: a file, arrays by name, or pairs of a name and an array.
+
+    Weights that are not given stay as they are, so they can arrive one at a time.
+    """
+    check_is_model(model)
+    check_mapped_setting(mapped)
+    check_unchanged(model)
+    if not isinstance(weights, str | os.PathLike):
+        return _bound(model, _pairs(weights))
+    with named_errors(f"cannot bind {weights} to {model.label}"):
+        return _bound(model, _read_file(weights, model, mapped).items())
+
+
+def _read_file(path: PathLike, model: Model, mapped: bool | None) -> dict[str, Array]:
+    try:
+        content = read_or_map(path, mapped)
+        if safetensors_file.is_safetensors(content):
+            return safetensors_file.read(content)
+        if wof.is_wof(content):
+            return wof.read(content, wof.tensors_by_index(model))
+        raise ModelError("it is neither a safetensors nor a .wof file")
+    except OSError as error:
+        raise ModelError(f"cannot read the weights {path}: {error.strerror}") from error
+    except ModelError as error:
+        raise type(error)(f"cannot read the weights {path}: {error}") from None
+
+
+def _pairs(weights: object) -> Iterator[tuple[str, Array]]:
+    expected = "weights must be a path, arrays by name, or pairs of a name and an array"
+    if not isinstance(weights, Iterable):
+        raise DataError(f"{expected}, not a {type(weights).__name__}")
+    seen = set()
+    for pair in weights.items() if isinstance(weights, Mapping) else weights:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise DataError(f"{expected}; one item is a {type(pair).__name__} of another form")
+        name, values = pair
+        if name in seen:
+            raise DataError(f"the weight {name!r} is given twice")
+        seen.add(name)
+        yield name, _unchanging(name, values)
+
+
+def _unchanging(name: str, values: object) -> Array:
+    """A model never changes, so it needs a copy of whatever its caller could still write to."""
+    if not isinstance(values, np.ndarray | np.generic):
+        raise DataError(f"{name!r} must be a NumPy array, not a {type(values).__name__}")
+    array = owner = np.asarray(values)
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    if owner.flags.writeable or not array.flags.c_contiguous:
+        array = array.copy()
+        array.flags.writeable = False
+    return array
+
+
+def _bound(model: Model, pairs: Iterable[tuple[str, Array]]) -> Model:
+    inventory = Inventory(model)
+    changes: dict[Tensor, Tensor] = {}
+    arrays = []
+    for name, values in pairs:
+        tensor, part = _target(inventory, name)
+        changes[tensor] = _with_part(changes.get(tensor, tensor), part, name, values)
+        arrays.append(values)
+    files = files_behind([*model.mapped_files, *arrays])
+    return replace(inventory.model_with(changes), mapped_files=files)
+
+
+def _target(inventory: Inventory, name: str) -> tuple[Tensor, str]:
+    """The tensor that a name refers to, and which part of it; "" is the values."""
+    for part in ("", SCALE, ZERO_POINT):
+        tensor = inventory.find(name.removesuffix(part)) if name.endswith(part) else None
+        if tensor is None:
+            continue
+        is_structural = (
+            not holds_reals(tensor)
+            or is_made_by_importer(tensor)
+            or tensor.name in inventory.structural
+        )
+        if is_structural and not tensor.is_offline:
+            raise DataError(f"{name!r} is part of the model's structure, not a weight")
+        return tensor, part
+    close = difflib.get_close_matches(name, inventory.own, n=1)
+    advice = f"; did you mean {close[0]!r}?" if close else ""
+    raise DataError(f"the model has no weight {name!r}{advice}")
+
+
+def _with_part(tensor: Tensor, part: str, name: str, values: Array) -> Tensor:
+    if not part:
+        _check_fits(name, values, tensor.shape, tensor.dtype)
+        return replace(tensor, data=values, master=None, is_offline=False)
+    old = tensor.quantization
+    if old is None:
+        raise DataError(f"{name!r} is given, but the model's {tensor.name!r} is not quantized")
+    _check_fits(name, values, old.scale.shape, FLOAT32 if part == SCALE else np.dtype(np.int64))
+    new = replace(old, scale=values) if part == SCALE else replace(old, zero_point=values)
+    return replace(tensor, quantization=new)
+
+
+def _check_fits(name: str, values: Array, shape: Shape, dtype: np.dtype[Any]) -> None:
+    if values.shape != shape:
+        raise DataError(f"{name!r} has the shape {values.shape}, but the model's is {shape}")
+    if values.dtype != dtype:
+        raise DataError(f"{name!r} is {values.dtype}, but the model's is {dtype}")
