@@ -1,6 +1,7 @@
 """Threads, forks, the floating-point mode, and the accuracy of the vector mathematics."""
 
 import gc
+import math
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +61,7 @@ def test_a_dropped_trainer_frees_its_arena_at_once(monkeypatch):
     try:
         trainer = circlet.Trainer(model)
         trainer.step(*labelled(model, 4))
-        workspace = weakref.ref(trainer._engine.arena.workspace)
+        workspace = weakref.ref(trainer._learner.engine.arena.workspace)
         del trainer
         assert workspace() is None
     finally:
@@ -101,13 +102,14 @@ def test_functions_at_their_limits(isa):
 def test_buffers_that_live_together_do_not_overlap(seed):
     rng = np.random.default_rng(seed)
     buffers = [
-        Buffer(int(rng.integers(1, 999)), *sorted(rng.integers(30, size=2))) for _ in range(60)
+        Buffer(4 * int(rng.integers(1, 250)), *sorted(rng.integers(30, size=2))) for _ in range(60)
     ]
     total = place(buffers, alignment=16)
     for time in range(30):
         used = np.zeros(total, int)
         for buffer in (b for b in buffers if b.first <= time <= b.last):
-            assert buffer.offset % 16 == 0 and buffer.offset + buffer.size <= total
+            assert buffer.offset % math.gcd(buffer.size, 16) == 0
+            assert buffer.offset + buffer.size <= total
             used[buffer.offset : buffer.offset + buffer.size] += 1
         assert used.max(initial=0) <= 1
     assert total < sum(buffer.size for buffer in buffers)

@@ -2,6 +2,7 @@
 
 from circlet.data import load_data
 from circlet.errors import (
+    BudgetError,
     CheckpointError,
     CircletError,
     ComparisonError,
@@ -26,6 +27,7 @@ from circlet.training.gradients import vjp
 from circlet.training.losses import register_loss
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam
+from circlet.training.planning import plan
 from circlet.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -34,6 +36,7 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "BudgetError",
     "Callback",
     "CheckpointError",
     "CircletError",
@@ -55,6 +58,7 @@ __all__ = [
     "load",
     "load_data",
     "optimize",
+    "plan",
     "register_loss",
     "register_op",
     "replace_head",

@@ -1,7 +1,7 @@
 """Every failure that a user can cause."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class CircletError(Exception):
@@ -20,12 +20,39 @@ class DataError(CircletError):
     """Inputs, labels or weights do not fit the model."""
 
 
+class RowError(DataError):
+    """A value is wrong, in a row that is known."""
+
+    _describe: Callable[[int], str]
+    _row: int
+
+    @classmethod
+    def at(cls, row: int, describe: Callable[[int], str]) -> "RowError":
+        error = cls(describe(row))
+        error._describe, error._row = describe, row
+        return error
+
+    def moved(self, rows: int) -> "RowError":
+        """The same error, for data that has that many more rows before it."""
+        return self.at(self._row + rows, self._describe)
+
+    def __reduce__(self) -> tuple[type[DataError], tuple[str]]:
+        return DataError, (str(self),)
+
+
 class SettingsError(CircletError):
     """A setting is invalid, or does not fit the model."""
 
 
+class BudgetError(SettingsError):
+    """A step does not fit the memory budget."""
+
+    smallest_bytes: int
+    """The smallest budget that it would fit."""
+
+
 class NumericalError(CircletError):
-    """A loss or gradient was not finite. The step was not applied."""
+    """A loss or gradient was not finite. The step was not applied, unless its update is fused."""
 
 
 class ComparisonError(CircletError):

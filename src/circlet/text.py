@@ -1,11 +1,20 @@
-"""Showing text that came from users' files."""
+"""Showing sizes, and text that came from users' files."""
 
+import math
 import sys
 
 
 def printable(text: str) -> str:
     """Control characters escaped, so that a name cannot steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def format_bytes(count: int, up: bool = False) -> str:
+    """With `up` it never understates, so that the text can serve as a budget."""
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{math.ceil(10 * count / size) / 10 if up else count / size:.1f} {unit}"
+    return f"{count} B"
 
 
 def show(line: str = "") -> None:

@@ -13,23 +13,12 @@ from circlet.runtime.optimizing import save_optimized
 from circlet.text import show
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    parts = [part.strip() for part in sizes.split(",")]
-    if not name or not all(part.isdecimal() for part in parts):
-        raise typer.BadParameter(f"{text!r} is not like NAME=1,128", param_hint="--input-shape")
-    return name, tuple(map(int, parts))
-
-
 def command(
     model_path: options.ModelPath,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The .tflite, .circle, .nnpackage or .zip.")
     ],
-    input_shape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=1,128", help="Fix an input's unknown sizes. Can be repeated."),
-    ] = None,
+    input_shape: options.InputShapes = None,
     no_optimize: Annotated[
         bool, typer.Option("--no-optimize", help="Translate the operators, and no more.")
     ] = False,
@@ -42,7 +31,7 @@ def command(
     """Write a model in another format, optimized."""
     if no_optimize and (nhwc_inputs or nhwc_outputs):
         raise typer.BadParameter("the NHWC options need the optimizer; leave out --no-optimize")
-    shapes = dict(map(_named_shape, input_shape or ()))
+    shapes = options.input_shapes_setting(input_shape)
     model = circlet.with_input_shapes(circlet.load(model_path, signature=signature), shapes)
     report = None
     # ONNX can only be written as it was read.

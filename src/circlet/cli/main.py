@@ -7,10 +7,21 @@ from typing import Annotated
 import typer
 
 from circlet import __version__
-from circlet.cli import compat, config, convert, demo, evaluate, inspect, optimize, run, train
-from circlet.cli.bind import command as bind_command
+from circlet.cli import (
+    bind,
+    compat,
+    config,
+    convert,
+    demo,
+    evaluate,
+    inspect,
+    optimize,
+    plan,
+    run,
+    strip,
+    train,
+)
 from circlet.cli.output import Notes
-from circlet.cli.strip import command as strip_command
 from circlet.errors import CircletError
 from circlet.kernels import host_target
 from circlet.text import note
@@ -21,11 +32,12 @@ app.command("inspect")(inspect.command)
 app.command("run")(run.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
+app.command("plan")(plan.command)
 app.command("config")(config.command)
 app.command("optimize")(optimize.command)
 app.command("convert")(convert.command)
-app.command("strip")(strip_command)
-app.command("bind")(bind_command)
+app.command("strip")(strip.command)
+app.command("bind")(bind.command)
 app.command("compat", context_settings=compat.CONTEXT_SETTINGS)(compat.command)
 
 

@@ -32,10 +32,3 @@ def format_metric(name: str, value: float) -> str:
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {format_metric(name, value)}" for name, value in metrics.items())
-
-
-def format_bytes(count: int) -> str:
-    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"

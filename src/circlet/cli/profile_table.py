@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from circlet.cli.output import format_bytes, show_table
+from circlet.cli.output import show_table
 from circlet.runtime.profile import KernelTime
-from circlet.text import show
+from circlet.text import format_bytes, show
 
 COSTLIEST_LAYERS = 12
 HEADINGS = ("ms", "share", "GFLOP/s", "bytes", "calls")

@@ -9,22 +9,21 @@ import typer
 
 import circlet
 from circlet.cli import options
-from circlet.cli.output import format_bytes, format_metrics, show_json, show_table
+from circlet.cli.output import format_metrics, show_json, show_table
 from circlet.cli.profile_table import show_profile
 from circlet.cli.progress import EpochTable, ProgressBar
 from circlet.errors import SettingsError, named_errors
 from circlet.formats import check_savable
 from circlet.formats.circle import signatures_of
-from circlet.text import show
+from circlet.text import format_bytes, show
 from circlet.training.checkpoint_folder import (
     explaining_divergence,
     folder_path,
     make_folder,
-    saved_seed,
+    saved_settings,
 )
 from circlet.training.checkpointing import DEFAULT_SECONDS
-from circlet.training.optimizers import OPTIMIZERS, Optimizer
-from circlet.training.settings import Settings, resolve_settings
+from circlet.training.settings import AUTO, Settings, resolve_settings
 
 ORIGINS = {
     "argument": "command line",
@@ -42,35 +41,17 @@ def command(
         int | None,
         typer.Option(min=1, help="Passes over the data.", show_default=str(Settings.epochs)),
     ] = None,
-    batch_size: Annotated[
-        int | None, typer.Option(help="Samples per update.", show_default=str(Settings.batch_size))
-    ] = None,
-    lr: Annotated[
-        float | None, typer.Option(help="The learning rate.", show_default=str(Optimizer.lr))
-    ] = None,
-    optimizer: Annotated[
-        str | None,
-        typer.Option(
-            help=f"One of {', '.join(OPTIMIZERS)}.", show_default=Settings().optimizer.name
-        ),
-    ] = None,
-    momentum: Annotated[float | None, typer.Option(help="For sgd.")] = None,
+    batch_size: options.BatchSize = None,
+    lr: options.LearningRate = None,
+    optimizer: options.OptimizerName = None,
+    momentum: options.Momentum = None,
     loss: options.Loss = None,
-    trainable: Annotated[
-        str | None,
-        typer.Option(
-            help="all, bias, last:N (layers with weights), or weight names with * and ?; "
-            "several with commas.",
-            show_default=str(Settings.trainable),
-        ),
-    ] = None,
-    classes: Annotated[
-        int | None, typer.Option(help="Replace the last layer by a new one with this many classes.")
-    ] = None,
+    trainable: options.Trainable = None,
+    classes: options.Classes = None,
+    memory: options.Memory = None,
+    fused_update: options.FusedUpdate = False,
     threads: options.Threads = None,
-    seed: Annotated[
-        int | None, typer.Option(help="For shuffling.", show_default=str(Settings.seed))
-    ] = None,
+    seed: options.Seed = None,
     checkpoint: Annotated[
         str | None,  # as a Path, an empty DIR would mean the current folder
         typer.Option(metavar="DIR", help="Save the run here as it goes, and resume it from here."),
@@ -92,13 +73,17 @@ def command(
         "loss": options.loss_setting(loss),
         "batch_size": batch_size,
         "trainable": trainable,
+        "memory": memory,
+        "fused_update": fused_update or None,
         "seed": seed,
     }
     settings = resolve_settings(
         model, optimizer=optimizer, lr=lr, momentum=momentum, epochs=epochs, **given
     )
-    trainer = circlet.Trainer(model, optimizer=settings.optimizer, threads=threads, **given)
     folder = None if checkpoint is None else folder_path(checkpoint)
+    if folder is not None and settings.trainable == AUTO:  # a resumed run keeps its choice
+        given["trainable"] = saved_settings(folder).get("trainable", AUTO)
+    trainer = circlet.Trainer(model, optimizer=settings.optimizer, threads=threads, **given)
     if folder is not None:
         _prepare_folder(folder, output)
         settings = _with_saved_seed(settings, folder)
@@ -108,7 +93,7 @@ def command(
     part = "test" if data.test else "training"
 
     with named_errors(f"{data_path}, training data"):
-        trainer.fit(*train, epochs=0)  # checks the data, whose labels may choose the loss
+        trainer.fit(*train, epochs=0)  # checks the data, which may settle settings
     with named_errors(f"{data_path}, {part} data"):
         before = trainer.evaluate(*scored)
     if not as_json:
@@ -162,7 +147,7 @@ def _prepare_folder(folder: Path, output: Path) -> None:
 
 
 def _with_saved_seed(settings: Settings, folder: Path) -> Settings:
-    seed = saved_seed(folder)
+    seed = saved_settings(folder).get("seed")
     if seed is None or seed == settings.seed:
         return settings
     return replace(settings, seed=seed, sources={**settings.sources, "seed": "checkpoint"})
@@ -170,16 +155,16 @@ def _with_saved_seed(settings: Settings, folder: Path) -> Settings:
 
 def _settings_report(trainer: circlet.Trainer, settings: Settings) -> dict[str, dict[str, Any]]:
     values = settings.as_dict() | {"loss": ", ".join(trainer.losses)}
+    if settings.trainable == AUTO:
+        values["trainable"] = trainer.settings.as_dict()["trainable"]
     return {
         name: {"value": values[name], "from": origin} for name, origin in settings.sources.items()
     }
 
 
 def _show_setup(trainer: circlet.Trainer, settings: Settings) -> None:
-    weights = trainer.get_weights()
-    count = sum(array.size for array in weights.values())
-    arena = format_bytes(trainer.plan.arena_bytes)
-    show(f"Training {count:,} weights in {len(weights)} tensors, in an arena of {arena}")
+    count, arena = trainer.plan.weight_bytes // 4, format_bytes(trainer.plan.arena_bytes)
+    show(f"Training {count:,} weights, in an arena of {arena}")
     show_table(
         ("", name, f"({ORIGINS[entry['from']]})", str(entry["value"]))
         for name, entry in _settings_report(trainer, settings).items()

@@ -1,52 +1,40 @@
-"""Putting the stages together, and laying out the workspace.
+"""Laying out the workspace of a scheduled step, which makes it a Program.
 
-| the lanes' gradients | weights prepared for this step | lane 0 | lane 1 | ...
+| the lanes' gradients | the update's few bytes | weights prepared for this step | lane 0 | lane 1 |
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from circlet.compiler.batching import Batching
-from circlet.compiler.fusion import Step, fuse
-from circlet.compiler.legalize import legalize
-from circlet.compiler.lifetimes import find_roots
-from circlet.compiler.lowering import Memory, Stage
+from circlet.compiler.draft import Draft
+from circlet.compiler.footprint import Block, Footprint, Kind
+from circlet.compiler.fusion import Step
+from circlet.compiler.jobs import Job, lower_steps
+from circlet.compiler.lifetimes import Lifetimes
+from circlet.compiler.lowering import Memory
 from circlet.compiler.ownership import update_shares
-from circlet.compiler.program import Address, Port, PortKind, Program
-from circlet.compiler.step_graph import MicroBatchGraph, micro_batch_graph, update_graph
+from circlet.compiler.placement import align, place
+from circlet.compiler.program import Address, Call, Port, PortKind, Program
+from circlet.compiler.step_graph import update_graph
 from circlet.compiler.task import Task
-from circlet.compiler.widening import widen
-from circlet.ir import INT32, Graph, Node, Tensor
+from circlet.ir import Graph, Tensor
 from circlet.kernels import Target
-from circlet.ops import PRIMITIVES, Epilogue
+from circlet.ops import Context, Economy, Epilogue
 from circlet.ops.words import integer_bounds, is_integer, word_bytes
 
-
-def _can_fault(node: Node) -> bool:
-    return PRIMITIVES[node.op].can_fault(node)
-
-
-def _split_stages(graph: Graph, task: Task) -> tuple[list[Node], list[Node], list[Node]]:
-    """The nodes on constants alone, those on weights too, and those on the data."""
-    accumulated = [node.output for node in graph.nodes if node.op == "accumulate"]
-    changing = graph.downstream_of([*graph.inputs, *accumulated, *task.state.weights])
-    # Only a lane can report a fault.
-    checked = [node.output for node in graph.nodes if node.output in changing and _can_fault(node)]
-    varying = graph.downstream_of([*graph.inputs, *accumulated, *checked])
-    return (
-        [node for node in graph.nodes if node.output not in changing],
-        [node for node in graph.nodes if node.output in changing and node.output not in varying],
-        [node for node in graph.nodes if node.output in varying],
-    )
+WORTH_ALIGNING = 4096
+"""The bytes from which a part of the workspace starts on a cache line."""
 
 
-def _ports(task: Task, micro: MicroBatchGraph, memory: Memory, samples: int) -> list[Port]:
+def _ports(draft: Draft, memory: Memory, samples: int) -> list[Port]:
     def port(kind: PortKind, tensor: Tensor, bounds: tuple[int, int] = (0, 0)) -> Port:
         return Port(kind, memory.address(tensor), word_bytes(tensor) // samples, bounds)
 
-    ports = []
+    micro, ports = draft.micro, []
     for index, tensor in enumerate(micro.data):
-        limit = task.index_limits.get(index)
+        limit = draft.task.index_limits.get(index)
         bounds = (0, limit - 1) if limit else integer_bounds(tensor.dtype)
         ports.append(
             port("indices", tensor, bounds) if is_integer(tensor) else port("floats", tensor)
@@ -57,9 +45,8 @@ def _ports(task: Task, micro: MicroBatchGraph, memory: Memory, samples: int) -> 
     return ports
 
 
-def _pin(memory: Memory, tensors: Iterable[Tensor], offsets: Sequence[int], base: Address) -> None:
-    for tensor, offset in zip(tensors, offsets, strict=True):
-        memory.addresses[tensor] = base.moved(4 * offset)
+def _joined(calls: Sequence[Sequence[Call]]) -> list[Call]:
+    return list(itertools.chain.from_iterable(calls))
 
 
 class _Ending:
@@ -67,16 +54,18 @@ class _Ending:
 
     def __init__(self, task: Task, lanes: int, target: Target, memory: Memory) -> None:
         self._memory = memory
-        self._update = update = update_graph(task, lanes, target.alignment)
+        self._update = update = update_graph(task, lanes, target.alignment if lanes > 1 else 4)
         self.gradients = Address("workspace", 0, update.gradients.nbytes // lanes)
         memory.addresses[update.gradients] = Address("workspace", 0)
         in_state = [tensor for tensor in (update.state, update.next_state) if tensor]
         memory.addresses.update(dict.fromkeys(in_state, Address("state", 0)))
 
-        stage = Stage([Step(n, Epilogue(n.output)) for n in update.graph.nodes], {}, target)
-        stage.lifetimes.trace(stage.steps, [update.schedule], update.graph.outputs, in_state)
-        self.size = update.gradients.nbytes + stage.place()
-        self._calls = memory.settle(stage, Address("workspace", update.gradients.nbytes))
+        steps = [Step(node, Epilogue(node.output)) for node in update.graph.nodes]
+        jobs = lower_steps(steps, {}, Context(target))
+        lifetimes = Lifetimes(jobs, [update.schedule], update.graph.outputs, in_state)
+        self.size = update.gradients.nbytes + place(lifetimes.buffers, 4)
+        base = Address("workspace", update.gradients.nbytes)
+        self._calls = _joined(memory.settle(lifetimes, base, target))
         stays_cached = update.state.nbytes <= 2 * target.threads * target.cache_bytes
         for index, call in enumerate(self._calls):
             if lanes == 1 and stays_cached and call.tasks > 1:
@@ -96,48 +85,67 @@ class _Ending:
         )
 
 
-def compile_task(task: Task, batching: Batching, target: Target) -> Program:
-    widened = widen(task.graph, batching.groups)
-    if widened is None:
-        one_by_one = batching._replace(groups=1, rounds=batching.rounds * batching.groups)
-        return compile_task(task, one_by_one, target)
-    lanes, weights = batching.lanes, task.state.weights
-    lane_target = replace(target, threads=1) if lanes > 1 else target
-    micro = micro_batch_graph(task, widened)
-    graph = legalize(micro.graph, weights, lane_target, batching.rounds)
-    on_constants, on_weights, on_data = _split_stages(graph, task)
+def _blocks(draft: Draft, lane: Lifetimes) -> list[Block]:
+    gradients, blocks = set(draft.gradients), []
+    for buffer, tensor in lane.contents.items():
+        kind: Kind = "scratch" if tensor is None or tensor in draft.on_weights else "activations"
+        layer = lane.jobs[buffer.first].layer if buffer.first >= 0 else ""
+        blocks.append(Block("gradients" if tensor in gradients else kind, layer, buffer))
+    return blocks
 
-    flag = Tensor("accumulate", (), INT32)
-    body_steps, prepare_steps = fuse(graph, on_data, flag), fuse(graph, on_weights, flag)
-    roots = find_roots([*on_constants, *(step.node for step in prepare_steps + body_steps)])
-    fault = Tensor("fault", (), INT32) if any(map(_can_fault, on_data)) else None
-    prepare = Stage(prepare_steps, roots, target)
-    body = Stage(body_steps, roots, lane_target, fault)
-    flags = list(filter(None, [flag if micro.gradients else None, fault]))
-    results = [*graph.outputs, *filter(None, [micro.sample_weights, fault])]
-    body.lifetimes.trace(body.steps, [*graph.inputs, *flags], results, placed=set(micro.gradients))
-    prepare.lifetimes.trace(prepare.steps, [], [*body.reads(), *results], placed=())
 
-    memory = Memory(roots)
-    offsets = [task.state.offsets[weight] for weight in weights]
-    _pin(memory, weights, offsets, Address("state", 0))
-    ending = _Ending(task, lanes, target, memory) if micro.gradients else None
+def assemble(draft: Draft, body: Sequence[Job]) -> Program:
+    """`body` is one of the draft's schedules."""
+    task, target, lanes = draft.task, draft.target, draft.batching.lanes
+    memory = Memory(draft.roots)
+    offsets = [task.state.offsets[weight] for weight in task.state.weights]
+    memory.pin(task.state.weights, offsets, Address("state", 0))
+    memory.addresses[draft.state] = Address("state", 0)
+    ending = _Ending(task, lanes, target, memory) if draft.placed else None
     if ending:
-        _pin(memory, micro.gradients, offsets, ending.gradients)
-    shared = Address("workspace", ending.size if ending else 0)
-    first_lane = shared.offset + prepare.place()
-    lane_bytes = body.place()
+        memory.pin(draft.gradients, offsets, ending.gradients)
 
-    samples = batching.groups * task.group_size
+    def start_of(size: int, earliest: int) -> int:
+        return align(earliest, target.alignment) if size >= WORTH_ALIGNING else earliest
+
+    wanted = [*(tensor for job in body for tensor in job.reads), *draft.kept]
+    shared, lane = Lifetimes(draft.prepare, [], wanted), draft.lifetimes(body)
+    shared_bytes = place(shared.buffers, target.alignment)
+    lane_bytes = place(lane.buffers, target.alignment)
+    shared_start = start_of(shared_bytes, ending.size if ending else 0)
+    first_lane = start_of(lane_bytes, shared_start + shared_bytes)
+    lane_stride = start_of(lane_bytes, lane_bytes)
+
+    prepare = memory.settle(shared, Address("workspace", shared_start), target)
+    calls = memory.settle(lane, Address("workspace", first_lane, lane_stride), draft.lane_target)
+    first_update = next((time for time, job in enumerate(body) if job.updates), len(body))
+    samples = draft.batching.groups * task.group_size
+    ports = _ports(draft, memory, samples)
+    gradient_bytes = lanes * ending.gradients.lane_stride if ending else 0
     program = Program(
         target,
         micro_batch=samples,
         lanes=lanes,
-        prepare=memory.settle(prepare, shared),
-        body=memory.settle(body, Address("workspace", first_lane, lane_bytes)),
-        ports=_ports(task, micro, memory, samples),
-        constants=Graph((), tuple(memory.constants), tuple(on_constants)).pruned(),
-        workspace_bytes=first_lane + lanes * lane_bytes,
-        fault=memory.address(fault) if fault else None,
+        prepare=_joined(prepare),
+        body=_joined(calls[:first_update]),
+        update=_joined(calls[first_update:]),
+        ports=ports,
+        constants=Graph((), tuple(memory.constants), tuple(draft.on_constants)).pruned(),
+        workspace_bytes=first_lane + (lanes - 1) * lane_stride + lane_bytes,
+        footprint=Footprint(gradient_bytes, first_lane, lanes, lane_stride, _blocks(draft, lane)),
+        cycles=draft.cycles(body),
+        repeated_flops=_flops(body) - _flops(draft.body),
+        fault=memory.address(draft.fault) if draft.fault else None,
+        schedule=memory.address(draft.schedule) if task.fuses_update else None,
     )
-    return ending.attach(program, memory.address(flag)) if ending else program
+    return ending.attach(program, memory.address(draft.accumulate)) if ending else program
+
+
+def _flops(jobs: Sequence[Job]) -> int:
+    return sum(kernel.flops for job in jobs for kernel in job.kernels)
+
+
+def compile_task(task: Task, batching: Batching, target: Target) -> Program:
+    """The Program that spares no memory."""
+    draft = Draft(task, batching, Economy(), target)
+    return assemble(draft, draft.body)

@@ -3,16 +3,17 @@
 from dataclasses import replace
 
 from circlet.ir import Graph, Tensor
-from circlet.kernels import Target
 from circlet.ops import PRIMITIVES, Builder, Context
 
 
-def legalize(graph: Graph, weights: tuple[Tensor, ...], target: Target, rounds: int) -> Graph:
+def legalize(graph: Graph, weights: tuple[Tensor, ...], context: Context, rounds: int) -> Graph:
     """Tensors keep their identity. Nodes on constants stay as they are, for the folder."""
     varying = graph.downstream_of(graph.inputs)
     trained = graph.downstream_of(weights) - varying
     frozen = frozenset(graph.tensors) - varying - trained
-    context = Context(target, frozen, frozenset(trained if rounds > 1 else ()), rounds)
+    if context.economy.keeps_copies:
+        reused = frozenset(trained if rounds > 1 else ())
+        context = replace(context, frozen=frozen, reused=reused, rounds=rounds)
     g = Builder()
     for node in graph.nodes:
         g.scope = node.output.name

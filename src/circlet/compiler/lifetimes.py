@@ -1,73 +1,73 @@
-"""Deciding which bytes hold each tensor: views, overwriting in place, and lifetimes."""
+"""Deciding which buffer holds each result of a schedule, and for how long."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
-from circlet.compiler.fusion import Step
+from circlet.compiler.jobs import Job
 from circlet.compiler.placement import Buffer
-from circlet.ir import Node, Tensor
-from circlet.ops import PRIMITIVES
+from circlet.ir import Tensor
 from circlet.ops.words import word_bytes
 
 
-def find_roots(nodes: Iterable[Node]) -> dict[Tensor, Tensor]:
-    """For each view, the tensor that owns its bytes."""
-    roots: dict[Tensor, Tensor] = {}
-    for node in nodes:
-        if PRIMITIVES[node.op].is_view:
-            roots[node.output] = roots.get(node.operands[0], node.operands[0])
-    return roots
+@dataclass(eq=False)
+class _Result:
+    tensor: Tensor
+    last_read: int
 
 
 class Lifetimes:
-    """The buffers of one run of steps."""
+    """`given` hold values before the first job, and `kept` after the last.
+    `placed` outputs have an address already."""
 
-    def __init__(self, roots: Mapping[Tensor, Tensor]) -> None:
-        self._roots = roots
-        self.buffers: dict[Tensor, Buffer] = {}
-        self.scratch: dict[int, Buffer] = {}
-        """By step."""
-
-    def all_buffers(self) -> list[Buffer]:
-        return [*dict.fromkeys(self.buffers.values()), *self.scratch.values()]
-
-    def _root(self, tensor: Tensor) -> Tensor:
-        return self._roots.get(tensor, tensor)
-
-    def trace(
+    def __init__(
         self,
-        steps: Sequence[Step],
+        jobs: Sequence[Job],
         given: Iterable[Tensor],
         kept: Iterable[Tensor],
-        placed: Collection[Tensor],
+        placed: Collection[Tensor] = (),
     ) -> None:
-        """`given` hold values before the first step, `kept` after the last.
-        `placed` outputs have an address already."""
-        last_read = {}
-        for time, step in enumerate(steps):
-            for tensor in (*step.node.operands, *step.extra_reads):
-                last_read[self._root(tensor)] = time
-        last_read.update((self._root(tensor), len(steps)) for tensor in kept)
+        self.jobs = jobs
+        self.given: dict[Tensor, Buffer] = {}
+        self.outputs: dict[int, Buffer] = {}
+        """By time, as is the scratch."""
+        self.scratch: dict[int, Buffer] = {}
+        self.contents: dict[Buffer, Tensor | None] = {}
+        """Every buffer, with the last tensor that it holds."""
 
-        for tensor in given:
-            self.buffers[tensor] = Buffer(word_bytes(tensor), -1, last_read.get(tensor, -1))
-        for time, step in enumerate(steps):
-            output = step.epilogue.output
-            if output in placed:
+        latest = {tensor: _Result(tensor, -1) for tensor in given}
+        inputs, results = list(latest.values()), {}
+        for time, job in enumerate(jobs):
+            for tensor in job.reads:
+                if tensor in latest:
+                    latest[tensor].last_read = time
+            if job.output not in placed:
+                results[time] = latest[job.output] = _Result(job.output, time)
+        for tensor in kept:
+            if tensor in latest:
+                latest[tensor].last_read = len(jobs)
+
+        for result in inputs:
+            self.given[result.tensor] = buffer = Buffer(
+                word_bytes(result.tensor), -1, result.last_read
+            )
+            self.contents[buffer] = result.tensor
+        self._assign(results)
+
+    def _assign(self, results: dict[int, _Result]) -> None:
+        holder = dict(self.given)
+        for time, job in enumerate(self.jobs):
+            if job.scratch_bytes:
+                self.scratch[time] = Buffer(job.scratch_bytes, time, time)
+                self.contents[self.scratch[time]] = None
+            if time not in results:
                 continue
-            buffer = self._spent_input(step, time) or Buffer(word_bytes(output), time, time)
-            buffer.last = last_read.get(output, time)
-            self.buffers[output] = buffer
+            inputs = (holder[tensor] for tensor in job.may_overwrite if tensor in holder)
+            spent = next((buffer for buffer in inputs if buffer.last == time), None)
+            buffer = spent or Buffer(word_bytes(job.output), time, time)
+            buffer.last = results[time].last_read
+            self.outputs[time] = holder[job.output] = buffer
+            self.contents[buffer] = job.output
 
-    def _spent_input(self, step: Step, time: int) -> Buffer | None:
-        """A buffer that nothing needs after this step, and that its kernel can write over."""
-        operands = [self._root(tensor) for tensor in step.node.operands]
-        candidates = operands if PRIMITIVES[step.node.op].in_place else []
-        if step.epilogue.addend:
-            addend = self._root(step.epilogue.addend)
-            reads = operands + [self._root(tensor) for tensor in step.extra_reads]
-            candidates = [addend] if reads.count(addend) == 1 else []
-        for tensor in candidates:
-            buffer, output = self.buffers.get(tensor), step.epilogue.output
-            if buffer and buffer.last == time and word_bytes(tensor) == word_bytes(output):
-                return buffer
-        return None
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(self.contents)

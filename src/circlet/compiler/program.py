@@ -2,18 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from circlet.ir import FLOAT32, INT32, Graph, Tensor
+from circlet.compiler.footprint import Footprint
+from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
 from circlet.kernels import KernelCall, Target
-from circlet.ops.words import word_bytes
+from circlet.ops import PRIMITIVES
+from circlet.ops.words import is_narrow, word_bytes
 
 Region = Literal["state", "workspace", "constant"]
 PortKind = Literal["floats", "indices", "weights", "output", "losses"]
 
 
-def _is_used_as_stored(tensor: Tensor) -> bool:
-    return tensor.is_constant and tensor.dtype in (FLOAT32, INT32)
+def _takes_whole_rows(node: Node) -> bool:
+    if node.op != "slice" or any(indices.step != 1 for indices in node.attrs["ranges"]):
+        return False
+    return node.output.shape[1:] == node.operands[0].shape[1:]
+
+
+def lies_in_file(graph: Graph, tensor: Tensor) -> bool:
+    """Whether kernels can read a frozen tensor where its file has it."""
+    while (node := graph.producers.get(tensor)) and (
+        PRIMITIVES[node.op].is_view or _takes_whole_rows(node)
+    ):
+        tensor = node.operands[0]
+    return tensor.is_constant and (tensor.dtype in (FLOAT32, INT32) or is_narrow(tensor))
 
 
 class Address(NamedTuple):
@@ -56,7 +70,10 @@ class Port:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A batch runs `prepare`, then `body` for each micro-batch, then `gather` and `update`."""
+    """A batch runs `prepare`, then `body` for each micro-batch, then `gather` and `update`.
+
+    Where the update is fused, `update` holds the backward pass from the first write on.
+    """
 
     target: Target
     micro_batch: int
@@ -68,6 +85,11 @@ class Program:
     constants: Graph
     """Its outputs are the constants. They are evaluated when the Program is bound."""
     workspace_bytes: int
+    footprint: Footprint
+    cycles: float
+    """The estimated time of a step."""
+    repeated_flops: int
+    """What each micro-batch spends on computing results again."""
     gather: Sequence[Call] = ()
     update: Sequence[Call] = ()
     accumulate: Address | None = None
@@ -76,12 +98,18 @@ class Program:
     gradient_squares: Address | None = None
     schedule: Address | None = None
 
-    @property
+    @cached_property
     def constant_bytes(self) -> int:
         """Frozen weights that are used as they lie."""
-        return sum(tensor.nbytes for tensor in self.constants.outputs if _is_used_as_stored(tensor))
+        return sum(t.nbytes for t in self.constants.outputs if lies_in_file(self.constants, t))
 
-    @property
+    @cached_property
     def prepared_bytes(self) -> int:
         """Packed, widened or folded copies of frozen weights."""
-        return sum(word_bytes(t) for t in self.constants.outputs if not _is_used_as_stored(t))
+        copies = (t for t in self.constants.outputs if not lies_in_file(self.constants, t))
+        return sum(map(word_bytes, copies))
+
+    @property
+    def ram_bytes(self) -> int:
+        """All that it needs but the state."""
+        return self.workspace_bytes + (self.prepared_bytes if self.target.prepares_in_ram else 0)

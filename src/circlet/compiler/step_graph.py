@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from circlet.compiler.autodiff import differentiate
 from circlet.compiler.placement import align
+from circlet.compiler.saving import with_hints
 from circlet.compiler.task import Task
 from circlet.ir import Graph, Tensor
 from circlet.ops import Builder
@@ -17,7 +18,7 @@ class MicroBatchGraph:
     outputs: tuple[Tensor, ...]
     losses: Tensor | None
     gradients: tuple[Tensor, ...]
-    """Accumulated, one for each weight of the state."""
+    """One for each weight of the state; accumulated, unless the update is fused."""
 
 
 def micro_batch_graph(task: Task, widened: Graph) -> MicroBatchGraph:
@@ -33,9 +34,10 @@ def micro_batch_graph(task: Task, widened: Graph) -> MicroBatchGraph:
         gradients = differentiate(g, {losses: sample_weights}, wrt)
         for weight, gradient in zip(weights, gradients, strict=False):
             g.scope = weight.name
-            accumulated.append(g.emit("accumulate", gradient))
+            accumulated.append(gradient if task.fuses_update else g.emit("accumulate", gradient))
         outputs += gradients[len(weights) :]
     graph = g.graph([*widened.inputs, sample_weights], [*outputs, losses, *accumulated])
+    graph = with_hints(graph, forward=set(widened.nodes))
     return MicroBatchGraph(
         graph, widened.inputs, sample_weights, tuple(outputs), losses, tuple(accumulated)
     )
@@ -56,7 +58,7 @@ class UpdateGraph:
 def update_graph(task: Task, lanes: int, alignment: int) -> UpdateGraph:
     count = task.state.count
     gradients = Tensor("gradients", (lanes, align(4 * count, alignment) // 4))
-    state = Tensor("state", (1 + len(task.update.moments if task.update else ()), count))
+    state = Tensor("state", (task.state_slots, count))
     schedule = Tensor("schedule", (2,))
     g = Builder()
     g.scope = "optimizer"

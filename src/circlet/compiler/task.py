@@ -26,6 +26,8 @@ class UpdateRule:
     attrs: Mapping[str, Any]
     moments: tuple[str, ...]
     """The names of the vectors that follow the weights in the state."""
+    is_fused: bool = False
+    """Each weight is updated as soon as its gradient is known, so a step is one micro-batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,3 +47,11 @@ class Task:
     update: UpdateRule | None = None
     index_limits: Mapping[int, int] = field(default_factory=dict)
     """For each input of indices, the number of values that they may take."""
+
+    @property
+    def fuses_update(self) -> bool:
+        return self.update is not None and self.update.is_fused
+
+    @property
+    def state_slots(self) -> int:
+        return 1 + len(self.update.moments if self.update else ())

@@ -2,9 +2,9 @@
 
 import itertools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from circlet.errors import DataError
 from circlet.files import PathLike
 from circlet.ir import Array
 
-MAGIC_NUMBERS = (b"PK", b"\x93NUMPY")
+ZIP, NPY = b"PK", b"\x93NUMPY"
+Archive = Mapping[str, Callable[[], Array]]
 
 
 def load_data(path: PathLike) -> Dataset:
@@ -23,35 +24,45 @@ def load_data(path: PathLike) -> Dataset:
     """
     import zipfile
 
+    from circlet.data.mapping import read_member
+
     try:
         with Path(path).open("rb") as file:
-            if not file.read(8).startswith(MAGIC_NUMBERS):
+            start = file.read(len(NPY))
+            if start == NPY:
+                return Dataset(str(path), Split(np.load(path, "r", allow_pickle=False), None), None)
+            if not start.startswith(ZIP):
                 raise DataError(f"{path} is not a NumPy .npz or .npy file")
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return Dataset(str(path), Split(loaded, None), None)
-        with loaded:
-            return _from_archive(loaded, str(path))
+            with zipfile.ZipFile(file) as archive:
+                readers = {
+                    member.filename.removesuffix(".npy"): partial(
+                        read_member, archive, file, member
+                    )
+                    for member in archive.infolist()
+                }
+                return _from_archive(readers, str(path))
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{path} is damaged, or holds more than plain arrays: {error}") from error
 
 
-def _arrays(archive: Mapping[str, Any], letter: str, suffix: str) -> Array | list[Array] | None:
+def _arrays(archive: Archive, letter: str, suffix: str) -> Array | list[Array] | None:
     keys = {key.lower(): key for key in archive}
     if letter + suffix in keys:
-        return np.asarray(archive[keys[letter + suffix]])
+        return archive[keys[letter + suffix]]()
     numbered = (f"{letter}{index}{suffix}" for index in itertools.count())
-    return [archive[keys[key]] for key in itertools.takewhile(keys.__contains__, numbered)] or None
+    return [
+        archive[keys[key]]() for key in itertools.takewhile(keys.__contains__, numbered)
+    ] or None
 
 
-def _split(archive: Mapping[str, Any], suffix: str) -> Split | None:
+def _split(archive: Archive, suffix: str) -> Split | None:
     x = _arrays(archive, "x", suffix)
     return None if x is None else Split(x, _arrays(archive, "y", suffix))
 
 
-def _from_archive(archive: Mapping[str, Any], path: str) -> Dataset:
+def _from_archive(archive: Archive, path: str) -> Dataset:
     train, test = _split(archive, "_train") or _split(archive, ""), _split(archive, "_test")
     if train is None and test is None:
         raise DataError(

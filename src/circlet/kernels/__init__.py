@@ -1,6 +1,6 @@
 """The C kernels, and the plain data that describes calls to them."""
 
-from circlet.kernels.call import Axis, KernelCall, Operand, coalesce, strides_of
+from circlet.kernels.call import Axis, KernelCall, Operand, coalesce, pieces, strides_of
 from circlet.kernels.library import lib as constants
 from circlet.kernels.target import INSTRUCTION_SETS, InstructionSet, Target, host_target
 
@@ -14,5 +14,6 @@ __all__ = [
     "coalesce",
     "constants",
     "host_target",
+    "pieces",
     "strides_of",
 ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from circlet.ir import Shape, Tensor
+from circlet.kernels.library import lib
 
 
 class Operand(NamedTuple):
@@ -26,6 +27,13 @@ class KernelCall:
     """For each thread."""
     isa: str | None = None
     """Where it is not the Target's own."""
+    passes: int = 1
+    """How often it goes over its output, which holds partial results in between."""
+
+
+def pieces(count: int) -> int:
+    """The units of a flat kernel."""
+    return -(-count // int(lib.CIRCLET_PIECE))
 
 
 class Axis(NamedTuple):

@@ -54,6 +54,8 @@ class Target:
     alignment: int = 64
     cache_bytes: int = 512 * 1024
     """The largest cache that a core has to itself."""
+    prepares_in_ram: bool = True
+    """Whether prepared copies of frozen weights take RAM, as on a host, or lie in flash."""
 
 
 def host_target(threads: int | None = None) -> Target:

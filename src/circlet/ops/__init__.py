@@ -13,6 +13,7 @@ from circlet.ops import (  # noqa: F401
     depthwise,
     indexing,
     logic,
+    masks,
     movement,
     normalization,
     pooling,
@@ -30,6 +31,6 @@ from circlet.ops import (  # noqa: F401
     volumes,
 )
 from circlet.ops.builder import Builder
-from circlet.ops.registry import COMPOSITES, PRIMITIVES, Context, Epilogue, Primitive
+from circlet.ops.registry import COMPOSITES, PRIMITIVES, Context, Economy, Epilogue, Primitive
 
-__all__ = ["COMPOSITES", "PRIMITIVES", "Builder", "Context", "Epilogue", "Primitive"]
+__all__ = ["COMPOSITES", "PRIMITIVES", "Builder", "Context", "Economy", "Epilogue", "Primitive"]

@@ -3,16 +3,20 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Node, Shape, Tensor, constant
+from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, constant
 from circlet.kernels import KernelCall
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder
-from circlet.ops.registry import Context, Epilogue, composite, primitive
+from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, composite, primitive
 from circlet.ops.window import OnImages, Window
+from circlet.ops.words import WORD_BYTES
 
+MAX_CHOICES = 128
+"""The taps that a signed byte can tell apart."""
 SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
@@ -23,7 +27,7 @@ def _maximum(window: Window, x: Array) -> Array:
 
 def _call(node: Node, epilogue: Epilogue, units: int) -> KernelCall:
     window: Window = node.attrs["window"]
-    x = node.operands[0]
+    x = node.output if node.op == "max_pool_route" else node.operands[0]
     flops = (
         math.prod(window.output_shape(x.shape, x.shape[-1])) * window.down.taps * window.across.taps
     )
@@ -61,6 +65,50 @@ class MaxPoolGradient(OnImages):
         for (_, _, values), (_, _, view) in zip(inputs, window.views(padded), strict=True):
             view += np.where(values == largest, unclaimed, 0)
             unclaimed = np.where(values == largest, 0, unclaimed)
+        return window.unpadded(padded)
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        return [_call(node, epilogue, units=math.prod(node.output.shape[:-3]))]
+
+
+@primitive("max_pool_choice")
+class MaxPoolChoice(Primitive):
+    """For each output of the pool, the first tap that holds it: a byte each, four to a word."""
+
+    def shape(self, node: Node) -> Shape:
+        return (math.ceil(math.prod(PRIMITIVES["max_pool"].shape(node)) / WORD_BYTES),)
+
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return INT32
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        window: Window = node.attrs["window"]
+        views = [view for _, _, view in window.views(window.padded(arrays[0], -math.inf))]
+        choices = np.argmax(views, 0).astype(np.int8).ravel()
+        return np.pad(choices, (0, -choices.size % WORD_BYTES)).view(INT32)
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        return [_call(node, epilogue, units=math.prod(PRIMITIVES["max_pool"].shape(node)[:-2]))]
+
+
+@primitive("max_pool_route")
+class MaxPoolRoute(Primitive):
+    """(the output's gradient, the choices) to the input's gradient."""
+
+    def shape(self, node: Node) -> Shape:
+        shape, window = node.operands[0].shape, node.attrs["window"]
+        return tuple(window.input_shape(shape, shape[-1]))
+
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return FLOAT32
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        dy, words = arrays
+        window: Window = node.attrs["window"]
+        choices = words.view(np.int8)[: dy.size].reshape(dy.shape)
+        padded = window.padded(np.zeros(node.output.shape, dy.dtype))
+        for tap, (_, _, view) in enumerate(window.views(padded)):
+            view += np.where(choices == tap, dy, 0)
         return window.unpadded(padded)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:

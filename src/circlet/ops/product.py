@@ -10,9 +10,9 @@ from circlet.errors import UnsupportedError
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import Axis, InstructionSet, KernelCall, Operand, Target, coalesce, constants
 from circlet.ops.builder import Builder
-from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, primitive
+from circlet.ops.registry import Context, Economy, Epilogue, Fusion, Primitive, primitive
 
-PANEL_BYTES = 64 * 1024
+PANEL_BYTES = Economy.panel_bytes
 """How much of a panel one pass over the rows uses."""
 MAX_BLOCK_DEPTH = 512
 FEW_TERMS = 8
@@ -184,15 +184,17 @@ class Product(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         pieces = [loops for loops in node.attrs["pieces"] if loops.rows]
-        return [_call(node, loops, epilogue, context.target) for loops in pieces]
+        return [_call(node, loops, epilogue, context) for loops in pieces]
 
 
-def _depth_block(depth: Sequence[Axis], width: int, isa: InstructionSet) -> tuple[int, int]:
+def _depth_block(
+    depth: Sequence[Axis], width: int, isa: InstructionSet, panel_bytes: int
+) -> tuple[int, int]:
     """How many runs, and how many steps of each, one pass over the rows takes."""
     runs, steps = max(_count(depth[:-1]), 1), depth[-1].size
-    limit = min(PANEL_BYTES // (4 * width), MAX_BLOCK_DEPTH) if isa.lanes > 1 else runs * steps
+    limit = min(panel_bytes // (4 * width), MAX_BLOCK_DEPTH) if isa.lanes > 1 else runs * steps
     if steps > limit:
-        return 1, _even_part(steps, limit, isa.lanes)
+        return 1, _even_part(steps, limit, isa.lanes if limit >= isa.lanes else 1)
     return _even_part(runs, min(limit // steps, isa.block_runs)), steps
 
 
@@ -228,14 +230,17 @@ def _output_block(
     return block_rows, block_panels
 
 
-def _call(node: Node, loops: Loops, epilogue: Epilogue, target: Target) -> KernelCall:
-    isa, terms = target.isa.suited_to(loops.columns), _count(loops.depth)
-    target = replace(target, isa=isa)
+def _call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> KernelCall:
+    isa, terms = context.target.isa.suited_to(loops.columns), _count(loops.depth)
+    target, panel_bytes = replace(context.target, isa=isa), context.economy.panel_bytes
     width = panel_width(loops.columns, isa)
     depth = _kernel_axes(loops.depth) if terms else [Axis(0), Axis(1), Axis(1)]
     is_scattered = isa.lanes > 1 and abs(depth[-1].b) > 2 * width and terms > FEW_TERMS
-    packs = _must_pack(loops, isa) or (is_scattered and loops.rows >= ROWS_WORTH_PACKING)
-    block_runs, block_steps = _depth_block(depth, width, isa)
+    pays = is_scattered and loops.rows >= ROWS_WORTH_PACKING and panel_bytes >= PANEL_BYTES
+    packs = _must_pack(loops, isa) or pays
+    if packs and 4 * width * FEW_TERMS > panel_bytes:
+        width = isa.lanes
+    block_runs, block_steps = _depth_block(depth, width, isa, panel_bytes if packs else PANEL_BYTES)
     block_depth = block_runs * block_steps
     # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
     # by rows all the same: the thread that computes a row is then the one that updates it.
@@ -271,4 +276,6 @@ def _call(node: Node, loops: Loops, epilogue: Epilogue, target: Target) -> Kerne
         flops=2 * batches * loops.rows * loops.columns * terms,
         scratch_bytes=4 * width * block_depth if packs else 0,
         isa=isa.name,
+        passes=max(math.ceil(_count(depth[:-1]) / block_runs), 1)
+        * math.ceil(depth[-1].size / block_steps),
     )

@@ -1,14 +1,16 @@
 """Weights that a float model stores in a narrower type."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from circlet.errors import UnsupportedError
-from circlet.ir import FLOAT32, Array, Node, Tensor
+from circlet.ir import FLOAT32, Array, Node, Tensor, constant
 from circlet.ir.storage import holds_reals, widen
+from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
-from circlet.ops.registry import Primitive, composite, primitive, require
+from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
 
 
 @primitive("dequantize")
@@ -18,6 +20,20 @@ class Dequantize(Primitive):
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         return widen(arrays[0], node.operands[0].quantization)
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        x, struct = node.operands[0], "circlet_dequantize"
+        operands, params = [x, epilogue.output], {"count": x.size}
+        if x.dtype == np.float16:
+            return [
+                KernelCall("widen_halves", struct, params, operands, pieces(x.size), 32 * x.size)
+            ]
+        assert x.quantization is not None
+        scale, zero_point = x.quantization.scale, x.quantization.zero_point
+        run = math.prod(x.shape[x.quantization.axis + 1 :]) if scale.size > 1 else x.size
+        params |= {"run": run, "channels": scale.size}
+        operands += [constant(values, FLOAT32, x.name) for values in (scale, zero_point)]
+        return [KernelCall(node.op, struct, params, operands, pieces(x.size), 2 * x.size)]
 
 
 @composite("DEQUANTIZE", rearranges=True)

@@ -20,11 +20,25 @@ Fusion = Literal["bias", "addend", "clamp", "gate", "accumulate"]
 
 
 @dataclass(frozen=True)
+class Economy:
+    """How much memory may be spent on speed. The default spares none."""
+
+    keeps_copies: bool = True
+    """Of weights in the form that kernels like. Else each is made when it is wanted."""
+    uses_winograd: bool = True
+    panel_bytes: int = 64 * 1024
+    """How much of a matrix a product packs at a time."""
+    shares_kernels: bool = True
+    """Among threads, each of which needs scratch."""
+
+
+@dataclass(frozen=True)
 class Context:
     """What an operator may ask when it chooses kernels."""
 
     target: Target
     """Its `threads` are those that share this one node."""
+    economy: Economy = Economy()
     frozen: frozenset[Tensor] = frozenset()
     """Tensors that never change: work on them is done once, when weights are bound."""
     reused: frozenset[Tensor] = frozenset()

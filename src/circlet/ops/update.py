@@ -6,16 +6,14 @@
 """
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from circlet.ir import Array, Node, Shape
-from circlet.kernels import KernelCall, Operand, constants
-from circlet.ops.registry import Context, Epilogue, Primitive, primitive
-
-
-def _pieces(count: int) -> int:
-    return math.ceil(count / int(constants.CIRCLET_PIECE))
+from circlet.ir import Array, Node, Shape, Tensor
+from circlet.kernels import KernelCall, Operand, constants, pieces
+from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
 
 
 @primitive("accumulate")
@@ -28,9 +26,7 @@ class Accumulate(Primitive):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         count = node.output.size
         operands = [node.operands[0], None, *epilogue.operands()]
-        return [
-            KernelCall(node.op, "circlet_gradients", {"count": count}, operands, _pieces(count))
-        ]
+        return [KernelCall(node.op, "circlet_gradients", {"count": count}, operands, pieces(count))]
 
 
 @primitive("gather_gradients")
@@ -38,7 +34,7 @@ class GatherGradients(Primitive):
     """Gives the total gradient's sums of squares, by piece, and leaves the total in copy 0."""
 
     def shape(self, node: Node) -> Shape:
-        return (_pieces(node.attrs["count"]),)
+        return (pieces(node.attrs["count"]),)
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         total = arrays[0][:, : node.attrs["count"]].sum(0)
@@ -50,7 +46,7 @@ class GatherGradients(Primitive):
         params = {"count": count, "copies": copies, "copy_stride": stride}
         operands = [node.operands[0], epilogue.output]
         flops = count * (copies + 1)
-        return [KernelCall(node.op, "circlet_gradients", params, operands, _pieces(count), flops)]
+        return [KernelCall(node.op, "circlet_gradients", params, operands, pieces(count), flops)]
 
 
 class Update(Primitive):
@@ -67,11 +63,39 @@ class Update(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         state, gradients, schedule = node.operands
-        slots, count = state.shape
-        operands = [Operand(schedule), Operand(gradients)]
-        operands += [Operand(state, slot * count) for slot in range(slots)]
-        params, flops = {"count": count, **node.attrs}, self.flops_per_weight * count
-        return [KernelCall(node.op, f"circlet_{node.op}", params, operands, _pieces(count), flops)]
+        return [_call(node.op, node.attrs, Operand(state), state.shape[1], gradients, schedule)]
+
+
+def _call(
+    op: str,
+    attrs: Mapping[str, Any],
+    first: Operand,
+    count: int,
+    gradient: Tensor,
+    schedule: Tensor,
+) -> KernelCall:
+    record, (slots, stride) = PRIMITIVES[op], first.tensor.shape
+    assert isinstance(record, Update)
+    state = [Operand(first.tensor, first.offset + slot * stride) for slot in range(slots)]
+    params, flops = {"count": count, **attrs}, record.flops_per_weight * count
+    operands = [Operand(schedule), Operand(gradient), *state]
+    return KernelCall(op, f"circlet_{op}", params, operands, pieces(count), flops)
+
+
+def single_update_calls(
+    op: str,
+    attrs: Mapping[str, Any],
+    first: Operand,
+    gradient: Tensor,
+    schedule: Tensor,
+    fault: Tensor,
+) -> list[KernelCall]:
+    """Check one weight's gradient, then update the part of the state that starts at `first`."""
+    count, operands = gradient.size, [schedule, gradient, fault]
+    check = KernelCall(
+        "check_gradient", "circlet_gradients", {"count": count}, operands, pieces(count), 2 * count
+    )
+    return [check, _call(op, attrs, first, count, gradient, schedule)]
 
 
 @primitive("sgd")

@@ -21,8 +21,19 @@ def can_run(tensor: Tensor) -> bool:
     return tensor.dtype in (FLOAT32, BOOL) or (is_integer(tensor) and not tensor.quantization)
 
 
+def is_narrow(tensor: Tensor) -> bool:
+    """Whether it keeps its own narrow type at run time, as quantized and float16 values do."""
+    return tensor.dtype == np.float16 or (tensor.dtype == np.int8 and bool(tensor.quantization))
+
+
+def element_bytes(tensor: Tensor) -> int:
+    return tensor.dtype.itemsize if is_narrow(tensor) else WORD_BYTES
+
+
 def word_bytes(tensor: Tensor) -> int:
-    return WORD_BYTES * tensor.size
+    """What it takes at run time, in whole words."""
+    size = element_bytes(tensor) * tensor.size
+    return size + -size % WORD_BYTES
 
 
 def integer_bounds(dtype: np.dtype[Any]) -> tuple[int, int]:

@@ -6,8 +6,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from circlet.ir import Array, Graph, Tensor
+from circlet.ir.storage import stored_values
 from circlet.ops.reference import evaluate_node
-from circlet.ops.words import to_words
+from circlet.ops.words import is_narrow, to_words
 
 
 class ConstantFolder:
@@ -17,7 +18,7 @@ class ConstantFolder:
         self._results: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
 
     def fold(self, graph: Graph) -> list[Array]:
-        """The outputs as words, contiguous and aligned; copied only where they must be."""
+        """The outputs as kernels read them, contiguous and aligned; copied only if need be."""
         recipes: dict[Tensor, Hashable] = {}
         for node in graph.nodes:
             operands = tuple(recipes.get(tensor, tensor) for tensor in node.operands)
@@ -34,7 +35,7 @@ class ConstantFolder:
 
 
 def _evaluate(graph: Graph) -> dict[Tensor, Array]:
-    values = {tensor: tensor.data for tensor in graph.tensors if tensor.data is not None}
+    values = {tensor: stored_values(tensor) for tensor in graph.tensors if tensor.is_constant}
     readers = {tensor: len(nodes) for tensor, nodes in graph.consumers.items()}
     wanted = set(graph.outputs)
     for node in graph.nodes:
@@ -44,6 +45,5 @@ def _evaluate(graph: Graph) -> dict[Tensor, Array]:
             readers[tensor] -= 1
             if readers[tensor] == 0 and tensor not in wanted:
                 del values[tensor]
-    return {
-        t: np.require(to_words(values[t], t.name), requirements=["C", "A"]) for t in graph.outputs
-    }
+    results = {t: values[t] if is_narrow(t) else to_words(values[t], t.name) for t in graph.outputs}
+    return {tensor: np.require(array, requirements=["C", "A"]) for tensor, array in results.items()}

@@ -1,17 +1,17 @@
 """Running passes until none changes anything."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from circlet.ir import Graph, Model, Shape, Tensor
+from circlet.ir import Graph, Model, Shape
 from circlet.ir.offline import learned_scalars
 from circlet.ops.expand import expand, graph_for_shapes
 from circlet.passes import chains, cleanup, fusing, pads, patterns, transposes
 from circlet.passes.editor import Editor, Goal
 from circlet.passes.registry import Pass
 from circlet.passes.sizes import with_checked_sizes
-from circlet.passes.variables import with_variables
+from circlet.passes.variables import Variables, with_variables
 
 PASSES: list[Pass] = [
     *cleanup.PASSES,
@@ -81,9 +81,7 @@ def _with_names_kept(graph: Graph, original: Graph) -> Graph:
     return graph.with_tensors(renamed)
 
 
-def primitives_for(
-    model: Model, shapes: tuple[Shape, ...], variables: Mapping[Tensor, Tensor]
-) -> Graph:
+def primitives_for(model: Model, shapes: tuple[Shape, ...], variables: Variables) -> Graph:
     """What the compiler takes: the model for inputs of `shapes`, optimized and decomposed.
 
     `variables` stand in for the weights in training. They have no data, so no pass can merge or

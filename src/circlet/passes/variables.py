@@ -4,11 +4,15 @@ A weight that the graph only ever transposes, as it does ONNX's filters, is kept
 no step pays for that. The variable's `origin` is then the order of its axes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
+from circlet.errors import UnsupportedError
 from circlet.ir import INT32, Array, Graph, Node, Tensor, constant
+from circlet.passes.adapters import Adapter, find_use
+
+Variables = Mapping[Tensor, Tensor | Adapter]
 
 
 def _storage_order(graph: Graph, weight: Tensor) -> tuple[int, ...] | None:
@@ -22,13 +26,10 @@ def _storage_order(graph: Graph, weight: Tensor) -> tuple[int, ...] | None:
     return order if weight.rank and sorted(order) == list(range(weight.rank)) else None
 
 
-def make_variables(graph: Graph, weights: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-    variables = {}
-    for weight in weights:
-        order = _storage_order(graph, weight)
-        shape = tuple(weight.shape[axis] for axis in order or range(weight.rank))
-        variables[weight] = Tensor(weight.name, shape, origin=order)
-    return variables
+def make_variable(graph: Graph, weight: Tensor) -> Tensor:
+    order = _storage_order(graph, weight)
+    shape = tuple(weight.shape[axis] for axis in order or range(weight.rank))
+    return Tensor(weight.name, shape, origin=order)
 
 
 def in_file_layout(variable: Tensor, values: Array) -> Array:
@@ -37,13 +38,25 @@ def in_file_layout(variable: Tensor, values: Array) -> Array:
     return shaped.transpose(np.argsort(variable.origin)) if variable.origin else shaped
 
 
-def with_variables(graph: Graph, variables: Mapping[Tensor, Tensor]) -> Graph:
+def _with_adapters(graph: Graph, variables: Variables) -> Graph:
+    split: dict[Node, list[Node]] = {}
+    for adapter in (each for each in variables.values() if isinstance(each, Adapter)):
+        found = find_use(graph, adapter.weight)
+        if found is None or found[0] != adapter.use:
+            raise UnsupportedError(f"at these shapes {adapter.weight.name!r} can only train whole")
+        split |= {layer: adapter.split(layer) for layer in found[1]}
+    nodes = tuple(new for node in graph.nodes for new in split.get(node, [node]))
+    return Graph(graph.inputs, graph.outputs, nodes)
+
+
+def with_variables(graph: Graph, variables: Variables) -> Graph:
     """A transposed variable is turned back first, which cancels the graph's own transpose."""
-    replacements, turns = dict(variables), []
-    for weight, variable in variables.items():
+    whole = {weight: each for weight, each in variables.items() if isinstance(each, Tensor)}
+    replacements, turns = dict(whole), []
+    for weight, variable in whole.items():
         if variable.origin:
             replacements[weight] = Tensor(weight.name, weight.shape)
             back = constant(np.argsort(variable.origin), INT32)
             turns.append(Node("TRANSPOSE", (variable, back), (replacements[weight],)))
-    replaced = graph.with_tensors(replacements)
+    replaced = _with_adapters(graph, variables).with_tensors(replacements)
     return Graph(replaced.inputs, replaced.outputs, (*turns, *replaced.nodes)).pruned()

@@ -26,6 +26,6 @@ class Arena:
         self.state.fill(0)
         self.workspace = allocate(0)
 
-    def reserve(self, workspace_bytes: int) -> None:
-        if workspace_bytes > self.workspace.size:
-            self.workspace = allocate(workspace_bytes)
+    def resize(self, workspace_bytes: int) -> None:
+        self.workspace = allocate(0)  # the old one goes first
+        self.workspace = allocate(workspace_bytes)

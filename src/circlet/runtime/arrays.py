@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import DataError
+from circlet.errors import DataError, RowError
 from circlet.ir import FLOAT32, Array, Shape, Tensor
 from circlet.ops.words import BOOL, integer_bounds
 
@@ -59,10 +59,8 @@ def as_type_of(array: Array, tensor: Tensor, what: str) -> Array:
         is_right &= array == np.rint(array)
     if not is_right.all():
         index = np.unravel_index(is_right.argmin(), array.shape)
-        raise DataError(
-            f"{what} holds {array[index]} in row {index[0]}, but takes whole numbers from {lowest} "
-            f"to {highest}"
-        )
+        rule = f"takes whole numbers from {lowest} to {highest}"
+        raise wrong_value(what, array[index], int(index[0]), rule)
     return np.require(array, FLOAT32 if tensor.dtype == BOOL else np.int64, ["C", "A"])
 
 
@@ -74,8 +72,20 @@ def check_finite(array: Array, what: str) -> None:
             position = start + int(is_finite.argmin())
             index = tuple(int(i) for i in np.unravel_index(position, array.shape))
             found = "NaN" if np.isnan(flat[position]) else "infinity (or exceeds float32)"
-            row = f" in row {index[0]}, at index {index}" if index else ""
-            raise DataError(f"{what} holds {found}{row}; remove or replace it")
+            raise _not_finite(f"{what} holds {found}", index)
+
+
+def _not_finite(problem: str, index: tuple[int, ...]) -> DataError:
+    advice = "; remove or replace it"
+    if not index:
+        return DataError(problem + advice)
+    return RowError.at(
+        index[0], lambda row: f"{problem} in row {row}, at index {(row, *index[1:])}{advice}"
+    )
+
+
+def wrong_value(what: str, value: object, row: int, rule: str) -> RowError:
+    return RowError.at(row, lambda row: f"{what} holds {value} in row {row}, but {rule}")
 
 
 def without_ones(shape: Shape) -> Shape:

@@ -21,6 +21,7 @@ from circlet.passes.optimize import TO_NHWC
 from circlet.runtime.engine import Engine
 from circlet.runtime.logits import with_logits
 from circlet.runtime.noise import noise_for
+from circlet.runtime.planner import Planner
 
 TOLERANCE = 1e-4
 """Of an output's largest magnitude. Reordering float32 arithmetic costs about 1e-6."""
@@ -62,7 +63,7 @@ class _Runner:
         for tensor in (*self.graph.inputs, *self.graph.outputs):
             if not can_run(tensor):
                 raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}")
-        self._task, self._engine = Task(self.graph), Engine(host_target(1), batch_size=1)
+        self._task, self._engine = Task(self.graph), Engine(Planner(host_target(1), batch_size=1))
 
     def run(self, inputs: Sequence[Array]) -> tuple[list[Array], dict[int, Array]]:
         """The outputs, each [sample, ...], and the logits of those that have any."""

@@ -1,19 +1,17 @@
-"""Compiling tasks on demand and running them in one arena."""
+"""Binding Programs on demand and running them in one arena."""
 
-import functools
-import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
-from circlet.compiler import Batching, Program, Task, choose_batching, compile_task
+from circlet.compiler import Program, Task
 from circlet.ir import Array
-from circlet.kernels import Target
 from circlet.passes.constants import ConstantFolder
 from circlet.runtime.arena import Arena
 from circlet.runtime.executable import Executable
+from circlet.runtime.planner import CACHED_PROGRAMS, Planner
 
-CACHED_PROGRAMS = 16
 GROUPS_PER_CALL = 256
 """Long inference runs return to Python this often, so that Ctrl-C is answered."""
 
@@ -21,37 +19,37 @@ GROUPS_PER_CALL = 256
 class Engine:
     """Not thread-safe: its owner holds a lock."""
 
-    def __init__(self, target: Target, batch_size: int, state_bytes: int = 0) -> None:
-        self.target = target
-        self.batch_size = batch_size
-        self.arena = Arena(state_bytes)
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
         self._folder = ConstantFolder()
         self._executables: dict[Program, Executable] = {}
-        self._batching = functools.lru_cache(4 * CACHED_PROGRAMS)(choose_batching)
-        self._compile = functools.lru_cache(CACHED_PROGRAMS)(compile_task)
 
-    def program(self, task: Task, samples: int) -> Program:
-        """The Program for a batch. It depends on nothing that ran before, so results repeat."""
-        planned = math.ceil(self.batch_size / task.group_size)
-        groups = math.ceil(samples / task.group_size)
-        batching: Batching = self._batching(task, planned, self.target)
-        if 2 * groups <= batching.groups * batching.lanes:
-            # Mostly padding. Powers of two keep the number of smaller Programs down.
-            batching = self._batching(task, 1 << (groups - 1).bit_length(), self.target)
-        return self._compile(task, batching, self.target)
+    @cached_property
+    def arena(self) -> Arena:
+        return Arena(self.planner.state_bytes)
 
     def executable(self, task: Task, samples: int) -> Executable:
-        program = self.program(task, samples)
+        program = self.planner.program(task, samples)
         bound = self._executables.get(program)
         if bound is None:
+            self._make_room(program)
             constants = self._folder.fold(program.constants)
-            if program.workspace_bytes > self.arena.workspace.size:
-                self._executables.clear()
-                self.arena.reserve(program.workspace_bytes)
-            if len(self._executables) >= CACHED_PROGRAMS:
-                del self._executables[next(iter(self._executables))]
             bound = self._executables[program] = Executable(program, self.arena, constants)
         return bound
+
+    def _make_room(self, program: Program) -> None:
+        planner, held = self.planner, self.arena.workspace.size
+        size = max(program.workspace_bytes, held)
+        keeps = CACHED_PROGRAMS - 1
+        if planner.memory is not None:
+            most = planner.memory - planner.state_bytes - program.prepared_bytes
+            size = min(max(size, planner.planned_workspace or 0), most)
+            if size + sum(other.prepared_bytes for other in self._executables) > most:
+                keeps = 0
+        while len(self._executables) > (keeps if size == held else 0):
+            self._executables.pop(next(iter(self._executables))).release()
+        if size != held:
+            self.arena.resize(size)
 
     def run(self, task: Task, arrays: Sequence[Array]) -> tuple[list[Array], float]:
         """The task's outputs, each [sample, element] in words, and its summed loss."""
@@ -67,3 +65,9 @@ class Engine:
             executable.check(executable.run(part, len(part[0])))
             loss += executable.loss
         return outputs, loss
+
+    def gradients(self, task: Task, samples: int) -> Array:
+        """The state's gradients as the task's last run left them, until the next run."""
+        address = self.planner.program(task, samples).gradients
+        start = address.offset if address else 0
+        return self.arena.workspace[start:][: 4 * task.state.count].view(np.float32)

@@ -66,6 +66,11 @@ class Executable:
         self.native = ffi.new("circlet_program *", fields)
         self._ports = [self.native.ports[index] for index in range(len(ports))]
 
+    def release(self) -> None:
+        """Let go of the memory. It must not run afterwards."""
+        self.native, self.workspace = ffi.NULL, self.workspace[:0].copy()
+        self._owned.clear()
+
     def _new(self, c_type: str, value: Any) -> Any:
         self._owned.append(ffi.new(c_type, value))
         return self._owned[-1]

@@ -11,9 +11,11 @@ from circlet.compiler.widening import samples_are_independent
 from circlet.errors import DataError, ModelError, SettingsError, UnsupportedError
 from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
+from circlet.ir.offline import check_unchanged
 from circlet.ops.expand import describe_obstacles, find_obstacles
 from circlet.ops.words import can_run, from_words
 from circlet.passes.driver import primitives_for
+from circlet.passes.variables import Variables
 from circlet.runtime import arrays
 
 Shapes = tuple[Shape, ...]
@@ -47,6 +49,7 @@ class Interface:
 
     def __init__(self, model: Model, bounds: Mapping[str, Sequence[int]] | None = None) -> None:
         check_is_model(model)
+        check_unchanged(model)
         if obstacles := find_obstacles(model.graph):
             raise UnsupportedError(f"{model.label} cannot run: {describe_obstacles(obstacles)}")
         self.model = model
@@ -96,10 +99,16 @@ class Interface:
         """Whether the data decides more than the batch size."""
         return any(axis for tensor in self.model.inputs for axis in tensor.unknown_axes)
 
+    @property
+    def has_bounded_axes(self) -> bool:
+        """Whether no sample can be larger than those planned for."""
+        inputs = enumerate(self.model.inputs)
+        return all(index in self._bounds or not any(t.unknown_axes) for index, t in inputs)
+
     def _sample_shape(self, tensor: Tensor) -> Shape:
         return tensor.shape[1:] if tensor.shape[:1] == (self.group_size,) else tensor.shape
 
-    def forward(self, samples: Shapes, variables: Mapping[Tensor, Tensor]) -> Forward:
+    def forward(self, samples: Shapes, variables: Variables) -> Forward:
         """`variables` stand in for the weights that are read from the state."""
         pairs = zip(self.model.inputs, samples, strict=True)
         shapes = tuple(

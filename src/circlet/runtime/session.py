@@ -2,18 +2,20 @@
 
 import functools
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from circlet.compiler import StateLayout, Task
 from circlet.errors import DataError
-from circlet.ir import FLOAT32, Array, Model, Shape, Tensor
+from circlet.ir import FLOAT32, Array, Model, Shape
+from circlet.ir.offline import check_unchanged, missing_weights, require_weights
 from circlet.kernels import host_target
+from circlet.passes.variables import Variables
 from circlet.runtime.arrays import check_finite
-from circlet.runtime.engine import CACHED_PROGRAMS, GROUPS_PER_CALL, Engine
+from circlet.runtime.engine import GROUPS_PER_CALL, Engine
 from circlet.runtime.interface import Forward, Interface, Shapes, sample_shapes
+from circlet.runtime.planner import CACHED_PROGRAMS, Planner
 from circlet.runtime.shortcut import Shortcut
 
 PLANNED_BATCH = 64
@@ -21,7 +23,7 @@ PLANNED_BATCH = 64
 
 
 def _inference_task(
-    interface: Interface, variables: Mapping[Tensor, Tensor], state: StateLayout, samples: Shapes
+    interface: Interface, variables: Variables, state: StateLayout, samples: Shapes
 ) -> tuple[Forward, Task]:
     forward = interface.forward(samples, variables)
     return forward, Task(forward.graph, interface.group_size, state)
@@ -30,9 +32,7 @@ def _inference_task(
 class Predictor:
     """Runs a model forward in an engine, whose state may hold some of the weights."""
 
-    def __init__(
-        self, interface: Interface, variables: Mapping[Tensor, Tensor], state: StateLayout
-    ) -> None:
+    def __init__(self, interface: Interface, variables: Variables, state: StateLayout) -> None:
         self._interface = interface
         task_for = functools.partial(_inference_task, interface, variables, state)
         self.task_for = functools.lru_cache(CACHED_PROGRAMS)(task_for)
@@ -68,7 +68,8 @@ class Session:
         self.model = model
         interface = Interface(model)
         self._predictor = Predictor(interface, {}, StateLayout())
-        self._engine = Engine(host_target(threads), PLANNED_BATCH)
+        self._engine = Engine(Planner(host_target(threads), PLANNED_BATCH))
+        self._is_skeleton = bool(missing_weights(model.graph))
         self._lock = threading.Lock()
         if not interface.has_free_axes:
             self._predictor.task_for(interface.input_samples)  # a model that cannot run says so now
@@ -76,4 +77,7 @@ class Session:
     def run(self, *inputs: Any) -> list[Array]:
         """One array per output, given one per input with the samples along the first axis."""
         with self._lock:
+            if self._is_skeleton:
+                require_weights(self.model)
+            check_unchanged(self.model)
             return self._predictor.run(self._engine, inputs)

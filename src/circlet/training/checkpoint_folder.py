@@ -101,15 +101,23 @@ def read_newest(folder: Path, subject: Subject) -> Newest | None:
     return None
 
 
-def saved_seed(folder: Path) -> int | None:
-    """The seed that the folder's run would resume with. Faults are left for resuming to report."""
-    from circlet.formats.checkpoints.native import read_seed
+def read_file_or_folder(path: PathLike, subject: Subject) -> Snapshot:
+    if not Path(path).is_dir():
+        return read_checkpoint(path, subject)
+    if newest := read_newest(folder_path(path), subject):
+        return newest.snapshot
+    raise CheckpointError(f"the folder {path} holds no checkpoint-*.safetensors file")
+
+
+def saved_settings(source: Path) -> dict[str, Any]:
+    """Those of a checkpoint, or of a folder's run. Faults are left for loading to report."""
+    from circlet.formats.checkpoints.native import read_settings
 
     with contextlib.suppress(OSError):
-        for _, path in _numbered(folder):
+        for _, path in _numbered(source) if source.is_dir() else [(0, source)]:
             with contextlib.suppress(OSError, CheckpointError):
-                return read_seed(path.read_bytes())
-    return None
+                return read_settings(path.read_bytes())
+    return {}
 
 
 @contextlib.contextmanager

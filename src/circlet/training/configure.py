@@ -14,7 +14,7 @@ from circlet.ir import Model, StoredSettings
 from circlet.ir.model import check_is_model
 from circlet.ops.layers import find_layers, operator_weights
 from circlet.training.optimizers import SGD, Adam, Optimizer
-from circlet.training.selection import select_weights
+from circlet.training.selection import select
 from circlet.training.settings import DEFAULT, STORED_NAMES, Settings, Trainable, resolve_settings
 
 
@@ -105,12 +105,13 @@ def _operators_for(trainable: Trainable, model: Model) -> tuple[int, ...]:
         return tuple(range(count))
     if isinstance(trainable, Sequence) and not trainable:
         return ()
-    chosen = set(select_weights(model, trainable))
-    if all(isinstance(term, int) for term in trainable):
+    selection = select(model, trainable)
+    chosen = {weight for weight, adapter in selection.items() if adapter is None}
+    if isinstance(trainable, tuple) and all(isinstance(term, int) for term in trainable):
         return tuple(sorted({int(index) for index in trainable}))
     weights = operator_weights(model.graph, find_layers(model.graph))
     listed = [index for index, owned in enumerate(weights) if chosen.intersection(owned)]
     for candidate in (range(min(listed, default=count), count), listed):
-        if {tensor for index in candidate for tensor in weights[index]} == chosen:
+        if {tensor for index in candidate for tensor in weights[index]} == chosen == set(selection):
             return tuple(candidate)
     raise SettingsError(f"Circle+ lists whole operators, so it cannot hold trainable={trainable!r}")

@@ -8,7 +8,7 @@ import numpy as np
 from circlet.compiler import Task
 from circlet.ir import FLOAT32, Array, Graph, Tensor
 from circlet.runtime.engine import Engine
-from circlet.training.objective import Batch
+from circlet.training.streaming import Data
 
 MAX_FEATURE_BYTES = 256 << 20
 LAYERS = ("conv", "depthwise", "matmul", "conv_input_gradient")
@@ -59,13 +59,25 @@ class Features(NamedTuple):
     arrays: list[Array]
 
 
-def compute_features(engine: Engine, data: Batch, halves: Halves | None) -> Features | None:
+def compute_features(engine: Engine, data: Data, halves: Halves | None) -> Features | None:
     """None if there is no backbone, or its features are too large to keep or not finite."""
     if halves is None:
         return None
-    if data.samples * sum(t.nbytes for t in halves.backbone.graph.outputs) > MAX_FEATURE_BYTES:
+    if data.samples * sum(t.nbytes for t in halves.head.graph.inputs) > MAX_FEATURE_BYTES:
         return None
-    features, _ = engine.run(halves.backbone, data.arrays)
-    if not all(np.isfinite(array).all() for array in features):
-        return None
-    return Features(halves.head, [*features, *(data.arrays[i] for i in halves.passed_on)])
+    kept: list[Array] = []
+    done = 0
+    for chunk in data.chunks():
+        if chunk.tasks is not data.tasks:
+            return None
+        features, _ = engine.run(halves.backbone, chunk.arrays)
+        if not all(np.isfinite(array).all() for array in features):
+            return None
+        parts = [*features, *(chunk.arrays[index] for index in halves.passed_on)]
+        if chunk is data:
+            return Features(halves.head, parts)
+        kept = kept or [np.empty((data.samples, *part.shape[1:]), part.dtype) for part in parts]
+        for whole, part in zip(kept, parts, strict=True):
+            whole[done : done + chunk.samples] = part
+        done += chunk.samples
+    return Features(halves.head, kept)

@@ -12,9 +12,9 @@ from circlet.training.checkpoint_folder import CheckpointFolder, explaining_dive
 from circlet.training.checkpointing import Checkpointer
 from circlet.training.features import Features
 from circlet.training.learner import Learner
-from circlet.training.objective import Batch
 from circlet.training.progress import data_tag
 from circlet.training.resuming import enter_run, leave_run
+from circlet.training.streaming import Data
 
 History = dict[str, list[float]]
 
@@ -24,8 +24,8 @@ class Fitting:
     """One call of `Trainer.fit`, with its data checked."""
 
     learner: Learner
-    data: Batch
-    held_out: Batch | None
+    data: Data
+    held_out: Data | None
     shuffle: bool
     callbacks: Sequence[Callback]
 
@@ -64,7 +64,7 @@ class Fitting:
         """Run the current epoch, or what is left of it, and return its mean loss."""
         learner, data = self.learner, self.data
         total, epoch = data.samples, learner.progress.epoch
-        tag = data_tag(data.arrays, self.shuffle)
+        tag = data_tag(data, self.shuffle)
         if learner.progress.epoch_data != tag:
             learner.progress = learner.progress.starting_epoch(epoch, tag)
         order = np.arange(total, dtype=np.int64)
@@ -72,7 +72,11 @@ class Fitting:
             np.random.default_rng([learner.progress.seed, epoch]).shuffle(order)
         while (start := learner.progress.counters.position) < total:
             rows = order[start : start + learner.settings.batch_size]
-            loss = learner.update(data, len(rows), rows, features)
+            if features:
+                loss = learner.update_from(features, rows)
+            else:
+                batch, picked = data.pick(rows)
+                loss = learner.update(batch, len(rows), picked)
             for callback in self.callbacks:
                 callback.on_step(start + len(rows), total, loss)
         loss = learner.on_step_scale(learner.progress.counters.loss_sum / total, total)

@@ -9,12 +9,15 @@ import numpy as np
 from circlet.compiler import StateLayout, Task
 from circlet.errors import DataError, SettingsError
 from circlet.ir import Array, Model, Tensor
+from circlet.ir.offline import require_weights
+from circlet.ir.storage import real_values
 from circlet.kernels import host_target
 from circlet.ops import Builder
-from circlet.passes.variables import make_variables
+from circlet.passes.variables import make_variable
 from circlet.runtime import arrays
 from circlet.runtime.engine import Engine
 from circlet.runtime.interface import Forward, Interface, as_batch, check_lengths, sample_shapes
+from circlet.runtime.planner import Planner
 from circlet.training.selection import real_constants
 from circlet.training.state import State, copies, views_by_name
 
@@ -31,6 +34,7 @@ def vjp(
     `wrt` names inputs or weights; by default, all of `model.parameters`.
     """
     interface = Interface(model)
+    require_weights(model)
     names = list(model.parameters if wrt is None else [wrt] if isinstance(wrt, str) else wrt)
     constants, input_names = real_constants(model), [tensor.name for tensor in model.inputs]
     if unknown := [name for name in names if name not in constants and name not in input_names]:
@@ -43,7 +47,7 @@ def vjp(
     ]:
         raise SettingsError(f"the input {whole[0]!r} is not real-valued, so it has no gradient")
 
-    variables = make_variables(model.graph, weights)
+    variables = {weight: make_variable(model.graph, weight) for weight in weights}
     layout = StateLayout(variables.values())
     batch = interface.take_inputs(inputs)
     forward = interface.forward(sample_shapes(batch), variables).real_part()
@@ -57,14 +61,12 @@ def vjp(
         arrays.check_finite(array, label)
 
     task = _task(forward, interface.group_size, layout, wanted_inputs)
-    engine = Engine(host_target(threads), len(batch[0]), 4 * layout.count)
-    State(layout, engine.arena.state, ()).load_weights(weights)
+    engine = Engine(Planner(host_target(threads), len(batch[0]), 4 * layout.count))
+    State(layout, engine.arena.state, ()).load((w.name, real_values(w)) for w in weights)
     results, _ = engine.run(task, batch)
     shaped = interface.shape_results(results, [forward.graph.inputs[i] for i in wanted_inputs])
     gradients = {input_names[i]: array for i, array in zip(wanted_inputs, shaped, strict=True)}
-    if address := engine.program(task, len(batch[0])).gradients:
-        summed = engine.arena.workspace[address.offset :][: 4 * layout.count].view(np.float32)
-        gradients |= copies(views_by_name(layout, summed))
+    gradients |= copies(views_by_name(layout, engine.gradients(task, len(batch[0]))))
     return {name: gradients[name] for name in names}
 
 

@@ -2,60 +2,135 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from circlet.compiler import StateLayout
+import numpy as np
+
+from circlet.compiler import Task
+from circlet.errors import BudgetError, DataError, NumericalError
 from circlet.formats.checkpoints import Run, Snapshot, Subject
 from circlet.ir import Array, Model
-from circlet.kernels import host_target
-from circlet.passes.variables import make_variables
+from circlet.ir.offline import check_unchanged, require_weights
+from circlet.kernels import Target, constants
 from circlet.runtime.engine import Engine
 from circlet.runtime.executable import Executable
 from circlet.runtime.interface import Interface
+from circlet.runtime.planner import Planner
 from circlet.runtime.profile import KernelTime, kernel_times, profiling
 from circlet.runtime.session import Predictor
 from circlet.runtime.shortcut import Shortcut
+from circlet.training.budget_advice import with_advice
 from circlet.training.features import Features, compute_features, split_task
-from circlet.training.metrics import evaluate_batch
+from circlet.training.metrics import evaluate_data
 from circlet.training.objective import Batch, Objective
+from circlet.training.plan import Plan, plan_of
 from circlet.training.progress import Progress
-from circlet.training.selection import select_weights
+from circlet.training.selection import select
 from circlet.training.settings import Settings
-from circlet.training.state import State
+from circlet.training.state import State, copies, views_by_name
+from circlet.training.streaming import Data
 from circlet.training.targets import CROSS_ENTROPIES
+from circlet.training.trained import Trained
 
 
 class Learner:
-    """It neither locks nor checks arguments; the Trainer does both."""
+    """It neither locks nor checks arguments; the Trainer does both.
+
+    Until `make_ready` it only plans: it allocates no arena and reads no weight.
+    """
 
     def __init__(
-        self, model: Model, interface: Interface, settings: Settings, threads: int | None
+        self,
+        model: Model,
+        settings: Settings,
+        target: Target,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        is_trial: bool = False,
     ) -> None:
-        self.settings = settings
-        weights = tuple(select_weights(model, settings.trainable))
-        variables = make_variables(model.graph, weights)
+        self.model, self.settings, self._input_shapes = model, settings, input_shapes
+        interface = Interface(model, input_shapes)
+        self.trained = trained = Trained(model, select(model, settings.trainable, not is_trial))
         averaged_over = settings.batch_size if settings.reduction == "mean" else 1
-        layout, rule = StateLayout(variables.values()), settings.optimizer.rule(averaged_over)
-        self.subject = Subject(model, weights, settings.optimizer.name, rule.moments, averaged_over)
-        self.predictor = Predictor(interface, variables, layout)
-        self.objective = Objective(interface, variables, layout, settings.loss, rule)
+        rule = replace(settings.optimizer.rule(averaged_over), is_fused=settings.fused_update)
+        name, layout = settings.optimizer.name, trained.layout
+        self.subject = Subject(model, trained.tensors, name, rule.moments, averaged_over)
+        self.predictor = Predictor(interface, trained.variables, layout)
+        self.objective = Objective(interface, trained.variables, layout, settings.loss, rule)
         state_bytes = 4 * layout.count * (1 + len(rule.moments))
-        self.engine = Engine(host_target(threads), settings.batch_size, state_bytes)
-        self.state = State(layout, self.engine.arena.state, rule.moments)
-        self.state.load_weights(weights)
+        self.planner = Planner(target, settings.batch_size, state_bytes, settings.memory)
+        self.engine = Engine(self.planner)
         self.progress = Progress(settings.seed)
+        self._state: State | None = None
         self._shortcut: Shortcut | None = None
         self._split = functools.lru_cache(1)(split_task)
         self.left_runs: dict[str, str] = {}
         """For each checkpointed run, by its start, a digest of the state in which `fit` left it."""
 
+    def rebuilt(self, model: Model, settings: Settings, is_trial: bool = False) -> "Learner":
+        return Learner(model, settings, self.planner.target, self._input_shapes, is_trial)
+
+    def make_ready(self) -> State:
+        """Call it before each run."""
+        check_unchanged(self.model)
+        if self._state is None:
+            require_weights(self.model)
+            state = State(self.trained.layout, self.engine.arena.state, self.subject.moments)
+            state.load(self.trained.first_values(self.settings.seed))
+            self._state = state
+        return self._state
+
+    @property
+    def state(self) -> State:
+        return self.make_ready()
+
+    def current_model(self) -> Model:
+        values = copies(self.make_ready().weights)
+        if broken := [name for name, array in values.items() if not np.isfinite(array).all()]:
+            raise NumericalError(f"training has diverged: {broken[0]!r} is no longer finite")
+        return self.trained.model_with(values)
+
+    def plan(self) -> Plan:
+        task = self.objective.planned_tasks().train
+        self.reserve(task)
+        return plan_of(self.planner, task)
+
+    def check_budget(self) -> None:
+        """Fail now if it is too small, unless the data has a say in the plan."""
+        objective = self.objective
+        is_known = None not in objective.loss_names and objective.interface.has_bounded_axes
+        if is_known and self.settings.memory is not None:
+            self.reserve(objective.planned_tasks().train)
+
+    def reserve(self, task: Task) -> None:
+        """Check a training task against the budget. Other Programs then keep to its workspace."""
+        if self.settings.memory is None:
+            return
+        try:
+            program = self.planner.program(task, self.settings.batch_size)
+        except BudgetError as error:
+            named = replace(
+                self.settings, loss=[name or "mse" for name in self.objective.loss_names]
+            )
+            raise with_advice(error, self.model, named, self._would_fit) from None
+        self.planner.planned_workspace = program.workspace_bytes
+
+    def _would_fit(self, settings: Settings) -> bool:
+        other = self.rebuilt(self.model, settings, is_trial=True)
+        return other.planner.fits_readily(other.objective.planned_tasks().train)
+
     def step(self, x: Any, y: Any) -> float:
         given, shortcut = (x, y), self._shortcut
         is_repeat = shortcut is not None and shortcut.fits(given, self.engine.arena)
-        # A run that fails changes nothing, so the long way can repeat it to find the cause.
-        if shortcut and is_repeat and not self._run(shortcut.executable, given, shortcut.samples):
-            return shortcut.executable.loss
+        if shortcut and is_repeat:
+            status = self._run(shortcut.executable, given, shortcut.samples)
+            # Bad data changes nothing, so the long way can repeat the run to find the cause.
+            if status != constants.CIRCLET_BAD_DATA:
+                return self._loss_of(shortcut.executable, status)
         batch = self.objective.take(x, y)
+        if self.settings.fused_update and batch.samples > 1:
+            raise DataError(f"with fused_update a step takes one sample, not {batch.samples}")
+        self.reserve(batch.tasks.train)
         loss = self.update(batch, batch.samples)
         # Only Python checks that probabilities lie between 0 and 1.
         if all(t.takes_indices or t.loss not in CROSS_ENTROPIES for t in batch.tasks.terms):
@@ -75,22 +150,36 @@ class Learner:
         rate, counters = settings.optimizer.lr, self.progress.counters
         return executable.run(arrays, samples, order, scale, rate, counters)
 
-    def update(
-        self,
-        batch: Batch,
-        samples: int,
-        order: Array | None = None,
-        features: Features | None = None,
-    ) -> float:
-        task, arrays = features or (batch.tasks.train, batch.arrays)
-        executable = self.engine.executable(task, samples)
-        if status := self._run(executable, arrays, samples, order):
-            self.objective.check_values(batch)
-            executable.check(status, ", so no weight was changed; try a lower learning rate")
-        self.objective.settle(batch)
+    def _loss_of(self, executable: Executable, status: int) -> float:
+        if status:
+            is_partial = self.settings.fused_update and status == constants.CIRCLET_BAD_GRADIENT
+            outcome = (
+                "later layers may be updated already" if is_partial else "no weight was changed"
+            )
+            executable.check(status, f", so {outcome}; try a lower learning rate")
         return executable.loss
 
-    def features_of(self, data: Batch) -> Features | None:
+    def update(self, batch: Batch, samples: int, order: Array | None = None) -> float:
+        executable = self.engine.executable(batch.tasks.train, samples)
+        if status := self._run(executable, batch.arrays, samples, order):
+            self.objective.check_values(batch)
+        loss = self._loss_of(executable, status)
+        self.objective.settle(batch.tasks)
+        return loss
+
+    def update_from(self, features: Features, rows: Array) -> float:
+        executable = self.engine.executable(features.task, len(rows))
+        return self._loss_of(executable, self._run(executable, features.arrays, len(rows), rows))
+
+    def gradients(self, batch: Batch) -> dict[str, Array]:
+        """Summed over the batch. For plain SGD only, whose update at a rate of 0 does nothing."""
+        self.engine.run(batch.tasks.train, batch.arrays)
+        summed = self.engine.gradients(batch.tasks.train, batch.samples)
+        return copies(views_by_name(self.trained.layout, summed))
+
+    def features_of(self, data: Data) -> Features | None:
+        if self.settings.memory is not None:
+            return None
         return compute_features(self.engine, data, self._split(data.tasks.train))
 
     def profile(self, batch: Batch, steps: int) -> list[KernelTime]:
@@ -108,9 +197,9 @@ class Learner:
             self.progress = progress
         return kernel_times(executable, steps)
 
-    def evaluate(self, batch: Batch) -> dict[str, float]:
-        metrics = evaluate_batch(self.engine, batch)
-        return metrics | {"loss": self.on_step_scale(metrics["loss"], batch.samples)}
+    def evaluate(self, data: Data) -> dict[str, float]:
+        metrics = evaluate_data(self.engine, data)
+        return metrics | {"loss": self.on_step_scale(metrics["loss"], data.samples)}
 
     def on_step_scale(self, mean_loss: float, samples: int) -> float:
         """A mean per sample, as a step on a full batch would report it."""

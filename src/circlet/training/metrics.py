@@ -1,24 +1,29 @@
 """Scoring a model on labelled data."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from circlet.compiler import StateLayout
 from circlet.ir import Array, Model
+from circlet.ir.offline import require_weights
 from circlet.kernels import host_target
 from circlet.runtime.engine import GROUPS_PER_CALL, Engine
 from circlet.runtime.interface import Interface
+from circlet.runtime.planner import Planner
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.training.losses import PROBABILITIES
 from circlet.training.objective import Batch, Objective, Tasks
+from circlet.training.streaming import Data, take_data
 
 
-def _picks_one_class(tasks: Tasks, index: int, targets: Array) -> bool:
+def _picks_one_class(data: Data, index: int) -> bool:
     """Whether an output chooses among classes, as opposed to answering yes or no for each."""
+    tasks = data.tasks
     loss, layout = tasks.terms[index].loss, tasks.targets[index]
     if loss == "binary_cross_entropy" and layout.classes > 1:
-        return bool(((layout.as_rows(targets) > 0.5).sum(1) == 1).all())
+        marked = ((layout.as_rows(chunk.targets[index]) > 0.5).sum(1) for chunk in data.chunks())
+        return all((counts == 1).all() for counts in marked)
     return loss == "cross_entropy" or tasks.predictions[index].squashing in PROBABILITIES
 
 
@@ -36,21 +41,26 @@ def _accuracy(
     return None
 
 
-def evaluate_batch(engine: Engine, batch: Batch) -> dict[str, float]:
+def _parts(data: Data) -> Iterator[Batch]:
+    stride = GROUPS_PER_CALL * data.tasks.evaluate.group_size
+    for chunk in data.chunks():
+        for start in range(0, chunk.samples, stride):
+            yield chunk.rows(start, start + stride)
+
+
+def evaluate_data(engine: Engine, data: Data) -> dict[str, float]:
     """Means over the samples. With several outputs, accuracies are numbered: "accuracy_0"."""
-    tasks = batch.tasks
-    picks_one = [_picks_one_class(tasks, index, y) for index, y in enumerate(batch.targets)]
+    picks_one = [_picks_one_class(data, index) for index in range(len(data.tasks.terms))]
     sums: dict[str, float] = defaultdict(float)
-    stride = GROUPS_PER_CALL * tasks.evaluate.group_size
-    for start in range(0, batch.samples, stride):
-        part = batch.rows(start, start + stride)
+    for part in _parts(data):
+        tasks = part.tasks
         outputs, loss = engine.run(tasks.evaluate, part.arrays)
         sums["loss"] += loss
         for index, scored in enumerate(zip(outputs, part.targets, picks_one, strict=True)):
             name = "accuracy" if len(outputs) == 1 else f"accuracy_{index}"
             if (share := _accuracy(tasks, index, *scored)) is not None:
                 sums[name] += share * part.samples
-    return {name: total / batch.samples for name, total in sums.items()}
+    return {name: total / data.samples for name, total in sums.items()}
 
 
 def evaluate(
@@ -62,6 +72,6 @@ def evaluate(
 ) -> dict[str, float]:
     """A model's mean loss, and for a classifier its accuracy."""
     objective = Objective(Interface(model), {}, StateLayout(), loss, update=None)
-    batch = objective.take(x, y)
-    objective.check_values(batch)
-    return evaluate_batch(Engine(host_target(threads), PLANNED_BATCH), batch)
+    require_weights(model)
+    data = take_data(objective, x, y)
+    return evaluate_data(Engine(Planner(host_target(threads), PLANNED_BATCH)), data)

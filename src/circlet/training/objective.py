@@ -1,7 +1,7 @@
 """A model together with its losses: the tasks to compile, and the batches that feed them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ from circlet.compiler import StateLayout, Task, UpdateRule
 from circlet.errors import SettingsError, UnsupportedError
 from circlet.ir import INT32, Array, Shape, Tensor
 from circlet.ops import Builder
+from circlet.passes.variables import Variables
 from circlet.runtime import arrays
-from circlet.runtime.engine import CACHED_PROGRAMS
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
+from circlet.runtime.planner import CACHED_PROGRAMS
 from circlet.training import losses
 from circlet.training.class_axis import class_axes
 from circlet.training.targets import Targets
@@ -54,6 +55,13 @@ class Batch(NamedTuple):
     def rows(self, start: int, stop: int) -> "Batch":
         return Batch([array[start:stop] for array in self.arrays], self.tasks)
 
+    def pick(self, rows: Array) -> "tuple[Batch, Array]":
+        """A batch that holds those rows, and where it holds them."""
+        return self, rows
+
+    def chunks(self) -> "Iterator[Batch]":
+        yield self
+
 
 class _Shaped:
     """The objective for one set of input shapes."""
@@ -92,7 +100,7 @@ def _usable_axis(axis: int | None, sample: Shape) -> int | None:
     return None if is_one_row else axis
 
 
-def _shaped(interface: Interface, variables: Mapping[Tensor, Tensor], samples: Shapes) -> _Shaped:
+def _shaped(interface: Interface, variables: Variables, samples: Shapes) -> _Shaped:
     return _Shaped(interface, interface.forward(samples, variables).real_part())
 
 
@@ -100,7 +108,7 @@ class Objective:
     def __init__(
         self,
         interface: Interface,
-        variables: Mapping[Tensor, Tensor],
+        variables: Variables,
         state: StateLayout,
         loss: str | Sequence[str] | None,
         update: UpdateRule | None,
@@ -119,10 +127,10 @@ class Objective:
             implied = [losses.IMPLIED_BY.get(p.squashing or "") for p in shaped.predictions]
             self.loss_names = [a or b for a, b in zip(self.loss_names, implied, strict=True)]
 
-    def settle(self, batch: Batch) -> None:
-        """Keep this batch's losses, so that other labels later cannot change them unseen."""
+    def settle(self, tasks: Tasks) -> None:
+        """Keep these losses, so that other labels later cannot change them unseen."""
         if None in self.loss_names:
-            self.loss_names = [term.loss for term in batch.tasks.terms]
+            self.loss_names = [term.loss for term in tasks.terms]
 
     def planned_tasks(self) -> Tasks:
         """The tasks for the declared shapes, with class indices as labels where they can be."""
@@ -136,13 +144,13 @@ class Objective:
         terms = tuple(Term(str(name), name == "cross_entropy") for name in self.loss_names)
         return self._tasks(shaped, terms)
 
-    def take(self, x: Any, y: Any, like: Batch | None = None) -> Batch:
-        """`like` is a batch whose losses apply, though they are not settled yet."""
+    def take(self, x: Any, y: Any, like: Tasks | None = None, is_whole: bool = True) -> Batch:
+        """The losses of `like` apply, though they are not settled yet."""
         inputs = self.interface.take_inputs(x)
         shaped = self._shaped(sample_shapes(inputs))
         self._imply_losses(shaped)
         given = arrays.one_each(y, self.interface.real_outputs, "output")
-        names = [term.loss for term in like.tasks.terms] if like else self.loss_names
+        names = [term.loss for term in like.terms] if like else self.loss_names
         taken, terms = [], []
         for value, targets, name in zip(given, shaped.targets, names, strict=True):
             array = arrays.as_numbers(value, targets.label)
@@ -151,8 +159,14 @@ class Objective:
             terms.append(Term(name, taken[-1].dtype == np.int64))
         labels = self.interface.input_labels + [targets.label for targets in shaped.targets]
         check_lengths(inputs + taken, labels)
-        self.interface.check_count(shaped.forward, len(inputs[0]))
+        if is_whole:
+            self.interface.check_count(shaped.forward, len(inputs[0]))
         return Batch(inputs + taken, self._tasks(shaped, tuple(terms)))
+
+    def adopt(self, batch: Batch) -> Batch:
+        """A batch that another objective for the same model has taken."""
+        shaped = self._shaped(sample_shapes(batch.arrays[: -len(batch.tasks.terms)]))
+        return Batch(batch.arrays, self._tasks(shaped, batch.tasks.terms))
 
     def check_values(self, batch: Batch) -> None:
         """Name the first value that the runner would refuse."""

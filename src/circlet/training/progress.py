@@ -1,19 +1,22 @@
 """How far a Trainer has come."""
 
 import zlib
-from collections.abc import Sequence
 
-from circlet.ir import Array
+import numpy as np
+
 from circlet.kernels.library import ffi
+from circlet.training.streaming import Data
 
 TAGGED_ROWS = 64
 
 
-def data_tag(arrays: Sequence[Array], shuffle: bool) -> int:
+def data_tag(data: Data, shuffle: bool) -> int:
     """Cheaply tells whether a position within an epoch refers to this data, in this order."""
-    tag = zlib.crc32(f"{len(arrays[0])} {bool(shuffle)}".encode())
-    for array in arrays:
-        tag = zlib.crc32(array[:: len(array) // TAGGED_ROWS + 1].tobytes(), tag)
+    tag = zlib.crc32(f"{data.samples} {bool(shuffle)}".encode())
+    batch, rows = data.pick(np.arange(0, data.samples, data.samples // TAGGED_ROWS + 1))
+    for array in batch.arrays:
+        for row in rows:
+            tag = zlib.crc32(array[row : row + 1].tobytes(), tag)
     return tag
 
 

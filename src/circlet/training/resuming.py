@@ -14,16 +14,16 @@ from circlet.ir import Array, Tensor
 from circlet.ir.storage import real_values, rounded, with_values
 from circlet.training.checkpoint_folder import CheckpointFolder
 from circlet.training.learner import Learner
-from circlet.training.objective import Batch
+from circlet.training.streaming import Data
 
 log = logging.getLogger("circlet")
 
 
 def enter_run(
-    learner: Learner, folder: CheckpointFolder, data: Batch, epochs: int, shuffle: bool
+    learner: Learner, folder: CheckpointFolder, data: Data, epochs: int, shuffle: bool
 ) -> Run:
     """Restore the folder's run, or begin one. A refusal leaves the learner as it was."""
-    state, data_digest = _state_digest(learner), _digest(data.arrays)
+    state, data_digest = _state_digest(learner), _data_digest(data)
     snapshot = folder.newest(learner.subject)
     if snapshot is None:
         return Run(data_digest, state, state, learner.progress.epoch)
@@ -62,6 +62,17 @@ def _digest(arrays: Iterable[Array]) -> str:
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+def _data_digest(data: Data) -> str:
+    """The same whether the data is streamed or held whole."""
+    import hashlib
+
+    digests = [hashlib.sha256() for _ in data.tasks.train.graph.inputs]
+    for chunk in data.chunks():
+        for digest, array in zip(digests, chunk.arrays, strict=True):
+            digest.update(array.data)
+    return hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
 
 
 def _counters(snapshot: Snapshot) -> tuple[int, int, int]:
@@ -111,5 +122,8 @@ def _warn_of_changes(snapshot: Snapshot, settings: Mapping[str, Any]) -> None:
     if settings["seed"] != snapshot.seed:
         log.warning("The run keeps its seed, %s", snapshot.seed)
     for name, before in snapshot.settings.items():
-        if name not in ("seed", "epochs", "trainable") and settings.get(name, before) != before:
+        if (
+            name not in ("seed", "epochs", "trainable", "memory")
+            and settings.get(name, before) != before
+        ):
             log.warning("The run had %s %s, and goes on with %s", name, before, settings[name])

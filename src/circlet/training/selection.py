@@ -1,18 +1,31 @@
-"""Which weights train."""
+"""Which weights train, and how much of each."""
 
 import difflib
 import logging
+import math
+import re
 from fnmatch import fnmatchcase
+from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
 from circlet.errors import SettingsError
 from circlet.ir import Model, Tensor
 from circlet.ir.storage import holds_reals, real_values
-from circlet.ops.layers import Layer, find_layers, operator_weights
+from circlet.ops.layers import find_layers, operator_weights
+from circlet.passes.adapters import Adapter, LowRank, SomeChannels, find_use
 from circlet.training.settings import Trainable
 
-HELP = "use 'all', 'bias', 'last:N', or names from model.parameters, which may hold * and ?"
+HELP = (
+    "use 'all', 'bias', 'last:N', 'layer:N', 'lora:RANK', 'auto', or names from model.parameters, "
+    "which may hold * and ?"
+)
+SHARE_HELP = "after @ comes all, bias, frozen, lora:RANK, or a share such as 0.25 or 0.5-1"
+SHARE = re.compile(r"(?:(\d*\.?\d+)-)?(\d*\.?\d+)")
+
+Selection = dict[Tensor, Adapter | None]
+"""The weights that change. Those without an adapter train whole."""
 
 log = logging.getLogger("circlet")
 
@@ -23,11 +36,150 @@ def real_constants(model: Model) -> dict[str, Tensor]:
     return {**model.parameters, **{tensor.name: tensor for tensor in others}}
 
 
-def select_weights(model: Model, trainable: Trainable) -> list[Tensor]:
-    """The union of what each term selects, in the model's order."""
-    candidates = real_constants(model)
+def _is_blank(tensor: Tensor) -> bool:
+    return tensor.data is not None and not real_values(tensor).any()
+
+
+class _Selector:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.candidates = real_constants(model)
+        self.layers = find_layers(model.graph)
+        self.chosen: Selection = {}
+        self._roles = {t: role for layer in self.layers for t, role in layer.roles.items()}
+        last = self.layers[-1].roles if self.layers else {}
+        self._head = next((t for t, role in last.items() if role == "weight"), None)
+
+    @cached_property
+    def _by_operator(self) -> list[list[Tensor]]:
+        return operator_weights(self.model.graph, self.layers)
+
+    def add(self, term: str | int) -> None:
+        if isinstance(term, int):
+            term = f"op:{term}"
+        term = term if term in self.candidates else term.strip()
+        if term.startswith("lora:") and term not in self.candidates:
+            self.chosen = self._low_rank(list(self._roles), term) | self.chosen
+        elif "@" in term and not self._matches(term):
+            which, _, share = term.rpartition("@")
+            self._apply(self._whole_layers(self._find(which.strip())), share.strip())
+        else:
+            self.chosen |= dict.fromkeys(self._find(term))
+
+    def _whole_layers(self, found: list[Tensor]) -> list[Tensor]:
+        touched = [layer for layer in self.layers if not layer.roles.keys().isdisjoint(found)]
+        return [*found, *(tensor for layer in touched for tensor in layer.roles)]
+
+    def _apply(self, tensors: list[Tensor], share: str) -> None:
+        for tensor in tensors:
+            self.chosen.pop(tensor, None)
+        if share.startswith("lora:"):
+            self.chosen |= self._low_rank(tensors, share)
+        elif share == "bias":
+            self.chosen |= {t: None for t in tensors if self._roles.get(t) == "bias"}
+        elif share != "frozen":
+            start, stop = _fractions("1" if share == "all" else share)
+            self.chosen |= {t: self._some_channels(t, start, stop) for t in tensors}
+
+    def _some_channels(self, weight: Tensor, start: Fraction, stop: Fraction) -> Adapter | None:
+        found = find_use(self.model.graph, weight)
+        if found is None:
+            return None
+        count = found[0].channels
+        first = math.floor(start * count)
+        channels = range(first, max(math.floor(stop * count), first + 1))
+        return SomeChannels(weight, found[0], channels) if len(channels) < count else None
+
+    def _low_rank(self, tensors: list[Tensor], term: str) -> Selection:
+        rank = _number(term, "lora:")
+        if not rank:
+            raise SettingsError(f"trainable={term!r} needs a rank of at least 1, as in 'lora:8'")
+        chosen: Selection = {}
+        for weight in tensors:
+            found = find_use(self.model.graph, weight)
+            if found is None or not found[0].is_pointwise:
+                continue
+            adapter = LowRank(weight, found[0], rank)
+            saves = sum(part.size for part in adapter.parts) < weight.size
+            is_new_head = weight is self._head and _is_blank(weight)
+            chosen[weight] = adapter if saves and not is_new_head else None
+            if is_new_head:
+                chosen |= dict.fromkeys(self.layers[-1].roles)
+        if not chosen:
+            raise SettingsError(f"trainable={term!r} finds no dense or 1x1 convolution layer")
+        return chosen
+
+    def _find(self, term: str) -> list[Tensor]:
+        if term.startswith("op:") and term not in self.candidates:
+            index, count = _number(term, "op:"), len(self._by_operator)
+            if index is None or index >= count:
+                raise SettingsError(f"trainable names operator {term[3:]}, but there are {count}")
+            return self._by_operator[index]
+        if found := self._select(term):
+            return found
+        close = difflib.get_close_matches(term, self.candidates, n=3)
+        advice = f"did you mean {' or '.join(map(repr, close))}?" if close else HELP
+        raise SettingsError(
+            f"trainable={term!r} selects no weight of {self.model.label}, so it would train "
+            f"nothing; {advice}"
+        )
+
+    def _select(self, term: str) -> list[Tensor]:
+        if term == "all":
+            return list(self.model.parameters.values())
+        if term == "bias":
+            return [tensor for tensor, role in self._roles.items() if role == "bias"]
+        kind = term.partition(":")[0]
+        if kind not in ("last", "layer") or kind == term or term in self.candidates:
+            return self._matches(term)
+        count, layers = _number(term, f"{kind}:"), self.layers
+        if count is None or count > len(layers):
+            raise SettingsError(
+                f"trainable={term!r} needs a number from 1 to {len(layers)}, the model's layers "
+                "with weights"
+            )
+        picked = layers[len(layers) - count :] if kind == "last" else layers[count - 1 : count]
+        return [tensor for layer in picked for tensor in layer.roles]
+
+    def _matches(self, term: str) -> list[Tensor]:
+        if term in self.candidates:
+            return [self.candidates[term]]
+        # A pattern reaches beyond the parameters only if it matches none of them.
+        for names in (self.model.parameters, self.candidates):
+            if matches := [tensor for name, tensor in names.items() if fnmatchcase(name, term)]:
+                return matches
+        return []
+
+    def check_can_learn(self) -> None:
+        for tensor in self.chosen:
+            if tensor.data is not None and not np.isfinite(real_values(tensor)).all():
+                raise SettingsError(f"{tensor.name!r} holds NaN or infinity, so it cannot train")
+        if self._head and self._head not in self.chosen and _is_blank(self._head):
+            log.warning(
+                "The last layer, %r, is all zeros and frozen: nothing before it can learn",
+                self._head.name,
+            )
+
+
+def _number(term: str, prefix: str) -> int | None:
+    digits = term.removeprefix(prefix).strip()
+    return int(digits) if digits.isdecimal() and len(digits) < 10 else None
+
+
+def _fractions(share: str) -> tuple[Fraction, Fraction]:
+    match = SHARE.fullmatch(share)
+    start, stop = map(Fraction, (match[1] or "0", match[2]) if match else ("0", "0"))
+    if not start < stop <= 1:
+        raise SettingsError(f"trainable holds '@{share}'; {SHARE_HELP}")
+    return start, stop
+
+
+def select(model: Model, trainable: Trainable, checks: bool = True) -> Selection:
+    """What the terms select between them, in the model's order."""
+    selector = _Selector(model)
     if isinstance(trainable, str):
-        terms: list[str | int] = [trainable] if trainable in candidates else [*trainable.split(",")]
+        is_name = trainable in selector.candidates
+        terms: list[str | int] = [trainable] if is_name else [*trainable.split(",")]
     elif isinstance(trainable, tuple):
         terms = list(trainable)
     else:
@@ -36,65 +188,12 @@ def select_weights(model: Model, trainable: Trainable) -> list[Tensor]:
         raise SettingsError(
             f"trainable (given, or stored in the model) is empty, so nothing would train; {HELP}"
         )
-
-    layers = find_layers(model.graph)
-    chosen = _of_operators([term for term in terms if isinstance(term, int)], model, layers)
-    for term in (term for term in terms if isinstance(term, str)):
-        found = _select(term if term in candidates else term.strip(), model, layers, candidates)
-        if not found:
-            close = difflib.get_close_matches(term, candidates, n=3)
-            advice = f"did you mean {' or '.join(map(repr, close))}?" if close else HELP
-            raise SettingsError(
-                f"trainable={term!r} selects no weight of {model.label}, so it would train "
-                f"nothing; {advice}"
-            )
-        chosen.update(found)
-    _check_can_learn(chosen, layers)
-    return [tensor for tensor in candidates.values() if tensor in chosen]
-
-
-def _check_can_learn(chosen: set[Tensor], layers: list[Layer]) -> None:
-    for tensor in chosen:
-        if not np.isfinite(real_values(tensor)).all():
-            raise SettingsError(f"{tensor.name!r} holds NaN or infinity, so it cannot train")
-    head = [t for layer in layers[-1:] for t, role in layer.roles.items() if role == "weight"]
-    if head and head[0] not in chosen and not real_values(head[0]).any():
-        log.warning(
-            "The last layer, %r, is all zeros and frozen: nothing before it can learn", head[0].name
-        )
-
-
-def _of_operators(indices: list[int], model: Model, layers: list[Layer]) -> set[Tensor]:
-    weights = operator_weights(model.graph, layers)
-    if beyond := [index for index in indices if index >= len(weights)]:
-        raise SettingsError(f"trainable names operator {beyond[0]}, but there are {len(weights)}")
-    chosen = {tensor for index in indices for tensor in weights[index]}
-    if indices and not chosen:
-        raise SettingsError(
-            f"the trainable operators {indices} have no weights, so they would train nothing"
-        )
-    return chosen
-
-
-def _select(
-    term: str, model: Model, layers: list[Layer], candidates: dict[str, Tensor]
-) -> list[Tensor]:
-    if term == "all":
-        return list(model.parameters.values())
-    if term == "bias":
-        return [t for layer in layers for t, role in layer.roles.items() if role == "bias"]
-    if term in candidates:
-        return [candidates[term]]
-    if term.startswith("last:"):
-        count = term.removeprefix("last:").strip()
-        if not count.isdecimal() or int(count) > len(layers):
-            raise SettingsError(
-                f"trainable={term!r} needs a number from 1 to {len(layers)}, the model's layers "
-                "with weights"
-            )
-        return [tensor for layer in layers[len(layers) - int(count) :] for tensor in layer.roles]
-    # A pattern reaches beyond the parameters only if it matches none of them.
-    for names in (model.parameters, candidates):
-        if matches := [tensor for name, tensor in names.items() if fnmatchcase(name, term)]:
-            return matches
-    return []
+    for term in terms:
+        selector.add(term)
+    if not selector.chosen:
+        are_operators = all(isinstance(term, int) for term in terms)
+        cause = "operators {} have no weights" if are_operators else "terms {} leave no weights"
+        raise SettingsError(f"the trainable {cause.format(terms)}, so they would train nothing")
+    if checks:
+        selector.check_can_learn()
+    return {t: selector.chosen[t] for t in selector.candidates.values() if t in selector.chosen}

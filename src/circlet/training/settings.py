@@ -1,17 +1,24 @@
 """A Trainer's settings: from the arguments, else the model's Circle+ entry, else the defaults."""
 
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from numbers import Integral
+from fractions import Fraction
+from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 from circlet.errors import SettingsError
 from circlet.formats.circle_plus import stored_settings
+from circlet.formats.training_config import read_training_config
 from circlet.ir import Model, StoredSettings
 from circlet.training.optimizers import Adam, Optimizer, optimizer_class
 
 REDUCTIONS = ("mean", "sum")
-Trainable = str | Sequence[str | int]
+Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.PathLike[str]
+AUTO = "auto"
+SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])i?)?(?:b|bytes?)?\s*", re.IGNORECASE)
 
 ARGUMENT, MODEL, DEFAULT = "argument", "model", "default"
 # The optimizer's settings by their names in a Circle+ entry.
@@ -24,6 +31,16 @@ def whole_number(name: str, value: Any, lowest: int) -> int:
     return int(value)
 
 
+def parse_size(value: Any) -> int:
+    """Bytes, from a number or a text such as "256KiB". KB means 1,024 too."""
+    size: Any = value
+    if isinstance(value, str) and len(value) < 40 and (match := SIZE.fullmatch(value)):
+        size = Fraction(match[1]) * 1024 ** " kmg".index((match[2] or " ").lower())
+    if not isinstance(size, Real) or isinstance(size, bool) or not 1 <= float(size) < 2**62:
+        raise SettingsError(f"memory must be a number of bytes, or like '256KiB', not {value!r}")
+    return int(float(size))
+
+
 @dataclass(frozen=True)
 class Settings:
     loss: str | Sequence[str] | None = None
@@ -34,6 +51,8 @@ class Settings:
     trainable: Trainable = "all"
     seed: int = 0
     epochs: int = 5
+    memory: int | None = None
+    fused_update: bool = False
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Where each entry of `as_dict` came from: "argument", "model" or "default"."""
 
@@ -67,6 +86,30 @@ def _trainable_term(term: Any) -> str | int:
     return term if isinstance(term, str) else whole_number("an operator's index", term, 0)
 
 
+def _normal_trainable(given: Any) -> Any:
+    """A text, or a tuple of terms."""
+    is_file = isinstance(given, str) and ("/" in given or "." in given) and os.path.isfile(given)  # noqa: PTH113 (Path.is_file raises on some errors)
+    if is_file or isinstance(given, os.PathLike):
+        return read_training_config(Path(given))
+    if isinstance(given, Mapping):
+        layers = (key if isinstance(key, str) else f"op:{_trainable_term(key)}" for key in given)
+        return tuple(f"{key}@{share}" for key, share in zip(layers, given.values(), strict=True))
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return tuple(map(_trainable_term, given))
+    return given
+
+
+def _check_fused(chosen: dict[str, Any], given: Mapping[str, Any]) -> None:
+    if not isinstance(chosen.get("fused_update", False), bool):
+        raise SettingsError(f"fused_update must be True or False, not {chosen['fused_update']!r}")
+    if chosen.get("fused_update") and chosen.setdefault("batch_size", 1) != 1:
+        origin = "" if "batch_size" in given else ", which the model's Circle+ settings give"
+        raise SettingsError(
+            "fused_update updates after every sample, so it needs a batch size of 1, not "
+            f"{chosen['batch_size']}{origin}"
+        )
+
+
 def resolve_settings(model: Model, **given: Any) -> Settings:
     """`given` may hold single settings of the optimizer, such as lr, beside its name."""
     given = {name: value for name, value in given.items() if value is not None}
@@ -82,14 +125,18 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
     for name, lowest in (("batch_size", 1), ("seed", 0), ("epochs", 0)):
         if name in chosen:
             chosen[name] = whole_number(name, chosen[name], lowest)
-    if not isinstance(terms := chosen.get("trainable", ""), str) and isinstance(terms, Iterable):
-        chosen["trainable"] = tuple(map(_trainable_term, terms))
+    for name, normal in (("trainable", _normal_trainable), ("memory", parse_size)):
+        if name in chosen:
+            chosen[name] = normal(chosen[name])
+    _check_fused(chosen, given)
     settings = Settings(
         optimizer=kind(**{name: value for name, value in chosen.items() if name in own}),
         **{name: value for name, value in chosen.items() if name in general},
     )
     if settings.reduction not in REDUCTIONS:
         raise SettingsError(f"reduction must be 'mean' or 'sum', not {settings.reduction!r}")
+    if settings.trainable == AUTO and settings.memory is None:
+        raise SettingsError("trainable='auto' picks what fits a budget, so it needs memory")
 
     origins = dict.fromkeys(stored, MODEL) | dict.fromkeys(given, ARGUMENT)
     return replace(

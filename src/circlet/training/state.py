@@ -1,14 +1,13 @@
 """The trainable weights and the optimizer's moments, by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from circlet.compiler import StateLayout
 from circlet.errors import DataError
-from circlet.ir import Array, Tensor
-from circlet.ir.storage import real_values
+from circlet.ir import Array
 from circlet.passes.variables import in_file_layout
 from circlet.runtime import arrays
 
@@ -31,9 +30,9 @@ class State:
             for name, vector in zip(moments, self.vectors[1:], strict=True)
         }
 
-    def load_weights(self, weights: Sequence[Tensor]) -> None:
-        for weight in weights:
-            self.weights[weight.name][...] = real_values(weight)
+    def load(self, weights: Iterable[tuple[str, Array]]) -> None:
+        for name, values in weights:
+            self.weights[name][...] = values
 
     def replace_all(
         self, weights: Mapping[str, Array], moments: Mapping[str, Mapping[str, Array]]

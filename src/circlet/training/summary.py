@@ -9,7 +9,7 @@ from circlet.ir import Model, Tensor
 from circlet.ir.offline import missing_weights
 from circlet.ops.layers import find_layers
 from circlet.training.configure import configuration
-from circlet.training.trainer import Trainer
+from circlet.training.planning import plan
 
 
 def _describe(tensor: Tensor) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
 
 def _problem(model: Model) -> str | None:
     try:
-        _ = Trainer(model, loss="mse", optimizer="sgd", batch_size=1, trainable="all").plan
+        plan(model, loss="mse", optimizer="sgd", batch_size=1, trainable="all")
     except CircletError as error:
         return str(error)
     return None

@@ -85,7 +85,15 @@ class Targets:
         needs_proof = self._axis_is_assumed and loss == "cross_entropy"
         if needs_proof and not np.allclose(values.sum(-1), 1, atol=1e-2):
             self._refuse_to_guess("does not add up to 1 along the last")
-        return values
+        return self._as_indices(values) if loss == "cross_entropy" and values.size else values
+
+    def _as_indices(self, values: Array) -> Array:
+        """One-hot rows become the class indices that the plan was made for."""
+        rows = self.as_rows(values)
+        indices: Array = rows.argmax(1)
+        if np.count_nonzero(rows) > len(rows) or (rows[np.arange(len(rows)), indices] != 1).any():
+            return values
+        return indices.astype(np.int64, copy=False).reshape(len(values), -1)
 
     def _take_indices(self, indices: Array) -> Array:
         if indices.dtype.kind == "f":
@@ -105,4 +113,4 @@ class Targets:
     def _refuse(self, values: Array, is_wrong: Array, reason: str) -> None:
         if is_wrong.any():
             index = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
-            raise DataError(f"{self.label} holds {values[index]} in row {index[0]}, but {reason}")
+            raise arrays.wrong_value(self.label, values[index], int(index[0]), reason)

@@ -1,31 +1,39 @@
 """The Trainer."""
 
+import logging
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from circlet.errors import CheckpointError, DataError, NumericalError, SettingsError, named_errors
+from circlet.errors import CircletError, DataError, SettingsError, named_errors
 from circlet.files import PathLike
-from circlet.formats.checkpoints import read_checkpoint, write_checkpoint
+from circlet.formats.checkpoints import write_checkpoint
+from circlet.formats.offline import bind
 from circlet.ir import Array, Model
-from circlet.runtime.interface import Interface
+from circlet.ir.model import check_is_model
+from circlet.ir.offline import missing_weights, require_weights
+from circlet.kernels import host_target
 from circlet.runtime.profile import KernelTime
 from circlet.training.callbacks import Callback
-from circlet.training.checkpoint_folder import folder_path, read_newest
+from circlet.training.checkpoint_folder import folder_path, read_file_or_folder, saved_settings
 from circlet.training.checkpointing import DEFAULT_SECONDS, check_seconds
+from circlet.training.choosing import choose_trainable, least_trainable
 from circlet.training.fitting import Fitting
 from circlet.training.learner import Learner
-from circlet.training.objective import Batch
 from circlet.training.optimizers import Optimizer
-from circlet.training.plan import Plan, plan_of
-from circlet.training.settings import Settings, Trainable, resolve_settings, whole_number
+from circlet.training.plan import Plan
+from circlet.training.settings import AUTO, Settings, Trainable, resolve_settings, whole_number
 from circlet.training.state import assign, copies
+from circlet.training.streaming import take_data
 
 MAX_STEP = 2**62
 """Leaves the native 64-bit counter room to count on."""
+
+log = logging.getLogger("circlet")
 
 
 class Trainer:
@@ -43,11 +51,13 @@ class Trainer:
         batch_size: int | None = None,
         reduction: str | None = None,
         trainable: Trainable | None = None,
+        memory: int | str | None = None,
+        fused_update: bool | None = None,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         threads: int | None = None,
         seed: int | None = None,
     ) -> None:
-        interface = Interface(model, input_shapes)
+        check_is_model(model)
         settings = resolve_settings(
             model,
             loss=loss,
@@ -55,54 +65,100 @@ class Trainer:
             batch_size=batch_size,
             reduction=reduction,
             trainable=trainable,
+            memory=memory,
+            fused_update=fused_update,
             seed=seed,
         )
-        self._learner = learner = Learner(model, interface, settings, threads)
-        self._subject, self._objective = learner.subject, learner.objective
-        self._engine, self._state = learner.engine, learner.state
+        self._must_choose = settings.trainable == AUTO
+        if self._must_choose:
+            settings = replace(settings, trainable=least_trainable(model))
+        target = host_target(threads)
         self._lock = threading.RLock()
+        self._learner = Learner(model, settings, target, input_shapes, is_trial=self._must_choose)
+        self._skeleton = model if missing_weights(model.graph) else None
+        """With the weights that have arrived so far."""
+        if not self._must_choose:
+            self._learner.check_budget()
+        if self._skeleton is None:
+            self._learner.make_ready()
+
+    def _ready(self) -> Learner:
+        if self._skeleton:
+            require_weights(self._skeleton)
+        self._learner.make_ready()
+        return self._learner
 
     @property
     def settings(self) -> Settings:
-        return self._learner.settings
+        settings = self._learner.settings
+        return replace(settings, trainable=AUTO) if self._must_choose else settings
 
     @settings.setter
     def settings(self, settings: Settings) -> None:
-        self._learner.settings = settings
+        self._learner.settings = replace(settings, trainable=self._learner.settings.trainable)
 
     @property
     def model(self) -> Model:
         """A model with the current weights, in float32 until it is saved."""
-        values = self.get_weights()
-        if broken := [name for name, array in values.items() if not np.isfinite(array).all()]:
-            raise NumericalError(f"training has diverged: {broken[0]!r} is no longer finite")
-        return self._subject.model.with_weights({t: values[t.name] for t in self._subject.trained})
+        with self._lock:
+            return self._skeleton or self._learner.current_model()
 
     @property
     def losses(self) -> list[str]:
         """The loss of each output. Until labels have settled it, it may be an error to ask."""
         with self._lock:
-            return [term.loss for term in self._objective.planned_tasks().terms]
+            return [term.loss for term in self._learner.objective.planned_tasks().terms]
 
     @property
     def plan(self) -> Plan:
         """The memory and work of a step at the full batch size."""
         with self._lock:
-            batch_size = self.settings.batch_size
-            program = self._engine.program(self._objective.planned_tasks().train, batch_size)
-            return plan_of(program, self._engine.arena.state.size, batch_size)
+            self._require_choice()
+            return self._learner.plan()
+
+    def _require_choice(self) -> None:
+        if self._must_choose:
+            raise SettingsError(
+                "trainable='auto' chooses from the data, and has seen none yet; call "
+                "fit(x, y, epochs=0) first"
+            )
+
+    def _choose(self, x: Any, y: Any, checkpoint: Path | None = None) -> None:
+        """Settle `trainable="auto"`. A run that is resumed keeps its choice."""
+        if checkpoint is not None:
+            self._choose_as_saved(checkpoint)
+        if self._must_choose:
+            data = take_data(self._ready().objective, x, y)
+            self._take_choice(choose_trainable(self._learner, data))
+
+    def _choose_as_saved(self, checkpoint: Path) -> None:
+        terms = saved_settings(checkpoint).get("trainable")
+        if isinstance(terms, str | list):
+            self._take_choice(terms if isinstance(terms, str) else tuple(terms))
+
+    def _take_choice(self, trainable: str | Sequence[str | int]) -> None:
+        old = self._learner
+        learner = old.rebuilt(old.model, replace(old.settings, trainable=trainable))
+        learner.check_budget()
+        self._learner, self._must_choose = learner, False
+        listed = trainable if isinstance(trainable, str) else ",".join(map(str, trainable))
+        log.info("Chose to train %s", listed)
 
     def step(self, x: Any, y: Any) -> float:
         """Update the weights once, from all the samples given. Returns the loss from before."""
         with self._lock:
-            return self._learner.step(x, y)
+            if self._must_choose:
+                self._choose(x, y)
+            return self._ready().step(x, y)
 
     def profile(self, x: Any, y: Any, steps: int = 20) -> list[KernelTime]:
         """Time each kernel over `steps` steps on the first batch of the data. Nothing changes."""
         steps = whole_number("steps", steps, 1)
         with self._lock:
-            batch = self._objective.take(x, y).rows(0, self.settings.batch_size)
-            return self._learner.profile(batch, steps)
+            self._require_choice()
+            data = take_data(self._ready().objective, x, y)
+            rows = np.arange(min(self.settings.batch_size, data.samples))
+            return self._learner.profile(data.pick(rows)[0].rows(0, len(rows)), steps)
 
     def fit(
         self,
@@ -135,54 +191,71 @@ class Trainer:
         folder = None if checkpoint is None else folder_path(checkpoint)
         check_seconds(checkpoint_seconds)
         with self._lock:
-            data = self._take_checked(x, y)
+            if self._must_choose:
+                self._choose(x, y, folder)
+            objective = self._ready().objective
+            data = take_data(objective, x, y)
             held_out = None
             if validation:
                 with named_errors("the validation data"):
-                    held_out = self._take_checked(*validation, like=data)
+                    held_out = take_data(objective, *validation, like=data.tasks)
             with named_errors("the batch size (--batch-size) does not fit"):
-                self._objective.interface.check_count(data.tasks.forward, self.settings.batch_size)
-            self._objective.settle(data)
+                objective.interface.check_count(data.tasks.forward, self.settings.batch_size)
+            self._learner.reserve(data.tasks.train)
+            objective.settle(data.tasks)
             fitting = Fitting(self._learner, data, held_out, bool(shuffle), callbacks)
             if folder is None:
                 return fitting.run_until(self._learner.progress.epoch + epochs)
             return fitting.run_in_folder(folder, epochs, checkpoint_seconds)
 
-    def _take_checked(self, x: Any, y: Any, like: Batch | None = None) -> Batch:
-        batch = self._objective.take(x, y, like)
-        self._objective.check_values(batch)
-        return batch
-
     def predict(self, *inputs: Any) -> list[Array]:
         """The model's outputs with the current weights, as `Session.run` gives them."""
         with self._lock:
-            return self._learner.predictor.run(self._engine, inputs)
+            return self._ready().predictor.run(self._learner.engine, inputs)
 
     def evaluate(self, x: Any, y: Any) -> dict[str, float]:
         """The "loss", and for a classifier the "accuracy", with the current weights."""
         with self._lock:
-            return self._learner.evaluate(self._take_checked(x, y))
+            return self._ready().evaluate(take_data(self._learner.objective, x, y))
 
     def get_weights(self) -> dict[str, Array]:
         """Copies of the weights in training, in float32 and in the file's layout."""
         with self._lock:
-            return copies(self._state.weights)
+            self._require_choice()
+            return copies(self._ready().state.weights)
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
-        """Replace some or all of the weights in training. The optimizer's state stays."""
+        """Replace some or all of the weights in training. The optimizer's state stays.
+
+        While a skeleton lacks weights, this takes them instead, frozen or not, as `bind` does.
+        """
         with self._lock:
-            assign(self._state.weights, self._state.checked(weights, "weight"))
+            if self._skeleton:
+                self._receive(bind(self._skeleton, weights))
+                return
+            self._require_choice()
+            assign(self._ready().state.weights, self._ready().state.checked(weights, "weight"))
+
+    def _receive(self, model: Model) -> None:
+        if missing_weights(model.graph):
+            self._skeleton = model
+            return
+        learner = self._learner.rebuilt(model, self._learner.settings, self._must_choose)
+        learner.make_ready()
+        self._learner, self._skeleton = learner, None
 
     def get_optimizer_state(self) -> dict[str, Any]:
         """The "step", and each moment ("m" and "v", or "velocity") as arrays by weight name."""
         with self._lock:
-            moments = {name: copies(views) for name, views in self._state.moments.items()}
+            self._require_choice()
+            moments = {name: copies(views) for name, views in self._ready().state.moments.items()}
             return {"step": self._learner.progress.counters.step, **moments}
 
     def set_optimizer_state(self, state: Mapping[str, Any]) -> None:
         """Replace what `state` holds, in the form that `get_optimizer_state` gives."""
         with self._lock:
-            known = ["step", *self._state.moments]
+            self._require_choice()
+            known = ["step", *self._ready().state.moments]
             if not isinstance(state, Mapping) or not set(state) <= set(known):
                 found = list(state) if isinstance(state, Mapping) else type(state).__name__
                 raise DataError(f"this optimizer's state is a dict with {known}, not {found}")
@@ -190,7 +263,9 @@ class Trainer:
             if step > MAX_STEP:
                 raise SettingsError(f"step must be at most {MAX_STEP}, not {step}")
             moments = {
-                k: self._state.checked(v, f"moment {k}") for k, v in state.items() if k != "step"
+                k: self._ready().state.checked(v, f"moment {k}")
+                for k, v in state.items()
+                if k != "step"
             }
             for name, values in moments.get("v", {}).items():
                 if (values < 0).any():
@@ -198,26 +273,29 @@ class Trainer:
                         f"moment v {name!r} is a mean of squares, but holds negative values"
                     )
             for name, by_weight in moments.items():
-                assign(self._state.moments[name], by_weight)
+                assign(self._ready().state.moments[name], by_weight)
             self._learner.progress.counters.step = step
 
     def reset_optimizer(self) -> None:
         """Zero the moments and the step count."""
         with self._lock:
-            self._state.vectors[1:] = 0
+            self._ready().state.vectors[1:] = 0
             self._learner.progress.counters.step = 0
 
     def save_checkpoint(self, path: PathLike, format: str = "circlet") -> None:
         """Write the state atomically; `format` may also be "onert" or "onert-micro"."""
         with self._lock:
-            write_checkpoint(path, self._learner.snapshot(), self._subject, format)
+            self._require_choice()
+            write_checkpoint(path, self._ready().snapshot(), self._learner.subject, format)
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Load a checkpoint of any format, or the newest sound one of a folder; all or nothing."""
         with self._lock:
-            if not Path(path).is_dir():
-                self._learner.restore(read_checkpoint(path, self._subject))
-            elif newest := read_newest(folder_path(path), self._subject):
-                self._learner.restore(newest.snapshot)
-            else:
-                raise CheckpointError(f"the folder {path} holds no checkpoint-*.safetensors file")
+            before = self._ready(), self._must_choose
+            try:
+                if self._must_choose:
+                    self._choose_as_saved(Path(path))
+                self._learner.restore(read_file_or_folder(path, self._learner.subject))
+            except CircletError:
+                self._learner, self._must_choose = before
+                raise

@@ -51,6 +51,7 @@ class EmulatedExecutable(Executable):
     def __init__(self, driver, program, arena, constants):
         self.program = program
         self.workspace = arena.workspace
+        self._owned = []
         self._driver, self._state, self._constants = driver, arena.state, constants
         # Only for the outcome of a run, which `check` and `loss` read from here.
         self._lanes = ffi.new("circlet_lane[]", program.lanes)

@@ -124,10 +124,10 @@ def _read_run(record: dict[str, Any]) -> Run | None:
     return Run(**{name: members[name] for name in kinds})
 
 
-def read_seed(content: bytes) -> int:
+def read_settings(content: bytes) -> dict[str, Any]:
     record = _read_record(content)
     _check_record(record)
-    return int(record["seed"])
+    return {**record["settings"], "seed": record["seed"]}
 
 
 def decode(content: bytes, subject: Subject) -> Snapshot:

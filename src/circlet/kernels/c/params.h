@@ -177,6 +177,16 @@ typedef struct {
 
 /* Flat kernels; a unit is CIRCLET_PIECE elements. */
 typedef struct {
+    int32_t count;
+    float low, high;
+} circlet_mask;
+
+/* Values take turns among `channels` scales, `run` at a time. */
+typedef struct {
+    int32_t count, run, channels;
+} circlet_dequantize;
+
+typedef struct {
     int32_t count, copies, copy_stride;
 } circlet_gradients;
 
@@ -191,6 +201,9 @@ typedef struct {
     float rate1, rate2, weight_decay;
     float epsilon, root_epsilon; /* beside the root of v; inside that of the corrected v */
 } circlet_adam;
+
+/* Far enough below float32's limit that momentum and Adam's scaling cannot reach it. */
+#define CIRCLET_LARGEST_UPDATE 1e32f
 
 /* The run-time values of an update. */
 typedef struct {

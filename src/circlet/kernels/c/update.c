@@ -36,6 +36,22 @@ CIRCLET_KERNEL(gather_gradients) {
     }
 }
 
+/* Operands: schedule, gradients, fault flag. */
+CIRCLET_KERNEL(check_gradient) {
+    const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_gradients *)params)->count);
+    const float rate = ((const circlet_schedule *)operands[0])->learning_rate;
+    (void)scratch;
+    for (int32_t first = begin * CIRCLET_PIECE; first < stop; first += CIRCLET_PIECE) {
+        vec squares = v_zero();
+        for (int32_t i = first; i < min_int(first + CIRCLET_PIECE, stop); i += LANES) {
+            vec gradient = v_load_n((const float *)operands[1] + i, min_int(LANES, stop - i));
+            squares = v_fma(gradient, gradient, squares);
+        }
+        const float norm = sqrtf(v_sum_lanes(squares));
+        if (!(rate * (norm + 1.0f) <= CIRCLET_LARGEST_UPDATE)) *(int32_t *)operands[2] = 1;
+    }
+}
+
 /* Operands: schedule, gradients, weights, velocity (null without momentum). */
 CIRCLET_KERNEL(sgd) {
     const circlet_sgd *p = (const circlet_sgd *)params;

@@ -75,7 +75,8 @@ typedef struct {
 enum { CIRCLET_OK, CIRCLET_BAD_DATA, CIRCLET_FAULT, CIRCLET_BAD_LOSS, CIRCLET_BAD_GRADIENT };
 
 /* Runs one batch: the arrays' first `samples` rows, or those listed in `order`.
- * The update is the only part that writes state, and it runs only if all else was finite.
+ * The update is the only part that writes state, and it runs only if all else was finite. A fused
+ * update holds the rest of the backward pass too, and stops at a gradient that is not finite.
  * `progress` may be null for a program without one. */
 int32_t circlet_run(circlet_program *program, int64_t samples, const int64_t *order, double scale,
                     float learning_rate, circlet_progress *progress);

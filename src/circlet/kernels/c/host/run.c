@@ -7,9 +7,6 @@
 #include "host.h"
 #include "thread_pool.h"
 
-/* Far enough below float32's limit that momentum and Adam's scaling cannot reach it. */
-#define LARGEST_UPDATE 1e32
-
 typedef struct {
     circlet_program *program;
     int64_t samples;
@@ -154,13 +151,13 @@ static int32_t run_batch(batch *b, circlet_schedule schedule) {
     run_entry(program, program->gather, NULL);
     if (program->gradient_squares) {
         double norm = sqrt((double)*program->gradient_squares);
-        if (!isfinite(norm) || schedule.learning_rate * fmax(norm, 1) > LARGEST_UPDATE) {
+        if (!isfinite(norm) || schedule.learning_rate * fmax(norm, 1) > CIRCLET_LARGEST_UPDATE) {
             return CIRCLET_BAD_GRADIENT;
         }
     }
     if (program->schedule) *program->schedule = schedule;
-    run_entry(program, program->update, NULL);
-    return CIRCLET_OK;
+    int32_t calls = run_entry(program, program->update, program->lanes[0].fault);
+    return calls < program->update.count ? CIRCLET_BAD_GRADIENT : CIRCLET_OK;
 }
 
 int32_t circlet_run(circlet_program *program, int64_t samples, const int64_t *order, double scale,

@@ -1,0 +1,76 @@
+"""Keeping less of the forward pass, where the backward pass needs only a hint of a tensor."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from dataclasses import replace
+
+from circlet.compiler.jobs import find_roots
+from circlet.ir import Graph, Node, Tensor
+from circlet.ops import PRIMITIVES, Builder
+from circlet.ops.pooling import MAX_CHOICES
+
+SMALLEST_WORTHWHILE = 64
+"""In values."""
+
+
+def _hinted_operand(node: Node) -> int | None:
+    """The operand of a gradient node for which a mask or the winners' positions would do."""
+    if node.op == "pass_between" and node.operands[0].size == node.operands[1].size:
+        return 1 if node.operands[0].shape == node.output.shape else None
+    if node.op == "max_pool_gradient":
+        down, across = node.attrs["window"]
+        return 0 if down.taps * across.taps <= MAX_CHOICES else None
+    return None
+
+
+def _replaceable(graph: Graph, forward: Collection[Node]) -> dict[Tensor, list[Node]]:
+    """The forward tensors that are kept for nothing but hints, with the nodes that want those."""
+    roots, varying = find_roots(graph.nodes), graph.downstream_of(graph.inputs)
+    wanting: dict[Tensor, list[Node]] = defaultdict(list)
+    needed = {roots.get(tensor, tensor) for tensor in graph.outputs}
+    for node in graph.nodes:
+        if node in forward or PRIMITIVES[node.op].is_view:
+            continue
+        hinted = _hinted_operand(node)
+        for index, tensor in enumerate(node.operands):
+            if index == hinted:
+                wanting[roots.get(tensor, tensor)].append(node)
+            else:
+                needed.add(roots.get(tensor, tensor))
+    return {
+        tensor: nodes
+        for tensor, nodes in wanting.items()
+        if tensor in varying
+        and tensor not in needed
+        and tensor.size >= SMALLEST_WORTHWHILE
+        and graph.producers.get(tensor) in forward
+    }
+
+
+def _emit_hint(g: Builder, tensor: Tensor, reader: Node) -> Tensor:
+    if reader.op == "pass_between":
+        return g.emit("mask", tensor, low=reader.attrs["alpha"], high=reader.attrs["beta"])
+    images = g.reshape(tensor, reader.operands[0].shape)
+    return g.emit("max_pool_choice", images, **reader.attrs)
+
+
+def with_hints(graph: Graph, forward: Collection[Node]) -> Graph:
+    """One-bit masks for activations and one-byte positions for max pooling, where they free a
+    tensor. Each is computed as soon as its tensor is."""
+    wanting = _replaceable(graph, forward)
+    g = Builder()
+    rewritten: dict[Node, Node] = {}
+    for node in graph.nodes:
+        g.nodes.append(rewritten.get(node, node))
+        g.scope = node.output.name
+        hints: dict[Hashable, Tensor] = {}
+        for reader in wanting.get(node.output, ()):
+            kind = (reader.op, reader.output.shape, *reader.attrs.values())
+            hint = hints[kind] = hints.get(kind) or _emit_hint(g, node.output, reader)
+            if reader.op == "pass_between":
+                inputs = (reader.operands[0], hint)
+                rewritten[reader] = replace(reader, op="pass_masked", inputs=inputs, attrs={})
+            else:
+                inputs = (reader.operands[1], hint)
+                rewritten[reader] = replace(reader, op="max_pool_route", inputs=inputs)
+    return g.graph(graph.inputs, graph.outputs) if wanting else graph

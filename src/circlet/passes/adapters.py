@@ -1,0 +1,212 @@
+"""Training a part of a layer's weights, or a low-rank change to them.
+
+The layer becomes two, one frozen and one small, so that no gradient is formed for the rest.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
+from circlet.ir.storage import real_values
+
+CHANNEL_AXES = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}
+RESHAPING = ("DEQUANTIZE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+ACTIVATION = "fused_activation_function"
+
+Axes = tuple[int | None, ...]
+"""For each axis of a rearranged weight, the stored axis that it is; None for those of size 1."""
+
+
+class Use(NamedTuple):
+    """How layers read a stored weight."""
+
+    op: str
+    shape: Shape
+    axes: Axes
+
+    @property
+    def channels(self) -> int:
+        return self.shape[CHANNEL_AXES[self.op]]
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.op == "FULLY_CONNECTED" or (self.op == "CONV_2D" and self.shape[1:3] == (1, 1))
+
+    def storage_order(self, rank: int) -> tuple[int, ...]:
+        """The transpose of the stored weight that a reshape turns into the operand."""
+        named = [axis for axis in self.axes if axis is not None]
+        return (*named, *(axis for axis in range(rank) if axis not in named))
+
+
+def _axes_after(node: Node, axes: Axes) -> Axes | None:
+    old, new = node.operands[0].shape, node.output.shape
+    if node.op == "TRANSPOSE" and (order := node.operands[1].data) is not None:
+        return tuple(axes[axis] for axis in order.ravel())
+    if node.op not in RESHAPING or [n for n in old if n != 1] != [n for n in new if n != 1]:
+        return None
+    named = iter(axis for axis in axes if axis is not None)
+    return tuple(None if size == 1 else next(named) for size in new)
+
+
+def _is_plain_layer(node: Node, operand: Tensor) -> bool:
+    if node.op not in CHANNEL_AXES or node.inputs.count(operand) > 1:
+        return False
+    if node.inputs[1] is not operand:
+        return False
+    # Groups and depth multipliers tie output channels to input channels unevenly.
+    return node.op == "FULLY_CONNECTED" or node.operands[0].shape[-1] == operand.shape[-1]
+
+
+def find_use(graph: Graph, weight: Tensor) -> tuple[Use, list[Node]] | None:
+    """The layers that read a weight, if nothing else does and they all read it alike."""
+    own: Axes = tuple(None if size == 1 else axis for axis, size in enumerate(weight.shape))
+    pending, uses, layers = [(weight, own)], set(), []
+    while pending:
+        tensor, axes = pending.pop()
+        for node in graph.consumers.get(tensor, ()):
+            if _is_plain_layer(node, tensor):
+                uses.add(Use(node.op, tensor.shape, axes))
+                layers.append(node)
+            elif node.inputs[0] is tensor and (moved := _axes_after(node, axes)) is not None:
+                pending.append((node.output, moved))
+            else:
+                return None
+    return (uses.pop(), layers) if len(uses) == 1 else None
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return tuple(size if index == axis % len(shape) else n for index, n in enumerate(shape))
+
+
+class _Nodes(list[Node]):
+    def op(self, op: str, *inputs: Tensor, shape: Shape) -> Tensor:
+        self.append(Node(op, inputs, (Tensor(inputs[0].name, shape),)))
+        return self[-1].output
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        return x if x.shape == shape else self.op("RESHAPE", x, constant(shape, INT32), shape=shape)
+
+    def take(self, x: Tensor, axis: int, channels: range) -> Tensor:
+        if x.dtype != FLOAT32:
+            x = self.op("DEQUANTIZE", x, shape=x.shape)
+        starts = _resized((0,) * x.rank, axis, channels.start)
+        sizes = _resized((-1,) * x.rank, axis, len(channels))
+        shape = _resized(x.shape, axis, len(channels))
+        return self.op("SLICE", x, constant(starts, INT32), constant(sizes, INT32), shape=shape)
+
+    def layer(self, like: Node, channels: int, *inputs: Tensor | None, **attrs: object) -> Tensor:
+        output = Tensor(like.output.name, _resized(like.output.shape, -1, channels))
+        self.append(Node(like.op, inputs, (output,), {**like.attrs, **attrs}))
+        return output
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    weight: Tensor
+    use: Use
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """What trains, as callers see it."""
+        raise NotImplementedError
+
+    @property
+    def variables(self) -> tuple[Tensor, ...]:
+        """The same, as the graph reads it."""
+        return self.parts
+
+    def first_values(self, rng: "np.random.Generator") -> list[Array]:
+        raise NotImplementedError
+
+    def merged(self, *values: Array) -> Array:
+        """The whole weight, given the parts."""
+        raise NotImplementedError
+
+    def split(self, layer: Node) -> list[Node]:
+        """The nodes that replace one of the weight's layers."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class SomeChannels(Adapter):
+    channels: range
+
+    @property
+    def _axis(self) -> int:
+        axis = self.use.axes[CHANNEL_AXES[self.use.op]]
+        assert axis is not None
+        return axis
+
+    @property
+    def _index(self) -> tuple[slice, ...]:
+        return (*[slice(None)] * self._axis, slice(self.channels.start, self.channels.stop))
+
+    @cached_property
+    def parts(self) -> tuple[Tensor, ...]:
+        name = f"{self.weight.name}[{self.channels.start}:{self.channels.stop}]"
+        return (Tensor(name, _resized(self.weight.shape, self._axis, len(self.channels))),)
+
+    @cached_property
+    def variables(self) -> tuple[Tensor, ...]:
+        part, order = self.parts[0], self.use.storage_order(self.weight.rank)
+        return (Tensor(part.name, tuple(part.shape[axis] for axis in order), origin=order),)
+
+    def first_values(self, rng: "np.random.Generator") -> list[Array]:
+        return [real_values(self.weight)[self._index]]
+
+    def merged(self, *values: Array) -> Array:
+        whole = real_values(self.weight).copy()
+        whole[self._index] = values[0]
+        return whole
+
+    def split(self, layer: Node) -> list[Node]:
+        x, filters, bias = [*layer.operands, None][:3]
+        assert x and filters
+        nodes, results, axis = _Nodes(), [], CHANNEL_AXES[layer.op]
+        before, after = range(self.channels.start), range(self.channels.stop, self.use.channels)
+        for channels in filter(None, (before, self.channels, after)):
+            if channels is self.channels:
+                own = nodes.reshape(self.variables[0], _resized(filters.shape, axis, len(channels)))
+            else:
+                own = nodes.take(filters, axis, channels)
+            data = nodes.take(x, -1, channels) if layer.op == "DEPTHWISE_CONV_2D" else x
+            shift = nodes.take(bias, -1, channels) if bias and bias.size else None
+            results.append(nodes.layer(layer, len(channels), data, own, shift))
+        return [*nodes, Node("CONCATENATION", tuple(results), layer.outputs, {"axis": -1})]
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank(Adapter):
+    """LoRA: the layer's weights are W + B A, and B starts at zero."""
+
+    rank: int
+
+    @cached_property
+    def parts(self) -> tuple[Tensor, ...]:
+        name, outputs, inputs = self.weight.name, self.use.shape[0], self.use.shape[-1]
+        return (
+            Tensor(f"{name}/lora_a", (self.rank, inputs)),
+            Tensor(f"{name}/lora_b", (outputs, self.rank)),
+        )
+
+    def first_values(self, rng: "np.random.Generator") -> list[Array]:
+        a, b = self.parts
+        return [rng.normal(0, a.shape[1] ** -0.5, a.shape), np.zeros(b.shape)]
+
+    def merged(self, *values: Array) -> Array:
+        order = self.use.storage_order(self.weight.rank)
+        change = (values[1] @ values[0]).reshape([self.weight.shape[axis] for axis in order])
+        return np.asarray(real_values(self.weight) + change.transpose(np.argsort(order)), order="C")
+
+    def split(self, layer: Node) -> list[Node]:
+        nodes, outputs, between = _Nodes(), self.use.shape[0], self.use.shape[1:-1]
+        a, b = (nodes.reshape(t, (t.shape[0], *between, t.shape[1])) for t in self.parts)
+        linear = {ACTIVATION: "NONE"}
+        narrow = nodes.layer(layer, self.rank, layer.inputs[0], a, **linear)
+        change = nodes.layer(layer, outputs, narrow, b, stride_h=1, stride_w=1, **linear)
+        frozen = nodes.layer(layer, outputs, *layer.inputs, **linear)
+        activation = {ACTIVATION: layer.attrs.get(ACTIVATION, "NONE")}
+        return [*nodes, Node("ADD", (frozen, change), layer.outputs, activation)]

@@ -1,0 +1,70 @@
+"""Planning a step without building a Trainer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from circlet.errors import SettingsError
+from circlet.ir import Model
+from circlet.ir.model import check_is_model
+from circlet.kernels import Target, host_target
+from circlet.training.choosing import choose_trainable, least_trainable
+from circlet.training.learner import Learner
+from circlet.training.optimizers import Optimizer
+from circlet.training.plan import Plan
+from circlet.training.settings import AUTO, Settings, Trainable, resolve_settings
+from circlet.training.streaming import take_data
+
+
+def planned_learner(
+    model: Model,
+    settings: Settings,
+    target: Target,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    data: tuple[Any, Any] | None = None,
+) -> Learner:
+    """`data` settles the loss and `trainable="auto"`, as it would in `fit`."""
+    must_choose = settings.trainable == AUTO
+    if must_choose and data is None:
+        raise SettingsError("trainable='auto' chooses from the data, so it needs some (--data)")
+    first = replace(settings, trainable=least_trainable(model)) if must_choose else settings
+    learner = Learner(model, first, target, input_shapes, is_trial=must_choose)
+    if data is None:
+        return learner
+    taken = take_data(learner.objective, *data)
+    if must_choose:
+        chosen = choose_trainable(learner, taken)
+        learner = learner.rebuilt(model, replace(settings, trainable=chosen))
+    learner.objective.settle(taken.tasks)
+    return learner
+
+
+def plan(
+    model: Model,
+    *,
+    loss: str | Sequence[str] | None = None,
+    optimizer: Optimizer | str | None = None,
+    batch_size: int | None = None,
+    reduction: str | None = None,
+    trainable: Trainable | None = None,
+    memory: int | str | None = None,
+    fused_update: bool | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    threads: int | None = None,
+    seed: int | None = None,
+    data: tuple[Any, Any] | None = None,
+) -> Plan:
+    """What `Trainer(model, ...).plan` would be. It allocates no arena and needs no weights."""
+    check_is_model(model)
+    settings = resolve_settings(
+        model,
+        loss=loss,
+        optimizer=optimizer,
+        batch_size=batch_size,
+        reduction=reduction,
+        trainable=trainable,
+        memory=memory,
+        fused_update=fused_update,
+        seed=seed,
+    )
+    return planned_learner(model, settings, host_target(threads), input_shapes, data).plan()

@@ -1,0 +1,114 @@
+"""Data that stays where it is, on disk or in a narrow type, and is read a batch at a time."""
+
+import math
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from circlet.errors import DataError, RowError
+from circlet.ir import FLOAT32, Array
+from circlet.training.objective import Batch, Objective, Tasks
+
+STREAMED_BYTES = 32 << 20
+"""The size, as float32, from which a mapped array or one of another type is not taken whole."""
+CHUNK_BYTES = 1 << 20
+"""About how much is checked or scored at a time."""
+ROWS_PER_RELEASE = 8
+"""Reading one row can map in megabytes around it."""
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    is_list_of_arrays = isinstance(value, list | tuple) and value and hasattr(value[0], "shape")
+    return list(value) if is_list_of_arrays else [value]
+
+
+def _is_large(array: Any) -> bool:
+    if not isinstance(array, np.ndarray) or array.size * FLOAT32.itemsize < STREAMED_BYTES:
+        return False
+    return isinstance(array, np.memmap) or array.dtype != FLOAT32
+
+
+def _few_at_a_time(rows: slice | Array) -> Sequence[slice | Array]:
+    if isinstance(rows, slice):
+        return [rows]
+    return np.array_split(rows, math.ceil(len(rows) / ROWS_PER_RELEASE))
+
+
+def _read(array: Any, rows: slice | Array) -> Array:
+    owner = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, mmap.mmap) or getattr(array, "mode", None) != "r":
+        return np.asarray(array[rows])
+    parts = []
+    for some in _few_at_a_time(rows):
+        parts.append(np.array(array[some]))
+        owner.madvise(mmap.MADV_DONTNEED)  # else every page read would stay the process's own
+    return np.concatenate(parts)
+
+
+class Streamed:
+    """It stands in for a Batch of all the data."""
+
+    def __init__(self, objective: Objective, x: Any, y: Any, like: Tasks | None) -> None:
+        self._objective, self._like = objective, like
+        self._given = [
+            dict(zip(value, map(np.asanyarray, value.values()), strict=True))
+            if isinstance(value, Mapping)
+            else list(map(np.asanyarray, _leaves(value)))
+            for value in (x, y)
+        ]
+        arrays = [array for value in self._given for array in _leaves(value)]
+        counts = [len(array) if array.ndim else 0 for array in arrays]
+        if len(set(counts)) > 1:
+            raise DataError(f"the inputs and targets hold different numbers of samples: {counts}")
+        self.samples = counts[0]
+        group = objective.interface.group_size
+        sample_bytes = sum(array.size for array in arrays) * FLOAT32.itemsize / self.samples
+        self._stride = math.ceil(CHUNK_BYTES / sample_bytes / group) * group
+        self.tasks: Tasks = self._take(slice(group)).tasks
+        self._like = self.tasks
+
+    def _take(self, rows: slice | Array) -> Batch:
+        x, y = (
+            {name: _read(array, rows) for name, array in value.items()}
+            if isinstance(value, dict)
+            else [_read(array, rows) for array in value]
+            for value in self._given
+        )
+        return self._objective.take(x, y, self._like, is_whole=False)
+
+    def pick(self, rows: Array) -> tuple[Batch, Array]:
+        return self._take(rows), np.arange(len(rows), dtype=np.int64)
+
+    def chunks(self) -> Iterator[Batch]:
+        for start in range(0, self.samples, self._stride):
+            yield self._take(slice(start, start + self._stride))
+
+    def check_values(self) -> None:
+        checked = 0
+        try:
+            for chunk in self.chunks():
+                self._objective.check_values(chunk)
+                checked += chunk.samples
+        except RowError as error:
+            raise error.moved(checked) from None
+        self._objective.interface.check_count(self.tasks.forward, self.samples)
+
+
+Data = Batch | Streamed
+
+
+def take_data(objective: Objective, x: Any, y: Any, like: Tasks | None = None) -> Data:
+    """All of a data set, with its values checked. The losses of `like` apply."""
+    if any(_is_large(array) for array in (*_leaves(x), *_leaves(y))):
+        streamed = Streamed(objective, x, y, like)
+        streamed.check_values()
+        return streamed
+    batch = objective.take(x, y, like)
+    objective.check_values(batch)
+    return batch

@@ -1,0 +1,80 @@
+"""Data that is too large to hold is read a batch at a time, with the same results."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import circlet
+from circlet.data import mapping
+from circlet.training import streaming
+from support.net import Net, cnn, labelled
+from support.oracles import assert_same_weights
+
+
+@pytest.fixture
+def everything_is_large(monkeypatch):
+    monkeypatch.setattr(mapping, "MAPPED_BYTES", 1000)
+    monkeypatch.setattr(streaming, "STREAMED_BYTES", 1000)
+    monkeypatch.setattr(streaming, "CHUNK_BYTES", 5000)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("trainable", ["all", "last:1"])
+def test_streamed_data_trains_to_the_same_bits(everything_is_large, save, trainable, tmp_path):
+    x, y = labelled(cnn(), 70)
+    x = np.asfortranarray(x.astype(np.float16))
+    save(tmp_path / "a.npz", x=x, y=y)
+    mapped = circlet.load_data(tmp_path / "a.npz").train
+    assert isinstance(mapped.x, np.memmap)
+    np.testing.assert_array_equal(mapped.x, x)
+
+    held, streamed = (circlet.Trainer(cnn(), trainable=trainable, threads=1) for _ in range(2))
+    whole = (x.astype(np.float32), y)
+    expected = held.fit(*whole, 2, whole)
+    circlet.Trainer(cnn(), trainable=trainable, threads=1).fit(*whole, 1, checkpoint=tmp_path / "c")
+    history = streamed.fit(*mapped, 2, mapped, checkpoint=tmp_path / "c")
+    assert history == {name: pytest.approx(values[1:]) for name, values in expected.items()}
+    assert_same_weights(streamed.get_weights(), held.get_weights())
+
+
+def test_a_bad_value_far_into_a_stream_is_found_first_and_by_its_true_row(everything_is_large):
+    x, y = labelled(cnn(), 70)
+    x = x.astype(np.float64)
+    trainer = circlet.Trainer(cnn())
+    with pytest.raises(circlet.DataError, match="holds 9 in row 60"):
+        trainer.fit(x, np.where(np.arange(70) == 60, 9, y))
+    with pytest.raises(circlet.DataError, match="different numbers of samples"):
+        trainer.fit(x, y[:-1])
+    x[65, 1, 2, 0] = np.nan
+    with pytest.raises(circlet.DataError, match=r"NaN in row 65, at index \(65, 1, 2, 0\)"):
+        trainer.fit(x, y)
+    assert trainer.get_optimizer_state()["step"] == 0
+
+
+def test_a_damaged_mapped_array_is_refused(everything_is_large, tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros(5000))
+    content = bytearray((tmp_path / "a.npz").read_bytes())
+    content[20000] = 1
+    (tmp_path / "a.npz").write_bytes(content)
+    with pytest.raises(circlet.DataError, match="damaged"):
+        circlet.load_data(tmp_path / "a.npz")
+
+
+PEAK_AFTER_FIT = """
+import re, sys, circlet
+circlet.Trainer(circlet.load("a.tflite"), memory="1MiB").fit(*circlet.load_data("a.npz").train, 1)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.slow
+def test_the_process_never_holds_a_large_data_set(tmp_path):
+    net = Net()
+    circlet.save(net.model(net.dense(net.input(1, 4096), 3)), tmp_path / "a.tflite")
+    x = np.ones((100_000, 4096), np.uint8)  # 1.6 GB as float32
+    np.savez(tmp_path / "a.npz", x=x, y=np.zeros(len(x), int))
+    command = [sys.executable, "-c", PEAK_AFTER_FIT]
+    peak = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
+    assert int(peak) * 1024 < x.nbytes / 3
