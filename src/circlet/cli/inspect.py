@@ -5,9 +5,9 @@ from typing import Any
 
 import circlet
 from circlet.cli import options
-from circlet.cli.output import format_bytes, show_json, show_table
+from circlet.cli.output import show_json, show_table
 from circlet.ir.offline import first_few
-from circlet.text import show
+from circlet.text import format_bytes, show
 from circlet.training.summary import summarize
 
 

@@ -7,9 +7,9 @@ import typer
 
 import circlet
 from circlet.cli import options
-from circlet.cli.output import format_bytes, show_json
+from circlet.cli.output import show_json
 from circlet.formats import save_stripped
-from circlet.text import show
+from circlet.text import format_bytes, show
 
 
 def command(

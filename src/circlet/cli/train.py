@@ -156,7 +156,8 @@ def _with_saved_seed(settings: Settings, folder: Path) -> Settings:
 def _settings_report(trainer: circlet.Trainer, settings: Settings) -> dict[str, dict[str, Any]]:
     values = settings.as_dict() | {"loss": ", ".join(trainer.losses)}
     if settings.trainable == AUTO:
-        values["trainable"] = trainer.settings.as_dict()["trainable"]
+        chosen = trainer.settings.as_dict()["trainable"]
+        values["trainable"] = chosen if isinstance(chosen, str) else ",".join(map(str, chosen))
     return {
         name: {"value": values[name], "from": origin} for name, origin in settings.sources.items()
     }

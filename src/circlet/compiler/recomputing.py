@@ -17,6 +17,7 @@ MOST_WORK = 6
 """How many times its jobs, and its cycles, a step may grow to."""
 CANDIDATES = 24
 """How many of the largest and idlest results are weighed for each that is dropped."""
+SUMMARY_RATIO = 12
 
 
 class _Absent:
@@ -70,6 +71,13 @@ class Recomputer:
         self.lasting_bytes = sum(map(word_bytes, lasting))
         self.repeatable = {tensor for tensor in self.sizes if tensor in repeatable}
         self.reads = {job: [t for t in job.reads if t in self.sizes] for job in jobs}
+        self.summaries = {
+            tensor
+            for tensor in self.repeatable
+            for source in self.reads[self.makers[tensor]]
+            if self.sizes[source] >= SUMMARY_RATIO * self.sizes[tensor]
+        }
+        """Results such as masks, which would take far more room to get back than they free."""
         self.uses: dict[Tensor, list[int]] = defaultdict(list)
         self.neighbours: dict[Tensor, list[Tensor]] = defaultdict(list)
         for time, job in reversed(list(enumerate(jobs))):
@@ -121,8 +129,15 @@ class _Play:
         return not waiting
 
     def _cycles_to_get_back(self, tensor: Tensor) -> float:
-        own = self._step.makers[tensor].cycles
-        return own + self._absent.cycles_around(self._step.neighbours[tensor])
+        """At its next use, when inputs that nothing else still wants will be gone too."""
+        step = self._step
+        maker, next_use = step.makers[tensor], (self._uses[tensor] or [0])[-1]
+        inputs = step.reads[maker]
+        doomed = [t for t in inputs if t in self._present and (self._uses[t] or [0])[0] < next_use]
+        dependants = [t for t in step.neighbours[tensor] if self._uses[t]]
+        further = [source for t in doomed for source in step.reads[step.makers[t]]]
+        own = maker.cycles + sum(step.makers[t].cycles for t in doomed)
+        return own + self._absent.cycles_around([*inputs, *further, *dependants])
 
     def _perform(self, job: Job, time: int) -> bool:
         step = self._step
@@ -161,7 +176,8 @@ class _Play:
             tensor
             for tensor in self._present
             if tensor in step.repeatable
-            and step.sizes[tensor]
+            and step.sizes[tensor] > 0
+            and tensor not in step.summaries
             and (not self._wanted[tensor] or tensor in inputs)
         ]
         return min(

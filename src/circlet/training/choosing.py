@@ -89,6 +89,12 @@ class _Chooser:
     def fits(self, units: Sequence[Unit]) -> bool:
         return self._readily(self._learner_for(units))
 
+    def extended(self, chosen: list[Unit], ranked: list[Unit]) -> list[Unit]:
+        """With as many of the first of `ranked` as fit."""
+        counts = range(1, len(ranked) + 1)
+        count = bisect.bisect_left(counts, True, key=lambda n: not self.fits(chosen + ranked[:n]))
+        return chosen + ranked[:count]
+
     def warm_up_head(self) -> None:
         learner = self._learner_for(self.head)
         learner.make_ready()
@@ -172,6 +178,7 @@ def choose_trainable(learner: Learner, data: Data) -> tuple[str, ...]:
         chooser.warm_up_head()
     others = [unit for unit in chooser.units if unit not in head]
     ranked = _ranked(chooser.measure(others)) if others else []
-    counts = range(1, len(ranked) + 1)
-    count = bisect.bisect_left(counts, True, key=lambda n: not chooser.fits(head + ranked[:n]))
-    return _terms(head + ranked[:count] or chooser.head)
+    chosen = chooser.extended(head, ranked)
+    # Room that is too small for the next run of channels may still hold many biases.
+    biases = [unit for unit in ranked if unit.part == BIAS and unit not in chosen]
+    return _terms(chooser.extended(chosen, biases) or chooser.head)
