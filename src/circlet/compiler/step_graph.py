@@ -6,8 +6,10 @@ from circlet.compiler.autodiff import differentiate
 from circlet.compiler.placement import align
 from circlet.compiler.saving import with_hints
 from circlet.compiler.task import Task
-from circlet.ir import Graph, Tensor
+from circlet.errors import UnsupportedError
+from circlet.ir import Graph, Node, Tensor
 from circlet.ops import Builder
+from circlet.ops.builder import MAX_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class UpdateGraph:
 
 def update_graph(task: Task, lanes: int, alignment: int) -> UpdateGraph:
     count = task.state.count
+    if count > MAX_ELEMENTS:
+        raise UnsupportedError(f"{count:,} weights would train, but at most {MAX_ELEMENTS:,} can")
     gradients = Tensor("gradients", (lanes, align(4 * count, alignment) // 4))
     state = Tensor("state", (task.state_slots, count))
     schedule = Tensor("schedule", (2,))
@@ -65,6 +69,9 @@ def update_graph(task: Task, lanes: int, alignment: int) -> UpdateGraph:
     squares = g.sum(g.emit("gather_gradients", gradients, count=count), [0])
     next_state = None
     if task.update:
-        next_state = g.emit(task.update.op, state, gradients, schedule, **task.update.attrs)
+        # Not emitted, since the state as a whole may be larger than a kernel could index.
+        next_state = Tensor(g.scope, state.shape)
+        inputs = (state, gradients, schedule)
+        g.nodes.append(Node(task.update.op, inputs, (next_state,), task.update.attrs))
     graph = g.graph([gradients, state, schedule], filter(None, [squares, next_state]))
     return UpdateGraph(graph, gradients, squares, state, schedule, next_state)
