@@ -169,7 +169,7 @@ def test_auto_finds_the_weights_that_matter_and_keeps_its_choice(tmp_path, caplo
         _ = trainer.plan
     with caplog.at_level("INFO"):
         trainer.fit(x, y, 1, checkpoint=tmp_path)
-    spoilt, head = trainer.settings.trainable
+    spoilt, head = (term for term in trainer.settings.trainable if "@bias" not in term)
     assert spoilt in ("layer:2@0.5-1", "layer:2@0.75-1") and head == "layer:3"
     assert spoilt in caplog.text
     assert trainer.plan.ram_bytes <= 56 * 1024
