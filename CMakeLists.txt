@@ -15,6 +15,8 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(circlet SHARED ${HOST}/dispatch.c ${HOST}/run.c ${HOST}/thread_pool.c)
+# Traps are off during a run. Saying so lets the loop that quantizes samples be vectorized.
+target_compile_options(circlet PRIVATE -fno-trapping-math)
 target_link_libraries(circlet PRIVATE Threads::Threads m)
 set_target_properties(circlet PROPERTIES SUFFIX ".so")
 

@@ -27,7 +27,7 @@ def cotangents_for(outputs):
 
 
 def test_every_operator_has_a_case():
-    assert {case.op for case in CASES} == set(COMPOSITES)
+    assert {case.op for case in CASES} == set(COMPOSITES) - {"QUANTIZE"}  # in test_int8.py
 
 
 @each_case

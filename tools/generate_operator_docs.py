@@ -29,8 +29,8 @@ These {count} operators run natively. [ONNX operators](onnx.md) are translated i
 
 ## Rules for all
 
-- Real numbers are computed in float32. `DEQUANTIZE` takes a constant. A `CAST` from float32 to
-  float32 does nothing, and so passes the gradient.
+- Real numbers are computed in float32, unless they are [quantized](int8.md). A `CAST` from float32
+  to float32 does nothing, and so passes the gradient.
 - Integers run as int32. An overflow, or an index out of range, is a `DataError`.
 - Shapes, axes, paddings and the fill value of `PADV2` must follow from constants and input shapes.
 - Arithmetic and comparisons broadcast. `CONV_2D` also works in groups.
@@ -50,7 +50,7 @@ FAMILY_TITLES = {
     "depthwise": "Convolution",
     "logic": "Comparisons and logic",
     "movement": "Layout",
-    "quantized": "Narrow weights",
+    "quantized": "Narrow types",
     "reduction": "Reductions",
     "reshape": "Layout",
     "resize": "Resizing and mirroring",
@@ -80,7 +80,7 @@ def differentiable_operators() -> set[str]:
     sys.path.insert(0, str(ROOT / "tests"))
     from support.cases import CASES
 
-    found = set()
+    found = {"QUANTIZE"}  # straight through
     for case in CASES:
         if case.op not in found and passes_gradient(_only(case.op, case.model())):
             found.add(case.op)

@@ -22,7 +22,7 @@ from circlet.compiler.task import Task
 from circlet.ir import Graph, Tensor
 from circlet.kernels import Target
 from circlet.ops import Context, Economy, Epilogue
-from circlet.ops.words import integer_bounds, is_integer, word_bytes
+from circlet.ops.words import element_bytes, integer_bounds, is_byte, is_integer
 
 WORTH_ALIGNING = 4096
 """The bytes from which a part of the workspace starts on a cache line."""
@@ -30,15 +30,18 @@ WORTH_ALIGNING = 4096
 
 def _ports(draft: Draft, memory: Memory, samples: int) -> list[Port]:
     def port(kind: PortKind, tensor: Tensor, bounds: tuple[int, int] = (0, 0)) -> Port:
-        return Port(kind, memory.address(tensor), word_bytes(tensor) // samples, bounds)
+        size = tensor.size * element_bytes(tensor) // samples
+        if tensor.quantization is None:
+            return Port(kind, memory.address(tensor), size, bounds)
+        scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]
+        return Port(kind, memory.address(tensor), size, bounds, float(scale), int(zero_point))
 
     micro, ports = draft.micro, []
     for index, tensor in enumerate(micro.data):
         limit = draft.task.index_limits.get(index)
         bounds = (0, limit - 1) if limit else integer_bounds(tensor.dtype)
-        ports.append(
-            port("indices", tensor, bounds) if is_integer(tensor) else port("floats", tensor)
-        )
+        kind: PortKind = "bytes" if is_byte(tensor) else "indices"
+        ports.append(port(kind, tensor, bounds) if is_integer(tensor) else port("floats", tensor))
     ports += [port("output", tensor) for tensor in micro.outputs]
     if micro.sample_weights and micro.losses:
         ports += [port("weights", micro.sample_weights), port("losses", micro.losses)]
@@ -65,7 +68,9 @@ class _Ending:
         lifetimes = Lifetimes(jobs, [update.schedule], update.graph.outputs, in_state)
         self.size = update.gradients.nbytes + place(lifetimes.buffers, 4)
         base = Address("workspace", update.gradients.nbytes)
-        self._calls = _joined(memory.settle(lifetimes, base, target))
+        calls = memory.settle(lifetimes, base, target)
+        self._calls = _joined(calls)
+        self._checks = len(_joined(calls[:-1] if update.next_state else calls))
         stays_cached = update.state.nbytes <= 2 * target.threads * target.cache_bytes
         for index, call in enumerate(self._calls):
             if lanes == 1 and stays_cached and call.tasks > 1:
@@ -73,11 +78,10 @@ class _Ending:
                 self._calls[index] = replace(call, shares=shares)
 
     def attach(self, program: Program, accumulate: Address) -> Program:
-        checks = len(self._calls) - bool(self._update.next_state)
         return replace(
             program,
-            gather=self._calls[:checks],
-            update=self._calls[checks:],
+            gather=self._calls[: self._checks],
+            update=self._calls[self._checks :],
             accumulate=accumulate,
             gradients=self.gradients,
             gradient_squares=self._memory.address(self._update.squares),

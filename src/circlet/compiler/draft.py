@@ -20,6 +20,7 @@ from circlet.compiler.widening import widen
 from circlet.ir import INT32, Tensor
 from circlet.kernels import Operand, Target
 from circlet.ops import Context, Economy
+from circlet.ops.int8.simulation import tracking_call
 from circlet.ops.update import single_update_calls
 
 
@@ -77,9 +78,12 @@ class Draft:
         assert rule is not None and self.fault is not None
         for weight, gradient in zip(layout.weights, self.gradients, strict=True):
             first = Operand(self.state, layout.offsets[weight])
-            kernels = single_update_calls(
-                rule.op, rule.attrs, first, gradient, self.schedule, self.fault
-            )
+            if weight is layout.ranges:
+                kernels = [tracking_call(Operand(gradient), first, weight.size)]
+            else:
+                kernels = single_update_calls(
+                    rule.op, rule.attrs, first, gradient, self.schedule, self.fault
+                )
             touched = weight.nbytes * 2 * (1 + self.task.state_slots)
             cycles = sum(call_cycles(kernel, touched / 2, self.target) for kernel in kernels)
             nothing = Tensor(weight.name, (0,))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from circlet.ir import Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Epilogue
 
+ACCUMULATING = ("accumulate", "accumulate_largest")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -44,7 +46,7 @@ def _extend(step: Step, value: Tensor, follower: Node, flag: Tensor) -> Epilogue
 
 def _grow(graph: Graph, node: Node, free: set[Node], flag: Tensor) -> Step:
     """The node's step, with as many followers as its kernel can do; they leave `free`."""
-    step = Step(node, Epilogue(node.output, accumulate=flag if node.op == "accumulate" else None))
+    step = Step(node, Epilogue(node.output, accumulate=flag if node.op in ACCUMULATING else None))
     if not PRIMITIVES[node.op].fusions(node):
         return step
     value, passed = node.output, []

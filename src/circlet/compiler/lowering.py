@@ -7,7 +7,7 @@ from circlet.compiler.jobs import Roots, scratch_stride
 from circlet.compiler.lifetimes import Lifetimes
 from circlet.compiler.program import Address, Call
 from circlet.errors import UnsupportedError
-from circlet.ir import Tensor
+from circlet.ir import INT32, Tensor
 from circlet.kernels import Operand, Target
 from circlet.ops.words import can_run, element_bytes, is_narrow
 
@@ -27,7 +27,7 @@ class Memory:
 
     def address(self, operand: Tensor | Operand) -> Address:
         tensor, offset = operand if isinstance(operand, Operand) else (operand, 0)
-        if not (can_run(tensor) or is_narrow(tensor)):
+        if not (can_run(tensor) or is_narrow(tensor) or tensor.dtype == INT32):
             raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}; kernels cannot read that")
         root = self.roots.get(tensor, tensor)
         if root not in self.addresses:

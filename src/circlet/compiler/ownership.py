@@ -17,7 +17,7 @@ def update_shares(state: StateLayout, units: int, threads: int) -> list[tuple[in
     starts = [state.offsets[weight] for weight in weights]
 
     def owner(unit: int) -> int:
-        middle = min(int((unit + 0.5) * constants.CIRCLET_PIECE), state.count - 1)
+        middle = min(int((unit + 0.5) * constants.CIRCLET_PIECE), state.learned - 1)
         index = bisect.bisect_right(starts, middle) - 1
         return (middle - starts[index]) * threads // weights[index].size
 

@@ -12,7 +12,7 @@ from circlet.ops import PRIMITIVES
 from circlet.ops.words import is_narrow, word_bytes
 
 Region = Literal["state", "workspace", "constant"]
-PortKind = Literal["floats", "indices", "weights", "output", "losses"]
+PortKind = Literal["floats", "indices", "bytes", "weights", "output", "losses"]
 
 
 def _takes_whole_rows(node: Node) -> bool:
@@ -65,7 +65,10 @@ class Port:
     address: Address
     sample_bytes: int
     bounds: tuple[int, int] = (0, 0)
-    """The lowest and highest value, for indices."""
+    """The lowest and highest value, for indices and bytes."""
+    scale: float = 0.0
+    zero_point: int = 0
+    """With the scale, how floats become bytes. An output of bytes has a scale too."""
 
 
 @dataclass(frozen=True, eq=False)

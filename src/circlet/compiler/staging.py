@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from circlet.compiler.fusion import ACCUMULATING
 from circlet.compiler.program import lies_in_file
 from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ops import PRIMITIVES
@@ -29,7 +30,9 @@ def can_fault(node: Node) -> bool:
 
 def _can_defer(graph: Graph, node: Node) -> bool:
     if node.op == "dequantize":
-        has_kernel = is_narrow(node.operands[0])
+        has_kernel = is_narrow(node.operands[0]) and node.operands[0].dtype.kind != "u"
+    elif node.op == "int8_table":
+        has_kernel = True
     else:
         has_kernel = node.op in DEFERRABLE and all(t.dtype == FLOAT32 for t in node.operands)
     is_copy = node.output.size >= SMALLEST_DEFERRED and not lies_in_file(graph, node.output)
@@ -50,7 +53,7 @@ def _deferred(graph: Graph, on_constants: list[Node]) -> set[Node]:
 
 def split_stages(graph: Graph, weights: Collection[Tensor], keeps_copies: bool) -> Stages:
     """Without `keeps_copies`, work on frozen weights joins that on the others."""
-    accumulated = [node.output for node in graph.nodes if node.op == "accumulate"]
+    accumulated = [node.output for node in graph.nodes if node.op in ACCUMULATING]
     changing = graph.downstream_of([*graph.inputs, *accumulated, *weights])
     if not keeps_copies:
         deferred = _deferred(graph, [node for node in graph.nodes if node.output not in changing])

@@ -23,23 +23,54 @@ class MicroBatchGraph:
     """One for each weight of the state; accumulated, unless the update is fused."""
 
 
+def _observe(g: Builder, ranges: Tensor) -> Tensor:
+    """What each range has to span in this micro-batch, measured just before it is applied."""
+    nodes, rows = list(g.nodes), {}
+    g.nodes.clear()
+    for node in nodes:
+        if node.op == "fake_quantize" and node.attrs["observes"]:
+            g.scope = node.output.name
+            rows[node.attrs["row"]] = g.emit("observe", node.operands[0])
+        g.nodes.append(node)
+    # A tensor that the loss does not need is not computed, and keeps its range.
+    seen = [rows.get(row) or g.slice(ranges, 0, row, row + 1) for row in range(ranges.shape[0])]
+    return g.concatenate(seen, 0)
+
+
+def _quantizing_on_entry(graph: Graph) -> Graph:
+    """An input that is only quantized needs no room as floats: its port can do that."""
+    entering = {
+        node: tensor
+        for tensor in graph.inputs
+        if (node := graph.sole_consumer(tensor)) and node.op == "quantize"
+    }
+    replaced = {tensor: node.output for node, tensor in entering.items()}
+    inputs = tuple(replaced.get(tensor, tensor) for tensor in graph.inputs)
+    return Graph(inputs, graph.outputs, tuple(n for n in graph.nodes if n not in entering))
+
+
 def micro_batch_graph(task: Task, widened: Graph) -> MicroBatchGraph:
+    widened = _quantizing_on_entry(widened)
     if not task.has_loss:
         return MicroBatchGraph(widened, widened.inputs, None, widened.outputs, None, ())
     *outputs, losses = widened.outputs
     sample_weights = Tensor("sample weights", losses.shape)
     g = Builder(widened.nodes)
-    accumulated = []
+    accumulated, forward = [], set(g.nodes)
     if task.differentiates:
-        weights = task.state.weights
+        weights = [weight for weight in task.state.weights if weight is not task.state.ranges]
+        seen = _observe(g, task.state.ranges) if task.state.ranges else None
+        forward = set(g.nodes)
         wrt = [*weights, *(widened.inputs[index] for index in task.input_gradients)]
         gradients = differentiate(g, {losses: sample_weights}, wrt)
         for weight, gradient in zip(weights, gradients, strict=False):
             g.scope = weight.name
             accumulated.append(gradient if task.fuses_update else g.emit("accumulate", gradient))
+        if seen:
+            accumulated.append(seen if task.fuses_update else g.emit("accumulate_largest", seen))
         outputs += gradients[len(weights) :]
     graph = g.graph([*widened.inputs, sample_weights], [*outputs, losses, *accumulated])
-    graph = with_hints(graph, forward=set(widened.nodes))
+    graph = with_hints(graph, forward)
     return MicroBatchGraph(
         graph, widened.inputs, sample_weights, tuple(outputs), losses, tuple(accumulated)
     )
@@ -66,12 +97,13 @@ def update_graph(task: Task, lanes: int, alignment: int) -> UpdateGraph:
     schedule = Tensor("schedule", (2,))
     g = Builder()
     g.scope = "optimizer"
-    squares = g.sum(g.emit("gather_gradients", gradients, count=count), [0])
+    squares = g.sum(g.emit("gather_gradients", gradients, count=task.state.learned), [0])
     next_state = None
     if task.update:
         # Not emitted, since the state as a whole may be larger than a kernel could index.
         next_state = Tensor(g.scope, state.shape)
         inputs = (state, gradients, schedule)
-        g.nodes.append(Node(task.update.op, inputs, (next_state,), task.update.attrs))
+        attrs = {**task.update.attrs, "count": task.state.learned}
+        g.nodes.append(Node(task.update.op, inputs, (next_state,), attrs))
     graph = g.graph([gradients, state, schedule], filter(None, [squares, next_state]))
     return UpdateGraph(graph, gradients, squares, state, schedule, next_state)

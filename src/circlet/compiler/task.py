@@ -10,14 +10,22 @@ from circlet.ir import Graph, Tensor
 class StateLayout:
     """Where each trainable weight lies in one flat vector. Moments and gradients follow suit."""
 
-    def __init__(self, weights: Iterable[Tensor] = ()) -> None:
+    def __init__(self, weights: Iterable[Tensor] = (), ranges: Tensor | None = None) -> None:
         self.weights = tuple(weights)
+        self.ranges = ranges
+        """Those of a quantized model. They come last, and have what was seen for a gradient."""
         self.offsets: dict[Tensor, int] = {}
         self.count = 0
         # Sizes with more factors of two go first, which aligns most tensors with no gaps.
         for weight in sorted(self.weights, key=lambda t: -min(t.size & -t.size, 16)):
             self.offsets[weight] = self.count
             self.count += weight.size
+        self.learned = self.count
+        """How much of the vector the optimizer updates."""
+        if ranges:
+            self.weights += (ranges,)
+            self.offsets[ranges] = self.count
+            self.count += ranges.size
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ class Builder:
         record = PRIMITIVES[op]
         node = Node(op, tuple(inputs), (), attrs)
         dtype = record.dtype(node)
-        output = Tensor(self.scope, record.shape(node), dtype)
+        output = Tensor(
+            self.scope, record.shape(node), dtype, quantization=record.quantization(node)
+        )
         if (
             math.prod(max(size, 1) for size in output.shape) > MAX_ELEMENTS
             or output.rank > MAX_RANK

@@ -1,7 +1,7 @@
 """From a graph of Circle's operators to one of primitives."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +9,27 @@ import numpy as np
 
 from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import Graph, Model, Node, Shape, Tensor, constant
+from circlet.ir.requantizing import rounded_graph
 from circlet.ops.builder import Builder
+from circlet.ops.int8 import Simulation, Translator, is_quantized, is_quantized_graph
+from circlet.ops.int8.elementwise import as_declared
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, require
-from circlet.ops.words import can_run
+from circlet.ops.words import can_run, is_byte
 
 ADVICE = {
     ("WHILE", "IF"): "export the model with its loops unrolled and its branches fixed",
     ("CUSTOM:",): "Flex operators need TensorFlow, so convert with builtin operators only",
 }
+
+
+def _has_sound_scales(tensor: Tensor) -> bool:
+    assert tensor.quantization is not None
+    scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
+    limits = np.iinfo(tensor.dtype)
+    # Converters give a channel of zero weights the scale 0.
+    is_positive = scale >= (0 if tensor.is_constant else np.finfo(scale.dtype).tiny)
+    is_inside = (limits.min <= zero_point) & (zero_point <= limits.max)
+    return bool((np.isfinite(scale) & is_positive & is_inside).all())
 
 
 def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
@@ -27,9 +40,15 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
             return f"{node.op} sharing its state"
         if tensor.encoding:
             return f"{node.op} on {tensor.encoding} data"
-    for tensor in (*node.outputs, *node.operands[:1]):
-        if tensor in varying and not can_run(tensor):
+        if tensor.is_state and tensor.quantization:
             return f"{node.op} on {tensor.dtype}"
+        if is_quantized(node) and is_byte(tensor) and not _has_sound_scales(tensor):
+            return f"{node.op} with an impossible scale or zero point"
+    for tensor in (*node.outputs, *node.operands[:1]):
+        if tensor in varying and not (can_run(tensor) or is_byte(tensor)):
+            return f"{node.op} on {tensor.dtype}"
+        if tensor in varying and tensor.quantization and tensor.quantization.scale.size > 1:
+            return f"{node.op} on activations with a scale for each channel"
     return None
 
 
@@ -45,6 +64,8 @@ def find_obstacles(graph: Graph) -> list[str]:
 def describe_obstacles(obstacles: Sequence[str]) -> str:
     kinds = {obstacle.split()[0].partition("Flex")[0] for obstacle in obstacles}
     advice = [text for names, text in ADVICE.items() if kinds.intersection(names)]
+    if any(" on int16" in obstacle or " on INT4" in obstacle for obstacle in obstacles):
+        advice.append("of the quantized types only int8 and uint8 run; the others load and save")
     if any(kind.startswith("CUSTOM:") and kind != "CUSTOM:" for kind in kinds):
         advice.append("define a custom operator with circlet.register_op")
     return "; ".join([f"these operators are not supported: {', '.join(obstacles)}", *advice])
@@ -58,26 +79,39 @@ def stand_in(tensor: Tensor) -> Tensor:
     return tensor if tensor.master is None else constant(tensor.master, name=tensor.name)
 
 
-def expand(graph: Graph, replacements: Mapping[Tensor, Tensor] | None = None) -> Graph:
+def expand(
+    graph: Graph,
+    replacements: Mapping[Tensor, Tensor] | None = None,
+    simulation: Simulation | None = None,
+    start: Iterable[Node] = (),
+) -> Graph:
     """Decompose every composite, inferring all shapes anew.
 
     `replacements` stand in for inputs (to give them other shapes) and for weights in training.
+    The primitives of `start` may compute them.
     """
     if obstacles := find_obstacles(graph):
         raise UnsupportedError(describe_obstacles(obstacles))
+    if is_quantized_graph(graph):
+        graph = rounded_graph(graph, except_for=replacements or ())
     values = {tensor: stand_in(tensor) for tensor in graph.tensors}
     values.update(replacements or {})
-    g = Builder()
+    g = Builder(start)
+    translator = Translator(g, simulation or Simulation())
     for node in graph.pruned().nodes:
         g.scope = node.output.name
         inputs = [tensor and values.get(tensor, tensor) for tensor in node.inputs]
         try:
-            outputs = g.emit_all(node.op, inputs, node.attrs)
+            if is_quantized(node):
+                outputs = translator.emit(node, inputs)
+            else:
+                outputs = g.emit_all(node.op, inputs, node.attrs)
             require(len(outputs) == len(node.outputs), f"it must have {len(outputs)} output(s)")
         except ModelError as error:
             raise type(error)(f"{node.describe()}: {error}") from None
         values.update(zip(node.outputs, outputs, strict=True))
-    return g.graph(*([values.get(t, t) for t in end] for end in (graph.inputs, graph.outputs)))
+    results = [as_declared(g, values[tensor], tensor) for tensor in graph.outputs]
+    return g.graph([values[tensor] for tensor in graph.inputs], results)
 
 
 def graph_for_shapes(model: Model, shapes: tuple[Shape, ...]) -> Graph:

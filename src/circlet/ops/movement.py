@@ -12,7 +12,7 @@ from circlet.kernels import Axis, KernelCall, Operand, coalesce, constants, stri
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
-from circlet.ops.words import to_words
+from circlet.ops.words import is_byte, to_words
 
 # A unit of the copy kernel has about this many elements, in a whole number of register squares.
 BAND_ELEMENTS = 4096
@@ -33,6 +33,7 @@ def copy_calls(
     band = SQUARE * math.ceil(BAND_ELEMENTS / axes[-1].size / SQUARE)
     units = math.prod(axis.size for axis in axes[:-2]) * math.ceil(axes[-2].size / band)
     bits = int(to_words(np.array(fill, destination.tensor.dtype), "fill").view(np.uint32))
+    kernel = "copy_bytes" if is_byte(destination.tensor) else "copy"
     params = {"rank": len(axes), "band": band, "axis": axes, "fill": bits}
 
     calls = []
@@ -43,7 +44,7 @@ def copy_calls(
             source and Operand(source.tensor, source.offset + read),
             Operand(destination.tensor, destination.offset + written),
         ]
-        calls.append(KernelCall("copy", "circlet_copy", params, operands, units))
+        calls.append(KernelCall(kernel, "circlet_copy", params, operands, units))
     return calls
 
 

@@ -1,6 +1,7 @@
-"""Weights that a float model stores in a narrower type."""
+"""Between float32 and the narrower types that files store."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ class Dequantize(Primitive):
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         return widen(arrays[0], node.operands[0].quantization)
+
+    def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
+        return True
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x, struct = node.operands[0], "circlet_dequantize"
@@ -42,6 +46,12 @@ def dequantize(g: Builder, x: Tensor) -> Tensor:
         return x
     require(holds_reals(x), f"{x.name!r} is {x.dtype} without a scale")
     return g.emit("dequantize", x)
+
+
+@composite("QUANTIZE")
+def quantize(g: Builder, x: Tensor) -> Tensor:
+    """See [int8 models](int8.md)."""
+    return dequantize(g, x)  # the rounding belongs to the output's type, as for any operator
 
 
 def layer_weights(g: Builder, weights: Tensor) -> Tensor:

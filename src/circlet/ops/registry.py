@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 import numpy as np
 
 from circlet.errors import ModelError, UnsupportedError
-from circlet.ir import FLOAT32, Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, Target
 
 if TYPE_CHECKING:
@@ -96,6 +96,13 @@ class Primitive:
             if tensor.dtype != FLOAT32:
                 raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}; only float32 runs here")
         return FLOAT32
+
+    def quantization(self, node: Node) -> Quantization | None:
+        """The output's. By default, bytes that are only moved keep that of the first input."""
+        first = node.operands[0]
+        return (
+            first.quantization if first.quantization and self.dtype(node) == first.dtype else None
+        )
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         """The meaning in NumPy, in the precision of the arrays."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, constants, pieces
+from circlet.ops.int8.simulation import tracking_call
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
 
 
@@ -50,7 +51,10 @@ class GatherGradients(Primitive):
 
 
 class Update(Primitive):
-    """(state, gradients, schedule) to the next state, in place, after `gather_gradients`."""
+    """(state, gradients, schedule) to the next state, in place, after `gather_gradients`.
+
+    Only the first `count` values are learned. Any others are ranges, which follow what was seen.
+    """
 
     flops_per_weight: int
 
@@ -63,7 +67,12 @@ class Update(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         state, gradients, schedule = node.operands
-        return [_call(node.op, node.attrs, Operand(state), state.shape[1], gradients, schedule)]
+        (copies, stride), count = gradients.shape, node.attrs["count"]
+        calls = [_call(node.op, node.attrs, Operand(state), count, gradients, schedule)]
+        if ranges := state.shape[1] - count:
+            seen, kept = Operand(gradients, count), Operand(state, count)
+            calls.append(tracking_call(seen, kept, ranges, copies, stride))
+        return calls
 
 
 def _call(

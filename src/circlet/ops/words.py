@@ -1,4 +1,7 @@
-"""At run time a value is one 32-bit word: a float32, an int32, or for a bool the float 0 or 1."""
+"""At run time a value is one 32-bit word: a float32, an int32, or for a bool the float 0 or 1.
+
+Only quantized values and float16 weights stay narrower.
+"""
 
 from typing import Any
 
@@ -21,9 +24,14 @@ def can_run(tensor: Tensor) -> bool:
     return tensor.dtype in (FLOAT32, BOOL) or (is_integer(tensor) and not tensor.quantization)
 
 
+def is_byte(tensor: Tensor) -> bool:
+    """Whether it holds reals, quantized to int8 or uint8."""
+    return tensor.quantization is not None and tensor.dtype.itemsize == 1 and not tensor.encoding
+
+
 def is_narrow(tensor: Tensor) -> bool:
     """Whether it keeps its own narrow type at run time, as quantized and float16 values do."""
-    return tensor.dtype == np.float16 or (tensor.dtype == np.int8 and bool(tensor.quantization))
+    return tensor.dtype == np.float16 or is_byte(tensor)
 
 
 def element_bytes(tensor: Tensor) -> int:
@@ -53,5 +61,7 @@ def to_words(array: Array, name: str) -> Array:
 
 
 def from_words(words: Array, dtype: np.dtype[Any]) -> Array:
-    """`words` is typed as float32, whatever it holds."""
+    """`words` is typed as float32, whatever it holds; or as uint8, for quantized values."""
+    if words.dtype == np.uint8:
+        return words.view(dtype)
     return (words.view(INT32) if dtype.kind in "iu" else words).astype(dtype, copy=False)

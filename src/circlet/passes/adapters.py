@@ -11,6 +11,8 @@ import numpy as np
 
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ir.storage import real_values
+from circlet.ops import Builder
+from circlet.ops.dense import matmul
 
 CHANNEL_AXES = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}
 RESHAPING = ("DEQUANTIZE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
@@ -129,6 +131,10 @@ class Adapter:
         """The nodes that replace one of the weight's layers."""
         raise NotImplementedError
 
+    def composed(self, g: Builder, frozen: Tensor) -> Tensor:
+        """The whole weight in primitives, for a quantized layer, which must round it as one."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, eq=False)
 class SomeChannels(Adapter):
@@ -161,6 +167,13 @@ class SomeChannels(Adapter):
         whole = real_values(self.weight).copy()
         whole[self._index] = values[0]
         return whole
+
+    def composed(self, g: Builder, frozen: Tensor) -> Tensor:
+        variable, axis = self.variables[0], self._axis - frozen.rank
+        own = g.transpose(variable, np.argsort(variable.origin).tolist())
+        before = g.slice(frozen, axis, 0, self.channels.start)
+        after = g.slice(frozen, axis, self.channels.stop, None)
+        return g.concatenate([part for part in (before, own, after) if part.size], axis)
 
     def split(self, layer: Node) -> list[Node]:
         x, filters, bias = [*layer.operands, None][:3]
@@ -200,6 +213,11 @@ class LowRank(Adapter):
         order = self.use.storage_order(self.weight.rank)
         change = (values[1] @ values[0]).reshape([self.weight.shape[axis] for axis in order])
         return np.asarray(real_values(self.weight) + change.transpose(np.argsort(order)), order="C")
+
+    def composed(self, g: Builder, frozen: Tensor) -> Tensor:
+        order, (a, b) = self.use.storage_order(frozen.rank), self.parts
+        change = g.reshape(matmul(g, b, a), [frozen.shape[axis] for axis in order])
+        return g.add(frozen, g.transpose(change, np.argsort(order).tolist()))
 
     def split(self, layer: Node) -> list[Node]:
         nodes, outputs, between = _Nodes(), self.use.shape[0], self.use.shape[1:-1]

@@ -7,11 +7,12 @@ from dataclasses import replace
 from circlet.ir import Graph, Model, Shape
 from circlet.ir.offline import learned_scalars
 from circlet.ops.expand import expand, graph_for_shapes
+from circlet.ops.int8 import is_quantized_graph
 from circlet.passes import chains, cleanup, fusing, pads, patterns, transposes
 from circlet.passes.editor import Editor, Goal
 from circlet.passes.registry import Pass
 from circlet.passes.sizes import with_checked_sizes
-from circlet.passes.variables import Variables, with_variables
+from circlet.passes.variables import Variables, expand_quantized, with_variables
 
 PASSES: list[Pass] = [
     *cleanup.PASSES,
@@ -87,7 +88,10 @@ def primitives_for(model: Model, shapes: tuple[Shape, ...], variables: Variables
     `variables` stand in for the weights in training. They have no data, so no pass can merge or
     fold them, and each keeps its identity.
     """
-    graph = with_variables(graph_for_shapes(model, shapes), variables)
+    graph = graph_for_shapes(model, shapes)
+    if is_quantized_graph(graph):
+        return expand_quantized(graph, variables)
+    graph = with_variables(graph, variables)
     plain = expand(graph)  # an invalid model is reported in its own terms
     if WORTH_REWRITING.isdisjoint(node.op for node in graph.nodes):
         return plain

@@ -75,9 +75,7 @@ def _infer(
         operands = [x and (twins.get(x) or _as_float(x)) for x in node.inputs]
         results: tuple[Tensor, ...] = ()
         try:
-            if node.op == "QUANTIZE":
-                results = tuple(filter(None, operands))
-            elif node.op in COMPOSITES:
+            if node.op in COMPOSITES:
                 results = g.emit_all(node.op, operands, node.attrs)
         except ModelError:
             results = ()

@@ -5,14 +5,25 @@ no step pays for that. The variable's `origin` is then the order of its axes.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from circlet.errors import UnsupportedError
 from circlet.ir import INT32, Array, Graph, Node, Tensor, constant
+from circlet.ops import Builder
+from circlet.ops.expand import expand, stand_in
+from circlet.ops.int8 import Simulation
+from circlet.ops.int8.simulation import as_if_stored
+from circlet.ops.quantized import dequantize
+from circlet.ops.words import is_byte
 from circlet.passes.adapters import Adapter, find_use
 
-Variables = Mapping[Tensor, Tensor | Adapter]
+
+@dataclass(frozen=True, eq=False)
+class Variables:
+    weights: Mapping[Tensor, Tensor | Adapter] = field(default_factory=dict)
+    simulation: Simulation = field(default_factory=Simulation)
 
 
 def _storage_order(graph: Graph, weight: Tensor) -> tuple[int, ...] | None:
@@ -40,7 +51,7 @@ def in_file_layout(variable: Tensor, values: Array) -> Array:
 
 def _with_adapters(graph: Graph, variables: Variables) -> Graph:
     split: dict[Node, list[Node]] = {}
-    for adapter in (each for each in variables.values() if isinstance(each, Adapter)):
+    for adapter in (each for each in variables.weights.values() if isinstance(each, Adapter)):
         found = find_use(graph, adapter.weight)
         if found is None or found[0] != adapter.use:
             raise UnsupportedError(f"at these shapes {adapter.weight.name!r} can only train whole")
@@ -51,7 +62,7 @@ def _with_adapters(graph: Graph, variables: Variables) -> Graph:
 
 def with_variables(graph: Graph, variables: Variables) -> Graph:
     """A transposed variable is turned back first, which cancels the graph's own transpose."""
-    whole = {weight: each for weight, each in variables.items() if isinstance(each, Tensor)}
+    whole = {weight: each for weight, each in variables.weights.items() if isinstance(each, Tensor)}
     replacements, turns = dict(whole), []
     for weight, variable in whole.items():
         if variable.origin:
@@ -60,3 +71,18 @@ def with_variables(graph: Graph, variables: Variables) -> Graph:
             turns.append(Node("TRANSPOSE", (variable, back), (replacements[weight],)))
     replaced = _with_adapters(graph, variables).with_tensors(replacements)
     return Graph(replaced.inputs, replaced.outputs, (*turns, *replaced.nodes)).pruned()
+
+
+def expand_quantized(graph: Graph, variables: Variables) -> Graph:
+    """A quantized graph's primitives. It sees each weight in training as saving would round it."""
+    g, replacements = Builder(), {}
+    for weight, variable in variables.weights.items():
+        g.scope = weight.name
+        if isinstance(variable, Adapter):
+            master = variable.composed(g, dequantize(g, stand_in(weight)))
+        else:
+            master = g.transpose(
+                variable, np.argsort(variable.origin or range(weight.rank)).tolist()
+            )
+        replacements[weight] = as_if_stored(g, master, weight) if is_byte(weight) else master
+    return expand(graph, replacements, variables.simulation, g.nodes)

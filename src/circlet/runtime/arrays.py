@@ -7,7 +7,7 @@ import numpy as np
 
 from circlet.errors import DataError, RowError
 from circlet.ir import FLOAT32, Array, Shape, Tensor
-from circlet.ops.words import BOOL, integer_bounds
+from circlet.ops.words import BOOL, integer_bounds, is_byte
 
 ELEMENTS_PER_SCAN = 1 << 20
 
@@ -50,8 +50,15 @@ def as_float32(array: Array) -> Array:
 
 
 def as_type_of(array: Array, tensor: Tensor, what: str) -> Array:
-    """Contiguous data for an input: int64 for an integer one, else float32."""
-    if tensor.dtype == FLOAT32:
+    """Contiguous data for an input: int64 for integers, bytes as they are, and else float32."""
+    if is_byte(tensor) and array.dtype.kind != "f":
+        if array.dtype != tensor.dtype:
+            raise DataError(
+                f"{what} is {array.dtype}, but takes real values as floats, or {tensor.dtype} "
+                "values that are quantized already; say which by converting it with astype"
+            )
+        return np.ascontiguousarray(array)
+    if tensor.dtype == FLOAT32 or is_byte(tensor):
         return as_float32(array)
     lowest, highest = (0, 1) if tensor.dtype == BOOL else integer_bounds(tensor.dtype)
     is_right = (array >= lowest) & (array <= highest)

@@ -13,10 +13,10 @@ from circlet.compiler import Task
 from circlet.errors import ComparisonError, DataError, ModelError, UnsupportedError
 from circlet.ir import Array, Graph, Model, Shape
 from circlet.ir.offline import missing_weights
-from circlet.ir.storage import rounded
+from circlet.ir.requantizing import rounded_graph
 from circlet.kernels import host_target
 from circlet.ops.expand import describe_obstacles, expand, find_obstacles
-from circlet.ops.words import can_run, from_words
+from circlet.ops.words import can_run, from_words, is_byte
 from circlet.passes.optimize import TO_NHWC
 from circlet.runtime.engine import Engine
 from circlet.runtime.logits import with_logits
@@ -61,7 +61,7 @@ class _Runner:
         pairs = zip(graph.inputs, shapes, strict=True)
         self.graph = expand(graph, {t: replace(t, shape=s, unknown_axes=()) for t, s in pairs})
         for tensor in (*self.graph.inputs, *self.graph.outputs):
-            if not can_run(tensor):
+            if not (can_run(tensor) or is_byte(tensor)):
                 raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}")
         self._task, self._engine = Task(self.graph), Engine(Planner(host_target(1), batch_size=1))
 
@@ -83,8 +83,7 @@ def compare(
     if missing_weights(original.graph):
         return Comparison(reason="it cannot run while its weights are offline")
     # Saving rounds trained weights to their storage type, which is no fault of a rewrite.
-    masters = [tensor for tensor in original.graph.tensors if tensor.master is not None]
-    graph = original.graph.with_tensors({tensor: rounded(tensor) for tensor in masters})
+    graph = rounded_graph(original.graph)
     attempts = [[tensor.shape for tensor in graph.inputs]]
     if any(tensor.unknown_axes for tensor in result.inputs):
         attempts.append([_enlarged(tensor.shape, tensor.unknown_axes) for tensor in graph.inputs])

@@ -52,11 +52,12 @@ class Engine:
             self.arena.resize(size)
 
     def run(self, task: Task, arrays: Sequence[Array]) -> tuple[list[Array], float]:
-        """The task's outputs, each [sample, element] in words, and its summed loss."""
+        """The task's outputs, each [sample, element] in words or bytes, and its summed loss."""
         samples = len(arrays[0])
         executable = self.executable(task, samples)
         ports = [port for port in executable.program.ports if port.kind == "output"]
-        outputs = [np.empty((samples, port.sample_bytes // 4), np.float32) for port in ports]
+        blocks = [np.empty((samples, port.sample_bytes), np.uint8) for port in ports]
+        outputs = [b if p.scale else b.view(np.float32) for b, p in zip(blocks, ports, strict=True)]
         # Gradients are summed within one call only.
         stride = samples if task.differentiates else GROUPS_PER_CALL * task.group_size
         loss = 0.0

@@ -3,19 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
-from circlet.compiler import Address, Call, Program
+from circlet.compiler import Address, Call, Port, Program
 from circlet.errors import DataError, NumericalError
-from circlet.ir import Array
+from circlet.ir import FLOAT32, Array
 from circlet.kernels.library import ffi, lib
 from circlet.runtime.arena import Arena
 
 PORT_KINDS = {
     "floats": lib.CIRCLET_PORT_FLOATS,
     "indices": lib.CIRCLET_PORT_INDICES,
+    "bytes": lib.CIRCLET_PORT_BYTES,
     "weights": lib.CIRCLET_PORT_WEIGHTS,
     "output": lib.CIRCLET_PORT_OUTPUT,
     "losses": lib.CIRCLET_PORT_LOSSES,
 }
+
+
+def port_kind(port: Port, array: Array | None) -> int:
+    """A port of bytes takes floats too, and quantizes them."""
+    takes_reals = port.kind == "bytes" and array is not None and array.dtype == FLOAT32
+    return int(lib.CIRCLET_PORT_REALS if takes_reals else PORT_KINDS[port.kind])
 
 
 class Executable:
@@ -44,6 +51,8 @@ class Executable:
                 "kind": PORT_KINDS[port.kind],
                 "lowest": port.bounds[0],
                 "highest": port.bounds[1],
+                "scale": port.scale,
+                "zero_point": port.zero_point,
                 "sample_bytes": port.sample_bytes,
                 "buffer": self._pointer(port.address),
                 "lane_stride": port.address.lane_stride,
@@ -65,6 +74,7 @@ class Executable:
         }
         self.native = ffi.new("circlet_program *", fields)
         self._ports = [self.native.ports[index] for index in range(len(ports))]
+        self._takes_bytes = any(port.kind == "bytes" for port in program.ports)
 
     def release(self) -> None:
         """Let go of the memory. It must not run afterwards."""
@@ -117,6 +127,9 @@ class Executable:
         contiguous and of the ports' types and sizes, and `order` must index within them."""
         for port, array in zip(self._ports, arrays, strict=False):
             port.array = ffi.from_buffer(array)
+        if self._takes_bytes:
+            for port, native, array in zip(self.program.ports, self._ports, arrays, strict=False):
+                native.kind = port_kind(port, array)
         rows = ffi.NULL if order is None else ffi.from_buffer("int64_t[]", order)
         status: int = lib.circlet_run(self.native, samples, rows, scale, learning_rate, progress)
         return status

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,19 @@ from circlet.errors import DataError, ModelError, SettingsError, UnsupportedErro
 from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
 from circlet.ir.offline import check_unchanged
+from circlet.ops import Builder
 from circlet.ops.expand import describe_obstacles, find_obstacles
-from circlet.ops.words import can_run, from_words
+from circlet.ops.int8 import Simulation, Translator
+from circlet.ops.words import can_run, from_words, is_byte
 from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables
 from circlet.runtime import arrays
 
 Shapes = tuple[Shape, ...]
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.dtype == FLOAT32 or is_byte(tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +38,13 @@ class Forward:
     """Whether a group may be filled up with samples that do not count."""
 
     def real_part(self) -> "Forward":
-        """Without the integer and bool outputs."""
-        kept = [i for i, tensor in enumerate(self.graph.outputs) if tensor.dtype == FLOAT32]
+        """Without the integer and bool outputs, and with the quantized ones as floats."""
+        kept = [i for i, tensor in enumerate(self.graph.outputs) if _is_real(tensor)]
         if not kept:
             raise UnsupportedError("the model has no float output, so it has no gradient")
-        graph = replace(self.graph, outputs=tuple(self.graph.outputs[i] for i in kept)).pruned()
+        g = Builder(self.graph.nodes)
+        translator = Translator(g, Simulation())
+        graph = g.graph(self.graph.inputs, [translator.real(self.graph.outputs[i]) for i in kept])
         return Forward(graph, tuple(self.output_samples[i] for i in kept), self.can_pad)
 
 
@@ -92,7 +100,7 @@ class Interface:
     @property
     def real_outputs(self) -> list[Tensor]:
         """The outputs that can have a loss or a cotangent."""
-        return [tensor for tensor in self.model.outputs if tensor.dtype == FLOAT32]
+        return [tensor for tensor in self.model.outputs if _is_real(tensor)]
 
     @property
     def has_free_axes(self) -> bool:
@@ -117,7 +125,7 @@ class Interface:
         try:
             graph = primitives_for(self.model, shapes, variables)
             for tensor in (*graph.inputs, *graph.outputs):
-                if not can_run(tensor):
+                if not (can_run(tensor) or is_byte(tensor)):
                     raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}, which cannot run")
                 if self.group_size > 1 and tensor.shape[:1] != (self.group_size,):
                     raise ModelError(f"{tensor.name!r} is {tensor.shape}, not as declared")

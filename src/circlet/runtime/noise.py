@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from circlet.ir import FLOAT32, Array, Graph, Tensor
-from circlet.ops.words import integer_bounds, is_integer
+from circlet.ops.words import integer_bounds, is_byte, is_integer
 
 SAMPLES = 3
 SEED = 0
@@ -17,6 +17,8 @@ def noise_for(graph: Graph) -> Iterator[list[Array]]:
 
     def draw(tensor: Tensor, is_signed: bool, integers: range) -> Array:
         shape = (SAMPLES, *tensor.shape)
+        if is_byte(tensor):
+            return rng.integers(0, 256, shape, np.uint8).view(tensor.dtype)
         if is_integer(tensor):
             return rng.integers(integers.start, integers.stop, shape, np.int64)
         if tensor.dtype != FLOAT32:

@@ -11,6 +11,7 @@ from circlet.errors import DataError
 from circlet.ir import FLOAT32, Array, Model, Shape
 from circlet.ir.offline import check_unchanged, missing_weights, require_weights
 from circlet.kernels import host_target
+from circlet.ops.words import is_byte
 from circlet.passes.variables import Variables
 from circlet.runtime.arrays import check_finite
 from circlet.runtime.engine import GROUPS_PER_CALL, Engine
@@ -37,11 +38,11 @@ class Predictor:
         task_for = functools.partial(_inference_task, interface, variables, state)
         self.task_for = functools.lru_cache(CACHED_PROGRAMS)(task_for)
         self._shortcut: Shortcut | None = None
-        self._output_shapes: list[Shape] = []
+        self._output_forms: list[tuple[Shape, np.dtype[Any]]] = []
 
     def run(self, engine: Engine, inputs: tuple[Any, ...]) -> list[Array]:
         if (shortcut := self._shortcut) and shortcut.fits(inputs, engine.arena):
-            outputs = [np.empty(shape, FLOAT32) for shape in self._output_shapes]
+            outputs = [np.empty(shape, dtype) for shape, dtype in self._output_forms]
             if not shortcut.executable.run([*inputs, *outputs], shortcut.samples):
                 return outputs
         batch = self._interface.take_inputs(inputs[0] if len(inputs) == 1 else inputs)
@@ -54,9 +55,10 @@ class Predictor:
                 check_finite(array, label)
             raise
         outputs = self._interface.shape_results(results, forward.graph.outputs)
-        if len(batch[0]) <= GROUPS_PER_CALL and all(array.dtype == FLOAT32 for array in outputs):
+        as_written = (t.dtype == FLOAT32 or is_byte(t) for t in forward.graph.outputs)
+        if len(batch[0]) <= GROUPS_PER_CALL and all(as_written):
             self._shortcut = None  # an interrupt must not leave it beside other shapes
-            self._output_shapes = [array.shape for array in outputs]
+            self._output_forms = [(array.shape, array.dtype) for array in outputs]
             self._shortcut = Shortcut.find(engine.executable(task, len(batch[0])), inputs, batch)
         return outputs
 
@@ -67,7 +69,7 @@ class Session:
     def __init__(self, model: Model, threads: int | None = None) -> None:
         self.model = model
         interface = Interface(model)
-        self._predictor = Predictor(interface, {}, StateLayout())
+        self._predictor = Predictor(interface, Variables(), StateLayout())
         self._engine = Engine(Planner(host_target(threads), PLANNED_BATCH))
         self._is_skeleton = bool(missing_weights(model.graph))
         self._lock = threading.Lock()

@@ -11,7 +11,7 @@ from circlet.runtime.engine import Engine
 from circlet.training.streaming import Data
 
 MAX_FEATURE_BYTES = 256 << 20
-LAYERS = ("conv", "depthwise", "matmul", "conv_input_gradient")
+LAYERS = ("conv", "depthwise", "matmul", "conv_input_gradient", "int8_layer", "int8_depthwise")
 
 
 class Halves(NamedTuple):

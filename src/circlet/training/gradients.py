@@ -13,7 +13,7 @@ from circlet.ir.offline import require_weights
 from circlet.ir.storage import real_values
 from circlet.kernels import host_target
 from circlet.ops import Builder
-from circlet.passes.variables import make_variable
+from circlet.passes.variables import Variables, make_variable
 from circlet.runtime import arrays
 from circlet.runtime.engine import Engine
 from circlet.runtime.interface import Forward, Interface, as_batch, check_lengths, sample_shapes
@@ -50,7 +50,7 @@ def vjp(
     variables = {weight: make_variable(model.graph, weight) for weight in weights}
     layout = StateLayout(variables.values())
     batch = interface.take_inputs(inputs)
-    forward = interface.forward(sample_shapes(batch), variables).real_part()
+    forward = interface.forward(sample_shapes(batch), Variables(variables)).real_part()
     batch += _take_cotangents(cotangents, interface, forward)
     labels = interface.input_labels + [
         f"the cotangent of {t.name!r}" for t in interface.real_outputs

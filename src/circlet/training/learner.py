@@ -10,9 +10,10 @@ import numpy as np
 from circlet.compiler import Task
 from circlet.errors import BudgetError, DataError, NumericalError
 from circlet.formats.checkpoints import Run, Snapshot, Subject
-from circlet.ir import Array, Model
+from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.offline import check_unchanged, require_weights
 from circlet.kernels import Target, constants
+from circlet.ops.int8.fixed_point import quantized_like
 from circlet.runtime.engine import Engine
 from circlet.runtime.executable import Executable
 from circlet.runtime.interface import Interface
@@ -89,6 +90,16 @@ class Learner:
         if broken := [name for name, array in values.items() if not np.isfinite(array).all()]:
             raise NumericalError(f"training has diverged: {broken[0]!r} is no longer finite")
         return self.trained.model_with(values)
+
+    def predict(self, inputs: tuple[Any, ...]) -> list[Array]:
+        """Quantized outputs have the scales that `current_model` would give them."""
+        moved = self.trained.quantizations(self.make_ready().weights)
+        results = self.predictor.run(self.engine, inputs)
+        for index, output in enumerate(self.model.graph.outputs):
+            if output.quantization and results[index].dtype == FLOAT32:
+                current = replace(output, quantization=moved.get(output.name, output.quantization))
+                results[index] = quantized_like(results[index], current)
+        return results
 
     def plan(self) -> Plan:
         task = self.objective.planned_tasks().train

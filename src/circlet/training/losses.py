@@ -14,6 +14,8 @@ HUBER_DELTA = 1.0
 PROBABILITY_FLOOR = 1e-7
 TINY_PROBABILITY = 1e-20
 PROBABILITIES = ("softmax", "averaged softmax")
+ROUNDING = ("quantize", "dequantize", "fake_quantize", "int8_table")
+"""What a quantized model does to its probabilities, unless a table holds a function."""
 
 
 class Prediction(NamedTuple):
@@ -34,8 +36,9 @@ def prediction_of(graph: Graph, output: Tensor, channel_axis: int | None) -> Pre
     """`channel_axis` holds the classes, unless a final softmax says otherwise."""
     node = graph.producers.get(output)
     path: list[Node] = []
-    while node and (PRIMITIVES[node.op].is_view or node.op == "transpose" or _averages_rows(node)):
-        path.insert(0, node)
+    while node and _passes_scores_on(node):
+        if node.op not in ROUNDING:
+            path.insert(0, node)
         node = graph.producers.get(node.operands[0])
     is_averaged = any(step.op == "sum" for step in path)
     is_reordered = any(step.op == "transpose" for step in path)
@@ -57,6 +60,12 @@ def _last_axis_after(path: Sequence[Node]) -> int | None:
         elif axis:
             axis = after_reshape(axis, step.operands[0].shape, step.output.shape)
     return axis
+
+
+def _passes_scores_on(node: Node) -> bool:
+    is_move = PRIMITIVES[node.op].is_view or node.op == "transpose"
+    is_rounding = node.op in ROUNDING and "function" not in node.attrs
+    return is_move or is_rounding or _averages_rows(node)
 
 
 def _averages_rows(node: Node) -> bool:

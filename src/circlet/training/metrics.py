@@ -8,6 +8,7 @@ from circlet.compiler import StateLayout
 from circlet.ir import Array, Model
 from circlet.ir.offline import require_weights
 from circlet.kernels import host_target
+from circlet.passes.variables import Variables
 from circlet.runtime.engine import GROUPS_PER_CALL, Engine
 from circlet.runtime.interface import Interface
 from circlet.runtime.planner import Planner
@@ -71,7 +72,7 @@ def evaluate(
     threads: int | None = None,
 ) -> dict[str, float]:
     """A model's mean loss, and for a classifier its accuracy."""
-    objective = Objective(Interface(model), {}, StateLayout(), loss, update=None)
+    objective = Objective(Interface(model), Variables(), StateLayout(), loss, update=None)
     require_weights(model)
     data = take_data(objective, x, y)
     return evaluate_data(Engine(Planner(host_target(threads), PLANNED_BATCH)), data)

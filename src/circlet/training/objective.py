@@ -10,14 +10,16 @@ import numpy as np
 from circlet.compiler import StateLayout, Task, UpdateRule
 from circlet.errors import SettingsError, UnsupportedError
 from circlet.ir import INT32, Array, Shape, Tensor
+from circlet.ir.storage import widen
 from circlet.ops import Builder
+from circlet.ops.words import is_byte
 from circlet.passes.variables import Variables
 from circlet.runtime import arrays
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
 from circlet.runtime.planner import CACHED_PROGRAMS
 from circlet.training import losses
 from circlet.training.class_axis import class_axes
-from circlet.training.targets import Targets
+from circlet.training.targets import CROSS_ENTROPIES, Targets
 
 
 class Term(NamedTuple):
@@ -152,8 +154,13 @@ class Objective:
         given = arrays.one_each(y, self.interface.real_outputs, "output")
         names = [term.loss for term in like.terms] if like else self.loss_names
         taken, terms = [], []
-        for value, targets, name in zip(given, shaped.targets, names, strict=True):
+        for value, output, targets, name in zip(
+            given, self.interface.real_outputs, shaped.targets, names, strict=True
+        ):
             array = arrays.as_numbers(value, targets.label)
+            is_quantized = is_byte(output) and array.dtype == output.dtype
+            if is_quantized and name not in CROSS_ENTROPIES and targets.fits_output(array):
+                array = widen(array, output.quantization)
             name = name or ("mse" if array.dtype.kind == "f" else "cross_entropy")
             taken.append(targets.take(array, name))
             terms.append(Term(name, taken[-1].dtype == np.int64))

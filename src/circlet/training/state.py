@@ -25,10 +25,23 @@ class State:
         self._layout = layout
         self.vectors = memory.view(np.float32).reshape(1 + len(moments), layout.count)
         self.weights = views_by_name(layout, self.vectors[0])
+        self.ranges = self.weights[layout.ranges.name] if layout.ranges else None
         self.moments = {
             name: views_by_name(layout, vector)
             for name, vector in zip(moments, self.vectors[1:], strict=True)
         }
+
+    def learned(self, views: Mapping[str, Array]) -> dict[str, Array]:
+        """Copies, without the entry for the ranges."""
+        ranges = self._layout.ranges
+        return {name: v.copy() for name, v in views.items() if not ranges or name != ranges.name}
+
+    def checked_ranges(self, given: Any) -> Array:
+        assert self._layout.ranges is not None
+        (values,) = self.checked({self._layout.ranges.name: given}, "the").values()
+        if (values < 0).any():
+            raise DataError("the activation ranges are distances from 0, so none can be negative")
+        return values
 
     def load(self, weights: Iterable[tuple[str, Array]]) -> None:
         for name, values in weights:

@@ -35,6 +35,9 @@ class Targets:
         samples = values.reshape(-1, *self.sample)
         return np.moveaxis(samples, self._axis, -1).reshape(-1, self.classes)
 
+    def fits_output(self, array: Array) -> bool:
+        return as_batch(array, self.sample, self._has_batch_axis) is not None
+
     def take(self, array: Array, loss: str) -> Array:
         """Contiguous int64 class indices [N, rows], or float32 in the output's shape."""
         if loss == "cross_entropy" and self.classes < 2:

@@ -5,25 +5,29 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from circlet.compiler import StateLayout
-from circlet.ir import Array, Model, Tensor
+from circlet.int8.ranges import Ranges, with_quantizations
+from circlet.ir import Array, Model, Quantization, Tensor
 from circlet.ir.storage import real_values
 from circlet.passes.adapters import Adapter
-from circlet.passes.variables import make_variable
+from circlet.passes.variables import Variables, make_variable
 from circlet.training.selection import Selection
 
 
 class Trained:
     def __init__(self, model: Model, selection: Selection) -> None:
         self._model, self._selection = model, selection
-        self.variables: dict[Tensor, Tensor | Adapter] = {}
+        variables: dict[Tensor, Tensor | Adapter] = {}
         self.tensors: tuple[Tensor, ...] = ()
-        """As callers see them: whole weights of the model, and the parts of adapters."""
+        """As callers see them: whole weights of the model, the parts of adapters, and ranges."""
         in_state: list[Tensor] = []
         for weight, adapter in selection.items():
-            variable = self.variables[weight] = adapter or make_variable(model.graph, weight)
+            variable = variables[weight] = adapter or make_variable(model.graph, weight)
             self.tensors += adapter.parts if adapter else (weight,)
             in_state += variable.variables if isinstance(variable, Adapter) else (variable,)
-        self.layout = StateLayout(in_state)
+        self._ranges = Ranges(model.graph, selection)
+        self.variables = Variables(variables, self._ranges.simulation)
+        self.layout = StateLayout(in_state, self._ranges.tensor)
+        self.tensors += tuple(filter(None, [self._ranges.tensor]))
 
     def first_values(self, seed: int) -> Iterator[tuple[str, Array]]:
         for index, (weight, adapter) in enumerate(self._selection.items()):
@@ -33,6 +37,13 @@ class Trained:
                 yield from zip(names, adapter.first_values(rng), strict=True)
             else:
                 yield weight.name, real_values(weight)
+        if self._ranges.tensor:
+            yield self._ranges.tensor.name, self._ranges.first_values()
+
+    def quantizations(self, values: Mapping[str, Array]) -> dict[str, Quantization]:
+        """The activations whose scales have moved, by name."""
+        ranges = self._ranges.tensor
+        return self._ranges.quantizations(values[ranges.name]) if ranges else {}
 
     def model_with(self, values: Mapping[str, Array]) -> Model:
         weights = {}
@@ -41,4 +52,5 @@ class Trained:
                 weights[weight] = adapter.merged(*(values[part.name] for part in adapter.parts))
             else:
                 weights[weight] = values[weight.name]
-        return self._model.with_weights(weights)
+        model, moved = self._model.with_weights(weights), self.quantizations(values)
+        return with_quantizations(model, moved) if moved else model

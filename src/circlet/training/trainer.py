@@ -24,14 +24,12 @@ from circlet.training.checkpointing import DEFAULT_SECONDS, check_seconds
 from circlet.training.choosing import choose_trainable, least_trainable
 from circlet.training.fitting import Fitting
 from circlet.training.learner import Learner
+from circlet.training.optimizer_state import read_optimizer_state, write_optimizer_state
 from circlet.training.optimizers import Optimizer
 from circlet.training.plan import Plan
 from circlet.training.settings import AUTO, Settings, Trainable, resolve_settings, whole_number
-from circlet.training.state import assign, copies
+from circlet.training.state import assign
 from circlet.training.streaming import take_data
-
-MAX_STEP = 2**62
-"""Leaves the native 64-bit counter room to count on."""
 
 log = logging.getLogger("circlet")
 
@@ -211,7 +209,7 @@ class Trainer:
     def predict(self, *inputs: Any) -> list[Array]:
         """The model's outputs with the current weights, as `Session.run` gives them."""
         with self._lock:
-            return self._ready().predictor.run(self._learner.engine, inputs)
+            return self._ready().predict(inputs)
 
     def evaluate(self, x: Any, y: Any) -> dict[str, float]:
         """The "loss", and for a classifier the "accuracy", with the current weights."""
@@ -222,7 +220,8 @@ class Trainer:
         """Copies of the weights in training, in float32 and in the file's layout."""
         with self._lock:
             self._require_choice()
-            return copies(self._ready().state.weights)
+            state = self._ready().state
+            return state.learned(state.weights)
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Replace some or all of the weights in training. The optimizer's state stays.
@@ -245,36 +244,19 @@ class Trainer:
         self._learner, self._skeleton = learner, None
 
     def get_optimizer_state(self) -> dict[str, Any]:
-        """The "step", and each moment ("m" and "v", or "velocity") as arrays by weight name."""
+        """The "step", and each moment ("m" and "v", or "velocity") as arrays by weight name.
+
+        A quantized model adds the "ranges" of its activations.
+        """
         with self._lock:
             self._require_choice()
-            moments = {name: copies(views) for name, views in self._ready().state.moments.items()}
-            return {"step": self._learner.progress.counters.step, **moments}
+            return read_optimizer_state(self._ready().state, self._learner.progress)
 
     def set_optimizer_state(self, state: Mapping[str, Any]) -> None:
         """Replace what `state` holds, in the form that `get_optimizer_state` gives."""
         with self._lock:
             self._require_choice()
-            known = ["step", *self._ready().state.moments]
-            if not isinstance(state, Mapping) or not set(state) <= set(known):
-                found = list(state) if isinstance(state, Mapping) else type(state).__name__
-                raise DataError(f"this optimizer's state is a dict with {known}, not {found}")
-            step = whole_number("step", state.get("step", self._learner.progress.counters.step), 0)
-            if step > MAX_STEP:
-                raise SettingsError(f"step must be at most {MAX_STEP}, not {step}")
-            moments = {
-                k: self._ready().state.checked(v, f"moment {k}")
-                for k, v in state.items()
-                if k != "step"
-            }
-            for name, values in moments.get("v", {}).items():
-                if (values < 0).any():
-                    raise DataError(
-                        f"moment v {name!r} is a mean of squares, but holds negative values"
-                    )
-            for name, by_weight in moments.items():
-                assign(self._ready().state.moments[name], by_weight)
-            self._learner.progress.counters.step = step
+            write_optimizer_state(self._ready().state, self._learner.progress, state)
 
     def reset_optimizer(self) -> None:
         """Zero the moments and the step count."""

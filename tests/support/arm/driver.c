@@ -79,6 +79,8 @@ static void read_port(circlet_port *port) {
     port->kind = read_integer();
     port->lowest = read_integer();
     port->highest = read_integer();
+    port->zero_point = read_integer();
+    port->scale = (float)read_real();
     port->sample_bytes = read_integer();
     port->buffer = read_pointer();
     port->lane_stride = read_integer();

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 from circlet.kernels.library import ffi
-from circlet.runtime.executable import PORT_KINDS
+from circlet.runtime.executable import port_kind
 from support.arm.image import Image
 
 NULL = -1
@@ -69,7 +69,9 @@ class Request:
             self._add(kernel.units, call.tasks)
 
     def _add_port(self, port, array):
-        self._add(PORT_KINDS[port.kind], *port.bounds, port.sample_bytes)
+        self._add(port_kind(port, array), *port.bounds, port.zero_point)
+        self._fields += struct.pack("<d", port.scale)
+        self._add(port.sample_bytes)
         self._add(self._offset(port.address), port.address.lane_stride)
         if array is None:
             self._add(NULL)

@@ -1,7 +1,5 @@
 """Circle and TFLite, which share all but a few details of one schema."""
 
-from dataclasses import replace
-
 from circlet.errors import CheckpointError
 from circlet.formats.circle.adapting import adapt
 from circlet.formats.circle.document import document_of
@@ -15,7 +13,7 @@ from circlet.formats.circle.writer import tensor_table, write
 from circlet.formats.circle_plus import stored_settings
 from circlet.ir import Model, Tensor
 from circlet.ir.offline import check_unchanged
-from circlet.ir.storage import rounded
+from circlet.ir.requantizing import rounded_model
 
 __all__ = [
     "IDENTIFIERS",
@@ -35,15 +33,15 @@ def encode(model: Model, format_name: str) -> bytes:
 def encode_in_pieces(model: Model, format_name: str) -> Pieces:
     """The file's bytes. Where only weights changed, everything else stays as it was."""
     check_unchanged(model)
+    model = rounded_model(model)
     graph, source, document = model.graph, model.source, document_of(model)
-    graph = graph.with_tensors({t: rounded(t) for t in graph.tensors if t.master is not None})
     updates = find_updates(document, graph) if document else {}
     is_same_file = source and source.format == format_name and not model.restructured
     if document and is_same_file and stored_settings(model) == document.settings:
         patched = patch_weights(document, updates)
         if patched is not None:
             return patched
-    return write(adapt(replace(model, graph=graph), format_name), format_name, updates)
+    return write(adapt(model, format_name), format_name, updates)
 
 
 def numbered_tensors(model: Model) -> dict[Tensor, int]:

@@ -9,6 +9,7 @@ import numpy as np
 from circlet.errors import UnsupportedError
 from circlet.formats.circle import custom_options, schema
 from circlet.formats.circle.document import Document, NodeOrigin, TensorOrigin, indices, text
+from circlet.formats.circle.updates import has_new_scales
 from circlet.formats.circle.versions import required_version
 from circlet.ir import Array, Node, Tensor
 from circlet.ir.storage import bytes_of
@@ -152,7 +153,10 @@ class Encoder:
             record.buffer = self.buffer(tensor.data)
         if tensor.quantization:
             blank = schema.new_record("QuantizationParameters")
+            is_stale = has_new_scales(record, tensor)
             record.quantization = copy.copy(record.quantization or blank)
+            if is_stale:
+                record.quantization.min = record.quantization.max = None
             record.quantization.scale = np.array(tensor.quantization.scale, np.float32)
             record.quantization.zeroPoint = np.array(tensor.quantization.zero_point, np.int64)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from circlet.formats.circle.document import Document, address
+from circlet.formats.circle.document import Document, address, indices
 from circlet.formats.circle.pieces import Pieces
-from circlet.formats.circle.updates import Updates
+from circlet.formats.circle.updates import Updates, has_new_scales
 from circlet.ir import Array, Tensor
-from circlet.ir.storage import bytes_of, same_bytes
+from circlet.ir.storage import bytes_of, real_limits, same_bytes
 
 
 def _uses(document: Document) -> Counter[int]:
@@ -20,7 +20,8 @@ def _uses(document: Document) -> Counter[int]:
         for record in subgraph.tensors or ():
             arrays.append(document.buffers[record.buffer])
             if record.quantization is not None:
-                arrays += [record.quantization.scale, record.quantization.zeroPoint]
+                scales = record.quantization
+                arrays += [scales.scale, scales.zeroPoint, scales.min, scales.max]
     return Counter(address(array) for array in arrays if array is not None)
 
 
@@ -28,19 +29,36 @@ def _changes(
     document: Document, record: Any, tensor: Tensor
 ) -> Iterator[tuple[Array | None, Array]]:
     """Pairs of a view of the file and what it should hold."""
-    assert tensor.data is not None
-    yield document.buffers[record.buffer], tensor.data
-    if tensor.quantization is not None:
+    if tensor.data is not None:
+        yield document.buffers[record.buffer], tensor.data
+    if tensor.quantization is not None and record.quantization is None:
+        yield None, tensor.quantization.scale
+    elif tensor.quantization is not None:
         yield record.quantization.scale, tensor.quantization.scale
+        noted = (record.quantization.min, record.quantization.max)
+        if has_new_scales(record, tensor) and all(end is not None and end.size for end in noted):
+            yield from zip(noted, real_limits(tensor), strict=True)
         # The file may give one zero point for all channels, or none for 0.
         old = record.quantization.zeroPoint
         if np.any(tensor.quantization.zero_point != (old if old is not None and old.size else 0)):
             yield old, tensor.quantization.zero_point
 
 
+def _has_impossible_axis(document: Document) -> bool:
+    """Old converters gave a bias the channel axis of its filter, which LiteRT now refuses."""
+    records = (record for graph in document.root.subgraphs for record in graph.tensors or ())
+    return any(
+        record.quantization.quantizedDimension >= max(len(indices(record.shape)), 1)
+        for record in records
+        if record.quantization is not None and record.quantization.scale is not None
+    )
+
+
 def patch_weights(document: Document, updates: Updates) -> Pieces | None:
     """The patched file; or None if tensors that share bytes now differ, or one needs more."""
     if document.rebound or any(tensor.is_offline for tensor in updates.values()):
+        return None
+    if _has_impossible_axis(document):
         return None
     writes: dict[int, list[Array]] = defaultdict(list)
     for (subgraph, index), tensor in updates.items():

@@ -52,6 +52,11 @@ def _scales(record: Any) -> tuple[bytes, list[int]] | None:
     return quantization.scale.tobytes(), indices(quantization.zeroPoint)
 
 
+def has_new_scales(record: Any, tensor: Tensor) -> bool:
+    old, new = _scales(record), tensor.quantization
+    return old is not None and new is not None and old[0] != new.scale.tobytes()
+
+
 def _could_be_twin(record: Any, loaded: Tensor) -> bool:
     """Converters merge equal buffers, so that unrelated zeros or ones share them too."""
     own = loaded.origin.record
@@ -91,6 +96,10 @@ def find_updates(document: Document, graph: Graph) -> Updates:
     stored = [tensor for tensor in graph.tensors if is_stored_constant(document, tensor)]
     changed = [t for t in stored if not _same_values(t, _as_loaded(document, t))]
     updates = dict(document.rebound)
+    for tensor in graph.tensors:
+        is_activation = not tensor.is_constant and isinstance(tensor.origin, TensorOrigin)
+        if is_activation and not _same_values(tensor, _as_loaded(document, tensor)):
+            updates[tensor.origin.subgraph, tensor.origin.index] = tensor
     updates.update({(tensor.origin.subgraph, tensor.origin.index): tensor for tensor in changed})
     if not changed:
         return updates

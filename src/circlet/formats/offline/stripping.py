@@ -16,7 +16,8 @@ from circlet.formats.offline.inventory import SCALE, ZERO_POINT, Inventory
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.model import check_is_model
 from circlet.ir.offline import check_unchanged, require_weights, taken_offline
-from circlet.ir.storage import rounded, stored_values
+from circlet.ir.requantizing import rounded_model
+from circlet.ir.storage import stored_values
 
 MODEL_SUFFIXES = (".tflite", ".circle", ".onnx")
 STORED_ONCE_FROM_BYTES = 1 << 20
@@ -29,8 +30,7 @@ class Stripped:
     def __init__(self, model: Model) -> None:
         check_is_model(model)
         check_unchanged(model)
-        masters = [tensor for tensor in model.graph.tensors if tensor.master is not None]
-        self._whole = model.with_tensors({tensor: rounded(tensor) for tensor in masters})
+        self._whole = rounded_model(model)
         self._inventory = Inventory(self._whole)
         self.weights = self._inventory.removable()
         changes = {tensor: taken_offline(tensor) for tensor in self.weights.values()}

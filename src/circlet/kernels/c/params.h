@@ -15,6 +15,9 @@
 #define CIRCLET_MAX_BLOCK_RUNS 64
 #define CIRCLET_PIECE 2048
 #define CIRCLET_REDUCE_COLUMNS 64
+#define CIRCLET_INT8_ROWS 6
+#define CIRCLET_INT8_VECTORS 2
+#define CIRCLET_SMALLEST_SPAN 1e-6f
 
 typedef void (*circlet_kernel)(const void *params, void *const *operands, int32_t begin,
                                int32_t end, float *scratch);
@@ -174,6 +177,57 @@ typedef struct {
     int32_t classes;
     int32_t sparse; /* labels are int32 indices, not rows of probabilities */
 } circlet_rows;
+
+/* An int8 result gets this zero point, and is clamped. */
+typedef struct {
+    int32_t zero_point, lowest, highest;
+} circlet_int8_output;
+
+/* multiplier / 2^31 * 2^exponent. */
+typedef struct {
+    int32_t multiplier, exponent;
+} circlet_factor;
+
+/* The window's channels are the input's, and `columns` the output's. */
+typedef struct {
+    circlet_window window;
+    int32_t columns, groups, input_zero_point, filter_zero_point;
+    int32_t depth, patch_stride, block_rows; /* a patch's values, its room, and patches per unit */
+    int32_t is_packed, is_pointwise, scales_exactly;
+    circlet_int8_output output;
+} circlet_int8_layer;
+
+typedef struct {
+    circlet_window window;
+    int32_t averages, file_bias;
+    circlet_int8_output output;
+} circlet_int8_pool;
+
+typedef struct {
+    int32_t count, inner, input_zero_point;
+    circlet_factor factor;
+    circlet_int8_output output;
+} circlet_int8_mean;
+
+/* The factors are those of a, b and the result. */
+typedef struct {
+    int32_t function, rank;
+    circlet_axis axis[CIRCLET_MAX_AXES];
+    int32_t zero_points[2];
+    circlet_factor factors[3];
+    circlet_int8_output output;
+} circlet_int8_map;
+
+typedef struct {
+    int32_t count;
+    float scale;
+    circlet_int8_output output;
+} circlet_quantize;
+
+typedef struct {
+    int32_t count, copies, copy_stride;
+    float rate;
+} circlet_ranges;
 
 /* Flat kernels; a unit is CIRCLET_PIECE elements. */
 typedef struct {

@@ -33,13 +33,16 @@ typedef struct {
 enum {
     CIRCLET_PORT_FLOATS,  /* in; must be finite */
     CIRCLET_PORT_INDICES, /* in, int64 narrowed to int32; must be in [lowest, highest] */
+    CIRCLET_PORT_BYTES,   /* in, quantized already */
+    CIRCLET_PORT_REALS,   /* in, finite floats that become bytes from `lowest` on */
     CIRCLET_PORT_WEIGHTS, /* in, one per sample, times `scale`; 1 if there is no array */
     CIRCLET_PORT_OUTPUT,  /* out, if there is an array */
     CIRCLET_PORT_LOSSES   /* one per sample, weighted and added to `loss` */
 };
 
 typedef struct {
-    int32_t kind, lowest, highest;
+    int32_t kind, lowest, highest, zero_point;
+    float scale;
     int64_t sample_bytes; /* in the workspace */
     char *buffer;
     int64_t lane_stride;

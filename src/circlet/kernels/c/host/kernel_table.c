@@ -7,12 +7,17 @@
 #include "../dequantize.c"
 #include "../fold.c"
 #include "../gather.c"
+#include "../int8_depthwise.c"
+#include "../int8_layer.c"
+#include "../int8_map.c"
+#include "../int8_pool.c"
 #include "../integer.c"
 #include "../map.c"
 #include "../mask.c"
 #include "../pool.c"
 #include "../product.c"
 #include "../reduce.c"
+#include "../simulation.c"
 #include "../softmax.c"
 #include "../update.c"
 #include "../winograd.c"
@@ -21,32 +26,44 @@
 
 const named_kernel KERNEL_TABLE[] = {
     ENTRY(accumulate),
+    ENTRY(accumulate_largest),
     ENTRY(adam),
     ENTRY(check_gradient),
     ENTRY(copy),
+    ENTRY(copy_bytes),
     ENTRY(cross_entropy),
     ENTRY(cross_entropy_gradient),
     ENTRY(depthwise),
     ENTRY(depthwise_filter_gradient),
     ENTRY(dequantize),
-    ENTRY(gather_gradients),
+    ENTRY(fake_quantize),
     ENTRY(fold),
     ENTRY(gather),
+    ENTRY(gather_gradients),
+    ENTRY(int8_depthwise),
+    ENTRY(int8_layer),
+    ENTRY(int8_map),
+    ENTRY(int8_mean),
+    ENTRY(int8_pool),
+    ENTRY(int8_table),
     ENTRY(integer_map),
-    ENTRY(running_sum),
-    ENTRY(scatter),
     ENTRY(map),
     ENTRY(mask),
     ENTRY(max_pool),
     ENTRY(max_pool_choice),
     ENTRY(max_pool_gradient),
     ENTRY(max_pool_route),
+    ENTRY(observe),
     ENTRY(pack),
     ENTRY(pass_masked),
     ENTRY(product),
+    ENTRY(quantize),
     ENTRY(reduce),
+    ENTRY(running_sum),
+    ENTRY(scatter),
     ENTRY(sgd),
     ENTRY(softmax),
+    ENTRY(track_ranges),
     ENTRY(widen_halves),
     ENTRY(winograd_join),
     ENTRY(winograd_split),

@@ -3,6 +3,7 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "../rounding.h"
 #include "float_mode.h"
 #include "host.h"
 #include "thread_pool.h"
@@ -64,6 +65,17 @@ static bool copy_indices(int32_t *to, const int64_t *from, int64_t count,
     return true;
 }
 
+static bool quantize_finite(uint8_t *restrict to, const float *restrict from, circlet_port port) {
+    uint32_t carries = 0;
+    for (int64_t i = 0; i < port.sample_bytes; i++) {
+        uint32_t bits;
+        memcpy(&bits, from + i, sizeof bits);
+        carries |= (bits & 0x7f800000u) + 0x00800000u;
+        to[i] = quantize_value(from[i], port.scale, port.zero_point, port.lowest);
+    }
+    return !(carries >> 31);
+}
+
 static char *slot_of(const circlet_port *port, int32_t lane, int32_t slot) {
     return port->buffer + lane * port->lane_stride + slot * port->sample_bytes;
 }
@@ -81,6 +93,11 @@ static bool feed(const batch *b, const circlet_port *port, int32_t lane, int64_t
         } else if (port->kind == CIRCLET_PORT_INDICES) {
             const int64_t *from = (const int64_t *)port->array + row * words;
             if (!copy_indices(to, from, words, port)) return false;
+        } else if (port->kind == CIRCLET_PORT_BYTES) {
+            memcpy(to, (char *)port->array + row * port->sample_bytes, (size_t)port->sample_bytes);
+        } else if (port->kind == CIRCLET_PORT_REALS) {
+            const float *from = (const float *)port->array + row * port->sample_bytes;
+            if (!quantize_finite(to, from, *port)) return false;
         } else if (port->kind == CIRCLET_PORT_WEIGHTS) {
             float weight = port->array ? ((const float *)port->array)[row] : 1.0f;
             *(float *)to = is_real ? (float)(weight * b->scale) : 0.0f;

@@ -1,0 +1,1 @@
+"""Quantized models: calibration, and the way back from float masters."""

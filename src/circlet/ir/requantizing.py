@@ -1,0 +1,120 @@
+"""Rounding masters into their storage types, so that quantized layers stay consistent.
+
+Runtimes take a quantized layer's bias to have the scale of its input times that of its weights.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from circlet.errors import OutputError
+from circlet.ir.graph import Graph, Node
+from circlet.ir.model import Model
+from circlet.ir.storage import real_values, rounded, stored_values, widen
+from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
+
+LAYER_INPUTS = {
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)),
+    "TRANSPOSE_CONV": (2, 1, 3),
+}
+"""Which inputs are the data, the weights and the bias."""
+LARGEST_BIAS = 2**30
+"""Leaves half of the accumulator to the products."""
+BLANK_FACTOR = 2**-10
+"""All-zero weights get the scale at which a step of the bias is this much of the output's."""
+
+
+def quantized_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The data, weights and bias of a layer that computes in integers."""
+    inputs = (*node.inputs, None, None, None, None)
+    x, weights, bias = (inputs[index] for index in LAYER_INPUTS.get(node.op, (-1, -1, -1)))
+    if not (x and x.quantization and weights and weights.quantization):
+        return None
+    return x, weights, bias if bias and bias.size else None
+
+
+def bias_scale(x: Tensor, weights: Tensor) -> Quantization:
+    assert x.quantization and weights.quantization
+    scale = (x.quantization.scale.astype(np.float64) * weights.quantization.scale).astype(FLOAT32)
+    return Quantization(scale, np.zeros(scale.size, np.int64))
+
+
+def real_bias(x: Tensor, weights: Tensor, bias: Tensor) -> Array:
+    if bias.master is not None:
+        return bias.master
+    return widen(stored_values(bias), bias_scale(x, weights))
+
+
+def _with_room_for(bias: Array, weights: Tensor, x: Tensor, output: Tensor) -> Tensor:
+    """Weights on a scale that lets their bias be stored, and precisely."""
+    old, steps = weights.quantization, stored_values(weights)
+    assert old and x.quantization and output.quantization
+    per_channel = old.scale.size > 1
+    across = tuple(axis for axis in range(weights.rank) if not (per_channel and axis == old.axis))
+    values, input_scale = real_values(weights), float(x.quantization.scale[0])
+    blank_scale = BLANK_FACTOR * float(output.quantization.scale[0]) / input_scale
+    scale = np.where(values.any(across).ravel(), old.scale, blank_scale)
+    largest = np.abs(bias).ravel() if per_channel else np.abs(bias).max(initial=0)
+    scale = np.maximum(scale, largest.astype(np.float64) / (input_scale * LARGEST_BIAS))
+    new = replace(old, scale=scale.astype(FLOAT32))
+    if np.array_equal(new.scale, old.scale):
+        return weights
+    along = [1 if axis in across else -1 for axis in range(weights.rank)]
+    moved = np.rint(values / new.scale.reshape(along)) + old.zero_point.reshape(along)
+    return replace(weights, data=moved.astype(steps.dtype), quantization=new)
+
+
+def _stored_bias(bias: Tensor, values: Array, quantization: Quantization) -> Tensor:
+    steps = np.rint(values.astype(np.float64) / quantization.scale)
+    if np.abs(steps).max() > np.iinfo(bias.dtype).max:
+        raise OutputError(f"the bias {bias.name!r} is too large for the scales of its layer")
+    return replace(bias, data=steps.astype(bias.dtype), master=None, quantization=quantization)
+
+
+def _has_moved(tensor: Tensor | None) -> bool:
+    if tensor is None or tensor.master is None:
+        return False
+    return not np.array_equal(tensor.master, widen(stored_values(tensor), tensor.quantization))
+
+
+def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
+    """The graph as a file holds it. Layers that share a bias may get one each."""
+    changes = {t: rounded(t) for t in graph.tensors if t.master is not None and t not in except_for}
+    if not changes:
+        return graph
+    layers = {node: found for node in graph.nodes if (found := quantized_operands(node))}
+    biases = {}
+    for node, (x, weights, bias) in layers.items():
+        if bias is None or not (bias.is_constant and weights.is_constant):
+            continue
+        if weights in except_for or bias in except_for:
+            changes.pop(bias, None)  # it is used as real numbers
+            continue
+        if _has_moved(weights) or _has_moved(bias):
+            biases[node] = real_bias(x, weights, bias)
+            fitted = changes.get(weights, weights)
+            changes[weights] = _with_room_for(biases[node], fitted, x, node.output)
+
+    nodes, taken = [], set()
+    for node in graph.nodes:
+        if node in biases:
+            x, weights, bias = layers[node]
+            assert bias is not None
+            stored = _stored_bias(bias, biases[node], bias_scale(x, changes[weights]))
+            if bias in taken or any(reader not in biases for reader in graph.consumers[bias]):
+                stored = replace(stored, name=f"{node.output.name}/bias", origin=None)
+            taken.add(bias)
+            node = replace(node, inputs=tuple(stored if t is bias else t for t in node.inputs))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes)).with_tensors(changes)
+
+
+def rounded_model(model: Model) -> Model:
+    graph = rounded_graph(model.graph)
+    if graph is model.graph:
+        return model
+    by_name = {tensor.name: tensor for tensor in graph.tensors if tensor.is_constant}
+    parameters = {name: by_name[name] for name in model.parameters if name in by_name}
+    is_restructured = model.restructured or len(graph.tensors) != len(model.graph.tensors)
+    return replace(model, graph=graph, parameters=parameters, restructured=is_restructured)

@@ -1,0 +1,62 @@
+/* Pooling and means on int8, vectorized across channels. */
+#include "requantize.h"
+#include "window.h"
+
+/* Ties go away from zero in the file's own type, whose values are `bias` higher. */
+CIRCLET_INLINE ivec rounded_means(ivec sums, int32_t terms, int32_t bias, int count) {
+    int32_t lanes[LANES];
+    i_store(lanes, sums);
+    for (int i = 0; i < count; i++) {
+        const int32_t sum = lanes[i] + terms * bias;
+        lanes[i] = (sum > 0 ? sum + terms / 2 : sum - terms / 2) / terms - bias;
+    }
+    return i_load(lanes, LANES);
+}
+
+/* Operands: input, output. A unit is an output pixel. */
+CIRCLET_KERNEL(int8_pool) {
+    const circlet_int8_pool p = *(const circlet_int8_pool *)params;
+    const circlet_window *w = &p.window;
+    const int8_t *in = (const int8_t *)operands[0];
+    (void)scratch;
+    for (int32_t unit = begin; unit < end; unit++) {
+        const int32_t y = unit / w->out_width,
+                      left = unit % w->out_width * w->stride_across - w->left;
+        const window_rows rows = rows_under(w, y / w->out_height, y % w->out_height);
+        const span inside = span_inside(left, 1, w->taps_across, w->in_width);
+        const int32_t terms = (rows.taps.end - rows.taps.first) * (inside.end - inside.first);
+        for (int32_t c = 0; c < w->channels; c += LANES) {
+            const int count = min_int(LANES, w->channels - c);
+            ivec total = i_splat(p.averages ? 0 : INT8_MIN);
+            for (int32_t ky = rows.taps.first; ky < rows.taps.end; ky++) {
+                for (int32_t kx = inside.first; kx < inside.end; kx++) {
+                    const ptrdiff_t at = rows.origin + ky * rows.step + (left + kx) * w->channels;
+                    const ivec values = v_load_bytes(in + at + c, count);
+                    total = p.averages ? total + values : i_max(total, values);
+                }
+            }
+            if (p.averages) total = rounded_means(total, terms, p.file_bias, count);
+            store_result((int8_t *)operands[1] + (ptrdiff_t)unit * w->channels + c, total,
+                         &p.output, count);
+        }
+    }
+}
+
+/* Operands: input [outer, count, inner], output. A unit is one index of the outer axis. */
+CIRCLET_KERNEL(int8_mean) {
+    const circlet_int8_mean p = *(const circlet_int8_mean *)params;
+    const factor f = splat_factor(p.factor);
+    (void)scratch;
+    for (ptrdiff_t outer = begin; outer < end; outer++) {
+        for (int32_t c = 0; c < p.inner; c += LANES) {
+            const int count = min_int(LANES, p.inner - c);
+            const int8_t *in = (const int8_t *)operands[0] + outer * p.count * p.inner + c;
+            ivec sum = i_splat(0);
+            for (ptrdiff_t i = 0; i < p.count; i++) {
+                sum = i_add(sum, v_load_bytes(in + i * p.inner, count) - p.input_zero_point);
+            }
+            store_result((int8_t *)operands[1] + outer * p.inner + c, rescale(sum, &f), &p.output,
+                         count);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+"""Choosing how a quantized operator runs: in integers, through float32, or simulated.
+
+It is simulated once any input that its file declares as quantized arrives as float32: a weight in
+training, or something computed from one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from circlet.ir import FLOAT32, Graph, Node, Tensor
+from circlet.ir.requantizing import bias_scale, quantized_operands
+from circlet.ops.builder import Builder
+from circlet.ops.int8.elementwise import as_signed
+from circlet.ops.int8.fixed_point import Grid
+from circlet.ops.int8.operators import EXACT, MOVING
+from circlet.ops.int8.simulation import range_of
+from circlet.ops.quantized import dequantize
+from circlet.ops.words import is_byte
+
+KEEPING_VALUES = {*MOVING, "PAD", "MAX_POOL_2D", "GATHER", "RESIZE_NEAREST_NEIGHBOR", "MIRROR_PAD"}
+
+
+def is_quantized(node: Node) -> bool:
+    """Whether it computes a quantized tensor, or reads one as its data."""
+    if any(map(is_byte, node.outputs)):
+        return True
+    return any(is_byte(t) and not t.is_constant for t in node.operands)
+
+
+def is_quantized_graph(graph: Graph) -> bool:
+    varying = graph.downstream_of(graph.inputs)
+    return any(map(is_byte, varying))
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    """The ranges that follow the data. Any other tensor keeps the one that its file gives it."""
+
+    ranges: Tensor | None = None
+    rows: Mapping[str, int] = field(default_factory=dict)
+    """By the name of a tensor."""
+    observed: frozenset[str] = frozenset()
+    """The tensors that their rows follow. The others share the scale of one of these."""
+
+
+class Translator:
+    def __init__(self, g: Builder, simulation: Simulation) -> None:
+        self._g, self._simulation = g, simulation
+        self._signed: dict[Tensor, Tensor] = {}
+        self._real: dict[Tensor, Tensor] = {}
+
+    def signed(self, x: Tensor) -> Tensor:
+        if x not in self._signed:
+            self._signed[x] = as_signed(self._g, x) if is_byte(x) else x
+        return self._signed[x]
+
+    def real(self, x: Tensor) -> Tensor:
+        if x.quantization is None:
+            return x
+        if x not in self._real:
+            self._real[x] = dequantize(self._g, x if x.is_constant else self.signed(x))
+        return self._real[x]
+
+    def emit(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        pairs = [
+            (x, declared) for x, declared in zip(inputs, node.inputs, strict=True) if x and declared
+        ]
+        is_simulated = any(declared.quantization and x.dtype == FLOAT32 for x, declared in pairs)
+        if not is_simulated and (exact := self._in_integers(node, inputs)):
+            return exact
+        results = self._g.emit_all(node.op, self._reals(node, inputs), node.attrs)
+        if node.op == "QUANTIZE" and node.output.name in self._simulation.rows:
+            is_simulated = True
+        finish = self._simulated if is_simulated else self._quantized
+        return (
+            tuple(
+                finish(node, result, declared) if is_byte(declared) else result
+                for result, declared in zip(results, node.outputs, strict=False)
+            )
+            + results[len(node.outputs) :]
+        )
+
+    def _in_integers(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        reals = [t for t in (*node.operands, *node.outputs) if t.dtype == FLOAT32]
+        if node.op not in EXACT or reals or not all(map(is_byte, node.outputs)):
+            return ()
+        # The float operator has the checks.
+        twins = [x and (Tensor(x.name, x.shape) if x.quantization else x) for x in inputs]
+        if quantized_operands(node):
+            twins = [x and Tensor(x.name, x.shape) for x in inputs]
+        shadow = Builder(self._g.nodes if any(x and self._g.producer(x) for x in twins) else ())
+        shadow.emit_all(node.op, twins, node.attrs)
+        is_data = [x is not None and is_byte(x) for x in inputs]
+        if not any(is_data[:2]) or (quantized_operands(node) and not all(is_data[:2])):
+            return ()
+        result = EXACT[node.op](self._g, node, [x and self.signed(x) for x in inputs])
+        return (result,) if isinstance(result, Tensor) else tuple(result or ())
+
+    def _reals(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+        x, weights, bias = quantized_operands(node) or (None, None, None)
+        reals = []
+        for given in inputs:
+            if x and weights and bias and given is bias and bias.is_constant:
+                given = replace(bias, quantization=bias_scale(x, weights))
+            reals.append(given and self.real(given))
+        return reals
+
+    def _quantized(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
+        return self._g.emit("quantize", result, grid=Grid.of(declared))
+
+    def _simulated(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
+        simulation, name = self._simulation, declared.name
+        observes = name in simulation.observed
+        if node.op in KEEPING_VALUES and not observes:
+            return result
+        if name not in simulation.rows:
+            own = self._g.constant([range_of(declared)])
+            return self._g.emit("fake_quantize", result, own, row=0, observes=False)
+        row = simulation.rows[name]
+        return self._g.emit("fake_quantize", result, simulation.ranges, row=row, observes=observes)
