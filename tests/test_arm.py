@@ -6,9 +6,13 @@ import os
 import pytest
 import test_any_model
 import test_bad_input
+import test_budget
+import test_int8
+import test_int8_training
 import test_operators
 import test_random_graphs
 import test_runtime
+import test_speed_paths
 import test_training
 
 from support.arm.emulation import Driver, EmulatedExecutable
@@ -42,6 +46,15 @@ def isa(driver, monkeypatch):
     assert driver.requests > earlier_requests, "nothing ran under emulation"
 
 
+test_int8_kernels_match_litert = test_int8.test_kernels_and_numpy_match_litert
+test_int8_ties = test_int8.test_sums_next_to_a_tie_round_as_in_litert
+test_quantizing = test_int8.test_floats_are_quantized_as_litert_does
+test_straight_through = test_int8_training.test_gradients_pass_straight_through
+test_fused_update = (
+    test_budget.test_a_fused_update_gives_the_same_training_without_holding_all_gradients
+)
+test_narrow_weights = test_budget.test_narrow_frozen_weights_are_widened_when_wanted_and_not_kept
+test_sliding_depthwise = test_speed_paths.test_sliding_depthwise_filters_at_every_kind_of_border
 test_kernels_match_numpy = test_operators.test_kernels_match_numpy
 test_random_outputs_and_gradients = test_random_graphs.test_outputs_and_gradients
 test_functions_are_accurate = test_runtime.test_functions_are_accurate_over_their_whole_range

@@ -237,3 +237,50 @@ def test_the_commands(tmp_path, monkeypatch):
     trained = run("train", "a.tflite", "a.npz", "-o", "b.tflite", *flags).stdout
     assert f"an arena of {plan['arena_bytes'] / 1024:.1f} KiB" in trained
     assert "smallest that works" in run("plan", "a.tflite", "--memory", "9k", status=1).stderr
+
+
+def test_the_smallest_budget_covers_outputs_that_training_never_holds_together():
+    net = Net()
+    x = net.input(1, 4)
+    model = net.model(net.dense(x, 4), *(net.dense(x, 500) for _ in range(3)))
+    options = {"loss": "mse", "trainable": "layer:1", "optimizer": "sgd"}
+    trainer = circlet.Trainer(
+        model, memory=circlet.plan(model, **options).smallest_bytes, **options
+    )
+    x, y = random_batch(model.inputs, 3), random_batch(model.outputs, 3)
+    assert trainer.fit(x, y, 1, (x, y))["val_loss"] == [trainer.evaluate(x, y)["loss"]]
+    assert len(trainer.predict(x)) == 4 and held_bytes(trainer) <= trainer.settings.memory
+
+
+def of_any_length():
+    net = Net()
+    x = net.input(1, 1, 8, unknown_axes=(1,))
+    for units in (32, 32, 3):
+        x = net.dense(x, units, keep_num_dims=True, activation="TANH")
+    return net.model(net.op("SOFTMAX", net.op("MEAN", x, net.ints([1]))))
+
+
+def test_a_plan_never_guesses_a_size_and_auto_plans_for_the_largest():
+    model, y = of_any_length(), np.arange(3)
+    short, long = np.ones((3, 2, 8)), np.ones((3, 200, 8))
+    with pytest.raises(circlet.SettingsError, match="--input-shape"):
+        circlet.plan(model)
+    bounded = circlet.plan(model, input_shapes={"x0": (1, 200, 8)})
+    assert circlet.plan(model, data=(long, y)) == bounded != circlet.plan(model, data=(short, y))
+    options = {"input_shapes": {"x0": (1, 200, 8)}, "memory": bounded.smallest_bytes - 1}
+    trainer = circlet.Trainer(model, trainable="auto", **options)
+    with pytest.raises(circlet.DataError, match="validation"):
+        trainer.fit(short, y, 1, (short, y + 9))
+    assert trainer.settings.trainable == "auto"
+    trainer.step(short, y)
+    trainer.step(long, y)
+    assert held_bytes(trainer) <= options["memory"]
+
+
+def test_auto_uses_a_tiny_budget_to_the_full():
+    model = mlp(last="SOFTMAX")
+    data = labelled(model, 16)
+    for trainable in ("all", "last:1@bias"):
+        expected = circlet.plan(model, trainable=trainable)
+        chosen = circlet.plan(model, trainable="auto", memory=expected.smallest_bytes, data=data)
+        assert chosen.weight_bytes == expected.weight_bytes

@@ -90,7 +90,8 @@ def test_every_file_survives_a_save_and_a_change_of_format(corpus, tmp_path):
     for path in paths:
         model = circlet.load(path)
         circlet.save(model, tmp_path / path.name)
-        assert (tmp_path / path.name).read_bytes() == path.read_bytes()
+        is_corrected = path.name == "person_detect_int8.tflite"
+        assert ((tmp_path / path.name).read_bytes() != path.read_bytes()) == is_corrected
         if path.suffix == ".tflite":
             circlet.save(model, tmp_path / "between.circle")
             circlet.save(circlet.load(tmp_path / "between.circle"), tmp_path / "back.tflite")

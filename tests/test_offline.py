@@ -466,8 +466,7 @@ def test_every_real_model_survives_and_compiles_alike(corpus, tmp_path):
     for path in paths:
         model = circlet.load(path)
         skeleton, weights = through_files(model, tmp_path, path.suffix)
-        if "int8" not in path.name:
-            assert_compiles_alike(skeleton, model)
+        assert_compiles_alike(skeleton, model)
         bound = saved(circlet.bind(skeleton, weights), tmp_path / path.name)
         for old, new in zip(model.graph.tensors, bound.graph.tensors, strict=True):
             np.testing.assert_array_equal(new.data, old.data, strict=True)

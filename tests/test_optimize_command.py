@@ -198,6 +198,6 @@ def test_real_models(corpus, tmp_path):
     def optimized(name):
         return save_optimized(circlet.load(corpus / "models" / name), tmp_path / "a.tflite")
 
-    assert "int8" in optimized("resnet8_int8.tflite").comparison.reason
+    assert optimized("resnet8_int8.tflite").comparison.difference == 0
     assert optimized("resnet8_f32.tflite").comparison.at_logits
     assert optimized("mnist_cnn.onnx").comparison.difference < 1e-5

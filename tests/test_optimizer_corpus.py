@@ -49,11 +49,13 @@ def saved_optimized(path, folder):
 def test_litert_gives_the_same_outputs(corpus, name, tmp_path):
     path = corpus / name
     result = saved_optimized(path, tmp_path)
-    if result.read_bytes() == path.read_bytes():
-        return  # among them person_detect_int8, which LiteRT refuses
+    if path.name == "person_detect_int8.tflite":  # LiteRT takes it only once it is saved
+        circlet.save(circlet.load(path), original := tmp_path / "corrected.tflite")
+    else:
+        original = path
     with np.load(path.with_suffix(".io.npz")) as stored:
         inputs = [stored["input_0"]]
-    results = (run_litert(one, inputs) for one in (result, path))
+    results = (run_litert(one, inputs) for one in (result, original))
     for actual, wanted in zip(*results, strict=True):
         assert_close(actual, wanted)
 
@@ -67,7 +69,7 @@ def test_onert_gives_the_same_outputs(corpus, name, tmp_path):
     model, rng = circlet.load(path), np.random.default_rng(0)
     inputs = [rng.normal(size=tensor.shape).astype(tensor.dtype) for tensor in model.inputs]
     shapes = [tensor.shape for tensor in model.outputs]
-    results = (run_onert(one, inputs, shapes) for one in (result, path))
+    results = (run_onert(one, inputs, shapes) for one in (result, original))
     for actual, wanted in zip(*results, strict=True):
         assert_close(actual, wanted)
 

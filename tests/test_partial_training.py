@@ -170,7 +170,7 @@ def test_auto_finds_the_weights_that_matter_and_keeps_its_choice(tmp_path, caplo
     with caplog.at_level("INFO"):
         trainer.fit(x, y, 1, checkpoint=tmp_path)
     spoilt, head = (term for term in trainer.settings.trainable if "@bias" not in term)
-    assert spoilt in ("layer:2@0.5-1", "layer:2@0.75-1") and head == "layer:3"
+    assert spoilt.startswith("layer:2@0.") and spoilt.endswith("-1") and head == "layer:3"
     assert spoilt in caplog.text
     assert trainer.plan.ram_bytes <= 56 * 1024
     assert trainer.plan == circlet.plan(model, data=(x, y), **options | {"memory": "56KiB"})

@@ -80,3 +80,9 @@ def test_a_skeleton_has_its_models_plan(corpus, name, trainable):
         circlet.plan(m, loss="mse", trainable=trainable) for m in (model, circlet.strip(model))
     ]
     assert plans[0].as_dict() == plans[1].as_dict()
+
+
+def test_a_skeleton_knows_that_its_head_is_new():
+    model = circlet.replace_head(cnn(), 30)
+    plans = [circlet.plan(m, trainable="lora:2") for m in (model, circlet.strip(model))]
+    assert plans[0] == plans[1]

@@ -78,3 +78,23 @@ def test_the_process_never_holds_a_large_data_set(tmp_path):
     command = [sys.executable, "-c", PEAK_AFTER_FIT]
     peak = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
     assert int(peak) * 1024 < x.nbytes / 3
+
+
+def test_one_soft_label_far_into_a_stream_meets_the_budget_first(everything_is_large):
+    net = Net()
+    model = net.model(net.op("SOFTMAX", net.dense(net.input(1, 2), 300)))
+    trainer = circlet.Trainer(model, memory=circlet.plan(model).smallest_bytes)
+    x, y = np.ones((70, 2)), np.eye(300)[:70]
+    y[65] = 1 / 300
+    with pytest.raises(circlet.BudgetError):
+        trainer.fit(x, y, shuffle=False)
+    assert trainer.get_optimizer_state()["step"] == 0
+
+
+def test_labels_for_streamed_inputs_may_be_a_list(everything_is_large):
+    x, y = labelled(cnn(), 70)
+    assert circlet.evaluate(cnn(), x.astype(float), list(y)) == pytest.approx(
+        circlet.evaluate(cnn(), x, y)
+    )
+    with pytest.raises(circlet.DataError, match="not an array of numbers"):
+        circlet.evaluate(cnn(), x.astype(float), [[1], [1, 2]])

@@ -131,10 +131,12 @@ class _Search:
 
 
 def fits_readily(task: Task, groups: int, target: Target, room: Room) -> bool:
-    """If so, `fastest_program` finds one. It tries a single economy, and not the slowest."""
+    """If so, `fastest_program` finds one. It tries only the two leanest economies."""
     search = _Search(task, groups, target, room)
     if room.ram_bytes > (0 if task.fuses_update else 4 * task.state.count):
-        search.explore(1, ECONOMIES[-2], widest=1)
+        for economy in ECONOMIES[-2:]:
+            if search.best is None:
+                search.explore(1, economy, widest=1)
     return search.best is not None
 
 

@@ -84,7 +84,7 @@ class _Chooser:
         return self._learner.rebuilt(self._model, settings, is_trial=True)
 
     def _readily(self, learner: Learner) -> bool:
-        return learner.planner.fits_readily(learner.objective.adopt(self._sample).tasks.train)
+        return learner.fits_readily(self._sample.tasks)
 
     def fits(self, units: Sequence[Unit]) -> bool:
         return self._readily(self._learner_for(units))
@@ -181,4 +181,4 @@ def choose_trainable(learner: Learner, data: Data) -> tuple[str, ...]:
     chosen = chooser.extended(head, ranked)
     # Room that is too small for the next run of channels may still hold many biases.
     biases = [unit for unit in ranked if unit.part == BIAS and unit not in chosen]
-    return _terms(chooser.extended(chosen, biases) or chooser.head)
+    return _terms(chooser.extended(chosen, biases)) or (least_trainable(learner.model),)

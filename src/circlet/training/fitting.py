@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from circlet.errors import named_errors
 from circlet.formats.checkpoints import write_checkpoint
 from circlet.training.callbacks import Callback
 from circlet.training.checkpoint_folder import CheckpointFolder, explaining_divergence
@@ -14,9 +16,24 @@ from circlet.training.features import Features
 from circlet.training.learner import Learner
 from circlet.training.progress import data_tag
 from circlet.training.resuming import enter_run, leave_run
-from circlet.training.streaming import Data
+from circlet.training.streaming import Data, take_data
 
 History = dict[str, list[float]]
+
+
+def take_fitting_data(
+    learner: Learner, training: Sequence[Any], validation: Sequence[Any] | None
+) -> tuple[Data, Data | None]:
+    """Both pairs (x, y), checked against the model, the batch size and the budget."""
+    data, held_out = take_data(learner.objective, training[0], training[1]), None
+    if validation:
+        with named_errors("the validation data"):
+            held_out = take_data(learner.objective, validation[0], validation[1], data.tasks)
+    learner.check_batch_size(data.tasks)
+    for tasks in data.all_tasks:
+        learner.reserve(tasks, *(held_out.all_tasks if held_out else ()))
+    learner.objective.settle(data.tasks)
+    return data, held_out
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import Task
-from circlet.errors import BudgetError, DataError, NumericalError
+from circlet.errors import BudgetError, DataError, NumericalError, SettingsError, named_errors
 from circlet.formats.checkpoints import Run, Snapshot, Subject
 from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.offline import check_unchanged, require_weights
@@ -24,7 +24,7 @@ from circlet.runtime.shortcut import Shortcut
 from circlet.training.budget_advice import with_advice
 from circlet.training.features import Features, compute_features, split_task
 from circlet.training.metrics import evaluate_data
-from circlet.training.objective import Batch, Objective
+from circlet.training.objective import Batch, Objective, Tasks
 from circlet.training.plan import Plan, plan_of
 from circlet.training.progress import Progress
 from circlet.training.selection import select
@@ -102,33 +102,50 @@ class Learner:
         return results
 
     def plan(self) -> Plan:
-        task = self.objective.planned_tasks().train
-        self.reserve(task)
-        return plan_of(self.planner, task)
+        if not self.objective.knows_shapes:
+            raise SettingsError(
+                f"{self.model.label} has inputs of unknown size, which a plan depends on; give "
+                "their largest shapes (input_shapes, --input-shape), or some data"
+            )
+        tasks = self.objective.planned_tasks()
+        self.check_batch_size(tasks)
+        self.reserve(tasks)
+        return plan_of(self.planner, tasks.train, self._beside_training(tasks))
+
+    def check_batch_size(self, tasks: Tasks) -> None:
+        with named_errors("the batch size (--batch-size) does not fit"):
+            self.objective.interface.check_count(tasks.forward, self.settings.batch_size)
+
+    def _beside_training(self, tasks: Tasks) -> list[Task]:
+        return [tasks.evaluate, self.predictor.task_for(tasks.samples)[1]]
 
     def check_budget(self) -> None:
         """Fail now if it is too small, unless the data has a say in the plan."""
-        objective = self.objective
-        is_known = None not in objective.loss_names and objective.interface.has_bounded_axes
-        if is_known and self.settings.memory is not None:
-            self.reserve(objective.planned_tasks().train)
+        if self.settings.memory is not None and self.objective.can_plan():
+            self.reserve(self.objective.planned_tasks())
 
-    def reserve(self, task: Task) -> None:
-        """Check a training task against the budget. Other Programs then keep to its workspace."""
+    def reserve(self, tasks: Tasks, *validation: Tasks) -> None:
+        """Check that training, evaluating and predicting all fit the budget."""
         if self.settings.memory is None:
             return
+        others = [*self._beside_training(tasks), *(each.evaluate for each in validation)]
         try:
-            program = self.planner.program(task, self.settings.batch_size)
+            self.planner.reserve(tasks.train, others)
         except BudgetError as error:
-            named = replace(
-                self.settings, loss=[name or "mse" for name in self.objective.loss_names]
-            )
-            raise with_advice(error, self.model, named, self._would_fit) from None
-        self.planner.planned_workspace = program.workspace_bytes
+            named = replace(self.settings, loss=[term.loss for term in tasks.terms])
+            would_fit = functools.partial(self._would_fit, tasks)
+            raise with_advice(error, self.model, named, would_fit) from None
 
-    def _would_fit(self, settings: Settings) -> bool:
-        other = self.rebuilt(self.model, settings, is_trial=True)
-        return other.planner.fits_readily(other.objective.planned_tasks().train)
+    def fits_readily(self, like: Tasks) -> bool:
+        """For the shapes and losses of another learner's tasks, or the largest shapes declared."""
+        tasks = self.objective.adopt(Batch([], like)).tasks
+        self.objective.settle(tasks)
+        planned = self.objective.planned_tasks()
+        steps = dict.fromkeys([tasks.train, planned.train])
+        return all(map(self.planner.fits_readily, [*steps, *self._beside_training(planned)]))
+
+    def _would_fit(self, like: Tasks, settings: Settings) -> bool:
+        return self.rebuilt(self.model, settings, is_trial=True).fits_readily(like)
 
     def step(self, x: Any, y: Any) -> float:
         given, shortcut = (x, y), self._shortcut
@@ -141,7 +158,7 @@ class Learner:
         batch = self.objective.take(x, y)
         if self.settings.fused_update and batch.samples > 1:
             raise DataError(f"with fused_update a step takes one sample, not {batch.samples}")
-        self.reserve(batch.tasks.train)
+        self.reserve(batch.tasks)
         loss = self.update(batch, batch.samples)
         # Only Python checks that probabilities lie between 0 and 1.
         if all(t.takes_indices or t.loss not in CROSS_ENTROPIES for t in batch.tasks.terms):

@@ -31,6 +31,7 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tasks:
+    samples: Shapes
     forward: Forward
     terms: tuple[Term, ...]
     targets: list[Targets]
@@ -64,13 +65,17 @@ class Batch(NamedTuple):
     def chunks(self) -> "Iterator[Batch]":
         yield self
 
+    @property
+    def all_tasks(self) -> list[Tasks]:
+        return [self.tasks]
+
 
 class _Shaped:
     """The objective for one set of input shapes."""
 
-    def __init__(self, interface: Interface, forward: Forward) -> None:
+    def __init__(self, interface: Interface, samples: Shapes, forward: Forward) -> None:
         graph = forward.graph
-        self.forward = forward
+        self.samples, self.forward = samples, forward
         axes = class_axes(interface.model.graph)
         self.predictions = [
             losses.prediction_of(graph, output, _usable_axis(axes.get(declared), sample))
@@ -103,7 +108,7 @@ def _usable_axis(axis: int | None, sample: Shape) -> int | None:
 
 
 def _shaped(interface: Interface, variables: Variables, samples: Shapes) -> _Shaped:
-    return _Shaped(interface, interface.forward(samples, variables).real_part())
+    return _Shaped(interface, samples, interface.forward(samples, variables).real_part())
 
 
 class Objective:
@@ -119,6 +124,7 @@ class Objective:
         self.loss_names = losses.named_losses(loss, len(interface.real_outputs))
         """Those left open are settled by the first batch that is trained on."""
         self._state, self._update = state, update
+        self._latest: Tasks | None = None
         shaped = functools.partial(_shaped, self.interface, variables)
         self._shaped = functools.lru_cache(CACHED_PROGRAMS)(shaped)
         if not self.interface.has_free_axes:
@@ -133,9 +139,25 @@ class Objective:
         """Keep these losses, so that other labels later cannot change them unseen."""
         if None in self.loss_names:
             self.loss_names = [term.loss for term in tasks.terms]
+        self._latest = tasks
+
+    @property
+    def knows_shapes(self) -> bool:
+        return self.interface.has_bounded_axes or self._latest is not None
+
+    def can_plan(self) -> bool:
+        """Whether the losses and the shapes are known."""
+        if self.interface.has_bounded_axes:
+            self._imply_losses(self._shaped(self.interface.planned_samples))
+        return self.knows_shapes and None not in self.loss_names
 
     def planned_tasks(self) -> Tasks:
-        """The tasks for the declared shapes, with class indices as labels where they can be."""
+        """The tasks for the declared shapes, with class indices as labels where they can be.
+
+        Where nothing bounds the shapes, those of the latest training data count.
+        """
+        if self._latest and not self.interface.has_bounded_axes:
+            return self._latest
         shaped = self._shaped(self.interface.planned_samples)
         self._imply_losses(shaped)
         if None in self.loss_names:
@@ -172,7 +194,7 @@ class Objective:
 
     def adopt(self, batch: Batch) -> Batch:
         """A batch that another objective for the same model has taken."""
-        shaped = self._shaped(sample_shapes(batch.arrays[: -len(batch.tasks.terms)]))
+        shaped = self._shaped(batch.tasks.samples)
         return Batch(batch.arrays, self._tasks(shaped, batch.tasks.terms))
 
     def check_values(self, batch: Batch) -> None:
@@ -220,6 +242,7 @@ class Objective:
             )
         scoring = Task(graph, group_size, self._state, has_loss=True, index_limits=limits)
         return Tasks(
+            shaped.samples,
             shaped.forward,
             terms,
             shaped.targets,

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -97,7 +97,8 @@ def _layer_costs(program: Program, micro_batches: int) -> tuple[LayerCost, ...]:
     return tuple(LayerCost(name, count, held[name]) for name, count in flops.most_common())
 
 
-def plan_of(planner: Planner, task: Task) -> Plan:
+def plan_of(planner: Planner, task: Task, others: Sequence[Task]) -> Plan:
+    """A budget has to fit the `others` too."""
     program = planner.program(task, planner.batch_size)
     micro_batches = math.ceil(planner.batch_size / program.micro_batch)
     layers, live = _layer_costs(program, micro_batches), program.footprint.at_peak()
@@ -117,5 +118,5 @@ def plan_of(planner: Planner, task: Task) -> Plan:
         repeated_flops=micro_batches * program.repeated_flops,
         layers=layers,
         _footprint=program.footprint,
-        _find_smallest=functools.partial(planner.smallest_bytes, task),
+        _find_smallest=functools.partial(planner.smallest_bytes, [task, *others]),
     )

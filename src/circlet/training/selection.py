@@ -22,7 +22,8 @@ HELP = (
     "which may hold * and ?"
 )
 SHARE_HELP = "after @ comes all, bias, frozen, lora:RANK, or a share such as 0.25 or 0.5-1"
-SHARE = re.compile(r"(?:(\d*\.?\d+)-)?(\d*\.?\d+)")
+NUMBER = r"(\d*\.?\d+(?:e-\d\d?)?)"
+SHARE = re.compile(f"(?:{NUMBER}-)?{NUMBER}")
 
 Selection = dict[Tensor, Adapter | None]
 """The weights that change. Those without an adapter train whole."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from circlet.errors import DataError, RowError
 from circlet.ir import FLOAT32, Array
+from circlet.runtime.arrays import as_numbers, one_each
 from circlet.training.objective import Batch, Objective, Tasks
 
 STREAMED_BYTES = 32 << 20
@@ -30,6 +31,10 @@ def _is_large(array: Any) -> bool:
     if not isinstance(array, np.ndarray) or array.size * FLOAT32.itemsize < STREAMED_BYTES:
         return False
     return isinstance(array, np.memmap) or array.dtype != FLOAT32
+
+
+def _as_array(value: Any, kind: str) -> Array:
+    return value if isinstance(value, np.memmap) else as_numbers(value, f"an {kind}'s data")
 
 
 def _few_at_a_time(rows: slice | Array) -> Sequence[slice | Array]:
@@ -56,13 +61,15 @@ class Streamed:
 
     def __init__(self, objective: Objective, x: Any, y: Any, like: Tasks | None) -> None:
         self._objective, self._like = objective, like
+        interface = objective.interface
         self._given = [
-            dict(zip(value, map(np.asanyarray, value.values()), strict=True))
-            if isinstance(value, Mapping)
-            else list(map(np.asanyarray, _leaves(value)))
-            for value in (x, y)
+            [_as_array(value, kind) for value in one_each(given, tensors, kind)]
+            for given, tensors, kind in (
+                (x, interface.model.inputs, "input"),
+                (y, interface.real_outputs, "output"),
+            )
         ]
-        arrays = [array for value in self._given for array in _leaves(value)]
+        arrays = [array for group in self._given for array in group]
         counts = [len(array) if array.ndim else 0 for array in arrays]
         if len(set(counts)) > 1:
             raise DataError(f"the inputs and targets hold different numbers of samples: {counts}")
@@ -72,14 +79,11 @@ class Streamed:
         self._stride = math.ceil(CHUNK_BYTES / sample_bytes / group) * group
         self.tasks: Tasks = self._take(slice(group)).tasks
         self._like = self.tasks
+        self.all_tasks = [self.tasks]
+        """One more if some batches have soft labels and others do not."""
 
     def _take(self, rows: slice | Array) -> Batch:
-        x, y = (
-            {name: _read(array, rows) for name, array in value.items()}
-            if isinstance(value, dict)
-            else [_read(array, rows) for array in value]
-            for value in self._given
-        )
+        x, y = ([_read(array, rows) for array in group] for group in self._given)
         return self._objective.take(x, y, self._like, is_whole=False)
 
     def pick(self, rows: Array) -> tuple[Batch, Array]:
@@ -95,6 +99,8 @@ class Streamed:
             for chunk in self.chunks():
                 self._objective.check_values(chunk)
                 checked += chunk.samples
+                if chunk.tasks not in self.all_tasks:
+                    self.all_tasks.append(chunk.tasks)
         except RowError as error:
             raise error.moved(checked) from None
         self._objective.interface.check_count(self.tasks.forward, self.samples)

@@ -8,6 +8,7 @@ from circlet.formats.circle import signatures_of
 from circlet.ir import Model, Tensor
 from circlet.ir.offline import missing_weights
 from circlet.ops.layers import find_layers
+from circlet.runtime.interface import Interface
 from circlet.training.configure import configuration
 from circlet.training.planning import plan
 
@@ -19,7 +20,16 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
 
 def _problem(model: Model) -> str | None:
     try:
-        plan(model, loss="mse", optimizer="sgd", batch_size=1, trainable="all")
+        shapes = {tensor.name: tensor.shape for tensor in model.inputs if any(tensor.unknown_axes)}
+        group = Interface(model).group_size
+        plan(
+            model,
+            loss="mse",
+            optimizer="sgd",
+            batch_size=group,
+            trainable="all",
+            input_shapes=shapes,
+        )
     except CircletError as error:
         return str(error)
     return None

@@ -1,15 +1,16 @@
 """The Trainer."""
 
+import contextlib
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from circlet.errors import CircletError, DataError, SettingsError, named_errors
+from circlet.errors import CircletError, DataError, SettingsError
 from circlet.files import PathLike
 from circlet.formats.checkpoints import write_checkpoint
 from circlet.formats.offline import bind
@@ -22,7 +23,7 @@ from circlet.training.callbacks import Callback
 from circlet.training.checkpoint_folder import folder_path, read_file_or_folder, saved_settings
 from circlet.training.checkpointing import DEFAULT_SECONDS, check_seconds
 from circlet.training.choosing import choose_trainable, least_trainable
-from circlet.training.fitting import Fitting
+from circlet.training.fitting import Fitting, take_fitting_data
 from circlet.training.learner import Learner
 from circlet.training.optimizer_state import read_optimizer_state, write_optimizer_state
 from circlet.training.optimizers import Optimizer
@@ -121,6 +122,17 @@ class Trainer:
                 "fit(x, y, epochs=0) first"
             )
 
+    @contextlib.contextmanager
+    def _undoing_choice(self) -> Iterator[None]:
+        """A call that fails before its first step has not chosen what trains."""
+        undecided = self._learner if self._must_choose else None
+        try:
+            yield
+        except CircletError:
+            if undecided and not self._learner.progress.counters.step:
+                self._learner, self._must_choose = undecided, True
+            raise
+
     def _choose(self, x: Any, y: Any, checkpoint: Path | None = None) -> None:
         """Settle `trainable="auto"`. A run that is resumed keeps its choice."""
         if checkpoint is not None:
@@ -145,9 +157,11 @@ class Trainer:
     def step(self, x: Any, y: Any) -> float:
         """Update the weights once, from all the samples given. Returns the loss from before."""
         with self._lock:
-            if self._must_choose:
+            if not self._must_choose:
+                return self._ready().step(x, y)
+            with self._undoing_choice():
                 self._choose(x, y)
-            return self._ready().step(x, y)
+                return self._ready().step(x, y)
 
     def profile(self, x: Any, y: Any, steps: int = 20) -> list[KernelTime]:
         """Time each kernel over `steps` steps on the first batch of the data. Nothing changes."""
@@ -188,22 +202,14 @@ class Trainer:
             raise SettingsError("callbacks must be a list of circlet.Callback objects")
         folder = None if checkpoint is None else folder_path(checkpoint)
         check_seconds(checkpoint_seconds)
-        with self._lock:
+        with self._lock, self._undoing_choice():
             if self._must_choose:
                 self._choose(x, y, folder)
-            objective = self._ready().objective
-            data = take_data(objective, x, y)
-            held_out = None
-            if validation:
-                with named_errors("the validation data"):
-                    held_out = take_data(objective, *validation, like=data.tasks)
-            with named_errors("the batch size (--batch-size) does not fit"):
-                objective.interface.check_count(data.tasks.forward, self.settings.batch_size)
-            self._learner.reserve(data.tasks.train)
-            objective.settle(data.tasks)
-            fitting = Fitting(self._learner, data, held_out, bool(shuffle), callbacks)
+            learner = self._ready()
+            data, held_out = take_fitting_data(learner, (x, y), validation)
+            fitting = Fitting(learner, data, held_out, bool(shuffle), callbacks)
             if folder is None:
-                return fitting.run_until(self._learner.progress.epoch + epochs)
+                return fitting.run_until(learner.progress.epoch + epochs)
             return fitting.run_in_folder(folder, epochs, checkpoint_seconds)
 
     def predict(self, *inputs: Any) -> list[Array]:
@@ -272,12 +278,8 @@ class Trainer:
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Load a checkpoint of any format, or the newest sound one of a folder; all or nothing."""
-        with self._lock:
-            before = self._ready(), self._must_choose
-            try:
-                if self._must_choose:
-                    self._choose_as_saved(Path(path))
-                self._learner.restore(read_file_or_folder(path, self._learner.subject))
-            except CircletError:
-                self._learner, self._must_choose = before
-                raise
+        with self._lock, self._undoing_choice():
+            if self._must_choose:
+                self._choose_as_saved(Path(path))
+            self._require_choice()
+            self._ready().restore(read_file_or_folder(path, self._learner.subject))

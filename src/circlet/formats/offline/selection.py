@@ -8,9 +8,13 @@ from circlet.errors import ModelError
 from circlet.ir import Graph, Model, Tensor
 from circlet.ir.offline import learned_scalars
 from circlet.ir.origin import is_made_by_importer
-from circlet.ir.storage import holds_reals
+from circlet.ir.storage import holds_reals, real_values
 from circlet.ops import COMPOSITES, Builder
 from circlet.ops.expand import stand_in
+from circlet.ops.layers import find_layers
+
+MAX_NEW_HEAD = 1 << 24
+"""In weights."""
 
 
 def _read_by_decompositions(graph: Graph) -> set[Tensor]:
@@ -36,6 +40,15 @@ def _is_mask(tensor: Tensor) -> bool:
     return not (np.isfinite(data.min()) and np.isfinite(data.max()))
 
 
+def _new_head(graph: Graph) -> list[Tensor]:
+    """Only its zeros tell that the last layer is new, which decides how LoRA treats it."""
+    roles = [item for layer in find_layers(graph)[-1:] for item in layer.roles.items()]
+    weights = [tensor for tensor, role in roles if role == "weight" and tensor.data is not None]
+    return [
+        tensor for tensor in weights if tensor.size < MAX_NEW_HEAD and not real_values(tensor).any()
+    ]
+
+
 def removable_weights(
     model: Model, unused: Iterable[Tensor], structural: Collection[str] = ()
 ) -> list[Tensor]:
@@ -46,13 +59,15 @@ def removable_weights(
     graph, parameters = model.graph, set(model.parameters.values())
     read, learned = _read_by_decompositions(graph), learned_scalars(model)
 
+    new_head = _new_head(graph)
+
     def is_removable(tensor: Tensor) -> bool:
         if tensor.data is None or not holds_reals(tensor) or is_made_by_importer(tensor):
             return False
         if tensor in graph.outputs or tensor.unknown_axes:
             return False  # without data, a file would not show it to be a constant
         if tensor in parameters:
-            return True
+            return tensor not in new_head
         if tensor in read or tensor.name in structural:
             return False
         return (tensor.size > 1 or tensor in learned) and not _is_mask(tensor)
