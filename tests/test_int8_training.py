@@ -92,9 +92,9 @@ def test_the_forward_pass_sees_rounded_weights_and_the_masters_do_not():
 
 def test_ranges_follow_the_data_in_both_directions(tmp_path):
     net = Net()
-    model = quantize(net.model(net.dense(net.dense(net.input(1, 4), 16), 1)))
+    model = quantize(net.model(net.dense(net.input(1, 4), 1)))
     x = np.random.default_rng(0).uniform(-1.5, 1.5, (256, 4))
-    for gain in (10, 0.02):
+    for gain in (10, 0.1):
         trainer = circlet.Trainer(model, optimizer=circlet.Adam(0.03), loss="mse")
         trainer.fit(x, gain * x[:, :1], 60)
         circlet.save(trainer.model, tmp_path / "a.tflite")

@@ -13,6 +13,7 @@ from circlet.errors import (
     SettingsError,
     UnsupportedError,
 )
+from circlet.export import export_c
 from circlet.formats import load, save
 from circlet.formats.input_shapes import with_input_shapes
 from circlet.formats.offline import bind, strip
@@ -28,6 +29,7 @@ from circlet.training.losses import register_loss
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam
 from circlet.training.planning import plan
+from circlet.training.restoring import restore
 from circlet.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -55,6 +57,7 @@ __all__ = [
     "configuration",
     "configure",
     "evaluate",
+    "export_c",
     "load",
     "load_data",
     "optimize",
@@ -62,6 +65,7 @@ __all__ = [
     "register_loss",
     "register_op",
     "replace_head",
+    "restore",
     "save",
     "strip",
     "vjp",

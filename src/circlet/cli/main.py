@@ -14,9 +14,11 @@ from circlet.cli import (
     convert,
     demo,
     evaluate,
+    export_c,
     inspect,
     optimize,
     plan,
+    restore,
     run,
     strip,
     train,
@@ -33,6 +35,8 @@ app.command("run")(run.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("plan")(plan.command)
+app.command("export-c")(export_c.command)
+app.command("restore")(restore.command)
 app.command("config")(config.command)
 app.command("optimize")(optimize.command)
 app.command("convert")(convert.command)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import circlet
 from circlet.training.losses import LOSSES
 from circlet.training.optimizers import OPTIMIZERS, Optimizer
 from circlet.training.settings import Settings
@@ -83,7 +84,18 @@ InputShapes = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=1,128", help="Fix an input's unknown sizes. Can be repeated."),
 ]
+Weights = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The weights of a skeleton: safetensors or .wof."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def load_with_head(
+    path: Path, weights: Path | None, signature: str | None, classes: int | None
+) -> circlet.Model:
+    model = circlet.load(path, weights, signature=signature)
+    return model if classes is None else circlet.replace_head(model, classes)
 
 
 def loss_setting(text: str | None) -> str | list[str] | None:

@@ -8,6 +8,7 @@ import typer
 import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json, show_table
+from circlet.kernels.target import EXPORT_TARGETS
 from circlet.text import format_bytes, show
 from circlet.training.plan import Plan
 from circlet.training.settings import resolve_settings
@@ -31,6 +32,9 @@ def command(
     seed: options.Seed = None,
     epochs: Annotated[int | None, typer.Option(hidden=True)] = None,  # so train's flags all work
     data: options.SampleData = None,
+    target: Annotated[
+        str | None, typer.Option(help=f"Plan for export-c instead: {', '.join(EXPORT_TARGETS)}.")
+    ] = None,
     plot: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Draw the arena over time: .png, .svg, .pdf."),
@@ -39,9 +43,7 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Show the memory and the work of a training step, without running one."""
-    model = circlet.load(model_path, signature=signature)
-    if classes is not None:
-        model = circlet.replace_head(model, classes)
+    model = options.load_with_head(model_path, None, signature, classes)
     plan = circlet.plan(
         model,
         loss=options.loss_setting(loss),
@@ -53,6 +55,7 @@ def command(
         input_shapes=options.input_shapes_setting(input_shape),
         threads=threads,
         seed=seed,
+        target=target,
         data=circlet.load_data(data).for_training() if data else None,
     )
     if plot:

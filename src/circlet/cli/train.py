@@ -66,9 +66,7 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Fine-tune a model, and write a file that its stock runtime runs."""
-    model = circlet.load(model_path, signature=signature)
-    if classes is not None:
-        model = circlet.replace_head(model, classes)
+    model = options.load_with_head(model_path, None, signature, classes)
     given: dict[str, Any] = {
         "loss": options.loss_setting(loss),
         "batch_size": batch_size,

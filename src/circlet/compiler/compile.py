@@ -116,7 +116,7 @@ def assemble(draft: Draft, body: Sequence[Job]) -> Program:
     shared, lane = Lifetimes(draft.prepare, [], wanted), draft.lifetimes(body)
     shared_bytes = place(shared.buffers, target.alignment)
     lane_bytes = place(lane.buffers, target.alignment)
-    shared_start = start_of(shared_bytes, ending.size if ending else 0)
+    shared_start = start_of(shared_bytes, ending.size if ending else task.reserved_bytes)
     first_lane = start_of(lane_bytes, shared_start + shared_bytes)
     lane_stride = start_of(lane_bytes, lane_bytes)
 
@@ -133,6 +133,7 @@ def assemble(draft: Draft, body: Sequence[Job]) -> Program:
         prepare=_joined(prepare),
         body=_joined(calls[:first_update]),
         update=_joined(calls[first_update:]),
+        calls_until_loss=len(_joined(calls[: draft.time_of_loss(body) + 1])),
         ports=ports,
         constants=Graph((), tuple(memory.constants), tuple(draft.on_constants)).pruned(),
         workspace_bytes=first_lane + (lanes - 1) * lane_stride + lane_bytes,

@@ -35,8 +35,9 @@ class Draft:
         self.lane_target = target if is_shared else replace(target, threads=1)
         self.micro = micro = micro_batch_graph(task, widened)
         weights = task.state.weights
+        keeps_frozen = economy.keeps_copies or target.is_exported
         graph = legalize(micro.graph, weights, Context(self.lane_target, economy), batching.rounds)
-        self.on_constants, on_weights, on_data = split_stages(graph, weights, economy.keeps_copies)
+        self.on_constants, on_weights, on_data = split_stages(graph, weights, keeps_frozen)
 
         self.accumulate = Tensor("accumulate", (), INT32)
         needs_fault = task.fuses_update or any(map(can_fault, on_data))
@@ -49,7 +50,7 @@ class Draft:
         )
         self.roots = find_roots([*self.on_constants, *(step.node for step in early + late)])
         self.on_weights = {step.epilogue.output for step in early}
-        if task.fuses_update or not economy.keeps_copies:
+        if task.fuses_update or target.is_exported or not economy.keeps_copies:
             early, late = [], early + late
         self.prepare = lower_steps(early, self.roots, Context(target, economy))
         body = lower_steps(late, self.roots, Context(self.lane_target, economy, fault=self.fault))
@@ -67,11 +68,16 @@ class Draft:
         body = just_in_time(body, {job.output for job in body} - self.on_weights)
         self.body = self._updating(body)
         if not economy.keeps_copies:
-            reordered = freeing_first(body, self.kept | set(self.gradients), self.placed)
+            forward = self.time_of_loss(body) + 1
+            reordered = freeing_first(body, self.kept | set(self.gradients), self.placed, forward)
             self.body = min(self.body, self._updating(reordered), key=self.peak_bytes)
 
     def root(self, tensor: Tensor) -> Tensor:
         return self.roots.get(tensor, tensor)
+
+    def time_of_loss(self, body: Sequence[Job]) -> int:
+        loss = self.micro.losses and self.root(self.micro.losses)
+        return next((time for time, job in enumerate(body) if job.output is loss), -1)
 
     def _update_jobs(self) -> list[Job]:
         rule, layout, jobs = self.task.update, self.task.state, []

@@ -14,6 +14,8 @@ def legalize(graph: Graph, weights: tuple[Tensor, ...], context: Context, rounds
     if context.economy.keeps_copies:
         reused = frozenset(trained if rounds > 1 else ())
         context = replace(context, frozen=frozen, reused=reused, rounds=rounds)
+    elif context.target.is_exported:
+        context = replace(context, frozen=frozen)
     g = Builder()
     for node in graph.nodes:
         g.scope = node.output.name

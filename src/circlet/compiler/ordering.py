@@ -24,9 +24,10 @@ def just_in_time(jobs: Sequence[Job], data: Collection[Tensor]) -> list[Job]:
 
 
 def freeing_first(
-    jobs: Sequence[Job], kept: Collection[Tensor], placed: Collection[Tensor]
+    jobs: Sequence[Job], kept: Collection[Tensor], placed: Collection[Tensor], forward: int
 ) -> list[Job]:
-    """A job that frees as many bytes as it takes runs as soon as it can."""
+    """A job that frees as many bytes as it takes runs as soon as it can. One that writes a
+    `placed` output waits for the first `forward`, so that a bad loss leaves no trace."""
     made = {job.output for job in jobs}
     readers: dict[Tensor, list[Job]] = defaultdict(list)
     for job in jobs:
@@ -37,6 +38,8 @@ def freeing_first(
     ordered: dict[Job, None] = {}
 
     def pays(job: Job) -> bool:
+        if job.output in placed and forward and jobs[forward - 1] not in ordered:
+            return False
         freed = sum(word_bytes(t) for t in job.reads if reads_left[t] == 1 and t not in kept)
         return freed >= max(0 if job.output in placed else word_bytes(job.output), 1)
 

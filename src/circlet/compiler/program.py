@@ -93,6 +93,8 @@ class Program:
     """The estimated time of a step."""
     repeated_flops: int
     """What each micro-batch spends on computing results again."""
+    calls_until_loss: int = 0
+    """How many of `body` give the loss. They write nothing that outlasts the micro-batch."""
     gather: Sequence[Call] = ()
     update: Sequence[Call] = ()
     accumulate: Address | None = None
@@ -115,4 +117,4 @@ class Program:
     @property
     def ram_bytes(self) -> int:
         """All that it needs but the state."""
-        return self.workspace_bytes + (self.prepared_bytes if self.target.prepares_in_ram else 0)
+        return self.workspace_bytes + (0 if self.target.is_exported else self.prepared_bytes)

@@ -55,6 +55,8 @@ class Task:
     update: UpdateRule | None = None
     index_limits: Mapping[int, int] = field(default_factory=dict)
     """For each input of indices, the number of values that they may take."""
+    reserved_bytes: int = 0
+    """At the start of the workspace, where another task's gradients wait."""
 
     @property
     def fuses_update(self) -> bool:

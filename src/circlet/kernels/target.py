@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
@@ -54,8 +54,27 @@ class Target:
     alignment: int = 64
     cache_bytes: int = 512 * 1024
     """The largest cache that a core has to itself."""
-    prepares_in_ram: bool = True
-    """Whether prepared copies of frozen weights take RAM, as on a host, or lie in flash."""
+    is_exported: bool = False
+    """Exported C takes one sample at a time, and has its prepared weights in flash."""
+
+    @property
+    def control_bytes(self) -> int:
+        """What exported C keeps at the start of its arena: the step count and the like."""
+        return max(24, self.alignment) if self.is_exported else 0
+
+
+EXPORT_TARGETS = ("host", "aarch64", "generic", "cortex-m4")
+
+
+def export_target(name: object) -> Target:
+    if name not in EXPORT_TARGETS:
+        raise SettingsError(f"unknown target {name!r}; choose from {', '.join(EXPORT_TARGETS)}")
+    if name == "host":
+        host = host_target(1)
+        return replace(host, isa=replace(host.isa, narrower=None), is_exported=True)
+    if name == "aarch64":
+        return Target(INSTRUCTION_SETS["neon"], alignment=16, is_exported=True)
+    return Target(INSTRUCTION_SETS["generic"], alignment=4, is_exported=True)
 
 
 def host_target(threads: int | None = None) -> Target:

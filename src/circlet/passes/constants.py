@@ -11,6 +11,15 @@ from circlet.ops.reference import evaluate_node
 from circlet.ops.words import is_narrow, to_words
 
 
+def recipes_of(graph: Graph) -> dict[Tensor, Hashable]:
+    """How each computed tensor comes from the constants. Equal recipes give equal values."""
+    recipes: dict[Tensor, Hashable] = {}
+    for node in graph.nodes:
+        operands = tuple(recipes.get(tensor, tensor) for tensor in node.operands)
+        recipes[node.output] = (node.op, repr(node.attrs), operands)
+    return recipes
+
+
 class ConstantFolder:
     """Evaluates graphs without inputs. Results still in use elsewhere are shared, not repeated."""
 
@@ -19,12 +28,7 @@ class ConstantFolder:
 
     def fold(self, graph: Graph) -> list[Array]:
         """The outputs as kernels read them, contiguous and aligned; copied only if need be."""
-        recipes: dict[Tensor, Hashable] = {}
-        for node in graph.nodes:
-            operands = tuple(recipes.get(tensor, tensor) for tensor in node.operands)
-            recipes[node.output] = (node.op, repr(node.attrs), operands)
-
-        values = {}
+        recipes, values = recipes_of(graph), {}
         for tensor in graph.outputs:
             if (value := self._results.get(recipes.get(tensor, tensor))) is not None:
                 values[tensor] = value

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,14 +37,19 @@ class Forward:
     can_pad: bool
     """Whether a group may be filled up with samples that do not count."""
 
+    def with_real_outputs(self) -> Graph:
+        """The graph with its quantized outputs as floats."""
+        g = Builder(self.graph.nodes)
+        translator = Translator(g, Simulation())
+        return g.graph(self.graph.inputs, [translator.real(each) for each in self.graph.outputs])
+
     def real_part(self) -> "Forward":
         """Without the integer and bool outputs, and with the quantized ones as floats."""
         kept = [i for i, tensor in enumerate(self.graph.outputs) if _is_real(tensor)]
         if not kept:
             raise UnsupportedError("the model has no float output, so it has no gradient")
-        g = Builder(self.graph.nodes)
-        translator = Translator(g, Simulation())
-        graph = g.graph(self.graph.inputs, [translator.real(self.graph.outputs[i]) for i in kept])
+        whole = self.with_real_outputs()
+        graph = replace(whole, outputs=tuple(whole.outputs[i] for i in kept)).pruned()
         return Forward(graph, tuple(self.output_samples[i] for i in kept), self.can_pad)
 
 

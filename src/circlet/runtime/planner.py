@@ -14,7 +14,9 @@ CACHED_PROGRAMS = 16
 
 
 def _batching(task: Task, groups: int, target: Target) -> Batching:
-    return Batching(1, 1, 1) if task.fuses_update else choose_batching(task, groups, target)
+    if task.fuses_update or target.is_exported:
+        return Batching(1, 1, 1)
+    return choose_batching(task, groups, target)
 
 
 def _fastest(task: Task, groups: int, target: Target, room: Room) -> Program | None:
@@ -38,6 +40,8 @@ class Planner:
         self._smallest = functools.lru_cache(4)(smallest_program)
 
     def _groups(self, task: Task, samples: int | None = None) -> int:
+        if self.target.is_exported:
+            return 1
         return math.ceil((samples or self.batch_size) / task.group_size)
 
     def program(self, task: Task, samples: int) -> Program:
@@ -52,7 +56,7 @@ class Planner:
         full = self._within_budget(task, self.memory)
         if full is None:
             raise self._too_small([task])
-        if 2 * samples > full.micro_batch * full.lanes:
+        if self.target.is_exported or 2 * samples > full.micro_batch * full.lanes:
             return full
         room = Room(self.memory - self.state_bytes, full.workspace_bytes)
         return self._fastest(task, fewer, self.target, room) or full

@@ -77,11 +77,13 @@ class _Chooser:
         parts = PARTS if found and found[0].channels >= PARTS else len(weights[:1])
         yield from (Unit(index + 1, part, parts) for part in range(parts))
 
-    def _learner_for(self, units: Sequence[Unit], measures: bool = False) -> Learner:
+    def _learner_for(
+        self, units: Sequence[Unit], measures: bool = False, runs: bool = False
+    ) -> Learner:
         settings = replace(self._learner.settings, trainable=_terms(units))
         if measures:
             settings = replace(settings, optimizer=SGD(0), fused_update=False)
-        return self._learner.rebuilt(self._model, settings, is_trial=True)
+        return self._learner.rebuilt(self._model, settings, is_trial=True, runs=runs or measures)
 
     def _readily(self, learner: Learner) -> bool:
         return learner.fits_readily(self._sample.tasks)
@@ -96,13 +98,19 @@ class _Chooser:
         return chosen + ranked[:count]
 
     def warm_up_head(self) -> None:
-        learner = self._learner_for(self.head)
+        learner = self._learner_for(self.head, runs=True)
         learner.make_ready()
         sample, size = learner.objective.adopt(self._sample), learner.settings.batch_size
         for step in range(WARM_UP_STEPS):
             rows = np.arange(step * size, (step + 1) * size, dtype=np.int64) % sample.samples
             learner.update(sample, size, rows)
         self._model = learner.current_model()
+
+    def within_reach(self, units: list[Unit]) -> list[Unit]:
+        """Without the first layers, if even their smallest units do not fit."""
+        firsts = [min(group) for _, group in itertools.groupby(units, lambda unit: unit.layer)]
+        start = bisect.bisect_left(firsts, True, key=lambda unit: self.fits([unit]))
+        return [unit for unit in units if firsts[start:] and unit.layer >= firsts[start].layer]
 
     def measure(self, units: Sequence[Unit]) -> dict[Unit, float]:
         """The promise per weight of those that fit by themselves, as many at once as fit."""
@@ -176,7 +184,7 @@ def choose_trainable(learner: Learner, data: Data) -> tuple[str, ...]:
     head = chooser.head if chooser.fits(chooser.head) else []
     if head:
         chooser.warm_up_head()
-    others = [unit for unit in chooser.units if unit not in head]
+    others = chooser.within_reach([unit for unit in chooser.units if unit not in head])
     ranked = _ranked(chooser.measure(others)) if others else []
     chosen = chooser.extended(head, ranked)
     # Room that is too small for the next run of channels may still hold many biases.

@@ -12,7 +12,7 @@ from circlet.errors import BudgetError, DataError, NumericalError, SettingsError
 from circlet.formats.checkpoints import Run, Snapshot, Subject
 from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.offline import check_unchanged, require_weights
-from circlet.kernels import Target, constants
+from circlet.kernels import Target, constants, host_target
 from circlet.ops.int8.fixed_point import quantized_like
 from circlet.runtime.engine import Engine
 from circlet.runtime.executable import Executable
@@ -58,18 +58,27 @@ class Learner:
         self.subject = Subject(model, trained.tensors, name, rule.moments, averaged_over)
         self.predictor = Predictor(interface, trained.variables, layout)
         self.objective = Objective(interface, trained.variables, layout, settings.loss, rule)
-        state_bytes = 4 * layout.count * (1 + len(rule.moments))
+        state_bytes = target.control_bytes + 4 * layout.count * (1 + len(rule.moments))
+        if target.is_exported:
+            state_bytes += -state_bytes % target.alignment  # the workspace follows at once
         self.planner = Planner(target, settings.batch_size, state_bytes, settings.memory)
         self.engine = Engine(self.planner)
         self.progress = Progress(settings.seed)
         self._state: State | None = None
+        self._exported: dict[Tasks, Task] = {}
         self._shortcut: Shortcut | None = None
         self._split = functools.lru_cache(1)(split_task)
         self.left_runs: dict[str, str] = {}
         """For each checkpointed run, by its start, a digest of the state in which `fit` left it."""
 
-    def rebuilt(self, model: Model, settings: Settings, is_trial: bool = False) -> "Learner":
-        return Learner(model, settings, self.planner.target, self._input_shapes, is_trial)
+    def rebuilt(
+        self, model: Model, settings: Settings, is_trial: bool = False, runs: bool = False
+    ) -> "Learner":
+        """One that `runs` does so on this machine, even if this one plans for an export."""
+        target = self.planner.target
+        if runs and target.is_exported:
+            target, settings = host_target(), replace(settings, memory=None)
+        return Learner(model, settings, target, self._input_shapes, is_trial)
 
     def make_ready(self) -> State:
         """Call it before each run."""
@@ -110,14 +119,24 @@ class Learner:
         tasks = self.objective.planned_tasks()
         self.check_batch_size(tasks)
         self.reserve(tasks)
-        return plan_of(self.planner, tasks.train, self._beside_training(tasks))
+        return plan_of(self.planner, tasks.train, self.beside_training(tasks))
 
     def check_batch_size(self, tasks: Tasks) -> None:
         with named_errors("the batch size (--batch-size) does not fit"):
             self.objective.interface.check_count(tasks.forward, self.settings.batch_size)
 
-    def _beside_training(self, tasks: Tasks) -> list[Task]:
-        return [tasks.evaluate, self.predictor.task_for(tasks.samples)[1]]
+    def beside_training(self, tasks: Tasks) -> list[Task]:
+        """The other tasks that share the arena."""
+        if not self.planner.target.is_exported:
+            return [tasks.evaluate, self.predictor.task_for(tasks.samples)[1]]
+        if tasks not in self._exported:
+            forward = tasks.whole_forward.with_real_outputs()
+            pending = 0 if self.settings.fused_update else 4 * self.trained.layout.count
+            task = Task(
+                forward, tasks.train.group_size, self.trained.layout, reserved_bytes=pending
+            )
+            self._exported[tasks] = task
+        return [self._exported[tasks]]
 
     def check_budget(self) -> None:
         """Fail now if it is too small, unless the data has a say in the plan."""
@@ -128,7 +147,7 @@ class Learner:
         """Check that training, evaluating and predicting all fit the budget."""
         if self.settings.memory is None:
             return
-        others = [*self._beside_training(tasks), *(each.evaluate for each in validation)]
+        others = [*self.beside_training(tasks), *(each.evaluate for each in validation)]
         try:
             self.planner.reserve(tasks.train, others)
         except BudgetError as error:
@@ -142,7 +161,7 @@ class Learner:
         self.objective.settle(tasks)
         planned = self.objective.planned_tasks()
         steps = dict.fromkeys([tasks.train, planned.train])
-        return all(map(self.planner.fits_readily, [*steps, *self._beside_training(planned)]))
+        return all(map(self.planner.fits_readily, [*steps, *self.beside_training(planned)]))
 
     def _would_fit(self, like: Tasks, settings: Settings) -> bool:
         return self.rebuilt(self.model, settings, is_trial=True).fits_readily(like)

@@ -32,7 +32,9 @@ class Term(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Tasks:
     samples: Shapes
+    whole_forward: Forward
     forward: Forward
+    """Its real outputs only."""
     terms: tuple[Term, ...]
     targets: list[Targets]
     train: Task
@@ -73,9 +75,10 @@ class Batch(NamedTuple):
 class _Shaped:
     """The objective for one set of input shapes."""
 
-    def __init__(self, interface: Interface, samples: Shapes, forward: Forward) -> None:
+    def __init__(self, interface: Interface, samples: Shapes, whole: Forward) -> None:
+        forward = whole.real_part()
         graph = forward.graph
-        self.samples, self.forward = samples, forward
+        self.samples, self.whole_forward, self.forward = samples, whole, forward
         axes = class_axes(interface.model.graph)
         self.predictions = [
             losses.prediction_of(graph, output, _usable_axis(axes.get(declared), sample))
@@ -108,7 +111,7 @@ def _usable_axis(axis: int | None, sample: Shape) -> int | None:
 
 
 def _shaped(interface: Interface, variables: Variables, samples: Shapes) -> _Shaped:
-    return _Shaped(interface, samples, interface.forward(samples, variables).real_part())
+    return _Shaped(interface, samples, interface.forward(samples, variables))
 
 
 class Objective:
@@ -243,6 +246,7 @@ class Objective:
         scoring = Task(graph, group_size, self._state, has_loss=True, index_limits=limits)
         return Tasks(
             shaped.samples,
+            shaped.whole_forward,
             shaped.forward,
             terms,
             shaped.targets,

@@ -102,15 +102,18 @@ def plan_of(planner: Planner, task: Task, others: Sequence[Task]) -> Plan:
     program = planner.program(task, planner.batch_size)
     micro_batches = math.ceil(planner.batch_size / program.micro_batch)
     layers, live = _layer_costs(program, micro_batches), program.footprint.at_peak()
+    workspace_bytes = program.workspace_bytes
+    if planner.target.is_exported:  # its one arena cannot grow
+        workspace_bytes = max(planner.program(each, 1).workspace_bytes for each in (task, *others))
     return Plan(
         weight_bytes=4 * task.state.count,
         optimizer_bytes=planner.state_bytes - 4 * task.state.count,
         gradient_bytes=live["gradients"],
-        activation_bytes=program.workspace_bytes - live["gradients"] - live["scratch"],
+        activation_bytes=workspace_bytes - live["gradients"] - live["scratch"],
         scratch_bytes=live["scratch"],
         constant_bytes=program.constant_bytes,
         prepared_bytes=program.prepared_bytes,
-        ram_bytes=planner.state_bytes + program.ram_bytes,
+        ram_bytes=planner.state_bytes + max(program.ram_bytes, workspace_bytes),
         lower_bound_bytes=planner.state_bytes + sum(live.values()),
         micro_batch=program.micro_batch,
         lanes=program.lanes,

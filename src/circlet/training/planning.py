@@ -8,6 +8,7 @@ from circlet.errors import SettingsError
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.kernels import Target, host_target
+from circlet.kernels.target import export_target
 from circlet.training.choosing import choose_trainable, least_trainable
 from circlet.training.learner import Learner
 from circlet.training.optimizers import Optimizer
@@ -53,8 +54,12 @@ def plan(
     threads: int | None = None,
     seed: int | None = None,
     data: tuple[Any, Any] | None = None,
+    target: str | None = None,
 ) -> Plan:
-    """What `Trainer(model, ...).plan` would be. It allocates no arena and needs no weights."""
+    """What `Trainer(model, ...).plan` would be; or with a `target`, the plan of `export_c`.
+
+    It allocates no arena and needs no weights.
+    """
     check_is_model(model)
     settings = resolve_settings(
         model,
@@ -67,4 +72,5 @@ def plan(
         fused_update=fused_update,
         seed=seed,
     )
-    return planned_learner(model, settings, host_target(threads), input_shapes, data).plan()
+    machine = host_target(threads) if target is None else export_target(target)
+    return planned_learner(model, settings, machine, input_shapes, data).plan()

@@ -271,7 +271,7 @@ class Trainer:
             self._learner.progress.counters.step = 0
 
     def save_checkpoint(self, path: PathLike, format: str = "circlet") -> None:
-        """Write the state atomically; `format` may also be "onert" or "onert-micro"."""
+        """Write the state atomically; `format` may also be "device", "onert" or "onert-micro"."""
         with self._lock:
             self._require_choice()
             write_checkpoint(path, self._ready().snapshot(), self._learner.subject, format)

@@ -1,4 +1,4 @@
-"""Checkpoint files: Circlet's own, onert's and onert-micro's.
+"""Checkpoint files: Circlet's own, that of its exported C, onert's and onert-micro's.
 
 The codecs are imported on first use, which spares other programs the memory that OpenSSL takes.
 """
@@ -15,9 +15,14 @@ __all__ = ["Run", "Snapshot", "Subject", "read_checkpoint", "write_checkpoint"]
 def write_checkpoint(
     path: PathLike, snapshot: Snapshot, subject: Subject, format_name: str
 ) -> None:
-    from circlet.formats.checkpoints import native, onert, onert_micro
+    from circlet.formats.checkpoints import device, native, onert, onert_micro
 
-    encoders = {"circlet": native.encode, "onert": onert.encode, "onert-micro": onert_micro.encode}
+    encoders = {
+        "circlet": native.encode,
+        "onert": onert.encode,
+        "onert-micro": onert_micro.encode,
+        "device": device.encode,
+    }
     if format_name not in encoders:
         raise SettingsError(f"unknown format {format_name!r}; choose from {', '.join(encoders)}")
     try:
@@ -30,14 +35,17 @@ def write_checkpoint(
 
 def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
     """A snapshot with exactly the subject's weights and moments. The content decides the format."""
-    from circlet.formats.checkpoints import native, one_layout, onert, onert_micro
+    from circlet.formats.checkpoints import device, native, one_layout, onert, onert_micro
 
     try:
         content = Path(path).read_bytes()
     except OSError as error:
         raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
     try:
-        if native.is_safetensors(content) or not content.startswith(one_layout.MAGIC):
+        is_native, is_ones = native.is_safetensors(content), content.startswith(one_layout.MAGIC)
+        if not (is_native or is_ones) and device.holds_image(content):
+            snapshot = device.decode(content, subject)
+        elif is_native or not is_ones:
             snapshot = native.decode(content, subject)
         else:
             file = one_layout.parse(content)

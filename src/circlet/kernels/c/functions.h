@@ -45,14 +45,26 @@ CIRCLET_INLINE vec gelu_slope(vec x) {
     return v_fma(v_mul(x, bell), v_splat(0.39894228f), share);
 }
 
+/* Exported C has a bit set for each function that it uses, and leaves out the code of the rest. */
+#ifndef CIRCLET_FUNCTIONS_USED
+#define CIRCLET_FUNCTIONS_USED (~0ull)
+#endif
+#define FUNCTION(name, result)                                                                     \
+    case CIRCLET_##name: return CIRCLET_FUNCTIONS_USED >> CIRCLET_##name & 1 ? (result) : a
+
+static inline float floor_modulus(float a, float b) {
+    const float rest = fmodf(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
 static inline float libm_function(int function, float a, float b) {
-    float rest;
     switch (function) {
-    case CIRCLET_SIN: return sinf(a);
-    case CIRCLET_COS: return cosf(a);
-    case CIRCLET_POW: return powf(a, b);
-    case CIRCLET_ATAN2: return atan2f(a, b);
-    default: rest = fmodf(a, b); return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+        FUNCTION(SIN, sinf(a));
+        FUNCTION(COS, cosf(a));
+        FUNCTION(POW, powf(a, b));
+        FUNCTION(ATAN2, atan2f(a, b));
+        FUNCTION(FLOOR_MOD, floor_modulus(a, b));
+    default: return a;
     }
 }
 
@@ -67,34 +79,34 @@ static inline vec lane_by_lane(int function, vec a, vec b) {
 
 CIRCLET_INLINE vec apply(const int function, vec a, vec b, vec alpha, vec beta) {
     switch (function) {
-    case CIRCLET_ADD: return v_add(a, b);
-    case CIRCLET_SUB: return v_sub(a, b);
-    case CIRCLET_MUL: return v_mul(a, b);
-    case CIRCLET_DIV: return v_div(a, b);
-    case CIRCLET_FLOOR_DIV: return round_down(v_div(a, b));
-    case CIRCLET_MAXIMUM: return v_select(v_equal(a, a), v_max(a, b), a);
-    case CIRCLET_MINIMUM: return v_select(v_equal(a, a), v_min(a, b), a);
-    case CIRCLET_LESS: return indicator(v_less(a, b));
-    case CIRCLET_EQUAL: return indicator(v_equal(a, b));
-    case CIRCLET_PASS_BETWEEN: return v_pass_between(a, b, alpha, beta);
-    case CIRCLET_AFFINE: return v_fma(a, alpha, beta);
-    case CIRCLET_CLAMP: return v_clamp(a, alpha, beta);
-    case CIRCLET_ABS: return v_abs(a);
-    case CIRCLET_SQUARE: return v_mul(a, a);
-    case CIRCLET_SQRT: return v_sqrt(a);
-    case CIRCLET_RSQRT: return v_div(v_splat(1.0f), v_sqrt(a));
-    case CIRCLET_SIGN: return sign(a);
-    case CIRCLET_FLOOR: return round_down(a);
-    case CIRCLET_ROUND: return v_round(a);
-    case CIRCLET_EXP: return v_exp(a);
-    case CIRCLET_LOG: return v_log(a);
-    case CIRCLET_TANH: return v_tanh(a);
-    case CIRCLET_LOGISTIC: return logistic(a);
-    case CIRCLET_SOFTPLUS: return softplus(a);
-    case CIRCLET_ELU: return v_select(v_less(a, v_zero()), v_expm1(a), a);
-    case CIRCLET_ERF: return v_erf(a);
-    case CIRCLET_GELU: return gelu(a);
-    case CIRCLET_GELU_GRADIENT: return v_mul(a, gelu_slope(b));
+        FUNCTION(ADD, v_add(a, b));
+        FUNCTION(SUB, v_sub(a, b));
+        FUNCTION(MUL, v_mul(a, b));
+        FUNCTION(DIV, v_div(a, b));
+        FUNCTION(FLOOR_DIV, round_down(v_div(a, b)));
+        FUNCTION(MAXIMUM, v_select(v_equal(a, a), v_max(a, b), a));
+        FUNCTION(MINIMUM, v_select(v_equal(a, a), v_min(a, b), a));
+        FUNCTION(LESS, indicator(v_less(a, b)));
+        FUNCTION(EQUAL, indicator(v_equal(a, b)));
+        FUNCTION(PASS_BETWEEN, v_pass_between(a, b, alpha, beta));
+        FUNCTION(AFFINE, v_fma(a, alpha, beta));
+        FUNCTION(CLAMP, v_clamp(a, alpha, beta));
+        FUNCTION(ABS, v_abs(a));
+        FUNCTION(SQUARE, v_mul(a, a));
+        FUNCTION(SQRT, v_sqrt(a));
+        FUNCTION(RSQRT, v_div(v_splat(1.0f), v_sqrt(a)));
+        FUNCTION(SIGN, sign(a));
+        FUNCTION(FLOOR, round_down(a));
+        FUNCTION(ROUND, v_round(a));
+        FUNCTION(EXP, v_exp(a));
+        FUNCTION(LOG, v_log(a));
+        FUNCTION(TANH, v_tanh(a));
+        FUNCTION(LOGISTIC, logistic(a));
+        FUNCTION(SOFTPLUS, softplus(a));
+        FUNCTION(ELU, v_select(v_less(a, v_zero()), v_expm1(a), a));
+        FUNCTION(ERF, v_erf(a));
+        FUNCTION(GELU, gelu(a));
+        FUNCTION(GELU_GRADIENT, v_mul(a, gelu_slope(b)));
     default: return lane_by_lane(function, a, b);
     }
 }

@@ -20,6 +20,10 @@
 #include "simd_scalar.h"
 #endif
 
+#if defined(CIRCLET_LANES) && CIRCLET_LANES != LANES
+#error "this code was exported for another processor"
+#endif
+
 #if LANES > 1
 #include "simd_math.h"
 #endif

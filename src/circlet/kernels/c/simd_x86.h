@@ -1,11 +1,12 @@
 /* simd.h on x86-64: AVX-512, AVX2 with FMA, or the SSE2 baseline. */
 #include <immintrin.h>
 
-#if defined(__AVX512F__)
+/* Exported C names its width, since its tables were laid out for that one. */
+#if defined(CIRCLET_LANES) ? CIRCLET_LANES == 16 : defined(__AVX512F__)
 #define LANES 16
 #define VECTOR_REGISTERS 32
 #define X86(name) _mm512_##name##_ps
-#elif defined(__AVX2__)
+#elif defined(CIRCLET_LANES) ? CIRCLET_LANES == 8 : defined(__AVX2__)
 #define LANES 8
 #define VECTOR_REGISTERS 16
 #define X86(name) _mm256_##name##_ps

@@ -72,8 +72,15 @@ CIRCLET_KERNEL(sgd) {
     }
 }
 
-/* 1 - beta^step, given 1 - beta. */
-static float bias_correction(float rate, float step) { return -expm1f(step * log1pf(-rate)); }
+/* 1 - beta^step, given 1 - beta. Squaring in this form loses no digits, and needs no libm. */
+static float bias_correction(float rate, float step) {
+    float result = 0.0f;
+    for (uint32_t left = step < 4e9f ? (uint32_t)step : UINT32_MAX; left; left >>= 1) {
+        if (left & 1) result += rate * (1.0f - result);
+        rate *= 2.0f - rate;
+    }
+    return result;
+}
 
 /* Operands: schedule, gradients, weights, first moments, second moments. */
 CIRCLET_KERNEL(adam) {

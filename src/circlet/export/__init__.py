@@ -1,0 +1,5 @@
+"""Printing a Program as a C project that trains."""
+
+from circlet.export.project import export_c
+
+__all__ = ["export_c"]

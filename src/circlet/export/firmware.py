@@ -1,0 +1,176 @@
+"""An exported step: its Programs, its arena, and the text that fills the C templates."""
+
+import zlib
+from functools import cached_property
+
+import numpy as np
+
+from circlet.errors import UnsupportedError
+from circlet.export.c_text import float_literal, plain, string_literal
+from circlet.export.signature import Argument, Signature
+from circlet.export.sources import kernel_sources
+from circlet.export.tables import OPERANDS, Tables
+from circlet.export.weights_block import MAX_BYTES, WeightsBlock
+from circlet.formats.checkpoints import device
+from circlet.ir import Array, Tensor
+from circlet.kernels import Axis, coalesce
+from circlet.kernels.library import ffi
+from circlet.passes.variables import in_file_layout
+from circlet.training.learner import Learner
+
+X86_FEATURES = {"avx512": "avx2,fma,avx512f,avx512dq,avx512vl,avx512bw", "avx2": "avx2,fma"}
+CALL_BYTES = 4 * (4 + OPERANDS)
+"""Of a table's row, with 32-bit pointers."""
+
+
+def _axes(variable: Tensor) -> list[Axis]:
+    """The loops that walk a variable's values in the order of its file."""
+    view = in_file_layout(variable, np.empty(variable.size, np.int8))
+    return coalesce(map(Axis, view.shape, view.strides), at_least=1)
+
+
+class Firmware:
+    def __init__(self, learner: Learner, name: str) -> None:
+        self.learner, self.name, self.prefix = learner, name, name.upper()
+        self.plan = learner.plan()
+        if self.plan.arena_bytes > MAX_BYTES:
+            raise UnsupportedError(
+                f"an export's arena holds up to 1 GiB, not {self.plan.arena_bytes:,} B"
+            )
+        planner, tasks = learner.planner, learner.objective.planned_tasks()
+        (predicting,) = learner.beside_training(tasks)
+        self.train, self.predict = (planner.program(task, 1) for task in (tasks.train, predicting))
+        self.target, self.layout = planner.target, learner.trained.layout
+        model, results = learner.model, predicting.graph.outputs
+        self.signature = Signature(model.inputs, model.outputs, tasks, results)
+        self.block = WeightsBlock([self.train, self.predict], self.plan.weight_bytes)
+
+        self.state_start = self.target.control_bytes
+        self.tables = tables = Tables(self.block, self.state_start, planner.state_bytes)
+        train, until_loss = self.train, self.train.calls_until_loss
+        tables.add("predict_calls", "The model's outputs.", self.predict, self.predict.body)
+        tables.add("forward_calls", "A sample's loss.", train, train.body[:until_loss])
+        if learner.settings.fused_update:
+            rest = [*train.body[until_loss:], *train.update]
+            tables.add("backward_calls", "Its gradients, each applied at once.", train, rest)
+        else:
+            tables.add("backward_calls", "Its gradients, added up.", train, train.body[until_loss:])
+            tables.add("update_calls", "The optimizer.", train, train.update)
+        kernels = {call.kernel.kernel for call in tables.calls}
+        self.sources = kernel_sources(kernels, self.target.isa.name)
+
+    @property
+    def table_bytes(self) -> int:
+        params = sum(map(ffi.sizeof, self.tables.struct_names))
+        return int(params + CALL_BYTES * len(self.tables.calls))
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return device.image_bytes(self.layout.count, len(self.learner.subject.moments))
+
+    @cached_property
+    def code_tag(self) -> int:
+        """Ties a block of weights to the code that it was laid out for."""
+        layout = [(tensor.shape, self.layout.offsets[tensor]) for tensor in self.layout.weights]
+        return zlib.crc32(f"{self.tables.text()}{layout}{self.block.size}".encode())
+
+    def weights(self) -> Array:
+        learner = self.learner
+        first = np.empty(self.layout.count, np.float32)
+        variables = {variable.name: variable for variable in self.layout.weights}
+        for name, values in learner.trained.first_values(learner.settings.seed):
+            variable = variables[name]
+            stored = first[self.layout.offsets[variable] :][: variable.size]
+            in_file_layout(variable, stored)[...] = values
+        return self.block.content(self.code_tag, device.fingerprint(learner.subject), first)
+
+    def _selecting_instructions(self) -> tuple[str, str]:
+        """The lines before and after the kernels, so that no compiler flag is needed."""
+        isa = self.target.isa
+        if isa.lanes == 1:
+            return "#define CIRCLET_ONE_LANE", ""
+        if isa.name not in X86_FEATURES:
+            return f"#define CIRCLET_LANES {isa.lanes}", ""
+        target = f'target("{X86_FEATURES[isa.name]}")'
+        before = (
+            f"#define CIRCLET_LANES {isa.lanes}\n#include <immintrin.h>\n#ifdef __clang__\n"
+            f"#pragma clang attribute push(__attribute__(({target})), apply_to = function)\n"
+            f"#else\n#pragma GCC {target}\n#endif"
+        )
+        return before, "#ifdef __clang__\n#pragma clang attribute pop\n#endif\n"
+
+    def _describe(self, argument: Argument) -> str:
+        macro = f"{self.prefix}_{argument.name.upper()}"
+        lines = [f"/* {plain(argument.tensor.name)}: {argument.c_type}{list(argument.shape)} */"]
+        lines.append(f"#define {macro}_COUNT {argument.count}")
+        if (scales := argument.tensor.quantization) and argument.dtype.itemsize == 1:
+            lines.append(f"#define {macro}_SCALE {float_literal(scales.scale[0])}")
+            lines.append(f"#define {macro}_ZERO_POINT ({scales.zero_point[0]})")
+        return "\n".join(lines)
+
+    def _tensor_rows(self) -> tuple[str, int]:
+        loops = {variable: _axes(variable) for variable in self.layout.weights}
+        rank, rows = max(map(len, loops.values())), []
+        for variable, axes in loops.items():
+            pairs = ", ".join(f"{{{axis.size}, {axis.a}}}" for axis in coalesce(axes, rank))
+            offset = self.layout.offsets[variable]
+            rows.append(
+                f"    {{{offset}, {variable.size}, {{{pairs}}}}}, /* {plain(variable.name)} */"
+            )
+        return "\n".join(rows), rank
+
+    def fields(self) -> dict[str, object]:
+        signature, tables, train = self.signature, self.tables, self.train
+        settings, learned = self.learner.settings, [*signature.inputs, *signature.targets]
+        ports = {port.kind: port.address for port in train.ports}
+        before, after = self._selecting_instructions()
+        tensor_rows, rank = self._tensor_rows()
+        predict_parameters = [each.parameter() for each in signature.inputs]
+        predict_parameters += [each.parameter(is_written=True) for each in signature.outputs]
+        included = [name for name in self.sources if name.endswith(".c") or name == "rounding.h"]
+        return {
+            "name": self.name,
+            "NAME": self.prefix,
+            "arena_bytes": self.plan.arena_bytes,
+            "alignment": max(self.target.alignment, 8),
+            "weights_bytes": self.block.size,
+            "checkpoint_bytes": self.checkpoint_bytes,
+            "page_bytes": device.PAGE_BYTES,
+            "batch_size": settings.batch_size,
+            "samples": signature.samples,
+            "group": signature.samples * signature.copies,
+            "tensors": len(self.layout.weights),
+            "moments": len(self.learner.subject.moments),
+            "is_fused": int(settings.fused_update),
+            "averages": int(settings.reduction == "mean"),
+            "learning_rate": float_literal(settings.optimizer.lr),
+            "arguments": "\n".join(map(self._describe, [*learned, *signature.outputs])),
+            "predict_parameters": ", ".join(predict_parameters),
+            "train_parameters": ", ".join(each.parameter() for each in learned),
+            "train_arguments": ", ".join(each.name for each in learned),
+            "before_kernels": before,
+            "after_kernels": after,
+            "functions": f"{tables.function_bits:#x}ull",
+            "includes": "\n".join(f'#include "kernels/{name}"' for name in included),
+            "operands": OPERANDS,
+            "tables": tables.text(),
+            "code_tag": f"{self.code_tag:#010x}u",
+            "first_weights": self.block.first_weights,
+            "state": self.state_start,
+            "count": self.layout.count,
+            "learned": self.layout.learned,
+            "rank": rank,
+            "tensor_rows": tensor_rows,
+            "tensor_names": "\n".join(
+                f"    {string_literal(t.name)}," for t in self.layout.weights
+            ),
+            "take_to_predict": signature.taking_lines(tables, self.predict, self.prefix, False),
+            "take_to_train": signature.taking_lines(tables, train, self.prefix, True),
+            "give_outputs": signature.giving_lines(tables, self.predict),
+            "predict_fault": tables.place(self.predict, self.predict.fault),
+            **{name: tables.place(train, ports[name]) for name in ("weights", "losses")},
+            **{
+                name: tables.place(train, getattr(train, name))
+                for name in ("fault", "accumulate", "gradients", "schedule")
+            },
+        }

@@ -1,0 +1,172 @@
+"""The files of an exported project."""
+
+import itertools
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from circlet.data import Dataset
+from circlet.errors import DataError, named_errors
+from circlet.export import c_text, example
+from circlet.export.firmware import Firmware
+from circlet.export.folder import check_folder, write_folder
+from circlet.export.weights_block import as_c_lines
+from circlet.files import PathLike
+from circlet.ir import Model
+from circlet.ir.model import check_is_model
+from circlet.ir.offline import missing_weights
+from circlet.kernels.target import export_target
+from circlet.training.optimizers import Optimizer
+from circlet.training.plan import Plan
+from circlet.training.planning import planned_learner
+from circlet.training.settings import Trainable, resolve_settings
+from circlet.training.streaming import take_data
+
+Files = dict[str, Iterable[bytes]]
+
+STACK_BYTES = {"one lane": 1024, "vectors": 24 * 1024}
+"""The most that any function of the API takes. The tests measure it."""
+KERNEL_CODE_BYTES = 40 * 1024
+"""All kernels together on a Cortex-M4, with the parts of libm that they use."""
+BOARD_RAM, BOARD_FLASH = 256 * 1024, 1024 * 1024
+EXAMPLE_RAM, EXAMPLE_FLASH = 16 * 1024, 64 * 1024
+"""What the example program takes besides the model, with its stack, heap and stdio."""
+
+
+class _CTemplate(Template):
+    delimiter = "@"  # Makefiles need the dollar sign
+
+
+def _filled(template: str, fields: Mapping[str, object]) -> Iterable[bytes]:
+    text = (Path(__file__).with_name("templates") / f"{template}.in").read_text("utf-8")
+    return [_CTemplate(text).substitute(fields).encode()]
+
+
+def _doubled_to_hold(size: int, needed: int) -> int:
+    return size if needed <= size else 1 << (needed - 1).bit_length()
+
+
+def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[str, object]:
+    plan, settings = firmware.plan, firmware.learner.settings
+    outputs = 4 * firmware.signature.outputs[0].count
+    ram = plan.arena_bytes + sample_bytes + outputs + EXAMPLE_RAM
+    flash = firmware.block.size + firmware.table_bytes + KERNEL_CODE_BYTES + EXAMPLE_FLASH
+    terms = (
+        [settings.trainable]
+        if isinstance(settings.trainable, str)
+        else settings.as_dict()["trainable"]
+    )
+    trainable = ",".join(term if isinstance(term, str) else f"op:{term}" for term in terms)
+    return {
+        "target": target,
+        "epochs": settings.epochs,
+        "optimizer": settings.optimizer.name,
+        "losses_named": c_text.plain(", ".join(map(str, firmware.learner.objective.loss_names))),
+        "weight_count": f"{plan.weight_bytes // 4:,}",
+        "table_bytes": firmware.table_bytes,
+        "kernel_code_bytes": KERNEL_CODE_BYTES,
+        "stack_bytes": STACK_BYTES["one lane" if firmware.target.isa.lanes == 1 else "vectors"],
+        "board_ram": _doubled_to_hold(BOARD_RAM, ram),
+        "board_flash": _doubled_to_hold(BOARD_FLASH, flash),
+        "trainable": shlex.quote("".join(c if c.isprintable() else "?" for c in trainable)),
+    }
+
+
+def _data_files(firmware: Firmware, data: Dataset | tuple[Any, Any] | None) -> Files:
+    signature, learner = firmware.signature, firmware.learner
+    if data is None:
+        return {"train.bin": example.noise_records(signature)}
+    splits = {"train.bin": _training_pair(data)}
+    if isinstance(data, Dataset) and data.test:
+        splits["test.bin"] = data.for_evaluation()
+    files: Files = {}
+    for name, pair in splits.items():
+        with named_errors(f"the data for {name}"):
+            taken = take_data(learner.objective, *pair)
+            if taken.all_tasks != [learner.objective.planned_tasks()]:
+                raise DataError("an export takes class indices, and samples of the planned shapes")
+        order = np.arange(taken.samples)
+        if name == "train.bin":
+            np.random.default_rng(learner.settings.seed).shuffle(order)
+        files[name] = example.data_records(signature, taken, order)
+    return files
+
+
+def _training_pair(data: Dataset | tuple[Any, Any]) -> tuple[Any, Any]:
+    if isinstance(data, Dataset):
+        return data.for_training()
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise DataError("data must be a pair (x, y), or come from circlet.load_data")
+    return data
+
+
+def _files(firmware: Firmware, target: str) -> Files:
+    name, fields = firmware.name, firmware.fields()
+    fields |= example.example_fields(firmware.signature, firmware.prefix)
+    fields |= _project_fields(firmware, target, int(str(fields["sample_bytes"])))
+    is_board = target == "cortex-m4"
+    templates = {
+        f"{name}.h": "model.h",
+        f"{name}.c": "model.c",
+        f"{name}_checkpoint.c": "checkpoint.c",
+        "Makefile": "Makefile.board" if is_board else "Makefile",
+        **{file: file for file in ("main.c", "CMakeLists.txt", "README.md")},
+        **({file: file for file in ("board.c", "board.ld")} if is_board else {}),
+    }
+    files = {file: _filled(template, fields) for file, template in templates.items()}
+    files |= {f"kernels/{file}": [text.encode()] for file, text in firmware.sources.items()}
+    if not missing_weights(firmware.learner.model.graph):
+        content = firmware.weights()
+        lines = (line.encode() for line in as_c_lines(content))
+        files[f"{name}_weights.c"] = itertools.chain(_filled("weights.c", fields), lines, [b"};\n"])
+        files[f"{name}_weights.bin"] = [content.tobytes()]
+    return files
+
+
+def export_c(
+    model: Model,
+    path: PathLike,
+    *,
+    target: str = "host",
+    name: str | None = None,
+    loss: str | Sequence[str] | None = None,
+    optimizer: Optimizer | str | None = None,
+    batch_size: int | None = None,
+    reduction: str | None = None,
+    trainable: Trainable | None = None,
+    memory: int | str | None = None,
+    fused_update: bool | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    seed: int | None = None,
+    epochs: int | None = None,
+    data: Dataset | tuple[Any, Any] | None = None,
+) -> Plan:
+    """Write a C project that trains the model, and return its plan. The settings are the Trainer's.
+
+    `data` and `epochs` are for the example program.
+    """
+    check_is_model(model)
+    stem = Path(model.source.path).stem if model.source else ""
+    name = c_text.name_from(stem) if name is None else c_text.checked_name(name)
+    settings = resolve_settings(
+        model,
+        loss=loss,
+        optimizer=optimizer,
+        batch_size=batch_size,
+        reduction=reduction,
+        trainable=trainable,
+        memory=memory,
+        fused_update=fused_update,
+        seed=seed,
+        epochs=epochs,
+    )
+    check_folder(path)
+    pair = None if data is None else _training_pair(data)
+    learner = planned_learner(model, settings, export_target(target), input_shapes, pair)
+    firmware = Firmware(learner, name)
+    write_folder(path, _files(firmware, target) | _data_files(firmware, data))
+    return firmware.plan

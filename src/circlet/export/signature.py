@@ -1,0 +1,121 @@
+"""What the exported functions take and give, and the lines that move it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from circlet.compiler import Port, Program
+from circlet.export.c_text import float_literal
+from circlet.export.tables import Tables
+from circlet.ir import FLOAT32, INT32, Shape, Tensor
+from circlet.ops.words import is_byte, is_integer
+from circlet.training.objective import Tasks
+
+C_TYPES = {"float32": "float", "int32": "int32_t", "int8": "int8_t", "uint8": "uint8_t"}
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    tensor: Tensor
+    """The model's input or output that it belongs to."""
+    dtype: np.dtype[Any]
+    shape: Shape
+    """Of what one call takes or gives."""
+    is_label: bool = False
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def c_type(self) -> str:
+        return C_TYPES[self.dtype.name]
+
+    @property
+    def is_by_value(self) -> bool:
+        return self.is_label and self.count == 1
+
+    def parameter(self, is_written: bool = False) -> str:
+        if self.is_by_value:
+            return f"{self.c_type} {self.name}"
+        return f"{'' if is_written else 'const '}{self.c_type} *{self.name}"
+
+    def taking(self, place: str, port: Port, copies: int) -> str:
+        """The call that checks it and puts it into the arena."""
+        source = f"&{self.name}" if self.is_by_value else self.name
+        common = f"at(arena, {place}), {source}, {self.count}, {copies}"
+        if port.kind == "indices":
+            lowest = "INT32_MIN" if port.bounds[0] == -(2**31) else port.bounds[0]
+            return f"take_indices({common}, {lowest}, {port.bounds[1]})"
+        if port.kind == "bytes" and self.dtype == FLOAT32:
+            grid = f"{float_literal(port.scale)}, {port.zero_point}, {port.bounds[0]}"
+            return f"take_reals({common}, {grid})"
+        return f"take_{port.kind}({common})"
+
+
+def _run_time_type(tensor: Tensor) -> np.dtype[Any]:
+    return tensor.dtype if is_byte(tensor) else INT32 if is_integer(tensor) else FLOAT32
+
+
+class Signature:
+    """A call takes one sample; or, if the model mixes those of its own batch, that many."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        tasks: Tasks,
+        results: Sequence[Tensor],
+    ) -> None:
+        group = tasks.train.group_size
+        self.samples = 1 if tasks.forward.can_pad else group
+        self.copies = group // self.samples
+        """A shorter group is filled up with copies, which count for nothing."""
+
+        def argument(
+            stem: str, index: int, count: int, declared: Tensor, actual: Tensor
+        ) -> Argument:
+            name = stem if count == 1 else f"{stem}_{index}"
+            shape = (
+                actual.shape if self.copies == 1 else (actual.shape[0] // group, *actual.shape[1:])
+            )
+            return Argument(name, declared, _run_time_type(actual), shape, stem == "label")
+
+        data = tasks.train.graph.inputs
+        self.inputs = [argument("input", i, len(inputs), t, data[i]) for i, t in enumerate(inputs)]
+        reals = [tensor for tensor in outputs if tensor.dtype == FLOAT32 or is_byte(tensor)]
+        self.targets = [
+            argument(
+                "label" if term.takes_indices else "target",
+                i,
+                len(reals),
+                reals[i],
+                data[len(inputs) + i],
+            )
+            for i, term in enumerate(tasks.terms)
+        ]
+        self.outputs = [
+            argument("output", i, len(outputs), t, results[i]) for i, t in enumerate(outputs)
+        ]
+
+    def taking_lines(self, tables: Tables, program: Program, prefix: str, trains: bool) -> str:
+        lines = []
+        arguments = [*self.inputs, *(self.targets if trains else [])]
+        for argument, port in zip(arguments, program.ports, strict=False):
+            call = argument.taking(tables.place(program, port.address), port, self.copies)
+            status = "BAD_INPUT" if argument in self.inputs else "BAD_TARGET"
+            lines.append(f"    if (!{call}) return {prefix}_{status};")
+        return "\n".join(lines)
+
+    def giving_lines(self, tables: Tables, program: Program) -> str:
+        ports = [port for port in program.ports if port.kind == "output"]
+        lines = []
+        for each, port in zip(self.outputs, ports, strict=True):
+            source = f"at(arena, {tables.place(program, port.address)})"
+            size = f"{each.count} * sizeof *{each.name}"
+            lines.append(f"    if ({each.name}) memcpy({each.name}, {source}, {size});")
+        return "\n".join(lines)

@@ -1,0 +1,106 @@
+"""The checkpoint that exported C keeps in a slot of flash. docs/formats.md specifies the bytes."""
+
+import json
+import math
+import struct
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from circlet.errors import CheckpointError, DamagedCheckpointError
+from circlet.formats.checkpoints.snapshot import Snapshot, Subject
+
+MAGIC = b"CLTD"
+VERSION = 1
+PAGE_BYTES = 256
+HEADER = struct.Struct("<4sIII8sII")
+CRC = struct.Struct("<I")
+MOMENT_NAMES = {0: (), 1: ("velocity",), 2: ("m", "v")}
+ERASED = b"\xff"
+
+
+class Image(NamedTuple):
+    version: int
+    sequence: int
+    step: int
+    fingerprint: bytes
+    weight_count: int
+    moments: int
+    values: bytes
+
+
+def fingerprint(subject: Subject) -> bytes:
+    import hashlib
+
+    trained = [tensor.shape for tensor in subject.trained]
+    digests = [subject.fingerprint[name] for name in ("graph", "frozen")]
+    parts = [tensor.name.rpartition("[")[2] for tensor in subject.trained if not tensor.is_constant]
+    shares = [part for part in parts if part.endswith("]")]
+    text = json.dumps([*digests, trained, shares], separators=(",", ":"))
+    return hashlib.sha256(text.encode()).digest()[:8]
+
+
+def image_bytes(count: int, moments: int) -> int:
+    size = HEADER.size + 4 * count * (1 + moments) + CRC.size
+    return math.ceil(size / PAGE_BYTES) * PAGE_BYTES
+
+
+def encode(snapshot: Snapshot, subject: Subject) -> bytes:
+    groups = [snapshot.weights, *(snapshot.moments[name] for name in subject.moments)]
+    count, moments = sum(tensor.size for tensor in subject.trained), len(subject.moments)
+    step = min(snapshot.step, 2**32 - 1)
+    header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprint(subject), count, moments)
+    content = header + b"".join(
+        group[t.name].tobytes() for group in groups for t in subject.trained
+    )
+    return (content + CRC.pack(zlib.crc32(content))).ljust(image_bytes(count, moments), ERASED)
+
+
+def _image_at(content: bytes, start: int) -> Image | None:
+    if not content.startswith(MAGIC, start) or len(content) < start + HEADER.size:
+        return None
+    _, *fields, count, moments = HEADER.unpack_from(content, start)
+    end = start + HEADER.size + 4 * count * (1 + moments)
+    if content[end : end + CRC.size] != CRC.pack(zlib.crc32(memoryview(content)[start:end])):
+        return None
+    version, sequence, step, tag = fields
+    return Image(version, sequence, step, tag, count, moments, content[start + HEADER.size : end])
+
+
+def holds_image(content: bytes) -> bool:
+    return any(content.startswith(MAGIC, start) for start in range(0, len(content), PAGE_BYTES))
+
+
+def whole_images(content: bytes) -> list[Image]:
+    """Those in one slot, or in a dump of the flash that holds both; the newest first."""
+    found = [_image_at(content, start) for start in range(0, len(content), PAGE_BYTES)]
+    images = [image for image in found if image]
+    if not images:
+        raise DamagedCheckpointError("it holds no whole device checkpoint: no checksum matches")
+    if max(image.version for image in images) > VERSION:
+        raise CheckpointError(f"its format version is newer than {VERSION}; upgrade Circlet")
+    # Sequence numbers wrap around.
+    return sorted(images, key=lambda image: (images[0].sequence - image.sequence + 2**31) % 2**32)
+
+
+def decode(content: bytes, subject: Subject) -> Snapshot:
+    ours = (fingerprint(subject), sum(tensor.size for tensor in subject.trained))
+    images = [
+        image for image in whole_images(content) if (image.fingerprint, image.weight_count) == ours
+    ]
+    if not images or images[0].moments not in MOMENT_NAMES:
+        raise CheckpointError(
+            "it is another model's, or its export had other classes or another `trainable`"
+        )
+    image, names = images[0], MOMENT_NAMES[images[0].moments]
+    subject.check_optimizer("adam" if "m" in names else "sgd", names, must_match=False)
+    ends = np.cumsum([tensor.size for tensor in subject.trained])[:-1]
+    weights, *moments = (
+        {
+            t.name: part.reshape(t.shape)
+            for t, part in zip(subject.trained, np.split(row, ends), strict=True)
+        }
+        for row in np.frombuffer(image.values, "<f4").reshape(-1, image.weight_count)
+    )
+    return Snapshot(weights, dict(zip(names, moments, strict=True)), image.step)

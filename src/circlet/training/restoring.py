@@ -1,0 +1,46 @@
+"""From what a device has learned to a model."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from circlet.errors import CheckpointError
+from circlet.files import PathLike
+from circlet.formats.checkpoints import device
+from circlet.ir import Model
+from circlet.ir.model import check_is_model
+from circlet.kernels import host_target
+from circlet.training.learner import Learner
+from circlet.training.optimizers import SGD, Adam
+from circlet.training.settings import Trainable, resolve_settings
+
+WITH_MOMENTS = (SGD(), SGD(momentum=0.5), Adam())
+
+
+def restore(
+    model: Model, slots: PathLike | Sequence[PathLike], trainable: Trainable | None = None
+) -> Model:
+    """The model with the weights of the newest whole checkpoint that exported C has written.
+
+    `slots` are files with one slot each, or with a dump of both. `trainable` is the export's.
+    """
+    check_is_model(model)
+    paths = [slots] if isinstance(slots, str | os.PathLike) else list(slots)
+    content = b""
+    for path in paths:
+        try:
+            content += Path(path).read_bytes()
+        except OSError as error:
+            raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
+        content += device.ERASED * (-len(content) % device.PAGE_BYTES)
+    try:
+        optimizer = WITH_MOMENTS[min(device.whole_images(content)[0].moments, 2)]
+        settings = resolve_settings(model, trainable=trainable, optimizer=optimizer)
+        learner = Learner(model, settings, host_target())
+        learner.make_ready()
+        snapshot = device.decode(content, learner.subject)
+        snapshot.check_values()
+    except CheckpointError as error:
+        raise type(error)(f"cannot load {' and '.join(map(str, paths))}: {error}") from None
+    learner.restore(snapshot)
+    return learner.current_model()
