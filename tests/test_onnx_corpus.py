@@ -3,12 +3,14 @@
 from importlib import resources
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import circlet
 from support.onnx_models import run_onnxruntime
 from support.oracles import assert_close, run_litert
+from support.qdq_models import SCHEMES, quantized
 
 MODELS = ["mnist_cnn", "ultraface_slim"]
 
@@ -82,3 +84,27 @@ def test_mnist_adapts_to_other_writers(corpus, digits, tmp_path, new_head):
     circlet.save(trainer.model, tmp_path / "out.onnx")
     accuracy = accuracy_in_onnxruntime(tmp_path / "out.onnx", images[1200:], labels[1200:])
     assert accuracy >= 0.95
+
+
+def in_qdq_form(corpus, name, x, folder, scheme):
+    proto = onnx.load(corpus / "models" / f"{name}.onnx")
+    return quantized(
+        folder, onnx.version_converter.convert_version(proto, 13), x, **SCHEMES[scheme]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["int8", "uint8_activations", "float_weights"])
+@pytest.mark.parametrize("new_head", [False, True])
+def test_quantized_mnist_adapts_to_other_writers(corpus, digits, tmp_path, scheme, new_head):
+    images, labels = digits
+    model = circlet.load(in_qdq_form(corpus, "mnist_cnn", images[:100], tmp_path, scheme))
+    if new_head:
+        model = circlet.replace_head(model, classes=12, keep=True)
+    trainer = circlet.Trainer(model)
+    trainer.fit(images[:1200], labels[:1200], epochs=5)
+    circlet.save(trainer.model, tmp_path / "out.onnx")
+    accuracy = accuracy_in_onnxruntime(tmp_path / "out.onnx", images[1200:], labels[1200:])
+    assert accuracy >= 0.95
+    reported = trainer.evaluate(images[1200:], labels[1200:])["accuracy"]
+    assert accuracy == pytest.approx(reported, abs=0.01)

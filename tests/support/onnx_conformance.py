@@ -19,6 +19,7 @@ from onnx.backend.test.loader import load_model_tests
 import circlet
 from circlet.formats.onnx import functions, protos
 from circlet.formats.onnx.operators import TRANSLATIONS
+from circlet.formats.onnx.qdq.scales import is_qdq
 
 CLAIMED_TYPES = set(protos.TYPES) - {TensorProto.FLOAT16, TensorProto.DOUBLE}
 REDUCTIONS = [name for name in TRANSLATIONS if name.startswith("Reduce")]
@@ -28,7 +29,7 @@ STRUCTURAL_INPUTS = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split"), (1,)),
     **dict.fromkeys(("CumSum", "OneHot", "Upsample", "CenterCropPad", "AffineGrid"), (1,)),
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "ConstantOfShape"), (0,)),
-    "Dropout": (1, 2),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Dropout"), (1, 2)),
     "Pad": (1, 3),
     "Range": (0, 1, 2),
     "Resize": (1, 2, 3),
@@ -56,7 +57,9 @@ def is_claimed(model):
     graph, opsets = model.graph, functions.opsets_of(model.opset_import)
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     return types <= CLAIMED_TYPES and all(
-        node.op_type in TRANSLATIONS or functions.has_body(functions.schema_of(node, opsets))
+        node.op_type in TRANSLATIONS
+        or is_qdq(node)
+        or functions.has_body(functions.schema_of(node, opsets))
         for node in graph.node
     )
 

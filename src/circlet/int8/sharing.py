@@ -2,17 +2,12 @@
 
 from circlet.ir import Graph, Tensor
 from circlet.ir.requantizing import LAYER_INPUTS
+from circlet.ir.weight_layouts import REARRANGING
 from circlet.ops.activation import CLAMPS
 from circlet.ops.int8.fixed_point import Grid
+from circlet.ops.int8.operators import PRESCRIBED
 from circlet.ops.words import is_byte
 
-PRESCRIBED = {
-    "SOFTMAX": Grid(1 / 256, -128),
-    "LOGISTIC": Grid(1 / 256, -128),
-    "TANH": Grid(1 / 128, 0),
-    "L2_NORMALIZATION": Grid(1 / 128, 0),
-    "LOG_SOFTMAX": Grid(16 / 256, 127),
-}
 RESCALING = {
     *LAYER_INPUTS,
     *CLAMPS,
@@ -46,4 +41,9 @@ class ScaleGroups:
 
     def is_prescribed(self, tensor: Tensor) -> bool:
         producer = self._graph.producers.get(tensor)
+        if producer and producer.op == "QUANTIZE" and not is_byte(producer.operands[0]):
+            # The function ran in float32, and its range is as fixed as ever.
+            producer = self._graph.producers.get(producer.operands[0])
+            while producer and producer.op in REARRANGING:
+                producer = self._graph.producers.get(producer.operands[0])
         return producer is not None and producer.op in PRESCRIBED

@@ -13,6 +13,7 @@ from circlet.ir.graph import Graph, Node
 from circlet.ir.model import Model
 from circlet.ir.storage import real_values, rounded, stored_values, widen
 from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
+from circlet.ir.weight_layouts import rearranged_weights, with_carried_scales
 
 LAYER_INPUTS = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)),
@@ -34,10 +35,14 @@ def quantized_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | Non
     return x, weights, bias if bias and bias.size else None
 
 
+def product_scale(x: Quantization, weights: Quantization) -> Quantization:
+    scale = (x.scale.astype(np.float64) * weights.scale).astype(FLOAT32)
+    return Quantization(scale, np.zeros(scale.size, np.int64))
+
+
 def bias_scale(x: Tensor, weights: Tensor) -> Quantization:
     assert x.quantization and weights.quantization
-    scale = (x.quantization.scale.astype(np.float64) * weights.quantization.scale).astype(FLOAT32)
-    return Quantization(scale, np.zeros(scale.size, np.int64))
+    return product_scale(x.quantization, weights.quantization)
 
 
 def real_bias(x: Tensor, weights: Tensor, bias: Tensor) -> Array:
@@ -82,16 +87,19 @@ def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
     """The graph as a file holds it. Layers that share a bias may get one each."""
     changes = {t: rounded(t) for t in graph.tensors if t.master is not None and t not in except_for}
     if not changes:
-        return graph
-    layers = {node: found for node in graph.nodes if (found := quantized_operands(node))}
+        return with_carried_scales(graph)
+    behind, layers = rearranged_weights(graph), {}
+    for node in graph.nodes:
+        if found := quantized_operands(node):
+            layers[node] = (found[0], behind.get(found[1], found[1]), found[2])
     biases = {}
     for node, (x, weights, bias) in layers.items():
-        if bias is None or not (bias.is_constant and weights.is_constant):
+        if bias is None or not bias.is_constant:
             continue
         if weights in except_for or bias in except_for:
             changes.pop(bias, None)  # it is used as real numbers
             continue
-        if _has_moved(weights) or _has_moved(bias):
+        if weights.is_constant and (_has_moved(weights) or _has_moved(bias)):
             biases[node] = real_bias(x, weights, bias)
             fitted = changes.get(weights, weights)
             changes[weights] = _with_room_for(biases[node], fitted, x, node.output)
@@ -107,7 +115,7 @@ def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
             taken.add(bias)
             node = replace(node, inputs=tuple(stored if t is bias else t for t in node.inputs))
         nodes.append(node)
-    return replace(graph, nodes=tuple(nodes)).with_tensors(changes)
+    return with_carried_scales(replace(graph, nodes=tuple(nodes)).with_tensors(changes))
 
 
 def rounded_model(model: Model) -> Model:

@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
-from circlet.ir import Graph, Model, Shape
+from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.offline import learned_scalars
 from circlet.ops.expand import expand, graph_for_shapes
 from circlet.ops.int8 import is_quantized_graph
 from circlet.passes import chains, cleanup, fusing, pads, patterns, transposes
 from circlet.passes.editor import Editor, Goal
+from circlet.passes.quantized import expand_quantized
 from circlet.passes.registry import Pass
 from circlet.passes.sizes import with_checked_sizes
-from circlet.passes.variables import Variables, expand_quantized, with_variables
+from circlet.passes.variables import Variables, with_variables
 
 PASSES: list[Pass] = [
     *cleanup.PASSES,
@@ -82,6 +84,14 @@ def _with_names_kept(graph: Graph, original: Graph) -> Graph:
     return graph.with_tensors(renamed)
 
 
+def _with_fewer_moves(unread: frozenset[Tensor], graph: Graph, trained: frozenset[Tensor]) -> Graph:
+    """Only the passes that move values: any other would change where a quantized graph rounds."""
+    checked, sizes = with_checked_sizes(graph)
+    editor = Editor(checked, sizes, Goal(unread=unread | trained))
+    _to_fixed_point(editor, [chains.PASS, transposes.PASS, pads.PASS])
+    return editor.graph()
+
+
 def primitives_for(model: Model, shapes: tuple[Shape, ...], variables: Variables) -> Graph:
     """What the compiler takes: the model for inputs of `shapes`, optimized and decomposed.
 
@@ -90,7 +100,9 @@ def primitives_for(model: Model, shapes: tuple[Shape, ...], variables: Variables
     """
     graph = graph_for_shapes(model, shapes)
     if is_quantized_graph(graph):
-        return expand_quantized(graph, variables)
+        return expand_quantized(
+            graph, variables, partial(_with_fewer_moves, learned_scalars(model))
+        )
     graph = with_variables(graph, variables)
     plain = expand(graph)  # an invalid model is reported in its own terms
     if WORTH_REWRITING.isdisjoint(node.op for node in graph.nodes):

@@ -11,12 +11,7 @@ import numpy as np
 
 from circlet.errors import UnsupportedError
 from circlet.ir import INT32, Array, Graph, Node, Tensor, constant
-from circlet.ops import Builder
-from circlet.ops.expand import expand, stand_in
 from circlet.ops.int8 import Simulation
-from circlet.ops.int8.simulation import as_if_stored
-from circlet.ops.quantized import dequantize
-from circlet.ops.words import is_byte
 from circlet.passes.adapters import Adapter, find_use
 
 
@@ -71,18 +66,3 @@ def with_variables(graph: Graph, variables: Variables) -> Graph:
             turns.append(Node("TRANSPOSE", (variable, back), (replacements[weight],)))
     replaced = _with_adapters(graph, variables).with_tensors(replacements)
     return Graph(replaced.inputs, replaced.outputs, (*turns, *replaced.nodes)).pruned()
-
-
-def expand_quantized(graph: Graph, variables: Variables) -> Graph:
-    """A quantized graph's primitives. It sees each weight in training as saving would round it."""
-    g, replacements = Builder(), {}
-    for weight, variable in variables.weights.items():
-        g.scope = weight.name
-        if isinstance(variable, Adapter):
-            master = variable.composed(g, dequantize(g, stand_in(weight)))
-        else:
-            master = g.transpose(
-                variable, np.argsort(variable.origin or range(weight.rank)).tolist()
-            )
-        replacements[weight] = as_if_stored(g, master, weight) if is_byte(weight) else master
-    return expand(graph, replacements, variables.simulation, g.nodes)

@@ -10,6 +10,7 @@ from circlet.formats.circle import schema
 from circlet.formats.circle.document import document_of
 from circlet.formats.circle.folding import fold_constants
 from circlet.formats.circle.names import Names
+from circlet.formats.circle.quantized_forms import with_litert_forms
 from circlet.formats.circle.spelling import SPELLINGS
 from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ops import COMPOSITES, Builder
@@ -203,7 +204,8 @@ def adapt(model: Model, format_name: str) -> Model:
     is_imported = source is not None and document is None
     if is_imported:
         _check_all_translated(model)
-        graph, is_restructured = fold_constants(_with_fixed_shapes(model)), True
+        graph = fold_constants(with_litert_forms(_with_fixed_shapes(model)))
+        is_restructured = True
     adapter = _Adapter(graph, format_name, is_imported)
     for node in graph.nodes:
         adapter.add(node)

@@ -1,14 +1,15 @@
 """The user's file, as a model keeps it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import protos
-from circlet.ir import Array, Model, Tensor
+from circlet.formats.onnx.qdq.weights import find_quantized_weights
+from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.origin import Origin, is_stored
 
 FORMAT = "onnx"
@@ -27,6 +28,10 @@ class Document:
     """The tensors whose bytes are not in `proto`: large ones, and offline ones."""
     structural: frozenset[str] = frozenset()
     """The constants, other than parameters, whose values decided the translation."""
+    scale_owners: Mapping[str, str] = field(default_factory=dict)
+    """By the output of a quantizing or dequantizing node, the constant whose scale it holds."""
+    unrounded: Mapping[str, Tensor] = field(default_factory=dict)
+    """The float constants that are quantized in `stored`, as the file has them."""
 
     def with_constants(self, tensors: Iterable[Tensor]) -> "Document":
         # A rewrite may have left a name on another tensor, but then nothing is saved from here.
@@ -55,7 +60,10 @@ def document_from(proto: ModelProto, apart: Apart) -> Document:
     if not all(isinstance(name, str) for name in tensors):
         raise ModelError("a tensor's name is not text")
     stored = {name: _stored_tensor(name, each, apart) for name, each in tensors.items()}
-    return Document(proto, stored, frozenset(apart).intersection(stored))
+    quantized, outside = find_quantized_weights(proto.graph, stored), frozenset(apart) & set(stored)
+    unrounded = {name: stored[name] for name in quantized.tensors if stored[name].dtype == FLOAT32}
+    stored |= quantized.tensors
+    return Document(proto, stored, outside, scale_owners=quantized.owners, unrounded=unrounded)
 
 
 def document_of(model: Model, purpose: str) -> Document:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.errors import UnsupportedError
-from circlet.ir import FLOAT32, INT32, Array, Node, Tensor, constant
+from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
 from circlet.ir.origin import Origin, is_stored
+from circlet.ops.int8.operators import TIES_TO_EVEN
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
 
@@ -24,7 +25,12 @@ Operand = Tensor | float
 
 
 def _could_train(tensor: Tensor) -> bool:
-    return is_stored(tensor) and tensor.dtype in (np.float32, np.float16)
+    is_real = tensor.dtype in (np.float32, np.float16) or tensor.quantization is not None
+    return is_stored(tensor) and is_real
+
+
+def _can_fold(tensor: Tensor) -> bool:
+    return tensor.is_constant and not _could_train(tensor) and tensor.quantization is None
 
 
 class Emitter:
@@ -68,9 +74,17 @@ class Emitter:
         outputs = self.tracer.op_all(op, *inputs, **attrs)
         node = Node(op, inputs, outputs, attrs)
         self._record(node)
-        if all(tensor.is_constant and not _could_train(tensor) for tensor in node.operands):
+        if all(map(_can_fold, node.operands)):
             return tuple(self._folded(tensor) for tensor in outputs)
         return outputs
+
+    def quantize(self, x: Tensor, dtype: np.dtype[Any], quantization: Quantization) -> Tensor:
+        result = self.tracer.op("QUANTIZE", x)
+        result.dtype, result.quantization = dtype, quantization
+        node = self.tracer.nodes[-1]
+        node.attrs = {TIES_TO_EVEN: True}
+        self._record(node)
+        return result
 
     def opaque(self, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Add a node that cannot run. Nothing is known about its values."""

@@ -5,20 +5,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, numpy_helper
+from onnx import NodeProto, helper
 
 from circlet.errors import ModelError, UnsupportedError
-from circlet.formats.onnx import protos
+from circlet.formats.onnx import editing, protos
 from circlet.formats.onnx.document import document_from
+from circlet.formats.onnx.qdq.scales import DEQUANTIZE, QUANTIZE, is_qdq, steps_of
 from circlet.formats.onnx.reader import import_with_placeholders, model_from
 from circlet.formats.onnx.writer import trained_parts
-from circlet.ir import Array, Model, Shape
+from circlet.ir import Array, Model, Quantization, Shape, Tensor
+from circlet.ir.storage import widen
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 CLAMPS = ("Relu", "Clip")
 SAME_AXES = (
     *ARITHMETIC,
     *CLAMPS,
+    *(QUANTIZE, DEQUANTIZE),
     *("Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Identity", "Dropout"),
     *("GlobalAveragePool", "GlobalMaxPool", "AveragePool", "MaxPool"),
 )
@@ -36,29 +39,8 @@ class _Slot(NamedTuple):
     """One of matrix, scale and bias."""
 
 
-def _attribute(node: NodeProto, name: str, default: object) -> object:
-    found = (protos.attribute_value(each) for each in node.attribute if each.name == name)
-    return next(found, default)
-
-
-def _remove_unused(graph: GraphProto, candidates: set[str]) -> set[str]:
-    """Remove those of the values that nothing reads, and what only they needed. Give all gone."""
-    gone: set[str] = set()
-    while True:
-        read = {name for node in graph.node for name in protos.names_read(node)}
-        unused = candidates - gone - read - {value.name for value in graph.output}
-        if not unused:
-            return gone
-        gone |= unused
-        for index, node in reversed(list(enumerate(graph.node))):
-            if gone.issuperset(node.output):
-                candidates = candidates | set(node.input)
-                del graph.node[index]
-        inputs = {value.name for value in protos.data_inputs(graph)}
-        for entries in (graph.input, graph.value_info, graph.initializer):
-            for index in reversed(range(len(entries))):
-                if entries[index].name in unused - inputs:
-                    del entries[index]
+def _passes_weights_on(node: NodeProto) -> bool:
+    return is_qdq(node) or protos.is_standard(node, *REARRANGING)
 
 
 class Head:
@@ -68,7 +50,8 @@ class Head:
         self._model = model
         self._proto, self._apart = trained_parts(model, "given a new head")
         self._graph = self._proto.graph
-        self._import = import_with_placeholders(document_from(self._proto, self._apart))
+        self._document = document_from(self._proto, self._apart)
+        self._import = import_with_placeholders(self._document)
         self._producers = {name: node for node in self._graph.node for name in node.output}
         self._layer, *self._tail = self._path_to_output()
         self._axes = self._class_axes()
@@ -90,7 +73,7 @@ class Head:
         if not protos.is_standard(node, "Gemm", "MatMul", "Conv"):
             return False
         weights = self._shape(node.input[1])
-        is_pointwise = set(weights[2:]) == {1} and _attribute(node, "group", 1) == 1
+        is_pointwise = set(weights[2:]) == {1} and protos.attribute(node, "group", 1) == 1
         mixes_channels = is_pointwise if node.op_type == "Conv" else len(weights) == 2
         return mixes_channels and self._data_inputs(node) == node.input[:1]
 
@@ -103,7 +86,7 @@ class Head:
             )
         path = []
         node = self._producers.get(outputs[0].name)
-        while node and protos.is_standard(node, *SAME_AXES, *OTHER_AXES):
+        while node and (is_qdq(node) or protos.is_standard(node, *SAME_AXES, *OTHER_AXES)):
             data = self._data_inputs(node)
             if len(data) != 1 or not self._is_read_once(data[0]):
                 break
@@ -134,7 +117,7 @@ class Head:
         if node.op_type in SAME_AXES:
             options = [axis + len(new) - len(old)]
         elif node.op_type == "Transpose":
-            order = _attribute(node, "perm", None)
+            order = protos.attribute(node, "perm", None)
             options = [order.index(axis) if isinstance(order, list) else len(old) - 1 - axis]
         else:
             before, after = math.prod(old[:axis]), math.prod(old[axis + 1 :])
@@ -150,7 +133,7 @@ class Head:
 
     def _slots(self) -> Iterator[_Slot]:
         layer = self._layer
-        by_row = layer.op_type == "Conv" or _attribute(layer, "transB", 0)
+        by_row = layer.op_type == "Conv" or protos.attribute(layer, "transB", 0)
         yield _Slot(layer, 1, 0 if by_row else 1, "matrix")
         if any(name and self._shape(name)[-1:] == (self.classes,) for name in layer.input[2:]):
             yield _Slot(layer, 2, -1, "bias")
@@ -166,8 +149,8 @@ class Head:
 
     def _weight_behind(self, operand: str) -> str:
         name = operand
-        while name in self._producers and protos.is_standard(self._producers[name], *REARRANGING):
-            name = self._producers[name].input[0]
+        while (node := self._producers.get(name)) and _passes_weights_on(node):
+            name = node.input[0]
         if name not in self._model.parameters:
             raise UnsupportedError(f"the head's constant {operand!r} is not a stored weight")
         return name
@@ -178,7 +161,7 @@ class Head:
         shape[slot.axis] = classes
         values = np.full(shape, start, np.float32)
         if keep:
-            kept = self._import.emitter.known(old, "head")
+            kept = widen(self._import.emitter.known(old, "head"), old.quantization)
             values[tuple(slice(size) for size in old.shape)] = kept
         return values
 
@@ -203,14 +186,30 @@ class Head:
         return np.array(target, np.int64)
 
     def _store(self, name: str, values: Array) -> None:
-        tensor = numpy_helper.from_array(values, name)
-        self._graph.initializer.append(tensor)
+        editing.add_initializer(self._proto, name, values)
         self._apart.pop(name, None)
-        if self._proto.ir_version < 4:  # these list every initializer as an input
-            declared = self._graph.input.add(name=name).type.tensor_type
-            declared.elem_type = tensor.data_type
-            for size in values.shape:
-                declared.shape.dim.add(dim_value=size)
+
+    def _store_quantized(self, old: Tensor, values: Array, axis: int) -> str:
+        """Store the weight behind a DequantizeLinear, and give that node's output.
+
+        Old classes keep their scales. Those of the new ones hold until training fits others."""
+        assert old.quantization is not None
+        scale, zero_point = old.quantization.scale, old.quantization.zero_point
+        if scale.size not in (1, self.classes):
+            raise UnsupportedError(f"the scales of the head's {old.name!r} are not by class")
+        shape = () if scale.size == 1 else (values.shape[axis],)
+        scale, zero_point = (np.resize(each, shape or 1) for each in (scale, zero_point))
+        quantization = Quantization(scale, zero_point, axis % values.ndim)
+        parts = ("scale", "zero_point", "dequantized")
+        scale_name, zero_name, output = (self._unused_name(f"{old.name}/{p}") for p in parts)
+        self._store(old.name, steps_of(values, quantization, old.dtype))
+        self._store(scale_name, scale.reshape(shape))
+        self._store(zero_name, zero_point.astype(old.dtype).reshape(shape))
+        node = helper.make_node(DEQUANTIZE, [old.name, scale_name, zero_name], [output])
+        if shape:
+            node.attribute.append(helper.make_attribute("axis", quantization.axis))
+        self._graph.node.insert(0, node)
+        return output
 
     def _redeclare(self, classes: int) -> None:
         for value in (*self._graph.output, *self._graph.value_info):
@@ -244,12 +243,17 @@ class Head:
         replaced = {node.input[position] for node, position, _, _ in changes}
         for node, position, _, _ in changes:
             node.input[position] = ""
-        gone = _remove_unused(self._graph, replaced)
+        gone = editing.remove_unused(self._graph, replaced)
         if shared := [name for name in weights if name not in gone or weights.count(name) > 1]:
             raise UnsupportedError(f"the head shares its weight {shared[0]!r} with another layer")
+        class_axes = {name: slot.axis for name, slot in zip(weights, slots, strict=True)}
         for node, position, name, values in changes:
-            node.input[position] = name
-            self._store(name, values)
+            if name in self._document.scale_owners.values():
+                old = self._document.stored[name]
+                node.input[position] = self._store_quantized(old, values, class_axes[name])
+            else:
+                node.input[position] = name
+                self._store(name, values)
         self._redeclare(classes)
         return self._imported_again(classes)
 

@@ -4,19 +4,23 @@ import contextlib
 import itertools
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import onnx
 from onnx import ModelProto, NodeProto
 
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import functions, protos
+from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.functions import Function, Opsets
 from circlet.formats.onnx.operators import TRANSLATIONS
 from circlet.formats.onnx.operators.normalization import is_neutral
 from circlet.formats.onnx.operators.sequences import sequence_at, split_to_sequence
-from circlet.ir import Graph, Tensor
+from circlet.formats.onnx.qdq.fusing import fuse_quantized
+from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
+from circlet.formats.onnx.qdq.translation import QdqTranslator, other_form
+from circlet.ir import Graph, Quantization, Tensor
 from circlet.ops import COMPOSITES
 from circlet.ops.expand import describe_obstacles
 from circlet.ops.registry import require
@@ -48,6 +52,8 @@ def _blaming(node: NodeProto) -> Iterator[None]:
 def _look_up(values: Values, name: str) -> Tensor:
     require(name in values, f"{name!r} is read, but nothing before defines it")
     tensor = values[name]
+    if tensor.encoding and "int" in tensor.encoding:
+        check_is_byte(tensor.encoding)
     if tensor.encoding:
         raise UnsupportedError(f"the type {tensor.encoding} is not supported")
     return tensor
@@ -77,8 +83,12 @@ class Importer:
     """Translates on construction. A node that cannot be translated stays in the graph, opaque."""
 
     def __init__(
-        self, proto: ModelProto, stored: Mapping[str, Tensor], inputs: Sequence[Tensor]
+        self,
+        document: Document,
+        inputs: Sequence[Tensor],
+        moved_scales: Mapping[str, Quantization] | None = None,
     ) -> None:
+        proto, stored = document.proto, document.stored
         self._proto, self._inputs = proto, inputs
         self._opsets = functions.opsets_of(proto.opset_import)
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
@@ -88,11 +98,17 @@ class Importer:
         """By their names in the file."""
         names = [*self.values, *(name for node in proto.graph.node for name in node.output)]
         self.emitter = Emitter(inputs, names)
+        self._qdq = QdqTranslator(self.emitter, document, moved_scales or {})
         nodes = [node for node in self._needed_nodes() if node.output[0] not in stored]
         self._group_norms = _group_norms(nodes, stored)
         for position, node in enumerate(nodes):
             self._add_to_graph(node, later=itertools.islice(nodes, position + 1, None))
         self.graph: Graph = self.emitter.tracer.graph(inputs, self._outputs())
+        """Its operators are float, also between DEQUANTIZE and QUANTIZE."""
+
+    def fused_graph(self) -> Graph:
+        """The graph with quantized operators. It can be taken only once."""
+        return fuse_quantized(self.graph, self.emitter.unique_name)
 
     def _needed_nodes(self) -> list[NodeProto]:
         needed, kept = {value.name for value in self._proto.graph.output} - {""}, []
@@ -124,7 +140,10 @@ class Importer:
                     self._run_sequence_step(node, values, opsets)
                     continue
                 inputs = [_look_up(values, name) if name else None for name in node.input]
-                results = self._translate(node, inputs, values, opsets, depth)
+                if depth and any(x and x.quantization for x in inputs):
+                    raise UnsupportedError("a branch of it reads quantized integers")
+                plain = partial(self._translate, node, values=values, opsets=opsets, depth=depth)
+                results = plain(inputs) if depth else self._qdq.translate(node, inputs, plain)
                 for index, name in enumerate(node.output):
                     result = results[index] if index < len(results) else None
                     require(result or not name, f"it has no output {index}")
@@ -160,6 +179,10 @@ class Importer:
         opsets: Opsets,
         depth: int,
     ) -> Sequence[Tensor | None]:
+        if reason := other_form(node):
+            raise UnsupportedError(reason)
+        if is_qdq(node):
+            raise UnsupportedError("it quantizes inside a function or a branch")
         if body := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(Function(body, body.attribute_proto), node, inputs, opsets, depth)
         attributes = {each.name: protos.attribute_value(each) for each in node.attribute}
@@ -239,6 +262,7 @@ class Importer:
             (node.domain in protos.STANDARD_DOMAINS and node.op_type in TRANSLATIONS)
             or (node.domain, node.op_type, node.overload) in self._functions
             or self._is_custom(node)
+            or is_qdq(node)
             or protos.is_standard(node, "SplitToSequence")
             or functions.has_body(functions.schema_of(node, opsets))
         )
@@ -246,6 +270,8 @@ class Importer:
     def _obstacle(self, node: NodeProto, reason: str = "") -> str:
         domain = functions.domain_of(node.domain)
         name = f"{domain}.{node.op_type}" if domain else node.op_type
+        if advice := other_form(node):
+            return f"{name} ({advice})"
         return f"{name} ({reason})" if self._is_known(node, self._opsets) else name
 
     def _refusal(self, later: Iterable[NodeProto]) -> UnsupportedError:
@@ -287,6 +313,8 @@ class Importer:
 
     def _add_opaque(self, node: NodeProto, obstacle: str) -> bool:
         found = {name: self._declared(name) for name in node.output if name}
+        if is_qdq(node) and node.input[0] in self.values:
+            found = {node.output[0]: self._qdq.opaque_output(node, self.values[node.input[0]])}
         outputs = {name: tensor for name, tensor in found.items() if tensor}
         if len(outputs) < len(found):
             return False

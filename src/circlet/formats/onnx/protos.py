@@ -78,6 +78,10 @@ def attribute_value(attribute: AttributeProto) -> Any:
     return value
 
 
+def attribute(node: NodeProto, name: str, default: Any) -> Any:
+    return next((attribute_value(each) for each in node.attribute if each.name == name), default)
+
+
 def declared_dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
     """None if not even the rank is declared."""
     if not value.type.tensor_type.HasField("shape"):

@@ -20,6 +20,7 @@ from circlet.formats.onnx.document import (
 )
 from circlet.formats.onnx.importer import NONSENSE, Importer
 from circlet.formats.onnx.protos import Dimension
+from circlet.formats.onnx.qdq.patching import activation_scales
 from circlet.ir import Graph, Model, Shape, Source, Tensor
 from circlet.ir.mapped_file import Content, MappedFile, files_behind
 from circlet.ir.origin import is_stored
@@ -109,7 +110,7 @@ class _Signature:
             unknown = tuple(axis for axis, each in enumerate(dimensions) if isinstance(each, str))
             dtype = protos.dtype_of(value.type.tensor_type.elem_type)
             inputs.append(Tensor(value.name, shape, dtype, unknown_axes=unknown))
-        return Importer(self._document.proto, self._document.stored, inputs)
+        return Importer(self._document, inputs)
 
     def first_that_fits(self, fixed: Mapping[str, int]) -> tuple[Importer, dict[str, int]]:
         """The import with a placeholder for all other symbols, and the sizes that it used."""
@@ -182,7 +183,7 @@ def _with_unknown_outputs(graph: Graph, declared: Sequence[onnx.ValueInfoProto])
 def model_from(proto: ModelProto, apart: Apart, path: str) -> Model:
     document = document_from(proto, apart)
     importer = import_with_placeholders(document)
-    graph = importer.graph
+    graph = importer.fused_graph()
     is_open = any(tensor.unknown_axes for tensor in graph.inputs)
     model = model_of(_with_unknown_outputs(graph, proto.graph.output) if is_open else graph)
     read_names = {t.name for t in importer.emitter.tracer.constants_read if is_stored(t)}
@@ -194,5 +195,7 @@ def model_from(proto: ModelProto, apart: Apart, path: str) -> Model:
 def specialize(model: Model, shapes: tuple[Shape, ...]) -> Graph:
     """The graph for inputs of these shapes, on the model's current weights."""
     document = document_of(model, "run on inputs of other shapes")
-    inputs = [replace(x, shape=shape) for x, shape in zip(model.inputs, shapes, strict=True)]
-    return Importer(document.proto, current_tensors(model, document), inputs).graph
+    pairs = zip(model.inputs, shapes, strict=True)
+    inputs = [replace(x, shape=shape, quantization=None, origin=None) for x, shape in pairs]
+    current = replace(document, stored=current_tensors(model, document))
+    return Importer(current, inputs, activation_scales(model.graph)).fused_graph()

@@ -1,6 +1,7 @@
 """Saving: the trained values go into a copy of the file that the model came from."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,13 @@ from onnx import ModelProto, TensorProto
 from circlet.errors import OutputError
 from circlet.files import PathLike, atomic_write, check_writable
 from circlet.formats.onnx import external, protos
-from circlet.formats.onnx.document import Apart, current_tensors, document_of
+from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
+from circlet.formats.onnx.qdq.patching import ScalePatch
+from circlet.formats.onnx.qdq.scales import steps_of
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.origin import Origin, is_made_by_importer
-from circlet.ir.storage import bytes_of, rounded, same_bytes
+from circlet.ir.requantizing import rounded_graph
+from circlet.ir.storage import bytes_of, real_values, rounded, same_bytes
 
 PURPOSE = "saved as .onnx"
 INLINE_LIMIT_BYTES = 2**31 - 2**26
@@ -28,6 +32,18 @@ def _has_changed(tensor: Tensor) -> bool:
     return not same_bytes(tensor.data, origin.values)
 
 
+def _as_float(tensor: Tensor, document: Document) -> Tensor:
+    """A quantized weight that its file holds in float32. Untrained, it keeps the file's values."""
+    original = document.unrounded[tensor.name]
+    if tensor.data is None:
+        return tensor
+    if original.data is not None and tensor.quantization:
+        steps = steps_of(original.data, tensor.quantization, tensor.dtype)
+        if np.array_equal(steps, tensor.data):
+            return original
+    return replace(original, data=real_values(tensor), is_offline=False)
+
+
 def trained_parts(model: Model, purpose: str = PURPOSE) -> tuple[ModelProto, Apart]:
     """A copy of the user's graph, and the bytes of its large, changed and offline weights."""
     proto, document = ModelProto(), document_of(model, purpose)
@@ -40,11 +56,16 @@ def trained_parts(model: Model, purpose: str = PURPOSE) -> tuple[ModelProto, Apa
     proto.CopyFrom(document.proto)
     messages = protos.stored_tensors(proto.graph)
     apart: Apart = {}
-    for name, current in current_tensors(model, document).items():
-        tensor = rounded(current)
+    model = replace(model, graph=rounded_graph(model.graph))
+    tensors = {name: rounded(each) for name, each in current_tensors(model, document).items()}
+    patch = ScalePatch(document, model.graph, tensors)
+    for name, tensor in patch.tensors.items():
+        if tensor.quantization and messages[name].data_type == TensorProto.FLOAT:
+            tensor = _as_float(tensor, document)
         if name in document.apart or _has_changed(tensor):
             protos.clear_data(messages[name])
             apart[name] = None if tensor.data is None else bytes_of(tensor.data)
+    patch.apply(proto, apart)
     return proto, apart
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 
 from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ir.requantizing import bias_scale, quantized_operands
+from circlet.ir.weight_layouts import REARRANGING
 from circlet.ops.builder import Builder
 from circlet.ops.int8.elementwise import as_signed
 from circlet.ops.int8.fixed_point import Grid
-from circlet.ops.int8.operators import EXACT, MOVING
+from circlet.ops.int8.operators import EXACT, MOVING, TIES_TO_EVEN
 from circlet.ops.int8.simulation import range_of
 from circlet.ops.quantized import dequantize
 from circlet.ops.words import is_byte
@@ -41,6 +42,8 @@ class Simulation:
     """By the name of a tensor."""
     observed: frozenset[str] = frozenset()
     """The tensors that their rows follow. The others share the scale of one of these."""
+    changing: frozenset[str] = frozenset()
+    """All that depend on a weight in training, so that gradients must pass through them."""
 
 
 class Translator:
@@ -48,6 +51,7 @@ class Translator:
         self._g, self._simulation = g, simulation
         self._signed: dict[Tensor, Tensor] = {}
         self._real: dict[Tensor, Tensor] = {}
+        self._rearranged: set[Tensor] = set()
 
     def signed(self, x: Tensor) -> Tensor:
         if x not in self._signed:
@@ -61,15 +65,30 @@ class Translator:
             self._real[x] = dequantize(self._g, x if x.is_constant else self.signed(x))
         return self._real[x]
 
+    def _is_frozen(self, x: Tensor | None) -> bool:
+        return x is not None and is_byte(x) and (x.is_constant or x in self._rearranged)
+
+    def _rearrange_frozen(self, node: Node, inputs: Sequence[Tensor | None]) -> Tensor:
+        """Primitives do not move the axis of scales, so the reals are rearranged on their own."""
+        x, *rest = inputs
+        assert x is not None
+        result = self._g.emit(node.op, x, *rest, **node.attrs)
+        self._real[result] = self._g.emit(node.op, self.real(x), *rest, **node.attrs)
+        self._rearranged.add(result)
+        return result
+
     def emit(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        if node.op in REARRANGING and self._is_frozen(inputs[0]):
+            return (self._rearrange_frozen(node, inputs),)
         pairs = [
             (x, declared) for x, declared in zip(inputs, node.inputs, strict=True) if x and declared
         ]
         is_simulated = any(declared.quantization and x.dtype == FLOAT32 for x, declared in pairs)
         if not is_simulated and (exact := self._in_integers(node, inputs)):
             return exact
-        results = self._g.emit_all(node.op, self._reals(node, inputs), node.attrs)
-        if node.op == "QUANTIZE" and node.output.name in self._simulation.rows:
+        attrs = {} if node.op == "QUANTIZE" else node.attrs
+        results = self._g.emit_all(node.op, self._reals(node, inputs), attrs)
+        if node.op == "QUANTIZE" and node.output.name in self._simulation.changing:
             is_simulated = True
         finish = self._simulated if is_simulated else self._quantized
         return (
@@ -91,7 +110,9 @@ class Translator:
         shadow = Builder(self._g.nodes if any(x and self._g.producer(x) for x in twins) else ())
         shadow.emit_all(node.op, twins, node.attrs)
         is_data = [x is not None and is_byte(x) for x in inputs]
-        if not any(is_data[:2]) or (quantized_operands(node) and not all(is_data[:2])):
+        if not any(is_data[:2]):
+            return ()
+        if quantized_operands(node) and not (is_data[0] and self._is_frozen(inputs[1])):
             return ()
         result = EXACT[node.op](self._g, node, [x and self.signed(x) for x in inputs])
         return (result,) if isinstance(result, Tensor) else tuple(result or ())
@@ -106,7 +127,10 @@ class Translator:
         return reals
 
     def _quantized(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
-        return self._g.emit("quantize", result, grid=Grid.of(declared))
+        g, grid = self._g, Grid.of(declared)
+        if node.attrs.get(TIES_TO_EVEN):
+            result = g.affine(g.emit("round", g.div(result, g.scalar(grid.scale))), grid.scale)
+        return g.emit("quantize", result, grid=grid)
 
     def _simulated(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
         simulation, name = self._simulation, declared.name

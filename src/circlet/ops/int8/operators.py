@@ -23,7 +23,16 @@ from circlet.ops.window import Slide, Window
 Inputs = Sequence[Tensor | None]
 Exact = Callable[[Builder, Node, Inputs], Tensor | Sequence[Tensor] | None]
 ACTIVATION = "fused_activation_function"
+TIES_TO_EVEN = "ties_to_even"
+"""An attribute of a QUANTIZE of floats that rounds as ONNX does."""
 
+PRESCRIBED = {
+    "SOFTMAX": Grid(1 / 256, -128),
+    "LOGISTIC": Grid(1 / 256, -128),
+    "TANH": Grid(1 / 128, 0),
+    "L2_NORMALIZATION": Grid(1 / 128, 0),
+    "LOG_SOFTMAX": Grid(16 / 256, 127),
+}
 MOVING = (
     *(
         "RESHAPE",
@@ -63,7 +72,7 @@ def _layer(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
     stored, is_depthwise = node.operands[1], node.op == "DEPTHWISE_CONV_2D"
     scales, channel_axis = stored.quantization, 3 if is_depthwise else 0
     bias = bias if bias and bias.size else None
-    if scales is None or not stored.is_constant or (bias and bias.dtype != INT32):
+    if scales is None or (bias and bias.dtype != INT32):
         return None
     if (scales.scale.size > 1 and scales.axis != channel_axis) or np.ptp(scales.zero_point):
         return None

@@ -1,0 +1,1 @@
+"""ONNX's QDQ form: float operators between QuantizeLinear and DequantizeLinear nodes."""

@@ -1,0 +1,88 @@
+"""Preparing a quantized graph for the compiler: its layout, its variables and its ranges."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import numpy as np
+
+from circlet.ir import Graph, Quantization, Tensor
+from circlet.ir.requantizing import rounded_graph
+from circlet.ops import Builder
+from circlet.ops.expand import expand, stand_in
+from circlet.ops.int8 import Simulation
+from circlet.ops.int8.simulation import as_if_stored
+from circlet.ops.quantized import dequantize
+from circlet.ops.words import is_byte
+from circlet.passes.adapters import Adapter
+from circlet.passes.variables import Variables
+
+Rewrite = Callable[[Graph, frozenset[Tensor]], Graph]
+"""Takes the graph and the weights whose values it must not read."""
+
+
+def _masters(g: Builder, graph: Graph, variables: Variables) -> dict[Tensor, Tensor]:
+    """What stands in for each weight in training: its values as saving would round them."""
+    replacements = {}
+    for weight, variable in variables.weights.items():
+        g.scope = weight.name
+        reader = graph.sole_consumer(weight)
+        if isinstance(variable, Adapter):
+            master = variable.composed(g, dequantize(g, stand_in(weight)))
+        elif variable.origin and reader and _transposes_to(reader.operands[-1], variable.origin):
+            weight, master = reader.output, variable
+        else:
+            order = np.argsort(variable.origin or range(weight.rank))
+            master = g.transpose(variable, order.tolist())
+        replacements[weight] = as_if_stored(g, master, weight) if is_byte(weight) else master
+    return replacements
+
+
+def _transposes_to(listed: Tensor, order: tuple[int, ...]) -> bool:
+    return listed.data is not None and tuple(listed.data.ravel().tolist()) == order
+
+
+def _with_unique_names(graph: Graph) -> Graph:
+    taken, renamed = set(), {}
+    for number, tensor in enumerate(graph.producers):
+        if tensor.name in taken:
+            renamed[tensor] = replace(tensor, name=f"{tensor.name}#{number}")
+        taken.add(tensor.name)
+    return graph.with_tensors(renamed)
+
+
+def _rewritten(
+    graph: Graph, trained: Collection[Tensor], simulation: Simulation, rewrite: Rewrite
+) -> tuple[Graph, Simulation]:
+    """Passes rename tensors but hand their `quantization` on, so that object marks each range."""
+    marked = {
+        tensor: replace(tensor, quantization=replace(tensor.quantization))
+        for tensor in graph.producers
+        if tensor.quantization and tensor.name in simulation.rows
+    }
+    names: dict[Quantization | None, str] = {t.quantization: t.name for t in marked.values()}
+    graph = rewrite(graph.with_tensors(marked), frozenset(trained))
+    graph = _with_unique_names(graph)
+    rows, observed = {}, set()
+    for tensor, node in graph.producers.items():
+        if name := names.get(tensor.quantization):
+            rows[tensor.name] = simulation.rows[name]
+            is_first = all(x.quantization is not tensor.quantization for x in node.operands)
+            if is_first and name in simulation.observed:
+                observed.add(tensor.name)
+    return graph, Simulation(simulation.ranges, rows, frozenset(observed))
+
+
+def expand_quantized(graph: Graph, variables: Variables, rewrite: Rewrite) -> Graph:
+    g, simulation = Builder(), variables.simulation
+    replacements = _masters(g, graph, variables)
+    graph = replace(graph, nodes=tuple(n for n in graph.nodes if n.output not in replacements))
+
+    def primitives(graph: Graph, simulation: Simulation) -> Graph:
+        changing = frozenset(tensor.name for tensor in graph.downstream_of(replacements))
+        return expand(graph, replacements, replace(simulation, changing=changing), g.nodes)
+
+    plain = primitives(graph, simulation)  # an invalid model is reported in its own terms
+    if not any(node.op == "TRANSPOSE" for node in graph.nodes):
+        return plain
+    graph = rounded_graph(graph, except_for=replacements)
+    return primitives(*_rewritten(graph, replacements, simulation, rewrite))
