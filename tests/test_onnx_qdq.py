@@ -79,7 +79,8 @@ SINGLE = {
 def test_an_operator_becomes_its_quantized_form(node, tmp_path):
     op, weights = SINGLE[node]
     proto = build(f"(float[N,3,8,8] x) => (float[N,?,?,?] y) {{ y = {node} }}", **weights)
-    path = quantized(tmp_path, proto, X[:8], per_channel=True)
+    also_alone = {"ForceQuantizeNoInputCheck": True}
+    path = quantized(tmp_path, proto, X[:8], per_channel=True, extra_options=also_alone)
     model = circlet.load(path)
     assert [n.output.dtype for n in model.graph.nodes if n.op == op] == [np.int8]
     assert steps_from_onnxruntime(path, X, run(model)) <= ONE_STEP
