@@ -115,6 +115,7 @@ def test_all_is_int8_and_only_the_input_is_transposed(cnn, tmp_path):
     varying = graph.downstream_of(graph.inputs)
     ops = [node.op for node in graph.nodes if node.output in varying]
     assert [ops.count(op) for op in ("transpose", "quantize", "dequantize")] == [1, 1, 1]
+    assert ops[0] == "quantize"  # which lets training do it on the way into the arena
     circlet.save(circlet.optimize(model), tmp_path / "model.tflite")
     converted = circlet.load(tmp_path / "model.tflite")
     assert {t.dtype.name for t in converted.parameters.values()} == {"int8", "int32"}

@@ -69,9 +69,7 @@ class _Fuser:
     def __init__(self, graph: Graph, unique_name: Callable[[str], str]) -> None:
         self._graph, self._unique_name = graph, unique_name
         self._varying = graph.downstream_of(graph.inputs)
-        self._after_layers = graph.downstream_of(
-            n.output for n in graph.nodes if n.op in CHANNEL_AXES
-        )
+        self._has_layers = any(node.op in CHANNEL_AXES for node in graph.nodes)
         self._steps: dict[Tensor, Tensor] = {}
         """For a float tensor, the quantized one that holds exactly its values."""
         self._results: dict[Tensor, Tensor] = {}
@@ -144,8 +142,8 @@ class _Fuser:
             clamped = Tensor(self._unique_name(f"{node.output.name}/{activation}"), real.shape)
             self._add(activation, [real], clamped)
             real = clamped
-        # Runtimes differ in a layer's last bits anyway, so after one, ties are not worth the time.
-        attrs = {} if node.operands[0] in self._after_layers else node.attrs
+        # Exact ties need the input in the arena as floats, and layers round differently anyway.
+        attrs = {} if self._has_layers else node.attrs
         self.nodes.append(replace(node, inputs=(real,), attrs=attrs))
 
     def _private_producer(self, real: Tensor) -> Node | None:
