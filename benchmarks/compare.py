@@ -6,18 +6,27 @@ import os
 import shutil
 import sys
 import tempfile
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from benchmarks import deployed, generated, machine
+from benchmarks import deployed, generated, machine, quantized
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.page import update_page
-from benchmarks.peers import INFERENCE_REFERENCE, PEERS, PREDICTORS, REFERENCE, TRAINERS
+from benchmarks.peers import (
+    HEAD_TRAINER,
+    INFERENCE_REFERENCE,
+    PEERS,
+    PREDICTORS,
+    REFERENCE,
+    TRAINERS,
+)
+from benchmarks.peers.head_peer import make_trainer
 from benchmarks.report import Run, markdown
-from benchmarks.results import Comparison, Result
+from benchmarks.results import Comparison, HeadTraining, Result
 from benchmarks.runner import Runner
 
-OTHER_PEERS = [name for name in PEERS if name not in (REFERENCE, INFERENCE_REFERENCE)]
+OTHER_PEERS = [name for name in PEERS if name not in (REFERENCE, INFERENCE_REFERENCE, HEAD_TRAINER)]
 # The generated workloads cover the same architectures with every peer.
 DEPLOYED_PEERS = ("torch", "onert")
 # Several seconds a step: together they would add minutes to a run.
@@ -35,6 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--workloads", nargs="*", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     add("--files", nargs="*", choices=deployed.MODEL_FILES, help="all, if CIRCLET_CORPUS is set")
+    add("--int8-files", nargs="*", choices=quantized.MODEL_FILES, help="those among --files")
     add("--peers", nargs="*", choices=OTHER_PEERS, default=OTHER_PEERS, help="beside Circlet")
     add("--include-slow", action="store_true", help="also onert on the two largest image models")
     add("--threads", type=positive_integer, default=2)
@@ -48,14 +58,16 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def find_files(parser: argparse.ArgumentParser, names: list[str] | None) -> dict[str, Path]:
+def find_files(
+    parser: argparse.ArgumentParser, names: list[str] | None, known: Mapping[str, str]
+) -> dict[str, Path]:
     corpus = os.environ.get("CIRCLET_CORPUS")
     if not corpus:
         if names:
-            parser.error("--files needs CIRCLET_CORPUS, the folder that holds models/")
+            parser.error("MLPerf Tiny files need CIRCLET_CORPUS, the folder that holds models/")
         return {}
-    names = list(deployed.MODEL_FILES) if names is None else names
-    files = {name: Path(corpus, "models", deployed.MODEL_FILES[name]) for name in names}
+    names = list(known) if names is None else names
+    files = {name: Path(corpus, "models", known[name]) for name in names}
     for file in files.values():
         if not file.is_file():
             parser.error(f"{file} is missing; check CIRCLET_CORPUS")
@@ -118,10 +130,46 @@ def add_deployed(
     run.inference.append(inference)
 
 
+def add_int8(
+    run: Run, runner: Runner, name: str, peers: list[str], folder: Path, files: tuple[Path, Path]
+) -> None:
+    """`files` are the float model and the int8 one."""
+    for kind in ("float", "int8"):
+        (folder / kind).mkdir()
+    in_float = deployed.write_workload(files[0], folder / "float")
+    in_int8 = quantized.write_workload(files[1], folder / "int8")
+    inference = Comparison(
+        name,
+        batch_size=1,
+        is_training=False,
+        circlet=Result(INFERENCE_REFERENCE, run.threads),
+        peers=[Result(peer, run.threads) for peer in peers if peer in PREDICTORS],
+        reference_steps=quantized.reference_outputs(in_int8),
+    )
+    runner.measure(inference, in_int8)
+    run.int8_inference.append(inference)
+
+    results = (Result(HEAD_TRAINER, run.threads), Result(HEAD_TRAINER, run.threads))
+    one_turn = replace(runner, rounds=1)
+    for _ in range(runner.rounds):
+        for result, workload in zip(results, (in_float, in_int8), strict=True):
+            alone = Comparison(
+                name, workload.batch_size, is_training=True, circlet=result, peers=[]
+            )
+            one_turn.measure(alone, workload)
+    float_ram, int8_ram = (make_trainer(w, run.threads).plan.ram_bytes for w in (in_float, in_int8))
+    run.heads.append(HeadTraining(name, in_int8.batch_size, results, (float_ram, int8_ram)))
+
+
 def main() -> int:
     parser = make_parser()
     options = parser.parse_args()
-    files = find_files(parser, options.files)
+    files = find_files(parser, options.files, deployed.MODEL_FILES)
+    int8_names = options.int8_files
+    if int8_names is None:
+        int8_names = [name for name in files if name in quantized.MODEL_FILES]
+    int8_files = find_files(parser, int8_names, quantized.MODEL_FILES)
+    float_twins = find_files(parser, int8_names, deployed.MODEL_FILES)
     runner = Runner(find_pythons(parser, options), options.rounds, options.seconds)
     core_count = len(machine.usable_cores())
     if options.threads > core_count:
@@ -135,11 +183,16 @@ def main() -> int:
     for name, file in files.items():
         with tempfile.TemporaryDirectory(prefix="circlet-bench-") as folder:
             add_deployed(run, runner, name, options.peers, Path(folder), file)
+    for name, file in int8_files.items():
+        with tempfile.TemporaryDirectory(prefix="circlet-bench-") as folder:
+            add_int8(run, runner, name, options.peers, Path(folder), (float_twins[name], file))
 
     print(markdown(run))
     if options.json:
         options.json.write_text(json.dumps(asdict(run), indent=1) + "\n")
     if any(result.error for result in run.results if result.peer not in OTHER_PEERS):
+        return 1
+    if any(comparison.is_circlet_wrong for comparison in run.int8_inference):
         return 1
     if options.update_docs:
         update_page(run)

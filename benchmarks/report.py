@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 
 from benchmarks.peers import PEERS
-from benchmarks.results import Comparison, Result
+from benchmarks.results import Comparison, HeadTraining, Result
 
 NOISY_MEDIAN_TO_MINIMUM = 1.5
 NOISE_WARNING = (
@@ -25,11 +25,14 @@ class Run:
     generated: list[Comparison] = field(default_factory=list)
     deployed: list[Comparison] = field(default_factory=list)
     inference: list[Comparison] = field(default_factory=list)
+    int8_inference: list[Comparison] = field(default_factory=list)
+    heads: list[HeadTraining] = field(default_factory=list)
 
     @property
     def results(self) -> list[Result]:
-        comparisons = [*self.generated, *self.deployed, *self.inference]
-        return [result for comparison in comparisons for result in comparison.results]
+        comparisons = [*self.generated, *self.deployed, *self.inference, *self.int8_inference]
+        compared = [result for comparison in comparisons for result in comparison.results]
+        return compared + [result for head in self.heads for result in head.results]
 
 
 def markdown(run: Run) -> str:
@@ -40,6 +43,10 @@ def markdown(run: Run) -> str:
         paragraphs += ["### MLPerf Tiny files", *_training_section(run.deployed)]
     if run.inference:
         paragraphs += ["### Inference on the MLPerf Tiny files", *_speed_section(run.inference)]
+    if run.int8_inference:
+        paragraphs += ["### Inference on the int8 files", *_speed_section(run.int8_inference)]
+    if run.heads:
+        paragraphs += ["### Training the last layer, in float and int8", *_head_section(run.heads)]
     finished = [result for result in run.results if not result.error]
     if any(r.median_step > NOISY_MEDIAN_TO_MINIMUM * r.fastest_step for r in finished):
         paragraphs.append(NOISE_WARNING)
@@ -71,13 +78,30 @@ def _training_section(comparisons: Sequence[Comparison]) -> list[str]:
     ]
 
 
-def _speed_section(comparisons: Sequence[Comparison]) -> list[str]:
-    def step_time(result: Result) -> str:
-        return f"{_number(1000 * result.fastest_step)} ({_number(1000 * result.median_step)})"
+def _step_time(result: Result) -> str:
+    return f"{_number(1000 * result.fastest_step)} ({_number(1000 * result.median_step)})"
 
+
+def _head_section(heads: Sequence[HeadTraining]) -> list[str]:
+    header = ["Model", "Batch", "Float step", "int8 step", "Speed-up", "Float RAM", "int8 RAM"]
+    rows, failures = [], []
+    for head in heads:
+        in_float, in_int8 = head.results
+        errors = [result.error for result in head.results if result.error]
+        failures += [f"- Circlet on `{head.model}`: **failed**: {error}." for error in errors]
+        times = ["-" if result.error else _step_time(result) for result in head.results]
+        speed_up = None if errors else in_float.fastest_step / in_int8.fastest_step
+        sizes = [_number(size / 1024) for size in head.ram_bytes]
+        rows.append([head.model, str(head.batch_size), *times, _ratio(speed_up), *sizes])
+    caption = "Milliseconds, as minimum (median), and the plan's RAM in KiB:"
+    return [caption, _table(header, rows), *(["\n".join(failures)] if failures else [])]
+
+
+def _speed_section(comparisons: Sequence[Comparison]) -> list[str]:
     header = ["Model", "Batch", *_titles(comparisons), "Speed-up"]
     rows = [
-        [c.model, str(c.batch_size), *_cells(c, step_time), _ratio(c.speed_up)] for c in comparisons
+        [c.model, str(c.batch_size), *_cells(c, _step_time), _ratio(c.speed_up)]
+        for c in comparisons
     ]
     speed_ups = [comparison.speed_up for comparison in comparisons]
     # A mean that left out a failed workload would not be the mean of the table.
@@ -88,11 +112,26 @@ def _speed_section(comparisons: Sequence[Comparison]) -> list[str]:
         summary.append("")
         for row, comparison in zip(rows, comparisons, strict=True):
             row.append(_ratio(comparison.gain_from_threads))
+    is_int8 = comparisons[0].reference_steps is not None
     return [
         "Milliseconds, as minimum (median). The speed-up is over the fastest other framework:",
         _table(header, [*rows, summary]),
-        _verdict(comparisons),
+        _int8_verdict(comparisons) if is_int8 else _verdict(comparisons),
     ]
+
+
+def _int8_verdict(comparisons: Sequence[Comparison]) -> str:
+    """XNNPACK rounds in its own way, so both are held against the reference kernels."""
+    lines = ["The outputs' largest distance from LiteRT's reference kernels, in int8 steps:", ""]
+    for comparison in comparisons:
+        parts = []
+        for result in comparison.results:
+            steps = comparison.steps_from_reference(result)
+            found = f"**failed**: {result.error}" if result.error else f"{steps:g}"
+            parts.append(f"{PEERS[result.peer].title} {found}")
+        warning = " **Circlet's outputs are wrong.**" if comparison.is_circlet_wrong else ""
+        lines.append(f"- `{comparison.model}`: {', '.join(parts)}.{warning}")
+    return "\n".join(lines)
 
 
 def _verdict(comparisons: Sequence[Comparison]) -> str:

@@ -7,6 +7,8 @@ ROUNDING_TOLERANCE = 2e-5
 """As a share of the loss, or of an inference's largest output."""
 UPDATE_TOLERANCE = 0.02
 """As a share of what the updates did to the loss. Adam magnifies rounding in tiny gradients."""
+SOFTMAX_STEPS = 1
+"""How far Circlet's int8 softmax may be from that of LiteRT's reference kernels."""
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Comparison:
     peers: list[Result]
     one_thread: Result | None = None
     """Circlet again."""
+    reference_steps: list[float] | None = None
+    """For an int8 model, the outputs of LiteRT's reference kernels."""
 
     @property
     def results(self) -> list[Result]:
@@ -71,6 +75,19 @@ class Comparison:
                 return checks
         return None
 
+    def steps_from_reference(self, result: Result) -> float | None:
+        if self.reference_steps is None or not result.checks:
+            return None
+        return max(
+            abs(actual - wanted)
+            for checks in result.checks
+            for actual, wanted in zip(checks, self.reference_steps, strict=True)
+        )
+
+    @property
+    def is_circlet_wrong(self) -> bool:
+        return (self.steps_from_reference(self.circlet) or 0) > SOFTMAX_STEPS
+
     @property
     def fastest_peer(self) -> Result | None:
         """Also one whose losses differ: leaving it out could only flatter Circlet."""
@@ -88,3 +105,14 @@ class Comparison:
         if self.circlet.error or self.one_thread is None or self.one_thread.error:
             return None
         return self.one_thread.fastest_step / self.circlet.fastest_step
+
+
+@dataclass
+class HeadTraining:
+    """The last layer of one architecture, trained in its float file and in its int8 file."""
+
+    model: str
+    batch_size: int
+    results: tuple[Result, Result]
+    ram_bytes: tuple[int, int]
+    """Of each one's plan."""

@@ -30,7 +30,7 @@ BATCHES_FILE = "batches.npz"
 LAYERS_FILE = "layers.json"
 WEIGHTS_FILE = "weights.npz"
 CIRCLE_FILE = "float.circle"
-TFLITE_FILE = "float.tflite"
+TFLITE_FILE = "model.tflite"
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Peer:
 
 REFERENCE = "circlet"
 INFERENCE_REFERENCE = "session"
+HEAD_TRAINER = "head"
 
 TRAINERS = {
     REFERENCE: Peer("Circlet", "circlet_peer", "circlet"),
@@ -54,7 +55,7 @@ PREDICTORS = {
     INFERENCE_REFERENCE: Peer("Circlet", "session_peer", "circlet"),
     "litert": Peer("LiteRT", "litert_peer", "ai-edge-litert"),
 }
-PEERS = TRAINERS | PREDICTORS
+PEERS = TRAINERS | PREDICTORS | {HEAD_TRAINER: Peer("Circlet", "head_peer", "circlet")}
 
 
 class UnsupportedError(Exception):
