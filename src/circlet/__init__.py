@@ -16,6 +16,7 @@ from circlet.errors import (
 from circlet.formats import load, save
 from circlet.formats.input_shapes import with_input_shapes
 from circlet.formats.offline import bind, strip
+from circlet.int8.quantizing import quantize
 from circlet.ir import Model
 from circlet.ops.custom import register_op
 from circlet.passes.head import replace_head
@@ -59,6 +60,7 @@ __all__ = [
     "load_data",
     "optimize",
     "plan",
+    "quantize",
     "register_loss",
     "register_op",
     "replace_head",

@@ -17,6 +17,7 @@ from circlet.cli import (
     inspect,
     optimize,
     plan,
+    quantize,
     run,
     strip,
     train,
@@ -36,6 +37,7 @@ app.command("plan")(plan.command)
 app.command("config")(config.command)
 app.command("optimize")(optimize.command)
 app.command("convert")(convert.command)
+app.command("quantize")(quantize.command)
 app.command("strip")(strip.command)
 app.command("bind")(bind.command)
 app.command("compat", context_settings=compat.CONTEXT_SETTINGS)(compat.command)

@@ -44,7 +44,7 @@ def _parser() -> ToolParser:
     add("--verbose_level", "-v", type=whole_number(0), default=0, metavar="N", help="1: each run")
 
     for flags in (("--quantize", "-q"), ("--qpath",), ("--minmax_runs",)):
-        parser.add_lacking(*flags, reason="Circlet does not quantize models here")
+        parser.add_lacking(*flags, reason="quantize the model first, with `circlet quantize`")
     for flags in (("--codegen", "-c"), ("--cpath",)):
         parser.add_lacking(*flags, reason="Circlet has no code-generator plug-ins")
     parser.add_lacking("--gpumem_poll", "-g", reason="Circlet runs on the CPU only")
