@@ -26,7 +26,7 @@ from circlet.ir.storage import real_values
 from circlet.ops import Builder
 from circlet.ops.layers import find_layers
 from circlet.passes.driver import primitives_for
-from circlet.passes.variables import make_variables
+from circlet.passes.variables import Variables, make_variable
 from support.command import run, run_json
 from support.net import Net, cnn, mlp, random_batch
 from support.onnx_models import build, initializers, normal, run_onnxruntime, write
@@ -57,7 +57,8 @@ def outline(model, trained_layers):
     layers = find_layers(model.graph)[-trained_layers:]
     weights = list(dict.fromkeys(tensor for layer in layers for tensor in layer.roles))
     shapes = tuple(tensor.shape for tensor in model.inputs)
-    graph = primitives_for(model, shapes, make_variables(model.graph, weights))
+    variables = Variables({weight: make_variable(model.graph, weight) for weight in weights})
+    graph = primitives_for(model, shapes, variables)
     numbers = {tensor: number for number, tensor in enumerate(graph.tensors)}
     return (
         [(tensor.shape, tensor.dtype, tensor.is_constant) for tensor in graph.tensors],

@@ -13,6 +13,7 @@ from circlet.formats.circle_plus import stored_settings
 from circlet.ir import Quantization, Tensor
 from circlet.ops.layers import model_of
 from circlet.passes.driver import primitives_for
+from circlet.passes.variables import Variables
 from support.net import random_batch
 from support.optimizing import TO_NCHW, TO_NHWC, Algebra, counts, operators, optimized
 from support.oracles import Float64Model, assert_close, litert, run_litert
@@ -137,7 +138,7 @@ def test_the_compilers_graph_does_not_depend_on_the_values_of_weights():
         net = Algebra()
         y = net("DIV", net.conv(net.input(1, 9, 9, 2), 3), net.constant([value] * 3))
         y = net("MUL", net("TANH", y), net.constant([value] * 3))
-        graph = primitives_for(net.model(y), ((1, 9, 9, 2),), {})
+        graph = primitives_for(net.model(y), ((1, 9, 9, 2),), Variables())
         return [(node.op, node.output.shape) for node in graph.nodes]
 
     assert compiled(0.0) == compiled(1.0) == compiled(2.0)
@@ -146,7 +147,7 @@ def test_the_compilers_graph_does_not_depend_on_the_values_of_weights():
 def test_the_compiler_drops_transposes_and_keeps_each_variable():
     model = nchw_network()
     variables = {t: Tensor(t.name, t.shape) for t in model.parameters.values()}
-    graph = primitives_for(model, (model.inputs[0].shape,), variables)
+    graph = primitives_for(model, (model.inputs[0].shape,), Variables(variables))
     varying = graph.downstream_of(graph.inputs)
     assert sum(node.op == "transpose" and node.output in varying for node in graph.nodes) == 2
     assert len(variables) == 8

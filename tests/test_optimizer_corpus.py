@@ -55,7 +55,7 @@ def test_litert_gives_the_same_outputs(corpus, name, tmp_path):
         original = path
     with np.load(path.with_suffix(".io.npz")) as stored:
         inputs = [stored["input_0"]]
-    results = (run_litert(one, inputs) for one in (result, original))
+    results = (run_litert(one, inputs) for one in (result, path))
     for actual, wanted in zip(*results, strict=True):
         assert_close(actual, wanted)
 
@@ -69,7 +69,7 @@ def test_onert_gives_the_same_outputs(corpus, name, tmp_path):
     model, rng = circlet.load(path), np.random.default_rng(0)
     inputs = [rng.normal(size=tensor.shape).astype(tensor.dtype) for tensor in model.inputs]
     shapes = [tensor.shape for tensor in model.outputs]
-    results = (run_onert(one, inputs, shapes) for one in (result, original))
+    results = (run_onert(one, inputs, shapes) for one in (result, path))
     for actual, wanted in zip(*results, strict=True):
         assert_close(actual, wanted)
 

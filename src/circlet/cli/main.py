@@ -19,6 +19,7 @@ from circlet.cli import (
     optimize,
     plan,
     restore,
+    quantize,
     run,
     strip,
     train,
@@ -40,6 +41,7 @@ app.command("restore")(restore.command)
 app.command("config")(config.command)
 app.command("optimize")(optimize.command)
 app.command("convert")(convert.command)
+app.command("quantize")(quantize.command)
 app.command("strip")(strip.command)
 app.command("bind")(bind.command)
 app.command("compat", context_settings=compat.CONTEXT_SETTINGS)(compat.command)

@@ -10,7 +10,7 @@ from circlet.ops.words import is_byte
 
 RESCALING = {
     *LAYER_INPUTS,
-    *CLAMPS,
+    *(op for op in CLAMPS if op != "RELU6"),  # TFLite Micro's only clamps
     *PRESCRIBED,
     *("QUANTIZE", "BATCH_MATMUL", "ADD", "SUB", "MUL", "DIV", "MEAN", "SUM", "PRELU"),
     *("LEAKY_RELU", "HARD_SWISH", "ELU", "GELU", "EXP", "LOG", "RSQRT", "SQUARED_DIFFERENCE"),

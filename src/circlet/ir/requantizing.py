@@ -51,6 +51,26 @@ def real_bias(x: Tensor, weights: Tensor, bias: Tensor) -> Array:
     return widen(stored_values(bias), bias_scale(x, weights))
 
 
+def _single_scale(tensor: Tensor) -> tuple[float, int] | None:
+    scales = tensor.quantization
+    if scales is None or scales.scale.size != 1:
+        return None
+    return float(scales.scale[0]), int(scales.zero_point[0])
+
+
+def pinned_weights(graph: Graph) -> set[Tensor]:
+    """Those that must keep their scale: like an embedding, they reach an activation unrescaled."""
+    behind, pinned = rearranged_weights(graph), set()
+    for node in graph.nodes:
+        if node.op in LAYER_INPUTS or behind.keys() & node.outputs:
+            continue
+        for tensor in node.operands:
+            stored, scale = behind.get(tensor, tensor), _single_scale(tensor)
+            if stored.is_constant and scale and scale in map(_single_scale, node.outputs):
+                pinned.add(stored)
+    return pinned
+
+
 def _with_room_for(bias: Array, weights: Tensor, x: Tensor, output: Tensor) -> Tensor:
     """Weights on a scale that lets their bias be stored, and precisely."""
     old, steps = weights.quantization, stored_values(weights)
@@ -85,9 +105,11 @@ def _has_moved(tensor: Tensor | None) -> bool:
 
 def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
     """The graph as a file holds it. Layers that share a bias may get one each."""
-    changes = {t: rounded(t) for t in graph.tensors if t.master is not None and t not in except_for}
-    if not changes:
+    masters = [t for t in graph.tensors if t.master is not None and t not in except_for]
+    if not masters:
         return with_carried_scales(graph)
+    pinned = pinned_weights(graph)
+    changes = {tensor: rounded(tensor, tensor in pinned) for tensor in masters}
     behind, layers = rearranged_weights(graph), {}
     for node in graph.nodes:
         if found := quantized_operands(node):
@@ -102,7 +124,9 @@ def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
         if weights.is_constant and (_has_moved(weights) or _has_moved(bias)):
             biases[node] = real_bias(x, weights, bias)
             fitted = changes.get(weights, weights)
-            changes[weights] = _with_room_for(biases[node], fitted, x, node.output)
+            if weights not in pinned:
+                fitted = _with_room_for(biases[node], fitted, x, node.output)
+            changes[weights] = fitted
 
     nodes, taken = [], set()
     for node in graph.nodes:

@@ -81,13 +81,25 @@ def with_values(tensor: Tensor, values: Array) -> Tensor:
     return replace(tensor, data=data, master=values, is_offline=False)
 
 
-def rounded(tensor: Tensor) -> Tensor:
+def step_limits(tensor: Tensor) -> tuple[int, int]:
+    """Symmetric weights leave out the lowest value of their type."""
+    assert tensor.quantization is not None
+    limits = np.iinfo(tensor.dtype)
+    is_symmetric = limits.min < 0 and not tensor.quantization.zero_point.any()
+    return -limits.max if is_symmetric else limits.min, limits.max
+
+
+def rounded(tensor: Tensor, keeps_scale: bool = False) -> Tensor:
     """The constant with its master rounded into its storage type."""
     master = tensor.master
     if master is None or tensor.data is None:
         return tensor
     if np.array_equal(master, widen(tensor.data, tensor.quantization)):
         return replace(tensor, master=None)
+    if keeps_scale and (old := tensor.quantization):
+        steps = np.rint(master / old.scale[0]) + old.zero_point[0]
+        data = np.asarray(np.clip(steps, *step_limits(tensor)), tensor.dtype)
+        return replace(tensor, data=data, master=None)
     if tensor.dtype.kind != "f":
         data, quantization = _quantize(tensor, master)
         return replace(tensor, data=data, quantization=quantization, master=None)
@@ -109,15 +121,14 @@ def _quantize(tensor: Tensor, master: Array) -> tuple[Array, Quantization]:
     low = np.minimum(master.min(across, keepdims=True), 0).astype(np.float64)
     high = np.maximum(master.max(across, keepdims=True), 0).astype(np.float64)
 
-    limits = np.iinfo(tensor.dtype)
-    symmetric = limits.min < 0 and not old.zero_point.any()
-    lowest = -limits.max if symmetric else limits.min
+    lowest, highest = step_limits(tensor)
+    symmetric = lowest == -highest
     span = 2 * np.maximum(-low, high) if symmetric else high - low
-    scale = (span / (limits.max - lowest)).astype(FLOAT32)
+    scale = (span / (highest - lowest)).astype(FLOAT32)
     # Runtimes refuse a scale of zero, and some a denormal one.
     scale = np.where(scale >= np.finfo(FLOAT32).tiny, scale, FLOAT32.type(1))
     zero_point = np.zeros(scale.shape) if symmetric else np.rint(lowest - low / scale)
 
     steps = np.rint(master.astype(np.float64) / scale) + zero_point
-    data = np.asarray(np.clip(steps, lowest, limits.max), tensor.dtype)
+    data = np.asarray(np.clip(steps, lowest, highest), tensor.dtype)
     return data, Quantization(scale.ravel(), zero_point.ravel().astype(np.int64), old.axis)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.ir import Graph, Quantization, Tensor
-from circlet.ir.requantizing import rounded_graph
+from circlet.ir.requantizing import pinned_weights, rounded_graph
 from circlet.ops import Builder
 from circlet.ops.expand import expand, stand_in
 from circlet.ops.int8 import Simulation
@@ -22,9 +22,9 @@ Rewrite = Callable[[Graph, frozenset[Tensor]], Graph]
 
 def _masters(g: Builder, graph: Graph, variables: Variables) -> dict[Tensor, Tensor]:
     """What stands in for each weight in training: its values as saving would round them."""
-    replacements = {}
+    replacements, pinned = {}, pinned_weights(graph)
     for weight, variable in variables.weights.items():
-        g.scope = weight.name
+        g.scope, keeps_scale = weight.name, weight in pinned
         reader = graph.sole_consumer(weight)
         if isinstance(variable, Adapter):
             master = variable.composed(g, dequantize(g, stand_in(weight)))
@@ -33,7 +33,9 @@ def _masters(g: Builder, graph: Graph, variables: Variables) -> dict[Tensor, Ten
         else:
             order = np.argsort(variable.origin or range(weight.rank))
             master = g.transpose(variable, order.tolist())
-        replacements[weight] = as_if_stored(g, master, weight) if is_byte(weight) else master
+        if is_byte(weight):
+            master = as_if_stored(g, master, weight, keeps_scale)
+        replacements[weight] = master
     return replacements
 
 

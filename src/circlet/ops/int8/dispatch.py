@@ -7,8 +7,9 @@ training, or something computed from one.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from circlet.ir import FLOAT32, Graph, Node, Tensor
+from circlet.ir import FLOAT32, Graph, Node, Tensor, constant
 from circlet.ir.requantizing import bias_scale, quantized_operands
+from circlet.ir.storage import real_values
 from circlet.ir.weight_layouts import REARRANGING
 from circlet.ops.builder import Builder
 from circlet.ops.int8.elementwise import as_signed
@@ -31,6 +32,13 @@ def is_quantized(node: Node) -> bool:
 def is_quantized_graph(graph: Graph) -> bool:
     varying = graph.downstream_of(graph.inputs)
     return any(map(is_byte, varying))
+
+
+def _float_twin(x: Tensor) -> Tensor:
+    if x.quantization is None:
+        return x
+    is_fill_value = x.data is not None and x.size == 1
+    return constant(real_values(x)) if is_fill_value else Tensor(x.name, x.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +112,7 @@ class Translator:
         if node.op not in EXACT or reals or not all(map(is_byte, node.outputs)):
             return ()
         # The float operator has the checks.
-        twins = [x and (Tensor(x.name, x.shape) if x.quantization else x) for x in inputs]
+        twins = [x and _float_twin(x) for x in inputs]
         if quantized_operands(node):
             twins = [x and Tensor(x.name, x.shape) for x in inputs]
         shadow = Builder(self._g.nodes if any(x and self._g.producer(x) for x in twins) else ())

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.ir import FLOAT32, Array, Node, Shape, Tensor
+from circlet.ir.storage import step_limits
 from circlet.kernels import KernelCall, Operand, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.int8.elementwise import Flat
@@ -108,12 +109,16 @@ class StraightThrough(Primitive):
         return True
 
 
-def as_if_stored(g: Builder, master: Tensor, stored: Tensor) -> Tensor:
-    """A weight as saving would round it: on new scales, of the stored ones' kind."""
+def as_if_stored(g: Builder, master: Tensor, stored: Tensor, keeps_scale: bool) -> Tensor:
+    """A weight as saving would round it: on its old scale, or on new ones of that kind."""
     old = stored.quantization
     assert old is not None
     across = [axis for axis in range(stored.rank) if old.scale.size == 1 or axis != old.axis]
-    if stored.dtype == np.int8 and not old.zero_point.any():
+    if keeps_scale:
+        scale = g.scalar(float(old.scale[0]))
+        ends = (float(end - old.zero_point[0]) for end in step_limits(stored))
+        steps = g.clamp(g.emit("round", g.div(master, scale)), *ends)
+    elif stored.dtype == np.int8 and not old.zero_point.any():
         largest = fold(g, g.emit("abs", master), across, "maximum")
         scale = g.clamp(g.affine(largest, 1 / HIGHEST), SMALLEST_SCALE)
         steps = g.emit("round", g.div(master, scale))
