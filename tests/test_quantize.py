@@ -365,3 +365,56 @@ def test_spoken_digits_keep_their_accuracy_in_litert(corpus, tmp_path):
     accuracy = (scores.argmax(1) == y).mean()
     assert accuracy >= max(report["before"]["accuracy"] - 0.01, 0.94)
     assert report["after"]["accuracy"] == pytest.approx(accuracy, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", INT8_CASES, ids=str)
+def test_circlet_runs_each_operator_in_int8(case, tmp_path):
+    model = case.model()
+    written = Written(model, case.batch(model, 4), tmp_path)
+    outputs = circlet.Session(written.model).run(*written.inputs)
+    if case.op == "RESIZE_BILINEAR":  # LiteRT's positions have ten fractional bits
+        (exact,) = Float64Model(model).run(list(map(reals, written.inputs, written.model.inputs)))
+        assert steps_apart(outputs, [stored(exact, written.model.outputs[0])]) <= 1
+    else:
+        for actual, wanted, tensor in zip(
+            outputs, written.litert(), written.model.outputs, strict=True
+        ):
+            if tensor.quantization:
+                assert steps_apart([actual], [wanted]) <= 1
+            else:
+                assert_close(actual, wanted)
+
+
+def fine_tuned(written, x, **settings):
+    """Trains towards three times the outputs, and leaves the result in the file."""
+    trainer = circlet.Trainer(written.model, loss="mse", optimizer=circlet.Adam(0.02), **settings)
+    targets = 3 * written.real_outputs()[0]
+    before = trainer.evaluate(x, targets)["loss"]
+    trainer.fit(x, targets, 40)
+    after = trainer.evaluate(x, targets)["loss"]
+    circlet.save(trainer.model, written.path)
+    written.model = circlet.load(written.path)
+    assert after < before / 2
+    assert np.mean((written.real_outputs()[0] - targets) ** 2) == pytest.approx(after, rel=0.2)
+    assert steps_apart(circlet.Session(written.model).run(*written.inputs), written.litert()) <= 1
+
+
+def test_a_fine_tuned_embedding_keeps_the_scale_of_its_rows(tmp_path):
+    net, ids = Net(), np.arange(64, dtype=np.int32).reshape(64, 1) % 16
+    table = net.constant(np.random.default_rng(0).normal(size=(16, 8)))
+    rows = net.op("GATHER", table, net.integers(1, 1, values=(0, 16)))
+    written = Written(net.model(net.dense(net.reshape(rows, 1, 8), 4)), [ids], tmp_path)
+    old = written.model.graph.nodes[0].inputs[0]
+    fine_tuned(written, ids)
+    lookup = written.model.graph.nodes[0]
+    assert grid(lookup.inputs[0]) == grid(lookup.output) == grid(old)
+    assert not np.array_equal(lookup.inputs[0].data, old.data)
+
+
+def test_fine_tuning_keeps_one_scale_around_a_relu6(tmp_path):
+    net, x = Net(), np.random.default_rng(0).normal(size=(64, 6)).astype(np.float32)
+    a = net.dense(net.input(1, 6), 5)
+    written = Written(net.model(net.op("ADD", net.op("RELU6", a), a)), [x], tmp_path)
+    fine_tuned(written, x)
+    assert steps_apart(written.first_in_micro(), [written.litert()[0][:1]]) <= 1
