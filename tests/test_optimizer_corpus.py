@@ -55,7 +55,7 @@ def test_litert_gives_the_same_outputs(corpus, name, tmp_path):
         original = path
     with np.load(path.with_suffix(".io.npz")) as stored:
         inputs = [stored["input_0"]]
-    results = (run_litert(one, inputs) for one in (result, path))
+    results = (run_litert(one, inputs) for one in (result, original))
     for actual, wanted in zip(*results, strict=True):
         assert_close(actual, wanted)
 

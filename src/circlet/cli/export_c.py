@@ -46,6 +46,7 @@ def command(
 ) -> None:
     """Write a C project that trains the model, on a microcontroller or without Python."""
     model = options.load_with_head(model_path, weights, signature, classes)
+    dataset = circlet.load_data(data) if data else None
     plan = circlet.export_c(
         model,
         output,
@@ -60,7 +61,8 @@ def command(
         input_shapes=options.input_shapes_setting(input_shape),
         seed=seed,
         epochs=epochs,
-        data=circlet.load_data(data) if data else None,
+        data=dataset.for_training() if dataset else None,
+        validation=dataset.for_evaluation() if dataset and dataset.test else None,
     )
     if as_json:
         show_json({"output": str(output), "target": target, **plan.as_dict()})

@@ -1,7 +1,7 @@
 """Finding the fastest Program that fits in some memory, and the smallest there is.
 
 Every candidate comes from a fixed set that does not depend on the budget: an economy, a batching,
-and a rung on a ladder of limits for recomputation. So the smallest budget is a true threshold.
+and a rung on a ladder of limits for recomputation. So every budget from the smallest up works.
 """
 
 import bisect

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from circlet.data import Dataset
 from circlet.errors import DataError, named_errors
 from circlet.export import c_text, example
 from circlet.export.firmware import Firmware
@@ -26,6 +25,7 @@ from circlet.training.planning import planned_learner
 from circlet.training.settings import Trainable, resolve_settings
 from circlet.training.streaming import take_data
 
+Pair = tuple[Any, Any]
 Files = dict[str, Iterable[bytes]]
 
 STACK_BYTES = {"one lane": 1024, "vectors": 24 * 1024}
@@ -76,32 +76,21 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
     }
 
 
-def _data_files(firmware: Firmware, data: Dataset | tuple[Any, Any] | None) -> Files:
+def _data_files(firmware: Firmware, data: Pair | None, validation: Pair | None) -> Files:
     signature, learner = firmware.signature, firmware.learner
-    if data is None:
-        return {"train.bin": example.noise_records(signature)}
-    splits = {"train.bin": _training_pair(data)}
-    if isinstance(data, Dataset) and data.test:
-        splits["test.bin"] = data.for_evaluation()
-    files: Files = {}
-    for name, pair in splits.items():
+    files: Files = {"train.bin": example.noise_records(signature)}
+    for name, pair in (("train.bin", data), ("test.bin", validation)):
+        if pair is None:
+            continue
         with named_errors(f"the data for {name}"):
             taken = take_data(learner.objective, *pair)
             if taken.all_tasks != [learner.objective.planned_tasks()]:
                 raise DataError("an export takes class indices, and samples of the planned shapes")
         order = np.arange(taken.samples)
-        if name == "train.bin":
+        if name == "train.bin" and signature.samples == 1:
             np.random.default_rng(learner.settings.seed).shuffle(order)
         files[name] = example.data_records(signature, taken, order)
     return files
-
-
-def _training_pair(data: Dataset | tuple[Any, Any]) -> tuple[Any, Any]:
-    if isinstance(data, Dataset):
-        return data.for_training()
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise DataError("data must be a pair (x, y), or come from circlet.load_data")
-    return data
 
 
 def _files(firmware: Firmware, target: str) -> Files:
@@ -143,11 +132,12 @@ def export_c(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     seed: int | None = None,
     epochs: int | None = None,
-    data: Dataset | tuple[Any, Any] | None = None,
+    data: Pair | None = None,
+    validation: Pair | None = None,
 ) -> Plan:
     """Write a C project that trains the model, and return its plan. The settings are the Trainer's.
 
-    `data` and `epochs` are for the example program.
+    `data`, `validation` and `epochs` are for the example program.
     """
     check_is_model(model)
     stem = Path(model.source.path).stem if model.source else ""
@@ -165,8 +155,10 @@ def export_c(
         epochs=epochs,
     )
     check_folder(path)
-    pair = None if data is None else _training_pair(data)
-    learner = planned_learner(model, settings, export_target(target), input_shapes, pair)
+    for pair in (data, validation):
+        if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise DataError("data and validation must each be a pair (x, y)")
+    learner = planned_learner(model, settings, export_target(target), input_shapes, data)
     firmware = Firmware(learner, name)
-    write_folder(path, _files(firmware, target) | _data_files(firmware, data))
+    write_folder(path, _files(firmware, target) | _data_files(firmware, data, validation))
     return firmware.plan

@@ -29,7 +29,7 @@ class InstructionSet:
 
     def tile_rows(self, vectors: int) -> int:
         if self.lanes == 1:
-            return 2
+            return 4
         registers = 32 if self.tile_vectors == 4 else 16
         return min(8, (registers - 1 - vectors) // vectors)
 
@@ -42,7 +42,7 @@ INSTRUCTION_SETS = {
         InstructionSet("sse2", lanes=4, tile_vectors=3),
         InstructionSet("neon", lanes=4, tile_vectors=4),
         InstructionSet("neon32", lanes=4, tile_vectors=3),
-        InstructionSet("generic", lanes=1, tile_vectors=4, block_rows=8, block_runs=8),
+        InstructionSet("generic", lanes=1, tile_vectors=4, block_rows=16, block_runs=8),
     ]
 }
 

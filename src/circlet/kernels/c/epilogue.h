@@ -39,4 +39,26 @@ CIRCLET_INLINE void finish(const epilogue *e, vec value, ptrdiff_t at, int count
     v_store_n(e->out + at, value, count);
 }
 
+#if LANES == 1
+/* Four neighbours share each decision. */
+CIRCLET_INLINE void finish_four(const epilogue *e, const float *sums, ptrdiff_t at) {
+    float value[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        value[i] = sums[i];
+    if (e->addend) {
+        UNROLL for (int i = 0; i < 4; i++)
+            value[i] += (e->addend + at)[i];
+    }
+    if (e->gate) {
+        UNROLL for (int i = 0; i < 4; i++)
+            value[i] = v_pass_between(value[i], (e->gate + at)[i], e->low, e->high);
+    } else if (e->clamps) {
+        UNROLL for (int i = 0; i < 4; i++)
+            value[i] = v_clamp(value[i], e->low, e->high);
+    }
+    UNROLL for (int i = 0; i < 4; i++)
+        (e->out + at)[i] = value[i];
+}
+#endif
+
 #endif

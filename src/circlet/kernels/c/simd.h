@@ -34,11 +34,11 @@ CIRCLET_INLINE vec v_zero(void) { return v_splat(0.0f); }
 
 /* The first `count` lanes, 1 to LANES; nothing past them is touched, and the rest load as 0. */
 CIRCLET_INLINE vec v_load_n(const float *from, int count) {
-    return count == LANES ? v_load(from) : v_load_part(from, count);
+    return LANES == 1 || count == LANES ? v_load(from) : v_load_part(from, count);
 }
 
 CIRCLET_INLINE void v_store_n(float *to, vec value, int count) {
-    if (count == LANES) {
+    if (LANES == 1 || count == LANES) {
         v_store(to, value);
     } else {
         v_store_part(to, value, count);

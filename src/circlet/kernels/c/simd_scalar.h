@@ -1,10 +1,20 @@
 /* The one-lane form of simd.h: strict C99, with libm for the transcendental functions. */
 #define LANES 1
-#define VECTOR_REGISTERS 16
+
+/* Only hints: tiles stay in registers if their loops are unrolled. */
+#if defined(__GNUC__) && (defined(__clang__) || __GNUC__ >= 8) && defined(__OPTIMIZE__)
+#define CIRCLET_INLINE static inline __attribute__((always_inline))
+#define CIRCLET_OUTLINE static __attribute__((noinline))
+#ifdef __clang__
+#define UNROLL
+#else
+#define UNROLL _Pragma("GCC unroll 4")
+#endif
+#else
 #define CIRCLET_INLINE static inline
 #define CIRCLET_OUTLINE static
 #define UNROLL
-#define PREFETCH(address) (void)(address)
+#endif
 
 typedef float vec;
 typedef int vmask;
@@ -22,7 +32,11 @@ CIRCLET_INLINE vec v_add(vec a, vec b) { return a + b; }
 CIRCLET_INLINE vec v_sub(vec a, vec b) { return a - b; }
 CIRCLET_INLINE vec v_mul(vec a, vec b) { return a * b; }
 CIRCLET_INLINE vec v_div(vec a, vec b) { return a / b; }
+#if defined(FP_FAST_FMAF) || defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+CIRCLET_INLINE vec v_fma(vec a, vec b, vec c) { return fmaf(a, b, c); }
+#else
 CIRCLET_INLINE vec v_fma(vec a, vec b, vec c) { return a * b + c; }
+#endif
 CIRCLET_INLINE vec v_max(vec a, vec b) { return a > b ? a : b; }
 CIRCLET_INLINE vec v_min(vec a, vec b) { return a < b ? a : b; }
 CIRCLET_INLINE vec v_abs(vec a) { return fabsf(a); }

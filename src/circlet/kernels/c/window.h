@@ -33,4 +33,25 @@ CIRCLET_INLINE window_rows rows_under(const circlet_window *w, int32_t image, in
     return rows;
 }
 
+/* The taps of one output pixel that lie inside the image, and the offsets of their inputs. */
+typedef struct {
+    int32_t top, left, rows, columns;
+    ptrdiff_t corner, down, across;
+} window_taps;
+
+CIRCLET_INLINE window_taps taps_under(const circlet_window *w, const window_rows *rows, int32_t x) {
+    const int32_t left = x * w->stride_across - w->left;
+    const span inside = span_inside(left, w->dilation_across, w->taps_across, w->in_width);
+    window_taps taps;
+    taps.top = rows->taps.first;
+    taps.left = inside.first;
+    taps.columns = inside.end - inside.first;
+    taps.rows = taps.columns ? rows->taps.end - rows->taps.first : 0;
+    taps.down = rows->step;
+    taps.across = w->dilation_across * w->channels;
+    taps.corner =
+        rows->origin + taps.top * taps.down + left * w->channels + taps.left * taps.across;
+    return taps;
+}
+
 #endif

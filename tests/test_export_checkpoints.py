@@ -1,0 +1,152 @@
+"""Checkpoints of exported C: power cuts on a simulated flash, and the way to and from the host."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+
+import circlet
+from support import firmware as c
+from support.command import run
+from support.net import cnn, labelled, mlp
+from support.oracles import assert_close, run_litert
+from support.quantized import quantize
+
+TEARS = {
+    "nothing": lambda size: np.zeros(size, np.uint8),
+    "first half": lambda size: np.uint8(0xFF) * (np.arange(size) < size // 2),
+    "second half": lambda size: np.uint8(0xFF) * (np.arange(size) >= size // 2),
+    "some bits": lambda size: np.random.default_rng(0).integers(256, size=size, dtype=np.uint8),
+    "everything": lambda size: np.full(size, 0xFF, np.uint8),
+}
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return c.Library(mlp(last="SOFTMAX"), tmp_path_factory.mktemp("mlp"))
+
+
+def after_saves(library, count):
+    device, flash = library.started(), c.Flash.blank(library)
+    for seed in range(count):
+        device.learn(*labelled(library.model, 2, seed))
+        assert device.save(flash) == c.OK
+    return device, flash
+
+
+def restarted(library, slots, status=c.OK):
+    device = library.started()
+    assert device.load(c.Flash(slots)) == status
+    return device.state()
+
+
+@pytest.mark.parametrize("tear", TEARS)
+@pytest.mark.parametrize("earlier_saves", range(4))
+def test_a_power_cut_at_every_write_and_erase(library, earlier_saves, tear):
+    device, flash = after_saves(library, earlier_saves)
+    old, changes = device.state(), 1 + library.macros["CHECKPOINT_BYTES"] // c.PAGE
+    device.learn(*labelled(library.model, 2, 99))
+    for cut in range(1, changes + 2):
+        failing, next_start = c.Flash(flash.slots, cut, TEARS[tear]), library.started()
+        assert device.save(failing) == (c.OK if cut > changes else c.FLASH_ERROR)
+        status = next_start.load(c.Flash(failing.slots))
+        assert status == c.OK or not earlier_saves
+        allowed = [old] * (cut <= changes) + [device.state()] * (cut >= changes)
+        assert next_start.state() in allowed
+
+        # A second cut, in the save that follows, loses nothing either.
+        found, again = next_start.state(), c.Flash(failing.slots, 2, TEARS["first half"])
+        next_start.learn(*labelled(library.model, 2, 100))
+        assert next_start.save(again) == c.FLASH_ERROR
+        assert restarted(library, again.slots, c.NO_CHECKPOINT if status else c.OK) == found
+
+
+def test_a_flipped_bit_falls_back_to_the_older_slot(library):
+    older = after_saves(library, 1)[0].state()
+    _, flash = after_saves(library, 2)
+    used = 32 + 4 * 3 * 103 + 4
+    for offset in [*range(40), *range(40, used, 37), used - 1]:
+        slots = flash.slots.copy()
+        slots[1, offset] ^= 0x10
+        assert restarted(library, slots) == older
+
+
+def test_a_slot_that_cannot_be_read_is_not_the_first_to_be_erased(library):
+    device, flash = after_saves(library, 1)
+    old, failing = device.state(), c.Flash(flash.slots, 2, TEARS["first half"])
+    failing.unreadable = lambda slot, offset: slot == 0
+    assert library.started().load(failing) == device.save(failing) == c.FLASH_ERROR
+    assert restarted(library, failing.slots) == old
+
+
+def test_sequence_numbers_wrap_around(library, tmp_path):
+    device, flash = after_saves(library, 1)
+    image, end = flash.slots[0], 32 + 4 * 3 * 103
+    image[8:12] = 0xFF
+    image[end : end + 4] = list(struct.pack("<I", zlib.crc32(image[:end].tobytes())))
+    device.learn(*labelled(library.model, 2))
+    assert device.save(flash) == c.OK
+    assert restarted(library, flash.slots) == device.state()
+    flash.slots.tofile(tmp_path / "dump.bin")
+    trainer = library.trainer()
+    trainer.load_checkpoint(tmp_path / "dump.bin")
+    assert trainer.get_optimizer_state()["step"] == 2
+
+
+def test_the_host_and_the_device_go_on_from_each_other(library, tmp_path):
+    device, flash = after_saves(library, 3)
+    flash.slots.tofile(tmp_path / "dump.bin")
+    trainer, (x, y) = library.trainer(), labelled(library.model, 4)
+    trainer.load_checkpoint(tmp_path / "dump.bin")
+    for _ in range(2):
+        assert_close(trainer.step(x, y), device.learn(x, y))
+
+    trainer.save_checkpoint(tmp_path / "image.bin", format="device")
+    flash, device = c.Flash.blank(library), library.started()
+    flash.slots[1] = np.fromfile(tmp_path / "image.bin", np.uint8)
+    assert device.load(flash) == c.OK
+    assert device.step() == 5
+    for _ in range(2):
+        assert_close(trainer.step(x, y), device.learn(x, y))
+
+
+def test_another_models_checkpoint_is_refused_on_both_sides(tmp_path):
+    ours, theirs = (mlp(last="SOFTMAX", seed=seed) for seed in (0, 1))
+    library = c.Library(ours, tmp_path / "c", trainable="last:1")
+    circlet.Trainer(theirs, trainable="last:1").save_checkpoint(tmp_path / "a.bin", format="device")
+    flash = c.Flash.blank(library)
+    flash.slots[0] = np.fromfile(tmp_path / "a.bin", np.uint8)
+    assert restarted(library, flash.slots, c.OTHER_MODEL) == library.started().state()
+    with pytest.raises(circlet.CheckpointError, match="another model's"):
+        circlet.restore(ours, tmp_path / "a.bin", "last:1")
+    (tmp_path / "a.bin").write_bytes(flash.slots[0, :100].tobytes())
+    with pytest.raises(circlet.CheckpointError, match="no whole device checkpoint"):
+        circlet.restore(theirs, tmp_path / "a.bin", "last:1")
+
+
+@pytest.mark.parametrize(
+    ("is_int8", "trainable"), [(False, "all"), (False, "lora:2"), (False, "all@0.5"), (True, "all")]
+)
+def test_restore_gives_a_file_that_predicts_as_the_device_does(tmp_path, is_int8, trainable):
+    circlet.save(quantize(cnn()) if is_int8 else cnn(), tmp_path / "old.tflite")
+    model = circlet.load(tmp_path / "old.tflite")
+    library = c.Library(model, tmp_path / "c", trainable=trainable, optimizer=circlet.Adam(0.01))
+    device, flash, (x, y) = library.started(), c.Flash.blank(library), labelled(model, 4)
+    x = (40 * x.clip(-3, 3)).astype(np.int8) if is_int8 else x
+    before, after = np.zeros((2, 1, 4), np.float32)
+    device.predict(x[0], before)
+    for _ in range(8):
+        device.learn(x, y)
+        assert device.save(flash) == c.OK
+    device.predict(x[0], after)
+    for slot in (0, 1):
+        flash.slots[slot].tofile(tmp_path / f"{slot}.bin")
+    arguments = ("old.tflite", "0.bin", "1.bin", "--trainable", trainable, "-o", "new.tflite")
+    run("restore", *arguments, cwd=tmp_path)
+    (scores,) = run_litert(tmp_path / "new.tflite", [x[:1]])
+    assert np.abs(after - before).max() > 0.1
+    if is_int8:
+        np.testing.assert_allclose((scores + 128.0) / 256, after, atol=4 / 256)
+    else:
+        assert_close(scores, after)
