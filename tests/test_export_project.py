@@ -47,10 +47,12 @@ def test_an_arena_that_is_too_small_is_noticed(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-@pytest.mark.parametrize("level", ["-O0", "-O2", "-O3", "-Os"])
-def test_each_compiler_is_content_with_every_kernel(isa, compiler, level, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "level"), [*(("generic", f"-O{level}") for level in "023s"), ("host", "-O2")]
+)
+def test_each_compiler_is_content_with_every_kernel(compiler, target, level, tmp_path):
     c.require(compiler)
-    circlet.export_c(mlp(), tmp_path, name="net", loss="mse")
+    circlet.export_c(mlp(), tmp_path, target=target, name="net", loss="mse")
     kernels = Path(circlet.__file__).parent / "kernels/c"
     everything = [f'#include "{path}"\n' for path in sorted(kernels.glob("*.c"))]
     text = (tmp_path / "net.c").read_text()

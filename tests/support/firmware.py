@@ -11,7 +11,7 @@ import pytest
 import circlet
 
 STRICT = "-Wall -Wextra -pedantic -Werror"
-SANITIZED = f"-O1 {STRICT} -fsanitize=address,undefined -fno-sanitize-recover=all"
+SANITIZED = f"-O0 {STRICT} -fsanitize=address,undefined -fno-sanitize-recover=all"
 PACKAGES = {
     "clang": "clang libclang-rt-dev",
     "g++": "g++",

@@ -1,5 +1,9 @@
 /* What the vector forms of simd.h share, in GCC and Clang vector extensions. Needs LANES. */
+#ifdef __OPTIMIZE__
 #define CIRCLET_INLINE static inline __attribute__((always_inline))
+#else /* a debug build would take minutes */
+#define CIRCLET_INLINE static inline
+#endif
 #define CIRCLET_OUTLINE static __attribute__((noinline))
 #define PREFETCH(address) __builtin_prefetch(address)
 #ifdef __clang__
