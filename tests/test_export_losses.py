@@ -16,7 +16,7 @@ from support.quantized import quantize
 from support.random_graphs import random_model
 
 GENTLE = {"optimizer": circlet.SGD(1e-3, momentum=0.9), "loss": "mse"}
-TARGETS = ["generic", "host", "aarch64", "cortex-m4"]
+TARGETS = ["aarch64", *["generic", "host", "generic", "cortex-m4"] * 3]
 
 
 def real_models():
@@ -36,22 +36,36 @@ def test_a_small_classifier(tmp_path, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["generic", "host"])
 @pytest.mark.parametrize("name", real_models())
-def test_every_real_model(corpus, tmp_path, name, target):
+def test_every_real_model(corpus, tmp_path, monkeypatch, name, target):
     model, rng = circlet.load(corpus / name), np.random.default_rng(0)
     group = model.inputs[0].shape[0]
-    x = [rng.uniform(size=(6 * group, *t.shape[1:])).astype(np.float32) for t in model.inputs]
-    y = [rng.uniform(size=(6 * group, *t.shape[1:])) for t in model.outputs]
-    settings = GENTLE | {"batch_size": 2 * group, "reduction": "mean", "trainable": "all"}
-    c.assert_follows_host(model, x, y, tmp_path, target, **settings)
+    x = [rng.uniform(size=(3 * group, *t.shape[1:])).astype(np.float32) for t in model.inputs]
+    y = [rng.uniform(size=(3 * group, *t.shape[1:])) for t in model.outputs]
+    settings = GENTLE | {
+        "batch_size": group,
+        "trainable": "all",
+        "clip_norm": 1,
+        "reduction": "mean",
+    }
+    if "int8" in name and target == "generic":
+        # Simulated rounding turns a last bit into a whole step, so the kernels must be the same.
+        monkeypatch.setenv("CIRCLET_ISA", target)
+    flags = c.SANITIZED + (" -O1" if target == "generic" else "")
+    c.assert_follows_host(model, x, y, tmp_path, target, flags=flags, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mcunet_vww_int8", "person_detect_int8", "resnet8_int8"])
+def test_an_int8_backbone_gives_the_hosts_losses_on_the_board(corpus, tmp_path, name):
+    model = circlet.load(corpus / f"models/{name}.tflite")
+    settings = {"batch_size": 2, "trainable": "last:1", "loss": "cross_entropy"}
+    c.assert_follows_host(model, *labelled(model, 6), tmp_path, "cortex-m4", **settings)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_random_graphs(tmp_path, seed):
-    model, target = (
-        random_model(seed),
-        ["generic", "host", "generic", *TARGETS[2:], "generic"][seed % 6],
-    )
+    model, target = random_model(seed), TARGETS[seed % len(TARGETS)]
     x, y = random_batch(model.inputs, 6, seed), random_batch(model.outputs, 6, seed + 1)
     settings = GENTLE | {"batch_size": len(x[0]) // 3}
     if seed % 4 == 0:
@@ -67,6 +81,8 @@ def test_random_graphs(tmp_path, seed):
         {"fused_update": True, "optimizer": circlet.SGD(0.01, momentum=0.9), "trainable": "lora:2"},
         {"optimizer": circlet.AdamW(0.01), "batch_size": 2, "trainable": "all@0.5"},
         {"optimizer": "sgd", "batch_size": 2, "trainable": "bias"},
+        {"optimizer": circlet.SGD(0.1, weight_decay=0.1), "batch_size": 2, "clip_norm": 0.5},
+        {"batch_size": 2, "class_weights": "balanced", "label_smoothing": 0.1},
     ],
     ids=str,
 )

@@ -21,8 +21,10 @@ from circlet.int8.quantizing import quantize
 from circlet.ir import Model
 from circlet.ops.custom import register_op
 from circlet.passes.head import replace_head
+from circlet.passes.pooled_head import add_head
 from circlet.runtime.optimizing import optimize
 from circlet.runtime.session import Session
+from circlet.training.augmenting import Augment
 from circlet.training.callbacks import Callback
 from circlet.training.configure import configuration, configure
 from circlet.training.gradients import vjp
@@ -31,6 +33,7 @@ from circlet.training.metrics import evaluate
 from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam
 from circlet.training.planning import plan
 from circlet.training.restoring import restore
+from circlet.training.splitting import split
 from circlet.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -39,6 +42,7 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "Augment",
     "BudgetError",
     "Callback",
     "CheckpointError",
@@ -54,6 +58,7 @@ __all__ = [
     "SettingsError",
     "Trainer",
     "UnsupportedError",
+    "add_head",
     "bind",
     "configuration",
     "configure",
@@ -69,6 +74,7 @@ __all__ = [
     "replace_head",
     "restore",
     "save",
+    "split",
     "strip",
     "vjp",
     "with_input_shapes",

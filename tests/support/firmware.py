@@ -90,7 +90,8 @@ def assert_follows_host(model, x, y, folder, target, *arguments, flags=SANITIZED
     assert stated["ARENA_BYTES"] == plan.arena_bytes
     output = make(folder, "run", "EPOCHS=1", *arguments, flags=flags)
     settings.pop("memory", None)
-    trainer = circlet.Trainer(model, **settings)
+    trainer = circlet.Trainer(model, threads=1, **settings)
+    trainer.fit(x, y, epochs=0)
     expected = host_losses(trainer, x, y, stated["SAMPLES_PER_CALL"])
     assert 3 <= len(expected) <= 10
     np.testing.assert_allclose(losses_in(output), expected, rtol=1e-4, atol=1e-7)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
+from circlet.errors import SettingsError, UnsupportedError
 from circlet.export.c_text import float_literal, plain, string_literal
 from circlet.export.signature import Argument, Signature
 from circlet.export.sources import kernel_sources
@@ -17,6 +17,7 @@ from circlet.kernels import Axis, coalesce
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
 from circlet.training.learner import Learner
+from circlet.training.weighting import BALANCED
 
 X86_FEATURES = {"avx512": "avx2,fma,avx512f,avx512dq,avx512vl,avx512bw", "avx2": "avx2,fma"}
 CALL_BYTES = 4 * (4 + OPERANDS)
@@ -32,6 +33,8 @@ def _axes(variable: Tensor) -> list[Axis]:
 class Firmware:
     def __init__(self, learner: Learner, name: str) -> None:
         self.learner, self.name, self.prefix = learner, name, name.upper()
+        if learner.settings.class_weights == BALANCED:
+            raise SettingsError("class_weights='balanced' counts labels, so it needs data (--data)")
         self.plan = learner.plan()
         if self.plan.arena_bytes > MAX_BYTES:
             raise UnsupportedError(
@@ -144,6 +147,7 @@ class Firmware:
             "is_fused": int(settings.fused_update),
             "averages": int(settings.reduction == "mean"),
             "learning_rate": float_literal(settings.optimizer.lr),
+            "clip_norm": float_literal(settings.clip_norm or 0.0),
             "arguments": "\n".join(map(self._describe, [*learned, *signature.outputs])),
             "predict_parameters": ", ".join(predict_parameters),
             "train_parameters": ", ".join(each.parameter() for each in learned),

@@ -24,6 +24,7 @@ from circlet.training.plan import Plan
 from circlet.training.planning import planned_learner
 from circlet.training.settings import Trainable, resolve_settings
 from circlet.training.streaming import take_data
+from circlet.training.weighting import ClassWeights
 
 Pair = tuple[Any, Any]
 Files = dict[str, Iterable[bytes]]
@@ -129,6 +130,10 @@ def export_c(
     trainable: Trainable | None = None,
     memory: int | str | None = None,
     fused_update: bool | None = None,
+    clip_norm: float | None = None,
+    label_smoothing: float | None = None,
+    class_weights: ClassWeights | None = None,
+    loss_weights: Sequence[float] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     seed: int | None = None,
     epochs: int | None = None,
@@ -151,6 +156,10 @@ def export_c(
         trainable=trainable,
         memory=memory,
         fused_update=fused_update,
+        clip_norm=clip_norm,
+        label_smoothing=label_smoothing,
+        class_weights=class_weights,
+        loss_weights=loss_weights,
         seed=seed,
         epochs=epochs,
     )

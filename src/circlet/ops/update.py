@@ -112,10 +112,11 @@ class Sgd(Update):
     flops_per_weight = 4
 
     def advance(self, node: Node, state: Array, gradient: Array, rate: float, step: float) -> Array:
+        weights = state[0] * (1 - rate * node.attrs["weight_decay"])
         if len(state) == 1:
-            return np.asarray(state - rate * gradient)
+            return np.stack([weights - rate * gradient])
         velocity = node.attrs["momentum"] * state[1] + gradient
-        return np.stack([state[0] - rate * velocity, velocity])
+        return np.stack([weights - rate * velocity, velocity])
 
 
 @primitive("adam")

@@ -33,8 +33,7 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     The layer starts from zero. With `keep` it grows instead, and the old classes keep their logits.
     """
     check_is_model(model)
-    if not isinstance(classes, Integral) or isinstance(classes, bool) or classes < 1:
-        raise SettingsError(f"classes must be a whole number of at least 1, not {classes!r}")
+    check_classes(classes)
     check_unchanged(model)
     graph = model.graph
     expand(graph)  # so that a model that cannot train says so first
@@ -42,11 +41,11 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
         from circlet.formats.onnx import Head
 
         onnx_head = Head(model)
-        _check_size(classes, onnx_head.classes, onnx_head.features, keep)
+        check_size(classes, onnx_head.features, onnx_head.classes if keep else 0)
         return onnx_head.resized(int(classes), keep, BIAS_BEFORE_RELU)
     head, tail = _find_head(model)
     old_classes = head.node.output.shape[-1]
-    _check_size(classes, old_classes, head.node.operands[1].size // old_classes, keep)
+    check_size(classes, head.node.operands[1].size // old_classes, old_classes if keep else 0)
 
     changes: dict[Tensor, Tensor] = {}
     for node in (head.node, *tail):
@@ -68,11 +67,16 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     return with_graph(model, replace(rewritten, nodes=tuple(nodes)))
 
 
-def _check_size(classes: int, old_classes: int, features: int, keep: bool) -> None:
+def check_classes(classes: int) -> None:
+    if not isinstance(classes, Integral) or isinstance(classes, bool) or classes < 1:
+        raise SettingsError(f"classes must be a whole number of at least 1, not {classes!r}")
+
+
+def check_size(classes: int, features: int, kept_classes: int = 0) -> None:
     if features * int(classes) > MAX_HEAD_WEIGHTS:
         raise SettingsError(f"a head for {classes} classes would not fit in a model file")
-    if keep and classes < old_classes:
-        raise SettingsError(f"cannot keep all {old_classes} old classes in a head of {classes}")
+    if classes < kept_classes:
+        raise SettingsError(f"cannot keep all {kept_classes} old classes in a head of {classes}")
 
 
 def _find_head(model: Model) -> tuple[Layer, list[Node]]:
@@ -98,7 +102,7 @@ def _find_head(model: Model) -> tuple[Layer, list[Node]]:
         raise UnsupportedError(
             f"{model.label} does not end in a dense or 1x1 convolution layer that gives one score "
             f"per class; going back from its output, the first other operator is "
-            f"{node.describe() if node else 'the input'}"
+            f"{node.describe() if node else 'the input'}; to give it a head, use --add-head"
         )
     return replace(layers[node], node=node), tail[::-1]
 

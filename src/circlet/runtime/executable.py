@@ -70,11 +70,16 @@ class Executable:
             "micro_batch": program.micro_batch,
             "threads": program.target.threads,
             "gradient_squares": self._pointer(program.gradient_squares),
+            "gradients": self._pointer(program.gradients),
             "schedule": self._pointer(program.schedule),
         }
         self.native = ffi.new("circlet_program *", fields)
         self._ports = [self.native.ports[index] for index in range(len(ports))]
         self._takes_bytes = any(port.kind == "bytes" for port in program.ports)
+
+    def clip_gradients(self, count: int, norm: float) -> None:
+        """From now on, the first `count` of them together."""
+        self.native.gradient_count, self.native.clip_norm = count, norm
 
     def release(self) -> None:
         """Let go of the memory. It must not run afterwards."""

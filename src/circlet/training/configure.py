@@ -63,8 +63,12 @@ def configure(
 
 def _as_stored(settings: Settings, model: Model) -> StoredSettings:
     graph, optimizer = model.graph, settings.optimizer
-    if type(optimizer) not in (SGD, Adam) or asdict(optimizer).get("momentum"):
-        raise SettingsError(f"Circle+ holds only Adam, or SGD without momentum, not {optimizer}")
+    if type(optimizer) not in (SGD, Adam) or (
+        type(optimizer) is SGD and optimizer != SGD(optimizer.lr)
+    ):
+        raise SettingsError(
+            f"Circle+ holds only Adam, or SGD without momentum or decay, not {optimizer}"
+        )
     optimizer = _in_float32(optimizer)
     values = {STORED_NAMES[k]: v for k, v in asdict(optimizer).items() if k in STORED_NAMES}
     if zeros := [name for name, value in values.items() if value == 0]:

@@ -1,101 +1,124 @@
 """The loop over epochs, with or without a checkpoint folder."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from circlet.errors import named_errors
+from circlet.errors import NumericalError
 from circlet.formats.checkpoints import write_checkpoint
+from circlet.training.best import Keeper
 from circlet.training.callbacks import Callback
 from circlet.training.checkpoint_folder import CheckpointFolder, explaining_divergence
 from circlet.training.checkpointing import Checkpointer
-from circlet.training.features import Features
+from circlet.training.feeds import Feed
 from circlet.training.learner import Learner
-from circlet.training.progress import data_tag
 from circlet.training.resuming import enter_run, leave_run
-from circlet.training.streaming import Data, take_data
+from circlet.training.schedules import Schedule
+from circlet.training.streaming import Scored
 
-History = dict[str, list[float]]
+log = logging.getLogger("circlet")
 
 
-def take_fitting_data(
-    learner: Learner, training: Sequence[Any], validation: Sequence[Any] | None
-) -> tuple[Data, Data | None]:
-    """Both pairs (x, y), checked against the model, the batch size and the budget."""
-    data, held_out = take_data(learner.objective, training[0], training[1]), None
-    if validation:
-        with named_errors("the validation data"):
-            held_out = take_data(learner.objective, validation[0], validation[1], data.tasks)
-    learner.check_batch_size(data.tasks)
-    for tasks in data.all_tasks:
-        learner.reserve(tasks, *(held_out.all_tasks if held_out else ()))
-    learner.objective.settle(data.tasks)
-    return data, held_out
+class History(dict[str, list[float]]):
+    """A list for each metric, with a value for each epoch."""
+
+    best_epoch: int | None = None
+    """With `keep_best` or `patience`. None if no epoch beat the weights from before."""
 
 
 @dataclass(frozen=True)
 class Fitting:
-    """One call of `Trainer.fit`, with its data checked."""
+    """One call of `Trainer.fit`, with its arguments checked."""
 
     learner: Learner
-    data: Data
-    held_out: Data | None
+    feed: Feed
+    held_out: Scored | None
+    epochs: int
     shuffle: bool
     callbacks: Sequence[Callback]
+    schedule: Schedule | None
+    patience: int | None
+    keep_best: bool
 
-    def run_until(self, last_epoch: int) -> History:
-        history: History = {"loss": []}
-        has_work = self.learner.progress.epoch < last_epoch
-        features = self.learner.features_of(self.data) if has_work else None
-        while self.learner.progress.epoch < last_epoch:
-            metrics = {"loss": self._run_epoch(features)}
-            if self.held_out:
-                scores = self.learner.evaluate(self.held_out)
-                metrics |= {f"val_{name}": value for name, value in scores.items()}
-            for name, value in metrics.items():
-                history.setdefault(name, []).append(value)
-            for callback in self.callbacks:
-                callback.on_epoch(self.learner.progress.epoch, metrics)
-        return history
+    def _keeper(self) -> Keeper | None:
+        is_wanted = self.keep_best or self.patience is not None
+        return Keeper(self.learner, self.held_out) if is_wanted and self.held_out else None
 
-    def run_in_folder(self, path: Path, epochs: int, seconds: float) -> History:
+    def run(self) -> History:
+        return self._run_from(self.learner.progress.epoch, self._keeper())
+
+    def run_in_folder(self, path: Path, seconds: float) -> History:
         """Start or resume the folder's run, and bring it to `epochs` in all."""
-        learner = self.learner
+        learner, keeper = self.learner, self._keeper()
         with CheckpointFolder(path) as folder, explaining_divergence(path):
-            run = enter_run(learner, folder, self.data, epochs, self.shuffle)
+            run, best = enter_run(learner, folder, self.feed.data, self.epochs, self.shuffle)
+            if keeper and best:
+                keeper.offer_saved(best)
 
             def write(file: Path) -> None:
                 settings = learner.settings_in_effect() | {"shuffle": self.shuffle}
-                write_checkpoint(file, learner.snapshot(run, settings), learner.subject, "circlet")
+                best = keeper.best if keeper else None
+                snapshot = replace(learner.snapshot(run, settings), best=best)
+                write_checkpoint(file, snapshot, learner.subject, "circlet")
 
             try:
                 with Checkpointer(folder, write, seconds).around(self.callbacks) as callbacks:
-                    return replace(self, callbacks=callbacks).run_until(run.first_epoch + epochs)
+                    return replace(self, callbacks=callbacks)._run_from(run.first_epoch, keeper)
             finally:
-                leave_run(learner, run)
+                leave_run(learner, run, is_rewound=self.keep_best)
 
-    def _run_epoch(self, features: Features | None) -> float:
+    def _run_from(self, first_epoch: int, keeper: Keeper | None) -> History:
+        history, learner = History(loss=[]), self.learner
+        try:
+            while learner.progress.epoch < first_epoch + self.epochs:
+                if self._is_out_of_patience(first_epoch, keeper):
+                    break
+                for name, value in self._finish_epoch(first_epoch, keeper).items():
+                    history.setdefault(name, []).append(value)
+        except NumericalError:
+            if not self.keep_best:
+                raise
+            log.warning("Training has diverged, and stops here; try a lower learning rate")
+        finally:
+            learner.rate_factor = 1.0
+        if keeper and self.keep_best:
+            keeper.restore()
+        history.best_epoch = keeper.best.epoch if keeper and keeper.best else None
+        return history
+
+    def _is_out_of_patience(self, first_epoch: int, keeper: Keeper | None) -> bool:
+        best_epoch = keeper.best.epoch if keeper and keeper.best else first_epoch
+        if self.patience is None or self.learner.progress.epoch - best_epoch < self.patience:
+            return False
+        log.info("Stopping early: %d epoch(s) have brought no better score", self.patience)
+        return True
+
+    def _finish_epoch(self, first_epoch: int, keeper: Keeper | None) -> dict[str, float]:
+        learner = self.learner
+        metrics = {"loss": self._run_steps(learner.progress.epoch - first_epoch)}
+        if self.held_out:
+            scores = learner.evaluate(self.held_out)
+            metrics |= {f"val_{name}": value for name, value in scores.items()}
+            if keeper:
+                keeper.offer(learner.progress.epoch, scores)
+        if self.schedule:
+            metrics["lr"] = learner.rate
+        for callback in self.callbacks:
+            callback.on_epoch(learner.progress.epoch, metrics)
+        return metrics
+
+    def _run_steps(self, epochs_done: int) -> float:
         """Run the current epoch, or what is left of it, and return its mean loss."""
-        learner, data = self.learner, self.data
-        total, epoch = data.samples, learner.progress.epoch
-        tag = data_tag(data, self.shuffle)
-        if learner.progress.epoch_data != tag:
-            learner.progress = learner.progress.starting_epoch(epoch, tag)
-        order = np.arange(total, dtype=np.int64)
-        if self.shuffle:
-            np.random.default_rng([learner.progress.seed, epoch]).shuffle(order)
-        while (start := learner.progress.counters.position) < total:
-            rows = order[start : start + learner.settings.batch_size]
-            if features:
-                loss = learner.update_from(features, rows)
-            else:
-                batch, picked = data.pick(rows)
-                loss = learner.update(batch, len(rows), picked)
+        learner, total = self.learner, self.feed.total
+        for step in self.feed.steps():
+            if self.schedule:
+                start, end = (epochs_done + done / total for done in (step.start, step.end))
+                learner.rate_factor = self.schedule.factor(start, end)
+            loss = step.run()
             for callback in self.callbacks:
-                callback.on_step(start + len(rows), total, loss)
-        loss = learner.on_step_scale(learner.progress.counters.loss_sum / total, total)
-        learner.progress = learner.progress.starting_epoch(epoch + 1, tag)
+                callback.on_step(step.end, total, loss)
+        progress, samples = learner.progress, learner.progress.counters.position
+        loss = learner.on_step_scale(progress.counters.loss_sum / samples, samples)
+        learner.progress = progress.starting_epoch(progress.epoch + 1, progress.epoch_data)
         return loss

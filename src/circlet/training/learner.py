@@ -30,9 +30,10 @@ from circlet.training.progress import Progress
 from circlet.training.selection import select
 from circlet.training.settings import Settings
 from circlet.training.state import State, copies, views_by_name
-from circlet.training.streaming import Data
+from circlet.training.streaming import Data, Scored
 from circlet.training.targets import CROSS_ENTROPIES
 from circlet.training.trained import Trained
+from circlet.training.weighting import BALANCED, Weighting, balanced_weights
 
 
 class Learner:
@@ -57,19 +58,26 @@ class Learner:
         name, layout = settings.optimizer.name, trained.layout
         self.subject = Subject(model, trained.tensors, name, rule.moments, averaged_over)
         self.predictor = Predictor(interface, trained.variables, layout)
-        self.objective = Objective(interface, trained.variables, layout, settings.loss, rule)
+        weighting = Weighting(
+            settings.label_smoothing, settings.class_weights, settings.loss_weights
+        )
+        self.objective = Objective(
+            interface, trained.variables, layout, settings.loss, rule, weighting
+        )
         state_bytes = target.control_bytes + 4 * layout.count * (1 + len(rule.moments))
         if target.is_exported:
             state_bytes += -state_bytes % target.alignment  # the workspace follows at once
         self.planner = Planner(target, settings.batch_size, state_bytes, settings.memory)
         self.engine = Engine(self.planner)
         self.progress = Progress(settings.seed)
+        self.rate_factor = 1.0
+        """What a schedule makes of the learning rate just now."""
         self._state: State | None = None
         self._exported: dict[Tasks, Task] = {}
         self._shortcut: Shortcut | None = None
         self._split = functools.lru_cache(1)(split_task)
-        self.left_runs: dict[str, str] = {}
-        """For each checkpointed run, by its start, a digest of the state in which `fit` left it."""
+        self.left_runs: dict[str, tuple[str, bool]] = {}
+        """For each checkpointed run, by its start, how `fit` left it: see `leave_run`."""
 
     def rebuilt(
         self, model: Model, settings: Settings, is_trial: bool = False, runs: bool = False
@@ -166,6 +174,31 @@ class Learner:
     def _would_fit(self, like: Tasks, settings: Settings) -> bool:
         return self.rebuilt(self.model, settings, is_trial=True).fits_readily(like)
 
+    def balance_classes(self, data: Data) -> bool:
+        """Settle `class_weights="balanced"`. If it did, the data has to be taken again."""
+        if self.objective.weighting.class_weights != BALANCED:
+            return False
+        layout = data.tasks.targets[0]
+        counts = sum(layout.class_counts(chunk.targets[0]) for chunk in data.chunks())
+        self.settings = replace(self.settings, class_weights=balanced_weights(np.asarray(counts)))
+        weighting = replace(self.objective.weighting, class_weights=self.settings.class_weights)
+        self.objective.reweigh(weighting)
+        return True
+
+    def check_step(self, batch: Batch) -> None:
+        if self.settings.fused_update and batch.samples > 1:
+            raise DataError(f"with fused_update a step takes one sample, not {batch.samples}")
+        if self.settings.class_weights == BALANCED:
+            raise SettingsError(
+                "class_weights='balanced' counts the labels of whole arrays, and has seen none; "
+                "call fit(x, y, epochs=0) first, or list the weights"
+            )
+        self.reserve(batch.tasks)
+
+    @property
+    def rate(self) -> float:
+        return self.settings.optimizer.lr * self.rate_factor
+
     def step(self, x: Any, y: Any) -> float:
         given, shortcut = (x, y), self._shortcut
         is_repeat = shortcut is not None and shortcut.fits(given, self.engine.arena)
@@ -175,12 +208,12 @@ class Learner:
             if status != constants.CIRCLET_BAD_DATA:
                 return self._loss_of(shortcut.executable, status)
         batch = self.objective.take(x, y)
-        if self.settings.fused_update and batch.samples > 1:
-            raise DataError(f"with fused_update a step takes one sample, not {batch.samples}")
-        self.reserve(batch.tasks)
+        self.check_step(batch)
         loss = self.update(batch, batch.samples)
         # Only Python checks that probabilities lie between 0 and 1.
-        if all(t.takes_indices or t.loss not in CROSS_ENTROPIES for t in batch.tasks.terms):
+        if y is not None and all(
+            t.takes_indices or t.loss not in CROSS_ENTROPIES for t in batch.tasks.terms
+        ):
             executable = self.engine.executable(batch.tasks.train, batch.samples)
             self._shortcut = Shortcut.find(executable, given, batch.arrays)
         return loss
@@ -194,8 +227,9 @@ class Learner:
     ) -> int:
         settings = self.settings
         scale = 1 / samples if settings.reduction == "mean" else 1.0
-        rate, counters = settings.optimizer.lr, self.progress.counters
-        return executable.run(arrays, samples, order, scale, rate, counters)
+        if settings.clip_norm:
+            executable.clip_gradients(self.trained.layout.learned, settings.clip_norm)
+        return executable.run(arrays, samples, order, scale, self.rate, self.progress.counters)
 
     def _loss_of(self, executable: Executable, status: int) -> float:
         if status:
@@ -244,7 +278,7 @@ class Learner:
             self.progress = progress
         return kernel_times(executable, steps)
 
-    def evaluate(self, data: Data) -> dict[str, float]:
+    def evaluate(self, data: Scored) -> dict[str, float]:
         metrics = evaluate_data(self.engine, data)
         return metrics | {"loss": self.on_step_scale(metrics["loss"], data.samples)}
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from circlet.errors import SettingsError, UnsupportedError
 from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Builder
+from circlet.ops.class_axis import after_reshape, after_transpose
 from circlet.ops.custom import call_users
-from circlet.training.class_axis import after_reshape, after_transpose
 
 HUBER_DELTA = 1.0
 PROBABILITY_FLOOR = 1e-7

@@ -15,10 +15,10 @@ from circlet.runtime.planner import Planner
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.training.losses import PROBABILITIES
 from circlet.training.objective import Batch, Objective, Tasks
-from circlet.training.streaming import Data, take_data
+from circlet.training.streaming import Scored, take_data
 
 
-def _picks_one_class(data: Data, index: int) -> bool:
+def _picks_one_class(data: Scored, index: int) -> bool:
     """Whether an output chooses among classes, as opposed to answering yes or no for each."""
     tasks = data.tasks
     loss, layout = tasks.terms[index].loss, tasks.targets[index]
@@ -42,14 +42,14 @@ def _accuracy(
     return None
 
 
-def _parts(data: Data) -> Iterator[Batch]:
+def _parts(data: Scored) -> Iterator[Batch]:
     stride = GROUPS_PER_CALL * data.tasks.evaluate.group_size
     for chunk in data.chunks():
         for start in range(0, chunk.samples, stride):
             yield chunk.rows(start, start + stride)
 
 
-def evaluate_data(engine: Engine, data: Data) -> dict[str, float]:
+def evaluate_data(engine: Engine, data: Scored) -> dict[str, float]:
     """Means over the samples. With several outputs, accuracies are numbered: "accuracy_0"."""
     picks_one = [_picks_one_class(data, index) for index in range(len(data.tasks.terms))]
     sums: dict[str, float] = defaultdict(float)

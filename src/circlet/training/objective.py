@@ -1,6 +1,7 @@
 """A model together with its losses: the tasks to compile, and the batches that feed them."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,18 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlet.compiler import StateLayout, Task, UpdateRule
-from circlet.errors import SettingsError, UnsupportedError
+from circlet.errors import DataError, SettingsError, UnsupportedError
 from circlet.ir import INT32, Array, Shape, Tensor
 from circlet.ir.storage import widen
 from circlet.ops import Builder
+from circlet.ops.class_axis import class_axes
 from circlet.ops.words import is_byte
 from circlet.passes.variables import Variables
 from circlet.runtime import arrays
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
 from circlet.runtime.planner import CACHED_PROGRAMS
 from circlet.training import losses
-from circlet.training.class_axis import class_axes
 from circlet.training.targets import CROSS_ENTROPIES, Targets
+from circlet.training.weighting import PLAIN, Weighting
 
 
 class Term(NamedTuple):
@@ -122,8 +124,10 @@ class Objective:
         state: StateLayout,
         loss: str | Sequence[str] | None,
         update: UpdateRule | None,
+        weighting: Weighting = PLAIN,
     ) -> None:
-        self.interface = interface
+        self.interface, self.weighting = interface, weighting
+        weighting.check(len(interface.real_outputs))
         self.loss_names = losses.named_losses(loss, len(interface.real_outputs))
         """Those left open are settled by the first batch that is trained on."""
         self._state, self._update = state, update
@@ -137,6 +141,11 @@ class Objective:
         if None in self.loss_names:
             implied = [losses.IMPLIED_BY.get(p.squashing or "") for p in shaped.predictions]
             self.loss_names = [a or b for a, b in zip(self.loss_names, implied, strict=True)]
+
+    def reweigh(self, weighting: Weighting) -> None:
+        """Data that was taken before has to be taken again."""
+        self.weighting, self._latest = weighting, None
+        self._shaped.cache_clear()
 
     def settle(self, tasks: Tasks) -> None:
         """Keep these losses, so that other labels later cannot change them unseen."""
@@ -176,6 +185,8 @@ class Objective:
         inputs = self.interface.take_inputs(x)
         shaped = self._shaped(sample_shapes(inputs))
         self._imply_losses(shaped)
+        if y is None:
+            y = self._inputs_as_targets(inputs, shaped)
         given = arrays.one_each(y, self.interface.real_outputs, "output")
         names = [term.loss for term in like.terms] if like else self.loss_names
         taken, terms = [], []
@@ -194,6 +205,23 @@ class Objective:
         if is_whole:
             self.interface.check_count(shaped.forward, len(inputs[0]))
         return Batch(inputs + taken, self._tasks(shaped, tuple(terms)))
+
+    def _inputs_as_targets(self, inputs: list[Array], shaped: _Shaped) -> list[Array]:
+        sizes = [math.prod(targets.sample) for targets in shaped.targets]
+        classifies = any(p.squashing in losses.PROBABILITIES for p in shaped.predictions)
+        if classifies or sizes != [math.prod(array.shape[1:]) for array in inputs]:
+            raise DataError(
+                "the data has no labels (y), and the model is no autoencoder, whose output would "
+                "have the shape of its input"
+            )
+        reals = []
+        for array, tensor, targets in zip(
+            inputs, self.interface.model.inputs, shaped.targets, strict=True
+        ):
+            values = widen(array, tensor.quantization)
+            is_flat = 1 in (len(targets.sample), values.ndim - 1)
+            reals.append(values.reshape(len(values), *targets.sample) if is_flat else values)
+        return reals
 
     def adopt(self, batch: Batch) -> Batch:
         """A batch that another objective for the same model has taken."""
@@ -215,11 +243,18 @@ class Objective:
             shaped.tasks[terms] = self._build_tasks(shaped, terms)
         return shaped.tasks[terms]
 
+    def _total(self, g: Builder, values: list[Tensor]) -> Tensor:
+        """Each sample's loss, from the values for each output."""
+        group, factors = self.interface.group_size, self.weighting.loss_weights
+        parts = [g.mean(g.reshape(each, (group, each.size // group)), [1]) for each in values]
+        return functools.reduce(g.add, map(g.affine, parts, factors) if factors else parts)
+
     def _build_tasks(self, shaped: _Shaped, terms: tuple[Term, ...]) -> Tasks:
         forward, group_size = shaped.forward.graph, self.interface.group_size
         g = Builder(forward.nodes)
         g.scope = "loss"
-        inputs, limits, parts = list(forward.inputs), {}, []
+        self.weighting.check_losses([term.loss for term in terms])
+        inputs, limits, plain, weighted = list(forward.inputs), {}, [], []
         for term, prediction, targets in zip(
             terms, shaped.predictions, shaped.targets, strict=True
         ):
@@ -235,14 +270,19 @@ class Objective:
             values = losses.LOSSES[term.loss](g, prediction, inputs[-1])
             if values.size % group_size:
                 raise SettingsError(f"the loss {term.loss!r} must give values for each sample")
-            parts.append(g.mean(g.reshape(values, (group_size, values.size // group_size)), [1]))
-        total = functools.reduce(g.add, parts)
+            plain.append(values)
+            weighted.append(
+                self.weighting.in_training(
+                    g, term.loss, prediction, inputs[-1], values, targets.classes
+                )
+            )
 
-        graph = g.graph(inputs, [total])
+        graph = g.graph(inputs, [self._total(g, weighted)])
         if set(graph.tensors).isdisjoint(self._state.weights) and self._state.weights:
             raise SettingsError(
                 "none of the selected weights affects the loss, so nothing would train"
             )
+        scored = g.graph(inputs, [*forward.outputs, self._total(g, plain)])
         scoring = Task(graph, group_size, self._state, has_loss=True, index_limits=limits)
         return Tasks(
             shaped.samples,
@@ -251,6 +291,6 @@ class Objective:
             terms,
             shaped.targets,
             train=replace(scoring, differentiates=True, update=self._update),
-            evaluate=replace(scoring, graph=g.graph(inputs, [*forward.outputs, total])),
+            evaluate=replace(scoring, graph=scored),
             predictions=shaped.predictions,
         )

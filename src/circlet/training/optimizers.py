@@ -47,16 +47,16 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """velocity = momentum * velocity + gradient; weight -= lr * velocity."""
+    """velocity = momentum * velocity + gradient; w -= lr * (velocity + weight_decay * w)."""
 
     momentum: float = 0.0
+    weight_decay: float = 0.0
 
     name = "sgd"
 
     def rule(self, averaged_over: int) -> UpdateRule:
-        return UpdateRule(
-            "sgd", {"momentum": self.momentum}, ("velocity",) if self.momentum else ()
-        )
+        attrs = {"momentum": self.momentum, "weight_decay": self.weight_decay}
+        return UpdateRule("sgd", attrs, ("velocity",) if self.momentum else ())
 
 
 @dataclass(frozen=True)

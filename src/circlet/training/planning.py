@@ -15,6 +15,7 @@ from circlet.training.optimizers import Optimizer
 from circlet.training.plan import Plan
 from circlet.training.settings import AUTO, Settings, Trainable, resolve_settings
 from circlet.training.streaming import take_data
+from circlet.training.weighting import ClassWeights
 
 
 def planned_learner(
@@ -33,6 +34,9 @@ def planned_learner(
     if data is None:
         return learner
     taken = take_data(learner.objective, *data)
+    if learner.balance_classes(taken):
+        settings = replace(settings, class_weights=learner.settings.class_weights)
+        taken = take_data(learner.objective, *data)
     if must_choose:
         chosen = choose_trainable(learner, taken)
         learner = learner.rebuilt(model, replace(settings, trainable=chosen))
@@ -50,6 +54,10 @@ def plan(
     trainable: Trainable | None = None,
     memory: int | str | None = None,
     fused_update: bool | None = None,
+    clip_norm: float | None = None,
+    label_smoothing: float | None = None,
+    class_weights: ClassWeights | None = None,
+    loss_weights: Sequence[float] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     threads: int | None = None,
     seed: int | None = None,
@@ -70,6 +78,10 @@ def plan(
         trainable=trainable,
         memory=memory,
         fused_update=fused_update,
+        clip_norm=clip_norm,
+        label_smoothing=label_smoothing,
+        class_weights=class_weights,
+        loss_weights=loss_weights,
         seed=seed,
     )
     machine = host_target(threads) if target is None else export_target(target)

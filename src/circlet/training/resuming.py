@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from circlet.errors import CheckpointError, OutputError
-from circlet.formats.checkpoints import Run, Snapshot
+from circlet.formats.checkpoints import Best, Run, Snapshot
 from circlet.ir import Array, Tensor
 from circlet.ir.storage import real_values, rounded, with_values
 from circlet.training.checkpoint_folder import CheckpointFolder
@@ -20,21 +20,23 @@ log = logging.getLogger("circlet")
 
 
 def enter_run(
-    learner: Learner, folder: CheckpointFolder, data: Data, epochs: int, shuffle: bool
-) -> Run:
+    learner: Learner, folder: CheckpointFolder, data: Data | None, epochs: int, shuffle: bool
+) -> tuple[Run, Best | None]:
     """Restore the folder's run, or begin one. A refusal leaves the learner as it was."""
-    state, data_digest = _state_digest(learner), _data_digest(data)
+    state, data_digest = _state_digest(learner), _data_digest(data) if data else "batches"
     snapshot = folder.newest(learner.subject)
     if snapshot is None:
-        return Run(data_digest, state, state, learner.progress.epoch)
+        return Run(data_digest, state, state, learner.progress.epoch), None
 
     # A file from `save_checkpoint` belongs to no run, so only its weights can vouch for it.
     run = snapshot.run or Run(data_digest, "", "", snapshot.epoch)
     if run.data != data_digest:
         raise CheckpointError(f"{folder.path} belongs to a run on other data; use another folder")
-    is_own = learner.left_runs.get(run.start) == state
+    left_in, is_rewound = learner.left_runs.get(run.start, ("", False))
+    is_own = left_in == state
     if not is_own and state not in (run.start, run.joined):
-        if not _holds_weights(learner, snapshot):
+        saved = [snapshot.weights, *([snapshot.best.weights] if snapshot.best else [])]
+        if not any(_holds_weights(learner, weights) for weights in saved):
             raise CheckpointError(
                 f"{folder.path} belongs to a run from other weights or another optimizer state; "
                 "use another folder"
@@ -45,14 +47,15 @@ def enter_run(
     if _has_work_left(snapshot, run, epochs, folder.path):
         _warn_of_changes(snapshot, learner.settings_in_effect() | {"shuffle": shuffle})
     # Restoring a trainer that is there already would undo what its last callbacks changed.
-    if not is_own or _counters(learner.snapshot()) != _counters(snapshot):
+    if not is_own or is_rewound or _counters(learner.snapshot()) != _counters(snapshot):
         learner.restore(snapshot)
-    return run
+    return run, snapshot.best
 
 
-def leave_run(learner: Learner, run: Run) -> None:
-    """Lets the learner come back, though it may be ahead of the newest checkpoint."""
-    learner.left_runs[run.start] = _state_digest(learner)
+def leave_run(learner: Learner, run: Run, is_rewound: bool) -> None:
+    """Lets the learner come back, though it may be ahead of the newest checkpoint, or rewound to
+    its best weights."""
+    learner.left_runs[run.start] = (_state_digest(learner), is_rewound)
 
 
 def _digest(arrays: Iterable[Array]) -> str:
@@ -86,10 +89,10 @@ def _state_digest(learner: Learner) -> str:
     return _digest([*arrays, np.array(_counters(now), np.uint64)])
 
 
-def _holds_weights(learner: Learner, snapshot: Snapshot) -> bool:
+def _holds_weights(learner: Learner, weights: Mapping[str, Array]) -> bool:
     """Exactly, or as a saved model file rounds them."""
     for tensor in learner.subject.trained:
-        held, saved = learner.state.weights[tensor.name], snapshot.weights[tensor.name]
+        held, saved = learner.state.weights[tensor.name], weights[tensor.name]
         if not np.array_equal(held, saved) and not _is_as_stored(held, saved, tensor):
             return False
     return True

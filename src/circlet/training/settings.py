@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from circlet.errors import SettingsError
 from circlet.formats.circle_plus import stored_settings
 from circlet.formats.training_config import read_training_config
 from circlet.ir import Model, StoredSettings
-from circlet.training.optimizers import Adam, Optimizer, optimizer_class
+from circlet.training.optimizers import Adam, AdamW, Optimizer, optimizer_class
+from circlet.training.weighting import finite_number, normal_class_weights, weight_list
 
 REDUCTIONS = ("mean", "sum")
 Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.PathLike[str]
@@ -53,6 +55,11 @@ class Settings:
     epochs: int = 5
     memory: int | None = None
     fused_update: bool = False
+    clip_norm: float | None = None
+    label_smoothing: float = 0.0
+    class_weights: Any = None
+    """"balanced", a tuple, or a dict by the index as text, which is how JSON has it."""
+    loss_weights: tuple[float, ...] | None = None
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Where each entry of `as_dict` came from: "argument", "model" or "default"."""
 
@@ -99,9 +106,27 @@ def _normal_trainable(given: Any) -> Any:
     return given
 
 
+def _clip_norm(given: Any) -> float:
+    if not finite_number("clip_norm", given):
+        raise SettingsError("clip_norm must be above 0")
+    return float(given)
+
+
+NORMAL_FORMS: dict[str, Callable[[Any], Any]] = {
+    "trainable": _normal_trainable,
+    "memory": parse_size,
+    "clip_norm": _clip_norm,
+    "label_smoothing": partial(finite_number, "label_smoothing", below=1),
+    "class_weights": normal_class_weights,
+    "loss_weights": partial(weight_list, "loss_weights"),
+}
+
+
 def _check_fused(chosen: dict[str, Any], given: Mapping[str, Any]) -> None:
     if not isinstance(chosen.get("fused_update", False), bool):
         raise SettingsError(f"fused_update must be True or False, not {chosen['fused_update']!r}")
+    if chosen.get("fused_update") and "clip_norm" in chosen:
+        raise SettingsError("clip_norm needs all gradients at once, which fused_update never has")
     if chosen.get("fused_update") and chosen.setdefault("batch_size", 1) != 1:
         origin = "" if "batch_size" in given else ", which the model's Circle+ settings give"
         raise SettingsError(
@@ -119,13 +144,15 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
     chosen = stored | given
 
     kind = optimizer_class(chosen.pop("optimizer", Settings().optimizer.name))
+    if kind is Adam and "weight_decay" in given:
+        kind = AdamW
     general, own = ({entry.name for entry in fields(record)} for record in (Settings, kind))
     if unknown := given.keys() - general - own:
         raise SettingsError(f"the {kind.name} optimizer has no {' or '.join(sorted(unknown))}")
     for name, lowest in (("batch_size", 1), ("seed", 0), ("epochs", 0)):
         if name in chosen:
             chosen[name] = whole_number(name, chosen[name], lowest)
-    for name, normal in (("trainable", _normal_trainable), ("memory", parse_size)):
+    for name, normal in NORMAL_FORMS.items():
         if name in chosen:
             chosen[name] = normal(chosen[name])
     _check_fused(chosen, given)

@@ -3,7 +3,7 @@
 import math
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,22 +19,24 @@ CHUNK_BYTES = 1 << 20
 ROWS_PER_RELEASE = 8
 """Reading one row can map in megabytes around it."""
 
+Rows = tuple[list[Array], list[Array] | None]
 
-def _leaves(value: Any) -> list[Any]:
+
+def leaves(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
     is_list_of_arrays = isinstance(value, list | tuple) and value and hasattr(value[0], "shape")
     return list(value) if is_list_of_arrays else [value]
 
 
-def _is_large(array: Any) -> bool:
+def is_large(array: Any) -> bool:
     if not isinstance(array, np.ndarray) or array.size * FLOAT32.itemsize < STREAMED_BYTES:
         return False
     return isinstance(array, np.memmap) or array.dtype != FLOAT32
 
 
-def _as_array(value: Any, kind: str) -> Array:
-    return value if isinstance(value, np.memmap) else as_numbers(value, f"an {kind}'s data")
+def as_array(value: Any) -> Array:
+    return value if isinstance(value, np.memmap) else as_numbers(value, "the data")
 
 
 def _few_at_a_time(rows: slice | Array) -> Sequence[slice | Array]:
@@ -43,7 +45,7 @@ def _few_at_a_time(rows: slice | Array) -> Sequence[slice | Array]:
     return np.array_split(rows, math.ceil(len(rows) / ROWS_PER_RELEASE))
 
 
-def _read(array: Any, rows: slice | Array) -> Array:
+def read_rows(array: Any, rows: slice | Array) -> Array:
     owner = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
@@ -56,20 +58,28 @@ def _read(array: Any, rows: slice | Array) -> Array:
     return np.concatenate(parts)
 
 
+class RowReader:
+    """The caller's arrays, one for each input and output. An autoencoder has no targets."""
+
+    def __init__(self, objective: Objective, x: Any, y: Any) -> None:
+        interface = objective.interface
+        self._inputs = list(map(as_array, one_each(x, interface.model.inputs, "input")))
+        targets = [] if y is None else one_each(y, interface.real_outputs, "output")
+        self._targets = list(map(as_array, targets))
+        self.arrays = self._inputs + self._targets
+
+    def read(self, rows: slice | Array) -> Rows:
+        targets = [read_rows(array, rows) for array in self._targets]
+        return [read_rows(array, rows) for array in self._inputs], targets or None
+
+
 class Streamed:
     """It stands in for a Batch of all the data."""
 
     def __init__(self, objective: Objective, x: Any, y: Any, like: Tasks | None) -> None:
         self._objective, self._like = objective, like
-        interface = objective.interface
-        self._given = [
-            [_as_array(value, kind) for value in one_each(given, tensors, kind)]
-            for given, tensors, kind in (
-                (x, interface.model.inputs, "input"),
-                (y, interface.real_outputs, "output"),
-            )
-        ]
-        arrays = [array for group in self._given for array in group]
+        self._reader = RowReader(objective, x, y)
+        arrays = self._reader.arrays
         counts = [len(array) if array.ndim else 0 for array in arrays]
         if len(set(counts)) > 1:
             raise DataError(f"the inputs and targets hold different numbers of samples: {counts}")
@@ -83,8 +93,7 @@ class Streamed:
         """One more if some batches have soft labels and others do not."""
 
     def _take(self, rows: slice | Array) -> Batch:
-        x, y = ([_read(array, rows) for array in group] for group in self._given)
-        return self._objective.take(x, y, self._like, is_whole=False)
+        return self._objective.take(*self._reader.read(rows), self._like, is_whole=False)
 
     def pick(self, rows: Array) -> tuple[Batch, Array]:
         return self._take(rows), np.arange(len(rows), dtype=np.int64)
@@ -109,9 +118,21 @@ class Streamed:
 Data = Batch | Streamed
 
 
+class Scored(Protocol):
+    """Data that need only be gone through in order."""
+
+    @property
+    def samples(self) -> int: ...
+    @property
+    def tasks(self) -> Tasks: ...
+    @property
+    def all_tasks(self) -> list[Tasks]: ...
+    def chunks(self) -> Iterator[Batch]: ...
+
+
 def take_data(objective: Objective, x: Any, y: Any, like: Tasks | None = None) -> Data:
     """All of a data set, with its values checked. The losses of `like` apply."""
-    if any(_is_large(array) for array in (*_leaves(x), *_leaves(y))):
+    if any(is_large(array) for array in (*leaves(x), *leaves(y))):
         streamed = Streamed(objective, x, y, like)
         streamed.check_values()
         return streamed

@@ -35,6 +35,13 @@ class Targets:
         samples = values.reshape(-1, *self.sample)
         return np.moveaxis(samples, self._axis, -1).reshape(-1, self.classes)
 
+    def class_counts(self, taken: Array) -> Array:
+        """How often each class is marked. A single output has two: no and yes."""
+        if taken.dtype.kind != "f":
+            return np.bincount(taken.ravel(), minlength=self.classes)
+        marked: Array = self.as_rows(taken).sum(0, np.float64)
+        return marked if self.classes > 1 else np.array([taken.size - marked[0], marked[0]])
+
     def fits_output(self, array: Array) -> bool:
         return as_batch(array, self.sample, self._has_batch_axis) is not None
 

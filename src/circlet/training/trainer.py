@@ -3,14 +3,14 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from circlet.errors import CircletError, DataError, SettingsError
+from circlet.errors import CircletError, SettingsError
 from circlet.files import PathLike
 from circlet.formats.checkpoints import write_checkpoint
 from circlet.formats.offline import bind
@@ -19,18 +19,23 @@ from circlet.ir.model import check_is_model
 from circlet.ir.offline import missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.runtime.profile import KernelTime
-from circlet.training.callbacks import Callback
+from circlet.training.augmenting import Hook
+from circlet.training.callbacks import Callback, check_callbacks
 from circlet.training.checkpoint_folder import folder_path, read_file_or_folder, saved_settings
 from circlet.training.checkpointing import DEFAULT_SECONDS, check_seconds
 from circlet.training.choosing import choose_trainable, least_trainable
-from circlet.training.fitting import Fitting, take_fitting_data
+from circlet.training.feeds import is_batches, peek
+from circlet.training.fit_data import take_fitting_data, take_scored, with_validation
+from circlet.training.fitting import Fitting, History
 from circlet.training.learner import Learner
 from circlet.training.optimizer_state import read_optimizer_state, write_optimizer_state
 from circlet.training.optimizers import Optimizer
 from circlet.training.plan import Plan
+from circlet.training.schedules import Schedule
 from circlet.training.settings import AUTO, Settings, Trainable, resolve_settings, whole_number
 from circlet.training.state import assign
 from circlet.training.streaming import take_data
+from circlet.training.weighting import ClassWeights
 
 log = logging.getLogger("circlet")
 
@@ -52,6 +57,10 @@ class Trainer:
         trainable: Trainable | None = None,
         memory: int | str | None = None,
         fused_update: bool | None = None,
+        clip_norm: float | None = None,
+        label_smoothing: float | None = None,
+        class_weights: ClassWeights | None = None,
+        loss_weights: Sequence[float] | None = None,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         threads: int | None = None,
         seed: int | None = None,
@@ -66,6 +75,10 @@ class Trainer:
             trainable=trainable,
             memory=memory,
             fused_update=fused_update,
+            clip_norm=clip_norm,
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            loss_weights=loss_weights,
             seed=seed,
         )
         self._must_choose = settings.trainable == AUTO
@@ -95,6 +108,18 @@ class Trainer:
     @settings.setter
     def settings(self, settings: Settings) -> None:
         self._learner.settings = replace(settings, trainable=self._learner.settings.trainable)
+
+    @property
+    def learning_rate(self) -> float:
+        """It can be set between any two steps, at no cost. A schedule multiplies it."""
+        return self._learner.settings.optimizer.lr
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        with self._lock:
+            settings = self._learner.settings
+            optimizer = replace(settings.optimizer, lr=rate)
+            self._learner.settings = replace(settings, optimizer=optimizer)
 
     @property
     def model(self) -> Model:
@@ -154,7 +179,7 @@ class Trainer:
         listed = trainable if isinstance(trainable, str) else ",".join(map(str, trainable))
         log.info("Chose to train %s", listed)
 
-    def step(self, x: Any, y: Any) -> float:
+    def step(self, x: Any, y: Any = None) -> float:
         """Update the weights once, from all the samples given. Returns the loss from before."""
         with self._lock:
             if not self._must_choose:
@@ -175,16 +200,24 @@ class Trainer:
     def fit(
         self,
         x: Any,
-        y: Any,
+        y: Any = None,
         epochs: int | None = None,
-        validation: tuple[Any, Any] | None = None,
+        validation: Any = None,
         *,
         shuffle: bool = True,
+        schedule: str | Callable[[float, float], float] | None = None,
+        warmup: float = 0.0,
+        augment: Hook | None = None,
+        patience: int | None = None,
+        keep_best: bool = False,
         callbacks: Sequence[Callback] = (),
         checkpoint: PathLike | None = None,
         checkpoint_seconds: float = DEFAULT_SECONDS,
-    ) -> dict[str, list[float]]:
-        """Train for `epochs` more epochs. All the data is checked before the first step.
+    ) -> History:
+        """Train for `epochs` more epochs, on arrays or on an iterable of batches.
+
+        Arrays are checked before the first step. `validation` is a pair (x, y), batches, or a
+        share of the data to set aside.
 
         With a `checkpoint` folder the run saves itself there and resumes from there, and `epochs`
         is the run's total, counted from where the trainer stood when the run began.
@@ -193,34 +226,37 @@ class Trainer:
         metrics as "val_loss" etc.
         """
         epochs = whole_number("epochs", self.settings.epochs if epochs is None else epochs, 0)
-        is_pair = isinstance(validation, tuple | list) and len(validation) == 2
-        if validation is not None and not is_pair:
-            raise DataError("validation must be a pair (x, y)")
-        if not isinstance(callbacks, Sequence) or not all(
-            isinstance(c, Callback) for c in callbacks
-        ):
-            raise SettingsError("callbacks must be a list of circlet.Callback objects")
+        rates = Schedule(schedule, warmup, epochs) if schedule is not None or warmup else None
+        check_callbacks(callbacks)
+        if patience is not None:
+            whole_number("patience", patience, 1)
+        if validation is None and (keep_best or patience):
+            raise SettingsError("keep_best and patience need validation data, or a share like 0.2")
         folder = None if checkpoint is None else folder_path(checkpoint)
         check_seconds(checkpoint_seconds)
         with self._lock, self._undoing_choice():
+            x, y, validation = with_validation(x, y, validation, self.settings.seed)
             if self._must_choose:
-                self._choose(x, y, folder)
-            learner = self._ready()
-            data, held_out = take_fitting_data(learner, (x, y), validation)
-            fitting = Fitting(learner, data, held_out, bool(shuffle), callbacks)
-            if folder is None:
-                return fitting.run_until(learner.progress.epoch + epochs)
-            return fitting.run_in_folder(folder, epochs, checkpoint_seconds)
+                sample, x = peek(x) if is_batches(x, y) else ((x, y), x)
+                self._choose(*sample, folder)
+            learner, shuffle = self._ready(), bool(shuffle)
+            feed, held_out = take_fitting_data(learner, x, y, validation, epochs, shuffle, augment)
+            if rates and not feed.total:
+                raise SettingsError("a schedule needs batches that have a length")
+            fitting = Fitting(
+                learner, feed, held_out, epochs, shuffle, callbacks, rates, patience, keep_best
+            )
+            return fitting.run_in_folder(folder, checkpoint_seconds) if folder else fitting.run()
 
     def predict(self, *inputs: Any) -> list[Array]:
         """The model's outputs with the current weights, as `Session.run` gives them."""
         with self._lock:
             return self._ready().predict(inputs)
 
-    def evaluate(self, x: Any, y: Any) -> dict[str, float]:
+    def evaluate(self, x: Any, y: Any = None) -> dict[str, float]:
         """The "loss", and for a classifier the "accuracy", with the current weights."""
         with self._lock:
-            return self._ready().evaluate(take_data(self._learner.objective, x, y))
+            return self._ready().evaluate(take_scored(self._learner, x, y))
 
     def get_weights(self) -> dict[str, Array]:
         """Copies of the weights in training, in float32 and in the file's layout."""

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from circlet.errors import CheckpointError, DamagedCheckpointError
-from circlet.formats.checkpoints.snapshot import Run, Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import Best, Run, Snapshot, Subject
 from circlet.ir import FLOAT32, Array
 
 VERSION = 1
 KEY = "circlet_checkpoint"
 WEIGHTS = "weight"
+BEST = "best"
 LENGTH_BYTES = 8
 
 BLANK_DIGEST = b"0" * 64
@@ -41,6 +42,8 @@ def encode(snapshot: Snapshot, subject: Subject) -> bytes:
     import safetensors.numpy
 
     groups = {WEIGHTS: snapshot.weights, **snapshot.moments}
+    if snapshot.best:
+        groups[BEST] = snapshot.best.weights
     tensors = {
         f"{kind}/{name}": np.asarray(array, order="C")
         for kind, group in groups.items()
@@ -53,6 +56,7 @@ def encode(snapshot: Snapshot, subject: Subject) -> bytes:
         "optimizer": subject.optimizer,
         **{name: getattr(snapshot, name) for name in (*COUNTERS, "loss_sum")},
         "run": asdict(snapshot.run) if snapshot.run else None,
+        "best_epoch": snapshot.best.epoch if snapshot.best else None,
         "settings": snapshot.settings,
     }
     content = safetensors.numpy.save(tensors, {KEY: json.dumps(record, separators=(",", ":"))})
@@ -124,6 +128,13 @@ def _read_run(record: dict[str, Any]) -> Run | None:
     return Run(**{name: members[name] for name in kinds})
 
 
+def _read_best(record: dict[str, Any], weights: dict[str, Array] | None) -> Best | None:
+    epoch = record.get("best_epoch")
+    if weights is not None and not (isinstance(epoch, int) and 0 <= epoch <= record["epoch"]):
+        raise DamagedCheckpointError("its record of the best epoch is incomplete")
+    return None if weights is None else Best(record["best_epoch"], weights)
+
+
 def read_settings(content: bytes) -> dict[str, Any]:
     record = _read_record(content)
     _check_record(record)
@@ -136,14 +147,15 @@ def decode(content: bytes, subject: Subject) -> Snapshot:
     if record["model"].get("graph") != subject.fingerprint["graph"]:
         raise CheckpointError("it is another model's: the operators or shapes differ")
     moments = _read_groups(content)
-    weights = moments.pop(WEIGHTS, {})
+    groups = dict(moments)
+    weights, best = moments.pop(WEIGHTS, {}), _read_best(record, moments.pop(BEST, None))
     subject.check_trained(weights)
     if record["model"].get("frozen") != subject.fingerprint["frozen"]:
         raise CheckpointError("it is another model's: the frozen weights differ")
     subject.check_optimizer(record["optimizer"], moments, must_match=True)
     expected = {tensor.name: (tensor.shape, FLOAT32) for tensor in subject.trained}
-    for kind, group in {WEIGHTS: weights, **moments}.items():
+    for kind, group in groups.items():
         if {name: (array.shape, array.dtype) for name, array in group.items()} != expected:
             raise DamagedCheckpointError(f"its {kind} tensors have the wrong names or shapes")
     fields = {name: record[name] for name in (*COUNTERS, "loss_sum", "settings")}
-    return Snapshot(weights, moments, run=_read_run(record), **fields)
+    return Snapshot(weights, moments, run=_read_run(record), best=best, **fields)

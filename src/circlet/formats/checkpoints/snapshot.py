@@ -25,6 +25,14 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Best:
+    """The weights that have scored best so far in a run, and the epoch that ended with them."""
+
+    epoch: int
+    weights: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
 class Snapshot:
     weights: Mapping[str, Array]
     moments: Mapping[str, Mapping[str, Array]]
@@ -39,9 +47,11 @@ class Snapshot:
     """With the epoch, it decides the order of the samples."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     run: Run | None = None
+    best: Best | None = None
 
     def check_values(self) -> None:
-        for kind, arrays in {"weight": self.weights, **self.moments}.items():
+        best = self.best.weights if self.best else {}
+        for kind, arrays in {"weight": self.weights, "best weight": best, **self.moments}.items():
             for name, array in arrays.items():
                 if not np.isfinite(array).all() or (kind == "v" and (array < 0).any()):
                     raise DamagedCheckpointError(f"its {kind} for {name!r} has impossible values")

@@ -50,8 +50,10 @@ def renumbered_signatures(document: Document, main: Any, kept: Mapping[int, int]
     signatures = copy.deepcopy(document.root.signatureDefs or [])
     for signature in (s for s in signatures if s.subgraphIndex == document.main):
         for end in ("inputs", "outputs"):
-            moved = dict(kept)
-            moved.update(zip(indices(getattr(old, end)), getattr(main, end), strict=True))
+            # A new head may leave fewer outputs.
+            before, after = indices(getattr(old, end)), getattr(main, end)
+            moved = {index: new for index, new in kept.items() if index not in before[len(after) :]}
+            moved.update(zip(before, after, strict=False))
             entries = [
                 entry for entry in getattr(signature, end) or () if entry.tensorIndex in moved
             ]

@@ -246,7 +246,7 @@ typedef struct {
 
 typedef struct {
     int32_t count;
-    float momentum;
+    float momentum, weight_decay;
 } circlet_sgd;
 
 /* Rates are 1 - beta, which float32 holds more exactly than beta. */

@@ -56,7 +56,7 @@ CIRCLET_KERNEL(check_gradient) {
 CIRCLET_KERNEL(sgd) {
     const circlet_sgd *p = (const circlet_sgd *)params;
     const vec descent = v_splat(-((const circlet_schedule *)operands[0])->learning_rate);
-    const vec momentum = v_splat(p->momentum);
+    const vec momentum = v_splat(p->momentum), decay = v_splat(p->weight_decay);
     const float *gradients = (const float *)operands[1];
     float *weights = (float *)operands[2], *velocity = (float *)operands[3];
     const int32_t stop = min_int(end * CIRCLET_PIECE, p->count);
@@ -68,7 +68,8 @@ CIRCLET_KERNEL(sgd) {
             direction = v_fma(v_load_n(velocity + i, count), momentum, direction);
             v_store_n(velocity + i, direction, count);
         }
-        v_store_n(weights + i, v_fma(direction, descent, v_load_n(weights + i, count)), count);
+        const vec w = v_load_n(weights + i, count);
+        v_store_n(weights + i, v_fma(v_fma(w, decay, direction), descent, w), count);
     }
 }
 

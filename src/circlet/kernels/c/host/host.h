@@ -64,7 +64,10 @@ typedef struct {
     circlet_port *ports;
     int32_t lane_count, port_count, micro_batch, threads, profiles;
     const float *gradient_squares; /* written by `gather`; may be null */
-    circlet_schedule *schedule;    /* read by `update`; may be null */
+    float *gradients;              /* their total; scaled down to `clip_norm` unless that is 0 */
+    int64_t gradient_count;
+    double clip_norm;
+    circlet_schedule *schedule; /* read by `update`; may be null */
     double loss;
 } circlet_program;
 

@@ -168,6 +168,11 @@ static int32_t run_batch(batch *b, circlet_schedule schedule) {
     run_entry(program, program->gather, NULL);
     if (program->gradient_squares) {
         double norm = sqrt((double)*program->gradient_squares);
+        if (program->clip_norm && isfinite(norm) && norm > program->clip_norm) {
+            const float share = (float)(program->clip_norm / norm);
+            for (int64_t i = 0; i < program->gradient_count; i++) program->gradients[i] *= share;
+            norm = program->clip_norm;
+        }
         if (!isfinite(norm) || schedule.learning_rate * fmax(norm, 1) > CIRCLET_LARGEST_UPDATE) {
             return CIRCLET_BAD_GRADIENT;
         }

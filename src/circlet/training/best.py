@@ -1,0 +1,52 @@
+"""Keeping the weights that score best on the validation data."""
+
+from collections.abc import Mapping
+
+from circlet.formats.checkpoints import Best
+from circlet.ir import Array
+from circlet.training.learner import Learner
+from circlet.training.state import assign, copies
+from circlet.training.streaming import Scored
+
+RELATIVE_NOISE = 1e-6
+"""A loss that is lower by less than this may differ only by rounding."""
+
+
+def is_better(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
+    """By the accuracy, summed over any outputs that have one, and at a tie by the loss."""
+    gain = sum(new[name] - old[name] for name in new if name.startswith("accuracy"))
+    if abs(gain) > 1e-12:
+        return gain > 0
+    return new["loss"] < old["loss"] - RELATIVE_NOISE * abs(old["loss"])
+
+
+class Keeper:
+    """The weights that the trainer has at first are the ones to beat."""
+
+    def __init__(self, learner: Learner, held_out: Scored) -> None:
+        self._learner, self._held_out = learner, held_out
+        self._first = copies(learner.state.weights)
+        self._scores = learner.evaluate(held_out)
+        self.best: Best | None = None
+
+    def offer(self, epoch: int, scores: Mapping[str, float]) -> None:
+        if is_better(scores, self._scores):
+            self._scores = dict(scores)
+            self.best = Best(epoch, copies(self._learner.state.weights))
+
+    def offer_saved(self, saved: Best) -> None:
+        """It is scored again, since the validation data may have changed."""
+        current = copies(self._learner.state.weights)
+        try:
+            self._hold(saved.weights)
+            scores = self._learner.evaluate(self._held_out)
+            if not is_better(self._scores, scores):  # the trainer may have begun with these
+                self._scores, self.best = scores, saved
+        finally:
+            self._hold(current)
+
+    def restore(self) -> None:
+        self._hold(self.best.weights if self.best else self._first)
+
+    def _hold(self, weights: Mapping[str, Array]) -> None:
+        assign(self._learner.state.weights, weights)
