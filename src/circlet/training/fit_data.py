@@ -34,8 +34,8 @@ def _take_validation(learner: Learner, given: Any, like: Tasks | None) -> Scored
         return None
     is_pair = isinstance(given, tuple | list) and len(given) == 2
     # Two batches hold an array each for x and y, where a pair would have one for each input.
-    holds_inputs = is_pair and np.iterable(given[0]) and len(given[0]) == len(learner.model.inputs)
-    if is_batches(given, None) and not (holds_inputs and not isinstance(given[0], tuple)):
+    holds_inputs = is_pair and isinstance(given[0], list) and len(given[0]) == len(learner.model.inputs)
+    if is_batches(given, None) and not holds_inputs:
         given = (given, None)
     elif not is_pair:
         raise DataError("validation must be a pair (x, y), batches, or a share such as 0.2")
