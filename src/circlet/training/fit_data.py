@@ -34,7 +34,8 @@ def _take_validation(learner: Learner, given: Any, like: Tasks | None) -> Scored
         return None
     is_pair = isinstance(given, tuple | list) and len(given) == 2
     # Two batches hold an array each for x and y, where a pair would have one for each input.
-    holds_inputs = is_pair and isinstance(given[0], list) and len(given[0]) == len(learner.model.inputs)
+    first = given[0] if is_pair else None
+    holds_inputs = isinstance(first, list) and len(first) == len(learner.model.inputs)
     if is_batches(given, None) and not holds_inputs:
         given = (given, None)
     elif not is_pair:
