@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
-.PHONY: demo test test-slow lint format bench examples clean
+.PHONY: demo test test-slow dist check-wheel lint format bench examples clean
 
 demo: $(VENV)/.built
 	$(BIN)/circlet demo
@@ -14,6 +14,14 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-slow: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -n 2 -m slow
+
+dist: $(VENV)/.tools
+	$(PIP) build
+	rm -rf dist
+	$(BIN)/python -m build
+
+check-wheel: dist
+	$(BIN)/python tools/check_install.py $(PYTHON) dist/*.whl
 
 lint: $(VENV)/.built $(VENV)/.extra-lint
 	$(BIN)/ruff check
@@ -51,7 +59,7 @@ examples:
 	.venv-examples/bin/python examples/resnet18.py
 
 clean:
-	rm -rf $(VENV) $(PEERS:%=.venv-%) .venv-examples build
+	rm -rf $(VENV) $(PEERS:%=.venv-%) .venv-examples build dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
