@@ -20,7 +20,7 @@ class Case(NamedTuple):
     settings: dict[str, Any]
 
 
-FUSED = {"optimizer": "sgd", "fused_update": True}
+FUSED = {"optimizer": circlet.SGD(1e-7), "fused_update": True}  # the data is noise
 HEAD = {"trainable": "last:1"}
 CASES = (
     Case("Boston", "onert-micro/boston.circle", "All, Adam", {"loss": "mse"}),

@@ -22,18 +22,19 @@ def run(folder: Path, *command: object, status: int = 0) -> str:
     return result.stdout + result.stderr
 
 
-def installed_bytes(packages: Path) -> int:
+def installed_bytes(packages: Path) -> tuple[int, int]:
+    """Of the files that the packages ship, and of the bytecode that pip makes of them."""
     ours = [path for path in packages.iterdir() if not path.name.startswith(INSTALLER_PACKAGES)]
-    return sum(
-        file.stat().st_size for path in ours for file in (path, *path.rglob("*")) if file.is_file()
-    )
+    files = [file for path in ours for file in (path, *path.rglob("*")) if file.is_file()]
+    bytecode = sum(file.stat().st_size for file in files if file.suffix == ".pyc")
+    return sum(file.stat().st_size for file in files) - bytecode, bytecode
 
 
 def check(python: str, source: str, folder: Path) -> None:
     run(folder, python, "-m", "venv", "venv")
     run(folder, "venv/bin/pip", "install", "--no-cache-dir", source)
     (packages,) = {path.resolve() for path in folder.glob("venv/lib/python3.*/site-packages")}
-    size = installed_bytes(packages)
+    size, bytecode = installed_bytes(packages)
     if size >= LARGEST_CORE_BYTES:
         sys.exit(f"the core install takes {size:,} bytes")
     if missing := [pattern for pattern in SHIPPED if not any(packages.glob(pattern))]:
@@ -58,7 +59,8 @@ def check(python: str, source: str, folder: Path) -> None:
         sys.exit("the exported example did not train")
     if "circlet[onnx]" not in run(folder, circlet, "convert", model, "-o", "a.onnx", status=1):
         sys.exit("a missing extra is not named")
-    print(f"{packages.parent.name}, {Path(source).name}: works, in {size / 1e6:.1f} MB")
+    sizes = f"{size / 1e6:.0f} MB, or {(size + bytecode) / 1e6:.0f} MB with bytecode"
+    print(f"{packages.parent.name}, {Path(source).name}: works, in {sizes}")
 
 
 if __name__ == "__main__":
