@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from circlet import demo
+from circlet.files import atomic_folder
 from circlet.kernels import host_target
 from circlet.text import show
 
@@ -19,8 +20,8 @@ def command(
     """Train a model, watch it fail on a turned sensor, and fine-tune the saved file."""
     target = host_target()
     show(f"Data: {demo.CREDIT}. Kernels: {target.isa.name}, threads: {target.threads}.")
-    with tempfile.TemporaryDirectory() as scratch:
-        for number, scene in enumerate(demo.play(output or Path(scratch)), 1):
+    with atomic_folder(output) if output else tempfile.TemporaryDirectory() as folder:
+        for number, scene in enumerate(demo.play(Path(folder)), 1):
             show()
             show(f"{number}. {scene.story}.")
             show(f"   {scene.file.name} gets {scene.accuracy:.1%} of unseen images right.")
