@@ -44,9 +44,31 @@ CIRCLET_INLINE void gather_patch(int16_t *to, const circlet_int8_layer *p, const
     clear_run(to + done, p->patch_stride - done);
 }
 
+/* Patches that lie wholly inside the image need no zeros, and may be read in whole vectors. What
+ * lands beyond a patch's depth meets weights of zero. */
+CIRCLET_INLINE void gather_inner(int16_t *to, const circlet_int8_layer *p, const int8_t *corner,
+                                 ptrdiff_t row_step, int32_t pixels) {
+    const circlet_window *w = &p->window;
+    const int32_t run = w->taps_across * w->channels, whole = divide_up(run, HALVES) * HALVES;
+    const int32_t taps = w->taps_down, zero_point = p->input_zero_point, stride = p->patch_stride;
+    const ptrdiff_t step = w->stride_across * w->channels;
+    for (; pixels; pixels--, corner += step, to += stride) {
+        for (int32_t ky = 0; ky < taps; ky++) {
+            for (int32_t i = 0; LANES > 1 && i < whole; i += HALVES) {
+                widen_run(to + ky * run + i, corner + ky * row_step + i, HALVES, zero_point);
+            }
+            if (LANES == 1) widen_run(to + ky * run, corner + ky * row_step, run, zero_point);
+        }
+    }
+}
+
 static void gather_patches(int16_t *to, const circlet_int8_layer *p, const int8_t *in,
                            int32_t first, int32_t count) {
     const circlet_window *w = &p->window;
+    const int is_plain = p->groups == 1 && w->dilation_across == 1;
+    const ptrdiff_t size = (ptrdiff_t)w->images * w->in_height * w->in_width * w->channels;
+    const span inner =
+        span_inside(-w->left, w->stride_across, w->out_width, w->in_width - w->taps_across + 1);
     int32_t row = first / w->out_width, x = first % w->out_width;
     if (p->is_pointwise && p->patch_stride == w->channels) {
         widen_run(to, in + (ptrdiff_t)first * w->channels, count * w->channels,
@@ -55,8 +77,22 @@ static void gather_patches(int16_t *to, const circlet_int8_layer *p, const int8_
     }
     for (; count; row++, x = 0) {
         const window_rows rows = rows_under(w, row / w->out_height, row % w->out_height);
-        for (; count && x < w->out_width; count--, x++, to += p->patch_stride) {
-            gather_patch(to, p, in, &rows, x);
+        const ptrdiff_t reach =
+            rows.origin + (w->taps_down - 1) * rows.step + w->in_width * w->channels;
+        const int is_inner = is_plain && rows.taps.end - rows.taps.first == w->taps_down &&
+                             reach + HALVES - 1 <= size;
+        while (count && x < w->out_width) {
+            int32_t pixels = 1;
+            if (is_inner && x >= inner.first && x < inner.end) {
+                const ptrdiff_t left = (x * w->stride_across - w->left) * w->channels;
+                pixels = min_int(count, inner.end - x);
+                gather_inner(to, p, in + (rows.origin + left), rows.step, pixels);
+            } else {
+                gather_patch(to, p, in, &rows, x);
+            }
+            count -= pixels;
+            x += pixels;
+            to += pixels * p->patch_stride;
         }
     }
 }
