@@ -54,10 +54,9 @@ CIRCLET_INLINE void gather_inner(int16_t *to, const circlet_int8_layer *p, const
     const ptrdiff_t step = w->stride_across * w->channels;
     for (; pixels; pixels--, corner += step, to += stride) {
         for (int32_t ky = 0; ky < taps; ky++) {
-            for (int32_t i = 0; LANES > 1 && i < whole; i += HALVES) {
+            for (int32_t i = 0; i < whole; i += HALVES) {
                 widen_run(to + ky * run + i, corner + ky * row_step + i, HALVES, zero_point);
             }
-            if (LANES == 1) widen_run(to + ky * run, corner + ky * row_step, run, zero_point);
         }
     }
 }
@@ -65,7 +64,7 @@ CIRCLET_INLINE void gather_inner(int16_t *to, const circlet_int8_layer *p, const
 static void gather_patches(int16_t *to, const circlet_int8_layer *p, const int8_t *in,
                            int32_t first, int32_t count) {
     const circlet_window *w = &p->window;
-    const int is_plain = p->groups == 1 && w->dilation_across == 1;
+    const int is_plain = LANES > 1 && p->groups == 1 && w->dilation_across == 1;
     const ptrdiff_t size = (ptrdiff_t)w->images * w->in_height * w->in_width * w->channels;
     const span inner =
         span_inside(-w->left, w->stride_across, w->out_width, w->in_width - w->taps_across + 1);
