@@ -14,7 +14,8 @@ from circlet.text import show
 
 def command(
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A folder to keep the model files in.")
+        Path | None,
+        typer.Option("--output", "-o", help="A folder to keep the models and the data in."),
     ] = None,
 ) -> None:
     """Train a model, watch it fail on a turned sensor, and fine-tune the saved file."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlet.data import Split
+from circlet.files import atomic_write
 from circlet.formats import load, save
 from circlet.ir import INT32, Graph, Model, Node, Tensor, constant
 from circlet.ops.expand import make_node
@@ -77,7 +78,7 @@ def _train(model: Model, data: Split, path: Path) -> str:
 
 
 def play(folder: Path) -> Iterator[Scene]:
-    """Runs each scene as it is asked for, leaving the model files in `folder`."""
+    """Runs each scene as it is asked for, leaving the model files and the data in `folder`."""
     train, test = _digits()
     deployed, adapted = folder / "deployed.tflite", folder / "adapted.tflite"
 
@@ -87,5 +88,9 @@ def play(folder: Path) -> Iterator[Scene]:
     cost = _train(_untrained_cnn(), train, deployed)
     yield scene(f"Train a small CNN ({cost})", deployed, test)
     yield scene("In the field, the sensor is turned by 90 degrees", deployed, _rotated(test))
-    cost = _train(load(deployed), _rotated(train, FIELD_SAMPLES), adapted)
+    field = _rotated(train, FIELD_SAMPLES)
+    with atomic_write(folder / "turned.npz") as file:
+        x_test, y_test = map(np.asarray, _rotated(test))
+        np.savez(file, x_train=field.x, y_train=np.asarray(field.y), x_test=x_test, y_test=y_test)
+    cost = _train(load(deployed), field, adapted)
     yield scene(f"Fine-tune that file ({cost})", adapted, _rotated(test))

@@ -1,0 +1,62 @@
+"""The README's and the tutorial's examples run, and the manual's links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import circlet
+from support.net import cnn, labelled
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/README.md")])
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def run_examples(page, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    shells = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
+    for language, code in BLOCK.findall((ROOT / page).read_text()):
+        if not code.startswith("make demo"):  # that is how these tests came to run
+            command = [*shells[language], code]
+            subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, check=True)
+
+
+def test_the_readme(tmp_path):
+    circlet.save(cnn(), tmp_path / "keywords.tflite")
+    x, y = labelled(cnn(), 20)
+    np.savez(tmp_path / "recordings.npz", x=x, y=y)
+    run_examples("README.md", tmp_path)
+    assert circlet.load(tmp_path / "digits.tflite").outputs[0].shape == (1, 10)
+
+
+@pytest.mark.slow
+def test_the_tutorial(tmp_path):
+    run_examples("docs/tutorial.md", tmp_path)
+    test = circlet.load_data(tmp_path / "turned.npz").test
+    for name, low, high in (("deployed", 0, 0.4), ("tuned", 0.9, 1), ("learned", 0.8, 1)):
+        model = circlet.load(tmp_path / f"{name}.tflite")
+        assert low <= circlet.evaluate(model, *test)["accuracy"] <= high
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links(page):
+    for link in re.findall(r"\]\((?!http)([^)\s]+)\)", BLOCK.sub("", page.read_text())):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
+
+
+def test_every_public_name_is_in_the_reference():
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("api", "training"))
+    assert [name for name in circlet.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
