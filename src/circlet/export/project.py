@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -19,12 +19,10 @@ from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.ir.offline import missing_weights
 from circlet.kernels.target import export_target
-from circlet.training.optimizers import Optimizer
 from circlet.training.plan import Plan
 from circlet.training.planning import planned_learner
-from circlet.training.settings import Trainable, resolve_settings
+from circlet.training.settings import SettingArguments, checked_arguments, resolve_settings
 from circlet.training.streaming import take_data
-from circlet.training.weighting import ClassWeights
 
 Pair = tuple[Any, Any]
 Files = dict[str, Iterable[bytes]]
@@ -123,22 +121,11 @@ def export_c(
     *,
     target: str = "host",
     name: str | None = None,
-    loss: str | Sequence[str] | None = None,
-    optimizer: Optimizer | str | None = None,
-    batch_size: int | None = None,
-    reduction: str | None = None,
-    trainable: Trainable | None = None,
-    memory: int | str | None = None,
-    fused_update: bool | None = None,
-    clip_norm: float | None = None,
-    label_smoothing: float | None = None,
-    class_weights: ClassWeights | None = None,
-    loss_weights: Sequence[float] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
-    seed: int | None = None,
     epochs: int | None = None,
     data: Pair | None = None,
     validation: Pair | None = None,
+    **given: Unpack[SettingArguments],
 ) -> Plan:
     """Write a C project that trains the model, and return its plan. The settings are the Trainer's.
 
@@ -147,22 +134,7 @@ def export_c(
     check_is_model(model)
     stem = Path(model.source.path).stem if model.source else ""
     name = c_text.name_from(stem) if name is None else c_text.checked_name(name)
-    settings = resolve_settings(
-        model,
-        loss=loss,
-        optimizer=optimizer,
-        batch_size=batch_size,
-        reduction=reduction,
-        trainable=trainable,
-        memory=memory,
-        fused_update=fused_update,
-        clip_norm=clip_norm,
-        label_smoothing=label_smoothing,
-        class_weights=class_weights,
-        loss_weights=loss_weights,
-        seed=seed,
-        epochs=epochs,
-    )
+    settings = resolve_settings(model, epochs=epochs, **checked_arguments(given))
     check_folder(path)
     for pair in (data, validation):
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from circlet.errors import SettingsError
 from circlet.ir import Model
@@ -11,11 +11,15 @@ from circlet.kernels import Target, host_target
 from circlet.kernels.target import export_target
 from circlet.training.choosing import choose_trainable, least_trainable
 from circlet.training.learner import Learner
-from circlet.training.optimizers import Optimizer
 from circlet.training.plan import Plan
-from circlet.training.settings import AUTO, Settings, Trainable, resolve_settings
+from circlet.training.settings import (
+    AUTO,
+    SettingArguments,
+    Settings,
+    checked_arguments,
+    resolve_settings,
+)
 from circlet.training.streaming import take_data
-from circlet.training.weighting import ClassWeights
 
 
 def planned_learner(
@@ -47,42 +51,17 @@ def planned_learner(
 def plan(
     model: Model,
     *,
-    loss: str | Sequence[str] | None = None,
-    optimizer: Optimizer | str | None = None,
-    batch_size: int | None = None,
-    reduction: str | None = None,
-    trainable: Trainable | None = None,
-    memory: int | str | None = None,
-    fused_update: bool | None = None,
-    clip_norm: float | None = None,
-    label_smoothing: float | None = None,
-    class_weights: ClassWeights | None = None,
-    loss_weights: Sequence[float] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     threads: int | None = None,
-    seed: int | None = None,
     data: tuple[Any, Any] | None = None,
     target: str | None = None,
+    **given: Unpack[SettingArguments],
 ) -> Plan:
     """What `Trainer(model, ...).plan` would be; or with a `target`, the plan of `export_c`.
 
     It allocates no arena and needs no weights.
     """
     check_is_model(model)
-    settings = resolve_settings(
-        model,
-        loss=loss,
-        optimizer=optimizer,
-        batch_size=batch_size,
-        reduction=reduction,
-        trainable=trainable,
-        memory=memory,
-        fused_update=fused_update,
-        clip_norm=clip_norm,
-        label_smoothing=label_smoothing,
-        class_weights=class_weights,
-        loss_weights=loss_weights,
-        seed=seed,
-    )
+    settings = resolve_settings(model, **checked_arguments(given))
     machine = host_target(threads) if target is None else export_target(target)
     return planned_learner(model, settings, machine, input_shapes, data).plan()

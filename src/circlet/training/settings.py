@@ -8,14 +8,19 @@ from fractions import Fraction
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from circlet.errors import SettingsError
 from circlet.formats.circle_plus import stored_settings
 from circlet.formats.training_config import read_training_config
 from circlet.ir import Model, StoredSettings
 from circlet.training.optimizers import Adam, AdamW, Optimizer, optimizer_class
-from circlet.training.weighting import finite_number, normal_class_weights, weight_list
+from circlet.training.weighting import (
+    ClassWeights,
+    finite_number,
+    normal_class_weights,
+    weight_list,
+)
 
 REDUCTIONS = ("mean", "sum")
 Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.PathLike[str]
@@ -73,6 +78,29 @@ class Settings:
             else:
                 plain[name] = list(value) if isinstance(value, tuple) else value
         return plain
+
+
+class SettingArguments(TypedDict, total=False):
+    """The Trainer's, for the functions that take the same."""
+
+    loss: str | Sequence[str] | None
+    optimizer: Optimizer | str | None
+    batch_size: int | None
+    reduction: str | None
+    trainable: Trainable | None
+    memory: int | str | None
+    fused_update: bool | None
+    clip_norm: float | None
+    label_smoothing: float | None
+    class_weights: ClassWeights | None
+    loss_weights: Sequence[float] | None
+    seed: int | None
+
+
+def checked_arguments(given: SettingArguments) -> SettingArguments:
+    if unknown := given.keys() - SettingArguments.__optional_keys__:
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    return given
 
 
 def _from_file(stored: StoredSettings | None) -> dict[str, Any]:
