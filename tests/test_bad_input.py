@@ -47,7 +47,7 @@ BAD_BATCHES = {
     "text": (X, Y.astype(str), "real numbers"),
     "complex": (X.astype(complex), Y, "real numbers"),
     "ragged": ([[1, 2], [3]], Y, "not an array of numbers"),
-    "no labels": (X, None, "not None"),
+    "no labels": (X, None, "no labels"),
 }
 
 

@@ -162,3 +162,14 @@ def test_a_skeleton_takes_its_weights_at_init(tmp_path, make):
     trainer = circlet.Trainer(whole, trainable="last:1")
     for _ in range(2):
         assert_close(device.learn(x, y), trainer.step(x, y))
+
+
+def test_flags_and_probabilities_are_checked(tmp_path):
+    net, good = Net(), np.array([0, 1], np.float32)
+    model = net.model(net.op("LOGISTIC", net.dense(net.op("CAST", net.flags(1, 2)), 2)))
+    device = c.Library(model, tmp_path).started()
+    assert device.add_sample(good, good / 2, None) == c.OK
+    for factor in (255, -1):
+        assert device.add_sample(good, good * factor, None) == c.BAD_TARGET
+    for factor in (255, -1, 0.5):
+        assert device.predict(good * factor, None) == c.BAD_INPUT

@@ -150,3 +150,16 @@ def test_restore_gives_a_file_that_predicts_as_the_device_does(tmp_path, is_int8
         np.testing.assert_allclose((scores + 128.0) / 256, after, atol=4 / 256)
     else:
         assert_close(scores, after)
+
+
+@pytest.mark.parametrize("trainable", ["all", "last:1"])
+def test_restore_after_a_firmware_with_other_settings(library, tmp_path, trainable):
+    _, flash = after_saves(library, 4)
+    updated = c.Library(library.model, tmp_path / "c", optimizer="sgd", trainable=trainable)
+    device = updated.started()
+    device.learn(*labelled(library.model, 2))
+    assert device.save(flash) == c.OK
+    flash.slots.tofile(tmp_path / "dump.bin")
+    restored = circlet.restore(library.model, tmp_path / "dump.bin", trainable)
+    for name, values in device.tensors().items():
+        np.testing.assert_array_equal(restored.parameters[name].data.ravel(), values)

@@ -28,8 +28,10 @@ def real_models():
 
 
 @pytest.mark.parametrize("target", ["generic", "cortex-m4"])
-def test_a_small_classifier(tmp_path, target):
-    output = c.assert_follows_host(cnn(), *labelled(cnn(), 11), tmp_path, target, batch_size=3)
+def test_a_small_classifier_in_a_debug_build(tmp_path, target):
+    data, settings = labelled(cnn(), 11), {"batch_size": 3, "reduction": "sum"}
+    flags = ["CFLAGS=-O0"] * (target == "cortex-m4")
+    output = c.assert_follows_host(cnn(), *data, tmp_path, target, *flags, **settings)
     assert target == "generic" or c.figure(output, "stack") <= STACK_BYTES["one lane"]
 
 

@@ -120,7 +120,9 @@ def test_names_from_the_model_stay_text(tmp_path):
         assert '#error "\\' not in path.read_text()
 
 
-@pytest.mark.parametrize("name", ["9lives", "Net", "a b", "main", "stdio", "a__b", HOSTILE, "", 3])
+@pytest.mark.parametrize(
+    "name", ["9lives", "Net", "a b", "main", "stdio", "m", "a__b", HOSTILE, "", 3]
+)
 def test_a_bad_name_is_refused(tmp_path, name):
     with pytest.raises(circlet.SettingsError, match="C identifier"):
         circlet.export_c(mlp(), tmp_path / "out", name=name, loss="mse")

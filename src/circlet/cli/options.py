@@ -5,10 +5,7 @@ from typing import Annotated
 
 import typer
 
-import circlet
 from circlet.training.losses import LOSSES
-from circlet.training.optimizers import OPTIMIZERS, Optimizer
-from circlet.training.settings import Settings
 
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A .tflite or .circle file, or an nnpackage.")
@@ -39,41 +36,6 @@ NhwcOutputs = Annotated[
 NoCompare = Annotated[
     bool, typer.Option("--no-compare", help="Do not check the result on random input.")
 ]
-BatchSize = Annotated[
-    int | None, typer.Option(help="Samples per update.", show_default=str(Settings.batch_size))
-]
-LearningRate = Annotated[
-    float | None, typer.Option(help="The learning rate.", show_default=str(Optimizer.lr))
-]
-OptimizerName = Annotated[
-    str | None,
-    typer.Option(help=f"One of {', '.join(OPTIMIZERS)}.", show_default=Settings().optimizer.name),
-]
-Momentum = Annotated[float | None, typer.Option(help="For sgd.")]
-Trainable = Annotated[
-    str | None,
-    typer.Option(
-        help="all, bias, last:N, layer:N, lora:RANK, auto, or weight names with * and ?; several "
-        "with commas. Add @bias, @frozen or a share of the channels, as in last:4@0.25.",
-        show_default=str(Settings.trainable),
-    ),
-]
-Classes = Annotated[
-    int | None, typer.Option(help="Replace the last layer by a new one with this many classes.")
-]
-Memory = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="The most RAM that a step may use, as in 256KiB.")
-]
-FusedUpdate = Annotated[
-    bool,
-    typer.Option(
-        "--fused-update",
-        help="At batch size 1, update each layer as soon as its gradient is known.",
-    ),
-]
-Seed = Annotated[
-    int | None, typer.Option(help="For shuffling and LoRA.", show_default=str(Settings.seed))
-]
 SampleData = Annotated[
     Path | None,
     typer.Option(
@@ -89,13 +51,6 @@ Weights = Annotated[
     typer.Option(metavar="FILE", help="The weights of a skeleton: safetensors or .wof."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def load_with_head(
-    path: Path, weights: Path | None, signature: str | None, classes: int | None
-) -> circlet.Model:
-    model = circlet.load(path, weights, signature=signature)
-    return model if classes is None else circlet.replace_head(model, classes)
 
 
 def loss_setting(text: str | None) -> str | list[str] | None:

@@ -7,29 +7,24 @@ import typer
 
 import circlet
 from circlet.cli import options
+from circlet.cli.groups import with_groups
+from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json, show_table
+from circlet.cli.step_flags import StepFlags
 from circlet.kernels.target import EXPORT_TARGETS
 from circlet.text import format_bytes, show
 from circlet.training.plan import Plan
-from circlet.training.settings import resolve_settings
 
 LAYERS_SHOWN = 5
 
 
+@with_groups
 def command(
     model_path: options.ModelPath,
-    batch_size: options.BatchSize = None,
-    lr: options.LearningRate = None,
-    optimizer: options.OptimizerName = None,
-    momentum: options.Momentum = None,
-    loss: options.Loss = None,
-    trainable: options.Trainable = None,
-    classes: options.Classes = None,
-    memory: options.Memory = None,
-    fused_update: options.FusedUpdate = False,
+    head: HeadFlags,
+    step: StepFlags,
     input_shape: options.InputShapes = None,
     threads: options.Threads = None,
-    seed: options.Seed = None,
     epochs: Annotated[int | None, typer.Option(hidden=True)] = None,  # so train's flags all work
     data: options.SampleData = None,
     target: Annotated[
@@ -43,20 +38,14 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Show the memory and the work of a training step, without running one."""
-    model = options.load_with_head(model_path, None, signature, classes)
+    model = head.applied(circlet.load(model_path, signature=signature))
     plan = circlet.plan(
         model,
-        loss=options.loss_setting(loss),
-        optimizer=resolve_settings(model, optimizer=optimizer, lr=lr, momentum=momentum).optimizer,
-        batch_size=batch_size,
-        trainable=trainable,
-        memory=memory,
-        fused_update=fused_update or None,
         input_shapes=options.input_shapes_setting(input_shape),
         threads=threads,
-        seed=seed,
         target=target,
         data=circlet.load_data(data).for_training() if data else None,
+        **step.arguments(model),
     )
     if plot:
         plan.plot(plot)

@@ -7,24 +7,27 @@ import typer
 
 import circlet
 from circlet.cli import options
+from circlet.cli.groups import with_groups
+from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json
 from circlet.text import show
 
 
+@with_groups
 def command(
     model_path: options.ModelPath,
     slots: Annotated[
         list[Path], typer.Argument(metavar="SLOT...", help="The slots, or a dump that holds both.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
-    trainable: options.Trainable = None,
-    classes: options.Classes = None,
+    head: HeadFlags,
+    trainable: Annotated[str | None, typer.Option(help="As the export had it.")] = None,
     weights: options.Weights = None,
     signature: options.Signature = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Turn a checkpoint of exported C into a model file. Give the export's settings."""
-    model = options.load_with_head(model_path, weights, signature, classes)
+    model = head.applied(circlet.load(model_path, weights, signature=signature))
     circlet.save(circlet.restore(model, slots, trainable), output)
     if as_json:
         show_json({"output": str(output)})

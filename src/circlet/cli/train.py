@@ -9,13 +9,20 @@ import typer
 
 import circlet
 from circlet.cli import options
+from circlet.cli.groups import with_groups
+from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import format_metrics, show_json, show_table
 from circlet.cli.profile_table import show_profile
 from circlet.cli.progress import EpochTable, ProgressBar
+from circlet.cli.run_flags import Parts, RunFlags
+from circlet.cli.step_flags import StepFlags
+from circlet.data import Split
 from circlet.errors import SettingsError, named_errors
 from circlet.formats import check_savable
 from circlet.formats.circle import signatures_of
-from circlet.text import format_bytes, show
+from circlet.ir.requantizing import rounded_model
+from circlet.text import format_bytes, note, show
+from circlet.training.best import is_better
 from circlet.training.checkpoint_folder import (
     explaining_divergence,
     folder_path,
@@ -23,8 +30,9 @@ from circlet.training.checkpoint_folder import (
     saved_settings,
 )
 from circlet.training.checkpointing import DEFAULT_SECONDS
-from circlet.training.settings import AUTO, Settings, resolve_settings
+from circlet.training.settings import AUTO, Settings
 
+NOT_BETTER = 3
 ORIGINS = {
     "argument": "command line",
     "model": "model's Circle+",
@@ -33,25 +41,19 @@ ORIGINS = {
 }
 
 
+@with_groups
 def command(
     model_path: options.ModelPath,
     data_path: options.DataPath,
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
+    head: HeadFlags,
+    step: StepFlags,
+    run: RunFlags,
     epochs: Annotated[
         int | None,
         typer.Option(min=1, help="Passes over the data.", show_default=str(Settings.epochs)),
     ] = None,
-    batch_size: options.BatchSize = None,
-    lr: options.LearningRate = None,
-    optimizer: options.OptimizerName = None,
-    momentum: options.Momentum = None,
-    loss: options.Loss = None,
-    trainable: options.Trainable = None,
-    classes: options.Classes = None,
-    memory: options.Memory = None,
-    fused_update: options.FusedUpdate = False,
     threads: options.Threads = None,
-    seed: options.Seed = None,
     checkpoint: Annotated[
         str | None,  # as a Path, an empty DIR would mean the current folder
         typer.Option(metavar="DIR", help="Save the run here as it goes, and resume it from here."),
@@ -66,73 +68,84 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Fine-tune a model, and write a file that its stock runtime runs."""
-    model = options.load_with_head(model_path, None, signature, classes)
-    given: dict[str, Any] = {
-        "loss": options.loss_setting(loss),
-        "batch_size": batch_size,
-        "trainable": trainable,
-        "memory": memory,
-        "fused_update": fused_update or None,
-        "seed": seed,
-    }
-    settings = resolve_settings(
-        model, optimizer=optimizer, lr=lr, momentum=momentum, epochs=epochs, **given
-    )
+    model = head.applied(circlet.load(model_path, signature=signature))
+    settings, arguments = step.settings(model, epochs), step.arguments(model)
     folder = None if checkpoint is None else folder_path(checkpoint)
-    if folder is not None and settings.trainable == AUTO:  # a resumed run keeps its choice
-        given["trainable"] = saved_settings(folder).get("trainable", AUTO)
-    trainer = circlet.Trainer(model, optimizer=settings.optimizer, threads=threads, **given)
     if folder is not None:
         _prepare_folder(folder, output)
         settings = _with_saved_seed(settings, folder)
+        if settings.trainable == AUTO:  # a resumed run keeps its choice
+            arguments["trainable"] = saved_settings(folder).get("trainable", AUTO)
+    trainer = circlet.Trainer(model, threads=threads, **arguments)
     check_savable(model, output)
-    data = circlet.load_data(data_path)
-    train, scored = data.for_training(), data.for_evaluation()
-    part = "test" if data.test else "training"
+    parts = run.parts(circlet.load_data(data_path), settings.seed)
 
     with named_errors(f"{data_path}, training data"):
-        trainer.fit(*train, epochs=0)  # checks the data, which may settle settings
-    with named_errors(f"{data_path}, {part} data"):
-        before = trainer.evaluate(*scored)
+        trainer.fit(*parts.training, epochs=0)  # checks the data, which may settle settings
+    with named_errors(f"{data_path}, {parts.scored_name} data"):
+        before = trainer.evaluate(*parts.scored)
     if not as_json:
         _show_setup(trainer, settings)
-        show(f"Before, on the {part} data: {format_metrics(before)}")
+        show(f"Before, on the {parts.scored_name} data: {format_metrics(before)}")
     with ProgressBar() as bar:
-        callbacks = [bar] if as_json else [bar, EpochTable()]
         history = trainer.fit(
-            *train,
+            *parts.training,
             settings.epochs,
-            data.test,
-            callbacks=callbacks,
+            parts.validation,
+            callbacks=[bar] if as_json else [bar, EpochTable()],
             checkpoint=folder,
             checkpoint_seconds=checkpoint_seconds,
+            **run.arguments(),
         )
+    results: dict[str, Any] = {
+        "output": None,
+        "settings": _settings_report(trainer, settings),
+        "scored_on": parts.scored_name,
+        "before": before,
+        "history": history,
+        "best_epoch": history.best_epoch,
+    }
+    if run.keep_best and not _beats(model, trainer, parts, threads):
+        note(f"No epoch beat {model_path} on the validation data, so nothing was written")
+        if as_json:
+            show_json(results)
+        raise typer.Exit(NOT_BETTER)
     with explaining_divergence(folder):
-        if data.test is None:
-            trainer.evaluate(*scored)  # a last step that diverged must not reach the file
+        if parts.validation is None:
+            trainer.evaluate(*parts.scored)  # a last step that diverged must not reach the file
         circlet.save(trainer.model, output)
 
     # The file may round the weights, so it is the file that gets scored.
     saved = circlet.load(output, signature=signatures_of(model)[1])
-    after = circlet.evaluate(saved, *scored, trainer.losses, threads)
-    times = trainer.profile(*train) if profile else []
+    after = _score(saved, trainer, parts.scored, threads)
+    times = trainer.profile(*parts.training) if profile else []
     if as_json:
-        results: dict[str, Any] = {"before": before, "after": after, "history": history}
-        if profile:
-            results["profile"] = list(map(asdict, times))
-        show_json(
-            {
-                "output": str(output),
-                "settings": _settings_report(trainer, settings),
-                "scored_on": part,
-                **results,
-            }
-        )
-    else:
-        show(f"After, on the {part} data: {format_metrics(after)}")
-        show(f"Wrote {output}")
-        if profile:
-            show_profile(times)
+        results |= {"output": str(output), "after": after}
+        show_json(results | ({"profile": list(map(asdict, times))} if profile else {}))
+        return
+    show(f"After, on the {parts.scored_name} data: {format_metrics(after)}")
+    show(f"Wrote {output}" + (f", from epoch {history.best_epoch}" if run.keep_best else ""))
+    if profile:
+        show_profile(times)
+
+
+def _score(
+    model: circlet.Model, trainer: circlet.Trainer, data: Split, threads: int | None
+) -> dict[str, float]:
+    weights = trainer.settings.loss_weights
+    return circlet.evaluate(model, *data, trainer.losses, threads, loss_weights=weights)
+
+
+def _beats(
+    first: circlet.Model, trainer: circlet.Trainer, parts: Parts, threads: int | None
+) -> bool:
+    """As the files would: rounding to their types can undo a small gain."""
+    assert parts.validation is not None
+    new, old = (
+        _score(rounded_model(model), trainer, parts.validation, threads)
+        for model in (trainer.model, first)
+    )
+    return is_better(new, old)
 
 
 def _prepare_folder(folder: Path, output: Path) -> None:
@@ -167,4 +180,5 @@ def _show_setup(trainer: circlet.Trainer, settings: Settings) -> None:
     show_table(
         ("", name, f"({ORIGINS[entry['from']]})", str(entry["value"]))
         for name, entry in _settings_report(trainer, settings).items()
+        if entry["from"] != "default" or entry["value"]
     )

@@ -22,7 +22,7 @@ class Dataset:
     def for_training(self) -> Split:
         if self.train is None:
             raise DataError(f"{self.path} has only test data; training needs x or x_train")
-        return self._labelled(self.train)
+        return self.train
 
     def for_inference(self) -> Split:
         """The test part if there is one, else all."""
@@ -31,10 +31,4 @@ class Dataset:
         return split
 
     def for_evaluation(self) -> Split:
-        return self._labelled(self.for_inference())
-
-    def _labelled(self, split: Split) -> Split:
-        if split.y is None:
-            key = "y_test" if split is self.test else "y or y_train"
-            raise DataError(f"{self.path} has no labels: expected {key}")
-        return split
+        return self.for_inference()

@@ -19,8 +19,10 @@ TAKEN = {
     *("assert", "ctype", "errno", "features", "float", "limits", "math", "memory", "stdarg"),
     *("stdbool", "stddef", "stdint", "stdio", "stdlib", "string", "strings", "time", "alloca"),
     *("endian", "newlib", "immintrin", "arm_neon", "sample", "file", "slot", "print"),
+    *("m", "all", "clean", "install", "help", "test", "package", "depend", "preinstall"),
+    *("edit_cache", "rebuild_cache", "package_source"),
 }
-"""They would clash with a file or a function of the project, or hide a system header."""
+"""They would clash with the project's files, functions or CMake targets, or a system header."""
 
 
 def checked_name(name: Any) -> str:

@@ -37,9 +37,12 @@ def data_records(signature: Signature, data: Data, order: Array) -> Iterator[byt
 
 
 def noise_records(signature: Signature) -> Iterator[bytes]:
-    """Integers are 0, which any table or classifier has."""
+    """Integers and flags are 0, which any table or classifier has."""
     rng, arguments = np.random.default_rng(0), [*signature.inputs, *signature.targets]
-    arrays = [rng.uniform(size=(NOISE_CALLS, a.count)) * (a.dtype != np.int32) for a in arguments]
+    arrays = [
+        rng.uniform(size=(NOISE_CALLS, each.count)) * (each.dtype != np.int32 and not each.is_flag)
+        for each in arguments
+    ]
     yield _records(arguments, arrays, NOISE_CALLS)
 
 

@@ -104,7 +104,9 @@ class Firmware:
 
     def _describe(self, argument: Argument) -> str:
         macro = f"{self.prefix}_{argument.name.upper()}"
-        lines = [f"/* {plain(argument.tensor.name)}: {argument.c_type}{list(argument.shape)} */"]
+        kind = f"{argument.c_type}{list(argument.shape)}"
+        kind += ", each 0 or 1" if argument.is_flag else ", 0 to 1" * argument.is_probability
+        lines = [f"/* {plain(argument.tensor.name)}: {kind} */"]
         lines.append(f"#define {macro}_COUNT {argument.count}")
         if (scales := argument.tensor.quantization) and argument.dtype.itemsize == 1:
             lines.append(f"#define {macro}_SCALE {float_literal(scales.scale[0])}")

@@ -1,6 +1,7 @@
 """The files of an exported project."""
 
 import itertools
+import logging
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -27,13 +28,16 @@ from circlet.training.streaming import take_data
 Pair = tuple[Any, Any]
 Files = dict[str, Iterable[bytes]]
 
-STACK_BYTES = {"one lane": 1024, "vectors": 24 * 1024}
-"""The most that any function of the API takes. The tests measure it."""
+STACK_BYTES = {"one lane": 1536, "vectors": 24 * 1024}
+"""The most that any function of the API takes, also in a debug build."""
 KERNEL_CODE_BYTES = 40 * 1024
 """All kernels together on a Cortex-M4, with the parts of libm that they use."""
 BOARD_RAM, BOARD_FLASH = 256 * 1024, 1024 * 1024
+LARGEST_BOARD_MEMORY = 4 << 20
 EXAMPLE_RAM, EXAMPLE_FLASH = 16 * 1024, 64 * 1024
 """What the example program takes besides the model, with its stack, heap and stdio."""
+
+log = logging.getLogger("circlet")
 
 
 class _CTemplate(Template):
@@ -53,7 +57,14 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
     plan, settings = firmware.plan, firmware.learner.settings
     outputs = 4 * firmware.signature.outputs[0].count
     ram = plan.arena_bytes + sample_bytes + outputs + EXAMPLE_RAM
+    if missing_weights(firmware.learner.model.graph):
+        ram += firmware.block.size  # the example reads them from a file
     flash = firmware.block.size + firmware.table_bytes + KERNEL_CODE_BYTES + EXAMPLE_FLASH
+    if target == "cortex-m4" and max(ram, flash) > LARGEST_BOARD_MEMORY:
+        log.warning(
+            "The example needs more than the 4 MiB of RAM or flash that QEMU's board has; "
+            "--memory or --trainable may make it fit"
+        )
     terms = (
         [settings.trainable]
         if isinstance(settings.trainable, str)

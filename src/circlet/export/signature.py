@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
 from circlet.export.tables import Tables
 from circlet.ir import FLOAT32, INT32, Shape, Tensor
-from circlet.ops.words import is_byte, is_integer
+from circlet.ops.words import BOOL, is_byte, is_integer
 from circlet.training.objective import Tasks
 
 C_TYPES = {"float32": "float", "int32": "int32_t", "int8": "int8_t", "uint8": "uint8_t"}
@@ -26,6 +26,11 @@ class Argument:
     shape: Shape
     """Of what one call takes or gives."""
     is_label: bool = False
+    is_probability: bool = False
+
+    @property
+    def is_flag(self) -> bool:
+        return self.tensor.dtype == BOOL
 
     @property
     def count(self) -> int:
@@ -54,6 +59,8 @@ class Argument:
         if port.kind == "bytes" and self.dtype == FLOAT32:
             grid = f"{float_literal(port.scale)}, {port.zero_point}, {port.bounds[0]}"
             return f"take_reals({common}, {grid})"
+        if self.is_flag or self.is_probability:
+            return f"take_fractions({common}, {int(self.is_flag)})"
         return f"take_{port.kind}({common})"
 
 
@@ -98,6 +105,9 @@ class Signature:
             )
             for i, term in enumerate(tasks.terms)
         ]
+        for index, term in enumerate(tasks.terms):
+            if term.loss == "binary_cross_entropy":
+                self.targets[index] = replace(self.targets[index], is_probability=True)
         self.outputs = [
             argument("output", i, len(outputs), t, results[i]) for i, t in enumerate(outputs)
         ]

@@ -14,7 +14,8 @@ from circlet.training.settings import whole_number
 from circlet.training.streaming import Rows
 from circlet.training.weighting import finite_number
 
-Hook = Callable[[Any, Any, np.random.Generator], tuple[Any, Any]]
+# In quotes, since importing numpy.random would slow down every start.
+Hook = Callable[[Any, Any, "np.random.Generator"], tuple[Any, Any]]
 MOST_COLOURS = 4
 FLIPS = {None: (), "horizontal": (-1,), "vertical": (-2,), "both": (-2, -1)}
 
@@ -72,7 +73,7 @@ class Augment:
         for axis in self.axes or ():
             whole_number("an axis to flip or shift", axis, 1)
 
-    def _sources(self, x: Array, axes: tuple[int, ...], rng: np.random.Generator) -> list[Array]:
+    def _sources(self, x: Array, axes: tuple[int, ...], rng: "np.random.Generator") -> list[Array]:
         """For each axis, where each sample's new values come from."""
         if max(axes) >= x.ndim or min(FLIPS[self.flip], default=0) < -len(axes):
             raise SettingsError(f"samples of the shape {x.shape[1:]} lack an axis for {self}")
@@ -86,7 +87,7 @@ class Augment:
             sources.append(source.clip(0, last))
         return sources
 
-    def __call__(self, x: Any, y: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+    def __call__(self, x: Any, y: Any, rng: "np.random.Generator") -> tuple[Any, Any]:
         first, *others = x if isinstance(x, list) else [x]
         if first.dtype.kind != "f":
             raise SettingsError("the built-in augmentation needs an input of real values")
@@ -104,7 +105,7 @@ class Augment:
 
 
 def augmented(
-    objective: Objective, hook: Hook, given: Rows, like: Tasks | None, rng: np.random.Generator
+    objective: Objective, hook: Hook, given: Rows, like: Tasks | None, rng: "np.random.Generator"
 ) -> Batch:
     """The hook gets copies, with the inputs in the model's layout and as real values."""
     inputs = objective.interface.take_inputs(given[0])

@@ -16,6 +16,7 @@ from circlet.runtime.session import PLANNED_BATCH
 from circlet.training.losses import PROBABILITIES
 from circlet.training.objective import Batch, Objective, Tasks
 from circlet.training.streaming import Scored, take_data
+from circlet.training.weighting import Weighting, weight_list
 
 
 def _picks_one_class(data: Scored, index: int) -> bool:
@@ -67,12 +68,16 @@ def evaluate_data(engine: Engine, data: Scored) -> dict[str, float]:
 def evaluate(
     model: Model,
     x: Any,
-    y: Any,
+    y: Any = None,
     loss: str | Sequence[str] | None = None,
     threads: int | None = None,
+    *,
+    loss_weights: Sequence[float] | None = None,
 ) -> dict[str, float]:
     """A model's mean loss, and for a classifier its accuracy."""
-    objective = Objective(Interface(model), Variables(), StateLayout(), loss, update=None)
+    weights = None if loss_weights is None else weight_list("loss_weights", loss_weights)
+    weighting = Weighting(loss_weights=weights)
+    objective = Objective(Interface(model), Variables(), StateLayout(), loss, None, weighting)
     require_weights(model)
     data = take_data(objective, x, y)
     return evaluate_data(Engine(Planner(host_target(threads), PLANNED_BATCH)), data)

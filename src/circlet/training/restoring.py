@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from circlet.errors import CheckpointError
@@ -11,10 +12,8 @@ from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.kernels import host_target
 from circlet.training.learner import Learner
-from circlet.training.optimizers import SGD, Adam
+from circlet.training.optimizers import SGD
 from circlet.training.settings import Trainable, resolve_settings
-
-WITH_MOMENTS = (SGD(), SGD(momentum=0.5), Adam())
 
 
 def restore(
@@ -33,14 +32,13 @@ def restore(
         except OSError as error:
             raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
         content += device.ERASED * (-len(content) % device.PAGE_BYTES)
+    settings = resolve_settings(model, trainable=trainable, optimizer=SGD())
+    learner = Learner(model, settings, host_target())
+    learner.make_ready()
     try:
-        optimizer = WITH_MOMENTS[min(device.whole_images(content)[0].moments, 2)]
-        settings = resolve_settings(model, trainable=trainable, optimizer=optimizer)
-        learner = Learner(model, settings, host_target())
-        learner.make_ready()
-        snapshot = device.decode(content, learner.subject)
+        snapshot = device.newest_of_model(content, learner.subject)
         snapshot.check_values()
     except CheckpointError as error:
         raise type(error)(f"cannot load {' and '.join(map(str, paths))}: {error}") from None
-    learner.restore(snapshot)
+    learner.restore(replace(snapshot, moments={}))
     return learner.current_model()

@@ -188,7 +188,7 @@ class Trainer:
                 self._choose(x, y)
                 return self._ready().step(x, y)
 
-    def profile(self, x: Any, y: Any, steps: int = 20) -> list[KernelTime]:
+    def profile(self, x: Any, y: Any = None, steps: int = 20) -> list[KernelTime]:
         """Time each kernel over `steps` steps on the first batch of the data. Nothing changes."""
         steps = whole_number("steps", steps, 1)
         with self._lock:

@@ -85,6 +85,14 @@ def whole_images(content: bytes) -> list[Image]:
 
 
 def decode(content: bytes, subject: Subject) -> Snapshot:
+    snapshot = newest_of_model(content, subject)
+    kind = "adam" if "m" in snapshot.moments else "sgd"
+    subject.check_optimizer(kind, snapshot.moments, must_match=False)
+    return snapshot
+
+
+def newest_of_model(content: bytes, subject: Subject) -> Snapshot:
+    """Whatever its optimizer was."""
     ours = (fingerprint(subject), sum(tensor.size for tensor in subject.trained))
     images = [
         image for image in whole_images(content) if (image.fingerprint, image.weight_count) == ours
@@ -94,7 +102,6 @@ def decode(content: bytes, subject: Subject) -> Snapshot:
             "it is another model's, or its export had other classes or another `trainable`"
         )
     image, names = images[0], MOMENT_NAMES[images[0].moments]
-    subject.check_optimizer("adam" if "m" in names else "sgd", names, must_match=False)
     ends = np.cumsum([tensor.size for tensor in subject.trained])[:-1]
     weights, *moments = (
         {

@@ -1,0 +1,39 @@
+"""The flags that give a model other classes."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+import circlet
+from circlet.ops.class_axis import class_axes
+
+
+def _flag(text: str) -> Any:
+    return typer.Option(metavar="N", help=text, rich_help_panel="Classes")
+
+
+@dataclass(frozen=True)
+class HeadFlags:
+    classes: Annotated[int | None, _flag("Replace the last layer by one for N classes.")] = None
+    add_classes: Annotated[int | None, _flag("Add N classes, and keep the old ones.")] = None
+    add_head: Annotated[
+        int | None, _flag("Put a pooled classifier for N classes on an embedding model.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None for value in vars(self).values()) > 1:
+            raise typer.BadParameter("give only one of --classes, --add-classes and --add-head")
+        if self.add_classes is not None and self.add_classes < 1:
+            raise typer.BadParameter("it must be at least 1", param_hint="--add-classes")
+
+    def applied(self, model: circlet.Model) -> circlet.Model:
+        if self.add_classes is not None:
+            output = model.outputs[0]
+            old = output.shape[class_axes(model.graph).get(output, -1)] if output.rank else 1
+            if old == 1:
+                raise circlet.SettingsError("a model with a single score cannot gain classes")
+            return circlet.replace_head(model, old + self.add_classes, keep=True)
+        if self.add_head is not None:
+            return circlet.add_head(model, self.add_head)
+        return model if self.classes is None else circlet.replace_head(model, self.classes)

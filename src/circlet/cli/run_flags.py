@@ -1,0 +1,72 @@
+"""The flags of train that shape the run, as opposed to one step."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+import circlet
+from circlet.data import Dataset, Split
+from circlet.text import note
+
+DEFAULT_SHARE = 0.2
+
+
+def _flag(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *names, help=text, metavar=metavar, show_default=False, rich_help_panel="The run"
+    )
+
+
+@dataclass(frozen=True)
+class Parts:
+    training: Split
+    validation: Split | None
+    scored: Split
+    """What the scores before and after are from."""
+    scored_name: str
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    validation_split: Annotated[
+        float | None, _flag("Set this share of each class aside.", metavar="0.2")
+    ] = None
+    patience: Annotated[
+        int | None, _flag("Stop after N epochs without a better score.", metavar="N")
+    ] = None
+    keep_best: Annotated[
+        bool,
+        _flag(
+            "Write the best epoch; or nothing, with status 3, if none beats MODEL.", "--keep-best"
+        ),
+    ] = False
+    schedule: Annotated[
+        str | None, _flag("Lowers the rate: cosine, step, or step:EPOCHS:FACTOR.")
+    ] = None
+    warmup: Annotated[float, _flag("First raise the rate from 0.", metavar="EPOCHS")] = 0.0
+    flip: Annotated[str | None, _flag("At random: horizontal, vertical or both.")] = None
+    shift: Annotated[int, _flag("At random, by up to N pixels or time steps.", metavar="N")] = 0
+    noise: Annotated[float, _flag("Add noise of this standard deviation.")] = 0.0
+
+    def parts(self, data: Dataset, seed: int) -> Parts:
+        training, share = data.for_training(), self.validation_split
+        test = data.for_evaluation() if data.test else None
+        if share is None and not test and (self.keep_best or self.patience):
+            share = DEFAULT_SHARE
+            note(f"Setting {share:.0%} of the data aside for validation")
+        if share is None:
+            return Parts(training, test, test or training, "test" if test else "training")
+        training, validation = circlet.split(*training, share, seed)
+        return Parts(training, validation, test or validation, "test" if test else "validation")
+
+    def arguments(self) -> dict[str, Any]:
+        """For `Trainer.fit`."""
+        augments = self.flip is not None or self.shift or self.noise
+        return {
+            "schedule": self.schedule,
+            "warmup": self.warmup,
+            "augment": circlet.Augment(self.flip, self.shift, self.noise) if augments else None,
+            "patience": self.patience,
+            "keep_best": self.keep_best,
+        }
