@@ -3,9 +3,9 @@
 import numpy as np
 
 from circlet.int8.calibration import Bounds
-from circlet.int8.sharing import PRESCRIBED
 from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ir.requantizing import LAYER_INPUTS
+from circlet.ops.int8.operators import PRESCRIBED
 
 SAME_SCALE = {
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "BROADCAST_TO", "TILE", "REVERSE_V2"),

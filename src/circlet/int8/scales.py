@@ -6,10 +6,10 @@ import numpy as np
 
 from circlet.int8.calibration import Bounds
 from circlet.int8.coverage import SAME_SCALE, layer_operands, real_operands, real_outputs
-from circlet.int8.sharing import PRESCRIBED
 from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ir.requantizing import LAYER_INPUTS
 from circlet.ops.int8.fixed_point import HIGHEST, Grid
+from circlet.ops.int8.operators import PRESCRIBED
 from circlet.ops.int8.simulation import STEPS, grid_for
 
 UNSEEN_BOUNDS = np.ones(2, FLOAT32)
