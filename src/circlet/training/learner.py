@@ -23,6 +23,7 @@ from circlet.runtime.session import Predictor
 from circlet.runtime.shortcut import Shortcut
 from circlet.training.budget_advice import with_advice
 from circlet.training.features import Features, compute_features, split_task
+from circlet.training.metric_names import Metrics
 from circlet.training.metrics import evaluate_data
 from circlet.training.objective import Batch, Objective, Tasks
 from circlet.training.plan import Plan, plan_of
@@ -244,9 +245,9 @@ class Learner:
             self.progress = progress
         return kernel_times(executable, steps)
 
-    def evaluate(self, data: Data) -> dict[str, float]:
-        metrics = evaluate_data(self.engine, data)
-        return metrics | {"loss": self.on_step_scale(metrics["loss"], data.samples)}
+    def evaluate(self, data: Data, metrics: Metrics = None) -> dict[str, Any]:
+        scores = evaluate_data(self.engine, data, metrics)
+        return scores | {"loss": self.on_step_scale(scores["loss"], data.samples)}
 
     def on_step_scale(self, mean_loss: float, samples: int) -> float:
         """A mean per sample, as a step on a full batch would report it."""

@@ -1,11 +1,11 @@
 """Scoring a model on labelled data."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from circlet.compiler import StateLayout
-from circlet.ir import Array, Model
+from circlet.errors import SettingsError
+from circlet.ir import Model
 from circlet.ir.offline import require_weights
 from circlet.kernels import host_target
 from circlet.passes.variables import Variables
@@ -14,8 +14,10 @@ from circlet.runtime.interface import Interface
 from circlet.runtime.planner import Planner
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.training.losses import PROBABILITIES
+from circlet.training.metric_names import ALL, IN_ALL, Metrics, checked_names, numbered, top_k_of
 from circlet.training.objective import Batch, Objective, Tasks
 from circlet.training.streaming import Data, take_data
+from circlet.training.tallies import Choices, Errors, Labels, Tally, YesOrNo
 
 
 def _picks_one_class(data: Data, index: int) -> bool:
@@ -28,18 +30,32 @@ def _picks_one_class(data: Data, index: int) -> bool:
     return loss == "cross_entropy" or tasks.predictions[index].squashing in PROBABILITIES
 
 
-def _accuracy(
-    tasks: Tasks, index: int, outputs: Array, targets: Array, picks_one: bool
-) -> float | None:
-    """The share of right answers for one output, or None if it does not classify."""
-    if picks_one:
-        as_rows = tasks.targets[index].as_rows
-        truth = as_rows(targets).argmax(1) if targets.dtype.kind == "f" else targets
-        return float((as_rows(outputs).argmax(1) == truth.ravel()).mean())
-    if tasks.terms[index].loss == "binary_cross_entropy":
-        threshold = 0.5 if tasks.predictions[index].squashing else 0.0
-        return float(((outputs.ravel() > threshold) == (targets.ravel() > 0.5)).mean())
-    return None
+def _tally_for(data: Data, index: int, asked: Sequence[str]) -> Tally:
+    tasks = data.tasks
+    layout = tasks.targets[index]
+    if _picks_one_class(data, index):
+        return Choices(layout, asked)
+    if tasks.terms[index].loss != "binary_cross_entropy":
+        return Errors(layout, asked)
+    threshold = 0.5 if tasks.predictions[index].squashing else 0.0
+    kind = YesOrNo if layout.classes == 1 else Labels
+    return kind(layout, asked, threshold)
+
+
+def _check_given(names: Sequence[str], tallies: Sequence[Tally], tasks: Tasks) -> None:
+    for name in names:
+        if name in (ALL, "loss", "samples") or any(tally.gives(name) for tally in tallies):
+            continue
+        needs = "a classifier"
+        if name in ("mae", "mse"):
+            needs = "a regression"
+        elif top_k_of(name) or name == "confusion_pairs":
+            needs = "a classifier that picks one of several classes"
+        losses = ", ".join(term.loss for term in tasks.terms)
+        raise SettingsError(
+            f"the metric {name} is for {needs}, and with the loss {losses} the model has no such "
+            "output"
+        )
 
 
 def _parts(data: Data) -> Iterator[Batch]:
@@ -49,19 +65,28 @@ def _parts(data: Data) -> Iterator[Batch]:
             yield chunk.rows(start, start + stride)
 
 
-def evaluate_data(engine: Engine, data: Data) -> dict[str, float]:
-    """Means over the samples. With several outputs, accuracies are numbered: "accuracy_0"."""
-    picks_one = [_picks_one_class(data, index) for index in range(len(data.tasks.terms))]
-    sums: dict[str, float] = defaultdict(float)
+def evaluate_data(engine: Engine, data: Data, metrics: Metrics = None) -> dict[str, Any]:
+    """With several outputs, all metrics but the loss are numbered: "accuracy_0"."""
+    names = checked_names(metrics)
+    asked = ["accuracy", *names, *(IN_ALL if ALL in names else ())]
+    tallies = [_tally_for(data, index, asked) for index in range(len(data.tasks.terms))]
+    _check_given(names, tallies, data.tasks)
+
+    total_loss = 0.0
     for part in _parts(data):
-        tasks = part.tasks
-        outputs, loss = engine.run(tasks.evaluate, part.arrays)
-        sums["loss"] += loss
-        for index, scored in enumerate(zip(outputs, part.targets, picks_one, strict=True)):
-            name = "accuracy" if len(outputs) == 1 else f"accuracy_{index}"
-            if (share := _accuracy(tasks, index, *scored)) is not None:
-                sums[name] += share * part.samples
-    return {name: total / data.samples for name, total in sums.items()}
+        outputs, loss = engine.run(part.tasks.evaluate, part.arrays)
+        total_loss += loss
+        for tally, output, targets in zip(tallies, outputs, part.targets, strict=True):
+            if tally.names:
+                tally.add(output, targets)
+
+    scores: dict[str, Any] = {"loss": total_loss / data.samples}
+    if "samples" in asked:
+        scores["samples"] = data.samples
+    for index, tally in enumerate(tallies):
+        results = tally.results() if tally.names else {}
+        scores |= {numbered(name, index, len(tallies)): results[name] for name in tally.names}
+    return scores
 
 
 def evaluate(
@@ -70,9 +95,11 @@ def evaluate(
     y: Any,
     loss: str | Sequence[str] | None = None,
     threads: int | None = None,
-) -> dict[str, float]:
-    """A model's mean loss, and for a classifier its accuracy."""
+    *,
+    metrics: Metrics = None,
+) -> dict[str, Any]:
+    """A model's mean loss, a classifier's accuracy, and any other `metrics`, such as "top_5"."""
     objective = Objective(Interface(model), Variables(), StateLayout(), loss, update=None)
     require_weights(model)
     data = take_data(objective, x, y)
-    return evaluate_data(Engine(Planner(host_target(threads), PLANNED_BATCH)), data)
+    return evaluate_data(Engine(Planner(host_target(threads), PLANNED_BATCH)), data, metrics)

@@ -25,6 +25,7 @@ from circlet.training.checkpointing import DEFAULT_SECONDS, check_seconds
 from circlet.training.choosing import choose_trainable, least_trainable
 from circlet.training.fitting import Fitting, take_fitting_data
 from circlet.training.learner import Learner
+from circlet.training.metric_names import Metrics
 from circlet.training.optimizer_state import read_optimizer_state, write_optimizer_state
 from circlet.training.optimizers import Optimizer
 from circlet.training.plan import Plan
@@ -107,6 +108,10 @@ class Trainer:
         """The loss of each output. Until labels have settled it, it may be an error to ask."""
         with self._lock:
             return [term.loss for term in self._learner.objective.planned_tasks().terms]
+
+    @property
+    def threads(self) -> int:
+        return self._learner.engine.planner.target.threads
 
     @property
     def plan(self) -> Plan:
@@ -217,10 +222,10 @@ class Trainer:
         with self._lock:
             return self._ready().predict(inputs)
 
-    def evaluate(self, x: Any, y: Any) -> dict[str, float]:
-        """The "loss", and for a classifier the "accuracy", with the current weights."""
+    def evaluate(self, x: Any, y: Any, *, metrics: Metrics = None) -> dict[str, Any]:
+        """As `circlet.evaluate`, with the current weights."""
         with self._lock:
-            return self._ready().evaluate(take_data(self._learner.objective, x, y))
+            return self._ready().evaluate(take_data(self._learner.objective, x, y), metrics)
 
     def get_weights(self) -> dict[str, Array]:
         """Copies of the weights in training, in float32 and in the file's layout."""
