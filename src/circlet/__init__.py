@@ -21,6 +21,7 @@ from circlet.int8.quantizing import quantize
 from circlet.ir import Model
 from circlet.ops.custom import register_op
 from circlet.passes.head import replace_head
+from circlet.report import JsonLog, Report
 from circlet.runtime.optimizing import optimize
 from circlet.runtime.session import Session
 from circlet.training.callbacks import Callback
@@ -45,11 +46,13 @@ __all__ = [
     "CircletError",
     "ComparisonError",
     "DataError",
+    "JsonLog",
     "Model",
     "ModelError",
     "NumericalError",
     "OnertMicroAdam",
     "OutputError",
+    "Report",
     "Session",
     "SettingsError",
     "Trainer",

@@ -1,11 +1,13 @@
 """Printing. Results go to standard output, and everything else to standard error."""
 
-import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
+from circlet.report.strict_json import strict_json
 from circlet.text import note, printable, show
+from circlet.training.metric_names import format_metric as format_metric
 
 
 class Notes(logging.Handler):
@@ -16,18 +18,25 @@ class Notes(logging.Handler):
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    print(strict_json(value, indent=2), flush=True)
 
 
-def show_table(rows: Iterable[Sequence[str]]) -> None:
+def _columns_of(text: str) -> int:
+    """How wide a terminal shows it."""
+    spacing = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+
+
+def show_table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> None:
+    """The columns numbered in `right` are aligned to that side."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_columns_of, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        show("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def format_metric(name: str, value: float) -> str:
-    return f"{value:.1%}" if "accuracy" in name else f"{value:.4g}"
+        padded = []
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            gap = " " * (width - _columns_of(cell))
+            padded.append(gap + cell if index in right else cell + gap)
+        show("  ".join(padded).rstrip())
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import circlet
-from circlet.cli import options
+from circlet.cli import options, recording
 from circlet.cli.output import format_metrics, show_json, show_table
 from circlet.cli.profile_table import show_profile
 from circlet.cli.progress import EpochTable, ProgressBar
@@ -59,6 +59,8 @@ def command(
     checkpoint_seconds: Annotated[
         float, typer.Option(min=0, help="Between checkpoints within an epoch.")
     ] = DEFAULT_SECONDS,
+    report: recording.ReportPath = None,
+    log: recording.LogPath = None,
     signature: options.Signature = None,
     profile: Annotated[
         bool, typer.Option("--profile", help="Afterwards, show where a step's time goes.")
@@ -86,6 +88,8 @@ def command(
         _prepare_folder(folder, output)
         settings = _with_saved_seed(settings, folder)
     check_savable(model, output)
+    files = {"model": model_path, "data": data_path, "output": output}
+    recording.check_paths(report, log, files, folder)
     data = circlet.load_data(data_path)
     train, scored = data.for_training(), data.for_evaluation()
     part = "test" if data.test else "training"
@@ -94,11 +98,13 @@ def command(
         trainer.fit(*train, epochs=0)  # checks the data, which may settle settings
     with named_errors(f"{data_path}, {part} data"):
         before = trainer.evaluate(*scored)
+    page = circlet.Report(report, trainer, *scored, scored_on=f"{part} data") if report else None
     if not as_json:
         _show_setup(trainer, settings)
         show(f"Before, on the {part} data: {format_metrics(before)}")
     with ProgressBar() as bar:
         callbacks = [bar] if as_json else [bar, EpochTable()]
+        callbacks += recording.callbacks(page, log)
         history = trainer.fit(
             *train,
             settings.epochs,
@@ -115,6 +121,11 @@ def command(
     # The file may round the weights, so it is the file that gets scored.
     saved = circlet.load(output, signature=signatures_of(model)[1])
     after = circlet.evaluate(saved, *scored, trainer.losses, threads)
+    if page:
+        shown = {
+            name: entry["value"] for name, entry in _settings_report(trainer, settings).items()
+        }
+        page.write(history, model=saved, settings=files | shown)
     times = trainer.profile(*train) if profile else []
     if as_json:
         results: dict[str, Any] = {"before": before, "after": after, "history": history}
@@ -130,7 +141,7 @@ def command(
         )
     else:
         show(f"After, on the {part} data: {format_metrics(after)}")
-        show(f"Wrote {output}")
+        show(f"Wrote {output} and {report}" if report else f"Wrote {output}")
         if profile:
             show_profile(times)
 

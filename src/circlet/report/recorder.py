@@ -1,0 +1,124 @@
+"""Gathering a run for its page."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from circlet.errors import SettingsError
+from circlet.files import PathLike, atomic_write
+from circlet.ir import Model
+from circlet.report.paths import writable_path
+from circlet.report.run import Run, Scored
+from circlet.report.timeline import Timeline
+from circlet.training.callbacks import Callback
+from circlet.training.metric_names import ALL
+from circlet.training.metrics import evaluate
+from circlet.training.output_scores import checked_class_names, scores_by_output
+from circlet.training.settings import whole_number
+from circlet.training.trainer import Trainer
+
+History = Mapping[str, Sequence[float]]
+
+
+class Report(Callback):
+    """An HTML page about a run: make it first, give it to `fit` as a callback, then `write` it.
+
+    Making it checks the path, and scores the trainer on `x` and `y` as it stands.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        trainer: Trainer,
+        x: Any,
+        y: Any,
+        *,
+        class_names: Sequence[str] | None = None,
+        scored_on: str = "data",
+    ) -> None:
+        self._path = writable_path(path)
+        if not isinstance(trainer, Trainer):
+            raise SettingsError(f"a report needs a Trainer, not a {type(trainer).__name__}")
+        self._trainer, self._data, self._scored_on = trainer, (x, y), str(scored_on)
+        self._class_names = checked_class_names(class_names)
+        self._first_model = trainer.model
+        self._before = self._score()
+        self._timeline = Timeline()
+
+    def on_step(self, done: int, total: int, loss: float) -> None:
+        self._timeline.on_step(done, total, loss)
+
+    def on_epoch(self, epoch: int, metrics: Mapping[str, float]) -> None:
+        self._timeline.on_epoch(epoch, metrics)
+
+    def write(
+        self,
+        history: History | None = None,
+        *,
+        model: Model | None = None,
+        best_epoch: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Score the trainer again, or else `model`, and write the page atomically.
+
+        `history` is what `fit` returned; by default, what this callback saw. `best_epoch` marks
+        the epoch whose weights were kept, and `settings` adds rows to the trainer's.
+        """
+        from circlet.report.page import page
+
+        trainer, source = self._trainer, self._first_model.source
+        curves = _checked_history(self._timeline.history if history is None else history)
+        if settings is not None and not isinstance(settings, Mapping):
+            raise SettingsError(f"settings must be a dict by name, not {settings!r}")
+        run = Run(
+            title=Path(source.path).name if source else "Training report",
+            scored_on=self._scored_on,
+            settings=self._settings(settings or {}),
+            before=self._before,
+            after=self._score(model),
+            epochs=self._epochs(max(map(len, curves.values()), default=0)),
+            history=curves,
+            best_epoch=None if best_epoch is None else whole_number("best_epoch", best_epoch, 0),
+            timeline=self._timeline,
+            plan=trainer.plan,
+            budget=trainer.settings.memory,
+            threads=trainer.threads,
+        )
+        if _classes_of(run.before) != _classes_of(run.after):
+            raise SettingsError("the model to report on has other outputs than the trainer's")
+        with atomic_write(self._path) as file:
+            file.write(page(run).encode())
+
+    def _score(self, model: Model | None = None) -> Scored:
+        trainer = self._trainer
+        if model is None:
+            scores = trainer.evaluate(*self._data, metrics=ALL)
+        else:
+            scores = evaluate(model, *self._data, trainer.losses, trainer.threads, metrics=ALL)
+            if trainer.settings.reduction == "sum":  # the scale of all the other losses
+                scores["loss"] *= min(scores["samples"], trainer.settings.batch_size)
+        outputs = scores_by_output(model or self._first_model, scores, self._class_names)
+        return Scored(scores, outputs)
+
+    def _settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        own = self._trainer.settings.as_dict() | {"loss": self._trainer.losses}
+        del own["epochs"]  # only a default, which `fit` may not have used
+        return dict(given) | {name: value for name, value in own.items() if name not in given}
+
+    def _epochs(self, count: int) -> list[int]:
+        """The numbers of the last `count` epochs. A resumed run does not start at 1."""
+        seen = self._timeline.epochs
+        return seen[len(seen) - count :] if count <= len(seen) else list(range(1, count + 1))
+
+
+def _classes_of(scored: Scored) -> list[tuple[int, list[str]]]:
+    return [(len(output.class_names), list(output.metrics)) for output in scored.outputs]
+
+
+def _checked_history(history: History) -> dict[str, list[float]]:
+    try:
+        return {str(name): [float(value) for value in values] for name, values in history.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise SettingsError(
+            "history must be what fit returns: a list of numbers for each metric"
+        ) from None
