@@ -14,7 +14,7 @@ from circlet.text import note, show
 def command(
     model_path: options.ModelPath,
     settings: Annotated[
-        Path | None, typer.Argument(metavar="[SETTINGS.json]", help="In circle_plus_gen's form.")
+        Path | None, typer.Argument(metavar="SETTINGS", help="JSON, in circle_plus_gen's form.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The Circle+ file to write.")

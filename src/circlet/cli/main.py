@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -24,27 +25,43 @@ from circlet.cli import (
     strip,
     train,
 )
+from circlet.cli.examples import PROGRAM, epilog
+from circlet.cli.help_layout import Command, Program
 from circlet.cli.output import Notes
+from circlet.cli.streams import outlast_readers
 from circlet.errors import CircletError
 from circlet.kernels import host_target
 from circlet.text import note
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-app.command("demo")(demo.command)
-app.command("inspect")(inspect.command)
-app.command("run")(run.command)
-app.command("train")(train.command)
-app.command("eval")(evaluate.command)
-app.command("plan")(plan.command)
-app.command("export-c")(export_c.command)
-app.command("restore")(restore.command)
-app.command("config")(config.command)
-app.command("optimize")(optimize.command)
-app.command("convert")(convert.command)
-app.command("quantize")(quantize.command)
-app.command("strip")(strip.command)
-app.command("bind")(bind.command)
-app.command("compat", context_settings=compat.CONTEXT_SETTINGS)(compat.command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.command,
+    "inspect": inspect.command,
+    "run": run.command,
+    "train": train.command,
+    "eval": evaluate.command,
+    "plan": plan.command,
+    "export-c": export_c.command,
+    "restore": restore.command,
+    "config": config.command,
+    "optimize": optimize.command,
+    "convert": convert.command,
+    "quantize": quantize.command,
+    "strip": strip.command,
+    "bind": bind.command,
+    "compat": compat.command,
+}
+
+app = typer.Typer(
+    cls=Program,
+    epilog=epilog(PROGRAM),
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for name, function in COMMANDS.items():
+    settings = compat.CONTEXT_SETTINGS if name == "compat" else None
+    app.command(name, cls=Command, epilog=epilog(name), context_settings=settings)(function)
 
 
 def _show_version(asked: bool) -> None:
@@ -69,11 +86,12 @@ def _options(
 
 
 def main() -> None:
+    outlast_readers()
     log = logging.getLogger("circlet")
     log.addHandler(Notes())
     log.setLevel(logging.INFO)
     try:
-        app(prog_name="circlet")
+        app(prog_name=PROGRAM)
     except CircletError as error:
         note(f"error: {error}")
         sys.exit(1)
