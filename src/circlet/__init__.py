@@ -15,6 +15,7 @@ from circlet.errors import (
 )
 from circlet.export import export_c
 from circlet.formats import load, save
+from circlet.formats.class_names import with_class_names
 from circlet.formats.input_shapes import with_input_shapes
 from circlet.formats.offline import bind, strip
 from circlet.int8.quantizing import quantize
@@ -22,6 +23,7 @@ from circlet.ir import Model
 from circlet.ops.custom import register_op
 from circlet.passes.head import replace_head
 from circlet.passes.pooled_head import add_head
+from circlet.report import JsonLog, Report
 from circlet.runtime.optimizing import optimize
 from circlet.runtime.session import Session
 from circlet.training.augmenting import Augment
@@ -49,11 +51,13 @@ __all__ = [
     "CircletError",
     "ComparisonError",
     "DataError",
+    "JsonLog",
     "Model",
     "ModelError",
     "NumericalError",
     "OnertMicroAdam",
     "OutputError",
+    "Report",
     "Session",
     "SettingsError",
     "Trainer",
@@ -77,5 +81,6 @@ __all__ = [
     "split",
     "strip",
     "vjp",
+    "with_class_names",
     "with_input_shapes",
 ]

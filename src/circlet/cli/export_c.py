@@ -7,6 +7,7 @@ import typer
 
 import circlet
 from circlet.cli import options
+from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json
@@ -19,6 +20,7 @@ from circlet.text import format_bytes, show
 def command(
     model_path: options.ModelPath,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    reading: DataFlags,
     head: HeadFlags,
     step: StepFlags,
     target: Annotated[str, typer.Option(help=f"One of {', '.join(EXPORT_TARGETS)}.")] = "host",
@@ -41,7 +43,7 @@ def command(
 ) -> None:
     """Write a C project that trains the model, on a microcontroller or without Python."""
     model = head.applied(circlet.load(model_path, weights, signature=signature))
-    dataset = circlet.load_data(data) if data else None
+    dataset = reading.load(data, model) if data else None
     plan = circlet.export_c(
         model,
         output,

@@ -8,12 +8,12 @@ import typer
 from circlet.training.losses import LOSSES
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A .tflite or .circle file, or an nnpackage.")
+    Path, typer.Argument(metavar="MODEL", help="A .tflite, .circle or .onnx file, or an nnpackage.")
 ]
 DataPath = Annotated[
     Path,
     typer.Argument(
-        metavar="DATA", help="An .npz with x and y, or with x_train, y_train, x_test and y_test."
+        metavar="DATA", help="An .npz, .npy, HDF5, CSV or raw file, or a folder of images."
     ),
 ]
 Loss = Annotated[

@@ -8,18 +8,22 @@ import typer
 
 import circlet
 from circlet.cli import options
+from circlet.cli.data_flags import DataFlags
+from circlet.cli.groups import with_groups
 from circlet.cli.output import show_json, show_table
 from circlet.errors import named_errors
 from circlet.files import atomic_write, check_writable
 from circlet.text import show
 
 
+@with_groups
 def command(
     model_path: options.ModelPath,
     data_path: options.DataPath,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The .npz to write: output_0, output_1, ...")
     ],
+    reading: DataFlags,
     threads: options.Threads = None,
     signature: options.Signature = None,
     as_json: options.AsJson = False,
@@ -30,7 +34,7 @@ def command(
     if output.suffix.lower() != ".npz":
         raise circlet.OutputError(f"cannot write {output}: the outputs go in an .npz file")
     check_writable(output)
-    inputs = circlet.load_data(data_path).for_inference().x
+    inputs = reading.load(data_path, model).for_inference().x
     if output.exists() and output.samefile(data_path):
         raise circlet.OutputError(f"cannot write {output}: that would replace the data")
     with named_errors(data_path):

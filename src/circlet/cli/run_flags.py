@@ -3,19 +3,15 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import typer
-
 import circlet
+from circlet.cli.groups import flags_under
 from circlet.data import Dataset, Split
 from circlet.text import note
 
 DEFAULT_SHARE = 0.2
 
 
-def _flag(text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(
-        *names, help=text, metavar=metavar, show_default=False, rich_help_panel="The run"
-    )
+_flag = flags_under("The run")
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,16 @@
 """The flags that decide a training step, shared by train, plan and export-c."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 import circlet
 from circlet.cli import options
+from circlet.cli.groups import flags_under, numbers_of
 from circlet.training.optimizers import OPTIMIZERS, Optimizer
 from circlet.training.settings import SettingArguments, Settings, resolve_settings
 from circlet.training.weighting import BALANCED
 
-
-def _flag(text: str, *names: str, default: object = None, metavar: str | None = None) -> Any:
-    shown = default is not None and str(default)
-    return typer.Option(
-        *names, help=text, show_default=shown, metavar=metavar, rich_help_panel="The step"
-    )
-
-
-def _numbers(flag: str, text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.split(",")]
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not like 1,2.5", param_hint=flag) from None
+_flag = flags_under("The step")
 
 
 TRAINABLE_HELP = (
@@ -71,8 +58,8 @@ class StepFlags:
             label_smoothing=self.label_smoothing,
             class_weights=BALANCED
             if is_balanced
-            else _numbers("--class-weights", self.class_weights),
-            loss_weights=_numbers("--loss-weights", self.loss_weights),
+            else numbers_of("--class-weights", self.class_weights),
+            loss_weights=numbers_of("--loss-weights", self.loss_weights),
             seed=self.seed,
         )
 

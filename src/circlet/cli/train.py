@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import circlet
-from circlet.cli import options
+from circlet.cli import options, recording
+from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import format_metrics, show_json, show_table
@@ -16,7 +17,6 @@ from circlet.cli.profile_table import show_profile
 from circlet.cli.progress import EpochTable, ProgressBar
 from circlet.cli.run_flags import Parts, RunFlags
 from circlet.cli.step_flags import StepFlags
-from circlet.data import Split
 from circlet.errors import SettingsError, named_errors
 from circlet.formats import check_savable
 from circlet.formats.circle import signatures_of
@@ -30,6 +30,7 @@ from circlet.training.checkpoint_folder import (
     saved_settings,
 )
 from circlet.training.checkpointing import DEFAULT_SECONDS
+from circlet.training.rescoring import score_like
 from circlet.training.settings import AUTO, Settings
 
 NOT_BETTER = 3
@@ -46,6 +47,7 @@ def command(
     model_path: options.ModelPath,
     data_path: options.DataPath,
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
+    reading: DataFlags,
     head: HeadFlags,
     step: StepFlags,
     run: RunFlags,
@@ -61,6 +63,8 @@ def command(
     checkpoint_seconds: Annotated[
         float, typer.Option(min=0, help="Between checkpoints within an epoch.")
     ] = DEFAULT_SECONDS,
+    report: recording.ReportPath = None,
+    log: recording.LogPath = None,
     signature: options.Signature = None,
     profile: Annotated[
         bool, typer.Option("--profile", help="Afterwards, show where a step's time goes.")
@@ -76,23 +80,30 @@ def command(
         settings = _with_saved_seed(settings, folder)
         if settings.trainable == AUTO:  # a resumed run keeps its choice
             arguments["trainable"] = saved_settings(folder).get("trainable", AUTO)
-    trainer = circlet.Trainer(model, threads=threads, **arguments)
     check_savable(model, output)
-    parts = run.parts(circlet.load_data(data_path), settings.seed)
+    files = {"model": model_path, "data": data_path, "output": output}
+    recording.check_paths(report, log, files, folder)
+    data = reading.load(data_path, model)
+    model = head.named(model, data)
+    trainer = circlet.Trainer(model, threads=threads, **arguments)
+    parts = run.parts(data, settings.seed)
 
     with named_errors(f"{data_path}, training data"):
         trainer.fit(*parts.training, epochs=0)  # checks the data, which may settle settings
     with named_errors(f"{data_path}, {parts.scored_name} data"):
         before = trainer.evaluate(*parts.scored)
+    scored_on = f"{parts.scored_name} data"
+    page = circlet.Report(report, trainer, *parts.scored, scored_on=scored_on) if report else None
     if not as_json:
         _show_setup(trainer, settings)
         show(f"Before, on the {parts.scored_name} data: {format_metrics(before)}")
     with ProgressBar() as bar:
+        shown_by = [bar] if as_json else [bar, EpochTable()]
         history = trainer.fit(
             *parts.training,
             settings.epochs,
             parts.validation,
-            callbacks=[bar] if as_json else [bar, EpochTable()],
+            callbacks=[*shown_by, *recording.callbacks(page, log)],
             checkpoint=folder,
             checkpoint_seconds=checkpoint_seconds,
             **run.arguments(),
@@ -105,7 +116,7 @@ def command(
         "history": history,
         "best_epoch": history.best_epoch,
     }
-    if run.keep_best and not _beats(model, trainer, parts, threads):
+    if run.keep_best and not _beats(model, trainer, parts):
         note(f"No epoch beat {model_path} on the validation data, so nothing was written")
         if as_json:
             show_json(results)
@@ -117,7 +128,11 @@ def command(
 
     # The file may round the weights, so it is the file that gets scored.
     saved = circlet.load(output, signature=signatures_of(model)[1])
-    after = _score(saved, trainer, parts.scored, threads)
+    after = score_like(trainer, saved, *parts.scored)
+    if page:
+        shown = {name: entry["value"] for name, entry in results["settings"].items()}
+        best_epoch = history.best_epoch if run.keep_best else None
+        page.write(history, model=saved, best_epoch=best_epoch, settings=files | shown)
     times = trainer.profile(*parts.training) if profile else []
     if as_json:
         results |= {"output": str(output), "after": after}
@@ -125,27 +140,17 @@ def command(
         return
     show(f"After, on the {parts.scored_name} data: {format_metrics(after)}")
     show(f"Wrote {output}" + (f", from epoch {history.best_epoch}" if run.keep_best else ""))
+    if report:
+        show(f"Wrote {report}")
     if profile:
         show_profile(times)
 
 
-def _score(
-    model: circlet.Model, trainer: circlet.Trainer, data: Split, threads: int | None
-) -> dict[str, float]:
-    weights = trainer.settings.loss_weights
-    return circlet.evaluate(model, *data, trainer.losses, threads, loss_weights=weights)
-
-
-def _beats(
-    first: circlet.Model, trainer: circlet.Trainer, parts: Parts, threads: int | None
-) -> bool:
+def _beats(first: circlet.Model, trainer: circlet.Trainer, parts: Parts) -> bool:
     """As the files would: rounding to their types can undo a small gain."""
     assert parts.validation is not None
-    new, old = (
-        _score(rounded_model(model), trainer, parts.validation, threads)
-        for model in (trainer.model, first)
-    )
-    return is_better(new, old)
+    models = map(rounded_model, (trainer.model, first))
+    return is_better(*(score_like(trainer, model, *parts.validation) for model in models))
 
 
 def _prepare_folder(folder: Path, output: Path) -> None:

@@ -1,27 +1,21 @@
 """Data in .npz and .npy files. Nothing is ever unpickled."""
 
-import itertools
 import zlib
-from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from circlet.data.archives import from_archive
 from circlet.data.dataset import Dataset, Split
 from circlet.errors import DataError
 from circlet.files import PathLike
-from circlet.ir import Array
+from circlet.ir import Model
 
-ZIP, NPY = b"PK", b"\x93NUMPY"
-Archive = Mapping[str, Callable[[], Array]]
+ZIP, NPY = b"PK\x03\x04", b"\x93NUMPY"
 
 
-def load_data(path: PathLike) -> Dataset:
-    """Read an .npy of inputs; or an .npz with x and y, or x_train, y_train, x_test and y_test.
-
-    Several inputs or outputs are numbered from 0: x0, x1, or x0_train, x1_train.
-    """
+def read_numpy(path: PathLike, model: Model | None) -> Dataset:
     import zipfile
 
     from circlet.data.mapping import read_member
@@ -29,10 +23,10 @@ def load_data(path: PathLike) -> Dataset:
     try:
         with Path(path).open("rb") as file:
             start = file.read(len(NPY))
+            if not start.startswith((NPY, ZIP)):
+                raise DataError(f"{path} is not a NumPy .npz or .npy file")
             if start == NPY:
                 return Dataset(str(path), Split(np.load(path, "r", allow_pickle=False), None), None)
-            if not start.startswith(ZIP):
-                raise DataError(f"{path} is not a NumPy .npz or .npy file")
             with zipfile.ZipFile(file) as archive:
                 readers = {
                     member.filename.removesuffix(".npy"): partial(
@@ -40,33 +34,6 @@ def load_data(path: PathLike) -> Dataset:
                     )
                     for member in archive.infolist()
                 }
-                return _from_archive(readers, str(path))
-    except OSError as error:
-        raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
+                return from_archive(readers, str(path), model)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{path} is damaged, or holds more than plain arrays: {error}") from error
-
-
-def _arrays(archive: Archive, letter: str, suffix: str) -> Array | list[Array] | None:
-    keys = {key.lower(): key for key in archive}
-    if letter + suffix in keys:
-        return archive[keys[letter + suffix]]()
-    numbered = (f"{letter}{index}{suffix}" for index in itertools.count())
-    return [
-        archive[keys[key]]() for key in itertools.takewhile(keys.__contains__, numbered)
-    ] or None
-
-
-def _split(archive: Archive, suffix: str) -> Split | None:
-    x = _arrays(archive, "x", suffix)
-    return None if x is None else Split(x, _arrays(archive, "y", suffix))
-
-
-def _from_archive(archive: Archive, path: str) -> Dataset:
-    train, test = _split(archive, "_train") or _split(archive, ""), _split(archive, "_test")
-    if train is None and test is None:
-        raise DataError(
-            f"{path} holds {', '.join(archive) or 'nothing'}; expected x and y, or x_train, "
-            "y_train, x_test and y_test"
-        )
-    return Dataset(path, train, test)

@@ -9,6 +9,7 @@ from pathlib import Path
 from circlet.errors import ModelError, OutputError, SettingsError, UnsupportedError
 from circlet.files import PathLike, atomic_write, check_writable
 from circlet.formats import circle, nnpackage
+from circlet.formats.class_names import with_stored_names
 from circlet.formats.offline.binding import Weights, bind
 from circlet.formats.offline.stripping import Stripped
 from circlet.ir import Model
@@ -65,9 +66,11 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
             _require_onnx(path)
             from circlet.formats import onnx
 
-            return onnx.read(content, str(path), mapped)
+            model = onnx.read(content, str(path), mapped)
+            return with_stored_names(model, onnx.stored_names(model))
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
     model = circle.read(content, str(path), signature)
+    model = with_stored_names(model, circle.stored_names(model))
     assert model.source is not None
     return replace(model, source=replace(model.source, package=package))
 

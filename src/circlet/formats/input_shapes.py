@@ -10,7 +10,7 @@ from circlet.ir.model import check_is_model
 from circlet.ir.offline import check_unchanged
 from circlet.ops import Builder
 from circlet.ops.expand import describe_obstacles, find_obstacles, stand_in
-from circlet.ops.layers import model_of, with_graph
+from circlet.ops.layers import with_graph
 
 
 def _checked_shape(tensor: Tensor, sizes: Sequence[int]) -> Shape:
@@ -80,5 +80,4 @@ def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Mode
     except ModelError as error:
         given = ", ".join(f"{name} {shape}" for name, shape in zip(names, wanted, strict=True))
         raise type(error)(f"{model.label} cannot take the inputs {given}: {error}") from None
-    fixed = model_of(graph, source)
-    return replace(fixed, settings=model.settings, mapped_files=model.mapped_files)
+    return replace(with_graph(model, graph), source=source, restructured=False)

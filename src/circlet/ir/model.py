@@ -38,6 +38,8 @@ class Model:
     """Read them through `circle_plus.stored_settings`, which renumbers the operators."""
     mapped_files: tuple[MappedFile, ...] = ()
     """Those that its constants, or its source's, may lie in."""
+    class_names: tuple[str, ...] | None = None
+    """Those of the first output. A class without a name has its index."""
 
     @property
     def inputs(self) -> list[Tensor]:

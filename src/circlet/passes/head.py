@@ -35,6 +35,12 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     check_is_model(model)
     check_classes(classes)
     check_unchanged(model)
+    old = model.class_names if keep else None
+    names = (*old, *map(str, range(len(old), classes))) if old else None
+    return replace(_with_resized_head(model, classes, keep), class_names=names)
+
+
+def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
     graph = model.graph
     expand(graph)  # so that a model that cannot train says so first
     if model.source and model.source.format == "onnx" and not model.restructured:

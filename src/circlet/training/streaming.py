@@ -1,12 +1,12 @@
 """Data that stays where it is, on disk or in a narrow type, and is read a batch at a time."""
 
 import math
-import mmap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
+from circlet.data.spool import CHUNK_BYTES, read_rows
 from circlet.errors import DataError, RowError
 from circlet.ir import FLOAT32, Array
 from circlet.runtime.arrays import as_numbers, one_each
@@ -14,10 +14,6 @@ from circlet.training.objective import Batch, Objective, Tasks
 
 STREAMED_BYTES = 32 << 20
 """The size, as float32, from which a mapped array or one of another type is not taken whole."""
-CHUNK_BYTES = 1 << 20
-"""About how much is checked or scored at a time."""
-ROWS_PER_RELEASE = 8
-"""Reading one row can map in megabytes around it."""
 
 Rows = tuple[list[Array], list[Array] | None]
 
@@ -37,25 +33,6 @@ def is_large(array: Any) -> bool:
 
 def as_array(value: Any) -> Array:
     return value if isinstance(value, np.memmap) else as_numbers(value, "the data")
-
-
-def _few_at_a_time(rows: slice | Array) -> Sequence[slice | Array]:
-    if isinstance(rows, slice):
-        return [rows]
-    return np.array_split(rows, math.ceil(len(rows) / ROWS_PER_RELEASE))
-
-
-def read_rows(array: Any, rows: slice | Array) -> Array:
-    owner = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if not isinstance(owner, mmap.mmap) or getattr(array, "mode", None) != "r":
-        return np.asarray(array[rows])
-    parts = []
-    for some in _few_at_a_time(rows):
-        parts.append(np.array(array[some]))
-        owner.madvise(mmap.MADV_DONTNEED)  # else every page read would stay the process's own
-    return np.concatenate(parts)
 
 
 class RowReader:

@@ -1,5 +1,7 @@
 """Circle and TFLite, which share all but a few details of one schema."""
 
+import logging
+
 from circlet.errors import CheckpointError
 from circlet.formats.circle.adapting import adapt
 from circlet.formats.circle.document import document_of
@@ -8,6 +10,8 @@ from circlet.formats.circle.pieces import Pieces
 from circlet.formats.circle.reader import read
 from circlet.formats.circle.schema import IDENTIFIERS
 from circlet.formats.circle.signatures import signatures_of
+from circlet.formats.circle.stored_names import names_have_changed, stored_names
+from circlet.formats.circle.unknown_fields import find_unknown_fields
 from circlet.formats.circle.updates import find_updates
 from circlet.formats.circle.writer import tensor_table, write
 from circlet.formats.circle_plus import stored_settings
@@ -23,7 +27,10 @@ __all__ = [
     "numbered_tensors",
     "read",
     "signatures_of",
+    "stored_names",
 ]
+
+log = logging.getLogger("circlet")
 
 
 def encode(model: Model, format_name: str) -> bytes:
@@ -37,7 +44,16 @@ def encode_in_pieces(model: Model, format_name: str) -> Pieces:
     graph, source, document = model.graph, model.source, document_of(model)
     updates = find_updates(document, graph) if document else {}
     is_same_file = source and source.format == format_name and not model.restructured
-    if document and is_same_file and stored_settings(model) == document.settings:
+    has_new_names = names_have_changed(model)
+    if document and has_new_names and is_same_file and find_unknown_fields(document.content):
+        log.warning("%s is too new to rewrite, so its class names are not stored", model.label)
+        has_new_names = False
+    if (
+        document
+        and is_same_file
+        and not has_new_names
+        and stored_settings(model) == document.settings
+    ):
         patched = patch_weights(document, updates)
         if patched is not None:
             return patched

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from circlet.errors import UnsupportedError
+from circlet.formats import class_names
 from circlet.formats.circle import schema, training_table
 from circlet.formats.circle.document import Document, TensorOrigin, document_of, indices, text
 from circlet.formats.circle.encoder import Encoder, intermediates
 from circlet.formats.circle.packing import pack
 from circlet.formats.circle.pieces import Pieces, appended_files
 from circlet.formats.circle.signatures import renumbered_signatures
+from circlet.formats.circle.stored_names import CLASS_NAMES, names_have_changed
 from circlet.formats.circle.unknown_fields import find_unknown_fields, is_channels_first
 from circlet.formats.circle.updates import Updates
 from circlet.formats.circle_plus import stored_settings
@@ -103,6 +105,7 @@ def _onnx_properties(model: Model) -> dict[bytes, bytes]:
         return {}
     proto = model.source.document.proto
     properties = {entry.key: entry.value for entry in proto.metadata_props}
+    properties.pop(class_names.KEY, None)
     if proto.doc_string:
         properties.setdefault("doc_string", proto.doc_string)
     return {b"onnx/" + _as_bytes(key): _as_bytes(value) for key, value in properties.items()}
@@ -128,12 +131,17 @@ def _metadata(encoder: Encoder, model: Model) -> list[Any]:
         log.info("Left out, as they describe the old graph: %s", ", ".join(map(text, stale)))
     if is_new:
         stale.append(training_table.METADATA_NAME)
+    has_new_names = names_have_changed(model)
+    if has_new_names:
+        stale.append(CLASS_NAMES)
     entries = [copy.copy(entry) for entry in old if entry.name not in stale]
     for entry in entries:
         entry.buffer = encoder.source_buffer(entry.buffer)
     added = _onnx_properties(model)
     if is_new and settings:
         added[training_table.METADATA_NAME] = training_table.encode(settings)
+    if has_new_names and model.class_names:
+        added[CLASS_NAMES] = class_names.encode(model.class_names).encode()
     for name, payload in added.items():
         entry = schema.new_record("Metadata")
         entry.name, entry.buffer = name, encoder.buffer(np.frombuffer(payload, np.uint8))

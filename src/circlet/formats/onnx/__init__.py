@@ -5,6 +5,6 @@ Importing this package imports `onnx`, so others do it only when they meet such 
 
 from circlet.formats.onnx.head import Head
 from circlet.formats.onnx.reader import read
-from circlet.formats.onnx.writer import check_savable, save
+from circlet.formats.onnx.writer import check_savable, save, stored_names
 
-__all__ = ["Head", "check_savable", "read", "save"]
+__all__ = ["Head", "check_savable", "read", "save", "stored_names"]

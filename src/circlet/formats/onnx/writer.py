@@ -9,6 +9,7 @@ from onnx import ModelProto, TensorProto
 
 from circlet.errors import OutputError
 from circlet.files import PathLike, atomic_write, check_writable
+from circlet.formats import class_names
 from circlet.formats.onnx import external, protos
 from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
 from circlet.formats.onnx.qdq.patching import ScalePatch
@@ -96,8 +97,22 @@ def check_savable(model: Model, path: PathLike) -> None:
     check_writable(path)
 
 
+def stored_names(model: Model) -> str | None:
+    properties = document_of(model, PURPOSE).proto.metadata_props
+    return next((entry.value for entry in properties if entry.key == class_names.KEY), None)
+
+
+def _store_names(proto: ModelProto, names: tuple[str, ...] | None) -> None:
+    for index, entry in reversed(list(enumerate(proto.metadata_props))):
+        if entry.key == class_names.KEY:
+            del proto.metadata_props[index]
+    if names:
+        proto.metadata_props.add(key=class_names.KEY, value=class_names.encode(names))
+
+
 def save(model: Model, path: PathLike) -> None:
     proto, apart = trained_parts(model)
+    _store_names(proto, model.class_names)
     path = Path(path)
     check_writable(path)
     superseded = external.written_before(path)

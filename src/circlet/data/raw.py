@@ -1,0 +1,46 @@
+"""ONE's raw files: bare samples in the model's own types, as in train.input.1000.bin."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from circlet.data.dataset import Dataset, Split
+from circlet.errors import DataError
+from circlet.ir import FLOAT32, Array, Model, Shape
+
+SUFFIXES = (".bin", ".raw")
+
+
+def raw_inputs(folder: Path, part: str) -> list[Path]:
+    return sorted(path for path in folder.glob(f"{part}.input*") if path.suffix in SUFFIXES)
+
+
+def _samples(path: Path, dtype: np.dtype[np.generic], shape: Shape) -> Array:
+    size, each = path.stat().st_size, math.prod(shape) * dtype.itemsize
+    if not size or not each or size % each:
+        raise DataError(f"{path} has {size:,} bytes, which are not {dtype} samples of {shape}")
+    return np.memmap(path, dtype, "r", shape=(size // each, *shape))
+
+
+def _split(path: Path, model: Model | None) -> Split:
+    if model is None or len(model.inputs) != 1:
+        raise DataError(f"{path} is raw, so its shape has to come from a model with one input")
+    x = _samples(path, model.inputs[0].dtype, model.inputs[0].shape[1:])
+    expected = path.with_name(path.name.replace("input", "output"))
+    if expected == path or not expected.exists():
+        return Split(x, None)
+    y = _samples(expected, FLOAT32, model.outputs[0].shape[1:])
+    if len(y) != len(x):
+        raise DataError(f"{path} holds {len(x):,} samples, but {expected.name} holds {len(y):,}")
+    return Split(x, y)
+
+
+def read_raw(path: Path, model: Model | None) -> Dataset:
+    if not path.is_dir():
+        return Dataset(str(path), _split(path, model), None)
+    parts = [raw_inputs(path, part) for part in ("train", "test")]
+    if several := next((files for files in parts if len(files) > 1), None):
+        raise DataError(f"{path} holds {' and '.join(file.name for file in several)}; name one")
+    train, test = (_split(files[0], model) if files else None for files in parts)
+    return Dataset(str(path), train, test)
