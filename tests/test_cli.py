@@ -98,7 +98,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
     [
         ("absent.tflite data.npz -o out.tflite", "cannot read the model absent.tflite"),
         ("data.npz model.tflite -o out.tflite", "not a Circle or TFLite model"),
-        ("model.tflite model.tflite -o out.tflite", "not a NumPy"),
+        ("model.tflite model.tflite -o out.tflite", "no table of text, nor a NumPy"),
         ("model.tflite absent.npz -o out.tflite", "cannot read the data absent.npz"),
         ("model.tflite data.npz -o absent/out.tflite", "there is no folder"),
         ("model.tflite data.npz -o out.h5", "use .tflite"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circlet
-from support.command import run_json
+from circlet.cli.main import app
 from support.net import Net, labelled, mlp
 from support.oracles import run_litert
 from support.tables import FORMS, write_table
@@ -96,16 +96,16 @@ def test_columns_go_to_inputs_by_name(tmp_path):
 @pytest.mark.slow
 def test_the_hand_sign_model_learns_a_fourth_sign_from_any_form(corpus, tmp_path):
     data, written = np.load(corpus / "datasets/hand_keypoints.npz"), set()
-    flags = ["--add-classes", "1", "--epochs", "10", "--keep-best", "--class-weights", "balanced", "--class-names"]
+    flags = ["--add-classes=1", "--epochs=10", "--keep-best", "--class-weights=balanced"]
+    flags += ["--lr=0.003", f"--class-names={','.join(data['classes'])}"]
     for form in FORMS:
         path = write_table(
             tmp_path / "a.csv", data["x_train"], data["y_train"], form, data["classes"]
         )
         files = corpus / "models/hand_keypoint_f32.tflite", path, "-o", tmp_path / "out.tflite"
-        run_json("train", *files, *flags, ",".join(data["classes"]), "--lr", "0.003")
+        assert not app(["train", *map(str, files), *flags], standalone_mode=False)
         written.add(files[-1].read_bytes())
     assert len(written) == 1
     is_right = run_litert(files[-1], [data["x_test"]])[0].argmax(1) == data["y_test"]
-    print(f"accuracy {is_right.mean():.3f}, recall {is_right[data['y_test'] == 3].mean():.3f}")
     assert is_right.mean() >= 0.85
     assert is_right[data["y_test"] == 3].mean() >= 0.5

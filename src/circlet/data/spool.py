@@ -11,7 +11,7 @@ import numpy as np
 from circlet.errors import OutputError
 from circlet.ir import Array
 
-HELD_BYTES = 8 << 20
+HELD_BYTES = 1 << 20
 """A larger array goes into a nameless temporary file."""
 CHUNK_BYTES = 1 << 20
 """About how much is copied, checked or scored at a time."""
