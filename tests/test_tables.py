@@ -13,7 +13,7 @@ MODEL = mlp(last="SOFTMAX")
 
 
 def read(tmp_path, text, model=None, **options):
-    (tmp_path / "a.csv").write_text(text)
+    (tmp_path / "a.csv").write_text(text, "utf-8")
     return circlet.load_data(tmp_path / "a.csv", model or mlp(2, 3), **options).train
 
 
@@ -55,6 +55,7 @@ def test_small_tables(tmp_path, text, options, x, y):
     ("text", "options", "message"),
     [
         ("a,b,label\n1,2,0\n\n1,x,1\n1,2,1\n", {}, r"row 4, column 2 \('b'\): 'x' is not a"),
+        ("#DIV/0!,2,0\n.5,2,1\n.5,2,1\n", {}, "row 1, column 1"),
         ("1,oops,0\n.5,2,1\n.5,2,1\n", {}, "row 1, column 2"),
         (".5,2,0\n1,,1\n", {}, "row 2, column 2: the cell is empty"),
         (".5,2,0\n1,nan,1\n", {}, "row 2, column 2"),
@@ -78,6 +79,10 @@ def test_small_tables(tmp_path, text, options, x, y):
 def test_what_is_wrong_or_ambiguous_is_refused(tmp_path, text, options, message):
     with pytest.raises(circlet.DataError, match=message):
         read(tmp_path, text, **options)
+
+
+def test_accents_count_however_they_are_encoded(tmp_path):
+    assert list(read(tmp_path, ".5,1,caf\xe9\n.5,1,cafe\u0301\n.5,1,a\n", mlp(2, 2)).y) == [1, 1, 0]
 
 
 def test_whole_quantities_stay_quantities(tmp_path):

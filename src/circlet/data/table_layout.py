@@ -16,6 +16,12 @@ MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "inf", "-in
 log = logging.getLogger("circlet")
 
 
+def _is_comment(cells: list[str]) -> bool:
+    """A spreadsheet's #DIV/0! is none."""
+    is_marked = cells[0] == "#" or cells[0].startswith("# ")
+    return is_marked and not any(map(is_number, cells[1:]))
+
+
 def _is_pandas_header(cells: list[str], later: list[Row]) -> bool:
     """Columns without names are saved as 0, 1, 2..., which could be a row of data too."""
     numbers = [cell for cell in cells if is_number(cell)]
@@ -43,7 +49,7 @@ class Table:
     def _is_data(self, rows: list[Row]) -> bool:
         cells = rows[0].cells
         filled = [cell for cell in cells if cell]
-        if cells[0].startswith("#") or not any(map(is_number, cells)):
+        if _is_comment(cells) or not any(map(is_number, cells)):
             return False
         usual = max((sum(map(bool, row.cells)) for row in rows[1:]), default=0)
         if not is_number(filled[0]) and 2 * len(filled) <= usual:
@@ -77,8 +83,7 @@ class Table:
         """Those of data, each of `width` cells. Joined files may repeat the header."""
         for row in self._text.rows():
             cells = row.cells
-            is_comment = cells[0].startswith("#") and not any(map(is_number, cells[1:]))
-            if row.number < self._first_row or is_comment or cells == self._header_cells:
+            if row.number < self._first_row or _is_comment(cells) or cells == self._header_cells:
                 continue
             if any(cells[self.width :]):
                 raise DataError(

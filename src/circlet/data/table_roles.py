@@ -87,11 +87,9 @@ def _guessed(table: Table, columns: list[int], count: int, sizes: Sizes) -> list
     first, last = columns[:count], columns[-count:]
     fitting = _could_be_labels(table, [first, last], sizes.outputs and max(sizes.outputs, 2))
     if len(fitting) > 1 or (not fitting and sizes.outputs not in (None, count)):
-        raise DataError(
-            f"{table.path}: {'both' if fitting else 'neither'} {table.describe(first[0])} "
-            f"{'and' if fitting else 'nor'} {table.describe(last[-1])} could be the label, by "
-            f"{'holding' if fitting else 'not holding'} whole numbers only; name it with --label"
-        )
+        ends = table.describe(first[0]), table.describe(last[-1])
+        problem = "both {} and {} could be" if fitting else "neither {} nor {} looks like"
+        raise DataError(f"{table.path}: {problem.format(*ends)} the label; name it with --label")
     chosen = fitting[0] if fitting else last
     span = " to ".join(map(table.describe, dict.fromkeys([chosen[0], chosen[-1]])))
     log.info("Taking %s for the %s", span, "label" if fitting else "target; --label names another")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -22,8 +23,8 @@ def class_count(model: Model) -> int:
 
 
 def name_key(name: str) -> str:
-    """Names that differ only in spaces or letter case are one."""
-    return " ".join(name.split()).casefold()
+    """Names that differ only in spaces, letter case or the encoding of accents are one."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def checked_names(names: Any, count: int | None) -> tuple[str, ...]:
