@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
-.PHONY: demo test test-slow dist check-wheel lint format bench examples clean
+.PHONY: demo test test-slow fuzz dist check-wheel lint format bench examples clean
 
 demo: $(VENV)/.built
 	$(BIN)/circlet demo
@@ -14,6 +14,21 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-slow: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -n 2 -m slow
+
+# See docs/limits.md. The library is built again, with the sanitizers, for a venv of its own.
+FUZZ_SECONDS ?= 60
+FUZZ_TARGETS ?=
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+fuzz: .venv-fuzz/.sanitized
+	PYTHONPATH=tests .venv-fuzz/bin/python -m fuzzing --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+
+.venv-fuzz/.sanitized: pyproject.toml CMakeLists.txt $(C_SOURCES)
+	test -d $(@D) || $(PYTHON) -m venv $(@D)
+	CC=gcc CFLAGS='$(SANITIZE) -g1' $(@D)/bin/python -m pip install --quiet \
+		--disable-pip-version-check -Cbuild-dir=build/sanitized -Cinstall.strip=false \
+		--editable '.[test]' atheris
+	touch $@
 
 dist: $(VENV)/.tools
 	$(PIP) build
@@ -59,7 +74,7 @@ examples:
 	.venv-examples/bin/python examples/resnet18.py
 
 clean:
-	rm -rf $(VENV) $(PEERS:%=.venv-%) .venv-examples build dist
+	rm -rf $(VENV) $(PEERS:%=.venv-%) .venv-examples .venv-fuzz build dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,98 @@
+"""Fuzzes each target in turn with atheris, under the sanitizers. `make fuzz` starts it."""
+
+import argparse
+import logging
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+RESULTS = Path("build/fuzz")
+FLAGS = ("-max_len=200000", "-timeout=120", "-rss_limit_mb=4096", "-mutate_depth=2")
+
+
+def restart_under_sanitizers():
+    """AddressSanitizer must be loaded first, and needs the C++ runtime to follow exceptions."""
+    libraries = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    os.environ["LD_PRELOAD"] = " ".join(libraries)
+    os.environ["ASAN_OPTIONS"] = (
+        "detect_leaks=0:allocator_may_return_null=1:abort_on_error=1:"
+        "malloc_context_size=0:quarantine_size_mb=32"
+    )
+    os.environ["UBSAN_OPTIONS"] = "print_stacktrace=1:abort_on_error=1"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    os.execv(sys.executable, sys.orig_argv)
+
+
+def fuzz(target, seconds, scratch, folder):
+    """Never returns: libFuzzer ends the process."""
+    from circlet.kernels.library import usable_instruction_sets
+    from fuzzing.findings import Findings
+
+    findings, instruction_sets = Findings(target, scratch, folder), usable_instruction_sets()
+
+    def mutate(content, most_bytes, seed):
+        rng = random.Random(seed)
+        # Seeds join as the run goes: trying them all first would use up a short one.
+        if len(content) < 8 or rng.random() < 0.6:
+            content = target.any_seed(rng, scratch)
+        return target.damage(content, rng)[:most_bytes]
+
+    def run(content):
+        os.environ["CIRCLET_ISA"] = instruction_sets[sum(content) % len(instruction_sets)]
+        findings.run(content)
+
+    flags = [*FLAGS, f"-max_total_time={seconds}", f"-artifact_prefix={folder}/"]
+    atheris.Setup([sys.argv[0], *flags], run, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+def fuzz_in_child(name, target, seconds):
+    """Prints a line of results, and returns whether all went well."""
+    folder, log = RESULTS / name, RESULTS / f"{name}.log"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch, log.open("w") as file:
+        child = os.fork()
+        if not child:
+            os.dup2(file.fileno(), sys.stderr.fileno())
+            fuzz(target, seconds, Path(scratch), folder)
+        _, status = os.waitpid(child, 0)
+    done = re.search(r"Done \d+ runs in \d+ second", log.read_text(errors="replace"))
+    faults = sorted(path for path in folder.iterdir() if path.suffix != ".txt")
+    print(f"{name:20}", f"{done[0]}s" if done else f"stopped early; see {log}")
+    print("".join(f"    {path}\n" for path in faults), end="", flush=True)
+    return not status and not faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, required=True, help="for each target")
+    parser.add_argument("targets", nargs="*", help="by default, all")
+    arguments = parser.parse_args()
+    if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+        restart_under_sanitizers()
+    with atheris.instrument_imports(include=["circlet"]):
+        import circlet.formats.onnx
+        from circlet.formats.checkpoints import device, native, onert, onert_micro  # noqa: F401
+    from fuzzing.targets import MACHINE_BYTES, TARGETS
+
+    if unknown := set(arguments.targets) - set(TARGETS):
+        parser.error(f"there is no target {min(unknown)}; choose from {', '.join(TARGETS)}")
+    circlet.limits.machine_bytes = lambda: MACHINE_BYTES
+    logging.disable(logging.WARNING)
+    names = arguments.targets or TARGETS
+    results = [fuzz_in_child(name, TARGETS[name], arguments.seconds) for name in names]
+    sys.exit(0 if all(results) else 1)
+
+
+main()
