@@ -8,8 +8,8 @@ from circlet.compiler.saving import with_hints
 from circlet.compiler.task import Task
 from circlet.errors import UnsupportedError
 from circlet.ir import Graph, Node, Tensor
+from circlet.limits import MAX_ELEMENTS
 from circlet.ops import Builder
-from circlet.ops.builder import MAX_ELEMENTS
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,9 @@
 """Data in .npz and .npy files. Nothing is ever unpickled."""
 
 import itertools
-import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from circlet.data.dataset import Dataset, Split
 from circlet.errors import DataError
@@ -24,13 +21,15 @@ def load_data(path: PathLike) -> Dataset:
     """
     import zipfile
 
-    from circlet.data.mapping import read_member
+    from circlet.archives import ZIP_ERRORS
+    from circlet.data.mapping import map_array, read_member
 
     try:
         with Path(path).open("rb") as file:
             start = file.read(len(NPY))
             if start == NPY:
-                return Dataset(str(path), Split(np.load(path, "r", allow_pickle=False), None), None)
+                inputs = map_array(file, 0, Path(path).stat().st_size)
+                return Dataset(str(path), Split(inputs, None), None)
             if not start.startswith(ZIP):
                 raise DataError(f"{path} is not a NumPy .npz or .npy file")
             with zipfile.ZipFile(file) as archive:
@@ -43,7 +42,7 @@ def load_data(path: PathLike) -> Dataset:
                 return _from_archive(readers, str(path))
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except ZIP_ERRORS as error:
         raise DataError(f"{path} is damaged, or holds more than plain arrays: {error}") from error
 
 

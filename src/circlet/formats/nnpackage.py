@@ -5,12 +5,12 @@ import io
 import json
 import os
 import posixpath
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.files import PathLike, atomic_folder, atomic_write
 
@@ -55,9 +55,14 @@ def _inside(name: str) -> str:
     return normal
 
 
+def _is_manifest(name: str) -> bool:
+    return name == MANIFEST or name.endswith(f"/{MANIFEST}")
+
+
 def _check_size(total: int) -> None:
     if total > MAX_UNPACKED_BYTES:
         raise ModelError(f"it holds {total:,} bytes, above the limit of {MAX_UNPACKED_BYTES:,}")
+    limits.check_memory(total, "unpacking it")
 
 
 def _is_leftover(name: str) -> bool:
@@ -94,19 +99,26 @@ def read_archive(content: bytes) -> tuple[bytes, Package] | None:
     """None if the archive is no nnpackage. Nothing is extracted to disk."""
     import zipfile
 
+    from circlet.archives import ZIP_ERRORS, open_member
+
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if not any(name.endswith(MANIFEST) for name in archive.namelist()):
+            if not any(map(_is_manifest, archive.namelist())):
                 return None
-            members = {_inside(m.filename): m for m in archive.infolist() if not m.is_dir()}
+            listed = [m for m in archive.infolist() if not m.filename.endswith("/")]
+            members = {_inside(member.filename): member for member in listed}
             _check_size(sum(member.file_size for member in members.values()))
             # Zipping a package's folder puts its name before every member.
-            manifest = min((name for name in members if name.endswith(MANIFEST)), key=len)
+            manifest = min(filter(_is_manifest, members), key=len)
             top = manifest.removesuffix(MANIFEST)
             inner = {n.removeprefix(top): m for n, m in members.items() if n.startswith(top)}
-            wanted = [name for name in inner if not _is_leftover(name)]
-            return _split({name: archive.read(inner[name]) for name in wanted})
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+            files = {}
+            for name, member in inner.items():
+                if not _is_leftover(name):
+                    with open_member(archive, member) as file:
+                        files[name] = file.read(member.file_size)
+            return _split(files)
+    except ZIP_ERRORS as error:
         raise ModelError(f"it is a damaged zip archive: {error}") from None
 
 

@@ -27,7 +27,9 @@ def widen(stored: Array, quantization: Quantization | None) -> Array:
         return stored.astype(FLOAT32, copy=False)
     scale = _along_axis(quantization.scale, quantization.axis, stored.ndim)
     zero_point = _along_axis(quantization.zero_point, quantization.axis, stored.ndim)
-    return np.asarray((stored.astype(np.int64) - zero_point).astype(FLOAT32) * scale, FLOAT32)
+    # A file's scale may be anything. Whoever needs finite values checks them.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray((stored.astype(np.int64) - zero_point).astype(FLOAT32) * scale, FLOAT32)
 
 
 def real_limits(tensor: Tensor) -> list[Array]:
@@ -35,7 +37,8 @@ def real_limits(tensor: Tensor) -> list[Array]:
     scales, limits = tensor.quantization, np.iinfo(tensor.dtype)
     assert scales is not None
     ends = (limits.min, limits.max)
-    return [((end - scales.zero_point) * scales.scale).astype(FLOAT32) for end in ends]
+    with np.errstate(over="ignore", invalid="ignore"):
+        return [((end - scales.zero_point) * scales.scale).astype(FLOAT32) for end in ends]
 
 
 def offline_error(tensor: Tensor) -> ModelError:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from circlet import limits
 from circlet.ir import INT32, Tensor
 from circlet.ops.builder import Builder, axis_from_end
 from circlet.ops.registry import composite, require
@@ -98,6 +99,7 @@ def reverse_sequence(
     require(lengths.shape == (batch,), f"lengths {lengths.shape} do not fit a batch of {batch}")
     lengths = g.checked_indices(lengths, steps + 1, at_run_time=True)
     ends = g.reshape(g.cast(lengths, INT32), (batch, 1))
+    limits.check_table(steps)
     times = np.arange(steps, dtype=INT32)
     unmoved, mirrored = g.constant(times, INT32), g.sub(ends, g.constant(times + 1, INT32))
     sources = g.emit("SELECT_V2", g.emit("LESS", unmoved, ends), mirrored, unmoved)

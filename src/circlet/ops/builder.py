@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ir.storage import offline_error
 from circlet.ops.reference import KnownValues
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, require
 from circlet.ops.words import BOOL, is_integer
-
-# Kernels index with int32, and need some room above the last element.
-MAX_ELEMENTS = 2**31 - 2**16
-MAX_RANK = 16
 
 
 class Builder:
@@ -37,6 +34,9 @@ class Builder:
         self, op: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
     ) -> tuple[Tensor, ...]:
         if op in COMPOSITES:
+            for tensor in inputs:
+                if tensor and not tensor.is_constant:
+                    limits.check_runnable(tensor.shape)
             return COMPOSITES[op].apply(self, inputs, attrs)
         record = PRIMITIVES[op]
         node = Node(op, tuple(inputs), (), attrs)
@@ -44,11 +44,8 @@ class Builder:
         output = Tensor(
             self.scope, record.shape(node), dtype, quantization=record.quantization(node)
         )
-        if (
-            math.prod(max(size, 1) for size in output.shape) > MAX_ELEMENTS
-            or output.rank > MAX_RANK
-        ):
-            raise UnsupportedError(f"a tensor of shape {output.shape} is too large")
+        limits.check_runnable(output.shape)
+        limits.check_count(len(self.nodes) + 1, limits.MAX_PRIMITIVES, "primitives or more")
         node.outputs = (output,)
         self.nodes.append(node)
         return node.outputs

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from circlet import limits
 from circlet.ir import Tensor
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, broadcast_shape
@@ -82,6 +83,7 @@ def local_response_normalization(
     channels = x.shape[-1]
     reach = min(radius, channels - 1)
     squares = g.pad(g.emit("square", x), [(reach, reach)])
+    limits.check_pieces(2 * reach + 1, "channels in its window")
     shifted = (g.slice(squares, -1, start, start + channels) for start in range(2 * reach + 1))
     energy = g.affine(functools.reduce(g.add, shifted), alpha, bias)
     return g.mul(x, g.emit("pow", energy, g.scalar(-beta)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from circlet import limits
 from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, constant
 from circlet.kernels import KernelCall
 from circlet.ops.activation import activate
@@ -129,8 +130,8 @@ def average_pool(g: Builder, x: Tensor, window: Window) -> Tensor:
     y = g.emit("depthwise", x, filters, window=window)
     if not any(map(any, window.margins)):
         return y
-    inside = window.padded(np.ones((window.down.size, window.across.size, 1)))
-    counts = sum(view for _, _, view in window.views(inside))
+    limits.check_table(window.down.outputs, window.across.outputs)
+    counts = np.outer(window.down.taps_inside(), window.across.taps_inside())[..., None]
     return g.mul(y, constant(math.prod(taps) / counts, FLOAT32, g.scope))
 
 

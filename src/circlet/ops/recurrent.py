@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import Shape, Tensor
 from circlet.ops.activation import activate
@@ -278,6 +279,7 @@ class Lstm:
     def _recurrent_matrix(self, weights: Tensor | None) -> Tensor:
         g = self.g
         if weights and weights.shape == (self.units,) and self.width == self.units:
+            limits.check_table(self.units, self.units)
             identity = g.constant(np.eye(self.units, dtype=np.float32))
             return g.mul(identity, layer_weights(g, weights))
         return _weights(g, weights, (self.units, self.width), "recurrent weights")

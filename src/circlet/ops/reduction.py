@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from circlet import limits
 from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, constants
 from circlet.ops.builder import Builder, axis_from_end
@@ -177,6 +178,7 @@ def _define_search(name: str, function: str) -> None:
         x = truth(g, x) if x.dtype == BOOL else x
         winners = g.emit("equal", x, fold(g, x, [position], function))
         # Counting down from the size makes the first winner the largest.
+        limits.check_table(size)
         countdown = np.arange(size, 0, -1).reshape(-1, *[1] * (x.rank - 1 - position))
         first = fold(g, g.mul(winners, g.constant(countdown)), [position], "maximum")
         return _without(

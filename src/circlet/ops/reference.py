@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import DTypeLike
 
+from circlet import limits
 from circlet.ir import FLOAT32, Array, Graph, Node, Tensor
 from circlet.ir.storage import stored_values
 from circlet.ops.registry import PRIMITIVES
@@ -13,6 +14,7 @@ from circlet.ops.registry import PRIMITIVES
 def evaluate_node(node: Node, arrays: list[Array]) -> Array:
     if node.output.size == 0:
         return np.empty(node.output.shape, node.output.dtype)
+    limits.check_memory(node.output.nbytes, f"the constant {node.output.name!r}")
     with np.errstate(all="ignore"):  # infinities and NaN are results here, as in the kernels
         return PRIMITIVES[node.op].evaluate(node, *arrays)
 

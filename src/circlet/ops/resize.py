@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.ir import INT32, Array, Tensor
 from circlet.ops.builder import Builder
@@ -28,6 +29,7 @@ def _sources(old: int, new: int, align_corners: bool, half_pixel_centers: bool) 
     """Where each output lies on the input's axis. LiteRT's rounding to float32 picks the pixel."""
     corner = int(align_corners and new > 1)
     scale = np.float32(old - corner) / np.float32(new - corner)
+    limits.check_table(new)
     positions = np.arange(new, dtype=np.float32)
     return np.asarray((positions + HALF if half_pixel_centers else positions) * scale)
 

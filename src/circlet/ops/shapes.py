@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.ir import INT32, Tensor
 from circlet.ops.builder import Builder, broadcast_shape
@@ -47,4 +48,5 @@ def range_(g: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     count = max(math.ceil((stop - first) / step), 0)
     if count > MAX_RANGE:
         raise UnsupportedError(f"a range of {count:,} values is too long")
+    limits.check_table(count)
     return g.constant(first + step * np.arange(count), start.dtype)

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from circlet import limits
 from circlet.ir import Tensor
 from circlet.ops.builder import Builder, axis_from_end
 from circlet.ops.registry import composite, require
@@ -78,6 +79,7 @@ def _pieces(g: Builder, x: Tensor, axis: int, sizes: list[int]) -> list[Tensor]:
 def split(g: Builder, axis: Tensor, x: Tensor, *, num_splits: int = 1) -> list[Tensor]:
     along = g.axis(axis, x.rank)
     require(1 <= num_splits <= max(x.shape[along], 1), f"it cannot make {num_splits} pieces")
+    limits.check_pieces(num_splits, "parts")
     return _pieces(g, x, along, [x.shape[along] // num_splits] * num_splits)
 
 
@@ -93,6 +95,7 @@ def split_v(g: Builder, x: Tensor, size_splits: Tensor, axis: Tensor) -> list[Te
 def unpack(g: Builder, x: Tensor, *, axis: int = 0) -> list[Tensor]:
     along = axis_from_end(axis, x.rank) + x.rank
     shape = (*x.shape[:along], *x.shape[along + 1 :])
+    limits.check_pieces(x.shape[along], "parts")
     return [g.reshape(piece, shape) for piece in _pieces(g, x, along, [1] * x.shape[along])]
 
 

@@ -63,6 +63,13 @@ class Slide(NamedTuple):
         start = tap * self.dilation
         return slice(start, start + (self.outputs - 1) * self.stride + 1, self.stride)
 
+    def taps_inside(self) -> Array:
+        """For each output, how many taps read the input and not its padding."""
+        starts = np.arange(self.outputs) * self.stride - self.before
+        first = np.maximum(-(starts // self.dilation), 0)
+        last = np.minimum((self.size - 1 - starts) // self.dilation, self.taps - 1)
+        return np.maximum(last - first + 1, 0)
+
     def phases(self) -> list[Phase]:
         """Splits the input gradient so that no zeros are multiplied at strides above 1."""
         return [self._phase(start) for start in range(min(self.stride, self.size))]

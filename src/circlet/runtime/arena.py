@@ -2,14 +2,17 @@
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import SettingsError
 from circlet.ir import Array
 
 ALIGNMENT = 64
+ADVICE = "; set a budget (memory=, --memory), or train fewer weights or smaller inputs"
 
 
 def allocate(size: int) -> Array:
     """`size` aligned bytes."""
+    limits.check_memory(size, "the arena", SettingsError, ADVICE)
     try:
         block = np.empty(size + ALIGNMENT, np.uint8)
     except MemoryError:

@@ -5,10 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from circlet import limits
 from circlet.compiler import Program, Task
+from circlet.errors import DataError, SettingsError
 from circlet.ir import Array
 from circlet.passes.constants import ConstantFolder
-from circlet.runtime.arena import Arena
+from circlet.runtime.arena import ADVICE, Arena
 from circlet.runtime.executable import Executable
 from circlet.runtime.planner import CACHED_PROGRAMS, Planner
 
@@ -32,6 +34,8 @@ class Engine:
         program = self.planner.program(task, samples)
         bound = self._executables.get(program)
         if bound is None:
+            needed = self.planner.state_bytes + program.ram_bytes
+            limits.check_memory(needed, "the plan", SettingsError, ADVICE)
             self._make_room(program)
             constants = self._folder.fold(program.constants)
             bound = self._executables[program] = Executable(program, self.arena, constants)
@@ -56,6 +60,8 @@ class Engine:
         samples = len(arrays[0])
         executable = self.executable(task, samples)
         ports = [port for port in executable.program.ports if port.kind == "output"]
+        size = samples * sum(port.sample_bytes for port in ports)
+        limits.check_memory(size, "the result", DataError, "; give fewer samples at a time")
         blocks = [np.empty((samples, port.sample_bytes), np.uint8) for port in ports]
         outputs = [b if p.scale else b.view(np.float32) for b, p in zip(blocks, ports, strict=True)]
         # Gradients are summed within one call only.

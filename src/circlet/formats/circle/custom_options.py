@@ -5,7 +5,23 @@ from typing import Any
 import numpy as np
 
 from circlet.errors import OutputError
+from circlet.formats.circle.unpacking import STRING_REUSE
 from circlet.ir import Array, Node
+
+
+def _fits(root: Any, size: int) -> bool:
+    """Members may be shared, and so stand for exponentially many values."""
+    pending, left = [root], STRING_REUSE * size
+    while pending and left >= 0:
+        value = pending.pop()
+        left -= 1
+        if value.IsMap or value.IsVector:
+            members = value.AsMap.Values if value.IsMap else value.AsVector
+            left -= len(members)
+            pending += [members[index] for index in range(min(len(members), size))]
+        elif value.IsString or value.IsBlob or value.IsTypedVector:
+            left -= len(value)
+    return left >= 0
 
 
 def decode(raw: Any) -> dict[str, Any]:
@@ -13,7 +29,8 @@ def decode(raw: Any) -> dict[str, Any]:
     from flatbuffers import flexbuffers
 
     try:
-        values = flexbuffers.Loads(bytes(raw))
+        root = flexbuffers.GetRoot(bytes(raw))
+        values = root.Value if _fits(root, len(raw)) else None
     except Exception:  # its decoder fails in many ways on other content
         return {}
     return values if isinstance(values, dict) else {}

@@ -6,13 +6,13 @@ from dataclasses import replace
 from circlet.errors import ModelError
 from circlet.formats.circle.names import Names
 from circlet.ir import INT32, Graph, Node, Tensor, constant
+from circlet.limits import MAX_OPERATORS
 from circlet.ops.registry import require
 
 COMPOSITE = "STABLEHLO_COMPOSITE"
 
 # A few nested composites can stand for exponentially many operators.
 MAX_DEPTH = 64
-MAX_OPERATORS = 500_000
 
 
 class Inliner:

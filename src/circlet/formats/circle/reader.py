@@ -1,21 +1,21 @@
 """From a file's bytes to a Model, checking all that later stages rely on."""
 
 import math
-import struct
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-from circle_schema import circle
 
-from circlet.errors import ModelError
+from circlet import limits
+from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.circle import custom_options, schema, training_table
 from circlet.formats.circle.document import Document, NodeOrigin, TensorOrigin, indices, text
 from circlet.formats.circle.inlining import Inliner
 from circlet.formats.circle.names import Names
 from circlet.formats.circle.signatures import choose_subgraph
+from circlet.formats.circle.unpacking import unpack
 from circlet.formats.circle_plus import stored_settings, with_stored_settings
 from circlet.ir import Array, Graph, Model, Node, Quantization, Source, StoredSettings, Tensor
 from circlet.ir.mapped_file import Content, files_behind
@@ -26,22 +26,13 @@ RAW = np.dtype(np.uint8)
 _Item = TypeVar("_Item")
 
 
-class _StrictBytes(np.ndarray[Any, Any]):
-    """FlatBuffers reads a string by slicing, which would hide that its end was cut off."""
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice) and key.stop is not None and key.stop >= len(self):
-            raise IndexError("a string runs past the end of the file")
-        return self.data[key]
-
-
 def read(content: Content, path: str, signature: str | None = None) -> Model:
     try:
-        root = circle.Model.ModelT.InitFromPackedBuf(np.frombuffer(content, RAW).view(_StrictBytes))
-    except (struct.error, IndexError, TypeError, ValueError, OverflowError):
-        raise ModelError(
-            f"{path} is truncated or damaged: it refers to data outside its {len(content):,} bytes"
-        ) from None
+        root = unpack(content)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot load {path}: {error}") from None
+    except ModelError as error:
+        raise ModelError(f"{path} is truncated or damaged: {error}") from None
     try:
         require(root.subgraphs, "it has no graph")
         buffers = [_buffer_bytes(content, record) for record in root.buffers or ()] or [None]
@@ -51,6 +42,8 @@ def read(content: Content, path: str, signature: str | None = None) -> Model:
         graph, operator_numbers = reader.inlined(main)
         document = Document(content, root, buffers, main, reader.tensors, signature)
         settings = _read_settings(document, operator_numbers)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot load {path}: {error}") from None
     except ModelError as error:
         raise ModelError(f"{path} is damaged: {error}") from None
     format_name = "circle" if document.is_circle else "tflite"
@@ -197,14 +190,16 @@ def _read_tensor(record: Any, origin: TensorOrigin) -> Tensor:
     unknown = tuple(axis for axis, size in enumerate(shape) if -1 in (size, signature[axis]))
     require(min(shape, default=0) >= -1, f"tensor {name!r} has the shape {shape}")
     shape = tuple(1 if size == -1 else size for size in shape)
-    encoding = _encoding(record)
-    tensor = Tensor(name, shape, schema.DTYPES.get(record.type, RAW), origin=origin)
+    encoding, dtype = _encoding(record), schema.DTYPES.get(record.type, RAW)
+    limits.check_declared(name, shape, dtype.itemsize)
+    tensor = Tensor(name, shape, dtype, origin=origin)
     quantization = None if encoding else _read_quantization(record.quantization, tensor)
     return replace(tensor, quantization=quantization, unknown_axes=unknown, encoding=encoding)
 
 
 def _read_quantization(record: Any, tensor: Tensor) -> Quantization | None:
-    if record is None or record.scale is None or not record.scale.size or tensor.dtype.kind == "f":
+    is_integer = tensor.dtype.kind in "iu"
+    if record is None or record.scale is None or not record.scale.size or not is_integer:
         return None
     scale, zero_point = record.scale, record.zeroPoint
     if zero_point is None or not zero_point.size:

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import onnx
 from onnx import ModelProto, NodeProto
 
+from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import functions, protos
 from circlet.formats.onnx.document import Document
@@ -93,6 +94,7 @@ class Importer:
         self._opsets = functions.opsets_of(proto.opset_import)
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
         self._sequences: dict[Tensor, list[Tensor]] = {}
+        self._visited = 0
         self.obstacles: list[str] = []
         self.values: dict[str, Tensor] = {**stored, **{tensor.name: tensor for tensor in inputs}}
         """By their names in the file."""
@@ -135,6 +137,9 @@ class Importer:
     def _run(self, nodes: Iterable[NodeProto], values: Values, opsets: Opsets, depth: int) -> None:
         require(depth <= DEEPEST_CALL, "its functions call each other without end")
         for node in nodes:
+            # Functions that call each other can stand for exponentially many nodes.
+            self._visited += 1
+            limits.check_count(self._visited, limits.MAX_OPERATORS, "operators or more")
             with _blaming(node):
                 if self._is_sequence_step(node, values):
                     self._run_sequence_step(node, values, opsets)

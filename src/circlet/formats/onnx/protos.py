@@ -8,6 +8,7 @@ import onnx
 from google.protobuf import message  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
+from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import Array, Shape
 
@@ -47,6 +48,8 @@ def dtype_of(code: int) -> np.dtype[Any]:
 def shape_of(tensor: TensorProto) -> Shape:
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} has the shape {list(tensor.dims)}")
+    itemsize = TYPES[tensor.data_type].itemsize if tensor.data_type in TYPES else 1
+    limits.check_declared(tensor.name, tensor.dims, itemsize)
     return tuple(tensor.dims)
 
 

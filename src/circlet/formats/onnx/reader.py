@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
+from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import batch_axis, external, functions, protos, wire
 from circlet.formats.onnx.document import (
@@ -71,6 +72,8 @@ def _check(proto: ModelProto) -> None:
         raise UnsupportedError(
             f"its opset {opset} is newer than {newest}; upgrade the onnx package"
         )
+    limits.check_count(len(proto.graph.node), limits.MAX_OPERATORS, "operators")
+    limits.check_count(len(proto.graph.initializer), limits.MAX_TENSORS, "tensors")
     values = [*proto.graph.input, *proto.graph.output]
     names = [name for node in proto.graph.node for name in (node.op_type, *node.output)]
     # Protobuf gives bytes for a string that is not UTF-8.
@@ -109,6 +112,7 @@ class _Signature:
             shape = tuple(sizes[each] if isinstance(each, str) else each for each in dimensions)
             unknown = tuple(axis for axis, each in enumerate(dimensions) if isinstance(each, str))
             dtype = protos.dtype_of(value.type.tensor_type.elem_type)
+            limits.check_declared(value.name, shape, dtype.itemsize)
             inputs.append(Tensor(value.name, shape, dtype, unknown_axes=unknown))
         return Importer(self._document, inputs)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.formats.onnx.operators.arithmetic import log_softmax
@@ -109,6 +110,7 @@ def _on_rows(e: Emitter, op: str, rows: Tensor) -> Tensor:
         return e.op(op, rows, beta=1.0)
     if op == "LOG_SOFTMAX":
         return log_softmax(e, rows, rows.rank - 1)
+    limits.check_table(rows.shape[-1])
     best = e.op("ARG_MAX", rows, e.indices(rows.rank - 1), output_type=INT32)
     is_best = e.op("EQUAL", e.unsqueeze(best, best.rank), e.indices(np.arange(rows.shape[-1])))
     return e.cast(is_best, rows.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.operators.table import translates
@@ -50,6 +51,7 @@ def _convolve(
     # Each tap along the first axis is a convolution of one dimension less, on a batch of planes.
     deep, *others = slides
     x = e.pad(x, [(0, 0), deep.margins, *[(0, 0)] * len(slides)])
+    limits.check_pieces(deep.taps, "taps")
     shares = []
     for tap in range(deep.taps):
         planes = e.take(x, {1: deep.under_tap(tap)})

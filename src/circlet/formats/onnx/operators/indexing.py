@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, along, axis_in
 from circlet.formats.onnx.operators.table import translates
@@ -25,6 +26,7 @@ def _from_front(e: Emitter, indices: Tensor, sizes: int | Sequence[int]) -> Tens
 
 def _counting(e: Emitter, axis: int, shape: Sequence[int]) -> Tensor:
     """Each element's own position along `axis`."""
+    limits.check_table(shape[axis])
     return e.broadcast(e.indices(along(np.arange(shape[axis]), axis, len(shape))), shape)
 
 
@@ -100,6 +102,7 @@ def one_hot(
     chosen = e.unsqueeze(e.cast(indices, INT32), axis)
     if e.opset >= 11:
         chosen = e.select(e.binary("LESS", chosen, 0), e.add(chosen, count), chosen)
+    limits.check_table(count)
     classes = e.indices(along(np.arange(count), axis, chosen.rank))
     off, on = e.unstack(values)
     return e.select(e.op("EQUAL", chosen, classes), on, off)

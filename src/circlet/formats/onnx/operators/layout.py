@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.formats.onnx.operators.table import translates
@@ -160,6 +161,7 @@ def _pad_with_copies(e: Emitter, x: Tensor, amounts: list[tuple[int, int]], mode
     if mode == "reflect" and (added.max(1) < x.shape).all():
         return e.op("MIRROR_PAD", x, e.indices(added), mode=REFLECT)
     for axis in np.flatnonzero(added.any(1)).tolist():
+        limits.check_table(x.shape[axis] + sum(added[axis].tolist()))
         sources = np.pad(np.arange(x.shape[axis]), added[axis], mode)  # type: ignore[call-overload]
         x = e.op("GATHER", x, e.indices(sources), axis=axis)
     return x
@@ -220,6 +222,7 @@ def space_to_depth(e: Emitter, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 def trilu(e: Emitter, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     if x.rank < 2:
         raise ModelError(f"its input {x.shape} is not a matrix")
+    limits.check_table(max(x.shape[-2:]))
     rows, columns = (e.constant(np.arange(size), np.int64) for size in x.shape[-2:])
     diagonals = e.sub(columns, e.unsqueeze(rows, 1))
     limit = 0 if k is None else e.reshape(k, ())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.formats.onnx.operators.arithmetic import power
@@ -146,6 +147,7 @@ def local_response_normalization(
         options = {"radius": size // 2, "bias": bias, "alpha": alpha / size, "beta": beta}
         y = e.op("LOCAL_RESPONSE_NORMALIZATION", e.move_axis(x, 1, -1), **options)
         return e.move_axis(y, -1, 1)
+    limits.check_pieces(size, "channels in its window")
     margins = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)]
     squares = e.pad(e.op("SQUARE", x), margins)
     sums = e.take(squares, {1: range(x.shape[1])})

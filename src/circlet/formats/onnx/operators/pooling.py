@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.operators.arithmetic import power
@@ -53,6 +54,7 @@ def _tap_by_tap(e: Emitter, op: str, x: Tensor, slides: Sequence[Slide], fill: f
     """Combine the values under each window with a binary operator, one axis after another."""
     x = e.pad(x, [(0, 0), (0, 0), *(slide.margins for slide in slides)], fill)
     for axis, slide in enumerate(slides, 2):
+        limits.check_pieces(slide.taps, "taps")
         views = [e.take(x, {axis: slide.under_tap(tap)}) for tap in range(slide.taps)]
         x = functools.reduce(functools.partial(e.binary, op), views)
     return x
@@ -86,6 +88,8 @@ def _counts(slides: Sequence[Slide], with_padding: bool) -> Array:
     """How many values each window averages. An overhang never counts."""
     counts = np.ones(())
     for slide in slides:
+        limits.check_pieces(slide.taps, "taps")
+        limits.check_table(counts.size, slide.before + slide.size + slide.after + slide.overhang)
         padding = (slide.before, slide.after)
         counted = np.pad(np.ones(slide.size), padding, constant_values=with_padding)
         counted = np.pad(counted, (0, slide.overhang))

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.operators.activation import clamp
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.table import TRANSLATIONS, translates
 from circlet.ir import Tensor
+from circlet.ops.recurrent import MAX_STEPS
 from circlet.ops.registry import require
 
 Activation = Callable[[Tensor], Tensor]
@@ -109,6 +111,7 @@ def _activations(
 
 def _still_running(e: Emitter, lengths: Tensor | None, steps: int) -> list[Tensor | None]:
     """For each time step, which sequences have not ended. None means all."""
+    limits.check_count(steps, MAX_STEPS, "time steps")
     known = e.value(lengths) if lengths else None
     if lengths is None or (known is not None and (known == steps).all()):
         return [None] * steps

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from circlet import limits
 from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, along, axis_in
 from circlet.formats.onnx.operators.table import translates
@@ -39,6 +40,7 @@ class Stretch:
 
     def positions(self, transform: str, dtype: type[np.floating]) -> Array:
         """Where in the input each output lies."""
+        limits.check_table(self.new)
         outputs, scale = np.arange(self.new, dtype=dtype), dtype(self.scale)
         centred: Array = (outputs + 0.5) / scale - 0.5
         if transform == "half_pixel" or (transform == "pytorch_half_pixel" and self.new > 1):
@@ -77,6 +79,8 @@ class Filter:
         """The indices and weights of each term of the interpolation."""
         squeeze = min(stretch.scale, 1) if self.antialias else 1
         reach = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
+        limits.check_pieces(2 * reach, "taps")
+        limits.check_table(2 * reach, positions.size)
         indices = np.floor(positions) + np.arange(1 - reach, reach + 1)[:, None]
         weights = self._weights(np.abs(indices - positions) * squeeze)
         if self.exclude_outside:

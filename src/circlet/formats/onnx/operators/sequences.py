@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from circlet import limits
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.ir import Tensor
 from circlet.ops.registry import require
@@ -14,6 +15,7 @@ def split_to_sequence(
     total, sizes = x.shape[axis], e.integers(split, "sizes") if split else [1]
     if split is None or split.rank == 0:
         require(sizes[0] > 0, f"its parts have the size {sizes[0]}")
+        limits.check_pieces(total // sizes[0], "parts")
         sizes = [min(sizes[0], total - start) for start in range(0, total, sizes[0])]
     require(min(sizes) >= 0 and sum(sizes) == total, f"parts {sizes} do not add up to {total}")
     parts = e.split(x, sizes, axis)

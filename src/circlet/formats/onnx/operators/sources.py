@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
+from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.operators.table import translates
@@ -67,10 +68,12 @@ def range_(
     count = max(math.ceil(real(end - first) / real(step)), 0)
     if count > LONGEST_RANGE:
         raise UnsupportedError(f"a range of {count} numbers is too long")
+    limits.check_table(count)
     return e.constant(first + step * np.arange(count), start.dtype)
 
 
 @translates("EyeLike")
 def eye_like(e: Emitter, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     rows, columns = x.shape
+    limits.check_table(rows, columns)
     return e.constant(np.eye(rows, columns, k, x.dtype if dtype is None else dtype_of(dtype)))
