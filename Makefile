@@ -23,7 +23,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 fuzz: .venv-fuzz/.sanitized
 	PYTHONPATH=tests .venv-fuzz/bin/python -m fuzzing --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
-.venv-fuzz/.sanitized: pyproject.toml CMakeLists.txt $(C_SOURCES)
+.venv-fuzz/.sanitized: CMakeLists.txt $(C_SOURCES)
 	test -d $(@D) || $(PYTHON) -m venv $(@D)
 	CC=gcc CFLAGS='$(SANITIZE) -g1' $(@D)/bin/python -m pip install --quiet \
 		--disable-pip-version-check -Cbuild-dir=build/sanitized -Cinstall.strip=false \

@@ -1,8 +1,10 @@
 """Fuzzes each target in turn with atheris, under the sanitizers. `make fuzz` starts it."""
 
 import argparse
+import importlib
 import logging
 import os
+import pkgutil
 import random
 import re
 import shutil
@@ -82,8 +84,13 @@ def main():
     if "libasan" not in os.environ.get("LD_PRELOAD", ""):
         restart_under_sanitizers()
     with atheris.instrument_imports(include=["circlet"]):
-        import circlet.formats.onnx
-        from circlet.formats.checkpoints import device, native, onert, onert_micro  # noqa: F401
+        import circlet
+
+        # Some are imported only on first use.
+        for package in (circlet.formats, circlet.data):
+            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+                if module.name != "circlet.data.images":
+                    importlib.import_module(module.name)
     from fuzzing.targets import MACHINE_BYTES, TARGETS
 
     if unknown := set(arguments.targets) - set(TARGETS):

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 
 import numpy as np
 
@@ -11,6 +12,10 @@ LARGE = (127, 128, 255, 256, 4097, 65535, 10**6, 2**24, 2**30, 2**31 - 1, -(2**3
 HUGE = (2**31, 2**32 - 1, 2**32, 2**40, 2**62, 2**63 - 1, -(2**63))
 REALS = (0.0, -0.0, -1.0, 0.5, 2.0, 1e-45, 1e-30, 1e9, 3e38, -3e38, math.inf, -math.inf, math.nan)
 TEXTS = ("", ".", "..", "a/b", "\0", "\ud800", "é", "9" * 5000, "x" * 300, "-1", "nan", "all")
+CELLS = (
+    *(*TEXTS, *map(str, (*SMALL, *LARGE, *HUGE, *REALS))),
+    *(*',;|"\t\r\n#²٣\ufeff', "1e999", "1e39", "1,000", "1_0", "label", "sep=;", "x" * 140_000),
+)
 JSON_VALUES = (None, True, [], {}, [[]], {"": 0}, 10**400, 1e300, 2**64, *REALS, *TEXTS)
 
 
@@ -118,3 +123,12 @@ def damage_json(content, rng):
     if rng.random() < 0.01:
         return b'{"a":' * 5000 + content + b"}" * 5000
     return json.dumps(other_json(value, rng), separators=(",", ":")).encode()
+
+
+def damage_table(content, rng):
+    if rng.random() < 0.3:
+        return damage_bytes(content, rng)
+    pieces = re.split(rng.choice([rb"(\n)", rb"([,;\t \n])", rb"([,;\t \n])"]), content)
+    for _ in range(rng.choice([1, 1, 3])):
+        edit_list(pieces, rng, lambda _: rng.choice(CELLS).encode(errors="replace"))
+    return b"".join(pieces)

@@ -150,3 +150,18 @@ def npy(folder):
     content = io.BytesIO()
     np.save(content, labelled(mlp(), 4)[0])
     return content.getvalue()
+
+
+def _table(separator, point, encoding, labels, folder):
+    rows = [["label", *"abcdef"]]
+    for label, sample in zip(labels * 2, labelled(mlp(), 8)[0], strict=True):
+        rows.append([label, *(f"{value:.2f}".replace(".", point) for value in sample)])
+    # Tables of numbers alone go without their header.
+    lines = map(separator.join, rows[labels[0].isdigit() :])
+    return "\r\n".join(lines).encode(encoding)
+
+
+def tables():
+    styles = [(",", ".", "utf-8"), (";", ",", "cp1252"), ("\t", ".", "utf-16"), (" ", ".", "ascii")]
+    kinds = [["0", "1", "2", "3"], ["up", "down", '"left"', "right"]]
+    return [partial(_table, *style, labels) for style in styles for labels in kinds]

@@ -7,7 +7,7 @@ from functools import partial
 import circlet
 from fuzzing import circle_damage, onnx_damage, seeds, uses
 from fuzzing import container_damage as containers
-from fuzzing.mutation import damage_bytes, damage_json
+from fuzzing.mutation import damage_bytes, damage_json, damage_table
 
 # Against so small a machine, a model that asks for much must be refused and not attempted.
 MACHINE_BYTES = 64 << 20
@@ -70,5 +70,6 @@ TARGETS = {
     "wof": Target([partial(seeds.weights, "wof")], damage_bytes, uses.weights),
     "training-config": Target([seeds.training_config], damage_bytes, uses.training_config),
     "npz": Target([seeds.npz], containers.damage_archive, uses.data, "input.npz"),
-    "npy": Target([seeds.npy], containers.damage_npy, uses.data, "input.npy"),
+    "npy": Target([seeds.npy], containers.damage_npy, uses.inputs, "input.npy"),
+    "csv": Target(seeds.tables(), damage_table, uses.data, "input.csv"),
 }

@@ -121,9 +121,12 @@ def training_config(path):
     _trainer(trainable=path).step(X, Y)
 
 
+def inputs(path):
+    circlet.Session(mlp(), threads=1).run(circlet.load_data(path, mlp()).train.x)
+
+
 def data(path):
-    dataset = circlet.load_data(path)
-    x, y = dataset.train or dataset.test
     with _may_refuse():
-        circlet.Session(mlp(), threads=1).run(x)
-    _trainer().fit(x, y, epochs=1)
+        circlet.load_data(path)
+    dataset = circlet.load_data(path, mlp())
+    _trainer().fit(*(dataset.train or dataset.test), epochs=1)

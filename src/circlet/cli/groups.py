@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import typer
+
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, Any] = {}
@@ -27,3 +29,23 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     vars(flattened)["__signature__"] = signature
     flattened.__annotations__ = {each.name: each.annotation for each in flat}
     return flattened
+
+
+def flags_under(heading: str) -> Callable[..., Any]:
+    """Makes flags that --help lists together."""
+
+    def flag(text: str, *names: str, default: object = None, metavar: str | None = None) -> Any:
+        shown = default is not None and str(default)
+        return typer.Option(
+            *names, help=text, show_default=shown, metavar=metavar, rich_help_panel=heading
+        )
+
+    return flag
+
+
+def numbers_of(flag: str, text: str | None) -> list[float] | None:
+    try:
+        parts = [] if text is None else [part.partition("/") for part in text.split(",")]
+        return [float(above) / float(below or 1) for above, _, below in parts] or None
+    except (ValueError, ZeroDivisionError):
+        raise typer.BadParameter(f"{text!r} is not like 0.5,1/255", param_hint=flag) from None

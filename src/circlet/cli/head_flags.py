@@ -1,16 +1,16 @@
 """The flags that give a model other classes."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import circlet
-from circlet.ops.class_axis import class_axes
+from circlet.cli.groups import flags_under
+from circlet.data import Dataset
+from circlet.ops.class_axis import score_count
 
-
-def _flag(text: str) -> Any:
-    return typer.Option(metavar="N", help=text, rich_help_panel="Classes")
+_flag = flags_under("Classes")
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,20 @@ class HeadFlags:
 
     def applied(self, model: circlet.Model) -> circlet.Model:
         if self.add_classes is not None:
-            output = model.outputs[0]
-            old = output.shape[class_axes(model.graph).get(output, -1)] if output.rank else 1
-            if old == 1:
+            if (old := score_count(model.graph)) == 1:
                 raise circlet.SettingsError("a model with a single score cannot gain classes")
             return circlet.replace_head(model, old + self.add_classes, keep=True)
         if self.add_head is not None:
             return circlet.add_head(model, self.add_head)
         return model if self.classes is None else circlet.replace_head(model, self.classes)
+
+    def named(self, model: circlet.Model, data: Dataset) -> circlet.Model:
+        """The model with the names of the data's classes, if it has any."""
+        if data.class_names is None:
+            return model
+        if self.add_classes and data.is_order_assumed:
+            raise circlet.DataError(
+                f"{model.label} does not say which of {', '.join(data.class_names)} are its old "
+                "classes; list them in its order, and then the new ones, with --class-names"
+            )
+        return circlet.with_class_names(model, data.class_names)

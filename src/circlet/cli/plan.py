@@ -7,6 +7,7 @@ import typer
 
 import circlet
 from circlet.cli import options
+from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json, show_table
@@ -21,6 +22,7 @@ LAYERS_SHOWN = 5
 @with_groups
 def command(
     model_path: options.ModelPath,
+    reading: DataFlags,
     head: HeadFlags,
     step: StepFlags,
     input_shape: options.InputShapes = None,
@@ -44,7 +46,7 @@ def command(
         input_shapes=options.input_shapes_setting(input_shape),
         threads=threads,
         target=target,
-        data=circlet.load_data(data).for_training() if data else None,
+        data=reading.load(data, model).for_training() if data else None,
         **step.arguments(model),
     )
     if plot:

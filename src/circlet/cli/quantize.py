@@ -7,6 +7,8 @@ import typer
 
 import circlet
 from circlet.cli import options
+from circlet.cli.data_flags import DataFlags
+from circlet.cli.groups import with_groups
 from circlet.cli.output import format_metric, show_json, show_table
 from circlet.int8.quantizing import Options
 from circlet.int8.report import Report, save_quantized
@@ -32,6 +34,7 @@ def _show_report(report: Report) -> None:
         show(f"Output {output.name!r} differs by {share}at most {output.largest:.3g}")
 
 
+@with_groups
 def command(
     model_path: Annotated[
         Path, typer.Argument(metavar="MODEL", help="A float .tflite, .circle or .onnx file.")
@@ -40,6 +43,7 @@ def command(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The .tflite, .circle, .nnpackage or .zip.")
     ],
+    reading: DataFlags,
     float_io: Annotated[
         bool, typer.Option("--float-io", help="Keep the inputs and outputs float32.")
     ] = Options.float_io,
@@ -54,7 +58,7 @@ def command(
     chosen = Options(float_io, samples, seed, threads)
     shapes = options.input_shapes_setting(input_shape)
     model = circlet.with_input_shapes(circlet.load(model_path, signature=signature), shapes)
-    report = save_quantized(model, circlet.load_data(data_path), output, chosen, circlet.evaluate)
+    report = save_quantized(model, reading.load(data_path, model), output, chosen, circlet.evaluate)
     if as_json:
         show_json({"output": str(output), **report.as_json()})
         return

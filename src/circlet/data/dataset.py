@@ -1,6 +1,7 @@
 """Samples and their labels."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from circlet.errors import DataError
@@ -18,6 +19,14 @@ class Dataset:
     path: str
     train: Split | None
     test: Split | None
+    class_names: tuple[str, ...] | None = None
+    """What the labels, which are indices, stand for."""
+    is_order_assumed: bool = False
+    """The names were sorted, as nothing gave their order."""
+
+    def mapped(self, change: Callable[[Split], Split]) -> "Dataset":
+        train, test = (None if part is None else change(part) for part in (self.train, self.test))
+        return replace(self, train=train, test=test)
 
     def for_training(self) -> Split:
         if self.train is None:

@@ -11,9 +11,9 @@ from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
-from circlet.archives import open_member
 from circlet.ir import Array, Shape
 from circlet.limits import MAX_TENSOR_BYTES, extent
+from circlet.unzipping import open_member
 
 MAPPED_BYTES = 8 << 20
 LOCAL_HEADER = struct.Struct("<26xHH")

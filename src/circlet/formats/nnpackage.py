@@ -99,7 +99,7 @@ def read_archive(content: bytes) -> tuple[bytes, Package] | None:
     """None if the archive is no nnpackage. Nothing is extracted to disk."""
     import zipfile
 
-    from circlet.archives import ZIP_ERRORS, open_member
+    from circlet.unzipping import ZIP_ERRORS, open_member
 
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:

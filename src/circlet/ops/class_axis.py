@@ -62,3 +62,9 @@ def class_axes(graph: Graph) -> dict[Tensor, int]:
         if is_traceable and (axis := _axis_of(graph, node, known)):
             known.update({each: axis for each in node.outputs if each.rank == node.output.rank})
     return known
+
+
+def score_count(graph: Graph) -> int:
+    """How many scores the first output gives for each sample, pixel or token."""
+    output = graph.outputs[0]
+    return output.shape[class_axes(graph).get(output, -1)] if output.rank else 1

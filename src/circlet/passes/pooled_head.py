@@ -48,7 +48,8 @@ def add_head(model: Model, classes: int) -> Model:
         from circlet.formats.onnx.pooled_head import with_pooled_head
 
         return with_pooled_head(model, int(classes), axis, pooled, mask.name if mask else None)
-    return with_graph(model, _with_head(model.graph, int(classes), pooled, mask))
+    graph = _with_head(model.graph, int(classes), pooled, mask)
+    return replace(with_graph(model, graph), class_names=None)
 
 
 def _mask_of(model: Model, features: Tensor) -> Tensor | None:

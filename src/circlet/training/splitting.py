@@ -1,17 +1,16 @@
 """Setting a share of the data aside for validation."""
 
-import math
-import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from circlet.data.dataset import Split
-from circlet.errors import DataError, OutputError, SettingsError
+from circlet.data.spool import read_rows, rows_per_chunk, spooled
+from circlet.errors import DataError, SettingsError
 from circlet.ir import Array
 from circlet.training.settings import whole_number
-from circlet.training.streaming import CHUNK_BYTES, as_array, is_large, leaves, read_rows
+from circlet.training.streaming import as_array, is_large, leaves
 from circlet.training.weighting import finite_number
 
 MOST_ONE_HOT_VALUES = 1 << 24
@@ -48,18 +47,10 @@ def _held_out(classes: Array, share: float, seed: int) -> Array:
 
 
 def _rows_of(array: Array, rows: Array) -> Array:
-    """Those of a large array go into a nameless file, so that they take no memory."""
     if not is_large(array):
         return np.asarray(array[rows])
-    stride = math.ceil(CHUNK_BYTES * len(array) / array.nbytes)
-    try:
-        with tempfile.TemporaryFile() as file:
-            for start in range(0, len(rows), stride):
-                file.write(read_rows(array, rows[start : start + stride]).tobytes())
-            file.flush()
-            return np.memmap(file, array.dtype, "r", shape=(len(rows), *array.shape[1:]))
-    except OSError as error:
-        raise OutputError(f"cannot split the data in the temporary folder: {error}") from error
+    stride = rows_per_chunk(array)
+    return spooled(read_rows(array, rows[i : i + stride]) for i in range(0, len(rows), stride))
 
 
 def _mapped(function: Callable[[Array], Array], given: Any) -> Any:

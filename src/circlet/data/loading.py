@@ -1,0 +1,131 @@
+"""Telling the kinds of data apart, and fitting what was read to a model."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from circlet.data import hdf5, raw
+from circlet.data.dataset import Dataset, Split
+from circlet.data.labels import with_indices
+from circlet.data.numpy_files import NPY, ZIP, read_numpy
+from circlet.data.scaling import Scaling, warn_of_range
+from circlet.data.spool import converted
+from circlet.errors import DataError, SettingsError
+from circlet.files import PathLike
+from circlet.formats.class_names import checked_names, class_count
+from circlet.ir import Array, Model, Tensor
+from circlet.ir.model import check_is_model
+
+Numbers = float | Sequence[float] | None
+MOST_COLOURS = 4
+
+log = logging.getLogger("circlet")
+
+
+def load_data(
+    path: PathLike,
+    model: Model | None = None,
+    *,
+    label: str | None = None,
+    decimal: str | None = None,
+    class_names: Sequence[str] | None = None,
+    scale: Numbers = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+) -> Dataset:
+    """Read NumPy, HDF5, raw, CSV or TSV data, or a folder of images. The content decides.
+
+    The model gives the shapes, the names of the inputs, and the order of the classes.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"expected the path of some data, not a {type(path).__name__}")
+    if model is not None:
+        check_is_model(model)
+    count = class_count(model) if model else None
+    known = model.class_names if model else None
+    if class_names is not None:
+        known = checked_names(class_names, count)
+    is_scaled = any(value is not None for value in (scale, mean, std))
+    scaling = Scaling.of(scale, mean, std) if is_scaled else None
+    try:
+        data = _read(Path(path), model, label, decimal, scaling)
+    except OSError as error:
+        raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
+    for array, tensor in _paired(data.train or data.test, model):
+        warn_of_range(array, tensor)
+    return with_indices(data, known, count)
+
+
+def _kind_of(path: Path) -> str:
+    if path.is_dir():
+        return "raw" if raw.raw_inputs(path, "train") or raw.raw_inputs(path, "test") else "images"
+    if path.exists() and not path.is_file():
+        raise DataError(f"{path} is a pipe or a device, but data is read more than once")
+    with path.open("rb") as file:
+        start = file.read(len(NPY))
+    if start.startswith((NPY, ZIP)) or path.suffix.lower() in (".npy", ".npz"):
+        return "numpy"
+    if start.startswith(hdf5.SIGNATURE):
+        return "hdf5"
+    return "raw" if path.suffix.lower() in raw.SUFFIXES else "table"
+
+
+def _read(
+    path: Path, model: Model | None, label: str | None, decimal: str | None, scaling: Scaling | None
+) -> Dataset:
+    kind = _kind_of(path)
+    if kind != "table" and (label is not None or decimal is not None):
+        raise SettingsError(f"label and decimal are for tables, and {path} is none")
+    if kind == "images":
+        from circlet.data.images import read_images
+
+        return read_images(path, model, scaling)
+    if kind == "table":
+        from circlet.data.tables import read_table
+
+        data = read_table(path, model, label, decimal)
+    else:
+        data = {"numpy": read_numpy, "hdf5": hdf5.read_hdf5, "raw": raw.read_raw}[kind](path, model)
+    data = data.mapped(lambda split: _shaped(split, model, path))
+    return data.mapped(lambda split: _scaled(split, scaling)) if scaling else data
+
+
+def _paired(split: Split | None, model: Model | None) -> list[tuple[Array, Tensor]]:
+    """Nothing if the counts differ, which whatever takes the data will say."""
+    if split is None or model is None:
+        return []
+    arrays = split.x if isinstance(split.x, list) else [split.x]
+    return list(zip(arrays, model.inputs, strict=True)) if len(arrays) == len(model.inputs) else []
+
+
+def _unflattened(array: Array, tensor: Tensor, path: Path) -> Array:
+    sample = tensor.shape[1:]
+    sizes = [size for size in sample if size > 1]
+    if array.shape[1:] != (math.prod(sample),) or len(sizes) < 2 or any(tensor.unknown_axes):
+        return array
+    if len(sizes) > 2:
+        raise DataError(
+            f"{path} has flat rows of {array.shape[1]} values, which could fill {sample} pixel by "
+            "pixel or channel by channel; save the samples in that shape"
+        )
+    log.info("Reading each row as %d groups of %d values", *sizes)
+    return array.reshape(len(array), *sample)
+
+
+def _shaped(split: Split, model: Model | None, path: Path) -> Split:
+    arrays = [_unflattened(array, tensor, path) for array, tensor in _paired(split, model)]
+    return split._replace(x=arrays if len(arrays) > 1 else arrays[0]) if arrays else split
+
+
+def _scaled(split: Split, scaling: Scaling) -> Split:
+    """Only the first input."""
+    first, *others = split.x if isinstance(split.x, list) else [split.x]
+    if first.dtype.kind not in "fiub" or not first.ndim:
+        raise DataError(f"values of type {first.dtype} and shape {first.shape} cannot be scaled")
+    is_channels_first = first.ndim == 4 and first.shape[1] <= MOST_COLOURS < first.shape[3]
+    first = converted(first, lambda rows: scaling.applied(rows, -3 if is_channels_first else -1))
+    return split._replace(x=[first, *others] if others else np.asanyarray(first))
