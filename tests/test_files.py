@@ -245,26 +245,6 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
             circlet.load(path)
 
 
-def test_flipped_bytes_give_a_result_or_a_circlet_error(tmp_path):
-    path = tmp_path / "a.tflite"
-    model = cnn()
-    circlet.save(model, path)
-    content, rng = path.read_bytes(), np.random.default_rng(0)
-    x, y = labelled(model, 2)
-    refused = 0
-    for _ in range(1500):
-        damaged = bytearray(content)
-        damaged[rng.integers(len(content))] = rng.choice([0, 1, 2, 3, 127, 128, 255])
-        path.write_bytes(damaged)
-        try:
-            loaded = circlet.load(path)
-            circlet.Trainer(loaded, batch_size=2, threads=1).step(x, y)
-            circlet.save(loaded, tmp_path / "b.circle")
-        except circlet.CircletError:
-            refused += 1
-    assert 100 < refused < 1400
-
-
 @pytest.mark.parametrize(
     ("edit", "message"),
     [

@@ -1,7 +1,9 @@
 """Fuzzes each target in turn with atheris, under the sanitizers. `make fuzz` starts it."""
 
 import argparse
+import contextlib
 import importlib
+import io
 import logging
 import os
 import pkgutil
@@ -83,7 +85,8 @@ def main():
     arguments = parser.parse_args()
     if "libasan" not in os.environ.get("LD_PRELOAD", ""):
         restart_under_sanitizers()
-    with atheris.instrument_imports(include=["circlet"]):
+    # atheris would name every module that it instruments.
+    with atheris.instrument_imports(include=["circlet"]), contextlib.redirect_stderr(io.StringIO()):
         import circlet
 
         # Some are imported only on first use.
