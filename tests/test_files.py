@@ -253,6 +253,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
         (lambda root: setattr(root.subgraphs[0].tensors[1], "shape", [9, 7]), "needs 252 bytes"),
         (lambda root: root.subgraphs[0].operators.pop(), "nothing computes the output"),
         (lambda root: setattr(root.subgraphs[0].operators[0], "inputs", [0, 50]), "tensor 50"),
+        (lambda root: setattr(root.subgraphs[0].operators[0], "outputs", []), "has no output"),
         (lambda root: root.subgraphs[0].operators.reverse(), "not computed before"),
     ],
 )

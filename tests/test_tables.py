@@ -96,16 +96,7 @@ def test_columns_go_to_inputs_by_name(tmp_path):
 @pytest.mark.slow
 def test_the_hand_sign_model_learns_a_fourth_sign_from_any_form(corpus, tmp_path):
     data, written = np.load(corpus / "datasets/hand_keypoints.npz"), set()
-    flags = [
-        "--add-classes",
-        "1",
-        "--epochs",
-        "10",
-        "--keep-best",
-        "--class-weights",
-        "balanced",
-        "--class-names",
-    ]
+    flags = ["--add-classes", "1", "--epochs", "10", "--keep-best", "--class-weights", "balanced", "--class-names"]
     for form in FORMS:
         path = write_table(
             tmp_path / "a.csv", data["x_train"], data["y_train"], form, data["classes"]

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import atheris
@@ -22,15 +23,17 @@ FLAGS = ("-max_len=200000", "-timeout=120", "-rss_limit_mb=4096", "-mutate_depth
 
 
 def restart_under_sanitizers():
-    """AddressSanitizer must be loaded first, and needs the C++ runtime to follow exceptions."""
+    """AddressSanitizer must be loaded at the start, and needs the C++ runtime to follow exceptions."""
     libraries = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    os.environ["LD_PRELOAD"] = " ".join(libraries)
+    # libFuzzer goes before it, or the sanitizer's stubs would swallow the coverage.
+    engine = next(Path(atheris.__file__).parent.glob("core_with_libfuzzer*.so"))
+    os.environ["LD_PRELOAD"] = " ".join([str(engine), *libraries])
     os.environ["ASAN_OPTIONS"] = (
         "detect_leaks=0:allocator_may_return_null=1:abort_on_error=1:"
-        "malloc_context_size=0:quarantine_size_mb=32"
+        "malloc_context_size=0:quarantine_size_mb=32:verify_asan_link_order=0"
     )
     os.environ["UBSAN_OPTIONS"] = "print_stacktrace=1:abort_on_error=1"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -85,6 +88,8 @@ def main():
     arguments = parser.parse_args()
     if "libasan" not in os.environ.get("LD_PRELOAD", ""):
         restart_under_sanitizers()
+    # The loader of an editable install would bypass the instrumentation.
+    sys.meta_path.insert(0, PathFinder)
     # atheris would name every module that it instruments.
     with atheris.instrument_imports(include=["circlet"]), contextlib.redirect_stderr(io.StringIO()):
         import circlet

@@ -77,7 +77,8 @@ def _rewritten(
 def expand_quantized(graph: Graph, variables: Variables, rewrite: Rewrite) -> Graph:
     g, simulation = Builder(), variables.simulation
     replacements = _masters(g, graph, variables)
-    graph = replace(graph, nodes=tuple(n for n in graph.nodes if n.output not in replacements))
+    kept = (node for node in graph.nodes if replacements.keys().isdisjoint(node.outputs))
+    graph = replace(graph, nodes=tuple(kept))
 
     def primitives(graph: Graph, simulation: Simulation) -> Graph:
         changing = frozenset(tensor.name for tensor in graph.downstream_of(replacements))

@@ -20,7 +20,7 @@ from circlet.formats.circle_plus import stored_settings, with_stored_settings
 from circlet.ir import Array, Graph, Model, Node, Quantization, Source, StoredSettings, Tensor
 from circlet.ir.mapped_file import Content, files_behind
 from circlet.ops.layers import model_of
-from circlet.ops.registry import require
+from circlet.ops.registry import COMPOSITES, require
 
 RAW = np.dtype(np.uint8)
 _Item = TypeVar("_Item")
@@ -250,6 +250,7 @@ def _read_node(root: Any, subgraph: int, record: Any, tensors: list[Tensor]) -> 
     attrs = schema.attributes_of(options) if options else {}
     inputs = tuple(None if i == -1 else tensors[i] for i in indices(record.inputs))
     outputs = tuple(tensors[i] for i in indices(record.outputs))
+    require(outputs or op not in COMPOSITES, f"a {op} has no output")
     if op in schema.OUTPUT_TYPE_OPTIONS and outputs:  # converters often leave the option out
         attrs[schema.OUTPUT_TYPE_OPTIONS[op]] = outputs[0].dtype
     if op.startswith("CUSTOM:"):
