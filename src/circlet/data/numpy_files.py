@@ -1,10 +1,7 @@
 """Data in .npz and .npy files. Nothing is ever unpickled."""
 
-import zlib
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from circlet.data.archives import from_archive
 from circlet.data.dataset import Dataset, Split
@@ -18,7 +15,8 @@ ZIP, NPY = b"PK\x03\x04", b"\x93NUMPY"
 def read_numpy(path: PathLike, model: Model | None) -> Dataset:
     import zipfile
 
-    from circlet.data.mapping import read_member
+    from circlet.data.mapping import map_array, read_member
+    from circlet.unzipping import ZIP_ERRORS
 
     try:
         with Path(path).open("rb") as file:
@@ -26,7 +24,8 @@ def read_numpy(path: PathLike, model: Model | None) -> Dataset:
             if not start.startswith((NPY, ZIP)):
                 raise DataError(f"{path} is not a NumPy .npz or .npy file")
             if start == NPY:
-                return Dataset(str(path), Split(np.load(path, "r", allow_pickle=False), None), None)
+                inputs = map_array(file, 0, Path(path).stat().st_size)
+                return Dataset(str(path), Split(inputs, None), None)
             with zipfile.ZipFile(file) as archive:
                 readers = {
                     member.filename.removesuffix(".npy"): partial(
@@ -35,5 +34,5 @@ def read_numpy(path: PathLike, model: Model | None) -> Dataset:
                     for member in archive.infolist()
                 }
                 return from_archive(readers, str(path), model)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except ZIP_ERRORS as error:
         raise DataError(f"{path} is damaged, or holds more than plain arrays: {error}") from error

@@ -134,6 +134,9 @@ class Interface:
                     raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}, which cannot run")
                 if self.group_size > 1 and tensor.shape[:1] != (self.group_size,):
                     raise ModelError(f"{tensor.name!r} is {tensor.shape}, not as declared")
+            for declared, tensor in zip(self.model.outputs, graph.outputs, strict=True):
+                if _is_real(declared) != _is_real(tensor):
+                    raise ModelError(f"{declared.name!r} is {tensor.dtype}, not as declared")
         except ModelError as error:
             if samples == self.input_samples:
                 raise type(error)(f"{self.model.label} cannot run: {error}") from None
