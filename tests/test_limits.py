@@ -157,6 +157,28 @@ def test_only_integers_have_scales(kind, tmp_path):
     assert circlet.load(path).inputs[0].quantization is None
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"quantization": record("QuantizationParameters", scale=[3e38])}, "impossible scale"),
+        ({"type": circle.TensorType.TensorType.COMPLEX64, "buffer": 0}, "on complex64"),
+    ],
+)
+def test_weights_that_are_no_float32_numbers_cannot_run(fields, message, tmp_path):
+    path = with_tensor(tmp_path / "a.tflite", 1, quantize(mlp()), **fields)
+    with pytest.raises(circlet.UnsupportedError, match=message):
+        circlet.Session(circlet.load(path))
+
+
+def test_encoded_bytes_are_not_taken_for_values(tmp_path):
+    net = Net()
+    net.op("PAD", net.input(1, 3), net.ints([[0, 0], [1, 1]]))
+    path = with_tensor(
+        tmp_path / "a.tflite", 1, net.model(), type=circle.TensorType.TensorType.INT4
+    )
+    assert circlet.optimize(circlet.load(path), compare=False).outputs[0].shape == (1, 5)
+
+
 def test_an_output_of_another_type_than_declared_is_refused(tmp_path):
     net = Net()
     y = net.dense(net.input(1, 3), 2)

@@ -13,12 +13,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 import atheris
 
 RESULTS = Path("build/fuzz")
+ENGINE = "core_with_libfuzzer"
 FLAGS = ("-max_len=200000", "-timeout=120", "-rss_limit_mb=4096", "-mutate_depth=2")
 
 
@@ -29,8 +31,9 @@ def restart_under_sanitizers():
         for name in ("libasan.so", "libstdc++.so")
     ]
     # libFuzzer goes before it, or the sanitizer's stubs would swallow the coverage.
-    engine = next(Path(atheris.__file__).parent.glob("core_with_libfuzzer*.so"))
-    os.environ["LD_PRELOAD"] = " ".join([str(engine), *libraries])
+    folder = Path(atheris.__file__).parent
+    engine = [str(next(folder.glob(f"{name}.*.so"))) for name in ("custom_mutator", ENGINE)]
+    os.environ["LD_PRELOAD"] = " ".join([*engine, *libraries])
     os.environ["ASAN_OPTIONS"] = (
         "detect_leaks=0:allocator_may_return_null=1:abort_on_error=1:"
         "malloc_context_size=0:quarantine_size_mb=32:verify_asan_link_order=0"
@@ -41,11 +44,13 @@ def restart_under_sanitizers():
 
 
 def fuzz(target, seconds, scratch, folder):
-    """Never returns: libFuzzer ends the process."""
+    """Ends the process."""
     from circlet.kernels.library import usable_instruction_sets
     from fuzzing.findings import Findings
 
     findings, instruction_sets = Findings(target, scratch, folder), usable_instruction_sets()
+
+    deadline = time.monotonic() + seconds
 
     def mutate(content, most_bytes, seed):
         rng = random.Random(seed)
@@ -57,8 +62,13 @@ def fuzz(target, seconds, scratch, folder):
     def run(content):
         os.environ["CIRCLET_ISA"] = instruction_sets[sum(content) % len(instruction_sets)]
         findings.run(content)
+        if time.monotonic() > deadline:
+            print(f"Done: {findings.runs} runs, {findings.accepted} accepted", file=sys.stderr)
+            os._exit(0)  # onnxruntime's exit handlers fail in a forked process
 
-    flags = [*FLAGS, f"-max_total_time={seconds}", f"-artifact_prefix={folder}/"]
+    flags = [*FLAGS, "-report_slow_units=120", f"-artifact_prefix={folder}/"]
+    # Having found libFuzzer loaded, atheris would take it for another program's.
+    sys.modules["atheris.core_without_libfuzzer"] = importlib.import_module(f"atheris.{ENGINE}")
     atheris.Setup([sys.argv[0], *flags], run, custom_mutator=mutate)
     atheris.Fuzz()
 
@@ -74,9 +84,9 @@ def fuzz_in_child(name, target, seconds):
             os.dup2(file.fileno(), sys.stderr.fileno())
             fuzz(target, seconds, Path(scratch), folder)
         _, status = os.waitpid(child, 0)
-    done = re.search(r"Done \d+ runs in \d+ second", log.read_text(errors="replace"))
+    done = re.search(r"Done: (.*)", log.read_text(errors="replace"))
     faults = sorted(path for path in folder.iterdir() if path.suffix != ".txt")
-    print(f"{name:20}", f"{done[0]}s" if done else f"stopped early; see {log}")
+    print(f"{name:20}", f"{seconds} s, {done[1]}" if done else f"stopped early; see {log}")
     print("".join(f"    {path}\n" for path in faults), end="", flush=True)
     return not status and not faults
 

@@ -29,7 +29,8 @@ def _has_sound_scales(tensor: Tensor) -> bool:
     # Converters give a channel of zero weights the scale 0.
     is_positive = scale >= (0 if tensor.is_constant else np.finfo(scale.dtype).tiny)
     is_inside = (limits.min <= zero_point) & (zero_point <= limits.max)
-    return bool((np.isfinite(scale) & is_positive & is_inside).all())
+    stays_finite = scale <= np.finfo(np.float32).max / (limits.max - limits.min + 1)
+    return bool((stays_finite & is_positive & is_inside).all())
 
 
 def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
@@ -40,7 +41,7 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
             return f"{node.op} sharing its state"
         if tensor.encoding:
             return f"{node.op} on {tensor.encoding} data"
-        if tensor.is_state and tensor.quantization:
+        if tensor.dtype.kind == "c" or (tensor.is_state and tensor.quantization):
             return f"{node.op} on {tensor.dtype}"
         if is_quantized(node) and is_byte(tensor) and not _has_sound_scales(tensor):
             return f"{node.op} with an impossible scale or zero point"

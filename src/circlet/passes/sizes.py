@@ -61,7 +61,8 @@ class Sizes:
 
 def _as_float(tensor: Tensor) -> Tensor:
     """Quantized operators have the shape rules of their float forms."""
-    return stand_in(tensor) if can_run(tensor) else Tensor(tensor.name, tensor.shape, FLOAT32)
+    is_plain = can_run(tensor) and not tensor.encoding
+    return stand_in(tensor) if is_plain else Tensor(tensor.name, tensor.shape, FLOAT32)
 
 
 def _infer(
