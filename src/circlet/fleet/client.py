@@ -1,0 +1,142 @@
+"""A device. Flower starts it afresh for each message, so all that lasts is in `context.state`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from flwr.app import Context, Error, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from circlet.data import Dataset, Split, load_data
+from circlet.errors import CircletError, named_errors
+from circlet.fleet import protocol
+from circlet.fleet.config import path_setting, without_blanks
+from circlet.fleet.parcel import Parcel
+from circlet.fleet.protocol import from_record, log, to_record
+from circlet.ir import Model
+from circlet.training.settings import Settings
+from circlet.training.trainer import Trainer
+
+OPTIMIZER = "circlet.optimizer/"
+STEP = OPTIMIZER + "step"
+
+client_app = ClientApp()
+
+
+def load_device_data(node_config: Mapping[str, Any], model: Model) -> Dataset:
+    return load_data(path_setting(node_config, "data", "node"))
+
+
+def _count(split: Split) -> int:
+    return len(split.x[0] if isinstance(split.x, list) else split.x)
+
+
+def _forget_optimizer(state: RecordDict) -> None:
+    for key in [key for key in state if key.startswith(OPTIMIZER)]:
+        del state[key]
+
+
+def _parcel_for(message: Message, state: RecordDict) -> Parcel | None:
+    """The one that the message refers to, if it came with it or the device has it."""
+    digest = message.content.config_records[protocol.ORDER][protocol.DIGEST]
+    kept = Parcel.found_in(state)
+    if kept and kept.digest == digest:
+        return kept
+    sent = Parcel.found_in(message.content)
+    if not sent or sent.digest != digest:
+        return None
+    _forget_optimizer(state)
+    sent.put_in(state)
+    return sent
+
+
+def _trainer_for(
+    content: RecordDict, model: Model, settings: Settings, node_config: Mapping[str, Any]
+) -> Trainer:
+    """With the server's weights."""
+    given = {entry.name: getattr(settings, entry.name) for entry in fields(settings)}
+    del given["epochs"], given["sources"]
+    # Only the shuffling is left to this seed, since LoRA's first values come from the server.
+    number = content.config_records[protocol.ORDER][protocol.ROUND]
+    assert isinstance(number, int)
+    given["seed"] = int(np.random.SeedSequence([settings.seed, number]).generate_state(1)[0])
+    given["memory"] = node_config.get("memory")
+    trainer = Trainer(model, threads=node_config.get("threads"), **given)
+    trainer.set_weights(from_record(content.array_records[protocol.WEIGHTS]))
+    if protocol.RANGES in content:
+        trainer.set_optimizer_state(from_record(content.array_records[protocol.RANGES]))
+    return trainer
+
+
+def _restore_optimizer(trainer: Trainer, state: RecordDict) -> None:
+    if STEP not in state:
+        return
+    moments = {
+        key.removeprefix(OPTIMIZER): from_record(record)
+        for key, record in state.array_records.items()
+        if key.startswith(OPTIMIZER)
+    }
+    trainer.set_optimizer_state({"step": state.metric_records[STEP]["step"], **moments})
+
+
+def _train(trainer: Trainer, data: Dataset, epochs: int, state: RecordDict) -> RecordDict:
+    _restore_optimizer(trainer, state)
+    split = data.for_training()
+    with named_errors(data.path):
+        history = trainer.fit(split.x, split.y, epochs)
+
+    metrics = MetricRecord({protocol.EXAMPLES: _count(split), "loss": history["loss"][-1]})
+    weights = to_record(trainer.get_weights())
+    reply = RecordDict({protocol.WEIGHTS: weights, protocol.METRICS: metrics})
+    optimizer = trainer.get_optimizer_state()
+    if "ranges" in optimizer:
+        reply[protocol.RANGES] = to_record({protocol.RANGES: optimizer.pop("ranges")})
+    state[STEP] = MetricRecord({"step": optimizer.pop("step")})
+    for moment, arrays in optimizer.items():
+        state[OPTIMIZER + moment] = to_record(arrays)
+    return reply
+
+
+def _evaluate(trainer: Trainer, data: Dataset, epochs: int, state: RecordDict) -> RecordDict:
+    split = data.for_evaluation()
+    with named_errors(data.path):
+        scores = trainer.evaluate(split.x, split.y)
+    metrics = MetricRecord({protocol.EXAMPLES: _count(split), **scores})
+    return RecordDict({protocol.METRICS: metrics})
+
+
+def _answer(
+    message: Message,
+    context: Context,
+    work: Callable[[Trainer, Dataset, int, RecordDict], RecordDict],
+) -> Message:
+    if protocol.ORDER not in message.content:
+        reason = "circlet.fleet.client_app takes messages only from circlet.fleet's server"
+        return Message(Error(protocol.FAILED, reason), reply_to=message)
+    parcel = _parcel_for(message, context.state)
+    if parcel is None:
+        return Message(Error(protocol.NEEDS_PARCEL, "it lacks the model"), reply_to=message)
+    node_config = without_blanks(context.node_config)
+    try:
+        model, settings = parcel.unpack()
+        data = load_device_data(node_config, model)
+        trainer = _trainer_for(message.content, model, settings, node_config)
+        return Message(work(trainer, data, settings.epochs, context.state), reply_to=message)
+    except CircletError as error:
+        log.error("%s", error)
+        return Message(Error(protocol.FAILED, str(error)), reply_to=message)
+
+
+@client_app.train()
+def train(message: Message, context: Context) -> Message:
+    # Flower may hand the state of an earlier run on to a new one.
+    order = message.content.config_records.get(protocol.ORDER)
+    if order and order[protocol.ROUND] == 1:
+        _forget_optimizer(context.state)
+    return _answer(message, context, _train)
+
+
+@client_app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    return _answer(message, context, _evaluate)

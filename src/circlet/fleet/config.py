@@ -1,0 +1,125 @@
+"""The server's settings, from Flower's run config."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from circlet.errors import SettingsError
+from circlet.ir import Model
+from circlet.passes.head import replace_head
+from circlet.passes.pooled_head import add_head
+from circlet.training.checkpoint_folder import folder_path
+from circlet.training.settings import AUTO, whole_number
+from circlet.training.weighting import finite_number
+
+DEFAULTS = {"rounds": 10, "min-devices": 2, "timeout": 600, "max-examples": 10_000_000}
+LOCAL_EPOCHS = 1
+RUN_KEYS = ("model", "signature", "output", "checkpoint", "strategy", "local-epochs", *DEFAULTS)
+HEAD_KEYS = ("classes", "keep-classes", "add-head")
+TRAINING_KEYS = (
+    *("loss", "batch-size", "reduction", "trainable", "seed"),
+    *("optimizer", "lr", "momentum", "beta1", "beta2", "eps", "weight-decay"),
+    *("fused-update", "clip-norm", "label-smoothing", "class-weights"),
+)
+DEVICE_KEYS = ("data", "memory", "threads")
+STRATEGY_OPTIONS = "strategy-options."
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    model: Path
+    signature: str | None
+    with_head: Callable[[Model], Model]
+    output: Path
+    checkpoint: Path
+    rounds: int
+    min_devices: int
+    timeout: float
+    max_examples: int
+    strategy: str | None
+    strategy_options: dict[str, Any]
+    training: dict[str, Any]
+    """For `resolve_settings`."""
+
+
+def without_blanks(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Flower overrides only the keys that an app declares, and TOML has no null, so "" is unset."""
+    return {key: value for key, value in config.items() if value != ""}
+
+
+def path_setting(config: Mapping[str, Any], key: str, where: str) -> Path:
+    if key not in config:
+        raise SettingsError(f'the {where} config needs a path, as in {key}="/path/to/{key}"')
+    if not isinstance(config[key], str) or "\0" in config[key]:
+        raise SettingsError(f"{key} must be a path in quotes, not {config[key]!r}")
+    return Path(config[key])
+
+
+def _check_keys(config: Mapping[str, Any]) -> None:
+    known = (*RUN_KEYS, *HEAD_KEYS, *TRAINING_KEYS)
+    for key in config:
+        if key in DEVICE_KEYS:
+            raise SettingsError(f"{key} is each device's own: give it in --node-config")
+        if key not in known and not key.startswith(STRATEGY_OPTIONS):
+            close = difflib.get_close_matches(key, known, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
+            raise SettingsError(f"the run config has no setting {key!r}; {advice}")
+
+
+def _head_change(config: Mapping[str, Any]) -> Callable[[Model], Model]:
+    keep = config.get("keep-classes", False)
+    if not isinstance(keep, bool) or (keep and "classes" not in config):
+        raise SettingsError("keep-classes is true or false, and needs classes, the new total")
+    if "classes" in config and "add-head" in config:
+        raise SettingsError("give only one of classes and add-head")
+    if "classes" in config:
+        return partial(replace_head, classes=config["classes"], keep=keep)
+    if "add-head" in config:
+        return partial(add_head, classes=config["add-head"])
+    return lambda model: model
+
+
+def _training(config: Mapping[str, Any]) -> dict[str, Any]:
+    if config.get("trainable") == AUTO:
+        raise SettingsError(
+            "trainable='auto' would let each device pick other tensors, which cannot be averaged; "
+            "name them, as in 'last:2' or 'lora:8'"
+        )
+    settings = {key.replace("-", "_"): config[key] for key in TRAINING_KEYS if key in config}
+    if isinstance(loss := settings.get("loss"), str) and "," in loss:
+        settings["loss"] = [name.strip() for name in loss.split(",")]
+    settings["epochs"] = whole_number("local-epochs", config.get("local-epochs", LOCAL_EPOCHS), 1)
+    return settings
+
+
+def read_run_config(given: Mapping[str, Any]) -> RunConfig:
+    config: dict[str, Any] = DEFAULTS | without_blanks(given)
+    _check_keys(config)
+    model, output = path_setting(config, "model", "run"), path_setting(config, "output", "run")
+    checkpoint = folder_path(config.get("checkpoint", f"{output}.checkpoints"))
+    if checkpoint.resolve().is_relative_to(output.resolve()):
+        raise SettingsError(f"checkpoint {checkpoint} must lie outside the output, {output}")
+    if not finite_number("timeout", config["timeout"]):
+        raise SettingsError("timeout must be above 0")
+    options = {
+        key.removeprefix(STRATEGY_OPTIONS).replace("-", "_"): value
+        for key, value in config.items()
+        if key.startswith(STRATEGY_OPTIONS)
+    }
+    return RunConfig(
+        model=model,
+        signature=config.get("signature"),
+        with_head=_head_change(config),
+        output=output,
+        checkpoint=checkpoint,
+        rounds=whole_number("rounds", config["rounds"], 1),
+        min_devices=whole_number("min-devices", config["min-devices"], 1),
+        timeout=float(config["timeout"]),
+        max_examples=whole_number("max-examples", config["max-examples"], 1),
+        strategy=config.get("strategy"),
+        strategy_options=options,
+        training=_training(config),
+    )
