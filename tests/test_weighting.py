@@ -86,7 +86,7 @@ def test_clipping_and_decay(limit, samples):
     x, exact = labelled(model, samples)[0], Float64Model(model)
     (output,) = exact.run([x])
     gradients = exact.vjp([x], [2 * output / output.size])
-    norm = np.sqrt(sum((gradients[name]**2).sum() for name in model.parameters))
+    norm = np.sqrt(sum((gradients[name] ** 2).sum() for name in model.parameters))
     assert 0.01 < norm < 1000
     optimizer = circlet.SGD(0.5, weight_decay=0.2)
     trainer = circlet.Trainer(model, optimizer=optimizer, clip_norm=limit, batch_size=samples)
