@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from flwr.app import Array, ArrayRecord
 from flwr.serverapp import strategy as stock
@@ -12,7 +13,7 @@ import circlet
 from circlet.fleet import make_server_app
 from support.fleet import FULL_BATCH, Fleet, assert_near, central_step, weights_of
 from support.net import labelled, mlp
-from support.onnx_models import build, run_onnxruntime, write
+from support.onnx_models import build, run_onnxruntime
 from support.oracles import assert_same_weights, litert, run_litert
 from support.quantized import quantize, random_steps
 
@@ -42,6 +43,15 @@ def test_the_model_travels_once_and_then_only_what_trains(tmp_path):
         assert [array.shape for array in arrays_of(message).values()] == [(7, 9), (7,)]
     np.testing.assert_array_equal(result["c0"], weights_of(fleet.model)["c0"])
     assert run_litert(fleet.output, [np.ones((1, 6))])[0].shape == (1, 7)
+
+
+@pytest.mark.parametrize("head", [{"classes": 6, "keep_classes": True}, {"add_head": 6}])
+def test_other_new_heads(tmp_path, head):
+    fleet = Fleet(tmp_path, mlp())
+    x, _ = labelled(fleet.model, 8)
+    fleet.add(x, np.full(8, 5))
+    fleet.run(trainable="last:1", lr=0.3, local_epochs=20, **head)
+    assert run_litert(fleet.output, [x])[0].argmax(1).tolist() == [5] * 8
 
 
 def test_devices_that_restart_or_join_late_get_the_model_within_the_round(tmp_path):
@@ -146,10 +156,12 @@ def test_a_device_starts_from_the_servers_ranges(tmp_path):
     np.testing.assert_allclose(arrays_of(fleet.received[1], "ranges")["ranges"], 980, atol=1)
 
 
-def test_an_onnx_model_comes_back_as_onnx(tmp_path):
+@pytest.mark.parametrize("is_external", [False, True])
+def test_an_onnx_model_comes_back_as_onnx(tmp_path, is_external):
     text = "(float[N, 3] x) => (float[N, 2] y) { y = MatMul(x, w) }"
-    source = write(tmp_path, build(text, w=np.zeros((3, 2), np.float32)))
-    fleet = Fleet(tmp_path, name=source.name)
+    proto = build(text, w=np.zeros((3, 2), np.float32))
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=is_external, size_threshold=0)
+    fleet = Fleet(tmp_path, name="model.onnx")
     x, y = np.eye(3, dtype=np.float32), np.float32([[1, 2], [3, 4], [5, 6]])
     fleet.add(x[:1], y[:1])
     fleet.add(x[1:], y[1:])

@@ -4,7 +4,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -79,4 +79,7 @@ class Parcel:
             raise OutputError(
                 f"cannot put the model in a temporary folder: {error.strerror}; set TMPDIR"
             ) from error
+        assert model.source is not None
+        # Errors should not speak of a temporary file.
+        model = replace(model, source=replace(model.source, path="the fleet's model"))
         return model, resolve_settings(model, **manifest["settings"])

@@ -97,7 +97,7 @@ class Supervisor(Strategy):
         if sound:
             ranges = None if shared.ranges is None else _take_ranges(sound)
             weights, metrics = self._strategy.aggregate_train(shared.rounds + 1, sound)
-        if weights is None:
+        if not weights:
             self._note_idle_round(len(sound))
             return None, None
         self._idle_rounds = 0
