@@ -9,7 +9,9 @@ C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 demo: $(VENV)/.built
 	$(BIN)/circlet demo
 
+# Many tests start the command, which is far quicker with bytecode, even where Python writes none.
 test: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 -m 'not slow'
 
 test-slow: $(VENV)/.built $(VENV)/.extra-test

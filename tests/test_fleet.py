@@ -54,6 +54,34 @@ def test_other_new_heads(tmp_path, head):
     assert run_litert(fleet.output, [x])[0].argmax(1).tolist() == [5] * 8
 
 
+def named_tables(fleet, names):
+    """Two devices with tables in other forms and other classes. Returns the samples, as indices."""
+    x, _ = labelled(fleet.model, 12)
+    parts = [(x[:6], np.array([0, 1] * 3)), (x[6:], np.array([1, 2, 3] * 2))]
+    for (rows, labels), mark in zip(parts, ",;", strict=True):
+        fleet.add(rows, labels, label="first")
+        path = fleet.folder / f"{len(fleet.devices)}.csv"
+        lines = [[names[y], *map(str, 4 * row)] for row, y in zip(rows, labels, strict=True)]
+        path.write_text("\n".join(map(mark.join, lines)))
+        fleet.devices[len(fleet.devices)].node_config["data"] = str(path)
+    return parts
+
+
+def test_devices_share_the_order_of_classes_and_the_scaling(tmp_path):
+    fleet, names = Fleet(tmp_path), ["up", "down", "left", "right"]
+    parts = named_tables(fleet, names)
+    result = fleet.run(class_names=",".join(names), scale="1/4", **FULL_BATCH)
+    assert_near(result, central_step(weights_of(fleet.model), parts, 0.5))
+    assert circlet.load(fleet.output).class_names == tuple(names)
+
+
+def test_devices_do_not_guess_the_order_of_classes(tmp_path):
+    fleet = Fleet(tmp_path)
+    fleet.add(labelled(fleet.model, 4)[0], np.array(["up", "down", "left", "right"]))
+    with pytest.raises(circlet.CircletError, match="list all classes in the run config"):
+        fleet.run()
+
+
 def test_devices_that_restart_or_join_late_get_the_model_within_the_round(tmp_path):
     fleet = Fleet(tmp_path)
     early, late = fleet.add_random(9), labelled(fleet.model, 20, seed=5)

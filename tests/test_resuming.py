@@ -73,6 +73,7 @@ def start_and_await_a_checkpoint(folder, *flags):
     return process
 
 
+@pytest.mark.slow
 def test_sigkill_at_many_moments(expected_file, tmp_path):
     folder, moments, steps = tmp_path / "run", random.Random(0), []
     for _ in range(20):

@@ -1,4 +1,4 @@
-"""Showing sizes, and text that came from users' files."""
+"""Sizes and numbers as text, and showing text that came from users' files."""
 
 import math
 import sys
@@ -15,6 +15,14 @@ def format_bytes(count: int, up: bool = False) -> str:
         if count >= size:
             return f"{math.ceil(10 * count / size) / 10 if up else count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def parse_numbers(text: str) -> list[float]:
+    try:
+        parts = [part.partition("/") for part in text.split(",")]
+        return [float(above) / float(below or 1) for above, _, below in parts]
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{text!r} is not like 0.5,1/255") from None
 
 
 def show(line: str = "") -> None:

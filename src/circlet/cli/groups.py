@@ -8,6 +8,8 @@ from typing import Any
 
 import typer
 
+from circlet.text import parse_numbers
+
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, Any] = {}
@@ -45,7 +47,6 @@ def flags_under(heading: str) -> Callable[..., Any]:
 
 def numbers_of(flag: str, text: str | None) -> list[float] | None:
     try:
-        parts = [] if text is None else [part.partition("/") for part in text.split(",")]
-        return [float(above) / float(below or 1) for above, _, below in parts] or None
-    except (ValueError, ZeroDivisionError):
-        raise typer.BadParameter(f"{text!r} is not like 0.5,1/255", param_hint=flag) from None
+        return None if text is None else parse_numbers(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None

@@ -33,11 +33,8 @@ class Dataset:
             raise DataError(f"{self.path} has only test data; training needs x or x_train")
         return self.train
 
-    def for_inference(self) -> Split:
+    def for_evaluation(self) -> Split:
         """The test part if there is one, else all."""
         split = self.test or self.train
         assert split is not None
         return split
-
-    def for_evaluation(self) -> Split:
-        return self.for_inference()

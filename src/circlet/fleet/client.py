@@ -9,7 +9,7 @@ from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from circlet.data import Dataset, Split, load_data
-from circlet.errors import CircletError, named_errors
+from circlet.errors import CircletError, DataError, named_errors
 from circlet.fleet import protocol
 from circlet.fleet.config import path_setting, without_blanks
 from circlet.fleet.parcel import Parcel
@@ -24,8 +24,18 @@ STEP = OPTIMIZER + "step"
 client_app = ClientApp()
 
 
-def load_device_data(node_config: Mapping[str, Any], model: Model) -> Dataset:
-    return load_data(path_setting(node_config, "data", "node"))
+def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[str, Any]) -> Dataset:
+    path = path_setting(node_config, "data", "node")
+    reading = {key: str(node_config[key]) for key in ("label", "decimal") if key in node_config}
+    options: dict[str, Any] = {**reading, **scaling}
+    data = load_data(path, model, **options)
+    # Each device sees only its own labels, so they would not agree on an order.
+    if data.is_order_assumed or (model.class_names and data.class_names != model.class_names):
+        raise DataError(
+            f"{path} has labels that the model does not name; list all classes in the run config, "
+            'as in class-names="cat,dog"'
+        )
+    return data
 
 
 def _count(split: Split) -> int:
@@ -120,7 +130,7 @@ def _answer(
     node_config = without_blanks(context.node_config)
     try:
         model, settings = parcel.unpack()
-        data = load_device_data(node_config, model)
+        data = _load_data(node_config, model, parcel.scaling)
         trainer = _trainer_for(message.content, model, settings, node_config)
         return Message(work(trainer, data, settings.epochs, context.state), reply_to=message)
     except CircletError as error:

@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from circlet.data.scaling import Scaling
 from circlet.errors import SettingsError
 from circlet.ir import Model
 from circlet.passes.head import replace_head
 from circlet.passes.pooled_head import add_head
+from circlet.text import parse_numbers
 from circlet.training.checkpoint_folder import folder_path
 from circlet.training.settings import AUTO, whole_number
 from circlet.training.weighting import finite_number
@@ -18,13 +20,14 @@ from circlet.training.weighting import finite_number
 DEFAULTS = {"rounds": 10, "min-devices": 2, "timeout": 600, "max-examples": 10_000_000}
 LOCAL_EPOCHS = 1
 RUN_KEYS = ("model", "signature", "output", "checkpoint", "strategy", "local-epochs", *DEFAULTS)
-HEAD_KEYS = ("classes", "keep-classes", "add-head")
+HEAD_KEYS = ("classes", "keep-classes", "add-head", "class-names")
 TRAINING_KEYS = (
     *("loss", "batch-size", "reduction", "trainable", "seed"),
     *("optimizer", "lr", "momentum", "beta1", "beta2", "eps", "weight-decay"),
     *("fused-update", "clip-norm", "label-smoothing", "class-weights"),
 )
-DEVICE_KEYS = ("data", "memory", "threads")
+SCALING_KEYS = ("scale", "mean", "std")
+DEVICE_KEYS = ("data", "label", "decimal", "memory", "threads")
 STRATEGY_OPTIONS = "strategy-options."
 
 
@@ -33,6 +36,9 @@ class RunConfig:
     model: Path
     signature: str | None
     with_head: Callable[[Model], Model]
+    class_names: list[str] | None
+    scaling: dict[str, list[float]]
+    """For `load_data`, on each device."""
     output: Path
     checkpoint: Path
     rounds: int
@@ -59,7 +65,7 @@ def path_setting(config: Mapping[str, Any], key: str, where: str) -> Path:
 
 
 def _check_keys(config: Mapping[str, Any]) -> None:
-    known = (*RUN_KEYS, *HEAD_KEYS, *TRAINING_KEYS)
+    known = (*RUN_KEYS, *HEAD_KEYS, *SCALING_KEYS, *TRAINING_KEYS)
     for key in config:
         if key in DEVICE_KEYS:
             raise SettingsError(f"{key} is each device's own: give it in --node-config")
@@ -80,6 +86,24 @@ def _head_change(config: Mapping[str, Any]) -> Callable[[Model], Model]:
     if "add-head" in config:
         return partial(add_head, classes=config["add-head"])
     return lambda model: model
+
+
+def _class_names(config: Mapping[str, Any]) -> list[str] | None:
+    if "class-names" not in config:
+        return None
+    return [name.strip() for name in str(config["class-names"]).split(",")]
+
+
+def _scaling(config: Mapping[str, Any]) -> dict[str, list[float]]:
+    scaling = {}
+    for key in SCALING_KEYS:
+        try:
+            if key in config:
+                scaling[key] = parse_numbers(str(config[key]))
+        except ValueError as error:
+            raise SettingsError(f"{key}: {error}") from None
+    Scaling.of(*map(scaling.get, SCALING_KEYS))  # refused here, rather than by every device
+    return scaling
 
 
 def _training(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,6 +137,8 @@ def read_run_config(given: Mapping[str, Any]) -> RunConfig:
         model=model,
         signature=config.get("signature"),
         with_head=_head_change(config),
+        class_names=_class_names(config),
+        scaling=_scaling(config),
         output=output,
         checkpoint=checkpoint,
         rounds=whole_number("rounds", config["rounds"], 1),

@@ -26,16 +26,22 @@ class Parcel:
     files: Mapping[str, bytes]
     """By name. An ONNX model may have its weights in a second file."""
     manifest: str
-    """JSON: which file is the model, its signature, and the settings."""
+    """JSON: which file is the model, its signature, the settings, and the scaling of data."""
 
     @classmethod
-    def pack(cls, model: Model, signature: str | None, settings: Mapping[str, Any]) -> Self:
+    def pack(
+        cls,
+        model: Model,
+        signature: str | None,
+        settings: Mapping[str, Any],
+        scaling: Mapping[str, Any],
+    ) -> Self:
         assert model.source is not None
         name = "model.zip" if model.source.package else f"model.{model.source.format}"
         with tempfile.TemporaryDirectory(prefix="circlet-") as folder:
             save(model, Path(folder, name))
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-        manifest = {"model": name, "signature": signature, "settings": settings}
+        manifest = {"model": name, "signature": signature, "settings": settings, "scaling": scaling}
         return cls(files, json.dumps(manifest, sort_keys=True))
 
     @classmethod
@@ -63,6 +69,10 @@ class Parcel:
         for name in sorted(self.files):
             digest.update(hashlib.sha256(self.files[name]).digest())
         return digest.hexdigest()
+
+    @property
+    def scaling(self) -> dict[str, Any]:
+        return dict(json.loads(self.manifest)["scaling"])
 
     def unpack(self) -> tuple[Model, Settings]:
         manifest = json.loads(self.manifest)

@@ -13,6 +13,7 @@ from circlet.fleet.shared_model import SharedModel
 from circlet.fleet.strategies import choose_strategy
 from circlet.fleet.supervisor import Supervisor
 from circlet.formats import check_savable, load, save
+from circlet.formats.class_names import with_class_names
 from circlet.ir.offline import require_weights
 from circlet.training.checkpoint_folder import CheckpointFolder
 from circlet.training.settings import resolve_settings
@@ -22,11 +23,13 @@ def _pack(config: RunConfig) -> Parcel:
     model = load(config.model, signature=config.signature)
     require_weights(model)
     model = config.with_head(model)
+    if config.class_names:
+        model = with_class_names(model, config.class_names)
     training = dict(config.training)
     settings = resolve_settings(model, **training)
     if "trainable" in training:  # it may name a file, which devices do not have
         training["trainable"] = settings.trainable
-    return Parcel.pack(model, config.signature, training)
+    return Parcel.pack(model, config.signature, training, config.scaling)
 
 
 def _resume(shared: SharedModel, config: RunConfig) -> None:

@@ -142,7 +142,7 @@ def save_quantized(
     """Calibrates on the training part and scores on the test part; either stands in for both."""
     check_quantizable(model)
     format_name, interface = _format_for(model, path), Interface(model)
-    scored = data.for_inference()
+    scored = data.for_evaluation()
     with named_errors(data.path):
         calibrating = Samples(interface, (data.train or scored).x, options.samples, options.seed)
         compared = Samples(interface, scored.x, COMPARED_SAMPLES, options.seed)

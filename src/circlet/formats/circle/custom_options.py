@@ -15,12 +15,14 @@ def _fits(root: Any, size: int) -> bool:
     while pending and left >= 0:
         value = pending.pop()
         left -= 1
-        if value.IsMap or value.IsVector:
-            members = value.AsMap.Values if value.IsMap else value.AsVector
+        if value.IsVector:  # a map is one too, of its values
+            members = value.AsVector
             left -= len(members)
             pending += [members[index] for index in range(min(len(members), size))]
-        elif value.IsString or value.IsBlob or value.IsTypedVector:
-            left -= len(value)
+        elif value.IsTypedVector:
+            left -= len(value.AsTypedVector)
+        elif value.IsString or value.IsBlob:
+            left -= len(value.AsStringBytes if value.IsString else value.AsBlob)
     return left >= 0
 
 
