@@ -43,18 +43,7 @@ def check(python: str, source: str, folder: Path) -> None:
     circlet = folder / "venv/bin/circlet"
     run(folder, circlet, "demo", "-o", "demo")
     model = min(folder.glob("demo/*.tflite"))
-    run(
-        folder,
-        circlet,
-        "export-c",
-        model,
-        "-o",
-        "c",
-        "--target",
-        "generic",
-        "--trainable",
-        "last:1",
-    )
+    run(folder, circlet, "export-c", model, "-o", "c", "--target=generic", "--trainable=last:1")
     if "epoch 1: loss" not in run(folder, "make", "-C", "c", "run", "EPOCHS=1"):
         sys.exit("the exported example did not train")
     if "circlet[onnx]" not in run(folder, circlet, "convert", model, "-o", "a.onnx", status=1):

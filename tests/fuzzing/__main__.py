@@ -25,7 +25,7 @@ FLAGS = ("-max_len=200000", "-timeout=120", "-rss_limit_mb=4096", "-mutate_depth
 
 
 def restart_under_sanitizers():
-    """AddressSanitizer must be loaded at the start, and needs the C++ runtime to follow exceptions."""
+    """AddressSanitizer must be loaded at the start, with the C++ runtime for exceptions."""
     libraries = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

@@ -68,7 +68,7 @@ class Slide(NamedTuple):
         starts = np.arange(self.outputs) * self.stride - self.before
         first = np.maximum(-(starts // self.dilation), 0)
         last = np.minimum((self.size - 1 - starts) // self.dilation, self.taps - 1)
-        return np.maximum(last - first + 1, 0)
+        return np.asarray(np.maximum(last - first + 1, 0))
 
     def phases(self) -> list[Phase]:
         """Splits the input gradient so that no zeros are multiplied at strides above 1."""
