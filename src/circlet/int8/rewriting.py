@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.formats.circle.names import Names
+from circlet.formats.names import Names
 from circlet.int8.coverage import SAME_SCALE, layer_operands
 from circlet.int8.scales import Scales
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Quantization, Tensor

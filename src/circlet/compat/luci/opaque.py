@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from circlet.compat.luci.sparse import dense_values
-from circlet.formats.circle.names import Names
+from circlet.formats.names import Names
 from circlet.ir import INT32, Graph, Node, Tensor, constant
 from circlet.ops import COMPOSITES
 from circlet.ops.tracing import Tracer

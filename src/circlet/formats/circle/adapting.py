@@ -9,9 +9,9 @@ from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.circle import schema
 from circlet.formats.circle.document import document_of
 from circlet.formats.circle.folding import fold_constants
-from circlet.formats.circle.names import Names
 from circlet.formats.circle.quantized_forms import with_litert_forms
 from circlet.formats.circle.spelling import SPELLINGS
+from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ops import COMPOSITES, Builder
 from circlet.ops.expand import describe_obstacles, stand_in

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.formats.circle.names import Names
+from circlet.formats.names import Names
 from circlet.ir import FLOAT32, Graph, Node, Tensor, constant
 from circlet.ir.storage import holds_reals
 from circlet.ops import COMPOSITES, Builder

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from circlet.errors import ModelError
-from circlet.formats.circle.names import Names
+from circlet.formats.names import Names
 from circlet.ir import INT32, Graph, Node, Tensor, constant
 from circlet.limits import MAX_OPERATORS
 from circlet.ops.registry import require

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.formats.circle.names import Names
+from circlet.formats.names import Names
 from circlet.ir import INT32, Graph, Node, Quantization, Tensor, constant
 from circlet.ir.requantizing import bias_scale, quantized_operands
 from circlet.ir.storage import real_values

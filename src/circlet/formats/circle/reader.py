@@ -13,10 +13,10 @@ from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.circle import custom_options, schema, training_table
 from circlet.formats.circle.document import Document, NodeOrigin, TensorOrigin, indices, text
 from circlet.formats.circle.inlining import Inliner
-from circlet.formats.circle.names import Names
 from circlet.formats.circle.signatures import choose_subgraph
 from circlet.formats.circle.unpacking import unpack
 from circlet.formats.circle_plus import stored_settings, with_stored_settings
+from circlet.formats.names import Names
 from circlet.ir import Array, Graph, Model, Node, Quantization, Source, StoredSettings, Tensor
 from circlet.ir.mapped_file import Content, files_behind
 from circlet.ops.layers import model_of

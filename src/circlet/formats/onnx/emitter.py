@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.errors import UnsupportedError
+from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
 from circlet.ir.origin import Origin, is_stored
 from circlet.ops.int8.operators import TIES_TO_EVEN
@@ -45,15 +46,7 @@ class Emitter:
         self.opset = 0
         self.output_count = 1
         """Of the ONNX node in hand, up to the last output that it names."""
-        self._name_uses = dict.fromkeys(reserved_names, 1)
-
-    def unique_name(self, wanted: str) -> str:
-        name = wanted
-        while name in self._name_uses:
-            self._name_uses[wanted] += 1
-            name = f"{wanted}_{self._name_uses[wanted]}"
-        self._name_uses[name] = 1
-        return name
+        self.unique_name = Names(reserved_names, separator="_").claim
 
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         tensor = constant(values, dtype, self.unique_name(f"{self.label}/constant"))

@@ -6,14 +6,15 @@ from circlet.ir import Tensor
 
 
 class Names:
-    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
-        self._uses = {tensor.name: 1 for tensor in tensors}
+    def __init__(self, taken: Iterable[Tensor | str] = (), separator: str = "#") -> None:
+        self._uses = {each if isinstance(each, str) else each.name: 1 for each in taken}
+        self._separator = separator
 
     def claim(self, wanted: str) -> str:
         """The name, with a number if it is taken."""
         name = wanted
         while name in self._uses:
             self._uses[wanted] += 1
-            name = f"{wanted}#{self._uses[wanted]}"
+            name = f"{wanted}{self._separator}{self._uses[wanted]}"
         self._uses[name] = 1
         return name
