@@ -217,3 +217,18 @@ def test_an_impossible_step_changes_no_moment():
     with pytest.raises(circlet.SettingsError, match="step must be at most"):
         trainer.set_optimizer_state(stepped(mlp(), 1).get_optimizer_state() | {"step": 2**70})
     np.testing.assert_equal(state_of(trainer), before)
+
+
+def test_moments_that_onert_micros_format_cannot_hold(tmp_path):
+    trainer, path = stepped(mlp()), tmp_path / "a.ckpt"
+    state = trainer.get_optimizer_state()
+    state["m"]["c0"].flat[0] = 1.0
+    trainer.set_optimizer_state(state)
+    trainer.save_checkpoint(path, "onert-micro")
+    signalling_nan = np.uint32(0x7F800001).tobytes()
+    path.write_bytes(path.read_bytes().replace(np.float32(32).tobytes(), signalling_nan))
+    assert_refused(trainer, path, "finite")
+    state["m"]["c0"].flat[0] = 3e38
+    trainer.set_optimizer_state(state)
+    with pytest.raises(circlet.CheckpointError, match="too large"):
+        trainer.save_checkpoint(path, "onert-micro")

@@ -136,3 +136,10 @@ def test_the_demo_fails_and_recovers(tmp_path):
     trained, shifted, recovered = map(float, re.findall(r"([\d.]+)%", output))
     assert trained > 95 and shifted < 40 and recovered > 90
     assert run_litert(tmp_path / "adapted.tflite", [np.zeros((1, 8, 8, 1))])[0].shape == (1, 10)
+
+
+def test_help_shows_none_of_typers_markup():
+    text = run("train", "--help").stdout
+    assert re.search(r"--epochs N +Passes over the data. +\[default: 5\]", text)
+    assert re.search(r"\n  MODEL +\w", text)
+    assert "\\[" not in text

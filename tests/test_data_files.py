@@ -69,6 +69,27 @@ def test_layouts_and_scaling_of_images(tmp_path):
     np.testing.assert_array_equal(np.rint(x[0] / scales.scale) + scales.zero_point + 128, PIXELS)
 
 
+def test_a_quantized_model_reads_dull_images_as_its_float_model_did(tmp_path):
+    saved(path := tmp_path / "a.png", PIXELS // 3)
+    x = circlet.load_data(path, cnn()).train.x
+    assert_close(x[0], PIXELS // 3 / 255)
+    assert_close(circlet.load_data(path, circlet.quantize(cnn(), x)).train.x, x)
+
+
+def test_folders_named_by_numbers_from_one(tmp_path):
+    for name in ("2", "10"):
+        saved(tmp_path / f"training/{name}/a.png", PIXELS)
+    saved(tmp_path / "testing/10/a.png", PIXELS)
+    data = circlet.load_data(tmp_path, taking(6, 5, 3))
+    assert (data.class_names, list(data.test.y)) == (("2", "10"), [1])
+
+
+def test_images_of_floats_are_refused(tmp_path):
+    saved(tmp_path / "a.tiff", (GREY / 255).astype(np.float32))
+    with pytest.raises(circlet.DataError, match="32 bits"):
+        circlet.load_data(tmp_path, cnn())
+
+
 def test_bad_folders(tmp_path, monkeypatch):
     with pytest.raises(circlet.DataError, match="no images"):
         circlet.load_data(tmp_path, cnn())
@@ -110,6 +131,15 @@ def test_hdf5(tmp_path):
         circlet.load_data(path)
 
 
+def test_hdf5_with_a_preamble_enumerated_labels_and_validation_data(tmp_path):
+    x, path = labelled(mlp(), 2)[0], tmp_path / "a.mat"
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file.update({"x": x, "x_val": x[:1]})
+        file.create_dataset("y", data=[0, 1], dtype=h5py.enum_dtype({"d": 0, "b": 1}))
+    data = circlet.load_data(path, circlet.with_class_names(mlp(), list("abcd")))
+    assert (list(data.train.y), len(data.test.x)) == ([3, 1], 1)
+
+
 def test_raw_files(tmp_path):
     x, y = labelled(cnn(), 5)
     x.tofile(tmp_path / "train.input.5.bin")
@@ -142,6 +172,10 @@ def test_flat_rows_are_reshaped_only_if_that_is_plain(tmp_path):
 def test_data_far_from_a_quantized_inputs_range(tmp_path, caplog, scale, warns):
     np.save(tmp_path / "a.npy", labelled(cnn(), 20)[0].clip(-1, 1))
     circlet.load_data(tmp_path / "a.npy", quantize(cnn()), scale=scale)
+    assert ("--scale" in caplog.text) == warns
+    with_float_input = circlet.quantize(cnn(), np.load(tmp_path / "a.npy"), float_io=True)
+    caplog.clear()
+    circlet.load_data(tmp_path / "a.npy", with_float_input, scale=scale)
     assert ("--scale" in caplog.text) == warns
 
 

@@ -43,6 +43,15 @@ def test_every_form_gives_the_same_arrays(tmp_path, form):
         ("0,1,0,.5,7\n0,0,1,2,3\n", {}, [[0.5, 7], [2, 3]], [[0, 1, 0], [0, 0, 1]]),
         (".5,7,.1,.2,.3\n", {}, [[0.5, 7]], [[0.1, 0.2, 0.3]]),
         ("0,1,2\n3,4,1\n", {}, [[0, 1], [3, 4]], [2, 1]),
+        ("x,y,kind\n5,1,2\n6,2,0\n", {}, [[5, 1], [6, 2]], [2, 0]),
+        (".5,1,target\n.6,2,a\n.7,3,b\n", {}, [[0.5, 1], [0.6, 2], [0.7, 3]], [2, 0, 1]),
+        ("450,550,kind\n" + ".5,7,1\n" * 8, {}, [[0.5, 7]] * 8, [1] * 8),
+        ("a,b,c\ng,g,\n.5,7,1\n", {}, [[0.5, 7]], [1]),
+        ("a,b,c\n.5,1,1\n\ufeffa,b,c\n2,3,0\n", {}, [[0.5, 1], [2, 3]], [1, 0]),
+        ("Recordings, again\n.5,1,1\n.7,3,0\n", {}, [[0.5, 1], [0.7, 3]], [1, 0]),
+        ("index,a,b\n0,.5,1\n1,2,3\n", {}, [[0.5, 1], [2, 3]], None),
+        (".5,1,a\n2,3,b\n", {"label": "none"}, [[0.5, 1], [2, 3]], None),
+        (".5,1,1\n2,3,2\n", {"class_names": ["1", "2", "3"]}, [[0.5, 1], [2, 3]], [0, 1]),
     ],
 )
 def test_small_tables(tmp_path, text, options, x, y):
@@ -70,6 +79,13 @@ def test_small_tables(tmp_path, text, options, x, y):
         ("7,.5,2,0\n9,1,2,1\n", {}, "4 columns of data, but the model takes 2"),
         ("a,label\n.5,1\n", {}, "1 columns besides any label"),
         ("a,b,c\n1,2,0\n", {"label": "d"}, "no columns 'd'; it has a, b, c"),
+        ("1.234;980;0\n1.100;5;1\n", {}, "row 1, column 1.*decimals or thousands"),
+        ("1,2,3\n.5,7,1\n.5,7,0\n", {}, "row 1.*a header or a sample"),
+        ("#N/A,#N/A,a\n.5,1,b\n.5,1,c\n", {}, "row 1, column 1"),
+        ("label,a,b\np,,\nq,.5,1\nr,.5,1\n", {}, "row 2, column 2"),
+        ('.5,1,a\n.5,1,b\n.5,1,"c\n.5,1,a\n', {}, "row 3: a quote is not closed"),
+        ("id,a,label\n1,.5,0\n2,.5,1\n", {}, "1 columns besides any label"),
+        ("x\n0,5\n1,25\n", {}, "decimal commas in quotes"),
         ("", {}, "no rows of numbers"),
         ("a,b\n", {}, "no rows of numbers"),
         ("ab\0\1\2", {}, "no table of text"),
@@ -96,6 +112,48 @@ def test_columns_go_to_inputs_by_name(tmp_path):
     model = net.model(net.op("ADD", net.dense(speed, 2), net.dense(angle, 2)))
     found = read(tmp_path, "Angle,speed_0,speed_1,label\n7,8,9,1\n", model)
     assert [array.tolist() for array in found.x] == [[[8, 9]], [[7]]]
+    speed.name = "serving_default_speed:0"
+    found = read(tmp_path, "speedX,angle (deg),speed_y,label\n8,7,9,1\n", model)
+    assert [array.tolist() for array in found.x] == [[[8, 9]], [[7]]]
+    with pytest.raises(circlet.DataError, match=r"column 1 \('angle'\) is named after"):
+        read(tmp_path, "angle,vx,vy,label\n7,8,9,1\n", model)
+
+
+@pytest.mark.parametrize("header", ["x0,x1,x2,y0,y1,y2", "x0,y0,x1,y1,x2,y2"])
+@pytest.mark.parametrize("shape", [(3, 2), (2, 3)])
+def test_a_header_says_which_columns_are_a_channel(tmp_path, header, shape):
+    net = Net()
+    model = net.model(net.dense(net.reshape(net.input(1, *shape), 1, 6), 2))
+    values = header.replace("x", "1").replace("y", "2")
+    (sample,) = read(tmp_path, f"{header},label\n{values},1\n", model).x
+    assert (sample if shape == (2, 3) else sample.T).tolist() == [[10, 11, 12], [20, 21, 22]]
+
+
+def test_quantities(tmp_path):
+    found = read(tmp_path, "x,y,heat\n.5,1.5,20.5\n", mlp(2, 1))
+    assert (found.x.tolist(), found.y.tolist()) == ([[0.5, 1.5]], [20.5])
+    for title in ("Sine", ",0,1"):
+        index = ["0,", "1,"] if title != "Sine" else ["", ""]
+        found = read(tmp_path, f"{title}\n{index[0]}.5,.25\n{index[1]}1.5,.75\n", mlp(1, 1))
+        assert (found.x.tolist(), found.y.tolist()) == ([[0.5], [1.5]], [0.25, 0.75])
+    switched = "on,a,power\n1,.5,100.5\n0,.5,200.5\n"
+    with pytest.raises(circlet.DataError, match="could be the label"):
+        read(tmp_path, switched, mlp(2, 1))
+    assert read(tmp_path, switched, mlp(2, 1, last="LOGISTIC")).y.tolist() == [1, 0]
+
+
+def test_pixels_under_a_numbered_header(tmp_path):
+    rows = "".join(f"{'9,' * 8}{index % 3}\n" for index in range(9))
+    assert len(read(tmp_path, f"1,2,3,4,5,6,7,8,digit\n{rows}", mlp(8, 3)).x) == 9
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1250", "chůze"), ("cp932", "あ、")])
+def test_other_windows_encodings(tmp_path, encoding, name):
+    (path := tmp_path / "a.csv").write_text(f".5,1,{name}\n2,3,a\n", encoding)
+    assert circlet.load_data(path, mlp(2, 2)).train.y.tolist() == [1, 0]
+    assert circlet.load_data(path, mlp(2, 2), encoding=encoding).class_names == ("a", name)
+    with pytest.raises(circlet.SettingsError, match="unknown encoding"):
+        circlet.load_data(path, encoding="hex")
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ def parse_numbers(text: str) -> list[float]:
         parts = [part.partition("/") for part in text.split(",")]
         return [float(above) / float(below or 1) for above, _, below in parts]
     except (ValueError, ZeroDivisionError):
-        raise ValueError(f"{text!r} is not like 0.5,1/255") from None
+        raise ValueError(f"{text!r} is not numbers with commas, such as 0.5,1/255") from None
 
 
 def show(line: str = "") -> None:

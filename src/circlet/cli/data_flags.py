@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Annotated
 
 import circlet
-from circlet.cli.groups import flags_under, numbers_of
+from circlet.cli.groups import flags_under, names_of, numbers_of
 from circlet.data import Dataset
+from circlet.data.labels import known_names, with_classes
+from circlet.data.loading import Reading, read_data
+from circlet.text import note
 
 _flag = flags_under("Reading DATA")
 
@@ -18,6 +21,7 @@ class DataFlags:
         _flag("A table's label: a name, a column's number, first, last or none.", metavar="COLUMN"),
     ] = None
     decimal: Annotated[str | None, _flag("A table's decimal mark, . or ,", metavar="MARK")] = None
+    encoding: Annotated[str | None, _flag("A table's, such as cp1250.", metavar="NAME")] = None
     class_names: Annotated[
         str | None, _flag("The order of text labels or folders.", metavar="A,B,C")
     ] = None
@@ -27,15 +31,20 @@ class DataFlags:
     ] = None
     std: Annotated[str | None, _flag("Then divides, likewise.", metavar="X,...")] = None
 
-    def load(self, path: Path, model: circlet.Model) -> Dataset:
-        names = self.class_names
-        return circlet.load_data(
-            path,
-            model,
-            label=self.label,
-            decimal=self.decimal,
-            class_names=None if names is None else [name.strip() for name in names.split(",")],
-            scale=numbers_of("--scale", self.scale),
-            mean=numbers_of("--mean", self.mean),
-            std=numbers_of("--std", self.std),
+    def read(self, path: Path, model: circlet.Model) -> Dataset:
+        """With the labels as the file has them."""
+        scaling = (
+            numbers_of(f"--{name}", getattr(self, name)) for name in ("scale", "mean", "std")
         )
+        return read_data(path, model, Reading(self.label, self.decimal, self.encoding, *scaling))
+
+    def load(self, path: Path, model: circlet.Model, needs_labels: bool = True) -> Dataset:
+        known = known_names(model, names_of(self.class_names))
+        data = self.read(path, model)
+        try:
+            return with_classes(data, model, known)
+        except circlet.DataError as error:
+            if needs_labels:
+                raise
+            note(f"The labels are left out: {error}")
+            return data.without_labels()

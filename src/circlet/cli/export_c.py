@@ -8,10 +8,11 @@ import typer
 import circlet
 from circlet.cli import options
 from circlet.cli.data_flags import DataFlags
-from circlet.cli.groups import with_groups
+from circlet.cli.groups import names_of, with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json
 from circlet.cli.step_flags import StepFlags
+from circlet.data.labels import known_names
 from circlet.kernels.target import EXPORT_TARGETS
 from circlet.text import format_bytes, show
 
@@ -44,6 +45,10 @@ def command(
     """Write a C project that trains the model, on a microcontroller or without Python."""
     model = head.applied(circlet.load(model_path, weights, signature=signature))
     dataset = reading.load(data, model) if data else None
+    if dataset:
+        model = head.named(model, dataset)
+    elif reading.class_names:
+        model = circlet.with_class_names(model, known_names(model, names_of(reading.class_names)))
     plan = circlet.export_c(
         model,
         output,

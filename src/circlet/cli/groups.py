@@ -50,3 +50,7 @@ def numbers_of(flag: str, text: str | None) -> list[float] | None:
         return None if text is None else parse_numbers(text)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+def names_of(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]

@@ -6,11 +6,14 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup
 
 PLACEHOLDERS = {"int": "N", "float": "X", "path": "PATH", "str": "TEXT"}
+CLICK_TYPES = {"INTEGER": "int", "FLOAT": "float"}
 
 
 def _tidied(flags: str, text: str) -> tuple[str, str]:
     """Without the Python types and the doubled brackets that Typer writes."""
+    text = text.replace("\\[", "[")  # some versions escape them for Rich
     if flags.startswith("-"):
+        flags = re.sub(r" (INTEGER|FLOAT)( RANGE)?$", lambda m: f" <{CLICK_TYPES[m[1]]}>", flags)
         flags = flags.replace(" <bool>", "")
         flags = re.sub(r"<(\w+)( range)?>", lambda m: PLACEHOLDERS.get(m[1], m[1].upper()), flags)
     else:  # an argument, of which the usage line says the rest
@@ -20,12 +23,21 @@ def _tidied(flags: str, text: str) -> tuple[str, str]:
     return flags, text
 
 
+def _declared_help(command: Any, name: str) -> str | None:
+    """Click 8.5 discards an argument's help under the older Typer that Flower requires."""
+    declared = getattr(command.callback.__annotations__.get(name), "__metadata__", ())
+    return next((each.help for each in declared), None)
+
+
 def _write_parameters(command: Any, context: Any, formatter: Any) -> None:
     """Options that name a `rich_help_panel` are grouped under it."""
     groups: dict[str, list[tuple[str, str]]] = {"Arguments": []}
     for parameter in command.get_params(context):
+        is_argument = parameter.param_type_name == "argument"
+        if is_argument and not parameter.help:
+            parameter.help = _declared_help(command, parameter.name)
         if record := parameter.get_help_record(context):
-            usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            usual = "Arguments" if is_argument else "Options"
             title = getattr(parameter, "rich_help_panel", None) or usual
             groups.setdefault(title, []).append(_tidied(*record))
     for title, records in groups.items():

@@ -32,6 +32,8 @@ def command(
         show(f"Signatures: {', '.join(marked)}")
     ends = [(end, tensor) for end in ("input", "output") for tensor in summary[f"{end}s"]]
     show_table((end, _type_of(tensor), tensor["name"]) for end, tensor in ends)
+    if summary["class_names"]:
+        show(f"Classes: {', '.join(summary['class_names'])}")
     show(f"Operators: {', '.join(f'{op} {n}' for op, n in summary['operators'].items())}")
     show()
     offline = set(summary["offline"])

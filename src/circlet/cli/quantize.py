@@ -58,7 +58,8 @@ def command(
     chosen = Options(float_io, samples, seed, threads)
     shapes = options.input_shapes_setting(input_shape)
     model = circlet.with_input_shapes(circlet.load(model_path, signature=signature), shapes)
-    report = save_quantized(model, reading.load(data_path, model), output, chosen, circlet.evaluate)
+    data = reading.load(data_path, model, needs_labels=False)
+    report = save_quantized(model, data, output, chosen, circlet.evaluate)
     if as_json:
         show_json({"output": str(output), **report.as_json()})
         return

@@ -34,7 +34,7 @@ def command(
     if output.suffix.lower() != ".npz":
         raise circlet.OutputError(f"cannot write {output}: the outputs go in an .npz file")
     check_writable(output)
-    inputs = reading.load(data_path, model).for_evaluation().x
+    inputs = reading.read(data_path, model).for_evaluation().x
     if output.exists() and output.samefile(data_path):
         raise circlet.OutputError(f"cannot write {output}: that would replace the data")
     with named_errors(data_path):

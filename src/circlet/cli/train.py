@@ -72,7 +72,8 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Fine-tune a model, and write a file that its stock runtime runs."""
-    model = head.applied(circlet.load(model_path, signature=signature))
+    original = circlet.load(model_path, signature=signature)
+    model = head.applied(original)
     settings, arguments = step.settings(model, epochs), step.arguments(model)
     folder = None if checkpoint is None else folder_path(checkpoint)
     if folder is not None:
@@ -116,7 +117,7 @@ def command(
         "history": history,
         "best_epoch": history.best_epoch,
     }
-    if run.keep_best and not _beats(model, trainer, parts):
+    if run.keep_best and not all(_beats(each, trainer, parts) for each in _rivals(original, model)):
         note(f"No epoch beat {model_path} on the validation data, so nothing was written")
         if as_json:
             show_json(results)
@@ -129,7 +130,8 @@ def command(
     # The file may round the weights, so it is the file that gets scored.
     saved = circlet.load(output, signature=signatures_of(model)[1])
     after = score_like(trainer, saved, *parts.scored)
-    if page:
+    # A run that had finished before has no curves to replace its report with.
+    if page and report and (history["loss"] or not report.exists()):
         shown = {name: entry["value"] for name, entry in results["settings"].items()}
         best_epoch = history.best_epoch if run.keep_best else None
         page.write(history, model=saved, best_epoch=best_epoch, settings=files | shown)
@@ -144,6 +146,16 @@ def command(
         show(f"Wrote {report}")
     if profile:
         show_profile(times)
+
+
+def _rivals(original: circlet.Model, start: circlet.Model) -> list[circlet.Model]:
+    """A new head of the same size must also beat the one that it replaces."""
+    shapes = [[tensor.shape for tensor in model.outputs] for model in (original, start)]
+    return (
+        [start, original]
+        if original.graph is not start.graph and shapes[0] == shapes[1]
+        else [start]
+    )
 
 
 def _beats(first: circlet.Model, trainer: circlet.Trainer, parts: Parts) -> bool:

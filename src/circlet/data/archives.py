@@ -1,6 +1,7 @@
 """Finding the inputs and targets among named arrays, as .npz and HDF5 files hold them."""
 
 import itertools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,9 @@ from circlet.ir import Array, Model, Tensor
 
 Archive = Mapping[str, Callable[[], Array]]
 CLASS_KEYS = ("classes", "class_names")
+HELD_OUT = ("_test", "_val", "_valid", "_validation")
+
+log = logging.getLogger("circlet")
 
 
 def _arrays(
@@ -48,11 +52,17 @@ def as_text(array: Array) -> Array:
 
 def from_archive(archive: Archive, path: str, model: Model | None) -> Dataset:
     train = _split(archive, "_train", model) or _split(archive, "", model)
-    test = _split(archive, "_test", model)
+    held_out = [split for suffix in HELD_OUT if (split := _split(archive, suffix, model))]
+    test = held_out[0] if held_out else None
+    if len(held_out) > 1:
+        log.warning("Skipped the validation arrays in %s, since it has test data", path)
     if train is None and test is None:
         names = f"; or the inputs by name: {[t.name for t in model.inputs]}" if model else ""
         raise DataError(
             f"{path} holds {', '.join(archive) or 'nothing'}; expected x and y, or x_train, "
             f"y_train, x_test and y_test{names}"
         )
+    spare = [key for key in archive if key.lower().startswith(("label", "target"))]
+    if spare and all(split.y is None for split in (train, test) if split):
+        log.warning("Skipped %r in %s; labels are called y, or y_train and y_test", spare[0], path)
     return Dataset(path, train, test, _class_names(archive))

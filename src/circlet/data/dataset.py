@@ -23,10 +23,15 @@ class Dataset:
     """What the labels, which are indices, stand for."""
     is_order_assumed: bool = False
     """The names were sorted, as nothing gave their order."""
+    are_labels_typed: bool = False
+    """By a person, in a table or as folders, so that a number may be a name."""
 
     def mapped(self, change: Callable[[Split], Split]) -> "Dataset":
         train, test = (None if part is None else change(part) for part in (self.train, self.test))
         return replace(self, train=train, test=test)
+
+    def without_labels(self) -> "Dataset":
+        return self.mapped(lambda split: Split(split.x, None))
 
     def for_training(self) -> Split:
         if self.train is None:

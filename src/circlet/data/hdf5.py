@@ -15,9 +15,15 @@ from circlet.files import PathLike
 from circlet.ir import Array, Model
 
 SIGNATURE = b"\x89HDF"
+LONGEST_PREAMBLE = 4096
 ONE_GROUP = "value"
 DAMAGE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 """h5py reports a damaged file as any of these."""
+
+
+def is_hdf5(start: bytes) -> bool:
+    """MATLAB, for one, puts a block of its own first."""
+    return any(start.startswith(SIGNATURE, at) for at in (0, 512, 1024, 2048, LONGEST_PREAMBLE))
 
 
 def require_h5py(alternative: str = "") -> ModuleType:
@@ -32,6 +38,9 @@ def require_h5py(alternative: str = "") -> ModuleType:
 def _array(dataset: Any) -> Array:
     if require_h5py().check_string_dtype(dataset.dtype):
         return np.array(dataset.asstr(errors="replace")[()], str)
+    if members := require_h5py().check_enum_dtype(dataset.dtype):
+        names = {value: name for name, value in members.items()}
+        return np.asarray(np.vectorize(names.__getitem__, [str])(dataset[()]))
     if dataset.dtype.kind not in "fiub" or not dataset.shape:
         raise ValueError(f"{dataset.name} is not an array of numbers or texts")
     return converted(dataset)

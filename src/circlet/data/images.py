@@ -17,7 +17,12 @@ from circlet.ir.storage import real_limits
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-TEST_FOLDERS = ("test", "val", "valid", "validation")
+TRAIN_FOLDERS = ("train", "training")
+TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
+USUAL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))
+RANGE_SLACK = 0.02
+LEAST_SPAN = 16
+"""Of pixels that count in whole numbers. Less is taken for normalized ones."""
 NAMES_SHOWN = 3
 
 log = logging.getLogger("circlet")
@@ -28,7 +33,9 @@ def _is_hidden(name: str) -> bool:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not _is_hidden(path.name))
+    """A file stands for a folder that holds only it."""
+    paths = folder.iterdir() if folder.is_dir() else [folder]
+    return sorted(path for path in paths if not _is_hidden(path.name))
 
 
 def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -38,17 +45,23 @@ def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator
 
 
 def _usual_scaling(tensor: Tensor) -> Scaling:
-    """Onto all that a quantized input holds, and else onto 0 to 1."""
     if not tensor.quantization:
         return Scaling.of(1 / 255 if tensor.dtype.kind == "f" else 1, None, None)
     low, high = (float(limits[0]) for limits in real_limits(tensor))
+    for black, white in USUAL_RANGES:
+        slack = RANGE_SLACK * (white - black)
+        if low >= black - slack and high <= white + slack and high - low > LEAST_SPAN * (white > 1):
+            if low > black + slack or high < white - slack:  # it was calibrated on dull images
+                low, high = black, white
+            break
     return Scaling.of((high - low) / 255, -low, None)
 
 
 class _Reader:
     def __init__(self, tensor: Tensor, scaling: Scaling | None) -> None:
         shape = tensor.shape[1:] if tensor.rank != 3 else (*tensor.shape[1:], 1)
-        if len(shape) != 3 or not MODES.keys() & {shape[0], shape[2]}:
+        is_series = tensor.rank == 3 and not tensor.unknown_axes and min(shape[:2]) <= max(MODES)
+        if len(shape) != 3 or is_series or not MODES.keys() & {shape[0], shape[2]}:
             raise DataError(f"the input {tensor} is no image of 1, 3 or 4 channels")
         is_open = [axis + 1 in tensor.unknown_axes for axis in range(3)]
         self._is_channels_first = shape[2] not in MODES or is_open[2]
@@ -62,10 +75,11 @@ class _Reader:
     def _in_mode(self, image: Any) -> Any:
         from PIL import Image
 
-        if image.mode.startswith("I"):  # converting 16 bits would cut them off at 255
-            image = Image.fromarray(
-                np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8)
-            )
+        if image.mode[0] in "IF":  # converting would cut the values off at 255
+            pixels = np.asarray(image)
+            if image.mode == "F" or pixels.min() < 0 or pixels.max() > 65535:
+                raise ValueError("its pixels have 32 bits, and no known range; use an .npz file")
+            image = Image.fromarray(np.rint(pixels / 257).astype(np.uint8))
         if self._mode != "RGBA" and ("A" in image.mode.upper()[-1] or "transparency" in image.info):
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
@@ -121,17 +135,16 @@ def read_images(folder: Path, model: Model | None, scaling: Scaling | None) -> D
     if find_spec("PIL") is None:
         raise UnsupportedError("folders of images need Pillow: pip install 'circlet[data]'")
     if model is None or len(model.inputs) != 1:
-        raise DataError(
-            f"{folder} is a folder, whose images take their size from a model's one input"
-        )
+        raise DataError(f"the images in {folder} take their size from a model's one input")
     reader = _Reader(model.inputs[0], scaling)
     parts = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
     # A class may be called "train" too, but then it has other classes beside it.
-    if "train" in parts and parts.keys() <= {"train", *TEST_FOLDERS}:
+    training = [parts[name] for name in TRAIN_FOLDERS if name in parts]
+    if len(training) == 1 and parts.keys() <= {*TRAIN_FOLDERS, *TEST_FOLDERS}:
         held_out = [parts[name] for name in TEST_FOLDERS if name in parts]
         for unused in held_out[1:]:
             log.warning("Skipped %s, since %s is the test data", unused, held_out[0].name)
-        train, test = reader.split(parts["train"]), reader.split(held_out[0]) if held_out else None
+        train, test = reader.split(training[0]), reader.split(held_out[0]) if held_out else None
     else:
         train, test = reader.split(folder), None
     if reader.skipped:
@@ -139,4 +152,4 @@ def read_images(folder: Path, model: Model | None, scaling: Scaling | None) -> D
         log.warning("Skipped %d stray file(s), such as %s", len(reader.skipped), shown)
     count = len(train.x) + (len(test.x) if test else 0)
     log.info("Read %d images, with values from %.4g to %.4g", count, reader.lowest, reader.highest)
-    return Dataset(str(folder), train, test)
+    return Dataset(str(folder), train, test, are_labels_typed=True)

@@ -9,9 +9,10 @@ import numpy as np
 
 from circlet.data.archives import as_text
 from circlet.data.dataset import Dataset, Split
-from circlet.errors import DataError
-from circlet.formats.class_names import name_key
-from circlet.ir import Array
+from circlet.data.label_checks import check_assumed_order, check_not_autoencoder
+from circlet.errors import DataError, SettingsError
+from circlet.formats.class_names import checked_names, class_count, name_key
+from circlet.ir import Array, Model
 
 INDEX = re.compile(r"[0-9]{1,9}")
 NAMES_SHOWN = 12
@@ -25,6 +26,18 @@ def _listed(names: Sequence[str]) -> str:
 
 def _is_text(y: object) -> bool:
     return isinstance(y, np.ndarray) and y.dtype.kind in "US"
+
+
+def _are_numbers(names: Sequence[str] | None) -> bool:
+    """Such as 10, 20 and 30, which labels then mean instead of indices."""
+    if not names or not all(map(INDEX.fullmatch, names)):
+        return False
+    return list(map(int, names)) != list(range(len(names)))
+
+
+def _as_names(part: Split) -> Split:
+    is_whole = isinstance(part.y, np.ndarray) and part.y.dtype.kind == "i"
+    return Split(part.x, np.asarray(part.y).astype(str)) if is_whole else part
 
 
 def _placed(found: Sequence[str], known: Sequence[str], path: str) -> tuple[str, ...]:
@@ -50,8 +63,11 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     found = [by_key[key] for key in sorted(by_key)]
     if "" in found:
         raise DataError(f"{data.path} has an empty label")
-    is_named = by_key.keys() <= set(map(name_key, known or ()))
-    if not is_named and all(map(INDEX.fullmatch, found)):
+    is_named = by_key.keys() <= set(map(name_key, known or ())) or _are_numbers(known)
+    are_indices = all(map(INDEX.fullmatch, found))
+    if are_indices and not known and count == len(found) <= max(map(int, found)):
+        found, are_indices = sorted(found, key=int), False  # such as the folders 1, 2 and 3
+    if are_indices and not is_named:
         indices, names, is_assumed = {key: int(key) for key in by_key}, known, False
     else:
         is_assumed = known is None
@@ -63,7 +79,10 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
             f"classes; use --classes {len(found)}, or name all of its own with --class-names"
         )
     if is_assumed:
-        log.warning("The model does not name its classes; taking them to be %s", _listed(found))
+        source = "The model names no classes" if count else "No model was given to name the classes"
+        log.warning(
+            "%s, so they are sorted: %s. --class-names gives another order", source, _listed(found)
+        )
 
     def numbered(part: Split) -> Split:
         if not _is_text(part.y):
@@ -96,14 +115,42 @@ def _renumbered(data: Dataset, own: tuple[str, ...], known: tuple[str, ...]) -> 
     return replace(data if is_same else data.mapped(moved), class_names=names)
 
 
-def with_indices(data: Dataset, known: tuple[str, ...] | None, count: int | None) -> Dataset:
+def _with_indices(data: Dataset, known: tuple[str, ...] | None, count: int | None) -> Dataset:
     """`known` and `count` are the model's names and number of classes."""
     own = data.class_names
     if own and (len(set(map(name_key, own))) < len(own) or not all(map(str.strip, own))):
         own = None
     usable = own if own and count in (None, len(own)) else None
+    if data.are_labels_typed and _are_numbers(known):
+        data = data.mapped(_as_names)
     if any(part and _is_text(part.y) for part in (data.train, data.test)):
         return _from_text(data, known or usable, count)
     if own and known:
         return _renumbered(data, own, known)
     return replace(data, class_names=known or usable)
+
+
+def known_names(model: Model | None, given: Sequence[str] | None) -> tuple[str, ...] | None:
+    """Given names may rename the model's classes, but not move them."""
+    stored = model.class_names if model else None
+    if given is None:
+        return stored
+    names = checked_names(given, class_count(model) if model else None)
+    places = {name_key(name): index for index, name in enumerate(names)}
+    for index, name in enumerate(stored or ()):
+        if name != str(index) and places.get(name_key(name), index) != index:
+            raise SettingsError(
+                f"the model's classes are {_listed(stored or ())}, in that order; to start afresh, "
+                "use --classes"
+            )
+    return names
+
+
+def with_classes(data: Dataset, model: Model | None, known: tuple[str, ...] | None) -> Dataset:
+    """With class indices for labels."""
+    data = _with_indices(data, known, class_count(model) if model else None)
+    if model:
+        check_not_autoencoder(data, model)
+    if data.is_order_assumed:
+        check_assumed_order(data, model)
+    return data

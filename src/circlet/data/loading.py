@@ -4,26 +4,43 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from circlet.data import hdf5, raw
 from circlet.data.dataset import Dataset, Split
-from circlet.data.labels import with_indices
+from circlet.data.labels import known_names, with_classes
 from circlet.data.numpy_files import NPY, ZIP, read_numpy
 from circlet.data.scaling import Scaling, warn_of_range
 from circlet.data.spool import converted
 from circlet.errors import DataError, SettingsError
 from circlet.files import PathLike
-from circlet.formats.class_names import checked_names, class_count
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.model import check_is_model
 
 Numbers = float | Sequence[float] | None
 MOST_COLOURS = 4
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm")
 
 log = logging.getLogger("circlet")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read data; see `load_data`."""
+
+    label: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    scale: Numbers = None
+    mean: Numbers = None
+    std: Numbers = None
+
+    def scaling(self) -> Scaling | None:
+        values = self.scale, self.mean, self.std
+        return None if all(value is None for value in values) else Scaling.of(*values)
 
 
 def load_data(
@@ -32,6 +49,7 @@ def load_data(
     *,
     label: str | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
     class_names: Sequence[str] | None = None,
     scale: Numbers = None,
     mean: Numbers = None,
@@ -41,23 +59,25 @@ def load_data(
 
     The model gives the shapes, the names of the inputs, and the order of the classes.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise DataError(f"expected the path of some data, not a {type(path).__name__}")
     if model is not None:
         check_is_model(model)
-    count = class_count(model) if model else None
-    known = model.class_names if model else None
-    if class_names is not None:
-        known = checked_names(class_names, count)
-    is_scaled = any(value is not None for value in (scale, mean, std))
-    scaling = Scaling.of(scale, mean, std) if is_scaled else None
+    known = known_names(model, class_names)
+    reading = Reading(label, decimal, encoding, scale, mean, std)
+    return with_classes(read_data(path, model, reading), model, known)
+
+
+def read_data(path: PathLike, model: Model | None, reading: Reading) -> Dataset:
+    """With the labels as the file has them."""
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"expected the path of some data, not a {type(path).__name__}")
     try:
-        data = _read(Path(path), model, label, decimal, scaling)
+        data = _read(Path(path), model, reading)
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
-    for array, tensor in _paired(data.train or data.test, model):
-        warn_of_range(array, tensor)
-    return with_indices(data, known, count)
+    if model:
+        for array, tensor in _paired(data.train or data.test, model):
+            warn_of_range(array, tensor, model.graph)
+    return data
 
 
 def _kind_of(path: Path) -> str:
@@ -66,32 +86,35 @@ def _kind_of(path: Path) -> str:
     if path.exists() and not path.is_file():
         raise DataError(f"{path} is a pipe or a device, but data is read more than once")
     with path.open("rb") as file:
-        start = file.read(len(NPY))
-    if start.startswith((NPY, ZIP)) or path.suffix.lower() in (".npy", ".npz"):
+        start, suffix = file.read(hdf5.LONGEST_PREAMBLE + len(hdf5.SIGNATURE)), path.suffix.lower()
+    if start.startswith((NPY, ZIP)) or suffix in (".npy", ".npz"):
         return "numpy"
-    if start.startswith(hdf5.SIGNATURE):
+    if hdf5.is_hdf5(start):
         return "hdf5"
-    return "raw" if path.suffix.lower() in raw.SUFFIXES else "table"
+    if suffix in IMAGE_SUFFIXES:
+        return "images"
+    return "raw" if suffix in raw.SUFFIXES else "table"
 
 
-def _read(
-    path: Path, model: Model | None, label: str | None, decimal: str | None, scaling: Scaling | None
-) -> Dataset:
-    kind = _kind_of(path)
-    if kind != "table" and (label is not None or decimal is not None):
-        raise SettingsError(f"label and decimal are for tables, and {path} is none")
-    if kind == "images":
-        from circlet.data.images import read_images
-
-        return read_images(path, model, scaling)
+def _read(path: Path, model: Model | None, reading: Reading) -> Dataset:
+    scaling, kind = reading.scaling(), _kind_of(path)
+    drops_labels = kind != "table" and reading.label == "none"
+    for_tables = None if drops_labels else reading.label, reading.decimal, reading.encoding
     if kind == "table":
         from circlet.data.tables import read_table
 
-        data = read_table(path, model, label, decimal)
+        data = read_table(path, model, *for_tables)
+    elif any(setting is not None for setting in for_tables):
+        raise SettingsError(f"label, decimal and encoding are for tables, and {path} is none")
+    elif kind == "images":
+        from circlet.data.images import read_images
+
+        data, scaling = read_images(path, model, scaling), None
     else:
         data = {"numpy": read_numpy, "hdf5": hdf5.read_hdf5, "raw": raw.read_raw}[kind](path, model)
     data = data.mapped(lambda split: _shaped(split, model, path))
-    return data.mapped(lambda split: _scaled(split, scaling)) if scaling else data
+    data = data.mapped(lambda split: _scaled(split, scaling)) if scaling else data
+    return data.without_labels() if drops_labels else data
 
 
 def _paired(split: Split | None, model: Model | None) -> list[tuple[Array, Tensor]]:

@@ -36,7 +36,7 @@ def _read_header(file: IO[bytes], end: int) -> _Header:
     except (tokenize.TokenError, SyntaxError, TypeError, IndexError, RecursionError):
         raise ValueError("the header of an array is not valid") from None
     if dtype.hasobject:
-        raise ValueError("it holds Python objects")
+        raise ValueError("it holds Python objects; save texts with .astype(str)")
     is_possible = min(shape, default=0) >= 0 and extent(shape) <= MAX_TENSOR_BYTES
     if not is_possible or not dtype.itemsize:
         raise ValueError(f"an array of {dtype} has the shape {shape}")

@@ -1,14 +1,14 @@
 """Bringing values into the range that a model expects."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from circlet.data.spool import read_rows
 from circlet.errors import SettingsError
-from circlet.ir import FLOAT32, Array, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Tensor
 from circlet.ir.storage import real_limits
 
 ROWS_LOOKED_AT = 64
@@ -56,8 +56,11 @@ def some_rows(array: Array) -> Array:
     return read_rows(array, np.arange(0, len(array), len(array) // ROWS_LOOKED_AT + 1))
 
 
-def warn_of_range(array: Array, tensor: Tensor) -> None:
+def warn_of_range(array: Array, tensor: Tensor, graph: Graph) -> None:
     """If real values are far from what a quantized input holds."""
+    readers = [node for node in graph.nodes if tensor in node.inputs]
+    if tensor.dtype.kind == "f" and [node.op for node in readers] == ["QUANTIZE"]:
+        tensor = replace(readers[0].outputs[0], name=tensor.name)
     if not tensor.quantization or array.dtype.kind != "f" or not array.size:
         return
     values = some_rows(array).astype(np.float64)

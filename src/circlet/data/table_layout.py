@@ -2,74 +2,84 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from circlet.data.table_header import (
+    is_comment,
+    is_whole,
+    is_word,
+    may_be_numbered_header,
+    starts_the_data,
+)
 from circlet.data.table_numbers import is_number, proven_mark
 from circlet.data.table_text import SAMPLED_ROWS, Row, TableText, usual_width
 from circlet.errors import DataError
 from circlet.formats.class_names import name_key
 
-LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
-MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "inf", "-inf")
-
 log = logging.getLogger("circlet")
 
 
-def _is_comment(cells: list[str]) -> bool:
-    """A spreadsheet's #DIV/0! is none."""
-    is_marked = cells[0] == "#" or cells[0].startswith("# ")
-    return is_marked and not any(map(is_number, cells[1:]))
-
-
-def _is_pandas_header(cells: list[str], later: list[Row]) -> bool:
-    """Columns without names are saved as 0, 1, 2..., which could be a row of data too."""
-    numbers = [cell for cell in cells if is_number(cell)]
-    if len(numbers) < 3 or numbers != list(map(str, range(len(numbers)))):
-        return False
-    others = (cell for row in later for cell in row.cells if is_number(cell))
-    return not cells[0] or not all(cell.lstrip("+-").isdecimal() for cell in others)
-
-
 class Table:
-    def __init__(self, path: Path) -> None:
-        self.path, self._text = path, TableText(path)
-        sample = list(itertools.islice(self._text.rows(), SAMPLED_ROWS))
-        self.width = usual_width([row.cells for row in sample])
-        start = next((i for i in range(len(sample)) if self._is_data(sample[i:])), None)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self._text = path, TableText(path, encoding)
+        top = list(itertools.islice(self._text.rows(), SAMPLED_ROWS))
+        cells = [row.cells for row in top]
+        self.width = usual_width(cells)
+        start = next(
+            (i for i, row in enumerate(cells) if starts_the_data(row, cells[i + 1 :])), None
+        )
         if start is None or not self.width:
             raise DataError(f"{path} holds no rows of numbers")
-        self._first_row = sample[start].number
+        self._first_row = top[start].number
         self._header_cells: list[str] = []
         self.header: list[str] | None = None
-        self._read_preamble(sample[:start])
+        self._read_preamble(top[:start], cells[start:])
+        if not self.header and may_be_numbered_header(cells[start], cells[start + 1 :]):
+            raise DataError(
+                f"{path}, row {self._first_row}: its rising whole numbers could be a header or a "
+                "sample; make sure that the table starts with a header of words"
+            )
         self.sample = list(itertools.islice(self.rows(), SAMPLED_ROWS))
         self.columns = [column for column in range(self.width) if not self._is_blank(column)]
 
-    def _is_data(self, rows: list[Row]) -> bool:
-        cells = rows[0].cells
-        filled = [cell for cell in cells if cell]
-        if _is_comment(cells) or not any(map(is_number, cells)):
-            return False
-        usual = max((sum(map(bool, row.cells)) for row in rows[1:]), default=0)
-        if not is_number(filled[0]) and 2 * len(filled) <= usual:
-            return False  # a line of a title, such as "Rate,100"
-        has_label_name = any(name_key(cell) in ("label", "class", "target") for cell in cells)
-        return not has_label_name and not _is_pandas_header(cells, rows[1:])
+    def _names_in(self, row: Row, data: list[list[str]]) -> list[str] | None:
+        """One for each column, unless the row is a title."""
+        if len(row.cells) < self.width - 1 or 2 * len(set(filter(None, row.cells))) < self.width:
+            return None
+        names = [row.cells[0].removeprefix("# "), *row.cells[1:]]
+        # A spreadsheet may leave out a last, empty cell.
+        if len(names) >= self.width or not any(
+            cell for each in data for cell in each[len(names) :]
+        ):
+            return [*names, ""][: self.width]
+        firsts = [cells[0] for cells in data]
+        is_index = len(set(firsts)) == len(firsts)
+        are_halves = self._text.delimiter == "," and all(map(is_whole, itertools.chain(*data)))
+        if are_halves and (self.width == 2 or not is_index):
+            raise DataError(
+                f"{self.path}, row {row.number}: it has {len(names)} cell(s), but the rows below "
+                f"have {self.width}; put any decimal commas in quotes, or remove a title"
+            )
+        if is_index and all(is_whole(cell) or is_word(cell) for cell in firsts):
+            return ["", *names]  # as R writes it
+        return None
 
-    def _read_preamble(self, rows: list[Row]) -> None:
+    def _read_preamble(self, rows: list[Row], data: list[list[str]]) -> None:
         def rank(row: Row) -> tuple[int, int]:
             return len(set(filter(None, row.cells))), row.number
 
         best = max(rows, key=rank, default=None)
-        if best and len(best.cells) >= self.width - 1 and 2 * rank(best)[0] >= self.width:
+        self.header = self._names_in(best, data) if best else None
+        if best and self.header:
             self._header_cells = best.cells
-            names = [best.cells[0].removeprefix("# "), *best.cells[1:]]
-            # R leaves the index out of the header; a spreadsheet may leave out a last, empty cell.
-            is_ragged = all(not row.cells[-1] for row in itertools.islice(self.rows(), 9))
-            names = ["", *names] if len(names) < self.width and not is_ragged else names
-            self.header = [*names, ""][: self.width]
-            rows = [row for row in rows if row is not best]
+            # Below the header may come units, but a row that is mostly empty is a faulty sample.
+            below = [row for row in rows if row.number > best.number and not is_comment(row.cells)]
+            for row in reversed(below):
+                if len(row.cells) == self.width and 2 * sum(map(is_word, row.cells)) < self.width:
+                    self._first_row = row.number
+            rows = [row for row in rows if row is not best and row.number < self._first_row]
         if rows:
             log.info("Skipped %d row(s) above the table, from row %d", len(rows), rows[0].number)
 
@@ -83,8 +93,10 @@ class Table:
         """Those of data, each of `width` cells. Joined files may repeat the header."""
         for row in self._text.rows():
             cells = row.cells
-            if row.number < self._first_row or _is_comment(cells) or cells == self._header_cells:
+            if row.number < self._first_row or is_comment(cells) or cells == self._header_cells:
                 continue
+            if any("\n" in cell or "\r" in cell for cell in cells):
+                raise DataError(f"{self.path}, row {row.number}: a quote is not closed on its line")
             if any(cells[self.width :]):
                 raise DataError(
                     f"{self.path}, row {row.number}: it has {len(cells)} cells, but most rows have "
@@ -104,20 +116,30 @@ class Table:
 
     def is_text(self, column: int) -> bool:
         cells = [row.cells[column] for row in self.sample]
-        words = [cell for cell in cells if not is_number(cell) and cell.lower() not in MISSING]
-        return 2 * len(words) > len(cells)
+        return 2 * sum(map(is_word, cells)) > len(cells)
 
     def decimal_mark(self, columns: list[int]) -> str:
-        if mark := proven_mark(row.cells[column] for row in self.sample for column in columns):
-            return mark
+        # Semicolons come with the languages in which points mark thousands.
+        suspect = re.compile("[,.]" if self._text.delimiter == ";" else ",")
         doubtful = None
         for row in self.rows():
             if mark := proven_mark(row.cells[column] for column in columns):
+                self._note_thousands(columns, mark)
                 return mark
-            commas = [c for c in columns if "," in row.cells[c] and is_number(row.cells[c])]
-            doubtful = doubtful or (commas and (row, commas[0]))
+            marked = [
+                c for c in columns if suspect.search(row.cells[c]) and is_number(row.cells[c])
+            ]
+            doubtful = doubtful or (marked and (row, marked[0]))
         if doubtful:
             row, column = doubtful
-            problem = f"the comma in {row.cells[column]} could mark decimals or thousands"
+            problem = f"the mark in {row.cells[column]} could be for decimals or thousands"
             raise self.error(row, column, f"{problem}; give the decimal mark with --decimal")
         return "."
+
+    def _note_thousands(self, columns: list[int], mark: str) -> None:
+        cells = (row.cells[column] for row in self.sample for column in columns)
+        other = "," if mark == "." else "."
+        if grouped := next((cell for cell in cells if other in cell and is_number(cell)), None):
+            log.info(
+                "The decimal mark is %r, so the %r in %s marks thousands", mark, other, grouped
+            )

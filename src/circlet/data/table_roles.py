@@ -5,7 +5,8 @@ import math
 import re
 from typing import NamedTuple
 
-from circlet.data.table_layout import LABEL_NAMES, Table
+from circlet.data.table_header import LABEL_NAMES, TELLING_ROWS
+from circlet.data.table_layout import Table
 from circlet.data.table_numbers import read_number
 from circlet.errors import DataError
 from circlet.formats.class_names import name_key
@@ -20,6 +21,7 @@ class Sizes(NamedTuple):
 
     inputs: int | None
     outputs: int | None
+    are_probabilities: bool
 
 
 class Roles(NamedTuple):
@@ -27,18 +29,23 @@ class Roles(NamedTuple):
     targets: list[int]
 
 
+def _counts_rows(table: Table, column: int) -> bool:
+    cells = [row.cells[column] for row in table.sample]
+    return any(cells == list(map(str, range(start, start + len(cells)))) for start in (0, 1))
+
+
 def _without_index(table: Table, sizes: Sizes, named: list[int]) -> list[int]:
     columns = table.columns
     while table.header and len(columns) > 1 and columns[0] not in named:
         name = table.name(columns[0])
         is_spare = sizes.inputs is None or len(columns) > sizes.inputs + 1
-        if not INDEX_NAME.fullmatch(name) or not (is_spare or not name or "unnamed" in name):
+        is_plain = not name or "unnamed" in name or _counts_rows(table, columns[0])
+        if not INDEX_NAME.fullmatch(name) or not (is_spare or is_plain):
             break
         columns = columns[1:]
     is_spare = sizes.inputs is not None and len(columns) - sizes.inputs - 1 in (1, sizes.outputs)
-    firsts = [row.cells[columns[0]] for row in table.sample]
-    counts = any(firsts == list(map(str, range(start, start + len(firsts)))) for start in (0, 1))
-    return columns[1:] if is_spare and counts and columns[0] not in named else columns
+    is_index = is_spare and _counts_rows(table, columns[0]) and columns[0] not in named
+    return columns[1:] if is_index else columns
 
 
 def _named(table: Table, label: str) -> list[int]:
@@ -77,15 +84,18 @@ def _could_be_labels(table: Table, ends: list[list[int]], classes: int | None) -
 
 def _guessed(table: Table, columns: list[int], count: int, sizes: Sizes) -> list[int]:
     if count == 1:
+        titles = set(map(table.name, columns))
+        has_coordinates = "z" in titles or ("x" in titles and len(columns) > 2)
         for name in LABEL_NAMES:
             named = [column for column in columns if table.name(column) == name]
-            is_coordinate = name == "y" and "z" in map(table.name, columns)
-            if len(named) == 1 and not is_coordinate:
+            if len(named) == 1 and not (name == "y" and has_coordinates):
                 return named
         if len(texts := [column for column in columns if table.is_text(column)]) == 1:
             return texts
     first, last = columns[:count], columns[-count:]
     fitting = _could_be_labels(table, [first, last], sizes.outputs and max(sizes.outputs, 2))
+    if fitting == [first] and sizes.outputs == count == 1 and not sizes.are_probabilities:
+        fitting = [first, last]  # classes for logits, or a switch before a quantity
     if len(fitting) > 1 or (not fitting and sizes.outputs not in (None, count)):
         ends = table.describe(first[0]), table.describe(last[-1])
         problem = "both {} and {} could be" if fitting else "neither {} nor {} looks like"
@@ -108,6 +118,9 @@ def find_roles(table: Table, sizes: Sizes, label: str | None) -> Roles:
     if label is not None and not targets:
         ends = {"first": columns[: count or 1], "last": columns[-(count or 1) :], "none": []}
         targets = ends[name_key(label)]
+        if not targets and count and sizes.inputs:  # it has labels all the same
+            unwanted = _guessed(table, columns, count, sizes)
+            columns = [column for column in columns if column not in unwanted]
     elif label is None and count:
         targets = _guessed(table, columns, count, sizes)
     elif label is None:
@@ -118,4 +131,6 @@ def find_roles(table: Table, sizes: Sizes, label: str | None) -> Roles:
             f"{table.path} has {len(inputs)} columns besides any label, but the model takes "
             f"{sizes.inputs or 'at least one'}"
         )
+    if len(inputs) > 1 and len(table.sample) >= TELLING_ROWS and _counts_rows(table, inputs[0]):
+        log.warning("The model gets %s, which only counts the rows", table.describe(inputs[0]))
     return Roles(inputs, targets)

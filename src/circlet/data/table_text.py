@@ -3,6 +3,7 @@
 import codecs
 import csv
 import itertools
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from circlet.data.table_numbers import is_number
-from circlet.errors import DataError
+from circlet.errors import DataError, SettingsError
 
 DELIMITERS = "\t;,| "
 SAMPLED_ROWS = 200
@@ -22,10 +23,12 @@ MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 
+log = logging.getLogger("circlet")
+
 
 class Row(NamedTuple):
     number: int
-    """Its line in the file."""
+    """Its first line in the file."""
     cells: list[str]
 
 
@@ -41,39 +44,54 @@ def _encoding(path: Path) -> str:
             while text.read(1 << 20):
                 pass
     except UnicodeDecodeError:
+        log.info("%s is not UTF-8, so it is read as Windows-1252; --encoding names another", path)
         return "cp1252"
     return "utf-8-sig"
 
 
+def _checked_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, TypeError, ValueError):
+        raise SettingsError(f"unknown encoding {name!r}; they are named like cp1250") from None
+    return name
+
+
 class TableText:
-    def __init__(self, path: Path) -> None:
-        self.path, self._encoding = path, _encoding(path)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path = path
+        self._encoding = _encoding(path) if encoding is None else _checked_encoding(encoding)
         declared = SEPARATOR_LINE.fullmatch(next(self._lines(), ""))
         self._has_separator_line = declared is not None
         is_usable = declared and declared[1] in DELIMITERS
-        self._delimiter = declared[1] if declared and is_usable else max(DELIMITERS, key=self._fit)
+        self.delimiter = declared[1] if declared and is_usable else max(DELIMITERS, key=self._fit)
 
     def _lines(self) -> Iterator[str]:
+        # Other Windows encodings use the five bytes that this one lacks.
+        errors = "backslashreplace" if self._encoding == "cp1252" else "strict"
         try:
-            with self.path.open(encoding=self._encoding, newline="") as file:
+            with self.path.open(encoding=self._encoding, errors=errors, newline="") as file:
                 for line in file:
                     if "\0" in line:
                         raise UnicodeError
-                    yield line.removesuffix("\x1a")  # DOS's end of file
+                    # Joined files keep their byte order marks, and DOS marks the end.
+                    yield line.removeprefix("\ufeff").removesuffix("\x1a")
         except UnicodeError:
             raise DataError(
-                f"{self.path} is no table of text, nor a NumPy or HDF5 file; a raw file's name "
-                "ends in .bin or .raw"
+                f"{self.path} is no table of text, nor a NumPy or HDF5 file; "
+                "a raw file's name ends in .bin or .raw"
             ) from None
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
         reader = csv.reader(self._lines(), delimiter=delimiter, skipinitialspace=True)
+        line = 1 + self._has_separator_line
         try:
             for cells in itertools.islice(reader, self._has_separator_line, None):
                 if any(stripped := [cell.strip() for cell in cells]):
-                    yield Row(reader.line_num, stripped)
+                    yield Row(line, stripped)
+                line = reader.line_num + 1
         except csv.Error as error:
-            raise DataError(f"{self.path}, row {reader.line_num}: {error}") from None
+            raise DataError(f"{self.path}, row {line}: {error}") from None
 
     def _fit(self, delimiter: str) -> tuple[bool, float]:
         """Whether it divides most rows alike, and how many of the cells are then numbers."""
@@ -88,7 +106,7 @@ class TableText:
 
     def rows(self) -> Iterator[Row]:
         """Without the empty ones."""
-        return self._rows(self._delimiter)
+        return self._rows(self.delimiter)
 
 
 def usual_width(rows: list[list[str]]) -> int:

@@ -1,7 +1,6 @@
 """Data in CSV and TSV files, a sample in each row."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,27 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from circlet.data.dataset import Dataset, Split
+from circlet.data.label_checks import gives_probabilities
 from circlet.data.spool import spooled
-from circlet.data.table_layout import MISSING, Table
+from circlet.data.table_header import MISSING
+from circlet.data.table_inputs import columns_for, total_size
+from circlet.data.table_layout import Table
 from circlet.data.table_numbers import PATTERNS, read_number
 from circlet.data.table_roles import Sizes, find_roles
 from circlet.data.table_text import Row
 from circlet.errors import SettingsError
-from circlet.formats.class_names import name_key
-from circlet.ir import FLOAT32, Array, Model, Tensor
+from circlet.ir import FLOAT32, Array, Model
 
 ROWS_AT_ONCE = 256
 LARGEST = float(np.finfo(FLOAT32).max)
 PLAIN = re.compile(r"[0-9eE+.-]*")
-
-
-def sample_size(tensor: Tensor) -> int | None:
-    return None if any(tensor.unknown_axes) else math.prod(tensor.shape[1:] or tensor.shape)
-
-
-def _total_size(tensors: list[Tensor]) -> int | None:
-    sizes = list(map(sample_size, tensors))
-    return sum(filter(None, sizes)) if sizes and all(sizes) else None
 
 
 def _numbers(table: Table, row: Row, columns: list[int], mark: str) -> list[float]:
@@ -64,46 +56,36 @@ def _texts(table: Table, column: int) -> Array:
     return np.array(texts)
 
 
-def _by_tensor(table: Table, columns: list[int], tensors: list[Tensor]) -> list[list[int]]:
-    """Columns go to the tensor that their names start with, or else in order."""
-    sizes = list(map(sample_size, tensors))
-    if len(tensors) < 2 or _total_size(tensors) != len(columns):
-        return [columns]
-    patterns = [re.compile(re.escape(name_key(t.name)) + r"[\W_]*\d*\W*") for t in tensors]
-    named = [[c for c in columns if pattern.fullmatch(table.name(c))] for pattern in patterns]
-    if list(map(len, named)) == sizes:
-        return named
-    remaining = iter(columns)
-    return [list(itertools.islice(remaining, size)) for size in sizes]
-
-
 def _targets(
     table: Table, columns: list[int], mark: str, model: Model | None
 ) -> Array | list[Array]:
     outputs = model.outputs if model else []
     if len(columns) > 1:
         parts = [
-            _matrix(table, each, mark, np.float32) for each in _by_tensor(table, columns, outputs)
+            _matrix(table, each, mark, np.float32) for each in columns_for(table, columns, outputs)
         ]
         return parts if len(parts) > 1 else parts[0]
     if table.is_text(columns[0]):
         return _texts(table, columns[0])
     values = _matrix(table, columns, mark, np.float64).ravel()
     # For a single score, whole numbers are quantities or yes and no, and floats serve for both.
-    is_index = _total_size(outputs) != 1 and (values == np.rint(values)).all()
+    is_index = total_size(outputs) != 1 and (values == np.rint(values)).all()
     return values.astype(np.int64 if is_index and np.abs(values).max() < 2**53 else FLOAT32)
 
 
-def read_table(path: Path, model: Model | None, label: str | None, decimal: str | None) -> Dataset:
+def read_table(
+    path: Path, model: Model | None, label: str | None, decimal: str | None, encoding: str | None
+) -> Dataset:
     if decimal is not None and decimal not in tuple(PATTERNS):
         raise SettingsError(f"the decimal mark is '.' or ',', not {decimal!r}")
-    table, inputs = Table(path), model.inputs if model else []
-    sizes = Sizes(_total_size(inputs), _total_size(model.outputs if model else []))
+    table, inputs = Table(path, encoding), model.inputs if model else []
+    outputs = total_size(model.outputs if model else [])
+    sizes = Sizes(total_size(inputs), outputs, bool(model and gives_probabilities(model)))
     roles = find_roles(table, sizes, None if label is None else str(label))
     mark = decimal or table.decimal_mark([*roles.inputs, *roles.targets])
     # Large ids need more digits than a float32 has.
     is_real = all(tensor.dtype.kind == "f" or tensor.quantization for tensor in inputs)
     dtype = np.float32 if is_real else np.float64
-    x = [_matrix(table, each, mark, dtype) for each in _by_tensor(table, roles.inputs, inputs)]
+    x = [_matrix(table, each, mark, dtype) for each in columns_for(table, roles.inputs, inputs)]
     y = _targets(table, roles.targets, mark, model) if roles.targets else None
-    return Dataset(str(path), Split(x if len(x) > 1 else x[0], y), None)
+    return Dataset(str(path), Split(x if len(x) > 1 else x[0], y), None, are_labels_typed=True)

@@ -53,6 +53,10 @@ def _doubled_to_hold(size: int, needed: int) -> int:
     return size if needed <= size else 1 << (needed - 1).bit_length()
 
 
+def _shell_word(text: str) -> str:
+    return shlex.quote("".join(c if c.isprintable() else "?" for c in text))
+
+
 def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[str, object]:
     plan, settings = firmware.plan, firmware.learner.settings
     outputs = 4 * firmware.signature.outputs[0].count
@@ -71,6 +75,7 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
         else settings.as_dict()["trainable"]
     )
     trainable = ",".join(term if isinstance(term, str) else f"op:{term}" for term in terms)
+    classes = ",".join(firmware.learner.model.class_names or ())
     return {
         "target": target,
         "epochs": settings.epochs,
@@ -82,7 +87,8 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
         "stack_bytes": STACK_BYTES["one lane" if firmware.target.isa.lanes == 1 else "vectors"],
         "board_ram": _doubled_to_hold(BOARD_RAM, ram),
         "board_flash": _doubled_to_hold(BOARD_FLASH, flash),
-        "trainable": shlex.quote("".join(c if c.isprintable() else "?" for c in trainable)),
+        "trainable": _shell_word(trainable),
+        "class_names_flag": f" --class-names {_shell_word(classes)}" if classes else "",
     }
 
 

@@ -26,7 +26,9 @@ client_app = ClientApp()
 
 def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[str, Any]) -> Dataset:
     path = path_setting(node_config, "data", "node")
-    reading = {key: str(node_config[key]) for key in ("label", "decimal") if key in node_config}
+    reading = {
+        key: str(node_config[key]) for key in ("label", "decimal", "encoding") if key in node_config
+    }
     options: dict[str, Any] = {**reading, **scaling}
     data = load_data(path, model, **options)
     # Each device sees only its own labels, so they would not agree on an order.

@@ -27,7 +27,7 @@ TRAINING_KEYS = (
     *("fused-update", "clip-norm", "label-smoothing", "class-weights"),
 )
 SCALING_KEYS = ("scale", "mean", "std")
-DEVICE_KEYS = ("data", "label", "decimal", "memory", "threads")
+DEVICE_KEYS = ("data", "label", "decimal", "encoding", "memory", "threads")
 STRATEGY_OPTIONS = "strategy-options."
 
 

@@ -53,6 +53,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "signature": signature,
         "inputs": [_describe(tensor) for tensor in model.inputs],
         "outputs": [_describe(tensor) for tensor in model.outputs],
+        "class_names": model.class_names,
         "operators": dict(Counter(node.op for node in model.graph.nodes).most_common()),
         "layers": layers,
         "parameter_count": sum(tensor.size for tensor in model.parameters.values()),

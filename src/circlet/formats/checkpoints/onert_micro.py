@@ -8,7 +8,7 @@ import numpy as np
 from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.formats.checkpoints import one_layout as layout
 from circlet.formats.checkpoints.snapshot import Snapshot, Subject
-from circlet.ir import Tensor
+from circlet.ir import Array, Tensor
 
 TRAINED_OPERATORS = ("FULLY_CONNECTED", "CONV_2D", "GRU")
 
@@ -30,6 +30,14 @@ def _saved_tensors(subject: Subject) -> list[Tensor]:
     return list(dict.fromkeys(saved))
 
 
+def _scaled(name: str, moment: Array, scale: np.float32) -> bytes:
+    with np.errstate(over="ignore"):
+        scaled = scale * moment
+    if not np.isfinite(scaled).all():
+        raise CheckpointError(f"the moments of {name!r} are too large for onert-micro's format")
+    return scaled.tobytes()
+
+
 def encode(snapshot: Snapshot, subject: Subject) -> bytes:
     numbers, count = layout.tensor_numbers(subject)
     tensors, weights = _saved_tensors(subject), snapshot.weights
@@ -42,7 +50,7 @@ def encode(snapshot: Snapshot, subject: Subject) -> bytes:
     # Before its first step onert-micro's Adam has no moments.
     if subject.moments and snapshot.step:
         for name, scale in _moment_scales(subject).items():
-            scaled = {key: (scale * a).tobytes() for key, a in snapshot.moments[name].items()}
+            scaled = {key: _scaled(key, a, scale) for key, a in snapshot.moments[name].items()}
             sections.append({numbers[t]: scaled.get(t.name, bytes(t.nbytes)) for t in tensors})
     return layout.assemble(sections, count, snapshot.step, snapshot.epoch, points_past=False)
 
@@ -75,5 +83,7 @@ def decode(file: layout.File, subject: Subject) -> Snapshot:
         if entries.keys() != stored.keys():
             raise DamagedCheckpointError(f"its moment {name} is not for the tensors it stores")
         scale = _moment_scales(subject)[name]
-        moments[name] = {t.name: layout.as_array(t, entries[i]) / scale for i, t in trained.items()}
+        arrays = {t.name: layout.as_array(t, entries[i]) for i, t in trained.items()}
+        with np.errstate(invalid="ignore"):  # a NaN is reported when the state is checked
+            moments[name] = {key: array / scale for key, array in arrays.items()}
     return Snapshot(weights, moments, file.step, file.epoch)
