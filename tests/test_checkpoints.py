@@ -227,7 +227,7 @@ def test_moments_that_onert_micros_format_cannot_hold(tmp_path):
     trainer.save_checkpoint(path, "onert-micro")
     signalling_nan = np.uint32(0x7F800001).tobytes()
     path.write_bytes(path.read_bytes().replace(np.float32(32).tobytes(), signalling_nan))
-    assert_refused(trainer, path, "finite")
+    assert_refused(trainer, path, "impossible values")
     state["m"]["c0"].flat[0] = 3e38
     trainer.set_optimizer_state(state)
     with pytest.raises(circlet.CheckpointError, match="too large"):
