@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import circlet
+from circlet import fleet
 
 stored = Path(__file__).parent
 model = circlet.load(stored / "v1.circle")
@@ -72,3 +73,6 @@ for error in (
     circlet.UnsupportedError,
 ):
     assert issubclass(error, circlet.CircletError)
+
+assert callable(fleet.client_app)
+assert type(fleet.make_server_app(strategy="FedAvg")) is type(fleet.server_app)

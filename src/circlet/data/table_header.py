@@ -26,6 +26,11 @@ def is_word(cell: str) -> bool:
     return not is_number(cell) and cell.lower() not in MISSING and not is_failed_formula
 
 
+def count_units(cells: Cells) -> int:
+    """A dash stands for no unit."""
+    return sum(is_word(cell) or cell == "-" for cell in cells)
+
+
 def is_whole(cell: str) -> bool:
     return cell.isascii() and cell.lstrip("+-").isdecimal() and len(cell) < 20 and is_number(cell)
 
@@ -74,7 +79,7 @@ def starts_the_data(cells: Cells, later: list[Cells]) -> bool:
     if is_comment(cells):
         return False
     if not any(map(is_number, cells)):
-        return len(filled) > 1 and 2 * sum(map(is_word, filled)) < len(filled)
+        return len(filled) > 1 and 2 * count_units(filled) < len(filled)
     usual = max((sum(map(bool, row)) for row in later), default=0)
     if is_word(filled[0]) and 2 * len(filled) <= usual:
         return False  # a line of a title, such as "Rate,100"

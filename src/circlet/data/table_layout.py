@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from circlet.data.table_header import (
+    count_units,
     is_comment,
     is_whole,
     is_word,
@@ -77,7 +78,7 @@ class Table:
             # Below the header may come units, but a row that is mostly empty is a faulty sample.
             below = [row for row in rows if row.number > best.number and not is_comment(row.cells)]
             for row in reversed(below):
-                if len(row.cells) == self.width and 2 * sum(map(is_word, row.cells)) < self.width:
+                if len(row.cells) == self.width and 2 * count_units(row.cells) < self.width:
                     self._first_row = row.number
             rows = [row for row in rows if row is not best and row.number < self._first_row]
         if rows:
