@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
-.PHONY: demo test test-slow fuzz dist check-wheel lint format bench examples clean
+.PHONY: demo test test-slow fuzz fuzz-plain dist check-wheel lint format bench examples clean
 
 demo: $(VENV)/.built
 	$(BIN)/circlet demo
@@ -24,6 +24,9 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 fuzz: .venv-fuzz/.sanitized
 	PYTHONPATH=tests .venv-fuzz/bin/python -m fuzzing --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+
+fuzz-plain: $(VENV)/.built $(VENV)/.extra-test
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.plain --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 .venv-fuzz/.sanitized: CMakeLists.txt $(C_SOURCES)
 	test -d $(@D) || $(PYTHON) -m venv $(@D)

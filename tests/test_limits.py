@@ -170,6 +170,45 @@ def test_weights_that_are_no_float32_numbers_cannot_run(fields, message, tmp_pat
         circlet.Session(circlet.load(path))
 
 
+TYPES = circle.TensorType.TensorType
+
+
+@pytest.mark.parametrize(
+    ("index", "fields", "message"),
+    [
+        (0, {"quantization": None}, "on int8 without a scale"),
+        (2, {"type": TYPES.BOOL, "shape": [36]}, "with a bias of bool"),
+        (3, {"type": TYPES.FLOAT32}, "without one scale for its output"),
+        (1, {"type": TYPES.INT16, "shape": [9, 3]}, "on int16 weights"),
+        (
+            1,
+            {"quantization": record("QuantizationParameters", scale=[1] * 6, quantizedDimension=1)},
+            "scales that are not for its outputs",
+        ),
+    ],
+)
+def test_a_quantized_layer_that_no_runtime_computes_is_refused(index, fields, message, tmp_path):
+    model = circlet.load(with_tensor(tmp_path / "a.tflite", index, quantize(mlp()), **fields))
+    for use in (circlet.Session, circlet.Trainer):
+        with pytest.raises(circlet.UnsupportedError, match=message):
+            use(model)
+
+
+def test_numbers_that_their_type_cannot_hold(tmp_path):
+    net = Net()
+    x = net.integers(1, 200, values=range(3), dtype=np.int8)
+    with pytest.raises(circlet.UnsupportedError, match="too large for int8"):
+        net.op("MEAN", x, net.ints([1]))
+    with pytest.raises(circlet.ModelError, match="needs an integer type"):
+        net.op("ARG_MAX", net.input(1, 3), net.ints(1), output_type=np.dtype(np.float32))
+    wide = write(tmp_path, build("(float[1, 4294967296] x) => (float[] y) { y = Identity(x) }"))
+    with pytest.raises(circlet.CircletError, match="too large"):
+        circlet.save(circlet.load(wide), tmp_path / "a.tflite")
+    text = '(float[1, 4] x) => (float[] y) { y = Resize(x, "", scales) }'
+    with pytest.raises(circlet.ModelError, match="too large"):
+        circlet.load(write(tmp_path, build(text, scales=np.float32([1, 3e38]))))
+
+
 def test_encoded_bytes_are_not_taken_for_values(tmp_path):
     net = Net()
     net.op("PAD", net.input(1, 3), net.ints([[0, 0], [1, 1]]))

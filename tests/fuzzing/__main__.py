@@ -9,7 +9,6 @@ import os
 import pkgutil
 import random
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,8 @@ from pathlib import Path
 
 import atheris
 
-RESULTS = Path("build/fuzz")
+from fuzzing.findings import Findings, emptied_folder, report
+
 ENGINE = "core_with_libfuzzer"
 FLAGS = ("-max_len=200000", "-timeout=120", "-rss_limit_mb=4096", "-mutate_depth=2")
 
@@ -46,7 +46,6 @@ def restart_under_sanitizers():
 def fuzz(target, seconds, scratch, folder):
     """Ends the process."""
     from circlet.kernels.library import usable_instruction_sets
-    from fuzzing.findings import Findings
 
     findings, instruction_sets = Findings(target, scratch, folder), usable_instruction_sets()
 
@@ -75,9 +74,8 @@ def fuzz(target, seconds, scratch, folder):
 
 def fuzz_in_child(name, target, seconds):
     """Prints a line of results, and returns whether all went well."""
-    folder, log = RESULTS / name, RESULTS / f"{name}.log"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder = emptied_folder(name)
+    log = folder.with_suffix(".log")
     with tempfile.TemporaryDirectory() as scratch, log.open("w") as file:
         child = os.fork()
         if not child:
@@ -85,10 +83,8 @@ def fuzz_in_child(name, target, seconds):
             fuzz(target, seconds, Path(scratch), folder)
         _, status = os.waitpid(child, 0)
     done = re.search(r"Done: (.*)", log.read_text(errors="replace"))
-    faults = sorted(path for path in folder.iterdir() if path.suffix != ".txt")
-    print(f"{name:20}", f"{seconds} s, {done[1]}" if done else f"stopped early; see {log}")
-    print("".join(f"    {path}\n" for path in faults), end="", flush=True)
-    return not status and not faults
+    outcome = f"{seconds} s, {done[1]}" if done else f"stopped early; see {log}"
+    return report(folder, outcome) and not status
 
 
 def main():

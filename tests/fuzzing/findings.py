@@ -1,11 +1,13 @@
 """Running one input, and keeping a sample of each kind of fault."""
 
 import resource
+import shutil
 import signal
 import traceback
 import warnings
 from pathlib import Path
 
+RESULTS = Path("build/fuzz")
 HANG_SECONDS = 10
 RUNAWAY_BYTES = 512 << 20
 
@@ -26,6 +28,20 @@ def _kind(error):
     frames = traceback.extract_tb(error.__traceback__)
     last = [frame for frame in frames if "/src/circlet/" in frame.filename][-1:] or frames[-1:]
     return f"{type(error).__name__}-{Path(last[0].filename).stem}-{last[0].lineno}"
+
+
+def emptied_folder(name):
+    shutil.rmtree(RESULTS / name, ignore_errors=True)
+    (RESULTS / name).mkdir(parents=True)
+    return RESULTS / name
+
+
+def report(folder, outcome):
+    """Prints a line of results, and returns whether the folder is free of faults."""
+    faults = sorted(path for path in folder.iterdir() if path.suffix != ".txt")
+    print(f"{folder.name:20}", outcome)
+    print("".join(f"    {path}\n" for path in faults), end="", flush=True)
+    return not faults
 
 
 class Findings:

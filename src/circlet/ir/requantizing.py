@@ -26,8 +26,7 @@ BLANK_FACTOR = 2**-10
 """All-zero weights get the scale at which a step of the bias is this much of the output's."""
 
 
-def quantized_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """The data, weights and bias of a layer that computes in integers."""
+def _declared_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
     inputs = (*node.inputs, None, None, None, None)
     x, weights, bias = (inputs[index] for index in LAYER_INPUTS.get(node.op, (-1, -1, -1)))
     if not (x and x.quantization and weights and weights.quantization):
@@ -35,8 +34,32 @@ def quantized_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | Non
     return x, weights, bias if bias and bias.size else None
 
 
+def layer_fault(node: Node) -> str | None:
+    """How a layer with quantized data and weights departs from what runtimes compute."""
+    x, weights, bias = _declared_operands(node) or (None, None, None)
+    if not (x and weights and weights.quantization):
+        return None
+    if _single_scale(x) is None:
+        return "on activations with a scale for each channel"
+    if not node.outputs or _single_scale(node.outputs[0]) is None:
+        return "without one scale for its output"
+    if weights.dtype.itemsize > 1:
+        return f"on {weights.dtype} weights"
+    if bias and bias.dtype not in (np.int32, np.int64):
+        return f"with a bias of {bias.dtype}"
+    scales, axis = weights.quantization, weights.rank - 1 if node.op == "DEPTHWISE_CONV_2D" else 0
+    fits = scales.axis == axis and (bias is None or bias.size == scales.scale.size)
+    return None if fits or scales.scale.size == 1 else "with scales that are not for its outputs"
+
+
+def quantized_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The data, weights and bias of a sound layer that computes in integers."""
+    return None if layer_fault(node) else _declared_operands(node)
+
+
 def product_scale(x: Quantization, weights: Quantization) -> Quantization:
-    scale = (x.scale.astype(np.float64) * weights.scale).astype(FLOAT32)
+    with np.errstate(over="ignore", invalid="ignore"):  # a file's scales may be anything
+        scale = (x.scale.astype(np.float64) * weights.scale).astype(FLOAT32)
     return Quantization(scale, np.zeros(scale.size, np.int64))
 
 

@@ -23,12 +23,12 @@ def _along_axis(values: Array, axis: int, rank: int) -> Array:
 
 
 def widen(stored: Array, quantization: Quantization | None) -> Array:
-    if quantization is None or stored.dtype.kind == "f":
-        return stored.astype(FLOAT32, copy=False)
-    scale = _along_axis(quantization.scale, quantization.axis, stored.ndim)
-    zero_point = _along_axis(quantization.zero_point, quantization.axis, stored.ndim)
-    # A file's scale may be anything. Whoever needs finite values checks them.
+    # A file's values and scales may be anything. Whoever needs finite ones checks them.
     with np.errstate(over="ignore", invalid="ignore"):
+        if quantization is None or stored.dtype.kind == "f":
+            return stored.astype(FLOAT32, copy=False)
+        scale = _along_axis(quantization.scale, quantization.axis, stored.ndim)
+        zero_point = _along_axis(quantization.zero_point, quantization.axis, stored.ndim)
         return np.asarray((stored.astype(np.int64) - zero_point).astype(FLOAT32) * scale, FLOAT32)
 
 

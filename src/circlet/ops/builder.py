@@ -89,7 +89,10 @@ class Builder:
         return sizes
 
     def constant(self, values: ArrayLike, dtype: DTypeLike = FLOAT32) -> Tensor:
-        return constant(values, dtype, self.scope)
+        try:
+            return constant(values, dtype, self.scope)
+        except OverflowError:
+            raise UnsupportedError(f"it needs a number too large for {np.dtype(dtype)}") from None
 
     def scalar(self, value: float) -> Tensor:
         return self.constant(value)
@@ -178,6 +181,7 @@ class Builder:
             return self.cast(self.emit("retype", x), dtype)
         if dtype == BOOL:
             return self.emit("NOT_EQUAL", x, self.constant(0, x.dtype))
+        require(is_integer(x) or dtype.kind in "iu", f"it needs an integer type, not {dtype}")
         return self.emit("cast", x, dtype=dtype, bounds=bounds)
 
     def checked_indices(self, indices: Tensor, size: int, at_run_time: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import Graph, Model, Node, Shape, Tensor, constant
-from circlet.ir.requantizing import rounded_graph
+from circlet.ir.requantizing import layer_fault, rounded_graph
 from circlet.ops.builder import Builder
 from circlet.ops.int8 import Simulation, Translator, is_quantized, is_quantized_graph
 from circlet.ops.int8.elementwise import as_declared
@@ -41,7 +41,8 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
             return f"{node.op} sharing its state"
         if tensor.encoding:
             return f"{node.op} on {tensor.encoding} data"
-        if tensor.dtype.kind == "c" or (tensor.is_state and tensor.quantization):
+        is_long = tensor.is_constant and tensor.dtype.itemsize == 8 and is_quantized(node)
+        if tensor.dtype.kind == "c" or (tensor.quantization and (tensor.is_state or is_long)):
             return f"{node.op} on {tensor.dtype}"
         if is_quantized(node) and is_byte(tensor) and not _has_sound_scales(tensor):
             return f"{node.op} with an impossible scale or zero point"
@@ -50,7 +51,11 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
             return f"{node.op} on {tensor.dtype}"
         if tensor in varying and tensor.quantization and tensor.quantization.scale.size > 1:
             return f"{node.op} on activations with a scale for each channel"
-    return None
+    for tensor in node.operands if any(map(is_byte, node.outputs)) else ():
+        if tensor.dtype in (np.int8, np.uint8) and not tensor.quantization:
+            return f"{node.op} on {tensor.dtype} without a scale"
+    fault = layer_fault(node)
+    return fault and f"{node.op} {fault}"
 
 
 def find_obstacles(graph: Graph) -> list[str]:

@@ -24,6 +24,8 @@ def _packed(root: Any, identifier: bytes) -> memoryview:
         builder.Finish(root.Pack(builder), identifier)
     except flatbuffers.builder.BuilderSizeError:
         raise OutputError("the model's tables exceed the 2 GB that one FlatBuffer holds") from None
+    except (TypeError, OverflowError) as error:  # as FlatBuffers reports a number out of range
+        raise OutputError(f"a size or an option is too large for the format: {error}") from None
     return memoryview(builder.Bytes)[builder.Head() :]
 
 

@@ -146,7 +146,9 @@ def _pick_nearest(
 
 def _by_scales(old: Sequence[int], scales: Array) -> tuple[list[int], list[float]]:
     require(len(scales) == len(old) and (scales > 0).all(), f"scales {scales} do not fit {old}")
-    sizes = np.floor(scales.astype(FLOAT32) * np.array(old, FLOAT32))
+    with np.errstate(over="ignore"):
+        sizes = np.floor(scales.astype(FLOAT32) * np.array(old, FLOAT32))
+    require(np.isfinite(sizes).all(), f"scales {scales} are too large")
     return [int(size) for size in sizes], scales.tolist()
 
 

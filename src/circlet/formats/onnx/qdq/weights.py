@@ -136,7 +136,7 @@ class _Search:
         if x.scale.size > 1 or weights.scale.size not in (1, bias.size):
             return
         quantization = product_scale(x, weights)
-        if bias.data is None or (np.abs(bias.data) < LARGEST_BIAS * quantization.scale).all():
+        if bias.data is None or (np.abs(bias.data) / LARGEST_BIAS < quantization.scale).all():
             self._keep(bias, quantization, INT32)
 
 

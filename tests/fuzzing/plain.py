@@ -1,0 +1,40 @@
+"""The same mutations without coverage or sanitizers, which tries several times as many inputs."""
+
+import argparse
+import logging
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from circlet import limits
+from fuzzing.findings import Findings, emptied_folder, report
+from fuzzing.targets import MACHINE_BYTES, TARGETS
+
+
+def fuzz(name, seconds, scratch):
+    target, folder, rng = TARGETS[name], emptied_folder(name), random.Random()
+    findings, deadline = Findings(target, scratch, folder), time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        findings.run(target.damage(target.any_seed(rng, scratch), rng))
+    return report(folder, f"{seconds} s, {findings.runs} runs, {findings.accepted} accepted")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, required=True, help="for each target")
+    parser.add_argument("targets", nargs="*", help="by default, all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.targets) - set(TARGETS):
+        parser.error(f"there is no target {min(unknown)}; choose from {', '.join(TARGETS)}")
+    limits.machine_bytes = lambda: MACHINE_BYTES
+    logging.disable(logging.WARNING)
+    results = []
+    for name in arguments.targets or TARGETS:
+        with tempfile.TemporaryDirectory() as scratch:
+            results.append(fuzz(name, arguments.seconds, Path(scratch)))
+    sys.exit(0 if all(results) else 1)
+
+
+main()
