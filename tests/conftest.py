@@ -1,10 +1,12 @@
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from circlet.kernels import host_target
 from circlet.kernels.library import usable_instruction_sets
 from circlet.runtime import arena
 from circlet.runtime.executable import Executable
@@ -16,6 +18,9 @@ settings.load_profile("seeded")
 
 # Flower reads these on import.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+
+# A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GUARD_BYTES = 256
 NAN_BYTE = 0xFF
@@ -58,6 +63,16 @@ def corpus():
     if not folder:
         pytest.skip("set CIRCLET_CORPUS to the folder of real models and data")
     return Path(folder)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Real models, and instruction sets besides the plainest and the best, are slow tests."""
+    quick = ("generic", host_target(1).isa.name)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "corpus" in item.fixturenames or parameters.get("isa", quick[0]) not in quick:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -84,6 +84,7 @@ def test_the_smallest_budget_is_a_threshold_and_holds_for_every_use(isa, trainab
         assert tight._learner.engine.arena.workspace.size == tight.plan.workspace_bytes
 
 
+@pytest.mark.slow
 def test_less_memory_costs_more_work_only_when_it_must():
     model = deep_cnn()
     free = circlet.plan(model, batch_size=8, threads=2)
@@ -185,6 +186,7 @@ def test_a_fused_update_writes_nothing_after_bad_input_and_never_a_nan():
         circlet.Trainer(model, fused_update=True, batch_size=4)
 
 
+@pytest.mark.slow
 def test_the_advice_of_a_budget_error_is_true():
     model = deep_cnn()
     memory = int(0.7 * circlet.plan(model).smallest_bytes)
@@ -223,6 +225,7 @@ def test_bad_sizes(text):
         circlet.Trainer(cnn(), memory=text)
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     circlet.save(deep_cnn(), "a.tflite")

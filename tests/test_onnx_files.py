@@ -235,6 +235,7 @@ def test_unsupported_operators_are_all_named_when_shapes_are_lost(tmp_path):
         circlet.load(write(tmp_path, build(text)))
 
 
+@pytest.mark.slow
 def test_damaged_files_raise_model_errors(tmp_path):
     content, rng = text_model().SerializeToString(), np.random.default_rng(0)
     path, refused = tmp_path / "damaged.onnx", 0
