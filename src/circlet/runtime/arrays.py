@@ -35,7 +35,9 @@ def as_numbers(value: Any, what: str) -> Array:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(f"{what} is not an array of numbers: {error}") from None
+        is_pair = isinstance(value, tuple) and len(value) == 2
+        cause = "give x and y as two arguments" if is_pair else error
+        raise DataError(f"{what} is not an array of numbers: {cause}") from None
     if array.dtype.kind not in "fiub":
         found = "None" if value is None else f"values of type {array.dtype}"
         raise DataError(f"{what} must hold real numbers, not {found}")
