@@ -104,7 +104,7 @@ def test_the_bytes_are_as_documented(tmp_path):
         np.testing.assert_array_equal(file.get_tensor("v/c3"), state_of(trainer)[1]["v"]["c3"])
     blanked = (tmp_path / "a").read_bytes().replace(record["sha256"].encode(), b"0" * 64)
     assert hashlib.sha256(blanked).hexdigest() == record["sha256"]
-    assert (record["version"], record["step"], record["settings"]["lr"]) == (1, 2, 1e-3)
+    assert (record["version"], record["step"], record["settings"]["lr"]) == (2, 2, 1e-3)
 
 
 def test_a_stored_version_1_checkpoint_still_loads():
@@ -177,10 +177,10 @@ def test_other_operators_with_the_same_tensors_are_another_model(tmp_path):
 def test_newer_missing_and_foreign_files(tmp_path, monkeypatch):
     trainer = stepped(mlp())
     with monkeypatch.context() as future:
-        future.setattr(native, "VERSION", 2)
+        future.setattr(native, "VERSION", 3)
         trainer.save_checkpoint(tmp_path / "newer")
     circlet.save(mlp(), tmp_path / "a.circle")
-    assert_refused(trainer, tmp_path / "newer", "version is 2.*upgrade Circlet$")
+    assert_refused(trainer, tmp_path / "newer", "version is 3.*upgrade Circlet$")
     assert_refused(trainer, tmp_path, "holds no checkpoint")
     assert_refused(trainer, tmp_path / "absent", "No such file")
     assert_refused(trainer, tmp_path / "a.circle", "not a checkpoint")

@@ -85,7 +85,7 @@ class Firmware:
             variable = variables[name]
             stored = first[self.layout.offsets[variable] :][: variable.size]
             in_file_layout(variable, stored)[...] = values
-        return self.block.content(self.code_tag, device.fingerprint(learner.subject), first)
+        return self.block.content(self.code_tag, device.fingerprints(learner.subject), first)
 
     def _selecting_instructions(self) -> tuple[str, str]:
         """The lines before and after the kernels, so that no compiler flag is needed."""

@@ -1,6 +1,6 @@
 """The constants and first weights of an exported step, as one block of bytes for flash.
 
-| magic | the code's tag | the model's fingerprint | first weights | constants |
+| magic | the code's tag | the model's two fingerprints | first weights | constants |
 """
 
 import struct
@@ -16,7 +16,7 @@ from circlet.ir.storage import bytes_of
 from circlet.ops.words import word_bytes
 from circlet.passes.constants import ConstantFolder, recipes_of
 
-HEADER = struct.Struct("<4sI8s")
+HEADER = struct.Struct("<4sI8s8s")
 MAGIC = b"CLTW"
 WORDS_PER_LINE = 8
 MAX_BYTES = 1 << 30
@@ -55,9 +55,10 @@ class WeightsBlock:
     def offset(self, program: Program, constant: int) -> int:
         return self._offsets[program][constant]
 
-    def content(self, code_tag: int, fingerprint: bytes, first_weights: Array) -> Array:
+    def content(self, code_tag: int, fingerprints: Sequence[bytes], first_weights: Array) -> Array:
         block, folder = np.zeros(self.size, np.uint8), ConstantFolder()
-        header = np.frombuffer(HEADER.pack(MAGIC, code_tag, fingerprint), np.uint8)
+        packed = HEADER.pack(MAGIC, code_tag, fingerprints[0], fingerprints[-1])
+        header = np.frombuffer(packed, np.uint8)
         parts = [(0, header), (self.first_weights, first_weights)]
         for program in self._programs:
             parts += zip(self._offsets[program], folder.fold(program.constants), strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from circlet.errors import CheckpointError, NumericalError
 from circlet.formats.checkpoints import Snapshot, write_checkpoint
-from circlet.formats.checkpoints.fingerprint import fingerprint
+from circlet.formats.checkpoints.fingerprint import of_graph
 from circlet.ir import Array, Model
 from circlet.kernels import host_target
 from circlet.runtime.arrays import as_float32
@@ -27,7 +27,7 @@ class SharedModel:
         self._learner = Learner(model, replace(settings, optimizer=SGD()), host_target(1))
         self._state, self._folder = self._learner.make_ready(), folder
         # A checkpoint's own fingerprint leaves out the weights in training, which may be all.
-        self._start = fingerprint(model, trained=())["frozen"]
+        self._start = of_graph(model, trained=()).frozen
         self.rounds = 0
 
     @property

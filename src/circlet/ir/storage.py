@@ -1,5 +1,6 @@
 """Between the type that a file stores a weight in, and float32."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
 
 HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.load(path, weights)"
 COMPARED_AT_ONCE = 1 << 22
+WIDENED_AT_ONCE = 1 << 18
 
 
 def holds_reals(tensor: Tensor) -> bool:
@@ -73,6 +75,20 @@ def real_values(tensor: Tensor) -> Array:
     if tensor.master is not None:
         return tensor.master
     return widen(stored_values(tensor), tensor.quantization)
+
+
+def real_pieces(tensor: Tensor) -> Iterator[Array]:
+    """`real_values`, some rows at a time, so that a large narrow tensor is never widened whole."""
+    if tensor.master is not None or tensor.dtype == FLOAT32 or tensor.size <= WIDENED_AT_ONCE:
+        yield real_values(tensor)
+        return
+    stored, scales = stored_values(tensor), tensor.quantization
+    count = max(WIDENED_AT_ONCE * len(stored) // stored.size, 1)
+    for start in range(0, len(stored), count):
+        rows, own = slice(start, start + count), scales
+        if scales and scales.axis == 0 and scales.scale.size > 1:
+            own = Quantization(scales.scale[rows], scales.zero_point[rows])
+        yield widen(stored[rows], own)
 
 
 def with_values(tensor: Tensor, values: Array) -> Tensor:

@@ -30,15 +30,16 @@ class Image(NamedTuple):
     values: bytes
 
 
-def fingerprint(subject: Subject) -> bytes:
+def fingerprints(subject: Subject) -> list[bytes]:
+    """An image is written with the first, and read with any."""
     import hashlib
 
     trained = [tensor.shape for tensor in subject.trained]
-    digests = [subject.fingerprint[name] for name in ("graph", "frozen")]
     parts = [tensor.name.rpartition("[")[2] for tensor in subject.trained if not tensor.is_constant]
     shares = [part for part in parts if part.endswith("]")]
-    text = json.dumps([*digests, trained, shares], separators=(",", ":"))
-    return hashlib.sha256(text.encode()).digest()[:8]
+    described = ([*digests, trained, shares] for digests in subject.fingerprints)
+    texts = (json.dumps(each, separators=(",", ":")) for each in described)
+    return [hashlib.sha256(text.encode()).digest()[:8] for text in texts]
 
 
 def image_bytes(count: int, moments: int) -> int:
@@ -50,7 +51,7 @@ def encode(snapshot: Snapshot, subject: Subject) -> bytes:
     groups = [snapshot.weights, *(snapshot.moments[name] for name in subject.moments)]
     count, moments = sum(tensor.size for tensor in subject.trained), len(subject.moments)
     step = min(snapshot.step, 2**32 - 1)
-    header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprint(subject), count, moments)
+    header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprints(subject)[0], count, moments)
     content = header + b"".join(
         group[t.name].tobytes() for group in groups for t in subject.trained
     )
@@ -93,15 +94,13 @@ def decode(content: bytes, subject: Subject) -> Snapshot:
 
 def newest_of_model(content: bytes, subject: Subject) -> Snapshot:
     """Whatever its optimizer was."""
-    ours = (fingerprint(subject), sum(tensor.size for tensor in subject.trained))
-    images = [
-        image for image in whole_images(content) if (image.fingerprint, image.weight_count) == ours
-    ]
-    if not images or images[0].moments not in MOMENT_NAMES:
+    count, ours = sum(tensor.size for tensor in subject.trained), fingerprints(subject)
+    images = [image for image in whole_images(content) if image.weight_count == count]
+    image = next((image for image in images if image.fingerprint in ours), None)
+    if image is None or image.moments not in MOMENT_NAMES:
         raise CheckpointError(
             "it is another model's, or its export had other classes or another `trainable`"
         )
-    image, names = images[0], MOMENT_NAMES[images[0].moments]
     ends = np.cumsum([tensor.size for tensor in subject.trained])[:-1]
     weights, *moments = (
         {
@@ -110,4 +109,5 @@ def newest_of_model(content: bytes, subject: Subject) -> Snapshot:
         }
         for row in np.frombuffer(image.values, "<f4").reshape(-1, image.weight_count)
     )
+    names = MOMENT_NAMES[image.moments]
     return Snapshot(weights, dict(zip(names, moments, strict=True)), image.step)

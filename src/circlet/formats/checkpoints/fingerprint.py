@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from circlet.ir import Model, Node, Tensor
-from circlet.ir.storage import holds_reals, real_values, stored_values
+from circlet.formats.checkpoints.snapshot import Fingerprint
+from circlet.ir import Graph, Model, Node, Tensor
+from circlet.ir.storage import holds_reals, real_pieces, stored_values
 from circlet.ops import COMPOSITES
 
 
@@ -26,19 +27,39 @@ def _options(node: Node) -> dict[str, Any]:
     return {name: _plain(value) for name, value in options.items() if value != defaults[name]}
 
 
-def fingerprint(model: Model, trained: Collection[Tensor]) -> dict[str, str]:
-    graph = model.graph
+def _structure(graph: Graph) -> list[Any]:
     numbers: dict[Tensor | None, int] = {tensor: i for i, tensor in enumerate(graph.tensors)}
-    structure = [
+    return [
         [tensor.shape for tensor in graph.tensors if tensor.is_constant or tensor in graph.inputs],
         [[n.op, [numbers.get(tensor) for tensor in n.inputs], _options(n)] for n in graph.nodes],
         [numbers[tensor] for tensor in graph.outputs],
     ]
-    text = json.dumps(structure, sort_keys=True, separators=(",", ":"), default=repr)
 
-    frozen, in_training = hashlib.sha256(), set(trained)
-    for tensor in graph.tensors:
-        if tensor.is_constant and tensor not in in_training:
-            values = real_values(tensor) if holds_reals(tensor) else stored_values(tensor)
-            frozen.update(np.ascontiguousarray(values).data)
-    return {"graph": hashlib.sha256(text.encode()).hexdigest(), "frozen": frozen.hexdigest()}
+
+def _fingerprint(structure: list[Any], frozen: Iterable[Tensor]) -> Fingerprint:
+    text = json.dumps(structure, sort_keys=True, separators=(",", ":"), default=repr)
+    values = hashlib.sha256()
+    for tensor in frozen:
+        for piece in real_pieces(tensor) if holds_reals(tensor) else [stored_values(tensor)]:
+            values.update(np.ascontiguousarray(piece).data)
+    return Fingerprint(hashlib.sha256(text.encode()).hexdigest(), values.hexdigest())
+
+
+def of_graph(model: Model, trained: Collection[Tensor]) -> Fingerprint:
+    """Of the graph in Circle's operators, which a .circle or .tflite file holds as it is."""
+    in_training = set(trained)
+    frozen = (t for t in model.graph.tensors if t.is_constant and t not in in_training)
+    return _fingerprint(_structure(model.graph), frozen)
+
+
+def of_onnx_file(model: Model, trained: Collection[Tensor]) -> Fingerprint | None:
+    """Of the file's own nodes and tensors, which no change to their translation can touch."""
+    if model.source is None or model.source.format != "onnx" or model.restructured:
+        return None
+    from circlet.formats.onnx.document import current_tensors, structure_of
+
+    document, in_training = model.source.document, {tensor.name for tensor in trained}
+    tensors = current_tensors(model, document)
+    names = sorted(tensors.keys() - in_training)
+    frozen = (tensors[name] for name in names if not tensors[name].is_offline)
+    return _fingerprint(structure_of(document), frozen)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from circlet.errors import CheckpointError, DamagedCheckpointError
-from circlet.formats.checkpoints.snapshot import Best, Run, Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import Best, Fingerprint, Run, Snapshot, Subject
 from circlet.ir import FLOAT32, Array
 
-VERSION = 1
+VERSION = 2
 KEY = "circlet_checkpoint"
 WEIGHTS = "weight"
 BEST = "best"
@@ -52,7 +52,8 @@ def encode(snapshot: Snapshot, subject: Subject) -> bytes:
     record = {
         "sha256": BLANK_DIGEST.decode(),
         "version": VERSION,
-        "model": subject.fingerprint,
+        "model": [each._asdict() for each in subject.fingerprints],
+        "trained": {tensor.name: tensor.shape for tensor in subject.trained},
         "optimizer": subject.optimizer,
         **{name: getattr(snapshot, name) for name in (*COUNTERS, "loss_sum")},
         "run": asdict(snapshot.run) if snapshot.run else None,
@@ -65,15 +66,24 @@ def encode(snapshot: Snapshot, subject: Subject) -> bytes:
     return b"".join([content[: field.start(1)], _digest(content, field), content[field.end(1) :]])
 
 
+def _from_version_1(record: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+    """It has one fingerprint, and lists the weights in training only as its tensors."""
+    prefix = f"{WEIGHTS}/"
+    keys = [key for key in tensors if key.startswith(prefix)]
+    trained = {key.removeprefix(prefix): tensors[key]["shape"] for key in keys}
+    return record | {"model": [record["model"]], "trained": trained}
+
+
 def _read_record(content: bytes) -> dict[str, Any]:
     if not is_safetensors(content):
         raise DamagedCheckpointError("it is not a checkpoint, or its start is damaged")
     end = LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")
     try:
-        record: dict[str, Any] = json.loads(
-            json.loads(content[LENGTH_BYTES:end])["__metadata__"][KEY]
-        )
+        header = json.loads(content[LENGTH_BYTES:end])
+        record: dict[str, Any] = json.loads(header.pop("__metadata__")[KEY])
         version = int(record["version"])
+        if version == 1:
+            record = _from_version_1(record, header)
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise DamagedCheckpointError(
             "its header is truncated or damaged, or it is some other safetensors file"
@@ -106,8 +116,9 @@ def _read_groups(content: bytes) -> dict[str, dict[str, Array]]:
 
 
 def _check_record(record: dict[str, Any]) -> None:
-    kinds = {"model": dict, "settings": dict, "optimizer": str, "loss_sum": float}
+    kinds = {"model": list, "trained": dict, "settings": dict, "optimizer": str, "loss_sum": float}
     is_typed = all(isinstance(record.get(name), kind) for name, kind in kinds.items())
+    is_typed = is_typed and all(isinstance(each, dict) for each in record["model"])
     counts = [record.get(name) for name in COUNTERS]
     if not is_typed or not all(isinstance(count, int) and count >= 0 for count in counts):
         raise DamagedCheckpointError("its record of the run is incomplete")
@@ -141,21 +152,29 @@ def read_settings(content: bytes) -> dict[str, Any]:
     return {**record["settings"], "seed": record["seed"]}
 
 
+def _layout(group: dict[str, Array]) -> dict[str, tuple[Any, ...]]:
+    return {name: (array.shape, array.dtype) for name, array in group.items()}
+
+
 def decode(content: bytes, subject: Subject) -> Snapshot:
     record = _read_record(content)
     _check_record(record)
-    if record["model"].get("graph") != subject.fingerprint["graph"]:
-        raise CheckpointError("it is another model's: the operators or shapes differ")
+    theirs = [Fingerprint(each.get("graph"), each.get("frozen")) for each in record["model"]]
+    is_same_graph = any(a.graph == b.graph for a in theirs for b in subject.fingerprints)
+    expected = {tensor.name: (tensor.shape, FLOAT32) for tensor in subject.trained}
     moments = _read_groups(content)
     groups = dict(moments)
     weights, best = moments.pop(WEIGHTS, {}), _read_best(record, moments.pop(BEST, None))
+    if not is_same_graph:
+        may_be_ours = record["version"] == 1 and _layout(weights) == expected
+        if not (may_be_ours and subject.is_retranslated_from(weights)):
+            raise CheckpointError("it is another model's: the operators or shapes differ")
     subject.check_trained(weights)
-    if record["model"].get("frozen") != subject.fingerprint["frozen"]:
+    if is_same_graph and not any(each in subject.fingerprints for each in theirs):
         raise CheckpointError("it is another model's: the frozen weights differ")
     subject.check_optimizer(record["optimizer"], moments, must_match=True)
-    expected = {tensor.name: (tensor.shape, FLOAT32) for tensor in subject.trained}
     for kind, group in groups.items():
-        if {name: (array.shape, array.dtype) for name, array in group.items()} != expected:
+        if _layout(group) != expected:
             raise DamagedCheckpointError(f"its {kind} tensors have the wrong names or shapes")
     fields = {name: record[name] for name in (*COUNTERS, "loss_sum", "settings")}
     return Snapshot(weights, moments, run=_read_run(record), best=best, **fields)

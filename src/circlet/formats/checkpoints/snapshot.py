@@ -3,12 +3,23 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.ir import Array, Model, Tensor
+from circlet.ir.storage import real_values
+
+FEWEST_COMPARED = 64
+LEAST_CORRELATION = 0.9
+
+
+class Fingerprint(NamedTuple):
+    """Digests of a model's operators, and of its constants that do not train."""
+
+    graph: str
+    frozen: str
 
 
 @dataclass(frozen=True)
@@ -69,10 +80,25 @@ class Subject:
     """The batch size if gradients are means, or 1 if they are sums."""
 
     @cached_property
-    def fingerprint(self) -> dict[str, str]:
-        from circlet.formats.checkpoints.fingerprint import fingerprint
+    def fingerprints(self) -> tuple[Fingerprint, ...]:
+        """The source file's comes first. For ONNX that of its translation follows, which is the one
+        that version 1 stored, and that a conversion to another format may share."""
+        from circlet.formats.checkpoints import fingerprint
 
-        return fingerprint(self.model, self.trained)
+        kinds = (fingerprint.of_onnx_file, fingerprint.of_graph)
+        return tuple(filter(None, (kind(self.model, self.trained) for kind in kinds)))
+
+    def is_retranslated_from(self, weights: Mapping[str, Array]) -> bool:
+        """Whether a checkpoint that knows only an earlier translation is plainly this file's.
+
+        Fine-tuning leaves a weight close to where it began, and no other model's is."""
+        is_translated = len(self.fingerprints) > 1
+        matrices = [t for t in self.trained if t.is_constant and t.rank > 1]
+        telling = [t for t in matrices if np.ptp(real_values(t))]  # a new head is all zeros
+        if not is_translated or sum(tensor.size for tensor in telling) < FEWEST_COMPARED:
+            return False
+        likenesses = (_correlation(real_values(t), weights[t.name]) for t in telling)
+        return all(likeness > LEAST_CORRELATION for likeness in likenesses)
 
     def check_optimizer(self, name: str, moments: Collection[str], must_match: bool) -> None:
         """ONE's formats do not name the optimizer, so there the same moments have to do."""
@@ -95,3 +121,8 @@ class Subject:
 
 def _describe(optimizer: str, moments: Collection[str]) -> str:
     return f"{optimizer} with momentum" if "velocity" in moments else optimizer
+
+
+def _correlation(a: Array, b: Array) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.corrcoef(a.ravel(), b.ravel())[0, 1]))

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import protos
@@ -86,3 +87,23 @@ def current_tensors(model: Model, document: Document) -> dict[str, Tensor]:
     """The file's constants, with the values that training has given them."""
     held = {tensor.name: tensor for tensor in model.graph.tensors if is_stored(tensor)}
     return {**document.stored, **held}
+
+
+def _node_structure(node: NodeProto, document: Document) -> list[Any]:
+    is_stored_tensor = any(name in document.stored for name in node.output)
+    attributes = () if is_stored_tensor else node.attribute
+    options = {each.name: each.SerializeToString(deterministic=True).hex() for each in attributes}
+    return [node.domain, node.op_type, list(node.input), list(node.output), options]
+
+
+def structure_of(document: Document) -> list[Any]:
+    """All that decides what the file computes, but for the values of its tensors, as plain data."""
+    proto, graph = document.proto, document.proto.graph
+    return [
+        {entry.domain: entry.version for entry in proto.opset_import},
+        [[value.name, protos.declared_dimensions(value)] for value in protos.data_inputs(graph)],
+        {name: list(tensor.dims) for name, tensor in protos.stored_tensors(graph).items()},
+        [_node_structure(node, document) for node in graph.node],
+        [[_node_structure(node, document) for node in each.node] for each in proto.functions],
+        [value.name for value in graph.output],
+    ]
