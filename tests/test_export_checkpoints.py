@@ -46,13 +46,15 @@ def restarted(library, slots, status=c.OK):
 def test_a_power_cut_at_every_write_and_erase(library, earlier_saves, tear):
     device, flash = after_saves(library, earlier_saves)
     old, changes = device.state(), 1 + library.macros["CHECKPOINT_BYTES"] // c.PAGE
+    whole_from = changes
+    changes += 0 if earlier_saves else changes + 1  # the first save tries both slots
     device.learn(*labelled(library.model, 2, 99))
     for cut in range(1, changes + 2):
         failing, next_start = c.Flash(flash.slots, cut, TEARS[tear]), library.started()
         assert device.save(failing) == (c.OK if cut > changes else c.FLASH_ERROR)
         status = next_start.load(c.Flash(failing.slots))
         assert status == c.OK or not earlier_saves
-        allowed = [old] * (cut <= changes) + [device.state()] * (cut >= changes)
+        allowed = [old] * (cut <= whole_from) + [device.state()] * (cut >= whole_from)
         assert next_start.state() in allowed
 
         # A second cut, in the save that follows, loses nothing either.
@@ -78,6 +80,99 @@ def test_a_slot_that_cannot_be_read_is_not_the_first_to_be_erased(library):
     failing.unreadable = lambda slot, offset: slot == 0
     assert library.started().load(failing) == device.save(failing) == c.FLASH_ERROR
     assert restarted(library, failing.slots) == old
+
+
+# The image takes 1280 bytes.
+OVERLAPS = {
+    "back to back": ((0, 1280), 1024),
+    "the other way round": ((1280, 0), 1024),
+    "with a gap": ((0, 1792), 1024),
+    "in one sector": ((0, 2048), 4096),
+    "one page in both": ((0, 1024), 256),
+    "at one address": ((0, 0), 256),
+}
+
+
+@pytest.mark.parametrize("layout", OVERLAPS)
+def test_an_overlap_shows_before_there_is_anything_to_lose(library, layout):
+    device, flash = library.started(), c.SectorFlash(library, *OVERLAPS[layout])
+    assert [device.save(flash) for _ in range(3)] == [c.SLOTS_OVERLAP] * 3
+
+
+@pytest.mark.parametrize("greedy", [0, 1])
+def test_an_erase_that_reaches_too_far_in_one_direction_only(library, greedy):
+    class Greedy(c.Flash):
+        def _erase(self, _, slot):
+            if slot == greedy:
+                self.slots[1 - slot, -c.PAGE :] = 0xFF
+            return super()._erase(_, slot)
+
+    assert library.started().save(Greedy.blank(library)) == c.SLOTS_OVERLAP
+
+
+def test_an_overlap_in_memory_that_needs_no_erase(library):
+    class Ram(c.SectorFlash):
+        def _erase(self, _, slot):
+            return 0
+
+        def _write(self, _, slot, offset, page):
+            self.slots[slot][offset : offset + c.PAGE] = 0xFF
+            return super()._write(_, slot, offset, page)
+
+    device, flash = library.started(), Ram(library, (0, 1024), 1)
+    assert [device.save(flash) for _ in range(3)] == [c.SLOTS_OVERLAP] * 3
+
+
+@pytest.mark.parametrize("is_readable", [True, False])
+@pytest.mark.parametrize("slot", [0, 1])
+@pytest.mark.parametrize("layout", OVERLAPS)
+def test_a_checkpoint_that_an_overlap_hits_is_replaced_and_then_kept(
+    library, layout, slot, is_readable
+):
+    device, sound = after_saves(library, 1)
+    flash, next_start = c.SectorFlash(library, *OVERLAPS[layout]), library.started()
+    flash.slots[slot][:] = sound.slots[0]
+    flash.unreadable = lambda which, _: which == slot and not is_readable and not flash.changes
+    device.learn(*labelled(library.model, 2))
+    assert device.save(flash) == c.SLOTS_OVERLAP
+    assert next_start.load(flash) == c.OK
+    assert next_start.state() == device.state()
+
+    changes = flash.changes
+    assert device.save(flash) == c.SLOTS_OVERLAP
+    if layout not in ("one page in both", "at one address"):  # no room for a mark
+        assert flash.changes == changes
+
+
+def test_an_overlap_that_hits_another_exports_checkpoint_is_reported(library):
+    flash = c.SectorFlash(library, *OVERLAPS["back to back"])
+    flash.slots[0][:] = after_saves(library, 1)[1].slots[0]
+    flash.slots[0][16] ^= 1  # the fingerprint
+    assert library.started().save(flash) == c.SLOTS_OVERLAP
+
+
+@pytest.mark.parametrize(("sector", "size"), [(256, 1280), (1024, 2048), (4096, 4096), (528, 1584)])
+@pytest.mark.parametrize("slot", [0, 1])
+def test_slots_rounded_by_the_macro_work_also_after_an_overlap(
+    library, tmp_path, sector, size, slot
+):
+    check = (
+        f'#include "net.h"\ntypedef char a[NET_SLOT_BYTES({sector - 1} + 1) == {size} ? 1 : -1];'
+    )
+    (tmp_path / "a.c").write_text(check)
+    c.call(tmp_path, "cc", "-fsyntax-only", "-I", library.folder, "a.c")
+
+    device, sound = after_saves(library, 1)
+    old = c.SectorFlash(library, *OVERLAPS["back to back"])
+    old.slots[slot][:] = sound.slots[0]
+    assert device.save(old) == c.SLOTS_OVERLAP
+    flash = c.SectorFlash(library, (0, size), sector)
+    if size > 1280:
+        flash.chip[:2560] = old.chip[:2560]
+    for seed in range(3):
+        device.learn(*labelled(library.model, 2, seed))
+        assert device.save(flash) == c.OK
+        assert restarted(library, flash.slots) == device.state()
 
 
 def test_sequence_numbers_wrap_around(library, tmp_path):

@@ -36,7 +36,8 @@ TOOLS = {
     NO_CHECKPOINT,
     OTHER_MODEL,
     FLASH_ERROR,
-) = range(11)
+    SLOTS_OVERLAP,
+) = range(12)
 PAGE = 256
 
 
@@ -188,7 +189,7 @@ class Flash:
     def _read(self, _, slot, offset, page):
         if self.unreadable(slot, offset):
             return 1
-        ctypes.memmove(page, self.slots[slot, offset : offset + PAGE].tobytes(), PAGE)
+        ctypes.memmove(page, self.slots[slot][offset : offset + PAGE].tobytes(), PAGE)
         return 0
 
     def _change(self, part, result):
@@ -202,8 +203,23 @@ class Flash:
         return 1
 
     def _write(self, _, slot, offset, page):
-        part = self.slots[slot, offset : offset + PAGE]
+        part = self.slots[slot][offset : offset + PAGE]
         return self._change(part, part & np.frombuffer(ctypes.string_at(page, PAGE), np.uint8))
 
     def _erase(self, _, slot):
         return self._change(self.slots[slot], np.uint8(0xFF))
+
+
+class SectorFlash(Flash):
+    """Slots at these addresses of one chip. An erase clears each sector that a slot touches."""
+
+    def __init__(self, library, starts, sector):
+        super().__init__([])
+        self.starts, self.sector, size = starts, sector, library.macros["CHECKPOINT_BYTES"]
+        self.chip = np.full(max(starts) + size + sector, 0xFF, np.uint8)
+        self.slots = [self.chip[start : start + size] for start in starts]
+
+    def _erase(self, _, slot):
+        start, end = self.starts[slot], self.starts[slot] + len(self.slots[slot])
+        part = self.chip[start - start % self.sector : end + -end % self.sector]
+        return self._change(part, np.uint8(0xFF))
