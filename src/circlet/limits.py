@@ -1,4 +1,4 @@
-"""How large a model may be, and how much memory there is. docs/limits.md lists them all."""
+"""How large a model may be, and how much memory and CPU there is. docs/limits.md lists them all."""
 
 import functools
 import math
@@ -61,30 +61,58 @@ def check_runnable(shape: Sequence[int]) -> None:
         )
 
 
-def _read(path: Path) -> str:
+def system_text(path: Path) -> str:
+    """Of a file under /proc or /sys; empty where the system has none."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
 
-def _group_limits(root: Path) -> Iterator[str]:
-    """Those of this process's control group and of the groups above it, in either version."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's control group and of all above it, in either version."""
+    mounts = [line.split() for line in system_text(root / "proc/self/mountinfo").splitlines()]
+    for line in system_text(root / "proc/self/cgroup").splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers not in ("", "memory"):
+        if controllers and controller not in controllers.split(","):
             continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        own = Path(group.lstrip("/"))
+        point, top = _mount_of(controller if controllers else "", group, mounts)
+        own = Path(group).relative_to(top)
         for folder in (own, *own.parents):
-            yield _read(root / "sys/fs/cgroup" / controllers / folder / name)
+            yield root / point.lstrip("/") / folder
+
+
+def _mount_of(controller: str, group: str, mounts: list[list[str]]) -> tuple[str, str]:
+    """Where a group's hierarchy is mounted, and which group stands there: a container is often
+    shown only its own. Version 2 has no controller."""
+    for _, _, _, top, point, *_, kind, _, options in (each for each in mounts if len(each) >= 10):
+        is_version_1 = kind == "cgroup" and controller in options.split(",")
+        if (is_version_1 if controller else kind == "cgroup2") and Path(group).is_relative_to(top):
+            return point, top
+    return f"/sys/fs/cgroup/{controller}", "/"
 
 
 @functools.cache
 def installed_bytes(root: Path = Path("/")) -> int:
     """The physical memory, or the container's share of it."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(text) for text in _group_limits(root) if text.isdigit())])
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = (
+        system_text(group / name) for group in _control_groups("memory", root) for name in names
+    )
+    return min([physical, *(int(text) for text in limits if text.isdigit())])
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those that affinity and the CPU quotas leave to this process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    allowed = [cores or 1]
+    for group in _control_groups("cpu", root):
+        version_1 = (system_text(group / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        quota, _, period = (system_text(group / "cpu.max") or " ".join(version_1)).partition(" ")
+        if quota.isdigit() and period.isdigit():
+            allowed.append(math.ceil(int(quota) / int(period)))
+    return min(allowed)
 
 
 def machine_bytes() -> int:

@@ -1,6 +1,5 @@
 """What a Program is compiled for. It is plain data, so any machine can plan for any other."""
 
-import math
 import os
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from circlet.errors import SettingsError
 from circlet.kernels.library import lib, usable_instruction_sets
+from circlet.limits import system_text, usable_cores
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def host_target(threads: int | None = None) -> Target:
     if name not in usable:
         raise SettingsError(f"CIRCLET_ISA is {name!r}, but this machine runs {', '.join(usable)}")
     if threads is None:
-        threads = min(_usable_cores(), lib.CIRCLET_MAX_THREADS)
+        threads = min(usable_cores(), lib.CIRCLET_MAX_THREADS)
     if not isinstance(threads, Integral) or not 1 <= int(threads) <= lib.CIRCLET_MAX_THREADS:
         raise SettingsError(
             f"threads must be a whole number from 1 to {lib.CIRCLET_MAX_THREADS}, not {threads!r}"
@@ -92,27 +92,8 @@ def host_target(threads: int | None = None) -> Target:
     return Target(INSTRUCTION_SETS[name], int(threads), cache_bytes=_private_cache_bytes())
 
 
-def _system_words(path: str) -> list[str]:
-    try:
-        return Path(path).read_text().split()
-    except OSError:
-        return []
-
-
-def _usable_cores() -> int:
-    """The cores that affinity and the container's CPU quota leave to this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _system_words("/sys/fs/cgroup/cpu.max") or [
-        *_system_words("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
-        *_system_words("/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
-    ]
-    if len(quota) == 2 and all(word.isdigit() for word in quota):
-        return min(cores or 1, math.ceil(int(quota[0]) / int(quota[1])))
-    return cores or 1
-
-
 def _private_cache_bytes() -> int:
-    size = "".join(_system_words("/sys/devices/system/cpu/cpu0/cache/index2/size"))
+    size = system_text(Path("/sys/devices/system/cpu/cpu0/cache/index2/size"))
     if size.endswith("K") and size[:-1].isdigit() and int(size[:-1]) >= 64:
         return int(size[:-1]) * 1024
     return Target.cache_bytes
