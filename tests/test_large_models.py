@@ -1,7 +1,6 @@
 """Mapped files, and models beyond what one FlatBuffer or protobuf message holds."""
 
 import json
-import os
 import shutil
 import sys
 import zipfile
@@ -14,7 +13,7 @@ from test_files import add_extras, edited_file, trained, unpack
 import circlet
 from circlet.formats.circle import packing
 from circlet.formats.onnx import writer as onnx_writer
-from circlet.ir.offline import check_unchanged
+from circlet.ir.mapped_file import mapping_behind
 from support.net import cnn, random_batch
 from support.onnx_models import build, initializers, normal, run_onnxruntime, write
 from support.oracles import assert_close, assert_same_weights, run_litert
@@ -46,6 +45,10 @@ def stored_as(kind, folder, width):
     return [skeleton, path], path
 
 
+def is_mapped(model):
+    return any(mapping_behind(tensor.data) for tensor in model.parameters.values())
+
+
 KINDS = ["tflite", "safetensors", "wof", "onnx", "external"]
 
 
@@ -58,38 +61,25 @@ def test_a_large_file_is_not_copied(kind, tmp_path):
     setup = f"circlet.load('{write(tmp_path, dense_onnx(2), 'small.onnx')}')" if is_onnx else ""
     growth = memory_growth("model = circlet.load(*sys.argv[1:])", *arguments, setup=setup)
     assert growth["anonymous"] < 4 * MIB
-    assert len(circlet.load(*arguments).mapped_files) == 1
-    assert not circlet.load(*arguments, mapped=False).mapped_files
+    assert is_mapped(circlet.load(*arguments))
+    assert not is_mapped(circlet.load(*arguments, mapped=False))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_mapped_file_may_be_replaced_but_not_overwritten(kind, tmp_path):
+def test_a_mapped_model_outlasts_whatever_is_written_to_its_file(kind, tmp_path):
     arguments, path = stored_as(kind, tmp_path, 80)
-    os.utime(path, (0, 0))  # a file's clock ticks too slowly for a test
-    x, read = normal(2, 80), circlet.load(*arguments)
-    assert not read.mapped_files
-    model = circlet.load(*arguments, mapped=True)
+    x, read, model = normal(2, 80), circlet.load(*arguments), circlet.load(*arguments, mapped=True)
+    assert is_mapped(model) and not is_mapped(read)
     assert not next(iter(model.parameters.values())).data.flags.writeable
-    shutil.copy2(path, tmp_path / "copy")
-    (tmp_path / "copy").replace(path)
-    check_unchanged(model)
-    np.testing.assert_array_equal(circlet.Session(model).run(x), circlet.Session(read).run(x))
-
-    model = circlet.load(*arguments, mapped=True)
-    fixed = circlet.with_input_shapes(model, {model.inputs[0].name: (1, 80)})
-    descendants = [trained(model).model, circlet.optimize(fixed)]
-    content = path.read_bytes()
-    for other in (content[::-1], b""):
+    outputs = [tmp_path / f"{name}{arguments[0].suffix}" for name in ("expected", "saved")]
+    circlet.save(trained(read).model, outputs[0])
+    session = circlet.Session(model)
+    for other in (path.read_bytes()[::-1], b""):
         path.write_bytes(other)
-        for each in descendants:
-            for use in (
-                lambda each: circlet.save(each, tmp_path / f"out{arguments[0].suffix}"),
-                lambda each: circlet.bind(each, {}),
-                circlet.strip,
-                circlet.optimize,
-            ):
-                with pytest.raises(circlet.ModelError, match=f"{path.name} was overwritten"):
-                    use(each)
+        np.testing.assert_array_equal(session.run(x), circlet.Session(read).run(x))
+        circlet.save(trained(model).model, outputs[1])
+        expected, saved = (circlet.Trainer(circlet.load(each)).get_weights() for each in outputs)
+        assert_same_weights(saved, expected)
 
 
 def test_a_mapped_model_is_saved_over_its_own_file(tmp_path):

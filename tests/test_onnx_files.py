@@ -266,10 +266,10 @@ def test_external_data_is_read_and_written_beside_the_model(external, tmp_path):
     x, out = normal(6, 4), tmp_path / "out.onnx"
     model = circlet.load(external)
     assert_agrees(model, classifier(), x)
-    for _ in range(2):
+    for saves in (1, 2):
         model = trained(model, x).model
         circlet.save(model, out)
-        assert len(list(tmp_path.glob("out.onnx.*.data"))) == 1
+        assert len(list(tmp_path.glob("out.onnx.*.data"))) == saves
         assert_agrees(model, out, x)
         assert_agrees(circlet.load(out), out, x)
     assert all(t.external_data for t in onnx.load(out, load_external_data=False).graph.initializer)

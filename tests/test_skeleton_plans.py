@@ -43,19 +43,6 @@ def test_nothing_runs_on_a_skeleton():
             action()
 
 
-def test_a_mapped_file_that_is_overwritten_stops_the_next_run(tmp_path):
-    circlet.save(cnn(), tmp_path / "a.tflite")
-    model, (x, y) = circlet.load(tmp_path / "a.tflite", mapped=True), labelled(cnn(), 1)
-    session, trainer = circlet.Session(model), circlet.Trainer(model, trainable="bias")
-    actions = [lambda: session.run(x), lambda: trainer.step(x, y)]
-    for action in actions:
-        action()
-    (tmp_path / "a.tflite").write_bytes(b"")
-    for action in actions:
-        with pytest.raises(circlet.ModelError, match=r"a\.tflite"):
-            action()
-
-
 def test_four_gigabytes_are_planned_under_a_memory_cap(tmp_path):
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, (500_000_000, 500_000_000))

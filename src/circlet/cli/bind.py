@@ -8,6 +8,7 @@ import typer
 import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json
+from circlet.cli.overwriting import check_output
 from circlet.formats.offline.inventory import Inventory
 from circlet.ir.offline import first_few
 from circlet.text import note, show
@@ -22,6 +23,7 @@ def command(
 ) -> None:
     """Join a skeleton and its weights."""
     model = circlet.bind(circlet.load(model_path, signature=signature), weights)
+    check_output(output, model, is_model=True, weights=[weights])
     circlet.save(model, output)
     missing = Inventory(model).missing()
     if missing:

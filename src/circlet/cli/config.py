@@ -8,6 +8,7 @@ import typer
 import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json
+from circlet.cli.overwriting import check_output
 from circlet.text import note, show
 
 
@@ -26,6 +27,7 @@ def command(
         raise typer.BadParameter("to store settings, give both SETTINGS.json and -o")
     model = circlet.load(model_path)
     if settings and output:
+        check_output(output, model, is_model=True, settings=[settings])
         model = circlet.configure(model, settings)
         circlet.save(model, output)
         note(f"Wrote {output}")

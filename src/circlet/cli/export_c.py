@@ -11,8 +11,10 @@ from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import names_of, with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json
+from circlet.cli.overwriting import check_output
 from circlet.cli.step_flags import StepFlags
 from circlet.data.labels import known_names
+from circlet.export.folder import exported_files
 from circlet.kernels.target import EXPORT_TARGETS
 from circlet.text import format_bytes, show
 
@@ -44,6 +46,8 @@ def command(
 ) -> None:
     """Write a C project that trains the model, on a microcontroller or without Python."""
     model = head.applied(circlet.load(model_path, weights, signature=signature))
+    for earlier in exported_files(output):
+        check_output(earlier, model, data, weights=[weights])
     dataset = reading.load(data, model) if data else None
     if dataset:
         model = head.named(model, dataset)

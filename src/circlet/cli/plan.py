@@ -11,6 +11,7 @@ from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json, show_table
+from circlet.cli.overwriting import check_output
 from circlet.cli.step_flags import StepFlags
 from circlet.kernels.target import EXPORT_TARGETS
 from circlet.text import format_bytes, show
@@ -41,6 +42,8 @@ def command(
 ) -> None:
     """Show the memory and the work of a training step, without running one."""
     model = head.applied(circlet.load(model_path, signature=signature))
+    if plot:
+        check_output(plot, model, data)
     plan = circlet.plan(
         model,
         input_shapes=options.input_shapes_setting(input_shape),

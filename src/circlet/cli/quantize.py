@@ -10,6 +10,7 @@ from circlet.cli import options
 from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.output import format_metric, show_json, show_table
+from circlet.cli.overwriting import check_output
 from circlet.int8.quantizing import Options
 from circlet.int8.report import Report, save_quantized
 from circlet.text import show
@@ -58,6 +59,7 @@ def command(
     chosen = Options(float_io, samples, seed, threads)
     shapes = options.input_shapes_setting(input_shape)
     model = circlet.with_input_shapes(circlet.load(model_path, signature=signature), shapes)
+    check_output(output, model, data_path, is_model=True)
     data = reading.load(data_path, model, needs_labels=False)
     report = save_quantized(model, data, output, chosen, circlet.evaluate)
     if as_json:

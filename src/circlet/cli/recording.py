@@ -1,6 +1,5 @@
 """The flags --report and --log."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +7,9 @@ from typing import Annotated
 import typer
 
 import circlet
-from circlet.files import check_writable
-from circlet.training.checkpoint_folder import make_folder
+from circlet.cli.overwriting import check_output
+from circlet.files import check_writable, is_same_file
+from circlet.training.checkpoint_folder import NAME, make_folder
 
 ReportPath = Annotated[
     Path | None,
@@ -20,15 +20,12 @@ LogPath = Annotated[
 ]
 
 
-def _is_same(one: Path, other: Path) -> bool:
-    try:
-        return one.samefile(other)
-    except OSError:  # one of them is still to be written
-        return os.path.realpath(one) == os.path.realpath(other)
-
-
 def check_paths(
-    report: Path | None, log: Path | None, others: Mapping[str, Path], checkpoint: Path | None
+    report: Path | None,
+    log: Path | None,
+    others: Mapping[str, Path],
+    checkpoint: Path | None,
+    model: circlet.Model,
 ) -> None:
     """Both must be writable, and must not replace the run's `others`, which are by role."""
     taken = dict(others) | ({"checkpoint folder": checkpoint} if checkpoint else {})
@@ -36,10 +33,14 @@ def check_paths(
         if path is None:
             continue
         for other_role, other in taken.items():
-            if _is_same(path, other):
+            if is_same_file(path, other):
                 raise circlet.OutputError(f"--{role} {path} would replace the {other_role}")
-        if checkpoint and _is_same(path.parent, checkpoint):
+        if checkpoint and is_same_file(path.parent, checkpoint):
+            if NAME.fullmatch(path.name):
+                raise circlet.OutputError(f"--{role} {path} would replace a checkpoint")
             make_folder(checkpoint)
+        saved = checkpoint.glob("checkpoint-*.safetensors") if checkpoint else ()
+        check_output(path, model, others["data"], checkpoint=saved)
         check_writable(path)
         taken[role] = path
 

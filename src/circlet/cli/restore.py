@@ -10,6 +10,7 @@ from circlet.cli import options
 from circlet.cli.groups import names_of, with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json
+from circlet.cli.overwriting import check_output
 from circlet.data.labels import known_names
 from circlet.text import show
 
@@ -32,6 +33,7 @@ def command(
 ) -> None:
     """Turn a checkpoint of exported C into a model file. Give the export's settings."""
     model = head.applied(circlet.load(model_path, weights, signature=signature))
+    check_output(output, model, is_model=True, checkpoint=slots, weights=[weights])
     model = circlet.with_class_names(model, known_names(model, names_of(class_names)))
     circlet.save(circlet.restore(model, slots, trainable), output)
     if as_json:

@@ -11,6 +11,7 @@ from circlet.cli import options
 from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.output import show_json, show_table
+from circlet.cli.overwriting import check_output
 from circlet.errors import named_errors
 from circlet.files import atomic_write, check_writable
 from circlet.text import show
@@ -34,9 +35,8 @@ def command(
     if output.suffix.lower() != ".npz":
         raise circlet.OutputError(f"cannot write {output}: the outputs go in an .npz file")
     check_writable(output)
+    check_output(output, model, data_path)
     inputs = reading.read(data_path, model).for_evaluation().x
-    if output.exists() and output.samefile(data_path):
-        raise circlet.OutputError(f"cannot write {output}: that would replace the data")
     with named_errors(data_path):
         results = session.run(inputs)
     arrays: dict[str, Any] = {f"output_{index}": array for index, array in enumerate(results)}

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,11 +14,13 @@ from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import format_metrics, show_json, show_table
+from circlet.cli.overwriting import check_output
 from circlet.cli.profile_table import show_profile
 from circlet.cli.progress import EpochTable, ProgressBar
 from circlet.cli.run_flags import Parts, RunFlags
 from circlet.cli.step_flags import StepFlags
 from circlet.errors import SettingsError, named_errors
+from circlet.files import write_or_rescue
 from circlet.formats import check_savable
 from circlet.formats.circle import signatures_of
 from circlet.ir.requantizing import rounded_model
@@ -82,8 +85,9 @@ def command(
         if settings.trainable == AUTO:  # a resumed run keeps its choice
             arguments["trainable"] = saved_settings(folder).get("trainable", AUTO)
     check_savable(model, output)
+    check_output(output, original, data_path, is_model=True)
     files = {"model": model_path, "data": data_path, "output": output}
-    recording.check_paths(report, log, files, folder)
+    recording.check_paths(report, log, files, folder, original)
     data = reading.load(data_path, model)
     model = head.named(model, data)
     trainer = circlet.Trainer(model, threads=threads, **arguments)
@@ -125,7 +129,7 @@ def command(
     with explaining_divergence(folder):
         if parts.validation is None:
             trainer.evaluate(*parts.scored)  # a last step that diverged must not reach the file
-        circlet.save(trainer.model, output)
+        write_or_rescue(partial(circlet.save, trainer.model), output)
 
     # The file may round the weights, so it is the file that gets scored.
     saved = circlet.load(output, signature=signatures_of(model)[1])

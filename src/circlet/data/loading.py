@@ -1,5 +1,6 @@
 """Telling the kinds of data apart, and fitting what was read to a model."""
 
+import contextlib
 import logging
 import math
 import os
@@ -18,6 +19,7 @@ from circlet.data.spool import converted
 from circlet.errors import DataError, SettingsError
 from circlet.files import PathLike
 from circlet.ir import Array, Model, Tensor
+from circlet.ir.mapped_file import open_unchanging
 from circlet.ir.model import check_is_model
 
 Numbers = float | Sequence[float] | None
@@ -71,7 +73,8 @@ def read_data(path: PathLike, model: Model | None, reading: Reading) -> Dataset:
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"expected the path of some data, not a {type(path).__name__}")
     try:
-        data = _read(Path(path), model, reading)
+        with open_unchanging(path) if Path(path).is_file() else contextlib.nullcontext():
+            data = _read(Path(path), model, reading)
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
     if model:

@@ -1,23 +1,20 @@
-"""Mapping the large arrays of an .npz file, which NumPy would read whole."""
+"""Mapping data from private copies, so that its file may change during a run."""
 
 import io
 import math
-import shutil
-import struct
-import tempfile
 import tokenize
 import zipfile
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
+from circlet.files import PathLike
 from circlet.ir import Array, Shape
+from circlet.ir.mapped_file import open_unchanging, private_copy
 from circlet.limits import MAX_TENSOR_BYTES, extent
 from circlet.unzipping import open_member
 
 MAPPED_BYTES = 8 << 20
-LOCAL_HEADER = struct.Struct("<26xHH")
-BLOCK_BYTES = 1 << 20
 
 
 class _Header(NamedTuple):
@@ -45,29 +42,27 @@ def _read_header(file: IO[bytes], end: int) -> _Header:
     return _Header(shape, "F" if is_fortran else "C", dtype)
 
 
-def map_array(file: IO[bytes], start: int, size: int) -> Array:
-    """The array of the .npy content that lies at `start`."""
-    file.seek(start)
-    shape, order, dtype = _read_header(file, start + size)
-    return np.memmap(file, dtype, "r", file.tell(), shape, order)
+def map_copy(source: IO[bytes], size: int, path: PathLike) -> Array:
+    """The array of the .npy content that comes next."""
+    with private_copy(source, size, path) as copy:
+        shape, order, dtype = _read_header(copy, size)
+        return np.memmap(copy, dtype, "r", copy.tell(), shape, order)
 
 
-def read_member(archive: zipfile.ZipFile, file: IO[bytes], member: zipfile.ZipInfo) -> Array:
-    """A large array is mapped: where it lies, or if compressed from a nameless temporary file."""
+def read_member(archive: zipfile.ZipFile, path: PathLike, member: zipfile.ZipInfo) -> Array:
     with open_member(archive, member) as content:
-        if member.file_size < MAPPED_BYTES:
-            whole = io.BytesIO(content.read(member.file_size))
-            _read_header(whole, member.file_size)
-            whole.seek(0)
-            return np.lib.format.read_array(whole, allow_pickle=False)
-        if member.compress_type != zipfile.ZIP_STORED:
-            with tempfile.TemporaryFile() as unpacked:
-                shutil.copyfileobj(content, unpacked, BLOCK_BYTES)
-                return map_array(unpacked, 0, member.file_size)
-        while content.read(BLOCK_BYTES):  # reading to the end verifies the checksum
-            pass
-    file.seek(member.header_offset)
-    lengths = LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size))
-    return map_array(
-        file, member.header_offset + LOCAL_HEADER.size + sum(lengths), member.file_size
-    )
+        if member.file_size >= MAPPED_BYTES:
+            return map_copy(content, member.file_size, path)
+        whole = io.BytesIO(content.read(member.file_size))
+        _read_header(whole, member.file_size)
+        whole.seek(0)
+        return np.lib.format.read_array(whole, allow_pickle=False)
+
+
+def map_bytes(path: PathLike) -> Array:
+    """Raises OSError."""
+    with open_unchanging(path) as (file, size):
+        if not size:  # empty, or a pipe
+            return np.frombuffer(file.read(), np.uint8)
+        with private_copy(file, size, path) as copy:
+            return np.memmap(copy, np.uint8, "r")

@@ -15,7 +15,7 @@ ZIP, NPY = b"PK\x03\x04", b"\x93NUMPY"
 def read_numpy(path: PathLike, model: Model | None) -> Dataset:
     import zipfile
 
-    from circlet.data.mapping import map_array, read_member
+    from circlet.data.mapping import map_copy, read_member
     from circlet.unzipping import ZIP_ERRORS
 
     try:
@@ -24,12 +24,13 @@ def read_numpy(path: PathLike, model: Model | None) -> Dataset:
             if not start.startswith((NPY, ZIP)):
                 raise DataError(f"{path} is not a NumPy .npz or .npy file")
             if start == NPY:
-                inputs = map_array(file, 0, Path(path).stat().st_size)
+                file.seek(0)
+                inputs = map_copy(file, Path(path).stat().st_size, path)
                 return Dataset(str(path), Split(inputs, None), None)
             with zipfile.ZipFile(file) as archive:
                 readers = {
                     member.filename.removesuffix(".npy"): partial(
-                        read_member, archive, file, member
+                        read_member, archive, path, member
                     )
                     for member in archive.infolist()
                 }

@@ -16,18 +16,25 @@ def raw_inputs(folder: Path, part: str) -> list[Path]:
     return sorted(path for path in folder.glob(f"{part}.input*") if path.suffix in SUFFIXES)
 
 
+def targets_for(path: Path) -> Path:
+    return path.with_name(path.name.replace("input", "output"))
+
+
 def _samples(path: Path, dtype: np.dtype[np.generic], shape: Shape) -> Array:
-    size, each = path.stat().st_size, math.prod(shape) * dtype.itemsize
+    from circlet.data.mapping import map_bytes
+
+    content = map_bytes(path)
+    size, each = content.size, math.prod(shape) * dtype.itemsize
     if not size or not each or size % each:
         raise DataError(f"{path} has {size:,} bytes, which are not {dtype} samples of {shape}")
-    return np.memmap(path, dtype, "r", shape=(size // each, *shape))
+    return content.view(dtype).reshape(size // each, *shape)
 
 
 def _split(path: Path, model: Model | None) -> Split:
     if model is None or len(model.inputs) != 1:
         raise DataError(f"{path} is raw, so its shape has to come from a model with one input")
     x = _samples(path, model.inputs[0].dtype, model.inputs[0].shape[1:])
-    expected = path.with_name(path.name.replace("input", "output"))
+    expected = targets_for(path)
     if expected == path or not expected.exists():
         return Split(x, None)
     y = _samples(expected, FLOAT32, model.outputs[0].shape[1:])

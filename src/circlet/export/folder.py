@@ -31,6 +31,11 @@ def _untouched(folder: Path) -> set[str]:
     return {name for name, path in names.items() if name in known and known[name] == _digest(path)}
 
 
+def exported_files(folder: Path) -> list[Path]:
+    """Those that the next export will replace or remove."""
+    return [folder / name for name in _untouched(folder)]
+
+
 def check_folder(path: PathLike) -> None:
     if Path(path).exists() and not Path(path).is_dir():
         raise OutputError(f"cannot write {path}: it is a file, and an export is a folder")

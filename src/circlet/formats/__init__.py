@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from circlet.errors import ModelError, OutputError, SettingsError, UnsupportedError
-from circlet.files import PathLike, atomic_write, check_writable
+from circlet.files import PathLike, atomic_write, check_spares, check_writable
 from circlet.formats import circle, nnpackage
 from circlet.formats.class_names import with_stored_names
 from circlet.formats.offline.binding import Weights, bind
 from circlet.formats.offline.stripping import Stripped
 from circlet.ir import Model
-from circlet.ir.mapped_file import Content, check_mapped_setting, read_or_map
-from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged, require_weights
+from circlet.ir.mapped_file import Content, check_mapped_setting, read_or_map, release
+from circlet.ir.model import check_is_model, files_of
+from circlet.ir.offline import require_weights
 
 __all__ = ["check_savable", "format_for", "load", "save", "save_stripped"]
 
@@ -67,12 +67,15 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
             from circlet.formats import onnx
 
             model = onnx.read(content, str(path), mapped)
+            release(content)
             return with_stored_names(model, onnx.stored_names(model))
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
     model = circle.read(content, str(path), signature)
     model = with_stored_names(model, circle.stored_names(model))
     assert model.source is not None
-    return replace(model, source=replace(model.source, package=package))
+    release(content)
+    source = replace(model.source, package=package, companions=package.paths if package else ())
+    return replace(model, source=source)
 
 
 def _require_onnx(path: PathLike) -> None:
@@ -82,12 +85,15 @@ def _require_onnx(path: PathLike) -> None:
 
 def _read(path: Path, mapped: bool | None) -> tuple[Content, nnpackage.Package | None]:
     if nnpackage.is_package_folder(path):
-        return nnpackage.read_folder(path)
+        return nnpackage.read_folder(path, mapped)
     if path.is_dir():
         raise ModelError(f"it is a folder without {nnpackage.MANIFEST}; name a model file")
     content = read_or_map(path, mapped)
     is_archive = content[: len(ZIP)] == ZIP
-    return (nnpackage.read_archive(content[:]) if is_archive else None) or (content, None)
+    return (nnpackage.read_archive(content, path, mapped) if is_archive else None) or (
+        content,
+        None,
+    )
 
 
 def _guess(content: Content) -> str:
@@ -137,8 +143,8 @@ def _encode(model: Model, container: str) -> circle.Pieces:
 def save(model: Model, path: PathLike) -> None:
     """Write a model, atomically, in the format that the extension names."""
     check_is_model(model)
-    check_unchanged(model)
     container = _container_for(path)
+    check_spares(path, files_of(model, is_replaced=True))
     if container == "onnx":
         from circlet.formats import onnx
 
@@ -148,7 +154,7 @@ def save(model: Model, path: PathLike) -> None:
     if container in ("folder", "zip"):
         package, kind = _package_of(model)
         write = nnpackage.write_folder if container == "folder" else nnpackage.write_archive
-        write(path, package, content.joined(), kind)
+        write(path, package, content, kind)
         return
     with atomic_write(path) as file:
         content.write_to(file)
@@ -167,8 +173,8 @@ def save_stripped(model: Model, path: PathLike, weights_path: PathLike) -> list[
 
 def check_savable(model: Model, path: PathLike) -> None:
     """Fail now, before any long work, if `save` would."""
-    check_unchanged(model)
     container = _container_for(path)
+    check_spares(path, files_of(model, is_replaced=True))
     if container == "onnx":
         from circlet.formats import onnx
 

@@ -7,7 +7,6 @@ from numbers import Integral
 from circlet.errors import ModelError, SettingsError, UnsupportedError
 from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged
 from circlet.ops import Builder
 from circlet.ops.expand import describe_obstacles, find_obstacles, stand_in
 from circlet.ops.layers import with_graph
@@ -69,7 +68,6 @@ def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Mode
     )
     if not any(tensor.unknown_axes for tensor in model.inputs if tensor.name in shapes):
         return model
-    check_unchanged(model)
     source = model.source
     try:
         if source is None or source.specialize is None:

@@ -1,18 +1,20 @@
 """ONE's nnpackage: a folder or zip archive of a model and its metadata/MANIFEST."""
 
 import errno
-import io
 import json
 import os
 import posixpath
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from circlet import limits
 from circlet.errors import ModelError, UnsupportedError
 from circlet.files import PathLike, atomic_folder, atomic_write
+from circlet.formats.circle.pieces import ContentStream, Pieces
+from circlet.ir.mapped_file import Content, content_of, read_or_map
 
 MANIFEST = "metadata/MANIFEST"
 MAX_UNPACKED_BYTES = 4 << 30
@@ -24,7 +26,9 @@ class Package:
     """All that a package holds besides its main model."""
 
     manifest: Mapping[str, Any]
-    files: Mapping[str, bytes]
+    files: Mapping[str, Content]
+    paths: tuple[str, ...] = ()
+    """Of those files and the manifest, if they lie in a folder."""
 
     @property
     def model_name(self) -> str:
@@ -80,7 +84,7 @@ def _check_link(link: Path, name: str, root: Path) -> None:
         raise ModelError(f"its member {name!r} links to outside the package")
 
 
-def read_folder(folder: Path) -> tuple[bytes, Package]:
+def read_folder(folder: Path, mapped: bool | None) -> tuple[Content, Package]:
     root = folder.resolve()
     members = {}
     for path in root.rglob("*"):
@@ -92,17 +96,21 @@ def read_folder(folder: Path) -> tuple[bytes, Package]:
         if path.is_file():
             members[name] = path
     _check_size(sum(path.stat().st_size for path in members.values()))
-    return _split({name: path.read_bytes() for name, path in members.items()})
+    model, package = _split({name: read_or_map(path, mapped) for name, path in members.items()})
+    others = (str(path) for name, path in members.items() if name != package.model_name)
+    return model, replace(package, paths=tuple(others))
 
 
-def read_archive(content: bytes) -> tuple[bytes, Package] | None:
-    """None if the archive is no nnpackage. Nothing is extracted to disk."""
+def read_archive(
+    content: Content, path: Path, mapped: bool | None
+) -> tuple[Content, Package] | None:
+    """None if the archive is no nnpackage. No member is extracted under its name."""
     import zipfile
 
     from circlet.unzipping import ZIP_ERRORS, open_member
 
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        with zipfile.ZipFile(ContentStream(content)) as archive:
             if not any(map(_is_manifest, archive.namelist())):
                 return None
             listed = [m for m in archive.infolist() if not m.filename.endswith("/")]
@@ -116,15 +124,15 @@ def read_archive(content: bytes) -> tuple[bytes, Package] | None:
             for name, member in inner.items():
                 if not _is_leftover(name):
                     with open_member(archive, member) as file:
-                        files[name] = file.read(member.file_size)
+                        files[name] = content_of(file, member.file_size, mapped, path)
             return _split(files)
     except ZIP_ERRORS as error:
         raise ModelError(f"it is a damaged zip archive: {error}") from None
 
 
-def _split(files: dict[str, bytes]) -> tuple[bytes, Package]:
+def _split(files: dict[str, Content]) -> tuple[Content, Package]:
     try:
-        manifest = json.loads(files.pop(MANIFEST))
+        manifest = json.loads(files.pop(MANIFEST)[:])
     except (ValueError, RecursionError) as error:
         raise ModelError(f"its {MANIFEST} is not valid JSON: {error}") from None
     models = manifest.get("models") if isinstance(manifest, dict) else None
@@ -137,26 +145,30 @@ def _split(files: dict[str, bytes]) -> tuple[bytes, Package]:
     return files.pop(_inside(models[0])), Package(manifest, files)
 
 
-def _members(package: Package, model: bytes | bytearray, model_type: str) -> dict[str, Any]:
+def _members(package: Package, model: Pieces, model_type: str) -> dict[str, Pieces]:
     """The manifest comes last, so that it never lists a file that is not there yet."""
     types = package.manifest.get("model-types")
     others = types[1:] if isinstance(types, list) else []
     manifest = {**package.manifest, "model-types": [model_type, *others]}
     text = json.dumps(manifest, indent=2) + "\n"
-    return {**package.files, package.model_name: model, MANIFEST: text.encode()}
+    files = {name: Pieces([memoryview(content)]) for name, content in package.files.items()}
+    return {**files, package.model_name: model, MANIFEST: Pieces([text.encode()])}
 
 
-def write_archive(path: PathLike, package: Package, model: bytes | bytearray, kind: str) -> None:
+def write_archive(path: PathLike, package: Package, model: Pieces, kind: str) -> None:
     import zipfile
 
     with atomic_write(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in _members(package, model, kind).items():
-            archive.writestr(name, content)
+        for name, pieces in _members(package, model, kind).items():
+            member = zipfile.ZipInfo(name, time.localtime()[:6])
+            member.compress_type, member.file_size = archive.compression, pieces.size
+            with archive.open(member, "w") as content:
+                pieces.write_to(content)
 
 
-def write_folder(path: PathLike, package: Package, model: bytes | bytearray, kind: str) -> None:
+def write_folder(path: PathLike, package: Package, model: Pieces, kind: str) -> None:
     with atomic_folder(path) as folder:
-        for name, content in _members(package, model, kind).items():
+        for name, pieces in _members(package, model, kind).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(folder / name) as file:
-                file.write(content)
+                pieces.write_to(file)

@@ -6,7 +6,7 @@ from circlet.errors import ModelError
 from circlet.formats.circle.adapting import adapt
 from circlet.ir import FLOAT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged, require_weights
+from circlet.ir.offline import require_weights
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops.layers import with_graph
 from circlet.passes.optimize import optimize
@@ -16,7 +16,6 @@ HYBRID_OPTION = "asymmetric_quantize_inputs"
 
 def check_quantizable(model: Model) -> None:
     check_is_model(model)
-    check_unchanged(model)
     require_weights(model)
     varying = model.graph.downstream_of(model.inputs)
     for tensor in model.graph.tensors:

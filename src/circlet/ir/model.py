@@ -6,7 +6,6 @@ from typing import Any
 
 from circlet.errors import ModelError
 from circlet.ir.graph import Graph
-from circlet.ir.mapped_file import MappedFile
 from circlet.ir.storage import with_values
 from circlet.ir.stored_settings import StoredSettings
 from circlet.ir.tensor import Array, Shape, Tensor
@@ -22,6 +21,8 @@ class Source:
     """The nnpackage that held it."""
     specialize: "Callable[[Model, tuple[Shape, ...]], Graph] | None" = None
     """Gives the graph for other input shapes, where the import itself depends on them."""
+    companions: tuple[str, ...] = ()
+    """The other files that it was read from: external data, or the members of a package folder."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,8 +37,6 @@ class Model:
     """Whether more than the values of weights differs from the source."""
     settings: StoredSettings | None = None
     """Read them through `circle_plus.stored_settings`, which renumbers the operators."""
-    mapped_files: tuple[MappedFile, ...] = ()
-    """Those that its constants, or its source's, may lie in."""
     class_names: tuple[str, ...] | None = None
     """Those of the first output. A class without a name has its index."""
 
@@ -66,6 +65,19 @@ class Model:
     def __repr__(self) -> str:
         count = sum(tensor.size for tensor in self.parameters.values())
         return f"Model({self.inputs} -> {self.outputs}, {count:,} parameters)"
+
+
+def companions_of(model: Model) -> tuple[str, ...]:
+    return model.source.companions if model.source else ()
+
+
+def files_of(model: Model, is_replaced: bool = False) -> dict[str, tuple[str, ...]]:
+    """For `files.check_spares`. Even an output that replaces the model must spare its data."""
+    files = {f"data of {model.label}": companions_of(model)}
+    if model.source and not is_replaced:
+        path, package = model.source.path, model.source.package
+        files["model"] = (path, f"{path}/{package.model_name}") if package else (path,)
+    return files
 
 
 def check_is_model(value: object) -> None:

@@ -1,4 +1,4 @@
-"""Whether a model's weights are at hand: not offline, and not changed under their mapping."""
+"""Whether a model's weights are at hand, or offline."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,12 +27,6 @@ def require_weights(model: Model) -> None:
         raise ModelError(
             f"{model.label} has no data for its offline weights {first_few(missing)}; {HOW_TO_BIND}"
         )
-
-
-def check_unchanged(model: Model) -> None:
-    """Call it before reading constants: a mapped file that was cut short would end the process."""
-    for file in model.mapped_files:
-        file.check_unchanged()
 
 
 def taken_offline(tensor: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.errors import ModelError, OutputError
+from circlet.ir.blocks import holds_everywhere
 from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
 
 HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.load(path, weights)"
-COMPARED_AT_ONCE = 1 << 22
 WIDENED_AT_ONCE = 1 << 18
 
 
@@ -65,9 +65,7 @@ def same_bytes(a: Array, b: Array) -> bool:
     if a is b:
         return True
     first, second = bytes_of(a), bytes_of(b)
-    starts = range(0, first.size, COMPARED_AT_ONCE)
-    pieces = (slice(start, start + COMPARED_AT_ONCE) for start in starts)
-    return first.size == second.size and all(np.array_equal(first[p], second[p]) for p in pieces)
+    return first.size == second.size and holds_everywhere(np.equal, first, second)
 
 
 def real_values(tensor: Tensor) -> Array:

@@ -8,7 +8,6 @@ import numpy as np
 from circlet.errors import SettingsError, UnsupportedError
 from circlet.ir import INT32, Array, Graph, Model, Node, Quantization, Shape, Tensor, constant
 from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged
 from circlet.ir.storage import real_values, with_values
 from circlet.ops.activation import CLAMPS
 from circlet.ops.expand import expand
@@ -34,7 +33,6 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     """
     check_is_model(model)
     check_classes(classes)
-    check_unchanged(model)
     old = model.class_names if keep else None
     names = (*old, *map(str, range(len(old), classes))) if old else None
     return replace(_with_resized_head(model, classes, keep), class_names=names)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from circlet.errors import SettingsError
 from circlet.ir import Graph, Model, Node, Tensor, constant
 from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged
 from circlet.ops.layers import with_graph
 from circlet.passes.driver import PASSES, run_passes
 from circlet.passes.editor import Goal
@@ -46,7 +45,6 @@ def rewrite(
         format_name = "circle" if model.source and model.source.format == "circle" else "tflite"
     if format_name not in FORMATS:
         raise SettingsError(f"format must be 'circle' or 'tflite', not {format_name!r}")
-    check_unchanged(model)
     graph = model.graph
     graph = _with_nhwc_inputs(graph) if nhwc_inputs else graph
     graph = _with_nhwc_outputs(graph) if nhwc_outputs else graph

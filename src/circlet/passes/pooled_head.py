@@ -7,7 +7,6 @@ import numpy as np
 from circlet.errors import UnsupportedError
 from circlet.ir import FLOAT32, INT32, Graph, Model, Quantization, Tensor
 from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged
 from circlet.ir.requantizing import bias_scale
 from circlet.ops.class_axis import class_axes
 from circlet.ops.expand import expand
@@ -29,7 +28,6 @@ def add_head(model: Model, classes: int) -> Model:
     """
     check_is_model(model)
     check_classes(classes)
-    check_unchanged(model)
     expand(model.graph)  # so that a model that cannot train says so first
     features = model.outputs[0]
     if features.rank < 2 or not (features.dtype == FLOAT32 or features.dtype == INT8):

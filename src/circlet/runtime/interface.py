@@ -11,7 +11,6 @@ from circlet.compiler.widening import samples_are_independent
 from circlet.errors import DataError, ModelError, SettingsError, UnsupportedError
 from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged
 from circlet.ops import Builder
 from circlet.ops.expand import describe_obstacles, find_obstacles
 from circlet.ops.int8 import Simulation, Translator
@@ -62,7 +61,6 @@ class Interface:
 
     def __init__(self, model: Model, bounds: Mapping[str, Sequence[int]] | None = None) -> None:
         check_is_model(model)
-        check_unchanged(model)
         if obstacles := find_obstacles(model.graph):
             raise UnsupportedError(f"{model.label} cannot run: {describe_obstacles(obstacles)}")
         self.model = model

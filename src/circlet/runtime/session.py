@@ -9,7 +9,7 @@ import numpy as np
 from circlet.compiler import StateLayout, Task
 from circlet.errors import DataError
 from circlet.ir import FLOAT32, Array, Model, Shape
-from circlet.ir.offline import check_unchanged, missing_weights, require_weights
+from circlet.ir.offline import missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.ops.words import is_byte
 from circlet.passes.variables import Variables
@@ -81,5 +81,4 @@ class Session:
         with self._lock:
             if self._is_skeleton:
                 require_weights(self.model)
-            check_unchanged(self.model)
             return self._predictor.run(self._engine, inputs)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from circlet.formats.checkpoints import Best
 from circlet.ir import Array
+from circlet.ir.blocks import stored_copies
 from circlet.training.learner import Learner
-from circlet.training.state import assign, copies
+from circlet.training.state import assign
 from circlet.training.streaming import Scored
 
 RELATIVE_NOISE = 1e-6
@@ -25,18 +26,18 @@ class Keeper:
 
     def __init__(self, learner: Learner, held_out: Scored) -> None:
         self._learner, self._held_out = learner, held_out
-        self._first = copies(learner.state.weights)
+        self._first = stored_copies(learner.state.weights)
         self._scores = learner.evaluate(held_out)
         self.best: Best | None = None
 
     def offer(self, epoch: int, scores: Mapping[str, float]) -> None:
         if is_better(scores, self._scores):
             self._scores = dict(scores)
-            self.best = Best(epoch, copies(self._learner.state.weights))
+            self.best = Best(epoch, stored_copies(self._learner.state.weights))
 
     def offer_saved(self, saved: Best) -> None:
         """It is scored again, since the validation data may have changed."""
-        current = copies(self._learner.state.weights)
+        current = stored_copies(self._learner.state.weights)
         try:
             self._hold(saved.weights)
             scores = self._learner.evaluate(self._held_out)

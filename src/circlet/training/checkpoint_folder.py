@@ -164,8 +164,6 @@ class CheckpointFolder:
         except OSError as error:
             raise OutputError(f"cannot lock {self.path}: {error.strerror}") from error
         check_writable(self.path / "checkpoint-0.safetensors")
-        for leftover in self.path.glob(".checkpoint-*.partial"):
-            leftover.unlink()
 
     def __exit__(self, *error: object) -> None:
         os.close(self._lock)

@@ -11,7 +11,8 @@ from circlet.compiler import Task
 from circlet.errors import BudgetError, DataError, NumericalError, SettingsError, named_errors
 from circlet.formats.checkpoints import Run, Snapshot, Subject
 from circlet.ir import FLOAT32, Array, Model
-from circlet.ir.offline import check_unchanged, require_weights
+from circlet.ir.blocks import holds_everywhere, stored_copies
+from circlet.ir.offline import require_weights
 from circlet.kernels import Target, constants, host_target
 from circlet.ops.int8.fixed_point import quantized_like
 from circlet.runtime.engine import Engine
@@ -90,8 +91,6 @@ class Learner:
         return Learner(model, settings, target, self._input_shapes, is_trial)
 
     def make_ready(self) -> State:
-        """Call it before each run."""
-        check_unchanged(self.model)
         if self._state is None:
             require_weights(self.model)
             state = State(self.trained.layout, self.engine.arena.state, self.subject.moments)
@@ -104,10 +103,10 @@ class Learner:
         return self.make_ready()
 
     def current_model(self) -> Model:
-        values = copies(self.make_ready().weights)
-        if broken := [name for name, array in values.items() if not np.isfinite(array).all()]:
+        values = self.make_ready().weights
+        if broken := [name for name, v in values.items() if not holds_everywhere(np.isfinite, v)]:
             raise NumericalError(f"training has diverged: {broken[0]!r} is no longer finite")
-        return self.trained.model_with(values)
+        return self.trained.model_with(stored_copies(values))
 
     def predict(self, inputs: tuple[Any, ...]) -> list[Array]:
         """Quantized outputs have the scales that `current_model` would give them."""

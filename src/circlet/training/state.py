@@ -8,6 +8,7 @@ import numpy as np
 from circlet.compiler import StateLayout
 from circlet.errors import DataError
 from circlet.ir import Array
+from circlet.ir.blocks import copy_into
 from circlet.passes.variables import in_file_layout
 from circlet.runtime import arrays
 
@@ -45,7 +46,7 @@ class State:
 
     def load(self, weights: Iterable[tuple[str, Array]]) -> None:
         for name, values in weights:
-            self.weights[name][...] = values
+            copy_into(self.weights[name], values)
 
     def replace_all(
         self, weights: Mapping[str, Array], moments: Mapping[str, Mapping[str, Array]]
@@ -83,4 +84,4 @@ def copies(views: Mapping[str, Array]) -> dict[str, Array]:
 
 def assign(views: Mapping[str, Array], values: Mapping[str, Array]) -> None:
     for name, array in values.items():
-        views[name][...] = array
+        copy_into(views[name], array)

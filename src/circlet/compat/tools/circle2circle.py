@@ -10,10 +10,11 @@ from circlet.compat.luci import borders
 from circlet.compat.luci.apply import apply_flags
 from circlet.compat.luci.flags import LAST_REWRITES, REFUSED, RESOLVERS, REWRITES, SETTINGS
 from circlet.errors import ComparisonError, SettingsError
-from circlet.files import atomic_write, check_writable
+from circlet.files import atomic_write, check_spares, check_writable
 from circlet.formats import load
 from circlet.formats.circle.document import document_of
 from circlet.ir import Model
+from circlet.ir.model import files_of
 from circlet.runtime.comparison import compare
 from circlet.runtime.optimizing import as_written, count_operators
 from circlet.text import note
@@ -74,6 +75,7 @@ def main(arguments: Sequence[str]) -> None:
 def _rewrite_file(options: argparse.Namespace, flags: set[str]) -> None:
     model = load(options.input)
     check_writable(options.output)
+    check_spares(options.output, files_of(model, is_replaced=True))
     document = document_of(model)
     if document and len(document.root.subgraphs) > len(document.loaded):
         log.warning("Only the first subgraph is rewritten; the others are copied")

@@ -15,8 +15,9 @@ from circlet.compat.tools import UsageError, hdf5_files, raw_files, run_flags, r
 from circlet.compat.tools.arguments import announce_model
 from circlet.compat.tools.measure import Measurements, memory_kb, milliseconds_since
 from circlet.errors import DataError, SettingsError
-from circlet.files import check_writable
+from circlet.files import check_spares, check_writable
 from circlet.ir import FLOAT32, Array, Model, Shape, Tensor
+from circlet.ir.model import files_of
 from circlet.text import show
 
 
@@ -30,6 +31,7 @@ def main(arguments: Sequence[str]) -> None:
     with measured.phase("MODEL_LOAD"):
         session = nnfw_session(path, backend, signature=options.signature)
     _check_indices(options, session.model)
+    _check_spared(options, session.model)
 
     inputs = _Inputs(options, session.model)
     for index, tensor in enumerate(inputs.when_prepared):
@@ -123,6 +125,19 @@ def _check_dumps(options: Namespace) -> None:
         )
     for path in paths:
         check_writable(path)
+
+
+def _check_spared(options: Namespace, model: Model) -> None:
+    """Dumping the inputs onto their own files changes nothing."""
+    loaded = [*filter(None, [options.load]), *_numbered(options.load_raw, model.inputs)]
+    for path in (*filter(None, [options.dump]), *_numbered(options.dump_raw, model.outputs)):
+        check_spares(path, {"input": loaded, **files_of(model)})
+    for path in _numbered(options.dump_input_raw, model.inputs):
+        check_spares(path, {"input": filter(None, [options.load]), **files_of(model)})
+
+
+def _numbered(prefix: str | None, tensors: Sequence[Tensor]) -> list[str]:
+    return [] if prefix is None else [f"{prefix}.{index}" for index in range(len(tensors))]
 
 
 def _check_indices(options: Namespace, model: Model) -> None:

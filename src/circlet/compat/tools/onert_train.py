@@ -19,7 +19,8 @@ from circlet.compat.tools import train_flags
 from circlet.compat.tools.arguments import announce_model
 from circlet.compat.tools.measure import RULE, Measurements, milliseconds_since
 from circlet.compat.tools.train_data import Batch, load_batches
-from circlet.files import check_writable
+from circlet.files import check_spares, check_writable, write_or_rescue
+from circlet.ir.model import Model, files_of
 from circlet.text import show
 
 LOSS_NAMES = {
@@ -46,6 +47,7 @@ def main(arguments: Sequence[str]) -> None:
     measured = Measurements(options.mem_poll)
     with measured.phase("MODEL_LOAD"):
         session = TrainingSession(path, "train")
+    _check_exports(options, session.model)
 
     info = _with_flags(session, options)
     session.train_set_traininfo(info)
@@ -65,10 +67,22 @@ def main(arguments: Sequence[str]) -> None:
     if options.export_checkpoint is not None and not (training and epoch_times):
         session.train_export_checkpoint(options.export_checkpoint)  # no step has written it
     if options.export_circle is not None:
-        session.train_export_circle(options.export_circle)
+        write_or_rescue(session.train_export_circle, options.export_circle)
     if options.export_circleplus is not None:
-        session.train_export_circleplus(options.export_circleplus)
+        write_or_rescue(session.train_export_circleplus, options.export_circleplus)
     _show_summary(measured, epoch_times)
+
+
+def _check_exports(options: Namespace, model: Model) -> None:
+    """A model may replace the model, and a checkpoint the checkpoint."""
+    data = {"data": [options.inputs, options.expected]}
+    if options.export_checkpoint is not None:
+        check_spares(options.export_checkpoint, {**data, **files_of(model)})
+    checkpoints = {
+        "checkpoint": list(filter(None, [options.checkpoint, options.export_checkpoint]))
+    }
+    for export in filter(None, [options.export_circle, options.export_circleplus]):
+        check_spares(export, {**data, **checkpoints, **files_of(model, is_replaced=True)})
 
 
 def _with_flags(session: TrainingSession, options: Namespace) -> traininfo:

@@ -1,10 +1,10 @@
 """Tensors in files without a header."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
+from circlet.data.mapping import map_bytes
 from circlet.errors import DataError
 from circlet.files import atomic_write
 from circlet.ir import Array, Tensor
@@ -13,9 +13,7 @@ from circlet.ir import Array, Tensor
 def _map_bytes(path: str) -> Array:
     """Mapped, so that a data set may be larger than the device's memory."""
     try:
-        if Path(path).is_file() and Path(path).stat().st_size:
-            return np.asarray(np.memmap(path, np.uint8, "r"))
-        return np.frombuffer(Path(path).read_bytes(), np.uint8)  # empty, or a pipe
+        return np.asarray(map_bytes(path))
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
 
@@ -34,7 +32,6 @@ def read_tensors(prefix: str, tensors: Sequence[Tensor]) -> list[Array]:
             raise DataError(
                 f"{path} has {content.size} bytes, but {_describe([tensor])} takes {tensor.nbytes}"
             )
-        # A copy, since a dump may replace the file.
         arrays.append(content.view(tensor.dtype).reshape(tensor.shape).copy())
     return arrays
 

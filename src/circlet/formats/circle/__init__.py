@@ -16,7 +16,6 @@ from circlet.formats.circle.updates import find_updates
 from circlet.formats.circle.writer import tensor_table, write
 from circlet.formats.circle_plus import stored_settings
 from circlet.ir import Model, Tensor
-from circlet.ir.offline import check_unchanged
 from circlet.ir.requantizing import rounded_model
 
 __all__ = [
@@ -39,7 +38,6 @@ def encode(model: Model, format_name: str) -> bytes:
 
 def encode_in_pieces(model: Model, format_name: str) -> Pieces:
     """The file's bytes. Where only weights changed, everything else stays as it was."""
-    check_unchanged(model)
     model = rounded_model(model)
     graph, source, document = model.graph, model.source, document_of(model)
     updates = find_updates(document, graph) if document else {}

@@ -3,9 +3,25 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from functools import cached_property
+from typing import IO, Any
 
-from circlet.ir.mapped_file import Content
+from circlet.ir.blocks import byte_blocks
+from circlet.ir.mapped_file import Content, release
+
+
+class _Tail(io.BytesIO):
+    """The end of a file, from `start` on."""
+
+    def __init__(self, start: int) -> None:
+        super().__init__()
+        self._start = start
+
+    def tell(self) -> int:
+        return self._start + super().tell()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._start + super().seek(offset - self._start * (whence == io.SEEK_SET), whence)
 
 
 @dataclass(frozen=True)
@@ -14,15 +30,25 @@ class Pieces:
     appended: Sequence[tuple[Any, bytes]] = ()
     """The members of a zip archive that ends the file."""
 
-    def write_to(self, file: BinaryIO) -> None:
-        for part in self.parts:
-            file.write(part)
-        if self.appended:
-            import zipfile
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.parts)) + len(self._archive)
 
-            with zipfile.ZipFile(file, "w") as archive:
-                for member, data in self.appended:
-                    archive.writestr(member, data)
+    @cached_property
+    def _archive(self) -> bytes:
+        """It counts its offsets from the start of the file."""
+        if not self.appended:
+            return b""
+        import zipfile
+
+        tail = _Tail(sum(map(len, self.parts)))
+        with zipfile.ZipFile(tail, "w") as archive:
+            for member, data in self.appended:
+                archive.writestr(member, data)
+        return tail.getvalue()
+
+    def write_to(self, file: IO[bytes]) -> None:
+        file.writelines(byte_blocks(*self.parts, self._archive))
 
     def joined(self) -> bytes:
         stream = io.BytesIO()
@@ -30,7 +56,7 @@ class Pieces:
         return stream.getvalue()
 
 
-class _Stream(io.RawIOBase):
+class ContentStream(io.RawIOBase):
     """Reads content as a file, which BytesIO would copy first."""
 
     def __init__(self, content: Content) -> None:
@@ -47,6 +73,7 @@ class _Stream(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         end = len(self._content) if size < 0 else self._position + size
         data = self._content[self._position : end]
+        release(memoryview(self._content)[self._position : end])
         self._position += len(data)
         return data
 
@@ -56,7 +83,7 @@ def appended_files(content: Content) -> list[tuple[Any, bytes]]:
     import zipfile
 
     try:
-        with zipfile.ZipFile(_Stream(content)) as archive:
+        with zipfile.ZipFile(ContentStream(content)) as archive:
             return [(member, archive.read(member)) for member in archive.infolist()]
     except zipfile.BadZipFile:
         return []

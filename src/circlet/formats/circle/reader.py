@@ -18,7 +18,7 @@ from circlet.formats.circle.unpacking import unpack
 from circlet.formats.circle_plus import stored_settings, with_stored_settings
 from circlet.formats.names import Names
 from circlet.ir import Array, Graph, Model, Node, Quantization, Source, StoredSettings, Tensor
-from circlet.ir.mapped_file import Content, files_behind
+from circlet.ir.mapped_file import Content
 from circlet.ops.layers import model_of
 from circlet.ops.registry import COMPOSITES, require
 
@@ -50,7 +50,7 @@ def read(content: Content, path: str, signature: str | None = None) -> Model:
     model = with_stored_settings(model_of(graph), settings) if settings else model_of(graph)
     document = replace(document, settings=stored_settings(model))
     source = Source(path, format_name, document)
-    return replace(model, source=source, mapped_files=files_behind([content]))
+    return replace(model, source=source)
 
 
 def read_subgraph(document: Document, number: int) -> tuple[Graph, list[Tensor]]:

@@ -13,9 +13,8 @@ from circlet.files import PathLike
 from circlet.formats.offline import safetensors_file, wof
 from circlet.formats.offline.inventory import SCALE, ZERO_POINT, Inventory
 from circlet.ir import FLOAT32, Array, Model, Shape, Tensor
-from circlet.ir.mapped_file import check_mapped_setting, files_behind, read_or_map
+from circlet.ir.mapped_file import check_mapped_setting, read_or_map
 from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged
 from circlet.ir.origin import is_made_by_importer
 from circlet.ir.storage import holds_reals
 
@@ -29,7 +28,6 @@ def bind(model: Model, weights: Weights, *, mapped: bool | None = None) -> Model
     """
     check_is_model(model)
     check_mapped_setting(mapped)
-    check_unchanged(model)
     if not isinstance(weights, str | os.PathLike):
         return _bound(model, _pairs(weights))
     with named_errors(f"cannot bind {weights} to {model.label}"):
@@ -81,13 +79,10 @@ def _unchanging(name: str, values: object) -> Array:
 def _bound(model: Model, pairs: Iterable[tuple[str, Array]]) -> Model:
     inventory = Inventory(model)
     changes: dict[Tensor, Tensor] = {}
-    arrays = []
     for name, values in pairs:
         tensor, part = _target(inventory, name)
         changes[tensor] = _with_part(changes.get(tensor, tensor), part, name, values)
-        arrays.append(values)
-    files = files_behind([*model.mapped_files, *arrays])
-    return replace(inventory.model_with(changes), mapped_files=files)
+    return inventory.model_with(changes)
 
 
 def _target(inventory: Inventory, name: str) -> tuple[Tensor, str]:

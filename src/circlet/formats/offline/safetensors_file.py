@@ -9,8 +9,8 @@ import numpy as np
 
 from circlet.errors import ModelError, OutputError, UnsupportedError
 from circlet.ir import Array, Shape
+from circlet.ir.blocks import byte_blocks
 from circlet.ir.mapped_file import Content
-from circlet.ir.storage import bytes_of
 from circlet.ops.registry import require
 
 LENGTH_BYTES = 8
@@ -35,12 +35,17 @@ def is_safetensors(content: Content) -> bool:
 
 def write(file: BinaryIO, arrays: Mapping[str, Array], aliases: Mapping[str, str]) -> None:
     """An array that `aliases` names has the bytes of another, and is not written again."""
-    header: dict[str, Any] = {}
-    if aliases:
-        listed = {name: [other, arrays[name].shape] for name, other in aliases.items()}
-        header[METADATA] = {ALIASES: json.dumps(listed)}
+    listed = {name: [other, arrays[name].shape] for name, other in aliases.items()}
+    own = {name: array for name, array in arrays.items() if name not in aliases}
+    header, values = encode(own, {ALIASES: json.dumps(listed)} if aliases else {})
+    file.writelines(byte_blocks(header, *values))
+
+
+def encode(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> tuple[bytes, list[Array]]:
+    """The start of the file, and the arrays in the order in which they follow."""
+    header: dict[str, Any] = {METADATA: metadata} if metadata else {}
     # The format allows no gaps. With the widest types first, all arrays are aligned anyway.
-    names = sorted((n for n in arrays if n not in aliases), key=lambda n: -arrays[n].itemsize)
+    names = sorted(arrays, key=lambda n: -arrays[n].itemsize)
     end = 0
     for name in names:
         array = arrays[name]
@@ -52,9 +57,7 @@ def write(file: BinaryIO, arrays: Mapping[str, Array], aliases: Mapping[str, str
         end += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(LENGTH_BYTES + len(text)) % DATA_ALIGNMENT)
-    file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-    for name in names:
-        file.write(bytes_of(arrays[name]).data)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text, [arrays[name] for name in names]
 
 
 def read(content: Content) -> dict[str, Array]:

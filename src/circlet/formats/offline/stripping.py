@@ -9,13 +9,13 @@ from typing import BinaryIO
 import numpy as np
 
 from circlet.errors import OutputError
-from circlet.files import PathLike, atomic_write
+from circlet.files import PathLike, atomic_write, check_spares, sync
 from circlet.formats.circle.document import address
 from circlet.formats.offline import safetensors_file, wof
 from circlet.formats.offline.inventory import SCALE, ZERO_POINT, Inventory
 from circlet.ir import Array, Model, Tensor
-from circlet.ir.model import check_is_model
-from circlet.ir.offline import check_unchanged, require_weights, taken_offline
+from circlet.ir.model import check_is_model, files_of
+from circlet.ir.offline import require_weights, taken_offline
 from circlet.ir.requantizing import rounded_model
 from circlet.ir.storage import stored_values
 
@@ -29,7 +29,6 @@ class Stripped:
 
     def __init__(self, model: Model) -> None:
         check_is_model(model)
-        check_unchanged(model)
         self._whole = rounded_model(model)
         self._inventory = Inventory(self._whole)
         self.weights = self._inventory.removable()
@@ -44,14 +43,14 @@ class Stripped:
         suffix = Path(path).suffix.lower()
         if suffix in MODEL_SUFFIXES:
             raise OutputError(f"cannot write weights to {path}: use .safetensors or .wof")
+        check_spares(path, files_of(self._whole))
         require_weights(self._whole)
         with atomic_write(path) as file:
             if suffix == wof.SUFFIX:
                 self._write_wof(file, skeleton_format)
             else:
                 safetensors_file.write(file, *self._arrays_and_aliases())
-            file.flush()
-            os.fsync(file.fileno())
+            sync(file)
             yield
 
     def _write_wof(self, file: BinaryIO, skeleton_format: str | None) -> None:

@@ -11,8 +11,8 @@ from circlet.formats.circle.adapting import adapt
 from circlet.formats.circle.document import document_of
 from circlet.formats.circle.writer import tensor_table
 from circlet.ir import Array, Model, Tensor
+from circlet.ir.blocks import byte_blocks
 from circlet.ir.mapped_file import Content
-from circlet.ir.storage import bytes_of
 from circlet.ops.registry import require
 
 SUFFIX = ".wof"
@@ -53,7 +53,7 @@ def write(file: BinaryIO, arrays: Mapping[int, Array], tensor_count: int) -> Non
     file.write(HEADER.pack(MAGIC, VERSION, tensor_count) + np.array(offsets, OFFSET).tobytes())
     for index in sorted(arrays):
         file.write(bytes(offsets[index] - file.tell()))
-        file.write(bytes_of(arrays[index]).data)
+        file.writelines(byte_blocks(arrays[index]))
 
 
 def read(content: Content, tensors: Sequence[Tensor]) -> dict[str, Array]:

@@ -1,24 +1,26 @@
 """Tensors whose data lies in files beside the model."""
 
 import contextlib
+import glob
 import hashlib
 import logging
 import math
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
 from circlet.errors import ModelError
-from circlet.files import atomic_write
+from circlet.files import atomic_write, sync
 from circlet.formats.onnx.document import Apart
-from circlet.formats.onnx.protos import TYPES, DecodeError, all_tensors, stored_tensors
+from circlet.formats.onnx.protos import TYPES, all_tensors, stored_tensors
 from circlet.formats.onnx.wire import LARGE_BYTES
 from circlet.ir import Array
-from circlet.ir.mapped_file import read_or_map
+from circlet.ir.blocks import Buffer, Store, byte_blocks
+from circlet.ir.mapped_file import blocks_from, open_unchanging
+from circlet.ir.offline import first_few
 
 log = logging.getLogger("circlet")
 
@@ -32,7 +34,8 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _file_inside(folder: Path, location: object, subject: str) -> Path:
+def _file_inside(folder: Path, tensor: TensorProto) -> Path:
+    location, subject = _entries(tensor).get("location"), f"tensor {tensor.name!r}"
     if not isinstance(location, str) or not location or "\0" in location:
         raise ModelError(f"{subject} names no file for its external data")
     path = Path(os.path.realpath(folder / location))
@@ -44,47 +47,49 @@ def _file_inside(folder: Path, location: object, subject: str) -> Path:
     return path
 
 
-class _DataFiles:
-    """Reads or maps each file once."""
-
-    def __init__(self, folder: Path, mapped: bool | None) -> None:
-        self._folder, self._mapped = folder, mapped
-        self._contents: dict[Path, Array] = {}
-
-    def data_of(self, tensor: TensorProto) -> Array | None:
-        """None if the file is absent."""
-        entries, subject = _entries(tensor), f"tensor {tensor.name!r}"
-        try:
-            path = _file_inside(self._folder, entries.get("location"), subject)
-            if not path.is_file():
-                return None
-            if path not in self._contents:
-                self._contents[path] = np.frombuffer(read_or_map(path, self._mapped), np.uint8)
-            content = self._contents[path]
-            offset = int(entries.get("offset", 0))
-            length = int(entries.get("length", content.size - offset))
-        except ValueError:
-            raise ModelError(f"the offset or length of {subject} is not a number") from None
-        except OSError as error:
-            raise ModelError(f"cannot read the data of {subject}: {error.strerror}") from None
-        if min(offset, length) < 0 or offset + length > content.size:
-            raise ModelError(f"{path.name} is too short for {subject}")
-        return content[offset : offset + length]
+def _read_files(paths: Collection[Path], mapped: bool | None) -> dict[Path, Array]:
+    """Their size together decides whether they are mapped: some models have one for each tensor."""
+    sizes = {path: path.stat().st_size for path in paths}
+    store, contents = Store(sizes.values(), mapped, next(iter(paths), None)), {}
+    for path, size in sizes.items():
+        with open_unchanging(path) as (file, _):
+            contents[path] = store.add(blocks_from(file, size), (size,), np.uint8)
+    return contents
 
 
-def bring_in(model: ModelProto, apart: Apart, folder: Path, mapped: bool | None) -> None:
+def _part_for(tensor: TensorProto, content: Array, path: Path) -> Array:
+    entries, subject = _entries(tensor), f"tensor {tensor.name!r}"
+    try:
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", content.size - offset))
+    except ValueError:
+        raise ModelError(f"the offset or length of {subject} is not a number") from None
+    if min(offset, length) < 0 or offset + length > content.size:
+        raise ModelError(f"{path.name} is too short for {subject}")
+    return content[offset : offset + length]
+
+
+def bring_in(model: ModelProto, apart: Apart, folder: Path, mapped: bool | None) -> tuple[str, ...]:
     """Find all external data. Large weights, and those whose file is absent, are put `apart`.
 
-    The `external_data` entries of what was found stay, to mark what goes out again.
+    The `external_data` entries of what was found stay, to mark what goes out again. Returns the
+    files that were read.
     """
-    files, absent = _DataFiles(folder, mapped), set()
-    stored = stored_tensors(model.graph)
+    stored, absent, outside = stored_tensors(model.graph), set(), []
     names = {id(tensor): name for name, tensor in stored.items()}
     for tensor in all_tensors(model):
-        if tensor.data_location != TensorProto.EXTERNAL:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            outside.append((tensor, _file_inside(folder, tensor)))
+        else:
             tensor.ClearField("external_data")
-            continue
-        data, name = files.data_of(tensor), names.get(id(tensor))
+    try:
+        contents = _read_files({path for _, path in outside if path.is_file()}, mapped)
+    except OSError as error:
+        subject = error.filename or "its external data"
+        raise ModelError(f"cannot read {subject}: {error.strerror}") from None
+    for tensor, path in outside:
+        data = _part_for(tensor, contents[path], path) if path in contents else None
+        name = names.get(id(tensor))
         tensor.ClearField("data_location")
         if data is None:
             location = _entries(tensor)["location"]
@@ -98,9 +103,10 @@ def bring_in(model: ModelProto, apart: Apart, folder: Path, mapped: bool | None)
         elif name is not None and data.size >= LARGE_BYTES:
             apart[name] = data
         else:
-            tensor.raw_data = data.tobytes()
+            tensor.raw_data = b"".join(byte_blocks(data))
     if unexpected := sorted(each for each in absent if not each.endswith(OFFLINE_SUFFIX)):
         log.warning("%s is missing, so the weights in it are offline", folder / unexpected[0])
+    return tuple(map(str, contents))
 
 
 def _point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
@@ -119,31 +125,47 @@ def mark_offline(tensors: Sequence[TensorProto], path: Path) -> None:
         offset += length + -length % ALIGNMENT
 
 
-def write_out(tensors: Sequence[tuple[TensorProto, Array]], path: Path) -> str | None:
-    """Write these tensors' bytes to one file beside `path`, and give that file's name.
+def _name_for(digest: str, path: Path) -> Path:
+    """A free one, or that of a file with this very content."""
+    for length in range(DIGEST_LENGTH, len(digest)):
+        candidate = path.with_name(f"{path.name}.{digest[:length]}.data")
+        if not os.path.lexists(candidate):
+            break
+        with contextlib.suppress(OSError), candidate.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() == digest:
+                break
+    return candidate
 
-    The name follows from the content. So an older model at `path` keeps its own data until it is
-    replaced, and no crash can pair one model with another's weights.
+
+@contextlib.contextmanager
+def writing_out(tensors: Sequence[tuple[TensorProto, Array]], path: Path) -> Iterator[None]:
+    """Point these tensors at one file beside `path`, which appears if the block succeeds.
+
+    The name follows from the content. So no save takes its data from another model, such as a
+    copy of the one that it replaces, and no crash can pair one model with another's weights.
     """
     if not tensors:
-        return None
-    digest = hashlib.sha256()
+        yield
+        return
+    parts: list[Buffer] = []
+    offsets, end, digest = [], 0, hashlib.sha256()
     for _, data in tensors:
-        digest.update(hashlib.sha256(data.data).digest())
-    name = f"{path.name}.{digest.hexdigest()[:DIGEST_LENGTH]}.data"
-    with atomic_write(path.with_name(name)) as file:
-        for tensor, data in tensors:
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            _point_at(tensor, name, file.tell(), data.size)
-            file.write(data.data)
-    return name
-
-
-def written_before(path: Path) -> set[str]:
-    """The data files that an earlier save made for the model that is now at `path`."""
-    pattern = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{{DIGEST_LENGTH}}}\.data")
-    with contextlib.suppress(OSError, DecodeError):
-        if beside := {file.name for file in path.parent.iterdir() if pattern.fullmatch(file.name)}:
-            tensors = all_tensors(ModelProto.FromString(path.read_bytes()))
-            return beside & {_entries(tensor).get("location", "") for tensor in tensors}
-    return set()
+        offsets.append(end + -end % ALIGNMENT)
+        parts += [bytes(offsets[-1] - end), data]
+        end = offsets[-1] + data.size
+    for block in byte_blocks(*parts):
+        digest.update(block)
+    data_file = _name_for(digest.hexdigest(), path)
+    for (tensor, data), offset in zip(tensors, offsets, strict=True):
+        _point_at(tensor, data_file.name, offset, data.size)
+    earlier = sorted(set(path.parent.glob(f"{glob.escape(path.name)}.*.data")) - {data_file})
+    if earlier:
+        names = first_few([each.name for each in earlier])
+        log.info("Keeping %s, which a copy of an earlier %s may need", names, path.name)
+    if data_file.exists():
+        yield
+        return
+    with atomic_write(data_file, like=path) as file:
+        file.writelines(byte_blocks(*parts))
+        sync(file)
+        yield

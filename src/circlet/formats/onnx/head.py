@@ -14,6 +14,7 @@ from circlet.formats.onnx.qdq.scales import DEQUANTIZE, QUANTIZE, is_qdq, steps_
 from circlet.formats.onnx.reader import import_with_placeholders, model_from
 from circlet.formats.onnx.writer import trained_parts
 from circlet.ir import Array, Model, Quantization, Shape, Tensor
+from circlet.ir.model import companions_of
 from circlet.ir.storage import widen
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -261,7 +262,9 @@ class Head:
         expected = list(self._model.outputs[0].shape)
         expected[self._axes[self._graph.output[0].name]] = classes
         try:
-            model = model_from(self._proto, self._apart, self._model.label)
+            model = model_from(
+                self._proto, self._apart, self._model.label, companions_of(self._model)
+            )
         except ModelError as error:
             raise UnsupportedError(f"the nodes after the head need its old size: {error}") from None
         if list(model.outputs[0].shape) != expected:

@@ -9,6 +9,7 @@ from circlet.formats.onnx import editing
 from circlet.formats.onnx.reader import model_from
 from circlet.formats.onnx.writer import trained_parts
 from circlet.ir import Array, Model
+from circlet.ir.model import companions_of
 
 AXES_AS_INPUT_SINCE = 18
 
@@ -60,4 +61,4 @@ def with_pooled_head(
     graph.output.append(declared)
     for name in editing.remove_unused(graph, old_outputs):
         apart.pop(name, None)
-    return model_from(proto, apart, model.label)
+    return model_from(proto, apart, model.label, companions_of(model))

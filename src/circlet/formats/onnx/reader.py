@@ -23,7 +23,7 @@ from circlet.formats.onnx.importer import NONSENSE, Importer
 from circlet.formats.onnx.protos import Dimension
 from circlet.formats.onnx.qdq.patching import activation_scales
 from circlet.ir import Graph, Model, Shape, Source, Tensor
-from circlet.ir.mapped_file import Content, MappedFile, files_behind
+from circlet.ir.mapped_file import Content
 from circlet.ir.origin import is_stored
 from circlet.ops.layers import model_of
 from circlet.ops.registry import require
@@ -37,15 +37,21 @@ def _parsed(content: Content) -> tuple[ModelProto, Apart]:
     rest, lifted = wire.lift_weights(content)
     proto = ModelProto.FromString(rest)
     apart: Apart = {}
-    for tensor, taken in zip(proto.graph.initializer, lifted, strict=True):
-        apart.pop(tensor.name, None)  # of two with one name, the last counts
+    stored = protos.stored_tensors(proto.graph)
+    names = {id(tensor): name for name, tensor in stored.items()}
+    for tensor in protos.all_tensors(proto) if lifted else ():
+        taken = lifted.get(tensor.raw_data)
         if taken is None:
             continue
         is_right_field = not taken.is_float_data or tensor.data_type == onnx.TensorProto.FLOAT
         require(is_right_field, f"tensor {tensor.name!r} holds floats, but has another type")
+        if id(tensor) not in names:
+            tensor.raw_data = bytes(taken.data)
+            continue
+        tensor.ClearField("raw_data")
         # A copy is aligned, and lets the file's content go.
-        data = taken.data if isinstance(content, MappedFile) else bytes(taken.data)
-        apart[tensor.name] = np.frombuffer(data, np.uint8)
+        data = bytes(taken.data) if isinstance(content, bytes) else taken.data
+        apart[names[id(tensor)]] = np.frombuffer(data, np.uint8)
     return proto, apart
 
 
@@ -53,8 +59,8 @@ def read(content: Content, path: str, mapped: bool | None = None) -> Model:
     try:
         proto, apart = _parsed(content)
         _check(proto)
-        external.bring_in(proto, apart, Path(path).parent, mapped)
-        return model_from(proto, apart, path)
+        data_files = external.bring_in(proto, apart, Path(path).parent, mapped)
+        return model_from(proto, apart, path, data_files)
     except ModelError as error:
         raise type(error)(f"cannot load {path}: {error}") from None
     except (protos.DecodeError, *NONSENSE):
@@ -184,7 +190,7 @@ def _with_unknown_outputs(graph: Graph, declared: Sequence[onnx.ValueInfoProto])
     return graph.with_tensors(marked)
 
 
-def model_from(proto: ModelProto, apart: Apart, path: str) -> Model:
+def model_from(proto: ModelProto, apart: Apart, path: str, data_files: tuple[str, ...]) -> Model:
     document = document_from(proto, apart)
     importer = import_with_placeholders(document)
     graph = importer.fused_graph()
@@ -192,8 +198,10 @@ def model_from(proto: ModelProto, apart: Apart, path: str) -> Model:
     model = model_of(_with_unknown_outputs(graph, proto.graph.output) if is_open else graph)
     read_names = {t.name for t in importer.emitter.tracer.constants_read if is_stored(t)}
     document = replace(document, structural=frozenset(read_names.difference(model.parameters)))
-    source = Source(path, FORMAT, document, specialize=specialize if is_open else None)
-    return replace(model, source=source, mapped_files=files_behind(apart.values()))
+    source = Source(
+        path, FORMAT, document, specialize=specialize if is_open else None, companions=data_files
+    )
+    return replace(model, source=source)
 
 
 def specialize(model: Model, shapes: tuple[Shape, ...]) -> Graph:

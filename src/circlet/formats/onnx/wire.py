@@ -1,16 +1,28 @@
-"""Lifting large weights out of an ONNX file's bytes, so that protobuf never copies them."""
+"""Taking large weights out of an ONNX file's bytes and back in, so that protobuf copies none.
 
-from collections.abc import Iterator
-from typing import NamedTuple
+While a weight is out, a ticket stands in its tensor's `raw_data`.
+"""
 
-from circlet.ir.mapped_file import Content
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from circlet.ir.mapped_file import MAPPED_AROUND_BYTES, Content, release
 
 LARGE_BYTES = 16 * 1024
+TICKET_BYTES = 16
 
-# Field numbers, in ModelProto, GraphProto and TensorProto.
+# Field numbers, in ModelProto, GraphProto, NodeProto, AttributeProto and TensorProto.
 GRAPH = 7
-INITIALIZER = 5
+NODE, INITIALIZER = 1, 5
+ATTRIBUTE = 5
+TENSOR = 5
 FLOAT_DATA, RAW_DATA = 4, 9
+
+Route = Mapping[int, Any]
+"""The fields to go into, each with the route from there. A tensor has an empty one."""
+TO_WEIGHTS: Route = {GRAPH: {INITIALIZER: {}, NODE: {ATTRIBUTE: {TENSOR: {}}}}}
+Parts = list[bytes | memoryview]
 
 VARINT, DELIMITED = 0, 2
 FIXED_SIZES = {1: 8, 5: 4}
@@ -49,8 +61,11 @@ def _varint(value: int) -> bytes:
 
 
 def _fields(message: memoryview) -> Iterator[_Field]:
-    start = 0
+    start = released = 0
     while start < len(message):
+        if start - released > MAPPED_AROUND_BYTES:
+            release(message[released:start])
+            released = start
         tag, begin = _read_varint(message, start)
         number, kind = divmod(tag, 8)
         if kind == VARINT:
@@ -66,39 +81,58 @@ def _fields(message: memoryview) -> Iterator[_Field]:
         start = end
 
 
-def _delimited(number: int, payload: bytes) -> bytes:
-    return _varint(number * 8 + DELIMITED) + _varint(len(payload)) + payload
+def _delimited(number: int, payload: Parts) -> Parts:
+    return [_varint(number * 8 + DELIMITED) + _varint(sum(map(len, payload))), *payload]
 
 
-def _split_tensor(tensor: _Field) -> tuple[bytes | memoryview, Lifted | None]:
-    if len(tensor.payload) < LARGE_BYTES:
-        return tensor.whole, None
-    fields = list(_fields(tensor.payload))
-    data = [field for field in fields if field.number in (FLOAT_DATA, RAW_DATA)]
-    if len(data) != 1 or len(data[0].payload) < LARGE_BYTES:
-        return tensor.whole, None
-    rest = b"".join(field.whole for field in fields if field is not data[0])
-    return _delimited(INITIALIZER, rest), Lifted(data[0].payload, data[0].number == FLOAT_DATA)
+def _with_data_changed(
+    message: memoryview, route: Route, shortest: int, change: Callable[[_Field], Parts | None]
+) -> Parts:
+    """`change` may give other bytes for a tensor's data, if it has at least `shortest`."""
+    if not route:
+        fields = list(_fields(message))
+        data = [field for field in fields if field.number in (FLOAT_DATA, RAW_DATA)]
+        new = change(data[0]) if len(data) == 1 and len(data[0].payload) >= shortest else None
+        if new is None:
+            return [bytes(message)]
+        parts: Parts = []
+        for field in fields:
+            parts += _delimited(RAW_DATA, new) if field is data[0] else [bytes(field.whole)]
+        return parts
+    parts = []
+    for field in _fields(message):
+        if field.kind == DELIMITED and field.number in route and len(field.payload) >= shortest:
+            inner = _with_data_changed(field.payload, route[field.number], shortest, change)
+            parts += _delimited(field.number, inner)
+        else:
+            parts.append(bytes(field.whole))
+    return parts
 
 
-def lift_weights(content: Content) -> tuple[bytes, list[Lifted | None]]:
-    """The model without its large initializers' data, and for each initializer what it lost.
+def new_ticket() -> bytes:
+    return os.urandom(TICKET_BYTES)
+
+
+def lift_weights(content: Content) -> tuple[bytes, dict[bytes, Lifted]]:
+    """The model with tickets for its large weights, and the weights by their tickets.
 
     Raises ValueError or KeyError for bytes that are no protobuf message.
     """
-    model: list[bytes | memoryview] = []
-    lifted = []
-    for field in _fields(memoryview(content)):
-        if (field.number, field.kind) != (GRAPH, DELIMITED):
-            model.append(field.whole)
-            continue
-        graph: list[bytes | memoryview] = []
-        for member in _fields(field.payload):
-            if (member.number, member.kind) != (INITIALIZER, DELIMITED):
-                graph.append(member.whole)
-                continue
-            rest, data = _split_tensor(member)
-            graph.append(rest)
-            lifted.append(data)
-        model.append(_delimited(GRAPH, b"".join(graph)))
-    return b"".join(model), lifted
+    lifted = {}
+
+    def lift(field: _Field) -> Parts:
+        ticket = new_ticket()
+        lifted[ticket] = Lifted(field.payload, field.number == FLOAT_DATA)
+        return [ticket]
+
+    return b"".join(_with_data_changed(memoryview(content), TO_WEIGHTS, LARGE_BYTES, lift)), lifted
+
+
+def with_weights(model: bytes, weights: Mapping[bytes, memoryview]) -> Parts:
+    """The file's bytes, with each ticket exchanged for a view of its weight."""
+
+    def exchange(field: _Field) -> Parts | None:
+        weight = weights.get(bytes(field.payload))
+        return None if weight is None else [weight]
+
+    return _with_data_changed(memoryview(model), TO_WEIGHTS, TICKET_BYTES, exchange)

@@ -1,6 +1,7 @@
 """Saving: the trained values go into a copy of the file that the model came from."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,19 +9,21 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from circlet.errors import OutputError
-from circlet.files import PathLike, atomic_write, check_writable
+from circlet.files import PathLike, atomic_write, check_writable, is_mount_point, sync
 from circlet.formats import class_names
-from circlet.formats.onnx import external, protos
+from circlet.formats.onnx import external, protos, wire
 from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
 from circlet.formats.onnx.qdq.patching import ScalePatch
 from circlet.formats.onnx.qdq.scales import steps_of
 from circlet.ir import Array, Model, Tensor
+from circlet.ir.blocks import byte_blocks
 from circlet.ir.origin import Origin, is_made_by_importer
 from circlet.ir.requantizing import rounded_graph
 from circlet.ir.storage import bytes_of, real_values, rounded, same_bytes
 
 PURPOSE = "saved as .onnx"
-INLINE_LIMIT_BYTES = 2**31 - 2**26
+MESSAGE_LIMIT_BYTES = 2**31
+INLINE_LIMIT_BYTES = MESSAGE_LIMIT_BYTES - 2**26
 """For all weights together. A protobuf message holds 2 GiB, and the graph needs some of that."""
 
 
@@ -70,14 +73,22 @@ def trained_parts(model: Model, purpose: str = PURPOSE) -> tuple[ModelProto, Apa
     return proto, apart
 
 
-def _place_data(proto: ModelProto, apart: Apart, path: Path) -> str | None:
-    """Put the bytes into the messages or into a file, and give that file's name."""
+def _is_too_large(proto: ModelProto, sizes: Mapping[str, int]) -> bool:
+    messages = protos.stored_tensors(proto.graph)
+    inline = (size for name, size in sizes.items() if not messages[name].external_data)
+    return sum(inline) > INLINE_LIMIT_BYTES
+
+
+def _place_data(
+    proto: ModelProto, apart: Apart, path: Path
+) -> tuple[dict[bytes, memoryview], list[tuple[TensorProto, Array]]]:
+    """The bytes that go into the messages, by their tickets, and those that go into a data file."""
     messages = protos.stored_tensors(proto.graph)
     names = {id(tensor): name for name, tensor in messages.items() if name in apart}
-    inline = [data for name, data in apart.items() if not messages[name].external_data]
-    is_too_large = sum(data.size for data in inline if data is not None) > INLINE_LIMIT_BYTES
+    sizes = {name: data.size for name, data in apart.items() if data is not None}
+    is_too_large = _is_too_large(proto, sizes)
     outside: list[tuple[TensorProto, Array]] = []
-    offline = []
+    inside, offline = {}, []
     for tensor in protos.all_tensors(proto):
         if id(tensor) not in names:
             if tensor.external_data:
@@ -87,14 +98,22 @@ def _place_data(proto: ModelProto, apart: Apart, path: Path) -> str | None:
         elif tensor.external_data or is_too_large:
             outside.append((tensor, data))
         else:
-            tensor.raw_data = data.tobytes()
+            tensor.raw_data = wire.new_ticket()
+            inside[tensor.raw_data] = data.data
     external.mark_offline(offline, path)
-    return external.write_out(outside, path)
+    return inside, outside
 
 
 def check_savable(model: Model, path: PathLike) -> None:
-    document_of(model, PURPOSE)
+    document = document_of(model, PURPOSE)
     check_writable(path)
+    sizes = {name: t.nbytes for name, t in document.stored.items() if t.data is not None}
+    has_data_file = any(tensor.external_data for tensor in protos.all_tensors(document.proto))
+    if is_mount_point(path) and (has_data_file or _is_too_large(document.proto, sizes)):
+        raise OutputError(
+            f"cannot write {path}: it is mounted by itself, so its data file would not lie beside "
+            "the original; mount its folder instead"
+        )
 
 
 def stored_names(model: Model) -> str | None:
@@ -110,19 +129,21 @@ def _store_names(proto: ModelProto, names: tuple[str, ...] | None) -> None:
         proto.metadata_props.add(key=class_names.KEY, value=class_names.encode(names))
 
 
+def _file_parts(proto: ModelProto, inside: Mapping[bytes, memoryview], path: Path) -> wire.Parts:
+    with contextlib.suppress(protos.EncodeError, ValueError):
+        parts = wire.with_weights(proto.SerializeToString(), inside)
+        if sum(map(len, parts)) < MESSAGE_LIMIT_BYTES:
+            return parts
+    raise OutputError(f"cannot write {path}: an ONNX file holds at most 2 GiB")
+
+
 def save(model: Model, path: PathLike) -> None:
+    check_savable(model, path)
     proto, apart = trained_parts(model)
     _store_names(proto, model.class_names)
     path = Path(path)
-    check_writable(path)
-    superseded = external.written_before(path)
-    data_file = _place_data(proto, apart, path)
-    try:
-        content = proto.SerializeToString()
-    except (protos.EncodeError, ValueError):
-        raise OutputError(f"cannot write {path}: an ONNX file holds at most 2 GiB") from None
-    with atomic_write(path) as file:
-        file.write(content)
-    for name in superseded - {data_file}:
-        with contextlib.suppress(OSError):
-            path.with_name(name).unlink()
+    inside, outside = _place_data(proto, apart, path)
+    # Both files are on disk before either gets its name, and the data gets it first.
+    with atomic_write(path) as file, external.writing_out(outside, path):
+        file.writelines(byte_blocks(*_file_parts(proto, inside, path)))
+        sync(file)

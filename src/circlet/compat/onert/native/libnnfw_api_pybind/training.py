@@ -27,7 +27,7 @@ from circlet.compat.onert.native.libnnfw_api_pybind.settings import (
     trainer_keywords,
 )
 from circlet.files import PathLike, atomic_write
-from circlet.formats.circle import encode
+from circlet.formats.circle import encode_in_pieces
 from circlet.formats.circle_plus import stored_settings
 from circlet.ir import Array, Model
 
@@ -192,6 +192,8 @@ def _fill(buffer: Array, predictions: Array) -> None:
 
 def _export(model: Model, path: PathLike) -> None:
     """Circle under any name, as in onert, unless the name says TFLite."""
-    content = encode(model, "tflite" if Path(path).suffix.lower() == ".tflite" else "circle")
+    content = encode_in_pieces(
+        model, "tflite" if Path(path).suffix.lower() == ".tflite" else "circle"
+    )
     with atomic_write(path) as file:
-        file.write(content)
+        content.write_to(file)
