@@ -33,8 +33,9 @@ def _ports(draft: Draft, memory: Memory, samples: int) -> list[Port]:
         size = tensor.size * element_bytes(tensor) // samples
         if tensor.quantization is None:
             return Port(kind, memory.address(tensor), size, bounds)
-        scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]
-        return Port(kind, memory.address(tensor), size, bounds, float(scale), int(zero_point))
+        steps = tensor.quantization
+        grid = float(steps.scale[0]), int(steps.zero_point[0]), steps.rounds_as_onnx
+        return Port(kind, memory.address(tensor), size, bounds, *grid)
 
     micro, ports = draft.micro, []
     for index, tensor in enumerate(micro.data):

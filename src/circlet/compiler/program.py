@@ -69,6 +69,7 @@ class Port:
     scale: float = 0.0
     zero_point: int = 0
     """With the scale, how floats become bytes. An output of bytes has a scale too."""
+    rounds_as_onnx: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,7 +58,7 @@ class Argument:
             return f"take_indices({common}, {lowest}, {port.bounds[1]})"
         if port.kind == "bytes" and self.dtype == FLOAT32:
             grid = f"{float_literal(port.scale)}, {port.zero_point}, {port.bounds[0]}"
-            return f"take_reals({common}, {grid})"
+            return f"take_reals({common}, {grid}, {int(port.rounds_as_onnx)})"
         if self.is_flag or self.is_probability:
             return f"take_fractions({common}, {int(self.is_flag)})"
         return f"take_{port.kind}({common})"

@@ -64,9 +64,10 @@ def with_quantizations(model: Model, by_name: dict[str, Quantization]) -> Model:
     """Biases keep their real values, and saving puts them on their new scales."""
     graph = model.graph
     changes = {
-        tensor: replace(tensor, quantization=by_name[tensor.name])
+        tensor: replace(tensor, quantization=replace(new, rounds_as_onnx=old.rounds_as_onnx))
         for tensor in graph.tensors
-        if tensor.name in by_name and not tensor.is_constant
+        if (new := by_name.get(tensor.name)) and (old := tensor.quantization)
+        if not tensor.is_constant
     }
     for node in graph.nodes:
         x, weights, bias = quantized_operands(node) or (None, None, None)

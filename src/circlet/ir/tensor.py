@@ -24,6 +24,8 @@ class Quantization:
     scale: Array
     zero_point: Array
     axis: int = 0
+    rounds_as_onnx: bool = False
+    """Values get onto these steps as in onnxruntime: scaled in float32, with ties to even."""
 
 
 @dataclass(eq=False, slots=True, repr=False)

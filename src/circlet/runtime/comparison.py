@@ -11,6 +11,7 @@ import numpy as np
 
 from circlet.compiler import Task
 from circlet.errors import ComparisonError, DataError, ModelError, UnsupportedError
+from circlet.formats.circle.quantized_forms import with_litert_rounding
 from circlet.ir import Array, Graph, Model, Shape
 from circlet.ir.offline import missing_weights
 from circlet.ir.requantizing import rounded_graph
@@ -57,7 +58,8 @@ class _Runner:
             raise UnsupportedError(describe_obstacles(obstacles))
         if not graph.inputs:
             raise UnsupportedError("it has no inputs")
-        graph, self.logits = with_logits(graph)
+        # Another format's way of rounding is no fault of a rewrite.
+        graph, self.logits = with_logits(with_litert_rounding(graph))
         pairs = zip(graph.inputs, shapes, strict=True)
         self.graph = expand(graph, {t: replace(t, shape=s, unknown_axes=()) for t, s in pairs})
         for tensor in (*self.graph.inputs, *self.graph.outputs):

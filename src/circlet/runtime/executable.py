@@ -53,6 +53,7 @@ class Executable:
                 "highest": port.bounds[1],
                 "scale": port.scale,
                 "zero_point": port.zero_point,
+                "rounds_as_onnx": port.rounds_as_onnx,
                 "sample_bytes": port.sample_bytes,
                 "buffer": self._pointer(port.address),
                 "lane_stride": port.address.lane_stride,

@@ -6,11 +6,11 @@ import numpy as np
 
 from circlet.formats.names import Names
 from circlet.ir import INT32, Graph, Node, Quantization, Tensor, constant
-from circlet.ir.requantizing import bias_scale, quantized_operands
+from circlet.ir.requantizing import LAYER_INPUTS, bias_scale, quantized_operands
 from circlet.ir.storage import real_values
 from circlet.ir.weight_layouts import rearranged_weights
 from circlet.ops.int8.fixed_point import INT8, LOWEST, UNSIGNED_OFFSET, Grid
-from circlet.ops.int8.operators import PRESCRIBED, TABULATED, TIES_TO_EVEN
+from circlet.ops.int8.operators import PRESCRIBED, TABULATED
 from circlet.ops.words import is_byte
 
 ANY_SCALE = ("HARD_SWISH", "LEAKY_RELU")
@@ -78,7 +78,8 @@ def _with_bias(node: Node, names: Names) -> Node:
     if not (x and weights) or bias or node.op == "FULLY_CONNECTED":
         return node
     zeros = constant(np.zeros(node.output.shape[-1]), INT32, names.claim(f"{weights.name}/bias"))
-    return replace(node, inputs=(x, weights, replace(zeros, quantization=bias_scale(x, weights))))
+    bias = replace(zeros, quantization=bias_scale(x, weights))
+    return replace(node, inputs=(*node.inputs[: LAYER_INPUTS[node.op][2]], bias))
 
 
 def _with_float_constants(graph: Graph) -> Graph:
@@ -92,15 +93,23 @@ def _with_float_constants(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes).with_tensors(reals)
 
 
+def with_litert_rounding(graph: Graph) -> Graph:
+    changed = {
+        tensor: replace(tensor, quantization=replace(tensor.quantization, rounds_as_onnx=False))
+        for tensor in graph.tensors
+        if tensor.quantization and tensor.quantization.rounds_as_onnx
+    }
+    return graph.with_tensors(changed) if changed else graph
+
+
 def with_litert_forms(graph: Graph) -> Graph:
     """What LiteRT has no int8 kernel for runs in float32, between DEQUANTIZE and QUANTIZE."""
     if not any(tensor.quantization for tensor in graph.tensors):
         return graph
+    graph = with_litert_rounding(graph)
     names, nodes = Names(graph.tensors), []
     for node in _with_int8_inside(_with_weights_in_place(graph), names).nodes:
-        if TIES_TO_EVEN in node.attrs:
-            nodes.append(replace(node, attrs={}))
-        elif is_byte(node.output) and not _has_int8_kernel(node):
+        if is_byte(node.output) and not _has_int8_kernel(node):
             nodes += _in_float(node, names)
         else:
             nodes.append(_with_bias(node, names))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +12,6 @@ from circlet.errors import UnsupportedError
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
 from circlet.ir.origin import Origin, is_stored
-from circlet.ops.int8.operators import TIES_TO_EVEN
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
 
@@ -73,10 +73,8 @@ class Emitter:
 
     def quantize(self, x: Tensor, dtype: np.dtype[Any], quantization: Quantization) -> Tensor:
         result = self.tracer.op("QUANTIZE", x)
-        result.dtype, result.quantization = dtype, quantization
-        node = self.tracer.nodes[-1]
-        node.attrs = {TIES_TO_EVEN: True}
-        self._record(node)
+        result.dtype, result.quantization = dtype, replace(quantization, rounds_as_onnx=True)
+        self._record(self.tracer.nodes[-1])
         return result
 
     def opaque(self, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:

@@ -45,8 +45,7 @@ static void int8_depthwise_pixel(const circlet_int8_layer *p, void *const *opera
         }
         for (int i = 0; i < count; i++, channel++) {
             const factor f = load_factor(table, columns, channel, 1);
-            store_result(out + channel, rescale(i_add(sums[i], bias ? bias[channel] : 0), &f),
-                         &grid, 1);
+            store_sums(out + channel, i_add(sums[i], bias ? bias[channel] : 0), &f, &grid, 1);
         }
     }
 }

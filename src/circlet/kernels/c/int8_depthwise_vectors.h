@@ -39,7 +39,7 @@ CIRCLET_INLINE void any_pixel(const circlet_int8_layer *p, const int8_row *row, 
             sum = i_dot(sum, values, load_weights(p, row, ky * w->taps_across + kx, count));
         }
     }
-    store_result(row->out + x * p->columns, rescale(sum, &row->factor), &p->output, count);
+    store_sums(row->out + x * p->columns, sum, &row->factor, &p->output, count);
 }
 
 /* Pixels whose 3x3 window lies between the image's sides. A row of taps that is above or below the
@@ -67,7 +67,7 @@ CIRCLET_INLINE void inner_pixels(const circlet_int8_layer *p, const int8_row *ro
             UNROLL for (int kx = 0; kx < 3; kx++)
                 sum = i_dot(sum, v_load_bytes(lines[ky] + at + kx * next, count), weights[ky][kx]);
         }
-        store_result(out, rescale(sum, &row->factor), &p->output, count);
+        store_sums(out, sum, &row->factor, &p->output, count);
     }
 }
 

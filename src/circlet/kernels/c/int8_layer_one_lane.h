@@ -46,8 +46,8 @@ static void multiply_stored(const circlet_int8_layer *p, void *const *operands,
                     below = has_two ? rescale_exactly(below, table + 2 * column, 1) : above;
                 } else {
                     const factor f = load_factor(table, width, column, 1);
-                    above = rescale(above, &f);
-                    below = rescale(below, &f);
+                    above = steps_of(above, &f, &grid);
+                    below = steps_of(below, &f, &grid);
                 }
                 store_result(upper + column, above, &grid, 1);
                 store_result(lower + column, below, &grid, 1);

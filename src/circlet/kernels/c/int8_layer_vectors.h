@@ -27,7 +27,8 @@ CIRCLET_INLINE column_ending ending_at(const circlet_int8_layer *p, void *const 
 CIRCLET_INLINE void end_row(const column_ending *e, const circlet_int8_layer *p, int32_t row,
                             ivec sums) {
     sums = i_add(sums, e->bias);
-    sums = e->exact ? rescale_exactly(sums, e->exact, e->count) : rescale(sums, &e->factor);
+    sums = e->exact ? rescale_exactly(sums, e->exact, e->count)
+                    : steps_of(sums, &e->factor, &p->output);
     store_result(e->out + row * p->columns, sums, &p->output, e->count);
 }
 

@@ -1,7 +1,6 @@
 /* Elementwise kernels that give int8: arithmetic, tables, copies, and quantizing. */
 #include "loops.h"
 #include "requantize.h"
-#include "rounding.h"
 
 #define HEADROOM_BITS 20
 
@@ -9,13 +8,52 @@ CIRCLET_INLINE ivec load_or_splat_bytes(const int8_t *from, int32_t at, int move
     return moves ? v_load_bytes(from + at, count) : i_splat(*from);
 }
 
+/* Rounded once on every instruction set, so that all give the same bytes. */
+CIRCLET_INLINE vec multiply_add(ivec steps, vec real, vec start) {
+#if LANES >= 8 || defined(__aarch64__) && LANES > 1
+    return v_fma(v_to_floats(steps), real, start);
+#elif LANES == 1
+    return fmaf((float)steps, real, start);
+#else
+    for (int i = 0; i < LANES; i++) start[i] = fmaf((float)steps[i], real[i], start[i]);
+    return start;
+#endif
+}
+
+/* Its sums and products include the zero point, as uint8, before they are rounded. */
+CIRCLET_INLINE ivec as_in_onnxruntime(ivec a, ivec b, const circlet_int8_map *p, const factor *f) {
+    const vec first = real_factor(f), second = real_factor(f + 1), last = real_factor(f + 2);
+    const ivec left = a - p->zero_points[0], right = b - p->zero_points[1];
+    vec result = v_splat(p->offset);
+    if (p->function == CIRCLET_SUB) {
+        result = v_sub(v_mul(v_to_floats(left), first), v_mul(v_to_floats(right), second));
+        return nearest_even(v_div(result, last));
+    }
+    if (p->function == CIRCLET_MUL) {
+        result = v_add(v_mul(v_to_floats(left * right), last), result);
+    } else {
+        result = multiply_add(b + UNSIGNED_OFFSET, second, result);
+        result = multiply_add(a + UNSIGNED_OFFSET, first, result);
+    }
+    return nearest_even(result) - (p->output.zero_point + UNSIGNED_OFFSET);
+}
+
+CIRCLET_INLINE ivec as_in_litert(ivec a, ivec b, const circlet_int8_map *p, const factor *f) {
+    a -= p->zero_points[0];
+    b -= p->zero_points[1];
+    if (p->function == CIRCLET_MUL) return rescale(a * b, f + 2);
+    a = rescale(a * (1 << HEADROOM_BITS), f);
+    b = rescale(b * (1 << HEADROOM_BITS), f + 1);
+    return rescale(p->function == CIRCLET_SUB ? a - b : a + b, f + 2);
+}
+
 /* Operands: a, b, output. A unit is up to CIRCLET_PIECE elements of the last axis. */
 CIRCLET_KERNEL(int8_map) {
     const circlet_int8_map p = *(const circlet_int8_map *)params;
     const circlet_axis inner = p.axis[p.rank - 1];
     const int32_t pieces = divide_up(inner.size, CIRCLET_PIECE);
-    const factor first = splat_factor(p.factors[0]), second = splat_factor(p.factors[1]);
-    const factor last = splat_factor(p.factors[2]);
+    const factor factors[3] = {splat_factor(p.factors[0]), splat_factor(p.factors[1]),
+                               splat_factor(p.factors[2])};
     (void)scratch;
     for (int32_t unit = begin; unit < end; unit++) {
         const cursor row = cursor_at(p.axis, p.rank - 1, unit / pieces);
@@ -25,16 +63,9 @@ CIRCLET_KERNEL(int8_map) {
             const int count = min_int(LANES, stop - at);
             ivec a = load_or_splat_bytes((const int8_t *)operands[0] + row.a, at, inner.a, count);
             ivec b = load_or_splat_bytes((const int8_t *)operands[1] + row.b, at, inner.b, count);
-            a -= p.zero_points[0];
-            b -= p.zero_points[1];
-            if (p.function == CIRCLET_MUL) {
-                a *= b;
-            } else {
-                a = rescale(a * (1 << HEADROOM_BITS), &first);
-                b = rescale(b * (1 << HEADROOM_BITS), &second);
-                a = p.function == CIRCLET_SUB ? a - b : a + b;
-            }
-            store_result((int8_t *)operands[2] + row.c + at, rescale(a, &last), &p.output, count);
+            a = p.output.rounds_as_onnx ? as_in_onnxruntime(a, b, &p, factors)
+                                        : as_in_litert(a, b, &p, factors);
+            store_result((int8_t *)operands[2] + row.c + at, a, &p.output, count);
         }
     }
 }
@@ -58,9 +89,11 @@ CIRCLET_KERNEL(quantize) {
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i += LANES) {
         const int count = min_int(LANES, stop - i);
         const vec steps = v_div(v_load_n(in + i, count), v_splat(p.scale));
-        /* In this order a NaN becomes the lowest value. */
-        const vec floored = v_select(v_less(v_splat(-512.0f), steps), steps, v_splat(-512.0f));
-        const vec limited = v_min(floored, v_splat(512.0f));
+        if (p.output.rounds_as_onnx) {
+            store_result(out + i, nearest_even(steps), &p.output, count);
+            continue;
+        }
+        const vec limited = within_reach(steps);
         const vec nudge =
             v_select(v_less(limited, v_zero()), v_splat(-ALMOST_HALF), v_splat(ALMOST_HALF));
         store_result(out + i, v_to_integers(v_add(limited, nudge)), &p.output, count);

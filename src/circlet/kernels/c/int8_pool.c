@@ -13,11 +13,20 @@ CIRCLET_INLINE ivec rounded_means(ivec sums, int32_t terms, int32_t bias, int co
     return i_load(lanes, LANES);
 }
 
+/* onnxruntime averages the real values in float32, and their rounding errors settle the ties. */
+CIRCLET_INLINE ivec real_means(vec sums, int32_t terms, const circlet_int8_pool *p) {
+    const vec steps = v_div(v_div(sums, v_splat((float)terms)), v_splat(p->scale));
+    const int32_t zero_point = p->output.zero_point + UNSIGNED_OFFSET;
+    return nearest_even(v_add(steps, v_splat((float)zero_point))) - UNSIGNED_OFFSET;
+}
+
 /* Operands: input, output. A unit is an output pixel. */
 CIRCLET_KERNEL(int8_pool) {
     const circlet_int8_pool p = *(const circlet_int8_pool *)params;
     const circlet_window *w = &p.window;
     const int8_t *in = (const int8_t *)operands[0];
+    const int32_t zero_point = p.output.zero_point;
+    const int in_reals = p.averages && p.output.rounds_as_onnx;
     (void)scratch;
     for (int32_t unit = begin; unit < end; unit++) {
         const int32_t y = unit / w->out_width,
@@ -28,16 +37,26 @@ CIRCLET_KERNEL(int8_pool) {
         for (int32_t c = 0; c < w->channels; c += LANES) {
             const int count = min_int(LANES, w->channels - c);
             ivec total = i_splat(p.averages ? 0 : INT8_MIN);
+            vec real_total = v_zero();
             for (int32_t ky = rows.taps.first; ky < rows.taps.end; ky++) {
                 for (int32_t kx = inside.first; kx < inside.end; kx++) {
                     const ptrdiff_t at = rows.origin + ky * rows.step + (left + kx) * w->channels;
                     const ivec values = v_load_bytes(in + at + c, count);
-                    total = p.averages ? total + values : i_max(total, values);
+                    if (in_reals) {
+                        const vec steps = v_to_floats(values - zero_point);
+                        real_total = v_add(real_total, v_mul(steps, v_splat(p.scale)));
+                    } else {
+                        total = p.averages ? total + values : i_max(total, values);
+                    }
                 }
             }
-            if (p.averages) total = rounded_means(total, terms, p.file_bias, count);
-            store_result((int8_t *)operands[1] + (ptrdiff_t)unit * w->channels + c, total,
-                         &p.output, count);
+            if (in_reals) {
+                total = real_means(real_total, terms, &p);
+            } else if (p.averages) {
+                total = rounded_means(total, terms, p.file_bias, count);
+            }
+            store_result((int8_t *)operands[1] + (ptrdiff_t)unit * w->channels + c,
+                         total - zero_point, &p.output, count);
         }
     }
 }
@@ -55,8 +74,7 @@ CIRCLET_KERNEL(int8_mean) {
             for (ptrdiff_t i = 0; i < p.count; i++) {
                 sum = i_add(sum, v_load_bytes(in + i * p.inner, count) - p.input_zero_point);
             }
-            store_result((int8_t *)operands[1] + outer * p.inner + c, rescale(sum, &f), &p.output,
-                         count);
+            store_sums((int8_t *)operands[1] + outer * p.inner + c, sum, &f, &p.output, count);
         }
     }
 }

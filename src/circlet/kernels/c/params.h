@@ -178,12 +178,12 @@ typedef struct {
     int32_t sparse; /* labels are int32 indices, not rows of probabilities */
 } circlet_rows;
 
-/* An int8 result gets this zero point, and is clamped. */
+/* An int8 result is rounded as in LiteRT or onnxruntime, gets this zero point, and is clamped. */
 typedef struct {
-    int32_t zero_point, lowest, highest;
+    int32_t zero_point, lowest, highest, rounds_as_onnx;
 } circlet_int8_output;
 
-/* multiplier / 2^31 * 2^exponent. */
+/* multiplier / 2^31 * 2^exponent. For ONNX's rounding, the multiplier is a float's bits. */
 typedef struct {
     int32_t multiplier, exponent;
 } circlet_factor;
@@ -200,6 +200,7 @@ typedef struct {
 typedef struct {
     circlet_window window;
     int32_t averages, file_bias;
+    float scale;
     circlet_int8_output output;
 } circlet_int8_pool;
 
@@ -209,12 +210,13 @@ typedef struct {
     circlet_int8_output output;
 } circlet_int8_mean;
 
-/* The factors are those of a, b and the result. */
+/* The factors are those of a, b and the result. ONNX's sums and products add `offset`. */
 typedef struct {
     int32_t function, rank;
     circlet_axis axis[CIRCLET_MAX_AXES];
     int32_t zero_points[2];
     circlet_factor factors[3];
+    float offset;
     circlet_int8_output output;
 } circlet_int8_map;
 

@@ -1,9 +1,12 @@
-/* From int32 sums back to int8, rounding exactly as LiteRT's reference kernels do. */
+/* From int32 sums back to int8, rounding as LiteRT's reference kernels or onnxruntime do. */
 #ifndef CIRCLET_REQUANTIZE_H
 #define CIRCLET_REQUANTIZE_H
 
 #include "params.h"
+#include "rounding.h"
 #include "simd_integer.h"
+
+#define UNSIGNED_OFFSET 128
 
 /* A real factor: multiplier / 2^31 * 2^(left - right). */
 typedef struct {
@@ -35,10 +38,39 @@ CIRCLET_INLINE ivec rescale(ivec value, const factor *f) {
     return (high >> f->right) - i_less((f->dropped >> 1) - (high >> 31), high & f->dropped);
 }
 
+CIRCLET_INLINE vec real_factor(const factor *f) {
+    vec real;
+    memcpy(&real, &f->multiplier, sizeof real);
+    return real;
+}
+
+/* Far enough for any byte. In this order a NaN becomes the lowest value. */
+CIRCLET_INLINE vec within_reach(vec steps) {
+    const vec floored = v_select(v_less(v_splat(-512.0f), steps), steps, v_splat(-512.0f));
+    return v_min(floored, v_splat(512.0f));
+}
+
+CIRCLET_INLINE ivec nearest_even(vec steps) {
+    const vec shifted = v_add(within_reach(steps), v_splat(NO_FRACTION));
+    ivec bits;
+    memcpy(&bits, &shifted, sizeof bits);
+    return bits - NO_FRACTION_BITS;
+}
+
+CIRCLET_INLINE ivec steps_of(ivec sums, const factor *f, const circlet_int8_output *p) {
+    if (p->rounds_as_onnx) return nearest_even(v_mul(v_to_floats(sums), real_factor(f)));
+    return rescale(sums, f);
+}
+
 CIRCLET_INLINE void store_result(int8_t *to, ivec steps, const circlet_int8_output *p, int count) {
     const ivec limited = i_min(i_max(steps, i_splat(p->lowest - p->zero_point)),
                                i_splat(p->highest - p->zero_point));
     v_store_bytes(to, limited + p->zero_point, count);
+}
+
+CIRCLET_INLINE void store_sums(int8_t *to, ivec sums, const factor *f, const circlet_int8_output *p,
+                               int count) {
+    store_result(to, steps_of(sums, f, p), p, count);
 }
 
 #endif

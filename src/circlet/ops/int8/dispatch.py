@@ -14,7 +14,7 @@ from circlet.ir.weight_layouts import REARRANGING
 from circlet.ops.builder import Builder
 from circlet.ops.int8.elementwise import as_signed
 from circlet.ops.int8.fixed_point import Grid
-from circlet.ops.int8.operators import EXACT, MOVING, TIES_TO_EVEN
+from circlet.ops.int8.operators import EXACT, MOVING
 from circlet.ops.int8.simulation import range_of
 from circlet.ops.quantized import dequantize
 from circlet.ops.words import is_byte
@@ -135,10 +135,7 @@ class Translator:
         return reals
 
     def _quantized(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
-        g, grid = self._g, Grid.of(declared)
-        if node.attrs.get(TIES_TO_EVEN):
-            result = g.affine(g.emit("round", g.div(result, g.scalar(grid.scale))), grid.scale)
-        return g.emit("quantize", result, grid=grid)
+        return self._g.emit("quantize", result, grid=Grid.of(declared))
 
     def _simulated(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
         simulation, name = self._simulation, declared.name

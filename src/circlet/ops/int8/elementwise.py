@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from circlet.errors import UnsupportedError
 from circlet.ir import FLOAT32, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import Axis, KernelCall, coalesce, constants, pieces, strides_of
 from circlet.ops.builder import Builder, broadcast_shape
-from circlet.ops.int8.fixed_point import INT8, UNSIGNED_OFFSET, Grid, Int8Primitive, factor, rescale
+from circlet.ops.int8.fixed_point import (
+    INT8,
+    UNSIGNED_OFFSET,
+    Grid,
+    Int8Primitive,
+    factor,
+    float_factor,
+    nearest_even,
+    rescale,
+)
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
 
 HEADROOM_BITS = 20
@@ -87,12 +97,50 @@ def regrid(g: Builder, x: Tensor, grid: Grid, ratio: float) -> Tensor:
     """The same reals on another grid. `ratio` is the old scale over the new."""
     if Grid.of(x) == grid:
         return x
+    if grid.rounds_as_onnx:
+        return look_up(g, x, grid.quantize(Grid.of(x).reals(BYTES.view(INT8))), grid.quantization)
     steps = BYTES.view(INT8).astype(np.int64) - Grid.of(x).zero_point
     return look_up(g, x, grid.limit(rescale(steps, *factor(ratio))), grid.quantization)
 
 
+def _multiply_add(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
+    """In float32, rounded once."""
+    return np.asarray(np.multiply(a, b, dtype=np.float64) + np.asarray(c), FLOAT32)
+
+
+@np.errstate(over="ignore", invalid="ignore")  # a file's scales may be anything
+def _onnx_terms(node: Node) -> Array:
+    """The three factors and the offset, as onnxruntime forms them for uint8."""
+    grids = [Grid.of(tensor) for tensor in (*node.operands, node.output)]
+    a, b, out = (FLOAT32.type(grid.scale) for grid in grids)
+    a_zero, b_zero, out_zero = (grid.zero_point + UNSIGNED_OFFSET for grid in grids)
+    if node.attrs["function"] == "sub":
+        return np.array([a, b, out, 0], FLOAT32)
+    if node.attrs["function"] == "mul":
+        return np.array([0, 0, a * b / out, out_zero], FLOAT32)
+    offset = out_zero - _multiply_add(a / out, a_zero, b / out * b_zero)
+    return np.array([a / out, b / out, 0, offset], FLOAT32)
+
+
+def _as_in_onnxruntime(node: Node, a: Array, b: Array) -> Array:
+    """In steps from the zero point."""
+    first, second, last, offset = _onnx_terms(node)
+    a, b = a.astype(FLOAT32), b.astype(FLOAT32)
+    left, right = (x - Grid.of(t).zero_point for x, t in zip((a, b), node.operands, strict=True))
+    if node.attrs["function"] == "sub":
+        return nearest_even((left * first - right * second) / last)
+    if node.attrs["function"] == "mul":
+        result = left * right * last + offset
+    else:
+        result = _multiply_add(b + UNSIGNED_OFFSET, second, offset)
+        result = _multiply_add(a + UNSIGNED_OFFSET, first, result)
+    return nearest_even(result) - (Grid.of(node.output).zero_point + UNSIGNED_OFFSET)
+
+
 def _factors(node: Node) -> list[tuple[Array, Array]]:
     """For the first input, the second, and the result."""
+    if node.attrs["grid"].rounds_as_onnx:
+        return [float_factor(real) for real in _onnx_terms(node)[:3]]
     a, b, out = (Grid.of(tensor).scale for tensor in (*node.operands, node.output))
     if node.attrs["function"] == "mul":
         single = FLOAT32.type
@@ -111,12 +159,14 @@ class Arithmetic(Int8Primitive):
         return broadcast_shape(*(tensor.shape for tensor in node.operands))
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
+        grid: Grid = node.attrs["grid"]
+        if grid.rounds_as_onnx:
+            return grid.limit(_as_in_onnxruntime(node, *arrays))
         pairs = zip(arrays, node.operands, strict=True)
         a, b = (array.astype(np.int64) - Grid.of(tensor).zero_point for array, tensor in pairs)
         (first, second, last), function = _factors(node), node.attrs["function"]
         if function != "mul":
             a, b = rescale(a << HEADROOM_BITS, *first), rescale(b << HEADROOM_BITS, *second)
-        grid: Grid = node.attrs["grid"]
         return grid.limit(rescale(PRIMITIVES[function].evaluate(Node("", (), ()), a, b), *last))
 
     def widen(
@@ -139,6 +189,7 @@ class Arithmetic(Int8Primitive):
             "axis": axes,
             "zero_points": [Grid.of(tensor).zero_point for tensor in node.operands],
             "factors": [tuple(map(int, pair)) for pair in _factors(node)],
+            "offset": float(_onnx_terms(node)[3]) if node.attrs["grid"].rounds_as_onnx else 0.0,
             "output": node.attrs["grid"].params(),
         }
         units = math.prod(axis.size for axis in axes[:-1]) * pieces(axes[-1].size)

@@ -1,4 +1,4 @@
-"""LiteRT's integer arithmetic in NumPy, and the parameters that the kernels take for it."""
+"""LiteRT's and onnxruntime's rounding in NumPy, and the parameters that kernels take for it."""
 
 import math
 from typing import Any, NamedTuple
@@ -41,6 +41,20 @@ def rescale(values: Array, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     return np.asarray((high >> right) + ((high & dropped) > (dropped >> 1) + (high < 0)))
 
 
+def float_factor(real: ArrayLike) -> tuple[Array, Array]:
+    """As `factor`, for ONNX's rounding: the multiplier holds the bits of a float32."""
+    bits = np.asarray(real, FLOAT32).view(np.int32)
+    return bits, np.zeros_like(bits)
+
+
+def nearest_even(steps: Array) -> Array:
+    return np.asarray(np.rint(_within_reach(steps)))
+
+
+def _within_reach(steps: Array) -> Array:
+    return np.asarray(np.clip(np.nan_to_num(steps, nan=-math.inf), -512, 512))
+
+
 class Grid(NamedTuple):
     """The int8 values that a tensor may take, and what they stand for."""
 
@@ -48,17 +62,20 @@ class Grid(NamedTuple):
     zero_point: int
     lowest: int = LOWEST
     highest: int = HIGHEST
+    rounds_as_onnx: bool = False
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Grid":
         assert tensor.quantization is not None
         offset = UNSIGNED_OFFSET if tensor.dtype == np.uint8 else 0
         zero_point = int(tensor.quantization.zero_point[0]) - offset
-        return cls(float(tensor.quantization.scale[0]), zero_point)
+        scale, rounds_as_onnx = tensor.quantization.scale[0], tensor.quantization.rounds_as_onnx
+        return cls(float(scale), zero_point, rounds_as_onnx=rounds_as_onnx)
 
     @property
     def quantization(self) -> Quantization:
-        return Quantization(np.array([self.scale], FLOAT32), np.array([self.zero_point], np.int64))
+        scale, zero_point = np.array([self.scale], FLOAT32), np.array([self.zero_point], np.int64)
+        return Quantization(scale, zero_point, rounds_as_onnx=self.rounds_as_onnx)
 
     def activated(self, function: str) -> "Grid":
         if function == "NONE":
@@ -74,10 +91,22 @@ class Grid(NamedTuple):
     def quantize(self, reals: Array) -> Array:
         with np.errstate(over="ignore"):
             steps = np.asarray(reals, FLOAT32) / FLOAT32.type(self.scale)
-        return self.limit(round_away(np.clip(np.nan_to_num(steps, nan=-math.inf), -512, 512)))
+        rounding = nearest_even if self.rounds_as_onnx else round_away
+        return self.limit(rounding(_within_reach(steps)))
+
+    def requantize(self, sums: Array, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
+        """The factor is from `float_factor` or from `factor`, as the grid rounds."""
+        if not self.rounds_as_onnx:
+            return self.limit(rescale(sums, multiplier, exponent))
+        real = np.asarray(multiplier, np.int32).view(FLOAT32)
+        return self.limit(nearest_even(sums.astype(FLOAT32) * real))
+
+    def reals(self, values: Array) -> Array:
+        """What int8 values stand for, in float32."""
+        return np.asarray((values.astype(FLOAT32) - self.zero_point) * FLOAT32.type(self.scale))
 
     def params(self) -> dict[str, int]:
-        return {"zero_point": self.zero_point, "lowest": self.lowest, "highest": self.highest}
+        return {name: int(value) for name, value in self._asdict().items() if name != "scale"}
 
 
 def quantized_like(reals: Array, tensor: Tensor) -> Array:

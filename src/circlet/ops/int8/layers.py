@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import INT32, Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
 from circlet.kernels import InstructionSet, KernelCall, constants
 from circlet.ops.builder import Builder
-from circlet.ops.int8.fixed_point import Grid, Int8Primitive, factor, rescale, round_away
+from circlet.ops.int8.fixed_point import Grid, Int8Primitive, factor, float_factor, round_away
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
 from circlet.ops.window import OnImages, Window
 
@@ -36,7 +36,8 @@ class Factors(Primitive):
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         if node.attrs["exact"]:
             return np.ascontiguousarray(arrays[0]).view(INT32)
-        return np.concatenate(factor(arrays[0])).astype(INT32)
+        split = float_factor if node.attrs["rounds_as_onnx"] else factor
+        return np.concatenate(split(arrays[0])).astype(INT32)
 
 
 @primitive("int8_pack")
@@ -81,7 +82,7 @@ class Layer(Int8Primitive, OnImages):
         grid: Grid = node.attrs["grid"]
         if node.attrs["exact"]:
             return grid.limit(round_away(sums * table.view(np.float64)))
-        return grid.limit(rescale(sums, *table.astype(np.int64).reshape(2, -1)))
+        return grid.requantize(sums, *table.astype(np.int64).reshape(2, -1))
 
     def _call(
         self, node: Node, out: Tensor, isa: InstructionSet, units: int, **more: int
@@ -175,7 +176,10 @@ def emit_layer(
 ) -> Tensor:
     x, filters, bias = operands
     assert x and filters
-    reals = Grid.of(x).scale * filter_scales.astype(np.float64) / attrs["grid"].scale
+    grid: Grid = attrs["grid"]
+    scales: Array = filter_scales.astype(FLOAT32 if grid.rounds_as_onnx else np.float64)
+    with np.errstate(over="ignore"):  # a file's scales may be anything
+        reals = Grid.of(x).scale * scales / grid.scale
     each = g.constant(np.broadcast_to(reals, attrs["columns"]), np.float64)
-    table = g.emit("int8_factors", each, exact=attrs["exact"])
+    table = g.emit("int8_factors", each, exact=attrs["exact"], rounds_as_onnx=grid.rounds_as_onnx)
     return g.emit(op, *filter(None, (x, filters, table, bias)), **attrs)

@@ -23,8 +23,6 @@ from circlet.ops.window import Slide, Window
 Inputs = Sequence[Tensor | None]
 Exact = Callable[[Builder, Node, Inputs], Tensor | Sequence[Tensor] | None]
 ACTIVATION = "fused_activation_function"
-TIES_TO_EVEN = "ties_to_even"
-"""An attribute of a QUANTIZE of floats that rounds as ONNX does."""
 
 PRESCRIBED = {
     "SOFTMAX": Grid(1 / 256, -128),
@@ -78,7 +76,7 @@ def _layer(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
         return None
     columns, grid = filters.shape[channel_axis], _grid(node)
     attrs = {"columns": columns, "grid": grid, "filter_zero_point": Grid.of(stored).zero_point}
-    attrs |= {"groups": 1, "exact": node.op == "FULLY_CONNECTED"}
+    attrs |= {"groups": 1, "exact": node.op == "FULLY_CONNECTED" and not grid.rounds_as_onnx}
     if node.op == "FULLY_CONNECTED":
         features, rows = filters.shape[1], x.size // filters.shape[1]
         kept = x.shape[:-1] if node.attrs.get("keep_num_dims") else (rows,)
@@ -104,6 +102,8 @@ def _layer(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
 def _arithmetic(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
     if any(t.quantization is None or t.quantization.scale.size > 1 for t in node.operands):
         return None
+    if node.op == "ADD" and node.operands[0].size < node.operands[1].size:
+        inputs = inputs[::-1]  # onnxruntime adds a repeated value first
     return g.emit("int8_map", *inputs, function=node.op.lower(), grid=_grid(node))
 
 
@@ -114,6 +114,11 @@ def _pool(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
     window = _window(node, x, [_option(node, f"filter_{side}") for side in ("height", "width")])
     bias = UNSIGNED_OFFSET if node.output.dtype == np.uint8 else 0
     averages = node.op == "AVERAGE_POOL_2D"
+    is_global = all(s.taps == s.size and s.outputs == 1 for s in window)
+    if averages and is_global and Grid.of(x).rounds_as_onnx:  # onnxruntime sums integers then
+        *images, height, width, channels = x.shape
+        rows = g.reshape(x, (*images, height * width, channels))
+        return g.reshape(g.emit("int8_mean", rows, grid=_grid(node)), (*images, 1, 1, channels))
     return g.emit(
         "int8_pool", x, window=window, averages=averages, file_bias=bias, grid=_grid(node)
     )

@@ -5,9 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet.ir import Array, Node, Shape
+from circlet.ir import FLOAT32, Array, Node, Shape
 from circlet.kernels import KernelCall
-from circlet.ops.int8.fixed_point import LOWEST, Grid, Int8Primitive, factor, rescale, round_away
+from circlet.ops.int8.fixed_point import (
+    LOWEST,
+    UNSIGNED_OFFSET,
+    Grid,
+    Int8Primitive,
+    factor,
+    float_factor,
+    nearest_even,
+    round_away,
+)
 from circlet.ops.registry import Context, Epilogue, primitive
 from circlet.ops.window import OnImages, Window
 
@@ -28,6 +37,11 @@ class Pool(Int8Primitive, OnImages):
             return np.stack([view for _, _, view in window.views(window.padded(images, padding))])
 
         x = arrays[0].astype(np.int64)
+        if node.attrs["averages"] and grid.rounds_as_onnx:
+            sums = under_taps(grid.reals(x), 0).cumsum(0, FLOAT32)[-1]
+            steps = sums / under_taps(np.ones_like(x), 0).sum(0, FLOAT32) / grid.scale
+            unsigned_zero = grid.zero_point + UNSIGNED_OFFSET
+            return np.asarray(grid.limit(nearest_even(steps + unsigned_zero) - unsigned_zero))
         if node.attrs["averages"]:
             means = under_taps(x + bias, 0).sum(0) / under_taps(np.ones_like(x), 0).sum(0)
             return np.asarray(grid.limit(round_away(means) - bias - grid.zero_point))
@@ -39,7 +53,8 @@ class Pool(Int8Primitive, OnImages):
             "window": window.params(x.shape),
             "averages": int(node.attrs["averages"]),
             "file_bias": node.attrs["file_bias"],
-            "output": node.attrs["grid"].params() | {"zero_point": 0},
+            "scale": node.attrs["grid"].scale,
+            "output": node.attrs["grid"].params(),
         }
         flops, units = (
             2 * out.size * window.down.taps * window.across.taps,
@@ -53,8 +68,11 @@ class Pool(Int8Primitive, OnImages):
 def _mean_factor(node: Node) -> tuple[int, int]:
     """The division by the count goes into the multiplier, with as many bits as it has room for."""
     x = node.operands[0]
-    count = x.shape[-2]
-    multiplier, exponent = map(int, factor(Grid.of(x).scale / node.attrs["grid"].scale))
+    count, grid = x.shape[-2], node.attrs["grid"]
+    if grid.rounds_as_onnx:
+        bits, _ = float_factor(Grid.of(x).scale / (FLOAT32.type(grid.scale) * count))
+        return int(bits), 0
+    multiplier, exponent = map(int, factor(Grid.of(x).scale / grid.scale))
     shift = min(count.bit_length() - 1, 31 + exponent)
     return (multiplier << shift) // count, exponent - shift
 
@@ -70,7 +88,7 @@ class Mean(Int8Primitive):
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         sums = (arrays[0].astype(np.int64) - Grid.of(node.operands[0]).zero_point).sum(-2)
         grid: Grid = node.attrs["grid"]
-        return grid.limit(rescale(sums, *_mean_factor(node)))
+        return grid.requantize(sums, *_mean_factor(node))
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return math.prod(node.output.shape[:-1]) % samples == 0

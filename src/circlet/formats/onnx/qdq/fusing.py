@@ -69,7 +69,6 @@ class _Fuser:
     def __init__(self, graph: Graph, unique_name: Callable[[str], str]) -> None:
         self._graph, self._unique_name = graph, unique_name
         self._varying = graph.downstream_of(graph.inputs)
-        self._has_layers = any(node.op in CHANNEL_AXES for node in graph.nodes)
         self._steps: dict[Tensor, Tensor] = {}
         """For a float tensor, the quantized one that holds exactly its values."""
         self._results: dict[Tensor, Tensor] = {}
@@ -142,9 +141,7 @@ class _Fuser:
             clamped = Tensor(self._unique_name(f"{node.output.name}/{activation}"), real.shape)
             self._add(activation, [real], clamped)
             real = clamped
-        # Exact ties need the input in the arena as floats, and layers round differently anyway.
-        attrs = {} if self._has_layers else node.attrs
-        self.nodes.append(replace(node, inputs=(real,), attrs=attrs))
+        self.nodes.append(replace(node, inputs=(real,)))
 
     def _private_producer(self, real: Tensor) -> Node | None:
         return self._graph.producers.get(real) if self._graph.sole_consumer(real) else None

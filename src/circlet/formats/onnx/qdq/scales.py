@@ -132,4 +132,4 @@ class ScaleReader:
             dtype = np.dtype(type_name)
         zero_points = np.resize(zero_point, scale.size).astype(np.int64)
         axis = protos.attribute(node, "axis", 1)
-        return Scales(Quantization(scale.ravel(), zero_points, axis), dtype)
+        return Scales(Quantization(scale.ravel(), zero_points, axis, rounds_as_onnx=True), dtype)

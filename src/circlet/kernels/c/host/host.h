@@ -41,7 +41,7 @@ enum {
 };
 
 typedef struct {
-    int32_t kind, lowest, highest, zero_point;
+    int32_t kind, lowest, highest, zero_point, rounds_as_onnx;
     float scale;
     int64_t sample_bytes; /* in the workspace */
     char *buffer;

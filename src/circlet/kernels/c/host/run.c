@@ -71,7 +71,8 @@ static bool quantize_finite(uint8_t *restrict to, const float *restrict from, ci
         uint32_t bits;
         memcpy(&bits, from + i, sizeof bits);
         carries |= (bits & 0x7f800000u) + 0x00800000u;
-        to[i] = quantize_value(from[i], port.scale, port.zero_point, port.lowest);
+        to[i] =
+            quantize_value(from[i], port.scale, port.zero_point, port.lowest, port.rounds_as_onnx);
     }
     return !(carries >> 31);
 }
