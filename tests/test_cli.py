@@ -119,11 +119,11 @@ def test_bad_usage_exits_with_2(files):
 
 
 def test_data_files_that_cannot_be_used(tmp_path):
-    np.savez(tmp_path / "keys.npz", images=np.ones(3))
+    np.savez(tmp_path / "keys.npz", left=np.ones(3), right=np.ones(3))
     np.savez(tmp_path / "pickled.npz", x=np.array([{}]))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "keys.npz").read_bytes()[:-30])
     for name, message in [
-        ("keys", "holds images"),
+        ("keys", "holds left, right"),
         ("pickled", "plain arrays"),
         ("cut", "damaged"),
     ]:

@@ -84,12 +84,6 @@ def test_folders_named_by_numbers_from_one(tmp_path):
     assert (data.class_names, list(data.test.y)) == (("2", "10"), [1])
 
 
-def test_images_of_floats_are_refused(tmp_path):
-    saved(tmp_path / "a.tiff", (GREY / 255).astype(np.float32))
-    with pytest.raises(circlet.DataError, match="32 bits"):
-        circlet.load_data(tmp_path, cnn())
-
-
 def test_bad_folders(tmp_path, monkeypatch):
     with pytest.raises(circlet.DataError, match="no images"):
         circlet.load_data(tmp_path, cnn())

@@ -1,6 +1,9 @@
 """CSV and TSV files: every form gives the same arrays, or an error that says where."""
 
+import datetime
+
 import numpy as np
+import openpyxl
 import pytest
 
 import circlet
@@ -151,10 +154,150 @@ def test_pixels_under_a_numbered_header(tmp_path):
 @pytest.mark.parametrize(("encoding", "name"), [("cp1250", "chůze"), ("cp932", "あ、")])
 def test_other_windows_encodings(tmp_path, encoding, name):
     (path := tmp_path / "a.csv").write_text(f".5,1,{name}\n2,3,a\n", encoding)
-    assert circlet.load_data(path, mlp(2, 2)).train.y.tolist() == [1, 0]
     assert circlet.load_data(path, mlp(2, 2), encoding=encoding).class_names == ("a", name)
     with pytest.raises(circlet.SettingsError, match="unknown encoding"):
         circlet.load_data(path, encoding="hex")
+
+
+def test_bytes_of_no_known_encoding_ask_for_it(tmp_path):
+    (path := tmp_path / "a.csv").write_text(".5,1,あ、\n2,3,a\n", "cp932")
+    with pytest.raises(circlet.DataError, match="--encoding"):
+        circlet.load_data(path, mlp(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [("cp1252", "Möwe"), ("utf-8", "猫"), ("utf-16-le", "кот"), ("utf-16", "é")],
+)
+@pytest.mark.parametrize("rows", [3, 1500])
+def test_an_accent_may_come_late(tmp_path, encoding, name, rows):
+    text = f"{0.5:.50f},1,a\n" * rows + f"2,3,{name}\n"
+    (path := tmp_path / "a.csv").write_text(text, encoding)
+    assert circlet.load_data(path, mlp(2, 2)).class_names == ("a", name)
+
+
+CELLS = {
+    "a": [0.5, 2.25, 1.5],
+    "b": [7.5, 3.5, 0.25],
+    "label": [1, 0, 1],
+    "kind": [1, 0, 1],
+    "species": ["dog", "cat", "dog"],
+    "date": ["2026-01-10", "2026-01-10", "2026-01-11"],
+    "when": ["10.01.2026 9:30", "10.01.2026 9:31", "10.01.2026 9:32"],
+    "seconds": [10.5, 11, 11.5],
+    "PassengerId": [892, 17, 40],
+    "file": ["a.wav", "b.wav", "c.wav"],
+    "notes": ["", "wet", ""],
+    "weight": [70.5, 80, 64],
+    "size": ["3 cm", "4 cm", "5 cm"],
+    "split": ["train", "test", "train"],
+}
+
+
+def table_of(header):
+    rows = zip(*(CELLS[title] for title in header.split(",")), strict=True)
+    return "\n".join([header, *(",".join(map(str, row)) for row in rows)])
+
+
+def assert_is_the_table(found):
+    assert (found.x.T.tolist(), found.y.tolist()) == ([CELLS["a"], CELLS["b"]], CELLS["label"])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "date,a,b,label",
+        "a,b,label,when",
+        "when,a,b,kind",
+        "date,a,b,species",
+        "seconds,a,b,label",
+        "PassengerId,label,a,file,b,notes",
+    ],
+)
+def test_dates_ids_and_remarks_are_left_out(tmp_path, header):
+    assert_is_the_table(read(tmp_path, table_of(header), mlp(2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "spare"),
+    [
+        ("weight,a,b,label", {}, "weight"),
+        ("weight,a,b,label", {"label": "last"}, "1"),
+        ("weight,a,b,kind", {}, "Weight"),
+        ("kind,a,b,weight", {}, "4"),
+        ("seconds,a,b,kind", {}, "sec*"),
+        ("weight,a,b,species", {}, "weight"),
+        ("a,size,b,label", {}, "size"),
+        ("a,b,split,label", {}, "split"),
+    ],
+)
+def test_a_spare_column_never_shifts_the_others(tmp_path, header, options, spare):
+    with pytest.raises(circlet.DataError, match="--skip"):
+        read(tmp_path, table_of(header), mlp(2, 2), **options)
+    assert_is_the_table(read(tmp_path, table_of(header), mlp(2, 2), skip=spare, **options))
+
+
+@pytest.mark.parametrize("header", ["species,a,weight", "PassengerId,a,weight"])
+def test_an_odd_column_before_a_quantity_needs_the_label_named(tmp_path, header):
+    with pytest.raises(circlet.DataError, match="--label"):
+        read(tmp_path, table_of(header), mlp(2, 1))
+
+
+def test_a_date_is_no_label(tmp_path):
+    assert read(tmp_path, table_of("date,a,b")).y is None
+
+
+def test_a_title_goes_before_a_number_to_skip(tmp_path):
+    found = read(tmp_path, "0,1,2,label\n.5,.25,.75,1\n", skip="1")
+    assert found.x.tolist() == [[0.5, 0.75]]
+
+
+@pytest.mark.parametrize("delimiter", ";\t| ")
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_decimal_commas_with_every_delimiter(tmp_path, delimiter, decimal):
+    text = "1,5_200,25\n3,75_100,5\n".replace("_", delimiter)
+    found = read(tmp_path, text, mlp(1, 1), decimal=decimal)
+    assert (found.x.tolist(), found.y.tolist()) == ([[1.5], [3.75]], [200.25, 100.5])
+
+
+def test_commas_that_could_be_decimal(tmp_path):
+    text, model = "3,75\n4,5\n", mlp(1, 1)
+    with pytest.raises(circlet.DataError, match=r"3,75 could mark decimals.*--decimal"):
+        read(tmp_path, text, model)
+    assert read(tmp_path, text, model, decimal=".").y.tolist() == [75, 5]
+    for title in ("", "volts\n"):
+        found = read(tmp_path, f"{title}{text}2\n", model, decimal=",")
+        assert (found.x.tolist(), found.y) == ([[3.75], [4.5], [2]], None)
+    for decimal, message in ((None, "--decimal"), (",", "in quotes")):
+        with pytest.raises(circlet.DataError, match=message):
+            read(tmp_path, "3,05,1\n4,5,0\n", decimal=decimal)
+
+
+def test_a_workbook(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active.append(["Recordings"])
+    book.active.append([])
+    book.active.append([None, "day", "a", "b", "label"])
+    for row in zip(CELLS["a"], CELLS["b"], CELLS["species"], strict=True):
+        book.active.append([None, datetime.date(2026, 1, 10), *row])
+    notes = book.create_sheet("Notes")
+    book.save(path)
+    assert_is_the_table(circlet.load_data(path, mlp(2, 2)).train)
+    notes.append([1, 2, 3])
+    book.save(path)
+    with pytest.raises(circlet.DataError, match="sheets Sheet, Notes"):
+        circlet.load_data(path, mlp(2, 2))
+    assert_is_the_table(circlet.load_data(path, mlp(2, 2), skip="notes", decimal=",").train)
+    book.active["C4"], book.active["C5"] = "1,5", 1.234
+    book.save(path)
+    with pytest.raises(circlet.DataError, match="row 4, column 4"):
+        circlet.load_data(path, mlp(2, 2), skip="notes")
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(circlet.DataError, match="as a workbook"):
+        circlet.load_data(path)
+    path.write_bytes(b"\xd0\xcf\x11\xe0" + bytes(99))
+    with pytest.raises(circlet.DataError, match=r"save it as \.xlsx or CSV"):
+        circlet.load_data(path)
 
 
 @pytest.mark.slow

@@ -18,7 +18,14 @@ _flag = flags_under("Reading DATA")
 class DataFlags:
     label: Annotated[
         str | None,
-        _flag("A table's label: a name, a column's number, first, last or none.", metavar="COLUMN"),
+        _flag(
+            "The labels' column or array: a name, a column's number, first, last or none.",
+            metavar="NAME",
+        ),
+    ] = None
+    skip: Annotated[
+        str | None,
+        _flag("Columns, arrays, sheets, folders or files to leave out.", metavar="NAME,..."),
     ] = None
     decimal: Annotated[str | None, _flag("A table's decimal mark, . or ,", metavar="MARK")] = None
     encoding: Annotated[str | None, _flag("A table's, such as cp1250.", metavar="NAME")] = None
@@ -36,7 +43,9 @@ class DataFlags:
         scaling = (
             numbers_of(f"--{name}", getattr(self, name)) for name in ("scale", "mean", "std")
         )
-        return read_data(path, model, Reading(self.label, self.decimal, self.encoding, *scaling))
+        names = names_of(self.class_names)
+        reading = Reading(self.label, self.skip, names, self.decimal, self.encoding, *scaling)
+        return read_data(path, model, reading)
 
     def load(self, path: Path, model: circlet.Model, needs_labels: bool = True) -> Dataset:
         known = known_names(model, names_of(self.class_names))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from circlet.data import raw
-from circlet.data.loading import IMAGE_SUFFIXES
+from circlet.data.photos import is_photo_by_name
 from circlet.files import PathLike, check_spares
 from circlet.ir import Model
 from circlet.ir.model import files_of
@@ -15,7 +15,8 @@ def _data_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path, raw.targets_for(path)] if path.suffix in raw.SUFFIXES else [path]
     found = (each for pattern in ("*", "*/*", "*/**/*") for each in path.glob(pattern))
-    return [each for each in found if each.suffix.lower() in (*IMAGE_SUFFIXES, *raw.SUFFIXES)]
+    suffixes = (".npy", *raw.SUFFIXES)
+    return [each for each in found if is_photo_by_name(each) or each.suffix.lower() in suffixes]
 
 
 def check_output(

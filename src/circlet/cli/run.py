@@ -36,7 +36,7 @@ def command(
         raise circlet.OutputError(f"cannot write {output}: the outputs go in an .npz file")
     check_writable(output)
     check_output(output, model, data_path)
-    inputs = reading.read(data_path, model).for_evaluation().x
+    inputs = reading.read(data_path, model).for_prediction().x
     with named_errors(data_path):
         results = session.run(inputs)
     arrays: dict[str, Any] = {f"output_{index}": array for index, array in enumerate(results)}

@@ -47,14 +47,16 @@ class RunFlags:
 
     def parts(self, data: Dataset, seed: int) -> Parts:
         training, share = data.for_training(), self.validation_split
-        test = data.for_evaluation() if data.test else None
-        if share is None and not test and (self.keep_best or self.patience):
+        test, validation = data.scorable(data.test), data.scorable(data.validation)
+        if data.test and not test:
+            note("The test data has no labels, so it is not scored")
+        if share is None and not (test or validation) and (self.keep_best or self.patience):
             share = DEFAULT_SHARE
             note(f"Setting {share:.0%} of the data aside for validation")
-        if share is None:
-            return Parts(training, test, test or training, "test" if test else "training")
-        training, validation = circlet.split(*training, share, seed)
-        return Parts(training, validation, test or validation, "test" if test else "validation")
+        if share is not None:
+            training, validation = circlet.split(*training, share, seed)
+        name = "test" if test else "validation" if validation else "training"
+        return Parts(training, validation or test, test or validation or training, name)
 
     def arguments(self) -> dict[str, Any]:
         """For `Trainer.fit`."""

@@ -1,11 +1,15 @@
 """Samples and their labels."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from circlet.data.names import TEST, TRAIN, VALIDATION
 from circlet.errors import DataError
 from circlet.ir import Array
+
+log = logging.getLogger("circlet")
 
 
 class Split(NamedTuple):
@@ -25,10 +29,25 @@ class Dataset:
     """The names were sorted, as nothing gave their order."""
     are_labels_typed: bool = False
     """By a person, in a table or as folders, so that a number may be a name."""
+    validation: Split | None = None
+    """Only beside a test part. Alone, validation data is the test part."""
+
+    @classmethod
+    def of(cls, path: str, parts: Mapping[str, Split], **facts: Any) -> "Dataset":
+        test, validation = parts.get(TEST), parts.get(VALIDATION)
+        if test is None:
+            test, validation = validation, None
+        return cls(path, parts.get(TRAIN), test, validation=validation, **facts)
+
+    @property
+    def parts(self) -> list[Split]:
+        return [part for part in (self.train, self.test, self.validation) if part]
 
     def mapped(self, change: Callable[[Split], Split]) -> "Dataset":
-        train, test = (None if part is None else change(part) for part in (self.train, self.test))
-        return replace(self, train=train, test=test)
+        train, test, validation = (
+            part and change(part) for part in (self.train, self.test, self.validation)
+        )
+        return replace(self, train=train, test=test, validation=validation)
 
     def without_labels(self) -> "Dataset":
         return self.mapped(lambda split: Split(split.x, None))
@@ -36,10 +55,27 @@ class Dataset:
     def for_training(self) -> Split:
         if self.train is None:
             raise DataError(f"{self.path} has only test data; training needs x or x_train")
+        if self.train.y is None and any(part.y is not None for part in self.parts):
+            raise DataError(
+                f"{self.path} has labels, but none for its training part; add them, or to train "
+                "without any, use --label none"
+            )
         return self.train
 
+    def scorable(self, part: Split | None) -> Split | None:
+        """The part, unless it lacks the labels that others have."""
+        is_labelled = any(each.y is not None for each in self.parts)
+        return None if part is None or (is_labelled and part.y is None) else part
+
     def for_evaluation(self) -> Split:
-        """The test part if there is one, else all."""
-        split = self.test or self.train
+        """The first of the test, validation and training parts that can be scored."""
+        split = self.scorable(self.test) or self.scorable(self.validation) or self.train
         assert split is not None
+        if self.test and split is not self.test:
+            name = "training" if split is self.train else "validation"
+            log.warning("The test data has no labels, so the %s data is scored", name)
         return split
+
+    def for_prediction(self) -> Split:
+        """The test part if there is one, else all."""
+        return self.test or self.parts[0]

@@ -1,14 +1,15 @@
-"""A folder of images, with a subfolder for each class."""
+"""The photos in a folder as a model's input: their size, channels and range."""
 
 import logging
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from circlet.data.dataset import Dataset, Split
+from circlet.data.image_folders import Layout, Sources
+from circlet.data.names import Skipped, listed
+from circlet.data.photos import BYTES, DAMAGE, FLOATS, SHORTS, Photo, is_stray, read_photo
 from circlet.data.scaling import Scaling
 from circlet.data.spool import spooled
 from circlet.errors import DataError, UnsupportedError
@@ -16,32 +17,14 @@ from circlet.ir import Array, Model, Tensor
 from circlet.ir.storage import real_limits
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-TRAIN_FOLDERS = ("train", "training")
-TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 USUAL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))
 RANGE_SLACK = 0.02
 LEAST_SPAN = 16
 """Of pixels that count in whole numbers. Less is taken for normalized ones."""
-NAMES_SHOWN = 3
+DARKEST = 1 / 16
+"""Deep pixels that all stay below this share of white are counted in another range."""
 
 log = logging.getLogger("circlet")
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _entries(folder: Path) -> list[Path]:
-    """A file stands for a folder that holds only it."""
-    paths = folder.iterdir() if folder.is_dir() else [folder]
-    return sorted(path for path in paths if not _is_hidden(path.name))
-
-
-def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if (real := folder.resolve()) not in above:  # a link may lead back up
-        for path in _entries(folder):
-            yield from _files_under(path, above | {real}) if path.is_dir() else [path]
 
 
 def _usual_scaling(tensor: Tensor) -> Scaling:
@@ -69,87 +52,110 @@ class _Reader:
         self._size = None if any(is_open) else (size[1], size[0])
         """If the model leaves it open, the first image decides."""
         self._mode, self._scaling = MODES[channels], scaling or _usual_scaling(tensor)
-        self.skipped: list[Path] = []
+        self._is_scaling_given = scaling is not None
+        self._peaks: dict[str, tuple[float, Path]] = {}
+        """For each kind of deep photo, the brightest pixel before scaling, and where it is."""
         self.lowest, self.highest = np.inf, -np.inf
 
-    def _in_mode(self, image: Any) -> Any:
+    def _levels(self, photo: Photo, path: Path) -> float:
+        """What to multiply a deep photo's pixels by, so that white is 255."""
+        pixels = np.asarray(photo.image)
+        low, high = float(pixels.min()), float(pixels.max())
+        if not np.isfinite(high - low):
+            raise ValueError("some of its pixels are not finite")
+        if photo.depth == SHORTS:
+            factor = 1 / 257
+        else:  # with a scaling, 32 bits count as they are stored
+            factor = 255 if photo.depth == FLOATS and not self._is_scaling_given else 1
+        if not self._is_scaling_given and (low < 0 or high * factor > 255.5):
+            raise DataError(
+                f"{path} has pixels of 32 bits from {low:.6g} to {high:.6g}, and nothing says "
+                "which value is white; give --scale 1/WHITE"
+            )
+        peak = max(high, -low) * factor, path
+        self._peaks[photo.depth] = max(self._peaks.get(photo.depth, peak), peak)
+        return factor
+
+    def check_not_black(self) -> None:
+        """As a camera's 12 bits would be, in files of 16."""
+        gain = np.abs(self._scaling.scale / self._scaling.std).max()
+        for kind, (peak, path) in self._peaks.items():
+            if 0 < peak * (gain if self._is_scaling_given else 1 / 255) < DARKEST:
+                raise DataError(
+                    f"the images of {kind} would be all but black, even the brightest, {path}; if "
+                    f"the value stored for white is WHITE, give --scale "
+                    f"{257 if kind == SHORTS else 1}/WHITE"
+                )
+
+    def read(self, path: Path) -> Array:
+        """Raises one of DAMAGE."""
         from PIL import Image
 
-        if image.mode[0] in "IF":  # converting would cut the values off at 255
-            pixels = np.asarray(image)
-            if image.mode == "F" or pixels.min() < 0 or pixels.max() > 65535:
-                raise ValueError("its pixels have 32 bits, and no known range; use an .npz file")
-            image = Image.fromarray(np.rint(pixels / 257).astype(np.uint8))
-        if self._mode != "RGBA" and ("A" in image.mode.upper()[-1] or "transparency" in image.info):
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        return image.convert(self._mode)
-
-    def read(self, path: Path) -> Array | None:
-        from PIL import Image, ImageOps, UnidentifiedImageError
-
-        try:
-            if not path.is_file():
-                raise UnidentifiedImageError
-            with (
-                warnings.catch_warnings(action="ignore"),
-                Image.open(path, formats=FORMATS) as file,
-            ):
-                image = self._in_mode(ImageOps.exif_transpose(file))
-        except UnidentifiedImageError:
-            self.skipped.append(path)
-            return None
-        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-            raise DataError(f"cannot read the image {path}: {error}") from error
-        self._size = self._size or image.size
-        pixels = np.atleast_3d(np.asarray(image.resize(self._size, Image.Resampling.BILINEAR)))
+        photo = read_photo(path, self._mode)
+        self._size = self._size or photo.image.size
+        pixels = np.atleast_3d(
+            np.asarray(photo.image.resize(self._size, Image.Resampling.BILINEAR))
+        )
+        if photo.depth != BYTES:
+            pixels = np.repeat(pixels * np.float64(self._levels(photo, path)), len(self._mode), -1)
+            pixels[..., 3:] = 255  # opaque
         values = self._scaling.applied(pixels)
         self.lowest, self.highest = min(self.lowest, values.min()), max(self.highest, values.max())
         return (values.transpose(2, 0, 1) if self._is_channels_first else values)[None]
 
-    def split(self, folder: Path) -> Split:
-        classes = [path for path in _entries(folder) if path.is_dir()]
-        if classes:
-            self.skipped += [path for path in _entries(folder) if not path.is_dir()]
-        counts = dict.fromkeys(classes or [folder], 0)
 
-        def images() -> Iterator[Array]:
-            for each in counts:
-                for image in map(self.read, _files_under(each)):
-                    if image is not None:
-                        counts[each] += 1
-                        yield image
+def _split(sources: Sources, layout: Layout, reader: _Reader) -> Split:
+    names: list[str | None] = []
+    failures: dict[Path, Exception] = {}
 
-        x = spooled(images())
-        if not len(x):
-            raise DataError(f"{folder} holds no images")
-        for empty in (each for each, count in counts.items() if not count):
-            log.warning("Skipped %s, which holds no images", empty)
-        names = np.repeat([each.name for each in counts], list(counts.values()))
-        return Split(x, names if classes else None)
+    def images() -> Iterator[Array]:
+        for name, folder in sources:
+            for path in layout.files(folder):
+                try:
+                    if is_stray(path):
+                        layout.strays.add(path)
+                    else:
+                        yield reader.read(path)
+                        names.append(name)
+                except DAMAGE as error:
+                    failures[path] = error.with_traceback(None)
+
+    x = spooled(images())
+    if failures:
+        path, error = next(iter(failures.items()))
+        raise DataError(
+            f"cannot read the image {path}: {error}. Mend or remove {len(failures)} such file(s), "
+            f"or leave them out with --skip: {listed(map(layout.shown, failures))}"
+        )
+    if not names:
+        raise DataError(f"{sources[0][1]} holds no images")
+    return Split(x, None if None in names else np.array(names))
 
 
-def read_images(folder: Path, model: Model | None, scaling: Scaling | None) -> Dataset:
+def read_images(
+    folder: Path,
+    model: Model | None,
+    scaling: Scaling | None,
+    class_names: Sequence[str],
+    skip: Skipped,
+) -> Dataset:
     from importlib.util import find_spec
 
     if find_spec("PIL") is None:
         raise UnsupportedError("folders of images need Pillow: pip install 'circlet[data]'")
+    layout = Layout(folder, class_names, skip)
+    parts = layout.parts()
     if model is None or len(model.inputs) != 1:
         raise DataError(f"the images in {folder} take their size from a model's one input")
     reader = _Reader(model.inputs[0], scaling)
-    parts = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
-    # A class may be called "train" too, but then it has other classes beside it.
-    training = [parts[name] for name in TRAIN_FOLDERS if name in parts]
-    if len(training) == 1 and parts.keys() <= {*TRAIN_FOLDERS, *TEST_FOLDERS}:
-        held_out = [parts[name] for name in TEST_FOLDERS if name in parts]
-        for unused in held_out[1:]:
-            log.warning("Skipped %s, since %s is the test data", unused, held_out[0].name)
-        train, test = reader.split(training[0]), reader.split(held_out[0]) if held_out else None
-    else:
-        train, test = reader.split(folder), None
-    if reader.skipped:
-        shown = ", ".join(str(path.relative_to(folder)) for path in reader.skipped[:NAMES_SHOWN])
-        log.warning("Skipped %d stray file(s), such as %s", len(reader.skipped), shown)
-    count = len(train.x) + (len(test.x) if test else 0)
-    log.info("Read %d images, with values from %.4g to %.4g", count, reader.lowest, reader.highest)
-    return Dataset(str(folder), train, test, are_labels_typed=True)
+    splits = {part: _split(sources, layout, reader) for part, sources in parts.items()}
+    reader.check_not_black()
+    for empty in sorted(layout.empty):
+        log.warning("Skipped %s, which holds no images", empty)
+    if layout.strays:
+        shown = listed(map(layout.shown, sorted(layout.strays)))
+        log.warning("Skipped %d stray file(s), which hold no image: %s", len(layout.strays), shown)
+    counts = [f"{len(split.x):,} {part}" for part, split in splits.items()]
+    count = " and ".join(counts) if len(counts) > 1 else counts[0].split()[0]
+    log.info("Read %s images, with values from %.4g to %.4g", count, reader.lowest, reader.highest)
+    return Dataset.of(str(folder), splits, are_labels_typed=True)

@@ -24,7 +24,7 @@ def gives_probabilities(model: Model) -> bool:
 
 
 def _indices(data: Dataset) -> Array | None:
-    y = (data.train or data.for_evaluation()).y
+    y = data.parts[0].y
     is_index = isinstance(y, np.ndarray) and y.dtype.kind in "iu" and y.ndim and y.size == len(y)
     return np.ravel(y) if y is not None and is_index and len(y) else None
 
@@ -43,7 +43,7 @@ def check_not_autoencoder(data: Dataset, model: Model) -> None:
 
 
 def _answers(data: Dataset, model: Model, rows: Array) -> Array | None:
-    x = (data.train or data.for_evaluation()).x
+    x = data.parts[0].x
     with contextlib.suppress(CircletError, IndexError):  # whatever takes the data will say why
         inputs = [read_rows(array, rows) for array in (x if isinstance(x, list) else [x])]
         scores = Session(model, threads=1).run(*inputs)[0]

@@ -10,18 +10,14 @@ import numpy as np
 from circlet.data.archives import as_text
 from circlet.data.dataset import Dataset, Split
 from circlet.data.label_checks import check_assumed_order, check_not_autoencoder
+from circlet.data.names import listed
 from circlet.errors import DataError, SettingsError
 from circlet.formats.class_names import checked_names, class_count, name_key
 from circlet.ir import Array, Model
 
 INDEX = re.compile(r"[0-9]{1,9}")
-NAMES_SHOWN = 12
 
 log = logging.getLogger("circlet")
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:NAMES_SHOWN]) + (", ..." if len(names) > NAMES_SHOWN else "")
 
 
 def _is_text(y: object) -> bool:
@@ -48,7 +44,7 @@ def _placed(found: Sequence[str], known: Sequence[str], path: str) -> tuple[str,
     free = [index for index, name in enumerate(known) if name == str(index) and name not in used]
     if len(new) > len(free):
         raise DataError(
-            f"{path} has the label {new[len(free)]!r}, but the classes are {_listed(known)}; to "
+            f"{path} has the label {new[len(free)]!r}, but the classes are {listed(known)}; to "
             "learn more, use --add-classes, or to start afresh, --classes"
         )
     for index, name in zip(free, new, strict=False):
@@ -57,7 +53,7 @@ def _placed(found: Sequence[str], known: Sequence[str], path: str) -> tuple[str,
 
 
 def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) -> Dataset:
-    labels = [as_text(np.asarray(p.y)) for p in (data.train, data.test) if p and _is_text(p.y)]
+    labels = [as_text(np.asarray(p.y)) for p in data.parts if _is_text(p.y)]
     spellings = [text for each in labels for text in np.unique(each).tolist()]
     by_key = {name_key(text): text.strip() for text in reversed(spellings)}
     found = [by_key[key] for key in sorted(by_key)]
@@ -75,13 +71,13 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
         indices = {name_key(name): index for index, name in enumerate(names)}
     if is_assumed and count not in (None, len(found)):
         raise DataError(
-            f"{data.path} has {len(found)} labels ({_listed(found)}), but the model has {count} "
+            f"{data.path} has {len(found)} labels ({listed(found)}), but the model has {count} "
             f"classes; use --classes {len(found)}, or name all of its own with --class-names"
         )
     if is_assumed:
         source = "The model names no classes" if count else "No model was given to name the classes"
         log.warning(
-            "%s, so they are sorted: %s. --class-names gives another order", source, _listed(found)
+            "%s, so they are sorted: %s. --class-names gives another order", source, listed(found)
         )
 
     def numbered(part: Split) -> Split:
@@ -123,7 +119,7 @@ def _with_indices(data: Dataset, known: tuple[str, ...] | None, count: int | Non
     usable = own if own and count in (None, len(own)) else None
     if data.are_labels_typed and _are_numbers(known):
         data = data.mapped(_as_names)
-    if any(part and _is_text(part.y) for part in (data.train, data.test)):
+    if any(_is_text(part.y) for part in data.parts):
         return _from_text(data, known or usable, count)
     if own and known:
         return _renumbered(data, own, known)
@@ -140,7 +136,7 @@ def known_names(model: Model | None, given: Sequence[str] | None) -> tuple[str, 
     for index, name in enumerate(stored or ()):
         if name != str(index) and places.get(name_key(name), index) != index:
             raise SettingsError(
-                f"the model's classes are {_listed(stored or ())}, in that order; to start afresh, "
+                f"the model's classes are {listed(stored or ())}, in that order; to start afresh, "
                 "use --classes"
             )
     return names

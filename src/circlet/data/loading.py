@@ -10,21 +10,30 @@ from pathlib import Path
 
 import numpy as np
 
-from circlet.data import hdf5, raw
+from circlet.data import hdf5, photos, raw
 from circlet.data.dataset import Dataset, Split
 from circlet.data.labels import known_names, with_classes
-from circlet.data.numpy_files import NPY, ZIP, read_numpy
+from circlet.data.names import Skipped, listed
+from circlet.data.numpy_files import NPY, ZIP, npy_files, read_numpy, read_safetensors
 from circlet.data.scaling import Scaling, warn_of_range
 from circlet.data.spool import converted
 from circlet.errors import DataError, SettingsError
 from circlet.files import PathLike
+from circlet.formats.offline.safetensors_file import is_safetensors
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.mapped_file import open_unchanging
 from circlet.ir.model import check_is_model
 
 Numbers = float | Sequence[float] | None
 MOST_COLOURS = 4
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm")
+ARCHIVE_READERS = {"numpy": read_numpy, "hdf5": hdf5.read_hdf5, "safetensors": read_safetensors}
+DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".npz", ".h5", ".hdf5", ".safetensors")
+OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an Excel file of the old or the encrypted kind; save it as .xlsx or CSV",
+    b"PAR1": "a Parquet file; save it as CSV or .npz",
+    b"\x1f\x8b": "compressed; unpack it",
+    b"MATLAB 5": "a MATLAB file of the old kind; save it with -v7.3, or as .npz",
+}
 
 log = logging.getLogger("circlet")
 
@@ -34,6 +43,8 @@ class Reading:
     """How to read data; see `load_data`."""
 
     label: str | None = None
+    skip: str | Sequence[str] | None = None
+    class_names: Sequence[str] | None = None
     decimal: str | None = None
     encoding: str | None = None
     scale: Numbers = None
@@ -50,6 +61,7 @@ def load_data(
     model: Model | None = None,
     *,
     label: str | None = None,
+    skip: str | Sequence[str] | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
     class_names: Sequence[str] | None = None,
@@ -57,14 +69,14 @@ def load_data(
     mean: Numbers = None,
     std: Numbers = None,
 ) -> Dataset:
-    """Read NumPy, HDF5, raw, CSV or TSV data, or a folder of images. The content decides.
+    """Read arrays, a table, raw files or a folder of images. The content decides.
 
     The model gives the shapes, the names of the inputs, and the order of the classes.
     """
     if model is not None:
         check_is_model(model)
     known = known_names(model, class_names)
-    reading = Reading(label, decimal, encoding, scale, mean, std)
+    reading = Reading(label, skip, known, decimal, encoding, scale, mean, std)
     return with_classes(read_data(path, model, reading), model, known)
 
 
@@ -78,51 +90,81 @@ def read_data(path: PathLike, model: Model | None, reading: Reading) -> Dataset:
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
     if model:
-        for array, tensor in _paired(data.train or data.test, model):
+        for array, tensor in _paired(data.parts[0], model):
             warn_of_range(array, tensor, model.graph)
     return data
 
 
-def _kind_of(path: Path) -> str:
+def _kind_of_folder(path: Path, skip: Skipped) -> str:
+    if any(raw.raw_inputs(path, prefix) for prefix in raw.PREFIXES):
+        return "raw"
+    if any(photos.is_photo_by_name(each) and not skip.has(each.name) for each in path.rglob("*")):
+        return "images"
+    if npy_files(path):
+        return "numpy"
+    files = sorted(each.name for each in path.iterdir() if each.suffix in DATA_SUFFIXES)
+    if files and not any(each.is_dir() for each in path.iterdir()):
+        raise DataError(f"{path} holds no images; name one of its files: {listed(files)}")
+    return "images"
+
+
+def _kind_of(path: Path, skip: Skipped) -> str:
+    from circlet.data.workbooks import is_workbook
+
     if path.is_dir():
-        return "raw" if raw.raw_inputs(path, "train") or raw.raw_inputs(path, "test") else "images"
+        return _kind_of_folder(path, skip)
     if path.exists() and not path.is_file():
         raise DataError(f"{path} is a pipe or a device, but data is read more than once")
     with path.open("rb") as file:
         start, suffix = file.read(hdf5.LONGEST_PREAMBLE + len(hdf5.SIGNATURE)), path.suffix.lower()
+    if start.startswith(ZIP) and is_workbook(path):
+        return "table"
     if start.startswith((NPY, ZIP)) or suffix in (".npy", ".npz"):
         return "numpy"
     if hdf5.is_hdf5(start):
         return "hdf5"
-    if suffix in IMAGE_SUFFIXES:
+    if photos.is_photo_by_name(path):
         return "images"
-    return "raw" if suffix in raw.SUFFIXES else "table"
+    if suffix in raw.SUFFIXES:
+        return "raw"
+    if is_safetensors(start):
+        return "safetensors"
+    for signature, advice in OTHER_FORMATS.items():
+        if start.startswith(signature):
+            raise DataError(f"{path} is {advice}")
+    return "table"
 
 
 def _read(path: Path, model: Model | None, reading: Reading) -> Dataset:
-    scaling, kind = reading.scaling(), _kind_of(path)
-    drops_labels = kind != "table" and reading.label == "none"
-    for_tables = None if drops_labels else reading.label, reading.decimal, reading.encoding
+    scaling, skip = reading.scaling(), Skipped(reading.skip)
+    kind = _kind_of(path, skip)
+    label = None if reading.label is None else str(reading.label)
     if kind == "table":
         from circlet.data.tables import read_table
 
-        data = read_table(path, model, *for_tables)
-    elif any(setting is not None for setting in for_tables):
-        raise SettingsError(f"label, decimal and encoding are for tables, and {path} is none")
+        data = read_table(path, model, label, skip, reading.decimal, reading.encoding)
+    elif reading.decimal is not None or reading.encoding is not None:
+        raise SettingsError(f"decimal and encoding are for tables, and {path} is none")
+    elif kind in ARCHIVE_READERS:
+        data = ARCHIVE_READERS[kind](path, model, label, skip)
+    elif label not in (None, "none"):
+        raise SettingsError(f"label names a column or an array, and {path} has neither")
     elif kind == "images":
         from circlet.data.images import read_images
 
-        data, scaling = read_images(path, model, scaling), None
+        names = reading.class_names or (model and model.class_names) or ()
+        data, scaling = read_images(path, model, scaling, names, skip), None
     else:
-        data = {"numpy": read_numpy, "hdf5": hdf5.read_hdf5, "raw": raw.read_raw}[kind](path, model)
+        data = raw.read_raw(path, model, skip)
+    skip.check_all_met(path)
     data = data.mapped(lambda split: _shaped(split, model, path))
     data = data.mapped(lambda split: _scaled(split, scaling)) if scaling else data
-    return data.without_labels() if drops_labels else data
+    return data.without_labels() if label == "none" and kind != "table" else data
 
 
-def _paired(split: Split | None, model: Model | None) -> list[tuple[Array, Tensor]]:
+def _paired(split: Split, model: Model | None) -> list[tuple[Array, Tensor]]:
     """Nothing if the counts differ, which whatever takes the data will say."""
-    if split is None or model is None:
+    if model is None:
         return []
     arrays = split.x if isinstance(split.x, list) else [split.x]
     return list(zip(arrays, model.inputs, strict=True)) if len(arrays) == len(model.inputs) else []

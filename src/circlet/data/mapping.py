@@ -23,6 +23,14 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
+def shape_in(file: IO[bytes], size: int) -> Shape | None:
+    """Of the array in that .npy content, or None if it is no plain one."""
+    try:
+        return _read_header(file, size).shape
+    except ValueError:
+        return None
+
+
 def _read_header(file: IO[bytes], end: int) -> _Header:
     """Of an array whose values must lie before `end`. Raises ValueError."""
     layout = np.lib.format

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from circlet.data.dataset import Dataset, Split
+from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed
 from circlet.errors import DataError
 from circlet.ir import FLOAT32, Array, Model, Shape
 
 SUFFIXES = (".bin", ".raw")
+PREFIXES = {"train": TRAIN, "val": VALIDATION, "test": TEST}
 
 
 def raw_inputs(folder: Path, part: str) -> list[Path]:
@@ -43,11 +45,27 @@ def _split(path: Path, model: Model | None) -> Split:
     return Split(x, y)
 
 
-def read_raw(path: Path, model: Model | None) -> Dataset:
+def _check_all_used(folder: Path, inputs: list[Path], skip: Skipped) -> None:
+    names = {name for path in inputs for name in (path.name, targets_for(path).name)}
+    files = (path.name for path in folder.glob("[!.]*") if path.suffix in SUFFIXES)
+    if spare := sorted(name for name in files if name not in names and not skip.has(name)):
+        raise DataError(
+            f"{folder} also holds {listed(spare)}; name outputs like their inputs, or leave "
+            "files out with --skip"
+        )
+
+
+def read_raw(path: Path, model: Model | None, skip: Skipped) -> Dataset:
     if not path.is_dir():
         return Dataset(str(path), _split(path, model), None)
-    parts = [raw_inputs(path, part) for part in ("train", "test")]
-    if several := next((files for files in parts if len(files) > 1), None):
+    found = {
+        part: [file for file in raw_inputs(path, prefix) if not skip.has(file.name)]
+        for prefix, part in PREFIXES.items()
+    }
+    if several := next((files for files in found.values() if len(files) > 1), None):
         raise DataError(f"{path} holds {' and '.join(file.name for file in several)}; name one")
-    train, test = (_split(files[0], model) if files else None for files in parts)
-    return Dataset(str(path), train, test)
+    inputs = {part: files[0] for part, files in found.items() if files}
+    if not inputs:
+        raise DataError(f"{path} holds no inputs besides those that are skipped")
+    _check_all_used(path, list(inputs.values()), skip)
+    return Dataset.of(str(path), {part: _split(file, model) for part, file in inputs.items()})

@@ -4,7 +4,6 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from circlet.data.table_header import (
     count_units,
@@ -16,6 +15,7 @@ from circlet.data.table_header import (
 )
 from circlet.data.table_numbers import is_number, proven_mark
 from circlet.data.table_text import SAMPLED_ROWS, Row, TableText, usual_width
+from circlet.data.workbooks import Sheet
 from circlet.errors import DataError
 from circlet.formats.class_names import name_key
 
@@ -23,8 +23,8 @@ log = logging.getLogger("circlet")
 
 
 class Table:
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self._text = path, TableText(path, encoding)
+    def __init__(self, text: TableText | Sheet) -> None:
+        self.path, self._text = text.path, text
         top = list(itertools.islice(self._text.rows(), SAMPLED_ROWS))
         cells = [row.cells for row in top]
         self.width = usual_width(cells)
@@ -32,15 +32,17 @@ class Table:
             (i for i, row in enumerate(cells) if starts_the_data(row, cells[i + 1 :])), None
         )
         if start is None or not self.width:
-            raise DataError(f"{path} holds no rows of numbers")
+            is_garbled = not all(cell.isascii() for row in cells for cell in row)
+            advice = "; does it need --encoding?" if is_garbled else ""
+            raise DataError(f"{self.path} holds no rows of numbers{advice}")
         self._first_row = top[start].number
         self._header_cells: list[str] = []
         self.header: list[str] | None = None
         self._read_preamble(top[:start], cells[start:])
         if not self.header and may_be_numbered_header(cells[start], cells[start + 1 :]):
             raise DataError(
-                f"{path}, row {self._first_row}: its rising whole numbers could be a header or a "
-                "sample; make sure that the table starts with a header of words"
+                f"{self.path}, row {self._first_row}: its rising whole numbers could be a header "
+                "or a sample; make sure that the table starts with a header of words"
             )
         self.sample = list(itertools.islice(self.rows(), SAMPLED_ROWS))
         self.columns = [column for column in range(self.width) if not self._is_blank(column)]
@@ -61,7 +63,8 @@ class Table:
         if are_halves and (self.width == 2 or not is_index):
             raise DataError(
                 f"{self.path}, row {row.number}: it has {len(names)} cell(s), but the rows below "
-                f"have {self.width}; put any decimal commas in quotes, or remove a title"
+                f"have {self.width}; put any decimal commas in quotes, give --decimal , for a "
+                "single column, or remove a title"
             )
         if is_index and all(is_whole(cell) or is_word(cell) for cell in firsts):
             return ["", *names]  # as R writes it
@@ -118,6 +121,23 @@ class Table:
     def is_text(self, column: int) -> bool:
         cells = [row.cells[column] for row in self.sample]
         return 2 * sum(map(is_word, cells)) > len(cells)
+
+    def check_not_halved(self, inputs: int | None) -> None:
+        """Without a header, 3,82 could be one number or two."""
+        if self.header or self._text.delimiter != ",":
+            return
+        rows = [row.cells for row in self.sample]
+        if not all(is_whole(cell) for row in rows for cell in row if cell):
+            return
+        in_pairs = self.width == 2 * (inputs or 1) and not any(
+            cell.startswith(("+", "-")) for row in rows for cell in row[1::2]
+        )
+        has_decimals = any(re.match(r"0\d", cell) for row in rows for cell in row[1:])
+        if in_pairs or has_decimals:
+            raise DataError(
+                f"{self.path}, row {self._first_row}: the commas in {','.join(rows[0][:4])} could "
+                "mark decimals or divide cells; give the decimal mark with --decimal"
+            )
 
     def decimal_mark(self, columns: list[int]) -> str:
         # Semicolons come with the languages in which points mark thousands.

@@ -1,10 +1,11 @@
 """A table's rows of cells, from text as spreadsheets and people save it."""
 
-import codecs
 import csv
 import itertools
 import logging
+import math
 import re
+import string
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,15 +14,11 @@ from typing import NamedTuple
 from circlet.data.table_numbers import is_number
 from circlet.errors import DataError, SettingsError
 
-DELIMITERS = "\t;,| "
+DELIMITERS = "\t;| ,"
 SAMPLED_ROWS = 200
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+BLOCK_BYTES = 1 << 16
 
 log = logging.getLogger("circlet")
 
@@ -32,21 +29,41 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def _encoding(path: Path) -> str:
+def _blocks(path: Path) -> Iterator[bytes]:
+    """None of them ends within a character."""
     with path.open("rb") as file:
-        start = file.read(4)
-    if marked := [name for mark, name in MARKS.items() if start.startswith(mark)]:
-        return marked[0]
-    if len(start) > 1 and 0 in start[:2]:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    try:
-        with path.open(encoding="utf-8") as text:
-            while text.read(1 << 20):
-                pass
-    except UnicodeDecodeError:
+        while block := bytearray(file.read(BLOCK_BYTES)):
+            while not block[-2:].isascii() and (more := file.read(2)):
+                block += more
+            yield bytes(block)
+
+
+def _share_of_digits(reading: object) -> float:
+    text = str(reading)
+    return sum(map(text.count, string.digits)) / max(len(text), 1)
+
+
+def _encoding(path: Path) -> str:
+    from charset_normalizer import from_bytes
+
+    # A large table takes no memory, and its first accent may come late.
+    blocks = _blocks(path)
+    sample = next(blocks, b"") + next(itertools.filterfalse(bytes.isascii, blocks), b"")
+    # The library rates readings as prose, which a table is not.
+    readings = from_bytes(sample, cp_isolation=ENCODINGS, threshold=math.inf)
+    if not readings:
+        raise _unreadable(path)
+    encoding = max(readings, key=_share_of_digits).encoding
+    if encoding == "cp1252":
         log.info("%s is not UTF-8, so it is read as Windows-1252; --encoding names another", path)
-        return "cp1252"
-    return "utf-8-sig"
+    return encoding
+
+
+def _unreadable(path: Path) -> DataError:
+    return DataError(
+        f"{path} is no table of text, nor a NumPy or HDF5 file; if it is a table, name its "
+        "encoding with --encoding; a raw file's name ends in .bin or .raw"
+    )
 
 
 def _checked_encoding(name: str) -> str:
@@ -58,29 +75,24 @@ def _checked_encoding(name: str) -> str:
 
 
 class TableText:
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, path: Path, encoding: str | None, decimal: str | None) -> None:
         self.path = path
         self._encoding = _encoding(path) if encoding is None else _checked_encoding(encoding)
         declared = SEPARATOR_LINE.fullmatch(next(self._lines(), ""))
         self._has_separator_line = declared is not None
         is_usable = declared and declared[1] in DELIMITERS
-        self.delimiter = declared[1] if declared and is_usable else max(DELIMITERS, key=self._fit)
+        self.delimiter = declared[1] if declared and is_usable else self._likeliest(decimal)
 
     def _lines(self) -> Iterator[str]:
-        # Other Windows encodings use the five bytes that this one lacks.
-        errors = "backslashreplace" if self._encoding == "cp1252" else "strict"
         try:
-            with self.path.open(encoding=self._encoding, errors=errors, newline="") as file:
+            with self.path.open(encoding=self._encoding, newline="") as file:
                 for line in file:
                     if "\0" in line:
                         raise UnicodeError
                     # Joined files keep their byte order marks, and DOS marks the end.
                     yield line.removeprefix("\ufeff").removesuffix("\x1a")
         except UnicodeError:
-            raise DataError(
-                f"{self.path} is no table of text, nor a NumPy or HDF5 file; "
-                "a raw file's name ends in .bin or .raw"
-            ) from None
+            raise _unreadable(self.path) from None
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
         reader = csv.reader(self._lines(), delimiter=delimiter, skipinitialspace=True)
@@ -93,16 +105,41 @@ class TableText:
         except csv.Error as error:
             raise DataError(f"{self.path}, row {line}: {error}") from None
 
-    def _fit(self, delimiter: str) -> tuple[bool, float]:
-        """Whether it divides most rows alike, and how many of the cells are then numbers."""
+    def _top(self, delimiter: str) -> list[list[str]]:
         try:
-            rows = [row.cells for row in itertools.islice(self._rows(delimiter), SAMPLED_ROWS)]
+            return [row.cells for row in itertools.islice(self._rows(delimiter), SAMPLED_ROWS)]
         except DataError:
-            return False, 0
-        width = usual_width(rows)
-        cells = [cell for row in rows if len(row) == width for cell in row if cell]
-        numbers = sum(map(is_number, cells))
-        return width > 1 and numbers > 0, numbers / max(len(cells), 1)
+            return []
+
+    def _fit(self, delimiter: str) -> tuple[bool, bool, float, int]:
+        """Whether it divides the rows, and surely so; the share of numbers; the rows alike."""
+        top = self._top(delimiter)
+        width = usual_width(top)
+        rows = [row for row in top if len(row) == width]
+        cells = [cell for row in rows for cell in row if cell]
+        numbers = sum(is_number(cell) and not cell.endswith(",") for cell in cells)
+        divides = width > 1 and numbers > 0
+        # Commas and spaces also occur within numbers, but the others do not.
+        is_sure = divides and delimiter not in ", " and 2 * len(rows) > len(top)
+        return divides, is_sure, numbers / max(len(cells), 1), len(rows)
+
+    def _likeliest(self, decimal: str | None) -> str:
+        delimiter = max(DELIMITERS, key=self._fit)
+        if delimiter != "," or decimal != ",":
+            return delimiter
+        # Commas can be both only if the decimal ones are in quotes, or a header counts the cells.
+        top = self._top(",")
+        width = usual_width(top)
+        has_header = any(len(row) == width and not any(map(is_number, row)) for row in top)
+        if has_header or any("," in cell for row in top for cell in row if is_number(cell)):
+            return ","
+        delimiter = max(DELIMITERS.replace(",", ""), key=self._fit)
+        if not usual_width(self._top(delimiter)):
+            raise DataError(
+                f"{self.path}: nothing tells its decimal commas from those between cells; put the "
+                "decimal commas in quotes, or save it with semicolons"
+            )
+        return delimiter
 
     def rows(self) -> Iterator[Row]:
         """Without the empty ones."""

@@ -9,13 +9,15 @@ import numpy as np
 
 from circlet.data.dataset import Dataset, Split
 from circlet.data.label_checks import gives_probabilities
+from circlet.data.names import Skipped
 from circlet.data.spool import spooled
 from circlet.data.table_header import MISSING
 from circlet.data.table_inputs import columns_for, total_size
 from circlet.data.table_layout import Table
 from circlet.data.table_numbers import PATTERNS, read_number
 from circlet.data.table_roles import Sizes, find_roles
-from circlet.data.table_text import Row
+from circlet.data.table_text import Row, TableText
+from circlet.data.workbooks import Sheet, is_workbook
 from circlet.errors import SettingsError
 from circlet.ir import FLOAT32, Array, Model
 
@@ -34,7 +36,8 @@ def _numbers(table: Table, row: Row, columns: list[int], mark: str) -> list[floa
     for column, cell, value in zip(columns, cells, values, strict=True):
         if not abs(value) <= LARGEST:
             problem = f"{cell!r} is not a finite number with the decimal mark {mark!r}"
-            raise table.error(row, column, problem if cell else "the cell is empty")
+            advice = "; --skip leaves a column out" if table.is_text(column) else ""
+            raise table.error(row, column, problem + advice if cell else "the cell is empty")
     return values
 
 
@@ -74,14 +77,23 @@ def _targets(
 
 
 def read_table(
-    path: Path, model: Model | None, label: str | None, decimal: str | None, encoding: str | None
+    path: Path,
+    model: Model | None,
+    label: str | None,
+    skip: Skipped,
+    decimal: str | None,
+    encoding: str | None,
 ) -> Dataset:
     if decimal is not None and decimal not in tuple(PATTERNS):
         raise SettingsError(f"the decimal mark is '.' or ',', not {decimal!r}")
-    table, inputs = Table(path, encoding), model.inputs if model else []
+    text = Sheet(path, decimal, skip) if is_workbook(path) else TableText(path, encoding, decimal)
+    table, inputs = Table(text), model.inputs if model else []
+    if decimal is None:
+        table.check_not_halved(total_size(inputs))
     outputs = total_size(model.outputs if model else [])
-    sizes = Sizes(total_size(inputs), outputs, bool(model and gives_probabilities(model)))
-    roles = find_roles(table, sizes, None if label is None else str(label))
+    are_probabilities = bool(model and gives_probabilities(model))
+    sizes = Sizes(total_size(inputs), outputs, are_probabilities, bool(model and model.outputs[1:]))
+    roles = find_roles(table, sizes, None if label is None else str(label), skip)
     mark = decimal or table.decimal_mark([*roles.inputs, *roles.targets])
     # Large ids need more digits than a float32 has.
     is_real = all(tensor.dtype.kind == "f" or tensor.quantization for tensor in inputs)

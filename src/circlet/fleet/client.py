@@ -27,7 +27,9 @@ client_app = ClientApp()
 def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[str, Any]) -> Dataset:
     path = path_setting(node_config, "data", "node")
     reading = {
-        key: str(node_config[key]) for key in ("label", "decimal", "encoding") if key in node_config
+        key: str(node_config[key])
+        for key in ("label", "skip", "decimal", "encoding")
+        if key in node_config
     }
     options: dict[str, Any] = {**reading, **scaling}
     data = load_data(path, model, **options)
