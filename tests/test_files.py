@@ -216,13 +216,13 @@ def test_narrow_weights_train_in_float_and_are_stored_in_their_own_type(kind, tm
     trainer = trained(model, lr=1.0)
     ((name, master),) = trainer.get_weights().items()
     x = random_batch(model.inputs, 3)[0]
-    assert_close(circlet.Session(trainer.model).run(x)[0], x @ master.T)
 
     circlet.save(trainer.model, path)
     saved = circlet.load(path).parameters[name]
     assert saved.dtype == model.parameters[name].dtype
     assert len(path.read_bytes()) == len(original)
     assert_close(real_values(saved), master, 2**-11 if kind == "float16" else 1.01 / 254)
+    assert_close(circlet.Session(trainer.model).run(x)[0], x @ real_values(saved).T)
     # LiteRT rounds a hybrid layer's activations too.
     tolerance = 2e-2 if "hybrid" in kind else 2e-5
     assert_close(run_litert(path, [x])[0], x @ real_values(saved).T, tolerance)

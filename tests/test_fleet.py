@@ -180,8 +180,7 @@ def test_a_device_starts_from_the_servers_ranges(tmp_path):
 
     wide, fleet.tamper = np.full((2, 2), 1000, np.float32), widen
     fleet.run(rounds=2)
-    # One step gives up 2 % of the excess.
-    np.testing.assert_allclose(arrays_of(fleet.received[1], "ranges")["ranges"], 980, atol=1)
+    np.testing.assert_array_equal(arrays_of(fleet.received[1], "ranges")["ranges"], wide)
 
 
 @pytest.mark.parametrize("is_external", [False, True])

@@ -12,13 +12,7 @@ from circlet.ir.storage import real_values
 from support.command import run_json
 from support.net import Net, cnn, labelled
 from support.oracles import Float64Model, assert_close, assert_same_weights, run_litert
-from support.quantized import quantize, reals_of
-
-
-def steps_of(x, tensor):
-    scales, limits = tensor.quantization, np.iinfo(tensor.dtype)
-    steps = np.rint(x / scales.scale[0]) + scales.zero_point[0]
-    return np.clip(steps, limits.min, limits.max).astype(tensor.dtype)
+from support.quantized import quantize, reals_of, steps_of
 
 
 def learnable(samples=256):
@@ -90,32 +84,18 @@ def test_the_forward_pass_sees_rounded_weights_and_the_masters_do_not():
     np.testing.assert_array_equal(real_values(trainer.model.parameters[name]), nudged)
 
 
-def test_ranges_follow_the_data_in_both_directions(tmp_path):
-    net = Net()
-    model = quantize(net.model(net.dense(net.input(1, 4), 1)))
-    x = np.random.default_rng(0).uniform(-1.5, 1.5, (256, 4))
-    for gain in (10, 0.1):
-        trainer = circlet.Trainer(model, optimizer=circlet.Adam(0.03), loss="mse")
-        trainer.fit(x, gain * x[:, :1], 60)
-        circlet.save(trainer.model, tmp_path / "a.tflite")
-        saved = circlet.load(tmp_path / "a.tflite")
-        (steps,) = run_litert(tmp_path / "a.tflite", [steps_of(x, saved.inputs[0])])
-        assert np.abs(reals_of(steps, saved.outputs[0]) - gain * x[:, :1]).mean() < 0.2 * gain
-        assert 2 * gain < 255 * saved.outputs[0].quantization.scale[0] < 10 * gain
-
-
-def test_a_scale_shared_with_a_frozen_branch_stays(tmp_path):
+def test_an_outputs_scale_stays_if_a_frozen_branch_shares_it(tmp_path):
     net = Net()
     x = net.input(1, 6)
-    joined = net.op("CONCATENATION", net.dense(x, 3), net.dense(x, 3), axis=1)
-    model = quantize(net.model(net.op("SOFTMAX", net.dense(joined, 4))))
-    for trainable, stays in (("last:2", True), ("all", False)):
+    model = quantize(net.model(net.op("CONCATENATION", net.dense(x, 3), net.dense(x, 3), axis=1)))
+    x = labelled(model, 64)[0]
+    for trainable, stays in (("last:1", True), ("all", False)):
         trainer = circlet.Trainer(model, optimizer=circlet.Adam(0.1), trainable=trainable)
-        trainer.fit(*labelled(model, 64), 3)
+        trainer.fit(x, 5 * x, 10)
         circlet.save(trainer.model, tmp_path / "a.tflite")
         saved = circlet.load(tmp_path / "a.tflite")
         assert_consistent(saved)
-        old, new = (m.graph.nodes[2].output.quantization.scale for m in (model, saved))
+        old, new = (m.outputs[0].quantization.scale for m in (model, saved))
         assert (old == new) == stays
 
 
@@ -170,10 +150,8 @@ def test_real_models_save_unchanged_without_a_step_and_run_after_some(corpus, na
 
     x = np.load((corpus / "models" / name).with_suffix(".io.npz"))["input_0"]
     y = circlet.Session(model).run(x)[0].argmin(1)
-    # Noise exceeds the file's ranges, and the loss changes as they open.
-    still = circlet.Trainer(model, loss="cross_entropy", optimizer=circlet.Adam(0))
-    losses = [[each.step(x, y) for _ in range(8)][-1] for each in (trainer, still)]
-    assert losses[0] < 0.95 * losses[1]
+    losses = [trainer.step(x, y) for _ in range(8)]
+    assert losses[-1] < 0.95 * losses[0]
     circlet.save(trainer.model, tmp_path / "c.tflite")
     saved = circlet.load(tmp_path / "c.tflite")
     assert_consistent(saved)

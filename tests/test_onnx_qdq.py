@@ -6,6 +6,7 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 
 import circlet
+from circlet.ir.storage import real_values
 from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables
 from support.onnx_models import build, initializers, normal, run_onnxruntime, write
@@ -130,11 +131,11 @@ def test_parameters_are_the_initializers(cnn):
         np.testing.assert_array_equal(tensor.data, stored[name], strict=True)
 
 
-def test_training_moves_ranges_but_keeps_the_input_and_dropped_relus(cnn, tmp_path):
+def test_training_widens_only_the_outputs_range(cnn, tmp_path):
     result = saved(trained(circlet.load(cnn)).model, tmp_path)
     old, new = initializers(onnx.load(cnn)), initializers(onnx.load(result))
     assert (new["x_scale"], new["x_zero_point"]) == (old["x_scale"], old["x_zero_point"])
-    assert new["b_scale"] != old["b_scale"]
+    assert new["b_scale"] == old["b_scale"] and new["y_scale"] > old["y_scale"]
     assert new["b_zero_point"] == new["e_zero_point"] == -128
     for x, weights, *bias in scales_around(result, "Conv") + scales_around(result, "Gemm"):
         np.testing.assert_allclose(bias[0] if bias else x * weights, x * weights, rtol=1e-6)
@@ -142,7 +143,9 @@ def test_training_moves_ranges_but_keeps_the_input_and_dropped_relus(cnn, tmp_pa
 
 def test_a_layer_with_a_float_output_keeps_a_valid_bias_scale(tmp_path):
     path = quantized(tmp_path, mlp(), X[:16], **SCHEMES["float_output"])
-    result = saved(trained(circlet.load(path), epochs=1).model, tmp_path)
+    model = circlet.load(path)
+    head = model.parameters["head_quantized"]
+    result = saved(model.with_weights({head: 2 * real_values(head)}), tmp_path)
     [(x, weights, bias)], [(_, old_weights, _)] = (scales_around(p, "Gemm") for p in (result, path))
     assert weights != old_weights
     np.testing.assert_allclose(bias, x * weights, rtol=1e-6)
@@ -212,7 +215,9 @@ def test_a_shared_scale_is_split_when_its_users_differ(tmp_path):
         z=np.int8(0),
         w=np.abs(normal(4, 192)) / 20,
     )
-    trainer = trained(circlet.load(write(tmp_path, proto)), epochs=3)
+    trainer = circlet.Trainer(circlet.load(write(tmp_path, proto)), optimizer=circlet.Adam(0.03))
+    trainer.set_weights({"w": 100 * trainer.get_weights()["w"]})
+    trainer.fit(X, LABELS, 3)
     result = onnx.load(saved(trainer.model, tmp_path))
     scales = [n.input[1] for n in result.graph.node if n.op_type == "QuantizeLinear"]
     assert scales[0] == "s" and len(set(scales)) == 3

@@ -89,3 +89,9 @@ def reals_of(steps, tensor):
     return (
         steps.astype(np.float64) - tensor.quantization.zero_point[0]
     ) * tensor.quantization.scale[0]
+
+
+def steps_of(x, tensor):
+    scales, limits = tensor.quantization, np.iinfo(tensor.dtype)
+    steps = np.rint(x / scales.scale[0]) + scales.zero_point[0]
+    return np.clip(steps, limits.min, limits.max).astype(tensor.dtype)

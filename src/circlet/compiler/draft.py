@@ -20,7 +20,7 @@ from circlet.compiler.widening import widen
 from circlet.ir import INT32, Tensor
 from circlet.kernels import Operand, Target
 from circlet.ops import Context, Economy
-from circlet.ops.int8.simulation import tracking_call
+from circlet.ops.int8.simulation import widening_call
 from circlet.ops.update import single_update_calls
 
 
@@ -85,7 +85,9 @@ class Draft:
         for weight, gradient in zip(layout.weights, self.gradients, strict=True):
             first = Operand(self.state, layout.offsets[weight])
             if weight is layout.ranges:
-                kernels = [tracking_call(Operand(gradient), first, weight.size)]
+                kernels = [
+                    widening_call(self.schedule, Operand(gradient), first, weight.size, 1, 0)
+                ]
             else:
                 kernels = single_update_calls(
                     rule.op, rule.attrs, first, gradient, self.schedule, self.fault

@@ -54,6 +54,18 @@ def _emit_hint(g: Builder, tensor: Tensor, reader: Node) -> Tensor:
     return g.emit("max_pool_choice", images, **reader.attrs)
 
 
+def with_early_masks(graph: Graph) -> Graph:
+    """A mask that a gradient rule asks for is computed as soon as its tensor is."""
+    masks: dict[Tensor, list[Node]] = defaultdict(list)
+    nodes = []
+    for node in graph.nodes:
+        if node.op == "mask_in_range" and node.operands[0] in graph.producers:
+            masks[node.operands[0]].append(node)
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(n for node in nodes for n in (node, *masks[node.output])))
+
+
 def with_hints(graph: Graph, forward: Collection[Node]) -> Graph:
     """One-bit masks for activations and one-byte positions for max pooling, where they free a
     tensor. Each is computed as soon as its tensor is."""

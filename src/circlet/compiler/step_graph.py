@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from circlet.compiler.autodiff import differentiate
 from circlet.compiler.placement import align
-from circlet.compiler.saving import with_hints
+from circlet.compiler.saving import with_early_masks, with_hints
 from circlet.compiler.task import Task
 from circlet.errors import UnsupportedError
 from circlet.ir import Graph, Node, Tensor
@@ -21,20 +21,6 @@ class MicroBatchGraph:
     losses: Tensor | None
     gradients: tuple[Tensor, ...]
     """One for each weight of the state; accumulated, unless the update is fused."""
-
-
-def _observe(g: Builder, ranges: Tensor) -> Tensor:
-    """What each range has to span in this micro-batch, measured just before it is applied."""
-    nodes, rows = list(g.nodes), {}
-    g.nodes.clear()
-    for node in nodes:
-        if node.op == "fake_quantize" and node.attrs["observes"]:
-            g.scope = node.output.name
-            rows[node.attrs["row"]] = g.emit("observe", node.operands[0])
-        g.nodes.append(node)
-    # A tensor that the loss does not need is not computed, and keeps its range.
-    seen = [rows.get(row) or g.slice(ranges, 0, row, row + 1) for row in range(ranges.shape[0])]
-    return g.concatenate(seen, 0)
 
 
 def _quantizing_on_entry(graph: Graph) -> Graph:
@@ -58,19 +44,16 @@ def micro_batch_graph(task: Task, widened: Graph) -> MicroBatchGraph:
     g = Builder(widened.nodes)
     accumulated, forward = [], set(g.nodes)
     if task.differentiates:
-        weights = [weight for weight in task.state.weights if weight is not task.state.ranges]
-        seen = _observe(g, task.state.ranges) if task.state.ranges else None
-        forward = set(g.nodes)
+        weights = task.state.weights
         wrt = [*weights, *(widened.inputs[index] for index in task.input_gradients)]
         gradients = differentiate(g, {losses: sample_weights}, wrt)
         for weight, gradient in zip(weights, gradients, strict=False):
             g.scope = weight.name
             accumulated.append(gradient if task.fuses_update else g.emit("accumulate", gradient))
-        if seen:
-            accumulated.append(seen if task.fuses_update else g.emit("accumulate_largest", seen))
         outputs += gradients[len(weights) :]
     graph = g.graph([*widened.inputs, sample_weights], [*outputs, losses, *accumulated])
-    graph = with_hints(graph, forward)
+    forward.update(node for node in graph.nodes if node.op == "mask_in_range")
+    graph = with_hints(with_early_masks(graph), forward)
     return MicroBatchGraph(
         graph, widened.inputs, sample_weights, tuple(outputs), losses, tuple(accumulated)
     )

@@ -13,7 +13,7 @@ class StateLayout:
     def __init__(self, weights: Iterable[Tensor] = (), ranges: Tensor | None = None) -> None:
         self.weights = tuple(weights)
         self.ranges = ranges
-        """Those of a quantized model. They come last, and have what was seen for a gradient."""
+        """Those of a quantized model. They come last, and are not the optimizer's to update."""
         self.offsets: dict[Tensor, int] = {}
         self.count = 0
         # Sizes with more factors of two go first, which aligns most tensors with no gaps.

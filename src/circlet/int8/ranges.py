@@ -1,5 +1,11 @@
-"""The ranges of the activations that training changes, and their way back into the model."""
+"""The ranges of the activations that training changes, and their way back into the model.
 
+A range is part of the model: it may be a ReLU that the converter dropped, and it holds values that
+today's data lacks. So ranges stay as they are, except after the last layers. There no weight could
+make up for a range that is too narrow, and it widens where that lowers the loss.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,18 +15,44 @@ import numpy as np
 from circlet.int8.sharing import ScaleGroups
 from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor
 from circlet.ir.requantizing import bias_scale, quantized_operands, real_bias
+from circlet.ops import COMPOSITES
+from circlet.ops.activation import CLAMPS
 from circlet.ops.int8 import Simulation
 from circlet.ops.int8.fixed_point import UNSIGNED_OFFSET
-from circlet.ops.int8.simulation import grid_for, range_of
+from circlet.ops.int8.simulation import STEPS, grid_for, range_of
 from circlet.ops.words import is_byte
 
 NAME = "activation ranges"
+SPAN_TOLERANCE = 1e-4
+"""Google's MobileNets end their ReLU6 at 5.99976."""
 
 
 def quantization_for(bounds: Array, dtype: np.dtype[np.generic]) -> Quantization:
     grid = grid_for(bounds)
     offset = UNSIGNED_OFFSET if dtype == np.uint8 else 0
     return grid._replace(zero_point=grid.zero_point + offset).quantization
+
+
+def _is_an_activation(tensor: Tensor) -> bool:
+    """Whether its range is that of a ReLU6 or the like. Zero points shift it by up to a step."""
+    below, above = range_of(tensor)
+    span = below + above
+    return any(
+        math.isclose(span, high - low, rel_tol=SPAN_TOLERANCE) and abs(below + low) < span / STEPS
+        for low, high in CLAMPS.values()
+    )
+
+
+def _before_layers(graph: Graph) -> set[Tensor]:
+    """The tensors whose values reach a layer."""
+    varying = graph.downstream_of(graph.inputs)
+    reaching: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        roles = COMPOSITES[node.op].roles if node.op in COMPOSITES else {}
+        is_layer = any(x and x not in varying for i, x in enumerate(node.inputs) if i in roles)
+        if is_layer or not reaching.isdisjoint(node.outputs):
+            reaching.update(node.operands)
+    return reaching
 
 
 class Ranges:
@@ -37,25 +69,38 @@ class Ranges:
             if any(t not in changing or groups.is_prescribed(t) for t in members):
                 del self._members[group]
         tensors = [tensor for members in self._members.values() for tensor in members]
-        self._observed = [tensor for tensor in tensors if tensor not in groups.followers]
-        self._rows = {tensor: row for row, tensor in enumerate(self._observed)}
+        self._owners = [tensor for tensor in tensors if tensor not in groups.followers]
+        self._rows = {tensor: row for row, tensor in enumerate(self._owners)}
 
-        self.tensor = Tensor(NAME, (len(self._observed), 2)) if self._observed else None
+        self.tensor = Tensor(NAME, (len(self._owners), 2)) if self._owners else None
         first_rows = {groups.of(t): row for t, row in reversed(self._rows.items())}
         rows = {t.name: self._rows.get(t, first_rows[groups.of(t)]) for t in tensors}
-        self.simulation = Simulation(self.tensor, rows, frozenset(t.name for t in self._observed))
+        owners = frozenset(tensor.name for tensor in self._owners)
+        self.simulation = Simulation(self.tensor, rows, owners, self._widening(graph))
+
+    def _rows_of(self, members: list[Tensor]) -> list[int]:
+        return [self._rows[tensor] for tensor in members if tensor in self._rows]
+
+    def _widening(self, graph: Graph) -> dict[int, tuple[int, ...]]:
+        inner = _before_layers(graph.pruned())
+        widening: dict[int, tuple[int, ...]] = {}
+        for members in self._members.values():
+            if inner.isdisjoint(members) and not _is_an_activation(members[0]):
+                rows = tuple(self._rows_of(members))
+                widening |= dict.fromkeys(rows, rows)
+        return widening
 
     def first_values(self) -> Array:
-        return np.array([range_of(tensor) for tensor in self._observed], FLOAT32)
+        return np.array([range_of(tensor) for tensor in self._owners], FLOAT32)
 
     def quantizations(self, values: Array) -> dict[str, Quantization]:
         """By name, for the tensors whose range has moved."""
         first = self.first_values()
         moved: dict[str, Quantization] = {}
         for members in self._members.values():
-            rows = [self._rows[tensor] for tensor in members if tensor in self._rows]
-            if not np.array_equal(values[rows], first[rows]):
-                bounds = values[rows].max(0)
+            rows = self._rows_of(members)
+            bounds = values[rows].max(0)
+            if grid_for(bounds) != grid_for(first[rows].max(0)):
                 moved |= {t.name: quantization_for(bounds, t.dtype) for t in members}
         return moved
 

@@ -8,6 +8,7 @@ import numpy as np
 from circlet.errors import ModelError, OutputError
 from circlet.ir.blocks import holds_everywhere
 from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
+from circlet.ir.weight_grids import quantized, step_limits
 
 HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.load(path, weights)"
 WIDENED_AT_ONCE = 1 << 18
@@ -18,7 +19,7 @@ def holds_reals(tensor: Tensor) -> bool:
     return tensor.encoding is None and (tensor.dtype.kind == "f" or bool(tensor.quantization))
 
 
-def _along_axis(values: Array, axis: int, rank: int) -> Array:
+def along_axis(values: Array, axis: int, rank: int) -> Array:
     if values.size == 1:
         return values.reshape(())
     return values.reshape([-1 if i == axis else 1 for i in range(rank)])
@@ -29,8 +30,8 @@ def widen(stored: Array, quantization: Quantization | None) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         if quantization is None or stored.dtype.kind == "f":
             return stored.astype(FLOAT32, copy=False)
-        scale = _along_axis(quantization.scale, quantization.axis, stored.ndim)
-        zero_point = _along_axis(quantization.zero_point, quantization.axis, stored.ndim)
+        scale = along_axis(quantization.scale, quantization.axis, stored.ndim)
+        zero_point = along_axis(quantization.zero_point, quantization.axis, stored.ndim)
         return np.asarray((stored.astype(np.int64) - zero_point).astype(FLOAT32) * scale, FLOAT32)
 
 
@@ -98,14 +99,6 @@ def with_values(tensor: Tensor, values: Array) -> Tensor:
     return replace(tensor, data=data, master=values, is_offline=False)
 
 
-def step_limits(tensor: Tensor) -> tuple[int, int]:
-    """Symmetric weights leave out the lowest value of their type."""
-    assert tensor.quantization is not None
-    limits = np.iinfo(tensor.dtype)
-    is_symmetric = limits.min < 0 and not tensor.quantization.zero_point.any()
-    return -limits.max if is_symmetric else limits.min, limits.max
-
-
 def rounded(tensor: Tensor, keeps_scale: bool = False) -> Tensor:
     """The constant with its master rounded into its storage type."""
     master = tensor.master
@@ -118,8 +111,7 @@ def rounded(tensor: Tensor, keeps_scale: bool = False) -> Tensor:
         data = np.asarray(np.clip(steps, *step_limits(tensor)), tensor.dtype)
         return replace(tensor, data=data, master=None)
     if tensor.dtype.kind != "f":
-        data, quantization = _quantize(tensor, master)
-        return replace(tensor, data=data, quantization=quantization, master=None)
+        return quantized(tensor, master)
     largest = float(np.abs(master).max())
     if largest > float(np.finfo(tensor.dtype).max):
         raise OutputError(
@@ -127,25 +119,3 @@ def rounded(tensor: Tensor, keeps_scale: bool = False) -> Tensor:
             "holds; train with a lower learning rate"
         )
     return replace(tensor, data=master.astype(tensor.dtype), master=None)
-
-
-def _quantize(tensor: Tensor, master: Array) -> tuple[Array, Quantization]:
-    """Fit new scales to the values, keeping the tensor's granularity and symmetry."""
-    old = tensor.quantization
-    assert old is not None
-    per_channel = old.scale.size > 1
-    across = tuple(i for i in range(master.ndim) if not (per_channel and i == old.axis))
-    low = np.minimum(master.min(across, keepdims=True), 0).astype(np.float64)
-    high = np.maximum(master.max(across, keepdims=True), 0).astype(np.float64)
-
-    lowest, highest = step_limits(tensor)
-    symmetric = lowest == -highest
-    span = 2 * np.maximum(-low, high) if symmetric else high - low
-    scale = (span / (highest - lowest)).astype(FLOAT32)
-    # Runtimes refuse a scale of zero, and some a denormal one.
-    scale = np.where(scale >= np.finfo(FLOAT32).tiny, scale, FLOAT32.type(1))
-    zero_point = np.zeros(scale.shape) if symmetric else np.rint(lowest - low / scale)
-
-    steps = np.rint(master.astype(np.float64) / scale) + zero_point
-    data = np.asarray(np.clip(steps, lowest, highest), tensor.dtype)
-    return data, Quantization(scale.ravel(), zero_point.ravel().astype(np.int64), old.axis)

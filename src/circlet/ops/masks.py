@@ -18,6 +18,12 @@ def _call(node: Node, epilogue: Epilogue) -> KernelCall:
     return KernelCall(node.op, "circlet_mask", params, operands, pieces(count), count)
 
 
+def bits_between(values: Array, low: float, high: float) -> Array:
+    passes = ((low < values) & (values < high)).ravel()
+    whole_words = np.pad(passes, (0, -values.size % WORD_BITS))
+    return np.packbits(whole_words, bitorder="little").view(INT32)
+
+
 @primitive("mask")
 class Mask(Primitive):
     """A bit for each value, set if it lies strictly between `low` and `high`."""
@@ -29,10 +35,7 @@ class Mask(Primitive):
         return INT32
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        values = arrays[0].ravel()
-        passes = (node.attrs["low"] < values) & (values < node.attrs["high"])
-        whole_words = np.pad(passes, (0, -values.size % WORD_BITS))
-        return np.packbits(whole_words, bitorder="little").view(INT32)
+        return bits_between(arrays[0], node.attrs["low"], node.attrs["high"])
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         return [_call(node, epilogue)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, constants, pieces
-from circlet.ops.int8.simulation import tracking_call
+from circlet.ops.int8.simulation import widening_call
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
 
 
@@ -53,7 +53,7 @@ class GatherGradients(Primitive):
 class Update(Primitive):
     """(state, gradients, schedule) to the next state, in place, after `gather_gradients`.
 
-    Only the first `count` values are learned. Any others are ranges, which follow what was seen.
+    The optimizer updates the first `count` values. Any others are ranges, with a rule of their own.
     """
 
     flops_per_weight: int
@@ -70,8 +70,8 @@ class Update(Primitive):
         (copies, stride), count = gradients.shape, node.attrs["count"]
         calls = [_call(node.op, node.attrs, Operand(state), count, gradients, schedule)]
         if ranges := state.shape[1] - count:
-            seen, kept = Operand(gradients, count), Operand(state, count)
-            calls.append(tracking_call(seen, kept, ranges, copies, stride))
+            gradient, kept = Operand(gradients, count), Operand(state, count)
+            calls.append(widening_call(schedule, gradient, kept, ranges, copies, stride))
         return calls
 
 

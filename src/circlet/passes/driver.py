@@ -7,14 +7,14 @@ from functools import partial
 
 from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.offline import learned_scalars
-from circlet.ops.expand import expand, graph_for_shapes
+from circlet.ops.expand import graph_for_shapes
 from circlet.ops.int8 import is_quantized_graph
 from circlet.passes import chains, cleanup, fusing, pads, patterns, transposes
 from circlet.passes.editor import Editor, Goal
-from circlet.passes.quantized import expand_quantized
+from circlet.passes.quantized import expand_quantized, with_rounded_variables
 from circlet.passes.registry import Pass
 from circlet.passes.sizes import with_checked_sizes
-from circlet.passes.variables import Variables, with_variables
+from circlet.passes.variables import Variables
 
 PASSES: list[Pass] = [
     *cleanup.PASSES,
@@ -103,11 +103,11 @@ def primitives_for(model: Model, shapes: tuple[Shape, ...], variables: Variables
         return expand_quantized(
             graph, variables, partial(_with_fewer_moves, learned_scalars(model))
         )
-    graph = with_variables(graph, variables)
-    plain = expand(graph)  # an invalid model is reported in its own terms
+    graph, expanding = with_rounded_variables(graph, variables)
+    plain = expanding(graph)  # an invalid model is reported in its own terms
     if WORTH_REWRITING.isdisjoint(node.op for node in graph.nodes):
         return plain
     checked, sizes = with_checked_sizes(graph)
     editor = Editor(checked, sizes, Goal(unread=learned_scalars(model)))
     passes = [one for one in PASSES if one.serves_compiler]
-    return expand(editor.graph()) if _to_fixed_point(editor, passes) else plain
+    return expanding(editor.graph()) if _to_fixed_point(editor, passes) else plain

@@ -8,7 +8,7 @@ import numpy as np
 from circlet.errors import SettingsError, UnsupportedError
 from circlet.ir import INT32, Array, Graph, Model, Node, Quantization, Shape, Tensor, constant
 from circlet.ir.model import check_is_model
-from circlet.ir.storage import real_values, with_values
+from circlet.ir.storage import along_axis, real_values, stored_values, with_values
 from circlet.ops.activation import CLAMPS
 from circlet.ops.expand import expand
 from circlet.ops.layers import Layer, find_layers, stored_weight, with_graph
@@ -61,7 +61,7 @@ def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
         values = np.full(_resized(weight.shape, classes, axis), starts[weight], np.float32)
         if keep:
             values[tuple(slice(size) for size in weight.shape)] = real_values(weight)
-        changes[weight] = _resized_weight(weight, values, axis)
+        changes[weight] = _resized_weight(weight, values, axis, keep)
         if operand is not weight:
             changes[operand] = replace(operand, shape=values.shape)
 
@@ -151,14 +151,18 @@ def _starting_values(weights: list[Tensor], head: Layer, tail: list[Node]) -> di
     return {weight: by_role[head.roles[weight]] for weight in weights} | {weights[0]: 0.0}
 
 
-def _resized_weight(weight: Tensor, values: Array, axis: int) -> Tensor:
-    """The weight in its own storage type. Saving rounds the values and fits new scales."""
+def _resized_weight(weight: Tensor, values: Array, axis: int, keep: bool) -> Tensor:
+    """The weight in its own storage type. Kept classes stay on their grid."""
     old = weight.quantization
     if old and old.scale.size > 1 and old.axis == axis % weight.rank:
         count = values.shape[axis]
         old = Quantization(np.resize(old.scale, count), np.resize(old.zero_point, count), old.axis)
-    blank = np.zeros(values.shape, weight.dtype)
-    resized = replace(weight, shape=values.shape, data=blank, master=None, quantization=old)
+    codes = np.zeros(values.shape, weight.dtype)
+    if old:
+        codes += along_axis(old.zero_point, old.axis, codes.ndim).astype(codes.dtype)
+    if keep:
+        codes[tuple(slice(size) for size in weight.shape)] = stored_values(weight)
+    resized = replace(weight, shape=values.shape, data=codes, master=None, quantization=old)
     return with_values(replace(resized, is_offline=False), values)
 
 

@@ -124,7 +124,7 @@ class Trainer:
 
     @property
     def model(self) -> Model:
-        """A model with the current weights, in float32 until it is saved."""
+        """A model with the current weights, rounded to the file's types to run or to be saved."""
         with self._lock:
             return self._skeleton or self._learner.current_model()
 

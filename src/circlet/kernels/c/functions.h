@@ -27,6 +27,14 @@ CIRCLET_INLINE vec round_down(vec x) {
     return v_sub(nearest, indicator(v_less(x, nearest)));
 }
 
+/* The nearest float16. Adding 2^13 times a value to it pushes out its last 13 bits. */
+CIRCLET_INLINE vec round_to_half(vec x) {
+    const vec spread = v_add(v_mul(x, v_splat(0x1p13f)), x);
+    const vec normal = v_sub(spread, v_sub(spread, x));
+    const vec subnormal = v_mul(v_round(v_mul(x, v_splat(0x1p24f))), v_splat(0x1p-24f));
+    return v_select(v_less(v_abs(x), v_splat(0x1p-14f)), subnormal, normal);
+}
+
 /* The standard normal distribution function, and in `bell` e^(-x^2 / 2). */
 CIRCLET_INLINE vec normal_share(vec x, vec *bell) {
     vec tail;
@@ -98,6 +106,7 @@ CIRCLET_INLINE vec apply(const int function, vec a, vec b, vec alpha, vec beta) 
         FUNCTION(SIGN, sign(a));
         FUNCTION(FLOOR, round_down(a));
         FUNCTION(ROUND, v_round(a));
+        FUNCTION(ROUND_TO_HALF, round_to_half(a));
         FUNCTION(EXP, v_exp(a));
         FUNCTION(LOG, v_log(a));
         FUNCTION(TANH, v_tanh(a));

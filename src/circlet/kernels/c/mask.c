@@ -1,25 +1,14 @@
 /* Where an activation let values through, kept as one bit each. A unit is CIRCLET_PIECE values. */
+#include "mask.h"
 #include "params.h"
-#include "simd_bytes.h"
-
-#define WORD_BITS 32
 
 /* Operands: values, bits. */
 CIRCLET_KERNEL(mask) {
     const circlet_mask p = *(const circlet_mask *)params;
     const int32_t stop = min_int(end * CIRCLET_PIECE, p.count);
-    const vec low = v_splat(p.low), high = v_splat(p.high);
-    const float *values = (const float *)operands[0];
     (void)scratch;
-    for (int32_t first = begin * CIRCLET_PIECE; first < stop; first += WORD_BITS) {
-        uint32_t word = 0;
-        UNROLL for (int bit = 0; bit < WORD_BITS; bit += LANES) {
-            if (first + bit >= stop) break;
-            vec value = v_load_n(values + first + bit, min_int(LANES, stop - first - bit));
-            word |= v_mask_bits(v_both(v_less(low, value), v_less(value, high))) << bit;
-        }
-        ((uint32_t *)operands[1])[first / WORD_BITS] = word;
-    }
+    write_mask((const float *)operands[0], (uint32_t *)operands[1], begin * CIRCLET_PIECE, stop,
+               v_splat(p.low), v_splat(p.high));
 }
 
 /* Operands: values, bits, output. */

@@ -112,6 +112,7 @@ enum {
     CIRCLET_SIGN,
     CIRCLET_FLOOR,
     CIRCLET_ROUND,
+    CIRCLET_ROUND_TO_HALF,
     CIRCLET_EXP, /* from here on they are costly */
     CIRCLET_LOG,
     CIRCLET_TANH,
@@ -228,7 +229,7 @@ typedef struct {
 
 typedef struct {
     int32_t count, copies, copy_stride;
-    float rate;
+    float speed, largest_share;
 } circlet_ranges;
 
 /* Flat kernels; a unit is CIRCLET_PIECE elements. */

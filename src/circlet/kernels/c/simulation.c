@@ -1,63 +1,92 @@
-/* The effect of int8 on a tensor that trains in float32, and the range that its scale follows.
+/* The effect of int8 on a tensor that trains in float32, and on its gradient.
  * A range is the two floats (-lowest, highest), neither of them negative. */
+#include "mask.h"
 #include "params.h"
-#include "simd.h"
+
+/* In steps: a value on an end of its range is not clipped, whatever its last bits. */
+#define CIRCLET_RANGE_MARGIN 0.01f
+
+/* The 256 values of a range are `step` times the whole numbers from `first` on. */
+typedef struct {
+    float step;
+    vec first;
+} range_grid;
+
+CIRCLET_INLINE range_grid grid_of(const void *operand) {
+    const float *range = (const float *)operand;
+    const float span = range[0] + range[1];
+    range_grid grid;
+    grid.step = (span > CIRCLET_SMALLEST_SPAN ? span : CIRCLET_SMALLEST_SPAN) / 255.0f;
+    grid.first = v_round(v_splat(-range[0] / grid.step));
+    return grid;
+}
+
+/* The real value that lies `steps` above the lowest of the grid. */
+CIRCLET_INLINE vec grid_value(range_grid grid, float steps) {
+    return v_mul(v_add(grid.first, v_splat(steps)), v_splat(grid.step));
+}
 
 /* Operands: input, range, output. A unit is CIRCLET_PIECE values. */
 CIRCLET_KERNEL(fake_quantize) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_ranges *)params)->count);
-    const float *range = (const float *)operands[1];
-    const float span = range[0] + range[1];
-    const float step = (span > CIRCLET_SMALLEST_SPAN ? span : CIRCLET_SMALLEST_SPAN) / 255.0f;
-    const vec scale = v_splat(step), inverse = v_splat(1.0f / step);
-    const vec low = v_round(v_splat(-range[0] / step)), high = v_add(low, v_splat(255.0f));
+    const range_grid grid = grid_of(operands[1]);
+    const vec scale = v_splat(grid.step), inverse = v_splat(1.0f / grid.step);
+    const vec last = v_add(grid.first, v_splat(255.0f));
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i += LANES) {
         const int count = min_int(LANES, stop - i);
         const vec steps = v_mul(v_load_n((const float *)operands[0] + i, count), inverse);
-        v_store_n((float *)operands[2] + i, v_mul(v_round(v_clamp(steps, low, high)), scale),
-                  count);
+        const vec rounded = v_round(v_clamp(steps, grid.first, last));
+        v_store_n((float *)operands[2] + i, v_mul(rounded, scale), count);
     }
 }
 
-/* Operands: input, its range. There is one unit. */
-CIRCLET_KERNEL(observe) {
+/* Operands: input, range, a bit for each value that it does not clip. A unit is CIRCLET_PIECE. */
+CIRCLET_KERNEL(mask_in_range) {
+    const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_ranges *)params)->count);
+    const range_grid grid = grid_of(operands[1]);
+    (void)scratch;
+    write_mask((const float *)operands[0], (uint32_t *)operands[2], begin * CIRCLET_PIECE, stop,
+               grid_value(grid, -CIRCLET_RANGE_MARGIN),
+               grid_value(grid, 255 + CIRCLET_RANGE_MARGIN));
+}
+
+/* Operands: input, range, the output's gradient, the range's gradient. There is one unit. */
+CIRCLET_KERNEL(range_gradient) {
     const int32_t size = ((const circlet_ranges *)params)->count;
+    const range_grid grid = grid_of(operands[1]);
+    const vec low = grid_value(grid, -CIRCLET_RANGE_MARGIN);
+    const vec high = grid_value(grid, 255 + CIRCLET_RANGE_MARGIN);
     vec below = v_zero(), above = v_zero();
     (void)begin, (void)end, (void)scratch;
     for (int32_t i = 0; i < size; i += LANES) {
-        const vec values = v_load_n((const float *)operands[0] + i, min_int(LANES, size - i));
-        below = v_max(below, v_sub(v_zero(), values));
-        above = v_max(above, values);
+        const int count = min_int(LANES, size - i);
+        const vec values = v_load_n((const float *)operands[0] + i, count);
+        const vec slopes = v_load_n((const float *)operands[2] + i, count);
+        below = v_sub(below, v_select(v_less(values, low), slopes, v_zero()));
+        above = v_add(above, v_select(v_less(high, values), slopes, v_zero()));
     }
-    ((float *)operands[1])[0] = v_max_lanes(below);
-    ((float *)operands[1])[1] = v_max_lanes(above);
+    ((float *)operands[3])[0] = v_sum_lanes(below);
+    ((float *)operands[3])[1] = v_sum_lanes(above);
 }
 
-/* The accumulate kernel, with the maximum for the sum. There is one unit. */
-CIRCLET_KERNEL(accumulate_largest) {
-    const float *seen = (const float *)operands[CIRCLET_A];
-    float *kept = (float *)operands[CIRCLET_OUT];
-    const int32_t adds = *(const int32_t *)operands[CIRCLET_ACCUMULATE];
-    (void)begin, (void)end, (void)scratch;
-    for (int32_t i = 0; i < ((const circlet_ranges *)params)->count; i++) {
-        kept[i] = adds && kept[i] > seen[i] ? kept[i] : seen[i];
-    }
-}
-
-/* Operands: what each lane saw, the ranges. They grow at once and shrink slowly. There is one unit.
- */
-CIRCLET_KERNEL(track_ranges) {
+/* Operands: the schedule, each lane's gradients, the ranges. There is one unit.
+ * An end moves outwards if that lowers the loss, and never inwards. */
+CIRCLET_KERNEL(widen_ranges) {
     const circlet_ranges *p = (const circlet_ranges *)params;
-    const float *seen = (const float *)operands[0];
-    float *ranges = (float *)operands[1];
+    const float *gradients = (const float *)operands[1];
+    const float wanted = p->speed * ((const circlet_schedule *)operands[0])->learning_rate;
+    const float share = wanted < p->largest_share ? wanted : p->largest_share;
+    float *ranges = (float *)operands[2];
     (void)begin, (void)end, (void)scratch;
-    for (int32_t i = 0; i < p->count; i++) {
-        float largest = 0.0f;
-        for (ptrdiff_t copy = 0; copy < p->copies; copy++) {
-            const float value = seen[copy * p->copy_stride + i];
-            if (value > largest && value < CIRCLET_LARGEST_UPDATE) largest = value;
+    for (int32_t row = 0; row < p->count; row += 2) {
+        const float growth = share * (ranges[row] + ranges[row + 1]);
+        for (int32_t i = row; i < row + 2; i++) {
+            float total = 0.0f;
+            for (ptrdiff_t copy = 0; copy < p->copies; copy++) {
+                total += gradients[copy * p->copy_stride + i];
+            }
+            if (total < 0.0f && growth < CIRCLET_LARGEST_UPDATE) ranges[i] += growth;
         }
-        ranges[i] = largest > ranges[i] ? largest : ranges[i] + p->rate * (largest - ranges[i]);
     }
 }

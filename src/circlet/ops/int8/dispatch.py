@@ -14,7 +14,7 @@ from circlet.ir.weight_layouts import REARRANGING
 from circlet.ops.builder import Builder
 from circlet.ops.int8.elementwise import as_signed
 from circlet.ops.int8.fixed_point import Grid
-from circlet.ops.int8.operators import EXACT, MOVING
+from circlet.ops.int8.operators import EXACT, MOVING, PRESCRIBED
 from circlet.ops.int8.simulation import range_of
 from circlet.ops.quantized import dequantize
 from circlet.ops.words import is_byte
@@ -43,13 +43,15 @@ def _float_twin(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Simulation:
-    """The ranges that follow the data. Any other tensor keeps the one that its file gives it."""
+    """The ranges in the state. Any other tensor has the one that its file gives it."""
 
     ranges: Tensor | None = None
     rows: Mapping[str, int] = field(default_factory=dict)
     """By the name of a tensor."""
-    observed: frozenset[str] = frozenset()
-    """The tensors that their rows follow. The others share the scale of one of these."""
+    owners: frozenset[str] = frozenset()
+    """The tensors with rows of their own. The others share the scale of one of these."""
+    widening: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """For each row that training may widen, all the rows that must widen with it."""
     changing: frozenset[str] = frozenset()
     """All that depend on a weight in training, so that gradients must pass through them."""
 
@@ -139,11 +141,11 @@ class Translator:
 
     def _simulated(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
         simulation, name = self._simulation, declared.name
-        observes = name in simulation.observed
-        if node.op in KEEPING_VALUES and not observes:
+        if node.op in KEEPING_VALUES and name not in simulation.owners:
             return result
-        if name not in simulation.rows:
-            own = self._g.constant([range_of(declared)])
-            return self._g.emit("fake_quantize", result, own, row=0, observes=False)
-        row = simulation.rows[name]
-        return self._g.emit("fake_quantize", result, simulation.ranges, row=row, observes=observes)
+        row = simulation.rows.get(name)
+        widens = () if row is None else simulation.widening.get(row, ())
+        ranges = self._g.constant([range_of(declared)]) if row is None else simulation.ranges
+        is_clamp = not widens and node.op not in PRESCRIBED
+        attrs = {"row": row or 0, "widens": widens, "is_clamp": is_clamp}
+        return self._g.emit("fake_quantize", result, ranges, **attrs)

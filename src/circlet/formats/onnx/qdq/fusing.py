@@ -1,7 +1,7 @@
 """Turning DEQUANTIZE, a float operator and QUANTIZE into the quantized operator.
 
-Quantizers drop a ReLU where the range after it starts at zero. Training moves ranges, so the
-ReLU is put back wherever a range starts there.
+Quantizers drop a ReLU where the range after it starts at zero. It is put back wherever a range
+starts there, so that training cannot widen it away.
 """
 
 import math
