@@ -178,7 +178,7 @@ def test_planning_without_labels_asks_for_the_loss():
 
 def test_cross_entropy_on_one_value_is_refused():
     with pytest.raises(circlet.SettingsError, match="at least two classes"):
-        circlet.Trainer(mlp(outputs=1)).step(np.ones((2, 6)), [0, 1])
+        circlet.Trainer(mlp(outputs=1), loss="cross_entropy").step(np.ones((2, 6)), [0, 1])
 
 
 def test_setting_weights_or_moments_is_all_or_nothing():

@@ -88,8 +88,9 @@ def test_a_mask_of_one_channel_is_not_a_choice_among_its_columns(tmp_path):
     proto = build(
         "(float[N, 4, 4, 4] x) => (float[N, 1, 4, 4] y) { y = Conv(x, w) }", w=(1, 4, 1, 1)
     )
-    with pytest.raises(circlet.SettingsError, match="binary_cross_entropy"):
-        circlet.evaluate(circlet.load(write(tmp_path, proto)), X, LABELS % 2)
+    model = circlet.load(write(tmp_path, proto))
+    named = circlet.evaluate(model, X, LABELS % 2, "binary_cross_entropy")
+    assert circlet.evaluate(model, X, LABELS % 2) == named
 
 
 def test_a_softmax_whose_classes_are_flattened_away_is_refused(tmp_path):

@@ -304,7 +304,8 @@ def test_scales_and_shifts_after_a_layer_train_but_other_constants_do_not():
         ("SOFTMAX", np.eye(4)[:2], "cross_entropy"),
         ("LOGISTIC", np.eye(4, dtype=int)[:2], "binary_cross_entropy"),
         (None, np.array([0, 3]), "cross_entropy"),
-        (None, np.eye(4)[:2], "mse"),
+        (None, np.eye(4)[:2], "cross_entropy"),
+        (None, np.eye(4, dtype=int)[:2] * 3, "mse"),
     ],
 )
 def test_the_model_or_else_the_labels_choose_the_loss(last, labels, expected):
@@ -343,9 +344,9 @@ def test_only_training_labels_choose_the_loss():
     x, y = labelled(mlp(), 8)
     trainer = circlet.Trainer(mlp(), optimizer=circlet.SGD(0))
     trainer.evaluate(x, y)
-    history = trainer.fit(x, np.eye(4)[y], 1, validation=(x, y))
+    history = trainer.fit(x, np.eye(4)[y] / 2, 1, validation=(x, y))
     assert trainer.losses == ["mse"]
-    assert history["val_loss"] == pytest.approx(history["loss"])
+    assert history["val_loss"] == pytest.approx([circlet.evaluate(mlp(), x, y, "mse")["loss"]])
 
 
 def test_masks_are_not_taken_for_scales_or_shifts():

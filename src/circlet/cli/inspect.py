@@ -10,10 +10,28 @@ from circlet.ir.offline import first_few
 from circlet.text import format_bytes, show
 from circlet.training.summary import summarize
 
+FROZEN_SHOWN = 6
+"""For each reason."""
+
 
 def _type_of(tensor: dict[str, Any]) -> str:
     sizes = ("?" if size < 0 else str(size) for size in tensor["shape"])
     return f"{tensor['dtype']}[{','.join(sizes)}]"
+
+
+def _show_frozen(frozen: list[dict[str, Any]]) -> None:
+    by_reason: dict[str, list[dict[str, Any]]] = {}
+    for tensor in frozen:
+        by_reason.setdefault(tensor["reason"], []).append(tensor)
+    rows = [("left frozen", "constant", "name")]
+    for reason, tensors in by_reason.items():
+        for index, tensor in enumerate(tensors[:FROZEN_SHOWN]):
+            rows.append(("" if index else reason, _type_of(tensor), tensor["name"]))
+        if more := len(tensors[FROZEN_SHOWN:]):
+            rows.append(("", "", f"and {more} more, which --json lists"))
+    show_table(rows)
+    show("To train one of these too, name it: --trainable all,NAME")
+    show()
 
 
 def command(
@@ -21,7 +39,7 @@ def command(
     signature: options.Signature = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show a model's inputs, outputs, layers and parameters, and whether it can train."""
+    """Show a model's inputs, outputs, layers, what stays frozen, and whether it can train."""
     summary = summarize(circlet.load(model_path, signature=signature))
     if as_json:
         show_json(summary)
@@ -46,6 +64,8 @@ def command(
             heading = ("", "", "")
     show_table(rows)
     show()
+    if summary["frozen"]:
+        _show_frozen(summary["frozen"])
     if summary["settings"]:
         show(f"Circle+ settings: {json.dumps(summary['settings'])}")
     if offline:

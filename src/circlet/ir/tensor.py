@@ -44,8 +44,9 @@ class Tensor:
     """Names a storage form that Circlet carries but cannot read; `data` is then raw bytes."""
     is_state: bool = False
     """A recurrent operator's state. It starts at zero for each sample."""
-    role: Literal["weight", "bias", "fixed"] | None = None
-    """What a constant is, where its importer knows better than a search of the graph."""
+    role: Literal["weight", "bias", "fixed", "neutral"] | None = None
+    """What a constant is, where its importer knows better than a search of the graph. The ones and
+    zeros of a normalization without weights are "neutral"."""
     origin: Any = None
     """What the file format needs to write the tensor back."""
     is_offline: bool = False

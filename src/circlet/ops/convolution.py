@@ -238,7 +238,7 @@ class ConvFilterGradient(Primitive):
         return emit_product(g, context, dy, padded, [loops], shape)
 
 
-@composite("CONV_2D", roles={1: "weight", 2: "bias"})
+@composite("CONV_2D", roles={1: "weight", 2: "bias"}, is_linear=True)
 def conv_2d(
     g: Builder,
     x: Tensor,
@@ -268,7 +268,7 @@ def conv_2d(
     return finish_layer(g, y, bias, fused_activation_function)
 
 
-@composite("TRANSPOSE_CONV", roles={1: "weight", 3: "bias"})
+@composite("TRANSPOSE_CONV", roles={1: "weight", 3: "bias"}, is_linear=True)
 def transpose_conv(
     g: Builder,
     output_shape: Tensor,

@@ -156,7 +156,7 @@ class DepthwiseFilterGradient(Primitive):
         return [_call(node.op, params, [*node.operands, *epilogue.operands()], context)]
 
 
-@composite("DEPTHWISE_CONV_2D", roles={1: "weight", 2: "bias"})
+@composite("DEPTHWISE_CONV_2D", roles={1: "weight", 2: "bias"}, is_linear=True)
 def depthwise_conv_2d(
     g: Builder,
     x: Tensor,

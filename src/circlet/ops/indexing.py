@@ -118,7 +118,7 @@ def _table(g: Builder, x: Tensor) -> Tensor:
     return dequantize(g, x) if is_narrow else x
 
 
-@composite("GATHER", roles={0: "weight"})
+@composite("GATHER", roles={0: "weight"}, is_linear=True)
 def gather(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
     along = axis_from_end(axis, x.rank) + x.rank
     batch_dims += indices.rank if batch_dims < 0 else 0
@@ -127,7 +127,7 @@ def gather(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims:
     return g.take(_table(g, x), indices, along, batch_dims)
 
 
-@composite("EMBEDDING_LOOKUP", roles={1: "weight"})
+@composite("EMBEDDING_LOOKUP", roles={1: "weight"}, is_linear=True)
 def embedding_lookup(g: Builder, indices: Tensor, table: Tensor) -> Tensor:
     require(table.rank >= 2, f"its table has the shape {table.shape}")
     return g.take(_table(g, table), indices, 0)

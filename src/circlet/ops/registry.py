@@ -155,6 +155,8 @@ class Composite:
     rearranges: bool = False
     """The outputs hold values of the input `data_input`, in another order or type."""
     data_input: int = 0
+    is_linear: bool = False
+    """Its weight is a matrix, filter or table, which may be a fixed transform and not learned."""
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -209,9 +211,10 @@ def composite(
     roles: Mapping[int, Role] | None = None,
     rearranges: bool = False,
     data_input: int = 0,
+    is_linear: bool = False,
 ) -> Callable[[_Function], _Function]:
     def register(decompose: _Function) -> _Function:
-        COMPOSITES[name] = Composite(decompose, roles or {}, rearranges, data_input)
+        COMPOSITES[name] = Composite(decompose, roles or {}, rearranges, data_input, is_linear)
         return decompose
 
     return register

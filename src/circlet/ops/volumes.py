@@ -11,7 +11,7 @@ from circlet.ops.registry import composite, require
 from circlet.ops.window import Window
 
 
-@composite("CONV_3D", roles={1: "weight", 2: "bias"})
+@composite("CONV_3D", roles={1: "weight", 2: "bias"}, is_linear=True)
 def conv_3d(
     g: Builder,
     x: Tensor,

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from circlet.ir import Graph, Node, Tensor
+from circlet.ops import COMPOSITES
 
 SQUASHING = ("SOFTMAX", "LOGISTIC")
 CHOOSING = ("ARG_MAX", "ARG_MIN")
@@ -12,6 +13,32 @@ MOVING = (
     *("RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "CONCATENATION", "PACK", "UNPACK"),
     *("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V"),
 )
+BOUNDED = (*SQUASHING, "TANH", "RELU_0_TO_1", "RELU_N1_TO_1", "L2_NORMALIZATION")
+RECTIFYING = ("RELU", "RELU6", "SOFTPLUS", "EXP", "ABS", "SQUARE", "SQRT")
+
+Ending = Literal["squashed", "rectified", "linear"]
+ENDINGS: tuple[Ending, ...] = ("squashed", "rectified", "linear")
+"""From the narrowest range to the widest. Only the last can be a logit for yes or no."""
+
+
+def endings(graph: Graph) -> dict[Tensor, Ending]:
+    """For each output, what has limited its range since the last layer."""
+    varying = graph.downstream_of(graph.inputs)
+    found: dict[Tensor, Ending] = {}
+    for node in graph.nodes:
+        function = node.attrs.get("fused_activation_function", "NONE")
+        function = node.op if function == "NONE" else function
+        parts = [found.get(tensor, "linear") for tensor in node.operands if tensor in varying]
+        record = COMPOSITES.get(node.op)
+        ending: Ending = "linear"
+        if function in BOUNDED:
+            ending = "squashed"
+        elif function in RECTIFYING:
+            ending = "rectified"
+        elif record and parts and not record.roles and node.op not in ("LOG", "SUB", "NEG"):
+            ending = (min if node.op == "CONCATENATION" else max)(parts, key=ENDINGS.index)
+        found.update(dict.fromkeys(node.outputs, ending))
+    return {output: found.get(output, "linear") for output in graph.outputs}
 
 
 class Logits(NamedTuple):

@@ -121,7 +121,7 @@ def augmented(
     with named_errors("the result of augment"):
         if not isinstance(changed, tuple | list) or len(changed) != 2:
             raise DataError("it must be a pair (x, y)")
-        batch = objective.take(changed[0], changed[1], like)
+        batch = objective.take(changed[0], changed[1], like, is_augmented=True)
         if batch.samples != len(inputs[0]):
             raise DataError(f"it has {batch.samples} samples, but was given {len(inputs[0])}")
         objective.check_values(batch)

@@ -16,6 +16,8 @@ from circlet.training.objective import Batch, Tasks
 from circlet.training.progress import data_tag
 from circlet.training.streaming import Data, RowReader
 
+PREVIEWED_BATCHES = 64
+
 
 class Step(NamedTuple):
     start: int
@@ -100,17 +102,31 @@ class BatchFeed:
 
     data = None
 
-    def __init__(self, learner: Learner, batches: Iterable[Any], hook: Hook | None) -> None:
+    def __init__(
+        self, learner: Learner, batches: Iterable[Any], hook: Hook | None, epochs: int
+    ) -> None:
         self._learner, self._batches, self._hook = learner, batches, hook
         try:
             self.total = len(batches) if isinstance(batches, Sized) else 0
         except TypeError:  # a DataLoader over a stream
             self.total = 0
+        self.like = learner.objective.tasks_for(self._preview(epochs))
+        """Holds the losses that the targets call for, if they were open."""
+
+    def _preview(self, epochs: int) -> Iterator[tuple[Any, Any]]:
+        """All of a list, the start of a loader, and one batch of what may not come again."""
+        if isinstance(self._batches, list | tuple):
+            yield from map(as_pair, self._batches)
+        elif self.total:
+            yield from map(as_pair, itertools.islice(self._batches, PREVIEWED_BATCHES))
+        elif epochs and isinstance(self._batches, Iterator):
+            first, self._batches = peek(self._batches)
+            yield first
 
     def _update(self, given: Any, index: int) -> float:
         learner = self._learner
         with named_errors(f"batch {index}"):
-            batch = learner.objective.take(*as_pair(given))
+            batch = learner.objective.take(*as_pair(given), self.like)
             if self._hook:
                 rng = np.random.default_rng([learner.progress.seed, learner.progress.epoch, index])
                 rows = RowReader(learner.objective, *as_pair(given)).read(slice(None))
@@ -133,9 +149,10 @@ Feed = ArrayFeed | BatchFeed
 class ScoredBatches:
     """The caller's batches, standing in for a Batch of all the validation data."""
 
-    def __init__(self, learner: Learner, batches: Iterable[Any]) -> None:
+    def __init__(self, learner: Learner, batches: Iterable[Any], like: Tasks | None) -> None:
         self._objective = learner.objective
         self._batches = list(batches) if isinstance(batches, Iterator) else batches
+        self._like = like or self._objective.tasks_for(map(as_pair, self._batches))
         self.samples = 0
         found: dict[Tasks, None] = {}
         for chunk in self.chunks():
@@ -149,4 +166,4 @@ class ScoredBatches:
 
     def chunks(self) -> Iterator[Batch]:
         for given in self._batches:
-            yield self._objective.take(*as_pair(given))
+            yield self._objective.take(*as_pair(given), self._like)

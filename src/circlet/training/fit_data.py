@@ -25,7 +25,7 @@ def with_validation(x: Any, y: Any, validation: Any, seed: int) -> tuple[Any, An
 
 def take_scored(learner: Learner, x: Any, y: Any, like: Tasks | None = None) -> Scored:
     if is_batches(x, y):
-        return ScoredBatches(learner, x)
+        return ScoredBatches(learner, x, like)
     return take_data(learner.objective, x, y, like)
 
 
@@ -57,7 +57,8 @@ def take_fitting_data(
                 f"an iterator lasts for one epoch, not {epochs}; pass epochs=1, or batches that "
                 "can be gone through again, such as a list or a DataLoader"
             )
-        return BatchFeed(learner, x, hook), _take_validation(learner, validation, None)
+        feed = BatchFeed(learner, x, hook, epochs)
+        return feed, _take_validation(learner, validation, feed.like)
     data = take_data(learner.objective, x, y)
     if learner.balance_classes(data):
         data = take_data(learner.objective, x, y)

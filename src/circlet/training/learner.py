@@ -211,9 +211,10 @@ class Learner:
         self.check_step(batch)
         loss = self.update(batch, batch.samples)
         # Only Python checks that probabilities lie between 0 and 1.
-        if y is not None and all(
+        skips_no_check = not self.objective.awaits_evidence and all(
             t.takes_indices or t.loss not in CROSS_ENTROPIES for t in batch.tasks.terms
-        ):
+        )
+        if y is not None and skips_no_check:
             executable = self.engine.executable(batch.tasks.train, batch.samples)
             self._shortcut = Shortcut.find(executable, given, batch.arrays)
         return loss

@@ -9,6 +9,7 @@ from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Builder
 from circlet.ops.class_axis import after_reshape, after_transpose
 from circlet.ops.custom import call_users
+from circlet.training.in_batch import compares_samples
 
 HUBER_DELTA = 1.0
 PROBABILITY_FLOOR = 1e-7
@@ -159,11 +160,24 @@ def named_losses(setting: str | Sequence[str] | None, outputs: int) -> list[str 
     return [str(name) for name in names]
 
 
+def check_is_per_sample(name: str, prediction: Prediction) -> None:
+    """For an output whose first axis holds the samples."""
+
+    def loss(g: Builder, output: Tensor, target: Tensor) -> Tensor:
+        return LOSSES[name](g, prediction._replace(output=output), target)
+
+    if name not in BUILT_IN and compares_samples(loss, prediction.output.shape):
+        raise SettingsError(
+            f"the loss {name!r} compares or mixes the samples of a batch, but a step computes each "
+            "sample's loss by itself; put what a sample is compared with into its own target"
+        )
+
+
 def register_loss(name: str, function: Callable[..., Any]) -> None:
     """Define a loss for `Trainer(loss=name)`.
 
     `function(ops, output, target)` gets two tensors of one shape, and returns losses for their
-    elements, rows or samples. A sample's loss is their mean.
+    elements, rows or samples. A sample's loss is their mean, and may not depend on other samples.
     """
     if not isinstance(name, str) or name in BUILT_IN or not callable(function):
         raise SettingsError(f"register_loss takes a function, and a name other than {BUILT_IN}")

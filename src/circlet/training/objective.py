@@ -1,8 +1,9 @@
 """A model together with its losses: the tasks to compile, and the batches that feed them."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,8 +19,10 @@ from circlet.ops.words import is_byte
 from circlet.passes.variables import Variables
 from circlet.runtime import arrays
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
+from circlet.runtime.logits import endings
 from circlet.runtime.planner import CACHED_PROGRAMS
 from circlet.training import losses
+from circlet.training.default_loss import Evidence, checked_evidence, default_loss, evidence_of
 from circlet.training.targets import CROSS_ENTROPIES, Targets
 from circlet.training.weighting import PLAIN, Weighting
 
@@ -88,6 +91,8 @@ class _Shaped:
                 interface.real_outputs, graph.outputs, forward.output_samples, strict=True
             )
         ]
+        found = endings(interface.model.graph)
+        self.endings = [found[output] for output in interface.real_outputs]
         self.tasks: dict[tuple[Term, ...], Tasks] = {}
         self.targets = []
         for declared, prediction, sample in zip(
@@ -129,7 +134,10 @@ class Objective:
         self.interface, self.weighting = interface, weighting
         weighting.check(len(interface.real_outputs))
         self.loss_names = losses.named_losses(loss, len(interface.real_outputs))
-        """Those left open are settled by the first batch that is trained on."""
+        """Those left open are settled by the first data that is trained on."""
+        self._is_named = loss is not None
+        self._seen = [Evidence()] * len(self.loss_names)
+        """What the targets that chose the losses had in common."""
         self._state, self._update = state, update
         self._latest: Tasks | None = None
         shaped = functools.partial(_shaped, self.interface, variables)
@@ -157,6 +165,11 @@ class Objective:
     def knows_shapes(self) -> bool:
         return self.interface.has_bounded_axes or self._latest is not None
 
+    @property
+    def awaits_evidence(self) -> bool:
+        """Whether a loss was chosen by targets that were all alike, so the next need a look."""
+        return any(seen.is_one_mark for seen in self._seen)
+
     def can_plan(self) -> bool:
         """Whether the losses and the shapes are known."""
         if self.interface.has_bounded_axes:
@@ -180,24 +193,75 @@ class Objective:
         terms = tuple(Term(str(name), name == "cross_entropy") for name in self.loss_names)
         return self._tasks(shaped, terms)
 
-    def take(self, x: Any, y: Any, like: Tasks | None = None, is_whole: bool = True) -> Batch:
-        """The losses of `like` apply, though they are not settled yet."""
-        inputs = self.interface.take_inputs(x)
+    def _shaped_for(self, inputs: list[Array]) -> _Shaped:
         shaped = self._shaped(sample_shapes(inputs))
         self._imply_losses(shaped)
+        return shaped
+
+    def _targets(self, y: Any, shaped: _Shaped, names: Sequence[str | None]) -> list[Array]:
+        """As real values, where they are in the type and steps of a quantized output."""
+        outputs, found = self.interface.real_outputs, []
+        given = arrays.one_each(y, outputs, "output")
+        for value, output, targets, name in zip(given, outputs, shaped.targets, names, strict=True):
+            array = arrays.as_numbers(value, targets.label)
+            if is_byte(output) and array.dtype == output.dtype and targets.fits_output(array):
+                are_labels = name in CROSS_ENTROPIES if name else np.isin(array, (0, 1)).all()
+                array = array if are_labels else widen(array, output.quantization)
+            found.append(array)
+        return found
+
+    def _default_losses(self, parts: Iterable[tuple[_Shaped, Any]]) -> list[str]:
+        """The losses, with the open ones as all these parts of the targets call for."""
+        seen = [Evidence()] * len(self.loss_names)
+        for shaped, y in parts:
+            if y is None or None not in self.loss_names:
+                return [name or "mse" for name in self.loss_names]
+            is_open = [name is None for name in self.loss_names]
+            for index, array in enumerate(self._targets(y, shaped, self.loss_names)):
+                if is_open[index]:
+                    seen[index] = seen[index].joined(evidence_of(array, shaped.targets[index]))
+            if all(each.is_final for each in itertools.compress(seen, is_open)):
+                break
+        self._seen = seen
+        outputs = zip(self.loss_names, seen, shaped.targets, shaped.endings, strict=True)
+        return [name or default_loss(each, targets, end) for name, each, targets, end in outputs]
+
+    def tasks_for(self, pairs: Iterable[tuple[Any, Any]]) -> Tasks | None:
+        """For data that comes in parts: tasks whose losses suit all of them, to pass as `like`.
+
+        None if the losses are known, or there are no parts.
+        """
+        if None not in self.loss_names:
+            return None
+        parts = ((self._shaped_for(self.interface.take_inputs(x)), y) for x, y in pairs)
+        if (first := next(parts, None)) is None:
+            return None
+        names = self._default_losses(itertools.chain([first], parts))
+        return self._tasks(first[0], tuple(Term(name, name == "cross_entropy") for name in names))
+
+    def take(
+        self,
+        x: Any,
+        y: Any,
+        like: Tasks | None = None,
+        is_whole: bool = True,
+        is_augmented: bool = False,
+    ) -> Batch:
+        """The losses of `like` apply, though they are not settled yet.
+
+        Labels that were augmented, as by mixing, need not look like those that chose the loss.
+        """
+        inputs = self.interface.take_inputs(x)
+        shaped = self._shaped_for(inputs)
+        names = [term.loss for term in like.terms] if like else self._default_losses([(shaped, y)])
         if y is None:
             y = self._inputs_as_targets(inputs, shaped)
-        given = arrays.one_each(y, self.interface.real_outputs, "output")
-        names = [term.loss for term in like.terms] if like else self.loss_names
         taken, terms = [], []
-        for value, output, targets, name in zip(
-            given, self.interface.real_outputs, shaped.targets, names, strict=True
-        ):
-            array = arrays.as_numbers(value, targets.label)
-            is_quantized = is_byte(output) and array.dtype == output.dtype
-            if is_quantized and name not in CROSS_ENTROPIES and targets.fits_output(array):
-                array = widen(array, output.quantization)
-            name = name or ("mse" if array.dtype.kind == "f" else "cross_entropy")
+        for index, array in enumerate(self._targets(y, shaped, names)):
+            name, targets = names[index], shaped.targets[index]
+            if not (self._is_named or shaped.predictions[index].squashing or is_augmented):
+                earlier, ending = self._seen[index], shaped.endings[index]
+                self._seen[index] = checked_evidence(name, earlier, array, targets, ending)
             taken.append(targets.take(array, name))
             terms.append(Term(name, taken[-1].dtype == np.int64))
         labels = self.interface.input_labels + [targets.label for targets in shaped.targets]
@@ -270,6 +334,8 @@ class Objective:
             values = losses.LOSSES[term.loss](g, prediction, inputs[-1])
             if values.size % group_size:
                 raise SettingsError(f"the loss {term.loss!r} must give values for each sample")
+            if targets.sample != output.shape:
+                losses.check_is_per_sample(term.loss, prediction)
             plain.append(values)
             weighted.append(
                 self.weighting.in_training(

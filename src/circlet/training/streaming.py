@@ -45,16 +45,18 @@ class RowReader:
         self._targets = list(map(as_array, targets))
         self.arrays = self._inputs + self._targets
 
+    def read_targets(self, rows: slice | Array) -> list[Array] | None:
+        return [read_rows(array, rows) for array in self._targets] or None
+
     def read(self, rows: slice | Array) -> Rows:
-        targets = [read_rows(array, rows) for array in self._targets]
-        return [read_rows(array, rows) for array in self._inputs], targets or None
+        return [read_rows(array, rows) for array in self._inputs], self.read_targets(rows)
 
 
 class Streamed:
     """It stands in for a Batch of all the data."""
 
     def __init__(self, objective: Objective, x: Any, y: Any, like: Tasks | None) -> None:
-        self._objective, self._like = objective, like
+        self._objective = objective
         self._reader = RowReader(objective, x, y)
         arrays = self._reader.arrays
         counts = [len(array) if array.ndim else 0 for array in arrays]
@@ -64,10 +66,17 @@ class Streamed:
         group = objective.interface.group_size
         sample_bytes = sum(array.size for array in arrays) * FLOAT32.itemsize / self.samples
         self._stride = math.ceil(CHUNK_BYTES / sample_bytes / group) * group
+        self._like = like or objective.tasks_for(self._target_chunks(group))
         self.tasks: Tasks = self._take(slice(group)).tasks
         self._like = self.tasks
         self.all_tasks = [self.tasks]
         """One more if some batches have soft labels and others do not."""
+
+    def _target_chunks(self, group: int) -> Iterator[Rows]:
+        """Each with the first inputs, of which only the shapes matter."""
+        inputs, _ = self._reader.read(slice(group))
+        for start in range(0, self.samples, self._stride):
+            yield inputs, self._reader.read_targets(slice(start, start + self._stride))
 
     def _take(self, rows: slice | Array) -> Batch:
         return self._objective.take(*self._reader.read(rows), self._like, is_whole=False)

@@ -7,7 +7,7 @@ from circlet.errors import CircletError
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model, Tensor
 from circlet.ir.offline import missing_weights
-from circlet.ops.layers import find_layers
+from circlet.ops.layers import find_layers, frozen_constants
 from circlet.runtime.interface import Interface
 from circlet.training.configure import configuration
 from circlet.training.planning import plan
@@ -57,6 +57,10 @@ def summarize(model: Model) -> dict[str, Any]:
         "operators": dict(Counter(node.op for node in model.graph.nodes).most_common()),
         "layers": layers,
         "parameter_count": sum(tensor.size for tensor in model.parameters.values()),
+        "frozen": [
+            _describe(tensor) | {"reason": why.reason}
+            for tensor, why in frozen_constants(model.graph).items()
+        ],
         "offline": [tensor.name for tensor in offline],
         "offline_bytes": sum(tensor.nbytes for tensor in offline),
         "settings": configuration(model),

@@ -45,6 +45,18 @@ class Targets:
     def fits_output(self, array: Array) -> bool:
         return as_batch(array, self.sample, self._has_batch_axis) is not None
 
+    def fits_indices(self, array: Array) -> bool:
+        return as_batch(array, self._index_shape, self._has_batch_axis) is not None
+
+    def sum_error(self, values: Array) -> float:
+        """The furthest that a row of classes is from adding up to 1, in targets that fit."""
+        if self.classes < 2:
+            return math.inf
+        samples = values.reshape(-1, *self.sample)
+        # Where the model does not show its class axis, rows along the first are labels too.
+        axes = (self._axis, 1) if self._axis_is_assumed and self.sample[0] > 1 else (self._axis,)
+        return min(float(np.abs(samples.sum(axis, FLOAT32) - 1).max()) for axis in axes)
+
     def take(self, array: Array, loss: str) -> Array:
         """Contiguous int64 class indices [N, rows], or float32 in the output's shape."""
         if loss == "cross_entropy" and self.classes < 2:

@@ -103,12 +103,9 @@ class Trainer:
 
     @property
     def settings(self) -> Settings:
+        """Read-only, since the step is compiled for them. Only `learning_rate` can be set."""
         settings = self._learner.settings
         return replace(settings, trainable=AUTO) if self._must_choose else settings
-
-    @settings.setter
-    def settings(self, settings: Settings) -> None:
-        self._learner.settings = replace(settings, trainable=self._learner.settings.trainable)
 
     @property
     def learning_rate(self) -> float:

@@ -15,8 +15,10 @@ from circlet.formats.offline.inventory import SCALE, ZERO_POINT, Inventory
 from circlet.ir import FLOAT32, Array, Model, Shape, Tensor
 from circlet.ir.mapped_file import check_mapped_setting, read_or_map
 from circlet.ir.model import check_is_model
+from circlet.ir.offline import missing_weights
 from circlet.ir.origin import is_made_by_importer
 from circlet.ir.storage import holds_reals
+from circlet.ops.layers import model_of
 
 Weights = PathLike | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -82,7 +84,11 @@ def _bound(model: Model, pairs: Iterable[tuple[str, Array]]) -> Model:
     for name, values in pairs:
         tensor, part = _target(inventory, name)
         changes[tensor] = _with_part(changes.get(tensor, tensor), part, name, values)
-    return inventory.model_with(changes)
+    bound = inventory.model_with(changes)
+    if missing_weights(model.graph) and not missing_weights(bound.graph):
+        # Another tool's skeleton may have lacked the values that show a transform to be fixed.
+        return replace(bound, parameters=model_of(bound.graph).parameters)
+    return bound
 
 
 def _target(inventory: Inventory, name: str) -> tuple[Tensor, str]:

@@ -11,7 +11,7 @@ from circlet.ir.origin import is_made_by_importer
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops import COMPOSITES, Builder
 from circlet.ops.expand import stand_in
-from circlet.ops.layers import find_layers
+from circlet.ops.layers import find_layers, frozen_constants
 
 MAX_NEW_HEAD = 1 << 24
 """In weights."""
@@ -60,6 +60,7 @@ def removable_weights(
     read, learned = _read_by_decompositions(graph), learned_scalars(model)
 
     new_head = _new_head(graph)
+    telling = {tensor for tensor, why in frozen_constants(graph).items() if why.by_values}
 
     def is_removable(tensor: Tensor) -> bool:
         if tensor.data is None or not holds_reals(tensor) or is_made_by_importer(tensor):
@@ -68,7 +69,7 @@ def removable_weights(
             return False  # without data, a file would not show it to be a constant
         if tensor in parameters:
             return tensor not in new_head
-        if tensor in read or tensor.name in structural:
+        if tensor in read or tensor in telling or tensor.name in structural:
             return False
         return (tensor.size > 1 or tensor in learned) and not _is_mask(tensor)
 

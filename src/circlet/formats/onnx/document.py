@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.qdq.weights import find_quantized_weights
+from circlet.formats.onnx.weightless import neutral_constants
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.origin import Origin, is_stored
 
@@ -61,6 +62,8 @@ def document_from(proto: ModelProto, apart: Apart) -> Document:
     if not all(isinstance(name, str) for name in tensors):
         raise ModelError("a tensor's name is not text")
     stored = {name: _stored_tensor(name, each, apart) for name, each in tensors.items()}
+    for tensor in neutral_constants(proto.graph, stored):
+        tensor.role = "neutral"
     quantized, outside = find_quantized_weights(proto.graph, stored), frozenset(apart) & set(stored)
     unrounded = {name: stored[name] for name in quantized.tensors if stored[name].dtype == FLOAT32}
     stored |= quantized.tensors

@@ -127,7 +127,7 @@ class Emitter:
         """Give a role to the file's tensors of which `tensor` is a rearrangement."""
         if tensor is None or tensor in self.varying:
             return
-        if _could_train(tensor) and tensor.role != "fixed":
+        if _could_train(tensor) and (role == "fixed" or tensor.role not in ("fixed", "neutral")):
             # Exporters merge equal tensors, and a statistic must not train as another's scale.
             tensor.role = role
         node = self.producers.get(tensor)
