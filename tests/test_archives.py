@@ -90,6 +90,7 @@ def test_unnamed_arrays_go_by_their_shapes(tmp_path):
     [
         ({"x": X, "t": Y}, "'t' could be the labels", {"label": "t"}, Y),
         ({"x": X, "t": Y}, "--skip t", {"skip": "t"}, None),
+        ({"x": X, "class_ids": Y}, "--label class_ids", {"label": "class_ids"}, Y),
         ({"x": X, "classes": Y}, "--label classes", {"label": "none"}, None),
         ({"x": X, "labels": Y, "targets": -Y}, "labels, targets", {"label": "labels"}, Y),
         ({"noisy": X, "clean": -X}, "noisy, clean", {"label": "clean"}, -X),

@@ -243,6 +243,20 @@ def test_an_odd_column_before_a_quantity_needs_the_label_named(tmp_path, header)
         read(tmp_path, table_of(header), mlp(2, 1))
 
 
+def test_totals_and_missing_targets_are_not_hidden_by_spare_columns(tmp_path):
+    with pytest.raises(circlet.DataError, match=r"row 5, column 1.*'Total'"):
+        read(tmp_path, table_of("date,a,b,weight") + "\nTotal,4.25,11.25,214.5", mlp(2, 1))
+    with pytest.raises(circlet.DataError, match="the cell is empty"):
+        read(tmp_path, "a,b,power\n.5,1.5,\n.7,2.5,\n", mlp(2, 1))
+    assert read(tmp_path, table_of("a,b,weight,notes"), mlp(2, 1)).y.tolist() == CELLS["weight"]
+
+
+def test_a_last_column_of_times_may_be_the_target(tmp_path):
+    assert (
+        read(tmp_path, table_of("PassengerId,a,seconds"), mlp(1, 1)).y.tolist() == CELLS["seconds"]
+    )
+
+
 def test_a_date_is_no_label(tmp_path):
     assert read(tmp_path, table_of("date,a,b")).y is None
 
@@ -281,6 +295,7 @@ def test_a_workbook(tmp_path):
     for row in zip(CELLS["a"], CELLS["b"], CELLS["species"], strict=True):
         book.active.append([None, datetime.date(2026, 1, 10), *row])
     notes = book.create_sheet("Notes")
+    notes.append(["Recorded in", 2026])
     book.save(path)
     assert_is_the_table(circlet.load_data(path, mlp(2, 2)).train)
     notes.append([1, 2, 3])

@@ -23,8 +23,10 @@ BOOKKEEPING = re.compile(
     r"(.*_)?(ids?|uuid|idx|indices|date|datetime|time_?stamps?|(file_?)?paths?|file_?names?)"
     r"|(elapsed_)?(time|timestamp|elapsed)(_([mun]?s|secs?|seconds|min|utc|step))?|unnamed.*"
     r"|(sample|row|frame)(_(no|nr|number|index))?|index"
-    r"|no|nr|seconds?|secs?|millis|ms|files?|names?|"
+    r"|no|nr|seconds?|secs?|millis|ms|files?|names?|notes|comments?|remarks?|"
 )
+CONTENT = {"class", "label", "target", "category", "y", "input", "token"}
+"""As in class_id."""
 NAMES_SHOWN = 12
 
 
@@ -54,7 +56,8 @@ def parsed(name: str) -> Name:
 
 def is_bookkeeping(name: str) -> bool:
     """Whether it tells which sample this is, or when it was taken, rather than what it holds."""
-    return BOOKKEEPING.fullmatch("_".join(words_of(name))) is not None
+    words = words_of(name)
+    return not CONTENT.intersection(words) and BOOKKEEPING.fullmatch("_".join(words)) is not None
 
 
 def listed(names: Iterable[object]) -> str:

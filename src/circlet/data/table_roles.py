@@ -20,6 +20,7 @@ MOMENT = re.compile(
     r"|(.* )?\d\d?:\d\d.*"
 )
 """A date or a time of day."""
+TOTAL = re.compile(r"(grand |sub)?totals?:?|(sum|summe|gesamt|mean|average):?", re.IGNORECASE)
 QUANTITY = re.compile(r"[$€£] ?[-+]?[\d.,]+|[-+]?[\d.,]+ ?[^\d.,]{1,4}|true|false", re.IGNORECASE)
 """Text that stands for a number, such as 12 kg."""
 
@@ -99,8 +100,8 @@ def _without_spare(table: Table, columns: list[int], sizes: Sizes, named: list[i
     others = [column for column in columns if column not in named]
     remarks = [column for column in others if _is_remark(table, column)]
     records = [column for column in others if _is_named_for_bookkeeping(table, column)]
-    if not named:  # one of the texts may be the label
-        remarks = [column for column in remarks if not any(_cells(table, column))]
+    if not named:  # one of the texts may be the label, and the last number a time to predict
+        remarks, records = [], [c for c in records if c != columns[-1] or c in remarks]
     if sizes.inputs is None:
         spare = [c for c in records if named and table.is_text(c)]
         return [column for column in columns if column not in spare]
@@ -231,6 +232,19 @@ def _too_many(table: Table, columns: list[int], targets: list[int], sizes: Sizes
     return DataError(f"{problem}; name the spare ones{among} with --skip, or targets with --label")
 
 
+def _check_no_totals(table: Table, unused: list[int]) -> None:
+    """In a column that is left out, nothing else would notice such a row."""
+    # Among remarks, average may be just one more value.
+    unused = [
+        c for c in unused if sum(bool(TOTAL.fullmatch(cell)) for cell in _cells(table, c)) < 3
+    ]
+    for row in table.rows() if unused else ():
+        for column in unused:
+            if TOTAL.fullmatch(row.cells[column]):
+                problem = f"{row.cells[column]!r} marks a row that is no sample; remove it"
+                raise table.error(row, column, problem)
+
+
 def _in_use(table: Table, sizes: Sizes, label: str | None, skip: Skipped) -> Roles:
     """The columns that are not spare, and those of them that are named as targets."""
     named = _named(table, label) if label is not None else []
@@ -249,6 +263,7 @@ def _in_use(table: Table, sizes: Sizes, label: str | None, skip: Skipped) -> Rol
     columns = _without_spare(table, _without_index(table, columns, sizes, named), sizes, named)
     if spare := [table.describe(column) for column in offered if column not in columns]:
         log.info("Left out, as neither inputs nor labels: %s", listed(spare))
+    _check_no_totals(table, [c for c in table.columns if c not in columns])
     return Roles(columns, named)
 
 

@@ -1,6 +1,8 @@
 """A table's rows of cells, from an Excel workbook."""
 
+import itertools
 import json
+import logging
 import re
 import tempfile
 import warnings
@@ -11,12 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from circlet.data.names import Skipped, listed
+from circlet.data.table_numbers import is_number
 from circlet.data.table_text import Row
 from circlet.errors import DataError, UnsupportedError
 from circlet.unzipping import ZIP_ERRORS
 
 DAMAGE = (*ZIP_ERRORS, LookupError, TypeError, SyntaxError, AttributeError)
 """openpyxl reports a damaged file as any of these."""
+
+log = logging.getLogger("circlet")
 
 
 def is_workbook(path: Path) -> bool:
@@ -45,8 +50,14 @@ def _filled_rows(sheet: Any, decimal: str | None) -> Iterator[Row]:
             yield Row(number, cells)
 
 
+def _holds_numbers(sheet: Any) -> bool:
+    """More than the one that notes may have, such as a year."""
+    numbers = (cell for row in _filled_rows(sheet, None) for cell in row.cells if is_number(cell))
+    return len(list(itertools.islice(numbers, 2))) > 1
+
+
 class Sheet:
-    """The one sheet that holds something. It is parsed once, as rows are read many times."""
+    """The one sheet that holds numbers. It is parsed once, as rows are read many times."""
 
     delimiter = None
 
@@ -64,12 +75,14 @@ class Sheet:
             with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
                 book = load_workbook(file, read_only=True, data_only=True)
                 sheets = [each for each in book.worksheets if not skip.has(each.title)]
-                filled = [each for each in sheets if any(_filled_rows(each, decimal))]
+                filled = [each for each in sheets if _holds_numbers(each)]
                 if len(filled) > 1:
                     raise DataError(
                         f"{path} has the sheets {listed(each.title for each in filled)}; leave out "
                         "all but one with --skip"
                     )
+                if filled and len(sheets) > 1:
+                    log.info("Reading the sheet %r, as no other holds numbers", filled[0].title)
                 self._keep(_filled_rows(filled[0], decimal) if filled else iter(()))
         except DAMAGE as error:
             raise DataError(f"cannot read {path} as a workbook: {error}") from error
