@@ -211,6 +211,7 @@ def assert_is_the_table(found):
         "when,a,b,kind",
         "date,a,b,species",
         "seconds,a,b,label",
+        "seconds,a,b,species",
         "PassengerId,label,a,file,b,notes",
     ],
 )

@@ -105,7 +105,8 @@ def _without_spare(table: Table, columns: list[int], sizes: Sizes, named: list[i
     if sizes.inputs is None:
         spare = [c for c in records if named and table.is_text(c)]
         return [column for column in columns if column not in spare]
-    counts = [len(named)] if named else [1, sizes.outputs, 0]
+    has_text_label = any(table.is_text(column) for column in others if column not in records)
+    counts = [len(named) or 1] if named or has_text_label else [1, sizes.outputs, 0]
     for spare in (remarks, remarks + records):
         kept = [column for column in columns if column not in spare]
         if len(kept) - sizes.inputs in counts:
@@ -203,7 +204,8 @@ def _guessed(table: Table, columns: list[int], count: int, sizes: Sizes) -> list
     if len(fitting) > 1 or (not fitting and sizes.outputs not in (None, count)):
         ends = table.describe(first[0]), table.describe(last[-1])
         problem = "both {} and {} could be" if fitting else "neither {} nor {} looks like"
-        raise DataError(f"{table.path}: {problem.format(*ends)} the label; name it with --label")
+        advice = "name it with --label" + ("" if fitting else ", or leave a column out with --skip")
+        raise DataError(f"{table.path}: {problem.format(*ends)} the label; {advice}")
     chosen = fitting[0] if fitting else last
     if not fitting:
         _check_one_target(table, last, last[-1], is_asked_for=False)
