@@ -417,3 +417,43 @@ def test_importing_circlet_leaves_out_what_only_checkpoints_and_archives_need():
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "circlet.training.trainer" in loaded
     assert not loaded & {"hashlib", "zipfile", "circlet.formats.checkpoints.native"}
+
+
+RUN = {
+    "optimizer": circlet.SGD(0.05, momentum=0.5),
+    "batch_size": 8,
+    "trainable": "last:2",
+    "loss": "cross_entropy",
+    "class_weights": {0: 2.0},
+    "clip_norm": 1.0,
+    "seed": 3,
+}
+
+
+def test_a_run_keeps_the_settings_that_the_resuming_call_leaves_open(tmp_path):
+    whole = circlet.Trainer(cnn(), **RUN)
+    whole.fit(X, Y, 2, 0.25)
+    circlet.Trainer(cnn(), **RUN).fit(X, Y, 1, 0.25, checkpoint=tmp_path)
+    resumed = circlet.Trainer(cnn())
+    resumed.fit(X, Y, 2, 0.25, checkpoint=tmp_path)
+    assert_same_weights(resumed.get_weights(), whole.get_weights())
+    assert resumed.settings == whole.settings
+
+
+def test_taking_a_runs_settings_lets_no_other_weights_in(tmp_path):
+    circlet.Trainer(cnn(), **RUN).fit(X, Y, 1, checkpoint=tmp_path)
+    stranger = circlet.Trainer(cnn())
+    stranger.set_weights({"c5": 2 * stranger.get_weights()["c5"]})
+    before = stranger.settings, stranger.get_weights()
+    with pytest.raises(circlet.CheckpointError, match="other weights"):
+        stranger.fit(X, Y, 2, checkpoint=tmp_path)
+    assert stranger.settings == before[0]
+    assert_same_weights(stranger.get_weights(), before[1])
+
+
+def test_a_rate_that_was_set_counts_as_given(tmp_path):
+    trainer = circlet.Trainer(cnn())
+    trainer.fit(X, Y, 1, checkpoint=tmp_path)
+    trainer.learning_rate = 0.02
+    trainer.fit(X, Y, 2, checkpoint=tmp_path)
+    assert trainer.learning_rate == 0.02

@@ -94,14 +94,19 @@ def test_new_firmware_loads_the_slots_that_an_int8_board_wrote(tmp_path):
         np.testing.assert_array_equal(array, expected[key])
 
 
-def test_new_firmware_loads_the_slot_of_an_onnx_model(tmp_path):
-    library = c.Library(circlet.load(STORED / "cnn.onnx"), tmp_path, loss="cross_entropy")
+@pytest.mark.parametrize(
+    ("kind", "trainable"), [("onnx-cnn", None), ("spectrum", "release:0.1,all")]
+)
+def test_new_firmware_loads_the_slot_of_an_onnx_model(kind, trainable, tmp_path):
+    model = circlet.load(STORED / KINDS[kind][0])
+    library = c.Library(model, tmp_path, loss="cross_entropy", trainable=trainable)
     device, flash = library.started(), c.Flash.blank(library)
-    flash.slots[0] = np.fromfile(STORED / "onnx-cnn.device", np.uint8)
+    flash.slots[0] = np.fromfile(STORED / f"{kind}.device", np.uint8)
     assert device.load(flash) == c.OK
     for name, array in device.tensors().items():
-        expected = np.load(STORED / "onnx-cnn.npz")[f"weight/{name}"]
-        np.testing.assert_array_equal(array, expected.ravel())
+        np.testing.assert_array_equal(
+            array, np.load(STORED / f"{kind}.npz")[f"weight/{name}"].ravel()
+        )
 
 
 @pytest.mark.parametrize("name", ["transformer", "spectrum"])
@@ -112,6 +117,18 @@ def test_a_half_finished_run_ends_as_it_would_have(name, tmp_path):
     run("train", *files, "-o", out, "--threads", 1, "--checkpoint", folder)
     expected = initializers(onnx.load(STORED / f"run-{name}-finished.onnx"))
     for key, array in initializers(onnx.load(out)).items():
+        assert_close(array, expected[key], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["transformer", "spectrum"])
+def test_so_does_one_that_python_resumes_an_epoch_at_a_time(name, tmp_path):
+    folder = shutil.copytree(STORED / f"run-{name}", tmp_path / "run")
+    data = np.load(STORED / f"run-{name}-data.npz")
+    for epochs in (3, 4, 5):
+        trainer = circlet.Trainer(circlet.load(STORED / f"{name}.onnx"), threads=1)
+        trainer.fit(data["x"], data["y"], epochs, checkpoint=folder)
+    expected = initializers(onnx.load(STORED / f"run-{name}-finished.onnx"))
+    for key, array in trainer.get_weights().items():
         assert_close(array, expected[key], 1e-5)
 
 

@@ -30,11 +30,12 @@ from circlet.training.checkpoint_folder import (
     explaining_divergence,
     folder_path,
     make_folder,
-    saved_settings,
+    saved_setup,
 )
 from circlet.training.checkpointing import DEFAULT_SECONDS
 from circlet.training.rescoring import score_like
-from circlet.training.settings import AUTO, Settings
+from circlet.training.resuming import run_settings
+from circlet.training.settings import AUTO, Settings, arguments_of
 
 NOT_BETTER = 3
 ORIGINS = {
@@ -81,9 +82,9 @@ def command(
     folder = None if checkpoint is None else folder_path(checkpoint)
     if folder is not None:
         _prepare_folder(folder, output)
+        settings = run_settings(model, settings, folder)
+        arguments = arguments_of(settings)
         settings = _with_saved_seed(settings, folder)
-        if settings.trainable == AUTO:  # a resumed run keeps its choice
-            arguments["trainable"] = saved_settings(folder).get("trainable", AUTO)
     check_savable(model, output)
     check_output(output, original, data_path, is_model=True)
     files = {"model": model_path, "data": data_path, "output": output}
@@ -179,8 +180,9 @@ def _prepare_folder(folder: Path, output: Path) -> None:
 
 
 def _with_saved_seed(settings: Settings, folder: Path) -> Settings:
-    seed = saved_settings(folder).get("seed")
-    if seed is None or seed == settings.seed:
+    saved = saved_setup(folder)
+    seed = saved.settings["seed"] if saved else settings.seed
+    if seed == settings.seed:
         return settings
     return replace(settings, seed=seed, sources={**settings.sources, "seed": "checkpoint"})
 

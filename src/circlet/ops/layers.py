@@ -10,7 +10,7 @@ import numpy as np
 
 from circlet.ir import Graph, Model, Node, Source, Tensor
 from circlet.ir.origin import is_made_by_importer
-from circlet.ir.storage import holds_reals
+from circlet.ir.storage import holds_reals, real_values
 from circlet.ops import fixed_transforms as fixed
 from circlet.ops.registry import COMPOSITES, Role
 
@@ -269,14 +269,18 @@ class _Search:
             channels, weight = self.channels.get(data), stored_weight(self.graph, other)
             if not channels or not weight or not _is_per_channel(other, data, channels, role):
                 continue
-            if fixed.is_mask(weight, multiplies=role == "weight"):
-                self.frozen[weight] = Frozen(fixed.MASK, by_values=True)
-            elif role == "weight" and fixed.is_window(weight):
-                self.frozen[weight] = Frozen(fixed.FILTERS, by_values=True)
+            if kind := self._fixed_kind(weight, role):
+                self.frozen[weight] = Frozen(kind, by_values=True)
             else:
                 self.add(channels.layer, weight, role, node)
                 return channels
         return None
+
+    def _fixed_kind(self, weight: Tensor, role: Role) -> str | None:
+        """Of something that stands where a layer's scale or shift would."""
+        if fixed.is_mask(weight, multiplies=role == "weight"):
+            return fixed.MASK
+        return fixed.FILTERS if role == "weight" and fixed.is_window(weight) else None
 
     def _passed_on(self, node: Node) -> _Channels | None:
         """Follows channels through rearrangements, and a normalization from its mean onwards."""
@@ -399,6 +403,47 @@ class _Search:
             return value == 0 and any(not self.varying.issuperset(s.operands) for s in sums)
         is_residual = any(self.varying.issuperset(each.operands) for each in sums)
         return node.op == "MUL" and 0 < value < 1 and is_residual
+
+
+class _Version1Search(_Search):
+    """It knew neither fixed transforms, nor computed weights, nor learned tables."""
+
+    def _freeze_if_transform(self, node: Node, roles: dict[Tensor, Role]) -> None:
+        return
+
+    def _unmasked(self, computed: Tensor) -> list[Tensor]:
+        return []
+
+    def _add_tables(self) -> None:
+        return
+
+    def _fixed_kind(self, weight: Tensor, role: Role) -> str | None:
+        return None if weight.is_offline or np.isfinite(real_values(weight)).all() else fixed.MASK
+
+
+def version_1_layers(graph: Graph) -> list[Layer]:
+    """The layers by which checkpoints of format version 1 chose and ordered their weights."""
+    varying = graph.downstream_of(graph.inputs)
+
+    def role_of(neutral: Tensor) -> Role | None:
+        """The importer gave it one, unless it meets the data in an operator of its own."""
+        readers = _readers(graph, neutral)
+        if any(node.op in PER_CHANNEL_ROLES and node.output in varying for node in readers):
+            return None
+        return "weight" if fixed.uniform_value(neutral) else "bias"
+
+    declared = {t: replace(t, role=role_of(t)) for t in graph.tensors if t.role == "neutral"}
+    marked = graph.with_tensors(declared)
+    nodes = dict(zip(marked.nodes, graph.nodes, strict=True))
+    tensors = {new: old for old, new in declared.items()}
+    return [
+        Layer(
+            nodes[layer.node],
+            {tensors.get(weight, weight): role for weight, role in layer.roles.items()},
+            [(nodes[node], tensors.get(weight, weight)) for node, weight in layer.uses],
+        )
+        for layer in _Version1Search(marked).layers
+    ]
 
 
 class _Found(NamedTuple):

@@ -17,7 +17,7 @@ from circlet.errors import (
     SettingsError,
 )
 from circlet.files import PathLike, check_writable
-from circlet.formats.checkpoints import Snapshot, Subject, read_checkpoint
+from circlet.formats.checkpoints import Setup, Snapshot, Subject, read_checkpoint
 
 NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
 READ_ATTEMPTS = 3
@@ -109,15 +109,15 @@ def read_file_or_folder(path: PathLike, subject: Subject) -> Snapshot:
     raise CheckpointError(f"the folder {path} holds no checkpoint-*.safetensors file")
 
 
-def saved_settings(source: Path) -> dict[str, Any]:
-    """Those of a checkpoint, or of a folder's run. Faults are left for loading to report."""
-    from circlet.formats.checkpoints.native import read_settings
+def saved_setup(source: Path) -> Setup | None:
+    """That of a checkpoint, or of a folder's run. Faults are left for loading to report."""
+    from circlet.formats.checkpoints.native import read_setup
 
     with contextlib.suppress(OSError):
         for _, path in _numbered(source) if source.is_dir() else [(0, source)]:
             with contextlib.suppress(OSError, CheckpointError):
-                return read_settings(path.read_bytes())
-    return {}
+                return read_setup(path.read_bytes())
+    return None
 
 
 @contextlib.contextmanager

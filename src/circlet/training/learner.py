@@ -1,14 +1,23 @@
 """What a Trainer works on: the compiled step, the state that it updates, and the progress."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from circlet.compiler import Task
-from circlet.errors import BudgetError, DataError, NumericalError, SettingsError, named_errors
+from circlet.errors import (
+    BudgetError,
+    CheckpointError,
+    DataError,
+    NumericalError,
+    SettingsError,
+    named_errors,
+)
 from circlet.formats.checkpoints import Run, Snapshot, Subject
 from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.blocks import holds_everywhere, stored_copies
@@ -29,9 +38,9 @@ from circlet.training.metrics import evaluate_data
 from circlet.training.objective import Batch, Objective, Tasks
 from circlet.training.plan import Plan, plan_of
 from circlet.training.progress import Progress
-from circlet.training.selection import select
+from circlet.training.selection import as_in_version_1, select
 from circlet.training.settings import Settings
-from circlet.training.state import State, copies, views_by_name
+from circlet.training.state import State, assign, copies, views_by_name
 from circlet.training.streaming import Data, Scored
 from circlet.training.targets import CROSS_ENTROPIES
 from circlet.training.trained import Trained
@@ -89,6 +98,45 @@ class Learner:
         if runs and target.is_exported:
             target, settings = host_target(), replace(settings, memory=None)
         return Learner(model, settings, target, self._input_shapes, is_trial)
+
+    def with_settings(self, settings: Settings) -> "Learner":
+        """One that goes on from this one's state, as far as it has the same weights and moments."""
+        if replace(settings, loss=self.settings.loss) == self.settings:
+            learner = copy.copy(self)  # a second arena would double the memory
+            learner.settings, learner._shortcut = settings, None
+            learner.objective = self.objective.with_loss(settings.loss)
+            return learner
+        learner = self.rebuilt(self.model, settings)
+        learner.check_budget()
+        old, new = self.state, learner.state
+        for kind, views in {"weight": new.weights, **new.moments}.items():
+            held = {"weight": old.weights, **old.moments}.get(kind, {})
+            assign(
+                views, {n: a for n, a in held.items() if n in views and a.shape == views[n].shape}
+            )
+        if self.progress.counters.step:
+            learner.progress, learner.left_runs = self.progress, self.left_runs
+        return learner
+
+    def _as_in_version_1(self) -> "Learner | None":
+        """One whose `trainable` means what it did to old checkpoints, if that is something else."""
+        trainable = as_in_version_1(self.model, self.settings.trainable)
+        try:
+            learner = self.rebuilt(self.model, replace(self.settings, trainable=trainable), True)
+        except SettingsError:
+            return None
+        names = [[tensor.name for tensor in each.trained.tensors] for each in (self, learner)]
+        return None if names[0] == names[1] else learner
+
+    def reading(self, read: Callable[[Subject], Snapshot]) -> tuple["Learner", Snapshot]:
+        """A checkpoint, and the learner that it fits: this one, or one for an old checkpoint."""
+        try:
+            return self, read(self.subject)
+        except CheckpointError:
+            with contextlib.suppress(CheckpointError):
+                if older := self._as_in_version_1():
+                    return older, read(older.subject)
+            raise
 
     def make_ready(self) -> State:
         if self._state is None:

@@ -138,7 +138,7 @@ class Objective:
         self._is_named = loss is not None
         self._seen = [Evidence()] * len(self.loss_names)
         """What the targets that chose the losses had in common."""
-        self._state, self._update = state, update
+        self._variables, self._state, self._update = variables, state, update
         self._latest: Tasks | None = None
         shaped = functools.partial(_shaped, self.interface, variables)
         self._shaped = functools.lru_cache(CACHED_PROGRAMS)(shaped)
@@ -160,6 +160,10 @@ class Objective:
         if None in self.loss_names:
             self.loss_names = [term.loss for term in tasks.terms]
         self._latest = tasks
+
+    def with_loss(self, loss: str | Sequence[str] | None) -> "Objective":
+        variables, state = self._variables, self._state
+        return Objective(self.interface, variables, state, loss, self._update, self.weighting)
 
     @property
     def knows_shapes(self) -> bool:

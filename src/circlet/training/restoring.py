@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from circlet.errors import CheckpointError
@@ -10,6 +11,7 @@ from circlet.files import PathLike
 from circlet.formats.checkpoints import device
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
+from circlet.ir.offline import require_weights
 from circlet.kernels import host_target
 from circlet.training.learner import Learner
 from circlet.training.optimizers import SGD
@@ -34,9 +36,9 @@ def restore(
         content += device.ERASED * (-len(content) % device.PAGE_BYTES)
     settings = resolve_settings(model, trainable=trainable, optimizer=SGD())
     learner = Learner(model, settings, host_target())
-    learner.make_ready()
+    require_weights(model)
     try:
-        snapshot = device.newest_of_model(content, learner.subject)
+        learner, snapshot = learner.reading(partial(device.newest_of_model, content))
         snapshot.check_values()
     except CheckpointError as error:
         raise type(error)(f"cannot load {' and '.join(map(str, paths))}: {error}") from None

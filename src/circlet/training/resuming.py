@@ -8,15 +8,47 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import CheckpointError, OutputError
-from circlet.formats.checkpoints import Best, Run, Snapshot
-from circlet.ir import Array, Tensor
+from circlet.errors import CheckpointError, OutputError, SettingsError
+from circlet.formats.checkpoints import Best, Run, Setup, Snapshot
+from circlet.int8.ranges import NAME as RANGES
+from circlet.ir import Array, Model, Tensor
 from circlet.ir.storage import real_values, rounded, with_values
-from circlet.training.checkpoint_folder import CheckpointFolder
+from circlet.training.checkpoint_folder import CheckpointFolder, saved_setup
 from circlet.training.learner import Learner
+from circlet.training.selection import as_in_version_1, select, trained_tensors
+from circlet.training.settings import Settings, Trainable, with_saved_settings
 from circlet.training.streaming import Data
 
 log = logging.getLogger("circlet")
+
+
+def run_settings(model: Model, settings: Settings, source: Path) -> Settings:
+    """Those with which a saved run goes on, whatever the defaults have become since it began."""
+    saved = saved_setup(source)
+    if saved is None:
+        return settings
+    try:
+        settings = with_saved_settings(model, settings, saved.settings)
+        for trainable in (settings.trainable, as_in_version_1(model, settings.trainable)):
+            if _fits(model, trainable, saved):
+                return replace(settings, trainable=trainable)
+    except SettingsError:
+        pass  # it is some other model's run, and loading it will say so
+    return settings
+
+
+def _fits(model: Model, trainable: Trainable, saved: Setup) -> bool:
+    def names(terms: Trainable) -> list[str]:
+        try:
+            return [tensor.name for tensor in trained_tensors(select(model, terms, checks=False))]
+        except SettingsError:
+            return []
+
+    ours, theirs = names(trainable), [name for name in saved.trained if name != RANGES]
+    if saved.version > 1:
+        return ours == theirs
+    # Version 1 kept no order, though the digests of its run depend on it.
+    return sorted(ours) == sorted(theirs) and ours == names(as_in_version_1(model, trainable))
 
 
 def enter_run(

@@ -4,6 +4,7 @@ import difflib
 import logging
 import math
 import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from functools import cached_property
@@ -13,7 +14,7 @@ import numpy as np
 from circlet.errors import SettingsError
 from circlet.ir import Model, Tensor
 from circlet.ir.storage import holds_reals, real_values
-from circlet.ops.layers import find_layers, operator_weights
+from circlet.ops.layers import Layer, find_layers, operator_weights, version_1_layers
 from circlet.passes.adapters import Adapter, LowRank, SomeChannels, find_use
 from circlet.training.settings import Trainable
 
@@ -23,6 +24,8 @@ HELP = (
 )
 SHARE_HELP = "after @ comes all, bias, frozen, lora:RANK, or a share such as 0.25 or 0.5-1"
 NUMBER = r"(\d*\.?\d+(?:e-\d\d?)?)"
+VERSION_1 = "release:0.1"
+"""As a first term, it makes the others count layers and parameters as that release did."""
 SHARE = re.compile(f"(?:{NUMBER}-)?{NUMBER}")
 
 Selection = dict[Tensor, Adapter | None]
@@ -42,10 +45,10 @@ def _is_blank(tensor: Tensor) -> bool:
 
 
 class _Selector:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, layers: list[Layer]) -> None:
         self.model = model
         self.candidates = real_constants(model)
-        self.layers = find_layers(model.graph)
+        self.layers = layers
         self.chosen: Selection = {}
         self._roles = {t: role for layer in self.layers for t, role in layer.roles.items()}
         last = self.layers[-1].roles if self.layers else {}
@@ -175,16 +178,33 @@ def _fractions(share: str) -> tuple[Fraction, Fraction]:
     return start, stop
 
 
+def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
+    if isinstance(trainable, str):
+        return [trainable] if trainable in real_constants(model) else [*trainable.split(",")]
+    if isinstance(trainable, tuple):
+        return list(trainable)
+    raise SettingsError(f"trainable is {trainable!r}; {HELP}")
+
+
+def as_in_version_1(model: Model, trainable: Trainable) -> tuple[str | int, ...]:
+    """The same terms, meaning what they did to the release that wrote version 1 checkpoints."""
+    terms = terms_of(model, trainable)
+    return tuple(terms) if terms[:1] == [VERSION_1] else (VERSION_1, *terms)
+
+
+def _selector_for(model: Model, is_version_1: bool) -> _Selector:
+    if not is_version_1:
+        return _Selector(model, find_layers(model.graph))
+    layers = version_1_layers(model.graph)
+    parameters = {tensor.name: tensor for layer in layers for tensor in layer.roles}
+    return _Selector(replace(model, parameters=parameters), layers)
+
+
 def select(model: Model, trainable: Trainable, checks: bool = True) -> Selection:
     """What the terms select between them, in the model's order."""
-    selector = _Selector(model)
-    if isinstance(trainable, str):
-        is_name = trainable in selector.candidates
-        terms: list[str | int] = [trainable] if is_name else [*trainable.split(",")]
-    elif isinstance(trainable, tuple):
-        terms = list(trainable)
-    else:
-        raise SettingsError(f"trainable is {trainable!r}; {HELP}")
+    terms = terms_of(model, trainable)
+    is_version_1 = terms[:1] == [VERSION_1]
+    selector, terms = _selector_for(model, is_version_1), terms[is_version_1:]
     if not terms:
         raise SettingsError(
             f"trainable (given, or stored in the model) is empty, so nothing would train; {HELP}"
@@ -198,3 +218,9 @@ def select(model: Model, trainable: Trainable, checks: bool = True) -> Selection
     if checks:
         selector.check_can_learn()
     return {t: selector.chosen[t] for t in selector.candidates.values() if t in selector.chosen}
+
+
+def trained_tensors(selection: Selection) -> list[Tensor]:
+    """As callers see them: whole weights of the model, and the parts of adapters."""
+    parts = (adapter.parts if adapter else (weight,) for weight, adapter in selection.items())
+    return [tensor for each in parts for tensor in each]

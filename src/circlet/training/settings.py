@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from circlet.errors import SettingsError
 from circlet.formats.circle_plus import stored_settings
@@ -27,7 +27,7 @@ Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.Pat
 AUTO = "auto"
 SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])i?)?(?:b|bytes?)?\s*", re.IGNORECASE)
 
-ARGUMENT, MODEL, DEFAULT = "argument", "model", "default"
+ARGUMENT, MODEL, DEFAULT, CHECKPOINT = "argument", "model", "default", "checkpoint"
 # The optimizer's settings by their names in a Circle+ entry.
 STORED_NAMES = {"lr": "learning_rate", "beta1": "beta1", "beta2": "beta2", "eps": "epsilon"}
 
@@ -66,7 +66,7 @@ class Settings:
     """"balanced", a tuple, or a dict by the index as text, which is how JSON has it."""
     loss_weights: tuple[float, ...] | None = None
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """Where each entry of `as_dict` came from: "argument", "model" or "default"."""
+    """Where each entry of `as_dict` came from: "argument", "model", "checkpoint" or "default"."""
 
     def as_dict(self) -> dict[str, Any]:
         """Plain data, with the optimizer's settings beside the others."""
@@ -197,3 +197,31 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
     return replace(
         settings, sources={name: origins.get(name, DEFAULT) for name in settings.as_dict()}
     )
+
+
+def with_saved_settings(model: Model, settings: Settings, saved: Mapping[str, Any]) -> Settings:
+    """A run's settings in the place of those that the caller left open."""
+    ours = settings.as_dict()
+    is_given = {name: source == ARGUMENT for name, source in settings.sources.items()}
+    # A budget belongs to the machine, and the number of epochs to the call.
+    is_given |= {"memory": True, "epochs": True}
+    is_given["trainable"] &= settings.trainable != AUTO
+    given = {name: value for name, value in ours.items() if is_given[name]}
+    kind = optimizer_class(given.get("optimizer", saved.get("optimizer", ours["optimizer"])))
+    known = {entry.name for record in (Settings, kind) for entry in fields(record)} - {"sources"}
+    taken = {name: saved[name] for name in saved.keys() & known - given.keys()}
+    chosen = taken | given
+    if isinstance(weights := chosen.get("class_weights"), dict):  # JSON has only text for keys
+        chosen["class_weights"] = {int(index): weight for index, weight in weights.items()}
+    resolved = resolve_settings(model, **chosen)
+    sources = {
+        name: settings.sources[name] if ours.get(name, ...) == value else CHECKPOINT
+        for name, value in resolved.as_dict().items()
+    }
+    return replace(resolved, sources=sources)
+
+
+def arguments_of(settings: Settings) -> SettingArguments:
+    """Those that make a Trainer with these settings."""
+    names = SettingArguments.__optional_keys__
+    return cast(SettingArguments, {name: getattr(settings, name) for name in names})

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from circlet.kernels import host_target
 from circlet.runtime.profile import KernelTime
 from circlet.training.augmenting import Hook
 from circlet.training.callbacks import Callback, check_callbacks
-from circlet.training.checkpoint_folder import folder_path, read_file_or_folder, saved_settings
+from circlet.training.checkpoint_folder import folder_path, read_file_or_folder, saved_setup
 from circlet.training.checkpointing import DEFAULT_SECONDS, check_seconds
 from circlet.training.choosing import choose_trainable, least_trainable
 from circlet.training.feeds import is_batches, peek
@@ -32,8 +33,17 @@ from circlet.training.metric_names import Metrics
 from circlet.training.optimizer_state import read_optimizer_state, write_optimizer_state
 from circlet.training.optimizers import Optimizer
 from circlet.training.plan import Plan
+from circlet.training.resuming import run_settings
 from circlet.training.schedules import Schedule
-from circlet.training.settings import AUTO, Settings, Trainable, resolve_settings, whole_number
+from circlet.training.selection import terms_of
+from circlet.training.settings import (
+    ARGUMENT,
+    AUTO,
+    Settings,
+    Trainable,
+    resolve_settings,
+    whole_number,
+)
 from circlet.training.state import assign
 from circlet.training.streaming import take_data
 from circlet.training.weighting import ClassWeights
@@ -117,7 +127,8 @@ class Trainer:
         with self._lock:
             settings = self._learner.settings
             optimizer = replace(settings.optimizer, lr=rate)
-            self._learner.settings = replace(settings, optimizer=optimizer)
+            sources = {**settings.sources, "lr": ARGUMENT}
+            self._learner.settings = replace(settings, optimizer=optimizer, sources=sources)
 
     @property
     def model(self) -> Model:
@@ -151,35 +162,40 @@ class Trainer:
 
     @contextlib.contextmanager
     def _undoing_choice(self) -> Iterator[None]:
-        """A call that fails before its first step has not chosen what trains."""
-        undecided = self._learner if self._must_choose else None
+        """A call that fails before its first step has not changed what trains, or how."""
+        learner, must_choose = self._learner, self._must_choose
+        step = learner.progress.counters.step
         try:
             yield
         except CircletError:
-            if undecided and not self._learner.progress.counters.step:
-                self._learner, self._must_choose = undecided, True
+            if self._learner.progress.counters.step == step:
+                self._learner, self._must_choose = learner, must_choose
             raise
 
-    def _choose(self, x: Any, y: Any, checkpoint: Path | None = None) -> None:
-        """Settle `trainable="auto"`. A run that is resumed keeps its choice."""
-        if checkpoint is not None:
-            self._choose_as_saved(checkpoint)
-        if self._must_choose:
-            data = take_data(self._ready().objective, x, y)
-            self._take_choice(choose_trainable(self._learner, data))
+    def _choose(self, x: Any, y: Any) -> None:
+        """Settle `trainable="auto"`."""
+        data = take_data(self._ready().objective, x, y)
+        self._take_choice(choose_trainable(self._learner, data))
+
+    def _follow_run(self, folder: Path) -> None:
+        """A run that is resumed keeps what it chose, and the defaults that it began with."""
+        self._choose_as_saved(folder)
+        learner = self._ready()
+        settings = run_settings(learner.model, learner.settings, folder)
+        if not self._must_choose and settings != learner.settings:
+            self._learner = learner.with_settings(settings)
 
     def _choose_as_saved(self, checkpoint: Path) -> None:
-        terms = saved_settings(checkpoint).get("trainable")
-        if isinstance(terms, str | list):
-            self._take_choice(terms if isinstance(terms, str) else tuple(terms))
+        if self._must_choose and saved_setup(checkpoint):
+            saved = run_settings(self._learner.model, self.settings, checkpoint)
+            self._take_choice(saved.trainable)
 
-    def _take_choice(self, trainable: str | Sequence[str | int]) -> None:
+    def _take_choice(self, trainable: Trainable) -> None:
         old = self._learner
         learner = old.rebuilt(old.model, replace(old.settings, trainable=trainable))
         learner.check_budget()
         self._learner, self._must_choose = learner, False
-        listed = trainable if isinstance(trainable, str) else ",".join(map(str, trainable))
-        log.info("Chose to train %s", listed)
+        log.info("Chose to train %s", ",".join(map(str, terms_of(old.model, trainable))))
 
     def step(self, x: Any, y: Any = None) -> float:
         """Update the weights once, from all the samples given. Returns the loss from before."""
@@ -237,10 +253,12 @@ class Trainer:
         folder = None if checkpoint is None else folder_path(checkpoint)
         check_seconds(checkpoint_seconds)
         with self._lock, self._undoing_choice():
+            if folder:
+                self._follow_run(folder)
             x, y, validation = with_validation(x, y, validation, self.settings.seed)
             if self._must_choose:
                 sample, x = peek(x) if is_batches(x, y) else ((x, y), x)
-                self._choose(*sample, folder)
+                self._choose(*sample)
             learner, shuffle = self._ready(), bool(shuffle)
             feed, held_out = take_fitting_data(learner, x, y, validation, epochs, shuffle, augment)
             if rates and not feed.total:
@@ -317,7 +335,10 @@ class Trainer:
     def load_checkpoint(self, path: PathLike) -> None:
         """Load a checkpoint of any format, or the newest sound one of a folder; all or nothing."""
         with self._lock, self._undoing_choice():
-            if self._must_choose:
-                self._choose_as_saved(Path(path))
+            self._choose_as_saved(Path(path))
             self._require_choice()
-            self._ready().restore(read_file_or_folder(path, self._learner.subject))
+            learner, snapshot = self._ready().reading(partial(read_file_or_folder, path))
+            if learner is not self._learner:
+                learner.check_budget()
+            learner.restore(snapshot)
+            self._learner = learner

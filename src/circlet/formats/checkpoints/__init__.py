@@ -7,9 +7,9 @@ from pathlib import Path
 
 from circlet.errors import CheckpointError, SettingsError
 from circlet.files import PathLike, atomic_write
-from circlet.formats.checkpoints.snapshot import Best, Run, Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import Best, Run, Setup, Snapshot, Subject
 
-__all__ = ["Best", "Run", "Snapshot", "Subject", "read_checkpoint", "write_checkpoint"]
+__all__ = ["Best", "Run", "Setup", "Snapshot", "Subject", "read_checkpoint", "write_checkpoint"]
 
 
 def write_checkpoint(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from circlet.errors import CheckpointError, DamagedCheckpointError
-from circlet.formats.checkpoints.snapshot import Best, Fingerprint, Run, Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import Best, Fingerprint, Run, Setup, Snapshot, Subject
 from circlet.ir import FLOAT32, Array
 
 VERSION = 2
@@ -146,10 +146,11 @@ def _read_best(record: dict[str, Any], weights: dict[str, Array] | None) -> Best
     return None if weights is None else Best(record["best_epoch"], weights)
 
 
-def read_settings(content: bytes) -> dict[str, Any]:
+def read_setup(content: bytes) -> Setup:
     record = _read_record(content)
     _check_record(record)
-    return {**record["settings"], "seed": record["seed"]}
+    settings = {**record["settings"], "seed": record["seed"]}
+    return Setup(record["version"], settings, tuple(record["trained"]))
 
 
 def _layout(group: dict[str, Array]) -> dict[str, tuple[Any, ...]]:

@@ -22,6 +22,14 @@ class Fingerprint(NamedTuple):
     frozen: str
 
 
+class Setup(NamedTuple):
+    """How the trainer that wrote a checkpoint was set up."""
+
+    version: int
+    settings: Mapping[str, Any]
+    trained: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Run:
     """What ties the checkpoints of a folder to one run. The strings are digests."""
