@@ -111,7 +111,8 @@ def test_a_resumed_run_may_change_the_optimizer(tmp_path):
     fleet = Fleet(tmp_path)
     parts = fleet.add_random(12)
     after_adam = fleet.run()
-    assert_near(fleet.run(rounds=2, **FULL_BATCH), central_step(after_adam, parts, 0.5))
+    result = fleet.run(rounds=2, checkpoint=str(fleet.checkpoints), **FULL_BATCH)
+    assert_near(result, central_step(after_adam, parts, 0.5))
 
 
 def test_shuffling_differs_by_round_and_seed_but_repeats(tmp_path):
@@ -233,6 +234,40 @@ def test_a_server_rate_pairs_tensors_by_name_whatever_their_order(tmp_path):
     parts, fleet.tamper = fleet.add_random(7), reverse
     options = {"strategy": "FedAvgM", "strategy_options.server_learning_rate": 2}
     assert_near(fleet.run(**FULL_BATCH, **options), central_step(weights_of(fleet.model), parts, 1))
+
+
+@pytest.mark.parametrize("rate", [1e-3, 0.5])
+@pytest.mark.parametrize("strategy", ["FedAdam", "FedAdagrad", "FedYogi"])
+def test_an_adaptive_step_is_about_as_long_as_the_devices_own(tmp_path, strategy, rate):
+    fleet = Fleet(tmp_path)
+    parts, first = fleet.add_random(20, 30), weights_of(fleet.model)
+    result = fleet.run(strategy=strategy, **FULL_BATCH | {"lr": rate})
+    ours, plain = (
+        np.concatenate([np.ravel(weights[name] - first[name]) for name in first])
+        for weights in (result, central_step(first, parts, rate))
+    )
+    assert 0.5 < np.linalg.norm(ours) / np.linalg.norm(plain) < 2
+    assert np.corrcoef(ours, plain)[0, 1] > 0.8
+
+
+def test_a_given_server_rate_keeps_flowers_other_defaults(tmp_path):
+    fleet = Fleet(tmp_path)
+    fleet.add_random(9, 9)
+    by_name = fleet.run(rounds=2, strategy="FedAdam", **{"strategy_options.eta": 0.02})
+    assert_same_weights(fleet.run(make_server_app(stock.FedAdam(eta=0.02)), rounds=2), by_name)
+
+
+def test_multikrum_drops_only_as_many_as_may_be_malicious(tmp_path):
+    def spoil(node, reply):
+        if node == 4:
+            reply.content["arrays"]["c1"] = Array(np.full(9, 50, np.float32))
+        return reply
+
+    fleet = Fleet(tmp_path)
+    parts, fleet.tamper = fleet.add_random(5, 6, 7, 8), spoil
+    options = {"strategy": "MultiKrum", "strategy_options.num_malicious_nodes": 1}
+    expected = central_step(weights_of(fleet.model), parts[:3], 0.5)
+    assert_near(fleet.run(**options, **FULL_BATCH), expected)
 
 
 def test_devices_score_the_new_model_if_asked(tmp_path):

@@ -1,5 +1,9 @@
 """Bad replies, bad settings, lost devices and restarted servers."""
 
+import contextlib
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, Error, Message
@@ -7,8 +11,9 @@ from flwr.serverapp import strategy as stock
 
 import circlet
 from circlet.fleet import make_server_app
+from circlet.fleet.failures import Failure
 from support.fleet import FULL_BATCH, Fleet, assert_near, central_step, weights_of
-from support.net import mlp
+from support.net import labelled, mlp
 from support.oracles import assert_same_weights
 from support.quantized import quantize, random_steps
 
@@ -106,10 +111,10 @@ def test_rounds_without_replies_change_nothing_and_do_not_count(fleet):
 @pytest.mark.parametrize(
     ("node_config", "cause"),
     [
-        ({"data": "missing.npz"}, "cannot read the data missing.npz"),
-        ({"data": ""}, "the node config needs a path"),
+        ({"data": "missing.npz"}, "cannot read its data"),
+        ({"data": ""}, "its node config needs a path"),
         ({"memory": 100}, "budget"),
-        ({"memory": "plenty"}, "memory must be"),
+        ({"memory": "plenty"}, "its own memory"),
         ({"threads": 0}, "threads"),
     ],
 )
@@ -120,56 +125,187 @@ def test_a_devices_failure_reaches_the_server_in_words(fleet, node_config, cause
     assert not fleet.output.exists() and not list(fleet.checkpoints.iterdir())
 
 
+def bad_cell(fleet, monkeypatch):
+    path = fleet.folder / "secret.csv"
+    path.write_text("1,2,3,4,5,6,0\n" * 3 + "1,2,secret,4,5,6,1\n")
+    fleet.devices[2].node_config["data"] = str(path)
+
+
+def bad_labels(fleet, monkeypatch):
+    np.savez(
+        fleet.devices[2].node_config["data"], x=np.ones((4, 6)), y=[f"secret{i}" for i in "abcd"]
+    )
+
+
+def bad_index(fleet, monkeypatch):
+    np.savez(fleet.devices[2].node_config["data"], x=np.ones((2, 6)), y=[0, 31337])
+
+
+def bug_in(name):
+    def plant(fleet, monkeypatch):
+        def fail(*arguments, **options):
+            raise KeyError("secret")
+
+        monkeypatch.setattr(f"circlet.fleet.client.{name}", fail)
+
+    return plant
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [bad_cell, bad_labels, bad_index]
+    + [
+        bug_in(name) for name in ("load_data", "_parcel_for", "without_blanks", "Trainer", "_count")
+    ],
+)
+def test_the_server_gets_a_fixed_sentence_and_the_details_stay(fleet, monkeypatch, caplog, plant):
+    fleet.add_random(4, 4)
+    plant(fleet, monkeypatch)
+    with contextlib.suppress(circlet.CircletError):
+        fleet.run()
+    (reason,) = {reply.error.reason for reply in fleet.received if reply.has_error()}
+    assert reason.removesuffix(" (the device's log has the details)") in [f.value for f in Failure]
+    on_device = "".join(each.getMessage() for each in caplog.records if each.module == "client")
+    assert ("31337" if plant is bad_index else "secret") in on_device.replace(str(fleet.folder), "")
+
+
 def test_too_few_devices_end_the_wait(fleet):
     fleet.add_random(4)
     with pytest.raises(circlet.CircletError, match="too few devices: 1 connected"):
         fleet.run(min_devices=2, timeout=0.05)
 
 
-def test_a_restarted_server_goes_on_to_the_same_bits(fleet, tmp_path):
+def interrupt(fleet, after, **config):
+    """Stops the server once that many more messages have been answered."""
+    limit = len(fleet.sent) + after
+
     def crash(node, reply):
-        if len(fleet.sent) == 5:
+        if len(fleet.sent) == limit + 1:
             raise KeyboardInterrupt
         return reply
 
-    config = {"rounds": 4, "optimizer": "sgd", "lr": 0.2, "batch_size": 4, "trainable": "lora:1"}
-    fleet.add_random(10, 14)
     fleet.tamper = crash
     with pytest.raises(KeyboardInterrupt):
         fleet.run(**config)
-    resumed = fleet.run(**config)
+
+
+@pytest.mark.parametrize(
+    ("is_int8", "strategy"),
+    [
+        *((False, {"strategy": name}) for name in ("FedAvg", "FedAdam", "FedAdagrad", "FedYogi")),
+        (False, {"strategy": "FedAvgM", "strategy_options.server_momentum": 0.9}),
+        (False, {"app": make_server_app(stock.FedYogi(fraction_evaluate=0.0))}),
+        (True, {"strategy": "FedAdam", "trainable": "all"}),
+    ],
+)
+def test_a_restarted_server_goes_on_to_the_same_bits(tmp_path, is_int8, strategy):
+    fleet = Fleet(tmp_path, quantize(mlp()) if is_int8 else None)
+    for seed in range(2):
+        x, y = labelled(fleet.model, 10, seed)
+        fleet.add(random_steps(fleet.model.inputs, 10, seed)[0] if is_int8 else x, y)
+    config = {"rounds": 4, "optimizer": "sgd", "lr": 0.2, "batch_size": 4, "trainable": "lora:1"}
+    interrupt(fleet, 4, **config | strategy)
+    resumed = fleet.run(**config | strategy)
     assert len(fleet.sent) == 5 + 2 * 2
-    assert_same_weights(resumed, fleet.run(checkpoint=str(tmp_path / "other"), **config))
+    whole = fleet.run(checkpoint=str(tmp_path / "other"), **config | strategy)
+    assert_same_weights(resumed, whole)
 
 
-def test_a_finished_run_is_written_again_but_never_rewound(fleet):
+@pytest.mark.parametrize(
+    ("rounds", "change"), [(2, {}), (1, {}), (2, {"lr": 0.25}), (3, {"lr": 0.25})]
+)
+def test_a_second_run_to_the_same_output_trains_on_the_new_data(fleet, rounds, change):
     fleet.add_random(6)
-    result = fleet.run(rounds=2)
-    fleet.output.unlink()
+    fleet.run(rounds=2, **FULL_BATCH)
     fleet.devices.clear()
-    assert_same_weights(fleet.run(rounds=2), result)
+    fleet.add(*(part := labelled(fleet.model, 9, seed=7)))
+    expected, config = weights_of(fleet.model), FULL_BATCH | change
+    for _ in range(rounds):
+        expected = central_step(expected, [part], config["lr"])
+    assert_near(fleet.run(rounds=rounds, **config), expected)
+
+
+def test_a_second_run_may_start_from_the_firsts_output_and_resumes_as_itself(fleet):
+    parts = fleet.add_random(6)
+    first = fleet.run(rounds=3, **FULL_BATCH)
+    shutil.copy(fleet.output, fleet.source)
+    interrupt(fleet, 1, rounds=2, **FULL_BATCH)
+    expected = central_step(central_step(first, parts, 0.5), parts, 0.5)
+    assert_near(fleet.run(rounds=2, **FULL_BATCH), expected)
+    assert len(fleet.sent) == 3 + 2 + 1
+
+
+def test_more_rounds_extend_a_finished_run(fleet):
+    parts = fleet.add_random(6)
+    first = fleet.run(rounds=2, **FULL_BATCH)
+    assert_near(fleet.run(rounds=3, **FULL_BATCH), central_step(first, parts, 0.5))
+    assert len(fleet.sent) == 3
+
+
+def test_an_unfinished_run_is_neither_dropped_nor_mixed_with_another(fleet):
+    parts = fleet.add_random(6)
+    interrupt(fleet, 1, rounds=3, **FULL_BATCH)
+    with pytest.raises(circlet.CheckpointError, match=r"had another scale; .* give checkpoint="):
+        fleet.run(rounds=3, scale=2, **FULL_BATCH)
+    assert_near(
+        fleet.run(rounds=1, **FULL_BATCH), central_step(weights_of(fleet.model), parts, 0.5)
+    )
+    assert len(fleet.sent) == 2
+
+
+def test_a_named_run_that_is_finished_is_written_again_only_if_its_output_is_gone(fleet):
+    fleet.add_random(6)
+    named = {"checkpoint": str(fleet.folder / "run")}
+    result = fleet.run(rounds=2, **named)
+    with pytest.raises(circlet.CheckpointError, match="nothing would train"):
+        fleet.run(rounds=2, **named)
+    fleet.output.unlink()
+    with pytest.raises(circlet.CheckpointError, match="nothing would train"):
+        fleet.run(rounds=2, lr=0.3, **named)
     with pytest.raises(circlet.CheckpointError, match="has had 2 rounds"):
-        fleet.run(rounds=1)
+        fleet.run(rounds=1, **named)
+    assert_same_weights(fleet.run(rounds=2, **named), result)
     trainer = circlet.Trainer(fleet.model, optimizer="sgd")
-    trainer.load_checkpoint(fleet.checkpoints)
+    trainer.load_checkpoint(named["checkpoint"])
     assert_same_weights(trainer.get_weights(), result)
 
 
 def test_a_damaged_checkpoint_costs_one_round(fleet):
     fleet.add_random(6)
-    result = fleet.run(rounds=2, **FULL_BATCH)
-    max(fleet.checkpoints.iterdir()).write_bytes(b"torn")
-    assert_same_weights(fleet.run(rounds=2, **FULL_BATCH), result)
-    assert len(fleet.sent) == 3
+    config = {"rounds": 3, "strategy": "FedAdam", **FULL_BATCH}
+    result = fleet.run(**config)
+    interrupt(fleet, 2, **config)
+    max(fleet.checkpoints.glob("checkpoint-*")).write_bytes(b"torn")
+    assert_same_weights(fleet.run(**config), result)
+    assert len(fleet.sent) == 3 + 3 + 2
 
 
 @pytest.mark.parametrize("other", [mlp(last="SOFTMAX", seed=1), mlp(outputs=5)])
 def test_another_models_checkpoint_is_refused(fleet, other):
     fleet.add_random(6)
-    fleet.run()
+    interrupt(fleet, 1, rounds=2)
     circlet.save(other, fleet.source)
     with pytest.raises(circlet.CheckpointError, match="another model"):
         fleet.run(rounds=2)
+
+
+@pytest.mark.parametrize("name", ["cnn.onnx", "transformer.onnx", "lstm.tflite"])
+def test_a_run_that_the_first_release_stored_goes_on_as_it_would_have(tmp_path, name):
+    stored = Path(__file__).parent / "stored"
+    shutil.copy(stored / "v1-kinds" / name, tmp_path)
+    fleet, run = Fleet(tmp_path, name=name), stored / "v1-fleet" / name
+    shutil.copytree(run / "checkpoints", fleet.checkpoints)
+    with np.load(run / "data.npz") as data:
+        fleet.add(data["x"], data["y"])
+    fleet.output.touch()
+    config = {"optimizer": "sgd", "lr": 0.05}
+    with pytest.raises(circlet.CheckpointError, match="nothing would train"):
+        fleet.run(rounds=2, **config)
+    fleet.run(rounds=4, **config)
+    assert len(fleet.sent) == 2
+    parameters = circlet.load(fleet.output).parameters
+    with np.load(run / "after-4-rounds.npz") as expected:
+        assert_near({key: parameters[key].data for key in expected}, dict(expected))
 
 
 def test_a_strategy_that_diverges_saves_nothing(fleet):

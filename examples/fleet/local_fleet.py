@@ -110,7 +110,7 @@ class LocalFleet:
 
     def add_device(self, **node_config: Any) -> subprocess.Popen[str]:
         port = self._free_port()
-        command = ["flower-supernode", "--superlink", self._address]
+        command = [sys.executable, "-m", "circlet.fleet.supernode", "--superlink", self._address]
         command += ["--node-config", as_flag(node_config)]
         return self._start_listening(f"device-{port}", command, port)
 

@@ -44,7 +44,7 @@ class Fleet:
         """Returns the weights in the file that the server wrote."""
         TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
         base = {"model": str(self.source), "output": str(self.output), "rounds": 1}
-        config = base | {"min_devices": 1} | config
+        config = base | {"min_devices": 1, "timeout": 60} | config
         config = {key.replace("_", "-"): value for key, value in config.items()}
         app(self, Context(1, 0, {}, RecordDict(), config))
         return weights_of(circlet.load(config["output"]))

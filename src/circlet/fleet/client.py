@@ -12,6 +12,7 @@ from circlet.data import Dataset, Split, load_data
 from circlet.errors import CircletError, DataError, named_errors
 from circlet.fleet import protocol
 from circlet.fleet.config import path_setting, without_blanks
+from circlet.fleet.failures import Failed, Failure, failing_as
 from circlet.fleet.parcel import Parcel
 from circlet.fleet.protocol import from_record, log, to_record
 from circlet.ir import Model
@@ -23,22 +24,23 @@ STEP = OPTIMIZER + "step"
 
 client_app = ClientApp()
 
+Work = Callable[[Trainer, Dataset, int, RecordDict], RecordDict]
+
 
 def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[str, Any]) -> Dataset:
-    path = path_setting(node_config, "data", "node")
+    with failing_as(Failure.NO_DATA):
+        path = path_setting(node_config, "data", "node")
     reading = {
         key: str(node_config[key])
         for key in ("label", "skip", "decimal", "encoding")
         if key in node_config
     }
     options: dict[str, Any] = {**reading, **scaling}
-    data = load_data(path, model, **options)
+    with failing_as(Failure.READING):
+        data = load_data(path, model, **options)
     # Each device sees only its own labels, so they would not agree on an order.
     if data.is_order_assumed or (model.class_names and data.class_names != model.class_names):
-        raise DataError(
-            f"{path} has labels that the model does not name; list all classes in the run config, "
-            'as in class-names="cat,dog"'
-        )
+        raise Failed(Failure.CLASSES) from DataError(f"{path} has the labels {data.class_names}")
     return data
 
 
@@ -120,34 +122,43 @@ def _evaluate(trainer: Trainer, data: Dataset, epochs: int, state: RecordDict) -
     return RecordDict({protocol.METRICS: metrics})
 
 
-def _answer(
-    message: Message,
-    context: Context,
-    work: Callable[[Trainer, Dataset, int, RecordDict], RecordDict],
-) -> Message:
-    if protocol.ORDER not in message.content:
-        reason = "circlet.fleet.client_app takes messages only from circlet.fleet's server"
-        return Message(Error(protocol.FAILED, reason), reply_to=message)
-    parcel = _parcel_for(message, context.state)
-    if parcel is None:
-        return Message(Error(protocol.NEEDS_PARCEL, "it lacks the model"), reply_to=message)
-    node_config = without_blanks(context.node_config)
-    try:
+def _carry_out(message: Message, context: Context, work: Work) -> RecordDict:
+    order = message.content.config_records.get(protocol.ORDER)
+    if order is None:
+        raise Failed(Failure.STRANGER)
+    # Flower may hand the state of an earlier run on to a new one.
+    if work is _train and order[protocol.ROUND] == 1:
+        _forget_optimizer(context.state)
+    with failing_as(Failure.MODEL):
+        parcel = _parcel_for(message, context.state)
+        if parcel is None:
+            raise Failed(Failure.NO_PARCEL)
         model, settings = parcel.unpack()
-        data = _load_data(node_config, model, parcel.scaling)
+    node_config = without_blanks(context.node_config)
+    data = _load_data(node_config, model, parcel.scaling)
+    with failing_as(Failure.SETUP):
         trainer = _trainer_for(message.content, model, settings, node_config)
-        return Message(work(trainer, data, settings.epochs, context.state), reply_to=message)
-    except CircletError as error:
-        log.error("%s", error)
-        return Message(Error(protocol.FAILED, str(error)), reply_to=message)
+    with failing_as(Failure.OTHER, bad_data=Failure.MISFIT):
+        return work(trainer, data, settings.epochs, context.state)
+
+
+def _answer(message: Message, context: Context, work: Work) -> Message:
+    """No exception may leave it, since Flower would send the server its text."""
+    try:
+        with failing_as(Failure.OTHER):
+            return Message(_carry_out(message, context, work), reply_to=message)
+    except Failed as failed:
+        failure, cause = failed.failure, failed.__cause__
+    if failure is Failure.NO_PARCEL:
+        return Message(Error(protocol.NEEDS_PARCEL, failure.value), reply_to=message)
+    fault = None if isinstance(cause, CircletError) else cause
+    log.error("%s: %s", failure.value, cause, exc_info=fault)
+    reason = f"{failure.value} (the device's log has the details)"
+    return Message(Error(protocol.FAILED, reason), reply_to=message)
 
 
 @client_app.train()
 def train(message: Message, context: Context) -> Message:
-    # Flower may hand the state of an earlier run on to a new one.
-    order = message.content.config_records.get(protocol.ORDER)
-    if order and order[protocol.ROUND] == 1:
-        _forget_optimizer(context.state)
     return _answer(message, context, _train)
 
 

@@ -41,6 +41,7 @@ class RunConfig:
     """For `load_data`, on each device."""
     output: Path
     checkpoint: Path
+    is_checkpoint_given: bool
     rounds: int
     min_devices: int
     timeout: float
@@ -141,6 +142,7 @@ def read_run_config(given: Mapping[str, Any]) -> RunConfig:
         scaling=_scaling(config),
         output=output,
         checkpoint=checkpoint,
+        is_checkpoint_given="checkpoint" in config,
         rounds=whole_number("rounds", config["rounds"], 1),
         min_devices=whole_number("min-devices", config["min-devices"], 1),
         timeout=float(config["timeout"]),

@@ -1,14 +1,18 @@
 """The server: from a run config to a trained model file."""
 
+from functools import partial
+from typing import Any
+
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
-from circlet.errors import CheckpointError
-from circlet.fleet.config import RunConfig, read_run_config
+from circlet.fleet.aggregator import Aggregator
+from circlet.fleet.config import STRATEGY_OPTIONS, RunConfig, read_run_config
 from circlet.fleet.courier import Courier
 from circlet.fleet.parcel import Parcel
 from circlet.fleet.protocol import log, to_record
+from circlet.fleet.restarts import mark_finished, mark_unfinished, take_up_run
 from circlet.fleet.shared_model import SharedModel
 from circlet.fleet.strategies import choose_strategy
 from circlet.fleet.supervisor import Supervisor
@@ -32,36 +36,36 @@ def _pack(config: RunConfig) -> Parcel:
     return Parcel.pack(model, config.signature, training, config.scaling)
 
 
-def _resume(shared: SharedModel, config: RunConfig) -> None:
-    shared.resume()
-    if shared.rounds > config.rounds:
-        raise CheckpointError(
-            f"the run in {config.checkpoint} has had {shared.rounds} rounds, more than the "
-            f"{config.rounds} asked for; raise rounds, or use a new checkpoint folder"
-        )
-    if shared.rounds == config.rounds:
-        log.warning("The run in %s is finished already", config.checkpoint)
-    elif shared.rounds:
-        log.info("Resuming after round %d of %d", shared.rounds, config.rounds)
+def _plan(config: RunConfig, aggregator: Aggregator) -> dict[str, Any]:
+    options = {STRATEGY_OPTIONS + key: value for key, value in config.strategy_options.items()}
+    training = dict(config.training)
+    training["local-epochs"] = training.pop("epochs")
+    others = {"strategy": aggregator.name, "class-names": config.class_names}
+    plan = training | config.scaling | options | others
+    return {key.replace("_", "-"): value for key, value in plan.items()}
 
 
-def _serve(grid: Grid, config: RunConfig, strategy: Strategy) -> None:
+def _serve(grid: Grid, config: RunConfig, aggregator: Aggregator) -> None:
     parcel = _pack(config)
     # The server too works on the parcel's copy, since a save may round or rename a new head.
     model, settings = parcel.unpack()
     check_savable(model, config.output)
     folder = CheckpointFolder(config.checkpoint)
-    shared = SharedModel(model, settings, folder)
+    shared = SharedModel(model, settings, folder, aggregator, _plan(config, aggregator))
     courier = Courier(grid, parcel, config.timeout)
-    supervisor = Supervisor(strategy, shared, courier, parcel.digest, config.max_examples)
+    after_round = partial(mark_unfinished, folder.path)
+    supervisor = Supervisor(
+        aggregator, shared, courier, parcel.digest, config.max_examples, after_round
+    )
     with folder:
-        _resume(shared, config)
+        take_up_run(shared, config)
         if shared.rounds < config.rounds:
             courier.wait_for(config.min_devices)
         # It takes more than one pass if some rounds bring nothing.
         while left := config.rounds - shared.rounds:
             supervisor.start(courier, to_record(shared.weights), left, config.timeout)
         save(shared.model, config.output)
+        mark_finished(folder.path)
     log.info("Wrote %s", config.output)
 
 

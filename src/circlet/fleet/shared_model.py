@@ -1,33 +1,62 @@
 """The server's model: float weights, the rounds behind them, and their checkpoints."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from circlet.errors import CheckpointError, NumericalError
-from circlet.formats.checkpoints import Snapshot, write_checkpoint
-from circlet.formats.checkpoints.fingerprint import of_graph
+from circlet.fleet.aggregator import BLANK, Aggregator, Memory
+from circlet.fleet.protocol import log
+from circlet.formats.checkpoints import Snapshot, Subject, write_checkpoint
 from circlet.ir import Array, Model
 from circlet.kernels import host_target
 from circlet.runtime.arrays import as_float32
-from circlet.training.checkpoint_folder import CheckpointFolder
+from circlet.training.checkpoint_folder import CheckpointFolder, saved_settings
 from circlet.training.learner import Learner
 from circlet.training.optimizers import SGD
 from circlet.training.settings import Settings
 from circlet.training.state import assign
 
-START = "fleet_start"
+# Among a checkpoint's settings.
+START, PLAN, ROUNDS, STRIDE = "fleet_start", "fleet_plan", "fleet_rounds", "fleet_stride"
+
+
+class Resumed(NamedTuple):
+    has_plan: bool
+    """Circlet 0.1.0 kept no record of the run config."""
+    changed: list[str]
+    """The keys of the run config that had other values."""
+
+
+class _AnyStrategy(Subject):
+    def check_optimizer(self, name: str, moments: Collection[str], must_match: bool) -> None:
+        """The moments are the strategy's, and a run may go on with another."""
 
 
 class SharedModel:
-    def __init__(self, model: Model, settings: Settings, folder: CheckpointFolder) -> None:
-        # The moments are the devices' affair, and plain SGD has none.
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        folder: CheckpointFolder,
+        aggregator: Aggregator,
+        plan: Mapping[str, Any],
+    ) -> None:
+        """The `plan` is the part of the run config that decides what a round computes."""
+        # The optimizer's moments are the devices' affair, and plain SGD has none.
         self._learner = Learner(model, replace(settings, optimizer=SGD()), host_target(1))
         self._state, self._folder = self._learner.make_ready(), folder
+        self._aggregator, self._plan = aggregator, json.loads(json.dumps(plan))
+        ours = self._learner.subject
+        self._subject = _AnyStrategy(model, ours.trained, aggregator.name, (), ours.averaged_over)
         # A checkpoint's own fingerprint leaves out the weights in training, which may be all.
-        self._start = of_graph(model, trained=()).frozen
+        self._starts = [each.frozen for each in replace(ours, trained=()).fingerprints]
+        self._names = list(self.weights)
+        aggregator.restore(BLANK, self._names)
         self.rounds = 0
 
     @property
@@ -42,40 +71,72 @@ class SharedModel:
     def model(self) -> Model:
         return self._learner.current_model()
 
-    def resume(self) -> None:
-        snapshot = self._folder.newest(self._learner.subject)
+    def extends_saved(self, rounds: int) -> bool:
+        """Whether this is the folder's run over again, but for more rounds."""
+        saved = saved_settings(self._folder.path)
+        is_same = saved.get(START) in self._starts and saved.get(PLAN) == self._plan
+        return is_same and rounds > saved[ROUNDS]
+
+    def _began_here(self, snapshot: Snapshot) -> bool:
+        saved = snapshot.settings
+        if saved.get(START) in self._starts:
+            return True
+        # Circlet 0.1.0 knew an ONNX model only by its translation.
+        is_first_version = START in saved and PLAN not in saved
+        return is_first_version and self._subject.is_retranslated_from(snapshot.weights)
+
+    def resume(self) -> Resumed | None:
+        snapshot = self._folder.newest(self._subject)
         if snapshot is None:
-            return
-        if snapshot.settings.get(START) != self._start:
+            return None
+        saved, plan = snapshot.settings, snapshot.settings.get(PLAN, self._plan)
+        if not self._began_here(snapshot):
             raise CheckpointError(
                 f"the run in {self._folder.path} is not a fleet's, or began from another model; "
                 "use a new checkpoint folder"
             )
-        self._learner.restore(snapshot)
+        self._learner.restore(replace(snapshot, moments={}))
         self.rounds = snapshot.epoch
+        changed = sorted(key for key in plan | self._plan if plan.get(key) != self._plan.get(key))
+        if not changed:
+            self._aggregator.restore(Memory(snapshot.moments, saved.get(STRIDE)), self._names)
+        elif snapshot.moments:
+            log.info("With another %s, the strategy's momentum starts afresh", changed[0])
+        return Resumed(PLAN in saved, changed)
 
     def finish_round(self, weights: Mapping[str, Array], ranges: Array | None) -> None:
         """Take a round's result, and save it."""
         weights = {name: as_float32(array) for name, array in weights.items()}
-        for name, array in weights.items():
-            if not np.isfinite(array).all():
+        memory = self._aggregator.memory(self._names)
+        for group in (weights, *memory.moments.values()):
+            if broken := [name for name, array in group.items() if not np.isfinite(array).all()]:
                 raise NumericalError(
-                    f"the strategy's result for {name!r} is not finite, so round {self.rounds + 1} "
-                    "is not saved; try a lower learning rate"
+                    f"the strategy's result for {broken[0]!r} is not finite, so round "
+                    f"{self.rounds + 1} is not saved; try a lower learning rate"
                 )
         assign(self._state.weights, self._state.checked(weights, "the strategy's result"))
         if self._state.ranges is not None:
             self._state.ranges[...] = ranges
         self.rounds += 1
+        self._save(memory)
+
+    def _save(self, memory: Memory) -> None:
+        state = self._state.weights
+        # A checkpoint has moments for the activation ranges too.
+        unused = {name: np.zeros_like(state[name]) for name in state.keys() - self._names}
+        moments = {kind: {**moment, **unused} for kind, moment in memory.moments.items()}
+        run = {START: self._starts[0], PLAN: self._plan, ROUNDS: self.rounds, STRIDE: memory.stride}
+        settings = self._learner.settings
         snapshot = Snapshot(
-            self._state.weights,
-            moments={},
+            state,
+            moments,
             step=0,
             epoch=self.rounds,
-            seed=self._learner.settings.seed,
-            settings=self._learner.settings.as_dict() | {START: self._start},
+            seed=settings.seed,
+            settings=settings.as_dict() | run,
         )
-        subject = self._learner.subject
+        # Under the strategy's name, no Trainer takes its moments for an optimizer's.
+        subject = self._subject if moments else self._learner.subject
         self._folder.add(
             partial(write_checkpoint, snapshot=snapshot, subject=subject, format_name="circlet")
         )

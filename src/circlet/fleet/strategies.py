@@ -9,6 +9,7 @@ from flwr.serverapp import strategy as stock
 from flwr.serverapp.strategy import Strategy
 
 from circlet.errors import SettingsError
+from circlet.fleet.aggregator import Aggregator
 
 # Those that ask nothing of a device but its weights and its number of examples.
 NAMES = (
@@ -22,6 +23,16 @@ PRESETS = {
     "min_available_nodes": 1,
     "fraction_evaluate": 0.0,
 }
+# An adaptive strategy moves each weight by about eta, however little the devices moved it, so no
+# fixed rate suits all models and settings. These multiples of the devices' own stride make its
+# steps about as long as FedAvg's.
+IN_STRIDES = {
+    "FedAdam": {"eta": 2.0, "tau": 0.1},
+    "FedAdagrad": {"eta": 5.0, "tau": 2.0},
+    "FedYogi": {"eta": 1.0, "tau": 0.4},
+}
+# Flower's 0.9 takes ten rounds to gather speed, which is a whole run.
+SHORT_MOMENTUM = {"FedAdam": {"beta_1": 0.5}, "FedYogi": {"beta_1": 0.5}}
 
 
 def _check_option(kind: type[Strategy], option: str, value: Any) -> None:
@@ -39,11 +50,11 @@ def _check_option(kind: type[Strategy], option: str, value: Any) -> None:
         raise SettingsError(f"{label} must be at most 1, not {value!r}")
 
 
-def choose_strategy(choice: Strategy | str | None, options: Mapping[str, Any]) -> Strategy:
+def choose_strategy(choice: Strategy | str | None, options: Mapping[str, Any]) -> Aggregator:
     if isinstance(choice, Strategy):
         if options:
             raise SettingsError("strategy-options go with a strategy's name, not with an object")
-        return choice
+        return Aggregator(choice)
     by_name = {name.lower(): getattr(stock, name) for name in NAMES}
     name = NAMES[0] if choice is None else choice
     if not isinstance(name, str) or name.lower() not in by_name:
@@ -54,7 +65,14 @@ def choose_strategy(choice: Strategy | str | None, options: Mapping[str, Any]) -
     kind: type[Strategy] = by_name[name.lower()]
     for option, value in options.items():
         _check_option(kind, option, value)
+    presets, in_strides = PRESETS, {}
+    if "eta" not in options:
+        presets = presets | SHORT_MOMENTUM.get(kind.__name__, {})
+        factors = IN_STRIDES.get(kind.__name__, {})
+        in_strides = {option: factors[option] for option in factors if option not in options}
+    # Flower's MultiKrum selects one reply, which makes it Krum.
+    selects_all_sound = kind is stock.MultiKrum and "num_nodes_to_select" not in options
     try:
-        return kind(**{**PRESETS, **options})
+        return Aggregator(kind(**{**presets, **options}), in_strides, selects_all_sound)
     except ValueError as error:
         raise SettingsError(f"{kind.__name__}: {error}") from None

@@ -1,6 +1,6 @@
 """A wrapper for a Flower strategy: it lets in only sound replies, and saves each round."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -9,6 +9,7 @@ from flwr.serverapp.strategy import Strategy
 
 from circlet.errors import CircletError, DataError, SettingsError
 from circlet.fleet import protocol
+from circlet.fleet.aggregator import Aggregator
 from circlet.fleet.courier import Courier
 from circlet.fleet.protocol import from_record, log, to_record
 from circlet.fleet.replies import Expected, checked_content, keep_common_metrics
@@ -33,13 +34,15 @@ class Supervisor(Strategy):
 
     def __init__(
         self,
-        strategy: Strategy,
+        aggregator: Aggregator,
         shared: SharedModel,
         courier: Courier,
         digest: str,
         max_examples: int,
+        after_round: Callable[[], None],
     ) -> None:
-        self._strategy, self._shared, self._courier = strategy, shared, courier
+        self._aggregator, self._strategy = aggregator, aggregator.strategy
+        self._shared, self._courier, self._after_round = shared, courier, after_round
         self._digest, self._max_examples = digest, max_examples
         self._idle_rounds = 0
 
@@ -96,12 +99,13 @@ class Supervisor(Strategy):
         weights = metrics = ranges = None
         if sound:
             ranges = None if shared.ranges is None else _take_ranges(sound)
-            weights, metrics = self._strategy.aggregate_train(shared.rounds + 1, sound)
+            weights, metrics = self._aggregator.aggregate(shared.rounds + 1, shared.weights, sound)
         if not weights:
             self._note_idle_round(len(sound))
             return None, None
         self._idle_rounds = 0
         shared.finish_round(from_record(weights), ranges)
+        self._after_round()
         log.info(
             "Round %d is saved: %d device(s), %d bytes out, %d bytes back",
             *(shared.rounds, len(sound), courier.bytes_out, courier.bytes_back),
