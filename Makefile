@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
-.PHONY: demo test test-slow fuzz fuzz-plain dist check-wheel lint format bench examples clean
+.PHONY: demo test test-slow test-lowest fuzz fuzz-plain dist check-wheel lint format bench examples clean
 
 demo: $(VENV)/.built
 	$(BIN)/circlet demo
@@ -16,6 +16,23 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-slow: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -n 2 -m slow
+
+# Builds and tests with the oldest packages that pyproject.toml allows. They override what the test
+# tools ask for, or those would lift them. The tests are the ones that lean on the packages.
+LOWEST_TESTS ?= $(wildcard $(patsubst %,tests/test_%.py,\
+	checkpoints cli compatibility data* fleet int8 labels offline onnx_files onnx_operators \
+	onnx_qdq report shell tables train_command training))
+
+.venv-lowest/.built: pyproject.toml tools/lowest_versions.py CMakeLists.txt $(C_SOURCES) | $(VENV)/.tools
+	$(PIP) packaging uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/python tools/lowest_versions.py > $(@D)/lowest.txt
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --overrides $(@D)/lowest.txt \
+		--build-constraints $(@D)/lowest.txt --editable '.[all,test]'
+	touch $@
+
+test-lowest: .venv-lowest/.built
+	.venv-lowest/bin/pytest -n 2 -m 'not slow' $(LOWEST_TESTS)
 
 # See docs/limits.md. The library is built again, with the sanitizers, for a venv of its own.
 FUZZ_SECONDS ?= 60
@@ -79,7 +96,7 @@ examples:
 	.venv-examples/bin/python examples/resnet18.py
 
 clean:
-	rm -rf $(VENV) $(PEERS:%=.venv-%) .venv-examples .venv-fuzz build dist
+	rm -rf $(VENV) $(PEERS:%=.venv-%) .venv-examples .venv-fuzz .venv-lowest build dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

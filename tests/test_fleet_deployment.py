@@ -21,6 +21,18 @@ pytestmark = pytest.mark.slow
 APP = Path(__file__).parent.parent / "examples" / "fleet"
 EXAMPLE = runpy.run_path(str(APP / "local_fleet.py"))
 HOST = "127.0.0.1"
+AHEAD = """
+import datetime, runpy
+import flwr.supercore.date, flwr.supernode.cli.flower_supernode, circlet.fleet, email.utils
+
+class Ahead(datetime.datetime):
+    @classmethod
+    def now(cls, tz=None):
+        return real.now(tz) + datetime.timedelta(seconds=10)
+
+real, datetime.datetime = datetime.datetime, Ahead
+runpy.run_module("circlet.fleet.supernode", run_name="__main__")
+"""
 
 
 def free_ports(count):
@@ -78,8 +90,8 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    if not all(map(shutil.which, ("nginx", "faketime", "openssl", "ssh-keygen"))):
-        pytest.skip("run: apt-get install nginx-light faketime openssl openssh-client")
+    if not all(map(shutil.which, ("nginx", "openssl", "ssh-keygen"))):
+        pytest.skip("run: apt-get install nginx-light openssl openssh-client")
     with contextlib.ExitStack() as cleanup:
         site = Site(tmp_path_factory.mktemp("site"), cleanup)
         site.call(
@@ -113,12 +125,12 @@ def test_the_public_port_has_only_the_devices_api_and_that_needs_a_key(site):
 def test_a_device_whose_clock_is_ahead_trains_through_the_proxy(site):
     files = Fleet(site.folder)
     parts = files.add_random(10)
+    (site.folder / "ahead.py").write_text(AHEAD)
     site.call("ssh-keygen -q -t ecdsa -b 384 -f device1 -N", "")
     site.call("flwr supernode register device1.pub fleet")
     site.start(
         site.device_port,
-        "faketime --exclude-monotonic -f +10s python -m circlet.fleet.supernode "
-        f"--superlink {HOST}:{site.public} --port {site.device_port} "
+        f"python ahead.py --superlink {HOST}:{site.public} --port {site.device_port} "
         "--root-certificates server.pem --auth-supernode-private-key device1 --node-config",
         EXAMPLE["as_flag"](files.devices[1].node_config),
     )
