@@ -20,8 +20,8 @@ test-slow: $(VENV)/.built $(VENV)/.extra-test
 # Builds and tests with the oldest packages that pyproject.toml allows. They override what the test
 # tools ask for, or those would lift them. The tests are the ones that lean on the packages.
 LOWEST_TESTS ?= $(wildcard $(patsubst %,tests/test_%.py,\
-	checkpoints cli compatibility data* fleet int8 labels offline onnx_files onnx_operators \
-	onnx_qdq report shell tables train_command training))
+	checkpoints cli compatibility data* fleet image_folders int8 labels offline onnx_files \
+	onnx_operators onnx_qdq report shell tables train_command training))
 
 .venv-lowest/.built: pyproject.toml tools/lowest_versions.py CMakeLists.txt $(C_SOURCES) | $(VENV)/.tools
 	$(PIP) packaging uv

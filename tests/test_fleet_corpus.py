@@ -15,8 +15,7 @@ TASKS = {
     "hand_keypoint_f32": ("hand_keypoints.npz", 4, 1),
     "kws_dscnn_hybrid": ("fsdd_mfcc.npz", 10, 2),
 }
-# Krum keeps one device's weights, and the medians discard part of what differs between speakers.
-MARGINS = {"Krum": 0.6, "FedMedian": 0.15, "FedTrimmedAvg": 0.1}
+MARGINS = {"Krum": 0.2}  # it keeps a single device's weights
 
 
 @pytest.mark.parametrize("name", TASKS)
