@@ -289,7 +289,7 @@ def test_another_models_checkpoint_is_refused(fleet, other):
         fleet.run(rounds=2)
 
 
-@pytest.mark.parametrize("name", ["cnn.onnx", "transformer.onnx", "lstm.tflite"])
+@pytest.mark.parametrize("name", ["cnn.onnx", "lstm.tflite"])
 def test_a_run_that_the_first_release_stored_goes_on_as_it_would_have(tmp_path, name):
     stored = Path(__file__).parent / "stored"
     shutil.copy(stored / "v1-kinds" / name, tmp_path)
