@@ -17,8 +17,8 @@ test: $(VENV)/.built $(VENV)/.extra-test
 test-slow: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -n 2 -m slow
 
-# Builds and tests with the oldest packages that pyproject.toml allows. Flower would lift rich above
-# the floor of the core, hence the override. The tests are the ones that lean on the packages.
+# Builds and tests with the oldest packages that pyproject.toml allows. Flower would lift cffi and
+# rich above the core's floors, hence the overrides. The tests are those that lean on the packages.
 LOWEST_TESTS ?= $(wildcard $(patsubst %,tests/test_%.py,\
 	checkpoints cli compatibility data* fleet image_folders int8 labels offline onnx_files \
 	onnx_operators onnx_qdq report shell tables train_command training))
@@ -27,7 +27,7 @@ LOWEST_TESTS ?= $(wildcard $(patsubst %,tests/test_%.py,\
 	$(PIP) packaging uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/python tools/lowest_versions.py > $(@D)/lowest.txt
-	grep '^rich=' $(@D)/lowest.txt > $(@D)/overrides.txt
+	grep -E '^(cffi|rich)=' $(@D)/lowest.txt > $(@D)/overrides.txt
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --constraints $(@D)/lowest.txt \
 		--build-constraints $(@D)/lowest.txt --overrides $(@D)/overrides.txt --editable '.[all,test]'
 	touch $@
