@@ -289,7 +289,7 @@ def test_another_models_checkpoint_is_refused(fleet, other):
         fleet.run(rounds=2)
 
 
-@pytest.mark.parametrize("name", ["cnn.onnx", "lstm.tflite"])
+@pytest.mark.parametrize("name", ["cnn.onnx", "transformer.onnx", "lstm.tflite"])
 def test_a_run_that_the_first_release_stored_goes_on_as_it_would_have(tmp_path, name):
     stored = Path(__file__).parent / "stored"
     shutil.copy(stored / "v1-kinds" / name, tmp_path)
@@ -301,8 +301,9 @@ def test_a_run_that_the_first_release_stored_goes_on_as_it_would_have(tmp_path, 
     config = {"optimizer": "sgd", "lr": 0.05}
     with pytest.raises(circlet.CheckpointError, match="nothing would train"):
         fleet.run(rounds=2, **config)
+    interrupt(fleet, 1, rounds=4, **config)
     fleet.run(rounds=4, **config)
-    assert len(fleet.sent) == 2
+    assert len(fleet.sent) == 3
     parameters = circlet.load(fleet.output).parameters
     with np.load(run / "after-4-rounds.npz") as expected:
         assert_near({key: parameters[key].data for key in expected}, dict(expected))

@@ -6,7 +6,12 @@ from circlet.errors import CheckpointError, OutputError
 from circlet.files import atomic_write
 from circlet.fleet.config import RunConfig
 from circlet.fleet.protocol import log
-from circlet.fleet.shared_model import SharedModel
+from circlet.fleet.shared_model import ROUNDS, SharedModel
+from circlet.ir import Model
+from circlet.training.checkpoint_folder import saved_setup
+from circlet.training.resuming import run_settings
+from circlet.training.selection import as_in_version_1
+from circlet.training.settings import Settings, Trainable
 
 FINISHED = "FINISHED"
 """A file in the folder, from when the output is written until another round is saved."""
@@ -22,6 +27,18 @@ def mark_unfinished(folder: Path) -> None:
         (folder / FINISHED).unlink(missing_ok=True)
     except OSError as error:
         raise OutputError(f"cannot remove {folder / FINISHED}: {error.strerror}") from error
+
+
+def first_version_terms(model: Model, settings: Settings, config: RunConfig) -> Trainable | None:
+    """`trainable` as Circlet 0.1.0 read it, if the run that goes on began there."""
+    saved = saved_setup(config.checkpoint)
+    if saved is None:
+        return None
+    is_extended = config.rounds > saved.settings.get(ROUNDS, 0)
+    if (config.checkpoint / FINISHED).exists() and not (is_extended or config.is_checkpoint_given):
+        return None
+    terms = as_in_version_1(model, settings.trainable)
+    return terms if run_settings(model, settings, config.checkpoint).trainable == terms else None
 
 
 def _refusal(config: RunConfig, cause: str, advice: str) -> CheckpointError:

@@ -12,7 +12,7 @@ from circlet.fleet.config import STRATEGY_OPTIONS, RunConfig, read_run_config
 from circlet.fleet.courier import Courier
 from circlet.fleet.parcel import Parcel
 from circlet.fleet.protocol import log, to_record
-from circlet.fleet.restarts import mark_finished, mark_unfinished, take_up_run
+from circlet.fleet.restarts import first_version_terms, mark_finished, mark_unfinished, take_up_run
 from circlet.fleet.shared_model import SharedModel
 from circlet.fleet.strategies import choose_strategy
 from circlet.fleet.supervisor import Supervisor
@@ -33,6 +33,8 @@ def _pack(config: RunConfig) -> Parcel:
     settings = resolve_settings(model, **training)
     if "trainable" in training:  # it may name a file, which devices do not have
         training["trainable"] = settings.trainable
+    if terms := first_version_terms(model, settings, config):
+        training["trainable"] = terms
     return Parcel.pack(model, config.signature, training, config.scaling)
 
 

@@ -15,7 +15,7 @@ from circlet.formats.checkpoints import Snapshot, Subject, write_checkpoint
 from circlet.ir import Array, Model
 from circlet.kernels import host_target
 from circlet.runtime.arrays import as_float32
-from circlet.training.checkpoint_folder import CheckpointFolder, saved_settings
+from circlet.training.checkpoint_folder import CheckpointFolder, saved_setup
 from circlet.training.learner import Learner
 from circlet.training.optimizers import SGD
 from circlet.training.settings import Settings
@@ -73,7 +73,8 @@ class SharedModel:
 
     def extends_saved(self, rounds: int) -> bool:
         """Whether this is the folder's run over again, but for more rounds."""
-        saved = saved_settings(self._folder.path)
+        setup = saved_setup(self._folder.path)
+        saved = setup.settings if setup else {}
         is_same = saved.get(START) in self._starts and saved.get(PLAN) == self._plan
         return is_same and rounds > saved[ROUNDS]
 
