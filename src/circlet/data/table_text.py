@@ -3,9 +3,7 @@
 import csv
 import itertools
 import logging
-import math
 import re
-import string
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +15,7 @@ from circlet.errors import DataError, SettingsError
 DELIMITERS = "\t;| ,"
 SAMPLED_ROWS = 200
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 BLOCK_BYTES = 1 << 16
 
 log = logging.getLogger("circlet")
@@ -38,22 +36,15 @@ def _blocks(path: Path) -> Iterator[bytes]:
             yield bytes(block)
 
 
-def _share_of_digits(reading: object) -> float:
-    text = str(reading)
-    return sum(map(text.count, string.digits)) / max(len(text), 1)
-
-
 def _encoding(path: Path) -> str:
-    from charset_normalizer import from_bytes
+    from chardet import detect
 
     # A large table takes no memory, and its first accent may come late.
     blocks = _blocks(path)
     sample = next(blocks, b"") + next(itertools.filterfalse(bytes.isascii, blocks), b"")
-    # The library rates readings as prose, which a table is not.
-    readings = from_bytes(sample, cp_isolation=ENCODINGS, threshold=math.inf)
-    if not readings:
+    encoding = detect(sample, include_encodings=ENCODINGS, compat_names=False)["encoding"]
+    if encoding is None:
         raise _unreadable(path)
-    encoding = max(readings, key=_share_of_digits).encoding
     if encoding == "cp1252":
         log.info("%s is not UTF-8, so it is read as Windows-1252; --encoding names another", path)
     return encoding
