@@ -63,6 +63,7 @@ def _read(tensor: Tensor, pick: Callable[[Array], Array]) -> tuple[Array, Array]
                 pick(np.broadcast_to(p.reshape(shape if p.size > 1 else ()), tensor.shape))
                 for p in (scales.scale, scales.zero_point)
             )
+            steps = steps.astype(np.float64)  # a file's scales may be as large as float32 allows
             if tensor.master is None:
                 return (pick(tensor.data).astype(np.float64) - zeros) * steps, np.abs(steps)
             return pick(tensor.master).astype(np.float64), np.abs(steps)
