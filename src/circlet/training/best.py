@@ -6,7 +6,7 @@ from circlet.formats.checkpoints import Best
 from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
 from circlet.training.learner import Learner
-from circlet.training.state import assign
+from circlet.training.state import assign, uninterrupted
 from circlet.training.streaming import Scored
 
 RELATIVE_NOISE = 1e-6
@@ -50,4 +50,5 @@ class Keeper:
         self._hold(self.best.weights if self.best else self._first)
 
     def _hold(self, weights: Mapping[str, Array]) -> None:
-        assign(self._learner.state.weights, weights)
+        with uninterrupted():
+            assign(self._learner.state.weights, weights)

@@ -18,6 +18,7 @@ from circlet.errors import (
 )
 from circlet.files import PathLike, check_writable
 from circlet.formats.checkpoints import Setup, Snapshot, Subject, read_checkpoint
+from circlet.ir.mapped_file import read_or_map
 
 NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
 READ_ATTEMPTS = 3
@@ -116,7 +117,7 @@ def saved_setup(source: Path) -> Setup | None:
     with contextlib.suppress(OSError):
         for _, path in _numbered(source) if source.is_dir() else [(0, source)]:
             with contextlib.suppress(OSError, CheckpointError):
-                return read_setup(path.read_bytes())
+                return read_setup(read_or_map(path))
     return None
 
 

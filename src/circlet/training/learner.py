@@ -40,7 +40,7 @@ from circlet.training.plan import Plan, plan_of
 from circlet.training.progress import Progress
 from circlet.training.selection import as_in_version_1, select
 from circlet.training.settings import Settings
-from circlet.training.state import State, assign, copies, views_by_name
+from circlet.training.state import State, assign, copies, uninterrupted, views_by_name
 from circlet.training.streaming import Data, Scored
 from circlet.training.targets import CROSS_ENTROPIES
 from circlet.training.trained import Trained
@@ -369,5 +369,6 @@ class Learner:
             snapshot.epoch_data,
             snapshot.loss_sum,
         )
-        self.state.replace_all(snapshot.weights, snapshot.moments)
-        self.progress = progress
+        with uninterrupted():
+            self.state.replace_all(snapshot.weights, snapshot.moments)
+            self.progress = progress

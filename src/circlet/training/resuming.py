@@ -12,6 +12,7 @@ from circlet.errors import CheckpointError, OutputError, SettingsError
 from circlet.formats.checkpoints import Best, Run, Setup, Snapshot
 from circlet.int8.ranges import NAME as RANGES
 from circlet.ir import Array, Model, Tensor
+from circlet.ir.blocks import byte_blocks, holds_everywhere
 from circlet.ir.storage import real_values, rounded, with_values
 from circlet.training.checkpoint_folder import CheckpointFolder, saved_setup
 from circlet.training.learner import Learner
@@ -94,8 +95,8 @@ def _digest(arrays: Iterable[Array]) -> str:
     import hashlib
 
     digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
+    for block in byte_blocks(*arrays):
+        digest.update(block)
     return digest.hexdigest()
 
 
@@ -125,7 +126,7 @@ def _holds_weights(learner: Learner, weights: Mapping[str, Array]) -> bool:
     """Exactly, or as a saved model file rounds them."""
     for tensor in learner.subject.trained:
         held, saved = learner.state.weights[tensor.name], weights[tensor.name]
-        if not np.array_equal(held, saved) and not _is_as_stored(held, saved, tensor):
+        if not holds_everywhere(np.equal, held, saved) and not _is_as_stored(held, saved, tensor):
             return False
     return True
 
@@ -135,7 +136,7 @@ def _is_as_stored(held: Array, saved: Array, tensor: Tensor) -> bool:
         stored = rounded(with_values(tensor, saved))
     except OutputError:
         return False  # too large for the tensor's type, so no file holds them
-    return np.array_equal(held, real_values(stored))
+    return holds_everywhere(np.equal, held, real_values(stored))
 
 
 def _has_work_left(snapshot: Snapshot, run: Run, epochs: int, folder: Path) -> bool:

@@ -1,6 +1,9 @@
 """The trainable weights and the optimizer's moments, by name."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,12 +54,10 @@ class State:
     def replace_all(
         self, weights: Mapping[str, Array], moments: Mapping[str, Mapping[str, Array]]
     ) -> None:
-        """In one assignment, which an interrupt cannot cut short."""
-        staged = np.empty_like(self.vectors)
-        groups = [weights, *(moments[name] for name in self.moments)]
-        for vector, values in zip(staged, groups, strict=True):
-            assign(views_by_name(self._layout, vector), values)
-        self.vectors[...] = staged
+        """Call it `uninterrupted`, with values that are sure to fit."""
+        assign(self.weights, weights)
+        for name, views in self.moments.items():
+            assign(views, moments[name])
 
     def checked(self, given: Any, what: str) -> dict[str, Array]:
         """Arrays that are sure to fit, so that writing them cannot stop halfway."""
@@ -76,6 +77,26 @@ class State:
             checked[name] = arrays.as_float32(array)
             arrays.check_finite(checked[name], label)
         return checked
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Python's signal handlers, which may raise, wait until the state is whole again."""
+    handlers: dict[int, Any] = {}
+    received: list[int] = []
+    number: int
+    try:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.valid_signals():
+                if callable(handler := signal.getsignal(number)):
+                    handlers[number] = handler
+                    signal.signal(number, lambda number, _: received.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in received:
+            signal.raise_signal(number)
 
 
 def copies(views: Mapping[str, Array]) -> dict[str, Array]:

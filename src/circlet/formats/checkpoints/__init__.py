@@ -3,11 +3,11 @@
 The codecs are imported on first use, which spares other programs the memory that OpenSSL takes.
 """
 
-from pathlib import Path
-
 from circlet.errors import CheckpointError, SettingsError
 from circlet.files import PathLike, atomic_write
 from circlet.formats.checkpoints.snapshot import Best, Run, Setup, Snapshot, Subject
+from circlet.formats.offline.safetensors_file import is_safetensors
+from circlet.ir.mapped_file import read_or_map
 
 __all__ = ["Best", "Run", "Setup", "Snapshot", "Subject", "read_checkpoint", "write_checkpoint"]
 
@@ -17,20 +17,19 @@ def write_checkpoint(
 ) -> None:
     from circlet.formats.checkpoints import device, native, onert, onert_micro
 
-    encoders = {
-        "circlet": native.encode,
-        "onert": onert.encode,
-        "onert-micro": onert_micro.encode,
-        "device": device.encode,
+    writers = {
+        "circlet": native.write,
+        "onert": onert.write,
+        "onert-micro": onert_micro.write,
+        "device": device.write,
     }
-    if format_name not in encoders:
-        raise SettingsError(f"unknown format {format_name!r}; choose from {', '.join(encoders)}")
+    if format_name not in writers:
+        raise SettingsError(f"unknown format {format_name!r}; choose from {', '.join(writers)}")
     try:
-        content = encoders[format_name](snapshot, subject)
+        with atomic_write(path) as file:
+            writers[format_name](file, snapshot, subject)
     except CheckpointError as error:
         raise CheckpointError(f"cannot write {path} in {format_name}'s format: {error}") from None
-    with atomic_write(path) as file:
-        file.write(content)
 
 
 def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
@@ -38,11 +37,12 @@ def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
     from circlet.formats.checkpoints import device, native, one_layout, onert, onert_micro
 
     try:
-        content = Path(path).read_bytes()
+        content = read_or_map(path)
     except OSError as error:
         raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
     try:
-        is_native, is_ones = native.is_safetensors(content), content.startswith(one_layout.MAGIC)
+        is_native = is_safetensors(content)
+        is_ones = content[: len(one_layout.MAGIC)] == one_layout.MAGIC
         if not (is_native or is_ones) and device.holds_image(content):
             snapshot = device.decode(content, subject)
         elif is_native or not is_ones:

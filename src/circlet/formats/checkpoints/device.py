@@ -4,12 +4,15 @@ import json
 import math
 import struct
 import zlib
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.formats.checkpoints.snapshot import Snapshot, Subject
+from circlet.ir.blocks import byte_blocks
+from circlet.ir.mapped_file import Content
 
 MAGIC = b"CLTD"
 VERSION = 1
@@ -27,7 +30,7 @@ class Image(NamedTuple):
     fingerprint: bytes
     weight_count: int
     moments: int
-    values: bytes
+    values: memoryview
 
 
 def fingerprints(subject: Subject) -> list[bytes]:
@@ -47,35 +50,49 @@ def image_bytes(count: int, moments: int) -> int:
     return math.ceil(size / PAGE_BYTES) * PAGE_BYTES
 
 
-def encode(snapshot: Snapshot, subject: Subject) -> bytes:
+def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
     groups = [snapshot.weights, *(snapshot.moments[name] for name in subject.moments)]
     count, moments = sum(tensor.size for tensor in subject.trained), len(subject.moments)
     step = min(snapshot.step, 2**32 - 1)
     header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprints(subject)[0], count, moments)
-    content = header + b"".join(
-        group[t.name].tobytes() for group in groups for t in subject.trained
-    )
-    return (content + CRC.pack(zlib.crc32(content))).ljust(image_bytes(count, moments), ERASED)
+    checksum = 0
+    for block in byte_blocks(header, *(group[t.name] for group in groups for t in subject.trained)):
+        checksum = zlib.crc32(block, checksum)
+        file.write(block)
+    file.write(CRC.pack(checksum).ljust(image_bytes(count, moments) - file.tell(), ERASED))
 
 
-def _image_at(content: bytes, start: int) -> Image | None:
-    if not content.startswith(MAGIC, start) or len(content) < start + HEADER.size:
+def _image_at(content: Content, start: int) -> Image | None:
+    if len(content) < start + HEADER.size:
         return None
     _, *fields, count, moments = HEADER.unpack_from(content, start)
     end = start + HEADER.size + 4 * count * (1 + moments)
-    if content[end : end + CRC.size] != CRC.pack(zlib.crc32(memoryview(content)[start:end])):
+    image, checksum = memoryview(content)[start:end], 0
+    for block in byte_blocks(image):
+        checksum = zlib.crc32(block, checksum)
+    if content[end : end + CRC.size] != CRC.pack(checksum):
         return None
     version, sequence, step, tag = fields
-    return Image(version, sequence, step, tag, count, moments, content[start + HEADER.size : end])
+    return Image(version, sequence, step, tag, count, moments, image[HEADER.size :])
 
 
-def holds_image(content: bytes) -> bool:
-    return any(content.startswith(MAGIC, start) for start in range(0, len(content), PAGE_BYTES))
+def _starts(content: Content) -> Iterator[int]:
+    """Of the pages that begin as an image does."""
+    offset = 0
+    for block in byte_blocks(content):
+        for start in range(-offset % PAGE_BYTES, len(block), PAGE_BYTES):
+            if block[start : start + len(MAGIC)] == MAGIC:
+                yield offset + start
+        offset += len(block)
 
 
-def whole_images(content: bytes) -> list[Image]:
+def holds_image(content: Content) -> bool:
+    return next(_starts(content), None) is not None
+
+
+def whole_images(content: Content) -> list[Image]:
     """Those in one slot, or in a dump of the flash that holds both; the newest first."""
-    found = [_image_at(content, start) for start in range(0, len(content), PAGE_BYTES)]
+    found = [_image_at(content, start) for start in _starts(content)]
     images = [image for image in found if image]
     if not images:
         raise DamagedCheckpointError("it holds no whole device checkpoint: no checksum matches")
@@ -85,14 +102,14 @@ def whole_images(content: bytes) -> list[Image]:
     return sorted(images, key=lambda image: (images[0].sequence - image.sequence + 2**31) % 2**32)
 
 
-def decode(content: bytes, subject: Subject) -> Snapshot:
+def decode(content: Content, subject: Subject) -> Snapshot:
     snapshot = newest_of_model(content, subject)
     kind = "adam" if "m" in snapshot.moments else "sgd"
     subject.check_optimizer(kind, snapshot.moments, must_match=False)
     return snapshot
 
 
-def newest_of_model(content: bytes, subject: Subject) -> Snapshot:
+def newest_of_model(content: Content, subject: Subject) -> Snapshot:
     """Whatever its optimizer was."""
     count, ours = sum(tensor.size for tensor in subject.trained), fingerprints(subject)
     images = [image for image in whole_images(content) if image.weight_count == count]

@@ -9,6 +9,7 @@ import numpy as np
 
 from circlet.formats.checkpoints.snapshot import Fingerprint
 from circlet.ir import Graph, Model, Node, Tensor
+from circlet.ir.blocks import byte_blocks
 from circlet.ir.storage import holds_reals, real_pieces, stored_values
 from circlet.ops import COMPOSITES
 
@@ -41,7 +42,8 @@ def _fingerprint(structure: list[Any], frozen: Iterable[Tensor]) -> Fingerprint:
     values = hashlib.sha256()
     for tensor in frozen:
         for piece in real_pieces(tensor) if holds_reals(tensor) else [stored_values(tensor)]:
-            values.update(np.ascontiguousarray(piece).data)
+            for block in byte_blocks(piece):
+                values.update(block)
     return Fingerprint(hashlib.sha256(text.encode()).hexdigest(), values.hexdigest())
 
 

@@ -4,19 +4,20 @@ import hashlib
 import json
 import re
 from dataclasses import asdict
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
-
-from circlet.errors import CheckpointError, DamagedCheckpointError
+from circlet.errors import CheckpointError, DamagedCheckpointError, ModelError
 from circlet.formats.checkpoints.snapshot import Best, Fingerprint, Run, Setup, Snapshot, Subject
+from circlet.formats.offline import safetensors_file
+from circlet.formats.offline.safetensors_file import LENGTH_BYTES, is_safetensors
 from circlet.ir import FLOAT32, Array
+from circlet.ir.blocks import byte_blocks
+from circlet.ir.mapped_file import Content
 
 VERSION = 2
 KEY = "circlet_checkpoint"
 WEIGHTS = "weight"
 BEST = "best"
-LENGTH_BYTES = 8
 
 BLANK_DIGEST = b"0" * 64
 # The record is JSON inside JSON, hence the backslashes. The digest is its first member.
@@ -25,29 +26,20 @@ DIGEST = re.compile(rb'"circlet_checkpoint":"\{\\"sha256\\":\\"([0-9a-f]{64})')
 COUNTERS = ("step", "epoch", "position", "epoch_data", "seed")
 
 
-def is_safetensors(content: bytes) -> bool:
-    return content[4:9] == b"\0\0\0\0{"
-
-
-def _digest(content: bytes, field: re.Match[bytes]) -> bytes:
+def _digest(content: Content, field: re.Match[bytes]) -> bytes:
     """The hash of the whole file, with zeros where the hash itself stands."""
-    view = memoryview(content)
-    digest = hashlib.sha256(view[: field.start(1)])
-    digest.update(BLANK_DIGEST)
-    digest.update(view[field.end(1) :])
+    view, digest = memoryview(content), hashlib.sha256()
+    for block in byte_blocks(view[: field.start(1)], BLANK_DIGEST, view[field.end(1) :]):
+        digest.update(block)
     return digest.hexdigest().encode()
 
 
-def encode(snapshot: Snapshot, subject: Subject) -> bytes:
-    import safetensors.numpy
-
+def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
     groups = {WEIGHTS: snapshot.weights, **snapshot.moments}
     if snapshot.best:
         groups[BEST] = snapshot.best.weights
     tensors = {
-        f"{kind}/{name}": np.asarray(array, order="C")
-        for kind, group in groups.items()
-        for name, array in group.items()
+        f"{kind}/{name}": array for kind, group in groups.items() for name, array in group.items()
     }
     record = {
         "sha256": BLANK_DIGEST.decode(),
@@ -60,10 +52,15 @@ def encode(snapshot: Snapshot, subject: Subject) -> bytes:
         "best_epoch": snapshot.best.epoch if snapshot.best else None,
         "settings": snapshot.settings,
     }
-    content = safetensors.numpy.save(tensors, {KEY: json.dumps(record, separators=(",", ":"))})
-    field = DIGEST.search(content)
+    metadata = {KEY: json.dumps(record, separators=(",", ":"))}
+    header, arrays = safetensors_file.encode(dict(sorted(tensors.items())), metadata)
+    field, digest = DIGEST.search(header), hashlib.sha256()
     assert field is not None
-    return b"".join([content[: field.start(1)], _digest(content, field), content[field.end(1) :]])
+    for block in byte_blocks(header, *arrays):
+        digest.update(block)
+        file.write(block)
+    file.seek(field.start(1))
+    file.write(digest.hexdigest().encode())
 
 
 def _from_version_1(record: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +71,7 @@ def _from_version_1(record: dict[str, Any], tensors: dict[str, Any]) -> dict[str
     return record | {"model": [record["model"]], "trained": trained}
 
 
-def _read_record(content: bytes) -> dict[str, Any]:
+def _read_record(content: Content) -> dict[str, Any]:
     if not is_safetensors(content):
         raise DamagedCheckpointError("it is not a checkpoint, or its start is damaged")
     end = LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")
@@ -101,12 +98,10 @@ def _read_record(content: bytes) -> dict[str, Any]:
     return record
 
 
-def _read_groups(content: bytes) -> dict[str, dict[str, Array]]:
-    import safetensors.numpy
-
+def _read_groups(content: Content) -> dict[str, dict[str, Array]]:
     try:
-        tensors = safetensors.numpy.load(content)
-    except (safetensors.SafetensorError, KeyError) as error:
+        tensors = safetensors_file.read(content)
+    except ModelError as error:
         raise DamagedCheckpointError(f"its tensors are damaged: {error}") from None
     groups: dict[str, dict[str, Array]] = {}
     for key in sorted(tensors):
@@ -146,7 +141,7 @@ def _read_best(record: dict[str, Any], weights: dict[str, Array] | None) -> Best
     return None if weights is None else Best(record["best_epoch"], weights)
 
 
-def read_setup(content: bytes) -> Setup:
+def read_setup(content: Content) -> Setup:
     record = _read_record(content)
     _check_record(record)
     settings = {**record["settings"], "seed": record["seed"]}
@@ -157,7 +152,7 @@ def _layout(group: dict[str, Array]) -> dict[str, tuple[Any, ...]]:
     return {name: (array.shape, array.dtype) for name, array in group.items()}
 
 
-def decode(content: bytes, subject: Subject) -> Snapshot:
+def decode(content: Content, subject: Subject) -> Snapshot:
     record = _read_record(content)
     _check_record(record)
     theirs = [Fingerprint(each.get("graph"), each.get("frozen")) for each in record["model"]]

@@ -6,7 +6,7 @@ offsets from the start of the file, then raw tensors. No names, shapes or checks
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.formats.checkpoints.snapshot import Subject
 from circlet.formats.circle import numbered_tensors
 from circlet.ir import FLOAT32, Array, Tensor
-from circlet.ir.storage import stored_values
+from circlet.ir.blocks import Buffer, byte_blocks
+from circlet.ir.mapped_file import Content
+from circlet.ir.storage import same_bytes, stored_values
 
 MAGIC = struct.pack("<H", 429)
 SCHEMA = 1
@@ -31,20 +33,21 @@ class Section(NamedTuple):
 
 
 class File(NamedTuple):
-    content: bytes
+    content: Content
     sections: list[Section]
     step: int
     epoch: int
 
-    def entries(self, section: Section, order: Sequence[int]) -> dict[int, bytes]:
+    def entries(self, section: Section, order: Sequence[int]) -> dict[int, memoryview]:
         """Each slot's bytes, given the order in which the slots' tensors lie."""
         bounds = [*(section.offsets[slot] for slot in order), section.end]
         if bounds[0] != section.start or bounds != sorted(bounds):
             raise DamagedCheckpointError("its table of offsets is damaged")
-        return {slot: self.content[bounds[i] : bounds[i + 1]] for i, slot in enumerate(order)}
+        content = memoryview(self.content)
+        return {slot: content[bounds[i] : bounds[i + 1]] for i, slot in enumerate(order)}
 
 
-def parse(content: bytes) -> File:
+def parse(content: Content) -> File:
     if len(content) < HEADER.size + FOOTER.size:
         raise DamagedCheckpointError("it is truncated")
     _, schema, first, second, footer, count = HEADER.unpack_from(content)
@@ -67,27 +70,33 @@ def parse(content: bytes) -> File:
     return File(content, sections, *FOOTER.unpack_from(content, footer))
 
 
-def assemble(
-    sections: Sequence[Mapping[int, bytes]], slots: int, step: int, epoch: int, points_past: bool
-) -> bytes:
-    """`sections` give slots' bytes in file order; the other slots get the offset 0.
+def write(
+    file: BinaryIO,
+    sections: Sequence[Mapping[int, Array]],
+    slots: int,
+    counters: tuple[int, int],
+    points_past: bool,
+) -> None:
+    """`sections` give slots' values in file order; the other slots get the offset 0.
 
-    With `points_past`, a file without moments names the footer as the start of m, as onert's does.
+    `counters` are the step and the epoch. With `points_past`, a file without moments names the
+    footer as the start of m, as onert's does.
     """
-    starts, body = [], bytearray()
+    body: list[Buffer] = []
+    starts, end = [], HEADER.size
     try:
         for entries in sections:
-            starts.append(HEADER.size + len(body))
-            offsets, position = [0] * slots, starts[-1] + 4 * slots
-            for slot, data in entries.items():
-                offsets[slot] = position
-                position += len(data)
-            body += struct.pack(f"<{slots}I", *offsets) + b"".join(entries.values())
-        footer = HEADER.size + len(body)
-        moments = starts[1:] or [footer if points_past else 0, 0]
-        return HEADER.pack(MAGIC, SCHEMA, *moments, footer, slots) + body + FOOTER.pack(step, epoch)
+            starts.append(end)
+            offsets, end = [0] * slots, end + 4 * slots
+            for slot, values in entries.items():
+                offsets[slot] = end
+                end += values.nbytes
+            body += [struct.pack(f"<{slots}I", *offsets), *entries.values()]
+        moments = starts[1:] or [end if points_past else 0, 0]
+        header, footer = HEADER.pack(MAGIC, SCHEMA, *moments, end, slots), FOOTER.pack(*counters)
     except struct.error:
         raise CheckpointError("the format is limited to 4 GiB and 2^32 steps") from None
+    file.writelines(byte_blocks(header, *body, footer))
 
 
 def tensor_numbers(subject: Subject) -> tuple[dict[Tensor, int], int]:
@@ -104,7 +113,7 @@ def tensor_numbers(subject: Subject) -> tuple[dict[Tensor, int], int]:
     return numbers, len(numbers)
 
 
-def check_size(tensor: Tensor, data: bytes) -> None:
+def check_size(tensor: Tensor, data: memoryview) -> None:
     if len(data) != tensor.nbytes:
         raise CheckpointError(
             f"it is another model's: it has {len(data):,} bytes where {tensor.name!r} needs "
@@ -112,18 +121,14 @@ def check_size(tensor: Tensor, data: bytes) -> None:
         )
 
 
-def as_array(tensor: Tensor, data: bytes) -> Array:
+def as_array(tensor: Tensor, data: memoryview) -> Array:
     check_size(tensor, data)
     return np.frombuffer(data, FLOAT32).reshape(tensor.shape)
 
 
-def stored_bytes(tensor: Tensor) -> bytes:
-    return stored_values(tensor).tobytes()
-
-
-def check_frozen(tensor: Tensor, data: bytes) -> None:
+def check_frozen(tensor: Tensor, data: memoryview) -> None:
     check_size(tensor, data)
-    if data != stored_bytes(tensor):
+    if not same_bytes(np.frombuffer(data, np.uint8), stored_values(tensor)):
         raise CheckpointError(
             f"its {tensor.name!r} differs from the model's, which this trainer does not train; it "
             "is another model's, or was made with another `trainable`"

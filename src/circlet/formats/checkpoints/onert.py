@@ -1,10 +1,15 @@
 """onert's checkpoint. It holds every constant in use, frozen or not, in an order of its own."""
 
+from typing import BinaryIO
+
+import numpy as np
+
 from circlet.errors import CheckpointError
 from circlet.formats.checkpoints import one_layout as layout
 from circlet.formats.checkpoints.onert_order import checkpoint_order
 from circlet.formats.checkpoints.snapshot import Snapshot, Subject
-from circlet.ir import Tensor
+from circlet.ir import Array, Tensor
+from circlet.ir.storage import stored_values
 
 
 def _ordered_constants(subject: Subject) -> list[Tensor]:
@@ -25,17 +30,17 @@ def _ordered_constants(subject: Subject) -> list[Tensor]:
     return [constants[index] for index in order]
 
 
-def encode(snapshot: Snapshot, subject: Subject) -> bytes:
+def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
     tensors = _ordered_constants(subject)
     groups = [snapshot.weights, *(snapshot.moments[name] for name in subject.moments)]
-    sections: list[dict[int, bytes]] = [{} for _ in groups]
+    sections: list[dict[int, Array]] = [{} for _ in groups]
     for slot, tensor in enumerate(tensors):
         for group, section in zip(groups, sections, strict=True):
             if tensor.name in group:
-                section[slot] = group[tensor.name].tobytes()
+                section[slot] = group[tensor.name]
             else:
-                section[slot] = layout.stored_bytes(tensor) if group is snapshot.weights else b""
-    return layout.assemble(sections, len(tensors), snapshot.step, 0, points_past=True)
+                section[slot] = stored_values(tensor) if group is snapshot.weights else np.empty(0)
+    layout.write(file, sections, len(tensors), (snapshot.step, 0), points_past=True)
 
 
 def decode(file: layout.File, subject: Subject) -> Snapshot:

@@ -3,12 +3,17 @@
 Its Adam works on the sum of a batch's gradients, so its moments are rescaled on the way in and out.
 """
 
+from collections.abc import Callable, Mapping
+from typing import BinaryIO
+
 import numpy as np
 
 from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.formats.checkpoints import one_layout as layout
 from circlet.formats.checkpoints.snapshot import Snapshot, Subject
-from circlet.ir import Array, Tensor
+from circlet.ir import FLOAT32, Array, Tensor
+from circlet.ir.blocks import Store, holds_everywhere
+from circlet.ir.storage import stored_values
 
 TRAINED_OPERATORS = ("FULLY_CONNECTED", "CONV_2D", "GRU")
 
@@ -30,32 +35,39 @@ def _saved_tensors(subject: Subject) -> list[Tensor]:
     return list(dict.fromkeys(saved))
 
 
-def _scaled(name: str, moment: Array, scale: np.float32) -> bytes:
-    with np.errstate(over="ignore"):
-        scaled = scale * moment
-    if not np.isfinite(scaled).all():
-        raise CheckpointError(f"the moments of {name!r} are too large for onert-micro's format")
-    return scaled.tobytes()
+def _scaled(
+    moments: Mapping[str, Array], scaling: Callable[[Array, np.float32], Array], scale: np.float32
+) -> dict[str, Array]:
+    store = Store(moment.nbytes for moment in moments.values())
+    with np.errstate(over="ignore", invalid="ignore"):  # the callers check
+        return {
+            name: store.computed(scaling, FLOAT32, moment, np.asarray(scale))
+            for name, moment in moments.items()
+        }
 
 
-def encode(snapshot: Snapshot, subject: Subject) -> bytes:
+def _zeros_like(tensor: Tensor) -> Array:
+    return np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
+
+
+def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
     numbers, count = layout.tensor_numbers(subject)
     tensors, weights = _saved_tensors(subject), snapshot.weights
-    sections = [
-        {
-            numbers[t]: weights[t.name].tobytes() if t.name in weights else layout.stored_bytes(t)
-            for t in tensors
-        }
-    ]
+    sections = [{numbers[t]: weights.get(t.name, stored_values(t)) for t in tensors}]
     # Before its first step onert-micro's Adam has no moments.
     if subject.moments and snapshot.step:
-        for name, scale in _moment_scales(subject).items():
-            scaled = {key: _scaled(key, a, scale) for key, a in snapshot.moments[name].items()}
-            sections.append({numbers[t]: scaled.get(t.name, bytes(t.nbytes)) for t in tensors})
-    return layout.assemble(sections, count, snapshot.step, snapshot.epoch, points_past=False)
+        for kind, scale in _moment_scales(subject).items():
+            scaled = _scaled(snapshot.moments[kind], np.multiply, scale)
+            for name, moment in scaled.items():
+                if not holds_everywhere(np.isfinite, moment):
+                    raise CheckpointError(
+                        f"the moments of {name!r} are too large for onert-micro's format"
+                    )
+            sections.append({numbers[t]: scaled.get(t.name, _zeros_like(t)) for t in tensors})
+    layout.write(file, sections, count, (snapshot.step, snapshot.epoch), points_past=False)
 
 
-def _entries(file: layout.File, section: layout.Section) -> dict[int, bytes]:
+def _entries(file: layout.File, section: layout.Section) -> dict[int, memoryview]:
     present = [index for index, offset in enumerate(section.offsets) if offset]
     return file.entries(section, sorted(present, key=section.offsets.__getitem__))
 
@@ -74,7 +86,7 @@ def decode(file: layout.File, subject: Subject) -> Snapshot:
     weights = {tensor.name: layout.as_array(tensor, stored[i]) for i, tensor in trained.items()}
 
     if not stored_moments and subject.moments and file.step == 0:
-        zeros = {name: np.zeros_like(array) for name, array in weights.items()}
+        zeros = {tensor.name: _zeros_like(tensor) for tensor in subject.trained}
         return Snapshot(weights, dict.fromkeys(subject.moments, zeros), 0, file.epoch)
     names = layout.ADAM_MOMENTS if stored_moments else ()
     subject.check_optimizer("adam" if names else "sgd", names, must_match=False)
@@ -84,6 +96,5 @@ def decode(file: layout.File, subject: Subject) -> Snapshot:
             raise DamagedCheckpointError(f"its moment {name} is not for the tensors it stores")
         scale = _moment_scales(subject)[name]
         arrays = {t.name: layout.as_array(t, entries[i]) for i, t in trained.items()}
-        with np.errstate(invalid="ignore"):  # a NaN is reported when the state is checked
-            moments[name] = {key: array / scale for key, array in arrays.items()}
+        moments[name] = _scaled(arrays, np.divide, scale)
     return Snapshot(weights, moments, file.step, file.epoch)

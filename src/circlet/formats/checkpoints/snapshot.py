@@ -9,6 +9,7 @@ import numpy as np
 
 from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.ir import Array, Model, Tensor
+from circlet.ir.blocks import holds_everywhere
 from circlet.ir.storage import real_values
 
 FEWEST_COMPARED = 64
@@ -72,7 +73,7 @@ class Snapshot:
         best = self.best.weights if self.best else {}
         for kind, arrays in {"weight": self.weights, "best weight": best, **self.moments}.items():
             for name, array in arrays.items():
-                if not np.isfinite(array).all() or (kind == "v" and (array < 0).any()):
+                if not holds_everywhere(_could_be_square if kind == "v" else np.isfinite, array):
                     raise DamagedCheckpointError(f"its {kind} for {name!r} has impossible values")
 
 
@@ -125,6 +126,10 @@ class Subject:
             raise CheckpointError(
                 f"it has no state for {missing[0]!r}; it was made with another `trainable`"
             )
+
+
+def _could_be_square(values: Array) -> Array:
+    return np.asarray(np.isfinite(values) & (values >= 0))
 
 
 def _describe(optimizer: str, moments: Collection[str]) -> str:
