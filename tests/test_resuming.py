@@ -340,14 +340,14 @@ def test_a_held_signal_saves_even_if_a_later_callback_raises(tmp_path):
 
 
 def fail_to_read(monkeypatch, path, number, times):
-    read_bytes, calls = pathlib.Path.read_bytes, itertools.count()
+    open_file, calls = pathlib.Path.open, itertools.count()
 
-    def unreliable(self):
+    def unreliable(self, *arguments, **settings):
         if self == path and next(calls) < times:
             raise OSError(number, os.strerror(number))
-        return read_bytes(self)
+        return open_file(self, *arguments, **settings)
 
-    monkeypatch.setattr(pathlib.Path, "read_bytes", unreliable)
+    monkeypatch.setattr(pathlib.Path, "open", unreliable)
 
 
 @pytest.mark.parametrize(("failures", "falls_back"), [(1, False), (100, True)])

@@ -11,25 +11,37 @@ import numpy as np
 
 from circlet.errors import OutputError
 from circlet.files import PathLike
-from circlet.ir.mapped_file import map_whole, release, scratch_file, should_map
+from circlet.ir.mapped_file import (
+    MAPPED_AROUND_BYTES,
+    map_whole,
+    mapping_behind,
+    release,
+    scratch_file,
+    should_map,
+)
 from circlet.ir.tensor import Array, Shape
 
 BLOCK_VALUES = 1 << 17
+GATHERED_VALUES = 1 << 20
 ALIGNMENT = 64
 
 Buffer = bytes | memoryview | mmap.mmap | Array
+Index = tuple[Any, ...]
+"""A slice for each axis, then `...`, with which even a scalar gives an array."""
 
 
-def block_indices(shape: Shape) -> Iterator[tuple[Any, ...]]:
-    """They cover the shape in C order, and keep its rank."""
-    if math.prod(shape) <= BLOCK_VALUES:
-        yield (...,)
+def block_indices(shape: Shape, most: int = BLOCK_VALUES) -> Iterator[Index]:
+    """They cover the shape in C order."""
+    whole = [slice(0, size) for size in shape]
+    if math.prod(shape) <= most:
+        yield (*whole, ...)
         return
-    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= BLOCK_VALUES)
-    stride = BLOCK_VALUES // math.prod(shape[axis + 1 :])
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
+    stride = most // math.prod(shape[axis + 1 :])
     for outer in np.ndindex(shape[:axis]):
         for start in range(0, shape[axis], stride):
-            yield (*(slice(i, i + 1) for i in outer), slice(start, start + stride))
+            rows = slice(start, min(start + stride, shape[axis]))
+            yield (*(slice(i, i + 1) for i in outer), rows, *whole[axis + 1 :], ...)
 
 
 def in_blocks(*arrays: Array) -> Iterator[list[Array]]:
@@ -60,9 +72,36 @@ def holds_everywhere(test: Callable[..., Any], *arrays: Array) -> bool:
     return all(np.all(test(*parts)) for parts in in_blocks(*arrays))
 
 
+def extremes(array: Array, across: tuple[int, ...] | None = None) -> tuple[Array, Array]:
+    """In float64, the lowest and highest values along those axes, or all. The rank stays."""
+    across = tuple(range(array.ndim)) if across is None else across
+    shape = [1 if axis in across else size for axis, size in enumerate(array.shape)]
+    low, high = np.full(shape, np.inf), np.full(shape, -np.inf)
+    for index in block_indices(array.shape):
+        own = (*(slice(1) if axis in across else index[axis] for axis in range(array.ndim)), ...)
+        low[own] = np.minimum(low[own], array[index].min(across, keepdims=True))
+        high[own] = np.maximum(high[own], array[index].max(across, keepdims=True))
+        release(array[index])
+    return low, high
+
+
 def copy_into(target: Array, source: Array) -> None:
     for part, values in in_blocks(target, source):
         part[...] = values
+
+
+def _gathered(array: Array) -> Iterator[Array]:
+    """Each block of a transposed array lies all over its file, so read it in that order."""
+    order = np.argsort(array.strides)[::-1]
+    for index in block_indices(array.shape, GATHERED_VALUES):
+        source = array[index].transpose(order)
+        block, rows = (
+            np.empty(source.shape, array.dtype),
+            MAPPED_AROUND_BYTES // source.strides[0] + 1,
+        )
+        for start in range(0, len(source), rows):
+            copy_into(block[start : start + rows], source[start : start + rows])
+        yield block.transpose(np.argsort(order))
 
 
 class Store:
@@ -89,7 +128,8 @@ class Store:
         return array
 
     def copy(self, array: Array) -> Array:
-        return self.add([array], array.shape, array.dtype)
+        is_scattered = mapping_behind(array) and not array.flags.c_contiguous
+        return self.add(_gathered(array) if is_scattered else [array], array.shape, array.dtype)
 
     def computed(self, function: Callable[..., Array], dtype: Any, *arrays: Array) -> Array:
         """`function` works value by value."""

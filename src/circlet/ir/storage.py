@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.errors import ModelError, OutputError
-from circlet.ir.blocks import holds_everywhere
+from circlet.ir.blocks import Index, block_indices, holds_everywhere
+from circlet.ir.mapped_file import release
 from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
 from circlet.ir.weight_grids import quantized, step_limits
 
 HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.load(path, weights)"
-WIDENED_AT_ONCE = 1 << 18
 
 
 def holds_reals(tensor: Tensor) -> bool:
@@ -76,18 +76,21 @@ def real_values(tensor: Tensor) -> Array:
     return widen(stored_values(tensor), tensor.quantization)
 
 
+def real_part(tensor: Tensor, index: Index) -> Array:
+    """A copy of `real_values(tensor)[index]`, for which no more than that is read."""
+    part = (stored_values(tensor) if tensor.master is None else tensor.master)[index]
+    scales = tensor.quantization
+    if scales and scales.scale.size > 1:
+        channels = index[scales.axis]
+        scales = Quantization(scales.scale[channels], scales.zero_point[channels], scales.axis)
+    values = np.array(widen(part, scales))
+    release(part)
+    return values
+
+
 def real_pieces(tensor: Tensor) -> Iterator[Array]:
-    """`real_values`, some rows at a time, so that a large narrow tensor is never widened whole."""
-    if tensor.master is not None or tensor.dtype == FLOAT32 or tensor.size <= WIDENED_AT_ONCE:
-        yield real_values(tensor)
-        return
-    stored, scales = stored_values(tensor), tensor.quantization
-    count = max(WIDENED_AT_ONCE * len(stored) // stored.size, 1)
-    for start in range(0, len(stored), count):
-        rows, own = slice(start, start + count), scales
-        if scales and scales.axis == 0 and scales.scale.size > 1:
-            own = Quantization(scales.scale[rows], scales.zero_point[rows])
-        yield widen(stored[rows], own)
+    """`real_values` in blocks, so that a large narrow tensor is never widened whole."""
+    return (real_part(tensor, index) for index in block_indices(tensor.shape))
 
 
 def with_values(tensor: Tensor, values: Array) -> Tensor:

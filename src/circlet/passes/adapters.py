@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
-from circlet.ir.storage import real_values
+from circlet.ir.blocks import Index
+from circlet.ir.storage import real_part, real_values
 from circlet.ops import Builder
 from circlet.ops.dense import matmul
 
@@ -123,8 +124,8 @@ class Adapter:
     def first_values(self, rng: "np.random.Generator") -> list[Array]:
         raise NotImplementedError
 
-    def merged(self, *values: Array) -> Array:
-        """The whole weight, given the parts."""
+    def merged(self, index: Index, *values: Array) -> Array:
+        """That block of the whole weight, given the parts."""
         raise NotImplementedError
 
     def split(self, layer: Node) -> list[Node]:
@@ -163,10 +164,18 @@ class SomeChannels(Adapter):
     def first_values(self, rng: "np.random.Generator") -> list[Array]:
         return [real_values(self.weight)[self._index]]
 
-    def merged(self, *values: Array) -> Array:
-        whole = real_values(self.weight).copy()
-        whole[self._index] = values[0]
-        return whole
+    def merged(self, index: Index, *values: Array) -> Array:
+        block, axis, own = real_part(self.weight, index), self._axis, self.channels
+        start, stop = max(index[axis].start, own.start), min(index[axis].stop, own.stop)
+        if start < stop:
+            trained = (
+                *index[:axis],
+                slice(start - own.start, stop - own.start),
+                *index[axis + 1 :],
+            )
+            channels = slice(start - index[axis].start, stop - index[axis].start)
+            block[(*[slice(None)] * axis, channels)] = values[0][trained]
+        return block
 
     def composed(self, g: Builder, frozen: Tensor) -> Tensor:
         variable, axis = self.variables[0], self._axis - frozen.rank
@@ -209,10 +218,14 @@ class LowRank(Adapter):
         a, b = self.parts
         return [rng.normal(0, a.shape[1] ** -0.5, a.shape), np.zeros(b.shape)]
 
-    def merged(self, *values: Array) -> Array:
-        order = self.use.storage_order(self.weight.rank)
-        change = (values[1] @ values[0]).reshape([self.weight.shape[axis] for axis in order])
-        return np.asarray(real_values(self.weight) + change.transpose(np.argsort(order)), order="C")
+    def merged(self, index: Index, *values: Array) -> Array:
+        order, block = self.use.storage_order(self.weight.rank), real_part(self.weight, index)
+        rows, columns = (order[:0], order) if self.use.axes[0] is None else (order[:1], order[1:])
+        a = values[0].reshape(self.rank, *(self.weight.shape[axis] for axis in columns))
+        a = a[(slice(None), *(index[axis] for axis in columns))].reshape(self.rank, -1)
+        change = values[1][tuple(index[axis] for axis in rows)] @ a
+        shaped = change.reshape([block.shape[axis] for axis in order])
+        return np.asarray(block + shaped.transpose(np.argsort(order)))
 
     def composed(self, g: Builder, frozen: Tensor) -> Tensor:
         order, (a, b) = self.use.storage_order(frozen.rank), self.parts

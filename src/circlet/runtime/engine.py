@@ -55,6 +55,12 @@ class Engine:
         if size != held:
             self.arena.resize(size)
 
+    def release_workspace(self) -> None:
+        """And the prepared weights. The next run makes both again."""
+        while self._executables:
+            self._executables.popitem()[1].release()
+        self.arena.resize(0)
+
     def run(self, task: Task, arrays: Sequence[Array]) -> tuple[list[Array], float]:
         """The task's outputs, each [sample, element] in words or bytes, and its summed loss."""
         samples = len(arrays[0])

@@ -20,7 +20,8 @@ from circlet.errors import (
 )
 from circlet.formats.checkpoints import Run, Snapshot, Subject
 from circlet.ir import FLOAT32, Array, Model
-from circlet.ir.blocks import holds_everywhere, stored_copies
+from circlet.ir.blocks import holds_everywhere
+from circlet.ir.mapped_file import release
 from circlet.ir.offline import require_weights
 from circlet.kernels import Target, constants, host_target
 from circlet.ops.int8.fixed_point import quantized_like
@@ -154,7 +155,13 @@ class Learner:
         values = self.make_ready().weights
         if broken := [name for name, v in values.items() if not holds_everywhere(np.isfinite, v)]:
             raise NumericalError(f"training has diverged: {broken[0]!r} is no longer finite")
-        return self.trained.model_with(stored_copies(values))
+        return self.trained.model_with(values)
+
+    def release_memory(self) -> None:
+        self.engine.release_workspace()
+        self._shortcut = None
+        for tensor in self.model.graph.tensors:
+            release(tensor.data)
 
     def predict(self, inputs: tuple[Any, ...]) -> list[Array]:
         """Quantized outputs have the scales that `current_model` would give them."""

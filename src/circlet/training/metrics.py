@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from circlet.compiler import StateLayout
-from circlet.errors import SettingsError
+from circlet.errors import BudgetError, SettingsError
 from circlet.ir import Model
 from circlet.ir.offline import require_weights
 from circlet.kernels import host_target
@@ -101,9 +101,29 @@ def evaluate(
     metrics: Metrics = None,
 ) -> dict[str, Any]:
     """A model's mean loss, a classifier's accuracy, and any other `metrics`, such as "top_5"."""
+    return evaluate_within(None, model, x, y, loss, threads, loss_weights, metrics)
+
+
+def evaluate_within(
+    memory: int | None,
+    model: Model,
+    x: Any,
+    y: Any,
+    loss: str | Sequence[str] | None,
+    threads: int | None,
+    loss_weights: Sequence[float] | None,
+    metrics: Metrics,
+) -> dict[str, Any]:
+    """In that many bytes, or as few more as will do."""
     weights = None if loss_weights is None else weight_list("loss_weights", loss_weights)
     weighting = Weighting(loss_weights=weights)
     objective = Objective(Interface(model), Variables(), StateLayout(), loss, None, weighting)
     require_weights(model)
     data = take_data(objective, x, y)
-    return evaluate_data(Engine(Planner(host_target(threads), PLANNED_BATCH)), data, metrics)
+    planner = Planner(host_target(threads), PLANNED_BATCH, memory=memory)
+    for tasks in data.all_tasks if memory else ():
+        try:
+            planner.program(tasks.evaluate, PLANNED_BATCH)
+        except BudgetError as error:
+            planner.memory = error.smallest_bytes
+    return evaluate_data(Engine(planner), data, metrics)

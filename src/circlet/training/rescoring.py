@@ -3,17 +3,26 @@
 from typing import Any
 
 from circlet.ir import Model
-from circlet.training.metrics import evaluate
+from circlet.ir.mapped_file import release
+from circlet.training.metrics import evaluate_within
 from circlet.training.trainer import Trainer
+
+SPARE_BYTES = 4 << 20
 
 
 def score_like(
     trainer: Trainer, model: Model, x: Any, y: Any, metrics: str | None = None
 ) -> dict[str, Any]:
-    """With the trainer's losses, their weights and their scale."""
+    """With the trainer's losses, their weights and their scale, and in the trainer's memory."""
     settings, asked = trainer.settings, [metrics or "samples"]
     losses, weights = trainer.losses, settings.loss_weights
-    scores = evaluate(model, x, y, losses, trainer.threads, loss_weights=weights, metrics=asked)
+    plan = trainer.plan
+    # What the trainer frees also has to hold the model's own copy of the trained weights.
+    memory = max(plan.ram_bytes - plan.state_bytes - plan.weight_bytes, SPARE_BYTES)
+    trainer.release_memory()
+    scores = evaluate_within(memory, model, x, y, losses, trainer.threads, weights, asked)
+    for tensor in model.graph.tensors:
+        release(tensor.data)
     if settings.reduction == "sum":
         scores["loss"] *= min(scores["samples"], settings.batch_size)
     if metrics is None:

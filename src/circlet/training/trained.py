@@ -6,7 +6,8 @@ import numpy as np
 
 from circlet.compiler import StateLayout
 from circlet.int8.ranges import Ranges, with_quantizations
-from circlet.ir import Array, Model, Quantization, Tensor
+from circlet.ir import FLOAT32, Array, Model, Quantization, Tensor
+from circlet.ir.blocks import Store, block_indices
 from circlet.ir.storage import real_values
 from circlet.passes.adapters import Adapter
 from circlet.passes.variables import Variables, make_variable
@@ -46,11 +47,14 @@ class Trained:
         return self._ranges.quantizations(values[ranges.name]) if ranges else {}
 
     def model_with(self, values: Mapping[str, Array]) -> Model:
-        weights = {}
+        """It takes copies, which are on disk if they are large."""
+        weights, store = {}, Store(weight.size * FLOAT32.itemsize for weight in self._selection)
         for weight, adapter in self._selection.items():
             if adapter:
-                weights[weight] = adapter.merged(*(values[part.name] for part in adapter.parts))
+                parts = [values[part.name] for part in adapter.parts]
+                blocks = (adapter.merged(index, *parts) for index in block_indices(weight.shape))
+                weights[weight] = store.add(blocks, weight.shape, FLOAT32)
             else:
-                weights[weight] = values[weight.name]
+                weights[weight] = store.copy(values[weight.name])
         model, moved = self._model.with_weights(weights), self.quantizations(values)
         return with_quantizations(model, moved) if moved else model

@@ -326,6 +326,11 @@ class Trainer:
             self._ready().state.vectors[1:] = 0
             self._learner.progress.counters.step = 0
 
+    def release_memory(self) -> None:
+        """Free all but the weights and the optimizer's state, until the next step or prediction."""
+        with self._lock:
+            self._learner.release_memory()
+
     def save_checkpoint(self, path: PathLike, format: str = "circlet") -> None:
         """Write the state atomically; `format` may also be "device", "onert" or "onert-micro"."""
         with self._lock:

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.formats.names import Names
-from circlet.ir import INT32, Graph, Node, Quantization, Tensor, constant
+from circlet.ir import FLOAT32, INT32, Graph, Node, Quantization, Tensor, constant
+from circlet.ir.blocks import Store, holds_everywhere
 from circlet.ir.requantizing import LAYER_INPUTS, bias_scale, quantized_operands
-from circlet.ir.storage import real_values
+from circlet.ir.storage import real_pieces
 from circlet.ir.weight_layouts import rearranged_weights
 from circlet.ops.int8.fixed_point import INT8, LOWEST, UNSIGNED_OFFSET, Grid
 from circlet.ops.int8.operators import PRESCRIBED, TABULATED
@@ -19,24 +20,28 @@ ANY_SCALE = ("HARD_SWISH", "LEAKY_RELU")
 
 def _with_weights_in_place(graph: Graph) -> Graph:
     folded: dict[Tensor, Tensor] = {}
-    for tensor, stored in rearranged_weights(graph).items():
+    rearranged = rearranged_weights(graph)
+    store = Store(tensor.nbytes for tensor in rearranged)
+    for tensor, stored in rearranged.items():
         node = graph.producers[tensor]
         values = folded.get(node.operands[0], node.operands[0]).data
         if values is None:
             continue
         if node.op == "TRANSPOSE":
             values = values.transpose(np.asarray(node.operands[1].data).tolist())
-        data = np.ascontiguousarray(values).reshape(tensor.shape)
+        data = store.copy(values).reshape(tensor.shape)
         name = stored.name if graph.sole_consumer(stored) else tensor.name
         folded[tensor] = replace(tensor, name=name, data=data)
     nodes = tuple(node for node in graph.nodes if node.output not in folded)
     return replace(graph, nodes=nodes).with_tensors(folded)
 
 
-def _signed(tensor: Tensor) -> Tensor:
+def _signed(tensor: Tensor, store: Store) -> Tensor:
     old = tensor.quantization
     assert old is not None
-    data = None if tensor.data is None else np.asarray(tensor.data ^ UNSIGNED_OFFSET).view(INT8)
+    data = tensor.data
+    if data is not None:
+        data = store.computed(lambda steps: steps ^ UNSIGNED_OFFSET, np.uint8, data).view(INT8)
     quantization = Quantization(old.scale, old.zero_point - UNSIGNED_OFFSET, old.axis)
     return replace(tensor, dtype=INT8, data=data, quantization=quantization, origin=None)
 
@@ -44,7 +49,8 @@ def _signed(tensor: Tensor) -> Tensor:
 def _with_int8_inside(graph: Graph, names: Names) -> Graph:
     """LiteRT cannot mix uint8 with int8, nor give uint8 a scale for each channel."""
     unsigned = [t for t in graph.tensors if is_byte(t) and t.dtype != INT8 and not t.is_offline]
-    signed = {tensor: _signed(tensor) for tensor in unsigned}
+    store = Store(tensor.nbytes for tensor in unsigned if tensor.is_constant)
+    signed = {tensor: _signed(tensor, store) for tensor in unsigned}
     for tensor in signed.keys() & {*graph.inputs, *graph.outputs}:
         signed[tensor].name = names.claim(f"{tensor.name}/int8")
     first = [Node("QUANTIZE", (t,), (signed[t],)) for t in graph.inputs if t in signed]
@@ -55,7 +61,7 @@ def _with_int8_inside(graph: Graph, names: Names) -> Graph:
 def _has_int8_kernel(node: Node) -> bool:
     if found := quantized_operands(node):
         scales, steps = found[1].quantization, found[1].data
-        is_narrow = steps is None or steps.min(initial=0) > LOWEST
+        is_narrow = steps is None or holds_everywhere(lambda part: part > LOWEST, steps)
         return bool(scales and not scales.zero_point.any() and is_narrow)
     if node.op in PRESCRIBED:
         return Grid.of(node.output) == PRESCRIBED[node.op]
@@ -84,11 +90,13 @@ def _with_bias(node: Node, names: Names) -> Node:
 
 def _with_float_constants(graph: Graph) -> Graph:
     """What float operators read is stored as float, since LiteRT cannot dequantize int32."""
-    reals = {}
-    for node in graph.nodes:
-        x = node.operands[0] if node.op == "DEQUANTIZE" else None
-        if x and x.quantization and x.data is not None:
-            reals[node.output] = replace(node.output, data=real_values(x))
+    widenings = (node for node in graph.nodes if node.op == "DEQUANTIZE")
+    pairs = ((node.operands[0], node.output) for node in widenings)
+    stored = {y: x for x, y in pairs if x.quantization and x.data is not None}
+    store = Store(y.size * FLOAT32.itemsize for y in stored)
+    reals = {
+        y: replace(y, data=store.add(real_pieces(x), x.shape, FLOAT32)) for y, x in stored.items()
+    }
     nodes = tuple(node for node in graph.nodes if node.output not in reals)
     return replace(graph, nodes=nodes).with_tensors(reals)
 

@@ -15,11 +15,11 @@ from circlet.formats.onnx import external, protos, wire
 from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
 from circlet.formats.onnx.qdq.patching import ScalePatch
 from circlet.formats.onnx.qdq.scales import steps_of
-from circlet.ir import Array, Model, Tensor
-from circlet.ir.blocks import byte_blocks
+from circlet.ir import FLOAT32, Array, Model, Tensor
+from circlet.ir.blocks import Store, byte_blocks
 from circlet.ir.origin import Origin, is_made_by_importer
 from circlet.ir.requantizing import rounded_graph
-from circlet.ir.storage import bytes_of, real_values, rounded, same_bytes
+from circlet.ir.storage import bytes_of, real_pieces, rounded, same_bytes
 
 PURPOSE = "saved as .onnx"
 MESSAGE_LIMIT_BYTES = 2**31
@@ -36,16 +36,17 @@ def _has_changed(tensor: Tensor) -> bool:
     return not same_bytes(tensor.data, origin.values)
 
 
-def _as_float(tensor: Tensor, document: Document) -> Tensor:
+def _as_float(tensor: Tensor, document: Document, store: Store) -> Tensor:
     """A quantized weight that its file holds in float32. Untrained, it keeps the file's values."""
     original = document.unrounded[tensor.name]
     if tensor.data is None:
         return tensor
     if original.data is not None and tensor.quantization:
         steps = steps_of(original.data, tensor.quantization, tensor.dtype)
-        if np.array_equal(steps, tensor.data):
+        if same_bytes(steps, tensor.data):
             return original
-    return replace(original, data=real_values(tensor), is_offline=False)
+    reals = store.add(real_pieces(tensor), tensor.shape, FLOAT32)
+    return replace(original, data=reals, is_offline=False)
 
 
 def trained_parts(model: Model, purpose: str = PURPOSE) -> tuple[ModelProto, Apart]:
@@ -63,9 +64,10 @@ def trained_parts(model: Model, purpose: str = PURPOSE) -> tuple[ModelProto, Apa
     model = replace(model, graph=rounded_graph(model.graph))
     tensors = {name: rounded(each) for name, each in current_tensors(model, document).items()}
     patch = ScalePatch(document, model.graph, tensors)
+    store = Store(tensor.nbytes for tensor in document.unrounded.values())
     for name, tensor in patch.tensors.items():
         if tensor.quantization and messages[name].data_type == TensorProto.FLOAT:
-            tensor = _as_float(tensor, document)
+            tensor = _as_float(tensor, document, store)
         if name in document.apart or _has_changed(tensor):
             protos.clear_data(messages[name])
             apart[name] = None if tensor.data is None else bytes_of(tensor.data)

@@ -10,6 +10,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 from circlet.errors import UnsupportedError
 from circlet.formats.onnx import protos
 from circlet.ir import FLOAT32, Array, Quantization, Shape, Tensor
+from circlet.ir.blocks import Store
 from circlet.ops.registry import require
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -52,13 +53,19 @@ def check_is_byte(type_name: str) -> None:
         )
 
 
-def steps_of(reals: Array, quantization: Quantization, dtype: np.dtype[Any]) -> Array:
+def steps_of(
+    reals: Array, quantization: Quantization, dtype: np.dtype[Any], store: Store | None = None
+) -> Array:
     """What QuantizeLinear gives."""
+
+    def steps(values: Array, scale: Array, zero_point: Array) -> Array:
+        with np.errstate(all="ignore"):
+            nearest = np.nan_to_num(np.rint(values / scale).astype(np.float64))
+        return np.asarray(np.clip(nearest + zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max))
+
     along = [-1 if axis == quantization.axis else 1 for axis in range(reals.ndim)]
-    with np.errstate(all="ignore"):
-        steps = np.rint(reals / quantization.scale.reshape(along)).astype(np.float64)
-    steps = np.nan_to_num(steps) + quantization.zero_point.reshape(along)
-    return np.asarray(np.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
+    grid = quantization.scale.reshape(along), quantization.zero_point.reshape(along)
+    return (store or Store([reals.size * dtype.itemsize])).computed(steps, dtype, reals, *grid)
 
 
 class Scales(NamedTuple):

@@ -25,6 +25,7 @@ from circlet.formats.onnx.qdq.scales import (
     steps_of,
 )
 from circlet.ir import FLOAT32, INT32, Quantization, Tensor
+from circlet.ir.blocks import Store
 from circlet.ir.origin import Origin
 from circlet.ir.requantizing import LARGEST_BIAS, product_scale
 
@@ -57,6 +58,7 @@ class _Search:
         for node in graph.node:
             for name in protos.names_read(node):
                 self._readers[name].append(node)
+        self._store = Store(tensor.size for tensor in stored.values() if tensor.dtype == FLOAT32)
         self.result = QuantizedWeights()
 
     def _joins(self, node: NodeProto, tensor: Tensor, axes: Axes, found: _Found) -> bool:
@@ -105,7 +107,7 @@ class _Search:
 
     def _keep(self, tensor: Tensor, quantization: Quantization, dtype: np.dtype[Any]) -> None:
         if tensor.dtype != dtype and tensor.data is not None:
-            steps = steps_of(tensor.data, quantization, dtype)
+            steps = steps_of(tensor.data, quantization, dtype, self._store)
             tensor = replace(tensor, data=steps, origin=Origin(steps, stored=True))
         self.result.tensors[tensor.name] = replace(tensor, dtype=dtype, quantization=quantization)
 
