@@ -67,7 +67,6 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
             from circlet.formats import onnx
 
             model = onnx.read(content, str(path), mapped)
-            release(content)
             return with_stored_names(model, onnx.stored_names(model))
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
     model = circle.read(content, str(path), signature)

@@ -30,9 +30,9 @@ Index = tuple[Any, ...]
 """A slice for each axis, then `...`, with which even a scalar gives an array."""
 
 
-def block_indices(shape: Shape, most: int = BLOCK_VALUES) -> Iterator[Index]:
+def block_indices(shape: Shape, most: int | None = None) -> Iterator[Index]:
     """They cover the shape in C order."""
-    whole = [slice(0, size) for size in shape]
+    whole, most = [slice(0, size) for size in shape], most or BLOCK_VALUES
     if math.prod(shape) <= most:
         yield (*whole, ...)
         return

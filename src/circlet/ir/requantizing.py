@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.errors import OutputError
+from circlet.ir.blocks import Store, extremes
 from circlet.ir.graph import Graph, Node
 from circlet.ir.model import Model
-from circlet.ir.storage import real_values, rounded, stored_values, widen
+from circlet.ir.storage import has_moved, rounded, stored_values, widen
 from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
 from circlet.ir.weight_layouts import rearranged_weights, with_carried_scales
 
@@ -100,17 +101,24 @@ def _with_room_for(bias: Array, weights: Tensor, x: Tensor, output: Tensor) -> T
     assert old and x.quantization and output.quantization
     per_channel = old.scale.size > 1
     across = tuple(axis for axis in range(weights.rank) if not (per_channel and axis == old.axis))
-    values, input_scale = real_values(weights), float(x.quantization.scale[0])
+    along = [1 if axis in across else -1 for axis in range(weights.rank)]
+    ends = (widen(end.astype(steps.dtype), old) for end in extremes(steps, across))
+    has_values, input_scale = np.any(list(ends), 0).ravel(), float(x.quantization.scale[0])
     blank_scale = BLANK_FACTOR * float(output.quantization.scale[0]) / input_scale
-    scale = np.where(values.any(across).ravel(), old.scale, blank_scale)
+    scale = np.where(has_values, old.scale, blank_scale)
     largest = np.abs(bias).ravel() if per_channel else np.abs(bias).max(initial=0)
     scale = np.maximum(scale, largest.astype(np.float64) / (input_scale * LARGEST_BIAS))
     new = replace(old, scale=scale.astype(FLOAT32))
     if np.array_equal(new.scale, old.scale):
         return weights
-    along = [1 if axis in across else -1 for axis in range(weights.rank)]
-    moved = np.rint(values / new.scale.reshape(along)) + old.zero_point.reshape(along)
-    return replace(weights, data=moved.astype(steps.dtype), quantization=new)
+
+    def codes(before: Array, old_scale: Array, new_scale: Array, zero_point: Array) -> Array:
+        values = (before - zero_point).astype(FLOAT32) * old_scale
+        return np.asarray(np.rint(values / new_scale) + zero_point)
+
+    grids = (each.reshape(along) for each in (old.scale, new.scale, old.zero_point))
+    moved = Store([weights.nbytes]).computed(codes, steps.dtype, steps, *grids)
+    return replace(weights, data=moved, quantization=new)
 
 
 def _stored_bias(bias: Tensor, values: Array, quantization: Quantization) -> Tensor:
@@ -120,19 +128,14 @@ def _stored_bias(bias: Tensor, values: Array, quantization: Quantization) -> Ten
     return replace(bias, data=steps.astype(bias.dtype), master=None, quantization=quantization)
 
 
-def _has_moved(tensor: Tensor | None) -> bool:
-    if tensor is None or tensor.master is None:
-        return False
-    return not np.array_equal(tensor.master, widen(stored_values(tensor), tensor.quantization))
-
-
 def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
     """The graph as a file holds it. Layers that share a bias may get one each."""
     masters = [t for t in graph.tensors if t.master is not None and t not in except_for]
     if not masters:
         return with_carried_scales(graph)
     pinned = pinned_weights(graph)
-    changes = {tensor: rounded(tensor, tensor in pinned) for tensor in masters}
+    store = Store(tensor.nbytes for tensor in masters)
+    changes = {tensor: rounded(tensor, tensor in pinned, store) for tensor in masters}
     behind, layers = rearranged_weights(graph), {}
     for node in graph.nodes:
         if found := quantized_operands(node):
@@ -144,7 +147,7 @@ def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
         if weights in except_for or bias in except_for:
             changes.pop(bias, None)  # it is used as real numbers
             continue
-        if weights.is_constant and (_has_moved(weights) or _has_moved(bias)):
+        if weights.is_constant and (has_moved(weights) or has_moved(bias)):
             biases[node] = real_bias(x, weights, bias)
             fitted = changes.get(weights, weights)
             if weights not in pinned:

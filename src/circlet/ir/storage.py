@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.errors import ModelError, OutputError
-from circlet.ir.blocks import Index, block_indices, holds_everywhere
+from circlet.ir.blocks import Index, Store, block_indices, extremes, holds_everywhere
 from circlet.ir.mapped_file import release
 from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
 from circlet.ir.weight_grids import quantized, step_limits
@@ -102,23 +102,37 @@ def with_values(tensor: Tensor, values: Array) -> Tensor:
     return replace(tensor, data=data, master=values, is_offline=False)
 
 
-def rounded(tensor: Tensor, keeps_scale: bool = False) -> Tensor:
+def has_moved(tensor: Tensor) -> bool:
+    """Whether its master differs from what it stores."""
+    if tensor.master is None:
+        return False
+    stored = replace(tensor, master=None)
+    return not all(
+        np.array_equal(real_part(tensor, index), real_part(stored, index))
+        for index in block_indices(tensor.shape)
+    )
+
+
+def rounded(tensor: Tensor, keeps_scale: bool = False, store: Store | None = None) -> Tensor:
     """The constant with its master rounded into its storage type."""
-    master = tensor.master
+    master, store = tensor.master, store or Store([tensor.nbytes])
     if master is None or tensor.data is None:
         return tensor
-    if np.array_equal(master, widen(tensor.data, tensor.quantization)):
+    if not has_moved(tensor):
         return replace(tensor, master=None)
     if keeps_scale and (old := tensor.quantization):
-        steps = np.rint(master / old.scale[0]) + old.zero_point[0]
-        data = np.asarray(np.clip(steps, *step_limits(tensor)), tensor.dtype)
-        return replace(tensor, data=data, master=None)
+
+        def codes(values: Array) -> Array:
+            steps = np.rint(values / old.scale[0]) + old.zero_point[0]
+            return np.asarray(np.clip(steps, *step_limits(tensor)))
+
+        return replace(tensor, data=store.computed(codes, tensor.dtype, master), master=None)
     if tensor.dtype.kind != "f":
-        return quantized(tensor, master)
-    largest = float(np.abs(master).max())
+        return quantized(tensor, master, store)
+    largest = float(np.abs(extremes(master)).max())
     if largest > float(np.finfo(tensor.dtype).max):
         raise OutputError(
             f"weight {tensor.name!r} reaches {largest:.3g}, more than the file's {tensor.dtype} "
             "holds; train with a lower learning rate"
         )
-    return replace(tensor, data=master.astype(tensor.dtype), master=None)
+    return replace(tensor, data=store.computed(np.asarray, tensor.dtype, master), master=None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlet.ir.blocks import Store
+from circlet.ir.blocks import Store, extremes
 from circlet.ir.tensor import FLOAT32, Array, Tensor
 
 SYMMETRIC_SLACK, SLACK = 0.49, 0.005
@@ -49,7 +49,7 @@ class WeightGrid:
         scale, zero_point = old.scale.reshape(shape), old.zero_point.reshape(shape)
         is_blank = np.ones(scale.shape, bool)
         if tensor.data is not None:
-            low, high = (ends(tensor.data, across, keepdims=True) for ends in (np.min, np.max))
+            low, high = extremes(tensor.data, across)
             is_blank = (low == zero_point) & (high == zero_point)
             reach = max(-int(low.min()), int(high.max()))
             if is_symmetric and tensor.dtype.itemsize == 1 and reach >= SMALLEST_REACH:
@@ -72,12 +72,12 @@ class WeightGrid:
         return np.asarray(np.maximum(needed.astype(FLOAT32), self.least_scale))
 
 
-def quantized(tensor: Tensor, master: Array) -> Tensor:
+def quantized(tensor: Tensor, master: Array, store: Store) -> Tensor:
     """The tensor with these values, in its own granularity and symmetry."""
     old, grid = tensor.quantization, WeightGrid.of(tensor)
     assert old is not None
-    low = np.minimum(master.min(grid.across, keepdims=True), 0).astype(np.float64)
-    high = np.maximum(master.max(grid.across, keepdims=True), 0).astype(np.float64)
+    lowest, highest = extremes(master, grid.across)
+    low, high = np.minimum(lowest, 0), np.maximum(highest, 0)
     scale, smallest = grid.fitted(low, high), np.finfo(FLOAT32).tiny
     # Zeros keep their scale, unless it is 0 or denormal, which runtimes refuse.
     for fallback in (old.scale.reshape(scale.shape), FLOAT32.type(1)):
@@ -92,6 +92,6 @@ def quantized(tensor: Tensor, master: Array) -> Tensor:
         steps = np.rint(values.astype(np.float64) / step) + offset
         return np.asarray(np.clip(steps, limits.min, limits.max))
 
-    data = Store([tensor.nbytes]).computed(codes, tensor.dtype, master, scale, zero_point)
+    data = store.computed(codes, tensor.dtype, master, scale, zero_point)
     scales = replace(old, scale=scale.ravel(), zero_point=zero_point.ravel().astype(np.int64))
     return replace(tensor, data=data, quantization=scales, master=None)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from circlet.ir import Model
+from circlet.ir import FLOAT32, Model
 from circlet.ir.mapped_file import release
 from circlet.training.metrics import evaluate_within
 from circlet.training.trainer import Trainer
@@ -17,8 +17,11 @@ def score_like(
     settings, asked = trainer.settings, [metrics or "samples"]
     losses, weights = trainer.losses, settings.loss_weights
     plan = trainer.plan
-    # What the trainer frees also has to hold the model's own copy of the trained weights.
-    memory = max(plan.ram_bytes - plan.state_bytes - plan.weight_bytes, SPARE_BYTES)
+    # What the trainer frees also has to hold the model's own copy of the trained weights, and
+    # any one weight while it is prepared.
+    largest = max((tensor.size for tensor in model.parameters.values()), default=0)
+    taken = plan.state_bytes + plan.weight_bytes + largest * FLOAT32.itemsize
+    memory = max(plan.ram_bytes - taken, SPARE_BYTES)
     trainer.release_memory()
     scores = evaluate_within(memory, model, x, y, losses, trainer.threads, weights, asked)
     for tensor in model.graph.tensors:

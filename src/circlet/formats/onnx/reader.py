@@ -23,6 +23,7 @@ from circlet.formats.onnx.importer import NONSENSE, Importer
 from circlet.formats.onnx.protos import Dimension
 from circlet.formats.onnx.qdq.patching import activation_scales
 from circlet.ir import Graph, Model, Shape, Source, Tensor
+from circlet.ir.blocks import Store
 from circlet.ir.mapped_file import Content
 from circlet.ir.origin import is_stored
 from circlet.ops.layers import model_of
@@ -33,10 +34,13 @@ OLDEST_OPSET = 7
 PLACEHOLDERS = (8, 32, 64, 224, 256, 3, 2, 16, 128, 512, 1024, 16000)
 
 
-def _parsed(content: Content) -> tuple[ModelProto, Apart]:
+def _parsed(content: Content, path: str) -> tuple[ModelProto, Apart]:
     rest, lifted = wire.lift_weights(content)
     proto = ModelProto.FromString(rest)
     apart: Apart = {}
+    # ONNX does not align its weights. Copies are aligned, and let the file's content go.
+    is_mapped = not isinstance(content, bytes)
+    store = Store((len(each.data) for each in lifted.values()), is_mapped, path)
     stored = protos.stored_tensors(proto.graph)
     names = {id(tensor): name for name, tensor in stored.items()}
     for tensor in protos.all_tensors(proto) if lifted else ():
@@ -49,15 +53,13 @@ def _parsed(content: Content) -> tuple[ModelProto, Apart]:
             tensor.raw_data = bytes(taken.data)
             continue
         tensor.ClearField("raw_data")
-        # A copy is aligned, and lets the file's content go.
-        data = bytes(taken.data) if isinstance(content, bytes) else taken.data
-        apart[names[id(tensor)]] = np.frombuffer(data, np.uint8)
+        apart[names[id(tensor)]] = store.copy(np.frombuffer(taken.data, np.uint8))
     return proto, apart
 
 
 def read(content: Content, path: str, mapped: bool | None = None) -> Model:
     try:
-        proto, apart = _parsed(content)
+        proto, apart = _parsed(content, path)
         _check(proto)
         data_files = external.bring_in(proto, apart, Path(path).parent, mapped)
         return model_from(proto, apart, path, data_files)
