@@ -21,7 +21,7 @@ test-slow: $(VENV)/.built $(VENV)/.extra-test
 # rich above the core's floors, hence the overrides. The tests are those that lean on the packages.
 LOWEST_TESTS ?= $(wildcard $(patsubst %,tests/test_%.py,\
 	checkpoints cli compatibility data* fleet image_folders int8 labels offline onnx_files \
-	onnx_operators onnx_qdq report shell tables train_command training))
+	onnx_nodes onnx_qdq report shell tables train_command training))
 
 .venv-lowest/.built: pyproject.toml tools/lowest_versions.py CMakeLists.txt $(C_SOURCES) | $(VENV)/.tools
 	$(PIP) packaging uv
