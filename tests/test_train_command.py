@@ -86,3 +86,16 @@ def test_an_autoencoder_trains_from_inputs_alone(tmp_path):
 
 def test_only_one_kind_of_head(files):
     assert "only one" in run("train", *files, "--classes", "3", "--add-head", "3", status=2).stderr
+
+
+def test_a_plainly_worse_model_is_written_only_on_request(tmp_path):
+    model, out = mlp(last="SOFTMAX"), tmp_path / "b.tflite"
+    x = labelled(model, 256)[0]
+    circlet.save(model, tmp_path / "a.tflite")
+    np.savez(tmp_path / "d.npz", x=x, y=circlet.Session(model).run(x)[0].argmax(1))
+    ruin = ("train", tmp_path / "a.tflite", tmp_path / "d.npz", "-o", out, "--lr", 30)
+    assert "made the model worse" in run(*ruin, status=3).stderr
+    assert not out.exists()
+    report = run_json(*ruin, "--no-keep-best")
+    assert report["after"]["accuracy"] < 0.9 < report["before"]["accuracy"]
+    assert out.exists()

@@ -32,11 +32,13 @@ class RunFlags:
         int | None, _flag("Stop after N epochs without a better score.", metavar="N")
     ] = None
     keep_best: Annotated[
-        bool,
+        bool | None,
         _flag(
-            "Write the best epoch; or nothing, with status 3, if none beats MODEL.", "--keep-best"
+            "Write the best epoch; or nothing, with status 3, if none beats MODEL. With "
+            "--no-keep-best, write the last epoch even if it is plainly worse.",
+            "--keep-best/--no-keep-best",
         ),
-    ] = False
+    ] = None
     schedule: Annotated[
         str | None, _flag("Lowers the rate: cosine, step, or step:EPOCHS:FACTOR.")
     ] = None
@@ -66,5 +68,5 @@ class RunFlags:
             "warmup": self.warmup,
             "augment": circlet.Augment(self.flip, self.shift, self.noise) if augments else None,
             "patience": self.patience,
-            "keep_best": self.keep_best,
+            "keep_best": bool(self.keep_best),
         }

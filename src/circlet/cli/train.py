@@ -25,7 +25,7 @@ from circlet.formats import check_savable
 from circlet.formats.circle import signatures_of
 from circlet.ir.requantizing import rounded_model
 from circlet.text import format_bytes, note, show
-from circlet.training.best import is_better
+from circlet.training.best import is_better, is_plainly_worse
 from circlet.training.checkpoint_folder import (
     explaining_divergence,
     folder_path,
@@ -122,14 +122,23 @@ def command(
         "history": history,
         "best_epoch": history.best_epoch,
     }
-    if run.keep_best and not all(_beats(each, trainer, parts) for each in _rivals(original, model)):
-        note(f"No epoch beat {model_path} on the validation data, so nothing was written")
-        if as_json:
-            show_json(results)
-        raise typer.Exit(NOT_BETTER)
     with explaining_divergence(folder):
-        if parts.validation is None:
-            trainer.evaluate(*parts.scored)  # a last step that diverged must not reach the file
+        # A last step that diverged must not reach the file either.
+        reached = trainer.evaluate(*parts.scored, metrics=["samples"])
+        refusal = None
+        if run.keep_best and not all(_beats(m, trainer, parts) for m in _rivals(original, model)):
+            refusal = f"No epoch beat {model_path} on the validation data, so nothing was written"
+        elif run.keep_best is None and is_plainly_worse(reached, before, reached.pop("samples")):
+            refusal = (
+                f"Training made the model worse on the {scored_on}, from {format_metrics(before)} "
+                f"to {format_metrics(reached)}, so nothing was written; try another --lr or more "
+                "--epochs, or write it all the same with --no-keep-best"
+            )
+        if refusal:
+            note(refusal)
+            if as_json:
+                show_json(results)
+            raise typer.Exit(NOT_BETTER)
         write_or_rescue(partial(circlet.save, trainer.model), output)
 
     # The file may round the weights, so it is the file that gets scored.

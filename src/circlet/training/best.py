@@ -1,5 +1,6 @@
 """Keeping the weights that score best on the validation data."""
 
+import math
 from collections.abc import Mapping
 
 from circlet.formats.checkpoints import Best
@@ -9,6 +10,7 @@ from circlet.training.learner import Learner
 from circlet.training.state import assign, uninterrupted
 from circlet.training.streaming import Scored
 
+STANDARD_ERRORS = 3
 RELATIVE_NOISE = 1e-6
 """A loss that is lower by less than this may differ only by rounding."""
 
@@ -19,6 +21,14 @@ def is_better(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
     if abs(gain) > 1e-12:
         return gain > 0
     return new["loss"] < old["loss"] - RELATIVE_NOISE * abs(old["loss"])
+
+
+def is_plainly_worse(new: Mapping[str, float], old: Mapping[str, float], samples: int) -> bool:
+    """Whether the accuracy, over any outputs that have one, fell by more than chance explains."""
+    names = [name for name in new if name.startswith("accuracy")]
+    drop = sum(old[name] - new[name] for name in names)
+    variance = sum(each[name] * (1 - each[name]) for name in names for each in (new, old))
+    return drop > STANDARD_ERRORS * math.sqrt(variance / samples)
 
 
 class Keeper:
