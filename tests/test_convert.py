@@ -10,6 +10,7 @@ from test_files import edited_file, unpack
 
 import circlet
 from circlet.formats.circle import schema
+from circlet.formats.circle.adapting import spelled_out
 from circlet.formats.circle.document import indices
 from circlet.formats.circle.spelling import SPELLINGS
 from circlet.formats.circle.versions import required_version
@@ -95,7 +96,20 @@ def test_only_a_circle_files_versions_are_raised(source, target, expected, tmp_p
     assert operators(saved(circlet.load(path), tmp_path / f"b{target}"))[0][1] == expected
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.op in SPELLINGS], ids=str)
+SPELLED = [case for case in CASES if case.op in SPELLINGS]
+
+
+@pytest.mark.parametrize("case", [case for case in SPELLED if not case.oracle], ids=str)
+def test_a_spelling_gives_what_litert_gives_for_the_operator(case, tmp_path):
+    model = case.model()
+    inputs = case.batch(model, 1)
+    spelled = replace(model, graph=spelled_out(model.graph, "tflite", {case.op}))
+    assert case.op not in [node.op for node in spelled.graph.nodes]
+    (expected,) = run_litert(saved(model, tmp_path / "whole.tflite"), inputs)
+    assert_close(run_litert(saved(spelled, tmp_path / "parts.tflite"), inputs)[0], expected)
+
+
+@pytest.mark.parametrize("case", [case for case in SPELLED if case.oracle], ids=str)
 def test_litert_runs_what_is_spelled_out(case, tmp_path):
     model = case.model()
     inputs = case.batch(model, 1)

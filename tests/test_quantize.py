@@ -10,11 +10,20 @@ from test_signatures import add_features_signature
 import circlet
 from circlet.formats.circle import schema
 from circlet.int8.coverage import IN_INT8
-from circlet.ir.storage import real_values, widen
+from circlet.ir.storage import real_values
 from support.cases import CASES
 from support.command import run, run_json
 from support.net import Net, cnn, labelled, mlp, random_batch
 from support.oracles import Float64Model, assert_close, litert, run_litert
+from support.written import (
+    Written,
+    assert_faithful,
+    grid,
+    reals,
+    relative_error,
+    steps_apart,
+    stored,
+)
 
 FLOAT_MODELS = [
     *("blazeface_f16.tflite", "hand_keypoint_f32.tflite", "har_conv1d_f32.tflite"),
@@ -23,64 +32,6 @@ FLOAT_MODELS = [
     *("toycar_autoencoder_f32.tflite", "transposes_f32.circle", "ultraface_slim.onnx"),
     "vww_mobilenet_f32.tflite",
 ]
-
-
-def grid(tensor):
-    return float(tensor.quantization.scale[0]), int(tensor.quantization.zero_point[0])
-
-
-def stored(array, tensor):
-    if not tensor.quantization:
-        return array
-    scale, zero_point = grid(tensor)
-    return np.clip(np.rint(array / scale) + zero_point, -128, 127).astype(np.int8)
-
-
-def reals(array, tensor):
-    return widen(array, tensor.quantization) if tensor.quantization else array
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-
-
-def steps_apart(actual, expected):
-    pairs = zip(actual, expected, strict=True)
-    return max(np.abs(a.astype(np.float64) - b).max() for a, b in pairs)
-
-
-class Written:
-    """A model quantized on `inputs` and read back, and what stock runtimes make of the file."""
-
-    def __init__(self, model, inputs, folder, **options):
-        self.path = folder / "int8.tflite"
-        circlet.save(circlet.quantize(model, inputs, format="tflite", **options), self.path)
-        self.model = circlet.load(self.path)
-        self.inputs = list(map(stored, inputs, self.model.inputs))
-        self.ops = [node.op for node in self.model.graph.nodes]
-
-    def litert(self, reference=True):
-        return run_litert(self.path, self.inputs, reference)
-
-    def real_outputs(self, reference=True):
-        return list(map(reals, self.litert(reference), self.model.outputs))
-
-    def first_in_micro(self):
-        runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
-        interpreter = runtime.Interpreter.from_file(str(self.path), arena_size=1 << 24)
-        for index, array in enumerate(self.inputs):
-            interpreter.set_input(array[:1], index)
-        interpreter.invoke()
-        return [interpreter.get_output(index) for index in range(len(self.model.outputs))]
-
-
-def assert_faithful(model, inputs, folder, share=0.03, **options):
-    written = Written(model, inputs, folder, **options)
-    expected = Float64Model(model).run(inputs)
-    for reference in (True, False):
-        for actual, wanted in zip(written.real_outputs(reference), expected, strict=True):
-            assert relative_error(actual, wanted) < share
-    return written
 
 
 def test_the_file_follows_the_specification(tmp_path):
@@ -99,7 +50,8 @@ def test_the_file_follows_the_specification(tmp_path):
         if node.op in axes:
             data, weights, bias = node.inputs
             channels = np.moveaxis(original.inputs[1].data, axes[node.op], 0).reshape(bias.size, -1)
-            scales = np.abs(channels).max(1) / 127
+            scales = np.abs(channels).max(None if node.op == "FULLY_CONNECTED" else 1) / 127
+            assert weights.quantization.scale.size == scales.size
             assert weights.quantization.axis == axes[node.op]
             assert not weights.quantization.zero_point.any()
             np.testing.assert_allclose(weights.quantization.scale, scales, rtol=1e-6)

@@ -1,17 +1,28 @@
-"""The float model that is calibrated: float32 weights, optimized, in the operators of its file."""
+"""The forms that a model takes for its runtimes, before it is calibrated and once it is int8."""
 
 from dataclasses import replace
 
+import numpy as np
+
 from circlet.errors import ModelError
-from circlet.formats.circle.adapting import adapt
-from circlet.ir import FLOAT32, Graph, Model, Node, Tensor, constant
+from circlet.formats.circle.adapting import adapt, spelled_out
+from circlet.formats.circle.quantized_forms import with_onert_forms
+from circlet.formats.circle.runtimes import RUNTIMES
+from circlet.formats.circle.spelling import SPELLINGS
+from circlet.formats.names import Names
+from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.model import check_is_model
 from circlet.ir.offline import require_weights
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops.layers import with_graph
-from circlet.passes.optimize import optimize
+from circlet.passes.driver import PASSES
+from circlet.passes.litert_sharing import with_safe_sharing
+from circlet.passes.optimize import rewrite
 
 HYBRID_OPTION = "asymmetric_quantize_inputs"
+SPELLED_LAST = frozenset({"GELU"})
+"""Their parts would be too coarse in int8, so they stay whole until the rest is quantized."""
+INT64 = np.dtype(np.int64)
 
 
 def check_quantizable(model: Model) -> None:
@@ -53,7 +64,72 @@ def _with_float_weights(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes)).with_tensors(widened) if widened else graph
 
 
-def prepared(model: Model, format_name: str) -> Model:
+def _is_imported(model: Model) -> bool:
+    return model.source is not None and model.source.format not in RUNTIMES
+
+
+def operators_to_avoid(model: Model, format_name: str) -> frozenset[str]:
+    """What the format's leanest runtime lacks, if the model ran there, or is imported and could."""
+    runtime, graph = RUNTIMES[format_name], model.graph.pruned()
+    can_be_spelled = _is_imported(model) and runtime.lacking_in(graph) <= SPELLINGS.keys()
+    return runtime.lacking if can_be_spelled else runtime.to_avoid(graph)
+
+
+def _with_int32_indices(graph: Graph) -> Graph:
+    """ONNX counts in int64, which TFLite Micro's ARG_MAX, CAST and GATHER do not take."""
+    wide = [tensor for tensor in graph.tensors if tensor.dtype == INT64]
+    fit = all(t.data is None or np.array_equal(t.data, t.data.astype(INT32)) for t in wide)
+    if not fit or any(tensor.dtype == INT64 for tensor in graph.inputs):
+        return graph
+    narrow = {
+        t: replace(t, dtype=INT32, data=None if t.data is None else t.data.astype(INT32))
+        for t in wide
+    }
+    nodes = []
+    for node in graph.nodes:
+        types = [name for name, value in node.attrs.items() if _is_int64(value)]
+        nodes.append(replace(node, attrs={**node.attrs, **dict.fromkeys(types, INT32)}))
+    return replace(graph, nodes=tuple(nodes)).with_tensors(narrow)
+
+
+def _is_int64(option: object) -> bool:
+    return isinstance(option, np.dtype | type) and np.dtype(option) == INT64
+
+
+def _with_padding_apart(graph: Graph) -> Graph:
+    """TFLite Micro never sets the value that SPACE_TO_BATCH_ND pads with."""
+    names, nodes = Names(graph.tensors), []
+    for node in graph.nodes:
+        margins = node.operands[2].data if node.op == "SPACE_TO_BATCH_ND" else None
+        if margins is None or not margins.any():
+            nodes.append(node)
+            continue
+        x, block, _ = node.operands
+        amounts = np.pad(margins, ((1, x.rank - 1 - len(margins)), (0, 0)))
+        shape = tuple((x.shape + amounts.sum(1)).tolist())
+        name = names.claim(f"{node.output.name}/padded")
+        padded = Tensor(name, shape, x.dtype, unknown_axes=x.unknown_axes)
+        listed = constant(amounts, INT32, names.claim(f"{name}/amounts"))
+        none = constant(np.zeros_like(margins), INT32, names.claim(f"{name}/none"))
+        nodes.append(Node("PAD", (x, listed), (padded,), trains=node.trains))
+        nodes.append(replace(node, inputs=(padded, block, none)))
+    return replace(graph, nodes=tuple(nodes))
+
+
+def prepared(model: Model, format_name: str, lacking: frozenset[str]) -> Model:
+    """The float model that is calibrated: float32 weights, optimized, in its file's operators."""
     widened = with_graph(model, _with_float_weights(model.graph).pruned())
+    optimized = rewrite(widened, PASSES, format_name=format_name, allowed=SPELLED_LAST)
     # Adapting may spell operators out, and the tensors between their parts need ranges too.
-    return adapt(optimize(widened, format=format_name), format_name)
+    adapted = adapt(optimized, format_name)
+    graph = spelled_out(adapted.graph, format_name, lacking - SPELLED_LAST)
+    if format_name == "tflite":
+        graph = _with_padding_apart(graph)
+        graph = _with_int32_indices(graph) if lacking and _is_imported(model) else graph
+    return with_graph(adapted, graph)
+
+
+def finished(graph: Graph, format_name: str, lacking: frozenset[str]) -> Graph:
+    """The quantized graph as its file holds it."""
+    graph = spelled_out(graph, format_name, lacking)
+    return with_safe_sharing(graph) if format_name == "tflite" else with_onert_forms(graph)

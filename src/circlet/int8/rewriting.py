@@ -20,7 +20,7 @@ Form = Grid | None
 """How a tensor is held. None stands for float32."""
 
 
-def _largest_by_channel(values: Array, axis: int) -> Array:
+def _largest_by_channel(values: Array, axis: int | None) -> Array:
     across = tuple(other for other in range(values.ndim) if other != axis)
     return np.asarray(np.abs(values).max(across, keepdims=True))
 
@@ -37,7 +37,7 @@ class _Rewriter:
         self._unnamed = set(graph.tensors)
         self._first_forms: dict[Tensor, Form] = {}
         self._versions: dict[tuple[Tensor, Form], Tensor] = {}
-        self._weights: dict[tuple[Tensor, int], Tensor] = {}
+        self._weights: dict[tuple[Tensor, int | None], Tensor] = {}
         self.nodes: list[Node] = []
 
     def _name(self, tensor: Tensor, suffix: str, may_inherit: bool = True) -> str:
@@ -99,12 +99,14 @@ class _Rewriter:
             return Grid(float(largest / FLOAT32.type(HIGHEST)), 0)
         return self._own_form(node.output if node.op in SAME_SCALE else tensor)
 
-    def _layer_weights(self, weights: Tensor, axis: int) -> Tensor:
+    def _layer_weights(self, weights: Tensor, axis: int | None) -> Tensor:
+        """With a scale for each index of `axis`, or else with one."""
         if (weights, axis) not in self._weights:
-            values, channels = real_values(weights), weights.shape[axis]
+            values = real_values(weights)
             largest = _largest_by_channel(values, axis)
             values = np.where(largest < NEGLIGIBLE_CHANNEL * largest.max(), FLOAT32.type(0), values)
-            symmetric = Quantization(np.ones(channels, FLOAT32), np.zeros(channels, np.int64), axis)
+            ones, zeros = np.ones(largest.size, FLOAT32), np.zeros(largest.size, np.int64)
+            symmetric = Quantization(ones, zeros, axis or 0)
             stored = Tensor("", weights.shape, INT8, quantization=symmetric, role=weights.role)
             self._weights[weights, axis] = _to_be_rounded(
                 self._name(weights, "int8"), values, stored
@@ -113,9 +115,11 @@ class _Rewriter:
 
     def _layer_inputs(self, node: Node) -> list[Tensor | None]:
         x, weights, bias = layer_operands(node)
-        axis = 3 if node.op == "DEPTHWISE_CONV_2D" else 0
+        channel_axis = 3 if node.op == "DEPTHWISE_CONV_2D" else 0
+        # onert, and TFLite Micro before September 2024, read only a dense layer's first scale.
+        axis = None if node.op == "FULLY_CONNECTED" else channel_axis
         x, weights = self.read(x, self._own_form(x)), self._layer_weights(weights, axis)
-        shape = (weights.shape[axis],)
+        shape = (weights.shape[channel_axis],)
         stored = Tensor("", shape, INT32, quantization=bias_scale(x, weights))
         if bias:
             values = np.broadcast_to(real_values(bias).ravel(), shape).copy()

@@ -88,16 +88,18 @@ define(
 )
 
 
-def _define_operator(name: str) -> None:
-    @composite(name)
+def _define_operator(name: str, pole: int | None = None) -> None:
+    @composite(name, pole=pole)
     def decompose(
         g: Builder, a: Tensor, b: Tensor, *, fused_activation_function: str = "NONE"
     ) -> Tensor:
         return activate(g, g.emit(name.lower(), a, b), fused_activation_function)
 
 
-for _name in ("ADD", "SUB", "MUL", "DIV", "FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "ATAN2"):
+for _name in ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "ATAN2"):
     _define_operator(_name)
+for _name in ("DIV", "FLOOR_DIV", "FLOOR_MOD"):
+    _define_operator(_name, pole=1)
 
 
 @composite("ADD_N")
@@ -113,7 +115,7 @@ def squared_difference(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 SPECIAL_POWERS = {2.0: "SQUARE", 0.5: "SQRT", -0.5: "RSQRT"}
 
 
-@composite("POW")
+@composite("POW", pole=0)
 def power(g: Builder, base: Tensor, exponent: Tensor) -> Tensor:
     """Integers take only a constant exponent from 1 to 4."""
     known = g.value(exponent) if exponent.size == 1 else None

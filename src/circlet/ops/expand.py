@@ -111,7 +111,7 @@ def expand(
             if is_quantized(node):
                 outputs = translator.emit(node, inputs)
             else:
-                outputs = g.emit_all(node.op, inputs, node.attrs)
+                outputs = translator.in_float(node, inputs, node.attrs)
             require(len(outputs) == len(node.outputs), f"it must have {len(outputs)} output(s)")
         except ModelError as error:
             raise type(error)(f"{node.describe()}: {error}") from None

@@ -157,6 +157,8 @@ class Composite:
     data_input: int = 0
     is_linear: bool = False
     """Its weight is a matrix, filter or table, which may be a fixed transform and not learned."""
+    pole: int | None = None
+    """The input at whose zero it may have no finite value or slope."""
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -212,12 +214,23 @@ def composite(
     rearranges: bool = False,
     data_input: int = 0,
     is_linear: bool = False,
+    pole: int | None = None,
 ) -> Callable[[_Function], _Function]:
     def register(decompose: _Function) -> _Function:
-        COMPOSITES[name] = Composite(decompose, roles or {}, rearranges, data_input, is_linear)
+        COMPOSITES[name] = Composite(decompose, roles or {}, rearranges, data_input, is_linear, pole)
         return decompose
 
     return register
+
+
+def pole_of(node: Node) -> int | None:
+    """The index of the real input that must not be 0, or round to it."""
+    index = COMPOSITES[node.op].pole if node.op in COMPOSITES else None
+    x = node.inputs[index] if index is not None and index < len(node.inputs) else None
+    if x is None or x.is_constant or not (x.dtype.kind == "f" or x.quantization):
+        return None
+    exponent = node.operands[-1].data if node.op == "POW" else None
+    return None if exponent is not None and (exponent >= 1).all() else index
 
 
 def require(condition: object, problem: str) -> None:

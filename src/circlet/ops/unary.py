@@ -38,14 +38,16 @@ define("floor", np.floor, None)
 define("round", np.rint, None)
 
 
-def _define_operator(name: str) -> None:
-    @composite(name)
+def _define_operator(name: str, pole: int | None = None) -> None:
+    @composite(name, pole=pole)
     def decompose(g: Builder, x: Tensor) -> Tensor:
         return g.emit(name.lower(), x)
 
 
-for _name in ("SQRT", "RSQRT", "EXP", "LOG", "SIN", "COS", "ERF", "FLOOR", "ROUND"):
+for _name in ("EXP", "SIN", "COS", "ERF", "FLOOR", "ROUND"):
     _define_operator(_name)
+for _name in ("SQRT", "RSQRT", "LOG"):
+    _define_operator(_name, pole=0)
 
 
 @composite("NEG")

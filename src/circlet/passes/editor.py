@@ -30,6 +30,8 @@ class Goal:
     work on them stays in the graph as nodes."""
     unread: frozenset[Tensor] = frozenset()
     """Scalars that count as weights, so that a skeleton is rewritten as its whole model is."""
+    avoided: frozenset[str] = frozenset()
+    """Operators that the runtime lacks. A rewrite that needs one is left out."""
 
 
 class Editor:
@@ -214,7 +216,8 @@ class Editor:
             for rule in (*rules.get(node.op, ()), *rules.get(None, ())):
                 result = rule(self, node)
                 results = [result] if isinstance(result, Tensor) else result
-                is_replaced = bool(results and self._replace(node, results))
+                can_run_there = self.goal.avoided.isdisjoint(made.op for made in self._new)
+                is_replaced = bool(results and can_run_there and self._replace(node, results))
                 new, self._new = self._new, []
                 for made in new:
                     self._remove_if_unread(made)

@@ -1,9 +1,10 @@
 """Optimizing a model for deployment."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from circlet.errors import SettingsError
+from circlet.formats.circle.runtimes import RUNTIMES
 from circlet.ir import Graph, Model, Node, Tensor, constant
 from circlet.ir.model import check_is_model
 from circlet.ops.layers import with_graph
@@ -34,21 +35,29 @@ def optimize(
     return rewrite(model, select_passes(only, skip), nhwc_inputs, nhwc_outputs, format)
 
 
+def target_format(model: Model, given: str | None) -> str:
+    if given is None:
+        return "circle" if model.source and model.source.format == "circle" else "tflite"
+    if given not in FORMATS:
+        raise SettingsError(f"format must be 'circle' or 'tflite', not {given!r}")
+    return given
+
+
 def rewrite(
     model: Model,
     passes: Sequence[Pass],
     nhwc_inputs: bool = False,
     nhwc_outputs: bool = False,
     format_name: str | None = None,
+    allowed: Collection[str] = (),
 ) -> Model:
-    if format_name is None:
-        format_name = "circle" if model.source and model.source.format == "circle" else "tflite"
-    if format_name not in FORMATS:
-        raise SettingsError(f"format must be 'circle' or 'tflite', not {format_name!r}")
+    """Of the operators that the format's leanest runtime lacks, it adds only those `allowed`."""
+    format_name = target_format(model, format_name)
     graph = model.graph
     graph = _with_nhwc_inputs(graph) if nhwc_inputs else graph
     graph = _with_nhwc_outputs(graph) if nhwc_outputs else graph
-    graph, _ = run_passes(graph, passes, Goal(format_name))
+    avoided = RUNTIMES[format_name].to_avoid(graph).difference(allowed)
+    graph, _ = run_passes(graph, passes, Goal(format_name, avoided=avoided))
     if graph is model.graph:
         return model
     return with_graph(model, with_safe_sharing(graph) if format_name == "tflite" else graph)

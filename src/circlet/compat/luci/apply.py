@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from circlet.compat.luci import opaque
 from circlet.compat.luci.flags import LAST_REWRITES, RESOLVERS, REWRITES, Rewrite
 from circlet.ir import Model
+from circlet.ops import COMPOSITES
 from circlet.ops.layers import with_graph
 from circlet.passes.editor import Editor
 from circlet.passes.optimize import rewrite
@@ -26,10 +27,12 @@ def apply_flags(model: Model, flags: Collection[str], format_name: str) -> Model
     """The order of the flags makes no difference, as in ONE."""
     passes = [DEAD_CODE, *_passes(REWRITES, flags)]
     nhwc = ("nchw_to_nhwc_input_shape" in flags, "nchw_to_nhwc_output_shape" in flags)
-    model = rewrite(_resolved(model, flags), passes, *nhwc, format_name=format_name)
+    model = rewrite(
+        _resolved(model, flags), passes, *nhwc, format_name=format_name, allowed=COMPOSITES
+    )
     # Folding may give an opaque operator the constant inputs that it needs.
     while (resolved := _resolved(model, flags)) is not model:
-        model = rewrite(resolved, passes, format_name=format_name)
+        model = rewrite(resolved, passes, format_name=format_name, allowed=COMPOSITES)
     if last := _passes(LAST_REWRITES, flags):
-        model = rewrite(model, last, format_name=format_name)
+        model = rewrite(model, last, format_name=format_name, allowed=COMPOSITES)
     return model

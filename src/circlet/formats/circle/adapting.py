@@ -1,6 +1,7 @@
 """Fitting a graph to what a format holds and what its stock runtimes accept."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,11 @@ from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.circle import schema
 from circlet.formats.circle.document import document_of
 from circlet.formats.circle.folding import fold_constants
-from circlet.formats.circle.quantized_forms import with_litert_forms
+from circlet.formats.circle.quantized_forms import (
+    has_onert_forms,
+    with_imported_forms,
+    with_litert_forms,
+)
 from circlet.formats.circle.spelling import SPELLINGS
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
@@ -67,15 +72,17 @@ def _runtimes_apply_activation(node: Node) -> bool:
 
 
 class _Adapter:
-    def __init__(self, graph: Graph, format_name: str, is_imported: bool) -> None:
-        self.format_name, self.is_imported = format_name, is_imported
+    def __init__(
+        self, graph: Graph, format_name: str, is_imported: bool, lacking: Collection[str] = ()
+    ) -> None:
+        self.format_name, self.is_imported, self.lacking = format_name, is_imported, lacking
         self.names = Names(graph.tensors)
         self.nodes: list[Node] = []
 
     def add(self, node: Node) -> None:
         if node.op not in COMPOSITES or not node.outputs:
             self.nodes.append(node)
-        elif node.op in SPELLINGS and not _format_has(node.op, self.format_name):
+        elif node.op in SPELLINGS and self._lacks(node.op):
             for part in self._spelled_out(node):
                 self.add(replace(part, trains=node.trains))
         elif self.is_imported and node.op in ARITHMETIC and _is_narrow_integer(node.inputs[0]):
@@ -83,6 +90,9 @@ class _Adapter:
         else:
             node = self._with_int32_inputs(self._with_bias(_with_depth_multiplier(node)))
             self.nodes += self._with_activation_apart(node)
+
+    def _lacks(self, op: str) -> bool:
+        return op in self.lacking or not _format_has(op, self.format_name)
 
     def _add_in_int32(self, node: Node) -> None:
         inputs = [
@@ -119,7 +129,10 @@ class _Adapter:
         return graph.with_tensors({result: node.output}).nodes
 
     def _with_bias(self, node: Node) -> Node:
-        """LiteRT needs a convolution's bias, and onert a place for a dense layer's."""
+        """LiteRT needs a convolution's bias, and onert a place for a dense layer's. TFLite Micro
+        reads a transposed convolution's if it has a place."""
+        if node.op == "TRANSPOSE_CONV" and node.inputs[3:] == (None,):
+            return replace(node, inputs=node.inputs[:3])
         if node.op == "FULLY_CONNECTED" and len(node.inputs) == 2:
             return replace(node, inputs=(*node.inputs, None))
         is_convolution = node.op in ("CONV_2D", "DEPTHWISE_CONV_2D") and node.output.rank == 4
@@ -195,6 +208,14 @@ def _with_fixed_shapes(model: Model) -> Graph:
     return model.graph.with_tensors({t: replace(t, unknown_axes=()) for t in open_tensors})
 
 
+def spelled_out(graph: Graph, format_name: str, lacking: Collection[str]) -> Graph:
+    """Without those of the `lacking` operators that others can stand in for."""
+    adapter = _Adapter(graph, format_name, False, lacking)
+    for node in graph.nodes:
+        adapter.add(node)
+    return replace(graph, nodes=tuple(adapter.nodes))
+
+
 def adapt(model: Model, format_name: str) -> Model:
     """The model as its file will hold it."""
     graph, source, document = model.graph, model.source, document_of(model)
@@ -204,8 +225,10 @@ def adapt(model: Model, format_name: str) -> Model:
     is_imported = source is not None and document is None
     if is_imported:
         _check_all_translated(model)
-        graph = fold_constants(with_litert_forms(_with_fixed_shapes(model)))
+        graph = fold_constants(with_imported_forms(_with_fixed_shapes(model)))
         is_restructured = True
+    if format_name == "tflite" and has_onert_forms(graph, bool(document and document.is_circle)):
+        graph, is_restructured = with_litert_forms(graph), True
     adapter = _Adapter(graph, format_name, is_imported)
     for node in graph.nodes:
         adapter.add(node)

@@ -73,6 +73,13 @@ def document_of(model: Model) -> Document | None:
     return document if isinstance(document, Document) else None
 
 
+def has_model_metadata(model: Model) -> bool:
+    """Whether the file describes its ends for MediaPipe and the Task Library."""
+    document = document_of(model)
+    entries = (document.root.metadata if document else None) or ()
+    return any(entry.name == b"TFLITE_METADATA" for entry in entries)
+
+
 def place_of(tensor: Tensor) -> Place | None:
     origin = tensor.origin
     return (origin.subgraph, origin.index) if isinstance(origin, TensorOrigin) else None

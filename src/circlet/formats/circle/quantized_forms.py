@@ -1,19 +1,22 @@
-"""Fitting an imported quantized graph to LiteRT's int8 kernels, which take fewer forms."""
+"""Fitting a quantized graph to the forms that LiteRT's or onert's kernels take."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from circlet.formats.names import Names
-from circlet.ir import FLOAT32, INT32, Graph, Node, Quantization, Tensor, constant
+from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, constant
 from circlet.ir.blocks import Store, holds_everywhere
 from circlet.ir.requantizing import LAYER_INPUTS, bias_scale, quantized_operands
 from circlet.ir.storage import real_pieces
 from circlet.ir.weight_layouts import rearranged_weights
+from circlet.ops.int8 import is_quantized_graph
 from circlet.ops.int8.fixed_point import INT8, LOWEST, UNSIGNED_OFFSET, Grid
 from circlet.ops.int8.operators import PRESCRIBED, TABULATED
 from circlet.ops.words import is_byte
 
+UINT8 = np.dtype(np.uint8)
 ANY_SCALE = ("HARD_SWISH", "LEAKY_RELU")
 """The tabulated functions that LiteRT has for all scales."""
 
@@ -36,26 +39,30 @@ def _with_weights_in_place(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes).with_tensors(folded)
 
 
-def _signed(tensor: Tensor, store: Store) -> Tensor:
+def _in_other_byte_type(tensor: Tensor, store: Store) -> Tensor:
     old = tensor.quantization
     assert old is not None
+    dtype, shift = (UINT8, UNSIGNED_OFFSET) if tensor.dtype == INT8 else (INT8, -UNSIGNED_OFFSET)
     data = tensor.data
     if data is not None:
-        data = store.computed(lambda steps: steps ^ UNSIGNED_OFFSET, np.uint8, data).view(INT8)
-    quantization = Quantization(old.scale, old.zero_point - UNSIGNED_OFFSET, old.axis)
-    return replace(tensor, dtype=INT8, data=data, quantization=quantization, origin=None)
+        unsigned = data.view(UINT8)
+        data = store.computed(lambda steps: steps ^ UNSIGNED_OFFSET, UINT8, unsigned).view(dtype)
+    quantization = replace(old, zero_point=old.zero_point + shift)
+    return replace(tensor, dtype=dtype, data=data, quantization=quantization, origin=None)
 
 
-def _with_int8_inside(graph: Graph, names: Names) -> Graph:
-    """LiteRT cannot mix uint8 with int8, nor give uint8 a scale for each channel."""
-    unsigned = [t for t in graph.tensors if is_byte(t) and t.dtype != INT8 and not t.is_offline]
-    store = Store(tensor.nbytes for tensor in unsigned if tensor.is_constant)
-    signed = {tensor: _signed(tensor, store) for tensor in unsigned}
-    for tensor in signed.keys() & {*graph.inputs, *graph.outputs}:
-        signed[tensor].name = names.claim(f"{tensor.name}/int8")
-    first = [Node("QUANTIZE", (t,), (signed[t],)) for t in graph.inputs if t in signed]
-    last = [Node("QUANTIZE", (signed[t],), (t,)) for t in graph.outputs if t in signed]
-    return replace(graph, nodes=(*first, *graph.with_tensors(signed).nodes, *last))
+def _with_one_byte_type(graph: Graph, dtype: np.dtype[Any], names: Names) -> Graph:
+    """Inputs and outputs keep their types."""
+    others = [t for t in graph.tensors if is_byte(t) and t.dtype != dtype and not t.is_offline]
+    store = Store(tensor.nbytes for tensor in others if tensor.is_constant)
+    inner = {tensor: _in_other_byte_type(tensor, store) for tensor in others}
+    inputs = [tensor for tensor in graph.inputs if tensor in inner]
+    outputs = [t for t in dict.fromkeys(graph.outputs) if t in inner and t not in inputs]
+    for tensor in (*inputs, *outputs):
+        inner[tensor].name = names.claim(f"{tensor.name}/{dtype}")
+    first = [Node("QUANTIZE", (tensor,), (inner[tensor],)) for tensor in inputs]
+    last = [Node("QUANTIZE", (inner[tensor],), (tensor,)) for tensor in outputs]
+    return replace(graph, nodes=(*first, *graph.with_tensors(inner).nodes, *last))
 
 
 def _has_int8_kernel(node: Node) -> bool:
@@ -111,14 +118,48 @@ def with_litert_rounding(graph: Graph) -> Graph:
 
 
 def with_litert_forms(graph: Graph) -> Graph:
-    """What LiteRT has no int8 kernel for runs in float32, between DEQUANTIZE and QUANTIZE."""
-    if not any(tensor.quantization for tensor in graph.tensors):
-        return graph
-    graph = with_litert_rounding(graph)
+    """What LiteRT has no int8 kernel for runs in float32, between DEQUANTIZE and QUANTIZE.
+
+    LiteRT cannot mix uint8 with int8, nor give uint8 a scale for each channel."""
     names, nodes = Names(graph.tensors), []
-    for node in _with_int8_inside(_with_weights_in_place(graph), names).nodes:
-        if is_byte(node.output) and not _has_int8_kernel(node):
+    for node in _with_one_byte_type(graph, INT8, names).nodes:
+        if node.outputs and is_byte(node.output) and not _has_int8_kernel(node):
             nodes += _in_float(node, names)
         else:
             nodes.append(_with_bias(node, names))
     return _with_float_constants(replace(graph, nodes=tuple(nodes)))
+
+
+def with_imported_forms(graph: Graph) -> Graph:
+    """What was quantized after its import has its final form already."""
+    if not any(tensor.quantization for tensor in graph.tensors):
+        return graph
+    rounded = with_litert_rounding(graph)
+    if rounded is graph and is_quantized_graph(graph):
+        return graph
+    return with_litert_forms(_with_weights_in_place(rounded))
+
+
+def with_onert_forms(graph: Graph) -> Graph:
+    """onert has few int8 kernels, and rescales only from one type of byte to the other.
+
+    int8 ends stay, since its Python API takes no quantized uint8."""
+    names, nodes = Names(graph.tensors), []
+    for node in _with_one_byte_type(graph, UINT8, names).nodes:
+        if node.op == "QUANTIZE" and node.operands[0].dtype == node.output.dtype == UINT8:
+            between = _in_other_byte_type(node.output, Store(()))
+            between.name = names.claim(f"{between.name}/int8")
+            nodes.append(replace(node, outputs=(between,)))
+            nodes.append(replace(node, inputs=(between,)))
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def has_onert_forms(graph: Graph, is_from_circle: bool) -> bool:
+    """Whether it has uint8 layers that LiteRT misreads, or that stand for int8 ones."""
+    weights = [found[1] for found in map(quantized_operands, graph.nodes) if found]
+    scales = [t.quantization for t in weights if t.quantization and t.dtype == UINT8]
+    are_symmetric = all((each.zero_point == UNSIGNED_OFFSET).all() for each in scales)
+    has_channels = any(each.scale.size > 1 for each in scales)
+    return has_channels or (bool(scales) and is_from_circle and are_symmetric)

@@ -1,5 +1,6 @@
-"""Operators that a format lacks, in operators that it has. Weights stay the same tensors."""
+"""Operators that a format or a runtime lacks, in those it has. Weights stay the same tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ ERF_COEFFICIENTS = (
     5.6891993e-9,
 )
 ERF_LIMIT = 4.0
+GELU_COEFFICIENTS = (math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi))
 
 # The series of P in log(1 + u) = s * P(s^2) with s = u / (2 + u), to 2e-8 for u up to 1.
 LOG1P_COEFFICIENTS = tuple(2 / power for power in range(1, 15, 2))
@@ -54,6 +56,37 @@ def softplus(t: Tracer, x: Tensor) -> Tensor:
     ratio = t.op("DIV", small, t.op("ADD", small, _scalar(t, 2)))
     logarithm = _odd_polynomial(t, ratio, LOG1P_COEFFICIENTS)
     return t.op("ADD", t.op("MAXIMUM", x, _scalar(t, 0)), logarithm)
+
+
+def gelu(t: Tracer, x: Tensor, *, approximate: bool) -> Tensor:
+    if approximate:
+        curve = t.op("TANH", _odd_polynomial(t, x, GELU_COEFFICIENTS))
+    else:
+        curve = erf(t, t.op("MUL", x, _scalar(t, math.sqrt(0.5))))
+    return t.op("MUL", x, _polynomial(t, curve, (0.5, 0.5)))
+
+
+def relu_n1_to_1(t: Tracer, x: Tensor) -> Tensor:
+    """Runtimes that lack the operator have it as a fused activation."""
+    return t.op("MUL", x, _scalar(t, 1), fused_activation_function="RELU_N1_TO_1")
+
+
+def _sixth(t: Tracer, x: Tensor) -> Tensor:
+    return t.op("MUL", x, _scalar(t, 1 / 6))
+
+
+def relu_0_to_1(t: Tracer, x: Tensor) -> Tensor:
+    return _sixth(t, t.op("MUL", x, _scalar(t, 6), fused_activation_function="RELU6"))
+
+
+def hard_swish(t: Tracer, x: Tensor) -> Tensor:
+    gate = t.op("ADD", x, _scalar(t, 3), fused_activation_function="RELU6")
+    return t.op("MUL", x, _sixth(t, gate))
+
+
+def prelu(t: Tracer, x: Tensor, slopes: Tensor) -> Tensor:
+    below = t.op("MUL", t.op("MINIMUM", x, _scalar(t, 0)), slopes)
+    return t.op("ADD", t.op("MAXIMUM", x, _scalar(t, 0)), below)
 
 
 def _as_float(t: Tracer, weights: Tensor) -> Tensor:
@@ -154,6 +187,11 @@ def gru(
 SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "ERF": erf,
     "SOFTPLUS": softplus,
+    "GELU": gelu,
+    "RELU_N1_TO_1": relu_n1_to_1,
+    "RELU_0_TO_1": relu_0_to_1,
+    "HARD_SWISH": hard_swish,
+    "PRELU": prelu,
     "INSTANCE_NORM": instance_norm,
     "RMS_NORM": rms_norm,
     "ROPE": rope,

@@ -9,7 +9,7 @@ import numpy as np
 
 from circlet.errors import UnsupportedError
 from circlet.formats import class_names
-from circlet.formats.circle import schema, training_table
+from circlet.formats.circle import releases, schema, training_table
 from circlet.formats.circle.document import Document, TensorOrigin, document_of, indices, text
 from circlet.formats.circle.encoder import Encoder, intermediates
 from circlet.formats.circle.packing import pack
@@ -19,7 +19,7 @@ from circlet.formats.circle.stored_names import CLASS_NAMES, names_have_changed
 from circlet.formats.circle.unknown_fields import find_unknown_fields, is_channels_first
 from circlet.formats.circle.updates import Updates
 from circlet.formats.circle_plus import stored_settings
-from circlet.ir import Model, Tensor
+from circlet.ir import Array, Model, Tensor
 from circlet.ir.offline import missing_weights
 
 log = logging.getLogger("circlet")
@@ -116,6 +116,17 @@ def _as_bytes(field: str | bytes) -> bytes:
     return field.encode() if isinstance(field, str) else field
 
 
+def _operator_versions(codes: list[Any]) -> set[tuple[str, int]]:
+    return {(schema.OPERATOR_NAMES.get(schema.operator_code(c), ""), c.version) for c in codes}
+
+
+def _runtime_version(encoder: Encoder, document: Document, buffer: int) -> Array | None:
+    stated, operators = document.buffers[buffer], _operator_versions(encoder.code_records())
+    if stated is None or operators == _operator_versions(document.root.operatorCodes or []):
+        return stated
+    return np.frombuffer(releases.oldest_release(operators, stated.tobytes()), np.uint8)
+
+
 def _metadata(encoder: Encoder, model: Model) -> list[Any]:
     document, settings = encoder.document, stored_settings(model)
     is_new = settings != (document.settings if document else None)
@@ -136,7 +147,10 @@ def _metadata(encoder: Encoder, model: Model) -> list[Any]:
         stale.append(CLASS_NAMES)
     entries = [copy.copy(entry) for entry in old if entry.name not in stale]
     for entry in entries:
-        entry.buffer = encoder.source_buffer(entry.buffer)
+        if document and entry.name == releases.METADATA_NAME:
+            entry.buffer = encoder.buffer(_runtime_version(encoder, document, entry.buffer))
+        else:
+            entry.buffer = encoder.source_buffer(entry.buffer)
     added = _onnx_properties(model)
     if is_new and settings:
         added[training_table.METADATA_NAME] = training_table.encode(settings)
@@ -167,7 +181,6 @@ def write(model: Model, format_name: str, updates: Updates) -> Pieces:
     root.version = schema.VERSIONS[format_name]
     root.description = "Circlet"
     root.subgraphs = [main]
-    root.metadata = _metadata(encoder, model) or None
     if document:
         old = document.root
         root.description = old.description
@@ -177,6 +190,7 @@ def write(model: Model, format_name: str, updates: Updates) -> Pieces:
         kept = {index: now for now, index in enumerate(old_indices) if index is not None}
         root.signatureDefs = renumbered_signatures(document, main, kept) or None
     root.operatorCodes = encoder.code_records()
+    root.metadata = _metadata(encoder, model) or None
     root.buffers = encoder.buffers
 
     parts = pack(root, schema.IDENTIFIERS[format_name])

@@ -6,6 +6,7 @@ training, or something computed from one.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from circlet.ir import FLOAT32, Graph, Node, Tensor, constant
 from circlet.ir.requantizing import bias_scale, quantized_operands
@@ -13,10 +14,11 @@ from circlet.ir.storage import real_values
 from circlet.ir.weight_layouts import REARRANGING
 from circlet.ops.builder import Builder
 from circlet.ops.int8.elementwise import as_signed
-from circlet.ops.int8.fixed_point import Grid
+from circlet.ops.int8.fixed_point import LARGEST_VALUE, Grid
 from circlet.ops.int8.operators import EXACT, MOVING, PRESCRIBED
 from circlet.ops.int8.simulation import range_of
 from circlet.ops.quantized import dequantize
+from circlet.ops.registry import pole_of
 from circlet.ops.words import is_byte
 
 KEEPING_VALUES = {*MOVING, "PAD", "MAX_POOL_2D", "GATHER", "RESIZE_NEAREST_NEIGHBOR", "MIRROR_PAD"}
@@ -39,6 +41,20 @@ def _float_twin(x: Tensor) -> Tensor:
         return x
     is_fill_value = x.data is not None and x.size == 1
     return constant(real_values(x)) if is_fill_value else Tensor(x.name, x.shape)
+
+
+def _around_pole(
+    g: Builder, op: str, reals: Sequence[Tensor | None], attrs: Mapping[str, Any], pole: int
+) -> Tensor:
+    """A small divisor or variance can round to 0. The result then saturates, and has no slope."""
+    x = reals[pole]
+    assert x is not None
+    is_zero = g.cast(g.emit("EQUAL", x, g.scalar(0)), FLOAT32)
+    exact = g.emit(op, *reals, **attrs)
+    is_number = g.cast(g.emit("EQUAL", exact, exact), FLOAT32)
+    finite = g.clamp(g.keep(exact, is_number), -LARGEST_VALUE, LARGEST_VALUE)
+    smooth = g.emit(op, *reals[:pole], g.add(x, is_zero), *reals[pole + 1 :], **attrs)
+    return g.emit("straight_through", finite, g.mul(smooth, g.affine(is_zero, -1, 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +113,7 @@ class Translator:
         if not is_simulated and (exact := self._in_integers(node, inputs)):
             return exact
         attrs = {} if node.op == "QUANTIZE" else node.attrs
-        results = self._g.emit_all(node.op, self._reals(node, inputs), attrs)
+        results = self.in_float(node, self._reals(node, inputs), attrs)
         if node.op == "QUANTIZE" and node.output.name in self._simulation.changing:
             is_simulated = True
         finish = self._simulated if is_simulated else self._quantized
@@ -108,6 +124,14 @@ class Translator:
             )
             + results[len(node.outputs) :]
         )
+
+    def in_float(
+        self, node: Node, reals: Sequence[Tensor | None], attrs: Mapping[str, Any]
+    ) -> tuple[Tensor, ...]:
+        pole = pole_of(node)
+        if pole is None or node.output.name not in self._simulation.changing:
+            return self._g.emit_all(node.op, reals, attrs)
+        return (_around_pole(self._g, node.op, reals, attrs, pole),)
 
     def _in_integers(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         reals = [t for t in (*node.operands, *node.outputs) if t.dtype == FLOAT32]

@@ -15,6 +15,8 @@ INT8 = np.dtype(np.int8)
 LOWEST, HIGHEST = -128, 127
 UNSIGNED_OFFSET = 128
 LARGEST_EXPONENT = 30
+LARGEST_VALUE = 1e9
+"""From here on, a value stands for infinity."""
 
 
 def round_away(values: ArrayLike) -> Array:
