@@ -59,6 +59,35 @@ def test_optimize_gives_onert_no_prelu(tmp_path):
     assert_close(actual, Float64Model(model).run(inputs)[0])
 
 
+def test_optimize_gives_onert_no_mean_over_axes_that_it_refuses(tmp_path):
+    net = Net()
+    x = net.op("TRANSPOSE", net.input(1, 3, 4, 5), net.ints([0, 2, 3, 1]))
+    model = net.model(net.op("MEAN", x, net.ints([1, 2]), keep_dims=False))
+    assert operators(circlet.optimize(model, format="tflite")) == ["MEAN"]
+    circlet.save(circlet.optimize(model, format="circle"), tmp_path / "a.circle")
+    inputs = random_batch(model.inputs, 1)
+    (actual,) = run_onert(tmp_path / "a.circle", inputs, [(1, 3)])
+    assert_close(actual, inputs[0].mean((2, 3)))
+
+
+def test_no_rewrite_makes_an_operator_read_an_output_in_onert(tmp_path, monkeypatch):
+    onert = pytest.importorskip("onert")
+    net = Net()
+    features = net.dense(net.input(1, 16), 16)
+    scores = net.dense(net.dense(net.dense(features, 16), 16), 16)
+    model = net.model(net.op("ADD", features, net.constant(0)), scores)
+    inputs = random_batch(model.inputs, 20)
+    expected = Float64Model(model).run([inputs[0][:1]])
+    monkeypatch.chdir(tmp_path)  # the wheel garbles long paths
+    optimized = circlet.optimize(model, format="circle")
+    quantized = circlet.quantize(model, inputs, format="circle", float_io=True)
+    for result, share in ((optimized, 1e-5), (quantized, 0.03)):
+        circlet.save(result, "a.circle")
+        outputs = onert.infer.session("a.circle").infer([inputs[0][:1]])
+        for actual, wanted in zip(outputs, expected, strict=True):
+            assert relative_error(actual, wanted) < share
+
+
 ONNX_ACTIVATIONS = [
     *("Gelu(h)", 'Gelu<approximate="tanh">(h)', "HardSigmoid(h)", "HardSwish(h)"),
     *("Clip(h, zero, one)", "Clip(h, minus_one, one)", "PRelu(h, slopes)"),

@@ -16,7 +16,7 @@ from circlet.ir.offline import require_weights
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops.layers import with_graph
 from circlet.passes.driver import PASSES
-from circlet.passes.litert_sharing import with_safe_sharing
+from circlet.passes.memory_sharing import with_outputs_apart, with_safe_sharing
 from circlet.passes.optimize import rewrite
 
 HYBRID_OPTION = "asymmetric_quantize_inputs"
@@ -132,4 +132,6 @@ def prepared(model: Model, format_name: str, lacking: frozenset[str]) -> Model:
 def finished(graph: Graph, format_name: str, lacking: frozenset[str]) -> Graph:
     """The quantized graph as its file holds it."""
     graph = spelled_out(graph, format_name, lacking)
-    return with_safe_sharing(graph) if format_name == "tflite" else with_onert_forms(graph)
+    if format_name == "tflite":
+        return with_safe_sharing(graph)
+    return with_onert_forms(with_outputs_apart(graph))

@@ -30,8 +30,8 @@ class Goal:
     work on them stays in the graph as nodes."""
     unread: frozenset[Tensor] = frozenset()
     """Scalars that count as weights, so that a skeleton is rewritten as its whole model is."""
-    avoided: frozenset[str] = frozenset()
-    """Operators that the runtime lacks. A rewrite that needs one is left out."""
+    avoids: Callable[[Node], bool] = lambda node: False
+    """Whether the file's runtime could not run a node. A rewrite that needs it is left out."""
 
 
 class Editor:
@@ -216,7 +216,7 @@ class Editor:
             for rule in (*rules.get(node.op, ()), *rules.get(None, ())):
                 result = rule(self, node)
                 results = [result] if isinstance(result, Tensor) else result
-                can_run_there = self.goal.avoided.isdisjoint(made.op for made in self._new)
+                can_run_there = not any(map(self.goal.avoids, self._new))
                 is_replaced = bool(results and can_run_there and self._replace(node, results))
                 new, self._new = self._new, []
                 for made in new:

@@ -10,7 +10,7 @@ from circlet.ir.model import check_is_model
 from circlet.ops.layers import with_graph
 from circlet.passes.driver import PASSES, run_passes
 from circlet.passes.editor import Goal
-from circlet.passes.litert_sharing import with_safe_sharing
+from circlet.passes.memory_sharing import read_outputs, with_outputs_apart, with_safe_sharing
 from circlet.passes.registry import Pass
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -51,16 +51,26 @@ def rewrite(
     format_name: str | None = None,
     allowed: Collection[str] = (),
 ) -> Model:
-    """Of the operators that the format's leanest runtime lacks, it adds only those `allowed`."""
+    """Of what the format's leanest runtime cannot run, it adds only the operators `allowed`."""
     format_name = target_format(model, format_name)
     graph = model.graph
     graph = _with_nhwc_inputs(graph) if nhwc_inputs else graph
     graph = _with_nhwc_outputs(graph) if nhwc_outputs else graph
-    avoided = RUNTIMES[format_name].to_avoid(graph).difference(allowed)
-    graph, _ = run_passes(graph, passes, Goal(format_name, avoided=avoided))
+    runtime = RUNTIMES[format_name]
+    lacking = runtime.to_avoid(graph)
+
+    def avoids(node: Node) -> bool:
+        if not lacking or node.op in allowed:
+            return False
+        return node.op in lacking or runtime.refuses(node)
+
+    graph, _ = run_passes(graph, passes, Goal(format_name, avoids=avoids))
     if graph is model.graph:
         return model
-    return with_graph(model, with_safe_sharing(graph) if format_name == "tflite" else graph)
+    if format_name == "tflite":
+        return with_graph(model, with_safe_sharing(graph))
+    read_before = {tensor.name for tensor in read_outputs(model.graph)}
+    return with_graph(model, with_outputs_apart(graph, except_for=read_before))
 
 
 def select_passes(only: Sequence[str] | str | None, skip: Sequence[str] | str | None) -> list[Pass]:

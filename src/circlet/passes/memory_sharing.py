@@ -1,13 +1,16 @@
-"""Keeping a rewritten graph clear of a fault in LiteRT's memory planner.
+"""Keeping a rewritten graph clear of faults in the memory planners of LiteRT and onert.
 
-Its built-in kernels let a reshape share its input's memory, and arithmetic overwrite an input that
-nothing else reads. It counts the readers of that input and of the memory's first owner, but not
-those of the tensors in between, which then read overwritten values.
+LiteRT's built-in kernels let a reshape share its input's memory, and arithmetic overwrite an input
+that nothing else reads. It counts the readers of that input and of the memory's first owner, but
+not those of the tensors in between, which then read overwritten values.
+
+onert reuses the memory of an output once the last operator that reads it has run.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
-from circlet.ir import Graph, Node, Tensor
+from circlet.ir import FLOAT32, Graph, Node, Tensor
 
 VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 IN_PLACE = ("ADD", "SUB", "MUL", "DIV", "SOFTMAX")
@@ -38,6 +41,21 @@ def with_safe_sharing(graph: Graph) -> Graph:
         nodes += [Node("MAXIMUM", (x, x), (y,), trains=node.trains) for x, y in copies.items()]
         nodes.append(replace(node, inputs=tuple(x and copies.get(x, x) for x in node.inputs)))
     return Graph(graph.inputs, graph.outputs, tuple(nodes))
+
+
+def read_outputs(graph: Graph) -> set[Tensor]:
+    """The computed float outputs that an operator also reads."""
+    computed = [t for t in graph.outputs if t in graph.producers and t.dtype == FLOAT32]
+    return {tensor for tensor in computed if graph.consumers.get(tensor)}
+
+
+def with_outputs_apart(graph: Graph, except_for: Collection[str] = ()) -> Graph:
+    """Outputs that are read become copies, unless their names are in `except_for`."""
+    names, read = {tensor.name for tensor in graph.tensors}, read_outputs(graph)
+    outputs = [t for t in dict.fromkeys(graph.outputs) if t in read and t.name not in except_for]
+    inner = {tensor: _copy_of(tensor, names) for tensor in outputs}
+    copies = [Node("MAXIMUM", (x, x), (output,)) for output, x in inner.items()]
+    return replace(graph, nodes=(*graph.with_tensors(inner).nodes, *copies))
 
 
 def _copy_of(x: Tensor, names: set[str]) -> Tensor:
