@@ -217,7 +217,9 @@ def composite(
     pole: int | None = None,
 ) -> Callable[[_Function], _Function]:
     def register(decompose: _Function) -> _Function:
-        COMPOSITES[name] = Composite(decompose, roles or {}, rearranges, data_input, is_linear, pole)
+        COMPOSITES[name] = Composite(
+            decompose, roles or {}, rearranges, data_input, is_linear, pole
+        )
         return decompose
 
     return register
