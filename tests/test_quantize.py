@@ -299,7 +299,8 @@ def test_real_models_run_everywhere_and_fine_tune(corpus, name, tmp_path):
     if written.ops[-1] == "SOFTMAX" and len(expected) == 1:
         loss, targets = "cross_entropy", expected[0].argmin(-1)
     trainer = circlet.Trainer(written.model, loss=loss, batch_size=1, trainable="last:1")
-    first, *_, last = (trainer.step(x, targets) for _ in range(8))
+    # The loss of a rounded model falls in stairs.
+    first, *_, last = (trainer.step(x, targets) for _ in range(24))
     assert last < first
     circlet.save(trainer.model, written.path)
     tuned = circlet.Session(circlet.load(written.path)).run(*written.inputs)
