@@ -3,6 +3,7 @@
 The tests count allocations. `benchmarks.file_memory` measures resident memory at full size.
 """
 
+import resource
 import signal
 import tracemalloc
 
@@ -32,8 +33,8 @@ def small_blocks(monkeypatch):
     """So that a model of a few megabytes counts as large."""
     monkeypatch.setattr(mapped_file, "MAPPED_FROM_BYTES", 1 << 16)
     monkeypatch.setattr(mapped_file, "BLOCK_BYTES", 1 << 15)
-    monkeypatch.setattr(blocks, "BLOCK_VALUES", 1 << 12)
-    monkeypatch.setattr(blocks, "GATHERED_VALUES", 1 << 14)
+    monkeypatch.setattr(blocks, "BLOCK_VALUES", 1 << 14)
+    monkeypatch.setattr(blocks, "GATHERED_VALUES", 1 << 15)
 
 
 def within_bounds(work):
@@ -99,6 +100,7 @@ def test_a_model_is_loaded_and_saved_in_blocks(kind, trainable, suffix, tmp_path
 def test_a_quantized_model_is_rounded_in_blocks_to_the_same_file(tmp_path, monkeypatch):
     source, paths = stored("int8", tmp_path), [tmp_path / "a.tflite", tmp_path / "b.tflite"]
     trainer = stepped(circlet.load(source))
+    monkeypatch.setattr(blocks, "BLOCK_VALUES", 1 << 13)
     within_bounds(lambda: circlet.save(trainer.model, paths[0]))
     monkeypatch.setattr(blocks, "BLOCK_VALUES", WIDTH**2)
     circlet.save(trainer.model, paths[1])
@@ -151,6 +153,16 @@ def test_an_interrupt_waits_until_a_checkpoint_is_loaded_whole(tmp_path, monkeyp
         second.load_checkpoint(tmp_path / "state")
     np.testing.assert_equal(second.get_optimizer_state(), first.get_optimizer_state())
     assert_same_weights(second.get_weights(), first.get_weights())
+
+
+def test_trained_weights_stay_in_memory_if_no_file_can_hold_them():
+    trainer, limits = stepped(dense()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (MATRIX_BYTES // 2, limits[1]))
+    try:
+        weights = {name: tensor.data for name, tensor in trainer.model.parameters.items()}
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same_weights(weights, trainer.get_weights())
 
 
 def test_a_trainer_goes_on_after_releasing_its_memory():

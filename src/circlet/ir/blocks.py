@@ -118,7 +118,7 @@ class Store:
     def add(self, blocks: Iterable[Buffer], shape: Shape, dtype: Any) -> Array:
         """A read-only array of the blocks' bytes. It stays in memory if the room is used up."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if self._is_mapped and self._used + size <= self._room:
+        if self._used + size <= self._room and self._has_file():
             return np.ndarray(shape, dtype, self._written(blocks, size))
         array, end = np.empty(shape, dtype), 0
         for block in (part for each in blocks for part in byte_blocks(each)):
@@ -136,11 +136,19 @@ class Store:
         blocks = (np.asarray(function(*parts), dtype) for parts in in_blocks(*arrays))
         return self.add(blocks, arrays[0].shape, dtype)
 
+    def _has_file(self) -> bool:
+        """A limit on the size or number of files must not cost a trained result."""
+        if self._is_mapped and self._content is None:
+            try:
+                self._file = scratch_file(self._room, self._near)
+                weakref.finalize(self, self._file.close)
+                self._content = np.frombuffer(map_whole(self._file), np.uint8)
+            except OSError:
+                self._is_mapped = False
+        return self._is_mapped
+
     def _written(self, blocks: Iterable[Buffer], size: int) -> Array:
-        if self._content is None:
-            self._file = scratch_file(self._room, self._near)
-            weakref.finalize(self, self._file.close)
-            self._content = np.frombuffer(map_whole(self._file), np.uint8)
+        assert self._content is not None
         start = end = self._used
         self._used += size + -size % ALIGNMENT
         for block in (part for each in blocks for part in byte_blocks(each)):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir import Array, Tensor
+from circlet.ir.mapped_file import release
 
 SINUSOIDS = "a Fourier, cosine or sinusoidal basis"
 FILTERS = "a fixed filter or window"
@@ -83,6 +84,7 @@ def _lines(tensor: Tensor, numbers: Array, is_across: bool) -> _Lines:
         return np.moveaxis(array, -1 if is_across else 0, 0)[numbers].reshape(len(numbers), -1)
 
     values, steps = _read(tensor, pick)
+    release(tensor.data)
     if not np.isfinite(values).all():
         return _Lines(values[:0], values[:0, :1])
     # A channel of zeros may have any scale.

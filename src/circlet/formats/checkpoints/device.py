@@ -80,9 +80,11 @@ def _starts(content: Content) -> Iterator[int]:
     """Of the pages that begin as an image does."""
     offset = 0
     for block in byte_blocks(content):
-        for start in range(-offset % PAGE_BYTES, len(block), PAGE_BYTES):
-            if block[start : start + len(MAGIC)] == MAGIC:
-                yield offset + start
+        first = -offset % PAGE_BYTES
+        for page in np.flatnonzero(np.asarray(block)[first::PAGE_BYTES] == MAGIC[0]):
+            start = offset + first + int(page) * PAGE_BYTES
+            if content[start : start + len(MAGIC)] == MAGIC:
+                yield start
         offset += len(block)
 
 

@@ -4,6 +4,7 @@ import struct
 from typing import Any
 
 import flatbuffers
+import numpy as np
 from circle_schema import circle
 
 from circlet.errors import OutputError
@@ -47,8 +48,8 @@ def _buffers_over(root: Any, size: int) -> dict[int, Array]:
 def _as_one_flatbuffer(root: Any, identifier: bytes) -> Parts:
     """The builder would copy the large vectors, so they follow what it builds, as views."""
     large = _buffers_over(root, BUILT_IN_BYTES)
-    for index, data in large.items():
-        root.buffers[index].record.data = data[:1]
+    for index in large:
+        root.buffers[index].record.data = np.zeros(1, np.uint8)
     tables = _packed(root, identifier)
     parts: Parts = [tables]
     model, end = circle.Model.Model.GetRootAs(tables), len(tables)

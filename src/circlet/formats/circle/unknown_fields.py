@@ -8,6 +8,7 @@ from typing import Any
 from circle_schema import circle
 
 from circlet.formats.circle import schema
+from circlet.formats.circle.unpacking import model_table
 from circlet.ir.mapped_file import Content
 
 # Newer TFLite converters write lists of external buffers even when there are none.
@@ -48,9 +49,11 @@ def _children(parent: Any, field: str) -> Iterator[Any]:
 
 def _tables(content: Content) -> Iterator[tuple[str | None, Any]]:
     """Each table with the name of its type, or None for options of an unknown type."""
-    model = circle.Model.Model.GetRootAs(content)
-    records = [model]
-    for field in ("OperatorCodes", "Buffers", "Metadata", "SignatureDefs", "Subgraphs"):
+    model = model_table(content)
+    yield "Model", model._tab
+    yield from (("Buffer", buffer._tab) for buffer in _children(model, "Buffers"))
+    records: list[Any] = []
+    for field in ("OperatorCodes", "Metadata", "SignatureDefs", "Subgraphs"):
         records += _children(model, field)
     for subgraph in _children(model, "Subgraphs"):
         for tensor in _children(subgraph, "Tensors"):

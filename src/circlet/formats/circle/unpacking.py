@@ -11,10 +11,11 @@ from circle_schema import circle
 
 from circlet import limits
 from circlet.errors import ModelError
-from circlet.ir.mapped_file import Content
+from circlet.ir.mapped_file import Content, release
 from circlet.ops.registry import require
 
 OFFSET_BYTES = 4
+BUFFERS_PER_RELEASE = 8
 STRING_REUSE = 64
 """Writers may store equal strings once."""
 OVERUSED = "it refers to more data than its size allows"
@@ -32,6 +33,21 @@ class _StrictBytes(np.ndarray[Any, Any]):
             self.string_bytes += key.stop - key.start
             require(self.string_bytes <= STRING_REUSE * len(self), OVERUSED)
         return self.data[key]
+
+
+class _ModelTable(circle.Model.Model):  # type: ignore[misc]
+    """Reading a buffer's length maps in its surroundings, which would add up to the whole file."""
+
+    def Buffers(self, index: int) -> Any:
+        if index % BUFFERS_PER_RELEASE == 0:
+            release(self._tab.Bytes)
+        return super().Buffers(index)
+
+
+def model_table(content: Any) -> Any:
+    model = _ModelTable()
+    model.Init(content, circle.Model.Model.GetRootAs(content)._tab.Pos)
+    return model
 
 
 def _check_tables(model: Any, size: int) -> None:
@@ -66,7 +82,7 @@ def _check_vectors(root: Any, size: int) -> None:
 def unpack(content: Content) -> Any:
     """The Model table, with arrays that are views of `content`."""
     try:
-        model = circle.Model.Model.GetRootAs(np.frombuffer(content, np.uint8).view(_StrictBytes))
+        model = model_table(np.frombuffer(content, np.uint8).view(_StrictBytes))
         _check_tables(model, len(content))
         root = circle.Model.ModelT.InitFromObj(model)
     except (struct.error, IndexError, TypeError, ValueError, OverflowError):
