@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from benchmarks.layers import Layer
 from benchmarks.workload import Array, Workload, channels_last
+from circlet.analysis.layers import model_of
 from circlet.ir import Graph, Model, Tensor, constant
-from circlet.ops.layers import model_of
 from circlet.ops.tracing import Tracer
 
 ACTIVATIONS = {None: "NONE", "relu": "RELU", "relu6": "RELU6"}

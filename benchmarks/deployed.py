@@ -11,9 +11,9 @@ from pathlib import Path
 import circlet
 from benchmarks.layers import Layer
 from benchmarks.workload import CIRCLE_FILE, TFLITE_FILE, Array, Workload, channels_last
+from circlet.analysis.layers import model_of
 from circlet.ir import FLOAT32, Graph, Model, Node, constant
 from circlet.ir.storage import real_values
-from circlet.ops.layers import model_of
 
 MODEL_FILES = {
     "dscnn": "kws_dscnn_hybrid.tflite",

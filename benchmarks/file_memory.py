@@ -20,9 +20,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 import circlet
+from circlet.analysis.layers import model_of
 from circlet.cli.main import app
 from circlet.ir import Graph, Node, Quantization, Tensor
-from circlet.ops.layers import model_of
 
 MIB = 1 << 20
 ITEM_BYTES = {"int8.tflite": 1, "qdq.onnx": 1, "float16.tflite": 2}

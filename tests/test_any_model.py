@@ -8,7 +8,7 @@ import pytest
 import circlet
 from circlet.ir import Node, Tensor
 from circlet.ops import COMPOSITES
-from circlet.training.losses import LOSSES
+from circlet.training.step.losses import LOSSES
 from support.net import Net, mlp, random_batch
 from support.onert import run_onert
 from support.oracles import Float64Model, assert_close, assert_same_weights

@@ -15,7 +15,7 @@ from circlet.compat.tools import run_tool
 from circlet.formats.circle import schema
 from circlet.ir import Node, Quantization, Tensor
 from circlet.ops import COMPOSITES
-from circlet.passes.registry import sweeping
+from circlet.passes.editor import sweeping
 from support import luci_cases
 from support.command import run
 from support.luci_cases import CASES, NEAR_MISSES

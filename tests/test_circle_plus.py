@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import circlet
+from circlet.analysis.layers import with_graph
 from circlet.formats.circle import training_table
-from circlet.formats.circle_plus import stored_settings
+from circlet.formats.one.circle_plus import stored_settings
 from circlet.ir import StoredSettings
-from circlet.ops.expand import make_node
-from circlet.ops.layers import with_graph
+from circlet.quant.expansion import make_node
 from support.command import run, run_json
 from support.net import cnn, labelled
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.ops.layers import model_of
+from circlet.analysis.layers import model_of
 from support.command import command_line, run, run_json
 from support.net import Net, cnn, labelled, random_batch
 from support.oracles import assert_close, run_litert

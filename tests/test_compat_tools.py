@@ -11,8 +11,8 @@ import pytest
 
 import circlet
 from circlet.compat.tools import run_tool
-from circlet.compat.tools.train_data import split_counts
-from circlet.formats.circle_plus import stored_settings
+from circlet.compat.tools.onert_train import split_counts
+from circlet.formats.one.circle_plus import stored_settings
 from support.command import run
 from support.net import Net, mlp
 from support.oracles import assert_close

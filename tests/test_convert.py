@@ -10,9 +10,9 @@ from test_files import edited_file, unpack
 
 import circlet
 from circlet.formats.circle import schema
-from circlet.formats.circle.adapting import spelled_out
+from circlet.formats.circle.adaptation import spelled_out
 from circlet.formats.circle.document import indices
-from circlet.formats.circle.spelling import SPELLINGS
+from circlet.formats.circle.substitutes import SPELLINGS
 from circlet.formats.circle.versions import required_version
 from circlet.ops import COMPOSITES
 from support.cases import CASES

@@ -2,8 +2,8 @@
 
 import pytest
 
-from circlet import limits
 from circlet.kernels import host_target
+from circlet.support import limits
 
 V2 = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw"
 V1 = "37 36 0:33 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.training import losses, streaming
+from circlet.training import streaming
+from circlet.training.step import losses
 from support.net import mlp
 
 RNG = np.random.default_rng(0)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.ops.layers import model_of
+from circlet.analysis.layers import model_of
 from support import firmware as c
 from support.command import run, run_json
 from support.net import cnn, labelled, mlp

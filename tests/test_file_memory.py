@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 import circlet
 from circlet.formats.onnx.document import document_of
-from circlet.ir import blocks, mapped_file
+from circlet.ir import blocks
 from circlet.training import state
 from support.net import Net, cnn, labelled
 from support.onnx_models import build, normal, run_onnxruntime, write
@@ -31,8 +31,8 @@ X = normal(2, WIDTH)
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that a model of a few megabytes counts as large."""
-    monkeypatch.setattr(mapped_file, "MAPPED_FROM_BYTES", 1 << 16)
-    monkeypatch.setattr(mapped_file, "BLOCK_BYTES", 1 << 15)
+    monkeypatch.setattr(blocks, "MAPPED_FROM_BYTES", 1 << 16)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 15)
     monkeypatch.setattr(blocks, "BLOCK_VALUES", 1 << 14)
     monkeypatch.setattr(blocks, "GATHERED_VALUES", 1 << 15)
 
@@ -114,7 +114,7 @@ def test_many_small_data_files_count_together(tmp_path):
     path = write(tmp_path, proto)
     onnx.save(proto, path, save_as_external_data=True, all_tensors_to_one_file=False)
     parameters = circlet.load(path).parameters.values()
-    (mapping,) = {mapped_file.mapping_behind(tensor.data) for tensor in parameters}
+    (mapping,) = {blocks.mapping_behind(tensor.data) for tensor in parameters}
     assert mapping is not None
 
 

@@ -11,7 +11,7 @@ from flwr.serverapp import strategy as stock
 
 import circlet
 from circlet.fleet import make_server_app
-from circlet.fleet.failures import Failure
+from circlet.fleet.protocol import Failure
 from support.fleet import FULL_BATCH, Fleet, assert_near, central_step, weights_of
 from support.net import labelled, mlp
 from support.oracles import assert_same_weights

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import circlet
+from circlet.analysis.layers import model_of
 from circlet.ir import Graph, Node, Quantization, Tensor
-from circlet.ops.expand import expand
-from circlet.ops.layers import model_of
 from circlet.ops.reference import evaluate
+from circlet.quant.expansion import expand
 from support.cases.int8 import INT8_CASES
 from support.net import cnn
 from support.oracles import run_litert

@@ -11,9 +11,9 @@ import pytest
 from test_files import add_extras, edited_file, trained, unpack
 
 import circlet
-from circlet.formats.circle import packing
+from circlet.formats.circle import encoder
 from circlet.formats.onnx import writer as onnx_writer
-from circlet.ir.mapped_file import mapping_behind
+from circlet.ir.blocks import mapping_behind
 from support.net import cnn, random_batch
 from support.onnx_models import build, initializers, normal, run_onnxruntime, write
 from support.oracles import assert_close, assert_same_weights, run_litert
@@ -98,7 +98,7 @@ def test_buffers_go_behind_a_flatbuffer_that_cannot_hold_them(mapped, tmp_path, 
     source = edited_file(cnn(), tmp_path / "a.circle", add_extras)
     with zipfile.ZipFile(source, "a") as archive:
         archive.writestr("labels.txt", "a\n")
-    monkeypatch.setattr(packing, "INLINE_LIMIT_BYTES", 1000)
+    monkeypatch.setattr(encoder, "INLINE_LIMIT_BYTES", 1000)
     path, x = tmp_path / "b.tflite", random_batch(cnn().inputs, 2)
     circlet.save(circlet.load(source, mapped=mapped), path)
     offsets = [buffer.offset for buffer in unpack(path).buffers if buffer.offset]

@@ -16,10 +16,10 @@ from fuzzing.container_damage import zipped
 from test_files import edited_file, record
 
 import circlet
-from circlet import limits
-from circlet.formats.circle import custom_options
+from circlet.formats.circle import flatbuffer
 from circlet.ops.window import Slide
-from circlet.training.summary import summarize
+from circlet.support import limits
+from circlet.tools.inspect import summarize
 from support.net import Net, mlp
 from support.onnx_models import build, write
 from support.quantized import quantize
@@ -123,8 +123,8 @@ def test_shared_members_cannot_multiply_custom_options():
             content += bytes([2, 5, 6, 40, 40])
         return content + b"k\0" + bytes([1, 3, 1, 1, 1, 11, 40, 2, 36, 1])
 
-    assert custom_options.decode(nested(2)) == {"k": [[[], []], [[], []]]}
-    assert custom_options.decode(nested(15)) == {}
+    assert flatbuffer.decode(nested(2)) == {"k": [[[], []], [[], []]]}
+    assert flatbuffer.decode(nested(15)) == {}
 
 
 @pytest.mark.parametrize(

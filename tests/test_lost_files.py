@@ -18,11 +18,11 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import circlet
-from circlet import files, limits
 from circlet.cli.main import app
 from circlet.compat.tools import onert_run, onert_train
-from circlet.data import mapping
-from circlet.ir import mapped_file
+from circlet.data.readers import array_files
+from circlet.ir import blocks
+from circlet.support import files, limits
 from support.net import cnn, labelled
 from support.onnx_models import build, normal, run_onnxruntime
 from support.oracles import assert_close
@@ -87,7 +87,7 @@ def test_a_data_file_is_shared_if_equal_and_else_left_alone():
 
 @pytest.mark.parametrize("name", ["d.npy", "d.npz", "train.input.bin"])
 def test_data_outlasts_whatever_is_written_to_its_file(name, monkeypatch):
-    monkeypatch.setattr(mapping, "MAPPED_BYTES", 1000)
+    monkeypatch.setattr(array_files, "MAPPED_BYTES", 1000)
     x, _ = labelled(cnn(), 40)
     np.save("d.npy", x)
     np.savez("d.npz", x=x)
@@ -102,13 +102,13 @@ def test_data_outlasts_whatever_is_written_to_its_file(name, monkeypatch):
 @pytest.mark.parametrize("size", [0, 100_000])
 def test_a_file_that_changes_while_it_is_copied_is_refused(size, monkeypatch):
     circlet.save(cnn(), "m.tflite")
-    scratch_file = mapped_file.scratch_file
+    scratch_file = blocks.scratch_file
 
     def deploy_first(*arguments):
         Path("m.tflite").write_bytes(bytes(size))
         return scratch_file(*arguments)
 
-    monkeypatch.setattr(mapped_file, "scratch_file", deploy_first)
+    monkeypatch.setattr(blocks, "scratch_file", deploy_first)
     with pytest.raises(circlet.ModelError, match="changed while it was being read"):
         circlet.load("m.tflite", mapped=True)
 
@@ -117,17 +117,17 @@ def test_a_working_copy_avoids_folders_that_are_memory(tmp_path, monkeypatch):
     def file_system_of(path):
         return "ext4" if path == tmp_path else "tmpfs"
 
-    monkeypatch.setattr(mapped_file, "file_system_of", file_system_of)
-    with mapped_file.scratch_file(10, tmp_path / "m.tflite") as file:
+    monkeypatch.setattr(blocks, "file_system_of", file_system_of)
+    with blocks.scratch_file(10, tmp_path / "m.tflite") as file:
         assert Path(f"/proc/self/fd/{file.fileno()}").readlink().parent == tmp_path
     assert not names()
 
 
 def test_without_room_on_any_disk_a_working_copy_is_in_memory_if_it_fits(monkeypatch):
     monkeypatch.setattr(os, "posix_fallocate", fail_with(errno.ENOSPC))
-    assert mapped_file.content_of(io.BytesIO(b"abc"), 3, True, "m.tflite")[:] == b"abc"
+    assert blocks.content_of(io.BytesIO(b"abc"), 3, True, "m.tflite")[:] == b"abc"
     with pytest.raises(circlet.OutputError, match="set TMPDIR"):
-        mapped_file.scratch_file(limits.machine_bytes() + 1, "m.tflite")
+        blocks.scratch_file(limits.machine_bytes() + 1, "m.tflite")
 
 
 @as_root

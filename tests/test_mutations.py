@@ -5,7 +5,7 @@ import random
 import pytest
 from fuzzing.targets import MACHINE_BYTES, TARGETS
 
-from circlet import limits
+from circlet.support import limits
 
 
 def accepted(name, count, folder, monkeypatch):

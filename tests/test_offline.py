@@ -20,11 +20,11 @@ from test_signatures import (
 )
 
 import circlet
+from circlet.analysis.layers import find_layers
 from circlet.ir import Quantization, Tensor, constant
-from circlet.ir.offline import missing_weights, require_weights
+from circlet.ir.model import missing_weights, require_weights
 from circlet.ir.storage import real_values
 from circlet.ops import Builder
-from circlet.ops.layers import find_layers
 from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables, make_variable
 from support.command import run, run_json

@@ -6,7 +6,7 @@ import pytest
 import circlet
 from circlet.formats.circle.schema import OPERATOR_CODES
 from circlet.ops import COMPOSITES
-from circlet.training.selection import real_constants
+from circlet.training.select.selection import real_constants
 from support.cases import CASES
 from support.oracles import Float64Model, assert_close, run_litert, slope_along
 

@@ -9,9 +9,9 @@ import pytest
 import circlet
 from circlet.ir import Node, Tensor
 from circlet.passes import driver
-from circlet.passes.registry import Pass, sweeping
-from circlet.runtime.comparison import compare
-from circlet.runtime.optimizing import save_optimized
+from circlet.passes.editor import Pass, sweeping
+from circlet.tools.comparison import compare
+from circlet.tools.optimize import save_optimized
 from support.command import run, run_json
 from support.net import Net, random_batch
 from support.oracles import Float64Model, assert_close, run_litert

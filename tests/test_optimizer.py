@@ -8,12 +8,12 @@ import pytest
 from test_files import add_extras, edited_file, record, unpack
 
 import circlet
-from circlet.errors import SettingsError
-from circlet.formats.circle_plus import stored_settings
+from circlet.analysis.layers import model_of
+from circlet.formats.one.circle_plus import stored_settings
 from circlet.ir import Quantization, Tensor
-from circlet.ops.layers import model_of
 from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables
+from circlet.support.errors import SettingsError
 from support.net import random_batch
 from support.optimizing import TO_NCHW, TO_NHWC, Algebra, counts, operators, optimized
 from support.oracles import Float64Model, assert_close, litert, run_litert

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.passes.layouts import Step, shortest_chains, traced_walk, walk_of
+from circlet.passes.chains import Step, shortest_chains, traced_walk, walk_of
 from circlet.passes.optimize import optimize
 from support.optimizing import (
     TO_NCHW,

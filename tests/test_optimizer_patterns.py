@@ -9,7 +9,7 @@ import pytest
 
 import circlet
 from circlet.passes import patterns
-from circlet.passes.registry import Pass, sweeping
+from circlet.passes.editor import Pass, sweeping
 from support.net import random_batch
 from support.onert import run_onert
 from support.optimizing import Algebra, assert_same_results, counts, operators, optimized

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.errors import ModelError
-from circlet.ops.expand import expand, graph_for_shapes
-from circlet.ops.layers import model_of
+from circlet.analysis.layers import model_of
 from circlet.passes.driver import PASSES, run_passes
 from circlet.passes.editor import Goal
 from circlet.passes.optimize import optimize
+from circlet.quant.expansion import expand, graph_for_shapes
+from circlet.support.errors import ModelError
 from support.net import random_batch
 from support.optimizing import (
     TO_NCHW,

@@ -9,9 +9,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import circlet
+from circlet.analysis.fixed_transforms import table_kind, transform_kind
+from circlet.analysis.layers import frozen_constants
 from circlet.ir import Quantization, constant
-from circlet.ops.fixed_transforms import table_kind, transform_kind
-from circlet.ops.layers import frozen_constants
 from support.command import run
 from support.net import Net
 from support.onnx_models import build, normal, run_onnxruntime, write

@@ -9,8 +9,8 @@ from test_signatures import add_features_signature
 
 import circlet
 from circlet.formats.circle import schema
-from circlet.int8.coverage import IN_INT8
 from circlet.ir.storage import real_values
+from circlet.tools.quantize.coverage import IN_INT8
 from support.cases import CASES
 from support.command import run, run_json
 from support.net import Net, cnn, labelled, mlp, random_batch

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 import circlet
+from circlet.analysis.layers import model_of
 from circlet.ir import Node, Quantization, Tensor
 from circlet.ir.storage import real_values
-from circlet.ops.layers import model_of
 from support import firmware as c
 from support import qdq_models
 from support.net import Net, cnn, labelled

@@ -17,7 +17,7 @@ batchings = st.builds(Batching, st.integers(1, 3), st.integers(1, 3), st.integer
 
 
 def forced(batching):
-    return mock.patch("circlet.runtime.planner.choose_batching", lambda *_: batching)
+    return mock.patch("circlet.runtime.engine.choose_batching", lambda *_: batching)
 
 
 @settings(max_examples=120)

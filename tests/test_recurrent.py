@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.compiler.autodiff import differentiate
-from circlet.errors import ModelError, UnsupportedError
+from circlet.analysis.layers import find_layers
+from circlet.compiler.graph.autodiff import differentiate
 from circlet.ir import Tensor
 from circlet.ops import Builder
-from circlet.ops.layers import find_layers
+from circlet.support.errors import ModelError, UnsupportedError
 from support.cases.recurrent import (
     EVERYTHING,
     bidirectional_lstm,

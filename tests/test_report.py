@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.report import timeline
+from circlet.report import run as timeline
 from support.command import run
 from support.net import Net, labelled, mlp
 from support.oracles import run_litert

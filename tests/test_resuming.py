@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.training.checkpoint_folder import CheckpointFolder
+from circlet.training.fit.run_folder import CheckpointFolder
 from support.cases.basic import quantized
 from support.command import command_line, run, run_json
 from support.net import Net, cnn, labelled, mlp

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.compiler.placement import Buffer, place
+from circlet.compiler.memory.placement import Buffer, place
 from support.net import Net, cnn, labelled, mlp
 from support.oracles import assert_same_weights
 

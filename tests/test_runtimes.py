@@ -9,7 +9,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 import circlet
 from circlet.formats.circle import schema
-from circlet.formats.circle.releases import oldest_release
+from circlet.formats.circle.versions import oldest_release
 from support.net import Net, cnn, mlp, random_batch
 from support.onert import run_onert
 from support.onnx_models import build, normal, run_onnxruntime, write

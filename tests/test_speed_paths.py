@@ -5,7 +5,7 @@ import pytest
 
 import circlet
 from circlet.runtime.executable import Executable
-from circlet.training import features
+from circlet.training.fit import features
 from support.command import run, run_json
 from support.net import Net, cnn, labelled, mlp, random_batch
 from support.oracles import Float64Model, assert_close, assert_same_weights

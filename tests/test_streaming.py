@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.data import mapping
+from circlet.data.readers import array_files
 from circlet.training import streaming
 from support.net import Net, cnn, labelled
 from support.oracles import assert_same_weights
@@ -15,7 +15,7 @@ from support.oracles import assert_same_weights
 
 @pytest.fixture
 def everything_is_large(monkeypatch):
-    monkeypatch.setattr(mapping, "MAPPED_BYTES", 1000)
+    monkeypatch.setattr(array_files, "MAPPED_BYTES", 1000)
     monkeypatch.setattr(streaming, "STREAMED_BYTES", 1000)
     monkeypatch.setattr(streaming, "CHUNK_BYTES", 5000)
 

@@ -9,8 +9,8 @@ from circlet.formats.circle.schema import OPERATOR_CODES
 from circlet.ir import FLOAT32, Graph, Model, Tensor, constant
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops import COMPOSITES, PRIMITIVES, Builder
-from circlet.ops.expand import expand
 from circlet.ops.registry import Composite
+from circlet.quant.expansion import expand
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "operators.md"

@@ -1,7 +1,16 @@
 """Circlet trains the model you already deployed, on the device it runs on."""
 
 from circlet.data import load_data
-from circlet.errors import (
+from circlet.export import export_c
+from circlet.formats import load, save
+from circlet.formats.class_names import with_class_names
+from circlet.formats.input_shapes import with_input_shapes
+from circlet.formats.weights import bind, strip
+from circlet.ir import Model
+from circlet.ops.custom import register_op
+from circlet.report import JsonLog, Report
+from circlet.runtime.session import Session
+from circlet.support.errors import (
     BudgetError,
     CheckpointError,
     CircletError,
@@ -13,29 +22,19 @@ from circlet.errors import (
     SettingsError,
     UnsupportedError,
 )
-from circlet.export import export_c
-from circlet.formats import load, save
-from circlet.formats.class_names import with_class_names
-from circlet.formats.input_shapes import with_input_shapes
-from circlet.formats.offline import bind, strip
-from circlet.int8.quantizing import quantize
-from circlet.ir import Model
-from circlet.ops.custom import register_op
-from circlet.passes.head import replace_head
-from circlet.passes.pooled_head import add_head
-from circlet.report import JsonLog, Report
-from circlet.runtime.optimizing import optimize
-from circlet.runtime.session import Session
-from circlet.training.augmenting import Augment
-from circlet.training.callbacks import Callback
-from circlet.training.configure import configuration, configure
+from circlet.tools.configure import configuration, configure
+from circlet.tools.heads import add_head, replace_head
+from circlet.tools.optimize import optimize
+from circlet.tools.quantize.quantizer import quantize
+from circlet.tools.restore import restore
+from circlet.training.augmentation import Augment
+from circlet.training.fit.callbacks import Callback
 from circlet.training.gradients import vjp
-from circlet.training.losses import register_loss
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam
-from circlet.training.planning import plan
-from circlet.training.restoring import restore
-from circlet.training.splitting import split
+from circlet.training.splits import split
+from circlet.training.step.losses import register_loss
+from circlet.training.step.planning import plan
 from circlet.training.trainer import Trainer
 
 __version__ = "0.1.0"

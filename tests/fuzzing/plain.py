@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from circlet import limits
+from circlet.support import limits
 from fuzzing.findings import Findings, emptied_folder, report
 from fuzzing.targets import MACHINE_BYTES, TARGETS
 

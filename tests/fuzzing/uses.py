@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 import circlet
-from circlet.training.summary import summarize
+from circlet.tools.inspect import summarize
 from fuzzing import seeds
 from support.net import labelled, mlp
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from circlet.analysis.layers import model_of
 from circlet.ir import Graph, Tensor, constant
-from circlet.ops.layers import model_of
 from circlet.ops.tracing import Tracer
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from circlet.compiler.autodiff import differentiate
+from circlet.compiler.graph.autodiff import differentiate
 from circlet.ir import Tensor
 from circlet.ir.storage import real_values
 from circlet.ops import Builder
-from circlet.ops.expand import expand
 from circlet.ops.reference import evaluate
-from circlet.training.selection import real_constants
+from circlet.quant.expansion import expand
+from circlet.training.select.selection import real_constants
 
 
 def assert_close(actual, expected, tolerance=2e-5, scale=None):

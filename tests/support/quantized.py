@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from circlet.analysis.layers import model_of
 from circlet.ir import Quantization
-from circlet.ops.layers import model_of
 from support.net import random_batch
 from support.oracles import Float64Model
 

@@ -9,9 +9,9 @@ import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json
 from circlet.cli.overwriting import check_output
-from circlet.formats.offline.inventory import Inventory
-from circlet.ir.offline import first_few
-from circlet.text import note, show
+from circlet.formats.weights.inventory import Inventory
+from circlet.ir.model import first_few
+from circlet.support.text import note, show
 
 
 def command(

@@ -9,7 +9,7 @@ import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json
 from circlet.cli.overwriting import check_output
-from circlet.text import note, show
+from circlet.support.text import note, show
 
 
 def command(

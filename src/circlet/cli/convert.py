@@ -9,8 +9,8 @@ import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json, show_table
 from circlet.formats import format_for
-from circlet.runtime.optimizing import save_optimized
-from circlet.text import show
+from circlet.support.text import show
+from circlet.tools.optimize import save_optimized
 
 
 def command(

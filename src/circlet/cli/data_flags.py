@@ -8,8 +8,8 @@ import circlet
 from circlet.cli.groups import flags_under, names_of, numbers_of
 from circlet.data import Dataset
 from circlet.data.labels import known_names, with_classes
-from circlet.data.loading import Reading, read_data
-from circlet.text import note
+from circlet.data.loader import Reading, read_data
+from circlet.support.text import note
 
 _flag = flags_under("Reading DATA")
 

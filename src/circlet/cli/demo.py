@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from circlet import demo
-from circlet.files import atomic_folder
 from circlet.kernels import host_target
-from circlet.text import show
+from circlet.support.files import atomic_folder
+from circlet.support.text import show
 
 
 def command(

@@ -10,10 +10,9 @@ from circlet.cli import options
 from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.output import format_metric, show_json, show_table
-from circlet.errors import named_errors
-from circlet.text import show
-from circlet.training.metric_names import ALL, numbered
-from circlet.training.output_scores import OutputScores, scalars, scores_by_output
+from circlet.support.errors import named_errors
+from circlet.support.text import show
+from circlet.training.metrics import ALL, OutputScores, numbered, scalars, scores_by_output
 
 MOST_CLASSES_SHOWN = 40
 WEAKEST_SHOWN = 20

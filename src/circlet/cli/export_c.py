@@ -14,9 +14,9 @@ from circlet.cli.output import show_json
 from circlet.cli.overwriting import check_output
 from circlet.cli.step_flags import StepFlags
 from circlet.data.labels import known_names
-from circlet.export.folder import exported_files
+from circlet.export.project import exported_files
 from circlet.kernels.target import EXPORT_TARGETS
-from circlet.text import format_bytes, show
+from circlet.support.text import format_bytes, show
 
 
 @with_groups

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from circlet.text import parse_numbers
+from circlet.support.text import parse_numbers
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

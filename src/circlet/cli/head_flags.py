@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 import circlet
+from circlet.analysis.class_axis import score_count
 from circlet.cli.groups import flags_under
 from circlet.data import Dataset
-from circlet.ops.class_axis import score_count
 
 _flag = flags_under("Classes")
 

@@ -6,9 +6,9 @@ from typing import Any
 import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json, show_table
-from circlet.ir.offline import first_few
-from circlet.text import format_bytes, show
-from circlet.training.summary import summarize
+from circlet.ir.model import first_few
+from circlet.support.text import format_bytes, show
+from circlet.tools.inspect import summarize
 
 FROZEN_SHOWN = 6
 """For each reason."""

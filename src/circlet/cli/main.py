@@ -29,9 +29,9 @@ from circlet.cli.examples import PROGRAM, epilog
 from circlet.cli.help_layout import Command, Program
 from circlet.cli.output import Notes
 from circlet.cli.streams import outlast_readers
-from circlet.errors import CircletError
 from circlet.kernels import host_target
-from circlet.text import note
+from circlet.support.errors import CircletError
+from circlet.support.text import note
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.command,

@@ -9,8 +9,8 @@ import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json, show_table
 from circlet.passes.driver import PASSES
-from circlet.runtime.optimizing import Report, save_optimized
-from circlet.text import show
+from circlet.support.text import show
+from circlet.tools.optimize import Report, save_optimized
 
 PassNames = list[str] | None
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from circlet.training.losses import LOSSES
+from circlet.training.step.losses import LOSSES
 
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A .tflite, .circle or .onnx file, or an nnpackage.")

@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from circlet.report.strict_json import strict_json
-from circlet.text import note, printable, show
-from circlet.training.metric_names import format_metric as format_metric
+from circlet.report.json_log import strict_json
+from circlet.support.text import note, printable, show
+from circlet.training.metrics import format_metric as format_metric
 
 
 class Notes(logging.Handler):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from circlet.data import raw
-from circlet.data.photos import is_photo_by_name
-from circlet.files import PathLike, check_spares
+from circlet.data.readers import raw
+from circlet.data.readers.photos import is_photo_by_name
 from circlet.ir import Model
 from circlet.ir.model import files_of
+from circlet.support.files import PathLike, check_spares
 
 
 def _data_files(path: Path) -> list[Path]:

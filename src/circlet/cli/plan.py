@@ -14,8 +14,8 @@ from circlet.cli.output import show_json, show_table
 from circlet.cli.overwriting import check_output
 from circlet.cli.step_flags import StepFlags
 from circlet.kernels.target import EXPORT_TARGETS
-from circlet.text import format_bytes, show
-from circlet.training.plan import Plan
+from circlet.support.text import format_bytes, show
+from circlet.training.step.plan import Plan
 
 LAYERS_SHOWN = 5
 

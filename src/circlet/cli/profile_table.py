@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from circlet.cli.output import show_table
 from circlet.runtime.profile import KernelTime
-from circlet.text import format_bytes, show
+from circlet.support.text import format_bytes, show
 
 COSTLIEST_LAYERS = 12
 HEADINGS = ("ms", "share", "GFLOP/s", "bytes", "calls")

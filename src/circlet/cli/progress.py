@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from circlet.cli.output import format_metric
-from circlet.text import show
-from circlet.training.callbacks import Callback
+from circlet.support.text import show
+from circlet.training.fit.callbacks import Callback
 
 COLUMN_WIDTH = 9
 SECONDS_PER_FRAME = 0.1

@@ -11,9 +11,9 @@ from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.output import format_metric, show_json, show_table
 from circlet.cli.overwriting import check_output
-from circlet.int8.quantizing import Options
-from circlet.int8.report import Report, save_quantized
-from circlet.text import show
+from circlet.support.text import show
+from circlet.tools.quantize.quantizer import Options
+from circlet.tools.quantize.report import Report, save_quantized
 
 
 def _cell(name: str, value: float) -> str:

@@ -8,8 +8,8 @@ import typer
 
 import circlet
 from circlet.cli.overwriting import check_output
-from circlet.files import check_writable, is_same_file
-from circlet.training.checkpoint_folder import NAME, make_folder
+from circlet.support.files import check_writable, is_same_file
+from circlet.training.fit.run_folder import NAME, make_folder
 
 ReportPath = Annotated[
     Path | None,

@@ -12,7 +12,7 @@ from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json
 from circlet.cli.overwriting import check_output
 from circlet.data.labels import known_names
-from circlet.text import show
+from circlet.support.text import show
 
 
 @with_groups

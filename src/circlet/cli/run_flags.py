@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import circlet
 from circlet.cli.groups import flags_under
 from circlet.data import Dataset, Split
-from circlet.text import note
+from circlet.support.text import note
 
 DEFAULT_SHARE = 0.2
 

@@ -8,7 +8,7 @@ from circlet.cli import options
 from circlet.cli.groups import flags_under, numbers_of
 from circlet.training.optimizers import OPTIMIZERS, Optimizer
 from circlet.training.settings import SettingArguments, Settings, resolve_settings
-from circlet.training.weighting import BALANCED
+from circlet.training.step.loss_weights import BALANCED
 
 _flag = flags_under("The step")
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from circlet.errors import OutputError
+from circlet.support.errors import OutputError
 
 
 class _Outlet(io.FileIO):

@@ -9,7 +9,7 @@ import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json
 from circlet.formats import save_stripped
-from circlet.text import format_bytes, show
+from circlet.support.text import format_bytes, show
 
 
 def command(

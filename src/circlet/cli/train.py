@@ -19,22 +19,22 @@ from circlet.cli.profile_table import show_profile
 from circlet.cli.progress import EpochTable, ProgressBar
 from circlet.cli.run_flags import Parts, RunFlags
 from circlet.cli.step_flags import StepFlags
-from circlet.errors import SettingsError, named_errors
-from circlet.files import write_or_rescue
 from circlet.formats import check_savable
 from circlet.formats.circle import signatures_of
-from circlet.ir.requantizing import rounded_model
-from circlet.text import format_bytes, note, show
-from circlet.training.best import is_better, is_plainly_worse
-from circlet.training.checkpoint_folder import (
+from circlet.quant.rounding import rounded_model
+from circlet.support.errors import SettingsError, named_errors
+from circlet.support.files import write_or_rescue
+from circlet.support.text import format_bytes, note, show
+from circlet.training.fit.loop import is_better, is_plainly_worse
+from circlet.training.fit.resumption import run_settings
+from circlet.training.fit.run_folder import (
+    DEFAULT_SECONDS,
     explaining_divergence,
     folder_path,
     make_folder,
     saved_setup,
 )
-from circlet.training.checkpointing import DEFAULT_SECONDS
 from circlet.training.rescoring import score_like
-from circlet.training.resuming import run_settings
 from circlet.training.settings import AUTO, Settings, arguments_of
 
 NOT_BETTER = 3

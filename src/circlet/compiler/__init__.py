@@ -1,8 +1,8 @@
 """From a graph of primitives to a Program: batching, autodiff, fusion, lowering and placement."""
 
-from circlet.compiler.batching import Batching, choose_batching
-from circlet.compiler.compile import compile_task
+from circlet.compiler.memory.layout import compile_task
 from circlet.compiler.program import Address, Call, Port, Program
+from circlet.compiler.schedule.batching import Batching, choose_batching
 from circlet.compiler.task import StateLayout, Task, UpdateRule
 
 __all__ = [

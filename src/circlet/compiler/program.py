@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from circlet.compiler.footprint import Footprint
+from circlet.compiler.memory.placement import Footprint
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
 from circlet.kernels import KernelCall, Target
 from circlet.ops import PRIMITIVES

@@ -1,6 +1,6 @@
 """Reading data sets."""
 
 from circlet.data.dataset import Dataset, Split
-from circlet.data.loading import load_data
+from circlet.data.loader import load_data
 
 __all__ = ["Dataset", "Split", "load_data"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from circlet.data.names import TEST, TRAIN, VALIDATION
-from circlet.errors import DataError
 from circlet.ir import Array
+from circlet.support.errors import DataError
 
 log = logging.getLogger("circlet")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from circlet.errors import SettingsError
 from circlet.formats.class_names import name_key
+from circlet.support.errors import SettingsError
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 PARTS = {

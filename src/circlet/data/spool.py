@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import OutputError
 from circlet.ir import Array
+from circlet.support.errors import OutputError
 
 HELD_BYTES = 1 << 20
 """A larger array goes into a nameless temporary file."""

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlet.analysis.layers import model_of
 from circlet.data import Split
-from circlet.files import atomic_write
 from circlet.formats import load, save
 from circlet.ir import INT32, Graph, Model, Node, Tensor, constant
-from circlet.ops.expand import make_node
-from circlet.ops.layers import model_of
+from circlet.quant.expansion import make_node
+from circlet.support.files import atomic_write
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import Adam
 from circlet.training.trainer import Trainer

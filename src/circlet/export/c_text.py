@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import SettingsError
 from circlet.kernels.library import ffi
+from circlet.support.errors import SettingsError
 
 LONGEST_NAME = 40
 LONGEST_COMMENT = 72

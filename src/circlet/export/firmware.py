@@ -1,14 +1,16 @@
 """An exported step: its Programs, its arena, and the text that fills the C templates."""
 
+import re
 import zlib
+from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from circlet.errors import SettingsError, UnsupportedError
+from circlet import kernels as package
 from circlet.export.c_text import float_literal, plain, string_literal
 from circlet.export.signature import Argument, Signature
-from circlet.export.sources import kernel_sources
 from circlet.export.tables import OPERANDS, Tables
 from circlet.export.weights_block import MAX_BYTES, WeightsBlock
 from circlet.formats.checkpoints import device
@@ -16,12 +18,41 @@ from circlet.ir import Array, Tensor
 from circlet.kernels import Axis, coalesce
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
-from circlet.training.learner import Learner
-from circlet.training.weighting import BALANCED
+from circlet.support.errors import SettingsError, UnsupportedError
+from circlet.training.step.learner import Learner
+from circlet.training.step.loss_weights import BALANCED
+
+DEFINITION = re.compile(r"^CIRCLET_KERNEL\((\w+)\)", re.MULTILINE)
+INCLUDE = re.compile(r'^#include "(\w+\.h)"', re.MULTILINE)
+VECTOR_ONLY = ("_vectors.h", "simd_vector.h", "simd_math.h")
+ONE_LANE_ONLY = ("_one_lane.h",)
+HEADER_FOR = {"generic": "simd_scalar.h", "neon": "simd_neon.h"}
+X86_HEADER = "simd_x86.h"
 
 X86_FEATURES = {"avx512": "avx2,fma,avx512f,avx512dq,avx512vl,avx512bw", "avx2": "avx2,fma"}
 CALL_BYTES = 4 * (4 + OPERANDS)
 """Of a table's row, with 32-bit pointers."""
+
+
+def kernel_sources(kernels: Iterable[str], isa: str) -> dict[str, str]:
+    """By file name, the .c files that define these kernels and the headers that those reach."""
+    folder = Path(package.__file__).with_name("c")
+    texts = {file.name: file.read_text("utf-8") for file in folder.iterdir() if file.is_file()}
+    unused = {X86_HEADER, *HEADER_FOR.values()} - {HEADER_FOR.get(isa, X86_HEADER)}
+    others = VECTOR_ONLY if isa == "generic" else ONE_LANE_ONLY
+    unused |= {name for name in texts if name.endswith(others)}
+    wanted = set(kernels)
+    pending = [
+        name for name, text in texts.items() if wanted.intersection(DEFINITION.findall(text))
+    ]
+    pending += ["rounding.h", "params.h", "simd.h"]
+    needed = {}
+    while pending:
+        name = pending.pop()
+        if name not in needed and name not in unused:
+            needed[name] = texts[name]
+            pending += INCLUDE.findall(texts[name])
+    return dict(sorted(needed.items()))
 
 
 def _axes(variable: Tensor) -> list[Axis]:

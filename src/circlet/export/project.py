@@ -1,29 +1,37 @@
-"""The files of an exported project."""
+"""The files of an exported project, and its folder, which is written whole or not at all."""
 
+import contextlib
 import itertools
+import json
 import logging
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any, Unpack
 
 import numpy as np
 
-from circlet.errors import DataError, named_errors
-from circlet.export import c_text, example
+from circlet.export import c_text
 from circlet.export.firmware import Firmware
-from circlet.export.folder import check_folder, write_folder
+from circlet.export.signature import Argument, Signature
 from circlet.export.weights_block import as_c_lines
-from circlet.files import PathLike
-from circlet.ir import Model
-from circlet.ir.model import check_is_model
-from circlet.ir.offline import missing_weights
+from circlet.ir import Array, Model
+from circlet.ir.model import check_is_model, missing_weights
 from circlet.kernels.target import export_target
-from circlet.training.plan import Plan
-from circlet.training.planning import planned_learner
+from circlet.quant.fixed_point import quantized_like
+from circlet.support.errors import DataError, OutputError, named_errors
+from circlet.support.files import PathLike, atomic_folder, atomic_write
 from circlet.training.settings import SettingArguments, checked_arguments, resolve_settings
-from circlet.training.streaming import take_data
+from circlet.training.step.plan import Plan
+from circlet.training.step.planning import planned_learner
+from circlet.training.streaming import Data, take_data
+
+NOISE_CALLS = 8
+CALLS_AT_ONCE = 64
+
+MANIFEST = ".circlet-export"
+"""The digest of each file that the last export wrote."""
 
 Pair = tuple[Any, Any]
 Files = dict[str, Iterable[bytes]]
@@ -38,6 +46,109 @@ EXAMPLE_RAM, EXAMPLE_FLASH = 16 * 1024, 64 * 1024
 """What the example program takes besides the model, with its stack, heap and stdio."""
 
 log = logging.getLogger("circlet")
+
+
+def _record_type(arguments: Sequence[Argument]) -> np.dtype[np.void]:
+    """As C lays out the example's `sample`."""
+    fields = [(each.name, each.dtype, (each.count,)) for each in arguments]
+    return np.dtype(fields, align=True)
+
+
+def _records(arguments: Sequence[Argument], arrays: Sequence[Array], calls: int) -> bytes:
+    records = np.zeros(calls, _record_type(arguments))
+    for argument, array in zip(arguments, arrays, strict=True):
+        if argument.dtype.itemsize == 1 and array.dtype.kind == "f":
+            array = quantized_like(array, argument.tensor)
+        records[argument.name] = array.reshape(calls, -1)
+    return records.tobytes()
+
+
+def data_records(signature: Signature, data: Data, order: Array) -> Iterator[bytes]:
+    arguments, stride = [*signature.inputs, *signature.targets], CALLS_AT_ONCE * signature.samples
+    for start in range(0, len(order), stride):
+        batch, rows = data.pick(order[start : start + stride])
+        arrays = [array[rows] for array in batch.arrays]
+        yield _records(arguments, arrays, len(rows) // signature.samples)
+
+
+def noise_records(signature: Signature) -> Iterator[bytes]:
+    """Integers and flags are 0, which any table or classifier has."""
+    rng, arguments = np.random.default_rng(0), [*signature.inputs, *signature.targets]
+    arrays = [
+        rng.uniform(size=(NOISE_CALLS, each.count)) * (each.dtype != np.int32 and not each.is_flag)
+        for each in arguments
+    ]
+    yield _records(arguments, arrays, NOISE_CALLS)
+
+
+def example_fields(signature: Signature, prefix: str) -> dict[str, object]:
+    arguments = [*signature.inputs, *signature.targets]
+    members = [f"    {a.c_type} {a.name}[{prefix}_{a.name.upper()}_COUNT];" for a in arguments]
+    passed = [f"sample.{a.name}{'[0]' if a.is_by_value else ''}" for a in arguments]
+    is_classifier = len(signature.outputs) == 1 and signature.targets[0].is_by_value
+    return {
+        "sample_members": "\n".join(members),
+        "sample_bytes": _record_type(arguments).itemsize,
+        "sample_inputs": ", ".join(passed[: len(signature.inputs)]),
+        "sample_arguments": ", ".join(passed),
+        "is_classifier": int(is_classifier),
+    }
+
+
+def _digest(path: Path) -> str:
+    import hashlib
+
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _untouched(folder: Path) -> set[str]:
+    """The files of an earlier export that are as it left them."""
+    try:
+        listed = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return set()
+    present = [*folder.glob("*"), *folder.glob("kernels/*")]
+    names = {path.relative_to(folder).as_posix(): path for path in present if path.is_file()}
+    known = listed if isinstance(listed, dict) else {}
+    return {name for name, path in names.items() if name in known and known[name] == _digest(path)}
+
+
+def exported_files(folder: Path) -> list[Path]:
+    """Those that the next export will replace or remove."""
+    return [folder / name for name in _untouched(folder)]
+
+
+def check_folder(path: PathLike) -> None:
+    if Path(path).exists() and not Path(path).is_dir():
+        raise OutputError(f"cannot write {path}: it is a file, and an export is a folder")
+
+
+def write_folder(path: PathLike, files: Mapping[str, Iterable[bytes]]) -> None:
+    """It replaces an earlier export's files, and leaves all others alone."""
+    import hashlib
+
+    with atomic_folder(path) as folder:
+        ours = _untouched(folder)
+        if theirs := [name for name in files if (folder / name).exists() and name not in ours]:
+            raise OutputError(
+                f"cannot write {path}: {', '.join(theirs)} would be lost, having been changed or "
+                "not written by Circlet; move that away, or choose another folder"
+            )
+        (folder / "kernels").mkdir(exist_ok=True)
+        # Nothing is replaced until every file is complete.
+        with contextlib.ExitStack() as pending:
+            manifest, digests = pending.enter_context(atomic_write(folder / MANIFEST)), {}
+            for name, parts in files.items():
+                file, digest = pending.enter_context(atomic_write(folder / name)), hashlib.sha256()
+                for part in parts:
+                    file.write(part)
+                    digest.update(part)
+                file.flush()
+                digests[name] = digest.hexdigest()
+            manifest.write(json.dumps(digests, indent=1).encode())
+        for stale in ours - files.keys():
+            (folder / stale).unlink()
 
 
 class _CTemplate(Template):
@@ -94,7 +205,7 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
 
 def _data_files(firmware: Firmware, data: Pair | None, validation: Pair | None) -> Files:
     signature, learner = firmware.signature, firmware.learner
-    files: Files = {"train.bin": example.noise_records(signature)}
+    files: Files = {"train.bin": noise_records(signature)}
     for name, pair in (("train.bin", data), ("test.bin", validation)):
         if pair is None:
             continue
@@ -105,13 +216,13 @@ def _data_files(firmware: Firmware, data: Pair | None, validation: Pair | None) 
         order = np.arange(taken.samples)
         if name == "train.bin" and signature.samples == 1:
             np.random.default_rng(learner.settings.seed).shuffle(order)
-        files[name] = example.data_records(signature, taken, order)
+        files[name] = data_records(signature, taken, order)
     return files
 
 
 def _files(firmware: Firmware, target: str) -> Files:
     name, fields = firmware.name, firmware.fields()
-    fields |= example.example_fields(firmware.signature, firmware.prefix)
+    fields |= example_fields(firmware.signature, firmware.prefix)
     fields |= _project_fields(firmware, target, int(str(fields["sample_bytes"])))
     is_board = target == "cortex-m4"
     templates = {

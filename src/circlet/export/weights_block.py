@@ -9,12 +9,12 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from circlet.compiler import Program
-from circlet.compiler.placement import align
-from circlet.errors import UnsupportedError
+from circlet.compiler.memory.placement import align
 from circlet.ir import Array, Graph, Tensor
 from circlet.ir.storage import bytes_of
 from circlet.ops.words import word_bytes
 from circlet.passes.constants import ConstantFolder, recipes_of
+from circlet.support.errors import UnsupportedError
 
 HEADER = struct.Struct("<4sI8s8s")
 MAGIC = b"CLTW"

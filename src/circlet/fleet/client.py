@@ -9,13 +9,12 @@ from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from circlet.data import Dataset, Split, load_data
-from circlet.errors import CircletError, DataError, named_errors
 from circlet.fleet import protocol
 from circlet.fleet.config import path_setting, without_blanks
-from circlet.fleet.failures import Failed, Failure, failing_as
-from circlet.fleet.parcel import Parcel
-from circlet.fleet.protocol import from_record, log, to_record
+from circlet.fleet.payload import Parcel
+from circlet.fleet.protocol import Failed, Failure, failing_as, from_record, log, to_record
 from circlet.ir import Model
+from circlet.support.errors import CircletError, DataError, named_errors
 from circlet.training.settings import Settings
 from circlet.training.trainer import Trainer
 

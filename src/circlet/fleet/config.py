@@ -7,15 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from circlet.data.scaling import Scaling
-from circlet.errors import SettingsError
+from circlet.data.preprocessing import Scaling
 from circlet.ir import Model
-from circlet.passes.head import replace_head
-from circlet.passes.pooled_head import add_head
-from circlet.text import parse_numbers
-from circlet.training.checkpoint_folder import folder_path
+from circlet.support.errors import SettingsError
+from circlet.support.text import parse_numbers
+from circlet.tools.heads import add_head, replace_head
+from circlet.training.fit.run_folder import folder_path
 from circlet.training.settings import AUTO, whole_number
-from circlet.training.weighting import finite_number
+from circlet.training.step.loss_weights import finite_number
 
 DEFAULTS = {"rounds": 10, "min-devices": 2, "timeout": 600, "max-examples": 10_000_000}
 LOCAL_EPOCHS = 1

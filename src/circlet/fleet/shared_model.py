@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.errors import CheckpointError, NumericalError
-from circlet.fleet.aggregator import BLANK, Aggregator, Memory
 from circlet.fleet.protocol import log
+from circlet.fleet.strategies import BLANK, Aggregator, Memory
 from circlet.formats.checkpoints import Snapshot, Subject, write_checkpoint
 from circlet.ir import Array, Model
 from circlet.kernels import host_target
 from circlet.runtime.arrays import as_float32
-from circlet.training.checkpoint_folder import CheckpointFolder, saved_setup
-from circlet.training.learner import Learner
+from circlet.support.errors import CheckpointError, NumericalError
+from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
 from circlet.training.optimizers import SGD
 from circlet.training.settings import Settings
 from circlet.training.state import assign
+from circlet.training.step.learner import Learner
 
 # Among a checkpoint's settings.
 START, PLAN, ROUNDS, STRIDE = "fleet_start", "fleet_plan", "fleet_rounds", "fleet_stride"

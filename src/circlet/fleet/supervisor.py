@@ -7,14 +7,20 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from circlet.errors import CircletError, DataError, SettingsError
 from circlet.fleet import protocol
-from circlet.fleet.aggregator import Aggregator
-from circlet.fleet.courier import Courier
-from circlet.fleet.protocol import from_record, log, to_record
-from circlet.fleet.replies import Expected, checked_content, keep_common_metrics
+from circlet.fleet.protocol import (
+    Expected,
+    checked_content,
+    from_record,
+    keep_common_metrics,
+    log,
+    to_record,
+)
 from circlet.fleet.shared_model import SharedModel
+from circlet.fleet.strategies import Aggregator
+from circlet.fleet.transport import Courier
 from circlet.ir import Array
+from circlet.support.errors import CircletError, DataError, SettingsError
 
 MAX_IDLE_ROUNDS = 3
 

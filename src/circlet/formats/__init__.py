@@ -6,16 +6,15 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from circlet.errors import ModelError, OutputError, SettingsError, UnsupportedError
-from circlet.files import PathLike, atomic_write, check_spares, check_writable
-from circlet.formats import circle, nnpackage
+from circlet.formats import circle
 from circlet.formats.class_names import with_stored_names
-from circlet.formats.offline.binding import Weights, bind
-from circlet.formats.offline.stripping import Stripped
+from circlet.formats.one import nnpackage
+from circlet.formats.weights.skeleton import Stripped, Weights, bind
 from circlet.ir import Model
-from circlet.ir.mapped_file import Content, check_mapped_setting, read_or_map, release
-from circlet.ir.model import check_is_model, files_of
-from circlet.ir.offline import require_weights
+from circlet.ir.blocks import Content, check_mapped_setting, read_or_map, release
+from circlet.ir.model import check_is_model, files_of, require_weights
+from circlet.support.errors import ModelError, OutputError, SettingsError, UnsupportedError
+from circlet.support.files import PathLike, atomic_write, check_spares, check_writable
 
 __all__ = ["check_savable", "format_for", "load", "save", "save_stripped"]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from circlet.errors import SettingsError
+from circlet.analysis.class_axis import score_count
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
-from circlet.ops.class_axis import score_count
+from circlet.support.errors import SettingsError
 
 KEY = "circlet_class_names"
 

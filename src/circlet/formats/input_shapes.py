@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 
-from circlet.errors import ModelError, SettingsError, UnsupportedError
+from circlet.analysis.layers import with_graph
 from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
+from circlet.ir.storage import stand_in
 from circlet.ops import Builder
-from circlet.ops.expand import describe_obstacles, find_obstacles, stand_in
-from circlet.ops.layers import with_graph
+from circlet.quant.expansion import describe_obstacles, find_obstacles
+from circlet.support.errors import ModelError, SettingsError, UnsupportedError
 
 
 def _checked_shape(tensor: Tensor, sizes: Sequence[int]) -> Shape:

@@ -1,8 +1,7 @@
 """The graph that every other package reads and writes."""
 
 from circlet.ir.graph import Graph, Node
-from circlet.ir.model import Model, Source
-from circlet.ir.stored_settings import StoredSettings
+from circlet.ir.model import Model, Source, StoredSettings
 from circlet.ir.tensor import FLOAT32, INT32, Array, Quantization, Shape, Tensor, constant
 
 __all__ = [

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from circlet.errors import ModelError
 from circlet.ir.tensor import Tensor
+from circlet.support.errors import ModelError
 
 
 @dataclass(eq=False, slots=True)

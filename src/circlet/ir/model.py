@@ -1,14 +1,35 @@
 """A graph, together with its parameters and the file it came from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from circlet.errors import ModelError
 from circlet.ir.graph import Graph
-from circlet.ir.storage import with_values
-from circlet.ir.stored_settings import StoredSettings
-from circlet.ir.tensor import Array, Shape, Tensor
+from circlet.ir.storage import HOW_TO_BIND, with_values
+from circlet.ir.tensor import Array, Origin, Shape, Tensor, is_stored
+from circlet.support.errors import ModelError
+
+NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class StoredSettings:
+    """A number that the file leaves at 0 is None."""
+
+    optimizer: str
+    """One of sgd and adam."""
+    loss: str
+    """One of sparse_cross_entropy, cross_entropy and mse."""
+    learning_rate: float | None = None
+    beta1: float | None = None
+    beta2: float | None = None
+    epsilon: float | None = None
+    from_logits: bool = False
+    reduction: str = "mean"
+    batch_size: int | None = None
+    epochs: int | None = None
+    trainable_ops: tuple[int, ...] | None = None
+    version: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,3 +106,30 @@ def check_is_model(value: object) -> None:
         raise ModelError(
             f"expected a model, from circlet.load or trainer.model, not a {type(value).__name__}"
         )
+
+
+def missing_weights(graph: Graph) -> list[Tensor]:
+    return [tensor for tensor in graph.tensors if tensor.is_offline]
+
+
+def first_few(names: Sequence[str]) -> str:
+    listed = ", ".join(map(repr, names[:NAMES_SHOWN]))
+    return listed if len(names) <= NAMES_SHOWN else f"{listed} and {len(names) - NAMES_SHOWN} more"
+
+
+def require_weights(model: Model) -> None:
+    if missing := [tensor.name for tensor in missing_weights(model.graph)]:
+        raise ModelError(
+            f"{model.label} has no data for its offline weights {first_few(missing)}; {HOW_TO_BIND}"
+        )
+
+
+def taken_offline(tensor: Tensor) -> Tensor:
+    origin = Origin(None, stored=True) if is_stored(tensor) else tensor.origin
+    return replace(tensor, data=None, master=None, is_offline=True, origin=origin)
+
+
+def learned_scalars(model: Model) -> frozenset[Tensor]:
+    """Parameters and statistics of one element. Unlike other scalars, they can go offline."""
+    statistics = [t for t in model.graph.tensors if t.role == "fixed" and is_stored(t)]
+    return frozenset(t for t in (*model.parameters.values(), *statistics) if t.size == 1)

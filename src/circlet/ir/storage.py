@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.errors import ModelError, OutputError
-from circlet.ir.blocks import Index, Store, block_indices, extremes, holds_everywhere
-from circlet.ir.mapped_file import release
-from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
-from circlet.ir.weight_grids import quantized, step_limits
+from circlet.ir.blocks import Index, block_indices, holds_everywhere, release
+from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor, constant
+from circlet.support.errors import ModelError
 
 HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.load(path, weights)"
 
@@ -113,26 +111,9 @@ def has_moved(tensor: Tensor) -> bool:
     )
 
 
-def rounded(tensor: Tensor, keeps_scale: bool = False, store: Store | None = None) -> Tensor:
-    """The constant with its master rounded into its storage type."""
-    master, store = tensor.master, store or Store([tensor.nbytes])
-    if master is None or tensor.data is None:
-        return tensor
-    if not has_moved(tensor):
-        return replace(tensor, master=None)
-    if keeps_scale and (old := tensor.quantization):
-
-        def codes(values: Array) -> Array:
-            steps = np.rint(values / old.scale[0]) + old.zero_point[0]
-            return np.asarray(np.clip(steps, *step_limits(tensor)))
-
-        return replace(tensor, data=store.computed(codes, tensor.dtype, master), master=None)
-    if tensor.dtype.kind != "f":
-        return quantized(tensor, master, store)
-    largest = float(np.abs(extremes(master)).max())
-    if largest > float(np.finfo(tensor.dtype).max):
-        raise OutputError(
-            f"weight {tensor.name!r} reaches {largest:.3g}, more than the file's {tensor.dtype} "
-            "holds; train with a lower learning rate"
-        )
-    return replace(tensor, data=store.computed(np.asarray, tensor.dtype, master), master=None)
+def stand_in(tensor: Tensor) -> Tensor:
+    """What primitives read in the tensor's place."""
+    if tensor.is_state:
+        zeros = np.broadcast_to(np.float32(0), tensor.shape)
+        return Tensor(tensor.name, tensor.shape, data=zeros)
+    return tensor if tensor.master is None else constant(tensor.master, name=tensor.name)

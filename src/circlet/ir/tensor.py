@@ -1,4 +1,4 @@
-"""Tensors. They are compared by identity, and never changed once they are in a graph."""
+"""Tensors. They are compared by identity, and treated as constant once they are in a graph."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,14 +7,46 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from circlet.errors import UnsupportedError
-from circlet.ir.descriptor import TYPE_CODES, TensorDescriptor
+from circlet.support.errors import UnsupportedError
+
+TYPE_CODES = {
+    "float32": 1,
+    "uint8": 2,
+    "int8": 3,
+    "uint16": 4,
+    "int16": 5,
+    "int32": 6,
+    "int64": 7,
+    "float16": 10,
+    "float64": 11,
+    "uint32": 12,
+    "uint64": 13,
+    "complex64": 14,
+    "complex128": 15,
+    "bfloat16": 16,
+}
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 FLOAT32 = np.dtype(np.float32)
 INT32 = np.dtype(np.int32)
+
+
+@dataclass(frozen=True)
+class TensorDescriptor:
+    """The fields of `onnxTensorDescriptorV1` that do not depend on where the data lies."""
+
+    name: str
+    data_type: int
+    shape: tuple[int, ...]
+    is_offline: bool
+    quantization_axis: int = 0
+    quantization_params: int = 0
+    """The number of scales: 0 without quantization, 1 for the whole tensor, else one per index."""
+    scales: tuple[float, ...] = ()
+    biases: tuple[int, ...] = ()
+    """The zero points."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,3 +123,21 @@ class Tensor:
 def constant(values: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
     data = np.asarray(values, dtype, order="C")
     return Tensor(name, data.shape, data.dtype, data)
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Marks a constant of an imported graph, and outlives training."""
+
+    values: Array | None
+    """As they were imported; None if the tensor has been offline."""
+    stored: bool
+    """Whether the file holds the tensor under its name. If not, the importer made it."""
+
+
+def is_stored(tensor: Tensor) -> bool:
+    return isinstance(tensor.origin, Origin) and tensor.origin.stored
+
+
+def is_made_by_importer(tensor: Tensor) -> bool:
+    return isinstance(tensor.origin, Origin) and not tensor.origin.stored

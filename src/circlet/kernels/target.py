@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
-from circlet.errors import SettingsError
 from circlet.kernels.library import lib, usable_instruction_sets
-from circlet.limits import system_text, usable_cores
+from circlet.support.errors import SettingsError
+from circlet.support.limits import system_text, usable_cores
 
 
 @dataclass(frozen=True)

@@ -4,31 +4,28 @@ Circle's operators are composites: each is a function that spells it in primitiv
 shape, meaning, gradient and kernels follow. Importing this package registers them all.
 """
 
-from circlet.ops import (  # noqa: F401
-    activation,
-    arithmetic,
-    blocks,
-    convolution,
-    dense,
-    depthwise,
-    indexing,
-    logic,
-    masks,
-    movement,
-    normalization,
-    pooling,
-    product,
-    quantized,
-    recurrent,
-    reduction,
-    reshape,
-    resize,
-    shapes,
-    slicing,
-    softmax,
-    unary,
-    update,
-    volumes,
+from circlet.ops import (
+    activation,  # noqa: F401
+    arithmetic,  # noqa: F401
+    blocks,  # noqa: F401
+    convolution,  # noqa: F401
+    dense,  # noqa: F401
+    depthwise,  # noqa: F401
+    indexing,  # noqa: F401
+    logic,  # noqa: F401
+    movement,  # noqa: F401
+    normalization,  # noqa: F401
+    pooling,  # noqa: F401
+    product,  # noqa: F401
+    quantized,  # noqa: F401
+    recurrent,  # noqa: F401
+    reduction,  # noqa: F401
+    reshape,  # noqa: F401
+    resize,  # noqa: F401
+    slicing,  # noqa: F401
+    softmax,  # noqa: F401
+    unary,  # noqa: F401
+    update,  # noqa: F401
 )
 from circlet.ops.builder import Builder
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, Context, Economy, Epilogue, Primitive

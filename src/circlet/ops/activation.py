@@ -1,16 +1,18 @@
-"""Activation functions, alone or fused into another operator."""
+"""Activation functions, alone or fused into another operator, and the masks of their gradients."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
-from circlet.ir import Array, Node, Tensor
+from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
+from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define, times
-from circlet.ops.registry import composite
+from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive
 from circlet.ops.unary import erf
 from circlet.ops.words import is_integer
+from circlet.support.errors import UnsupportedError
 
 CLAMPS = {
     "RELU": (0.0, math.inf),
@@ -18,6 +20,8 @@ CLAMPS = {
     "RELU_N1_TO_1": (-1.0, 1.0),
     "RELU_0_TO_1": (0.0, 1.0),
 }
+
+WORD_BITS = 32
 
 
 def _pass_between(a: Array, gate: Array, alpha: float, beta: float) -> Array:
@@ -118,3 +122,50 @@ def gelu(g: Builder, x: Tensor, *, approximate: bool = False) -> Tensor:
     return g.mul(
         x, g.emit("logistic", g.mul(x, g.affine(g.emit("square", x), 0.044715 * scale, scale)))
     )
+
+
+def _call(node: Node, epilogue: Epilogue) -> KernelCall:
+    count, operands = node.operands[0].size, [*node.operands, epilogue.output]
+    params = {"count": count, **node.attrs}
+    return KernelCall(node.op, "circlet_mask", params, operands, pieces(count), count)
+
+
+def bits_between(values: Array, low: float, high: float) -> Array:
+    passes = ((low < values) & (values < high)).ravel()
+    whole_words = np.pad(passes, (0, -values.size % WORD_BITS))
+    return np.packbits(whole_words, bitorder="little").view(INT32)
+
+
+@primitive("mask")
+class Mask(Primitive):
+    """A bit for each value, set if it lies strictly between `low` and `high`."""
+
+    def shape(self, node: Node) -> Shape:
+        return (math.ceil(node.operands[0].size / WORD_BITS),)
+
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return INT32
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        return bits_between(arrays[0], node.attrs["low"], node.attrs["high"])
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        return [_call(node, epilogue)]
+
+
+@primitive("pass_masked")
+class PassMasked(Primitive):
+    """(values, mask): the values whose bit is set, and 0 for the others."""
+
+    in_place = True
+
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return FLOAT32
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        values, words = arrays
+        bits = np.unpackbits(words.view(np.uint8), count=values.size, bitorder="little")
+        return np.where(bits.reshape(values.shape), values, 0)
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        return [_call(node, epilogue)]

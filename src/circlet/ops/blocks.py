@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from circlet import limits
 from circlet.ir import INT32, Tensor
 from circlet.ops.builder import Builder, axis_from_end
 from circlet.ops.registry import composite, require
+from circlet.support import limits
 
 SWAP_MIDDLE_AXES = (0, 2, 1, 3)
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet import limits
-from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ir.storage import offline_error
 from circlet.ops.reference import KnownValues
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, require
 from circlet.ops.words import BOOL, is_integer
+from circlet.support import limits
+from circlet.support.errors import ModelError, UnsupportedError
 
 
 class Builder:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.errors import CircletError, ModelError, SettingsError
 from circlet.ir import FLOAT32, Tensor
 from circlet.ops.builder import Builder
 from circlet.ops.registry import COMPOSITES, Composite
+from circlet.support.errors import CircletError, ModelError, SettingsError
 
 
 class Ops:

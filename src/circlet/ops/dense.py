@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import Axis, strides_of
 from circlet.ops.activation import activate
@@ -13,6 +12,7 @@ from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.product import Loops, emit_product
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Primitive, composite, primitive, require
+from circlet.support.errors import UnsupportedError
 
 
 def matmul(

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.ir import FLOAT32, Array, Node, Shape, Tensor
 from circlet.kernels import Axis, KernelCall, coalesce, constants, strides_of
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, require
 from circlet.ops.words import integer_bounds, is_integer
+from circlet.support.errors import UnsupportedError
 
 GradientRule = Callable[[Builder, Node, Tensor], Tensor]
 

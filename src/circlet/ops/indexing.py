@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
 from circlet.kernels import Axis, KernelCall, coalesce, constants, strides_of
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
 from circlet.ops.quantized import dequantize
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
 from circlet.ops.words import is_integer
+from circlet.support.errors import UnsupportedError
 
 
 def _params(table: Shape, indices: Shape) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.ir import FLOAT32, Array, Node, Tensor
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import Elementwise, define
 from circlet.ops.registry import PRIMITIVES, Primitive, composite, primitive, require
 from circlet.ops.words import BOOL, can_run, is_integer
+from circlet.support.errors import UnsupportedError
 
 define("less", np.less, None, None, takes_integers=True, is_test=True)
 define("equal", np.equal, None, None, takes_integers=True, is_test=True)

@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Sequence
 
-from circlet import limits
 from circlet.ir import Tensor
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import composite, require
+from circlet.support import limits
 
 SMALLEST_L2_NORM = 1e-6  # fixed in LiteRT's kernel
 GPT_NEOX, GPT_J = 0, 1

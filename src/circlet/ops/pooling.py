@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from circlet import limits
 from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, constant
 from circlet.kernels import KernelCall
 from circlet.ops.activation import activate
@@ -15,6 +14,7 @@ from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, composite, primitive
 from circlet.ops.window import OnImages, Window
 from circlet.ops.words import WORD_BYTES
+from circlet.support import limits
 
 MAX_CHOICES = 128
 """The taps that a signed byte can tell apart."""

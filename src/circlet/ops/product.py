@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import Axis, InstructionSet, KernelCall, Operand, Target, coalesce, constants
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Economy, Epilogue, Fusion, Primitive, primitive
+from circlet.support.errors import UnsupportedError
 
 PANEL_BYTES = Economy.panel_bytes
 """How much of a panel one pass over the rows uses."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.ir import FLOAT32, Array, Node, Tensor, constant
 from circlet.ir.storage import holds_reals, widen
 from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
+from circlet.support.errors import UnsupportedError
 
 
 @primitive("dequantize")

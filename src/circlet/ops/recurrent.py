@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import Shape, Tensor
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder
@@ -18,6 +16,8 @@ from circlet.ops.dense import finish_layer, matmul
 from circlet.ops.normalization import standardize
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Role, composite, require
+from circlet.support import limits
+from circlet.support.errors import ModelError, UnsupportedError
 
 MAX_STEPS = 10_000
 LAYER_NORM_EPSILON = 1e-8  # fixed in LiteRT's kernel

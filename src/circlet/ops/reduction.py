@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from circlet import limits
 from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, constants
 from circlet.ops.builder import Builder, axis_from_end
 from circlet.ops.logic import truth
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
 from circlet.ops.words import BOOL, EXACT_IN_FLOAT, is_integer
+from circlet.support import limits
 
 
 def _axes(node: Node) -> range:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import DTypeLike
 
-from circlet import limits
 from circlet.ir import FLOAT32, Array, Graph, Node, Tensor
 from circlet.ir.storage import stored_values
 from circlet.ops.registry import PRIMITIVES
+from circlet.support import limits
 
 
 def evaluate_node(node: Node, arrays: list[Array]) -> Array:

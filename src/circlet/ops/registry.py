@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
-from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import FLOAT32, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, Target
+from circlet.support.errors import ModelError, UnsupportedError
 
 if TYPE_CHECKING:
     from circlet.ops.builder import Builder

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import UnsupportedError
 from circlet.ir import INT32, Array, Tensor
 from circlet.ops.builder import Builder
 from circlet.ops.registry import composite, require
+from circlet.support import limits
+from circlet.support.errors import UnsupportedError
 
 HEIGHT, WIDTH = -3, -2
 MAX_SIDE = 2**23

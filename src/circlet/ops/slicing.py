@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from circlet import limits
 from circlet.ir import Tensor
 from circlet.ops.builder import Builder, axis_from_end
 from circlet.ops.registry import composite, require
+from circlet.support import limits
 
 
 @composite("SLICE", rearranges=True)

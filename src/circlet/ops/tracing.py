@@ -5,11 +5,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.errors import UnsupportedError
 from circlet.ir import Array, Graph, Node, Tensor, constant
+from circlet.ir.storage import stand_in
 from circlet.ops.builder import Builder
-from circlet.ops.expand import stand_in
 from circlet.ops.registry import COMPOSITES
+from circlet.support.errors import UnsupportedError
 
 
 class Tracer:

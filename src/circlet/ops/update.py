@@ -13,8 +13,11 @@ import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, constants, pieces
-from circlet.ops.int8.simulation import widening_call
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
+
+WIDENING_SPEED = 20.0
+LARGEST_WIDENING = 0.1
+"""A step may widen a range by the speed times the learning rate, up to this share of its span."""
 
 
 @primitive("accumulate")
@@ -133,3 +136,12 @@ class Adam(Update):
         direction = correction * first / (root + node.attrs["epsilon"])
         weights = weights - rate * (direction + node.attrs["weight_decay"] * weights)
         return np.stack([weights, first, second])
+
+
+def widening_call(
+    schedule: Tensor, gradient: Operand, ranges: Operand, count: int, copies: int, stride: int
+) -> KernelCall:
+    """The update of the ranges. Their gradient is the sum of `copies`, which lie `stride` apart."""
+    layout = {"count": count, "copies": copies, "copy_stride": stride}
+    params = layout | {"speed": WIDENING_SPEED, "largest_share": LARGEST_WIDENING}
+    return KernelCall("widen_ranges", "circlet_ranges", params, [schedule, gradient, ranges], 1)

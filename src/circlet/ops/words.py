@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.ir import FLOAT32, INT32, Array, Tensor
+from circlet.support.errors import UnsupportedError
 
 WORD_BYTES = 4
 BOOL = np.dtype(bool)

@@ -1,11 +1,18 @@
-"""Collapsing chains of transposes and reshapes to the fewest operators."""
+"""Collapsing chains of transposes and reshapes to the fewest operators.
 
-from collections.abc import Iterator
+What a chain of them does to a row-major tensor is a *walk*: nested loops (size, stride) over its
+elements. With unit loops dropped and contiguous neighbours merged a walk is unique, so two chains
+are the same exactly when their walks are.
+"""
 
-from circlet.ir import Node, Tensor
-from circlet.passes.editor import Editor, only_moves
-from circlet.passes.layouts import Step, Walk, shortest_chains, traced_walk, walk_of
-from circlet.passes.registry import Pass, sweeping
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from circlet.ir import Node, Shape, Tensor
+from circlet.passes.editor import Editor, Pass, only_moves, sweeping
 
 LAYOUT_OPS = ("TRANSPOSE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 LOOK_BACK = 8
@@ -14,6 +21,140 @@ LARGEST_TRACED = 2**16
 """In elements."""
 WIDEST_TRANSPOSE = 5
 """In axes: what LiteRT and onert take."""
+
+
+class Loop(NamedTuple):
+    size: int
+    stride: int
+
+
+class Step(NamedTuple):
+    kind: Literal["transpose", "reshape"]
+    numbers: tuple[int, ...]
+    """The order of the axes, or the new shape."""
+
+
+Walk = list[Loop]
+
+
+def _merged(loops: Iterable[Loop]) -> Walk:
+    walk: Walk = []
+    for loop in (loop for loop in loops if loop.size != 1):
+        if walk and walk[-1].stride == loop.size * loop.stride:
+            loop = Loop(walk.pop().size * loop.size, loop.stride)
+        walk.append(loop)
+    return walk
+
+
+def _cut(walk: Walk, sizes: Sequence[int]) -> list[Walk] | None:
+    """The loops of each of `sizes`; None if a cut would fall unevenly within a loop."""
+    left, pieces = walk[::-1], []
+    for size in sizes:
+        piece = []
+        while size > 1:
+            loop = left.pop()
+            if loop.size > size and loop.size % size == 0:
+                left.append(Loop(loop.size // size, loop.stride))
+                loop = Loop(size, left[-1].size * loop.stride)
+            if size % loop.size:
+                return None
+            size //= loop.size
+            piece.append(loop)
+        pieces.append(piece)
+    return pieces
+
+
+def _transposed(walk: Walk, shape: Shape, order: Sequence[int]) -> Walk | None:
+    # Axes that stay neighbours move as one block, and need no cut between them.
+    moved = [axis for axis in order if shape[axis] != 1]
+    rank_of = {axis: rank for rank, axis in enumerate(sorted(moved))}
+    blocks: list[list[int]] = []
+    for axis in moved:
+        if blocks and rank_of[blocks[-1][-1]] + 1 == rank_of[axis]:
+            blocks[-1].append(axis)
+        else:
+            blocks.append([axis])
+    before = sorted(blocks)
+    pieces = _cut(walk, [math.prod(shape[axis] for axis in block) for block in before])
+    if pieces is None:
+        return None
+    return _merged(loop for block in blocks for loop in pieces[before.index(block)])
+
+
+def walk_of(shape: Shape, steps: Iterable[Step]) -> Walk | None:
+    """None if the chain's order of elements is not one of nested loops at each of its steps."""
+    walk: Walk | None = _merged([Loop(math.prod(shape), 1)])
+    for kind, numbers in steps:
+        if kind == "transpose" and walk is not None:
+            walk = _transposed(walk, shape, numbers)
+        shape = tuple(shape[axis] for axis in numbers) if kind == "transpose" else numbers
+    return walk
+
+
+def traced_walk(shape: Shape, steps: Iterable[Step]) -> Walk | None:
+    """Found by moving numbered elements: steps that have no walk can still add up to one."""
+    numbered = np.arange(math.prod(shape)).reshape(shape)
+    for kind, numbers in steps:
+        numbered = numbered.transpose(numbers) if kind == "transpose" else numbered.reshape(numbers)
+    starts = numbered.ravel()
+    walk: Walk = []
+    while starts.size > 1:
+        stride = int(starts[1])
+        breaks = np.flatnonzero(starts != stride * np.arange(starts.size))
+        size = int(breaks[0]) if breaks.size else starts.size
+        if starts.size % size:
+            return None
+        runs = starts.reshape(-1, size)
+        if (np.diff(runs) != stride).any():
+            return None
+        walk.insert(0, Loop(size, stride))
+        starts = runs[:, 0]
+    return walk
+
+
+def _by_stride(loops: Sequence[Loop]) -> list[int]:
+    return sorted(range(len(loops)), key=lambda index: -loops[index].stride)
+
+
+def _reshape_then_transpose(loops: Sequence[Loop]) -> list[Step]:
+    source = _by_stride(loops)
+    shape = tuple(loops[index].size for index in source)
+    return [Step("reshape", shape), Step("transpose", tuple(map(source.index, range(len(loops)))))]
+
+
+def _order_of_axes(walk: Walk, old: Shape, new: Shape) -> tuple[int, ...] | None:
+    """The transpose of `old` that has this walk, if there is one."""
+    order = []
+    for loop in walk:
+        for axis, size in enumerate(old):
+            stride = math.prod(old[axis + 1 :])
+            if size > 1 and loop.stride <= stride < loop.stride * loop.size:
+                order.append(axis)
+    # Unit axes go where the new shape has them, which may save the reshape.
+    units = [axis for axis, size in enumerate(old) if size == 1]
+    for position in (position for position, size in enumerate(new) if size == 1):
+        if units:
+            order.insert(position, units.pop(0))
+    order += units
+    if sorted(order) != list(range(len(old))):
+        return None
+    return tuple(order) if walk_of(old, [Step("transpose", tuple(order))]) == walk else None
+
+
+def shortest_chains(walk: Walk, old: Shape, new: Shape) -> list[list[Step]]:
+    """Chains from `old` to `new` with this walk, shortest first. None has a second transpose."""
+    if len(walk) <= 1:
+        return [[Step("reshape", new)] if old != new else []]
+    chains = []
+    if order := _order_of_axes(walk, old, new):
+        fits = tuple(old[axis] for axis in order) == new
+        chains.append([Step("transpose", order), *([] if fits else [Step("reshape", new)])])
+    pieces = _cut(walk, new)
+    if pieces is not None and all(len(piece) <= 1 for piece in pieces):
+        unit = Loop(1, math.prod(new))
+        chains.append(_reshape_then_transpose([piece[0] if piece else unit for piece in pieces]))
+    chains.append([*_reshape_then_transpose(walk), Step("reshape", new)])
+    return sorted(chains, key=len)
 
 
 def as_step(e: Editor, node: Node) -> Step | None:

@@ -2,13 +2,19 @@
 
 from collections.abc import Hashable, Sequence
 
-from circlet.errors import ModelError
+from circlet.analysis.layers import find_layers
 from circlet.ir import FLOAT32, Node, Tensor
 from circlet.ops import COMPOSITES, Builder
 from circlet.ops.activation import CLAMPS
-from circlet.ops.layers import find_layers
-from circlet.passes.editor import SMALL_CONSTANT_BYTES, Editor, has_effects, same_type
-from circlet.passes.registry import Pass, sweeping
+from circlet.passes.editor import (
+    SMALL_CONSTANT_BYTES,
+    Editor,
+    Pass,
+    has_effects,
+    same_type,
+    sweeping,
+)
+from circlet.support.errors import ModelError
 
 SHAPE_READERS = ("SHAPE", "RANK")
 

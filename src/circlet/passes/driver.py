@@ -6,15 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 from circlet.ir import Graph, Model, Shape, Tensor
-from circlet.ir.offline import learned_scalars
-from circlet.ops.expand import graph_for_shapes
-from circlet.ops.int8 import is_quantized_graph
-from circlet.passes import chains, cleanup, fusing, pads, patterns, transposes
-from circlet.passes.editor import Editor, Goal
-from circlet.passes.quantized import expand_quantized, with_rounded_variables
-from circlet.passes.registry import Pass
+from circlet.ir.model import learned_scalars
+from circlet.passes import chains, cleanup, fusion, pads, patterns, transposes
+from circlet.passes.editor import Editor, Goal, Pass
 from circlet.passes.sizes import with_checked_sizes
-from circlet.passes.variables import Variables
+from circlet.passes.variables import Variables, expand_quantized, with_rounded_variables
+from circlet.quant import is_quantized_graph
+from circlet.quant.expansion import graph_for_shapes
 
 PASSES: list[Pass] = [
     *cleanup.PASSES,
@@ -22,7 +20,7 @@ PASSES: list[Pass] = [
     transposes.PASS,
     patterns.PASS,
     pads.PASS,
-    *fusing.PASSES,
+    *fusion.PASSES,
     cleanup.MERGE_CONSTANTS,
 ]
 MAX_ROUNDS = 64

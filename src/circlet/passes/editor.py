@@ -1,4 +1,4 @@
-"""Editing a graph in sweeps. A rule looks back from a node and offers new values for it."""
+"""Editing a graph in sweeps. A rule looks back from a node and offers new nodes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.errors import ModelError
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ops import COMPOSITES, Builder
 from circlet.ops.words import can_run
 from circlet.passes.sizes import Sizes
+from circlet.support.errors import ModelError
 
 Rule = Callable[["Editor", Node], Tensor | Sequence[Tensor] | None]
 
@@ -309,3 +309,22 @@ def only_moves(node: Node) -> bool:
     """Whether its one output holds values of its first input, stored in the same way."""
     x = node.inputs[0] if node.inputs else None
     return x is not None and len(node.outputs) == 1 and same_type(x, node.output)
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    summary: str
+    run: Callable[[Editor], int]
+    """Returns how much it changed."""
+    serves_compiler: bool = True
+
+
+def sweeping(*rules: tuple[Sequence[str] | None, Rule]) -> Callable[[Editor], int]:
+    """A pass that offers each node to the rules for its operator; None stands for any."""
+    by_op: dict[str | None, list[Rule]] = {}
+    for ops, rule in rules:
+        keys: Sequence[str | None] = ops if ops else (None,)
+        for op in keys:
+            by_op.setdefault(op, []).append(rule)
+    return lambda editor: editor.sweep(by_op)

@@ -7,7 +7,7 @@ import numpy as np
 
 from circlet.ir import FLOAT32, Node, Tensor
 from circlet.passes.editor import Editor
-from circlet.passes.fusing import activation_of
+from circlet.passes.fusion import activation_of
 from circlet.passes.terms import (
     Product,
     both_orders,

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlet.errors import ModelError
 from circlet.ir import FLOAT32, Array, Node, Tensor
 from circlet.ops.window import Window
-from circlet.passes.editor import Editor, only_moves
-from circlet.passes.fusing import activation_of
-from circlet.passes.registry import Pass, sweeping
+from circlet.passes.editor import Editor, Pass, only_moves, sweeping
+from circlet.passes.fusion import activation_of
+from circlet.support.errors import ModelError
 
 PADS = ("PAD", "PADV2")
 # AVERAGE_POOL_2D is absent: it divides by the number of values that are not padding.

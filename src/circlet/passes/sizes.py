@@ -11,11 +11,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from circlet.errors import ModelError
 from circlet.ir import FLOAT32, Graph, Shape, Tensor
+from circlet.ir.storage import stand_in
 from circlet.ops import COMPOSITES, Builder
-from circlet.ops.expand import stand_in
 from circlet.ops.words import can_run
+from circlet.support.errors import ModelError
 
 OPEN_END = 2**30
 """Converters write a slice without an end as one with a huge end."""

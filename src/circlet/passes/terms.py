@@ -8,7 +8,7 @@ import numpy as np
 
 from circlet.ir import FLOAT32, Array, Node, Tensor
 from circlet.passes.editor import Editor
-from circlet.passes.fusing import activation_of
+from circlet.passes.fusion import activation_of
 
 DEEPEST_TERM = 5
 """In operators. Bounding it keeps a sweep linear."""

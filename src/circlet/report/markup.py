@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from circlet.text import printable
+from circlet.support.text import printable
 
 
 class Markup(str):

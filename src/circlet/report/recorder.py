@@ -4,15 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from circlet.errors import SettingsError
-from circlet.files import PathLike, atomic_write
 from circlet.ir import Model
-from circlet.report.paths import writable_path
-from circlet.report.run import Run, Scored
-from circlet.report.timeline import Timeline
-from circlet.training.callbacks import Callback
-from circlet.training.metric_names import ALL
-from circlet.training.output_scores import checked_class_names, scores_by_output
+from circlet.report.json_log import writable_path
+from circlet.report.run import Run, Scored, Timeline
+from circlet.support.errors import SettingsError
+from circlet.support.files import PathLike, atomic_write
+from circlet.training.fit.callbacks import Callback
+from circlet.training.metrics import ALL, checked_class_names, scores_by_output
 from circlet.training.rescoring import score_like
 from circlet.training.settings import whole_number
 from circlet.training.trainer import Trainer

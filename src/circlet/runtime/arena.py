@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import SettingsError
 from circlet.ir import Array
+from circlet.support import limits
+from circlet.support.errors import SettingsError
 
 ALIGNMENT = 64
 ADVICE = "; set a budget (memory=, --memory), or train fewer weights or smaller inputs"

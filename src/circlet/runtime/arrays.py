@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import DataError, RowError
 from circlet.ir import FLOAT32, Array, Shape, Tensor
 from circlet.ops.words import BOOL, integer_bounds, is_byte
+from circlet.support.errors import DataError, RowError
 
 ELEMENTS_PER_SCAN = 1 << 20
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from circlet.compiler.widening import samples_are_independent
-from circlet.errors import DataError, ModelError, SettingsError, UnsupportedError
+from circlet.compiler.graph.vmap import samples_are_independent
 from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
 from circlet.ops import Builder
-from circlet.ops.expand import describe_obstacles, find_obstacles
-from circlet.ops.int8 import Simulation, Translator
 from circlet.ops.words import can_run, from_words, is_byte
 from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables
+from circlet.quant import Simulation, Translator
+from circlet.quant.expansion import describe_obstacles, find_obstacles
 from circlet.runtime import arrays
+from circlet.support.errors import DataError, ModelError, SettingsError, UnsupportedError
 
 Shapes = tuple[Shape, ...]
 

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import StateLayout, Task
-from circlet.errors import DataError
 from circlet.ir import FLOAT32, Array, Model, Shape
-from circlet.ir.offline import missing_weights, require_weights
+from circlet.ir.model import missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.ops.words import is_byte
 from circlet.passes.variables import Variables
 from circlet.runtime.arrays import check_finite
-from circlet.runtime.engine import GROUPS_PER_CALL, Engine
+from circlet.runtime.engine import CACHED_PROGRAMS, GROUPS_PER_CALL, Engine, Planner
+from circlet.runtime.executable import Shortcut
 from circlet.runtime.interface import Forward, Interface, Shapes, sample_shapes
-from circlet.runtime.planner import CACHED_PROGRAMS, Planner
-from circlet.runtime.shortcut import Shortcut
+from circlet.support.errors import DataError
 
 PLANNED_BATCH = 64
 """Larger batches run as a loop over the micro-batches chosen for this one."""

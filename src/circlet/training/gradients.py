@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import StateLayout, Task
-from circlet.errors import DataError, SettingsError
 from circlet.ir import Array, Model, Tensor
-from circlet.ir.offline import require_weights
+from circlet.ir.model import require_weights
 from circlet.ir.storage import real_values
 from circlet.kernels import host_target
 from circlet.ops import Builder
 from circlet.passes.variables import Variables, make_variable
 from circlet.runtime import arrays
-from circlet.runtime.engine import Engine
+from circlet.runtime.engine import Engine, Planner
 from circlet.runtime.interface import Forward, Interface, as_batch, check_lengths, sample_shapes
-from circlet.runtime.planner import Planner
-from circlet.training.selection import real_constants
+from circlet.support.errors import DataError, SettingsError
+from circlet.training.select.selection import real_constants
 from circlet.training.state import State, copies, views_by_name
 
 

@@ -1,24 +1,228 @@
-"""Scoring a model on labelled data."""
+"""Scoring a model on labelled data: the metrics, their counts, and their values by output."""
 
-from collections.abc import Iterator, Sequence
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from circlet.compiler import StateLayout
-from circlet.errors import BudgetError, SettingsError
-from circlet.ir import Model
-from circlet.ir.offline import require_weights
+from circlet.ir import Array, Model
+from circlet.ir.model import require_weights
 from circlet.kernels import host_target
 from circlet.passes.variables import Variables
-from circlet.runtime.engine import GROUPS_PER_CALL, Engine
+from circlet.runtime.engine import GROUPS_PER_CALL, Engine, Planner
 from circlet.runtime.interface import Interface
-from circlet.runtime.planner import Planner
 from circlet.runtime.session import PLANNED_BATCH
-from circlet.training.losses import PROBABILITIES
-from circlet.training.metric_names import ALL, IN_ALL, Metrics, checked_names, numbered, top_k_of
-from circlet.training.objective import Batch, Objective, Tasks
+from circlet.support.errors import BudgetError, SettingsError
+from circlet.training.step.loss_weights import Weighting, weight_list
+from circlet.training.step.losses import PROBABILITIES
+from circlet.training.step.objective import Batch, Objective, Tasks
+from circlet.training.step.targets import Targets
 from circlet.training.streaming import Scored, take_data
-from circlet.training.tallies import Choices, Errors, Labels, Tally, YesOrNo
-from circlet.training.weighting import Weighting, weight_list
+
+Metrics = str | Sequence[str] | None
+
+ALL = "all"
+IN_ALL = ("samples", "precision", "recall", "support", "confusion_pairs", "mae", "mse")
+"""Those that take no parameter, and do not grow with the square of the classes."""
+FIXED_NAMES = ("loss", "accuracy", "confusion", *IN_ALL)
+TOP_K = re.compile(r"top_([1-9][0-9]{0,17})")
+SHARES = re.compile(r"accuracy|precision|recall|top_\d")
+
+MOST_DENSE_CLASSES = 1 << 14
+"""A confusion matrix of this many takes 2 GiB."""
+PER_CLASS = ("precision", "recall", "support")
+
+OF_THE_WHOLE = ("loss", "samples")
+
+
+def top_k_of(name: str) -> int | None:
+    match = TOP_K.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def checked_names(metrics: Metrics) -> list[str]:
+    if metrics is None:
+        return []
+    names = [metrics] if isinstance(metrics, str) else metrics
+    if not isinstance(names, list | tuple):
+        raise SettingsError(f"metrics must be a list of names, not {metrics!r}")
+    for name in names:
+        if not isinstance(name, str) or not (name in (ALL, *FIXED_NAMES) or top_k_of(name)):
+            raise SettingsError(
+                f"unknown metric {name!r}; choose from {', '.join(FIXED_NAMES)}, top_K as in "
+                f"top_5, or {ALL}"
+            )
+    return list(names)
+
+
+def numbered(name: str, index: int, outputs: int) -> str:
+    """The key of one output's metric."""
+    return name if outputs == 1 else f"{name}_{index}"
+
+
+def is_share(name: str) -> bool:
+    return SHARES.search(name) is not None
+
+
+def format_metric(name: str, value: float) -> str:
+    if math.isnan(value):
+        return "-"
+    return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
+
+
+def _per_class(hits: Array, predicted: Array, actual: Array) -> dict[str, Array]:
+    with np.errstate(invalid="ignore"):  # 0 of 0 is no share at all, and stays NaN
+        return {"precision": hits / predicted, "recall": hits / actual, "support": actual}
+
+
+class Tally:
+    """Keeps only what the metrics that are asked for need."""
+
+    def __init__(self, layout: Targets, asked: Collection[str]) -> None:
+        self._layout = layout
+        self.names = [name for name in asked if self.gives(name)]
+
+    def gives(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def add(self, outputs: Array, targets: Array) -> None:
+        raise NotImplementedError
+
+    def results(self) -> dict[str, Any]:
+        """At least those in `names`."""
+        raise NotImplementedError
+
+
+class Errors(Tally):
+    """For quantities."""
+
+    def __init__(self, layout: Targets, asked: Collection[str]) -> None:
+        super().__init__(layout, asked)
+        self._absolute, self._squared, self._count = 0.0, 0.0, 0
+
+    def gives(self, name: str) -> bool:
+        return name in ("mae", "mse")
+
+    def add(self, outputs: Array, targets: Array) -> None:
+        errors = np.subtract(outputs.ravel(), targets.ravel(), dtype=np.float64)
+        self._absolute += float(np.abs(errors, out=errors).sum())
+        self._squared += float(np.square(errors, out=errors).sum())
+        self._count += errors.size
+
+    def results(self) -> dict[str, Any]:
+        return {"mae": self._absolute / self._count, "mse": self._squared / self._count}
+
+
+class Choices(Tally):
+    """For one class out of several, in each sample or at each of its positions."""
+
+    def __init__(self, layout: Targets, asked: Collection[str]) -> None:
+        super().__init__(layout, asked)
+        self._classes = max(layout.classes, 2)
+        if "confusion" in self.names and self._classes > MOST_DENSE_CLASSES:
+            raise SettingsError(
+                f"a confusion matrix of {self._classes:,} classes is too large; ask for "
+                "'confusion_pairs', which lists only the cells that are not zero"
+            )
+        self._hits, self._count = 0, 0
+        self._ks = {name: k for name in self.names if (k := top_k_of(name))}
+        self._top_hits: Counter[str] = Counter()
+        self._needs_cells = bool(set(self.names) - {"accuracy", *self._ks})
+        self._cells: Counter[int] = Counter()
+        """Of the confusion matrix, by flat index. With many classes nearly all are empty."""
+
+    def gives(self, name: str) -> bool:
+        is_fixed = name in ("accuracy", "confusion", "confusion_pairs", *PER_CLASS)
+        return is_fixed or top_k_of(name) is not None
+
+    def add(self, outputs: Array, targets: Array) -> None:
+        scores = self._layout.as_rows(outputs)
+        is_indices = targets.dtype.kind != "f"
+        truth = targets.ravel() if is_indices else self._layout.as_rows(targets).argmax(1)
+        self._count_answers(truth, scores.argmax(1))
+        if self._ks:
+            ranks = _ranks(scores, truth)
+            self._top_hits.update({name: int((ranks < k).sum()) for name, k in self._ks.items()})
+
+    def _count_answers(self, truth: Array, answers: Array) -> None:
+        self._hits += int(np.count_nonzero(truth == answers))
+        self._count += len(truth)
+        if self._needs_cells:
+            cells, counts = np.unique(truth * self._classes + answers, return_counts=True)
+            self._cells.update(dict(zip(cells.tolist(), counts.tolist(), strict=True)))
+
+    def results(self) -> dict[str, Any]:
+        results: dict[str, Any] = {"accuracy": self._hits / self._count}
+        results |= {name: self._top_hits[name] / self._count for name in self._ks}
+        return results | self._from_cells() if self._needs_cells else results
+
+    def _from_cells(self) -> dict[str, Array]:
+        cells, counts = np.array(sorted(self._cells.items()), np.int64).T
+        truth, answers = np.divmod(cells, self._classes)
+
+        def total(classes: Array, weights: Array) -> Array:
+            return np.bincount(classes, weights, self._classes).astype(np.int64)
+
+        hits = total(truth, counts * (truth == answers))
+        results = _per_class(hits, total(answers, counts), total(truth, counts))
+        results["confusion_pairs"] = np.stack([truth, answers, counts], axis=1)
+        if "confusion" in self.names:
+            results["confusion"] = np.zeros((self._classes, self._classes), np.int64)
+            results["confusion"][truth, answers] = counts
+        return results
+
+
+def _ranks(scores: Array, truth: Array) -> Array:
+    """How many classes beat the true one. The lower index wins a tie, as it does in accuracy."""
+    own = np.take_along_axis(scores, truth[:, None], axis=1)
+    is_earlier = np.arange(scores.shape[1]) < truth[:, None]
+    ranks: Array = np.count_nonzero((scores > own) | ((scores == own) & is_earlier), axis=1)
+    return ranks
+
+
+class YesOrNo(Choices):
+    """For a single score, as the classes 0 and 1."""
+
+    def __init__(self, layout: Targets, asked: Collection[str], threshold: float) -> None:
+        super().__init__(layout, asked)
+        self._threshold = threshold
+
+    def gives(self, name: str) -> bool:
+        return super().gives(name) and top_k_of(name) is None
+
+    def add(self, outputs: Array, targets: Array) -> None:
+        self._count_answers(targets.ravel() > 0.5, outputs.ravel() > self._threshold)
+
+
+class Labels(Tally):
+    """For a yes or no to each of several labels."""
+
+    def __init__(self, layout: Targets, asked: Collection[str], threshold: float) -> None:
+        super().__init__(layout, asked)
+        self._threshold = threshold
+        self._tables = np.zeros((layout.classes, 2, 2), np.int64)
+        """[label, truth, answer]"""
+
+    def gives(self, name: str) -> bool:
+        return name in ("accuracy", "confusion", *PER_CLASS)
+
+    def add(self, outputs: Array, targets: Array) -> None:
+        truth = self._layout.as_rows(targets) > 0.5
+        answers = self._layout.as_rows(outputs) > self._threshold
+        for row, column in np.ndindex(2, 2):
+            in_cell = (truth == bool(row)) & (answers == bool(column))
+            self._tables[:, row, column] += np.count_nonzero(in_cell, axis=0)
+
+    def results(self) -> dict[str, Any]:
+        tables = self._tables
+        accuracy = float(tables.trace(axis1=1, axis2=2).sum() / tables.sum())
+        per_label = _per_class(tables[:, 1, 1], tables[:, :, 1].sum(1), tables[:, 1].sum(1))
+        return {"accuracy": accuracy, "confusion": tables, **per_label}
 
 
 def _picks_one_class(data: Scored, index: int) -> bool:
@@ -127,3 +331,55 @@ def evaluate_within(
         except BudgetError as error:
             planner.memory = error.smallest_bytes
     return evaluate_data(Engine(planner), data, metrics)
+
+
+@dataclass(frozen=True)
+class OutputScores:
+    name: str
+    metrics: dict[str, Any]
+    """Without the output's number in the keys."""
+    class_names: list[str]
+    """Empty unless there are metrics per class."""
+
+    def weakest_first(self) -> list[int]:
+        """The classes by recall, then the larger first. Those without samples come last."""
+        order = np.lexsort((-self.metrics["support"], self.metrics["recall"]))
+        return [int(index) for index in order]
+
+
+def checked_class_names(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    if isinstance(names, str | bytes | Mapping) or not hasattr(names, "__len__"):
+        raise SettingsError(f"class_names must be a list with a name per class, not {names!r}")
+    return [str(name) for name in names]
+
+
+def scores_by_output(
+    model: Model, scores: Mapping[str, Any], class_names: Sequence[str] | None = None
+) -> list[OutputScores]:
+    """Names, by default the model's, go to the one output with that many classes."""
+    outputs = Interface(model).real_outputs
+    groups: list[dict[str, Any]] = [{} for _ in outputs]
+    for key, value in scores.items():
+        if key not in OF_THE_WHOLE:
+            name, index = key.rsplit("_", 1) if len(outputs) > 1 else (key, "0")
+            groups[int(index)][name] = value
+
+    counts = [len(group.get("support", ())) for group in groups]
+    names = [[str(index) for index in range(count)] for count in counts]
+    known = class_names or model.class_names
+    if known and counts.count(len(known)) == 1:
+        names[counts.index(len(known))] = list(known)
+    elif class_names and len(class_names) not in counts:
+        found = " and ".join(str(count) for count in counts if count) or "no"
+        raise SettingsError(f"got {len(class_names)} class names for a model with {found} classes")
+    return [
+        OutputScores(output.name, group, labels)
+        for output, group, labels in zip(outputs, groups, names, strict=True)
+    ]
+
+
+def scalars(scores: Mapping[str, Any]) -> dict[str, float]:
+    """The metrics that are one number each, without the count of samples."""
+    return {name: value for name, value in scores.items() if isinstance(value, float)}

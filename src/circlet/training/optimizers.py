@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, ClassVar
 
 from circlet.compiler import UpdateRule
-from circlet.errors import SettingsError
+from circlet.support.errors import SettingsError
 
 FLOAT32_MAX = 3.4e38
 FLOAT32_TINY = 1.2e-38

@@ -3,7 +3,7 @@
 from typing import Any
 
 from circlet.ir import FLOAT32, Model
-from circlet.ir.mapped_file import release
+from circlet.ir.blocks import release
 from circlet.training.metrics import evaluate_within
 from circlet.training.trainer import Trainer
 

@@ -10,12 +10,12 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
-from circlet.errors import SettingsError
-from circlet.formats.circle_plus import stored_settings
-from circlet.formats.training_config import read_training_config
+from circlet.formats.one.circle_plus import stored_settings
+from circlet.formats.one.training_config import read_training_config
 from circlet.ir import Model, StoredSettings
+from circlet.support.errors import SettingsError
 from circlet.training.optimizers import Adam, AdamW, Optimizer, optimizer_class
-from circlet.training.weighting import (
+from circlet.training.step.loss_weights import (
     ClassWeights,
     finite_number,
     normal_class_weights,

@@ -1,19 +1,28 @@
-"""The trainable weights and the optimizer's moments, by name."""
+"""What a Trainer holds: the weights in training, the optimizer's moments, and its progress."""
 
 import contextlib
 import signal
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from circlet.compiler import StateLayout
-from circlet.errors import DataError
 from circlet.ir import Array
 from circlet.ir.blocks import copy_into
+from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
 from circlet.runtime import arrays
+from circlet.support.errors import DataError, SettingsError
+from circlet.training.settings import whole_number
+from circlet.training.streaming import Data
+
+TAGGED_ROWS = 64
+
+MAX_STEP = 2**62
+"""Leaves the native 64-bit counter room to count on."""
 
 
 def views_by_name(layout: StateLayout, vector: Array) -> dict[str, Array]:
@@ -106,3 +115,62 @@ def copies(views: Mapping[str, Array]) -> dict[str, Array]:
 def assign(views: Mapping[str, Array], values: Mapping[str, Array]) -> None:
     for name, array in values.items():
         copy_into(views[name], array)
+
+
+def data_tag(data: Data, shuffle: bool) -> int:
+    """Cheaply tells whether a position within an epoch refers to this data, in this order."""
+    tag = zlib.crc32(f"{data.samples} {bool(shuffle)}".encode())
+    batch, rows = data.pick(np.arange(0, data.samples, data.samples // TAGGED_ROWS + 1))
+    for array in batch.arrays:
+        for row in rows:
+            tag = zlib.crc32(array[row : row + 1].tobytes(), tag)
+    return tag
+
+
+class Progress:
+    """The native runner advances `counters` with the update itself, so that not even a
+    KeyboardInterrupt can come between the two."""
+
+    def __init__(
+        self,
+        seed: int,
+        step: int = 0,
+        epoch: int = 0,
+        position: int = 0,
+        epoch_data: int = 0,
+        loss_sum: float = 0.0,
+    ) -> None:
+        self.seed = seed
+        self.epoch = epoch
+        """Epochs finished."""
+        self.epoch_data = epoch_data
+        self.counters = ffi.new("circlet_progress *", [step, position, loss_sum])
+
+    def starting_epoch(self, epoch: int, data: int) -> "Progress":
+        return Progress(self.seed, self.counters.step, epoch, epoch_data=data)
+
+
+def read_optimizer_state(state: State, progress: Progress) -> dict[str, Any]:
+    moments = {name: state.learned(views) for name, views in state.moments.items()}
+    ranges = {} if state.ranges is None else {"ranges": state.ranges.copy()}
+    return {"step": progress.counters.step, **moments, **ranges}
+
+
+def write_optimizer_state(state: State, progress: Progress, given: Any) -> None:
+    """All of it is checked before any is written."""
+    known = ["step", *state.moments, *([] if state.ranges is None else ["ranges"])]
+    if not isinstance(given, Mapping) or not set(given) <= set(known):
+        found = list(given) if isinstance(given, Mapping) else type(given).__name__
+        raise DataError(f"this optimizer's state is a dict with {known}, not {found}")
+    step = whole_number("step", given.get("step", progress.counters.step), 0)
+    if step > MAX_STEP:
+        raise SettingsError(f"step must be at most {MAX_STEP}, not {step}")
+    moments = {k: state.checked(v, f"moment {k}") for k, v in given.items() if k in state.moments}
+    for name, values in moments.get("v", {}).items():
+        if (values < 0).any():
+            raise DataError(f"moment v {name!r} is a mean of squares, but holds negative values")
+    if state.ranges is not None and "ranges" in given:
+        state.ranges[...] = state.checked_ranges(given["ranges"])
+    for name, by_weight in moments.items():
+        assign(state.moments[name], by_weight)
+    progress.counters.step = step

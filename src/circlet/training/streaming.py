@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from circlet.data.spool import CHUNK_BYTES, read_rows
-from circlet.errors import DataError, RowError
 from circlet.ir import FLOAT32, Array
 from circlet.runtime.arrays import as_numbers, one_each
-from circlet.training.objective import Batch, Objective, Tasks
+from circlet.support.errors import DataError, RowError
+from circlet.training.step.objective import Batch, Objective, Tasks
 
 STREAMED_BYTES = 32 << 20
 """The size, as float32, from which a mapped array or one of another type is not taken whole."""

@@ -11,31 +11,37 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import CircletError, SettingsError
-from circlet.files import PathLike
 from circlet.formats.checkpoints import write_checkpoint
-from circlet.formats.offline import bind
+from circlet.formats.weights import bind
 from circlet.ir import Array, Model
-from circlet.ir.model import check_is_model
-from circlet.ir.offline import missing_weights, require_weights
+from circlet.ir.model import check_is_model, missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.runtime.profile import KernelTime
-from circlet.training.augmenting import Hook
-from circlet.training.callbacks import Callback, check_callbacks
-from circlet.training.checkpoint_folder import folder_path, read_file_or_folder, saved_setup
-from circlet.training.checkpointing import DEFAULT_SECONDS, check_seconds
-from circlet.training.choosing import choose_trainable, least_trainable
-from circlet.training.feeds import is_batches, peek
-from circlet.training.fit_data import take_fitting_data, take_scored, with_validation
-from circlet.training.fitting import Fitting, History
-from circlet.training.learner import Learner
-from circlet.training.metric_names import Metrics
-from circlet.training.optimizer_state import read_optimizer_state, write_optimizer_state
+from circlet.support.errors import CircletError, SettingsError
+from circlet.support.files import PathLike
+from circlet.training.augmentation import Hook
+from circlet.training.fit.callbacks import Callback, check_callbacks
+from circlet.training.fit.feeds import (
+    is_batches,
+    peek,
+    take_fitting_data,
+    take_scored,
+    with_validation,
+)
+from circlet.training.fit.loop import Fitting, History
+from circlet.training.fit.resumption import run_settings
+from circlet.training.fit.run_folder import (
+    DEFAULT_SECONDS,
+    check_seconds,
+    folder_path,
+    read_file_or_folder,
+    saved_setup,
+)
+from circlet.training.fit.schedules import Schedule
+from circlet.training.metrics import Metrics
 from circlet.training.optimizers import Optimizer
-from circlet.training.plan import Plan
-from circlet.training.resuming import run_settings
-from circlet.training.schedules import Schedule
-from circlet.training.selection import terms_of
+from circlet.training.select.auto import choose_trainable, least_trainable
+from circlet.training.select.selection import terms_of
 from circlet.training.settings import (
     ARGUMENT,
     AUTO,
@@ -44,9 +50,11 @@ from circlet.training.settings import (
     resolve_settings,
     whole_number,
 )
-from circlet.training.state import assign
+from circlet.training.state import assign, read_optimizer_state, write_optimizer_state
+from circlet.training.step.learner import Learner
+from circlet.training.step.loss_weights import ClassWeights
+from circlet.training.step.plan import Plan
 from circlet.training.streaming import take_data
-from circlet.training.weighting import ClassWeights
 
 log = logging.getLogger("circlet")
 

@@ -1,14 +1,16 @@
-"""circle2circle's flags, each with the rewrite that it names or the reason why it is refused."""
+"""circle2circle's flags, each with the rewrite that it names or the reason that it has none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from circlet.compat.luci import argmax_pool, arithmetic, convolutions, dense, layout, opaque
-from circlet.compat.luci.dense import FC
+from circlet.analysis.layers import with_graph
+from circlet.compat.luci import arithmetic, layers, layout, opaque
+from circlet.compat.luci.layers import FC
 from circlet.compat.luci.matching import after, when
-from circlet.ir import Node
-from circlet.passes import chains, cleanup, fusing, pads, patterns, transposes
-from circlet.passes.editor import Editor, Rule
-from circlet.passes.registry import sweeping
+from circlet.ir import Model, Node
+from circlet.ops import COMPOSITES
+from circlet.passes import chains, cleanup, fusion, pads, patterns, transposes
+from circlet.passes.editor import Editor, Pass, Rule, sweeping
+from circlet.passes.optimize import rewrite
 
 Rewrite = Callable[[Editor], int]
 
@@ -22,11 +24,13 @@ RESOLVERS: dict[str, tuple[str, opaque.Resolver]] = {
     "resolve_customop_matmul": ("CUSTOM:MatMul", opaque.matmul),
     "resolve_customop_max_pool_with_argmax": (
         "CUSTOM:MaxPoolWithArgmax",
-        argmax_pool.max_pool_with_argmax,
+        opaque.max_pool_with_argmax,
     ),
     "resolve_customop_splitv": ("CUSTOM:SplitV", opaque.split_v),
     "resolve_former_customop": ("CUSTOM:BroadcastTo", opaque.broadcast_to),
 }
+
+DEAD_CODE = Pass("dead-code", "", Editor.remove_dead_nodes)
 
 
 def _on(ops: str | Sequence[str], rule: Rule) -> Rewrite:
@@ -34,7 +38,7 @@ def _on(ops: str | Sequence[str], rule: Rule) -> Rewrite:
 
 
 def _into(layer: str, *ops: str) -> Rewrite:
-    return _on(ops, after(layer, fusing.fold_scale_or_shift))
+    return _on(ops, after(layer, fusion.fold_scale_or_shift))
 
 
 def _keeps_shape(e: Editor, node: Node) -> bool:
@@ -98,7 +102,7 @@ REWRITES: dict[str, Rewrite] = {
     "fuse_mul_with_rmsnorm": _on("MUL", patterns.rms_norm_scale),
     "fuse_rope": _on("ADD", patterns.any_rope),
     "fuse_rsqrt": _on("DIV", patterns.rsqrt),
-    "replace_with_fc_gelu_fc": _on(FC, dense.recover_gelu),
+    "replace_with_fc_gelu_fc": _on(FC, layers.recover_gelu),
     "transform_min_max_to_relu6": _relu6_from_minimum_and("MAXIMUM"),
     "transform_min_relu_to_relu6": _relu6_from_minimum_and("RELU"),
     "transform_sqrt_div_to_rsqrt_mul": _on(
@@ -106,7 +110,7 @@ REWRITES: dict[str, Rewrite] = {
     ),
     "fuse_mean_with_mean": _on("MEAN", patterns.mean_of_mean),
     "fuse_transpose_with_mean": _on("MEAN", layout.mean_before_transpose),
-    "fuse_slice_with_tconv": _on("SLICE", convolutions.slice_transposed_convolution),
+    "fuse_slice_with_tconv": _on("SLICE", layers.slice_transposed_convolution),
     "replace_sub_with_add": _on("SUB", arithmetic.add_negated),
     "fuse_batchnorm_with_conv": _into("CONV_2D", "MUL", "ADD"),
     "fuse_batchnorm_with_dwconv": _into("DEPTHWISE_CONV_2D", "MUL", "ADD"),
@@ -116,16 +120,16 @@ REWRITES: dict[str, Rewrite] = {
     "fuse_add_with_tconv": _into("TRANSPOSE_CONV", "ADD"),
     "fuse_mul_with_conv": _into("CONV_2D", "MUL"),
     "fuse_mul_with_fullyconnected": _into(FC, "MUL"),
-    "fuse_add_to_fullyconnected_bias": _on(FC, dense.absorb_shift_before),
-    "fuse_mul_to_fullyconnected_weights": _on(FC, dense.absorb_scale_before),
-    "fuse_horizontal_fc_layers": _on("ADD", dense.merge_summed_layers),
+    "fuse_add_to_fullyconnected_bias": _on(FC, layers.absorb_shift_before),
+    "fuse_mul_to_fullyconnected_weights": _on(FC, layers.absorb_scale_before),
+    "fuse_horizontal_fc_layers": _on("ADD", layers.merge_summed_layers),
     "fuse_mul_with_div": _on("DIV", arithmetic.merge_scale_into_division),
-    "fuse_activation_function": _on(fusing.FUSABLE_ACTIVATIONS, fusing.fuse_activation),
+    "fuse_activation_function": _on(fusion.FUSABLE_ACTIVATIONS, fusion.fuse_activation),
     "substitute_padv2_to_pad": sweeping(
         (["PADV2"], pads.zero_fill_to_pad), (["MAX_POOL_2D"], pads.zero_pad_before_max_pool)
     ),
     "substitute_splitv_to_split": _on("SPLIT_V", layout.split_evenly),
-    "replace_non_const_fc_with_batch_matmul": _on(FC, dense.as_batch_matmul),
+    "replace_non_const_fc_with_batch_matmul": _on(FC, layers.as_batch_matmul),
     "forward_reshape_to_unaryop": sweeping(
         (["ABS", "NEG", "LOGISTIC", "MUL", "DIV"], layout.forward_reshape),
         (["MEAN"], layout.forward_reshape_past_mean),
@@ -137,7 +141,7 @@ REWRITES: dict[str, Rewrite] = {
 
 # These would hide what the others look for, so they run once those are done.
 LAST_REWRITES: dict[str, Rewrite] = {
-    "replace_cw_mul_add_with_depthwise_conv": _on("ADD", convolutions.scale_and_shift_as_depthwise),
+    "replace_cw_mul_add_with_depthwise_conv": _on("ADD", layers.scale_and_shift_as_depthwise),
     "decompose_hardswish": _on("HARD_SWISH", arithmetic.decompose_hard_swish),
     "decompose_softmax": _on("SOFTMAX", arithmetic.decompose_softmax),
     "expand_broadcast_const": _on(["ADD", "MUL", "DIV"], arithmetic.expand_broadcast_constant),
@@ -176,3 +180,27 @@ REFUSED = {
     "sparsify_format": _NO_SPARSE_FORM,
     "sparsify_traversal_order": _NO_SPARSE_FORM,
 }
+
+
+def _passes(rewrites: Mapping[str, Rewrite], flags: Collection[str]) -> list[Pass]:
+    return [Pass(flag, "", run) for flag, run in rewrites.items() if flag in flags]
+
+
+def _resolved(model: Model, flags: Collection[str]) -> Model:
+    graph = opaque.resolve(model.graph, [how for flag, how in RESOLVERS.items() if flag in flags])
+    return model if graph is model.graph else with_graph(model, graph)
+
+
+def apply_flags(model: Model, flags: Collection[str], format_name: str) -> Model:
+    """The order of the flags makes no difference, as in ONE."""
+    passes = [DEAD_CODE, *_passes(REWRITES, flags)]
+    nhwc = ("nchw_to_nhwc_input_shape" in flags, "nchw_to_nhwc_output_shape" in flags)
+    model = rewrite(
+        _resolved(model, flags), passes, *nhwc, format_name=format_name, allowed=COMPOSITES
+    )
+    # Folding may give an opaque operator the constant inputs that it needs.
+    while (resolved := _resolved(model, flags)) is not model:
+        model = rewrite(resolved, passes, format_name=format_name, allowed=COMPOSITES)
+    if last := _passes(LAST_REWRITES, flags):
+        model = rewrite(model, last, format_name=format_name, allowed=COMPOSITES)
+    return model

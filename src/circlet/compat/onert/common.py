@@ -1,7 +1,9 @@
 """What the sessions for inference and training share."""
 
+import contextlib
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,6 +16,14 @@ from circlet.runtime.arrays import as_numbers
 __all__ = ["BaseSession", "tensorinfo"]
 
 Native = TypeVar("Native", bound=nnfw_session)
+
+
+@contextlib.contextmanager
+def timed(results: dict[str, Any], key: str) -> Iterator[None]:
+    """Store the block's duration in milliseconds."""
+    start = time.perf_counter()
+    yield
+    results[key] = (time.perf_counter() - start) * 1000
 
 
 class BaseSession(Generic[Native]):

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from circlet.compat.onert.common import BaseSession
+from circlet.compat.onert.common import BaseSession, timed
 from circlet.compat.onert.native.libnnfw_api_pybind import nnfw_session
 from circlet.compat.onert.native.libnnfw_api_pybind.exception import OnertValueError
-from circlet.compat.onert.timing import timed
-from circlet.files import PathLike
 from circlet.ir import Array
+from circlet.support.files import PathLike
 
 __all__ = ["session"]
 

@@ -3,8 +3,8 @@
 import importlib
 from collections.abc import Sequence
 
-from circlet.errors import CircletError
-from circlet.text import note
+from circlet.support.errors import CircletError
+from circlet.support.text import note
 
 TOOLS = {
     "circle2circle": "circlet.compat.tools.circle2circle",

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from circlet import __version__
 from circlet.compat.tools import UsageError
 from circlet.ir import Shape
-from circlet.text import show
+from circlet.support.text import show
 
 ONERT_VERSION = "1.30.0"
 """The release whose behaviour the tools follow."""

@@ -6,18 +6,24 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from circlet import __version__
-from circlet.compat.luci import borders
-from circlet.compat.luci.apply import apply_flags
-from circlet.compat.luci.flags import LAST_REWRITES, REFUSED, RESOLVERS, REWRITES, SETTINGS
-from circlet.errors import ComparisonError, SettingsError
-from circlet.files import atomic_write, check_spares, check_writable
+from circlet.compat.luci import layout
+from circlet.compat.luci.flags import (
+    LAST_REWRITES,
+    REFUSED,
+    RESOLVERS,
+    REWRITES,
+    SETTINGS,
+    apply_flags,
+)
 from circlet.formats import load
 from circlet.formats.circle.document import document_of
 from circlet.ir import Model
 from circlet.ir.model import files_of
-from circlet.runtime.comparison import compare
-from circlet.runtime.optimizing import as_written, count_operators
-from circlet.text import note
+from circlet.support.errors import ComparisonError, SettingsError
+from circlet.support.files import atomic_write, check_spares, check_writable
+from circlet.support.text import note
+from circlet.tools.comparison import compare
+from circlet.tools.optimize import as_written, count_operators
 
 log = logging.getLogger("circlet")
 
@@ -80,9 +86,9 @@ def _rewrite_file(options: argparse.Namespace, flags: set[str]) -> None:
     if document and len(document.root.subgraphs) > len(document.loaded):
         log.warning("Only the first subgraph is rewritten; the others are copied")
     if "dynamic_batch_to_single_batch" in flags:
-        model = borders.with_single_batch(model)
+        model = layout.with_single_batch(model)
     if options.change_outputs is not None:
-        model = borders.with_outputs(model, options.change_outputs.split(","))
+        model = layout.with_outputs(model, options.change_outputs.split(","))
 
     format_name = "tflite" if options.output.lower().endswith(".tflite") else "circle"
     written, content = as_written(apply_flags(model, flags, format_name), format_name)

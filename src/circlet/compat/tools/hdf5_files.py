@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from circlet.data import hdf5
-from circlet.errors import DataError
-from circlet.files import atomic_write
+from circlet.data.readers import hdf5
 from circlet.ir import FLOAT32, Array, Tensor
+from circlet.support.errors import DataError
+from circlet.support.files import atomic_write
 
 
 def require_h5py() -> ModuleType:

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from circlet.errors import UnsupportedError
-from circlet.text import show
+from circlet.support.errors import UnsupportedError
+from circlet.support.text import show
 
 RULE = "=" * 35
 PHASES = ("MODEL_LOAD", "PREPARE", "EXECUTE")

@@ -1,5 +1,8 @@
 """onert_run: run a model on given or random inputs, and time it."""
 
+import argparse
+import csv
+import io
 import math
 import os
 import statistics
@@ -7,22 +10,129 @@ import time
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from circlet.compat.onert.native.libnnfw_api_pybind import nnfw_session, tensorinfo
-from circlet.compat.tools import UsageError, hdf5_files, raw_files, run_flags, run_report
-from circlet.compat.tools.arguments import announce_model
-from circlet.compat.tools.measure import Measurements, memory_kb, milliseconds_since
-from circlet.errors import DataError, SettingsError
-from circlet.files import check_spares, check_writable
+from circlet.compat.tools import UsageError, hdf5_files, raw_files
+from circlet.compat.tools.arguments import (
+    ToolParser,
+    announce_model,
+    shapes_by_index,
+    sizes_by_index,
+    whole_number,
+)
+from circlet.compat.tools.measure import RULE, Measurements, memory_kb, milliseconds_since
 from circlet.ir import FLOAT32, Array, Model, Shape, Tensor
 from circlet.ir.model import files_of
-from circlet.text import show
+from circlet.support.errors import DataError, SettingsError
+from circlet.support.files import atomic_write, check_spares, check_writable
+from circlet.support.text import show
+
+FROM_HDF5 = "h5"
+
+CSV_PHASES = {"MODEL_LOAD": "ModelLoad", "PREPARE": "Prepare", "EXECUTE": "Execute"}
+
+
+def _input_shapes(text: str) -> dict[int, Shape] | str:
+    return FROM_HDF5 if text.lower() == FROM_HDF5 else shapes_by_index(text)
+
+
+def _parser() -> ToolParser:
+    parser = ToolParser("onert_run", "Run a model, and time it.")
+    parser.add_model()
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--load", "-l", metavar="FILE", help="HDF5 inputs; random if left out")
+    source.add_argument("--load:raw", dest="load_raw", metavar="P", help="inputs in P.0, P.1, ...")
+    add = parser.add_argument
+    add("--dump", "-d", metavar="FILE", help="write the outputs as HDF5")
+    add("--dump:raw", dest="dump_raw", metavar="P", help="write the outputs to P.0, P.1, ...")
+    add("--dump_input:raw", dest="dump_input_raw", metavar="P", help="write the inputs likewise")
+    add("--num_runs", "-r", type=whole_number(1), default=1, metavar="N", help="timed runs")
+    add("--warmup_runs", "-w", type=whole_number(0), default=0, metavar="N", help="runs before")
+    add("--run_delay", "--t", type=whole_number(-1), default=-1, metavar="US", help="pause")
+    add("--signature", metavar="KEY", help="the signature to run; by default the first subgraph")
+    add("--fixed_input", action="store_true", help="keep one random input for all runs")
+    add("--force_float", action="store_true", help="take inputs as float32")
+    for flag, moment in (("--shape_prepare", "before"), ("--shape_run", "after")):
+        text = f"input shapes {moment} compiling: '[0, [1, 2], 2, []]', or h5"
+        add(flag, type=_input_shapes, default={}, metavar="JSON", help=text)
+    add("--output_shape", type=shapes_by_index, default={}, metavar="JSON", help="for --dump")
+    add("--output_sizes", type=sizes_by_index, default={}, metavar="JSON", help="limits in bytes")
+    add("--mem_poll", "-m", action="store_true", help="report memory")
+    add("--write_report", "-p", action="store_true", help="write onert_run-MODEL-BACKEND.csv")
+    add("--verbose_level", "-v", type=whole_number(0), default=0, metavar="N", help="1: each run")
+
+    for flags in (("--quantize", "-q"), ("--qpath",), ("--minmax_runs",)):
+        parser.add_lacking(*flags, reason="quantize the model first, with `circlet quantize`")
+    for flags in (("--codegen", "-c"), ("--cpath",)):
+        parser.add_lacking(*flags, reason="Circlet has no code-generator plug-ins")
+    parser.add_lacking("--gpumem_poll", "-g", reason="Circlet runs on the CPU only")
+    return parser
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.load is None and FROM_HDF5 in (options.shape_prepare, options.shape_run):
+        parser.error("the shape h5 takes the shapes from the file of --load, which is missing")
+    if options.output_shape and options.dump is None:
+        parser.error("--output_shape shapes the file of --dump, which is missing")
+    if options.load is not None and not options.shape_prepare and not options.shape_run:
+        options.shape_run = FROM_HDF5
+    if options.mem_poll:  # memory is measured in the warm-up
+        options.warmup_runs = max(options.warmup_runs, 1)
+    return options
+
+
+def show_times(measured: Measurements, run_times: Sequence[float]) -> None:
+    figures = {
+        "MEAN": statistics.fmean(run_times),
+        "MAX": max(run_times),
+        "MIN": min(run_times),
+        "GEOMEAN": statistics.geometric_mean(run_times),
+    }
+    show(RULE)
+    measured.show_times(decimals=3)
+    for name, milliseconds in figures.items():
+        show(f"- {name:<9}:  {milliseconds:.3f} ms")
+    show(RULE)
+
+
+def show_memory(measured: Measurements, peak_before: int) -> None:
+    measured.show_memory(with_peak=True)
+    peak_after = memory_kb("HWM")
+    show(f"Used Peak Memory : {max(peak_after - peak_before, 0)} kb")
+    show(f"- HWM after run  : {peak_after} kb")
+    show(f"- HWM before init: {peak_before} kb")
+    show(RULE)
+
+
+def write_csv(path: str, backend: str, measured: Measurements, run_times: Sequence[float]) -> None:
+    """Into the working directory. `path` is the model's."""
+    model = Path(path).resolve().name
+    row = {
+        "Model": model,
+        "Backend": backend,
+        "ModelLoad_Time": f"{measured.milliseconds['MODEL_LOAD']:g}",
+        "Prepare_Time": f"{measured.milliseconds['PREPARE']:g}",
+        "Execute_Time_Min": f"{min(run_times):g}",
+        "Execute_Time_Max": f"{max(run_times):g}",
+        "Execute_Time_Mean": f"{statistics.fmean(run_times):g}",
+    }
+    for kind, by_phase in measured.kilobytes.items():
+        for phase, size in by_phase.items():
+            row[f"{CSV_PHASES[phase]}_{kind}"] = str(size)
+        row[f"Peak_{kind}"] = str(max(by_phase.values()))
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([row.keys(), row.values()])
+    with atomic_write(f"onert_run-{model}-{backend}.csv") as file:
+        file.write(text.getvalue().encode(errors="surrogateescape"))
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = run_flags.parse(arguments)
+    options = parse(arguments)
     path = announce_model(options)
     _check_dumps(options)
     backend = os.environ.get("BACKENDS") or "cpu"
@@ -53,11 +163,11 @@ def main(arguments: Sequence[str]) -> None:
     outputs = [session.get_output(index) for index in range(session.output_size())]
     _check_sizes(outputs, options.output_sizes)
     _dump(options, inputs.arrays, outputs)
-    run_report.show_times(measured, run_times)
+    show_times(measured, run_times)
     if options.mem_poll:
-        run_report.show_memory(measured, peak_before)
+        show_memory(measured, peak_before)
     if options.write_report:
-        run_report.write_csv(path, backend, measured, run_times)
+        write_csv(path, backend, measured, run_times)
 
 
 class _Inputs:
@@ -148,7 +258,7 @@ def _check_indices(options: Namespace, model: Model) -> None:
         ("output_sizes", "output", len(model.outputs)),
     ):
         by_index = getattr(options, flag)
-        if by_index != run_flags.FROM_HDF5 and max(by_index, default=-1) >= count:
+        if by_index != FROM_HDF5 and max(by_index, default=-1) >= count:
             raise UsageError(
                 f"--{flag} names {kind} {max(by_index)}, but the model has {count}, counted from 0"
             )

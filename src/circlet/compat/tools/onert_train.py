@@ -1,10 +1,14 @@
 """onert_train: train a model on raw files."""
 
+import argparse
 import math
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from circlet.compat.onert.experimental.train.metrics import CategoricalAccuracy
 from circlet.compat.onert.native.libnnfw_api_pybind import (
@@ -15,19 +19,124 @@ from circlet.compat.onert.native.libnnfw_api_pybind import (
     traininfo,
 )
 from circlet.compat.onert.native.libnnfw_api_pybind.training import TrainingSession
-from circlet.compat.tools import train_flags
-from circlet.compat.tools.arguments import announce_model
+from circlet.compat.tools.arguments import (
+    ToolParser,
+    announce_model,
+    fraction,
+    positive_number,
+    sizes_by_index,
+    whole_number,
+)
 from circlet.compat.tools.measure import RULE, Measurements, milliseconds_since
-from circlet.compat.tools.train_data import Batch, load_batches
-from circlet.files import check_spares, check_writable, write_or_rescue
-from circlet.ir.model import Model, files_of
-from circlet.text import show
+from circlet.compat.tools.raw_files import read_samples
+from circlet.ir import INT32, Array, Model, Tensor
+from circlet.ir.model import files_of
+from circlet.runtime.arrays import check_finite
+from circlet.support.errors import DataError
+from circlet.support.files import check_spares, check_writable, write_or_rescue
+from circlet.support.text import note, show
+
+NO_METRIC, CATEGORICAL_ACCURACY = -1, 0
+
+Batch = list[Array]
+"""The inputs, then the expected output."""
 
 LOSS_NAMES = {
     loss.UNDEFINED: "undefined",
     loss.MEAN_SQUARED_ERROR: "mean squared error",
     loss.CATEGORICAL_CROSSENTROPY: "categorical crossentropy",
 }
+
+
+def _parser() -> ToolParser:
+    parser = ToolParser(
+        "onert_train", "Train a model on raw files. Settings left out come from its Circle+ entry."
+    )
+    parser.add_model()
+    add = parser.add_argument
+    add("--load_input:raw", dest="inputs", required=True, metavar="FILE", help="the inputs")
+    add("--load_expected:raw", dest="expected", required=True, metavar="FILE", help="the targets")
+    add("--epoch", type=whole_number(0), default=5, metavar="N", help="default: 5")
+    add("--batch_size", type=whole_number(1), metavar="N")
+    add("--learning_rate", type=positive_number, metavar="X")
+    add("--loss", type=int, choices=(1, 2), help="1: MSE; 2: categorical cross-entropy")
+    add("--loss_reduction_type", type=int, choices=(1, 2), help="1: sum over batch size; 2: sum")
+    add("--optimizer", type=int, choices=(1, 2), help="1: SGD; 2: Adam")
+    add("--num_of_trainable_ops", type=whole_number(-1), metavar="N", help="the last N; -1: all")
+    metrics = (NO_METRIC, CATEGORICAL_ACCURACY)
+    add("--metric", type=int, choices=metrics, default=NO_METRIC, help="0: categorical accuracy")
+    add("--validation_split", type=fraction, default=0.0, metavar="X", help="taken from the end")
+    add("--checkpoint", metavar="FILE", help="start from this checkpoint")
+    add("--export_checkpoint", metavar="FILE", help="rewritten after every step")
+    add("--export_circle", metavar="FILE", help="write the trained model")
+    add("--export_circleplus", metavar="FILE", help="write it together with the settings")
+    add("--mem_poll", "-m", action="store_true", help="report memory")
+    add("--verbose_level", "-v", type=whole_number(0), metavar="N", help="no effect, as in ONE")
+    add("--output_sizes", type=sizes_by_index, metavar="JSON", help="no effect, as in ONE")
+    return parser
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    options = _parser().parse_args(arguments)
+    for flag in ("verbose_level", "output_sizes"):
+        if getattr(options, flag):
+            note(f"onert_train: --{flag} has no effect, here or in ONE")
+    return options
+
+
+def load_batches(
+    options: Namespace, model: Model, batch_size: int, has_class_indices: bool
+) -> tuple[list[Batch], list[Batch]]:
+    """The batches for training, and those for validation."""
+    inputs = read_samples(options.inputs, [_one_sample(tensor) for tensor in model.inputs])
+    target = _one_sample(model.outputs[0])
+    if has_class_indices:
+        target = replace(target, shape=target.shape[:-1], dtype=INT32)
+    (expected,) = read_samples(options.expected, [target])
+    count = len(inputs[0])
+    if len(expected) != count:
+        raise DataError(
+            f"{options.inputs} has {count} samples, but {options.expected} has {len(expected)} "
+            f"of {target.dtype} {list(target.shape)}"
+        )
+    for array, tensor in zip(inputs, model.inputs, strict=True):
+        check_finite(array, f"input {tensor.name!r} in {options.inputs}")
+    check_finite(expected, options.expected)
+
+    training, validation = split_counts(count, options.validation_split)
+    if not training and not validation:
+        raise DataError(f"--validation_split leaves neither part any of the {count} samples")
+    arrays = [*inputs, expected]
+    held_out = [array[training : training + validation] for array in arrays]
+    return (
+        _full_batches([array[:training] for array in arrays], batch_size, "training"),
+        _full_batches(held_out, batch_size, "validation"),
+    )
+
+
+def _one_sample(tensor: Tensor) -> Tensor:
+    return replace(tensor, shape=tensor.shape[1:])
+
+
+def split_counts(count: int, validation_split: float) -> tuple[int, int]:
+    """In float32 and truncated, so that each part gets the very samples that it gets in ONE."""
+    one, total = np.float32(1), np.float32(count)
+    share = one - np.float32(validation_split)
+    training = min(int(total * share), count)
+    return training, min(int(total * (one - share)), count - training)
+
+
+def _full_batches(arrays: list[Array], batch_size: int, purpose: str) -> list[Batch]:
+    count = len(arrays[0])
+    if 0 < count < batch_size:
+        raise DataError(
+            f"the {count} samples for {purpose} do not fill one batch of {batch_size}; change "
+            "--batch_size or --validation_split"
+        )
+    if left_over := count % batch_size:
+        note(f"onert_train: the last {left_over} samples for {purpose} fill no batch and go unused")
+    starts = range(0, count - left_over, batch_size)
+    return [[array[start : start + batch_size] for array in arrays] for start in starts]
 
 
 class _Pass(NamedTuple):
@@ -39,7 +148,7 @@ class _Pass(NamedTuple):
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = train_flags.parse(arguments)
+    options = parse(arguments)
     path = announce_model(options)
     for export in (options.export_checkpoint, options.export_circle, options.export_circleplus):
         if export is not None:
@@ -135,7 +244,7 @@ def _run_epoch(
     parts = [f"Epoch {number}/{options.epoch}", f"time: {step_time:.3f}ms/step"]
     for prefix, result in passes.items():
         parts.append(f"{prefix}loss: [0] {result.loss:.4f}")
-        if options.metric == train_flags.CATEGORICAL_ACCURACY:
+        if options.metric == CATEGORICAL_ACCURACY:
             parts.append(f"{prefix}categorical_accuracy: [0] {result.accuracy:.4f}")
     show(" - ".join(parts))
     return trained.milliseconds
@@ -152,7 +261,7 @@ def _run_pass(
         for index, array in enumerate(inputs):
             session.train_set_input(index, array)
         session.train_set_expected(0, expected)
-        if options.metric == train_flags.CATEGORICAL_ACCURACY:
+        if options.metric == CATEGORICAL_ACCURACY:
             accuracy.update_state(session.train_predict(), [expected])
         start = time.perf_counter()
         session.train(update_weights=update)

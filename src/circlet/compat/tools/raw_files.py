@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet.data.mapping import map_bytes
-from circlet.errors import DataError
-from circlet.files import atomic_write
+from circlet.data.readers.array_files import map_bytes
 from circlet.ir import Array, Tensor
+from circlet.support.errors import DataError
+from circlet.support.files import atomic_write
 
 
 def _map_bytes(path: str) -> Array:

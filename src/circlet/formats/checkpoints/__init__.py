@@ -3,11 +3,11 @@
 The codecs are imported on first use, which spares other programs the memory that OpenSSL takes.
 """
 
-from circlet.errors import CheckpointError, SettingsError
-from circlet.files import PathLike, atomic_write
 from circlet.formats.checkpoints.snapshot import Best, Run, Setup, Snapshot, Subject
-from circlet.formats.offline.safetensors_file import is_safetensors
-from circlet.ir.mapped_file import read_or_map
+from circlet.formats.weights.safetensors_file import is_safetensors
+from circlet.ir.blocks import read_or_map
+from circlet.support.errors import CheckpointError, SettingsError
+from circlet.support.files import PathLike, atomic_write
 
 __all__ = ["Best", "Run", "Setup", "Snapshot", "Subject", "read_checkpoint", "write_checkpoint"]
 
@@ -15,12 +15,13 @@ __all__ = ["Best", "Run", "Setup", "Snapshot", "Subject", "read_checkpoint", "wr
 def write_checkpoint(
     path: PathLike, snapshot: Snapshot, subject: Subject, format_name: str
 ) -> None:
-    from circlet.formats.checkpoints import device, native, onert, onert_micro
+    from circlet.formats.checkpoints import device, native
+    from circlet.formats.one import onert_checkpoint, onert_micro_checkpoint
 
     writers = {
         "circlet": native.write,
-        "onert": onert.write,
-        "onert-micro": onert_micro.write,
+        "onert": onert_checkpoint.write,
+        "onert-micro": onert_micro_checkpoint.write,
         "device": device.write,
     }
     if format_name not in writers:
@@ -34,7 +35,8 @@ def write_checkpoint(
 
 def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
     """A snapshot with exactly the subject's weights and moments. The content decides the format."""
-    from circlet.formats.checkpoints import device, native, one_layout, onert, onert_micro
+    from circlet.formats.checkpoints import device, native
+    from circlet.formats.one import checkpoint_frame, onert_checkpoint, onert_micro_checkpoint
 
     try:
         content = read_or_map(path)
@@ -42,15 +44,19 @@ def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
         raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
     try:
         is_native = is_safetensors(content)
-        is_ones = content[: len(one_layout.MAGIC)] == one_layout.MAGIC
+        is_ones = content[: len(checkpoint_frame.MAGIC)] == checkpoint_frame.MAGIC
         if not (is_native or is_ones) and device.holds_image(content):
             snapshot = device.decode(content, subject)
         elif is_native or not is_ones:
             snapshot = native.decode(content, subject)
         else:
-            file = one_layout.parse(content)
+            file = checkpoint_frame.parse(content)
             # onert stores every tensor that it counts, while onert-micro counts all there are.
-            decode = onert_micro.decode if 0 in file.sections[0].offsets else onert.decode
+            decode = (
+                onert_micro_checkpoint.decode
+                if 0 in file.sections[0].offsets
+                else onert_checkpoint.decode
+            )
             snapshot = decode(file, subject)
         snapshot.check_values()
     except CheckpointError as error:

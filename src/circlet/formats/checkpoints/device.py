@@ -9,10 +9,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.formats.checkpoints.snapshot import Snapshot, Subject
-from circlet.ir.blocks import byte_blocks
-from circlet.ir.mapped_file import Content
+from circlet.ir.blocks import Content, byte_blocks
+from circlet.support.errors import CheckpointError, DamagedCheckpointError
 
 MAGIC = b"CLTD"
 VERSION = 1

@@ -6,13 +6,12 @@ import re
 from dataclasses import asdict
 from typing import Any, BinaryIO
 
-from circlet.errors import CheckpointError, DamagedCheckpointError, ModelError
 from circlet.formats.checkpoints.snapshot import Best, Fingerprint, Run, Setup, Snapshot, Subject
-from circlet.formats.offline import safetensors_file
-from circlet.formats.offline.safetensors_file import LENGTH_BYTES, is_safetensors
+from circlet.formats.weights import safetensors_file
+from circlet.formats.weights.safetensors_file import LENGTH_BYTES, is_safetensors
 from circlet.ir import FLOAT32, Array
-from circlet.ir.blocks import byte_blocks
-from circlet.ir.mapped_file import Content
+from circlet.ir.blocks import Content, byte_blocks
+from circlet.support.errors import CheckpointError, DamagedCheckpointError, ModelError
 
 VERSION = 2
 KEY = "circlet_checkpoint"

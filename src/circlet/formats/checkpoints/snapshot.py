@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.errors import CheckpointError, DamagedCheckpointError
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.blocks import holds_everywhere
 from circlet.ir.storage import real_values
+from circlet.support.errors import CheckpointError, DamagedCheckpointError
 
 FEWEST_COMPARED = 64
 LEAST_CORRELATION = 0.9

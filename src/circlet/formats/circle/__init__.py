@@ -2,21 +2,23 @@
 
 import logging
 
-from circlet.errors import CheckpointError
-from circlet.formats.circle.adapting import adapt
-from circlet.formats.circle.document import document_of
-from circlet.formats.circle.patch import patch_weights
+from circlet.formats.circle.adaptation import adapt
+from circlet.formats.circle.document import (
+    document_of,
+    names_have_changed,
+    signatures_of,
+    stored_names,
+)
+from circlet.formats.circle.flatbuffer import find_unknown_fields
+from circlet.formats.circle.patch import find_updates, patch_weights
 from circlet.formats.circle.pieces import Pieces
 from circlet.formats.circle.reader import read
 from circlet.formats.circle.schema import IDENTIFIERS
-from circlet.formats.circle.signatures import signatures_of
-from circlet.formats.circle.stored_names import names_have_changed, stored_names
-from circlet.formats.circle.unknown_fields import find_unknown_fields
-from circlet.formats.circle.updates import find_updates
 from circlet.formats.circle.writer import tensor_table, write
-from circlet.formats.circle_plus import stored_settings
+from circlet.formats.one.circle_plus import stored_settings
 from circlet.ir import Model, Tensor
-from circlet.ir.requantizing import rounded_model
+from circlet.quant.rounding import rounded_model
+from circlet.support.errors import CheckpointError
 
 __all__ = [
     "IDENTIFIERS",

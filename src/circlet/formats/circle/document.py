@@ -1,15 +1,23 @@
-"""What a load keeps of the file, so that a save loses nothing."""
+"""What a load keeps of the file, with its signatures and class names, so that none is lost."""
 
+import copy
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from circlet.formats import class_names
 from circlet.formats.circle import schema
 from circlet.ir import Array, Model, StoredSettings, Tensor
-from circlet.ir.mapped_file import Content
+from circlet.ir.blocks import Content
+from circlet.support.errors import SettingsError
 
 Place = tuple[int, int]
 """The index of a subgraph, and of a tensor in it."""
+
+CLASS_NAMES = class_names.KEY.encode()
+
+log = logging.getLogger("circlet")
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,3 +106,70 @@ def text(string: bytes | None) -> str:
 def address(array: Array) -> int:
     """Equal for two views of the same place in the file."""
     return int(array.ctypes.data)
+
+
+def _subgraphs_by_key(root: Any) -> dict[str, int]:
+    return {text(entry.signatureKey): entry.subgraphIndex for entry in root.signatureDefs or ()}
+
+
+def choose_subgraph(root: Any, key: str | None, path: str) -> tuple[int, str | None]:
+    """The subgraph to load, and its signature's key if it has one."""
+    subgraphs = _subgraphs_by_key(root)
+    listed = ", ".join(map(repr, subgraphs)) or "none"
+    if key is not None:
+        if key not in subgraphs:
+            raise SettingsError(f"{path} has no signature {key!r}; it has {listed}")
+        return subgraphs[key], key
+    key = next((name for name, index in subgraphs.items() if index == 0), None)
+    if len(subgraphs) > 1:
+        log.warning(
+            "%s has the signatures %s; using %s. Choose with --signature, or signature= in Python",
+            path,
+            listed,
+            "its first subgraph" if key is None else repr(key),
+        )
+    return 0, key
+
+
+def signatures_of(model: Model) -> tuple[list[str], str | None]:
+    """The keys in the model's file, and the one that was loaded."""
+    document = document_of(model)
+    return (list(_subgraphs_by_key(document.root)), document.signature) if document else ([], None)
+
+
+def renumbered_signatures(document: Document, main: Any, kept: Mapping[int, int]) -> list[Any]:
+    """The source's signatures, pointing into the rewritten subgraph `main`.
+
+    `kept` gives the new index of each tensor that is still there.
+    """
+    old = document.root.subgraphs[document.main]
+    signatures = copy.deepcopy(document.root.signatureDefs or [])
+    for signature in (s for s in signatures if s.subgraphIndex == document.main):
+        for end in ("inputs", "outputs"):
+            # A new head may leave fewer outputs.
+            before, after = indices(getattr(old, end)), getattr(main, end)
+            moved = {index: new for index, new in kept.items() if index not in before[len(after) :]}
+            moved.update(zip(before, after, strict=False))
+            entries = [
+                entry for entry in getattr(signature, end) or () if entry.tensorIndex in moved
+            ]
+            for entry in entries:
+                entry.tensorIndex = moved[entry.tensorIndex]
+            setattr(signature, end, entries)
+    return signatures
+
+
+def stored_names(model: Model) -> bytes | None:
+    if (document := document_of(model)) is None:
+        return None
+    entries = [entry for entry in document.root.metadata or () if entry.name == CLASS_NAMES]
+    return document.buffers[entries[0].buffer].tobytes() if entries else None
+
+
+def names_have_changed(model: Model) -> bool:
+    if model.class_names is None:
+        # Those of another signature were left aside, and have to stay.
+        document = document_of(model)
+        is_shared = document is not None and document.has_other_subgraphs
+        return stored_names(model) is not None and not is_shared
+    return class_names.encode(model.class_names).encode() != stored_names(model)

@@ -1,16 +1,121 @@
 """Saving new weights by overwriting the old ones in a copy of the file."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from circlet.formats.circle.document import Document, address, indices
+from circlet.formats.circle.document import Document, Place, TensorOrigin, address, indices, text
 from circlet.formats.circle.pieces import Pieces
-from circlet.formats.circle.updates import Updates, has_new_scales
-from circlet.ir import Array, Tensor
+from circlet.ir import Array, Graph, Tensor
 from circlet.ir.storage import bytes_of, real_limits, same_bytes
+
+Updates = dict[Place, Tensor]
+
+log = logging.getLogger("circlet")
+
+
+def _as_loaded(document: Document, tensor: Tensor) -> Tensor:
+    origin: TensorOrigin = tensor.origin
+    return document.tensor_at((origin.subgraph, origin.index))
+
+
+def is_stored_constant(document: Document, tensor: Tensor) -> bool:
+    """A rewrite that renames or resizes a constant has made another one of it."""
+    if not tensor.is_constant or not isinstance(tensor.origin, TensorOrigin):
+        return False
+    loaded = _as_loaded(document, tensor)
+    is_alike = (tensor.name, tensor.shape, tensor.dtype) == (
+        loaded.name,
+        loaded.shape,
+        loaded.dtype,
+    )
+    return is_alike and loaded.is_constant and loaded.size > 0
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    if a.is_offline != b.is_offline:
+        return False
+    if a.data is not None and b.data is not None and not same_bytes(a.data, b.data):
+        return False
+    if a.quantization is None or b.quantization is None or a.quantization is b.quantization:
+        return True
+    same_scale = np.array_equal(a.quantization.scale, b.quantization.scale)
+    return same_scale and np.array_equal(a.quantization.zero_point, b.quantization.zero_point)
+
+
+def _scales(record: Any) -> tuple[bytes, list[int]] | None:
+    quantization = record.quantization
+    if quantization is None or quantization.scale is None or not quantization.scale.size:
+        return None
+    return quantization.scale.tobytes(), indices(quantization.zeroPoint)
+
+
+def has_new_scales(record: Any, tensor: Tensor) -> bool:
+    old, new = _scales(record), tensor.quantization
+    return old is not None and new is not None and old[0] != new.scale.tobytes()
+
+
+def _could_be_twin(record: Any, loaded: Tensor) -> bool:
+    """Converters merge equal buffers, so that unrelated zeros or ones share them too."""
+    own = loaded.origin.record
+    if record.isVariable or record.type != own.type or _scales(record) != _scales(own):
+        return False
+    assert loaded.data is not None
+    same_shape = indices(record.shape) == indices(own.shape)
+    return same_shape or bool((loaded.data != loaded.data.flat[0]).any())
+
+
+def _other_constants(document: Document) -> Iterator[tuple[Place, Any, int]]:
+    """The place, record and address of each constant outside the model's graph."""
+    for number, subgraph in enumerate(document.root.subgraphs):
+        if number in document.loaded:
+            continue
+        for index, record in enumerate(subgraph.tensors or ()):
+            rebound = document.rebound.get((number, index))
+            raw = rebound.data if rebound else document.buffers[record.buffer]
+            if raw is not None:
+                yield (number, index), record, address(raw)
+
+
+def _twin_of(record: Any, candidates: list[Tensor]) -> Tensor | None:
+    namesakes = [tensor for tensor in candidates if tensor.origin.record.name == record.name]
+    first, *others = namesakes or candidates
+    if all(_same_values(first, other) for other in others):
+        return first
+    log.warning(
+        "%r of another signature keeps its old values: it shared them with %s, which now differ",
+        text(record.name),
+        ", ".join(repr(tensor.name) for tensor in (first, *others)),
+    )
+    return None
+
+
+def find_updates(document: Document, graph: Graph) -> Updates:
+    stored = [tensor for tensor in graph.tensors if is_stored_constant(document, tensor)]
+    changed = [t for t in stored if not _same_values(t, _as_loaded(document, t))]
+    updates = dict(document.rebound)
+    for tensor in graph.tensors:
+        is_activation = not tensor.is_constant and isinstance(tensor.origin, TensorOrigin)
+        if is_activation and not _same_values(tensor, _as_loaded(document, tensor)):
+            updates[tensor.origin.subgraph, tensor.origin.index] = tensor
+    updates.update({(tensor.origin.subgraph, tensor.origin.index): tensor for tensor in changed})
+    if not changed:
+        return updates
+
+    sharers = defaultdict(list)
+    for tensor in stored:
+        if (data := _as_loaded(document, tensor).data) is not None:
+            sharers[address(data)].append(tensor)
+    is_changed = set(changed)
+    for place, record, start in _other_constants(document):
+        candidates = [t for t in sharers[start] if _could_be_twin(record, _as_loaded(document, t))]
+        twin = _twin_of(record, candidates) if candidates else None
+        if twin is not None and twin in is_changed:
+            updates[place] = twin
+    return updates
 
 
 def _uses(document: Document) -> Counter[int]:

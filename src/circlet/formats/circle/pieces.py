@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any
 
-from circlet.ir.blocks import byte_blocks
-from circlet.ir.mapped_file import Content, release
+from circlet.ir.blocks import Content, byte_blocks, release
 
 
 class _Tail(io.BytesIO):

@@ -8,13 +8,12 @@ import numpy as np
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, constant
 from circlet.ir.blocks import Store, holds_everywhere
-from circlet.ir.requantizing import LAYER_INPUTS, bias_scale, quantized_operands
 from circlet.ir.storage import real_pieces
-from circlet.ir.weight_layouts import rearranged_weights
-from circlet.ops.int8 import is_quantized_graph
-from circlet.ops.int8.fixed_point import INT8, LOWEST, UNSIGNED_OFFSET, Grid
-from circlet.ops.int8.operators import PRESCRIBED, TABULATED
 from circlet.ops.words import is_byte
+from circlet.quant import is_quantized_graph
+from circlet.quant.fixed_point import INT8, LOWEST, UNSIGNED_OFFSET, Grid
+from circlet.quant.integer.operators import PRESCRIBED, TABULATED
+from circlet.quant.rounding import LAYER_INPUTS, bias_scale, quantized_operands, rearranged_weights
 
 UINT8 = np.dtype(np.uint8)
 ANY_SCALE = ("HARD_SWISH", "LEAKY_RELU")

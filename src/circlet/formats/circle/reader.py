@@ -2,28 +2,101 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import ModelError, UnsupportedError
-from circlet.formats.circle import custom_options, schema, training_table
-from circlet.formats.circle.document import Document, NodeOrigin, TensorOrigin, indices, text
-from circlet.formats.circle.inlining import Inliner
-from circlet.formats.circle.signatures import choose_subgraph
-from circlet.formats.circle.unpacking import unpack
-from circlet.formats.circle_plus import stored_settings, with_stored_settings
+from circlet.analysis.layers import model_of
+from circlet.formats.circle import flatbuffer, schema, training_table
+from circlet.formats.circle.document import (
+    Document,
+    NodeOrigin,
+    TensorOrigin,
+    choose_subgraph,
+    indices,
+    text,
+)
+from circlet.formats.circle.flatbuffer import unpack
 from circlet.formats.names import Names
-from circlet.ir import Array, Graph, Model, Node, Quantization, Source, StoredSettings, Tensor
-from circlet.ir.mapped_file import Content
-from circlet.ops.layers import model_of
+from circlet.formats.one.circle_plus import stored_settings, with_stored_settings
+from circlet.ir import (
+    INT32,
+    Array,
+    Graph,
+    Model,
+    Node,
+    Quantization,
+    Source,
+    StoredSettings,
+    Tensor,
+    constant,
+)
+from circlet.ir.blocks import Content
 from circlet.ops.registry import COMPOSITES, require
+from circlet.support import limits
+from circlet.support.errors import ModelError, UnsupportedError
+from circlet.support.limits import MAX_OPERATORS
+
+COMPOSITE = "STABLEHLO_COMPOSITE"
+
+# A few nested composites can stand for exponentially many operators.
+MAX_DEPTH = 64
 
 RAW = np.dtype(np.uint8)
 _Item = TypeVar("_Item")
+
+
+class Inliner:
+    """Calls of one decomposition share its constants, as they do in the file."""
+
+    def __init__(self, subgraph: Callable[[int], Graph], names: Names) -> None:
+        self._subgraph, self._names = subgraph, names
+        self._visited = 0
+
+    def nodes_for(self, node: Node, callers: tuple[int, ...]) -> list[Node]:
+        """`callers` are the subgraphs that lead to the node, its own last."""
+        if node.op != COMPOSITE:
+            return [node]
+        index = node.attrs.get("decomposition_subgraph_index")
+        if index is None:
+            raise ModelError(f"{node.describe()} names no decomposition")
+        require(index not in callers, f"{node.describe()} is part of its own decomposition")
+        require(len(callers) <= MAX_DEPTH, f"its composites nest more than {MAX_DEPTH} deep")
+        body = self._subgraph(index)
+        self._visited += len(body.nodes) + 1
+        require(
+            self._visited <= MAX_OPERATORS,
+            f"its composites stand for more than {MAX_OPERATORS:,} operators",
+        )
+        inner_nodes = self._instantiate(node, body)
+        return [part for inner in inner_nodes for part in self.nodes_for(inner, (*callers, index))]
+
+    def _instantiate(self, call: Node, body: Graph) -> list[Node]:
+        for outer, inner in ((call.operands, body.inputs), (call.outputs, body.outputs)):
+            fits = [tensor.dtype for tensor in outer] == [tensor.dtype for tensor in inner]
+            require(fits, f"the tensors of {call.describe()} do not fit its decomposition")
+        twins = dict(zip(body.inputs, call.operands, strict=True))
+        passed_through = []
+        for inner_output, output in zip(body.outputs, call.outputs, strict=True):
+            if inner_output in body.producers and inner_output not in twins:
+                twins[inner_output] = output
+            else:
+                passed_through.append(self._copy(twins.get(inner_output, inner_output), output))
+        for tensor in body.producers:
+            if tensor not in twins:
+                name = self._names.claim(f"{call.output.name}/{tensor.name}")
+                twins[tensor] = replace(tensor, name=name)
+        return [*body.with_tensors(twins).nodes, *passed_through]
+
+    def _copy(self, source: Tensor, output: Tensor) -> Node:
+        """For a result that is an input, a constant or another result."""
+        name = self._names.claim(f"{output.name}/shape")
+        if source.unknown_axes:
+            order = constant(range(source.rank), INT32, name)
+            return Node("TRANSPOSE", (source, order), (output,))
+        return Node("RESHAPE", (source, constant(source.shape, INT32, name)), (output,))
 
 
 def read(content: Content, path: str, signature: str | None = None) -> Model:
@@ -254,5 +327,5 @@ def _read_node(root: Any, subgraph: int, record: Any, tensors: list[Tensor]) -> 
     if op in schema.OUTPUT_TYPE_OPTIONS and outputs:  # converters often leave the option out
         attrs[schema.OUTPUT_TYPE_OPTIONS[op]] = outputs[0].dtype
     if op.startswith("CUSTOM:"):
-        attrs = custom_options.decode(record.customOptions)
+        attrs = flatbuffer.decode(record.customOptions)
     return Node(op, inputs, outputs, attrs, NodeOrigin(subgraph, record, op, attrs))

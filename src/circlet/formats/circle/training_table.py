@@ -8,8 +8,8 @@ import flatbuffers
 import numpy as np
 from flatbuffers import number_types
 
-from circlet.errors import ModelError
 from circlet.ir import StoredSettings
+from circlet.support.errors import ModelError
 
 METADATA_NAME = b"CIRCLE_TRAINING"
 IDENTIFIER = b"CTR0"

@@ -1,10 +1,11 @@
-"""The version that TFLite asks of an operator: that of the newest feature it uses.
+"""The version that TFLite asks of each operator, and the release that first ran it.
 
 A runtime refuses a version that it does not know, where it might otherwise ignore the feature and
 compute something else.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from circlet.formats.circle import schema
@@ -12,6 +13,78 @@ from circlet.formats.circle.document import indices
 
 _INT8 = {"INT8": 2}
 _INT8_INT16 = {"INT8": 2, "INT16": 3}
+
+METADATA_NAME = b"min_runtime_version"
+FIELD_BYTES = 16
+
+# For each release, the operator versions that it added. An operator without a number is version 1,
+# and "ADD:3" also stands for any unlisted versions between it and the one listed before.
+ADDED = {
+    "1.5.0": """ADD AVERAGE_POOL_2D CAST CONCATENATION CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED
+        L2_NORMALIZATION L2_POOL_2D LOCAL_RESPONSE_NORMALIZATION MAX_POOL_2D MUL PAD RELU RELU6
+        RELU_N1_TO_1 RESHAPE RNN SOFTMAX SPACE_TO_DEPTH SPLIT SVDF""",
+    "1.6.0": """BATCH_TO_SPACE_ND DIV GATHER MEAN SPACE_TO_BATCH_ND SQUEEZE STRIDED_SLICE SUB
+        TRANSPOSE""",
+    "1.7.0": "EXP LSTM RESIZE_BILINEAR TOPK_V2",
+    "1.8.0": "PRELU",
+    "1.9.0": "ARG_MAX ARG_MIN FLOOR NEG PADV2 SIN TRANSPOSE_CONV",
+    "1.10.0": "EXPAND_DIMS FULLY_CONNECTED:2 LSTM:2 POW RSQRT SHAPE SQRT SUM",
+    "1.10.1": "TILE",
+    "1.11.0": """LOGICAL_AND LOGICAL_NOT LOGICAL_OR ONE_HOT PACK REDUCE_ANY REDUCE_MAX REDUCE_MIN
+        REDUCE_PROD UNPACK""",
+    "1.12.0": "DEPTHWISE_CONV_2D:2 SQUARE ZEROS_LIKE",
+    "1.13.0": "ABS EMBEDDING_LOOKUP FILL FLOOR_MOD RANGE",
+    "1.13.1": """DEQUANTIZE LEAKY_RELU MIRROR_PAD RESIZE_NEAREST_NEIGHBOR SPLIT_V
+        SQUARED_DIFFERENCE UNIDIRECTIONAL_SEQUENCE_LSTM""",
+    "1.14.0": """ADD:2 ADD_N ARG_MAX:2 ARG_MIN:2 AVERAGE_POOL_2D:2 BATCH_TO_SPACE_ND:2
+        BIDIRECTIONAL_SEQUENCE_LSTM:3 BIDIRECTIONAL_SEQUENCE_RNN:2 CEIL CONCATENATION:2 CONV_2D:3
+        COS DEPTHWISE_CONV_2D:3 DEQUANTIZE:2 ELU EMBEDDING_LOOKUP:3 EQUAL:2 FLOOR_DIV:2
+        FULLY_CONNECTED:4 GATHER:2 GATHER_ND GREATER:2 GREATER_EQUAL:2 L2_NORMALIZATION:2 LESS:2
+        LESS_EQUAL:2 LOG LOGISTIC:2 LOG_SOFTMAX:2 LSTM:3 MAXIMUM:2 MAX_POOL_2D:2 MEAN:2 MINIMUM:2
+        MUL:2 NOT_EQUAL:2 PACK:2 PAD:2 PADV2:2 QUANTIZE RANK REDUCE_MAX:2 REDUCE_MIN:2
+        RELU6:2 RESIZE_BILINEAR:2 RESIZE_NEAREST_NEIGHBOR:2 REVERSE_SEQUENCE REVERSE_V2 RNN:2 ROUND
+        SELECT:2 SLICE:3 SOFTMAX:2 SPACE_TO_BATCH_ND:2 SPACE_TO_DEPTH:2 SPLIT:3 STRIDED_SLICE:2
+        SUB:2 SVDF:2 TANH:2 TOPK_V2:2 TRANSPOSE:2 UNIDIRECTIONAL_SEQUENCE_LSTM:2
+        UNIDIRECTIONAL_SEQUENCE_RNN:2 UNPACK:2 WHERE""",
+    "1.15.0": "DEQUANTIZE:3 GATHER:3 HARD_SWISH IF MUL:3 QUANTIZE:2 SUM:2 TRANSPOSE:3 WHILE",
+    "2.0.0": "FULLY_CONNECTED:5",
+    "2.1.0": "DEPTH_TO_SPACE FULLY_CONNECTED:6 RELU:2 SCATTER_ND STRIDED_SLICE:3",
+    "2.2.0": """DENSIFY DEPTHWISE_CONV_2D:4 DEQUANTIZE:4 RESIZE_BILINEAR:3 REVERSE_V2:2 SELECT_V2
+        STRIDED_SLICE:4 TILE:2 TRANSPOSE_CONV:2 UNPACK:3""",
+    "2.3.0": """AVERAGE_POOL_2D:3 BATCH_MATMUL:2 BATCH_TO_SPACE_ND:3 BIDIRECTIONAL_SEQUENCE_RNN:3
+        CONCATENATION:3 CONV_2D:4 DEPTHWISE_CONV_2D:6 DIV:2 EQUAL:3 FILL:2 FULLY_CONNECTED:9
+        GATHER_ND:2 LEAKY_RELU:2 LOGISTIC:3 LSTM:4 MAXIMUM:4 MAX_POOL_2D:3 MINIMUM:4 MIRROR_PAD:2
+        MUL:4 NOT_EQUAL:3 PACK:3 RESIZE_NEAREST_NEIGHBOR:3 RNN:3 SOFTMAX:3 SPACE_TO_BATCH_ND:3
+        SPLIT:4 SPLIT_V:2 SUB:3 TANH:3 TRANSPOSE:4 TRANSPOSE_CONV:3 UNIDIRECTIONAL_SEQUENCE_LSTM:3
+        UNIDIRECTIONAL_SEQUENCE_RNN:3 UNPACK:4""",
+    "2.4.0": """ABS:2 ADD:3 BATCH_MATMUL:3 CONV_2D:5 CUMSUM GATHER:4 MEAN:3 PAD:3 PADV2:3
+        RESIZE_NEAREST_NEIGHBOR:4 SLICE:4 SUB:5 TRANSPOSE:5""",
+    "2.5.0": """ABS:3 BATCH_MATMUL:4 BROADCAST_TO:3 CALL_ONCE COMPLEX_ABS CONV_3D DEPTH_TO_SPACE:2
+        FILL:3 GATHER:5 GATHER_ND:3 IMAG REAL REDUCE_MAX:3 REDUCE_MIN:3 RELU:3 RELU6:3
+        RESIZE_BILINEAR:4 REVERSE_V2:3 RFFT2D RSQRT:2 SLICE:5 SQUARED_DIFFERENCE:2 SQUEEZE:2
+        STRIDED_SLICE:5""",
+    "2.6.0": """ABS:4 ADD:4 ASSIGN_VARIABLE BROADCAST_ARGS CONV_3D_TRANSPOSE MUL:5 PAD:4 PADV2:4
+        READ_VARIABLE REDUCE_ALL REDUCE_PROD:2 STRIDED_SLICE:6 VAR_HANDLE""",
+    "2.7.0": "CAST:2 DEQUANTIZE:5 QUANTIZE:3",
+    "2.8.0": "CAST:3 TILE:3 WHERE:2",
+    "2.9.0": "ARG_MAX:3 ARG_MIN:3 CAST:4 CONV_2D:6 DYNAMIC_UPDATE_SLICE GELU:2",
+    "2.10.0": "ATAN2 RELU_0_TO_1",
+    "2.11.0": "CONV_2D:7 DEPTHWISE_CONV_2D:7 FULLY_CONNECTED:10 MUL:6 SIGN",
+    "2.12.0": """ABS:5 BATCH_TO_SPACE_ND:4 CAST:5 EXP:2 FILL:4 MIRROR_PAD:3 SELECT:4 SELECT_V2:2
+        SIGN:2 SPACE_TO_BATCH_ND:4 TRANSPOSE:6 UNIDIRECTIONAL_SEQUENCE_LSTM:4""",
+    "2.13.0": """ADD:5 EQUAL:4 FLOOR_DIV:3 FLOOR_MOD:2 GATHER:6 GATHER_ND:4 GREATER_EQUAL:3 LESS:3
+        MUL:7 PACK:4 TOPK_V2:3 TRANSPOSE_CONV:4""",
+    "2.14.0": "CONCATENATION:4 RANGE:2 SLICE:6 STRIDED_SLICE:8",
+    "2.14.4": "TRANSPOSE:7",
+    "2.15.0": "CAST:6 CONV_2D:8 FULLY_CONNECTED:11 GATHER:7 LOG:2 RSQRT:3 TRANSPOSE_CONV:5",
+    "2.16.0": "GATHER_ND:5",
+    "2.17.0": "CAST:7 FULLY_CONNECTED:12 STABLEHLO_COMPOSITE",
+    "2.18.0": "DEQUANTIZE:6 EMBEDDING_LOOKUP:4 FULLY_CONNECTED:13",
+    "2.20.0": "PAD:5 PADV2:5",
+    "2.21.0": """CAST:8 CONCATENATION:5 DEQUANTIZE:7 EMBEDDING_LOOKUP:5 EQUAL:5 FULLY_CONNECTED:14
+        NOT_EQUAL:4 QUANTIZE:6 SLICE:7 SQRT:2""",
+    "2.22.0": "DEQUANTIZE:8 UNPACK:5",
+}
 
 
 def _each(versions: dict[str, int], *ops: str) -> dict[str, dict[str, int]]:
@@ -224,3 +297,29 @@ def required_version(op: str, operator: Any, tensors: list[Any]) -> int:
     """For an Operator table and the Tensor tables of its subgraph."""
     use = _Use(op, operator, tensors)
     return max(_particular(use), *_from_tables(use))
+
+
+def _first_releases() -> dict[tuple[str, int], str]:
+    first: dict[tuple[str, int], str] = {}
+    for release, added in ADDED.items():
+        for entry in added.split():
+            op, _, highest = entry.partition(":")
+            for version in range(1, int(highest or 1) + 1):
+                first.setdefault((op, version), release)
+    return first
+
+
+FIRST_RELEASES = _first_releases()
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d{1,9}", release)]
+
+
+def oldest_release(operators: Iterable[tuple[str, int]], stated: bytes) -> bytes:
+    """The metadata's value for operators of these versions.
+
+    It stays at least what the file `stated` if one of them is not listed."""
+    old = stated.partition(b"\0")[0].decode("latin-1")
+    needed = [FIRST_RELEASES.get(each, old) for each in operators if each[0] != "CUSTOM"]
+    return max(needed, key=_numbers, default=old).encode("latin-1").ljust(FIELD_BYTES, b"\0")

@@ -7,20 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.formats import class_names
-from circlet.formats.circle import releases, schema, training_table
-from circlet.formats.circle.document import Document, TensorOrigin, document_of, indices, text
-from circlet.formats.circle.encoder import Encoder, intermediates
-from circlet.formats.circle.packing import pack
+from circlet.formats.circle import schema, training_table, versions
+from circlet.formats.circle.document import (
+    CLASS_NAMES,
+    Document,
+    TensorOrigin,
+    document_of,
+    indices,
+    names_have_changed,
+    renumbered_signatures,
+    text,
+)
+from circlet.formats.circle.encoder import Encoder, intermediates, pack
+from circlet.formats.circle.flatbuffer import find_unknown_fields, is_channels_first
+from circlet.formats.circle.patch import Updates
 from circlet.formats.circle.pieces import Pieces, appended_files
-from circlet.formats.circle.signatures import renumbered_signatures
-from circlet.formats.circle.stored_names import CLASS_NAMES, names_have_changed
-from circlet.formats.circle.unknown_fields import find_unknown_fields, is_channels_first
-from circlet.formats.circle.updates import Updates
-from circlet.formats.circle_plus import stored_settings
+from circlet.formats.one.circle_plus import stored_settings
 from circlet.ir import Array, Model, Tensor
-from circlet.ir.offline import missing_weights
+from circlet.ir.model import missing_weights
+from circlet.support.errors import UnsupportedError
 
 log = logging.getLogger("circlet")
 
@@ -124,7 +130,7 @@ def _runtime_version(encoder: Encoder, document: Document, buffer: int) -> Array
     stated, operators = document.buffers[buffer], _operator_versions(encoder.code_records())
     if stated is None or operators == _operator_versions(document.root.operatorCodes or []):
         return stated
-    return np.frombuffer(releases.oldest_release(operators, stated.tobytes()), np.uint8)
+    return np.frombuffer(versions.oldest_release(operators, stated.tobytes()), np.uint8)
 
 
 def _metadata(encoder: Encoder, model: Model) -> list[Any]:
@@ -147,7 +153,7 @@ def _metadata(encoder: Encoder, model: Model) -> list[Any]:
         stale.append(CLASS_NAMES)
     entries = [copy.copy(entry) for entry in old if entry.name not in stale]
     for entry in entries:
-        if document and entry.name == releases.METADATA_NAME:
+        if document and entry.name == versions.METADATA_NAME:
             entry.buffer = encoder.buffer(_runtime_version(encoder, document, entry.buffer))
         else:
             entry.buffer = encoder.source_buffer(entry.buffer)

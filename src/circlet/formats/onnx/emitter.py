@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.errors import UnsupportedError
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
-from circlet.ir.origin import Origin, is_stored
+from circlet.ir.tensor import Origin, is_stored
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
+from circlet.support.errors import UnsupportedError
 
 LARGEST_FOLDED = 1 << 16
 REARRANGING = {

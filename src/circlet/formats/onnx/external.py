@@ -12,15 +12,14 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from circlet.errors import ModelError
-from circlet.files import atomic_write, sync
 from circlet.formats.onnx.document import Apart
 from circlet.formats.onnx.protos import TYPES, all_tensors, stored_tensors
 from circlet.formats.onnx.wire import LARGE_BYTES
 from circlet.ir import Array
-from circlet.ir.blocks import Buffer, Store, byte_blocks
-from circlet.ir.mapped_file import blocks_from, open_unchanging
-from circlet.ir.offline import first_few
+from circlet.ir.blocks import Buffer, Store, blocks_from, byte_blocks, open_unchanging
+from circlet.ir.model import first_few
+from circlet.support.errors import ModelError
+from circlet.support.files import atomic_write, sync
 
 log = logging.getLogger("circlet")
 

@@ -1,14 +1,13 @@
-"""Replacing a classifier's last layer in the ONNX graph itself, so that it still saves as .onnx."""
+"""Replacing or adding a classifier's head in the ONNX graph, so that it still saves as .onnx."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from circlet.errors import ModelError, UnsupportedError
-from circlet.formats.onnx import editing, protos
+from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import document_from
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, QUANTIZE, is_qdq, steps_of
 from circlet.formats.onnx.reader import import_with_placeholders, model_from
@@ -16,6 +15,7 @@ from circlet.formats.onnx.writer import trained_parts
 from circlet.ir import Array, Model, Quantization, Shape, Tensor
 from circlet.ir.model import companions_of
 from circlet.ir.storage import widen
+from circlet.support.errors import ModelError, UnsupportedError
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 CLAMPS = ("Relu", "Clip")
@@ -28,6 +28,8 @@ SAME_AXES = (
 )
 OTHER_AXES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "ReduceMean", "ReduceSum")
 REARRANGING = ("Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast")
+
+AXES_AS_INPUT_SINCE = 18
 
 
 class _Slot(NamedTuple):
@@ -187,7 +189,7 @@ class Head:
         return np.array(target, np.int64)
 
     def _store(self, name: str, values: Array) -> None:
-        editing.add_initializer(self._proto, name, values)
+        protos.add_initializer(self._proto, name, values)
         self._apart.pop(name, None)
 
     def _store_quantized(self, old: Tensor, values: Array, axis: int) -> str:
@@ -244,7 +246,7 @@ class Head:
         replaced = {node.input[position] for node, position, _, _ in changes}
         for node, position, _, _ in changes:
             node.input[position] = ""
-        gone = editing.remove_unused(self._graph, replaced)
+        gone = protos.remove_unused(self._graph, replaced)
         if shared := [name for name in weights if name not in gone or weights.count(name) > 1]:
             raise UnsupportedError(f"the head shares its weight {shared[0]!r} with another layer")
         class_axes = {name: slot.axis for name, slot in zip(weights, slots, strict=True)}
@@ -270,3 +272,53 @@ class Head:
         if list(model.outputs[0].shape) != expected:
             raise self._no_head(self._tail[-1])
         return model
+
+
+class _Appender:
+    def __init__(self, proto: ModelProto) -> None:
+        self._proto, self._taken = proto, protos.names_in(proto.graph)
+
+    def constant(self, name: str, values: Array) -> str:
+        name = protos.claim_name(f"head/{name}", self._taken)
+        protos.add_initializer(self._proto, name, values)
+        return name
+
+    def node(self, op: str, *inputs: str, name: str = "", **attributes: Any) -> str:
+        output = protos.claim_name(f"head/{name or op.lower()}", self._taken)
+        self._proto.graph.node.append(helper.make_node(op, inputs, [output], **attributes))
+        return output
+
+    def mean(self, x: str, axes: list[int]) -> str:
+        standard = (s.version for s in self._proto.opset_import if s.domain in ("", "ai.onnx"))
+        if max(standard) < AXES_AS_INPUT_SINCE:
+            return self.node("ReduceMean", x, axes=axes, keepdims=0)
+        return self.node(
+            "ReduceMean", x, self.constant("axes", np.array(axes, np.int64)), keepdims=0
+        )
+
+
+def with_pooled_head(
+    model: Model, classes: int, axis: int, pooled: list[int], mask: str | None
+) -> Model:
+    proto, apart = trained_parts(model, "given a head")
+    graph, g = proto.graph, _Appender(proto)
+    x, old_outputs = graph.output[0].name, {value.name for value in graph.output}
+    if mask:
+        kept = g.node("Cast", mask, to=TensorProto.FLOAT)
+        kept = g.node("Reshape", kept, g.constant("shape", np.array([0, 0, 1], np.int64)))
+        x = g.node("Div", g.mean(g.node("Mul", x, kept), pooled), g.mean(kept, pooled))
+    elif pooled:
+        x = g.mean(x, pooled)
+    weights = g.constant("weights", np.zeros((classes, model.outputs[0].shape[axis]), np.float32))
+    bias = g.constant("bias", np.zeros(classes, np.float32))
+    logits = g.node("Gemm", x, weights, bias, transB=1, name="logits")
+    scores = g.node("Softmax", logits, axis=1, name="scores")
+
+    declared = helper.make_tensor_value_info(scores, TensorProto.FLOAT, [None, classes])
+    for batch in graph.output[0].type.tensor_type.shape.dim[:1]:
+        declared.type.tensor_type.shape.dim[0].CopyFrom(batch)
+    del graph.output[:]
+    graph.output.append(declared)
+    for name in protos.remove_unused(graph, old_outputs):
+        apart.pop(name, None)
+    return model_from(proto, apart, model.label, companions_of(model))

@@ -9,22 +9,22 @@ from functools import cached_property, partial
 import onnx
 from onnx import ModelProto, NodeProto
 
-from circlet import limits
-from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx import functions, protos
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.functions import Function, Opsets
 from circlet.formats.onnx.operators import TRANSLATIONS
+from circlet.formats.onnx.operators.layout import sequence_at, split_to_sequence
 from circlet.formats.onnx.operators.normalization import is_neutral
-from circlet.formats.onnx.operators.sequences import sequence_at, split_to_sequence
-from circlet.formats.onnx.qdq.fusing import fuse_quantized
+from circlet.formats.onnx.qdq.fusion import fuse_quantized
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, other_form
 from circlet.ir import Graph, Quantization, Tensor
 from circlet.ops import COMPOSITES
-from circlet.ops.expand import describe_obstacles
 from circlet.ops.registry import require
+from circlet.quant.expansion import describe_obstacles
+from circlet.support import limits
+from circlet.support.errors import ModelError, UnsupportedError
 
 DEEPEST_CALL = 48
 # What NumPy, protobuf and ONNX's own checks raise on a node that makes no sense.

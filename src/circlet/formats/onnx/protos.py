@@ -1,4 +1,4 @@
-"""Reading single ONNX messages: types, tensors and attributes."""
+"""Reading and editing ONNX messages: types, tensors, attributes and graphs."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,9 +8,9 @@ import onnx
 from google.protobuf import message  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from circlet import limits
-from circlet.errors import ModelError, UnsupportedError
 from circlet.ir import Array, Shape
+from circlet.support import limits
+from circlet.support.errors import ModelError, UnsupportedError
 
 DecodeError: type[Exception] = message.DecodeError
 EncodeError: type[Exception] = message.EncodeError
@@ -154,3 +154,46 @@ def data_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
     """Old files list their initializers among the inputs."""
     initialized = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in initialized]
+
+
+def names_in(graph: GraphProto) -> set[str]:
+    computed = {name for node in nested_nodes(graph.node) for name in node.output}
+    return computed | {entry.name for entry in (*graph.input, *graph.initializer)}
+
+
+def claim_name(wanted: str, taken: set[str]) -> str:
+    while wanted in taken:
+        wanted += "_"
+    taken.add(wanted)
+    return wanted
+
+
+def add_initializer(proto: ModelProto, name: str, values: Array) -> None:
+    tensor = numpy_helper.from_array(values, name)
+    proto.graph.initializer.append(tensor)
+    if proto.ir_version < 4:  # these list every initializer as an input
+        declared = proto.graph.input.add(name=name).type.tensor_type
+        declared.elem_type = tensor.data_type
+        declared.shape.SetInParent()
+        for size in values.shape:
+            declared.shape.dim.add(dim_value=size)
+
+
+def remove_unused(graph: GraphProto, candidates: set[str]) -> set[str]:
+    """Remove those of the values that nothing reads, and what only they needed. Give all gone."""
+    gone: set[str] = set()
+    while True:
+        read = {name for node in graph.node for name in names_read(node)}
+        unused = candidates - gone - read - {value.name for value in graph.output}
+        if not unused:
+            return gone
+        gone |= unused
+        for index, node in reversed(list(enumerate(graph.node))):
+            if gone.issuperset(node.output):
+                candidates = candidates | set(node.input)
+                del graph.node[index]
+        inputs = {value.name for value in data_inputs(graph)}
+        for entries in (graph.input, graph.value_info, graph.initializer):
+            for index in reversed(range(len(entries))):
+                if entries[index].name in unused - inputs:
+                    del entries[index]

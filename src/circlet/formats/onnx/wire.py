@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from circlet.ir.mapped_file import MAPPED_AROUND_BYTES, Content, release
+from circlet.ir.blocks import MAPPED_AROUND_BYTES, Content, release
 
 LARGE_BYTES = 16 * 1024
 TICKET_BYTES = 16

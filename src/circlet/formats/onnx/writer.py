@@ -8,18 +8,19 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from circlet.errors import OutputError
-from circlet.files import PathLike, atomic_write, check_writable, is_mount_point, sync
 from circlet.formats import class_names
 from circlet.formats.onnx import external, protos, wire
 from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
-from circlet.formats.onnx.qdq.patching import ScalePatch
+from circlet.formats.onnx.qdq.patch import ScalePatch
 from circlet.formats.onnx.qdq.scales import steps_of
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.blocks import Store, byte_blocks
-from circlet.ir.origin import Origin, is_made_by_importer
-from circlet.ir.requantizing import rounded_graph
-from circlet.ir.storage import bytes_of, real_pieces, rounded, same_bytes
+from circlet.ir.storage import bytes_of, real_pieces, same_bytes
+from circlet.ir.tensor import Origin, is_made_by_importer
+from circlet.quant.rounding import rounded_graph
+from circlet.quant.weight_grids import rounded
+from circlet.support.errors import OutputError
+from circlet.support.files import PathLike, atomic_write, check_writable, is_mount_point, sync
 
 PURPOSE = "saved as .onnx"
 MESSAGE_LIMIT_BYTES = 2**31

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.formats.onnx.operators.arithmetic import log_softmax
 from circlet.formats.onnx.operators.table import translates
 from circlet.ir import FLOAT32, INT32, Tensor
 from circlet.ops.activation import CLAMPS
 from circlet.ops.registry import require
+from circlet.support import limits
+from circlet.support.errors import UnsupportedError
 
 CLAMP_NAMES = {bounds: name for name, bounds in CLAMPS.items()}
 

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.operators.patterns import gelu_argument, log_softmax_axis
 from circlet.formats.onnx.operators.table import translates
 from circlet.formats.onnx.protos import dtype_of
 from circlet.ir import Tensor
+from circlet.support.errors import UnsupportedError
 
 UNARY = {
     "Abs": "ABS",

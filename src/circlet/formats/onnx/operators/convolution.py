@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.operators.table import translates
 from circlet.formats.onnx.operators.windows import Slide, is_same_padding, slides_over
 from circlet.ir import FLOAT32, Tensor
 from circlet.ops.registry import require
+from circlet.support import limits
+from circlet.support.errors import UnsupportedError
 
 
 def _convolve_images(

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, along, axis_in
 from circlet.formats.onnx.operators.table import translates
 from circlet.ir import FLOAT32, INT32, Tensor
 from circlet.ops.registry import require
+from circlet.support import limits
+from circlet.support.errors import UnsupportedError
 
 
 def _from_front(e: Emitter, indices: Tensor, sizes: int | Sequence[int]) -> Tensor:

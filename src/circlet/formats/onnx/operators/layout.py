@@ -1,19 +1,23 @@
-"""Operators that move values to places known beforehand."""
+"""Operators that move values to places known beforehand, or make them from shapes alone."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
-from circlet import limits
-from circlet.errors import ModelError, UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.formats.onnx.operators.table import translates
-from circlet.ir import Tensor
+from circlet.formats.onnx.protos import array_of, dtype_of
+from circlet.ir import FLOAT32, Tensor
 from circlet.ops.builder import broadcast_shape
 from circlet.ops.registry import require
+from circlet.support import limits
+from circlet.support.errors import ModelError, UnsupportedError
 
 REFLECT = 0  # in Circle's MirrorPadMode
+
+LONGEST_RANGE = 1 << 26
 
 
 def listed(
@@ -227,3 +231,87 @@ def trilu(e: Emitter, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> 
     diagonals = e.sub(columns, e.unsqueeze(rows, 1))
     limit = 0 if k is None else e.reshape(k, ())
     return e.select(e.binary("GREATER_EQUAL" if upper else "LESS_EQUAL", diagonals, limit), x, 0)
+
+
+def split_to_sequence(
+    e: Emitter, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Tensor]:
+    axis = axis_in(axis, x.rank)
+    total, sizes = x.shape[axis], e.integers(split, "sizes") if split else [1]
+    if split is None or split.rank == 0:
+        require(sizes[0] > 0, f"its parts have the size {sizes[0]}")
+        limits.check_pieces(total // sizes[0], "parts")
+        sizes = [min(sizes[0], total - start) for start in range(0, total, sizes[0])]
+    require(min(sizes) >= 0 and sum(sizes) == total, f"parts {sizes} do not add up to {total}")
+    parts = e.split(x, sizes, axis)
+    if split or keepdims:
+        return parts
+    return [e.reshape(part, x.shape[:axis] + x.shape[axis + 1 :]) for part in parts]
+
+
+def sequence_at(e: Emitter, parts: Sequence[Tensor], position: Tensor) -> Tensor:
+    (index,) = e.integers(position, "position")
+    require(-len(parts) <= index < len(parts), f"a sequence of {len(parts)} has no part {index}")
+    return parts[index]
+
+
+@translates("Constant")
+def constant(
+    e: Emitter,
+    *,
+    value: TensorProto | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Tensor:
+    if value is not None:
+        return e.constant(array_of(value))
+    for reals in (value_float, value_floats):
+        if reals is not None:
+            return e.constant(reals, FLOAT32)
+    for integers in (value_int, value_ints):
+        if integers is not None:
+            return e.constant(integers, np.int64)
+    raise ModelError("it has no value")
+
+
+@translates("ConstantOfShape")
+def constant_of_shape(e: Emitter, shape: Tensor, *, value: TensorProto | None = None) -> Tensor:
+    fill = np.zeros((), FLOAT32) if value is None else array_of(value).reshape(())
+    sizes = e.integers(shape, "shape")
+    if 0 in sizes:
+        return e.constant(np.zeros(sizes, fill.dtype))
+    return e.broadcast(e.constant(fill), sizes)
+
+
+@translates("Shape")
+def shape_of(e: Emitter, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return e.constant(x.shape[start:end], np.int64)
+
+
+@translates("Size")
+def size_of(e: Emitter, x: Tensor) -> Tensor:
+    return e.constant(x.size, np.int64)
+
+
+@translates("Range")
+def range_(
+    e: Emitter, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
+) -> Tensor:
+    first, end, step = (e.known(tensor, "bounds").item() for tensor in (start, limit, delta))
+    require(step, "its step is 0")
+    # Real bounds are divided in their own precision, which decides the count at a tie.
+    real = start.dtype.type if start.dtype.kind == "f" else float
+    count = max(math.ceil(real(end - first) / real(step)), 0)
+    if count > LONGEST_RANGE:
+        raise UnsupportedError(f"a range of {count} numbers is too long")
+    limits.check_table(count)
+    return e.constant(first + step * np.arange(count), start.dtype)
+
+
+@translates("EyeLike")
+def eye_like(e: Emitter, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    limits.check_table(rows, columns)
+    return e.constant(np.eye(rows, columns, k, x.dtype if dtype is None else dtype_of(dtype)))

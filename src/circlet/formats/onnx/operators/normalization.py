@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from circlet import limits
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.formats.onnx.operators.arithmetic import power
 from circlet.formats.onnx.operators.reduction import root
 from circlet.formats.onnx.operators.table import translates
 from circlet.ir import Tensor
 from circlet.ops.registry import require
+from circlet.support import limits
+from circlet.support.errors import UnsupportedError
 
 
 def _standardized(

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.operators.arithmetic import power
 from circlet.formats.onnx.operators.reduction import root
@@ -15,6 +13,8 @@ from circlet.formats.onnx.operators.table import translates
 from circlet.formats.onnx.operators.windows import Slide, is_same_padding, slides_over
 from circlet.ir import FLOAT32, Array, Tensor
 from circlet.ops.registry import require
+from circlet.support import limits
+from circlet.support.errors import UnsupportedError
 
 
 def _rounded(slides: list[Slide], ceil_mode: int) -> list[Slide]:

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from circlet import limits
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.operators.activation import clamp
 from circlet.formats.onnx.operators.dense import dense
@@ -13,6 +11,8 @@ from circlet.formats.onnx.operators.table import TRANSLATIONS, translates
 from circlet.ir import Tensor
 from circlet.ops.recurrent import MAX_STEPS
 from circlet.ops.registry import require
+from circlet.support import limits
+from circlet.support.errors import UnsupportedError
 
 Activation = Callable[[Tensor], Tensor]
 Step = Callable[[Tensor, list[Tensor]], list[Tensor]]

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circlet import limits
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter, along, axis_in
 from circlet.formats.onnx.operators.table import translates
 from circlet.ir import FLOAT32, Array, Tensor
 from circlet.ops.registry import require
+from circlet.support import limits
+from circlet.support.errors import UnsupportedError
 
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda positions: np.ceil(positions - 0.5),

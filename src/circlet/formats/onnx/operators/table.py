@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx.emitter import Emitter
 from circlet.ir import Tensor
+from circlet.support.errors import UnsupportedError
 
 Function = Callable[..., Tensor | Sequence[Tensor]]
 _Function = TypeVar("_Function", bound=Function)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx import protos
 from circlet.ir import FLOAT32, Array, Quantization, Shape, Tensor
 from circlet.ir.blocks import Store
 from circlet.ops.registry import require
+from circlet.support.errors import UnsupportedError
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 BYTE_TYPES = (np.dtype(np.int8), np.dtype(np.uint8))

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from circlet.errors import UnsupportedError
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
@@ -21,8 +20,9 @@ from circlet.formats.onnx.qdq.scales import (
 )
 from circlet.formats.onnx.qdq.weights import RESHAPING
 from circlet.ir import FLOAT32, INT32, Quantization, Tensor
-from circlet.ir.origin import is_stored
+from circlet.ir.tensor import is_stored
 from circlet.ops.registry import require
+from circlet.support.errors import UnsupportedError
 
 KEEPING_STEPS = (*RESHAPING, "Identity", "Transpose", "MaxPool", "Slice", "Split", "Gather")
 """They may stand between a QuantizeLinear and its DequantizeLinear."""

@@ -13,7 +13,6 @@ from typing import Any, Literal
 import numpy as np
 from onnx import GraphProto, NodeProto
 
-from circlet.errors import ModelError
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.qdq.scales import (
     BYTE_TYPES,
@@ -26,8 +25,9 @@ from circlet.formats.onnx.qdq.scales import (
 )
 from circlet.ir import FLOAT32, INT32, Quantization, Tensor
 from circlet.ir.blocks import Store
-from circlet.ir.origin import Origin
-from circlet.ir.requantizing import LARGEST_BIAS, product_scale
+from circlet.ir.tensor import Origin
+from circlet.quant.rounding import LARGEST_BIAS, product_scale
+from circlet.support.errors import ModelError
 
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 

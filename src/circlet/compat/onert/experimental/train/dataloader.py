@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from circlet.compat.onert.native.libnnfw_api_pybind.exception import as_onert_errors
-from circlet.errors import DataError, SettingsError
-from circlet.files import PathLike
 from circlet.ir import Array, Shape
+from circlet.support.errors import DataError, SettingsError
+from circlet.support.files import PathLike
 from circlet.training.settings import whole_number
 
 Dataset = Sequence[Array] | Array | PathLike

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from circlet.compat.onert.common import BaseSession
+from circlet.compat.onert.common import BaseSession, timed
 from circlet.compat.onert.experimental.train.dataloader import DataLoader
 from circlet.compat.onert.experimental.train.losses import BY_NAME as LOSSES
 from circlet.compat.onert.experimental.train.losses import LossFunction
@@ -25,10 +25,9 @@ from circlet.compat.onert.native.libnnfw_api_pybind.exception import (
     as_onert_errors,
 )
 from circlet.compat.onert.native.libnnfw_api_pybind.training import TrainingSession
-from circlet.compat.onert.timing import timed
-from circlet.files import PathLike, check_writable
 from circlet.ir import Array
 from circlet.runtime.arrays import one_each
+from circlet.support.files import PathLike, check_writable
 from circlet.training.settings import whole_number
 
 DEFAULT_BATCH_SIZE = 16

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from circlet.errors import CircletError, DataError, SettingsError
+from circlet.support.errors import CircletError, DataError, SettingsError
 
 
 class OnertError(CircletError, RuntimeError):

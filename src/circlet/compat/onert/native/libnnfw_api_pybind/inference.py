@@ -1,13 +1,13 @@
-"""onert's native session, for inference."""
+"""The native session, as far as inference goes."""
 
 import math
+import os
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from circlet.compat.onert.native.libnnfw_api_pybind.environment import check_backends, thread_count
 from circlet.compat.onert.native.libnnfw_api_pybind.exception import (
     OnertError,
     OnertInvalidStateError,
@@ -16,14 +16,36 @@ from circlet.compat.onert.native.libnnfw_api_pybind.exception import (
     as_onert_errors,
 )
 from circlet.compat.onert.native.libnnfw_api_pybind.records import prepare_config, tensorinfo
-from circlet.files import PathLike
 from circlet.formats import load
 from circlet.ir import Array, Shape, Tensor
 from circlet.runtime.arrays import as_numbers
 from circlet.runtime.session import Session
+from circlet.support.errors import SettingsError
+from circlet.support.files import PathLike
+
+CPU_BACKENDS = ("cpu", "train", "ruy", "xnnpack", "acl_neon")
 
 UNKNOWN = -1
 LAYOUTS = ("NONE", "NHWC", "NCHW")
+
+
+def check_backends(backends: str) -> None:
+    """onert falls back along the list, so one that means the CPU is enough."""
+    if set(str(backends).split(";")).isdisjoint(CPU_BACKENDS):
+        raise SettingsError(
+            f"the backend {backends!r} is not supported: Circlet runs on the CPU only; name one of "
+            f"{', '.join(CPU_BACKENDS)}"
+        )
+
+
+def thread_count() -> int | None:
+    """NUM_THREADS, or None for every usable core."""
+    text = os.environ.get("NUM_THREADS", "").strip()
+    if text in ("", "-1", "0"):
+        return None
+    if not text.isdecimal():
+        raise SettingsError(f"NUM_THREADS must be a number of threads, or -1 for all, not {text!r}")
+    return int(text)
 
 
 def check_index(index: Any, count: int, kind: str) -> None:

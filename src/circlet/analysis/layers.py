@@ -1,0 +1,517 @@
+"""Telling a model's learned weights from its other constants."""
+
+import math
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from circlet.analysis import fixed_transforms as fixed
+from circlet.ir import Graph, Model, Node, Source, Tensor
+from circlet.ir.storage import holds_reals, real_values
+from circlet.ir.tensor import is_made_by_importer
+from circlet.ops.registry import COMPOSITES, Role
+
+PER_CHANNEL_ROLES: dict[str, Role] = {"MUL": "weight", "ADD": "bias", "SUB": "bias"}
+STATISTICS = ("MEAN", "SUM")
+ROOTS = ("RSQRT", "SQRT", "POW")
+REPEATING = ("BROADCAST_TO", "TILE")
+WEIGHT_OPERANDS = {
+    **dict.fromkeys(("MUL", "ADD", "CONCATENATION"), slice(None)),
+    **dict.fromkeys(("DIV", "SUB", "L2_NORMALIZATION", *REPEATING), slice(1)),
+}
+"""Where a weight is computed, the operands that hold learned values and not their norms."""
+
+BEFORE_THE_LAYERS = "before the first learned layer, as windows and input statistics are"
+REASONS_BY_ROLE = {
+    "fixed": "a normalization's statistics or neutral values",
+    "neutral": "the ones or zeros of a normalization without weights",
+}
+
+
+@dataclass(eq=False)
+class Layer:
+    """An operator with weights, or a spelled-out normalization; and any per-channel scale and
+    shift that follow, and any learned table that meets their result."""
+
+    node: Node
+    roles: dict[Tensor, Role] = field(default_factory=dict)
+    uses: list[tuple[Node, Tensor]] = field(default_factory=list)
+    """Each weight with each operator that uses it."""
+
+
+class Frozen(NamedTuple):
+    """Why a real constant is no parameter."""
+
+    reason: str
+    by_values: bool = False
+    """Without its values it would pass for learned, so a skeleton has to keep them."""
+
+
+def _rearranged(node: Node) -> Tensor | None:
+    """The input whose values the node passes on, if that is all it does."""
+    record = COMPOSITES.get(node.op)
+    if record is None or not record.rearranges or len(node.inputs) <= record.data_input:
+        return None
+    return node.inputs[record.data_input]
+
+
+def stored_weight(graph: Graph, tensor: Tensor | None) -> Tensor | None:
+    """The file's real-valued constant that `tensor` is, or is a rearrangement of."""
+    while tensor and tensor in graph.producers:
+        tensor = _rearranged(graph.producers[tensor])
+    if tensor is None or not tensor.is_constant or tensor.role in REASONS_BY_ROLE:
+        return None
+    return tensor if holds_reals(tensor) and tensor.size else None
+
+
+def _ingredients(graph: Graph, tensor: Tensor) -> list[Tensor]:
+    """The stored weights from which a constant is computed, as under weight normalization."""
+    found, seen, pending = [], set(), [tensor]
+    while pending:
+        part = pending.pop()
+        if part in seen:
+            continue
+        seen.add(part)
+        if node := graph.producers.get(part):
+            source = _rearranged(node)
+            operands = node.operands[WEIGHT_OPERANDS.get(node.op, slice(0))]
+            pending += [source] if source else reversed(operands)
+        elif stored_weight(graph, part) and (part.size > 1 or part.rank > 1):
+            found.append(part)
+    return found
+
+
+def _readers(graph: Graph, tensor: Tensor) -> list[Node]:
+    """The nodes that compute with a tensor, after any rearrangements."""
+    readers = graph.consumers.get(tensor, [])
+    while len(readers) == 1 and _rearranged(readers[0]) and readers[0].outputs:
+        readers = graph.consumers.get(readers[0].output, [])
+    return readers
+
+
+def _long_axes(tensor: Tensor) -> int:
+    return sum(size > 1 for size in tensor.shape)
+
+
+class _Channels(NamedTuple):
+    layer: Layer
+    axis: int | None
+    """Where the layer's channels run, from the end. A normalization's may be any axis."""
+
+
+def _after_rearranging(node: Node, old: Tensor, channels: _Channels) -> _Channels | None:
+    if channels.axis is None:
+        return channels
+    if node.op == "TRANSPOSE":
+        order = node.operands[-1].data
+        if order is None or order.shape != (old.rank,) or order.dtype.kind != "i":
+            return None
+        moved = np.flatnonzero(order % old.rank == old.rank + channels.axis)
+        return channels._replace(axis=int(moved[0]) - old.rank) if moved.size else None
+    tail, new = (old.shape[channels.axis], math.prod(old.shape[channels.axis :])), node.output.shape
+    for axis in range(-len(new), 0):
+        if (new[axis], math.prod(new[axis:])) == tail:
+            return channels._replace(axis=axis)
+    return None
+
+
+def _is_per_channel(operand: Tensor, data: Tensor, channels: _Channels, role: Role) -> bool:
+    if channels.axis is None:
+        has_role = {role, "bias"} & set(channels.layer.roles.values())
+        return not has_role and 1 < operand.size == max(operand.shape)
+    if operand.rank < -channels.axis:
+        return False
+    return 1 < operand.size == operand.shape[channels.axis] == data.shape[channels.axis]
+
+
+class _Search:
+    """Finds the layers in one pass, and then the learned tables between them."""
+
+    def __init__(self, graph: Graph, spared_kinds: tuple[str, ...] = ()) -> None:
+        self.graph, self._spared_kinds = graph, spared_kinds
+        self.frozen: dict[Tensor, Frozen] = {}
+        self.owners: dict[Tensor, Layer] = {}
+        self.before: dict[Tensor, Layer] = {}
+        """For what depends on a learned layer, the latest one."""
+        self.varying = graph.downstream_of(graph.inputs)
+        self.layers: dict[Layer, int] = {}
+        self.by_weights: dict[frozenset[Tensor], Layer] = {}
+        self.channels: dict[Tensor, _Channels] = {}
+        self.statistics: set[Tensor] = set()
+        self.declared: dict[Tensor, tuple[Tensor, ...]] = {
+            tensor: (tensor,) for tensor in graph.tensors if tensor.role in ("weight", "bias")
+        }
+        """For values computed from constants, the weights in them whose role the importer knew."""
+        for node in graph.nodes:
+            if node.op in COMPOSITES and node.outputs:
+                self.visit(node)
+            self._note_latest_layer(node)
+        self._drop_frozen()
+        self._add_tables()
+
+    def add(self, layer: Layer, weight: Tensor, role: Role, node: Node) -> None:
+        if weight in self.frozen:
+            return
+        layer.roles.setdefault(weight, weight.role if weight.role in ("weight", "bias") else role)
+        layer.uses.append((node, weight))
+        self.layers.setdefault(layer, len(self.layers))
+        self.owners.setdefault(weight, layer)
+        self.before.update(dict.fromkeys(node.outputs, layer))
+
+    def _note_latest_layer(self, node: Node) -> None:
+        layers = [self.before[t] for t in (*node.operands, *node.outputs) if t in self.before]
+        if layers:
+            self.before.update(
+                dict.fromkeys(node.outputs, max(layers, key=self.layers.__getitem__))
+            )
+
+    def _drop_frozen(self) -> None:
+        """Converters merge equal tensors, so a fixed transform may share its zeros with a layer."""
+        for layer in self.layers:
+            layer.roles = {t: role for t, role in layer.roles.items() if t not in self.frozen}
+            layer.uses = [use for use in layer.uses if use[1] not in self.frozen]
+
+    def visit(self, node: Node) -> None:
+        declared = [w for tensor in node.operands for w in self.declared.get(tensor, ())]
+        if declared and node.output not in self.varying:
+            self.declared.update(dict.fromkeys(node.outputs, tuple(dict.fromkeys(declared))))
+            return
+        channels = self._own_layer(node) or self._scale_or_shift(node) or self._passed_on(node)
+        if declared:
+            behind = next(filter(None, map(self.channels.get, node.operands)), None)
+            channels = channels or behind or _Channels(Layer(node), None)
+            for weight in declared:
+                self.add(channels.layer, weight, "weight", node)
+        if channels and node.output.rank >= -(channels.axis or 0):
+            self.channels[node.output] = channels
+
+    def _own_layer(self, node: Node) -> _Channels | None:
+        if node.op == "GATHER" and not self._is_embedding(node):
+            return None
+        record = COMPOSITES[node.op]
+        found: dict[Tensor, Role] = {}
+        computed: dict[Tensor, Role] = {}
+        for index, tensor in enumerate(node.inputs):
+            if index not in record.roles or tensor is None or tensor in self.varying:
+                continue
+            if weight := stored_weight(self.graph, tensor):
+                found[weight] = record.roles[index]
+            else:
+                computed |= dict.fromkeys(self._unmasked(tensor), record.roles[index])
+        if record.is_linear:
+            self._freeze_if_transform(node, computed | found)
+        unclaimed = {t: role for t, role in computed.items() if t not in self.declared}
+        found = {t: role for t, role in (unclaimed | found).items() if t not in self.frozen}
+        if not found:
+            return None
+        # The steps of an unrolled loop are one layer.
+        layer = self.by_weights.setdefault(frozenset(found), Layer(node))
+        for weight, role in found.items():
+            self.add(layer, weight, role, node)
+        is_channels_first = node.op == "INSTANCE_NORM" and node.output.rank == 3
+        return _Channels(layer, -2 if is_channels_first else -1)
+
+    def _unmasked(self, computed: Tensor) -> list[Tensor]:
+        """Its ingredients, without the mask that prunes it."""
+        parts = _ingredients(self.graph, computed)
+        for part in parts:
+            is_factor = any(reader.op == "MUL" for reader in _readers(self.graph, part))
+            if is_factor and fixed.is_mask(part, multiplies=True):
+                self.frozen[part] = Frozen(fixed.MASK, by_values=True)
+        return [part for part in parts if part not in self.frozen]
+
+    def _freeze_if_transform(self, node: Node, roles: dict[Tensor, Role]) -> None:
+        weights = [tensor for tensor, role in roles.items() if role == "weight"]
+        if not weights:
+            return
+        is_first = self.before.keys().isdisjoint(node.operands)
+        # The others are a gain or a window, which say less.
+        largest = max(weights, key=lambda tensor: tensor.size)
+        if largest in self.owners:
+            return
+        known = self.frozen.get(largest)
+        kind = known.reason if known else fixed.transform_kind(largest, is_first)
+        if kind is None or kind in self._spared_kinds:
+            return
+        self.frozen[largest] = Frozen(kind, by_values=True)
+        for tensor, role in roles.items():
+            if role == "weight" or is_first:
+                self.frozen.setdefault(tensor, Frozen(f"part of {kind}"))
+            elif fixed.uniform_value(tensor) is not None:  # or a learned shift was folded into it
+                self.frozen.setdefault(tensor, Frozen(f"part of {kind}", by_values=True))
+
+    def _is_embedding(self, node: Node) -> bool:
+        """Rows of a matrix, unless they only multiply a layer's output, as rotary tables do."""
+        if node.operands[0].rank != 2 or node.attrs.get("axis", 0) not in (0, -2):
+            return False
+        readers = _readers(self.graph, node.output)
+        is_factor = [r.op == "MUL" and min(t.size for t in r.operands) > 1 for r in readers]
+        return not (readers and all(is_factor) and self._meets_layer_output(readers[0]))
+
+    def _meets_layer_output(self, node: Node) -> bool:
+        """Whether a layer feeds `node`, looking back through rearrangements."""
+        for tensor in node.operands:
+            producer = self.graph.producers.get(tensor)
+            while producer and (source := _rearranged(producer)):
+                producer = self.graph.producers.get(source)
+            if producer and producer.op in ("FULLY_CONNECTED", "BATCH_MATMUL", "RMS_NORM"):
+                return True
+        return False
+
+    def _scale_or_shift(self, node: Node) -> _Channels | None:
+        if node.op not in PER_CHANNEL_ROLES or len(node.operands) != 2:
+            return None
+        role = PER_CHANNEL_ROLES[node.op]
+        for data, other in (node.operands, node.operands[::-1]):
+            channels, weight = self.channels.get(data), stored_weight(self.graph, other)
+            if not channels or not weight or not _is_per_channel(other, data, channels, role):
+                continue
+            if kind := self._fixed_kind(weight, role):
+                self.frozen[weight] = Frozen(kind, by_values=True)
+            else:
+                self.add(channels.layer, weight, role, node)
+                return channels
+        return None
+
+    def _fixed_kind(self, weight: Tensor, role: Role) -> str | None:
+        """Of something that stands where a layer's scale or shift would."""
+        if fixed.is_mask(weight, multiplies=role == "weight"):
+            return fixed.MASK
+        return fixed.FILTERS if role == "weight" and fixed.is_window(weight) else None
+
+    def _passed_on(self, node: Node) -> _Channels | None:
+        """Follows channels through rearrangements, and a normalization from its mean onwards."""
+        source, data = _rearranged(node), [t for t in node.operands if t in self.varying]
+        if source in self.channels and source:
+            return _after_rearranging(node, source, self.channels[source])
+        is_from_statistic = len(data) == 1 and data[0] in self.statistics
+        if is_from_statistic and node.op in ROOTS:
+            return _Channels(Layer(node), None)
+        if node.op in STATISTICS or (is_from_statistic and not COMPOSITES[node.op].roles):
+            self.statistics.add(node.output)
+        behind = [c for tensor in data if (c := self.channels.get(tensor)) and c.axis is None]
+        return behind[0] if behind and node.op in ("MUL", "DIV") else None
+
+    def _add_tables(self) -> None:
+        """Going backwards, since a table's place is told by the layers on both sides of it."""
+        weighted = {node: layer for layer in self.layers for node, _ in layer.uses}
+        after: dict[Tensor, Layer] = {}
+        meetings = []
+        for node in reversed(self.graph.nodes):
+            later = weighted.get(node) or next(filter(None, map(after.get, node.outputs)), None)
+            if later:
+                after.update(dict.fromkeys(node.operands, later))
+            if node.op in COMPOSITES and node.outputs:
+                meetings.append((node, later))
+        for node, later in reversed(meetings):
+            for operand in self._tables_of(node):
+                for table in _ingredients(self.graph, operand):
+                    if table not in self.owners and table not in self.frozen and table.size > 1:
+                        self._judge_table(node, table, later)
+
+    def _tables_of(self, node: Node) -> list[Tensor]:
+        """The constant operands that could be learned, though the operator has no role for them."""
+        record = COMPOSITES[node.op]
+        if record.is_linear and 0 not in record.roles:
+            candidates = node.operands[:1]  # learned queries, or a matrix on the left
+        elif node.output in self.varying and node.op in (*PER_CHANNEL_ROLES, "CONCATENATION"):
+            candidates = node.operands
+        else:
+            return []
+        return [tensor for tensor in candidates if tensor not in self.varying]
+
+    def _judge_table(self, node: Node, table: Tensor, later: Layer | None) -> None:
+        earlier = next(filter(None, map(self.before.get, node.outputs)), None)
+        layer = earlier or later
+        if layer is None:
+            return
+        verdict = self._frozen_by_place(node, table, earlier, later)
+        if verdict is None and (kind := self._kind_by_values(node, table, earlier is None)):
+            verdict = Frozen(kind, by_values=True)
+        if verdict:
+            self.frozen[table] = verdict
+            return
+        is_shift = PER_CHANNEL_ROLES.get(node.op) == "bias" and _long_axes(table) == 1
+        layer.roles[table] = "bias" if is_shift else "weight"
+        layer.uses.append((node, table))
+        self.owners[table] = layer
+
+    def _frozen_by_place(
+        self, node: Node, table: Tensor, earlier: Layer | None, later: Layer | None
+    ) -> Frozen | None:
+        if later is None and not self._is_gate_bias(node, table):
+            return Frozen("after the last learned layer, as anchors are")
+        if earlier is None and node.op in PER_CHANNEL_ROLES:
+            is_scaled = any(self._scales(reader) for reader in _readers(self.graph, node.output))
+            source = next(filter(None, map(self.graph.producers.get, node.operands)), None)
+            is_scaled |= source is not None and self._scales(source)
+            if node.op != "ADD" or _long_axes(table) < 2 or is_scaled:
+                return Frozen(BEFORE_THE_LAYERS)
+        if self._is_initial_state(node):
+            return Frozen("a recurrent layer's initial state")
+        # A scale along a layer's channels would belong to that layer by now.
+        follows_layer = any(c and c.axis for c in map(self.channels.get, node.operands))
+        if node.op == "MUL" and (_long_axes(table) > 1 or follows_layer):
+            return Frozen("a factor for each position, as rotary tables are")
+        return None
+
+    def _is_initial_state(self, node: Node) -> bool:
+        """Whether a gate multiplies the constant, or a layer that later steps apply to data."""
+        if node.op == "MUL":
+            sources = filter(None, map(self.graph.producers.get, node.operands))
+            return any(source.op == "LOGISTIC" for source in sources)
+        if node.output in self.varying:
+            return False
+        weights = [t for operand in node.operands[1:2] for t in _ingredients(self.graph, operand)]
+        uses = [use for t in weights if t in self.owners for use in self.owners[t].uses]
+        return any(weight in weights and user.output in self.varying for user, weight in uses)
+
+    def _scales(self, node: Node) -> bool:
+        constants = [t for t in node.operands if t not in self.varying and t.size > 1]
+        return node.op in ("MUL", "DIV") and bool(constants)
+
+    def _is_gate_bias(self, node: Node, table: Tensor) -> bool:
+        """A shift of the sum of two layers' results, as in an unrolled recurrent layer."""
+        sums = [self.graph.producers.get(t) for t in node.operands if t in self.varying]
+        if node.op != "ADD" or not sums or sums[0] is None or sums[0].op != "ADD":
+            return False
+        terms = [(term, self.channels.get(term)) for term in sums[0].operands]
+        shift = next(t for t in node.operands if t not in self.varying)
+        return all(c and _is_per_channel(shift, term, c, "bias") for term, c in terms)
+
+    def _kind_by_values(self, node: Node, table: Tensor, is_first: bool) -> str | None:
+        value = fixed.uniform_value(table)
+        if value is not None and not fixed.is_mask(table, node.op == "MUL"):
+            return None if self._starts_uniform(node, value) else "one value throughout"
+        if self._is_gate_bias(node, table):  # a new one is zeros, and ones for the forget gate
+            return fixed.MASK if fixed.is_mask(table, multiplies=False) else None
+        if kind := fixed.table_kind(table, multiplies=node.op == "MUL"):
+            return kind
+        is_mean = is_first and fixed.has_one_sign(table)
+        return fixed.INPUT_NORMALIZATION if is_mean else None
+
+    def _starts_uniform(self, node: Node, value: float) -> bool:
+        """Whether it stands where a new position table, class token or layer scale does."""
+        readers = _readers(self.graph, node.output)
+        sums = [reader for reader in readers if reader.op == "ADD"]
+        if node.op == "ADD":
+            return value == 0 and all(reader.op != "SOFTMAX" for reader in readers)
+        if node.op == "CONCATENATION":  # not padding: it gets a position of its own
+            return value == 0 and any(not self.varying.issuperset(s.operands) for s in sums)
+        is_residual = any(self.varying.issuperset(each.operands) for each in sums)
+        return node.op == "MUL" and 0 < value < 1 and is_residual
+
+
+class _Version1Search(_Search):
+    """It knew neither fixed transforms, nor computed weights, nor learned tables."""
+
+    def _freeze_if_transform(self, node: Node, roles: dict[Tensor, Role]) -> None:
+        return
+
+    def _unmasked(self, computed: Tensor) -> list[Tensor]:
+        return []
+
+    def _add_tables(self) -> None:
+        return
+
+    def _fixed_kind(self, weight: Tensor, role: Role) -> str | None:
+        return None if weight.is_offline or np.isfinite(real_values(weight)).all() else fixed.MASK
+
+
+def version_1_layers(graph: Graph) -> list[Layer]:
+    """The layers by which checkpoints of format version 1 chose and ordered their weights."""
+    varying = graph.downstream_of(graph.inputs)
+
+    def role_of(neutral: Tensor) -> Role | None:
+        """The importer gave it one, unless it meets the data in an operator of its own."""
+        readers = _readers(graph, neutral)
+        if any(node.op in PER_CHANNEL_ROLES and node.output in varying for node in readers):
+            return None
+        return "weight" if fixed.uniform_value(neutral) else "bias"
+
+    declared = {t: replace(t, role=role_of(t)) for t in graph.tensors if t.role == "neutral"}
+    marked = graph.with_tensors(declared)
+    nodes = dict(zip(marked.nodes, graph.nodes, strict=True))
+    tensors = {new: old for old, new in declared.items()}
+    return [
+        Layer(
+            nodes[layer.node],
+            {tensors.get(weight, weight): role for weight, role in layer.roles.items()},
+            [(nodes[node], tensors.get(weight, weight)) for node, weight in layer.uses],
+        )
+        for layer in _Version1Search(marked).layers
+    ]
+
+
+class _Found(NamedTuple):
+    layers: list[Layer]
+    frozen: dict[Tensor, Frozen]
+    after_layers: Collection[Tensor]
+
+
+_FOUND: weakref.WeakKeyDictionary[Graph, _Found] = weakref.WeakKeyDictionary()
+
+
+def _found(graph: Graph) -> _Found:
+    if graph not in _FOUND:
+        search = _Search(graph)
+        if search.frozen and not search.layers:
+            # A model's only layer may well start as an identity.
+            search = _Search(graph, fixed.PLAIN_KINDS)
+        layers = [layer for layer in search.layers if layer.roles]
+        _FOUND[graph] = _Found(layers, search.frozen, search.before)
+    return _FOUND[graph]
+
+
+def find_layers(graph: Graph) -> list[Layer]:
+    return list(_found(graph).layers)
+
+
+def frozen_constants(graph: Graph) -> dict[Tensor, Frozen]:
+    """The file's real constants that do not train by default, in the graph's order."""
+    layers, judged, _ = _found(graph)
+    learned = {tensor for layer in layers for tensor in layer.roles}
+    return {
+        tensor: judged.get(tensor) or _frozen_by_default(graph, tensor)
+        for tensor in graph.tensors
+        if tensor.is_constant and holds_reals(tensor) and tensor.size
+        if tensor not in learned and not is_made_by_importer(tensor)
+    }
+
+
+def _frozen_by_default(graph: Graph, tensor: Tensor) -> Frozen:
+    if tensor.role in REASONS_BY_ROLE:
+        return Frozen(REASONS_BY_ROLE[tensor.role], by_values=tensor.role == "neutral")
+    if tensor.size == 1:
+        return Frozen("a single number")
+    readers = _readers(graph, tensor)
+    if any(reader.op not in COMPOSITES for reader in readers):
+        return Frozen("read by an operator that Circlet cannot run")
+    found = _found(graph)
+    if found.layers and not any(t in found.after_layers for r in readers for t in r.outputs):
+        return Frozen(BEFORE_THE_LAYERS)
+    return Frozen("not where a layer has a weight")
+
+
+def operator_weights(graph: Graph, layers: list[Layer]) -> list[list[Tensor]]:
+    """The parameters of each operator, in the graph's order."""
+    owned: dict[Node, list[Tensor]] = {node: [] for node in graph.nodes}
+    for layer in layers:
+        for node, weight in layer.uses:
+            owned[node].append(weight)
+    return list(owned.values())
+
+
+def model_of(graph: Graph, source: Source | None = None, restructured: bool = False) -> Model:
+    weights = [tensor for layer in find_layers(graph) for tensor in layer.roles]
+    return Model(graph, {tensor.name: tensor for tensor in weights}, source, restructured)
+
+
+def with_graph(model: Model, graph: Graph) -> Model:
+    """The model after a rewrite of its graph."""
+    rewritten = model_of(graph, model.source, restructured=True)
+    kept = ("settings", "class_names")
+    return replace(rewritten, **{name: getattr(model, name) for name in kept})

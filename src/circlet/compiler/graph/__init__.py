@@ -1,0 +1,1 @@
+"""The stages that turn one graph of primitives into another."""

@@ -1,0 +1,137 @@
+"""Giving buffers offsets in one block of memory, from their sizes and lifetimes."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from circlet.ir import Array
+
+GOOD_ENOUGH = 1.02
+"""Times the lower bound."""
+MAX_PLACINGS = 12_000
+"""How many single buffers the search may place, once every order has been tried."""
+MAX_ROUNDS = 100
+ROUNDS_PER_START = 8
+
+
+Kind = Literal["gradients", "activations", "scratch"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+    first: int
+    last: int
+    """The steps between which it holds something, both included."""
+    offset: int = 0
+
+
+def align(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+def live_bytes(buffers: Sequence[Buffer]) -> Array:
+    """The sum of the sizes at each time, from -1 on. Its maximum bounds any placement."""
+    changes = np.zeros(max((buffer.last for buffer in buffers), default=0) + 3, np.int64)
+    sizes = np.array([buffer.size for buffer in buffers], np.int64)
+    np.add.at(changes, [buffer.first + 1 for buffer in buffers], sizes)
+    np.subtract.at(changes, [buffer.last + 2 for buffer in buffers], sizes)
+    return np.cumsum(changes)
+
+
+def _stack(ordered: Sequence[Buffer], alignment: int) -> Array:
+    """Where each buffer ends, if each in turn goes as low as it fits."""
+    first, last, start, end = np.zeros((4, len(ordered)), np.int64)
+    for count, buffer in enumerate(ordered):
+        rivals = np.flatnonzero((first[:count] <= buffer.last) & (last[:count] >= buffer.first))
+        rivals = rivals[np.argsort(start[rivals], kind="stable")]
+        # A gap opens at the highest end so far, and closes at the next rival's start.
+        openings = np.concatenate([[0], np.maximum.accumulate(end[rivals])])
+        # Rows that are not whole vectors gain nothing from starting on a whole one.
+        openings += -openings % (min(buffer.size & -buffer.size, alignment) or 1)
+        fits = np.append(start[rivals] - openings[:-1] >= buffer.size, True)
+        first[count], last[count] = buffer.first, buffer.last
+        start[count] = openings[fits.argmax()]
+        end[count] = start[count] + buffer.size
+    return end
+
+
+def _orders(live: Array) -> list[Callable[[Buffer], tuple[int, ...]]]:
+    def crowding(buffer: Buffer) -> int:
+        return int(live[buffer.first + 1 : buffer.last + 2].max())
+
+    return [
+        lambda b: (-b.size, b.first),
+        lambda b: (b.first - b.last, -b.size),
+        lambda b: (-crowding(b), b.first - b.last, -b.size),
+        lambda b: (-b.size * (b.last - b.first + 1), b.first),
+        lambda b: (-crowding(b), -b.size, b.first),
+    ]
+
+
+def place(buffers: Sequence[Buffer], alignment: int) -> int:
+    """Set the offsets and return the total size."""
+    if not buffers:
+        return 0
+    live = live_bytes(buffers)
+    goal = GOOD_ENOUGH * live.max()
+    tried = []
+    for key in _orders(live):
+        ordered = sorted(buffers, key=key)
+        tried.append((ordered, _stack(ordered, alignment)))
+        if tried[-1][1].max() <= goal:
+            break
+    ordered, ends = best = min(tried, key=lambda attempt: attempt[1].max())
+    chance = random.Random(0)
+    for attempt in range(min(MAX_PLACINGS // len(buffers), MAX_ROUNDS)):
+        if best[1].max() <= goal:
+            break
+        noise = np.array([chance.random() for _ in ordered])
+        if attempt % ROUNDS_PER_START == ROUNDS_PER_START - 1:
+            ranks = -noise * [b.size**0.5 * (b.last - b.first + 1) for b in ordered]
+        else:  # whatever sticks out chooses earlier
+            ranks = np.arange(len(ordered)) * np.where(ends > goal, noise, 1) - (ends > goal)
+        ordered = [ordered[index] for index in np.argsort(ranks, kind="stable")]
+        ends = _stack(ordered, alignment)
+        if ends.max() < best[1].max():
+            best = ordered, ends
+    for buffer, end in zip(*best, strict=True):
+        buffer.offset = int(end) - buffer.size
+    return int(best[1].max())
+
+
+class Block(NamedTuple):
+    kind: Kind
+    layer: str
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Footprint:
+    gradient_bytes: int
+    """The accumulated gradients, with which the workspace starts."""
+    first_lane: int
+    """Before it lie the weights prepared for the step, which count as scratch."""
+    lanes: int
+    lane_stride: int
+    blocks: Sequence[Block]
+    """Of one lane."""
+
+    def fullest(self) -> list[Block]:
+        """The blocks in use when most bytes are."""
+        peak = int(live_bytes([block.buffer for block in self.blocks]).argmax()) - 1
+        return [block for block in self.blocks if block.buffer.first <= peak <= block.buffer.last]
+
+    def at_peak(self) -> dict[Kind, int]:
+        """No placement of these buffers could take fewer bytes."""
+        sums: dict[Kind, int] = {
+            "gradients": self.gradient_bytes,
+            "activations": 0,
+            "scratch": self.first_lane - self.gradient_bytes,
+        }
+        for kind, _, buffer in self.fullest():
+            sums[kind] += self.lanes * buffer.size
+        return sums

@@ -1,0 +1,1 @@
+"""The stages that decide what runs when."""

@@ -1,0 +1,114 @@
+"""Steps as scheduling sees them: kernel calls, the bytes that they touch, and their time."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from circlet.compiler.graph.fusion import Step
+from circlet.compiler.memory.placement import align
+from circlet.ir import Node, Tensor
+from circlet.kernels import KernelCall, Target
+from circlet.ops import PRIMITIVES, Context
+from circlet.ops.words import word_bytes
+
+BYTES_PER_CYCLE = 24
+CYCLES_PER_CALL = 100
+CYCLES_PER_TASK = 4000
+"""Less work than this is done sooner than another thread can be told of it."""
+CYCLES_PER_FOLLOWING_TASK = 1000
+"""After a shared call, one thread alone would first have to fetch the others' results."""
+CYCLES_PER_EXTRA_TASK = 200_000
+"""Long calls are cut finer, so that a thread that falls behind is helped."""
+CYCLES_PER_MEETING = 1500
+SHARING_PENALTY = 1.15
+"""Threads that share a kernel wait for each other, and read each other's results."""
+
+Roots = Mapping[Tensor, Tensor]
+
+
+def call_cycles(kernel: KernelCall, bytes_touched: float, target: Target) -> float:
+    flops_per_cycle = 2 * min(2 * target.isa.lanes, 16)
+    return CYCLES_PER_CALL + kernel.flops / flops_per_cycle + bytes_touched / BYTES_PER_CYCLE
+
+
+def task_count(kernel: KernelCall, bytes_touched: int, target: Target, follows_shared: bool) -> int:
+    """Into how many pieces a call is cut for the threads."""
+    cycles = call_cycles(kernel, bytes_touched, target)
+    least = CYCLES_PER_FOLLOWING_TASK if follows_shared else CYCLES_PER_TASK
+    sharing = min(target.threads, int(cycles // least))
+    if sharing <= 1:
+        return 1
+    return min(kernel.units, sharing * min(math.ceil(cycles / CYCLES_PER_EXTRA_TASK), 16))
+
+
+def shared_cycles(cycles: float, threads: int) -> float:
+    """How long work takes that up to `threads` may share."""
+    return min(cycles, SHARING_PENALTY * cycles / threads + CYCLES_PER_MEETING)
+
+
+def find_roots(nodes: Iterable[Node]) -> dict[Tensor, Tensor]:
+    """For each view, the tensor that owns its bytes."""
+    roots: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        if PRIMITIVES[node.op].is_view:
+            roots[node.output] = roots.get(node.operands[0], node.operands[0])
+    return roots
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A schedule may hold a job several times. A read means the latest result."""
+
+    layer: str
+    reads: tuple[Tensor, ...]
+    """Each once, and none a view."""
+    output: Tensor
+    kernels: Sequence[KernelCall]
+    bytes_touched: int
+    cycles: float
+    """On one thread."""
+    scratch_bytes: int = 0
+    """For all threads."""
+    may_overwrite: tuple[Tensor, ...] = ()
+    """The reads whose bytes can take the output."""
+    updates: Tensor | None = None
+    """The weight that it changes."""
+
+
+def scratch_stride(kernel: KernelCall, target: Target) -> int:
+    return align(kernel.scratch_bytes, target.alignment)
+
+
+def _may_overwrite(step: Step, kernels: Sequence[KernelCall], roots: Roots) -> list[Tensor]:
+    e, record = step.epilogue, PRIMITIVES[step.node.op]
+    if record.in_place:
+        return [roots.get(tensor, tensor) for tensor in step.node.operands]
+    # Partial sums that wait in the output would destroy a gate before it is read.
+    gate = e.gate if all(kernel.passes == 1 for kernel in kernels) else None
+    reads = [roots.get(tensor, tensor) for tensor in (*step.node.operands, *step.extra_reads)]
+    laid_out_alike = [roots.get(tensor, tensor) for tensor in (e.addend, gate) if tensor]
+    return [tensor for tensor in laid_out_alike if reads.count(tensor) == 1]
+
+
+def _job(step: Step, roots: Roots, context: Context) -> Job:
+    node, output, target = step.node, step.epilogue.output, context.target
+    kernels = PRIMITIVES[node.op].lower(node, step.epilogue, context) if output.size else []
+    reads = tuple(dict.fromkeys(roots.get(t, t) for t in (*node.operands, *step.extra_reads)))
+    touched = sum(word_bytes(tensor) for tensor in (*reads, output))
+    revisited = max((kernel.passes - 1 for kernel in kernels), default=0) * word_bytes(output)
+    scratch = max((scratch_stride(kernel, target) for kernel in kernels), default=0)
+    overwritable = _may_overwrite(step, kernels, roots)
+    return Job(
+        node.output.name,
+        reads,
+        output,
+        kernels,
+        touched,
+        cycles=sum(call_cycles(k, (touched + revisited) / len(kernels), target) for k in kernels),
+        scratch_bytes=scratch * target.threads,
+        may_overwrite=tuple(t for t in overwritable if word_bytes(t) == word_bytes(output)),
+    )
+
+
+def lower_steps(steps: Iterable[Step], roots: Roots, context: Context) -> list[Job]:
+    return [_job(step, roots, context) for step in steps if not PRIMITIVES[step.node.op].is_view]

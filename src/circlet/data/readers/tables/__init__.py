@@ -1,0 +1,1 @@
+"""Tables, from their cells to inputs and labels."""

@@ -1,0 +1,360 @@
+"""Which columns of a table are labels, and which go to each input."""
+
+import itertools
+import logging
+import math
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from circlet.data.names import PARTS, Skipped, is_bookkeeping, listed
+from circlet.data.readers.tables.cells import is_number, read_number
+from circlet.data.readers.tables.layout import LABEL_NAMES, TELLING_ROWS, Table
+from circlet.formats.class_names import name_key
+from circlet.ir import Tensor
+from circlet.support.errors import DataError
+
+CONVERTERS_ADDITIONS = re.compile(r"^serving_default_|:\d+$")
+
+INDEX_NAME = re.compile(r"|unnamed: ?\d+|index|id|row|#|no\.?|nr\.?")
+MONTH = r"(\d{1,2}|[^\W\d]{3,9}\.?)"
+MOMENT = re.compile(
+    rf"(\d{{1,4}}[-/. ]{MONTH}[-/. ]\d{{1,4}}|{MONTH} \d\d?, \d{{4}}|\d{{4}}-\d\d)([ T,].*)?"
+    r"|(.* )?\d\d?:\d\d.*"
+)
+"""A date or a time of day."""
+TOTAL = re.compile(r"(grand |sub)?totals?:?|(sum|summe|gesamt|mean|average):?", re.IGNORECASE)
+QUANTITY = re.compile(r"[$€£] ?[-+]?[\d.,]+|[-+]?[\d.,]+ ?[^\d.,]{1,4}|true|false", re.IGNORECASE)
+"""Text that stands for a number, such as 12 kg."""
+
+log = logging.getLogger("circlet")
+
+
+def sample_size(tensor: Tensor) -> int | None:
+    return None if any(tensor.unknown_axes) else math.prod(tensor.shape[1:] or tensor.shape)
+
+
+def total_size(tensors: list[Tensor]) -> int | None:
+    sizes = list(map(sample_size, tensors))
+    return sum(filter(None, sizes)) if sizes and all(sizes) else None
+
+
+def _owner(title: str, tensors: list[Tensor]) -> Tensor | None:
+    """The tensor with the longest name that starts the title: accel_x, accelX or accel (g)."""
+    found = {}
+    for tensor in tensors:
+        name = CONVERTERS_ADDITIONS.sub("", name_key(tensor.name))
+        ending = r"(?!\d)" if name[-1:].isdigit() else r"[a-z]?(?![a-z])"
+        for spelling in filter(None, (name, name_key(tensor.name))):
+            if re.match(re.escape(spelling) + ending, title):
+                found[len(spelling)] = tensor
+    return found[max(found)] if found else None
+
+
+def _by_tensor(table: Table, columns: list[int], tensors: list[Tensor]) -> list[list[int]]:
+    owners = {column: _owner(table.name(column), tensors) for column in columns}
+    named = [[column for column in columns if owners[column] is each] for each in tensors]
+    sizes = list(map(sample_size, tensors))
+    if list(map(len, named)) == sizes:
+        return named
+    remaining = iter(columns)
+    in_order = [list(itertools.islice(remaining, size)) for size in sizes]
+    wanted = ", ".join(f"{size} for {t.name!r}" for size, t in zip(sizes, tensors, strict=True))
+    for tensor, part in zip(tensors, in_order, strict=True):
+        for column in part:
+            if owners[column] not in (None, tensor):
+                raise DataError(
+                    f"{table.path}: {table.describe(column)} is named after one tensor, but lies "
+                    f"in the place of another; the model needs {wanted}, by name or in that order"
+                )
+    log.info("Taking the columns in order: %s", wanted)
+    return in_order
+
+
+def _in_layout(table: Table, columns: list[int], tensor: Tensor) -> list[int]:
+    """A header such as x0, x1, ..., y0, y1, ... shows which columns make up a channel."""
+    sides = [size for size in tensor.shape[1:] if size > 1]
+    channels = defaultdict(list)
+    for column in columns:
+        channels[re.sub(r"\d+", "", table.name(column))].append(column)
+    lengths = set(map(len, channels.values()))
+    if len(lengths) == 1 and sides == [*lengths, len(channels)]:
+        return list(itertools.chain(*zip(*channels.values(), strict=True)))
+    if len(lengths) == 1 and sides == [len(channels), *lengths]:
+        return list(itertools.chain(*channels.values()))
+    return columns
+
+
+def columns_for(table: Table, columns: list[int], tensors: list[Tensor]) -> list[list[int]]:
+    if total_size(tensors) != len(columns):
+        return [columns]
+    parts = _by_tensor(table, columns, tensors) if len(tensors) > 1 else [columns]
+    return [_in_layout(table, *pair) for pair in zip(parts, tensors, strict=True)]
+
+
+class Sizes(NamedTuple):
+    """The values in one sample of the model's inputs and outputs; None if unknown."""
+
+    inputs: int | None
+    outputs: int | None
+    are_probabilities: bool
+    has_several_outputs: bool
+
+
+class Roles(NamedTuple):
+    inputs: list[int]
+    targets: list[int]
+
+
+def _counts_rows(table: Table, column: int) -> bool:
+    cells = _cells(table, column)
+    return any(cells == list(map(str, range(start, start + len(cells)))) for start in (0, 1))
+
+
+def _cells(table: Table, column: int) -> list[str]:
+    return [row.cells[column] for row in table.sample]
+
+
+def _values(table: Table, column: int) -> set[float]:
+    return {read_number(cell.replace(",", "."), ".") for cell in _cells(table, column)}
+
+
+def _is_unique(table: Table, column: int) -> bool:
+    return len(set(_cells(table, column))) == len(table.sample)
+
+
+def _is_named_for_bookkeeping(table: Table, column: int) -> bool:
+    return bool(table.header and is_bookkeeping(table.header[column]))
+
+
+def _is_remark(table: Table, column: int) -> bool:
+    """Text that no input could take, and that does not divide the samples into parts."""
+    cells = list(filter(None, _cells(table, column)))
+    if table.name(column) in LABEL_NAMES or (cells and set(map(name_key, cells)) <= PARTS.keys()):
+        return False
+    numbers = [cell for cell in cells if is_number(cell) or QUANTITY.fullmatch(cell)]
+    return not numbers or 2 * len(numbers) < len(cells)
+
+
+def _tells_samples_apart(table: Table, column: int, sizes: Sizes) -> bool:
+    """Dates, times and texts such as file names, which are neither inputs nor classes."""
+    if not table.is_text(column) or not _is_remark(table, column):
+        return False
+    cells = _cells(table, column)
+    if 2 * sum(MOMENT.fullmatch(cell) is not None for cell in cells) > len(cells):
+        return True
+    return len(cells) > max(TELLING_ROWS, sizes.outputs or math.inf) and _is_unique(table, column)
+
+
+def _without_index(table: Table, columns: list[int], sizes: Sizes, named: list[int]) -> list[int]:
+    while table.header and len(columns) > 1 and columns[0] not in named:
+        name = table.name(columns[0])
+        is_spare = sizes.inputs is None or len(columns) > sizes.inputs + max(len(named), 1)
+        is_plain = not name or "unnamed" in name or _counts_rows(table, columns[0])
+        if not INDEX_NAME.fullmatch(name) or not (is_spare or is_plain):
+            break
+        columns = columns[1:]
+    spare = len(columns) - (sizes.inputs or len(columns))
+    is_spare = spare == len(named) + 1 if named else spare - 1 in (1, sizes.outputs)
+    is_index = is_spare and _counts_rows(table, columns[0]) and columns[0] not in named
+    return columns[1:] if is_index else columns
+
+
+def _without_spare(table: Table, columns: list[int], sizes: Sizes, named: list[int]) -> list[int]:
+    """Leaves out remarks, ids and times, but only if just the model's columns then remain."""
+    others = [column for column in columns if column not in named]
+    remarks = [column for column in others if _is_remark(table, column)]
+    records = [column for column in others if _is_named_for_bookkeeping(table, column)]
+    if not named:  # one of the texts may be the label, and the last number a time to predict
+        remarks, records = [], [c for c in records if c != columns[-1] or c in remarks]
+    if sizes.inputs is None:
+        spare = [c for c in records if named and table.is_text(c)]
+        return [column for column in columns if column not in spare]
+    has_text_label = any(table.is_text(column) for column in others if column not in records)
+    counts = [len(named) or 1] if named or has_text_label else [1, sizes.outputs, 0]
+    for spare in (remarks, remarks + records):
+        kept = [column for column in columns if column not in spare]
+        if len(kept) - sizes.inputs in counts:
+            return kept
+    return columns
+
+
+def _named(table: Table, label: str) -> list[int]:
+    """Empty for first, last and none, which depend on the index."""
+    found = []
+    parts = [label] if name_key(label) in map(table.name, table.columns) else label.split(",")
+    for part in map(name_key, parts):
+        matches = [column for column in table.columns if part and table.name(column) == part]
+        if not matches and part.isascii() and part.isdecimal() and len(part) < 10:
+            matches = [column for column in table.columns if column + 1 == int(part)]
+        if not matches and part in ("first", "last", "none") and len(parts) == 1:
+            return []
+        if len(matches) != 1:
+            names = f"; it has {listed(table.header)}" if table.header else ""
+            raise DataError(f"{table.path} has {len(matches) or 'no'} columns {part!r}{names}")
+        found += matches
+    return found
+
+
+def _could_be_labels(table: Table, ends: list[list[int]], classes: int | None) -> list[list[int]]:
+    """Those ends of the rows that hold class indices or one-hot rows, and not always the same."""
+    seen: list[set[tuple[float, ...]] | None] = [set() for _ in ends]
+    for row in table.rows():
+        for index, end in enumerate(ends):
+            if (found := seen[index]) is not None:
+                values = tuple(read_number(row.cells[c].replace(",", "."), ".") for c in end)
+                found.add(values)
+                is_whole = all(value.is_integer() and value >= 0 for value in values)
+                if not is_whole or (len(end) > 1 and sum(values) != 1):
+                    seen[index] = None
+    whole = [(end, found) for end, found in zip(ends, seen, strict=True) if found]
+    varied = [(end, found) for end, found in whole if len(found) > 1] or whole
+    in_range = [end for end, found in varied if max(map(max, found)) < (classes or math.inf)]
+    return in_range or [end for end, _ in varied if classes and classes > 2]
+
+
+def _titled(table: Table, columns: list[int]) -> list[int]:
+    """The column whose title says that it is the label."""
+    titles = set(map(table.name, columns))
+    has_coordinates = "z" in titles or ("x" in titles and len(columns) > 2)
+    for name in LABEL_NAMES:
+        named = [column for column in columns if table.name(column) == name]
+        if len(named) == 1 and not (name == "y" and has_coordinates):
+            return named
+    return []
+
+
+def _doubt(table: Table, first: int, second: int) -> DataError:
+    ends = f"{table.describe(first)} and {table.describe(second)}"
+    return DataError(f"{table.path}: both {ends} could be the label; name it with --label")
+
+
+def _check_text_is_label(table: Table, text: int, columns: list[int], sizes: Sizes) -> None:
+    """It could be an input that was never turned into numbers."""
+    classes = sizes.outputs and max(sizes.outputs, 2)
+    if text == columns[-1] or not classes or len(set(_cells(table, text))) == classes > 2:
+        return
+    is_quantity = sizes.outputs == 1 and not sizes.are_probabilities
+    values = _values(table, columns[-1])
+    if is_quantity or (len(values) > 1 and all(value in range(classes) for value in values)):
+        raise _doubt(table, text, columns[-1])
+
+
+def _check_one_target(table: Table, chosen: list[int], end: int, is_asked_for: bool) -> None:
+    """Several columns may also be one label, and inputs that a spare column has pushed along."""
+    if len(chosen) < 2:
+        return
+    values = {column: _values(table, column) for column in chosen}
+    is_multi_hot = all(each <= {0, 1} for each in values.values())
+    if is_multi_hot and (is_asked_for or len(chosen) > 2):
+        return
+    is_index = all(value in range(len(chosen) + 1) for value in values[end])
+    are_few = len(values[end]) <= len(chosen) and len(table.sample) >= TELLING_ROWS * len(chosen)
+    if is_index or are_few or table.is_text(end):
+        raise DataError(
+            f"{table.path}: {table.describe(end)} could be the label, with {len(chosen) - 1} "
+            f"column(s) too many, or one of {len(chosen)} targets; leave columns out with --skip, "
+            "or list all the targets with --label"
+        )
+
+
+def _guessed(table: Table, columns: list[int], count: int, sizes: Sizes) -> list[int]:
+    if count == 1 and len(texts := [column for column in columns if table.is_text(column)]) == 1:
+        _check_text_is_label(table, texts[0], columns, sizes)
+        return texts
+    first, last = columns[:count], columns[-count:]
+    fitting = _could_be_labels(table, [first, last], sizes.outputs and max(sizes.outputs, 2))
+    if fitting == [first] and sizes.outputs == count == 1 and not sizes.are_probabilities:
+        fitting = [first, last]  # classes for logits, or a switch before a quantity
+    if len(fitting) > 1 or (not fitting and sizes.outputs not in (None, count)):
+        ends = table.describe(first[0]), table.describe(last[-1])
+        problem = "both {} and {} could be" if fitting else "neither {} nor {} looks like"
+        advice = "name it with --label" + ("" if fitting else ", or leave a column out with --skip")
+        raise DataError(f"{table.path}: {problem.format(*ends)} the label; {advice}")
+    chosen = fitting[0] if fitting else last
+    if not fitting:
+        _check_one_target(table, last, last[-1], is_asked_for=False)
+        _check_one_target(table, first, first[0], is_asked_for=False)
+    records = [c for c in columns if c not in chosen and _is_named_for_bookkeeping(table, c)]
+    if records and len(columns) - count > 1 and _is_unique(table, records[0]):
+        raise DataError(
+            f"{table.path}: {table.describe(records[0])} could be an input, or a spare column in "
+            "the place of a label; name the label with --label, or leave the column out with --skip"
+        )
+    span = " to ".join(map(table.describe, dict.fromkeys([chosen[0], chosen[-1]])))
+    log.info("Taking %s for the %s", span, "label" if fitting else "target; --label names another")
+    return chosen
+
+
+def _too_many(table: Table, columns: list[int], targets: list[int], sizes: Sizes) -> DataError:
+    wanted = f"{len(targets)} targets" if len(targets) > 1 else "a label"
+    problem = (
+        f"{table.path} has {len(columns)} columns of data, but the model takes {sizes.inputs} "
+        f"values and {wanted}"
+    )
+    if len(columns) <= (sizes.inputs or 0):
+        return DataError(problem)
+    titles = [table.header[c] for c in columns if c not in targets] if table.header else []
+    among = f" among {listed(titles)}" if titles else " by their numbers"
+    return DataError(f"{problem}; name the spare ones{among} with --skip, or targets with --label")
+
+
+def _check_no_totals(table: Table, unused: list[int]) -> None:
+    """In a column that is left out, nothing else would notice such a row."""
+    # Among remarks, average may be just one more value.
+    unused = [
+        c for c in unused if sum(bool(TOTAL.fullmatch(cell)) for cell in _cells(table, c)) < 3
+    ]
+    for row in table.rows() if unused else ():
+        for column in unused:
+            if TOTAL.fullmatch(row.cells[column]):
+                problem = f"{row.cells[column]!r} marks a row that is no sample; remove it"
+                raise table.error(row, column, problem)
+
+
+def _in_use(table: Table, sizes: Sizes, label: str | None, skip: Skipped) -> Roles:
+    """The columns that are not spare, and those of them that are named as targets."""
+    named = _named(table, label) if label is not None else []
+    titles = set(map(table.name, table.columns))
+    offered = []
+    for column in table.columns:
+        by_number = str(column + 1) not in titles and skip.has_number(column + 1)
+        if not (skip.has(table.name(column)) or by_number) or column in named:
+            offered.append(column)
+    skip.check_all_met(table.path)
+    columns = [c for c in offered if c in named or not _tells_samples_apart(table, c, sizes)]
+    if not columns:
+        raise DataError(f"{table.path} has no columns of data")
+    if not named and name_key(label or "none") == "none" and not sizes.has_several_outputs:
+        named = _titled(table, _without_index(table, columns, sizes, []))
+    columns = _without_spare(table, _without_index(table, columns, sizes, named), sizes, named)
+    if spare := [table.describe(column) for column in offered if column not in columns]:
+        log.info("Left out, as neither inputs nor labels: %s", listed(spare))
+    _check_no_totals(table, [c for c in table.columns if c not in columns])
+    return Roles(columns, named)
+
+
+def find_roles(table: Table, sizes: Sizes, label: str | None, skip: Skipped) -> Roles:
+    columns, targets = _in_use(table, sizes, label, skip)
+    end = None if label is None or _named(table, label) else name_key(label)
+    count = max(len(targets), 1) if sizes.inputs is None else len(columns) - sizes.inputs
+    if count == 0 and (label is None or end == "none"):
+        is_label = [table.name(column) in LABEL_NAMES[:-1] for column in columns]
+        targets = [] if end else list(itertools.compress(columns, is_label))
+    elif count not in ((len(targets),) if targets else (0, 1, sizes.outputs)):
+        raise _too_many(table, columns, targets, sizes)
+    elif end in ("first", "last"):
+        targets = columns[: count or 1] if end == "first" else columns[-(count or 1) :]
+        _check_one_target(table, targets, targets[0 if end == "first" else -1], is_asked_for=True)
+    elif not targets and (sizes.inputs or not end):
+        titled = _titled(table, columns) if count == 1 else []
+        targets = titled or _guessed(table, columns, count, sizes)
+    inputs = [column for column in columns if column not in targets]
+    if len(inputs) != (sizes.inputs or len(inputs)) or not inputs:
+        raise DataError(
+            f"{table.path} has {len(inputs)} columns besides any label, but the model takes "
+            f"{sizes.inputs or 'at least one'}"
+        )
+    if len(inputs) > 1 and len(table.sample) >= TELLING_ROWS and _counts_rows(table, inputs[0]):
+        log.warning("The model gets %s, which only counts the rows", table.describe(inputs[0]))
+    return Roles(inputs, [] if end == "none" else targets)

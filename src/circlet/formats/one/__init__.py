@@ -1,0 +1,1 @@
+"""The files of Samsung's ONE: Circle+, nnpackage, weight-only files and checkpoints."""

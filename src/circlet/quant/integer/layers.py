@@ -1,0 +1,185 @@
+"""Convolution, depthwise convolution and dense layers on int8.
+
+The operands are the data, the filters, the table of factors, and perhaps an int32 bias.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
+from circlet.kernels import InstructionSet, KernelCall, constants
+from circlet.ops.builder import Builder
+from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
+from circlet.ops.window import OnImages, Window
+from circlet.quant.fixed_point import Grid, Int8Primitive, factor, float_factor, round_away
+
+TILE_ROWS = constants.CIRCLET_INT8_ROWS
+BLOCK_BYTES = 16 * 1024
+"""Of patches, so that they stay in the first cache."""
+MOST_BLOCK_ROWS = 16 * TILE_ROWS
+ROWS_WORTH_PACKING = 4
+
+
+@primitive("int8_factors")
+class Factors(Primitive):
+    """Two words for each real factor: all multipliers and then all exponents, or the double."""
+
+    def shape(self, node: Node) -> Shape:
+        return (2 * node.operands[0].size,)
+
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return INT32
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        if node.attrs["exact"]:
+            return np.ascontiguousarray(arrays[0]).view(INT32)
+        split = float_factor if node.attrs["rounds_as_onnx"] else factor
+        return np.concatenate(split(arrays[0])).astype(INT32)
+
+
+@primitive("int8_pack")
+class Pack(Primitive):
+    """Filters less their zero point, as [panel, depth / 2, width] pairs of int16."""
+
+    def shape(self, node: Node) -> Shape:
+        (columns, *taps), width = node.operands[0].shape, node.attrs["width"]
+        return (math.ceil(columns / width), math.ceil(math.prod(taps) / 2), width)
+
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return INT32
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        panels, pairs, width = node.output.shape
+        filters = arrays[0].reshape(len(arrays[0]), -1)
+        whole = np.zeros((panels * width, 2 * pairs), np.int16)
+        whole[: len(filters), : filters.shape[1]] = (
+            filters.astype(np.int16) - node.attrs["zero_point"]
+        )
+        return whole.view(INT32).reshape(panels, width, pairs).transpose(0, 2, 1)
+
+
+class Layer(Int8Primitive, OnImages):
+    """With `window`, `columns`, `groups`, `filter_zero_point` and `exact`."""
+
+    twin: str
+    """The float primitive with the same sums."""
+
+    def shape(self, node: Node) -> Shape:
+        window: Window = node.attrs["window"]
+        return window.output_shape(node.operands[0].shape, node.attrs["columns"])
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        x, filters, table, *bias = arrays
+        centred = x.astype(np.float64) - Grid.of(node.operands[0]).zero_point
+        if self.twin == "depthwise":
+            centred = centred.repeat(node.attrs["columns"] // x.shape[-1], -1)
+        weights = filters.astype(np.float64) - node.attrs["filter_zero_point"]
+        sums = PRIMITIVES[self.twin].evaluate(node, centred, weights).astype(np.int64)
+        sums = (sums + (bias[0] if bias else 0)).astype(INT32)
+        grid: Grid = node.attrs["grid"]
+        if node.attrs["exact"]:
+            return grid.limit(round_away(sums * table.view(np.float64)))
+        return grid.requantize(sums, *table.astype(np.int64).reshape(2, -1))
+
+    def _call(
+        self, node: Node, out: Tensor, isa: InstructionSet, units: int, **more: int
+    ) -> KernelCall:
+        x, filters, table, *bias = node.operands
+        attrs, (down, across) = node.attrs, node.attrs["window"]
+        params = {
+            "window": attrs["window"].params(x.shape),
+            "input_zero_point": Grid.of(x).zero_point,
+            "output": attrs["grid"].params(),
+            "scales_exactly": int(attrs["exact"]),
+            **{name: attrs[name] for name in ("columns", "groups", "filter_zero_point")},
+            **more,
+        }
+        operands = [x, filters, out, bias[0] if bias else None, table]
+        flops = 2 * out.size * more.get("depth", down.taps * across.taps)
+        halves = more["block_rows"] * more["patch_stride"] + 2 * isa.lanes if more else 0
+        struct = "circlet_int8_layer"
+        return KernelCall(node.op, struct, params, operands, units, flops, 2 * halves, isa.name)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
+@primitive("int8_layer")
+class Convolution(Layer):
+    """The filters are OHWI, or packed."""
+
+    twin = "conv"
+
+    def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
+        x, filters, *rest = node.operands
+        columns, isa = node.attrs["columns"], context.target.isa.suited_to(node.attrs["columns"])
+        is_small = 2 * filters.size <= context.economy.panel_bytes
+        may_copy = filters.is_constant or g.producer(filters) is not None
+        pays = isa.lanes > 1 and node.output.size >= ROWS_WORTH_PACKING * columns
+        if not (pays and may_copy and node.attrs["groups"] == 1):
+            return None
+        if not (context.economy.keeps_copies or is_small):
+            return None
+        width = min(constants.CIRCLET_INT8_VECTORS, math.ceil(columns / isa.lanes)) * isa.lanes
+        packed = g.emit(
+            "int8_pack", filters, width=width, zero_point=node.attrs["filter_zero_point"]
+        )
+        return g.emit(node.op, x, packed, *rest, **node.attrs)
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        (x, filters, *_), window, groups = node.operands, node.attrs["window"], node.attrs["groups"]
+        columns, is_packed, target = node.attrs["columns"], filters.dtype == INT32, context.target
+        depth = window.down.taps * window.across.taps * x.shape[-1] // groups
+        isa = target.isa.suited_to(columns if is_packed else math.ceil(depth / 2))
+        tile = TILE_ROWS if is_packed else 2
+        stride = _round_up(depth, 2 if is_packed else 2 * isa.lanes if isa.lanes > 1 else 1)
+        pixels = node.output.size // columns
+        room = min(BLOCK_BYTES, context.economy.panel_bytes) if isa.lanes > 1 else 0
+        most = min(room // (2 * stride), MOST_BLOCK_ROWS, _round_up(pixels / target.threads, tile))
+        rows = max(most // tile, 1) * tile if is_packed or pixels > 1 else 1
+        is_pointwise = groups == 1 and all(s.outputs == s.size and s.taps == 1 for s in window)
+        call = self._call(
+            node,
+            epilogue.output,
+            isa,
+            math.ceil(pixels / rows) * groups,
+            depth=depth,
+            patch_stride=stride,
+            block_rows=rows,
+            is_packed=int(is_packed),
+            is_pointwise=int(is_pointwise and not any(map(any, window.margins))),
+        )
+        return [call]
+
+
+@primitive("int8_depthwise")
+class Depthwise(Layer):
+    """The filter is [height, width, output channel]."""
+
+    twin = "depthwise"
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        isa = context.target.isa.suited_to(node.attrs["columns"])
+        return [self._call(node, epilogue.output, isa, math.prod(node.output.shape[:-2]))]
+
+
+def emit_layer(
+    g: Builder,
+    op: str,
+    operands: Sequence[Tensor | None],
+    filter_scales: Array,
+    **attrs: Any,
+) -> Tensor:
+    x, filters, bias = operands
+    assert x and filters
+    grid: Grid = attrs["grid"]
+    scales: Array = filter_scales.astype(FLOAT32 if grid.rounds_as_onnx else np.float64)
+    with np.errstate(over="ignore"):  # a file's scales may be anything
+        reals = Grid.of(x).scale * scales / grid.scale
+    each = g.constant(np.broadcast_to(reals, attrs["columns"]), np.float64)
+    table = g.emit("int8_factors", each, exact=attrs["exact"], rounds_as_onnx=grid.rounds_as_onnx)
+    return g.emit(op, *filter(None, (x, filters, table, bias)), **attrs)

@@ -1,0 +1,174 @@
+"""Choosing how a quantized operator runs: in integers, through float32, or simulated.
+
+It is simulated once any input that its file declares as quantized arrives as float32: a weight in
+training, or something computed from one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from circlet.ir import FLOAT32, Graph, Node, Tensor, constant
+from circlet.ir.storage import real_values
+from circlet.ops.builder import Builder
+from circlet.ops.quantized import dequantize
+from circlet.ops.registry import pole_of
+from circlet.ops.words import is_byte
+from circlet.quant.fixed_point import LARGEST_VALUE, Grid
+from circlet.quant.integer.elementwise import as_signed
+from circlet.quant.integer.operators import EXACT, MOVING, PRESCRIBED
+from circlet.quant.rounding import REARRANGING, bias_scale, quantized_operands
+from circlet.quant.simulation import range_of
+
+KEEPING_VALUES = {*MOVING, "PAD", "MAX_POOL_2D", "GATHER", "RESIZE_NEAREST_NEIGHBOR", "MIRROR_PAD"}
+
+
+def is_quantized(node: Node) -> bool:
+    """Whether it computes a quantized tensor, or reads one as its data."""
+    if any(map(is_byte, node.outputs)):
+        return True
+    return any(is_byte(t) and not t.is_constant for t in node.operands)
+
+
+def is_quantized_graph(graph: Graph) -> bool:
+    varying = graph.downstream_of(graph.inputs)
+    return any(map(is_byte, varying))
+
+
+def _float_twin(x: Tensor) -> Tensor:
+    if x.quantization is None:
+        return x
+    is_fill_value = x.data is not None and x.size == 1
+    return constant(real_values(x)) if is_fill_value else Tensor(x.name, x.shape)
+
+
+def _around_pole(
+    g: Builder, op: str, reals: Sequence[Tensor | None], attrs: Mapping[str, Any], pole: int
+) -> Tensor:
+    """A small divisor or variance can round to 0. The result then saturates, and has no slope."""
+    x = reals[pole]
+    assert x is not None
+    is_zero = g.cast(g.emit("EQUAL", x, g.scalar(0)), FLOAT32)
+    exact = g.emit(op, *reals, **attrs)
+    is_number = g.cast(g.emit("EQUAL", exact, exact), FLOAT32)
+    finite = g.clamp(g.keep(exact, is_number), -LARGEST_VALUE, LARGEST_VALUE)
+    smooth = g.emit(op, *reals[:pole], g.add(x, is_zero), *reals[pole + 1 :], **attrs)
+    return g.emit("straight_through", finite, g.mul(smooth, g.affine(is_zero, -1, 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    """The ranges in the state. Any other tensor has the one that its file gives it."""
+
+    ranges: Tensor | None = None
+    rows: Mapping[str, int] = field(default_factory=dict)
+    """By the name of a tensor."""
+    owners: frozenset[str] = frozenset()
+    """The tensors with rows of their own. The others share the scale of one of these."""
+    widening: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """For each row that training may widen, all the rows that must widen with it."""
+    changing: frozenset[str] = frozenset()
+    """All that depend on a weight in training, so that gradients must pass through them."""
+
+
+class Translator:
+    def __init__(self, g: Builder, simulation: Simulation) -> None:
+        self._g, self._simulation = g, simulation
+        self._signed: dict[Tensor, Tensor] = {}
+        self._real: dict[Tensor, Tensor] = {}
+        self._rearranged: set[Tensor] = set()
+
+    def signed(self, x: Tensor) -> Tensor:
+        if x not in self._signed:
+            self._signed[x] = as_signed(self._g, x) if is_byte(x) else x
+        return self._signed[x]
+
+    def real(self, x: Tensor) -> Tensor:
+        if x.quantization is None:
+            return x
+        if x not in self._real:
+            self._real[x] = dequantize(self._g, x if x.is_constant else self.signed(x))
+        return self._real[x]
+
+    def _is_frozen(self, x: Tensor | None) -> bool:
+        return x is not None and is_byte(x) and (x.is_constant or x in self._rearranged)
+
+    def _rearrange_frozen(self, node: Node, inputs: Sequence[Tensor | None]) -> Tensor:
+        """Primitives do not move the axis of scales, so the reals are rearranged on their own."""
+        x, *rest = inputs
+        assert x is not None
+        result = self._g.emit(node.op, x, *rest, **node.attrs)
+        self._real[result] = self._g.emit(node.op, self.real(x), *rest, **node.attrs)
+        self._rearranged.add(result)
+        return result
+
+    def emit(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        if node.op in REARRANGING and self._is_frozen(inputs[0]):
+            return (self._rearrange_frozen(node, inputs),)
+        pairs = [
+            (x, declared) for x, declared in zip(inputs, node.inputs, strict=True) if x and declared
+        ]
+        is_simulated = any(declared.quantization and x.dtype == FLOAT32 for x, declared in pairs)
+        if not is_simulated and (exact := self._in_integers(node, inputs)):
+            return exact
+        attrs = {} if node.op == "QUANTIZE" else node.attrs
+        results = self.in_float(node, self._reals(node, inputs), attrs)
+        if node.op == "QUANTIZE" and node.output.name in self._simulation.changing:
+            is_simulated = True
+        finish = self._simulated if is_simulated else self._quantized
+        return (
+            tuple(
+                finish(node, result, declared) if is_byte(declared) else result
+                for result, declared in zip(results, node.outputs, strict=False)
+            )
+            + results[len(node.outputs) :]
+        )
+
+    def in_float(
+        self, node: Node, reals: Sequence[Tensor | None], attrs: Mapping[str, Any]
+    ) -> tuple[Tensor, ...]:
+        pole = pole_of(node)
+        if pole is None or node.output.name not in self._simulation.changing:
+            return self._g.emit_all(node.op, reals, attrs)
+        return (_around_pole(self._g, node.op, reals, attrs, pole),)
+
+    def _in_integers(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        reals = [t for t in (*node.operands, *node.outputs) if t.dtype == FLOAT32]
+        if node.op not in EXACT or reals or not all(map(is_byte, node.outputs)):
+            return ()
+        # The float operator has the checks.
+        twins = [x and _float_twin(x) for x in inputs]
+        if quantized_operands(node):
+            twins = [x and Tensor(x.name, x.shape) for x in inputs]
+        shadow = Builder(self._g.nodes if any(x and self._g.producer(x) for x in twins) else ())
+        shadow.emit_all(node.op, twins, node.attrs)
+        is_data = [x is not None and is_byte(x) for x in inputs]
+        if not any(is_data[:2]):
+            return ()
+        if quantized_operands(node) and not (is_data[0] and self._is_frozen(inputs[1])):
+            return ()
+        result = EXACT[node.op](self._g, node, [x and self.signed(x) for x in inputs])
+        return (result,) if isinstance(result, Tensor) else tuple(result or ())
+
+    def _reals(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+        x, weights, bias = quantized_operands(node) or (None, None, None)
+        reals = []
+        for given in inputs:
+            if x and weights and bias and given is bias and bias.is_constant:
+                given = replace(bias, quantization=bias_scale(x, weights))
+            reals.append(given and self.real(given))
+        return reals
+
+    def _quantized(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
+        return self._g.emit("quantize", result, grid=Grid.of(declared))
+
+    def _simulated(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
+        simulation, name = self._simulation, declared.name
+        if node.op in KEEPING_VALUES and name not in simulation.owners:
+            return result
+        row = simulation.rows.get(name)
+        widens = () if row is None else simulation.widening.get(row, ())
+        ranges = self._g.constant([range_of(declared)]) if row is None else simulation.ranges
+        is_clamp = not widens and node.op not in PRESCRIBED
+        attrs = {"row": row or 0, "widens": widens, "is_clamp": is_clamp}
+        return self._g.emit("fake_quantize", result, ranges, **attrs)

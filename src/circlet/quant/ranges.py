@@ -1,0 +1,169 @@
+"""The ranges of the activations that training changes, and their way back into the model.
+
+A range is part of the model: it may be a ReLU that the converter dropped, and it holds values that
+today's data lacks. So ranges stay as they are, except after the last layers. There no weight could
+make up for a range that is too narrow, and it widens where that lowers the loss.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor
+from circlet.ops import COMPOSITES
+from circlet.ops.activation import CLAMPS
+from circlet.ops.words import is_byte
+from circlet.quant import Simulation
+from circlet.quant.fixed_point import UNSIGNED_OFFSET, Grid
+from circlet.quant.integer.operators import PRESCRIBED
+from circlet.quant.rounding import (
+    LAYER_INPUTS,
+    REARRANGING,
+    bias_scale,
+    quantized_operands,
+    real_bias,
+)
+from circlet.quant.simulation import STEPS, grid_for, range_of
+
+RESCALING = {
+    *LAYER_INPUTS,
+    *(op for op in CLAMPS if op != "RELU6"),  # TFLite Micro's only clamps
+    *PRESCRIBED,
+    *("QUANTIZE", "BATCH_MATMUL", "ADD", "SUB", "MUL", "DIV", "MEAN", "SUM", "PRELU"),
+    *("LEAKY_RELU", "HARD_SWISH", "ELU", "GELU", "EXP", "LOG", "RSQRT", "SQUARED_DIFFERENCE"),
+}
+"""Their outputs may have any scale."""
+
+NAME = "activation ranges"
+SPAN_TOLERANCE = 1e-4
+"""Google's MobileNets end their ReLU6 at 5.99976."""
+
+
+class ScaleGroups:
+    """Any other operator ties together those of its tensors that the file gives one scale."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._parent: dict[Tensor, Tensor] = {}
+        self.followers: set[Tensor] = set()
+        """The outputs that take their scale from an input."""
+        for node in (node for node in graph.nodes if node.op not in RESCALING):
+            for output in filter(is_byte, node.outputs):
+                for tensor in filter(is_byte, node.operands):
+                    if Grid.of(tensor) == Grid.of(output):
+                        self._parent[self.of(output)] = self.of(tensor)
+                        self.followers.add(output)
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The tensor that stands for its group."""
+        while self._parent.get(tensor, tensor) is not tensor:
+            tensor = self._parent[tensor]
+        return tensor
+
+    def is_prescribed(self, tensor: Tensor) -> bool:
+        producer = self._graph.producers.get(tensor)
+        if producer and producer.op == "QUANTIZE" and not is_byte(producer.operands[0]):
+            # The function ran in float32, and its range is as fixed as ever.
+            producer = self._graph.producers.get(producer.operands[0])
+            while producer and producer.op in REARRANGING:
+                producer = self._graph.producers.get(producer.operands[0])
+        return producer is not None and producer.op in PRESCRIBED
+
+
+def quantization_for(bounds: Array, dtype: np.dtype[np.generic]) -> Quantization:
+    grid = grid_for(bounds)
+    offset = UNSIGNED_OFFSET if dtype == np.uint8 else 0
+    return grid._replace(zero_point=grid.zero_point + offset).quantization
+
+
+def _is_an_activation(tensor: Tensor) -> bool:
+    """Whether its range is that of a ReLU6 or the like. Zero points shift it by up to a step."""
+    below, above = range_of(tensor)
+    span = below + above
+    return any(
+        math.isclose(span, high - low, rel_tol=SPAN_TOLERANCE) and abs(below + low) < span / STEPS
+        for low, high in CLAMPS.values()
+    )
+
+
+def _before_layers(graph: Graph) -> set[Tensor]:
+    """The tensors whose values reach a layer."""
+    varying = graph.downstream_of(graph.inputs)
+    reaching: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        roles = COMPOSITES[node.op].roles if node.op in COMPOSITES else {}
+        is_layer = any(x and x not in varying for i, x in enumerate(node.inputs) if i in roles)
+        if is_layer or not reaching.isdisjoint(node.outputs):
+            reaching.update(node.operands)
+    return reaching
+
+
+class Ranges:
+    """A row for each quantized tensor that depends on a weight in training and has a scale of its
+    own. Inputs, frozen tensors, softmax outputs and whatever shares a scale with one stay fixed."""
+
+    def __init__(self, graph: Graph, trained: Collection[Tensor]) -> None:
+        self._groups = groups = ScaleGroups(graph)
+        changing = graph.downstream_of(trained) & graph.downstream_of(graph.inputs)
+        self._members: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for tensor in filter(is_byte, graph.pruned().tensors):
+            self._members[groups.of(tensor)].append(tensor)
+        for group, members in list(self._members.items()):
+            if any(t not in changing or groups.is_prescribed(t) for t in members):
+                del self._members[group]
+        tensors = [tensor for members in self._members.values() for tensor in members]
+        self._owners = [tensor for tensor in tensors if tensor not in groups.followers]
+        self._rows = {tensor: row for row, tensor in enumerate(self._owners)}
+
+        self.tensor = Tensor(NAME, (len(self._owners), 2)) if self._owners else None
+        first_rows = {groups.of(t): row for t, row in reversed(self._rows.items())}
+        rows = {t.name: self._rows.get(t, first_rows[groups.of(t)]) for t in tensors}
+        owners = frozenset(tensor.name for tensor in self._owners)
+        self.simulation = Simulation(self.tensor, rows, owners, self._widening(graph))
+
+    def _rows_of(self, members: list[Tensor]) -> list[int]:
+        return [self._rows[tensor] for tensor in members if tensor in self._rows]
+
+    def _widening(self, graph: Graph) -> dict[int, tuple[int, ...]]:
+        inner = _before_layers(graph.pruned())
+        widening: dict[int, tuple[int, ...]] = {}
+        for members in self._members.values():
+            if inner.isdisjoint(members) and not _is_an_activation(members[0]):
+                rows = tuple(self._rows_of(members))
+                widening |= dict.fromkeys(rows, rows)
+        return widening
+
+    def first_values(self) -> Array:
+        return np.array([range_of(tensor) for tensor in self._owners], FLOAT32)
+
+    def quantizations(self, values: Array) -> dict[str, Quantization]:
+        """By name, for the tensors whose range has moved."""
+        first = self.first_values()
+        moved: dict[str, Quantization] = {}
+        for members in self._members.values():
+            rows = self._rows_of(members)
+            bounds = values[rows].max(0)
+            if grid_for(bounds) != grid_for(first[rows].max(0)):
+                moved |= {t.name: quantization_for(bounds, t.dtype) for t in members}
+        return moved
+
+
+def with_quantizations(model: Model, by_name: dict[str, Quantization]) -> Model:
+    """Biases keep their real values, and saving puts them on their new scales."""
+    graph = model.graph
+    changes = {
+        tensor: replace(tensor, quantization=replace(new, rounds_as_onnx=old.rounds_as_onnx))
+        for tensor in graph.tensors
+        if (new := by_name.get(tensor.name)) and (old := tensor.quantization)
+        if not tensor.is_constant
+    }
+    for node in graph.nodes:
+        x, weights, bias = quantized_operands(node) or (None, None, None)
+        if x in changes and x and weights and bias and bias.is_constant:
+            scale = bias_scale(changes[x], weights)
+            changes[bias] = replace(bias, master=real_bias(x, weights, bias), quantization=scale)
+    parameters = {name: changes.get(tensor, tensor) for name, tensor in model.parameters.items()}
+    return replace(model, graph=graph.with_tensors(changes), parameters=parameters)

@@ -1,0 +1,177 @@
+"""What quantization does to float32 tensors, with gradients that pass through rounding.
+
+A range is (-lowest, highest). `ranges` is a matrix with one in each row.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from circlet.ir import FLOAT32, Array, Node, Shape, Tensor
+from circlet.kernels import KernelCall, Operand, pieces
+from circlet.ops.activation import Mask, bits_between
+from circlet.ops.builder import Builder
+from circlet.ops.elementwise import define
+from circlet.ops.reduction import fold
+from circlet.ops.registry import Context, Epilogue, Primitive, primitive
+from circlet.ops.words import is_byte
+from circlet.quant.fixed_point import HIGHEST, LOWEST, Grid
+from circlet.quant.integer.elementwise import Flat
+from circlet.quant.weight_grids import WeightGrid, step_limits
+
+STEPS = HIGHEST - LOWEST
+SMALLEST_SPAN = 1e-6
+"""As in params.h."""
+MARGIN = 0.01
+"""As in simulation.c."""
+SMALLEST_SCALE = 1e-30
+
+
+def range_of(tensor: Tensor) -> Array:
+    grid = Grid.of(tensor)
+    steps = np.array([grid.zero_point - LOWEST, HIGHEST - grid.zero_point], FLOAT32)
+    return np.asarray(steps * FLOAT32.type(grid.scale))
+
+
+def grid_for(bounds: Array) -> Grid:
+    scale = FLOAT32.type(max(bounds.sum(), SMALLEST_SPAN)) / FLOAT32.type(STEPS)
+    return Grid(float(scale), LOWEST + int(np.rint(bounds[0] / scale)))
+
+
+def _ends(node: Node, ranges: Array) -> tuple[float, float, float]:
+    """The scale of the node's range, and its lowest and highest value in steps of that."""
+    grid = grid_for(ranges[node.attrs["row"]].astype(FLOAT32))
+    return grid.scale, LOWEST - grid.zero_point, HIGHEST - grid.zero_point
+
+
+def _clipping_bounds(node: Node, ranges: Array) -> tuple[float, float]:
+    """Beyond these, a value counts as clipped."""
+    scale, lowest, highest = _ends(node, ranges)
+    return (lowest - MARGIN) * scale, (highest + MARGIN) * scale
+
+
+def _range_call(node: Node, epilogue: Epilogue, units: int) -> KernelCall:
+    x, ranges, *rest = node.operands
+    row = Operand(ranges, 2 * node.attrs["row"])
+    operands: list[Tensor | Operand] = [x, row, *rest, epilogue.output]
+    return KernelCall(node.op, "circlet_ranges", {"count": x.size}, operands, units, 8 * x.size)
+
+
+@primitive("fake_quantize")
+class FakeQuantize(Flat):
+    """(values, ranges): the nearest of 256 values that span the range in `row`.
+
+    With `is_clamp` the range is part of the function, so clipped values get no gradient. Otherwise
+    they do, and the rows in `widens` get theirs.
+    """
+
+    in_place = True
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        scale, lowest, highest = _ends(node, arrays[1])
+        return np.asarray(np.rint(np.clip(arrays[0] / scale, lowest, highest)) * scale)
+
+    def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
+        (x, ranges), row = node.operands, node.attrs["row"]
+        if index == 0 and node.attrs["is_clamp"]:
+            return g.emit("pass_masked", dy, g.emit("mask_in_range", x, ranges, row=row))
+        if index == 0:
+            return dy
+        if not node.attrs["widens"]:
+            return None
+        gradient = g.emit("range_gradient", x, ranges, dy, row=row)
+        return _in_rows(g, gradient, node.attrs["widens"], ranges.shape[0])
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        return [_range_call(node, epilogue, pieces(node.output.size))]
+
+
+def _in_rows(g: Builder, values: Tensor, rows: Sequence[int], count: int) -> Tensor:
+    """A matrix of `count` rows, in which `rows` hold the values and the others zeros."""
+    placed = (g.pad(values, [(row, count - row - 1), (0, 0)]) for row in rows)
+    return functools.reduce(g.add, placed)
+
+
+@primitive("mask_in_range")
+class MaskInRange(Mask):
+    """(values, ranges): a bit for each value that the range in `row` does not clip."""
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        return bits_between(arrays[0], *_clipping_bounds(node, arrays[1]))
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        return [_range_call(node, epilogue, pieces(node.operands[0].size))]
+
+
+@primitive("range_gradient")
+class RangeGradient(Primitive):
+    """(values, ranges, dy): how the loss changes as each end of the range in `row` moves out."""
+
+    def shape(self, node: Node) -> Shape:
+        return (1, 2)
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        values, ranges, dy = arrays
+        low, high = _clipping_bounds(node, ranges)
+        return np.array([[-dy[values < low].sum(), dy[values > high].sum()]], dy.dtype)
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        return [_range_call(node, epilogue, 1)]
+
+
+@primitive("straight_through")
+class StraightThrough(Primitive):
+    """(rounded, exact): the first's values, with the gradient going to the second."""
+
+    is_view = True
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
+        return dy if index == 1 else None
+
+    def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
+        return True
+
+
+define("round_to_half", lambda x: x.astype(np.float16).astype(x.dtype), None)
+
+
+def _on_own_scale(g: Builder, master: Tensor, stored: Tensor) -> Tensor:
+    assert stored.quantization is not None
+    scale = g.scalar(float(stored.quantization.scale[0]))
+    ends = (float(end - stored.quantization.zero_point[0]) for end in step_limits(stored))
+    return g.mul(g.clamp(g.emit("round", g.div(master, scale)), *ends), scale)
+
+
+def _on_grid(g: Builder, master: Tensor, grid: WeightGrid) -> Tensor:
+    """`WeightGrid.fitted`, in primitives."""
+    low = g.clamp(fold(g, master, grid.across, "minimum"), -np.inf, 0)
+    high = g.clamp(fold(g, master, grid.across, "maximum"), 0)
+    below, above = g.constant(grid.below), g.constant(grid.above)
+    if grid.is_symmetric:
+        needed = g.emit("maximum", g.div(low, below), g.div(high, above))
+    else:
+        needed = g.div(g.sub(high, low), g.sub(above, below))
+    scale = g.emit("maximum", needed, g.constant(np.maximum(grid.least_scale, SMALLEST_SCALE)))
+    steps = g.emit("round", g.div(master, scale))
+    if not grid.is_symmetric:
+        steps = g.emit("minimum", steps, g.affine(g.emit("round", g.div(low, scale)), 1, STEPS))
+    return g.mul(steps, scale)
+
+
+def as_if_stored(
+    g: Builder, master: Tensor, stored: Tensor, order: Sequence[int], keeps_scale: bool
+) -> Tensor:
+    """A weight as saving would round it. The master has the stored axes in `order`."""
+    if stored.dtype == np.float16:
+        rounded = g.emit("round_to_half", master)
+    elif not is_byte(stored):
+        return master
+    elif keeps_scale:
+        rounded = _on_own_scale(g, master, stored)
+    else:
+        rounded = _on_grid(g, master, WeightGrid.of(stored).transposed(order))
+    return g.emit("straight_through", rounded, master)

@@ -1,0 +1,305 @@
+"""Drawing metrics over the epochs, and confusion matrices, as SVG."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from circlet.ir import Array
+from circlet.report.markup import (
+    Markup,
+    columns,
+    figure,
+    join,
+    key,
+    remark,
+    section,
+    svg,
+    table,
+    tag,
+)
+from circlet.report.run import Run
+from circlet.support.text import printable
+from circlet.training.metrics import OutputScores, format_metric, is_share
+
+TICKS = 5
+LOGARITHMIC_FROM = 100
+"""The ratio of the largest value to the smallest."""
+
+WIDTH, HEIGHT = 480, 250
+LEFT, RIGHT, TOP, BOTTOM = 52, 466, 10, 212
+MOST_DOTS = 30
+MOST_EPOCHS_WITH_STEPS = 30
+"""Beyond that, the steps add nothing to the epochs' own curve."""
+TITLES = {"lr": "Learning rate", "mae": "MAE", "mse": "MSE"}
+
+Points = Sequence[tuple[float, float]]
+
+MOST_WHOLE = 26
+CHOSEN = 14
+MATRIX_WIDTH = 480
+LARGEST_CELL = 64
+LONGEST_LABEL = 16
+LETTER_WIDTH = 6.6
+AXIS_TITLE = 22
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    ticks: list[float]
+    is_logarithmic: bool = False
+
+    def share(self, value: float) -> float:
+        """Where a value lies, from 0 to 1."""
+        scale = math.log10 if self.is_logarithmic else float
+        return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
+
+
+def _round_step(span: float) -> float:
+    power = 10.0 ** math.floor(math.log10(span / TICKS))
+    return next(power * factor for factor in (1, 2, 5, 10) if power * factor * TICKS >= span * 0.99)
+
+
+def _linear(low: float, high: float) -> Axis:
+    step = _round_step(high - low)
+    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    return Axis(first * step, last * step, [index * step for index in range(first, last + 1)])
+
+
+def value_axis(values: Sequence[float], may_be_logarithmic: bool) -> Axis:
+    low, high = min(values), max(values)
+    if may_be_logarithmic and low > 0 and high / low >= LOGARITHMIC_FROM:
+        first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+        powers = range(first, last + 1, math.ceil((last - first) / TICKS))
+        return Axis(10.0**first, 10.0**last, [10.0**power for power in powers], True)
+    if high - low <= 1e-3 * abs(high):  # flat: magnifying it would show only rounding
+        low, high = min(low, 0), max(high, 0)
+    return _linear(low, high if high > low else 1)
+
+
+def share_axis(values: Sequence[float]) -> Axis:
+    """At least a few percentage points tall, and within 0 and 1."""
+    return _linear(max(min(values) - 0.02, 0), min(max(values) + 0.02, 1))
+
+
+def epoch_axis(first: int, last: int) -> Axis:
+    """It starts where the first epoch does."""
+    step = max(round(_round_step((last - first + 1) / 2)), 1)
+    ticks = [float(epoch) for epoch in range(first - 1, last + 1) if epoch % step == 0]
+    return Axis(first - 1, last, ticks)
+
+
+def title_of(name: str, outputs: int) -> str:
+    metric, _, index = name.rpartition("_")
+    if outputs > 1 and metric and index.isdecimal():
+        return f"{title_of(metric, 1)}, output {index}"
+    return TITLES.get(name, name.replace("_", " ").capitalize())
+
+
+@dataclass(frozen=True)
+class _Chart:
+    metric: str
+    across: Axis
+    up: Axis
+
+    def x(self, epoch: float) -> float:
+        return LEFT + (RIGHT - LEFT) * self.across.share(epoch)
+
+    def y(self, value: float) -> float:
+        return BOTTOM - (BOTTOM - TOP) * self.up.share(value)
+
+    def level(self, value: float, kind: str) -> Markup:
+        return tag("line", x1=LEFT, x2=RIGHT, y1=self.y(value), y2=self.y(value), class_=kind)
+
+    def frame(self) -> Iterator[Markup]:
+        for tick in self.up.ticks:
+            text = f"{100 * tick:g}%" if is_share(self.metric) else f"{tick:g}"
+            yield self.level(tick, "grid")
+            yield tag("text", text, x=LEFT - 7, y=self.y(tick) + 4, text_anchor="end")
+        for tick in self.across.ticks:
+            yield tag("text", f"{tick:.0f}", x=self.x(tick), y=BOTTOM + 17, text_anchor="middle")
+        yield tag("text", "epoch", x=(LEFT + RIGHT) / 2, y=HEIGHT - 4, text_anchor="middle")
+
+    def curve(self, kind: str, points: Points) -> Iterator[Markup]:
+        corners = " ".join(f"{self.x(epoch):.1f},{self.y(value):.1f}" for epoch, value in points)
+        yield tag("polyline", points=corners, class_=kind)
+        if kind != "steps" and len(points) <= MOST_DOTS:
+            for epoch, value in points:
+                tip = tag("title", f"epoch {epoch}: {format_metric(self.metric, value)}")
+                yield tag("circle", tip, cx=self.x(epoch), cy=self.y(value), r=3, class_=kind)
+
+
+def _series(run: Run, metric: str) -> dict[str, Points]:
+    series: dict[str, Points] = {}
+    if metric == "loss" and len(run.epochs) <= MOST_EPOCHS_WITH_STEPS:
+        start, end = run.epochs[0] - 1, run.epochs[-1]
+        series["steps"] = [point for point in run.timeline.step_losses() if start < point[0] <= end]
+    for kind, name in (("training", metric), ("validation", f"val_{metric}")):
+        series[kind] = list(zip(run.epochs, run.history.get(name, ()), strict=False))
+    finite = {kind: [p for p in points if math.isfinite(p[1])] for kind, points in series.items()}
+    return {kind: points for kind, points in finite.items() if points}
+
+
+def _figure(run: Run, metric: str) -> Markup | None:
+    series, before = _series(run, metric), run.before.whole.get(metric)
+    values = [value for points in series.values() for _, value in points]
+    if not values:
+        return None
+    if before is not None:
+        values.append(before)
+    up = share_axis(values) if is_share(metric) else value_axis(values, metric != "lr")
+    chart = _Chart(metric, epoch_axis(run.epochs[0], run.epochs[-1]), up)
+    shapes, legend = list(chart.frame()), [key(kind, kind) for kind in series]
+    if before is not None:
+        shapes.append(chart.level(before, "before"))
+        legend.append(key("before", "before"))
+    if run.best_epoch is not None and run.best_epoch in run.epochs:
+        x = chart.x(run.best_epoch)
+        shapes.append(tag("line", x1=x, x2=x, y1=TOP, y2=BOTTOM, class_="best"))
+        legend.append(key("best", f"best epoch, {run.best_epoch}"))
+    for kind, points in series.items():
+        shapes += chart.curve(kind, points)
+    title = title_of(metric, len(run.after.outputs))
+    title += " (log scale)" if up.is_logarithmic else ""
+    return figure(title, svg(WIDTH, HEIGHT, title, shapes), tag("div", *legend, class_="legend"))
+
+
+def _numbers(run: Run) -> Markup:
+    def cell(name: str, row: int) -> str:
+        values = run.history[name]
+        return format_metric(name, values[row] if row < len(values) else math.nan)
+
+    rows = (
+        (epoch, *(cell(name, row) for name in run.history)) for row, epoch in enumerate(run.epochs)
+    )
+    return tag("details", tag("summary", "Every epoch"), table(("epoch", *run.history), rows))
+
+
+def curves_section(run: Run) -> Markup:
+    if not run.epochs:
+        return section("Curves", remark("No epoch ran while this report was recording."))
+    metrics = dict.fromkeys(name.removeprefix("val_") for name in run.history)
+    resumed = remark(f"The run went on from an earlier one, at epoch {run.epochs[0]}.")
+    return section(
+        "Curves",
+        resumed if run.epochs[0] > 1 else None,
+        columns(*(_figure(run, metric) for metric in metrics)),
+        _numbers(run),
+    )
+
+
+def worst_mistakes(pairs: Array) -> Array:
+    """The rows (truth, answer, count) that are wrong, the most frequent first."""
+    wrong = pairs[pairs[:, 0] != pairs[:, 1]]
+    ordered: Array = wrong[np.argsort(-wrong[:, 2], kind="stable")]
+    return ordered
+
+
+def _most_confused(before: Array, after: Array) -> list[int]:
+    chosen: dict[int, None] = {}
+    for pairs in (worst_mistakes(after), worst_mistakes(before), after):
+        for index in pairs[:, :2].flat:
+            if len(chosen) == CHOSEN:
+                break
+            chosen[int(index)] = None
+    return sorted(chosen)
+
+
+def _matrix(pairs: Array, shown: Sequence[int], classes: int) -> Array:
+    """The classes that are not shown share a last row and column."""
+    place = np.full(classes, len(shown))
+    place[list(shown)] = np.arange(len(shown))
+    size = min(len(shown) + 1, classes)
+    matrix = np.zeros((size, size), np.int64)
+    np.add.at(matrix, (place[pairs[:, 0]], place[pairs[:, 1]]), pairs[:, 2])
+    return matrix
+
+
+def _shortened(name: str) -> str:
+    """Cut in the middle, since long names often differ only at one end."""
+    text, half = printable(name), LONGEST_LABEL // 2
+    return text if len(text) <= LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"
+
+
+def _width_of(label: str) -> float:
+    return LETTER_WIDTH * sum(1 if letter.isascii() else 1.7 for letter in label)
+
+
+def _brief(count: int) -> str:
+    if count >= 10**6:
+        return f"{count / 10**6:.1f}M"
+    return f"{count / 1000:.0f}k" if count >= 10**4 else str(count)
+
+
+class _Grid:
+    """The layout that the two matrices share."""
+
+    def __init__(self, names: Sequence[str], rows: int) -> None:
+        self._names, self._rows = names, rows
+        longest = max(_width_of(_shortened(name)) for name in names)
+        self._left = AXIS_TITLE + longest + 8
+        self._cell = min((MATRIX_WIDTH - self._left) / len(names), float(LARGEST_CELL))
+        self._is_slanted = longest > self._cell - 2
+        self._right, self._bottom = self._left + self._cell * len(names), self._cell * rows
+        self._height = self._bottom + AXIS_TITLE + (0.75 * longest + 16 if self._is_slanted else 20)
+
+    def draw(self, title: str, matrix: Array) -> Markup:
+        shapes = list(self._labels())
+        for row, counts in enumerate(matrix[: self._rows].tolist()):
+            for column, count in enumerate(counts):
+                shapes.append(self._square(row, column, count, sum(counts)))
+        picture = svg(self._right, self._height, f"{title}: confusion matrix", shapes)
+        return figure(title, picture)
+
+    def _labels(self) -> Iterator[Markup]:
+        for index, name in enumerate(self._names):
+            label = (_shortened(name), tag("title", name))
+            middle = (index + 0.5) * self._cell
+            if index < self._rows:
+                yield tag("text", *label, x=self._left - 6, y=middle + 4, text_anchor="end")
+            x, y = self._left + middle, self._bottom + 14
+            if self._is_slanted:
+                turn = f"translate({x + 4:.1f} {y - 3:.1f}) rotate(-45)"
+                yield tag("text", *label, transform=turn, text_anchor="end")
+            else:
+                yield tag("text", *label, x=x, y=y, text_anchor="middle")
+        turn = f"translate(11 {self._bottom / 2:.1f}) rotate(-90)"
+        yield tag("text", "true class", transform=turn, class_="axis")
+        centre = (self._left + self._right) / 2
+        yield tag("text", "predicted class", x=centre, y=self._height - 4, class_="axis")
+
+    def _square(self, row: int, column: int, count: int, total: int) -> Markup:
+        x, y, size = self._left + column * self._cell, row * self._cell, self._cell - 1
+        if not count:
+            return tag("rect", x=x, y=y, width=size, height=size, class_="empty")
+        strength = 0.14 + 0.86 * count / total
+        kind = "right" if row == column else "wrong"
+        square = tag("rect", x=x, y=y, width=size, height=size, class_=kind, opacity=strength)
+        text = _brief(count)
+        number = tag(
+            "text",
+            text,
+            x=x + size / 2,
+            y=y + size / 2,
+            font_size=min(13.0, 0.6 * size, 1.5 * size / len(text)),
+            class_="count on-dark" if strength > 0.7 else "count",
+        )
+        tip = f"{self._names[row]} → {self._names[column]}: {count:,} ({count / total:.1%})"
+        return tag("g", tag("title", tip), square, number)
+
+
+def confusion_figures(before: OutputScores, after: OutputScores) -> Markup:
+    pairs = {"Before": before.metrics["confusion_pairs"], "After": after.metrics["confusion_pairs"]}
+    classes = len(after.class_names)
+    shown, names = list(range(classes)), after.class_names
+    text = "Blue is right and orange is wrong; the stronger, the larger the share of its row."
+    if classes > MOST_WHOLE:
+        shown = _most_confused(*pairs.values())
+        names = [*(names[index] for index in shown), "(others)"]
+        text = f"These are the {len(shown)} most confused of {classes:,} classes. {text}"
+    grid = _Grid(names, len(shown))
+    figures = (grid.draw(title, _matrix(cells, shown, classes)) for title, cells in pairs.items())
+    return join([remark(text), columns(*figures)])

@@ -1,0 +1,109 @@
+"""The lowest and highest value of each float tensor, on a seeded sample of real inputs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from circlet.ir import FLOAT32, Array, Model, Tensor
+from circlet.ir.storage import real_values
+from circlet.runtime import arrays
+from circlet.runtime.interface import Interface, as_batch, check_lengths
+from circlet.runtime.session import Session
+from circlet.support.errors import RowError
+
+SCANNED_BYTES = 256 << 20
+"""In larger data, only the rows that are used are checked."""
+
+Bounds = dict[Tensor, Array]
+"""(-lowest, highest), with 0 included. Not finite for a tensor that held infinity or NaN."""
+
+BYTES_AT_ONCE = 16 << 20
+MOST_GROUPS_AT_ONCE = 16
+
+
+def _as_rows(interface: Interface, x: Any) -> list[Array]:
+    """[sample, ...] for each input. Nothing is copied, since it may be larger than memory."""
+    given = arrays.one_each(x, interface.model.inputs, "input")
+    rows = []
+    for index, tensor in enumerate(interface.model.inputs):
+        array = arrays.as_numbers(given[index], interface.input_labels[index])
+        sample = interface.input_samples[index]
+        batch = as_batch(array, sample, has_batch_axis=tensor.rank > len(sample))
+        if batch is None and any(tensor.unknown_axes) and array.ndim == len(sample) + 1:
+            batch = array
+        if batch is None:
+            return interface.take_inputs(x)  # it says what is wrong with the shape
+        rows.append(batch)
+    check_lengths(rows, interface.input_labels)
+    return rows
+
+
+class Samples:
+    """Up to `count` samples, all checked by the time that the constructor returns."""
+
+    def __init__(self, interface: Interface, x: Any, count: int, seed: int) -> None:
+        self._interface, self._inputs = interface, _as_rows(interface, x)
+        available, group = len(self._inputs[0]), interface.group_size
+        self.count = min(count, available)
+        chosen = np.sort(np.random.default_rng(seed).choice(available, self.count, replace=False))
+        # Repeats fill the model's last batch.
+        self._rows: list[int] = np.resize(chosen, math.ceil(self.count / group) * group).tolist()
+        if sum(array.nbytes for array in self._inputs) <= SCANNED_BYTES:
+            self.check_every_row()
+        for row in self._rows:
+            self._read(row)
+
+    def check_every_row(self) -> None:
+        for array, label in zip(self._inputs, self._interface.input_labels, strict=True):
+            arrays.check_finite(array, label)
+
+    def _read(self, row: int) -> list[Array]:
+        try:
+            sample = self._interface.take_inputs([array[row : row + 1] for array in self._inputs])
+            for array, label in zip(sample, self._interface.input_labels, strict=True):
+                arrays.check_finite(array, label)
+        except RowError as error:
+            raise error.moved(row) from None
+        return sample
+
+    def batches(self, groups: int) -> Iterator[list[Array]]:
+        """An array for each input, with at most that many of the model's own batches."""
+        stride = groups * self._interface.group_size
+        for start in range(0, len(self._rows), stride):
+            samples = map(self._read, self._rows[start : start + stride])
+            yield [np.concatenate(parts) for parts in zip(*samples, strict=True)]
+
+
+def bounds_of(values: Array) -> Array:
+    return np.array([-values.min(initial=0), values.max(initial=0)], FLOAT32)
+
+
+def groups_at_once(model: Model) -> int:
+    activation_bytes = sum(tensor.nbytes for tensor in (*model.inputs, *model.graph.producers))
+    return min(max(BYTES_AT_ONCE // max(activation_bytes, 1), 1), MOST_GROUPS_AT_ONCE)
+
+
+def calibrate(model: Model, samples: Samples, threads: int | None) -> Bounds:
+    graph = model.graph
+    reals = [tensor for tensor in graph.tensors if tensor.dtype == FLOAT32]
+    bounds = {t: bounds_of(real_values(t) if t.is_constant else np.zeros(0)) for t in reals}
+    computed = [tensor for tensor in reals if tensor in graph.producers and tensor.size]
+    outputs = tuple(dict.fromkeys([*graph.outputs, *computed]))
+    probe = replace(model, graph=replace(graph, outputs=outputs))
+    session, interface = Session(probe, threads), Interface(probe)
+    # If an inner tensor has another first axis, a batch of the model is one sample of the probe.
+    is_regrouped = interface.group_size != Interface(model).group_size
+    for batch in samples.batches(groups_at_once(model)):
+        if is_regrouped:
+            pairs = zip(batch, graph.inputs, strict=True)
+            batch = [
+                array.reshape(-1, tensor.shape[0], *array.shape[1:]) for array, tensor in pairs
+            ]
+        results = session.run(*batch)
+        for tensor, values in zip((*graph.inputs, *outputs), (*batch, *results), strict=True):
+            if tensor in bounds:
+                bounds[tensor] = np.maximum(bounds[tensor], bounds_of(values))
+    return bounds

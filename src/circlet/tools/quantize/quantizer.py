@@ -1,0 +1,228 @@
+"""Post-training quantization to int8."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from circlet.analysis.layers import with_graph
+from circlet.formats.circle import signatures_of
+from circlet.formats.circle.adaptation import adapt, spelled_out
+from circlet.formats.circle.document import has_model_metadata
+from circlet.formats.circle.quantized_forms import with_onert_forms
+from circlet.formats.circle.runtimes import RUNTIMES
+from circlet.formats.circle.substitutes import SPELLINGS
+from circlet.formats.names import Names
+from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
+from circlet.ir.model import check_is_model, require_weights
+from circlet.ir.storage import holds_reals, real_values
+from circlet.passes.driver import PASSES
+from circlet.passes.optimize import rewrite, target_format, with_outputs_apart, with_safe_sharing
+from circlet.runtime.interface import Interface
+from circlet.support.errors import ModelError, SettingsError
+from circlet.tools.quantize.calibration import Bounds, Samples, calibrate
+from circlet.tools.quantize.conversion import Scales, in_int8
+from circlet.tools.quantize.coverage import float_nodes, small_valued_tensors, unbounded_tensors
+
+HYBRID_OPTION = "asymmetric_quantize_inputs"
+SPELLED_LAST = frozenset({"GELU"})
+"""Their parts would be too coarse in int8, so they stay whole until the rest is quantized."""
+INT64 = np.dtype(np.int64)
+
+log = logging.getLogger("circlet")
+
+
+def check_quantizable(model: Model) -> None:
+    check_is_model(model)
+    require_weights(model)
+    varying = model.graph.downstream_of(model.inputs)
+    for tensor in model.graph.tensors:
+        if tensor in varying and tensor.quantization and tensor.dtype.kind != "f":
+            raise ModelError(
+                f"{model.label} is quantized already ({tensor.name!r} is {tensor.dtype}); "
+                "quantize the float model that it was made from"
+            )
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return replace(constant(real_values(tensor), FLOAT32, tensor.name), role=tensor.role)
+
+
+def _without_hybrid_form(node: Node) -> Node:
+    attrs = {name: value for name, value in node.attrs.items() if name != HYBRID_OPTION}
+    return replace(node, attrs=attrs, origin=None)
+
+
+def _with_float_weights(graph: Graph) -> Graph:
+    narrow = [t for t in graph.tensors if t.is_constant and holds_reals(t) and t.dtype != FLOAT32]
+    widened = {tensor: _widened(tensor) for tensor in narrow}
+    nodes = []
+    for node in graph.nodes:
+        if widened.keys().isdisjoint(node.operands):
+            nodes.append(node)
+        elif node.op == "DEQUANTIZE":
+            widened[node.output] = widened[node.operands[0]]
+        else:
+            nodes.append(_without_hybrid_form(node))
+            # Whatever moves narrow weights about now moves float32.
+            for output in node.outputs:
+                if holds_reals(output) and output.dtype != FLOAT32:
+                    widened[output] = replace(output, dtype=FLOAT32, quantization=None, origin=None)
+    return replace(graph, nodes=tuple(nodes)).with_tensors(widened) if widened else graph
+
+
+def _is_imported(model: Model) -> bool:
+    return model.source is not None and model.source.format not in RUNTIMES
+
+
+def operators_to_avoid(model: Model, format_name: str) -> frozenset[str]:
+    """What the format's leanest runtime lacks, if the model ran there, or is imported and could."""
+    runtime, graph = RUNTIMES[format_name], model.graph.pruned()
+    can_be_spelled = _is_imported(model) and runtime.lacking_in(graph) <= SPELLINGS.keys()
+    return runtime.lacking if can_be_spelled else runtime.to_avoid(graph)
+
+
+def _with_int32_indices(graph: Graph) -> Graph:
+    """ONNX counts in int64, which TFLite Micro's ARG_MAX, CAST and GATHER do not take."""
+    wide = [tensor for tensor in graph.tensors if tensor.dtype == INT64]
+    fit = all(t.data is None or np.array_equal(t.data, t.data.astype(INT32)) for t in wide)
+    if not fit or any(tensor.dtype == INT64 for tensor in graph.inputs):
+        return graph
+    narrow = {
+        t: replace(t, dtype=INT32, data=None if t.data is None else t.data.astype(INT32))
+        for t in wide
+    }
+    nodes = []
+    for node in graph.nodes:
+        types = [name for name, value in node.attrs.items() if _is_int64(value)]
+        nodes.append(replace(node, attrs={**node.attrs, **dict.fromkeys(types, INT32)}))
+    return replace(graph, nodes=tuple(nodes)).with_tensors(narrow)
+
+
+def _is_int64(option: object) -> bool:
+    return isinstance(option, np.dtype | type) and np.dtype(option) == INT64
+
+
+def _with_padding_apart(graph: Graph) -> Graph:
+    """TFLite Micro never sets the value that SPACE_TO_BATCH_ND pads with."""
+    names, nodes = Names(graph.tensors), []
+    for node in graph.nodes:
+        margins = node.operands[2].data if node.op == "SPACE_TO_BATCH_ND" else None
+        if margins is None or not margins.any():
+            nodes.append(node)
+            continue
+        x, block, _ = node.operands
+        amounts = np.pad(margins, ((1, x.rank - 1 - len(margins)), (0, 0)))
+        shape = tuple((x.shape + amounts.sum(1)).tolist())
+        name = names.claim(f"{node.output.name}/padded")
+        padded = Tensor(name, shape, x.dtype, unknown_axes=x.unknown_axes)
+        listed = constant(amounts, INT32, names.claim(f"{name}/amounts"))
+        none = constant(np.zeros_like(margins), INT32, names.claim(f"{name}/none"))
+        nodes.append(Node("PAD", (x, listed), (padded,), trains=node.trains))
+        nodes.append(replace(node, inputs=(padded, block, none)))
+    return replace(graph, nodes=tuple(nodes))
+
+
+def prepared(model: Model, format_name: str, lacking: frozenset[str]) -> Model:
+    """The float model that is calibrated: float32 weights, optimized, in its file's operators."""
+    widened = with_graph(model, _with_float_weights(model.graph).pruned())
+    optimized = rewrite(widened, PASSES, format_name=format_name, allowed=SPELLED_LAST)
+    # Adapting may spell operators out, and the tensors between their parts need ranges too.
+    adapted = adapt(optimized, format_name)
+    graph = spelled_out(adapted.graph, format_name, lacking - SPELLED_LAST)
+    if format_name == "tflite":
+        graph = _with_padding_apart(graph)
+        graph = _with_int32_indices(graph) if lacking and _is_imported(model) else graph
+    return with_graph(adapted, graph)
+
+
+def finished(graph: Graph, format_name: str, lacking: frozenset[str]) -> Graph:
+    """The quantized graph as its file holds it."""
+    graph = spelled_out(graph, format_name, lacking)
+    if format_name == "tflite":
+        return with_safe_sharing(graph)
+    return with_onert_forms(with_outputs_apart(graph))
+
+
+@dataclass(frozen=True)
+class Options:
+    float_io: bool = False
+    samples: int = 500
+    seed: int = 0
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value, lowest in (("samples", self.samples, 1), ("seed", self.seed, 0)):
+            if not isinstance(value, Integral) or isinstance(value, bool) or value < lowest:
+                raise SettingsError(f"{name} must be a whole number from {lowest}, not {value!r}")
+
+
+class FloatOperator(NamedTuple):
+    op: str
+    nodes: int
+    reason: str
+
+    def describe(self) -> str:
+        times = f" ({self.nodes} times)" if self.nodes > 1 else ""
+        return f"{self.op}{times} stays float32: {self.reason}"
+
+
+def _ends_that_stay_float(model: Model, bounds: Bounds) -> list[Tensor]:
+    graph, ends = model.graph, [*model.inputs, *model.outputs]
+    if has_model_metadata(model):
+        log.warning("The inputs and outputs stay float32, as the file's Model Metadata describes")
+        return ends
+    small_valued = small_valued_tensors(graph, bounds).intersection(graph.inputs)
+    reasons = dict.fromkeys(small_valued, "its small values must not round to zero")
+    reasons |= dict.fromkeys(
+        unbounded_tensors(graph, bounds), "its values are masked, or not finite"
+    )
+    kept = [tensor for tensor in ends if tensor in reasons]
+    for tensor in kept:
+        log.warning("%r stays float32: %s", tensor.name, reasons[tensor])
+    return kept
+
+
+def quantize_on(
+    model: Model, samples: Samples, options: Options, format_name: str
+) -> tuple[Model, list[FloatOperator]]:
+    lacking = operators_to_avoid(model, format_name)
+    ready = prepared(model, format_name, lacking)
+    graph, bounds = ready.graph, calibrate(ready, samples, options.threads)
+    floats = float_nodes(graph, bounds, RUNTIMES[format_name], lacking)
+    ends = [*graph.inputs, *graph.outputs]
+    float_ends = ends if options.float_io else _ends_that_stay_float(ready, bounds)
+    keys, chosen = signatures_of(model)
+    if others := [repr(key) for key in keys if key != chosen]:
+        log.warning("The other signatures stay float32: %s", ", ".join(others))
+    result = in_int8(graph, Scales(graph, bounds, floats), floats, float_ends)
+    counts = Counter((node.op, reason) for node, reason in floats.items())
+    left = [FloatOperator(op, count, reason) for (op, reason), count in counts.items()]
+    return with_graph(ready, finished(result, format_name, lacking)), left
+
+
+def quantize(
+    model: Model,
+    x: Any,
+    *,
+    float_io: bool = Options.float_io,
+    samples: int = Options.samples,
+    seed: int = Options.seed,
+    threads: int | None = None,
+    format: str | None = None,
+) -> Model:
+    """An int8 model, with ranges from up to `samples` rows of `x` that `seed` chooses.
+
+    With `float_io`, inputs and outputs stay float32. `format` is the one that the model will be
+    saved in; by default its own, and "tflite" for ONNX.
+    """
+    options = Options(float_io, samples, seed, threads)
+    check_quantizable(model)
+    chosen = Samples(Interface(model), x, samples, seed)
+    result, left = quantize_on(model, chosen, options, target_format(model, format))
+    for operator in left:
+        log.warning("%s", operator.describe())
+    return result

@@ -1,0 +1,168 @@
+"""Quantizing a model into a file, and measuring what that cost."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from circlet import formats
+from circlet.data import Dataset, Split
+from circlet.formats.circle.document import document_of
+from circlet.ir import FLOAT32, Model
+from circlet.ir.storage import widen
+from circlet.passes.optimize import FORMATS
+from circlet.runtime.arrays import one_each
+from circlet.runtime.interface import Interface
+from circlet.runtime.session import Session
+from circlet.support.errors import (
+    DataError,
+    OutputError,
+    SettingsError,
+    UnsupportedError,
+    named_errors,
+)
+from circlet.support.files import PathLike, check_writable
+from circlet.tools.optimize import as_written
+from circlet.tools.quantize.calibration import Samples, groups_at_once
+from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
+
+log = logging.getLogger("circlet")
+
+COMPARED_SAMPLES = 1000
+CONVERTED_ELEMENTS = 1 << 24
+
+Metrics = dict[str, float]
+Evaluate = Callable[..., Metrics]
+"""`circlet.evaluate`, which belongs to a later package."""
+
+
+@dataclass
+class Difference:
+    """Between an output of the float model and the int8 one, where the former is finite."""
+
+    name: str
+    largest: float
+    relative_rms: float | None
+    """The norm of the difference over that of the float output. None if that is 0."""
+
+
+@dataclass(frozen=True)
+class Report:
+    before: Metrics
+    """The file's `bytes`, and the scores if the data has labels."""
+    after: Metrics
+    differences: list[Difference]
+    float_operators: list[FloatOperator]
+    calibration_samples: int
+    compared_samples: int
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"float_operators": [op._asdict() for op in self.float_operators]}
+
+
+def _differences(
+    model: Model, written: Model, samples: Samples, threads: int | None
+) -> list[Difference]:
+    sessions = Session(model, threads), Session(written, threads)
+    largest, errors, energies = np.zeros((3, len(model.outputs)))
+    for batch in samples.batches(groups_at_once(model)):
+        before, after = (session.run(*batch) for session in sessions)
+        for index, tensor in enumerate(written.outputs):
+            is_finite = np.isfinite(before[index])
+            expected = before[index][is_finite].astype(np.float64)
+            actual = (
+                widen(after[index], tensor.quantization) if tensor.quantization else after[index]
+            )
+            error = actual[is_finite] - expected
+            largest[index] = max(largest[index], np.abs(error).max(initial=0))
+            errors[index] += np.square(error).sum()
+            energies[index] += np.square(expected).sum()
+    return [
+        Difference(tensor.name, float(peak), math.sqrt(error / energy) if energy else None)
+        for tensor, peak, error, energy in zip(
+            model.outputs, largest, errors, energies, strict=True
+        )
+    ]
+
+
+def _float_scores(evaluate: Evaluate, model: Model, split: Split, threads: int | None) -> Metrics:
+    """Calibration needs no labels, so those made for another head need not stop it."""
+    try:
+        return evaluate(model, *split, threads=threads)
+    except (DataError, SettingsError, UnsupportedError) as error:
+        log.warning("The labels are not used: %s", error)
+        return {}
+
+
+def _int8_scores(evaluate: Evaluate, model: Model, split: Split, threads: int | None) -> Metrics:
+    """Integer data, such as pixels, holds real values here, and an int8 input would refuse it."""
+    given = one_each(split.x, model.inputs, "input")
+    count = len(given[0])
+    totals: Metrics = defaultdict(float)
+    pairs = list(zip(given, model.inputs, strict=True))
+    if not any(tensor.quantization and array.dtype.kind != "f" for array, tensor in pairs):
+        return evaluate(model, *split, threads=threads)
+    group = Interface(model).group_size
+    stride = math.ceil(CONVERTED_ELEMENTS * count / sum(a.size for a in given) / group) * group
+    for start in range(0, count, stride):
+        rows = slice(start, start + stride)
+        x = [a[rows].astype(FLOAT32) if tensor.quantization else a[rows] for a, tensor in pairs]
+        y = (
+            [part[rows] for part in split.y]
+            if isinstance(split.y, list)
+            else np.asarray(split.y)[rows]
+        )
+        for name, value in evaluate(model, x, y, threads=threads).items():
+            totals[name] += value * len(x[0]) / count
+    return dict(totals)
+
+
+def _format_for(model: Model, path: PathLike) -> str:
+    is_onnx = Path(path).suffix.lower() == ".onnx"
+    if is_onnx or (format_name := formats.format_for(model, path)) not in FORMATS:
+        raise OutputError(
+            f"cannot write {path}: a quantized model consists of Circle's operators, so save it "
+            "as .tflite or .circle"
+        )
+    if not Path(path).is_dir():
+        check_writable(path)
+    return format_name
+
+
+def _file_bytes(model: Model) -> int:
+    if document := document_of(model):
+        return len(document.content)
+    return Path(model.source.path).stat().st_size if model.source else 0
+
+
+def save_quantized(
+    model: Model, data: Dataset, path: PathLike, options: Options, evaluate: Evaluate
+) -> Report:
+    """Calibrates on the training part and scores on the test part; either stands in for both."""
+    check_quantizable(model)
+    format_name, interface = _format_for(model, path), Interface(model)
+    scored = data.for_evaluation()
+    with named_errors(data.path):
+        calibrating = Samples(interface, (data.train or scored).x, options.samples, options.seed)
+        compared = Samples(interface, scored.x, COMPARED_SAMPLES, options.seed)
+        if scored.y is not None:
+            compared.check_every_row()
+    result, left = quantize_on(model, calibrating, options, format_name)
+    written, content = as_written(result, format_name)
+    before = {} if scored.y is None else _float_scores(evaluate, model, scored, options.threads)
+    after = _int8_scores(evaluate, written, scored, options.threads) if before else {}
+    report = Report(
+        {"bytes": _file_bytes(model), **before},
+        {"bytes": len(content), **after},
+        _differences(model, written, compared, options.threads),
+        left,
+        calibrating.count,
+        compared.count,
+    )
+    formats.save(result, path)
+    return report

@@ -1,0 +1,45 @@
+"""From what a device has learned to a model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from circlet.formats.checkpoints import device
+from circlet.ir import Model
+from circlet.ir.model import check_is_model, require_weights
+from circlet.kernels import host_target
+from circlet.support.errors import CheckpointError
+from circlet.support.files import PathLike
+from circlet.training.optimizers import SGD
+from circlet.training.settings import Trainable, resolve_settings
+from circlet.training.step.learner import Learner
+
+
+def restore(
+    model: Model, slots: PathLike | Sequence[PathLike], trainable: Trainable | None = None
+) -> Model:
+    """The model with the weights of the newest whole checkpoint that exported C has written.
+
+    `slots` are files with one slot each, or with a dump of both. `trainable` is the export's.
+    """
+    check_is_model(model)
+    paths = [slots] if isinstance(slots, str | os.PathLike) else list(slots)
+    content = b""
+    for path in paths:
+        try:
+            content += Path(path).read_bytes()
+        except OSError as error:
+            raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
+        content += device.ERASED * (-len(content) % device.PAGE_BYTES)
+    settings = resolve_settings(model, trainable=trainable, optimizer=SGD())
+    learner = Learner(model, settings, host_target())
+    require_weights(model)
+    try:
+        learner, snapshot = learner.reading(partial(device.newest_of_model, content))
+        snapshot.check_values()
+    except CheckpointError as error:
+        raise type(error)(f"cannot load {' and '.join(map(str, paths))}: {error}") from None
+    learner.restore(replace(snapshot, moments={}))
+    return learner.current_model()

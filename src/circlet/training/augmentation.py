@@ -1,0 +1,128 @@
+"""Changing each batch at random before it is trained on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from circlet.ir import FLOAT32, Array
+from circlet.ir.storage import widen
+from circlet.support.errors import DataError, SettingsError, named_errors
+from circlet.training.settings import whole_number
+from circlet.training.step.loss_weights import finite_number
+from circlet.training.step.objective import Batch, Objective, Tasks
+from circlet.training.streaming import Rows
+
+# In quotes, since importing numpy.random would slow down every start.
+Hook = Callable[[Any, Any, "np.random.Generator"], tuple[Any, Any]]
+MOST_COLOURS = 4
+FLIPS = {None: (), "horizontal": (-1,), "vertical": (-2,), "both": (-2, -1)}
+
+
+def _spatial_axes(x: Array) -> tuple[int, ...]:
+    if x.ndim == 4:
+        is_channels_first = x.shape[1] <= MOST_COLOURS < x.shape[3]
+        return (2, 3) if is_channels_first else (1, 2)
+    if x.ndim == 3:
+        return (2,) if x.shape[1] < x.shape[2] and x.shape[1] <= MOST_COLOURS else (1,)
+    raise SettingsError(f"name the axes to flip or shift for samples of the shape {x.shape[1:]}")
+
+
+def _moved(array: Array, axes: tuple[int, ...], sources: list[Array]) -> Array:
+    for axis, source in zip(axes, sources, strict=True):
+        shape = [len(array), *(-1 if each == axis else 1 for each in range(1, array.ndim))]
+        array = np.take_along_axis(array, source.reshape(shape), axis)
+    return array
+
+
+def _axes_in_target(y: Array, x: Array, axes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Where a map, such as a mask, has those axes of the input. None for a label or a vector."""
+    if y.shape != x.shape and sum(size > 1 for size in y.shape[1:]) < 2:
+        return None
+    for moved in (axes, tuple(axis - 1 for axis in axes), tuple(axis + 1 for axis in axes)):
+        is_inside = min(moved) > 0 and max(moved) < y.ndim
+        if is_inside and [y.shape[axis] for axis in moved] == [x.shape[axis] for axis in axes]:
+            return moved
+    raise DataError(
+        f"targets of the shape {y.shape[1:]} cannot be flipped or shifted along with the input; "
+        "write an augment function of your own"
+    )
+
+
+@dataclass(frozen=True)
+class Augment:
+    """Flips, shifts and noise for the first input, drawn anew for each sample."""
+
+    flip: str | None = None
+    """"horizontal", "vertical" or "both"; each happens to half of the samples."""
+    shift: int = 0
+    """The most positions, either way along each axis. The edge is repeated."""
+    noise: float = 0.0
+    """The standard deviation."""
+    axes: tuple[int, ...] | None = None
+    """Of a batch. By default an image's height and width, or a sequence's time."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.flip, str | None) or self.flip not in FLIPS:
+            raise SettingsError(f"flip is horizontal, vertical or both, not {self.flip!r}")
+        whole_number("shift", self.shift, 0)
+        finite_number("noise", self.noise)
+        if not isinstance(self.axes, tuple | list | None):
+            raise SettingsError(f"axes must be a list of axes, not {self.axes!r}")
+        for axis in self.axes or ():
+            whole_number("an axis to flip or shift", axis, 1)
+
+    def _sources(self, x: Array, axes: tuple[int, ...], rng: "np.random.Generator") -> list[Array]:
+        """For each axis, where each sample's new values come from."""
+        if max(axes) >= x.ndim or min(FLIPS[self.flip], default=0) < -len(axes):
+            raise SettingsError(f"samples of the shape {x.shape[1:]} lack an axis for {self}")
+        sources = []
+        for from_end, axis in enumerate(axes, -len(axes)):
+            last = x.shape[axis] - 1
+            shift = min(self.shift, last)
+            source = np.arange(last + 1) + rng.integers(-shift, shift + 1, (len(x), 1))
+            if from_end in FLIPS[self.flip]:
+                source = np.where(rng.random((len(x), 1)) < 0.5, last - source, source)
+            sources.append(source.clip(0, last))
+        return sources
+
+    def __call__(self, x: Any, y: Any, rng: "np.random.Generator") -> tuple[Any, Any]:
+        first, *others = x if isinstance(x, list) else [x]
+        if first.dtype.kind != "f":
+            raise SettingsError("the built-in augmentation needs an input of real values")
+        targets = list(y) if isinstance(y, list) else [y]
+        if self.flip or self.shift:
+            axes = tuple(self.axes or _spatial_axes(first))
+            sources = self._sources(first, axes, rng)
+            for index, target in enumerate(targets):
+                if found := _axes_in_target(target, first, axes):
+                    targets[index] = _moved(target, found, sources)
+            first = _moved(first, axes, sources)
+        if self.noise:
+            first = first + self.noise * rng.standard_normal(first.shape, FLOAT32)
+        return [first, *others] if others else first, targets if isinstance(y, list) else targets[0]
+
+
+def augmented(
+    objective: Objective, hook: Hook, given: Rows, like: Tasks | None, rng: "np.random.Generator"
+) -> Batch:
+    """The hook gets copies, with the inputs in the model's layout and as real values."""
+    inputs = objective.interface.take_inputs(given[0])
+    for index, (array, tensor) in enumerate(
+        zip(inputs, objective.interface.model.inputs, strict=True)
+    ):
+        inputs[index] = np.array(
+            widen(array, tensor.quantization) if tensor.quantization else array
+        )
+    targets = [np.array(array) for array in given[1] or objective.take(given[0], None).targets]
+    x, y = (arrays[0] if len(arrays) == 1 else arrays for arrays in (inputs, targets))
+    changed = hook(x, y, rng)
+    with named_errors("the result of augment"):
+        if not isinstance(changed, tuple | list) or len(changed) != 2:
+            raise DataError("it must be a pair (x, y)")
+        batch = objective.take(changed[0], changed[1], like, is_augmented=True)
+        if batch.samples != len(inputs[0]):
+            raise DataError(f"it has {batch.samples} samples, but was given {len(inputs[0])}")
+        objective.check_values(batch)
+    return batch

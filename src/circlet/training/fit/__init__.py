@@ -1,0 +1,1 @@
+"""A run of many steps: its batches, its rates and its checkpoints."""

@@ -1,0 +1,277 @@
+"""Which weights train and how much of each, and their way from a model and back into it."""
+
+import difflib
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from circlet.analysis.layers import Layer, find_layers, operator_weights, version_1_layers
+from circlet.compiler import StateLayout
+from circlet.ir import FLOAT32, Array, Model, Quantization, Tensor
+from circlet.ir.blocks import Store, block_indices
+from circlet.ir.storage import holds_reals, real_values
+from circlet.passes.adapters import Adapter, LowRank, SomeChannels, find_use
+from circlet.passes.variables import Variables, make_variable
+from circlet.quant.ranges import Ranges, with_quantizations
+from circlet.support.errors import SettingsError
+from circlet.training.settings import Trainable
+
+HELP = (
+    "use 'all', 'bias', 'last:N', 'layer:N', 'lora:RANK', 'auto', or names from model.parameters, "
+    "which may hold * and ?"
+)
+SHARE_HELP = "after @ comes all, bias, frozen, lora:RANK, or a share such as 0.25 or 0.5-1"
+NUMBER = r"(\d*\.?\d+(?:e-\d\d?)?)"
+VERSION_1 = "release:0.1"
+"""As a first term, it makes the others count layers and parameters as that release did."""
+SHARE = re.compile(f"(?:{NUMBER}-)?{NUMBER}")
+
+Selection = dict[Tensor, Adapter | None]
+"""The weights that change. Those without an adapter train whole."""
+
+log = logging.getLogger("circlet")
+
+
+def real_constants(model: Model) -> dict[str, Tensor]:
+    """All that could train: the parameters, then tables, scalars and other real constants."""
+    others = (t for t in model.graph.tensors if t.is_constant and holds_reals(t) and t.size)
+    return {**model.parameters, **{tensor.name: tensor for tensor in others}}
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    return tensor.data is not None and not real_values(tensor).any()
+
+
+class _Selector:
+    def __init__(self, model: Model, layers: list[Layer]) -> None:
+        self.model = model
+        self.candidates = real_constants(model)
+        self.layers = layers
+        self.chosen: Selection = {}
+        self._roles = {t: role for layer in self.layers for t, role in layer.roles.items()}
+        last = self.layers[-1].roles if self.layers else {}
+        self._head = next((t for t, role in last.items() if role == "weight"), None)
+
+    @cached_property
+    def _by_operator(self) -> list[list[Tensor]]:
+        return operator_weights(self.model.graph, self.layers)
+
+    def add(self, term: str | int) -> None:
+        if isinstance(term, int):
+            term = f"op:{term}"
+        term = term if term in self.candidates else term.strip()
+        if term.startswith("lora:") and term not in self.candidates:
+            self.chosen = self._low_rank(list(self._roles), term) | self.chosen
+        elif "@" in term and not self._matches(term):
+            which, _, share = term.rpartition("@")
+            self._apply(self._whole_layers(self._find(which.strip())), share.strip())
+        else:
+            self.chosen |= dict.fromkeys(self._find(term))
+
+    def _whole_layers(self, found: list[Tensor]) -> list[Tensor]:
+        touched = [layer for layer in self.layers if not layer.roles.keys().isdisjoint(found)]
+        return [*found, *(tensor for layer in touched for tensor in layer.roles)]
+
+    def _apply(self, tensors: list[Tensor], share: str) -> None:
+        for tensor in tensors:
+            self.chosen.pop(tensor, None)
+        if share.startswith("lora:"):
+            self.chosen |= self._low_rank(tensors, share)
+        elif share == "bias":
+            self.chosen |= {t: None for t in tensors if self._roles.get(t) == "bias"}
+        elif share != "frozen":
+            start, stop = _fractions("1" if share == "all" else share)
+            self.chosen |= {t: self._some_channels(t, start, stop) for t in tensors}
+
+    def _some_channels(self, weight: Tensor, start: Fraction, stop: Fraction) -> Adapter | None:
+        found = find_use(self.model.graph, weight)
+        if found is None:
+            return None
+        count = found[0].channels
+        first = math.floor(start * count)
+        channels = range(first, max(math.floor(stop * count), first + 1))
+        return SomeChannels(weight, found[0], channels) if len(channels) < count else None
+
+    def _low_rank(self, tensors: list[Tensor], term: str) -> Selection:
+        rank = _number(term, "lora:")
+        if not rank:
+            raise SettingsError(f"trainable={term!r} needs a rank of at least 1, as in 'lora:8'")
+        chosen: Selection = {}
+        for weight in tensors:
+            found = find_use(self.model.graph, weight)
+            if found is None or not found[0].is_pointwise:
+                continue
+            adapter = LowRank(weight, found[0], rank)
+            saves = sum(part.size for part in adapter.parts) < weight.size
+            is_new_head = weight is self._head and _is_blank(weight)
+            chosen[weight] = adapter if saves and not is_new_head else None
+            if is_new_head:
+                chosen |= dict.fromkeys(self.layers[-1].roles)
+        if not chosen:
+            raise SettingsError(f"trainable={term!r} finds no dense or 1x1 convolution layer")
+        return chosen
+
+    def _find(self, term: str) -> list[Tensor]:
+        if term.startswith("op:") and term not in self.candidates:
+            index, count = _number(term, "op:"), len(self._by_operator)
+            if index is None or index >= count:
+                raise SettingsError(f"trainable names operator {term[3:]}, but there are {count}")
+            return self._by_operator[index]
+        if found := self._select(term):
+            return found
+        close = difflib.get_close_matches(term, self.candidates, n=3)
+        advice = f"did you mean {' or '.join(map(repr, close))}?" if close else HELP
+        raise SettingsError(
+            f"trainable={term!r} selects no weight of {self.model.label}, so it would train "
+            f"nothing; {advice}"
+        )
+
+    def _select(self, term: str) -> list[Tensor]:
+        if term == "all":
+            return list(self.model.parameters.values())
+        if term == "bias":
+            return [tensor for tensor, role in self._roles.items() if role == "bias"]
+        kind = term.partition(":")[0]
+        if kind not in ("last", "layer") or kind == term or term in self.candidates:
+            return self._matches(term)
+        count, layers = _number(term, f"{kind}:"), self.layers
+        if count is None or count > len(layers):
+            raise SettingsError(
+                f"trainable={term!r} needs a number from 1 to {len(layers)}, the model's layers "
+                "with weights"
+            )
+        picked = layers[len(layers) - count :] if kind == "last" else layers[count - 1 : count]
+        return [tensor for layer in picked for tensor in layer.roles]
+
+    def _matches(self, term: str) -> list[Tensor]:
+        if term in self.candidates:
+            return [self.candidates[term]]
+        # A pattern reaches beyond the parameters only if it matches none of them.
+        for names in (self.model.parameters, self.candidates):
+            if matches := [tensor for name, tensor in names.items() if fnmatchcase(name, term)]:
+                return matches
+        return []
+
+    def check_can_learn(self) -> None:
+        for tensor in self.chosen:
+            if tensor.data is not None and not np.isfinite(real_values(tensor)).all():
+                raise SettingsError(f"{tensor.name!r} holds NaN or infinity, so it cannot train")
+        if self._head and self._head not in self.chosen and _is_blank(self._head):
+            log.warning(
+                "The last layer, %r, is all zeros and frozen: nothing before it can learn",
+                self._head.name,
+            )
+
+
+def _number(term: str, prefix: str) -> int | None:
+    digits = term.removeprefix(prefix).strip()
+    return int(digits) if digits.isdecimal() and len(digits) < 10 else None
+
+
+def _fractions(share: str) -> tuple[Fraction, Fraction]:
+    match = SHARE.fullmatch(share)
+    start, stop = map(Fraction, (match[1] or "0", match[2]) if match else ("0", "0"))
+    if not start < stop <= 1:
+        raise SettingsError(f"trainable holds '@{share}'; {SHARE_HELP}")
+    return start, stop
+
+
+def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
+    if isinstance(trainable, str):
+        return [trainable] if trainable in real_constants(model) else [*trainable.split(",")]
+    if isinstance(trainable, tuple):
+        return list(trainable)
+    raise SettingsError(f"trainable is {trainable!r}; {HELP}")
+
+
+def as_in_version_1(model: Model, trainable: Trainable) -> tuple[str | int, ...]:
+    """The same terms, meaning what they did to the release that wrote version 1 checkpoints."""
+    terms = terms_of(model, trainable)
+    return tuple(terms) if terms[:1] == [VERSION_1] else (VERSION_1, *terms)
+
+
+def _selector_for(model: Model, is_version_1: bool) -> _Selector:
+    if not is_version_1:
+        return _Selector(model, find_layers(model.graph))
+    layers = version_1_layers(model.graph)
+    parameters = {tensor.name: tensor for layer in layers for tensor in layer.roles}
+    return _Selector(replace(model, parameters=parameters), layers)
+
+
+def select(model: Model, trainable: Trainable, checks: bool = True) -> Selection:
+    """What the terms select between them, in the model's order."""
+    terms = terms_of(model, trainable)
+    is_version_1 = terms[:1] == [VERSION_1]
+    selector, terms = _selector_for(model, is_version_1), terms[is_version_1:]
+    if not terms:
+        raise SettingsError(
+            f"trainable (given, or stored in the model) is empty, so nothing would train; {HELP}"
+        )
+    for term in terms:
+        selector.add(term)
+    if not selector.chosen:
+        are_operators = all(isinstance(term, int) for term in terms)
+        cause = "operators {} have no weights" if are_operators else "terms {} leave no weights"
+        raise SettingsError(f"the trainable {cause.format(terms)}, so they would train nothing")
+    if checks:
+        selector.check_can_learn()
+    return {t: selector.chosen[t] for t in selector.candidates.values() if t in selector.chosen}
+
+
+def trained_tensors(selection: Selection) -> list[Tensor]:
+    """As callers see them: whole weights of the model, and the parts of adapters."""
+    parts = (adapter.parts if adapter else (weight,) for weight, adapter in selection.items())
+    return [tensor for each in parts for tensor in each]
+
+
+class Trained:
+    def __init__(self, model: Model, selection: Selection) -> None:
+        self._model, self._selection = model, selection
+        variables: dict[Tensor, Tensor | Adapter] = {}
+        self.tensors: tuple[Tensor, ...] = ()
+        """As callers see them: whole weights of the model, the parts of adapters, and ranges."""
+        in_state: list[Tensor] = []
+        for weight, adapter in selection.items():
+            variable = variables[weight] = adapter or make_variable(model.graph, weight)
+            self.tensors += adapter.parts if adapter else (weight,)
+            in_state += variable.variables if isinstance(variable, Adapter) else (variable,)
+        self._ranges = Ranges(model.graph, selection)
+        self.variables = Variables(variables, self._ranges.simulation)
+        self.layout = StateLayout(in_state, self._ranges.tensor)
+        self.tensors += tuple(filter(None, [self._ranges.tensor]))
+
+    def first_values(self, seed: int) -> Iterator[tuple[str, Array]]:
+        for index, (weight, adapter) in enumerate(self._selection.items()):
+            if adapter:
+                rng = np.random.default_rng([seed, index])
+                names = [part.name for part in adapter.parts]
+                yield from zip(names, adapter.first_values(rng), strict=True)
+            else:
+                yield weight.name, real_values(weight)
+        if self._ranges.tensor:
+            yield self._ranges.tensor.name, self._ranges.first_values()
+
+    def quantizations(self, values: Mapping[str, Array]) -> dict[str, Quantization]:
+        """The activations whose scales have moved, by name."""
+        ranges = self._ranges.tensor
+        return self._ranges.quantizations(values[ranges.name]) if ranges else {}
+
+    def model_with(self, values: Mapping[str, Array]) -> Model:
+        """It takes copies, which are on disk if they are large."""
+        weights, store = {}, Store(weight.size * FLOAT32.itemsize for weight in self._selection)
+        for weight, adapter in self._selection.items():
+            if adapter:
+                parts = [values[part.name] for part in adapter.parts]
+                blocks = (adapter.merged(index, *parts) for index in block_indices(weight.shape))
+                weights[weight] = store.add(blocks, weight.shape, FLOAT32)
+            else:
+                weights[weight] = store.copy(values[weight.name])
+        model, moved = self._model.with_weights(weights), self.quantizations(values)
+        return with_quantizations(model, moved) if moved else model

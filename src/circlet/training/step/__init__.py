@@ -1,0 +1,1 @@
+"""One training step: its losses, its targets and its plan."""

@@ -1,0 +1,58 @@
+"""What to change when a step does not fit its memory budget."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from circlet.analysis.layers import find_layers
+from circlet.ir import Model
+from circlet.support.errors import BudgetError, CircletError
+from circlet.training.optimizers import SGD
+from circlet.training.settings import Settings
+
+Fits = Callable[[Settings], bool]
+
+
+def _other_optimizers(settings: Settings) -> Iterator[tuple[str, Settings]]:
+    plain = replace(settings, optimizer=SGD())
+    has_moments = bool(settings.optimizer.rule(1).moments)
+    if has_moments:
+        yield "--optimizer sgd", plain
+    if not settings.fused_update:
+        yield "--fused-update", replace(settings, fused_update=True, batch_size=1)
+        if has_moments:
+            yield "--optimizer sgd --fused-update", replace(plain, fused_update=True, batch_size=1)
+
+
+def _fewer_weights(model: Model, settings: Settings) -> Iterator[tuple[str, Settings]]:
+    count = len(find_layers(model.graph))
+    for halvings in range(1, count.bit_length()):
+        trainable = f"last:{count >> halvings}"
+        yield f"--trainable {trainable}", replace(settings, trainable=trainable)
+    yield "--trainable last:1@bias", replace(settings, trainable="last:1@bias")
+
+
+def _first_that_fits(options: Iterator[tuple[str, Settings]], fits: Fits) -> str | None:
+    for flags, settings in options:
+        try:
+            if fits(settings):
+                return flags
+        except CircletError:
+            continue  # the model has no such weights, or cannot take that batch size
+    return None
+
+
+def with_advice(error: BudgetError, model: Model, settings: Settings, fits: Fits) -> BudgetError:
+    """The error, naming settings that were planned and found to fit."""
+    kinds = (_other_optimizers(settings), _fewer_weights(model, settings))
+    found = [flags for options in kinds if (flags := _first_that_fits(options, fits))]
+    if not found:
+        plain = _fewer_weights(model, replace(settings, optimizer=SGD()))
+        flags = _first_that_fits(plain, fits)
+        found = [f"--optimizer sgd {flags}"] if flags else []
+    if found:
+        advice = f"It would fit with {', or with '.join(found)}"
+    else:
+        advice = "Neither freezing layers (--trainable) nor --optimizer sgd saves enough"
+    advised = BudgetError(f"{error}. {advice}")
+    advised.smallest_bytes = error.smallest_bytes
+    return advised

@@ -1,0 +1,246 @@
+"""The losses, spelled in primitives. Each gives a value per element or row."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from circlet.analysis.class_axis import after_reshape, after_transpose
+from circlet.compiler.graph.vmap import samples_are_independent
+from circlet.ir import FLOAT32, Array, Graph, Node, Shape, Tensor
+from circlet.ops import PRIMITIVES, Builder
+from circlet.ops.custom import call_users
+from circlet.support.errors import CircletError, SettingsError, UnsupportedError
+
+Loss = Callable[[Builder, Tensor, Tensor], Tensor]
+
+GROUPS = 5
+
+HUBER_DELTA = 1.0
+PROBABILITY_FLOOR = 1e-7
+TINY_PROBABILITY = 1e-20
+PROBABILITIES = ("softmax", "averaged softmax")
+ROUNDING = ("quantize", "dequantize", "fake_quantize", "int8_table")
+"""What a quantized model does to its probabilities, unless a table holds a function."""
+
+
+def _trials(shape: Shape) -> Iterator[tuple[Array, Array]]:
+    """Outputs and targets. Some targets repeat, since such losses look for equal labels."""
+    rng = np.random.default_rng(0)
+    repeats = np.arange(GROUPS) % 2
+    marks = np.eye(2, shape[-1])[repeats].reshape(GROUPS, *[1] * (len(shape) - 1), -1)
+    size = (GROUPS, *shape)
+    for outputs in (rng.uniform(0.1, 0.9, size), rng.normal(0, 2, size)):
+        yield outputs, rng.uniform(0.1, 0.9, size)[repeats]
+        yield outputs, np.broadcast_to(marks, size)
+
+
+def _mean(loss: Loss, outputs: Array, targets: Array) -> tuple[float, int]:
+    """The mean of the loss's values, and how many there are."""
+    g = Builder()
+    given = (g.constant(np.asarray(array, FLOAT32)) for array in (outputs, targets))
+    with np.errstate(all="ignore"):
+        values = g.known(loss(g, *given), "loss")
+        return float(values.mean(dtype=np.float64)), values.size
+
+
+def _ignores_the_output(loss: Loss, shape: Shape) -> bool:
+    for outputs, targets in _trials(shape):
+        means = [_mean(loss, each, targets[0])[0] for each in outputs]
+        if not np.allclose(means, means[0], atol=1e-6, equal_nan=True):
+            return False
+    return True
+
+
+def compares_samples(loss: Loss, shape: Shape) -> bool:
+    """Whether a batch's loss differs from that of its parts, each an output of `shape`."""
+    joined = (GROUPS * shape[0], *shape[1:])
+    g, inputs = Builder(), [Tensor("output", joined), Tensor("target", joined)]
+    try:
+        values = loss(g, *inputs)
+    except CircletError:
+        # It was written for one batch size. If that is not the model's, one sample tells nothing.
+        return _ignores_the_output(loss, shape)
+    if values.size % GROUPS == 0 and samples_are_independent(g.graph(inputs, [values]), GROUPS):
+        return False
+    for outputs, targets in _trials(shape):
+        together, count = _mean(loss, outputs.reshape(joined), targets.reshape(joined))
+        apart = np.mean([_mean(loss, *pair)[0] for pair in zip(outputs, targets, strict=True)])
+        # A loss that ends in a sum over all axes also adds up the samples.
+        expected = [apart, apart * GROUPS] if count % GROUPS else [apart]
+        if not np.isclose(together, expected, 1e-3, 1e-5, equal_nan=True).any():
+            return True
+    return False
+
+
+class Prediction(NamedTuple):
+    """An output, and what it was before a final softmax or sigmoid."""
+
+    output: Tensor
+    squashing: str | None
+    """The primitive, "softmax" or "logistic"; or "averaged softmax" for a mean of softmaxes."""
+    logits: Tensor
+    """The output itself where the squashing cannot be undone."""
+    class_axis: int | None
+    """The output's axis of classes, from the end; None where the graph does not show it."""
+    rearrangements: tuple[Node, ...] = ()
+    """What leads from the layout of the logits to the output's, if that reorders the values."""
+
+
+def prediction_of(graph: Graph, output: Tensor, channel_axis: int | None) -> Prediction:
+    """`channel_axis` holds the classes, unless a final softmax says otherwise."""
+    node = graph.producers.get(output)
+    path: list[Node] = []
+    while node and _passes_scores_on(node):
+        if node.op not in ROUNDING:
+            path.insert(0, node)
+        node = graph.producers.get(node.operands[0])
+    is_averaged = any(step.op == "sum" for step in path)
+    is_reordered = any(step.op == "transpose" for step in path)
+    if node and node.op == "softmax" and is_averaged:
+        return Prediction(output, "averaged softmax", output, channel_axis if is_reordered else -1)
+    if not node or node.op not in ("softmax", "logistic") or is_averaged:
+        return Prediction(output, None, output, channel_axis)
+    if node.op == "softmax":
+        channel_axis = _last_axis_after(path) if is_reordered else -1
+    rearrangements = tuple(path) if is_reordered else ()
+    return Prediction(output, node.op, node.operands[0], channel_axis, rearrangements)
+
+
+def _last_axis_after(path: Sequence[Node]) -> int | None:
+    axis: int | None = -1
+    for step in path:
+        if axis and step.op == "transpose":
+            axis = after_transpose(axis, step.attrs["permutation"])
+        elif axis:
+            axis = after_reshape(axis, step.operands[0].shape, step.output.shape)
+    return axis
+
+
+def _passes_scores_on(node: Node) -> bool:
+    is_move = PRIMITIVES[node.op].is_view or node.op == "transpose"
+    is_rounding = node.op in ROUNDING and "function" not in node.attrs
+    return is_move or is_rounding or _averages_rows(node)
+
+
+def _averages_rows(node: Node) -> bool:
+    if node.op != "sum" or node.attrs["last"] == -1:
+        return False
+    return math.isclose(node.attrs["scale"] * node.operands[0].size, node.output.size)
+
+
+def class_count(prediction: Prediction) -> int:
+    if prediction.squashing == "softmax":
+        return prediction.logits.shape[-1]
+    return prediction.output.shape[prediction.class_axis or -1]
+
+
+def _ordered_logits(g: Builder, prediction: Prediction) -> Tensor:
+    """The logits, with their values in the order of the output's."""
+    logits = prediction.logits
+    for step in prediction.rearrangements:
+        logits = g.emit(step.op, logits, **step.attrs)
+    return logits
+
+
+def _classes_last(g: Builder, x: Tensor, axis: int) -> Tensor:
+    order = list(range(x.rank))
+    order.append(order.pop(axis))
+    return g.transpose(x, order)
+
+
+def cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
+    logits = prediction.output
+    if prediction.squashing == "softmax":
+        if prediction.class_axis is None:
+            raise UnsupportedError(
+                "the output mixes the classes of its softmax with another axis, so cross-entropy "
+                "cannot find them; end the model at the softmax"
+            )
+        logits = _ordered_logits(g, prediction)
+    elif prediction.squashing == "averaged softmax":
+        logits = g.emit("log", g.clamp(logits, TINY_PROBABILITY))
+    if (axis := prediction.class_axis or -1) != -1:
+        if target.dtype == FLOAT32:
+            target = _classes_last(g, g.reshape(target, logits.shape), axis)
+        logits = _classes_last(g, logits, axis)
+    return g.emit(
+        "cross_entropy", logits, g.reshape(target, (*logits.shape[:-1], target.shape[-1]))
+    )
+
+
+def binary_cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
+    if prediction.squashing in PROBABILITIES:
+        p = g.clamp(prediction.output, PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
+        logits = g.sub(g.emit("log", p), g.emit("log", g.affine(p, -1, 1)))
+    else:
+        logits = g.reshape(_ordered_logits(g, prediction), target.shape)
+    # Two softplus terms, since softplus(z) - z * target would cancel for confident answers.
+    if_false = g.mul(g.emit("softplus", logits), g.affine(target, -1, 1))
+    return g.add(if_false, g.mul(g.emit("softplus", g.affine(logits, -1)), target))
+
+
+def mse(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
+    return g.emit("square", g.sub(prediction.output, target))
+
+
+def mae(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
+    return g.emit("abs", g.sub(prediction.output, target))
+
+
+def huber(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
+    error = g.sub(prediction.output, target)
+    limited = g.clamp(error, -HUBER_DELTA, HUBER_DELTA)
+    return g.mul(limited, g.sub(error, g.affine(limited, 0.5)))
+
+
+LOSSES: dict[str, Callable[[Builder, Prediction, Tensor], Tensor]] = {
+    loss.__name__: loss for loss in (cross_entropy, binary_cross_entropy, mse, mae, huber)
+}
+BUILT_IN = tuple(LOSSES)
+IMPLIED_BY = dict.fromkeys(PROBABILITIES, "cross_entropy") | {"logistic": "binary_cross_entropy"}
+
+
+def named_losses(setting: str | Sequence[str] | None, outputs: int) -> list[str | None]:
+    """The setting as one name per output, with None where it is left open."""
+    if setting is None:
+        return [None] * outputs
+    names = list(setting) if isinstance(setting, list | tuple) else [setting] * outputs
+    for name in names:
+        if not isinstance(name, str) or name not in LOSSES:
+            raise SettingsError(f"unknown loss {name!r}; choose from {', '.join(LOSSES)}")
+    if len(names) != outputs:
+        raise SettingsError(f"got {len(names)} losses for a model with {outputs} output(s)")
+    return [str(name) for name in names]
+
+
+def check_is_per_sample(name: str, prediction: Prediction) -> None:
+    """For an output whose first axis holds the samples."""
+
+    def loss(g: Builder, output: Tensor, target: Tensor) -> Tensor:
+        return LOSSES[name](g, prediction._replace(output=output), target)
+
+    if name not in BUILT_IN and compares_samples(loss, prediction.output.shape):
+        raise SettingsError(
+            f"the loss {name!r} compares or mixes the samples of a batch, but a step computes each "
+            "sample's loss by itself; put what a sample is compared with into its own target"
+        )
+
+
+def register_loss(name: str, function: Callable[..., Any]) -> None:
+    """Define a loss for `Trainer(loss=name)`.
+
+    `function(ops, output, target)` gets two tensors of one shape, and returns losses for their
+    elements, rows or samples. A sample's loss is their mean, and may not depend on other samples.
+    """
+    if not isinstance(name, str) or name in BUILT_IN or not callable(function):
+        raise SettingsError(f"register_loss takes a function, and a name other than {BUILT_IN}")
+
+    def loss(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
+        values, *more = call_users(function, g, prediction.output, target)
+        if more or values.dtype != FLOAT32 or values.size == 0:
+            raise SettingsError(f"the loss {name!r} must return one float32 tensor")
+        return values
+
+    LOSSES[name] = loss

@@ -1,0 +1,194 @@
+"""What a step needs, known before it runs, and a picture of it."""
+
+import functools
+import importlib.util
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from circlet.compiler import Program, Task
+from circlet.compiler.memory.placement import Footprint
+from circlet.runtime.engine import Planner
+from circlet.support.errors import OutputError
+from circlet.support.files import PathLike, atomic_write
+
+FORMATS = ("png", "svg", "pdf")
+COLOURS = {
+    "weights": "#3b5b92",
+    "optimizer state": "#8fa9d6",
+    "gradients": "#d9822b",
+    "activations": "#4a9c6d",
+    "scratch": "#b0b0b0",
+}
+UNITS = (("MiB", 1 << 20), ("KiB", 1 << 10), ("bytes", 1))
+
+Box = tuple[int, int, int, int]
+"""The first time, the time after the last, the offset and the size."""
+
+
+def _boxes(weight_bytes: int, optimizer_bytes: int, footprint: Footprint) -> dict[str, list[Box]]:
+    end = max(block.buffer.last for block in footprint.blocks) + 1
+    workspace, gradient_bytes = weight_bytes + optimizer_bytes, footprint.gradient_bytes
+    boxes = defaultdict(list)
+    for kind, offset, size in [
+        ("weights", 0, weight_bytes),
+        ("optimizer state", weight_bytes, optimizer_bytes),
+        ("gradients", workspace, gradient_bytes),
+        ("scratch", workspace + gradient_bytes, footprint.first_lane - gradient_bytes),
+    ]:
+        if size:
+            boxes[kind].append((0, end, offset, size))
+    for lane in range(footprint.lanes):
+        base = workspace + footprint.first_lane + lane * footprint.lane_stride
+        for kind, _, buffer in footprint.blocks:
+            box = (max(buffer.first, 0), buffer.last + 1, base + buffer.offset, buffer.size)
+            boxes[kind].append(box)
+    return boxes
+
+
+def save_picture(
+    path: PathLike, weight_bytes: int, optimizer_bytes: int, footprint: Footprint
+) -> None:
+    extension = Path(path).suffix.lower()[1:]
+    if extension not in FORMATS:
+        raise OutputError(f"cannot tell which picture to write to {path}: use .png, .svg or .pdf")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise OutputError(f"{path} needs the matplotlib package: pip install 'circlet[report]'")
+    from matplotlib.collections import PolyCollection
+    from matplotlib.figure import Figure
+
+    boxes = _boxes(weight_bytes, optimizer_bytes, footprint)
+    total = max(offset + size for group in boxes.values() for _, _, offset, size in group)
+    unit, divisor = next((name, size) for name, size in UNITS if total >= 4 * size)
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for kind in (kind for kind in reversed(COLOURS) if kind in boxes):
+        corners = []
+        for start, end, offset, size in boxes[kind]:
+            low, high = offset / divisor, (offset + size) / divisor
+            corners.append([(start, low), (end, low), (end, high), (start, high)])
+        axes.add_collection(
+            PolyCollection(
+                corners, facecolor=COLOURS[kind], edgecolor="white", linewidth=0.3, label=kind
+            )
+        )
+    axes.set(xlim=(0, boxes["weights"][0][1]), ylim=(0, total / divisor))
+    axes.set(xlabel="Operations of one micro-batch, forward and then backward")
+    axes.set(ylabel=f"Offset, {unit}", title=f"An arena of {total:,} bytes")
+    figure.legend(loc="outside right upper", frameon=False)
+    with atomic_write(path) as file:
+        figure.savefig(file, format=extension, dpi=120)
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    name: str
+    flops: int
+    """In one step, forward and backward."""
+    bytes: int
+    """What it holds in the workspace when that is fullest."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The first five sizes add up to `arena_bytes`."""
+
+    weight_bytes: int
+    """Of the weights in training."""
+    optimizer_bytes: int
+    gradient_bytes: int
+    activation_bytes: int
+    """With their gradients, the current samples, and any gaps between buffers."""
+    scratch_bytes: int
+    """The kernels' own, and copies of weights that last a step at most."""
+    constant_bytes: int
+    """Frozen weights, used as they lie."""
+    prepared_bytes: int
+    """Packed, widened or folded copies of frozen weights."""
+    ram_bytes: int
+    """What a budget bounds: the arena, and on a host the prepared copies."""
+    lower_bound_bytes: int
+    """The most of the arena that is in use at once."""
+    micro_batch: int
+    lanes: int
+    """How many micro-batches run side by side."""
+    flops: int
+    """Of one step."""
+    repeated_flops: int
+    """The part of them that computes results again, to save memory."""
+    layers: tuple[LayerCost, ...] = field(repr=False, compare=False)
+    """Those with the most work first."""
+    _footprint: Footprint = field(repr=False, compare=False)
+    _find_smallest: Callable[[], int] = field(repr=False, compare=False)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.weight_bytes + self.optimizer_bytes
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.gradient_bytes + self.activation_bytes + self.scratch_bytes
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.state_bytes + self.workspace_bytes
+
+    @property
+    def smallest_bytes(self) -> int:
+        """The smallest budget that works for these settings. Finding it takes a search."""
+        return self._find_smallest()
+
+    def as_dict(self) -> dict[str, Any]:
+        totals = ["arena_bytes", "state_bytes", "workspace_bytes", "smallest_bytes"]
+        names = totals + [entry.name for entry in fields(self) if entry.repr]
+        return {name: getattr(self, name) for name in names} | {
+            "layers": [asdict(layer) for layer in self.layers]
+        }
+
+    def plot(self, path: PathLike) -> None:
+        """Draw the arena over the time of one micro-batch, as a .png, .svg or .pdf file."""
+
+        save_picture(path, self.weight_bytes, self.optimizer_bytes, self._footprint)
+
+
+def _layer_costs(program: Program, micro_batches: int) -> tuple[LayerCost, ...]:
+    flops: Counter[str] = Counter()
+    for call in (*program.prepare, *program.gather, *program.update):
+        flops[call.layer] += call.kernel.flops
+    for call in program.body:
+        flops[call.layer] += micro_batches * call.kernel.flops
+    held: Counter[str] = Counter()
+    for block in program.footprint.fullest():
+        held[block.layer] += program.lanes * block.buffer.size
+    return tuple(LayerCost(name, count, held[name]) for name, count in flops.most_common())
+
+
+def plan_of(planner: Planner, task: Task, others: Sequence[Task]) -> Plan:
+    """A budget has to fit the `others` too."""
+    program = planner.program(task, planner.batch_size)
+    micro_batches = math.ceil(planner.batch_size / program.micro_batch)
+    layers, live = _layer_costs(program, micro_batches), program.footprint.at_peak()
+    workspace_bytes = program.workspace_bytes
+    if planner.target.is_exported:  # its one arena cannot grow
+        workspace_bytes = max(planner.program(each, 1).workspace_bytes for each in (task, *others))
+    return Plan(
+        weight_bytes=4 * task.state.count,
+        optimizer_bytes=planner.state_bytes - 4 * task.state.count,
+        gradient_bytes=live["gradients"],
+        activation_bytes=workspace_bytes - live["gradients"] - live["scratch"],
+        scratch_bytes=live["scratch"],
+        constant_bytes=program.constant_bytes,
+        prepared_bytes=program.prepared_bytes,
+        ram_bytes=planner.state_bytes + max(program.ram_bytes, workspace_bytes),
+        lower_bound_bytes=planner.state_bytes + sum(live.values()),
+        micro_batch=program.micro_batch,
+        lanes=program.lanes,
+        flops=sum(layer.flops for layer in layers),
+        repeated_flops=micro_batches * program.repeated_flops,
+        layers=layers,
+        _footprint=program.footprint,
+        _find_smallest=functools.partial(planner.smallest_bytes, [task, *others]),
+    )

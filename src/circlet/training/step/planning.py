@@ -1,0 +1,67 @@
+"""Planning a step without building a Trainer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+from circlet.ir import Model
+from circlet.ir.model import check_is_model
+from circlet.kernels import Target, host_target
+from circlet.kernels.target import export_target
+from circlet.support.errors import SettingsError
+from circlet.training.select.auto import choose_trainable, least_trainable
+from circlet.training.settings import (
+    AUTO,
+    SettingArguments,
+    Settings,
+    checked_arguments,
+    resolve_settings,
+)
+from circlet.training.step.learner import Learner
+from circlet.training.step.plan import Plan
+from circlet.training.streaming import take_data
+
+
+def planned_learner(
+    model: Model,
+    settings: Settings,
+    target: Target,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    data: tuple[Any, Any] | None = None,
+) -> Learner:
+    """`data` settles the loss and `trainable="auto"`, as it would in `fit`."""
+    must_choose = settings.trainable == AUTO
+    if must_choose and data is None:
+        raise SettingsError("trainable='auto' chooses from the data, so it needs some (--data)")
+    first = replace(settings, trainable=least_trainable(model)) if must_choose else settings
+    learner = Learner(model, first, target, input_shapes, is_trial=must_choose)
+    if data is None:
+        return learner
+    taken = take_data(learner.objective, *data)
+    if learner.balance_classes(taken):
+        settings = replace(settings, class_weights=learner.settings.class_weights)
+        taken = take_data(learner.objective, *data)
+    if must_choose:
+        chosen = choose_trainable(learner, taken)
+        learner = learner.rebuilt(model, replace(settings, trainable=chosen))
+    learner.objective.settle(taken.tasks)
+    return learner
+
+
+def plan(
+    model: Model,
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    threads: int | None = None,
+    data: tuple[Any, Any] | None = None,
+    target: str | None = None,
+    **given: Unpack[SettingArguments],
+) -> Plan:
+    """What `Trainer(model, ...).plan` would be; or with a `target`, the plan of `export_c`.
+
+    It allocates no arena and needs no weights.
+    """
+    check_is_model(model)
+    settings = resolve_settings(model, **checked_arguments(given))
+    machine = host_target(threads) if target is None else export_target(target)
+    return planned_learner(model, settings, machine, input_shapes, data).plan()

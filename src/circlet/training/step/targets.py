@@ -1,0 +1,246 @@
+"""Checking targets against an output and its loss, and finding the loss that they call for."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from circlet.analysis.logits import Ending
+from circlet.ir import FLOAT32, Array, Shape
+from circlet.runtime import arrays
+from circlet.runtime.interface import as_batch
+from circlet.support.errors import DataError, SettingsError
+
+CROSS_ENTROPIES = ("cross_entropy", "binary_cross_entropy")
+
+NAME_IT = "name the loss (--loss)"
+SUM_TOLERANCE = 0.0201
+"""Probabilities in a table may have been rounded to two digits."""
+FEW_ROWS = 8
+"""So few could add up to about 1 by chance, and have to do so more exactly."""
+OTHER_YES_AND_NO = ({1.0, 2.0}, {0.0, 255.0})
+
+
+class Targets:
+    """Takes the caller's targets for one output."""
+
+    def __init__(
+        self, label: str, sample: Shape, classes: int, class_axis: int | None, has_batch_axis: bool
+    ) -> None:
+        self.label = label
+        self.sample = sample
+        self.classes = classes
+        self._has_batch_axis = has_batch_axis
+        self._axis = class_axis or -1
+        self._index_shape: Shape = (math.prod(sample) // max(classes, 1),)
+        if sample and sample[self._axis] == classes:
+            self._index_shape = tuple(np.delete(sample, self._axis).tolist())
+        sizes = arrays.without_ones(sample)
+        self._axis_is_assumed = class_axis is None and len(sizes) > 1
+        self._indices_fit_either_end = sizes[1:] == sizes[:-1]
+
+    def as_rows(self, values: Array) -> Array:
+        """Samples of the output, or targets of their shape, as [row, class]."""
+        samples = values.reshape(-1, *self.sample)
+        return np.moveaxis(samples, self._axis, -1).reshape(-1, self.classes)
+
+    def class_counts(self, taken: Array) -> Array:
+        """How often each class is marked. A single output has two: no and yes."""
+        if taken.dtype.kind != "f":
+            return np.bincount(taken.ravel(), minlength=self.classes)
+        marked: Array = self.as_rows(taken).sum(0, np.float64)
+        return marked if self.classes > 1 else np.array([taken.size - marked[0], marked[0]])
+
+    def fits_output(self, array: Array) -> bool:
+        return as_batch(array, self.sample, self._has_batch_axis) is not None
+
+    def fits_indices(self, array: Array) -> bool:
+        return as_batch(array, self._index_shape, self._has_batch_axis) is not None
+
+    def sum_error(self, values: Array) -> float:
+        """The furthest that a row of classes is from adding up to 1, in targets that fit."""
+        if self.classes < 2:
+            return math.inf
+        samples = values.reshape(-1, *self.sample)
+        # Where the model does not show its class axis, rows along the first are labels too.
+        axes = (self._axis, 1) if self._axis_is_assumed and self.sample[0] > 1 else (self._axis,)
+        return min(float(np.abs(samples.sum(axis, FLOAT32) - 1).max()) for axis in axes)
+
+    def take(self, array: Array, loss: str) -> Array:
+        """Contiguous int64 class indices [N, rows], or float32 in the output's shape."""
+        if loss == "cross_entropy" and self.classes < 2:
+            raise SettingsError(
+                "cross-entropy needs at least two classes, but the output has one value; name the "
+                "loss: binary_cross_entropy for yes or no, or mse for a quantity"
+            )
+        whole = as_batch(array, self.sample, self._has_batch_axis)
+        if whole is not None:
+            return self._take_values(arrays.as_float32(whole), loss)
+        indices = as_batch(array, self._index_shape, self._has_batch_axis)
+        takes_indices = loss in CROSS_ENTROPIES or array.dtype.kind != "f"
+        if indices is None or not takes_indices:
+            raise DataError(self._describe_mismatch(array.shape, loss))
+        if self._axis_is_assumed and self._indices_fit_either_end:
+            self._refuse_to_guess("fits classes along the first axis as well as the last")
+        indices = self._take_indices(indices.reshape(len(indices), math.prod(self._index_shape)))
+        if loss == "cross_entropy":
+            return indices
+        self.check_range(indices)
+        one_hot: Array = indices[..., None] == np.arange(self.classes)
+        if self._axis != -1:
+            one_hot = one_hot.reshape(len(indices), *self._index_shape, self.classes)
+            one_hot = np.moveaxis(one_hot, -1, self._axis)
+        return np.ascontiguousarray(one_hot, FLOAT32).reshape(len(indices), *self.sample)
+
+    def _refuse_to_guess(self, reason: str) -> None:
+        raise DataError(
+            f"the model does not show which axis of {arrays.describe_batch(self.sample)} holds "
+            f"the classes, and {self.label} {reason}; end the model in a softmax over the classes"
+        )
+
+    def _describe_mismatch(self, shape: Shape, loss: str) -> str:
+        expected = arrays.describe_batch(self.sample)
+        if loss == "cross_entropy":
+            indices = arrays.describe_batch(self._index_shape)
+            expected = f"class indices {indices} or one-hot rows {expected}"
+        return f"{self.label} has shape {shape}, but {loss} on this output takes {expected}"
+
+    def _take_values(self, values: Array, loss: str) -> Array:
+        if loss in CROSS_ENTROPIES and values.size:
+            outside = (values < 0) | (values > 1)
+            self._refuse(
+                values,
+                outside,
+                f"{loss} takes probabilities, from 0 to 1; for quantities, name the loss mse",
+            )
+        needs_proof = self._axis_is_assumed and loss == "cross_entropy"
+        if needs_proof and not np.allclose(values.sum(-1), 1, atol=1e-2):
+            self._refuse_to_guess("does not add up to 1 along the last")
+        return self._as_indices(values) if loss == "cross_entropy" and values.size else values
+
+    def _as_indices(self, values: Array) -> Array:
+        """One-hot rows become the class indices that the plan was made for."""
+        rows = self.as_rows(values)
+        indices: Array = rows.argmax(1)
+        if np.count_nonzero(rows) > len(rows) or (rows[np.arange(len(rows)), indices] != 1).any():
+            return values
+        return indices.astype(np.int64, copy=False).reshape(len(values), -1)
+
+    def _take_indices(self, indices: Array) -> Array:
+        if indices.dtype.kind == "f":
+            arrays.check_finite(indices, self.label)
+            self._refuse(indices, indices != np.rint(indices), "a class index is a whole number")
+            self.check_range(indices)
+        return np.require(indices, np.int64, ["C", "A"])
+
+    def check_range(self, indices: Array) -> None:
+        self._refuse(
+            indices,
+            (indices < 0) | (indices >= self.classes),
+            f"the model has {self.classes} classes, 0 to {self.classes - 1}; for another number, "
+            "replace its head (--classes, or circlet.replace_head)",
+        )
+
+    def _refuse(self, values: Array, is_wrong: Array, reason: str) -> None:
+        if is_wrong.any():
+            index = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
+            raise arrays.wrong_value(self.label, values[index], int(index[0]), reason)
+
+
+class Evidence(NamedTuple):
+    """What holds for all the targets of one output that were seen."""
+
+    are_indices: bool = False
+    values: frozenset[float] = frozenset()
+    """The different ones, up to three."""
+    are_shares: bool = True
+    """From 0 to 1."""
+    sum_error: float = 0.0
+    """The furthest that a row of classes is from adding up to 1."""
+    rows: int = 0
+
+    def joined(self, other: "Evidence") -> "Evidence":
+        return Evidence(
+            self.are_indices or other.are_indices,
+            frozenset(sorted(self.values | other.values)[:3]),
+            self.are_shares and other.are_shares,
+            max(self.sum_error, other.sum_error),
+            self.rows + other.rows,
+        )
+
+    @property
+    def are_marks(self) -> bool:
+        return self.values <= {0.0, 1.0}
+
+    @property
+    def is_one_mark(self) -> bool:
+        """All 0 or all 1, as labels and quantities alike may be."""
+        return self.are_marks and len(self.values) == 1
+
+    @property
+    def is_final(self) -> bool:
+        """Whether further targets could not change the loss."""
+        are_quantities = not self.are_shares or self.sum_error > SUM_TOLERANCE
+        return self.are_indices or (are_quantities and len(self.values) > 2)
+
+
+def _few_values(array: Array) -> frozenset[float]:
+    low, high = array.min(), array.max()
+    is_between = (array != low) & (array != high)
+    return frozenset(map(float, (low, high, array.flat[is_between.argmax()])))
+
+
+def evidence_of(array: Array, targets: Targets) -> Evidence:
+    """Targets that fit nothing give none; taking them says what is wrong."""
+    if not targets.fits_output(array):
+        is_whole = array.dtype.kind != "f" or bool((array == np.rint(array)).all())
+        return Evidence(are_indices=is_whole or targets.fits_indices(array))
+    if not array.size or not np.isfinite(array).all():
+        return Evidence()
+    values, rows = _few_values(array), array.size // targets.classes
+    if min(values) < 0 or max(values) > 1:
+        return Evidence(False, values, False, np.inf, rows)
+    return Evidence(False, values, True, targets.sum_error(array), rows)
+
+
+def default_loss(seen: Evidence, targets: Targets, ending: Ending) -> str:
+    if seen.are_indices:
+        return "cross_entropy"
+    if not seen.rows or ending == "squashed":
+        return "mse"
+    tolerance = SUM_TOLERANCE if seen.rows >= FEW_ROWS else 1e-3
+    if seen.are_shares and seen.sum_error <= tolerance:
+        return "cross_entropy"
+    if ending == "rectified":  # it could never say no with a logit
+        return "mse"
+    is_recoded = seen.values in OTHER_YES_AND_NO and seen.rows >= FEW_ROWS
+    if is_recoded or (seen.is_one_mark and targets.classes == 1):
+        held = " and ".join(f"{abs(value):g}" for value in sorted(seen.values))
+        raise SettingsError(
+            f"{targets.label} holds only {held}, which may be labels or quantities; {NAME_IT}: "
+            "binary_cross_entropy for labels of 0 and 1, or mse for quantities"
+        )
+    return "binary_cross_entropy" if seen.are_marks and not seen.is_one_mark else "mse"
+
+
+def checked_evidence(
+    loss: str, earlier: Evidence, array: Array, targets: Targets, ending: Ending
+) -> Evidence:
+    """Refuse targets that would have changed the default loss. Gives what to check the next by."""
+    is_safe = loss == "mse" and not (earlier.is_one_mark and ending == "linear")
+    if is_safe or not targets.fits_output(array):
+        return earlier
+    seen = evidence_of(array, targets)
+    both = earlier.joined(seen)
+    if loss == "cross_entropy" and seen.sum_error > SUM_TOLERANCE:
+        held, other = "one class or probabilities in each row", "binary_cross_entropy or mse"
+    elif loss == "binary_cross_entropy" and not seen.are_marks:
+        held, other = "only 0 and 1", "mse"
+    elif loss == "mse" and both.are_marks and not both.is_one_mark:
+        held, other = "a single value", "binary_cross_entropy"
+    else:
+        return both
+    raise DataError(
+        f"earlier targets held {held}, so the loss became {loss}, but {targets.label} does "
+        f"not; {NAME_IT}: that one, or {other}"
+    )
