@@ -34,8 +34,8 @@ class Address(NamedTuple):
     region: Region
     offset: int
     """In bytes."""
-    lane_stride: int = 0
-    """Bytes from one lane's copy to the next; 0 where the lanes share one."""
+    worker_stride: int = 0
+    """Bytes from one worker's copy to the next; 0 where the workers share one."""
     constant: int = 0
     """Which of the Program's constants, in that region."""
 
@@ -81,7 +81,7 @@ class Program:
 
     target: Target
     micro_batch: int
-    lanes: int
+    workers: int
     """How many micro-batches run side by side, each on a thread of its own."""
     prepare: Sequence[Call]
     body: Sequence[Call]
@@ -118,4 +118,4 @@ class Program:
     @property
     def ram_bytes(self) -> int:
         """All that it needs but the state."""
-        return self.workspace_bytes + (0 if self.target.is_exported else self.prepared_bytes)
+        return self.workspace_bytes + (0 if self.target.has_flash else self.prepared_bytes)

@@ -54,13 +54,19 @@ class Target:
     alignment: int = 64
     cache_bytes: int = 512 * 1024
     """The largest cache that a core has to itself."""
-    is_exported: bool = False
-    """Exported C takes one sample at a time, and has its prepared weights in flash."""
+    runs_here: bool = True
+    """Its Programs are bound and run by this process, and not printed as C."""
+    streams_samples: bool = False
+    """Samples come one call at a time, and predictions may come between those of a batch."""
+    has_flash: bool = False
+    """Frozen weights are prepared ahead of time, and the copies take no RAM."""
+    has_fixed_arena: bool = False
+    """One block holds the step count, the state and the workspace, and it cannot grow."""
 
     @property
     def control_bytes(self) -> int:
-        """What exported C keeps at the start of its arena: the step count and the like."""
-        return max(24, self.alignment) if self.is_exported else 0
+        """What a fixed arena starts with: the step count and the like."""
+        return max(24, self.alignment) if self.has_fixed_arena else 0
 
 
 EXPORT_TARGETS = ("host", "aarch64", "generic", "cortex-m4")
@@ -71,10 +77,14 @@ def export_target(name: object) -> Target:
         raise SettingsError(f"unknown target {name!r}; choose from {', '.join(EXPORT_TARGETS)}")
     if name == "host":
         host = host_target(1)
-        return replace(host, isa=replace(host.isa, narrower=None), is_exported=True)
-    if name == "aarch64":
-        return Target(INSTRUCTION_SETS["neon"], alignment=16, is_exported=True)
-    return Target(INSTRUCTION_SETS["generic"], alignment=4, is_exported=True)
+        machine = replace(host, isa=replace(host.isa, narrower=None))
+    elif name == "aarch64":
+        machine = Target(INSTRUCTION_SETS["neon"], alignment=16)
+    else:
+        machine = Target(INSTRUCTION_SETS["generic"], alignment=4)
+    return replace(
+        machine, runs_here=False, streams_samples=True, has_flash=True, has_fixed_arena=True
+    )
 
 
 def host_target(threads: int | None = None) -> Target:

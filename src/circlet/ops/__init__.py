@@ -28,6 +28,14 @@ from circlet.ops import (
     update,  # noqa: F401
 )
 from circlet.ops.builder import Builder
-from circlet.ops.registry import COMPOSITES, PRIMITIVES, Context, Economy, Epilogue, Primitive
+from circlet.ops.registry import COMPOSITES, PRIMITIVES, Context, Epilogue, MemoryPolicy, Primitive
 
-__all__ = ["COMPOSITES", "PRIMITIVES", "Builder", "Context", "Economy", "Epilogue", "Primitive"]
+__all__ = [
+    "COMPOSITES",
+    "PRIMITIVES",
+    "Builder",
+    "Context",
+    "Epilogue",
+    "MemoryPolicy",
+    "Primitive",
+]

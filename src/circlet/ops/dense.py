@@ -60,7 +60,7 @@ class Matmul(Primitive):
         result = matmul(g, dy, a, True, flips_a) if flips_b else matmul(g, a, dy, not flips_a)
         return g.unbroadcast(result, b.shape)
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
         return g.emit(node.op, *g.align_stacked(inputs, stacked), **node.attrs)

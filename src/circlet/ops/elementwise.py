@@ -45,7 +45,7 @@ class Elementwise(Primitive):
         rule = self.rules[index]
         return g.unbroadcast(rule(g, node, dy), node.operands[index].shape) if rule else None
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
         return g.emit(node.op, *g.align_stacked(inputs, stacked), **node.attrs)

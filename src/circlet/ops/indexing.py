@@ -50,7 +50,7 @@ class Gather(Primitive):
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor:
         return g.emit("scatter", dy, node.operands[1], shape=node.operands[0].shape)
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
         return g.emit(node.op, *inputs)
@@ -93,7 +93,7 @@ class Scatter(Primitive):
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor:
         return g.emit("gather", dy, node.operands[1])
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
         count = inputs[stacked.index(True)].shape[0]

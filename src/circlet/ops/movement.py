@@ -100,7 +100,7 @@ class Transpose(Gathering):
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor:
         return g.transpose(dy, np.argsort(node.attrs["permutation"]).tolist())
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
         return g.transpose(inputs[0], [0, *(axis + 1 for axis in node.attrs["permutation"])])
@@ -126,7 +126,7 @@ class Broadcast(Gathering):
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor:
         return g.unbroadcast(dy, node.operands[0].shape)
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
         x, _ = g.align_stacked([inputs[0], node.output], [True, False])
@@ -251,7 +251,7 @@ class Concatenate(Movement):
         sizes = [tensor.shape[axis] for tensor in node.operands]
         return g.slice(dy, axis, sum(sizes[:index]), sum(sizes[: index + 1]))
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
         count = inputs[stacked.index(True)].shape[0]

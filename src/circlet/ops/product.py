@@ -9,10 +9,10 @@ import numpy as np
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import Axis, InstructionSet, KernelCall, Operand, Target, coalesce, constants
 from circlet.ops.builder import Builder
-from circlet.ops.registry import Context, Economy, Epilogue, Fusion, Primitive, primitive
+from circlet.ops.registry import Context, Epilogue, Fusion, MemoryPolicy, Primitive, primitive
 from circlet.support.errors import UnsupportedError
 
-PANEL_BYTES = Economy.panel_bytes
+PANEL_BYTES = MemoryPolicy.panel_bytes
 """How much of a panel one pass over the rows uses."""
 MAX_BLOCK_DEPTH = 512
 FEW_TERMS = 8
@@ -232,7 +232,7 @@ def _output_block(
 
 def _call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> KernelCall:
     isa, terms = context.target.isa.suited_to(loops.columns), _count(loops.depth)
-    target, panel_bytes = replace(context.target, isa=isa), context.economy.panel_bytes
+    target, panel_bytes = replace(context.target, isa=isa), context.policy.panel_bytes
     width = panel_width(loops.columns, isa)
     depth = _kernel_axes(loops.depth) if terms else [Axis(0), Axis(1), Axis(1)]
     is_scattered = isa.lanes > 1 and abs(depth[-1].b) > 2 * width and terms > FEW_TERMS

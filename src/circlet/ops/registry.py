@@ -20,7 +20,7 @@ Fusion = Literal["bias", "addend", "clamp", "gate", "accumulate"]
 
 
 @dataclass(frozen=True)
-class Economy:
+class MemoryPolicy:
     """How much memory may be spent on speed. The default spares none."""
 
     keeps_copies: bool = True
@@ -38,13 +38,13 @@ class Context:
 
     target: Target
     """Its `threads` are those that share this one node."""
-    economy: Economy = Economy()
+    policy: MemoryPolicy = MemoryPolicy()
     frozen: frozenset[Tensor] = frozenset()
     """Tensors that never change: work on them is done once, when weights are bound."""
     reused: frozenset[Tensor] = frozenset()
     """Tensors that several micro-batches read unchanged: work on them is done once per step."""
     rounds: int = 1
-    """How many micro-batches each lane runs in a step."""
+    """How many micro-batches each worker runs in a step."""
     fault: Tensor | None = None
     """The flag that a kernel raises when it meets an impossible integer."""
 
@@ -112,7 +112,7 @@ class Primitive:
         """Emit the gradient of input `index` from that of the output. None is a declared stop."""
         raise UnsupportedError(f"{node.describe()} has no gradient")
 
-    def widen(
+    def vmap(
         self, g: "Builder", node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor | None:
         """Emit the node for inputs that, where `stacked`, have a new first axis of samples.

@@ -33,7 +33,7 @@ class Reshape(Primitive):
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor:
         return g.reshape(dy, node.operands[0].shape)
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
         return g.reshape(inputs[0], (inputs[0].shape[0], *node.output.shape))

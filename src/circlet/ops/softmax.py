@@ -72,7 +72,7 @@ class CrossEntropy(RowWise):
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
         return g.emit("cross_entropy_gradient", *node.operands, dy) if index == 0 else None
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor | None:
         return g.emit(node.op, *inputs) if all(stacked) else None

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from circlet.compiler import Batching, Program, Task, choose_batching, compile_task
-from circlet.compiler.memory.budget import Room, fastest_program, fits_readily, smallest_program
+from circlet.compiler.memory.budget import Budget, fastest_program, fits_readily, smallest_program
 from circlet.ir import Array
 from circlet.kernels import Target
 from circlet.passes.constants import ConstantFolder
@@ -25,12 +25,12 @@ GROUPS_PER_CALL = 256
 
 
 def _batching(task: Task, groups: int, target: Target) -> Batching:
-    if task.fuses_update or target.is_exported:
+    if task.fuses_update or target.streams_samples:
         return Batching(1, 1, 1)
     return choose_batching(task, groups, target)
 
 
-def _fastest(task: Task, groups: int, target: Target, room: Room) -> Program | None:
+def _fastest(task: Task, groups: int, target: Target, room: Budget) -> Program | None:
     preferred = compile_task(task, _batching(task, groups, target), target)
     return fastest_program(task, groups, preferred, room)
 
@@ -51,7 +51,7 @@ class Planner:
         self._smallest = functools.lru_cache(4)(smallest_program)
 
     def _groups(self, task: Task, samples: int | None = None) -> int:
-        if self.target.is_exported:
+        if self.target.streams_samples:
             return 1
         return math.ceil((samples or self.batch_size) / task.group_size)
 
@@ -61,21 +61,21 @@ class Planner:
         fewer = 1 << (groups - 1).bit_length()
         if self.memory is None:
             batching = self._batching(task, self._groups(task), self.target)
-            if 2 * groups <= batching.groups * batching.lanes:
+            if 2 * groups <= batching.groups * batching.workers:
                 batching = self._batching(task, fewer, self.target)
             return self._compile(task, batching, self.target)
         full = self._within_budget(task, self.memory)
         if full is None:
             raise self._too_small([task])
-        if self.target.is_exported or 2 * samples > full.micro_batch * full.lanes:
+        if self.target.streams_samples or 2 * samples > full.micro_batch * full.workers:
             return full
-        room = Room(self.memory - self.state_bytes, full.workspace_bytes)
+        room = Budget(self.memory - self.state_bytes, full.workspace_bytes)
         return self._fastest(task, fewer, self.target, room) or full
 
     def _within_budget(self, task: Task, memory: int) -> Program | None:
         caps = [None] if task.differentiates else [self.planned_workspace, None]
         for cap in caps:
-            room = Room(memory - self.state_bytes, cap)
+            room = Budget(memory - self.state_bytes, cap)
             if program := self._fastest(task, self._groups(task), self.target, room):
                 return program
         return None
@@ -107,7 +107,7 @@ class Planner:
         """A quick test, which may turn down a task that only just fits."""
         if self.memory is None:
             return True
-        room = Room(self.memory - self.state_bytes)
+        room = Budget(self.memory - self.state_bytes)
         return fits_readily(task, self._groups(task), self.target, room)
 
 

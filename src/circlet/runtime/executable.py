@@ -43,13 +43,13 @@ class Executable:
         self._owned: list[Any] = [arena.state, constants]
         self._params: dict[int, Any] = {}
 
-        lanes = [
+        workers = [
             {
-                "body": self._entry(program.body, lane),
-                "accumulate": self._pointer(program.accumulate, lane),
-                "fault": self._pointer(program.fault, lane),
+                "body": self._entry(program.body, worker),
+                "accumulate": self._pointer(program.accumulate, worker),
+                "fault": self._pointer(program.fault, worker),
             }
-            for lane in range(program.lanes)
+            for worker in range(program.workers)
         ]
         ports = [
             {
@@ -61,7 +61,7 @@ class Executable:
                 "rounds_as_onnx": port.rounds_as_onnx,
                 "sample_bytes": port.sample_bytes,
                 "buffer": self._pointer(port.address),
-                "lane_stride": port.address.lane_stride,
+                "lane_stride": port.address.worker_stride,
             }
             for port in program.ports
         ]
@@ -69,9 +69,9 @@ class Executable:
             "prepare": self._entry(program.prepare),
             "gather": self._entry(program.gather),
             "update": self._entry(program.update),
-            "lanes": self._new("circlet_lane[]", lanes),
+            "lanes": self._new("circlet_lane[]", workers),
             "ports": self._new("circlet_port[]", ports),
-            "lane_count": program.lanes,
+            "lane_count": program.workers,
             "port_count": len(ports),
             "micro_batch": program.micro_batch,
             "threads": program.target.threads,
@@ -96,17 +96,17 @@ class Executable:
         self._owned.append(ffi.new(c_type, value))
         return self._owned[-1]
 
-    def _pointer(self, address: Address | None, lane: int = 0) -> Any:
+    def _pointer(self, address: Address | None, worker: int = 0) -> Any:
         if address is None:
             return ffi.NULL
         base = self._bases[address.region, address.constant]
-        return ffi.cast("void *", base + address.offset + lane * address.lane_stride)
+        return ffi.cast("void *", base + address.offset + worker * address.worker_stride)
 
-    def _entry(self, calls: Sequence[Call], lane: int = 0) -> dict[str, Any]:
-        bound = [self._call(call, lane) for call in calls]
+    def _entry(self, calls: Sequence[Call], worker: int = 0) -> dict[str, Any]:
+        bound = [self._call(call, worker) for call in calls]
         return {"calls": self._new("circlet_call[]", bound), "count": len(bound)}
 
-    def _call(self, call: Call, lane: int) -> dict[str, Any]:
+    def _call(self, call: Call, worker: int) -> dict[str, Any]:
         kernel = call.kernel
         if id(call) not in self._params:
             self._params[id(call)] = ffi.new(f"{kernel.struct} *", dict(kernel.params))
@@ -117,8 +117,8 @@ class Executable:
         return {
             "kernel": function,
             "params": self._params[id(call)],
-            "operands": [self._pointer(address, lane) for address in call.operands],
-            "scratch": self._pointer(call.scratch, lane),
+            "operands": [self._pointer(address, worker) for address in call.operands],
+            "scratch": self._pointer(call.scratch, worker),
             "scratch_stride": call.scratch_stride,
             "units": kernel.units,
             "tasks": len(call.shares) or call.tasks,
@@ -159,8 +159,8 @@ class Executable:
             )
 
     def _describe_fault(self) -> str:
-        lanes = (self.native.lanes[index] for index in range(self.program.lanes))
-        failed = next(lane for lane in lanes if lane.status == lib.CIRCLET_FAULT)
+        workers = (self.native.lanes[index] for index in range(self.program.workers))
+        failed = next(worker for worker in workers if worker.status == lib.CIRCLET_FAULT)
         call = self.program.body[failed.faulty_call]
         params = call.kernel.params
         if "rows" in params:

@@ -17,21 +17,23 @@ class KernelTime:
     kernel: str
     calls: float
     seconds: float
-    """Of the step's time: lanes that run side by side count once."""
+    """Of the step's time: workers that run side by side count once."""
     flops: float
     bytes: float
     """The sizes of the tensors that it reads and writes."""
 
 
 def _bound_calls(executable: Executable) -> Iterator[tuple[Call, Any, int]]:
-    """Each call with its native record, and how many lanes run it at once."""
+    """Each call with its native record, and how many workers run it at once."""
     program, native = executable.program, executable.native
     entries = [(program.prepare, native.prepare, 1)]
-    entries += [(program.body, native.lanes[i].body, program.lanes) for i in range(program.lanes)]
+    entries += [
+        (program.body, native.lanes[i].body, program.workers) for i in range(program.workers)
+    ]
     entries += [(program.gather, native.gather, 1), (program.update, native.update, 1)]
-    for calls, entry, lanes in entries:
+    for calls, entry, workers in entries:
         for index, call in enumerate(calls):
-            yield call, entry.calls[index], lanes
+            yield call, entry.calls[index], workers
 
 
 @contextlib.contextmanager
@@ -48,12 +50,12 @@ def profiling(executable: Executable) -> Iterator[None]:
 def kernel_times(executable: Executable, steps: int) -> list[KernelTime]:
     """What was measured over that many steps, the costliest first."""
     totals: dict[tuple[str, str], list[float]] = {}
-    for call, record, lanes in _bound_calls(executable):
+    for call, record, workers in _bound_calls(executable):
         sums = totals.setdefault((call.layer, call.kernel.kernel), [0.0] * 4)
         runs = record.runs
         measured = (
             runs,
-            record.seconds / lanes,
+            record.seconds / workers,
             runs * call.kernel.flops,
             runs * call.bytes_touched,
         )

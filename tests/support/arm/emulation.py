@@ -54,7 +54,7 @@ class EmulatedExecutable(Executable):
         self._owned = []
         self._driver, self._state, self._constants = driver, arena.state, constants
         # Only for the outcome of a run, which `check` and `loss` read from here.
-        self._lanes = ffi.new("circlet_lane[]", program.lanes)
+        self._lanes = ffi.new("circlet_lane[]", program.workers)
         self.native = ffi.new("circlet_program *", {"lanes": self._lanes})
 
     def run(self, arrays, samples, order=None, scale=1.0, learning_rate=0.0, progress=ffi.NULL):

@@ -35,27 +35,27 @@ class Request:
     def _add(self, *integers):
         self._fields += struct.pack(f"<{len(integers)}q", *integers)
 
-    def _offset(self, address, lane=0):
+    def _offset(self, address, worker=0):
         if address is None:
             return NULL
         base = self._bases[address.region, address.constant]
-        return base + address.offset + lane * address.lane_stride
+        return base + address.offset + worker * address.worker_stride
 
     def _add_program(self, arrays):
         program = self._program
         for calls in (program.prepare, program.gather, program.update):
             self._add_entry(calls)
-        self._add(program.lanes)
-        for lane in range(program.lanes):
-            self._add_entry(program.body, lane)
-            self._add(self._offset(program.accumulate, lane), self._offset(program.fault, lane))
+        self._add(program.workers)
+        for worker in range(program.workers):
+            self._add_entry(program.body, worker)
+            self._add(self._offset(program.accumulate, worker), self._offset(program.fault, worker))
         self._add(len(program.ports))
         for index, port in enumerate(program.ports):
             self._add_port(port, arrays[index] if index < len(arrays) else None)
         self._add(program.micro_batch, program.target.threads)
         self._add(self._offset(program.gradient_squares), self._offset(program.schedule))
 
-    def _add_entry(self, calls, lane=0):
+    def _add_entry(self, calls, worker=0):
         self._add(len(calls))
         for call in calls:
             kernel = call.kernel
@@ -64,15 +64,15 @@ class Request:
             # Their fields are all 32 bits wide, so this machine's bytes are also Arm's.
             params = ffi.new(f"{kernel.struct} *", dict(kernel.params))
             self._add(self.image.add(ffi.buffer(params)), len(call.operands))
-            self._add(*(self._offset(address, lane) for address in call.operands))
-            self._add(self._offset(call.scratch, lane), call.scratch_stride)
+            self._add(*(self._offset(address, worker) for address in call.operands))
+            self._add(self._offset(call.scratch, worker), call.scratch_stride)
             self._add(kernel.units, call.tasks)
 
     def _add_port(self, port, array):
         self._add(port_kind(port, array), *port.bounds, port.zero_point)
         self._fields += struct.pack("<d", port.scale)
         self._add(port.sample_bytes)
-        self._add(self._offset(port.address), port.address.lane_stride)
+        self._add(self._offset(port.address), port.address.worker_stride)
         if array is None:
             self._add(NULL)
         elif port.kind == "output":

@@ -24,10 +24,10 @@ def legalize(graph: Graph, weights: tuple[Tensor, ...], context: Context, rounds
     varying = graph.downstream_of(graph.inputs)
     trained = graph.downstream_of(weights) - varying
     frozen = frozenset(graph.tensors) - varying - trained
-    if context.economy.keeps_copies:
+    if context.policy.keeps_copies:
         reused = frozenset(trained if rounds > 1 else ())
         context = replace(context, frozen=frozen, reused=reused, rounds=rounds)
-    elif context.target.is_exported:
+    elif context.target.has_flash:
         context = replace(context, frozen=frozen)
     g = Builder()
     for node in graph.nodes:
@@ -82,7 +82,7 @@ def split_stages(graph: Graph, weights: Collection[Tensor], keeps_copies: bool) 
     if not keeps_copies:
         deferred = _deferred(graph, [node for node in graph.nodes if node.output not in changing])
         changing.update(node.output for node in deferred)
-    # Only a lane can report a fault.
+    # Only a worker can report a fault.
     checked = [node.output for node in graph.nodes if node.output in changing and can_fault(node)]
     varying = graph.downstream_of([*graph.inputs, *accumulated, *checked])
     return Stages(

@@ -116,27 +116,27 @@ def _quantizing_on_entry(graph: Graph) -> Graph:
     return Graph(inputs, graph.outputs, tuple(n for n in graph.nodes if n not in entering))
 
 
-def micro_batch_graph(task: Task, widened: Graph) -> MicroBatchGraph:
-    widened = _quantizing_on_entry(widened)
+def micro_batch_graph(task: Task, batched: Graph) -> MicroBatchGraph:
+    batched = _quantizing_on_entry(batched)
     if not task.has_loss:
-        return MicroBatchGraph(widened, widened.inputs, None, widened.outputs, None, ())
-    *outputs, losses = widened.outputs
+        return MicroBatchGraph(batched, batched.inputs, None, batched.outputs, None, ())
+    *outputs, losses = batched.outputs
     sample_weights = Tensor("sample weights", losses.shape)
-    g = Builder(widened.nodes)
+    g = Builder(batched.nodes)
     accumulated, forward = [], set(g.nodes)
     if task.differentiates:
         weights = task.state.weights
-        wrt = [*weights, *(widened.inputs[index] for index in task.input_gradients)]
+        wrt = [*weights, *(batched.inputs[index] for index in task.input_gradients)]
         gradients = differentiate(g, {losses: sample_weights}, wrt)
         for weight, gradient in zip(weights, gradients, strict=False):
             g.scope = weight.name
             accumulated.append(gradient if task.fuses_update else g.emit("accumulate", gradient))
         outputs += gradients[len(weights) :]
-    graph = g.graph([*widened.inputs, sample_weights], [*outputs, losses, *accumulated])
+    graph = g.graph([*batched.inputs, sample_weights], [*outputs, losses, *accumulated])
     forward.update(node for node in graph.nodes if node.op == "mask_in_range")
     graph = with_hints(with_early_masks(graph), forward)
     return MicroBatchGraph(
-        graph, widened.inputs, sample_weights, tuple(outputs), losses, tuple(accumulated)
+        graph, batched.inputs, sample_weights, tuple(outputs), losses, tuple(accumulated)
     )
 
 
@@ -144,7 +144,7 @@ def micro_batch_graph(task: Task, widened: Graph) -> MicroBatchGraph:
 class UpdateGraph:
     graph: Graph
     gradients: Tensor
-    """Every lane's."""
+    """Every worker's."""
     squares: Tensor
     """Their total's sum of squares, which is finite only if all of it is."""
     state: Tensor
@@ -152,11 +152,11 @@ class UpdateGraph:
     next_state: Tensor | None
 
 
-def update_graph(task: Task, lanes: int, alignment: int) -> UpdateGraph:
+def update_graph(task: Task, workers: int, alignment: int) -> UpdateGraph:
     count = task.state.count
     if count > MAX_ELEMENTS:
         raise UnsupportedError(f"{count:,} weights would train, but at most {MAX_ELEMENTS:,} can")
-    gradients = Tensor("gradients", (lanes, align(4 * count, alignment) // 4))
+    gradients = Tensor("gradients", (workers, align(4 * count, alignment) // 4))
     state = Tensor("state", (task.state_slots, count))
     schedule = Tensor("schedule", (2,))
     g = Builder()

@@ -10,7 +10,7 @@ from circlet.ir import Graph, Tensor
 from circlet.ops import PRIMITIVES, Builder
 
 
-def widen(graph: Graph, groups: int) -> Graph | None:
+def vmap(graph: Graph, groups: int) -> Graph | None:
     """The graph for a stack of `groups`; or None if one of its nodes cannot take a stack."""
     if groups == 1:
         return graph
@@ -23,7 +23,7 @@ def widen(graph: Graph, groups: int) -> Graph | None:
             g.nodes.append(node)
             continue
         inputs = [stacks.get(tensor, tensor) for tensor in node.operands]
-        result = PRIMITIVES[node.op].widen(g, node, inputs, stacked)
+        result = PRIMITIVES[node.op].vmap(g, node, inputs, stacked)
         if result is None:
             return None
         stacks[node.output] = result

@@ -1,7 +1,8 @@
 """Finding the fastest Program that fits in some memory, and the smallest there is.
 
-Every candidate comes from a fixed set that does not depend on the budget: an economy, a batching,
-and a rung on a ladder of limits for recomputation. So every budget from the smallest up works.
+Every candidate comes from a fixed set that does not depend on the budget: a memory policy, a
+batching, and one of a series of limits for recomputation. So every budget from the smallest up
+works.
 """
 
 import bisect
@@ -16,13 +17,13 @@ from circlet.compiler.schedule.draft import Draft
 from circlet.compiler.schedule.jobs import Job
 from circlet.compiler.task import Task
 from circlet.kernels import Target
-from circlet.ops import Economy
+from circlet.ops import MemoryPolicy
 
-ECONOMIES = (
-    Economy(),
-    Economy(keeps_copies=False),
-    Economy(keeps_copies=False, uses_winograd=False, panel_bytes=8192),
-    Economy(keeps_copies=False, uses_winograd=False, panel_bytes=256, shares_kernels=False),
+POLICIES = (
+    MemoryPolicy(),
+    MemoryPolicy(keeps_copies=False),
+    MemoryPolicy(keeps_copies=False, uses_winograd=False, panel_bytes=8192),
+    MemoryPolicy(keeps_copies=False, uses_winograd=False, panel_bytes=256, shares_kernels=False),
 )
 RUNG_RATIO = 0.96
 RUNGS = 128
@@ -31,7 +32,7 @@ NEARBY_RUNGS = 3
 
 
 @dataclass(frozen=True)
-class Room:
+class Budget:
     ram_bytes: int
     """For the workspace and any prepared weights in RAM."""
     workspace_bytes: int | None = None
@@ -71,25 +72,25 @@ class _Ladder:
 
 
 def _draft(
-    task: Task, total: int, groups: int, lanes: int, economy: Economy, target: Target
+    task: Task, total: int, groups: int, workers: int, policy: MemoryPolicy, target: Target
 ) -> Draft:
     """With micro-batches of up to `groups`, as even as they can be."""
-    share = math.ceil(total / lanes)
+    share = math.ceil(total / workers)
     rounds = math.ceil(share / groups)
-    return Draft(task, Batching(math.ceil(share / rounds), lanes, rounds), economy, target)
+    return Draft(task, Batching(math.ceil(share / rounds), workers, rounds), policy, target)
 
 
 def smallest_program(task: Task, groups: int, target: Target) -> Program:
     programs = []
-    for economy in ECONOMIES:
-        draft = _draft(task, groups, 1, 1, economy, target)
+    for policy in POLICIES:
+        draft = _draft(task, groups, 1, 1, policy, target)
         bodies = sorted(_Ladder(draft).lowest(), key=lambda b: (draft.peak_bytes(b), len(b)))
         programs += [assemble(draft, body) for body in bodies[:2]]
     return min(programs, key=lambda program: (program.ram_bytes, program.cycles))
 
 
 class _Search:
-    def __init__(self, task: Task, groups: int, target: Target, room: Room) -> None:
+    def __init__(self, task: Task, groups: int, target: Target, room: Budget) -> None:
         self._task, self._groups, self._target, self._room = task, groups, target, room
         self.best: Program | None = None
 
@@ -99,26 +100,26 @@ class _Search:
             self.best = program
         return fits
 
-    def _draft(self, groups: int, lanes: int, economy: Economy) -> Draft:
-        return _draft(self._task, self._groups, groups, lanes, economy, self._target)
+    def _draft(self, groups: int, workers: int, policy: MemoryPolicy) -> Draft:
+        return _draft(self._task, self._groups, groups, workers, policy, self._target)
 
-    def explore(self, lanes: int, economy: Economy, widest: int) -> bool:
+    def explore(self, workers: int, policy: MemoryPolicy, widest: int) -> bool:
         """Returns whether micro-batches of `widest` fit, so that saving more would gain nothing."""
-        draft = self._draft(1, lanes, economy)
+        draft = self._draft(1, workers, policy)
         single = assemble(draft, draft.body)
-        lane_bytes = max(single.footprint.lane_stride, 1)
-        limit = lane_bytes + self._room.spare(single) // lanes
+        worker_bytes = max(single.footprint.worker_stride, 1)
+        limit = worker_bytes + self._room.spare(single) // workers
         if not self._offer(single):
             if limit > 0:
                 self._recompute(draft, limit)
             return False
 
         def is_too_wide(groups: int) -> bool:
-            wider = self._draft(groups, lanes, economy)
+            wider = self._draft(groups, workers, policy)
             return not self._offer(assemble(wider, wider.body))
 
         # Scratch does not grow with the micro-batch, so more fit than this.
-        sure = min(limit // lane_bytes, widest)
+        sure = min(limit // worker_bytes, widest)
         sizes = range(max(sure, 2), widest + 1)
         return bisect.bisect_left(sizes, True, key=is_too_wide) == len(sizes)
 
@@ -130,17 +131,17 @@ class _Search:
                 return
 
 
-def fits_readily(task: Task, groups: int, target: Target, room: Room) -> bool:
-    """If so, `fastest_program` finds one. It tries only the two leanest economies."""
+def fits_readily(task: Task, groups: int, target: Target, room: Budget) -> bool:
+    """If so, `fastest_program` finds one. It tries only the two leanest policies."""
     search = _Search(task, groups, target, room)
     if room.ram_bytes > (0 if task.fuses_update else 4 * task.state.count):
-        for economy in ECONOMIES[-2:]:
+        for policy in POLICIES[-2:]:
             if search.best is None:
-                search.explore(1, economy, widest=1)
+                search.explore(1, policy, widest=1)
     return search.best is not None
 
 
-def fastest_program(task: Task, groups: int, preferred: Program, room: Room) -> Program | None:
+def fastest_program(task: Task, groups: int, preferred: Program, room: Budget) -> Program | None:
     """`preferred` is the Program for a batch of `groups` where memory is no concern."""
     if room.spare(preferred) >= 0:
         return preferred
@@ -148,11 +149,11 @@ def fastest_program(task: Task, groups: int, preferred: Program, room: Room) -> 
         return None
     target = preferred.target
     search = _Search(task, groups, target, room)
-    most_lanes = min(target.threads, groups)
-    at_once = preferred.lanes * preferred.micro_batch // task.group_size
-    for lanes in [most_lanes >> halvings for halvings in range(most_lanes.bit_length())]:
-        for economy in ECONOMIES:
-            if search.explore(lanes, economy, widest=max(at_once // lanes, 1)):
+    most_workers = min(target.threads, groups)
+    at_once = preferred.workers * preferred.micro_batch // task.group_size
+    for workers in [most_workers >> halvings for halvings in range(most_workers.bit_length())]:
+        for policy in POLICIES:
+            if search.explore(workers, policy, widest=max(at_once // workers, 1)):
                 break
     if search.best is None and room.spare(smallest := smallest_program(task, groups, target)) >= 0:
         return smallest

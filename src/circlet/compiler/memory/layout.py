@@ -3,7 +3,7 @@
 Threads that share a kernel divide each weight by its rows. If they divided the flat state instead,
 every weight and gradient would travel between their caches in every step.
 
-| the lanes' gradients | the update's few bytes | weights prepared for this step | lane 0 | lane 1 |
+| each worker's gradients | the update's few bytes | weights prepared for the step | each worker |
 """
 
 import bisect
@@ -22,7 +22,7 @@ from circlet.compiler.schedule.jobs import Job, Roots, lower_steps, scratch_stri
 from circlet.compiler.task import StateLayout, Task
 from circlet.ir import INT32, Graph, Tensor
 from circlet.kernels import Operand, Target, constants
-from circlet.ops import Context, Economy, Epilogue
+from circlet.ops import Context, Epilogue, MemoryPolicy
 from circlet.ops.words import can_run, element_bytes, integer_bounds, is_byte, is_integer, is_narrow
 from circlet.support.errors import UnsupportedError
 
@@ -126,12 +126,12 @@ def _joined(calls: Sequence[Sequence[Call]]) -> list[Call]:
 
 
 class _Ending:
-    """What follows the micro-batches: summing the lanes' gradients, and the update."""
+    """What follows the micro-batches: summing the workers' gradients, and the update."""
 
-    def __init__(self, task: Task, lanes: int, target: Target, memory: Memory) -> None:
+    def __init__(self, task: Task, workers: int, target: Target, memory: Memory) -> None:
         self._memory = memory
-        self._update = update = update_graph(task, lanes, target.alignment if lanes > 1 else 4)
-        self.gradients = Address("workspace", 0, update.gradients.nbytes // lanes)
+        self._update = update = update_graph(task, workers, target.alignment if workers > 1 else 4)
+        self.gradients = Address("workspace", 0, update.gradients.nbytes // workers)
         memory.addresses[update.gradients] = Address("workspace", 0)
         in_state = [tensor for tensor in (update.state, update.next_state) if tensor]
         memory.addresses.update(dict.fromkeys(in_state, Address("state", 0)))
@@ -146,7 +146,7 @@ class _Ending:
         self._checks = len(_joined(calls[:-1] if update.next_state else calls))
         stays_cached = update.state.nbytes <= 2 * target.threads * target.cache_bytes
         for index, call in enumerate(self._calls):
-            if lanes == 1 and stays_cached and call.tasks > 1:
+            if workers == 1 and stays_cached and call.tasks > 1:
                 shares = update_shares(task.state, call.kernel.units, target.threads)
                 self._calls[index] = replace(call, shares=shares)
 
@@ -162,23 +162,23 @@ class _Ending:
         )
 
 
-def _blocks(draft: Draft, lane: Lifetimes) -> list[Block]:
+def _blocks(draft: Draft, worker: Lifetimes) -> list[Block]:
     gradients, blocks = set(draft.gradients), []
-    for buffer, tensor in lane.contents.items():
+    for buffer, tensor in worker.contents.items():
         kind: Kind = "scratch" if tensor is None or tensor in draft.on_weights else "activations"
-        layer = lane.jobs[buffer.first].layer if buffer.first >= 0 else ""
+        layer = worker.jobs[buffer.first].layer if buffer.first >= 0 else ""
         blocks.append(Block("gradients" if tensor in gradients else kind, layer, buffer))
     return blocks
 
 
 def assemble(draft: Draft, body: Sequence[Job]) -> Program:
     """`body` is one of the draft's schedules."""
-    task, target, lanes = draft.task, draft.target, draft.batching.lanes
+    task, target, workers = draft.task, draft.target, draft.batching.workers
     memory = Memory(draft.roots)
     offsets = [task.state.offsets[weight] for weight in task.state.weights]
     memory.pin(task.state.weights, offsets, Address("state", 0))
     memory.addresses[draft.state] = Address("state", 0)
-    ending = _Ending(task, lanes, target, memory) if draft.placed else None
+    ending = _Ending(task, workers, target, memory) if draft.placed else None
     if ending:
         memory.pin(draft.gradients, offsets, ending.gradients)
 
@@ -186,31 +186,35 @@ def assemble(draft: Draft, body: Sequence[Job]) -> Program:
         return align(earliest, target.alignment) if size >= WORTH_ALIGNING else earliest
 
     wanted = [*(tensor for job in body for tensor in job.reads), *draft.kept]
-    shared, lane = Lifetimes(draft.prepare, [], wanted), draft.lifetimes(body)
+    shared, worker = Lifetimes(draft.prepare, [], wanted), draft.lifetimes(body)
     shared_bytes = place(shared.buffers, target.alignment)
-    lane_bytes = place(lane.buffers, target.alignment)
+    worker_bytes = place(worker.buffers, target.alignment)
     shared_start = start_of(shared_bytes, ending.size if ending else task.reserved_bytes)
-    first_lane = start_of(lane_bytes, shared_start + shared_bytes)
-    lane_stride = start_of(lane_bytes, lane_bytes)
+    first_worker = start_of(worker_bytes, shared_start + shared_bytes)
+    worker_stride = start_of(worker_bytes, worker_bytes)
 
     prepare = memory.settle(shared, Address("workspace", shared_start), target)
-    calls = memory.settle(lane, Address("workspace", first_lane, lane_stride), draft.lane_target)
+    calls = memory.settle(
+        worker, Address("workspace", first_worker, worker_stride), draft.worker_target
+    )
     first_update = next((time for time, job in enumerate(body) if job.updates), len(body))
     samples = draft.batching.groups * task.group_size
     ports = _ports(draft, memory, samples)
-    gradient_bytes = lanes * ending.gradients.lane_stride if ending else 0
+    gradient_bytes = workers * ending.gradients.worker_stride if ending else 0
     program = Program(
         target,
         micro_batch=samples,
-        lanes=lanes,
+        workers=workers,
         prepare=_joined(prepare),
         body=_joined(calls[:first_update]),
         update=_joined(calls[first_update:]),
         calls_until_loss=len(_joined(calls[: draft.time_of_loss(body) + 1])),
         ports=ports,
         constants=Graph((), tuple(memory.constants), tuple(draft.on_constants)).pruned(),
-        workspace_bytes=first_lane + (lanes - 1) * lane_stride + lane_bytes,
-        footprint=Footprint(gradient_bytes, first_lane, lanes, lane_stride, _blocks(draft, lane)),
+        workspace_bytes=first_worker + (workers - 1) * worker_stride + worker_bytes,
+        footprint=Footprint(
+            gradient_bytes, first_worker, workers, worker_stride, _blocks(draft, worker)
+        ),
         cycles=draft.cycles(body),
         repeated_flops=_flops(body) - _flops(draft.body),
         fault=memory.address(draft.fault) if draft.fault else None,
@@ -225,5 +229,5 @@ def _flops(jobs: Sequence[Job]) -> int:
 
 def compile_task(task: Task, batching: Batching, target: Target) -> Program:
     """The Program that spares no memory."""
-    draft = Draft(task, batching, Economy(), target)
+    draft = Draft(task, batching, MemoryPolicy(), target)
     return assemble(draft, draft.body)

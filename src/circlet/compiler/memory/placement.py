@@ -113,12 +113,12 @@ class Block(NamedTuple):
 class Footprint:
     gradient_bytes: int
     """The accumulated gradients, with which the workspace starts."""
-    first_lane: int
+    first_worker: int
     """Before it lie the weights prepared for the step, which count as scratch."""
-    lanes: int
-    lane_stride: int
+    workers: int
+    worker_stride: int
     blocks: Sequence[Block]
-    """Of one lane."""
+    """Of one worker."""
 
     def fullest(self) -> list[Block]:
         """The blocks in use when most bytes are."""
@@ -130,8 +130,8 @@ class Footprint:
         sums: dict[Kind, int] = {
             "gradients": self.gradient_bytes,
             "activations": 0,
-            "scratch": self.first_lane - self.gradient_bytes,
+            "scratch": self.first_worker - self.gradient_bytes,
         }
         for kind, _, buffer in self.fullest():
-            sums[kind] += self.lanes * buffer.size
+            sums[kind] += self.workers * buffer.size
         return sums

@@ -28,10 +28,10 @@ HANDOVER_COST = 6
 class Batching(NamedTuple):
     groups: int
     """In one micro-batch."""
-    lanes: int
-    """With one lane, threads share each kernel. With more, each runs micro-batches of its own."""
+    workers: int
+    """With one worker, threads share each kernel. With more, each runs micro-batches of its own."""
     rounds: int
-    """Micro-batches per lane in a full batch."""
+    """Micro-batches per worker in a full batch."""
 
 
 class _Sizes(NamedTuple):
@@ -68,7 +68,7 @@ def _traffic(working_set: float, cache: float) -> float:
 
 def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
     """What one thread spends on a batch, apart from arithmetic that every choice needs."""
-    sharing = target.threads if batching.lanes == 1 else 1
+    sharing = target.threads if batching.workers == 1 else 1
     activations = batching.groups * sizes.activations / sharing
     parameters = (sizes.weights + 2 * sizes.gradients) / sharing
     # Weights stream in while they are multiplied, which hides how far away they lie.
@@ -81,9 +81,9 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
         + (HANDOVER_COST * activations if sharing > 1 else 0)
     )
     # Where times are close, the smaller workspace wins.
-    held = batching.lanes * (batching.groups * sizes.activations + sizes.gradients)
+    held = batching.workers * (batching.groups * sizes.activations + sizes.gradients)
     footprint = MEMORY_WEIGHT * max(held - FREE_BYTES, 0)
-    gathering = (batching.lanes - 1) * sizes.gradients * parameter_cost
+    gathering = (batching.workers - 1) * sizes.gradients * parameter_cost
     return batching.rounds * per_round + gathering + footprint
 
 
@@ -91,9 +91,9 @@ def choose_batching(task: Task, groups: int, target: Target) -> Batching:
     """The cheapest way to run a batch of `groups`. It follows from shapes alone."""
     sizes = _measure(task)
     candidates = set()
-    for lanes in {1, min(target.threads, groups)}:
-        share = math.ceil(groups / lanes)
+    for workers in {1, min(target.threads, groups)}:
+        share = math.ceil(groups / workers)
         for rounds in {*range(1, min(share, 64) + 1), share}:
             size = math.ceil(share / rounds)
-            candidates.add(Batching(size, lanes, math.ceil(share / size)))
+            candidates.add(Batching(size, workers, math.ceil(share / size)))
     return min(sorted(candidates), key=lambda batching: _cost(batching, sizes, target))

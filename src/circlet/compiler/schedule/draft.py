@@ -7,7 +7,7 @@ from functools import cached_property
 from circlet.compiler.graph.fusion import fuse
 from circlet.compiler.graph.stages import can_fault, legalize, split_stages
 from circlet.compiler.graph.step import micro_batch_graph
-from circlet.compiler.graph.vmap import widen
+from circlet.compiler.graph.vmap import vmap
 from circlet.compiler.memory.lifetimes import Lifetimes
 from circlet.compiler.memory.placement import live_bytes
 from circlet.compiler.schedule.batching import Batching
@@ -24,23 +24,25 @@ from circlet.compiler.schedule.recomputation import Recomputer
 from circlet.compiler.task import Task
 from circlet.ir import INT32, Tensor
 from circlet.kernels import Operand, Target
-from circlet.ops import Context, Economy
+from circlet.ops import Context, MemoryPolicy
 from circlet.ops.update import single_update_calls, widening_call
 
 
 class Draft:
-    def __init__(self, task: Task, batching: Batching, economy: Economy, target: Target) -> None:
-        widened = widen(task.graph, batching.groups)
-        if widened is None:
-            widened = task.graph
+    def __init__(
+        self, task: Task, batching: Batching, policy: MemoryPolicy, target: Target
+    ) -> None:
+        batched = vmap(task.graph, batching.groups)
+        if batched is None:
+            batched = task.graph
             batching = batching._replace(groups=1, rounds=batching.rounds * batching.groups)
-        self.task, self.batching, self.economy, self.target = task, batching, economy, target
-        is_shared = batching.lanes == 1 and economy.shares_kernels
-        self.lane_target = target if is_shared else replace(target, threads=1)
-        self.micro = micro = micro_batch_graph(task, widened)
+        self.task, self.batching, self.policy, self.target = task, batching, policy, target
+        is_shared = batching.workers == 1 and policy.shares_kernels
+        self.worker_target = target if is_shared else replace(target, threads=1)
+        self.micro = micro = micro_batch_graph(task, batched)
         weights = task.state.weights
-        keeps_frozen = economy.keeps_copies or target.is_exported
-        graph = legalize(micro.graph, weights, Context(self.lane_target, economy), batching.rounds)
+        keeps_frozen = policy.keeps_copies or target.has_flash
+        graph = legalize(micro.graph, weights, Context(self.worker_target, policy), batching.rounds)
         self.on_constants, on_weights, on_data = split_stages(graph, weights, keeps_frozen)
 
         self.accumulate = Tensor("accumulate", (), INT32)
@@ -54,10 +56,10 @@ class Draft:
         )
         self.roots = find_roots([*self.on_constants, *(step.node for step in early + late)])
         self.on_weights = {step.epilogue.output for step in early}
-        if task.fuses_update or target.is_exported or not economy.keeps_copies:
+        if task.fuses_update or target.streams_samples or not policy.keeps_copies:
             early, late = [], early + late
-        self.prepare = lower_steps(early, self.roots, Context(target, economy))
-        body = lower_steps(late, self.roots, Context(self.lane_target, economy, fault=self.fault))
+        self.prepare = lower_steps(early, self.roots, Context(target, policy))
+        body = lower_steps(late, self.roots, Context(self.worker_target, policy, fault=self.fault))
 
         self.gradients = [self.root(gradient) for gradient in micro.gradients]
         self.placed = set() if task.fuses_update else set(self.gradients)
@@ -71,7 +73,7 @@ class Draft:
 
         body = just_in_time(body, {job.output for job in body} - self.on_weights)
         self.body = self._updating(body)
-        if not economy.keeps_copies:
+        if not policy.keeps_copies:
             forward = self.time_of_loss(body) + 1
             reordered = freeing_first(body, self.kept | set(self.gradients), self.placed, forward)
             self.body = min(self.body, self._updating(reordered), key=self.peak_bytes)
@@ -112,7 +114,7 @@ class Draft:
         return Lifetimes(body, self.given, self.kept, self.placed)
 
     def peak_bytes(self, body: Sequence[Job]) -> int:
-        """The most that one lane holds at once."""
+        """The most that one worker holds at once."""
         return int(live_bytes(self.lifetimes(body).buffers).max())
 
     @cached_property
@@ -122,14 +124,14 @@ class Draft:
         return Recomputer(self.body, lasting, self.placed, results - self._backward)
 
     def body_within(self, limit: int) -> list[Job] | None:
-        """A schedule that recomputes so as to keep a lane to about `limit` bytes."""
+        """A schedule that recomputes so as to keep a worker to about `limit` bytes."""
         body = self._recomputer.within(limit)
         return None if body is None else self._updating(body)
 
     def cycles(self, body: Sequence[Job]) -> float:
         """The estimated time of a whole step."""
-        threads, (_, lanes, rounds) = self.target.threads, self.batching
+        threads, (_, workers, rounds) = self.target.threads, self.batching
         once = sum(shared_cycles(job.cycles, threads) for job in self.prepare)
-        gathering = 4 * self.task.state.count * lanes / BYTES_PER_CYCLE if self.placed else 0
-        each = sum(shared_cycles(job.cycles, self.lane_target.threads) for job in body)
+        gathering = 4 * self.task.state.count * workers / BYTES_PER_CYCLE if self.placed else 0
+        each = sum(shared_cycles(job.cycles, self.worker_target.threads) for job in body)
         return once + shared_cycles(gathering, threads) + rounds * each

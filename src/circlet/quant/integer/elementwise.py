@@ -169,10 +169,10 @@ class Arithmetic(Int8Primitive):
             a, b = rescale(a << HEADROOM_BITS, *first), rescale(b << HEADROOM_BITS, *second)
         return grid.limit(rescale(PRIMITIVES[function].evaluate(Node("", (), ()), a, b), *last))
 
-    def widen(
+    def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor | None:
-        return PRIMITIVES["add"].widen(g, node, inputs, stacked)
+        return PRIMITIVES["add"].vmap(g, node, inputs, stacked)
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return PRIMITIVES["add"].keeps_samples_apart(node, samples, varies)

@@ -117,12 +117,12 @@ class Convolution(Layer):
     def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
         x, filters, *rest = node.operands
         columns, isa = node.attrs["columns"], context.target.isa.suited_to(node.attrs["columns"])
-        is_small = 2 * filters.size <= context.economy.panel_bytes
+        is_small = 2 * filters.size <= context.policy.panel_bytes
         may_copy = filters.is_constant or g.producer(filters) is not None
         pays = isa.lanes > 1 and node.output.size >= ROWS_WORTH_PACKING * columns
         if not (pays and may_copy and node.attrs["groups"] == 1):
             return None
-        if not (context.economy.keeps_copies or is_small):
+        if not (context.policy.keeps_copies or is_small):
             return None
         width = min(constants.CIRCLET_INT8_VECTORS, math.ceil(columns / isa.lanes)) * isa.lanes
         packed = g.emit(
@@ -138,7 +138,7 @@ class Convolution(Layer):
         tile = TILE_ROWS if is_packed else 2
         stride = _round_up(depth, 2 if is_packed else 2 * isa.lanes if isa.lanes > 1 else 1)
         pixels = node.output.size // columns
-        room = min(BLOCK_BYTES, context.economy.panel_bytes) if isa.lanes > 1 else 0
+        room = min(BLOCK_BYTES, context.policy.panel_bytes) if isa.lanes > 1 else 0
         most = min(room // (2 * stride), MOST_BLOCK_ROWS, _round_up(pixels / target.threads, tile))
         rows = max(most // tile, 1) * tile if is_packed or pixels > 1 else 1
         is_pointwise = groups == 1 and all(s.outputs == s.size and s.taps == 1 for s in window)

@@ -71,7 +71,7 @@ class Learner:
             interface, trained.variables, layout, settings.loss, rule, weighting
         )
         state_bytes = target.control_bytes + 4 * layout.count * (1 + len(rule.moments))
-        if target.is_exported:
+        if target.has_fixed_arena:
             state_bytes += -state_bytes % target.alignment  # the workspace follows at once
         self.planner = Planner(target, settings.batch_size, state_bytes, settings.memory)
         self.engine = Engine(self.planner)
@@ -90,7 +90,7 @@ class Learner:
     ) -> "Learner":
         """One that `runs` does so on this machine, even if this one plans for an export."""
         target = self.planner.target
-        if runs and target.is_exported:
+        if runs and not target.runs_here:
             target, settings = host_target(), replace(settings, memory=None)
         return Learner(model, settings, target, self._input_shapes, is_trial)
 
@@ -184,7 +184,7 @@ class Learner:
 
     def beside_training(self, tasks: Tasks) -> list[Task]:
         """The other tasks that share the arena."""
-        if not self.planner.target.is_exported:
+        if not self.planner.target.streams_samples:
             return [tasks.evaluate, self.predictor.task_for(tasks.samples)[1]]
         if tasks not in self._exported:
             forward = tasks.whole_forward.with_real_outputs()

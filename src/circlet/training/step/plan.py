@@ -37,12 +37,12 @@ def _boxes(weight_bytes: int, optimizer_bytes: int, footprint: Footprint) -> dic
         ("weights", 0, weight_bytes),
         ("optimizer state", weight_bytes, optimizer_bytes),
         ("gradients", workspace, gradient_bytes),
-        ("scratch", workspace + gradient_bytes, footprint.first_lane - gradient_bytes),
+        ("scratch", workspace + gradient_bytes, footprint.first_worker - gradient_bytes),
     ]:
         if size:
             boxes[kind].append((0, end, offset, size))
-    for lane in range(footprint.lanes):
-        base = workspace + footprint.first_lane + lane * footprint.lane_stride
+    for worker in range(footprint.workers):
+        base = workspace + footprint.first_worker + worker * footprint.worker_stride
         for kind, _, buffer in footprint.blocks:
             box = (max(buffer.first, 0), buffer.last + 1, base + buffer.offset, buffer.size)
             boxes[kind].append(box)
@@ -162,7 +162,7 @@ def _layer_costs(program: Program, micro_batches: int) -> tuple[LayerCost, ...]:
         flops[call.layer] += micro_batches * call.kernel.flops
     held: Counter[str] = Counter()
     for block in program.footprint.fullest():
-        held[block.layer] += program.lanes * block.buffer.size
+        held[block.layer] += program.workers * block.buffer.size
     return tuple(LayerCost(name, count, held[name]) for name, count in flops.most_common())
 
 
@@ -172,7 +172,7 @@ def plan_of(planner: Planner, task: Task, others: Sequence[Task]) -> Plan:
     micro_batches = math.ceil(planner.batch_size / program.micro_batch)
     layers, live = _layer_costs(program, micro_batches), program.footprint.at_peak()
     workspace_bytes = program.workspace_bytes
-    if planner.target.is_exported:  # its one arena cannot grow
+    if planner.target.has_fixed_arena:
         workspace_bytes = max(planner.program(each, 1).workspace_bytes for each in (task, *others))
     return Plan(
         weight_bytes=4 * task.state.count,
@@ -185,7 +185,7 @@ def plan_of(planner: Planner, task: Task, others: Sequence[Task]) -> Plan:
         ram_bytes=planner.state_bytes + max(program.ram_bytes, workspace_bytes),
         lower_bound_bytes=planner.state_bytes + sum(live.values()),
         micro_batch=program.micro_batch,
-        lanes=program.lanes,
+        lanes=program.workers,
         flops=sum(layer.flops for layer in layers),
         repeated_flops=micro_batches * program.repeated_flops,
         layers=layers,
