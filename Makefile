@@ -19,9 +19,9 @@ test-slow: $(VENV)/.built $(VENV)/.extra-test
 
 # Builds and tests with the oldest packages that pyproject.toml allows. Flower would lift cffi and
 # rich above the core's floors, hence the overrides. The tests are those that lean on the packages.
-LOWEST_TESTS ?= $(wildcard $(patsubst %,tests/test_%.py,\
-	checkpoints cli compatibility data* fleet image_folders int8 labels offline onnx_files \
-	onnx_nodes onnx_qdq report shell tables train_command training))
+LOWEST_TESTS ?= $(addprefix tests/,cli data report test_compatibility.py fleet/test_rounds.py \
+	formats/checkpoints formats/weights $(patsubst %,formats/onnx/test_%.py,files nodes qdq) \
+	quant/test_inference.py training/test_step.py)
 
 .venv-lowest/.built: pyproject.toml tools/lowest_versions.py CMakeLists.txt $(C_SOURCES) | $(VENV)/.tools
 	$(PIP) packaging uv

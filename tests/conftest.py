@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 from pathlib import Path
@@ -10,6 +11,7 @@ from circlet.kernels import host_target
 from circlet.kernels.library import usable_instruction_sets
 from circlet.runtime import arena
 from circlet.runtime.executable import Executable
+from support.arm.emulation import Driver, EmulatedExecutable
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -51,10 +53,42 @@ def hostile_arena(monkeypatch):
     monkeypatch.setattr(Executable, "run", checked_run)
 
 
+@pytest.fixture(scope="session")
+def arm_driver(tmp_path_factory):
+    """Gives a toolchain's driver, which is built when a test first asks for it."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent  # the workers share one build
+    drivers = {}
+
+    def driver_of(toolchain):
+        name = toolchain.isa
+        if missing := toolchain.missing_packages():
+            pytest.skip(f"to test {name}, run: apt-get install {' '.join(missing)}")
+        if name not in drivers:
+            drivers[name] = Driver(name, toolchain.build_driver(folder / name))
+        return drivers[name]
+
+    yield driver_of
+    statuses = [driver.stop() for driver in drivers.values()]
+    assert not any(statuses)
+
+
 @pytest.fixture(params=usable_instruction_sets())
-def isa(request, monkeypatch):
-    monkeypatch.setenv("CIRCLET_ISA", request.param)
-    return request.param
+def isa(request, monkeypatch, arm_driver):
+    """An instruction set of the host's, or an emulated one (support/arm/marks.py)."""
+    if isinstance(request.param, str):
+        monkeypatch.setenv("CIRCLET_ISA", request.param)
+        yield request.param
+        return
+    driver = arm_driver(request.param)
+    stand_in = functools.partial(EmulatedExecutable, driver)
+    monkeypatch.setattr("circlet.runtime.engine.Executable", stand_in)
+    monkeypatch.setattr("circlet.kernels.target.usable_instruction_sets", lambda: [driver.isa])
+    monkeypatch.setenv("CIRCLET_ISA", driver.isa)
+    earlier_requests = driver.requests
+    yield driver.isa
+    assert driver.requests > earlier_requests, "nothing ran under emulation"
 
 
 @pytest.fixture(scope="session")

@@ -6,18 +6,17 @@ import struct
 from functools import partial
 
 import numpy as np
-import test_onnx_files
-import test_onnx_operators
-from test_files import edited_file
-from test_signatures import add_code, nest, signature
 
 import circlet
 from fuzzing.container_damage import zipped
-from support import qdq_models
+from support import onnx_cases, qdq_models
 from support.cases import CASES
 from support.cases.int8 import INT8_CASES
+from support.circle_files import edited_file
 from support.net import cnn, labelled, mlp
+from support.onnx_models import classifier, text_model
 from support.quantized import quantize
+from support.signatures import add_code, nest, signature
 
 MANIFEST = b'{"major-version": "1", "models": ["model.circle"], "model-types": ["circle"]}'
 
@@ -88,8 +87,8 @@ def _serialized(build, folder):
 
 
 def onnx_models():
-    builds = [test_onnx_files.classifier, test_onnx_files.text_model, qdq_models.branching_cnn] * 4
-    builds += [case.proto for case in test_onnx_operators.CASES.values()]
+    builds = [classifier, text_model, qdq_models.branching_cnn] * 4
+    builds += [case.proto for case in onnx_cases.CASES.values()]
     return [partial(_serialized, build) for build in builds]
 
 

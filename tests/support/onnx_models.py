@@ -49,3 +49,47 @@ def with_initializers(proto, arrays):
         if tensor.name in arrays:
             tensor.CopyFrom(numpy_helper.from_array(np.float32(arrays[tensor.name]), tensor.name))
     return changed
+
+
+def classifier():
+    return build(
+        """(float[N, 4] x) => (float[N, 3] y) {
+            g = Gemm <transB = 1> (x, w, b)
+            n = BatchNormalization(g, scale, shift, mean, variance)
+            held = Constant <value = float[2, 3] {1, 2, 3, -1, 0, 1}> ()
+            y = MatMul(n, held)
+        }""",
+        w=(2, 4),
+        b=(2,),
+        scale=(2,),
+        shift=(2,),
+        mean=(2,),
+        variance=np.float32([1, 2]),
+    )
+
+
+def text_model():
+    return build(
+        """(int64[N, T] ids) => (float[N, 3] y) {
+            shape = Shape(ids)
+            length = Gather(shape, one)
+            positions = Range(zero, length, one)
+            words = Gather(table, ids)
+            places = Gather(position_table, positions)
+            e = Add(words, places)
+            keys = Transpose <perm = [0, 2, 1]> (e)
+            scores = MatMul(e, keys)
+            attention = Softmax(scores)
+            mixed = MatMul(attention, e)
+            steps = Transpose <perm = [1, 0, 2]> (mixed)
+            all, last = GRU <hidden_size = 3> (steps, w, r)
+            y = Squeeze(last, first_axis)
+        }""",
+        table=(11, 4),
+        position_table=(20, 4),
+        w=(1, 9, 4),
+        r=(1, 9, 3),
+        zero=0,
+        one=1,
+        first_axis=[0],
+    )

@@ -97,3 +97,10 @@ class Float64Model:
 def slope_along(function, point, direction, step=1e-6):
     """The central difference of a scalar function."""
     return (function(point + step * direction) - function(point - step * direction)) / (2 * step)
+
+
+def held_bytes(trainer):
+    """The arena, and every copy of a frozen weight that a bound Program keeps."""
+    engine = trainer._learner.engine
+    prepared = sum(program.prepared_bytes for program in engine._executables)
+    return engine.arena.state.size + engine.arena.workspace.size + prepared

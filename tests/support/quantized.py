@@ -95,3 +95,6 @@ def steps_of(x, tensor):
     scales, limits = tensor.quantization, np.iinfo(tensor.dtype)
     steps = np.rint(x / scales.scale[0]) + scales.zero_point[0]
     return np.clip(steps, limits.min, limits.max).astype(tensor.dtype)
+
+
+FORMS = [(np.int8, True), (np.int8, False), (np.uint8, False)]

@@ -1,0 +1,19 @@
+"""Marks that run a test again on NEON, under qemu-user. See `isa` in conftest.py."""
+
+import pytest
+
+from circlet.kernels import host_target
+from circlet.kernels.library import usable_instruction_sets
+from support.arm.toolchains import TOOLCHAINS
+
+EMULATED = [pytest.param(toolchain, id=f"emulated_{toolchain.isa}") for toolchain in TOOLCHAINS]
+
+on_every_isa = pytest.mark.parametrize(
+    "isa", [*usable_instruction_sets(), *EMULATED], indirect=True
+)
+
+
+def on_host_and_arm(test):
+    """For a test that needs only the best of the host's instruction sets."""
+    on_each = pytest.mark.parametrize("isa", [host_target(1).isa.name, *EMULATED], indirect=True)
+    return on_each(pytest.mark.usefixtures("isa")(test))
