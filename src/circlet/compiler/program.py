@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from circlet.compiler.memory.placement import Footprint
-from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
+from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, run_time_bytes
 from circlet.kernels import KernelCall, Target
 from circlet.ops import PRIMITIVES
-from circlet.ops.words import is_narrow, word_bytes
 
 Region = Literal["state", "workspace", "constant"]
 PortKind = Literal["floats", "indices", "bytes", "weights", "output", "losses"]
@@ -27,7 +26,7 @@ def lies_in_file(graph: Graph, tensor: Tensor) -> bool:
         PRIMITIVES[node.op].is_view or _takes_whole_rows(node)
     ):
         tensor = node.operands[0]
-    return tensor.is_constant and (tensor.dtype in (FLOAT32, INT32) or is_narrow(tensor))
+    return tensor.is_constant and (tensor.dtype in (FLOAT32, INT32) or tensor.storage.is_narrow)
 
 
 class Address(NamedTuple):
@@ -113,7 +112,7 @@ class Program:
     def prepared_bytes(self) -> int:
         """Packed, widened or folded copies of frozen weights."""
         copies = (t for t in self.constants.outputs if not lies_in_file(self.constants, t))
-        return sum(map(word_bytes, copies))
+        return sum(map(run_time_bytes, copies))
 
     @property
     def ram_bytes(self) -> int:

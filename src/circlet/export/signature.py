@@ -10,8 +10,7 @@ import numpy as np
 from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
 from circlet.export.tables import Tables
-from circlet.ir import FLOAT32, INT32, Shape, Tensor
-from circlet.ops.words import BOOL, is_byte, is_integer
+from circlet.ir import BOOL, FLOAT32, INT32, Shape, Tensor, is_byte, is_integer
 from circlet.training.step.objective import Tasks
 
 C_TYPES = {"float32": "float", "int32": "int32_t", "int8": "int8_t", "uint8": "uint8_t"}

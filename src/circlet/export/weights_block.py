@@ -10,9 +10,8 @@ import numpy as np
 
 from circlet.compiler import Program
 from circlet.compiler.memory.placement import align
-from circlet.ir import Array, Graph, Tensor
+from circlet.ir import Array, Graph, Tensor, run_time_bytes
 from circlet.ir.storage import bytes_of
-from circlet.ops.words import word_bytes
 from circlet.passes.constants import ConstantFolder, recipes_of
 from circlet.support.errors import UnsupportedError
 
@@ -47,7 +46,7 @@ class WeightsBlock:
             raise UnsupportedError(f"an export holds up to 1 GiB of weights, not {self.size:,} B")
 
     def _add(self, tensor: Tensor, alignment: int) -> int:
-        size = word_bytes(tensor)
+        size = run_time_bytes(tensor)
         start = align(self.size, alignment) if size % alignment == 0 else self.size
         self.size = start + size
         return start

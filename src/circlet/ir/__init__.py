@@ -1,13 +1,40 @@
 """The graph that every other package reads and writes."""
 
+from circlet.ir.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    WORD_BYTES,
+    Array,
+    DType,
+)
 from circlet.ir.graph import Graph, Node
 from circlet.ir.model import Model, Source, StoredSettings
-from circlet.ir.tensor import FLOAT32, INT32, Array, Quantization, Shape, Tensor, constant
+from circlet.ir.tensor import (
+    Quantization,
+    Shape,
+    Tensor,
+    constant,
+    is_byte,
+    is_integer,
+    run_time_bytes,
+)
 
 __all__ = [
+    "BOOL",
+    "FLOAT16",
     "FLOAT32",
+    "INT8",
     "INT32",
+    "INT64",
+    "UINT8",
+    "WORD_BYTES",
     "Array",
+    "DType",
     "Graph",
     "Model",
     "Node",
@@ -17,4 +44,7 @@ __all__ = [
     "StoredSettings",
     "Tensor",
     "constant",
+    "is_byte",
+    "is_integer",
+    "run_time_bytes",
 ]

@@ -16,7 +16,8 @@ from typing import IO, Any, BinaryIO
 
 import numpy as np
 
-from circlet.ir.tensor import Array, Shape
+from circlet.ir.dtypes import Array
+from circlet.ir.tensor import Shape
 from circlet.support import limits
 from circlet.support.errors import OutputError, SettingsError
 from circlet.support.files import PathLike, file_system_of, temporary_folders

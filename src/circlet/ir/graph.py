@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from circlet.ir.tensor import Tensor
+from circlet.ir.tensor import Origin, Tensor
 from circlet.support.errors import ModelError
 
 
@@ -18,8 +18,7 @@ class Node:
     """None stands for an optional input that was left out."""
     outputs: tuple[Tensor, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    origin: Any = None
-    """What the file format needs to write the node back."""
+    origin: Origin | None = None
     trains: bool = False
     """Whether the model's Circle+ settings list it as trainable."""
 

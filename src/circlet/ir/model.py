@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from circlet.ir.dtypes import Array
 from circlet.ir.graph import Graph
 from circlet.ir.storage import HOW_TO_BIND, with_values
-from circlet.ir.tensor import Array, Origin, Shape, Tensor, is_stored
+from circlet.ir.tensor import Imported, Shape, Tensor, is_stored
 from circlet.support.errors import ModelError
 
 NAMES_SHOWN = 3
@@ -125,7 +126,7 @@ def require_weights(model: Model) -> None:
 
 
 def taken_offline(tensor: Tensor) -> Tensor:
-    origin = Origin(None, stored=True) if is_stored(tensor) else tensor.origin
+    origin = Imported(None, stored=True) if is_stored(tensor) else tensor.origin
     return replace(tensor, data=None, master=None, is_offline=True, origin=origin)
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.ir.blocks import Index, block_indices, holds_everywhere, release
-from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor, constant
+from circlet.ir.dtypes import FLOAT32, Array
+from circlet.ir.tensor import Quantization, Tensor, constant
 from circlet.support.errors import ModelError
 
 HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.load(path, weights)"
@@ -14,7 +15,7 @@ HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.loa
 
 def holds_reals(tensor: Tensor) -> bool:
     """Whether the values stand for real numbers, as opposed to shapes, indices or flags."""
-    return tensor.encoding is None and (tensor.dtype.kind == "f" or bool(tensor.quantization))
+    return tensor.packed is None and (tensor.dtype.kind == "f" or bool(tensor.quantization))
 
 
 def along_axis(values: Array, axis: int, rank: int) -> Array:

@@ -5,32 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
+from circlet.ir.dtypes import FLOAT32, WORD_BYTES, Array, DType, storage_of
 from circlet.support.errors import UnsupportedError
 
-TYPE_CODES = {
-    "float32": 1,
-    "uint8": 2,
-    "int8": 3,
-    "uint16": 4,
-    "int16": 5,
-    "int32": 6,
-    "int64": 7,
-    "float16": 10,
-    "float64": 11,
-    "uint32": 12,
-    "uint64": 13,
-    "complex64": 14,
-    "complex128": 15,
-    "bfloat16": 16,
-}
-
-Array = NDArray[Any]
 Shape = tuple[int, ...]
-
-FLOAT32 = np.dtype(np.float32)
-INT32 = np.dtype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -60,6 +40,20 @@ class Quantization:
     """Values get onto these steps as in onnxruntime: scaled in float32, with ties to even."""
 
 
+class Origin:
+    """What a file format needs to write a tensor or a node back. Each format has its own kinds."""
+
+
+@dataclass(frozen=True, eq=False)
+class Imported(Origin):
+    """Marks a constant of a translated graph, and outlives training."""
+
+    values: Array | None
+    """As they were imported; None if the tensor has been offline."""
+    stored: bool
+    """Whether the file holds the tensor under its name. If not, the importer made it."""
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Tensor:
     name: str
@@ -72,21 +66,26 @@ class Tensor:
     quantization: Quantization | None = None
     unknown_axes: tuple[int, ...] = ()
     """Axes whose size the data decides; `shape` holds a placeholder there."""
-    encoding: str | None = None
-    """Names a storage form that Circlet carries but cannot read; `data` is then raw bytes."""
+    packed: DType | None = None
+    """The storage type, if NumPy has none for it. `data` is then raw bytes."""
     is_state: bool = False
     """A recurrent operator's state. It starts at zero for each sample."""
     role: Literal["weight", "bias", "fixed", "neutral"] | None = None
     """What a constant is, where its importer knows better than a search of the graph. The ones and
     zeros of a normalization without weights are "neutral"."""
-    origin: Any = None
-    """What the file format needs to write the tensor back."""
+    origin: Origin | None = None
+    axis_order: tuple[int, ...] | None = None
+    """For a weight in training that is held transposed: the file's axis that each axis is."""
     is_offline: bool = False
     """A constant whose values are elsewhere; `data` is None until they are bound."""
 
     @property
     def is_constant(self) -> bool:
         return self.data is not None or self.is_offline
+
+    @property
+    def storage(self) -> DType:
+        return self.packed or storage_of(self.dtype, self.quantization is not None)
 
     @property
     def rank(self) -> int:
@@ -101,10 +100,10 @@ class Tensor:
         return self.size * self.dtype.itemsize
 
     def descriptor(self) -> TensorDescriptor:
-        type_name = (self.encoding or self.dtype.name).lower()
-        if type_name not in TYPE_CODES:
+        type_name, code = self.storage.name.lower(), self.storage.onnxifi
+        if code is None:
             raise UnsupportedError(f"{self.name!r} is {type_name}, for which ONNXIFI has no code")
-        plain = TensorDescriptor(self.name, TYPE_CODES[type_name], self.shape, self.is_offline)
+        plain = TensorDescriptor(self.name, code, self.shape, self.is_offline)
         if self.quantization is None:
             return plain
         scales = tuple(self.quantization.scale.tolist())
@@ -117,7 +116,7 @@ class Tensor:
         )
 
     def __repr__(self) -> str:
-        return f"Tensor({self.name!r}, {self.shape}, {self.encoding or self.dtype})"
+        return f"Tensor({self.name!r}, {self.shape}, {self.storage.name})"
 
 
 def constant(values: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
@@ -125,19 +124,24 @@ def constant(values: ArrayLike, dtype: DTypeLike | None = None, name: str = "") 
     return Tensor(name, data.shape, data.dtype, data)
 
 
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """Marks a constant of an imported graph, and outlives training."""
+def is_integer(tensor: Tensor) -> bool:
+    return tensor.dtype.kind in "iu"
 
-    values: Array | None
-    """As they were imported; None if the tensor has been offline."""
-    stored: bool
-    """Whether the file holds the tensor under its name. If not, the importer made it."""
+
+def is_byte(tensor: Tensor) -> bool:
+    """Whether it holds reals, quantized to int8 or uint8."""
+    return tensor.storage.held == "steps"
+
+
+def run_time_bytes(tensor: Tensor) -> int:
+    """Rounded up to whole words."""
+    size = tensor.storage.run_time_bytes(tensor.size)
+    return size + -size % WORD_BYTES
 
 
 def is_stored(tensor: Tensor) -> bool:
-    return isinstance(tensor.origin, Origin) and tensor.origin.stored
+    return isinstance(tensor.origin, Imported) and tensor.origin.stored
 
 
 def is_made_by_importer(tensor: Tensor) -> bool:
-    return isinstance(tensor.origin, Origin) and not tensor.origin.stored
+    return isinstance(tensor.origin, Imported) and not tensor.origin.stored

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
 from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define, times
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive
 from circlet.ops.unary import erf
-from circlet.ops.words import is_integer
 from circlet.support.errors import UnsupportedError
 
 CLAMPS = {

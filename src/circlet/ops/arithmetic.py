@@ -4,12 +4,11 @@ import functools
 
 import numpy as np
 
-from circlet.ir import Array, Node, Tensor
+from circlet.ir import Array, Node, Tensor, is_integer
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.elementwise import define, unchanged
 from circlet.ops.registry import composite
-from circlet.ops.words import is_integer
 
 
 def _divide(a: Array, b: Array) -> Array:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
+from circlet.ir import BOOL, FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant, is_integer
 from circlet.ir.storage import offline_error
 from circlet.ops.reference import KnownValues
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, require
-from circlet.ops.words import BOOL, is_integer
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, Array, Node, Shape, Tensor, is_integer
+from circlet.ir.dtypes import integer_bounds
 from circlet.kernels import Axis, KernelCall, coalesce, constants, strides_of
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, require
-from circlet.ops.words import integer_bounds, is_integer
 from circlet.support.errors import UnsupportedError
 
 GradientRule = Callable[[Builder, Node, Tensor], Tensor]

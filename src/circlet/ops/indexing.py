@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
 from circlet.kernels import Axis, KernelCall, coalesce, constants, strides_of
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
 from circlet.ops.quantized import dequantize
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
-from circlet.ops.words import is_integer
 from circlet.support.errors import UnsupportedError
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Node, Tensor
+from circlet.ir import BOOL, FLOAT32, Array, Node, Tensor, is_integer
+from circlet.ir.dtypes import storage_of
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import Elementwise, define
 from circlet.ops.registry import PRIMITIVES, Primitive, composite, primitive, require
-from circlet.ops.words import BOOL, can_run, is_integer
 from circlet.support.errors import UnsupportedError
 
 define("less", np.less, None, None, takes_integers=True, is_test=True)
@@ -114,6 +114,6 @@ def cast(g: Builder, x: Tensor, *, out_data_type: np.dtype[Any] = FLOAT32) -> Te
     """Between float32, bool and the integers. A value that the new type cannot hold is an error."""
     if x.dtype.kind == "f" and x.dtype != FLOAT32 and x.is_constant:
         x = g.emit("dequantize", x)
-    if not can_run(x) or not can_run(Tensor("", (), np.dtype(out_data_type))):
+    if not x.storage.is_word or not storage_of(np.dtype(out_data_type)).is_word:
         raise UnsupportedError(f"a cast from {x.dtype} to {out_data_type} is not supported")
     return g.cast(x, out_data_type)

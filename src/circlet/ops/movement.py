@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import Array, Node, Shape, Tensor
+from circlet.ir import Array, Node, Shape, Tensor, is_byte
+from circlet.ir.dtypes import to_words
 from circlet.kernels import Axis, KernelCall, Operand, coalesce, constants, strides_of
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
-from circlet.ops.words import is_byte, to_words
 
 # A unit of the copy kernel has about this many elements, in a whole number of register squares.
 BAND_ELEMENTS = 4096

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, constant
+from circlet.ir import FLOAT32, INT32, WORD_BYTES, Array, Node, Shape, Tensor, constant
 from circlet.kernels import KernelCall
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, composite, primitive
 from circlet.ops.window import OnImages, Window
-from circlet.ops.words import WORD_BYTES
 from circlet.support import limits
 
 MAX_CHOICES = 128

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
+from circlet.ir import BOOL, FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
+from circlet.ir.dtypes import EXACT_IN_FLOAT
 from circlet.kernels import KernelCall, constants
 from circlet.ops.builder import Builder, axis_from_end
 from circlet.ops.logic import truth
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
-from circlet.ops.words import BOOL, EXACT_IN_FLOAT, is_integer
 from circlet.support import limits
 
 

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from circlet.ir import Array, Node, Tensor
+from circlet.ir import Array, Node, Tensor, is_integer
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define, times
 from circlet.ops.registry import composite
-from circlet.ops.words import is_integer
 
 
 def erf(x: Array) -> Array:

@@ -159,7 +159,7 @@ class SomeChannels(Adapter):
     @cached_property
     def variables(self) -> tuple[Tensor, ...]:
         part, order = self.parts[0], self.use.storage_order(self.weight.rank)
-        return (Tensor(part.name, tuple(part.shape[axis] for axis in order), origin=order),)
+        return (Tensor(part.name, tuple(part.shape[axis] for axis in order), axis_order=order),)
 
     def first_values(self, rng: "np.random.Generator") -> list[Array]:
         return [real_values(self.weight)[self._index]]
@@ -179,7 +179,7 @@ class SomeChannels(Adapter):
 
     def composed(self, g: Builder, frozen: Tensor) -> Tensor:
         variable, axis = self.variables[0], self._axis - frozen.rank
-        own = g.transpose(variable, np.argsort(variable.origin).tolist())
+        own = g.transpose(variable, np.argsort(variable.axis_order or ()).tolist())
         before = g.slice(frozen, axis, 0, self.channels.start)
         after = g.slice(frozen, axis, self.channels.stop, None)
         return g.concatenate([part for part in (before, own, after) if part.size], axis)

@@ -6,9 +6,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from circlet.ir import Array, Graph, Tensor
+from circlet.ir.dtypes import to_words
 from circlet.ir.storage import stored_values
 from circlet.ops.reference import evaluate_node
-from circlet.ops.words import is_narrow, to_words
 
 
 def recipes_of(graph: Graph) -> dict[Tensor, Hashable]:
@@ -49,5 +49,7 @@ def _evaluate(graph: Graph) -> dict[Tensor, Array]:
             readers[tensor] -= 1
             if readers[tensor] == 0 and tensor not in wanted:
                 del values[tensor]
-    results = {t: values[t] if is_narrow(t) else to_words(values[t], t.name) for t in graph.outputs}
+    results = {
+        t: values[t] if t.storage.is_narrow else to_words(values[t], t.name) for t in graph.outputs
+    }
     return {tensor: np.require(array, requirements=["C", "A"]) for tensor, array in results.items()}

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ops import COMPOSITES, Builder
-from circlet.ops.words import can_run
 from circlet.passes.sizes import Sizes
 from circlet.support.errors import ModelError
 
@@ -82,7 +81,7 @@ class Editor:
 
     def value(self, tensor: Tensor | None) -> Array | None:
         """A plain constant's values. For the compiler, only those of integers and scalars."""
-        if tensor is None or tensor.data is None or tensor.encoding or not can_run(tensor):
+        if tensor is None or tensor.data is None or not tensor.storage.is_word:
             return None
         is_weight = (tensor.dtype == FLOAT32 and tensor.size > 1) or tensor in self.goal.unread
         return None if is_weight and self.goal.format is None else tensor.data
@@ -164,7 +163,9 @@ class Editor:
             results = g.emit_all(node.op, node.inputs, node.attrs)
         except ModelError:
             return None
-        if len(results) != len(node.outputs) or not all(map(can_run, (*results, *node.outputs))):
+        if len(results) != len(node.outputs) or not all(
+            t.storage.is_word for t in (*results, *node.outputs)
+        ):
             return None
         largest = max(operands, key=lambda t: (t.dtype == FLOAT32, t.size, t.role != "fixed"))
         # Infinities and NaNs are what a runtime would compute too.
@@ -296,7 +297,7 @@ def has_effects(node: Node) -> bool:
 
 def same_type(a: Tensor, b: Tensor) -> bool:
     """Whether equal bytes mean equal values, wherever in the tensors they lie."""
-    if a.dtype != b.dtype or a.encoding or b.encoding:
+    if a.dtype != b.dtype or a.packed or b.packed:
         return False
     first, second = a.quantization, b.quantization
     if first is None or second is None:

@@ -14,7 +14,6 @@ from dataclasses import replace
 from circlet.ir import FLOAT32, Graph, Shape, Tensor
 from circlet.ir.storage import stand_in
 from circlet.ops import COMPOSITES, Builder
-from circlet.ops.words import can_run
 from circlet.support.errors import ModelError
 
 OPEN_END = 2**30
@@ -61,7 +60,7 @@ class Sizes:
 
 def _as_float(tensor: Tensor) -> Tensor:
     """Quantized operators have the shape rules of their float forms."""
-    is_plain = can_run(tensor) and not tensor.encoding
+    is_plain = tensor.storage.is_word
     return stand_in(tensor) if is_plain else Tensor(tensor.name, tensor.shape, FLOAT32)
 
 

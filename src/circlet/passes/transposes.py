@@ -69,7 +69,7 @@ def working_rank(e: Editor, node: Node) -> int | None:
         return None
     rank = max(node.operands[index].rank for index in data_positions(node))
     for tensor in (*node.operands, *node.outputs):
-        if tensor.encoding or (tensor.quantization and tensor.quantization.scale.size > 1):
+        if tensor.packed or (tensor.quantization and tensor.quantization.scale.size > 1):
             return None
     for index in form.axes:
         axes = e.integers(node.inputs[index])

@@ -1,7 +1,7 @@
 """The tensors that stand for weights in training, and their way into a graph of primitives.
 
 A weight that the graph only ever transposes, as it does ONNX's filters, is kept transposed, so that
-no step pays for that. The variable's `origin` is then the order of its axes.
+no step pays for that. The variable's `axis_order` then says how.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -14,7 +14,6 @@ from circlet.ir import INT32, Array, Graph, Node, Quantization, Tensor, constant
 from circlet.ir.storage import stand_in
 from circlet.ops import Builder
 from circlet.ops.quantized import dequantize
-from circlet.ops.words import is_byte
 from circlet.passes.adapters import Adapter, find_use
 from circlet.quant import Simulation
 from circlet.quant.expansion import expand
@@ -46,13 +45,13 @@ def _storage_order(graph: Graph, weight: Tensor) -> tuple[int, ...] | None:
 def make_variable(graph: Graph, weight: Tensor) -> Tensor:
     order = _storage_order(graph, weight)
     shape = tuple(weight.shape[axis] for axis in order or range(weight.rank))
-    return Tensor(weight.name, shape, origin=order)
+    return Tensor(weight.name, shape, axis_order=order)
 
 
 def in_file_layout(variable: Tensor, values: Array) -> Array:
     """A view of a variable's flat values in the shape of its weight."""
     shaped = values.reshape(variable.shape)
-    return shaped.transpose(np.argsort(variable.origin)) if variable.origin else shaped
+    return shaped.transpose(np.argsort(variable.axis_order)) if variable.axis_order else shaped
 
 
 def _with_adapters(graph: Graph, variables: Variables) -> Graph:
@@ -71,9 +70,9 @@ def with_variables(graph: Graph, variables: Variables) -> Graph:
     whole = {weight: each for weight, each in variables.weights.items() if isinstance(each, Tensor)}
     replacements, turns = dict(whole), []
     for weight, variable in whole.items():
-        if variable.origin:
+        if variable.axis_order:
             replacements[weight] = Tensor(weight.name, weight.shape)
-            back = constant(np.argsort(variable.origin), INT32)
+            back = constant(np.argsort(variable.axis_order), INT32)
             turns.append(Node("TRANSPOSE", (variable, back), (replacements[weight],)))
     replaced = _with_adapters(graph, variables).with_tensors(replacements)
     return Graph(replaced.inputs, replaced.outputs, (*turns, *replaced.nodes)).pruned()
@@ -85,7 +84,7 @@ def _as_saved(g: Builder, weight: Tensor, variable: Tensor | Adapter, is_pinned:
     if isinstance(variable, Adapter):
         master = variable.composed(g, dequantize(g, stand_in(weight)))
         return as_if_stored(g, master, weight, unchanged, is_pinned)
-    return as_if_stored(g, variable, weight, variable.origin or unchanged, is_pinned)
+    return as_if_stored(g, variable, weight, variable.axis_order or unchanged, is_pinned)
 
 
 def with_rounded_variables(
@@ -97,10 +96,10 @@ def with_rounded_variables(
     g, weights, rounded = Builder(), dict(variables.weights), {}
     pinned = pinned_weights(graph)
     for weight, variable in variables.weights.items():
-        if is_byte(weight) or weight.dtype == np.float16:
+        if weight.storage.is_narrow:
             values = _as_saved(g, weight, variable, weight in pinned)
-            order = variable.origin if isinstance(variable, Tensor) else None
-            weights[weight] = holder = Tensor(weight.name, values.shape, origin=order)
+            order = variable.axis_order if isinstance(variable, Tensor) else None
+            weights[weight] = holder = Tensor(weight.name, values.shape, axis_order=order)
             rounded[holder] = values
     expanding = partial(expand, replacements=rounded, start=tuple(g.nodes))
     graph = rounded_graph(graph, except_for=weights)
@@ -113,7 +112,7 @@ def _masters(g: Builder, graph: Graph, variables: Variables) -> dict[Tensor, Ten
     for weight, variable in variables.weights.items():
         values = _as_saved(g, weight, variable, weight in pinned)
         reader = graph.sole_consumer(weight)
-        order = variable.origin if isinstance(variable, Tensor) else None
+        order = variable.axis_order if isinstance(variable, Tensor) else None
         if order and reader and _transposes_to(reader.operands[-1], order):
             replacements[reader.output] = values
         else:

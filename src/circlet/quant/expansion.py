@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import Graph, Model, Node, Shape, Tensor
+from circlet.ir import Graph, Model, Node, Shape, Tensor, is_byte
 from circlet.ir.storage import stand_in
 from circlet.ops.builder import Builder
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, require
-from circlet.ops.words import can_run, is_byte
 from circlet.quant import Simulation, Translator, is_quantized, is_quantized_graph
 from circlet.quant.integer.elementwise import as_declared
 from circlet.quant.rounding import layer_fault, rounded_graph
@@ -40,15 +39,15 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
     for tensor in (*node.operands, *node.outputs):
         if tensor.is_state and not graph.sole_consumer(tensor):
             return f"{node.op} sharing its state"
-        if tensor.encoding:
-            return f"{node.op} on {tensor.encoding} data"
+        if tensor.packed:
+            return f"{node.op} on {tensor.packed.name} data"
         is_long = tensor.is_constant and tensor.dtype.itemsize == 8 and is_quantized(node)
         if tensor.dtype.kind == "c" or (tensor.quantization and (tensor.is_state or is_long)):
             return f"{node.op} on {tensor.dtype}"
         if is_quantized(node) and is_byte(tensor) and not _has_sound_scales(tensor):
             return f"{node.op} with an impossible scale or zero point"
     for tensor in (*node.outputs, *node.operands[:1]):
-        if tensor in varying and not (can_run(tensor) or is_byte(tensor)):
+        if tensor in varying and not (tensor.storage.is_word or is_byte(tensor)):
             return f"{node.op} on {tensor.dtype}"
         if tensor in varying and tensor.quantization and tensor.quantization.scale.size > 1:
             return f"{node.op} on activations with a scale for each channel"

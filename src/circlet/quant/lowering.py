@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from circlet.ir import FLOAT32, Graph, Node, Tensor, constant
+from circlet.ir import FLOAT32, Graph, Node, Tensor, constant, is_byte
 from circlet.ir.storage import real_values
 from circlet.ops.builder import Builder
 from circlet.ops.quantized import dequantize
 from circlet.ops.registry import pole_of
-from circlet.ops.words import is_byte
 from circlet.quant.fixed_point import LARGEST_VALUE, Grid
 from circlet.quant.integer.elementwise import as_signed
 from circlet.quant.integer.operators import EXACT, MOVING, PRESCRIBED

@@ -12,10 +12,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor, is_byte
 from circlet.ops import COMPOSITES
 from circlet.ops.activation import CLAMPS
-from circlet.ops.words import is_byte
 from circlet.quant import Simulation
 from circlet.quant.fixed_point import UNSIGNED_OFFSET, Grid
 from circlet.quant.integer.operators import PRESCRIBED

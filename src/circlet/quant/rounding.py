@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from circlet.ir import FLOAT32, Array, Quantization, Tensor
 from circlet.ir.blocks import Store, extremes
 from circlet.ir.graph import Graph, Node
 from circlet.ir.model import Model
 from circlet.ir.storage import has_moved, stored_values, widen
-from circlet.ir.tensor import FLOAT32, Array, Quantization, Tensor
 from circlet.quant.weight_grids import rounded
 from circlet.support.errors import OutputError
 

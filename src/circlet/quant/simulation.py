@@ -8,14 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, Array, Node, Shape, Tensor, is_byte
 from circlet.kernels import KernelCall, Operand, pieces
 from circlet.ops.activation import Mask, bits_between
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define
 from circlet.ops.reduction import fold
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
-from circlet.ops.words import is_byte
 from circlet.quant.fixed_point import HIGHEST, LOWEST, Grid
 from circlet.quant.integer.elementwise import Flat
 from circlet.quant.weight_grids import WeightGrid, step_limits

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from circlet.ir import FLOAT32, Array, Tensor
 from circlet.ir.blocks import Store, extremes
 from circlet.ir.storage import has_moved
-from circlet.ir.tensor import FLOAT32, Array, Tensor
 from circlet.support.errors import OutputError
 
 SYMMETRIC_SLACK, SLACK = 0.49, 0.005

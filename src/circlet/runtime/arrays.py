@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Shape, Tensor
-from circlet.ops.words import BOOL, integer_bounds, is_byte
+from circlet.ir import BOOL, FLOAT32, Array, Shape, Tensor, is_byte
+from circlet.ir.dtypes import integer_bounds
 from circlet.support.errors import DataError, RowError
 
 ELEMENTS_PER_SCAN = 1 << 20

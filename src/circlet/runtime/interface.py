@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler.graph.vmap import samples_are_independent
-from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor, is_byte
+from circlet.ir.dtypes import from_words
 from circlet.ir.model import check_is_model
 from circlet.ops import Builder
-from circlet.ops.words import can_run, from_words, is_byte
 from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables
 from circlet.quant import Simulation, Translator
@@ -128,7 +128,7 @@ class Interface:
         try:
             graph = primitives_for(self.model, shapes, variables)
             for tensor in (*graph.inputs, *graph.outputs):
-                if not (can_run(tensor) or is_byte(tensor)):
+                if not (tensor.storage.is_word or is_byte(tensor)):
                     raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}, which cannot run")
                 if self.group_size > 1 and tensor.shape[:1] != (self.group_size,):
                     raise ModelError(f"{tensor.name!r} is {tensor.shape}, not as declared")

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import StateLayout, Task
-from circlet.ir import FLOAT32, Array, Model, Shape
+from circlet.ir import FLOAT32, Array, Model, Shape, is_byte
 from circlet.ir.model import missing_weights, require_weights
 from circlet.kernels import host_target
-from circlet.ops.words import is_byte
 from circlet.passes.variables import Variables
 from circlet.runtime.arrays import check_finite
 from circlet.runtime.engine import CACHED_PROGRAMS, GROUPS_PER_CALL, Engine, Planner

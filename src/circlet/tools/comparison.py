@@ -12,10 +12,10 @@ import numpy as np
 from circlet.analysis.logits import with_logits
 from circlet.compiler import Task
 from circlet.formats.circle.quantized_forms import with_litert_rounding
-from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor, is_byte, is_integer
+from circlet.ir.dtypes import from_words, integer_bounds
 from circlet.ir.model import missing_weights
 from circlet.kernels import host_target
-from circlet.ops.words import can_run, from_words, integer_bounds, is_byte, is_integer
 from circlet.passes.optimize import TO_NHWC
 from circlet.quant.expansion import describe_obstacles, expand, find_obstacles
 from circlet.quant.rounding import rounded_graph
@@ -96,7 +96,7 @@ class _Runner:
         pairs = zip(graph.inputs, shapes, strict=True)
         self.graph = expand(graph, {t: replace(t, shape=s, unknown_axes=()) for t, s in pairs})
         for tensor in (*self.graph.inputs, *self.graph.outputs):
-            if not (can_run(tensor) or is_byte(tensor)):
+            if not (tensor.storage.is_word or is_byte(tensor)):
                 raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}")
         self._task, self._engine = Task(self.graph), Engine(Planner(host_target(1), batch_size=1))
 

@@ -15,7 +15,7 @@ from circlet.training.step.planning import plan
 
 def _describe(tensor: Tensor) -> dict[str, Any]:
     shape = [-1 if axis in tensor.unknown_axes else size for axis, size in enumerate(tensor.shape)]
-    return {"name": tensor.name, "shape": shape, "dtype": tensor.encoding or str(tensor.dtype)}
+    return {"name": tensor.name, "shape": shape, "dtype": tensor.storage.name}
 
 
 def _problem(model: Model) -> str | None:

@@ -12,6 +12,7 @@ import safetensors.numpy
 import circlet
 from circlet.analysis.layers import find_layers
 from circlet.ir import Quantization, Tensor, constant
+from circlet.ir.dtypes import dtype_named
 from circlet.ir.model import missing_weights, require_weights
 from circlet.ir.storage import real_values
 from circlet.ops import Builder
@@ -452,7 +453,7 @@ def test_descriptors():
     scales = Quantization(np.float32([0.5, 0.25]), np.int64([1, -1]), axis=1)
     weight = Tensor("w", (3, 2), np.dtype(np.int8), quantization=scales, is_offline=True)
     assert astuple(weight.descriptor()) == ("w", 3, (3, 2), True, 1, 2, (0.5, 0.25), (1, -1))
-    for tensor in (constant([True]), replace(weight, encoding="INT4")):
+    for tensor in (constant([True]), replace(weight, packed=dtype_named("INT4"))):
         with pytest.raises(
             circlet.UnsupportedError, match=r"(bool|int4), for which ONNXIFI has no"
         ):

@@ -13,6 +13,7 @@ from circlet.compat.luci.matching import (
     weight,
     with_constant,
 )
+from circlet.formats.circle.document import origin_of
 from circlet.ir import FLOAT32, Array, Node, Tensor
 from circlet.ir.storage import holds_reals, real_values
 from circlet.passes.editor import Editor, same_type
@@ -24,7 +25,7 @@ DENSE = 0
 
 def dense_values(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
     try:
-        return _densify(tensor, tensor.origin.record.sparsity, dtype)
+        return _densify(tensor, origin_of(tensor).record.sparsity, dtype)
     except (AttributeError, LookupError, TypeError, ValueError):
         raise ModelError(f"the sparse tensor {tensor.name!r} is damaged") from None
 

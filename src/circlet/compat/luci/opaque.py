@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlet.compat.luci.arithmetic import dense_values
+from circlet.formats.circle.schema import SPARSE
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, constant
 from circlet.ops import COMPOSITES
@@ -150,17 +151,17 @@ def fold_add_v2(t: Tracer, graph: Graph, node: Node) -> Sequence[Tensor] | None:
     if not _has_form(node, 2) or _broadcast_shape(*node.operands) is None:
         return None
     a, b = node.operands
-    if a.data is None or b.data is None or any(x.encoding or x.quantization for x in (a, b)):
+    if a.data is None or b.data is None or any(x.packed or x.quantization for x in (a, b)):
         return None
     with np.errstate(all="ignore"):
         return [constant(a.data + b.data, node.output.dtype)]
 
 
 def fold_densify(t: Tracer, graph: Graph, node: Node) -> Sequence[Tensor] | None:
-    if not _has_form(node, 1) or node.output.encoding:
+    if not _has_form(node, 1) or node.output.packed:
         return None
     x = node.operands[0]
-    if x.encoding != "sparse" or not x.is_constant:
+    if x.packed != SPARSE or not x.is_constant:
         return None
     return [constant(dense_values(x, node.output.dtype))]
 
@@ -204,7 +205,7 @@ def batch_matmul(t: Tracer, graph: Graph, node: Node) -> Sequence[Tensor] | None
 
 
 def matmul(t: Tracer, graph: Graph, node: Node) -> Sequence[Tensor] | None:
-    if not _has_form(node, 2) or any(x.rank != 2 or x.encoding for x in node.operands):
+    if not _has_form(node, 2) or any(x.rank != 2 or x.packed for x in node.operands):
         return None
     if any(x.quantization and x.quantization.scale.size > 1 for x in node.operands):
         return None

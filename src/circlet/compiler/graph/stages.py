@@ -8,7 +8,6 @@ from circlet.compiler.graph.fusion import ACCUMULATING
 from circlet.compiler.program import lies_in_file
 from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Builder, Context
-from circlet.ops.words import is_narrow
 
 # What turns a frozen weight into the form that its layer reads.
 DEFERRABLE = {
@@ -54,7 +53,7 @@ def can_fault(node: Node) -> bool:
 
 def _can_defer(graph: Graph, node: Node) -> bool:
     if node.op == "dequantize":
-        has_kernel = is_narrow(node.operands[0]) and node.operands[0].dtype.kind != "u"
+        has_kernel = node.operands[0].storage.is_narrow and node.operands[0].dtype.kind != "u"
     elif node.op == "int8_table":
         has_kernel = True
     else:

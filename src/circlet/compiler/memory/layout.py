@@ -20,10 +20,10 @@ from circlet.compiler.schedule.batching import Batching
 from circlet.compiler.schedule.draft import Draft
 from circlet.compiler.schedule.jobs import Job, Roots, lower_steps, scratch_stride, task_count
 from circlet.compiler.task import StateLayout, Task
-from circlet.ir import INT32, Graph, Tensor
+from circlet.ir import INT32, Graph, Tensor, is_byte, is_integer
+from circlet.ir.dtypes import integer_bounds
 from circlet.kernels import Operand, Target, constants
 from circlet.ops import Context, Epilogue, MemoryPolicy
-from circlet.ops.words import can_run, element_bytes, integer_bounds, is_byte, is_integer, is_narrow
 from circlet.support.errors import UnsupportedError
 
 WORTH_ALIGNING = 4096
@@ -63,13 +63,13 @@ class Memory:
 
     def address(self, operand: Tensor | Operand) -> Address:
         tensor, offset = operand if isinstance(operand, Operand) else (operand, 0)
-        if not (can_run(tensor) or is_narrow(tensor) or tensor.dtype == INT32):
+        if not (tensor.storage.is_word or tensor.storage.is_narrow or tensor.dtype == INT32):
             raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}; kernels cannot read that")
         root = self.roots.get(tensor, tensor)
         if root not in self.addresses:
             self.addresses[root] = Address("constant", 0, constant=len(self.constants))
             self.constants.append(root)
-        return self.addresses[root].moved(element_bytes(tensor) * offset)
+        return self.addresses[root].moved(tensor.storage.run_time_bytes(offset))
 
     def settle(self, lifetimes: Lifetimes, base: Address, target: Target) -> list[list[Call]]:
         """Put placed buffers at `base`, and give each job's calls their addresses."""
@@ -102,7 +102,7 @@ class Memory:
 
 def _ports(draft: Draft, memory: Memory, samples: int) -> list[Port]:
     def port(kind: PortKind, tensor: Tensor, bounds: tuple[int, int] = (0, 0)) -> Port:
-        size = tensor.size * element_bytes(tensor) // samples
+        size = tensor.storage.run_time_bytes(tensor.size) // samples
         if tensor.quantization is None:
             return Port(kind, memory.address(tensor), size, bounds)
         steps = tensor.quantization

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from circlet.compiler.memory.placement import Buffer
 from circlet.compiler.schedule.jobs import Job
-from circlet.ir import Tensor
-from circlet.ops.words import word_bytes
+from circlet.ir import Tensor, run_time_bytes
 
 
 @dataclass(eq=False)
@@ -48,7 +47,7 @@ class Lifetimes:
 
         for result in inputs:
             self.given[result.tensor] = buffer = Buffer(
-                word_bytes(result.tensor), -1, result.last_read
+                run_time_bytes(result.tensor), -1, result.last_read
             )
             self.contents[buffer] = result.tensor
         self._assign(results)
@@ -63,7 +62,7 @@ class Lifetimes:
                 continue
             inputs = (holder[tensor] for tensor in job.may_overwrite if tensor in holder)
             spent = next((buffer for buffer in inputs if buffer.last == time), None)
-            buffer = spent or Buffer(word_bytes(job.output), time, time)
+            buffer = spent or Buffer(run_time_bytes(job.output), time, time)
             buffer.last = results[time].last_read
             self.outputs[time] = holder[job.output] = buffer
             self.contents[buffer] = job.output

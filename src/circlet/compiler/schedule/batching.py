@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from circlet.compiler.task import Task
+from circlet.ir import run_time_bytes
 from circlet.kernels import Target
 from circlet.ops import PRIMITIVES
-from circlet.ops.words import word_bytes
 
 # Costs are in bytes moved from beyond a core's own cache.
 NODE_OVERHEAD = 2048
@@ -51,7 +51,7 @@ def _measure(task: Task) -> _Sizes:
         if node.output in varying
         and not (PRIMITIVES[node.op].is_view or PRIMITIVES[node.op].in_place)
     ]
-    sizes = [word_bytes(tensor) for tensor in (*graph.inputs, *stored)] or [0]
+    sizes = [run_time_bytes(tensor) for tensor in (*graph.inputs, *stored)] or [0]
     frozen = sum(4 * tensor.size for tensor in graph.tensors if tensor.is_constant)
     trainable = 4 * task.state.count
     if not task.differentiates:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from circlet.compiler.graph.fusion import Step
 from circlet.compiler.memory.placement import align
-from circlet.ir import Node, Tensor
+from circlet.ir import Node, Tensor, run_time_bytes
 from circlet.kernels import KernelCall, Target
 from circlet.ops import PRIMITIVES, Context
-from circlet.ops.words import word_bytes
 
 BYTES_PER_CYCLE = 24
 CYCLES_PER_CALL = 100
@@ -94,8 +93,8 @@ def _job(step: Step, roots: Roots, context: Context) -> Job:
     node, output, target = step.node, step.epilogue.output, context.target
     kernels = PRIMITIVES[node.op].lower(node, step.epilogue, context) if output.size else []
     reads = tuple(dict.fromkeys(roots.get(t, t) for t in (*node.operands, *step.extra_reads)))
-    touched = sum(word_bytes(tensor) for tensor in (*reads, output))
-    revisited = max((kernel.passes - 1 for kernel in kernels), default=0) * word_bytes(output)
+    touched = sum(run_time_bytes(tensor) for tensor in (*reads, output))
+    revisited = max((kernel.passes - 1 for kernel in kernels), default=0) * run_time_bytes(output)
     scratch = max((scratch_stride(kernel, target) for kernel in kernels), default=0)
     overwritable = _may_overwrite(step, kernels, roots)
     return Job(
@@ -106,7 +105,7 @@ def _job(step: Step, roots: Roots, context: Context) -> Job:
         touched,
         cycles=sum(call_cycles(k, (touched + revisited) / len(kernels), target) for k in kernels),
         scratch_bytes=scratch * target.threads,
-        may_overwrite=tuple(t for t in overwritable if word_bytes(t) == word_bytes(output)),
+        may_overwrite=tuple(t for t in overwritable if run_time_bytes(t) == run_time_bytes(output)),
     )
 
 

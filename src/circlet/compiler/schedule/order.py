@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from circlet.compiler.schedule.jobs import Job
-from circlet.ir import Tensor
-from circlet.ops.words import word_bytes
+from circlet.ir import Tensor, run_time_bytes
 
 
 def just_in_time(jobs: Sequence[Job], data: Collection[Tensor]) -> list[Job]:
@@ -40,8 +39,8 @@ def freeing_first(
     def pays(job: Job) -> bool:
         if job.output in placed and forward and jobs[forward - 1] not in ordered:
             return False
-        freed = sum(word_bytes(t) for t in job.reads if reads_left[t] == 1 and t not in kept)
-        return freed >= max(0 if job.output in placed else word_bytes(job.output), 1)
+        freed = sum(run_time_bytes(t) for t in job.reads if reads_left[t] == 1 and t not in kept)
+        return freed >= max(0 if job.output in placed else run_time_bytes(job.output), 1)
 
     for next_in_line in jobs:
         pending = [next_in_line]

@@ -10,8 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from circlet.compiler.schedule.jobs import Job
-from circlet.ir import Tensor
-from circlet.ops.words import word_bytes
+from circlet.ir import Tensor, run_time_bytes
 
 MOST_WORK = 6
 """How many times its jobs, and its cycles, a step may grow to."""
@@ -67,8 +66,8 @@ class Recomputer:
     ) -> None:
         self.jobs = jobs
         self.makers = {job.output: job for job in jobs if job.output not in placed}
-        self.sizes = {t: word_bytes(t) for t in self.makers if t not in lasting}
-        self.lasting_bytes = sum(map(word_bytes, lasting))
+        self.sizes = {t: run_time_bytes(t) for t in self.makers if t not in lasting}
+        self.lasting_bytes = sum(map(run_time_bytes, lasting))
         self.repeatable = {tensor for tensor in self.sizes if tensor in repeatable}
         self.reads = {job: [t for t in job.reads if t in self.sizes] for job in jobs}
         self.summaries = {

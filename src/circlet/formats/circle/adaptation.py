@@ -56,7 +56,7 @@ log = logging.getLogger("circlet")
 def _can_fold(node: Node, known: Container[Tensor]) -> bool:
     if node.op not in COMPOSITES or not all(tensor in known for tensor in node.operands):
         return False
-    if any(tensor.quantization or tensor.encoding for tensor in node.operands):
+    if any(tensor.quantization or tensor.packed for tensor in node.operands):
         return False
     room = max(ALWAYS_STORED_ELEMENTS, sum(tensor.size for tensor in node.operands))
     return sum(tensor.size for tensor in node.outputs) <= room

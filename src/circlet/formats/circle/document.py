@@ -10,6 +10,7 @@ from circlet.formats import class_names
 from circlet.formats.circle import schema
 from circlet.ir import Array, Model, StoredSettings, Tensor
 from circlet.ir.blocks import Content
+from circlet.ir.tensor import Origin
 from circlet.support.errors import SettingsError
 
 Place = tuple[int, int]
@@ -60,16 +61,20 @@ class Document:
 
 
 @dataclass(frozen=True, eq=False)
-class TensorOrigin:
+class TensorOrigin(Origin):
     subgraph: int
     index: int
     record: Any
     given_name: str
     """The unique name that the load gave it, which the file's may not have been."""
 
+    @property
+    def place(self) -> Place:
+        return self.subgraph, self.index
+
 
 @dataclass(frozen=True, eq=False)
-class NodeOrigin:
+class NodeOrigin(Origin):
     subgraph: int
     record: Any
     op: str
@@ -88,9 +93,14 @@ def has_model_metadata(model: Model) -> bool:
     return any(entry.name == b"TFLITE_METADATA" for entry in entries)
 
 
+def origin_of(tensor: Tensor) -> TensorOrigin:
+    """Of a tensor that is known to come from the file."""
+    assert isinstance(tensor.origin, TensorOrigin)
+    return tensor.origin
+
+
 def place_of(tensor: Tensor) -> Place | None:
-    origin = tensor.origin
-    return (origin.subgraph, origin.index) if isinstance(origin, TensorOrigin) else None
+    return tensor.origin.place if isinstance(tensor.origin, TensorOrigin) else None
 
 
 def indices(vector: Any) -> list[int]:

@@ -204,10 +204,10 @@ class Encoder:
             sizes = enumerate(tensor.shape)
             record.shapeSignature = [-1 if axis in tensor.unknown_axes else n for axis, n in sizes]
         record.isVariable = record.isVariable or tensor.is_state
-        if not tensor.encoding:
+        if not tensor.packed:
             record.type = schema.TYPE_CODES[tensor.dtype]
         elif origin is None:
-            raise UnsupportedError(f"cannot write {tensor.name!r}, which is {tensor.encoding}")
+            raise UnsupportedError(f"cannot write {tensor.name!r}, which is {tensor.packed.name}")
         self._set_values(record, tensor)
         if tensor.quantization:
             record.quantization.quantizedDimension = tensor.quantization.axis

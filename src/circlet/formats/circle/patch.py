@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from circlet.formats.circle.document import Document, Place, TensorOrigin, address, indices, text
+from circlet.formats.circle.document import (
+    Document,
+    Place,
+    TensorOrigin,
+    address,
+    indices,
+    origin_of,
+    text,
+)
 from circlet.formats.circle.pieces import Pieces
 from circlet.ir import Array, Graph, Tensor
 from circlet.ir.storage import bytes_of, real_limits, same_bytes
@@ -18,8 +26,7 @@ log = logging.getLogger("circlet")
 
 
 def _as_loaded(document: Document, tensor: Tensor) -> Tensor:
-    origin: TensorOrigin = tensor.origin
-    return document.tensor_at((origin.subgraph, origin.index))
+    return document.tensor_at(origin_of(tensor).place)
 
 
 def is_stored_constant(document: Document, tensor: Tensor) -> bool:
@@ -60,7 +67,7 @@ def has_new_scales(record: Any, tensor: Tensor) -> bool:
 
 def _could_be_twin(record: Any, loaded: Tensor) -> bool:
     """Converters merge equal buffers, so that unrelated zeros or ones share them too."""
-    own = loaded.origin.record
+    own = origin_of(loaded).record
     if record.isVariable or record.type != own.type or _scales(record) != _scales(own):
         return False
     assert loaded.data is not None
@@ -81,7 +88,7 @@ def _other_constants(document: Document) -> Iterator[tuple[Place, Any, int]]:
 
 
 def _twin_of(record: Any, candidates: list[Tensor]) -> Tensor | None:
-    namesakes = [tensor for tensor in candidates if tensor.origin.record.name == record.name]
+    namesakes = [tensor for tensor in candidates if origin_of(tensor).record.name == record.name]
     first, *others = namesakes or candidates
     if all(_same_values(first, other) for other in others):
         return first
@@ -100,8 +107,8 @@ def find_updates(document: Document, graph: Graph) -> Updates:
     for tensor in graph.tensors:
         is_activation = not tensor.is_constant and isinstance(tensor.origin, TensorOrigin)
         if is_activation and not _same_values(tensor, _as_loaded(document, tensor)):
-            updates[tensor.origin.subgraph, tensor.origin.index] = tensor
-    updates.update({(tensor.origin.subgraph, tensor.origin.index): tensor for tensor in changed})
+            updates[origin_of(tensor).place] = tensor
+    updates.update({origin_of(tensor).place: tensor for tensor in changed})
     if not changed:
         return updates
 

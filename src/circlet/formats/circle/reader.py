@@ -23,6 +23,7 @@ from circlet.formats.names import Names
 from circlet.formats.one.circle_plus import stored_settings, with_stored_settings
 from circlet.ir import (
     INT32,
+    UINT8,
     Array,
     Graph,
     Model,
@@ -34,6 +35,7 @@ from circlet.ir import (
     constant,
 )
 from circlet.ir.blocks import Content
+from circlet.ir.dtypes import DType, dtype_named
 from circlet.ops.registry import COMPOSITES, require
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
@@ -44,7 +46,6 @@ COMPOSITE = "STABLEHLO_COMPOSITE"
 # A few nested composites can stand for exponentially many operators.
 MAX_DEPTH = 64
 
-RAW = np.dtype(np.uint8)
 _Item = TypeVar("_Item")
 
 
@@ -226,7 +227,7 @@ def _check_references(root: Any, buffers: list[Array | None]) -> None:
 def _buffer_bytes(content: Content, record: Any) -> Array | None:
     if record.offset > 1:
         require(record.offset + record.size <= len(content), "its weights are truncated")
-        return np.frombuffer(content, RAW, record.size, record.offset)
+        return np.frombuffer(content, UINT8, record.size, record.offset)
     data: Array | None = record.data
     return data if data is not None and data.size else None
 
@@ -243,15 +244,15 @@ def _unique_names(records: Sequence[Any]) -> list[str]:
     return names
 
 
-def _encoding(record: Any) -> str | None:
+def _packed_type(record: Any) -> DType | None:
     if record.type not in schema.DTYPES:
-        return schema.TYPE_NAMES.get(record.type, f"type {record.type}")
+        return dtype_named(schema.TYPE_NAMES.get(record.type, f"type {record.type}"))
     if record.sparsity is not None:
-        return "sparse"
+        return schema.SPARSE
     if record.compressionType:  # in newer TFLite files, this slot points to an external buffer
-        return "compressed or external"
+        return dtype_named("compressed or external")
     if record.quantization is not None and record.quantization.detailsType:
-        return "block- or custom-quantized"
+        return dtype_named("block- or custom-quantized")
     return None
 
 
@@ -263,11 +264,11 @@ def _read_tensor(record: Any, origin: TensorOrigin) -> Tensor:
     unknown = tuple(axis for axis, size in enumerate(shape) if -1 in (size, signature[axis]))
     require(min(shape, default=0) >= -1, f"tensor {name!r} has the shape {shape}")
     shape = tuple(1 if size == -1 else size for size in shape)
-    encoding, dtype = _encoding(record), schema.DTYPES.get(record.type, RAW)
+    packed, dtype = _packed_type(record), schema.DTYPES.get(record.type, UINT8)
     limits.check_declared(name, shape, dtype.itemsize)
     tensor = Tensor(name, shape, dtype, origin=origin)
-    quantization = None if encoding else _read_quantization(record.quantization, tensor)
-    return replace(tensor, quantization=quantization, unknown_axes=unknown, encoding=encoding)
+    quantization = None if packed else _read_quantization(record.quantization, tensor)
+    return replace(tensor, quantization=quantization, unknown_axes=unknown, packed=packed)
 
 
 def _read_quantization(record: Any, tensor: Tensor) -> Quantization | None:
@@ -292,7 +293,7 @@ def _with_data(tensor: Tensor, raw: Array | None) -> Tensor:
     if raw is None:
         is_empty = tensor.size == 0 and math.prod(max(n, 1) for n in tensor.shape) < 2**31
         return replace(tensor, data=np.empty(tensor.shape, tensor.dtype)) if is_empty else tensor
-    if tensor.encoding:
+    if tensor.packed:
         return replace(tensor, data=raw)
     require(
         raw.size == tensor.nbytes,
@@ -303,7 +304,7 @@ def _with_data(tensor: Tensor, raw: Array | None) -> Tensor:
 
 
 def _lacks_only_values(tensor: Tensor) -> bool:
-    is_described = tensor.size > 0 and not tensor.encoding and not tensor.unknown_axes
+    is_described = tensor.size > 0 and not tensor.packed and not tensor.unknown_axes
     return tensor.data is None and is_described
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from circle_schema import circle
 
+from circlet.ir.dtypes import dtype_named, numpy_types
+
 IDENTIFIERS = {"circle": b"CIR0", "tflite": b"TFL3"}
 VERSIONS = {"circle": 0, "tflite": 3}
 
@@ -26,16 +28,9 @@ OPTIONS_NAMES = _names(circle.BuiltinOptions.BuiltinOptions)
 OPTIONS_TAGS = {name: tag for tag, name in OPTIONS_NAMES.items()}
 OPTIONS2_NAMES = _names(circle.BuiltinOptions2.BuiltinOptions2)
 
-_NUMPY_TYPES = (
-    "bool float16 float32 float64 complex64 complex128 "
-    "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
-)
-DTYPES = {
-    code: np.dtype(name.lower())
-    for code, name in TYPE_NAMES.items()
-    if name.lower() in _NUMPY_TYPES.split()
-}
+DTYPES = numpy_types("circle")
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+SPARSE = dtype_named("sparse")
 
 # The options table of each operator that Circlet can create and that has one.
 OPTIONS = {

@@ -41,10 +41,9 @@ STRUCTURE_TABLES = {
 
 def _source_index(tensor: Tensor, document: Document | None) -> int | None:
     origin = tensor.origin
-    is_from_main = (
-        document and isinstance(origin, TensorOrigin) and origin.subgraph == document.main
-    )
-    return int(origin.index) if is_from_main else None
+    if document and isinstance(origin, TensorOrigin) and origin.subgraph == document.main:
+        return origin.index
+    return None
 
 
 def tensor_table(model: Model) -> list[Tensor]:

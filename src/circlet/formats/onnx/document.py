@@ -15,7 +15,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.qdq.weights import find_quantized_weights
 from circlet.ir import FLOAT32, Array, Model, Tensor
-from circlet.ir.tensor import Origin, is_stored
+from circlet.ir.tensor import Imported, is_stored
 from circlet.support.errors import ModelError, UnsupportedError
 
 SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -100,14 +100,15 @@ def _stored_tensor(name: str, proto: TensorProto, apart: Apart) -> Tensor:
     raw = apart.get(name)
     if raw is None and name in apart:
         shape, dtype = protos.shape_of(proto), protos.dtype_of(proto.data_type)
-        return Tensor(name, shape, dtype, origin=Origin(None, stored=True), is_offline=True)
+        return Tensor(name, shape, dtype, origin=Imported(None, stored=True), is_offline=True)
     try:
         values = protos.array_of(proto, raw)
     except UnsupportedError:
-        encoding = TensorProto.DataType.Name(proto.data_type).lower()
         raw = np.frombuffer(proto.raw_data, np.uint8) if raw is None else raw
-        return Tensor(name, tuple(proto.dims), raw.dtype, raw, encoding=encoding)
-    return Tensor(name, values.shape, values.dtype, values, origin=Origin(values, stored=True))
+        return Tensor(
+            name, tuple(proto.dims), raw.dtype, raw, packed=protos.storage_type(proto.data_type)
+        )
+    return Tensor(name, values.shape, values.dtype, values, origin=Imported(values, stored=True))
 
 
 def document_from(proto: ModelProto, apart: Apart) -> Document:

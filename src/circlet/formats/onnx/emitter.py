@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
-from circlet.ir.tensor import Origin, is_stored
+from circlet.ir.tensor import Imported, is_stored
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
 from circlet.support.errors import UnsupportedError
@@ -51,7 +51,7 @@ class Emitter:
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         tensor = constant(values, dtype, self.unique_name(f"{self.label}/constant"))
         assert tensor.data is not None
-        tensor.origin = Origin(tensor.data, stored=False)
+        tensor.origin = Imported(tensor.data, stored=False)
         tensor.role = "fixed"  # the file has no place for trained values of it
         return tensor
 

@@ -20,6 +20,7 @@ from circlet.formats.onnx.qdq.fusion import fuse_quantized
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, other_form
 from circlet.ir import Graph, Quantization, Tensor
+from circlet.ir.dtypes import dtype_named
 from circlet.ops import COMPOSITES
 from circlet.ops.registry import require
 from circlet.quant.expansion import describe_obstacles
@@ -53,10 +54,10 @@ def _blaming(node: NodeProto) -> Iterator[None]:
 def _look_up(values: Values, name: str) -> Tensor:
     require(name in values, f"{name!r} is read, but nothing before defines it")
     tensor = values[name]
-    if tensor.encoding and "int" in tensor.encoding:
-        check_is_byte(tensor.encoding)
-    if tensor.encoding:
-        raise UnsupportedError(f"the type {tensor.encoding} is not supported")
+    if tensor.packed and "int" in tensor.packed.name:
+        check_is_byte(tensor.packed)
+    if tensor.packed:
+        raise UnsupportedError(f"the type {tensor.packed.name} is not supported")
     return tensor
 
 
@@ -172,8 +173,8 @@ class Importer:
         inputs = [_look_up(values, each) for each in node.input if each]
         attributes = {each.name: protos.attribute_value(each) for each in node.attribute}
         parts = split_to_sequence(self.emitter, *inputs, **attributes)
-        # Its encoding makes every other operator refuse it.
-        values[name] = Tensor(name, (), encoding="sequence")
+        # Its type makes every other operator refuse it.
+        values[name] = Tensor(name, (), packed=dtype_named("sequence"))
         self._sequences[values[name]] = parts
 
     def _translate(

@@ -9,6 +9,7 @@ from google.protobuf import message  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from circlet.ir import Array, Shape
+from circlet.ir.dtypes import DType, dtype_named, numpy_types, storage_of
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
 
@@ -16,20 +17,7 @@ DecodeError: type[Exception] = message.DecodeError
 EncodeError: type[Exception] = message.EncodeError
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-TYPES: dict[int, np.dtype[Any]] = {
-    TensorProto.FLOAT: np.dtype(np.float32),
-    TensorProto.FLOAT16: np.dtype(np.float16),
-    TensorProto.DOUBLE: np.dtype(np.float64),
-    TensorProto.BOOL: np.dtype(np.bool_),
-    TensorProto.INT8: np.dtype(np.int8),
-    TensorProto.INT16: np.dtype(np.int16),
-    TensorProto.INT32: np.dtype(np.int32),
-    TensorProto.INT64: np.dtype(np.int64),
-    TensorProto.UINT8: np.dtype(np.uint8),
-    TensorProto.UINT16: np.dtype(np.uint16),
-    TensorProto.UINT32: np.dtype(np.uint32),
-    TensorProto.UINT64: np.dtype(np.uint64),
-}
+TYPES = {code: dtype for code, dtype in numpy_types("onnx").items() if dtype.kind != "c"}
 TYPE_CODES = {dtype: code for code, dtype in TYPES.items()}
 TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
@@ -43,6 +31,13 @@ def dtype_of(code: int) -> np.dtype[Any]:
     if not code or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not a tensor type")
     raise UnsupportedError(f"the type {TensorProto.DataType.Name(code).lower()} is not supported")
+
+
+def storage_type(code: int) -> DType:
+    """Also of a type that only loads and saves."""
+    if code in TYPES:
+        return storage_of(TYPES[code])
+    return dtype_named(TensorProto.DataType.Name(code).lower())
 
 
 def shape_of(tensor: TensorProto) -> Shape:

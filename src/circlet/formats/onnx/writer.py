@@ -16,7 +16,7 @@ from circlet.formats.onnx.qdq.scales import steps_of
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.blocks import Store, byte_blocks
 from circlet.ir.storage import bytes_of, real_pieces, same_bytes
-from circlet.ir.tensor import Origin, is_made_by_importer
+from circlet.ir.tensor import Imported, is_made_by_importer
 from circlet.quant.rounding import rounded_graph
 from circlet.quant.weight_grids import rounded
 from circlet.support.errors import OutputError
@@ -30,7 +30,7 @@ INLINE_LIMIT_BYTES = MESSAGE_LIMIT_BYTES - 2**26
 
 def _has_changed(tensor: Tensor) -> bool:
     origin = tensor.origin
-    if not isinstance(origin, Origin):
+    if not isinstance(origin, Imported):
         return False
     if origin.values is None or tensor.data is None:
         return True

@@ -9,6 +9,7 @@ import numpy as np
 
 from circlet.ir import Array, Shape
 from circlet.ir.blocks import Content, byte_blocks
+from circlet.ir.dtypes import numpy_types
 from circlet.ops.registry import require
 from circlet.support.errors import ModelError, OutputError, UnsupportedError
 
@@ -19,12 +20,7 @@ METADATA = "__metadata__"
 ALIASES = "circlet_aliases"
 """In the metadata: JSON that gives, for a name without bytes of its own, [other name, shape]."""
 
-TYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
+TYPES = numpy_types("safetensors")
 TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 

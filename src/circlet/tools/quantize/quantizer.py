@@ -16,7 +16,7 @@ from circlet.formats.circle.quantized_forms import with_onert_forms
 from circlet.formats.circle.runtimes import RUNTIMES
 from circlet.formats.circle.substitutes import SPELLINGS
 from circlet.formats.names import Names
-from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
+from circlet.ir import FLOAT32, INT32, INT64, Graph, Model, Node, Tensor, constant
 from circlet.ir.model import check_is_model, require_weights
 from circlet.ir.storage import holds_reals, real_values
 from circlet.passes.driver import PASSES
@@ -30,7 +30,6 @@ from circlet.tools.quantize.coverage import float_nodes, small_valued_tensors, u
 HYBRID_OPTION = "asymmetric_quantize_inputs"
 SPELLED_LAST = frozenset({"GELU"})
 """Their parts would be too coarse in int8, so they stay whole until the rest is quantized."""
-INT64 = np.dtype(np.int64)
 
 log = logging.getLogger("circlet")
 

@@ -12,10 +12,9 @@ import numpy as np
 from circlet.analysis.class_axis import class_axes
 from circlet.analysis.logits import endings
 from circlet.compiler import StateLayout, Task, UpdateRule
-from circlet.ir import INT32, Array, Shape, Tensor
+from circlet.ir import INT32, Array, Shape, Tensor, is_byte
 from circlet.ir.storage import widen
 from circlet.ops import Builder
-from circlet.ops.words import is_byte
 from circlet.passes.variables import Variables
 from circlet.runtime import arrays
 from circlet.runtime.engine import CACHED_PROGRAMS

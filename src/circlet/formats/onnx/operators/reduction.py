@@ -8,9 +8,8 @@ import numpy as np
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.formats.onnx.operators.layout import listed
 from circlet.formats.onnx.operators.table import translates
-from circlet.ir import Tensor
+from circlet.ir import INT64, Tensor
 
-INT64 = np.dtype(np.int64)
 LARGEST = float(np.finfo(np.float32).max)
 LOGICAL = {"REDUCE_MAX": "REDUCE_ANY", "REDUCE_MIN": "REDUCE_ALL"}
 

@@ -11,11 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.formats.onnx.qdq.scales import add_scale_users, same_scales, scale_users
-from circlet.ir import INT32, Graph, Node, Tensor, constant
+from circlet.ir import INT32, Graph, Node, Tensor, constant, is_byte
 from circlet.ir.storage import real_limits
 from circlet.ir.tensor import is_made_by_importer
 from circlet.ops.activation import CLAMPS
-from circlet.ops.words import is_byte
 from circlet.quant.integer.operators import ACTIVATION, TABULATED
 from circlet.quant.rounding import REARRANGING, bias_scale, carried_scales
 

@@ -8,18 +8,20 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
 from circlet.formats.onnx import protos
-from circlet.ir import FLOAT32, Array, Quantization, Shape, Tensor
+from circlet.ir import FLOAT32, INT8, UINT8, Array, Quantization, Shape, Tensor
 from circlet.ir.blocks import Store
+from circlet.ir.dtypes import DType, storage_of
+from circlet.ir.tensor import Origin
 from circlet.ops.registry import require
 from circlet.support.errors import UnsupportedError
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
-BYTE_TYPES = (np.dtype(np.int8), np.dtype(np.uint8))
+BYTE_TYPES = (INT8, UINT8)
 DEEPEST_CONSTANT = 16
 
 
 @dataclass(frozen=True)
-class ScaleUsers:
+class ScaleUsers(Origin):
     """The `origin` of a quantized activation: the nodes that hold its scale, by their outputs."""
 
     names: tuple[str, ...]
@@ -46,10 +48,11 @@ def same_scales(a: Quantization, b: Quantization) -> bool:
     return has_same_axis and is_equal
 
 
-def check_is_byte(type_name: str) -> None:
-    if type_name not in ("int8", "uint8"):
+def check_is_byte(storage: DType) -> None:
+    if storage.numpy not in BYTE_TYPES:
         raise UnsupportedError(
-            f"of the quantized types only int8 and uint8 run, and {type_name} only loads and saves"
+            "of the quantized types only int8 and uint8 run, "
+            f"and {storage.name} only loads and saves"
         )
 
 
@@ -92,8 +95,8 @@ class ScaleReader:
     def _constant(self, name: str, depth: int = 0) -> Array:
         """Exporters put a few nodes between a stored value and its reader."""
         if tensor := self._stored.get(name):
-            if tensor.encoding:
-                check_is_byte(tensor.encoding)
+            if tensor.packed:
+                check_is_byte(tensor.packed)
             if tensor.data is None:
                 raise UnsupportedError(f"the values of {name!r} are needed, but it is offline")
             return tensor.data
@@ -108,15 +111,14 @@ class ScaleReader:
                 return protos.array_of(node.attribute[0].t)
         raise UnsupportedError("its scale and zero point must be stored in the file")
 
-    def output_type(self, node: NodeProto) -> str:
+    def output_type(self, node: NodeProto) -> DType:
         """Known even for a node that cannot run."""
         position = 1 if node.op_type == DEQUANTIZE else 2
         if code := protos.attribute(node, "output_dtype", 0):
-            is_plain = code in protos.TYPES
-            return protos.TYPES[code].name if is_plain else TensorProto.DataType.Name(code).lower()
+            return protos.storage_type(code)
         if tensor := self._stored.get([*node.input, ""][position]):
-            return tensor.encoding or tensor.dtype.name
-        return "float32" if node.op_type == DEQUANTIZE else "uint8"
+            return tensor.storage
+        return storage_of(FLOAT32 if node.op_type == DEQUANTIZE else UINT8)
 
     def read(self, node: NodeProto) -> Scales:
         scale, zero_name = self._constant(node.input[1]), [*node.input, ""][2]
@@ -124,7 +126,7 @@ class ScaleReader:
         if protos.attribute(node, "block_size", 0):
             raise UnsupportedError("scales for blocks only load and save")
         precision = protos.attribute(node, "precision", 0)
-        gives_other = node.op_type == DEQUANTIZE and self.output_type(node) != "float32"
+        gives_other = node.op_type == DEQUANTIZE and self.output_type(node).name != "float32"
         if scale.dtype != FLOAT32 or precision not in (0, TensorProto.FLOAT) or gives_other:
             raise UnsupportedError("it does not compute in float32")
         require(scale.size and scale.ndim <= 1, f"its scale has the shape {scale.shape}")
@@ -134,9 +136,9 @@ class ScaleReader:
             raise UnsupportedError("its scale is not a positive number")
         dtype = zero_point.dtype if zero_name else None
         if node.op_type == QUANTIZE:
-            type_name = self.output_type(node) if dtype is None else dtype.name
-            check_is_byte(type_name)
-            dtype = np.dtype(type_name)
+            storage = self.output_type(node) if dtype is None else storage_of(dtype)
+            check_is_byte(storage)
+            dtype = storage.numpy
         zero_points = np.resize(zero_point, scale.size).astype(np.int64)
         axis = protos.attribute(node, "axis", 1)
         return Scales(Quantization(scale.ravel(), zero_points, axis, rounds_as_onnx=True), dtype)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from onnx import NodeProto
 
 from circlet.formats.onnx import protos
@@ -19,7 +18,7 @@ from circlet.formats.onnx.qdq.scales import (
     steps_of,
 )
 from circlet.formats.onnx.qdq.weights import RESHAPING
-from circlet.ir import FLOAT32, INT32, Quantization, Tensor
+from circlet.ir import FLOAT32, INT32, UINT8, Quantization, Tensor
 from circlet.ir.tensor import is_stored
 from circlet.ops.registry import require
 from circlet.support.errors import UnsupportedError
@@ -104,7 +103,7 @@ class QdqTranslator:
         is_right_type = scales.dtype is None or scales.dtype == x.dtype
         require(is_right_type, f"its zero point is {scales.dtype}, but its input {x.dtype}")
         if not (x.dtype == INT32 and x.is_constant):
-            check_is_byte(x.dtype.name)
+            check_is_byte(x.storage)
         if x.is_constant or (x not in self._in_file and x not in self._e.varying):
             return self._real(self._constant(self._e.known(x, "input"), quantization))
         _check_per_tensor(quantization)
@@ -124,10 +123,10 @@ class QdqTranslator:
 
     def opaque_output(self, node: NodeProto, x: Tensor) -> Tensor:
         """ONNX infers nothing for onnxruntime's own domain, but these nodes keep the shape."""
-        type_name = self._scales.output_type(node)
-        if type_name in (dtype.name for dtype in protos.TYPE_CODES):
-            return Tensor(node.output[0], x.shape, np.dtype(type_name))
-        return Tensor(node.output[0], x.shape, np.dtype(np.uint8), encoding=type_name)
+        storage = self._scales.output_type(node)
+        if storage.numpy is None:
+            return Tensor(node.output[0], x.shape, UINT8, packed=storage)
+        return Tensor(node.output[0], x.shape, storage.numpy)
 
 
 def _keeps_steps(node: NodeProto, x: Tensor) -> bool:

@@ -25,7 +25,7 @@ from circlet.formats.onnx.qdq.scales import (
 )
 from circlet.ir import FLOAT32, INT32, Quantization, Tensor
 from circlet.ir.blocks import Store
-from circlet.ir.tensor import Origin
+from circlet.ir.tensor import Imported
 from circlet.quant.rounding import LARGEST_BIAS, product_scale
 from circlet.support.errors import ModelError
 
@@ -108,11 +108,11 @@ class _Search:
     def _keep(self, tensor: Tensor, quantization: Quantization, dtype: np.dtype[Any]) -> None:
         if tensor.dtype != dtype and tensor.data is not None:
             steps = steps_of(tensor.data, quantization, dtype, self._store)
-            tensor = replace(tensor, data=steps, origin=Origin(steps, stored=True))
+            tensor = replace(tensor, data=steps, origin=Imported(steps, stored=True))
         self.result.tensors[tensor.name] = replace(tensor, dtype=dtype, quantization=quantization)
 
     def visit_constant(self, tensor: Tensor) -> None:
-        if tensor.encoding or tensor.dtype not in (FLOAT32, INT32, *BYTE_TYPES):
+        if tensor.packed or tensor.dtype not in (FLOAT32, INT32, *BYTE_TYPES):
             return
         found = self._follow(tensor)
         if found and found.quantization and found.dtype is not None:
