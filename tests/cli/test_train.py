@@ -99,3 +99,13 @@ def test_a_plainly_worse_model_is_written_only_on_request(tmp_path):
     report = run_json(*ruin, "--no-keep-best")
     assert report["after"]["accuracy"] < 0.9 < report["before"]["accuracy"]
     assert out.exists()
+
+
+def test_so_is_a_plainly_worse_regression(tmp_path):
+    model, out = mlp(), tmp_path / "b.tflite"
+    x = labelled(model, 64)[0]
+    circlet.save(model, tmp_path / "a.tflite")
+    np.savez(tmp_path / "d.npz", x=x, y=circlet.Session(model).run(x)[0] + 0.01)
+    files = (tmp_path / "a.tflite", tmp_path / "d.npz", "-o", out)
+    assert "made the model worse" in run("train", *files, "--lr", 1, status=3).stderr
+    assert not out.exists()

@@ -332,3 +332,17 @@ def test_the_hand_sign_model_learns_a_fourth_sign_from_any_form(corpus, tmp_path
     is_right = run_litert(files[-1], [data["x_test"]])[0].argmax(1) == data["y_test"]
     assert is_right.mean() >= 0.85
     assert is_right[data["y_test"] == 3].mean() >= 0.5
+
+
+@pytest.mark.parametrize(
+    ("header", "place"), [("class,age,siblings,fare", 3), ("price,rooms,age,area", 0)]
+)
+def test_a_guessed_quantity_is_checked_against_the_models_answers(tmp_path, header, place):
+    model = mlp(3, 1)
+    x = labelled(model, 100)[0]
+    y = circlet.Session(model).run(x)[0].ravel() + 0.1
+    path, name = tmp_path / "a.csv", header.split(",")[place]
+    np.savetxt(path, np.insert(x, place, y, 1), "%.6g", ",", header=header, comments="")
+    with pytest.raises(circlet.DataError, match=f"answers fit .*{name}"):
+        circlet.load_data(path, model)
+    np.testing.assert_allclose(circlet.load_data(path, model, label=name).train.y, y, 1e-5)

@@ -154,3 +154,11 @@ def test_settings_are_read_only():
         trainer.settings = dataclasses.replace(trainer.settings, batch_size=2)
     with pytest.raises(AttributeError):
         trainer.settings.batch_size = 2
+
+
+@pytest.mark.parametrize("stray", [[0, 0, 0, 0], [1, 1, 0, 0]])
+def test_a_stray_row_among_one_hot_ones_does_not_change_the_loss(stray):
+    y = ONE_HOT.copy()
+    y[7] = stray
+    with pytest.raises(circlet.SettingsError, match="but for 1 of 24 rows"):
+        circlet.Trainer(mlp()).fit(X, y)

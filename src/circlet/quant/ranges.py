@@ -37,6 +37,8 @@ RESCALING = {
 """Their outputs may have any scale."""
 
 NAME = "activation ranges"
+IMPLIED = "implied_activation"
+"""The attribute for what a node's range stands for. Fingerprints count it as fused."""
 SPAN_TOLERANCE = 1e-4
 """Google's MobileNets end their ReLU6 at 5.99976."""
 

@@ -285,3 +285,17 @@ def test_refusals_name_their_cause(nodes, message, tmp_path):
     text = f"(float[N,3,8,8] x) => (float[N,3,8,8] y) {{ {nodes} }}"
     with pytest.raises(circlet.CircletError, match=message):
         run(circlet.load(write(tmp_path, build(text, z=np.int8(0), **constants))))
+
+
+@pytest.mark.parametrize("classes", [None, 2])
+def test_an_output_that_was_never_negative_learns_negative_targets(classes, tmp_path):
+    text = "(float[N,4] x) => (float[N,1] y) { y = Gemm<transB=1>(x, w, b) }"
+    x = normal(256, 4)
+    proto = build(text, w=normal(1, 4) / 8, b=np.float32([2]))
+    model = circlet.load(quantized(tmp_path, proto, x))
+    model = circlet.replace_head(model, classes) if classes else model
+    trainer = circlet.Trainer(model, optimizer=circlet.Adam(0.02), threads=1)
+    targets = x[:, : classes or 1]
+    trainer.fit(x, targets, 40)
+    (outputs,) = run_onnxruntime(saved(trainer.model, tmp_path), x)
+    assert np.abs(outputs - targets).mean() < 0.05

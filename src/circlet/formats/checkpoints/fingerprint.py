@@ -12,6 +12,7 @@ from circlet.ir import Graph, Model, Node, Tensor
 from circlet.ir.blocks import byte_blocks
 from circlet.ir.storage import holds_reals, real_pieces, stored_values
 from circlet.ops import COMPOSITES
+from circlet.quant.ranges import IMPLIED
 
 
 def _plain(value: Any) -> Any:
@@ -25,6 +26,8 @@ def _options(node: Node) -> dict[str, Any]:
     """Those that affect the result and are not at their defaults."""
     defaults = COMPOSITES[node.op].defaults if node.op in COMPOSITES else {}
     options = {name: node.attrs.get(name, default) for name, default in defaults.items()}
+    if IMPLIED in node.attrs:
+        options["fused_activation_function"] = node.attrs[IMPLIED]
     return {name: _plain(value) for name, value in options.items() if value != defaults[name]}
 
 

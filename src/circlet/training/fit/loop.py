@@ -20,6 +20,7 @@ from circlet.training.step.learner import Learner
 from circlet.training.streaming import Scored
 
 STANDARD_ERRORS = 3
+PLAIN_RISE = 0.1
 RELATIVE_NOISE = 1e-6
 """A loss that is lower by less than this may differ only by rounding."""
 
@@ -35,8 +36,10 @@ def is_better(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
 
 
 def is_plainly_worse(new: Mapping[str, float], old: Mapping[str, float], samples: int) -> bool:
-    """Whether the accuracy, over any outputs that have one, fell by more than chance explains."""
+    """Whether the accuracy fell by more than chance explains; or without one, the loss rose."""
     names = [name for name in new if name.startswith("accuracy")]
+    if not names:
+        return new["loss"] > old["loss"] + PLAIN_RISE * abs(old["loss"])
     drop = sum(old[name] - new[name] for name in names)
     variance = sum(each[name] * (1 - each[name]) for name in names for each in (new, old))
     return drop > STANDARD_ERRORS * math.sqrt(variance / samples)

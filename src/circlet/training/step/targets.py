@@ -16,6 +16,8 @@ CROSS_ENTROPIES = ("cross_entropy", "binary_cross_entropy")
 NAME_IT = "name the loss (--loss)"
 SUM_TOLERANCE = 0.0201
 """Probabilities in a table may have been rounded to two digits."""
+MOST_STRAY = 0.05
+"""A smaller share of rows that are not one-hot may well be mistakes."""
 FEW_ROWS = 8
 """So few could add up to about 1 by chance, and have to do so more exactly."""
 OTHER_YES_AND_NO = ({1.0, 2.0}, {0.0, 255.0})
@@ -65,6 +67,10 @@ class Targets:
         # Where the model does not show its class axis, rows along the first are labels too.
         axes = (self._axis, 1) if self._axis_is_assumed and self.sample[0] > 1 else (self._axis,)
         return min(float(np.abs(samples.sum(axis, FLOAT32) - 1).max()) for axis in axes)
+
+    def unlike_one_hot(self, marks: Array) -> int:
+        """How many rows of classes hold no 1, or several."""
+        return int(np.count_nonzero(marks.reshape(-1, *self.sample).sum(self._axis) != 1))
 
     def take(self, array: Array, loss: str) -> Array:
         """Contiguous int64 class indices [N, rows], or float32 in the output's shape."""
@@ -158,6 +164,8 @@ class Evidence(NamedTuple):
     sum_error: float = 0.0
     """The furthest that a row of classes is from adding up to 1."""
     rows: int = 0
+    stray_rows: int = 0
+    """Where all values are 0 or 1, the rows that are not one-hot."""
 
     def joined(self, other: "Evidence") -> "Evidence":
         return Evidence(
@@ -166,6 +174,7 @@ class Evidence(NamedTuple):
             self.are_shares and other.are_shares,
             max(self.sum_error, other.sum_error),
             self.rows + other.rows,
+            self.stray_rows + other.stray_rows,
         )
 
     @property
@@ -200,7 +209,8 @@ def evidence_of(array: Array, targets: Targets) -> Evidence:
     values, rows = _few_values(array), array.size // targets.classes
     if min(values) < 0 or max(values) > 1:
         return Evidence(False, values, False, np.inf, rows)
-    return Evidence(False, values, True, targets.sum_error(array), rows)
+    strays = targets.unlike_one_hot(array) if values <= {0.0, 1.0} else 0
+    return Evidence(False, values, True, targets.sum_error(array), rows, strays)
 
 
 def default_loss(seen: Evidence, targets: Targets, ending: Ending) -> str:
@@ -211,6 +221,12 @@ def default_loss(seen: Evidence, targets: Targets, ending: Ending) -> str:
     tolerance = SUM_TOLERANCE if seen.rows >= FEW_ROWS else 1e-3
     if seen.are_shares and seen.sum_error <= tolerance:
         return "cross_entropy"
+    if seen.are_marks and targets.classes > 1 and seen.stray_rows <= MOST_STRAY * seen.rows:
+        raise SettingsError(
+            f"{targets.label} is one-hot, but for {seen.stray_rows} of {seen.rows} rows with no 1 "
+            f"or several; mend those, or if a sample may have any number of labels, {NAME_IT}: "
+            "binary_cross_entropy"
+        )
     if ending == "rectified":  # it could never say no with a logit
         return "mse"
     is_recoded = seen.values in OTHER_YES_AND_NO and seen.rows >= FEW_ROWS

@@ -1,5 +1,6 @@
 """Data in CSV and TSV files, a sample in each row."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from circlet.data.dataset import Dataset, Split
-from circlet.data.labels import gives_probabilities
+from circlet.data.labels import FEWEST_PROBED, gives_probabilities
 from circlet.data.names import Skipped
 from circlet.data.readers.tables.cells import (
     PATTERNS,
@@ -19,12 +20,14 @@ from circlet.data.readers.tables.cells import (
     read_number,
 )
 from circlet.data.readers.tables.layout import MISSING, Table
-from circlet.data.readers.tables.roles import Sizes, columns_for, find_roles, total_size
+from circlet.data.readers.tables.roles import Roles, Sizes, columns_for, find_roles, total_size
 from circlet.data.spool import spooled
 from circlet.ir import FLOAT32, Array, Model
-from circlet.support.errors import SettingsError
+from circlet.runtime.session import Session
+from circlet.support.errors import CircletError, DataError, SettingsError
 
 ROWS_AT_ONCE = 256
+TELLING_SHARE, TELLING_LEAD = 0.5, 0.3
 LARGEST = float(np.finfo(FLOAT32).max)
 PLAIN = re.compile(r"[0-9eE+.-]*")
 
@@ -79,6 +82,30 @@ def _targets(
     return values.astype(np.int64 if is_index and np.abs(values).max() < 2**53 else FLOAT32)
 
 
+def _share_explained(table: Table, model: Model, roles: Roles, mark: str) -> float:
+    """How much of the target's variance the model explains already, in the first rows."""
+    x, y = (np.array([_numbers(table, row, part, mark) for row in table.sample]) for part in roles)
+    with contextlib.suppress(CircletError), np.errstate(all="ignore"):
+        (answers,) = Session(model, threads=1).run(x.reshape(len(x), *model.inputs[0].shape[1:]))
+        return float(np.nan_to_num(np.corrcoef(answers.ravel(), y.ravel())[0, 1])) ** 2
+    return 0.0  # whatever takes the data will say why
+
+
+def _check_guessed_target(table: Table, model: Model, roles: Roles, mark: str) -> None:
+    """Nothing in a column of quantities says that it is the target, but the model's answers may."""
+    (target,), columns = roles.targets, sorted([*roles.inputs, *roles.targets])
+    if table.is_text(target) or len(table.sample) < FEWEST_PROBED:
+        return
+    own = _share_explained(table, model, roles, mark)
+    for end in {columns[0], columns[-1]} - {target}:
+        other = Roles([column for column in columns if column != end], [end])
+        if _share_explained(table, model, other, mark) > max(TELLING_SHARE, own + TELLING_LEAD):
+            raise DataError(
+                f"{table.path}: {table.describe(target)} looks like the target, but the model's "
+                f"answers fit {table.describe(end)} far better; name the target with --label"
+            )
+
+
 def read_table(
     path: Path,
     model: Model | None,
@@ -98,6 +125,9 @@ def read_table(
     sizes = Sizes(total_size(inputs), outputs, are_probabilities, bool(model and model.outputs[1:]))
     roles = find_roles(table, sizes, None if label is None else str(label), skip)
     mark = decimal or table.decimal_mark([*roles.inputs, *roles.targets])
+    is_regression = outputs == len(roles.targets) == len(inputs) == 1 and not are_probabilities
+    if model and is_regression and label is None:
+        _check_guessed_target(table, model, roles, mark)
     # Large ids need more digits than a float32 has.
     is_real = all(tensor.dtype.kind == "f" or tensor.quantization for tensor in inputs)
     dtype = np.float32 if is_real else np.float64

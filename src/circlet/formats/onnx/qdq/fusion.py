@@ -1,7 +1,8 @@
 """Turning DEQUANTIZE, a float operator and QUANTIZE into the quantized operator.
 
-Quantizers drop a ReLU where the range after it starts at zero. It is put back wherever a range
-starts there, so that training cannot widen it away.
+Quantizers drop a ReLU where the range after it starts at zero. After a layer or arithmetic the
+range alone stands for it, since it may as well be a quantity that was never negative.
+Elsewhere the ReLU is put back.
 """
 
 import math
@@ -16,6 +17,7 @@ from circlet.ir.storage import real_limits
 from circlet.ir.tensor import is_made_by_importer
 from circlet.ops.activation import CLAMPS
 from circlet.quant.integer.operators import ACTIVATION, TABULATED
+from circlet.quant.ranges import IMPLIED
 from circlet.quant.rounding import REARRANGING, bias_scale, carried_scales
 
 CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}
@@ -181,8 +183,8 @@ class _Fuser:
             inputs = self._layer_inputs(node) if is_layer else self._plain_steps(node.operands)
             if not inputs or clamp not in (None, *FUSABLE):
                 return False
-            activation = clamp or _implied_activation(out)
-            self._add(node.op, inputs, out, **{**node.attrs, ACTIVATION: activation})
+            attrs = {ACTIVATION: clamp} if clamp else {IMPLIED: _implied_activation(out)}
+            self._add(node.op, inputs, out, **{**node.attrs, **attrs})
             return True
         if node.op == "CONCATENATION":
             return self._concatenate(node, out, clamp)
