@@ -23,6 +23,7 @@ from circlet.support.errors import (
     UnsupportedError,
 )
 from circlet.tools.configure import configuration, configure
+from circlet.tools.finetune import finetune
 from circlet.tools.heads import add_head, replace_head
 from circlet.tools.optimize import optimize
 from circlet.tools.quantize.quantizer import quantize
@@ -67,6 +68,7 @@ __all__ = [
     "configure",
     "evaluate",
     "export_c",
+    "finetune",
     "load",
     "load_data",
     "optimize",

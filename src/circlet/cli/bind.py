@@ -8,10 +8,10 @@ import typer
 import circlet
 from circlet.cli import options
 from circlet.cli.output import show_json
-from circlet.cli.overwriting import check_output
 from circlet.formats.weights.inventory import Inventory
 from circlet.ir.model import first_few
 from circlet.support.text import note, show
+from circlet.tools.inputs import check_output
 
 
 def command(

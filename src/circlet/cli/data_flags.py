@@ -7,9 +7,8 @@ from typing import Annotated
 import circlet
 from circlet.cli.groups import flags_under, names_of, numbers_of
 from circlet.data import Dataset
-from circlet.data.labels import known_names, with_classes
 from circlet.data.loader import Reading, read_data
-from circlet.support.text import note
+from circlet.tools.inputs import labelled_data
 
 _flag = flags_under("Reading DATA")
 
@@ -38,22 +37,16 @@ class DataFlags:
     ] = None
     std: Annotated[str | None, _flag("Then divides, likewise.", metavar="X,...")] = None
 
-    def read(self, path: Path, model: circlet.Model) -> Dataset:
-        """With the labels as the file has them."""
+    def reading(self) -> Reading:
         scaling = (
             numbers_of(f"--{name}", getattr(self, name)) for name in ("scale", "mean", "std")
         )
         names = names_of(self.class_names)
-        reading = Reading(self.label, self.skip, names, self.decimal, self.encoding, *scaling)
-        return read_data(path, model, reading)
+        return Reading(self.label, self.skip, names, self.decimal, self.encoding, *scaling)
+
+    def read(self, path: Path, model: circlet.Model) -> Dataset:
+        """With the labels as the file has them."""
+        return read_data(path, model, self.reading())
 
     def load(self, path: Path, model: circlet.Model, needs_labels: bool = True) -> Dataset:
-        known = known_names(model, names_of(self.class_names))
-        data = self.read(path, model)
-        try:
-            return with_classes(data, model, known)
-        except circlet.DataError as error:
-            if needs_labels:
-                raise
-            note(f"The labels are left out: {error}")
-            return data.without_labels()
+        return labelled_data(path, model, self.reading(), needs_labels)

@@ -11,12 +11,12 @@ from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import names_of, with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json
-from circlet.cli.overwriting import check_output
 from circlet.cli.step_flags import StepFlags
 from circlet.data.labels import known_names
 from circlet.export.project import exported_files
 from circlet.kernels.target import EXPORT_TARGETS
 from circlet.support.text import format_bytes, show
+from circlet.tools.inputs import check_output
 
 
 @with_groups

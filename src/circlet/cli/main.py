@@ -1,6 +1,6 @@
 """The entry point, and how errors reach the user."""
 
-import logging
+import functools
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -27,10 +27,10 @@ from circlet.cli import (
 )
 from circlet.cli.examples import PROGRAM, epilog
 from circlet.cli.help_layout import Command, Program
-from circlet.cli.output import Notes
+from circlet.cli.output import showing_notes
 from circlet.cli.streams import outlast_readers
 from circlet.kernels import host_target
-from circlet.support.errors import CircletError
+from circlet.support.errors import CircletError, as_keyword, spelling_settings
 from circlet.support.text import note
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -50,6 +50,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "bind": bind.command,
     "compat": compat.command,
 }
+FLAGS_BY_KEYWORD = {"input_shapes": "input_shape"}
+"""Where the two differ by more than dashes."""
 
 app = typer.Typer(
     cls=Program,
@@ -70,8 +72,25 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def as_flag(name: str, value: object) -> str:
+    """A keyword as its flag. One that no command has stays a keyword."""
+    flag = "--" + FLAGS_BY_KEYWORD.get(name, name).replace("_", "-")
+    if flag not in _flags():
+        return as_keyword(name, value)
+    if value is False:
+        return f"--no-{flag[2:]}"
+    return flag if value is None or value is ... or value is True else f"{flag} {value}"
+
+
+@functools.cache
+def _flags() -> set[str]:
+    commands = typer.main.get_group(app).commands.values()
+    return {flag for command in commands for each in command.params for flag in each.opts}
+
+
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option(
@@ -83,13 +102,12 @@ def _options(
     ] = False,
 ) -> None:
     """Train the model you already deployed, on the device it runs on."""
+    context.with_resource(spelling_settings(as_flag))
+    context.with_resource(showing_notes())
 
 
 def main() -> None:
     outlast_readers()
-    log = logging.getLogger("circlet")
-    log.addHandler(Notes())
-    log.setLevel(logging.INFO)
     try:
         app(prog_name=PROGRAM)
     except CircletError as error:

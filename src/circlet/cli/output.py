@@ -1,8 +1,9 @@
 """Printing. Results go to standard output, and everything else to standard error."""
 
+import contextlib
 import logging
 import unicodedata
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from circlet.report.json_log import strict_json
@@ -10,11 +11,23 @@ from circlet.support.text import note, printable, show
 from circlet.training.metrics import format_metric as format_metric
 
 
-class Notes(logging.Handler):
-    """Shows what the library logs."""
-
+class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
+
+
+@contextlib.contextmanager
+def showing_notes() -> Iterator[None]:
+    """Shows what the library logs."""
+    log, handler = logging.getLogger("circlet"), _Notes()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def show_json(value: Any) -> None:
@@ -37,7 +50,3 @@ def show_table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> Non
             gap = " " * (width - _columns_of(cell))
             padded.append(gap + cell if index in right else cell + gap)
         show("  ".join(padded).rstrip())
-
-
-def format_metrics(metrics: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {format_metric(name, value)}" for name, value in metrics.items())

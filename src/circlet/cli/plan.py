@@ -11,10 +11,10 @@ from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json, show_table
-from circlet.cli.overwriting import check_output
 from circlet.cli.step_flags import StepFlags
 from circlet.kernels.target import EXPORT_TARGETS
 from circlet.support.text import format_bytes, show
+from circlet.tools.inputs import check_output
 from circlet.training.step.plan import Plan
 
 LAYERS_SHOWN = 5

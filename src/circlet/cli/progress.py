@@ -7,18 +7,22 @@ from typing import Any, Self
 
 from circlet.cli.output import format_metric
 from circlet.support.text import show
+from circlet.tools.finetune import Observer
 from circlet.training.fit.callbacks import Callback
 
 COLUMN_WIDTH = 9
 SECONDS_PER_FRAME = 0.1
 
 
-class EpochTable(Callback):
+class EpochTable(Observer):
     """Prints a row as each epoch ends."""
 
     def __init__(self) -> None:
         self._started = time.perf_counter()
         self._has_header = False
+
+    def on_start(self, *setup: object) -> None:
+        self._started = time.perf_counter()
 
     def on_epoch(self, epoch: int, metrics: Mapping[str, float]) -> None:
         now = time.perf_counter()

@@ -10,8 +10,8 @@ from circlet.cli import options
 from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.output import format_metric, show_json, show_table
-from circlet.cli.overwriting import check_output
 from circlet.support.text import show
+from circlet.tools.inputs import check_output
 from circlet.tools.quantize.quantizer import Options
 from circlet.tools.quantize.report import Report, save_quantized
 

@@ -10,9 +10,9 @@ from circlet.cli import options
 from circlet.cli.groups import names_of, with_groups
 from circlet.cli.head_flags import HeadFlags
 from circlet.cli.output import show_json
-from circlet.cli.overwriting import check_output
 from circlet.data.labels import known_names
 from circlet.support.text import show
+from circlet.tools.inputs import check_output
 
 
 @with_groups

@@ -11,10 +11,10 @@ from circlet.cli import options
 from circlet.cli.data_flags import DataFlags
 from circlet.cli.groups import with_groups
 from circlet.cli.output import show_json, show_table
-from circlet.cli.overwriting import check_output
 from circlet.support.errors import named_errors
 from circlet.support.files import atomic_write, check_writable
 from circlet.support.text import show
+from circlet.tools.inputs import check_output
 
 
 @with_groups

@@ -1,7 +1,7 @@
 """The flags that decide a training step, shared by train, plan and export-c."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import circlet
 from circlet.cli import options
@@ -63,10 +63,10 @@ class StepFlags:
             seed=self.seed,
         )
 
-    def settings(self, model: circlet.Model, epochs: int | None = None) -> Settings:
+    def keywords(self) -> dict[str, Any]:
         names = ("optimizer", "lr", "momentum", "weight_decay")
-        given = {name: getattr(self, name) for name in names} | dict(self._given())
-        return resolve_settings(model, epochs=epochs, **given)
+        return {name: getattr(self, name) for name in names} | dict(self._given())
 
     def arguments(self, model: circlet.Model) -> SettingArguments:
-        return self._given() | SettingArguments(optimizer=self.settings(model).optimizer)
+        optimizer = resolve_settings(model, **self.keywords()).optimizer
+        return self._given() | SettingArguments(optimizer=optimizer)

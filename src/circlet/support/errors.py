@@ -1,7 +1,11 @@
-"""Every failure that a user can cause."""
+"""Every failure that a user can cause, and how a message names a setting."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+Spelling = Callable[[str, object], str]
+"""Writes a keyword, and a value as `setting` takes it, as the user would type them."""
 
 
 class CircletError(Exception):
@@ -78,3 +82,31 @@ def named_errors(subject: object) -> Iterator[None]:
         yield
     except DataError as error:
         raise DataError(f"{subject}: {error}") from None
+
+
+def as_keyword(name: str, value: object) -> str:
+    if value is None:
+        return name
+    return f"{name}=..." if value is ... else f"{name}={value!r}"
+
+
+_spelling: ContextVar[Spelling] = ContextVar("spelling", default=as_keyword)
+
+
+def setting(name: str, value: object = None) -> str:
+    """A keyword for a message: `batch_size=8` in Python, and `--batch-size 8` in a command.
+
+    A value of `...` asks the user for one. Call it as the message is made, never at import.
+    Nothing is replaced in a finished message, so users' text in it stays as it is.
+    """
+    return _spelling.get()(name, value)
+
+
+@contextlib.contextmanager
+def spelling_settings(spelling: Spelling) -> Iterator[None]:
+    """Within it, messages name settings in that way."""
+    token = _spelling.set(spelling)
+    try:
+        yield
+    finally:
+        _spelling.reset(token)

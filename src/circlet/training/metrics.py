@@ -75,6 +75,10 @@ def format_metric(name: str, value: float) -> str:
     return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
 
 
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {format_metric(name, value)}" for name, value in metrics.items())
+
+
 def _per_class(hits: Array, predicted: Array, actual: Array) -> dict[str, Array]:
     with np.errstate(invalid="ignore"):  # 0 of 0 is no share at all, and stays NaN
         return {"precision": hits / predicted, "recall": hits / actual, "support": actual}

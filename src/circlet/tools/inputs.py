@@ -1,0 +1,135 @@
+"""What the tools start from: a model with the head asked for, and data that fits it.
+
+Nothing that a tool writes may replace one of these.
+"""
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from circlet.analysis.class_axis import score_count
+from circlet.data import Dataset, Split
+from circlet.data.labels import known_names, with_classes
+from circlet.data.loader import Reading as Reading
+from circlet.data.loader import read_data
+from circlet.data.readers import raw
+from circlet.data.readers.photos import is_photo_by_name
+from circlet.formats.class_names import with_class_names
+from circlet.ir import Model
+from circlet.ir.model import files_of
+from circlet.support.errors import DataError, SettingsError, setting
+from circlet.support.files import PathLike, check_spares
+from circlet.tools.heads import add_head, replace_head
+from circlet.training.settings import whole_number
+
+log = logging.getLogger("circlet")
+
+
+@dataclass(frozen=True)
+class Head:
+    """The classes that a model is to have. By default it keeps its own."""
+
+    classes: int | None = None
+    add_classes: int | None = None
+    add_head: int | None = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None for value in vars(self).values()) > 1:
+            *others, last = map(setting, vars(self))
+            raise SettingsError(f"give only one of {', '.join(others)} and {last}")
+        if self.add_classes is not None:
+            whole_number(setting("add_classes"), self.add_classes, 1)
+
+    def applied(self, model: Model) -> Model:
+        if self.add_classes is not None:
+            if (old := score_count(model.graph)) == 1:
+                raise SettingsError("a model with a single score cannot gain classes")
+            return replace_head(model, old + self.add_classes, keep=True)
+        if self.add_head is not None:
+            return add_head(model, self.add_head)
+        return model if self.classes is None else replace_head(model, self.classes)
+
+    def named(self, model: Model, data: Dataset) -> Model:
+        """The model with the names of the data's classes, if it has any."""
+        if data.class_names is None:
+            return model
+        if self.add_classes and data.is_order_assumed:
+            raise DataError(
+                f"{model.label} does not say which of {', '.join(data.class_names)} are its old "
+                "classes; list them in its order, and then the new ones, with "
+                f"{setting('class_names', ...)}"
+            )
+        return with_class_names(model, data.class_names)
+
+
+def path_of(given: object) -> Path | None:
+    """None for anything but a path."""
+    return Path(given) if isinstance(given, str | os.PathLike) else None
+
+
+def labelled_data(given: Any, model: Model, reading: Reading, needs_labels: bool = True) -> Dataset:
+    """A path, a Dataset or a pair (x, y), with the model's class indices for labels."""
+    known = known_names(model, reading.class_names)
+    data = read_data(given, model, reading) if path_of(given) else _in_memory(given, reading)
+    try:
+        return with_classes(data, model, known)
+    except DataError as error:
+        if needs_labels:
+            raise
+        log.warning("The labels are left out: %s", error)
+        return data.without_labels()
+
+
+def _in_memory(given: Any, reading: Reading) -> Dataset:
+    """As `read_data` would have given it."""
+    for name, value in vars(reading).items():
+        if value is not None and name != "class_names":
+            raise SettingsError(f"{setting(name)} says how to read a file, and the data is none")
+    if isinstance(given, Dataset):
+        return _before_numbering(given)
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise DataError(
+            "expected the path of some data, a data set from load_data, or a pair (x, y), not "
+            f"a {type(given).__name__}"
+        )
+    x, y = given
+    if isinstance(y, list | tuple) and y and all(isinstance(label, str) for label in y):
+        y = np.array(y)
+    return Dataset("the data", Split(x, y), None)
+
+
+def _before_numbering(data: Dataset) -> Dataset:
+    """Classes that were only sorted get their names back, for the model to put them in order."""
+    if not data.is_order_assumed:
+        return replace(data, are_labels_typed=data.are_labels_typed and not data.class_names)
+    names = np.array(data.class_names)
+    named = data.mapped(lambda part: part if part.y is None else Split(part.x, names[part.y]))
+    return replace(named, class_names=None, is_order_assumed=False)
+
+
+def _data_files(path: Path) -> list[Path]:
+    """A folder may also hold an earlier run's results, which the next one replaces."""
+    if not path.is_dir():
+        return [path, raw.targets_for(path)] if path.suffix in raw.SUFFIXES else [path]
+    found = (each for pattern in ("*", "*/*", "*/**/*") for each in path.glob(pattern))
+    suffixes = (".npy", *raw.SUFFIXES)
+    return [each for each in found if is_photo_by_name(each) or each.suffix.lower() in suffixes]
+
+
+def check_output(
+    output: Path,
+    model: Model,
+    data: Path | None = None,
+    is_model: bool = False,
+    **others: Iterable[PathLike | None],
+) -> None:
+    """An output that `is_model` may replace the model, and nothing else. `others` are by role."""
+    check_spares(output, files_of(model, is_replaced=is_model))
+    check_spares(output, {role: filter(None, paths) for role, paths in others.items()})
+    if data and output.exists():
+        check_spares(output, {"data": _data_files(data)})

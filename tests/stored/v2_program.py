@@ -1,0 +1,21 @@
+"""Uses the public names that came after the first release. It must keep running."""
+
+from pathlib import Path
+
+import circlet
+
+stored = Path(__file__).parent
+model, data = stored / "v1.circle", stored / "v1-expected.npz"
+
+result = circlet.finetune(model, data, classes=10, epochs=2, lr=0.01, keep_best=False)
+assert result.improved
+assert result.model.outputs[0].shape[-1] == 10
+assert result.after["loss"] < result.before["loss"]
+assert len(result.history["loss"]) == 2
+assert result.recipe["lr"] == {"value": 0.01, "from": "argument"}
+circlet.save(result.model, "tuned.circle")
+
+original = circlet.load(model)
+result = circlet.finetune(original, circlet.load_data(data), lr=0, keep_best=True)
+assert not result.improved
+assert result.model is original
