@@ -1,6 +1,8 @@
 """Circlet trains the model you already deployed, on the device it runs on."""
 
 from circlet.data import load_data
+from circlet.data.augmentation import Augment
+from circlet.data.splits import split
 from circlet.export import export_c
 from circlet.formats import load, save
 from circlet.formats.class_names import with_class_names
@@ -28,12 +30,10 @@ from circlet.tools.heads import add_head, replace_head
 from circlet.tools.optimize import optimize
 from circlet.tools.quantize.quantizer import quantize
 from circlet.tools.restore import restore
-from circlet.training.augmentation import Augment
 from circlet.training.fit.callbacks import Callback
 from circlet.training.gradients import vjp
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam
-from circlet.training.splits import split
 from circlet.training.step.losses import register_loss
 from circlet.training.step.planning import plan
 from circlet.training.trainer import Trainer

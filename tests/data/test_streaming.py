@@ -16,7 +16,7 @@ from support.oracles import assert_same_weights
 @pytest.fixture
 def everything_is_large(monkeypatch):
     monkeypatch.setattr(array_files, "MAPPED_BYTES", 1000)
-    monkeypatch.setattr(streaming, "STREAMED_BYTES", 1000)
+    monkeypatch.setattr("circlet.data.samples.STREAMED_BYTES", 1000)
     monkeypatch.setattr(streaming, "CHUNK_BYTES", 5000)
 
 

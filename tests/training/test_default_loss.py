@@ -63,7 +63,7 @@ def batches(y):
 
 @pytest.mark.parametrize("form", ["batches", "streamed"])
 def test_all_the_data_has_a_say(form, monkeypatch):
-    monkeypatch.setattr(streaming, "STREAMED_BYTES", 1)
+    monkeypatch.setattr("circlet.data.samples.STREAMED_BYTES", 1)
     monkeypatch.setattr(streaming, "CHUNK_BYTES", 160)
     data = (batches(MULTI_HOT),) if form == "batches" else (X, MULTI_HOT)
     trainer = circlet.Trainer(mlp())

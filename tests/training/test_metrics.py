@@ -50,7 +50,7 @@ def test_a_segmentation_counts_positions():
 
 
 def test_streamed_data_adds_up(monkeypatch):
-    monkeypatch.setattr(streaming, "STREAMED_BYTES", 1)
+    monkeypatch.setattr("circlet.data.samples.STREAMED_BYTES", 1)
     monkeypatch.setattr(streaming, "CHUNK_BYTES", 40)
     x = SCORES.astype(np.float16)
     assert_scores(circlet.evaluate(passing(4), x, TRUTH, metrics=list(BY_HAND)), **BY_HAND)

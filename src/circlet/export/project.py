@@ -12,6 +12,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from circlet.data.samples import as_arrays
 from circlet.export import c_text
 from circlet.export.firmware import Firmware
 from circlet.export.signature import Argument, Signature
@@ -210,7 +211,7 @@ def _data_files(firmware: Firmware, data: Pair | None, validation: Pair | None) 
         if pair is None:
             continue
         with named_errors(f"the data for {name}"):
-            taken = take_data(learner.objective, *pair)
+            taken = take_data(learner.objective, as_arrays(learner.objective.interface, *pair))
             if taken.all_tasks != [learner.objective.planned_tasks()]:
                 raise DataError("an export takes class indices, and samples of the planned shapes")
         order = np.arange(taken.samples)

@@ -9,12 +9,12 @@ from typing import Any
 
 from circlet.data.preprocessing import Scaling
 from circlet.ir import Model
+from circlet.support.arguments import finite_number, whole_number
 from circlet.support.errors import SettingsError
 from circlet.support.text import parse_numbers
 from circlet.tools.heads import add_head, replace_head
 from circlet.training.fit.run_folder import folder_path
-from circlet.training.settings import AUTO, whole_number
-from circlet.training.step.loss_weights import finite_number
+from circlet.training.settings import AUTO
 
 DEFAULTS = {"rounds": 10, "min-devices": 2, "timeout": 600, "max-examples": 10_000_000}
 LOCAL_EPOCHS = 1

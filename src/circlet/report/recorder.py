@@ -7,12 +7,12 @@ from typing import Any
 from circlet.ir import Model
 from circlet.report.json_log import writable_path
 from circlet.report.run import Run, Scored, Timeline
+from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError
 from circlet.support.files import PathLike, atomic_write
 from circlet.training.fit.callbacks import Callback
 from circlet.training.metrics import ALL, checked_class_names, scores_by_output
 from circlet.training.rescoring import score_like
-from circlet.training.settings import whole_number
 from circlet.training.trainer import Trainer
 
 History = Mapping[str, Sequence[float]]

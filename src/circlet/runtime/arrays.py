@@ -32,8 +32,9 @@ def one_each(values: Any, tensors: Sequence[Tensor], kind: str) -> list[Any]:
 
 
 def as_numbers(value: Any, what: str) -> Array:
+    """A mapped file stays one, so that it can be streamed."""
     try:
-        array = np.asarray(value)
+        array = value if isinstance(value, np.memmap) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         is_pair = isinstance(value, tuple) and len(value) == 2
         cause = "give x and y as two arguments" if is_pair else error

@@ -71,6 +71,10 @@ class Interface:
         self.group_size = max(math.prod(firsts.pop()), 1) if has_batch else 1
         self.input_samples = tuple(self._sample_shape(tensor) for tensor in model.inputs)
         self.input_labels = [f"input {tensor.name!r}" for tensor in model.inputs]
+        outputs = self.real_outputs
+        self.target_labels = [
+            "y" if len(outputs) == 1 else f"y for output {tensor.name!r}" for tensor in outputs
+        ]
         self._bounds = self._checked_bounds({} if bounds is None else bounds)
 
     def _checked_bounds(self, bounds: Mapping[str, Sequence[int]]) -> dict[int, Shape]:
@@ -142,18 +146,25 @@ class Interface:
         outputs = tuple(self._sample_shape(tensor) for tensor in graph.outputs)
         return Forward(graph, outputs, samples_are_independent(graph, self.group_size))
 
-    def take_inputs(self, values: Any) -> list[Array]:
-        """The caller's inputs as contiguous [sample, ...]."""
+    def shape_inputs(self, values: Any) -> list[Array]:
+        """The caller's inputs as [sample, ...], still in the caller's types and memory."""
         given = arrays.one_each(values, self.model.graph.inputs, "input")
-        batch = [self._take_input(index, value) for index, value in enumerate(given)]
+        batch = [self._shape_input(index, value) for index, value in enumerate(given)]
         check_lengths(batch, self.input_labels)
         return batch
 
-    def _take_input(self, index: int, value: Any) -> Array:
+    def convert_inputs(self, batch: Sequence[Array]) -> list[Array]:
+        """What `shape_inputs` gave, contiguous and in the types that the runner reads."""
+        return list(map(arrays.as_type_of, batch, self.model.graph.inputs, self.input_labels))
+
+    def take_inputs(self, values: Any) -> list[Array]:
+        return self.convert_inputs(self.shape_inputs(values))
+
+    def _shape_input(self, index: int, value: Any) -> Array:
         tensor, label = self.model.graph.inputs[index], self.input_labels[index]
         array, sample = arrays.as_numbers(value, label), self.input_samples[index]
         if array.shape[1:] == sample and array.ndim:
-            return arrays.as_type_of(array, tensor, label)
+            return array
         hidden = tensor.rank - len(sample)
         free = {axis - hidden for axis in tensor.unknown_axes if axis >= hidden}
         if free and array.ndim == len(sample) + (hidden or array.ndim > len(sample)):
@@ -169,7 +180,7 @@ class Interface:
         bound = self._bounds.get(index, sample)
         if any(size > limit for size, limit in zip(sample, bound, strict=True)):
             raise DataError(f"{label} has samples of shape {sample}, above input_shapes' {bound}")
-        return arrays.as_type_of(batch, tensor, label)
+        return batch
 
     def check_count(self, forward: Forward, samples: int) -> None:
         if samples % self.group_size and not forward.can_pad:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import StateLayout
+from circlet.data.samples import as_arrays
 from circlet.ir import Array, Model
 from circlet.ir.model import require_weights
 from circlet.kernels import host_target
@@ -327,7 +328,7 @@ def evaluate_within(
     weighting = Weighting(loss_weights=weights)
     objective = Objective(Interface(model), Variables(), StateLayout(), loss, None, weighting)
     require_weights(model)
-    data = take_data(objective, x, y)
+    data = take_data(objective, as_arrays(objective.interface, x, y))
     planner = Planner(host_target(threads), PLANNED_BATCH, memory=memory)
     for tasks in data.all_tasks if memory else ():
         try:

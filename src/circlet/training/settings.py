@@ -6,21 +6,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from circlet.formats.one.circle_plus import stored_settings
 from circlet.formats.one.training_config import read_training_config
 from circlet.ir import Model, StoredSettings
+from circlet.support.arguments import finite_number, whole_number
 from circlet.support.errors import SettingsError
 from circlet.training.optimizers import Adam, AdamW, Optimizer, optimizer_class
-from circlet.training.step.loss_weights import (
-    ClassWeights,
-    finite_number,
-    normal_class_weights,
-    weight_list,
-)
+from circlet.training.step.loss_weights import ClassWeights, normal_class_weights, weight_list
 
 REDUCTIONS = ("mean", "sum")
 Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.PathLike[str]
@@ -30,12 +26,6 @@ SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])i?)?(?:b|bytes?)?\s*", re.I
 ARGUMENT, MODEL, DEFAULT, CHECKPOINT = "argument", "model", "default", "checkpoint"
 # The optimizer's settings by their names in a Circle+ entry.
 STORED_NAMES = {"lr": "learning_rate", "beta1": "beta1", "beta2": "beta2", "eps": "epsilon"}
-
-
-def whole_number(name: str, value: Any, lowest: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < lowest:
-        raise SettingsError(f"{name} must be a whole number of at least {lowest}, not {value!r}")
-    return int(value)
 
 
 def parse_size(value: Any) -> int:

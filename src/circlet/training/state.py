@@ -15,8 +15,8 @@ from circlet.ir.blocks import copy_into
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
 from circlet.runtime import arrays
+from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError
-from circlet.training.settings import whole_number
 from circlet.training.streaming import Data
 
 TAGGED_ROWS = 64

@@ -1,68 +1,26 @@
-"""Data that stays where it is, on disk or in a narrow type, and is read a batch at a time."""
+"""Samples as a loss takes them: held whole, or streamed a few rows or a batch at a time."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
-from circlet.data.spool import CHUNK_BYTES, read_rows
+from circlet.data.samples import Arrays, Batches, Samples
+from circlet.data.spool import CHUNK_BYTES
 from circlet.ir import FLOAT32, Array
-from circlet.runtime.arrays import as_numbers, one_each
 from circlet.support.errors import DataError, RowError
 from circlet.training.step.objective import Batch, Objective, Tasks
-
-STREAMED_BYTES = 32 << 20
-"""The size, as float32, from which a mapped array or one of another type is not taken whole."""
-
-Rows = tuple[list[Array], list[Array] | None]
-
-
-def leaves(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return list(value.values())
-    is_list_of_arrays = isinstance(value, list | tuple) and value and hasattr(value[0], "shape")
-    return list(value) if is_list_of_arrays else [value]
-
-
-def is_large(array: Any) -> bool:
-    if not isinstance(array, np.ndarray) or array.size * FLOAT32.itemsize < STREAMED_BYTES:
-        return False
-    return isinstance(array, np.memmap) or array.dtype != FLOAT32
-
-
-def as_array(value: Any) -> Array:
-    return value if isinstance(value, np.memmap) else as_numbers(value, "the data")
-
-
-class RowReader:
-    """The caller's arrays, one for each input and output. An autoencoder has no targets."""
-
-    def __init__(self, objective: Objective, x: Any, y: Any) -> None:
-        interface = objective.interface
-        self._inputs = list(map(as_array, one_each(x, interface.model.inputs, "input")))
-        targets = [] if y is None else one_each(y, interface.real_outputs, "output")
-        self._targets = list(map(as_array, targets))
-        self.arrays = self._inputs + self._targets
-
-    def read_targets(self, rows: slice | Array) -> list[Array] | None:
-        return [read_rows(array, rows) for array in self._targets] or None
-
-    def read(self, rows: slice | Array) -> Rows:
-        return [read_rows(array, rows) for array in self._inputs], self.read_targets(rows)
 
 
 class Streamed:
     """It stands in for a Batch of all the data."""
 
-    def __init__(self, objective: Objective, x: Any, y: Any, like: Tasks | None) -> None:
-        self._objective = objective
-        self._reader = RowReader(objective, x, y)
-        arrays = self._reader.arrays
-        counts = [len(array) if array.ndim else 0 for array in arrays]
-        if len(set(counts)) > 1:
-            raise DataError(f"the inputs and targets hold different numbers of samples: {counts}")
-        self.samples = counts[0]
+    def __init__(self, objective: Objective, source: Arrays, like: Tasks | None) -> None:
+        self._objective, self._source = objective, source
+        self.samples = source.count
+        arrays = source.inputs + source.targets
         group = objective.interface.group_size
         sample_bytes = sum(array.size for array in arrays) * FLOAT32.itemsize / self.samples
         self._stride = math.ceil(CHUNK_BYTES / sample_bytes / group) * group
@@ -72,14 +30,15 @@ class Streamed:
         self.all_tasks = [self.tasks]
         """One more if some batches have soft labels and others do not."""
 
-    def _target_chunks(self, group: int) -> Iterator[Rows]:
+    def _target_chunks(self, group: int) -> Iterator[Arrays]:
         """Each with the first inputs, of which only the shapes matter."""
-        inputs, _ = self._reader.read(slice(group))
+        first = self._source.read(slice(group))
         for start in range(0, self.samples, self._stride):
-            yield inputs, self._reader.read_targets(slice(start, start + self._stride))
+            rows = slice(start, start + self._stride)
+            yield replace(first, targets=self._source.read_targets(rows))
 
     def _take(self, rows: slice | Array) -> Batch:
-        return self._objective.take(*self._reader.read(rows), self._like, is_whole=False)
+        return self._objective.take(self._source.read(rows), self._like, is_whole=False)
 
     def pick(self, rows: Array) -> tuple[Batch, Array]:
         return self._take(rows), np.arange(len(rows), dtype=np.int64)
@@ -116,12 +75,40 @@ class Scored(Protocol):
     def chunks(self) -> Iterator[Batch]: ...
 
 
-def take_data(objective: Objective, x: Any, y: Any, like: Tasks | None = None) -> Data:
+class StreamedBatches:
+    """The caller's batches, standing in for a Batch of all the validation data."""
+
+    def __init__(self, objective: Objective, batches: Batches, like: Tasks | None) -> None:
+        self._objective, self._batches = objective, batches.repeatable()
+        self._like = like or objective.tasks_for(self._batches)
+        self.samples = 0
+        found: dict[Tasks, None] = {}
+        for chunk in self.chunks():
+            objective.check_values(chunk)
+            self.samples += chunk.samples
+            found[chunk.tasks] = None
+        if not found:
+            raise DataError("there are no batches")
+        self.all_tasks = list(found)
+        self.tasks = self.all_tasks[0]
+
+    def chunks(self) -> Iterator[Batch]:
+        for batch in self._batches:
+            yield self._objective.take(batch, self._like)
+
+
+def take_data(objective: Objective, samples: Arrays, like: Tasks | None = None) -> Data:
     """All of a data set, with its values checked. The losses of `like` apply."""
-    if any(is_large(array) for array in (*leaves(x), *leaves(y))):
-        streamed = Streamed(objective, x, y, like)
+    if samples.is_large:
+        streamed = Streamed(objective, samples, like)
         streamed.check_values()
         return streamed
-    batch = objective.take(x, y, like)
+    batch = objective.take(samples, like)
     objective.check_values(batch)
     return batch
+
+
+def take_scored(objective: Objective, samples: Samples, like: Tasks | None = None) -> Scored:
+    if isinstance(samples, Batches):
+        return StreamedBatches(objective, samples, like)
+    return take_data(objective, samples, like)

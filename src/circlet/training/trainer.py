@@ -11,23 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from circlet.data.augmentation import Hook
+from circlet.data.samples import Arrays, as_arrays, as_samples
+from circlet.data.splits import with_validation
 from circlet.formats.checkpoints import write_checkpoint
 from circlet.formats.weights import bind
 from circlet.ir import Array, Model
 from circlet.ir.model import check_is_model, missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.runtime.profile import KernelTime
+from circlet.support.arguments import whole_number
 from circlet.support.errors import CircletError, SettingsError
 from circlet.support.files import PathLike
-from circlet.training.augmentation import Hook
 from circlet.training.fit.callbacks import Callback, check_callbacks
-from circlet.training.fit.feeds import (
-    is_batches,
-    peek,
-    take_fitting_data,
-    take_scored,
-    with_validation,
-)
+from circlet.training.fit.feeds import take_fitting_data
 from circlet.training.fit.loop import Fitting, History
 from circlet.training.fit.resumption import run_settings
 from circlet.training.fit.run_folder import (
@@ -42,19 +39,12 @@ from circlet.training.metrics import Metrics
 from circlet.training.optimizers import Optimizer
 from circlet.training.select.auto import choose_trainable, least_trainable
 from circlet.training.select.selection import terms_of
-from circlet.training.settings import (
-    ARGUMENT,
-    AUTO,
-    Settings,
-    Trainable,
-    resolve_settings,
-    whole_number,
-)
+from circlet.training.settings import ARGUMENT, AUTO, Settings, Trainable, resolve_settings
 from circlet.training.state import assign, read_optimizer_state, write_optimizer_state
 from circlet.training.step.learner import Learner
 from circlet.training.step.loss_weights import ClassWeights
 from circlet.training.step.plan import Plan
-from circlet.training.streaming import take_data
+from circlet.training.streaming import take_data, take_scored
 
 log = logging.getLogger("circlet")
 
@@ -180,9 +170,9 @@ class Trainer:
                 self._learner, self._must_choose = learner, must_choose
             raise
 
-    def _choose(self, x: Any, y: Any) -> None:
+    def _choose(self, sample: Arrays) -> None:
         """Settle `trainable="auto"`."""
-        data = take_data(self._ready().objective, x, y)
+        data = take_data(self._ready().objective, sample)
         self._take_choice(choose_trainable(self._learner, data))
 
     def _follow_run(self, folder: Path) -> None:
@@ -211,7 +201,7 @@ class Trainer:
             if not self._must_choose:
                 return self._ready().step(x, y)
             with self._undoing_choice():
-                self._choose(x, y)
+                self._choose(as_arrays(self._ready().objective.interface, x, y))
                 return self._ready().step(x, y)
 
     def profile(self, x: Any, y: Any = None, steps: int = 20) -> list[KernelTime]:
@@ -219,7 +209,8 @@ class Trainer:
         steps = whole_number("steps", steps, 1)
         with self._lock:
             self._require_choice()
-            data = take_data(self._ready().objective, x, y)
+            objective = self._ready().objective
+            data = take_data(objective, as_arrays(objective.interface, x, y))
             rows = np.arange(min(self.settings.batch_size, data.samples))
             return self._learner.profile(data.pick(rows)[0].rows(0, len(rows)), steps)
 
@@ -263,12 +254,15 @@ class Trainer:
         with self._lock, self._undoing_choice():
             if folder:
                 self._follow_run(folder)
-            x, y, validation = with_validation(x, y, validation, self.settings.seed)
+            interface, seed = self._ready().objective.interface, self.settings.seed
+            samples = as_samples(interface, x, y)
+            samples, validation = with_validation(interface, samples, validation, seed)
             if self._must_choose:
-                sample, x = peek(x) if is_batches(x, y) else ((x, y), x)
-                self._choose(*sample)
+                self._choose(samples.first())
             learner, shuffle = self._ready(), bool(shuffle)
-            feed, held_out = take_fitting_data(learner, x, y, validation, epochs, shuffle, augment)
+            feed, held_out = take_fitting_data(
+                learner, samples, validation, epochs, shuffle, augment
+            )
             if rates and not feed.total:
                 raise SettingsError("a schedule needs batches that have a length")
             fitting = Fitting(
@@ -284,7 +278,9 @@ class Trainer:
     def evaluate(self, x: Any, y: Any = None, *, metrics: Metrics = None) -> dict[str, Any]:
         """As `circlet.evaluate`, with the current weights."""
         with self._lock:
-            return self._ready().evaluate(take_scored(self._learner, x, y), metrics)
+            objective = self._ready().objective
+            scored = take_scored(objective, as_samples(objective.interface, x, y))
+            return self._learner.evaluate(scored, metrics)
 
     def get_weights(self) -> dict[str, Array]:
         """Copies of the weights in training, in float32 and in the file's layout."""

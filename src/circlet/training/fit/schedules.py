@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from circlet.support.arguments import finite_number
 from circlet.support.errors import SettingsError
-from circlet.training.step.loss_weights import finite_number
 
 Shape = Callable[[float, float], float]
 """From the epochs done and the epochs in all, both without the warm-up, to a factor."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import Task
+from circlet.data.samples import as_arrays
 from circlet.formats.checkpoints import Run, Snapshot, Subject
 from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.blocks import holds_everywhere, release
@@ -256,7 +257,7 @@ class Learner:
             # Bad data changes nothing, so the long way can repeat the run to find the cause.
             if status != constants.CIRCLET_BAD_DATA:
                 return self._loss_of(shortcut.executable, status)
-        batch = self.objective.take(x, y)
+        batch = self.objective.take(as_arrays(self.objective.interface, x, y))
         self.check_step(batch)
         loss = self.update(batch, batch.samples)
         # Only Python checks that probabilities lie between 0 and 1.

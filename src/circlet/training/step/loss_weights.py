@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from circlet.ir import FLOAT32, Array, Tensor
 from circlet.ops import Builder
+from circlet.support.arguments import finite_number
 from circlet.support.errors import SettingsError
 from circlet.training.step import losses
 from circlet.training.step.targets import CROSS_ENTROPIES
@@ -17,14 +18,6 @@ from circlet.training.step.targets import CROSS_ENTROPIES
 ClassWeights = str | Sequence[float] | Mapping[int, float]
 BALANCED = "balanced"
 MOST_CLASSES = 1 << 24
-
-
-def finite_number(name: str, value: Any, below: float = 1e30) -> float:
-    """From 0 up to `below`."""
-    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) < below:
-        limit = f" and below {below:g}" if below < 1e30 else ""
-        raise SettingsError(f"{name} must be a finite number of at least 0{limit}, not {value!r}")
-    return float(value)
 
 
 def weight_list(name: str, values: Any) -> tuple[float, ...]:

@@ -5,13 +5,14 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from circlet.analysis.class_axis import class_axes
 from circlet.analysis.logits import endings
 from circlet.compiler import StateLayout, Task, UpdateRule
+from circlet.data.samples import Arrays
 from circlet.ir import INT32, Array, Shape, Tensor, is_byte
 from circlet.ir.storage import widen
 from circlet.ops import Builder
@@ -100,12 +101,12 @@ class _Shaped:
         self.endings = [found[output] for output in interface.real_outputs]
         self.tasks: dict[tuple[Term, ...], Tasks] = {}
         self.targets = []
-        for declared, prediction, sample in zip(
-            interface.real_outputs, self.predictions, forward.output_samples, strict=True
+        outputs, labels = interface.real_outputs, interface.target_labels
+        for declared, label, prediction, sample in zip(
+            outputs, labels, self.predictions, forward.output_samples, strict=True
         ):
             if prediction.output.size == 0:
                 raise UnsupportedError(f"the output {declared.name!r} is empty, so it has no loss")
-            label = "y" if len(graph.outputs) == 1 else f"y for output {declared.name!r}"
             has_batch_axis = sample != prediction.output.shape
             classes = losses.class_count(prediction) if sample else 1
             self.targets.append(
@@ -207,26 +208,26 @@ class Objective:
         self._imply_losses(shaped)
         return shaped
 
-    def _targets(self, y: Any, shaped: _Shaped, names: Sequence[str | None]) -> list[Array]:
+    def _targets(
+        self, given: list[Array], shaped: _Shaped, names: Sequence[str | None]
+    ) -> list[Array]:
         """As real values, where they are in the type and steps of a quantized output."""
         outputs, found = self.interface.real_outputs, []
-        given = arrays.one_each(y, outputs, "output")
-        for value, output, targets, name in zip(given, outputs, shaped.targets, names, strict=True):
-            array = arrays.as_numbers(value, targets.label)
+        for array, output, targets, name in zip(given, outputs, shaped.targets, names, strict=True):
             if is_byte(output) and array.dtype == output.dtype and targets.fits_output(array):
                 are_labels = name in CROSS_ENTROPIES if name else np.isin(array, (0, 1)).all()
                 array = array if are_labels else widen(array, output.quantization)
             found.append(array)
         return found
 
-    def _default_losses(self, parts: Iterable[tuple[_Shaped, Any]]) -> list[str]:
+    def _default_losses(self, parts: Iterable[tuple[_Shaped, list[Array]]]) -> list[str]:
         """The losses, with the open ones as all these parts of the targets call for."""
         seen = [Evidence()] * len(self.loss_names)
-        for shaped, y in parts:
-            if y is None or None not in self.loss_names:
+        for shaped, given in parts:
+            if not given or None not in self.loss_names:
                 return [name or "mse" for name in self.loss_names]
             is_open = [name is None for name in self.loss_names]
-            for index, array in enumerate(self._targets(y, shaped, self.loss_names)):
+            for index, array in enumerate(self._targets(given, shaped, self.loss_names)):
                 if is_open[index]:
                     seen[index] = seen[index].joined(evidence_of(array, shaped.targets[index]))
             if all(each.is_final for each in itertools.compress(seen, is_open)):
@@ -235,14 +236,14 @@ class Objective:
         outputs = zip(self.loss_names, seen, shaped.targets, shaped.endings, strict=True)
         return [name or default_loss(each, targets, end) for name, each, targets, end in outputs]
 
-    def tasks_for(self, pairs: Iterable[tuple[Any, Any]]) -> Tasks | None:
+    def tasks_for(self, pieces: Iterable[Arrays]) -> Tasks | None:
         """For data that comes in parts: tasks whose losses suit all of them, to pass as `like`.
 
         None if the losses are known, or there are no parts.
         """
         if None not in self.loss_names:
             return None
-        parts = ((self._shaped_for(self.interface.take_inputs(x)), y) for x, y in pairs)
+        parts = ((self._shaped_for(piece.inputs), piece.targets) for piece in pieces)
         if (first := next(parts, None)) is None:
             return None
         names = self._default_losses(itertools.chain([first], parts))
@@ -250,8 +251,7 @@ class Objective:
 
     def take(
         self,
-        x: Any,
-        y: Any,
+        samples: Arrays,
         like: Tasks | None = None,
         is_whole: bool = True,
         is_augmented: bool = False,
@@ -260,21 +260,21 @@ class Objective:
 
         Labels that were augmented, as by mixing, need not look like those that chose the loss.
         """
-        inputs = self.interface.take_inputs(x)
+        inputs, given = self.interface.convert_inputs(samples.inputs), samples.targets
         shaped = self._shaped_for(inputs)
-        names = [term.loss for term in like.terms] if like else self._default_losses([(shaped, y)])
-        if y is None:
-            y = self._inputs_as_targets(inputs, shaped)
+        names = (
+            [term.loss for term in like.terms] if like else self._default_losses([(shaped, given)])
+        )
+        given = given or self._inputs_as_targets(inputs, shaped)
         taken, terms = [], []
-        for index, array in enumerate(self._targets(y, shaped, names)):
+        for index, array in enumerate(self._targets(given, shaped, names)):
             name, targets = names[index], shaped.targets[index]
             if not (self._is_named or shaped.predictions[index].squashing or is_augmented):
                 earlier, ending = self._seen[index], shaped.endings[index]
                 self._seen[index] = checked_evidence(name, earlier, array, targets, ending)
             taken.append(targets.take(array, name))
             terms.append(Term(name, taken[-1].dtype == np.int64))
-        labels = self.interface.input_labels + [targets.label for targets in shaped.targets]
-        check_lengths(inputs + taken, labels)
+        check_lengths(inputs + taken, self.interface.input_labels + self.interface.target_labels)
         if is_whole:
             self.interface.check_count(shaped.forward, len(inputs[0]))
         return Batch(inputs + taken, self._tasks(shaped, tuple(terms)))

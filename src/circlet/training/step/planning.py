@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
+from circlet.data.samples import as_arrays
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.kernels import Target, host_target
@@ -37,10 +38,11 @@ def planned_learner(
     learner = Learner(model, first, target, input_shapes, is_trial=must_choose)
     if data is None:
         return learner
-    taken = take_data(learner.objective, *data)
+    sample = as_arrays(learner.objective.interface, *data)
+    taken = take_data(learner.objective, sample)
     if learner.balance_classes(taken):
         settings = replace(settings, class_weights=learner.settings.class_weights)
-        taken = take_data(learner.objective, *data)
+        taken = take_data(learner.objective, sample)
     if must_choose:
         chosen = choose_trainable(learner, taken)
         learner = learner.rebuilt(model, replace(settings, trainable=chosen))

@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from circlet.compat.onert.native.libnnfw_api_pybind.exception import as_onert_errors
 from circlet.ir import Array, Shape
+from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError
 from circlet.support.files import PathLike
-from circlet.training.settings import whole_number
 
 Dataset = Sequence[Array] | Array | PathLike
 Batch = tuple[list[Array], list[Array]]

@@ -27,8 +27,8 @@ from circlet.compat.onert.native.libnnfw_api_pybind.exception import (
 from circlet.compat.onert.native.libnnfw_api_pybind.training import TrainingSession
 from circlet.ir import Array
 from circlet.runtime.arrays import one_each
+from circlet.support.arguments import whole_number
 from circlet.support.files import PathLike, check_writable
-from circlet.training.settings import whole_number
 
 DEFAULT_BATCH_SIZE = 16
 """onert's, which differs from Circlet's own."""

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Array
 from circlet.ir.storage import widen
+from circlet.runtime.interface import Interface
+from circlet.support.arguments import finite_number, whole_number
 from circlet.support.errors import DataError, SettingsError, named_errors
-from circlet.training.settings import whole_number
-from circlet.training.step.loss_weights import finite_number
-from circlet.training.step.objective import Batch, Objective, Tasks
-from circlet.training.streaming import Rows
 
 # In quotes, since importing numpy.random would slow down every start.
 Hook = Callable[[Any, Any, "np.random.Generator"], tuple[Any, Any]]
+RESULT = "the result of augment"
 MOST_COLOURS = 4
 FLIPS = {None: (), "horizontal": (-1,), "vertical": (-2,), "both": (-2, -1)}
 
@@ -105,24 +105,18 @@ class Augment:
 
 
 def augmented(
-    objective: Objective, hook: Hook, given: Rows, like: Tasks | None, rng: "np.random.Generator"
-) -> Batch:
+    interface: Interface, hook: Hook, batch: Arrays, rng: "np.random.Generator"
+) -> Arrays:
     """The hook gets copies, with the inputs in the model's layout and as real values."""
-    inputs = objective.interface.take_inputs(given[0])
-    for index, (array, tensor) in enumerate(
-        zip(inputs, objective.interface.model.inputs, strict=True)
-    ):
-        inputs[index] = np.array(
-            widen(array, tensor.quantization) if tensor.quantization else array
-        )
-    targets = [np.array(array) for array in given[1] or objective.take(given[0], None).targets]
+    pairs = zip(interface.convert_inputs(batch.inputs), interface.model.inputs, strict=True)
+    inputs = [np.array(widen(x, t.quantization) if t.quantization else x) for x, t in pairs]
+    targets = [np.array(array) for array in batch.targets]
     x, y = (arrays[0] if len(arrays) == 1 else arrays for arrays in (inputs, targets))
     changed = hook(x, y, rng)
-    with named_errors("the result of augment"):
+    with named_errors(RESULT):
         if not isinstance(changed, tuple | list) or len(changed) != 2:
             raise DataError("it must be a pair (x, y)")
-        batch = objective.take(changed[0], changed[1], like, is_augmented=True)
-        if batch.samples != len(inputs[0]):
-            raise DataError(f"it has {batch.samples} samples, but was given {len(inputs[0])}")
-        objective.check_values(batch)
-    return batch
+        result = as_arrays(interface, *changed)
+        if (count := len(result.inputs[0])) != len(inputs[0]):
+            raise DataError(f"it has {count} samples, but was given {len(inputs[0])}")
+    return result

@@ -1,0 +1,159 @@
+"""The door: whatever the caller passes as data becomes `Samples` here, and nowhere else.
+
+Its form and the shapes of its inputs are checked here. Values and targets are checked when a loss
+takes them, since what is right depends on the loss.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from circlet.data.spool import read_rows
+from circlet.ir import FLOAT32, Array
+from circlet.runtime.arrays import as_numbers, one_each
+from circlet.runtime.interface import Interface
+from circlet.support.errors import DataError, named_errors
+
+STREAMED_BYTES = 32 << 20
+"""The size, as float32, from which a mapped array or one of another type is not taken whole."""
+PREVIEWED_BATCHES = 64
+NO_BATCHES = "there are no batches; an iterator can be used only once"
+
+
+def is_large(array: Array) -> bool:
+    if array.size * FLOAT32.itemsize < STREAMED_BYTES:
+        return False
+    return isinstance(array, np.memmap) or array.dtype != FLOAT32
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    """The caller's own memory or mapped files, in the caller's types."""
+
+    inputs: list[Array]
+    """[sample, ...] for each input of the model."""
+    targets: list[Array]
+    """One for each real output, or none at all, as for an autoencoder."""
+    leading_target: int = 0
+    """The one that the caller named first. A split keeps the shares of its classes."""
+
+    def first(self) -> "Arrays":
+        return self
+
+    @property
+    def count(self) -> int:
+        """It is an error to ask if the arrays disagree."""
+        counts = [len(array) if array.ndim else 0 for array in (*self.inputs, *self.targets)]
+        if len(set(counts)) > 1 or not counts[0]:
+            raise DataError(f"the inputs and targets hold different numbers of samples: {counts}")
+        return counts[0]
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it must be read a few rows at a time."""
+        return any(map(is_large, (*self.inputs, *self.targets)))
+
+    def read_targets(self, rows: slice | Array) -> list[Array]:
+        return [read_rows(array, rows) for array in self.targets]
+
+    def read(self, rows: slice | Array) -> "Arrays":
+        """Those rows, in memory."""
+        inputs = [read_rows(array, rows) for array in self.inputs]
+        return replace(self, inputs=inputs, targets=self.read_targets(rows))
+
+
+class Batches:
+    """The caller's iterable. Each batch passes the door when it arrives."""
+
+    def __init__(self, interface: Interface, source: Iterable[Any]) -> None:
+        self._interface, self._source = interface, source
+        try:
+            self.total = len(source) if isinstance(source, Sized) else 0
+            """The number of batches, or 0 if it is unknown."""
+        except TypeError:  # a DataLoader over a stream
+            self.total = 0
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not isinstance(self._source, Iterator)
+
+    def repeatable(self) -> "Batches":
+        return self if self.is_repeatable else Batches(self._interface, list(self._source))
+
+    def _arrays(self, index: int, batch: Any) -> Arrays:
+        """Inputs alone are an autoencoder's."""
+        parts = batch if isinstance(batch, list | tuple) else [batch]
+        with named_errors(f"batch {index}"):
+            if len(parts) not in (1, 2):
+                raise DataError(
+                    f"a batch must be a pair (x, y), but this one has {len(parts)} parts"
+                )
+            return as_arrays(self._interface, *parts)
+
+    def __iter__(self) -> Iterator[Arrays]:
+        return itertools.starmap(self._arrays, enumerate(self._source))
+
+    def first(self) -> Arrays:
+        """It is not used up."""
+        iterator = iter(self._source)
+        if (batch := next(iterator, None)) is None:
+            raise DataError(NO_BATCHES)
+        if iterator is self._source:
+            self._source = itertools.chain([batch], iterator)
+        return self._arrays(0, batch)
+
+    def preview(self, may_start: bool) -> Iterator[Arrays]:
+        """All of a list, the start of a loader, and one batch of what may not come again."""
+        if isinstance(self._source, list | tuple):
+            yield from self
+        elif self.total:
+            yield from itertools.islice(self, PREVIEWED_BATCHES)
+        elif may_start and not self.is_repeatable:
+            yield self.first()
+
+
+Samples = Arrays | Batches
+"""A data set for one model. The rows of `Arrays` can be read in any order."""
+
+
+def as_arrays(interface: Interface, x: Any, y: Any = None) -> Arrays:
+    """From a lone array, a list of them or a dict by name, for the inputs and for the targets."""
+    inputs = interface.shape_inputs(x)
+    if y is None:
+        return Arrays(inputs, [])
+    outputs = interface.real_outputs
+    targets = list(map(as_numbers, one_each(y, outputs, "output"), interface.target_labels))
+    names = [output.name for output in outputs]
+    return Arrays(inputs, targets, names.index(next(iter(y))) if isinstance(y, Mapping) else 0)
+
+
+def _is_batches(given: Any) -> bool:
+    """As opposed to the arrays of an autoencoder."""
+    if isinstance(given, Mapping | str) or hasattr(given, "shape"):
+        return False
+    if isinstance(given, list | tuple):
+        is_pair = bool(given) and isinstance(given[0], list | tuple) and bool(given[0])
+        return is_pair and not np.isscalar(given[0][0])
+    return isinstance(given, Iterable)
+
+
+def as_samples(interface: Interface, x: Any, y: Any = None) -> Samples:
+    """From what `as_arrays` takes, or from an iterable of pairs (x, y)."""
+    return Batches(interface, x) if y is None and _is_batches(x) else as_arrays(interface, x, y)
+
+
+def as_validation(interface: Interface, given: Any) -> Samples:
+    """From one argument, which is a pair (x, y) or batches."""
+    is_pair = isinstance(given, tuple | list) and len(given) == 2
+    # Two batches hold an array each for x and y, where a pair would have one for each input.
+    first = given[0] if is_pair else None
+    holds_inputs = isinstance(first, list) and len(first) == len(interface.model.inputs)
+    if _is_batches(given) and not holds_inputs:
+        return Batches(interface, given)
+    if not is_pair:
+        raise DataError("validation must be a pair (x, y), batches, or a share such as 0.2")
+    with named_errors("the validation data"):
+        return as_samples(interface, *given)

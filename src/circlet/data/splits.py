@@ -1,0 +1,114 @@
+"""Setting a share of the data aside for validation."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from circlet.data.dataset import Split
+from circlet.data.samples import Arrays, Samples, as_validation, is_large
+from circlet.data.spool import read_rows, rows_per_chunk, spooled
+from circlet.ir import Array
+from circlet.runtime.arrays import as_numbers
+from circlet.runtime.interface import Interface
+from circlet.support.arguments import finite_number, whole_number
+from circlet.support.errors import DataError, SettingsError
+
+MOST_ONE_HOT_VALUES = 1 << 24
+
+
+def _classes(y: Array, samples: int) -> Array:
+    """Each sample's class if the target gives it one, and else 0."""
+    if y.size == samples and (y.dtype.kind != "f" or np.isin(y, (0, 1)).all()):
+        are_quantities = 2 * len(np.unique(y)) > samples
+        return np.zeros(samples, np.int64) if are_quantities else np.asarray(y).ravel()
+    if y.size <= MOST_ONE_HOT_VALUES:
+        rows = y.reshape(samples, -1)
+        if np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all():
+            return np.asarray(rows.argmax(1))
+    return np.zeros(samples, np.int64)
+
+
+def _held_out(classes: Array, share: float, seed: int) -> Array:
+    """A mask. Every class keeps a sample to train on, and the total is as near as that allows."""
+    _, members, counts = np.unique(classes, return_inverse=True, return_counts=True)
+    rng, wanted = np.random.default_rng(seed), counts * share
+    taken = np.floor(wanted).astype(np.int64)
+    by_remainder = np.lexsort((rng.random(len(counts)), taken - wanted))
+    can_give = by_remainder[taken[by_remainder] < counts[by_remainder] - 1]
+    taken[can_give[: max(round(share * len(classes)), 1) - taken.sum()]] += 1
+    if not taken.any():
+        raise DataError(f"{len(classes)} sample(s) are too few to set any aside for validation")
+    order = np.lexsort((rng.random(len(classes)), members))
+    rank_in_class = np.arange(len(classes)) - np.repeat(np.cumsum(counts) - counts, counts)
+    mask = np.empty(len(classes), bool)
+    mask[order] = rank_in_class < np.repeat(taken, counts)
+    return mask
+
+
+def _rows_of(array: Array, rows: Array) -> Array:
+    if not is_large(array):
+        return np.asarray(array[rows])
+    stride = rows_per_chunk(array)
+    return spooled(read_rows(array, rows[i : i + stride]) for i in range(0, len(rows), stride))
+
+
+def _split_arrays(whole: Arrays, share: float, seed: int) -> tuple[Arrays, Arrays]:
+    if not finite_number("the validation share", share, below=1):
+        raise SettingsError("the validation share must be above 0")
+    count = whole.count
+    y = whole.targets[whole.leading_target] if whole.targets else np.zeros(count)
+    mask = _held_out(_classes(y, count), share, whole_number("seed", seed, 0))
+
+    def part(rows: Array) -> Arrays:
+        inputs = [_rows_of(array, rows) for array in whole.inputs]
+        targets = [_rows_of(array, rows) for array in whole.targets]
+        return replace(whole, inputs=inputs, targets=targets)
+
+    return part(np.flatnonzero(~mask)), part(np.flatnonzero(mask))
+
+
+def with_validation(
+    interface: Interface, samples: Samples, validation: Any, seed: int
+) -> tuple[Samples, Samples | None]:
+    """What to train on and what to validate on. `validation` is data, a share, or None."""
+    if validation is None:
+        return samples, None
+    if not isinstance(validation, Real):
+        return samples, as_validation(interface, validation)
+    if not isinstance(samples, Arrays):
+        raise SettingsError("a share of batches cannot be set aside; give the validation data")
+    return _split_arrays(samples, float(validation), seed)
+
+
+def _is_list_of_arrays(given: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and hasattr(given[0], "shape")
+
+
+def _listed(given: Any) -> list[Array]:
+    """With no model to say how many arrays there are, the form has to."""
+    if isinstance(given, Mapping):
+        given = list(given.values())
+    elif not _is_list_of_arrays(given):
+        given = [given]
+    return [as_numbers(each, "the data") for each in given]
+
+
+def _in_form_of(given: Any, arrays: list[Array]) -> Any:
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        return dict(zip(given, arrays, strict=True))
+    return arrays if _is_list_of_arrays(given) else arrays[0]
+
+
+def split(x: Any, y: Any, share: float, seed: int = 0) -> tuple[Split, Split]:
+    """The data as two pairs (x, y), of which the second has `share` of each class."""
+    whole = Arrays(_listed(x), [] if y is None else _listed(y))
+    kept, held_out = (
+        Split(_in_form_of(x, part.inputs), _in_form_of(y, part.targets))
+        for part in _split_arrays(whole, share, seed)
+    )
+    return kept, held_out
