@@ -12,7 +12,8 @@ from circlet.analysis import fixed_transforms as fixed
 from circlet.ir import Graph, Model, Node, Source, Tensor
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ir.tensor import is_made_by_importer
-from circlet.ops.registry import COMPOSITES, Role
+from circlet.ops.registry import COMPOSITES
+from circlet.ops.traits import Role
 
 PER_CHANNEL_ROLES: dict[str, Role] = {"MUL": "weight", "ADD": "bias", "SUB": "bias"}
 STATISTICS = ("MEAN", "SUM")
@@ -201,7 +202,7 @@ class _Search:
                 found[weight] = record.roles[index]
             else:
                 computed |= dict.fromkeys(self._unmasked(tensor), record.roles[index])
-        if record.is_linear:
+        if record.linear:
             self._freeze_if_transform(node, computed | found)
         unclaimed = {t: role for t, role in computed.items() if t not in self.declared}
         found = {t: role for t, role in (unclaimed | found).items() if t not in self.frozen}
@@ -315,7 +316,7 @@ class _Search:
     def _tables_of(self, node: Node) -> list[Tensor]:
         """The constant operands that could be learned, though the operator has no role for them."""
         record = COMPOSITES[node.op]
-        if record.is_linear and 0 not in record.roles:
+        if record.linear and 0 not in record.roles:
             candidates = node.operands[:1]  # learned queries, or a matrix on the left
         elif node.output in self.varying and node.op in (*PER_CHANNEL_ROLES, "CONCATENATION"):
             candidates = node.operands

@@ -28,7 +28,7 @@ from circlet.ops import (
     update,  # noqa: F401
 )
 from circlet.ops.builder import Builder
-from circlet.ops.registry import COMPOSITES, PRIMITIVES, Context, Epilogue, MemoryPolicy, Primitive
+from circlet.ops.registry import COMPOSITES, PRIMITIVES, Context, Epilogue, MemoryPolicy, Primitive, operators_with, traits_of
 
 __all__ = [
     "COMPOSITES",
@@ -38,4 +38,6 @@ __all__ = [
     "Epilogue",
     "MemoryPolicy",
     "Primitive",
+    "operators_with",
+    "traits_of",
 ]

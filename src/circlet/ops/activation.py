@@ -10,6 +10,7 @@ from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define, times
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive
+from circlet.ops.traits import NONNEGATIVE
 from circlet.ops.unary import erf
 from circlet.support.errors import UnsupportedError
 
@@ -19,6 +20,9 @@ CLAMPS = {
     "RELU_N1_TO_1": (-1.0, 1.0),
     "RELU_0_TO_1": (0.0, 1.0),
 }
+FUSABLE_ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
+"""The clamps that files can hold as another operator's option."""
+ACTIVATION = "fused_activation_function"
 
 WORD_BITS = 32
 
@@ -71,6 +75,10 @@ define(
 define("gelu_gradient", _times_gelu_slope)
 
 
+def activation_of(node: Node) -> str:
+    return str(node.attrs.get(ACTIVATION, "NONE"))
+
+
 def activate(g: Builder, x: Tensor, function: str) -> Tensor:
     """Apply an operator's `fused_activation_function`."""
     if function == "NONE":
@@ -86,33 +94,47 @@ def activate(g: Builder, x: Tensor, function: str) -> Tensor:
     return x if math.isinf(high) else g.emit("minimum", x, g.constant(high, x.dtype))
 
 
-def _define_operator(name: str) -> None:
-    @composite(name)
+def _define_operator(name: str, **traits: Any) -> None:
+    @composite(name, is_elementwise=True, **traits)
     def decompose(g: Builder, x: Tensor) -> Tensor:
         return activate(g, x, name) if name in CLAMPS else g.emit(name.lower(), x)
 
 
-for _name in (*CLAMPS, "TANH", "LOGISTIC", "SOFTPLUS", "ELU"):
-    _define_operator(_name)
+for _name, _bounds in CLAMPS.items():
+    # TFLite Micro's RELU6 only clamps, and never rescales.
+    _scaling = "same" if _name == "RELU6" else "own"
+    _define_operator(_name, bounds=_bounds, scaling=_scaling, integer_form="rescale")
+_define_operator(
+    "TANH", bounds=(-1, 1), keeps_nonnegative=True, output_grid=(1 / 128, 0), integer_form="table"
+)
+_define_operator(
+    "LOGISTIC", bounds=(0, 1), squashes=True, output_grid=(1 / 256, -128), integer_form="table"
+)
+_define_operator("SOFTPLUS", bounds=NONNEGATIVE)
+_define_operator("ELU", scaling="own", integer_form="table")
 
 
-@composite("PRELU", roles={1: "weight"})
+@composite("PRELU", roles={1: "weight"}, is_elementwise=True, scaling="own")
 def prelu(g: Builder, x: Tensor, slope: Tensor) -> Tensor:
     positive = g.clamp(x, 0)
     return g.add(positive, g.mul(g.sub(x, positive), slope))
 
 
-@composite("LEAKY_RELU")
+@composite(
+    "LEAKY_RELU", is_elementwise=True, keeps_nonnegative=True, scaling="own", integer_form="table"
+)
 def leaky_relu(g: Builder, x: Tensor, *, alpha: float = 0.0) -> Tensor:
     return prelu(g, x, g.scalar(alpha))
 
 
-@composite("HARD_SWISH")
+@composite(
+    "HARD_SWISH", is_elementwise=True, keeps_nonnegative=True, scaling="own", integer_form="table"
+)
 def hard_swish(g: Builder, x: Tensor) -> Tensor:
     return g.mul(x, g.clamp(g.affine(x, 1 / 6, 0.5), 0, 1))
 
 
-@composite("GELU")
+@composite("GELU", is_elementwise=True, scaling="own", integer_form="table")
 def gelu(g: Builder, x: Tensor, *, approximate: bool = False) -> Tensor:
     if not approximate:
         return g.emit("gelu", x)

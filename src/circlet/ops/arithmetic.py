@@ -1,6 +1,7 @@
 """Arithmetic on two values."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -87,26 +88,35 @@ define(
 )
 
 
-def _define_operator(name: str, pole: int | None = None) -> None:
-    @composite(name, pole=pole)
+def _define_operator(name: str, **traits: Any) -> None:
+    @composite(name, is_elementwise=True, **traits)
     def decompose(
         g: Builder, a: Tensor, b: Tensor, *, fused_activation_function: str = "NONE"
     ) -> Tensor:
         return activate(g, g.emit(name.lower(), a, b), fused_activation_function)
 
 
-for _name in ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "ATAN2"):
-    _define_operator(_name)
-for _name in ("DIV", "FLOOR_DIV", "FLOOR_MOD"):
-    _define_operator(_name, pole=1)
+SMALL_DIVISOR = "a divisor could round to zero"
+
+for _name in ("ADD", "MUL"):
+    _define_operator(_name, applies_activation=True, scaling="own", integer_form="arithmetic")
+_define_operator(
+    "SUB", unbounds=True, applies_activation=True, scaling="own", integer_form="arithmetic"
+)
+_define_operator("DIV", pole=1, applies_activation=True, scaling="own", stays_float=SMALL_DIVISOR)
+for _name in ("FLOOR_DIV", "FLOOR_MOD"):
+    _define_operator(_name, pole=1, stays_float=SMALL_DIVISOR)
+for _name in ("MAXIMUM", "MINIMUM"):
+    _define_operator(_name, scaling="same")
+_define_operator("ATAN2")
 
 
-@composite("ADD_N")
+@composite("ADD_N", is_elementwise=True)
 def add_n(g: Builder, first: Tensor, *more: Tensor) -> Tensor:
     return functools.reduce(g.add, more, first)
 
 
-@composite("SQUARED_DIFFERENCE")
+@composite("SQUARED_DIFFERENCE", is_elementwise=True, scaling="own")
 def squared_difference(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return g.emit("SQUARE", g.sub(a, b))
 
@@ -114,7 +124,7 @@ def squared_difference(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 SPECIAL_POWERS = {2.0: "SQUARE", 0.5: "SQRT", -0.5: "RSQRT"}
 
 
-@composite("POW", pole=0)
+@composite("POW", pole=0, is_elementwise=True)
 def power(g: Builder, base: Tensor, exponent: Tensor) -> Tensor:
     """Integers take only a constant exponent from 1 to 4."""
     known = g.value(exponent) if exponent.size == 1 else None

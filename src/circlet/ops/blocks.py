@@ -17,7 +17,7 @@ def _require_images(x: Tensor, block_size: int) -> None:
     require(block_size >= 1, f"its block size {block_size} is not positive")
 
 
-@composite("SPACE_TO_DEPTH")
+@composite("SPACE_TO_DEPTH", movement="regroup")
 def space_to_depth(g: Builder, x: Tensor, *, block_size: int = 1) -> Tensor:
     _require_images(x, block_size)
     images, height, width, channels = x.shape
@@ -29,7 +29,7 @@ def space_to_depth(g: Builder, x: Tensor, *, block_size: int = 1) -> Tensor:
     return g.reshape(blocks, (images, down, across, block_size**2 * channels))
 
 
-@composite("DEPTH_TO_SPACE")
+@composite("DEPTH_TO_SPACE", movement="regroup")
 def depth_to_space(g: Builder, x: Tensor, *, block_size: int = 1) -> Tensor:
     _require_images(x, block_size)
     images, down, across, depth = x.shape
@@ -60,7 +60,7 @@ def _block_axes_first(spatial_axes: int) -> list[int]:
     return [*range(2, last, 2), 0, *range(1, last, 2), last]
 
 
-@composite("SPACE_TO_BATCH_ND")
+@composite("SPACE_TO_BATCH_ND", movement="pad")
 def space_to_batch(g: Builder, x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
     block, margins = _block_and_margins(g, x, block_shape, paddings, "paddings")
     x = g.pad(x, [*margins, (0, 0)])
@@ -73,7 +73,7 @@ def space_to_batch(g: Builder, x: Tensor, block_shape: Tensor, paddings: Tensor)
     return g.reshape(x, (math.prod(block) * batch, *tiled[::2], channels))
 
 
-@composite("BATCH_TO_SPACE_ND")
+@composite("BATCH_TO_SPACE_ND", movement="regroup")
 def batch_to_space(g: Builder, x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
     block, margins = _block_and_margins(g, x, block_shape, crops, "crops")
     stacked, *counts, channels = x.shape

@@ -239,7 +239,15 @@ class ConvFilterGradient(Primitive):
         return emit_product(g, context, dy, padded, [loops], shape)
 
 
-@composite("CONV_2D", roles={1: "weight", 2: "bias"}, is_linear=True)
+@composite(
+    "CONV_2D",
+    roles={1: "weight", 2: "bias"},
+    linear="convolution",
+    channel_axis=0,
+    works_along=(1, 2, 3),
+    applies_activation=True,
+    integer_form="layer",
+)
 def conv_2d(
     g: Builder,
     x: Tensor,
@@ -269,7 +277,14 @@ def conv_2d(
     return finish_layer(g, y, bias, fused_activation_function)
 
 
-@composite("TRANSPOSE_CONV", roles={1: "weight", 3: "bias"}, is_linear=True)
+@composite(
+    "TRANSPOSE_CONV",
+    roles={1: "weight", 3: "bias"},
+    data_input=2,
+    linear="convolution",
+    channel_axis=0,
+    works_along=(1, 2, 3),
+)
 def transpose_conv(
     g: Builder,
     output_shape: Tensor,
@@ -299,7 +314,9 @@ def transpose_conv(
     return finish_layer(g, y, bias, fused_activation_function)
 
 
-@composite("CONV_3D", roles={1: "weight", 2: "bias"}, is_linear=True)
+@composite(
+    "CONV_3D", roles={1: "weight", 2: "bias"}, linear="convolution", works_along=(1, 2, 3, 4)
+)
 def conv_3d(
     g: Builder,
     x: Tensor,

@@ -80,4 +80,4 @@ def register_op(name: str, function: Callable[..., Any], weights: Sequence[int] 
     """
     if not isinstance(name, str) or not name or not callable(function):
         raise SettingsError("register_op takes the operator's name and a function")
-    COMPOSITES[f"CUSTOM:{name}"] = UsersComposite(function, dict.fromkeys(weights, "weight"))
+    COMPOSITES[f"CUSTOM:{name}"] = UsersComposite(function, roles=dict.fromkeys(weights, "weight"))

@@ -99,7 +99,14 @@ def finish_layer(g: Builder, x: Tensor, bias: Tensor | None, activation: str) ->
     return activate(g, x, activation)
 
 
-@composite("FULLY_CONNECTED", roles={1: "weight", 2: "bias"}, is_linear=True)
+@composite(
+    "FULLY_CONNECTED",
+    roles={1: "weight", 2: "bias"},
+    linear="product",
+    channel_axis=0,
+    applies_activation=True,
+    integer_form="layer",
+)
 def fully_connected(
     g: Builder,
     x: Tensor,
@@ -122,7 +129,7 @@ def fully_connected(
     return g.reshape(y, (*x.shape[:-1], units)) if keep_num_dims else y
 
 
-@composite("BATCH_MATMUL", roles={1: "weight"}, is_linear=True)
+@composite("BATCH_MATMUL", roles={1: "weight"}, linear="product", scaling="own")
 def batch_matmul(
     g: Builder, a: Tensor, b: Tensor, *, adjoint_lhs: bool = False, adjoint_rhs: bool = False
 ) -> Tensor:

@@ -156,7 +156,15 @@ class DepthwiseFilterGradient(Primitive):
         return [_call(node.op, params, [*node.operands, *epilogue.operands()], context)]
 
 
-@composite("DEPTHWISE_CONV_2D", roles={1: "weight", 2: "bias"}, is_linear=True)
+@composite(
+    "DEPTHWISE_CONV_2D",
+    roles={1: "weight", 2: "bias"},
+    linear="depthwise",
+    channel_axis=3,
+    works_along=(1, 2, 3),
+    applies_activation=True,
+    integer_form="layer",
+)
 def depthwise_conv_2d(
     g: Builder,
     x: Tensor,

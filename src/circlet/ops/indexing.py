@@ -117,7 +117,7 @@ def _table(g: Builder, x: Tensor) -> Tensor:
     return dequantize(g, x) if is_narrow else x
 
 
-@composite("GATHER", roles={0: "weight"}, is_linear=True)
+@composite("GATHER", roles={0: "weight"}, linear="lookup", movement="gather")
 def gather(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
     along = axis_from_end(axis, x.rank) + x.rank
     batch_dims += indices.rank if batch_dims < 0 else 0
@@ -126,7 +126,7 @@ def gather(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims:
     return g.take(_table(g, x), indices, along, batch_dims)
 
 
-@composite("EMBEDDING_LOOKUP", roles={1: "weight"}, is_linear=True)
+@composite("EMBEDDING_LOOKUP", roles={1: "weight"}, linear="lookup", movement="gather")
 def embedding_lookup(g: Builder, indices: Tensor, table: Tensor) -> Tensor:
     require(table.rank >= 2, f"its table has the shape {table.shape}")
     return g.take(_table(g, table), indices, 0)
@@ -144,7 +144,7 @@ def _flat_indices(g: Builder, indices: Tensor, shape: Shape) -> Tensor:
     return g.reshape(functools.reduce(g.add, terms), indices.shape[:-1])
 
 
-@composite("GATHER_ND")
+@composite("GATHER_ND", movement="gather")
 def gather_nd(g: Builder, x: Tensor, indices: Tensor) -> Tensor:
     flat, depth = _flat_indices(g, indices, x.shape), indices.shape[-1]
     return g.take(g.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), flat, 0)

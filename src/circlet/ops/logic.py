@@ -56,8 +56,11 @@ def _comparable(g: Builder, x: Tensor) -> Tensor:
     return truth(g, x) if x.dtype == BOOL else x
 
 
+FEW_SCALES = "its int8 kernel takes only some scales"
+
+
 def _define_comparison(name: str, test: str, swaps: bool, or_equal: bool) -> None:
-    @composite(name)
+    @composite(name, is_elementwise=True, stays_float=FEW_SCALES)
     def decompose(g: Builder, a: Tensor, b: Tensor) -> Tensor:
         a, b = (_comparable(g, x) for x in ((b, a) if swaps else (a, b)))
         holds = g.emit(test, a, b)
@@ -71,27 +74,27 @@ _define_comparison("GREATER", "less", swaps=True, or_equal=False)
 _define_comparison("GREATER_EQUAL", "less", swaps=True, or_equal=True)
 
 
-@composite("NOT_EQUAL")
+@composite("NOT_EQUAL", is_elementwise=True, stays_float=FEW_SCALES)
 def not_equal(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return logical_not(g, g.emit("EQUAL", a, b))
 
 
-@composite("LOGICAL_NOT")
+@composite("LOGICAL_NOT", is_elementwise=True)
 def logical_not(g: Builder, x: Tensor) -> Tensor:
     return g.emit("retype", g.affine(truth(g, x), -1, 1))
 
 
-@composite("LOGICAL_AND")
+@composite("LOGICAL_AND", is_elementwise=True)
 def logical_and(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return g.emit("retype", g.mul(truth(g, a), truth(g, b)))
 
 
-@composite("LOGICAL_OR")
+@composite("LOGICAL_OR", is_elementwise=True)
 def logical_or(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return g.emit("retype", g.emit("maximum", truth(g, a), truth(g, b)))
 
 
-@composite("SELECT_V2")
+@composite("SELECT_V2", is_elementwise=True, scaling="same")
 def select_v2(g: Builder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     require(yes.dtype == no.dtype, f"its choices are {yes.dtype} and {no.dtype}")
     holds = truth(g, condition)
@@ -102,14 +105,14 @@ def select_v2(g: Builder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return g.emit("retype", result) if yes.dtype == BOOL else result
 
 
-@composite("SELECT")
+@composite("SELECT", scaling="same")
 def select(g: Builder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     if condition.rank == 1:  # it then chooses whole rows
         condition = g.reshape(condition, (condition.size, *[1] * (yes.rank - 1)))
     return select_v2(g, condition, yes, no)
 
 
-@composite("CAST")
+@composite("CAST", is_elementwise=True)
 def cast(g: Builder, x: Tensor, *, out_data_type: np.dtype[Any] = FLOAT32) -> Tensor:
     """Between float32, bool and the integers. A value that the new type cannot hold is an error."""
     if x.dtype.kind == "f" and x.dtype != FLOAT32 and x.is_constant:

@@ -271,7 +271,7 @@ class Concatenate(Movement):
         return calls
 
 
-@composite("TRANSPOSE", rearranges=True)
+@composite("TRANSPOSE", movement="transpose", keeps_nonnegative=True)
 def transpose(g: Builder, x: Tensor, permutation: Tensor) -> Tensor:
     order = [
         axis_from_end(axis, x.rank) + x.rank for axis in g.integers(permutation, "permutation")
@@ -280,8 +280,8 @@ def transpose(g: Builder, x: Tensor, permutation: Tensor) -> Tensor:
     return g.transpose(x, order)
 
 
-@composite("PAD")
-@composite("PADV2")
+@composite("PAD", movement="pad", per_axis_inputs=(1,), keeps_nonnegative=True, integer_form="pad")
+@composite("PADV2", movement="pad", per_axis_inputs=(1,), integer_form="pad")
 def pad(g: Builder, x: Tensor, paddings: Tensor, fill: Tensor | None = None) -> Tensor:
     require(paddings.shape == (x.rank, 2), f"paddings {paddings.shape} do not fit shape {x.shape}")
     amounts = g.integers(paddings, "paddings")
@@ -293,7 +293,7 @@ def pad(g: Builder, x: Tensor, paddings: Tensor, fill: Tensor | None = None) -> 
     return g.pad(x, zip(amounts[::2], amounts[1::2], strict=True), value)
 
 
-@composite("CONCATENATION")
+@composite("CONCATENATION", movement="join")
 def concatenation(
     g: Builder, first: Tensor, *more: Tensor, axis: int = 0, fused_activation_function: str = "NONE"
 ) -> Tensor:

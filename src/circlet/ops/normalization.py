@@ -34,7 +34,7 @@ def _per_channel(g: Builder, values: Tensor, x: Tensor, axis: int, meaning: str)
     return g.reshape(layer_weights(g, values), (values.size, *[1] * (-axis - 1)))
 
 
-@composite("INSTANCE_NORM", roles={1: "weight", 2: "bias"})
+@composite("INSTANCE_NORM", roles={1: "weight", 2: "bias"}, applies_activation=True)
 def instance_norm(
     g: Builder,
     x: Tensor,
@@ -59,7 +59,7 @@ def rms_norm(g: Builder, x: Tensor, gamma: Tensor, *, epsilon: float = 0.0) -> T
     return g.mul(_to_unit_rms(g, x, [-1], epsilon), _per_channel(g, gamma, x, -1, "gamma"))
 
 
-@composite("L2_NORMALIZATION")
+@composite("L2_NORMALIZATION", bounds=(-1, 1), output_grid=(1 / 128, 0))
 def l2_normalization(g: Builder, x: Tensor, *, fused_activation_function: str = "NONE") -> Tensor:
     require(x.rank, "its input is a scalar")
     # Bounding the square, not the root, keeps the gradient of a zero vector finite.
@@ -67,7 +67,7 @@ def l2_normalization(g: Builder, x: Tensor, *, fused_activation_function: str = 
     return activate(g, g.mul(x, g.emit("rsqrt", squared_norm)), fused_activation_function)
 
 
-@composite("LOCAL_RESPONSE_NORMALIZATION")
+@composite("LOCAL_RESPONSE_NORMALIZATION", works_along=(-1,))
 def local_response_normalization(
     g: Builder,
     x: Tensor,

@@ -140,8 +140,10 @@ def l2_pool(g: Builder, x: Tensor, window: Window) -> Tensor:
     return g.emit("sqrt", g.clamp(mean_square, SMALLEST_NORMAL))
 
 
-def _define_pool(name: str, pool: Callable[[Builder, Tensor, Window], Tensor]) -> None:
-    @composite(name)
+def _define_pool(
+    name: str, pool: Callable[[Builder, Tensor, Window], Tensor], **traits: Any
+) -> None:
+    @composite(name, works_along=(1, 2, 3), **traits)
     def decompose(
         g: Builder,
         x: Tensor,
@@ -157,6 +159,8 @@ def _define_pool(name: str, pool: Callable[[Builder, Tensor, Window], Tensor]) -
         return activate(g, pool(g, x, window), fused_activation_function)
 
 
-_define_pool("MAX_POOL_2D", max_pool)
-_define_pool("AVERAGE_POOL_2D", average_pool)
+PLAIN_POOL = {"keeps_nonnegative": True, "applies_activation": True, "integer_form": "pool"}
+
+_define_pool("MAX_POOL_2D", max_pool, selects=True, **PLAIN_POOL)
+_define_pool("AVERAGE_POOL_2D", average_pool, scaling="same", **PLAIN_POOL)
 _define_pool("L2_POOL_2D", l2_pool)

@@ -40,7 +40,7 @@ class Dequantize(Primitive):
         return [KernelCall(node.op, struct, params, operands, pieces(x.size), 2 * x.size)]
 
 
-@composite("DEQUANTIZE", rearranges=True)
+@composite("DEQUANTIZE", is_elementwise=True, widens=True)
 def dequantize(g: Builder, x: Tensor) -> Tensor:
     if x.dtype == FLOAT32:  # a weight in training is its float master already
         return x
@@ -48,7 +48,13 @@ def dequantize(g: Builder, x: Tensor) -> Tensor:
     return g.emit("dequantize", x)
 
 
-@composite("QUANTIZE")
+@composite(
+    "QUANTIZE",
+    is_elementwise=True,
+    scaling="own",
+    integer_form="rescale",
+    stays_float="it is a conversion itself",
+)
 def quantize(g: Builder, x: Tensor) -> Tensor:
     """See [int8 models](int8.md)."""
     return dequantize(g, x)  # the rounding belongs to the output's type, as for any operator

@@ -15,7 +15,8 @@ from circlet.ops.builder import Builder
 from circlet.ops.dense import finish_layer, matmul
 from circlet.ops.normalization import standardize
 from circlet.ops.quantized import layer_weights
-from circlet.ops.registry import Role, composite, require
+from circlet.ops.registry import composite, require
+from circlet.ops.traits import Role
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
 
@@ -344,7 +345,10 @@ ONE_WAY_LSTM_ROLES = _lstm_roles(1) | _roles(range(20, 24), [])
 TWO_WAY_LSTM_ROLES = _lstm_roles(1) | _lstm_roles(18) | _roles(range(40, 48), [])
 
 
-@composite("LSTM", roles=ONE_WAY_LSTM_ROLES)
+INT16_STATE = "its int8 form needs int16 state"
+
+
+@composite("LSTM", roles=ONE_WAY_LSTM_ROLES, stays_float=INT16_STATE)
 def lstm(
     g: Builder,
     x: Tensor,
@@ -361,7 +365,7 @@ def lstm(
     return _single_step(g, x, _one_way_lstm(g, operands, options).run)
 
 
-@composite("UNIDIRECTIONAL_SEQUENCE_LSTM", roles=ONE_WAY_LSTM_ROLES)
+@composite("UNIDIRECTIONAL_SEQUENCE_LSTM", roles=ONE_WAY_LSTM_ROLES, stays_float=INT16_STATE)
 def sequence_lstm(
     g: Builder,
     x: Tensor,

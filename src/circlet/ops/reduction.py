@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -143,32 +143,21 @@ def _any_or_all(g: Builder, x: Tensor, axes: set[int], function: str) -> Tensor:
     return g.emit("retype", g.clamp(fold(g, truth(g, x), axes, function), 0, 1))
 
 
-REDUCTIONS: dict[str, Any] = {
-    "SUM": Builder.sum,
-    "MEAN": _mean,
-    "REDUCE_MAX": functools.partial(fold, function="maximum"),
-    "REDUCE_MIN": functools.partial(fold, function="minimum"),
-    "REDUCE_PROD": functools.partial(fold, function="mul"),
-    "REDUCE_ANY": functools.partial(_any_or_all, function="maximum"),
-    "REDUCE_ALL": functools.partial(_any_or_all, function="minimum"),
-}
-
-
 def _without(g: Builder, x: Tensor, axes: set[int]) -> Tensor:
     return g.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-def _define_reduction(name: str) -> None:
-    @composite(name)
+def _define_reduction(name: str, reduce: Callable[..., Tensor], **traits: Any) -> None:
+    @composite(name, reduces=True, axis_inputs=(1,), **traits)
     def decompose(g: Builder, x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
         listed = g.integers(axes, "list of axes") if x.rank else []
         reduced = {axis_from_end(axis, x.rank) + x.rank for axis in listed}
-        result: Tensor = REDUCTIONS[name](g, x, reduced)
+        result = reduce(g, x, reduced)
         return result if keep_dims else _without(g, result, reduced)
 
 
 def _define_search(name: str, function: str) -> None:
-    @composite(name)
+    @composite(name, chooses=True, scaling="own")
     def decompose(
         g: Builder, x: Tensor, axis: Tensor, *, output_type: np.dtype[Any] = INT32
     ) -> Tensor:
@@ -186,13 +175,22 @@ def _define_search(name: str, function: str) -> None:
         )
 
 
-for _name in REDUCTIONS:
-    _define_reduction(_name)
+_define_reduction("SUM", Builder.sum, scaling="own")
+_define_reduction("MEAN", _mean, keeps_nonnegative=True, scaling="own", integer_form="mean")
+_define_reduction("REDUCE_MAX", functools.partial(fold, function="maximum"), scaling="same")
+_define_reduction("REDUCE_MIN", functools.partial(fold, function="minimum"), scaling="same")
+_define_reduction(
+    "REDUCE_PROD",
+    functools.partial(fold, function="mul"),
+    stays_float="its int8 kernel rounds after every factor",
+)
+_define_reduction("REDUCE_ANY", functools.partial(_any_or_all, function="maximum"))
+_define_reduction("REDUCE_ALL", functools.partial(_any_or_all, function="minimum"))
 _define_search("ARG_MAX", "maximum")
 _define_search("ARG_MIN", "minimum")
 
 
-@composite("CUMSUM")
+@composite("CUMSUM", axis_inputs=(1,))
 def cumsum(
     g: Builder, x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from circlet.ir import FLOAT32, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, Target
+from circlet.ops.traits import Traits
 from circlet.support.errors import ModelError, UnsupportedError
 
 if TYPE_CHECKING:
     from circlet.ops.builder import Builder
 
-Role = Literal["weight", "bias"]
 Fusion = Literal["bias", "addend", "clamp", "gate", "accumulate"]
 
 
@@ -146,19 +146,10 @@ Decomposition = Callable[..., Tensor | Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class Composite:
+class Composite(Traits):
     """An operator given as `decompose(builder, *inputs, **attributes)`."""
 
     decompose: Decomposition
-    roles: Mapping[int, Role] = field(default_factory=dict)
-    """The inputs that are a layer's parameters."""
-    rearranges: bool = False
-    """The outputs hold values of the input `data_input`, in another order or type."""
-    data_input: int = 0
-    is_linear: bool = False
-    """Its weight is a matrix, filter or table, which may be a fixed transform and not learned."""
-    pole: int | None = None
-    """The input at whose zero it may have no finite value or slope."""
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -195,6 +186,7 @@ class Composite:
 
 PRIMITIVES: dict[str, Primitive] = {}
 COMPOSITES: dict[str, Composite] = {}
+_NO_TRAITS = Traits()
 
 _Class = TypeVar("_Class", bound=type[Primitive])
 _Function = TypeVar("_Function", bound=Decomposition)
@@ -208,26 +200,28 @@ def primitive(name: str) -> Callable[[_Class], _Class]:
     return register
 
 
-def composite(
-    name: str,
-    roles: Mapping[int, Role] | None = None,
-    rearranges: bool = False,
-    data_input: int = 0,
-    is_linear: bool = False,
-    pole: int | None = None,
-) -> Callable[[_Function], _Function]:
+def composite(name: str, **traits: Any) -> Callable[[_Function], _Function]:
+    """Register an operator. The keywords are the fields of `Traits`."""
+
     def register(decompose: _Function) -> _Function:
-        COMPOSITES[name] = Composite(
-            decompose, roles or {}, rearranges, data_input, is_linear, pole
-        )
+        COMPOSITES[name] = Composite(decompose, **traits)
         return decompose
 
     return register
 
 
+def traits_of(op: str) -> Traits:
+    """An operator that Circlet does not know has none."""
+    return COMPOSITES.get(op, _NO_TRAITS)
+
+
+def operators_with(test: Callable[[Traits], object]) -> tuple[str, ...]:
+    return tuple(name for name, record in COMPOSITES.items() if test(record))
+
+
 def pole_of(node: Node) -> int | None:
     """The index of the real input that must not be 0, or round to it."""
-    index = COMPOSITES[node.op].pole if node.op in COMPOSITES else None
+    index = traits_of(node.op).pole
     x = node.inputs[index] if index is not None and index < len(node.inputs) else None
     if x is None or x.is_constant or not (x.dtype.kind == "f" or x.quantization):
         return None

@@ -56,7 +56,7 @@ class StopGradient(Primitive):
         return True
 
 
-@composite("RESHAPE", rearranges=True)
+@composite("RESHAPE", movement="reshape", keeps_nonnegative=True)
 def reshape(
     g: Builder, x: Tensor, shape: Tensor | None = None, *, new_shape: Sequence[int] | None = None
 ) -> Tensor:
@@ -74,7 +74,7 @@ def reshape(
     return g.reshape(x, sizes)
 
 
-@composite("SQUEEZE", rearranges=True)
+@composite("SQUEEZE", movement="reshape", keeps_nonnegative=True)
 def squeeze(g: Builder, x: Tensor, *, squeeze_dims: Sequence[int] | None = None) -> Tensor:
     axes = {axis_from_end(axis, x.rank) + x.rank for axis in squeeze_dims or ()}
     axes = axes or {axis for axis, size in enumerate(x.shape) if size == 1}
@@ -82,18 +82,18 @@ def squeeze(g: Builder, x: Tensor, *, squeeze_dims: Sequence[int] | None = None)
     return g.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-@composite("EXPAND_DIMS", rearranges=True)
+@composite("EXPAND_DIMS", movement="reshape", keeps_nonnegative=True)
 def expand_dims(g: Builder, x: Tensor, axis: Tensor) -> Tensor:
     position = g.axis(axis, x.rank + 1) + x.rank + 1
     return g.reshape(x, (*x.shape[:position], 1, *x.shape[position:]))
 
 
-@composite("SHAPE")
+@composite("SHAPE", reads_shape=True, scaling="own")
 def shape(g: Builder, x: Tensor, *, out_type: np.dtype[Any] = INT32) -> Tensor:
     return g.constant(x.shape, out_type)
 
 
-@composite("RANK")
+@composite("RANK", reads_shape=True, scaling="own")
 def rank(g: Builder, x: Tensor) -> Tensor:
     return g.constant(x.rank, INT32)
 
@@ -109,7 +109,7 @@ def fill(g: Builder, dimensions: Tensor, value: Tensor) -> Tensor:
     return g.broadcast(g.reshape(value, ()), g.shape_from(dimensions))
 
 
-@composite("ZEROS_LIKE")
+@composite("ZEROS_LIKE", is_elementwise=True)
 def zeros_like(g: Builder, x: Tensor) -> Tensor:
     return g.broadcast(g.constant(0, x.dtype), x.shape)
 

@@ -53,7 +53,7 @@ def interpolate(g: Builder, x: Tensor, positions: Array, axis: int) -> Tensor:
     return g.add(g.mul(lower, g.constant(1 - fractions)), g.mul(upper, g.constant(fractions)))
 
 
-@composite("RESIZE_BILINEAR")
+@composite("RESIZE_BILINEAR", works_along=(1, 2, 3), scaling="same")
 def resize_bilinear(
     g: Builder,
     x: Tensor,
@@ -70,7 +70,7 @@ def resize_bilinear(
     return x
 
 
-@composite("RESIZE_NEAREST_NEIGHBOR")
+@composite("RESIZE_NEAREST_NEIGHBOR", works_along=(1, 2, 3), selects=True)
 def resize_nearest_neighbor(
     g: Builder,
     x: Tensor,
@@ -88,7 +88,7 @@ def resize_nearest_neighbor(
     return x
 
 
-@composite("MIRROR_PAD")
+@composite("MIRROR_PAD", movement="pad", per_axis_inputs=(1,))
 def mirror_pad(g: Builder, x: Tensor, paddings: Tensor, *, mode: int = 0) -> Tensor:
     require(mode in (0, 1), f"its mode {mode} is unknown")
     require(paddings.shape == (x.rank, 2), f"paddings {paddings.shape} do not fit shape {x.shape}")

@@ -10,7 +10,7 @@ from circlet.ops.registry import composite, require
 from circlet.support import limits
 
 
-@composite("SLICE", rearranges=True)
+@composite("SLICE", movement="cut", per_axis_inputs=(1, 2))
 def slice_(g: Builder, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     starts, sizes = g.integers(begin, "start"), g.integers(size, "size")
     require(len(starts) == len(sizes) == x.rank, f"{starts} and {sizes} do not fit shape {x.shape}")
@@ -22,7 +22,7 @@ def slice_(g: Builder, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     return g.slices(x, ranges)
 
 
-@composite("STRIDED_SLICE", rearranges=True)
+@composite("STRIDED_SLICE", movement="cut", per_axis_inputs=(1, 2, 3))
 def strided_slice(
     g: Builder,
     x: Tensor,
@@ -75,7 +75,7 @@ def _pieces(g: Builder, x: Tensor, axis: int, sizes: list[int]) -> list[Tensor]:
     return [g.slice(x, axis, start, stop) for start, stop in bounds]
 
 
-@composite("SPLIT", rearranges=True, data_input=1)
+@composite("SPLIT", data_input=1, movement="cut", axis_inputs=(0,))
 def split(g: Builder, axis: Tensor, x: Tensor, *, num_splits: int = 1) -> list[Tensor]:
     along = g.axis(axis, x.rank)
     require(1 <= num_splits <= max(x.shape[along], 1), f"it cannot make {num_splits} pieces")
@@ -83,7 +83,7 @@ def split(g: Builder, axis: Tensor, x: Tensor, *, num_splits: int = 1) -> list[T
     return _pieces(g, x, along, [x.shape[along] // num_splits] * num_splits)
 
 
-@composite("SPLIT_V", rearranges=True)
+@composite("SPLIT_V", movement="cut", axis_inputs=(2,))
 def split_v(g: Builder, x: Tensor, size_splits: Tensor, axis: Tensor) -> list[Tensor]:
     along, sizes = g.axis(axis, x.rank), g.integers(size_splits, "list of sizes")
     if sizes.count(-1) == 1:
@@ -91,7 +91,7 @@ def split_v(g: Builder, x: Tensor, size_splits: Tensor, axis: Tensor) -> list[Te
     return _pieces(g, x, along, sizes)
 
 
-@composite("UNPACK", rearranges=True)
+@composite("UNPACK", movement="cut")
 def unpack(g: Builder, x: Tensor, *, axis: int = 0) -> list[Tensor]:
     along = axis_from_end(axis, x.rank) + x.rank
     shape = (*x.shape[:along], *x.shape[along + 1 :])
@@ -99,7 +99,7 @@ def unpack(g: Builder, x: Tensor, *, axis: int = 0) -> list[Tensor]:
     return [g.reshape(piece, shape) for piece in _pieces(g, x, along, [1] * x.shape[along])]
 
 
-@composite("PACK")
+@composite("PACK", movement="join")
 def pack(g: Builder, first: Tensor, *more: Tensor, axis: int = 0) -> Tensor:
     require(all(x.shape == first.shape for x in more), "its inputs have different shapes")
     along = axis_from_end(axis, first.rank + 1) + first.rank + 1
@@ -107,7 +107,7 @@ def pack(g: Builder, first: Tensor, *more: Tensor, axis: int = 0) -> Tensor:
     return g.concatenate([g.reshape(x, shape) for x in (first, *more)], along)
 
 
-@composite("REVERSE_V2", rearranges=True)
+@composite("REVERSE_V2", movement="reorder", axis_inputs=(1,))
 def reverse(g: Builder, x: Tensor, axes: Tensor) -> Tensor:
     flipped = {axis_from_end(axis, x.rank) + x.rank for axis in g.integers(axes, "list of axes")}
     return g.slices(
@@ -115,7 +115,7 @@ def reverse(g: Builder, x: Tensor, axes: Tensor) -> Tensor:
     )
 
 
-@composite("TILE")
+@composite("TILE", movement="repeat", per_axis_inputs=(1,))
 def tile(g: Builder, x: Tensor, multiples: Tensor) -> Tensor:
     counts = g.integers(multiples, "list of multiples")
     require(len(counts) == x.rank and min(counts, default=0) >= 0, f"{counts} do not fit {x.shape}")
@@ -126,6 +126,6 @@ def tile(g: Builder, x: Tensor, multiples: Tensor) -> Tensor:
     return g.reshape(repeated, np.multiply(counts, x.shape, dtype=object).tolist())
 
 
-@composite("BROADCAST_TO")
+@composite("BROADCAST_TO", movement="repeat")
 def broadcast_to(g: Builder, x: Tensor, shape: Tensor) -> Tensor:
     return g.broadcast(x, g.shape_from(shape))

@@ -89,13 +89,20 @@ class CrossEntropyGradient(RowWise):
         return np.asarray(dy * (np.exp(_log_softmax(logits)) * rows.sum(-1, keepdims=True) - rows))
 
 
-@composite("SOFTMAX")
+@composite(
+    "SOFTMAX",
+    works_along=(-1,),
+    bounds=(0, 1),
+    is_softmax=True,
+    squashes=True,
+    output_grid=(1 / 256, -128),
+)
 def softmax(g: Builder, x: Tensor, *, beta: float = 1.0) -> Tensor:
     require(x.rank >= 1, "its input is a scalar")
     return g.emit("softmax", g.affine(x, beta))
 
 
-@composite("LOG_SOFTMAX")
+@composite("LOG_SOFTMAX", works_along=(-1,), is_softmax=True, output_grid=(16 / 256, 127))
 def log_softmax(g: Builder, x: Tensor) -> Tensor:
     require(x.rank >= 1 and x.shape[-1], f"its input has the shape {x.shape}")
     shifted = g.sub(x, g.emit("stop_gradient", fold(g, x, [-1], "maximum")))

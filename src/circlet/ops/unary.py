@@ -1,6 +1,7 @@
 """Functions of one value."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from circlet.ir import Array, Node, Tensor, is_integer
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define, times
 from circlet.ops.registry import composite
+from circlet.ops.traits import NONNEGATIVE
 
 
 def erf(x: Array) -> Array:
@@ -37,40 +39,52 @@ define("floor", np.floor, None)
 define("round", np.rint, None)
 
 
-def _define_operator(name: str, pole: int | None = None) -> None:
-    @composite(name, pole=pole)
+def _define_operator(name: str, **traits: Any) -> None:
+    @composite(name, is_elementwise=True, **traits)
     def decompose(g: Builder, x: Tensor) -> Tensor:
         return g.emit(name.lower(), x)
 
 
-for _name in ("EXP", "SIN", "COS", "ERF", "FLOOR", "ROUND"):
+NEAR_POLE = {"pole": 0, "integer_form": "table", "stays_float": "a small input could round to zero"}
+
+for _name in ("ERF", "FLOOR", "ROUND"):
     _define_operator(_name)
-for _name in ("SQRT", "RSQRT", "LOG"):
-    _define_operator(_name, pole=0)
+for _name in ("SIN", "COS"):
+    _define_operator(_name, integer_form="table")
+_define_operator(
+    "EXP",
+    bounds=NONNEGATIVE,
+    scaling="own",
+    integer_form="table",
+    stays_float="TFLite Micro has it only in float32",
+)
+_define_operator("SQRT", bounds=NONNEGATIVE, **NEAR_POLE)
+_define_operator("RSQRT", bounds=NONNEGATIVE, scaling="own", **NEAR_POLE)
+_define_operator("LOG", unbounds=True, scaling="own", **NEAR_POLE)
 
 
-@composite("NEG")
+@composite("NEG", is_elementwise=True, unbounds=True, integer_form="table")
 def negative(g: Builder, x: Tensor) -> Tensor:
     return g.sub(g.constant(0, x.dtype), x) if is_integer(x) else g.affine(x, -1)
 
 
-@composite("CEIL")
+@composite("CEIL", is_elementwise=True)
 def ceiling(g: Builder, x: Tensor) -> Tensor:
     return negative(g, g.emit("floor", negative(g, x)))
 
 
-@composite("ABS")
+@composite("ABS", is_elementwise=True, bounds=NONNEGATIVE, scaling="either", integer_form="table")
 def absolute(g: Builder, x: Tensor) -> Tensor:
     if x.dtype.kind == "u":
         return x
     return g.emit("maximum", x, negative(g, x)) if is_integer(x) else g.emit("abs", x)
 
 
-@composite("SQUARE")
+@composite("SQUARE", is_elementwise=True, bounds=NONNEGATIVE, integer_form="table")
 def square(g: Builder, x: Tensor) -> Tensor:
     return g.mul(x, x) if is_integer(x) else g.emit("square", x)
 
 
-@composite("SIGN")
+@composite("SIGN", is_elementwise=True)
 def sign(g: Builder, x: Tensor) -> Tensor:
     return g.cast(g.emit("sign", g.cast(x, np.float32)), x.dtype)
