@@ -28,7 +28,16 @@ from circlet.ops import (
     update,  # noqa: F401
 )
 from circlet.ops.builder import Builder
-from circlet.ops.registry import COMPOSITES, PRIMITIVES, Context, Epilogue, MemoryPolicy, Primitive, operators_with, traits_of
+from circlet.ops.registry import (
+    COMPOSITES,
+    PRIMITIVES,
+    Context,
+    Epilogue,
+    MemoryPolicy,
+    Primitive,
+    operators_with,
+    traits_of,
+)
 
 __all__ = [
     "COMPOSITES",
