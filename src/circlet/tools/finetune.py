@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from circlet.data import Dataset, Split
+from circlet.data.augmentation import Augment
 from circlet.data.loader import Numbers
+from circlet.data.splits import split
 from circlet.formats import check_savable, load, save
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model
@@ -17,10 +19,10 @@ from circlet.ir.model import check_is_model
 from circlet.quant.rounding import rounded_model
 from circlet.report import JsonLog, Report
 from circlet.runtime.profile import KernelTime
+from circlet.support.arguments import whole_number
 from circlet.support.errors import OutputError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_writable, is_same_file, write_or_rescue
 from circlet.tools.inputs import Head, Reading, check_output, labelled_data, path_of
-from circlet.training.augmentation import Augment
 from circlet.training.fit.callbacks import Callback, check_callbacks
 from circlet.training.fit.loop import History, is_better, is_plainly_worse
 from circlet.training.fit.resumption import run_settings
@@ -35,15 +37,7 @@ from circlet.training.fit.run_folder import (
 from circlet.training.metrics import format_metrics
 from circlet.training.optimizers import Optimizer
 from circlet.training.rescoring import score_like
-from circlet.training.settings import (
-    AUTO,
-    Settings,
-    Trainable,
-    arguments_of,
-    resolve_settings,
-    whole_number,
-)
-from circlet.training.splits import split
+from circlet.training.settings import AUTO, Settings, Trainable, arguments_of, resolve_settings
 from circlet.training.step.loss_weights import ClassWeights
 from circlet.training.step.plan import Plan
 from circlet.training.trainer import Trainer

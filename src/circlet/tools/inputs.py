@@ -22,10 +22,10 @@ from circlet.data.readers.photos import is_photo_by_name
 from circlet.formats.class_names import with_class_names
 from circlet.ir import Model
 from circlet.ir.model import files_of
+from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, setting
 from circlet.support.files import PathLike, check_spares
 from circlet.tools.heads import add_head, replace_head
-from circlet.training.settings import whole_number
 
 log = logging.getLogger("circlet")
 
