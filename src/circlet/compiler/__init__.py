@@ -1,14 +1,15 @@
-"""From a graph of primitives to a Program: batching, autodiff, fusion, lowering and placement."""
+"""From a graph of primitives to a Program. Start reading at pipeline.py."""
 
-from circlet.compiler.memory.layout import compile_task
+from circlet.compiler.options import Batching, CompileOptions, choose_batching
+from circlet.compiler.pipeline import compile_task
 from circlet.compiler.program import Address, Call, Port, Program
-from circlet.compiler.schedule.batching import Batching, choose_batching
 from circlet.compiler.task import StateLayout, Task, UpdateRule
 
 __all__ = [
     "Address",
     "Batching",
     "Call",
+    "CompileOptions",
     "Port",
     "Program",
     "StateLayout",

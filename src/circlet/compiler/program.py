@@ -5,28 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from circlet.compiler.graph.phases import lies_in_file
 from circlet.compiler.memory.placement import Footprint
-from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, run_time_bytes
+from circlet.compiler.options import CompileOptions
+from circlet.ir import Graph, run_time_bytes
 from circlet.kernels import KernelCall, Target
-from circlet.ops import PRIMITIVES
 
 Region = Literal["state", "workspace", "constant"]
 PortKind = Literal["floats", "indices", "bytes", "weights", "output", "losses"]
-
-
-def _takes_whole_rows(node: Node) -> bool:
-    if node.op != "slice" or any(indices.step != 1 for indices in node.attrs["ranges"]):
-        return False
-    return node.output.shape[1:] == node.operands[0].shape[1:]
-
-
-def lies_in_file(graph: Graph, tensor: Tensor) -> bool:
-    """Whether kernels can read a frozen tensor where its file has it."""
-    while (node := graph.producers.get(tensor)) and (
-        PRIMITIVES[node.op].is_view or _takes_whole_rows(node)
-    ):
-        tensor = node.operands[0]
-    return tensor.is_constant and (tensor.dtype in (FLOAT32, INT32) or tensor.storage.is_narrow)
 
 
 class Address(NamedTuple):
@@ -78,10 +64,8 @@ class Program:
     Where the update is fused, `update` holds the backward pass from the first write on.
     """
 
-    target: Target
+    options: CompileOptions
     micro_batch: int
-    workers: int
-    """How many micro-batches run side by side, each on a thread of its own."""
     prepare: Sequence[Call]
     body: Sequence[Call]
     ports: list[Port]
@@ -101,7 +85,17 @@ class Program:
     fault: Address | None = None
     gradients: Address | None = None
     gradient_squares: Address | None = None
-    schedule: Address | None = None
+    scalars: Address | None = None
+    """The learning rate and the step count, which the update reads."""
+
+    @property
+    def target(self) -> Target:
+        return self.options.target
+
+    @property
+    def workers(self) -> int:
+        """How many micro-batches run side by side, each on a thread of its own."""
+        return self.options.batching.workers
 
     @cached_property
     def constant_bytes(self) -> int:

@@ -63,5 +63,10 @@ class Task:
         return self.update is not None and self.update.is_fused
 
     @property
+    def gradient_bytes(self) -> int:
+        """What each worker keeps until the update. A fused one takes each gradient as it comes."""
+        return 0 if self.fuses_update else 4 * self.state.count
+
+    @property
     def state_slots(self) -> int:
         return 1 + len(self.update.moments if self.update else ())

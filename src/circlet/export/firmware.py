@@ -208,6 +208,6 @@ class Firmware:
             **{name: tables.place(train, ports[name]) for name in ("weights", "losses")},
             **{
                 name: tables.place(train, getattr(train, name))
-                for name in ("fault", "accumulate", "gradients", "schedule")
+                for name in ("fault", "accumulate", "gradients", "scalars")
             },
         }

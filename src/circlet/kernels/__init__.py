@@ -1,6 +1,6 @@
 """The C kernels, and the plain data that describes calls to them."""
 
-from circlet.kernels.call import Axis, KernelCall, Operand, coalesce, pieces, strides_of
+from circlet.kernels.call import Axis, KernelCall, Operand, align, coalesce, pieces, strides_of
 from circlet.kernels.library import lib as constants
 from circlet.kernels.target import INSTRUCTION_SETS, InstructionSet, Target, host_target
 
@@ -11,6 +11,7 @@ __all__ = [
     "KernelCall",
     "Operand",
     "Target",
+    "align",
     "coalesce",
     "constants",
     "host_target",

@@ -31,6 +31,10 @@ class KernelCall:
     """How often it goes over its output, which holds partial results in between."""
 
 
+def align(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
 def pieces(count: int) -> int:
     """The units of a flat kernel."""
     return -(-count // int(lib.CIRCLET_PIECE))

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from circlet.compiler import Batching, Program, Task, choose_batching, compile_task
+from circlet.compiler import CompileOptions, Program, Task, choose_batching, compile_task
 from circlet.compiler.memory.budget import Budget, fastest_program, fits_readily, smallest_program
 from circlet.ir import Array
 from circlet.kernels import Target
@@ -24,15 +24,9 @@ GROUPS_PER_CALL = 256
 """Long inference runs return to Python this often, so that Ctrl-C is answered."""
 
 
-def _batching(task: Task, groups: int, target: Target) -> Batching:
-    if task.fuses_update or target.streams_samples:
-        return Batching(1, 1, 1)
-    return choose_batching(task, groups, target)
-
-
-def _fastest(task: Task, groups: int, target: Target, room: Budget) -> Program | None:
-    preferred = compile_task(task, _batching(task, groups, target), target)
-    return fastest_program(task, groups, preferred, room)
+def _fastest(task: Task, groups: int, target: Target, budget: Budget) -> Program | None:
+    preferred = compile_task(task, CompileOptions(target, choose_batching(task, groups, target)))
+    return fastest_program(task, groups, preferred, budget)
 
 
 class Planner:
@@ -45,7 +39,7 @@ class Planner:
         self.state_bytes, self.memory = state_bytes, memory
         self.planned_workspace: int | None = None
         """Under a budget, that of a training step. Other Programs keep to it if they can."""
-        self._batching = functools.lru_cache(4 * CACHED_PROGRAMS)(_batching)
+        self._batching = functools.lru_cache(4 * CACHED_PROGRAMS)(choose_batching)
         self._compile = functools.lru_cache(CACHED_PROGRAMS)(compile_task)
         self._fastest = functools.lru_cache(CACHED_PROGRAMS)(_fastest)
         self._smallest = functools.lru_cache(4)(smallest_program)
@@ -63,20 +57,20 @@ class Planner:
             batching = self._batching(task, self._groups(task), self.target)
             if 2 * groups <= batching.groups * batching.workers:
                 batching = self._batching(task, fewer, self.target)
-            return self._compile(task, batching, self.target)
+            return self._compile(task, CompileOptions(self.target, batching))
         full = self._within_budget(task, self.memory)
         if full is None:
             raise self._too_small([task])
         if self.target.streams_samples or 2 * samples > full.micro_batch * full.workers:
             return full
-        room = Budget(self.memory - self.state_bytes, full.workspace_bytes)
-        return self._fastest(task, fewer, self.target, room) or full
+        budget = Budget(self.memory - self.state_bytes, full.workspace_bytes)
+        return self._fastest(task, fewer, self.target, budget) or full
 
     def _within_budget(self, task: Task, memory: int) -> Program | None:
         caps = [None] if task.differentiates else [self.planned_workspace, None]
         for cap in caps:
-            room = Budget(memory - self.state_bytes, cap)
-            if program := self._fastest(task, self._groups(task), self.target, room):
+            budget = Budget(memory - self.state_bytes, cap)
+            if program := self._fastest(task, self._groups(task), self.target, budget):
                 return program
         return None
 
@@ -107,8 +101,8 @@ class Planner:
         """A quick test, which may turn down a task that only just fits."""
         if self.memory is None:
             return True
-        room = Budget(self.memory - self.state_bytes)
-        return fits_readily(task, self._groups(task), self.target, room)
+        budget = Budget(self.memory - self.state_bytes)
+        return fits_readily(task, self._groups(task), self.target, budget)
 
 
 class Engine:

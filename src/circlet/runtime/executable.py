@@ -77,7 +77,7 @@ class Executable:
             "threads": program.target.threads,
             "gradient_squares": self._pointer(program.gradient_squares),
             "gradients": self._pointer(program.gradients),
-            "schedule": self._pointer(program.schedule),
+            "schedule": self._pointer(program.scalars),
         }
         self.native = ffi.new("circlet_program *", fields)
         self._ports = [self.native.ports[index] for index in range(len(ports))]

@@ -1,28 +1,21 @@
-"""Merging nodes into the epilogue of the kernel that feeds them, and ordering the result."""
+"""Merging nodes into the epilogue of the kernel that feeds them, and ordering the result.
+
+A kernel can add a bias, add one tensor of its result's size, and then clamp or gate, or else
+accumulate. A follower stays a node of its own if anything else reads the value between them, or if
+it runs in another phase.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from circlet.compiler.graph.phases import FusedNode, Phases
 from circlet.ir import Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Epilogue
 
-ACCUMULATING = ("accumulate", "accumulate_largest")
 
-
-@dataclass(frozen=True)
-class Step:
-    node: Node
-    epilogue: Epilogue
-
-    @property
-    def extra_reads(self) -> list[Tensor]:
-        e = self.epilogue
-        return [tensor for tensor in (e.bias, e.addend, e.gate, e.accumulate) if tensor]
-
-
-def _extend(step: Step, value: Tensor, follower: Node, flag: Tensor) -> Epilogue | None:
-    """The epilogue that also does `follower`, which reads the step's result as `value`."""
-    e, can = step.epilogue, PRIMITIVES[step.node.op].fusions(step.node)
+def _extend(fused: FusedNode, value: Tensor, follower: Node, flag: Tensor) -> Epilogue | None:
+    """The epilogue that also does `follower`, which reads the kernel's result as `value`."""
+    e, can = fused.epilogue, PRIMITIVES[fused.node.op].fusions(fused.node)
     if e.bounds or e.accumulate or follower.output.size != value.size:
         return None
     e = replace(e, output=follower.output)
@@ -30,7 +23,7 @@ def _extend(step: Step, value: Tensor, follower: Node, flag: Tensor) -> Epilogue
     if follower.op == "accumulate" and "accumulate" in can and not e.addend:
         return replace(e, accumulate=flag)
     if follower.op == "add" and other:
-        width = step.node.output.shape[-1:]
+        width = fused.node.output.shape[-1:]
         is_bias = (other.size,) == other.shape[-1:] == value.shape[-1:] == width
         if is_bias and "bias" in can and not e.bias:
             return replace(e, bias=other)
@@ -44,34 +37,42 @@ def _extend(step: Step, value: Tensor, follower: Node, flag: Tensor) -> Epilogue
     return None
 
 
-def _grow(graph: Graph, node: Node, free: set[Node], flag: Tensor) -> Step:
-    """The node's step, with as many followers as its kernel can do; they leave `free`."""
-    step = Step(node, Epilogue(node.output, accumulate=flag if node.op in ACCUMULATING else None))
+def _grow(graph: Graph, fused: FusedNode, free: set[Node], flag: Tensor) -> FusedNode:
+    """With as many followers as its kernel can do; they leave `free`."""
+    node = fused.node
     if not PRIMITIVES[node.op].fusions(node):
-        return step
+        return fused
     value, passed = node.output, []
     while (follower := graph.sole_consumer(value)) and follower in free:
         passed.append(follower)
         if not PRIMITIVES[follower.op].is_view:
-            epilogue = _extend(step, value, follower, flag)
+            epilogue = _extend(fused, value, follower, flag)
             if epilogue is None:
                 break
-            step = Step(node, epilogue)
+            fused = FusedNode(node, epilogue)
             free.difference_update(passed)
         value = follower.output
-    return step
+    return fused
 
 
-def fuse(graph: Graph, nodes: Sequence[Node], accumulate_flag: Tensor) -> list[Step]:
-    """The steps that do `nodes`, a part of `graph` that runs as one."""
-    free = set(nodes)
+def _fuse_phase(graph: Graph, phase: Sequence[FusedNode], flag: Tensor) -> list[FusedNode]:
+    free = {node for node, _ in phase}
     # Backwards, so that of two kernels that feed an addition the later one does it.
-    steps = {node: _grow(graph, node, free, accumulate_flag) for node in reversed(nodes)}
-    written_at = {node.output: position for position, node in enumerate(nodes)}
+    grown = [_grow(graph, alone, free, flag) for alone in reversed(phase)]
+    written_at = {node.output: position for position, (node, _) in enumerate(phase)}
 
-    def position(step: Step) -> float:
+    def position(fused: FusedNode) -> float:
         """Its node's place, unless the epilogue must wait for something."""
-        ready = [written_at.get(tensor, -1) + 0.5 for tensor in step.extra_reads]
-        return max([written_at[step.node.output], *ready])
+        ready = [written_at.get(tensor, -1) + 0.5 for tensor in fused.extra_reads]
+        return max([written_at[fused.node.output], *ready])
 
-    return sorted((steps[node] for node in nodes if node in free), key=position)
+    return sorted((fused for fused in reversed(grown) if fused.node in free), key=position)
+
+
+def fuse(phases: Phases) -> Phases:
+    graph, flag = phases.step.graph, phases.accumulate
+    return replace(
+        phases,
+        on_weights=_fuse_phase(graph, phases.on_weights, flag),
+        on_data=_fuse_phase(graph, phases.on_data, flag),
+    )

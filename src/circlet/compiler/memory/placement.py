@@ -1,13 +1,14 @@
-"""Giving buffers offsets in one block of memory, from their sizes and lifetimes."""
+"""Which buffer holds each result of a schedule and for how long, and the buffers' offsets."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from circlet.ir import Array
+from circlet.compiler.schedule.ops import Op
+from circlet.ir import Array, Tensor, run_time_bytes
 
 GOOD_ENOUGH = 1.02
 """Times the lower bound."""
@@ -25,12 +26,72 @@ class Buffer:
     size: int
     first: int
     last: int
-    """The steps between which it holds something, both included."""
+    """The times between which it holds something, both included."""
     offset: int = 0
 
 
-def align(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
+@dataclass(eq=False)
+class _Result:
+    tensor: Tensor
+    last_read: int
+
+
+class Lifetimes:
+    """`given` hold values before the first op, and `kept` after the last.
+    `placed` outputs have an address already."""
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        given: Iterable[Tensor],
+        kept: Iterable[Tensor],
+        placed: Collection[Tensor] = (),
+    ) -> None:
+        self.ops = ops
+        self.given: dict[Tensor, Buffer] = {}
+        self.outputs: dict[int, Buffer] = {}
+        """By time, as is the scratch."""
+        self.scratch: dict[int, Buffer] = {}
+        self.contents: dict[Buffer, Tensor | None] = {}
+        """Every buffer, with the last tensor that it holds."""
+
+        latest = {tensor: _Result(tensor, -1) for tensor in given}
+        inputs, results = list(latest.values()), {}
+        for time, op in enumerate(ops):
+            for tensor in op.reads:
+                if tensor in latest:
+                    latest[tensor].last_read = time
+            if op.output not in placed:
+                results[time] = latest[op.output] = _Result(op.output, time)
+        for tensor in kept:
+            if tensor in latest:
+                latest[tensor].last_read = len(ops)
+
+        for result in inputs:
+            self.given[result.tensor] = buffer = Buffer(
+                run_time_bytes(result.tensor), -1, result.last_read
+            )
+            self.contents[buffer] = result.tensor
+        self._assign(results)
+
+    def _assign(self, results: dict[int, _Result]) -> None:
+        holder = dict(self.given)
+        for time, op in enumerate(self.ops):
+            if op.scratch_bytes:
+                self.scratch[time] = Buffer(op.scratch_bytes, time, time)
+                self.contents[self.scratch[time]] = None
+            if time not in results:
+                continue
+            inputs = (holder[tensor] for tensor in op.may_overwrite if tensor in holder)
+            spent = next((buffer for buffer in inputs if buffer.last == time), None)
+            buffer = spent or Buffer(run_time_bytes(op.output), time, time)
+            buffer.last = results[time].last_read
+            self.outputs[time] = holder[op.output] = buffer
+            self.contents[buffer] = op.output
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(self.contents)
 
 
 def live_bytes(buffers: Sequence[Buffer]) -> Array:

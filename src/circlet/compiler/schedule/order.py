@@ -1,18 +1,20 @@
-"""Reordering jobs so that fewer bytes are alive at once."""
+"""Reordering ops so that fewer bytes are alive at once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from circlet.compiler.schedule.jobs import Job
+from circlet.compiler.schedule.lowering import Schedule
+from circlet.compiler.schedule.ops import Op
 from circlet.ir import Tensor, run_time_bytes
 
 
-def just_in_time(jobs: Sequence[Job], data: Collection[Tensor]) -> list[Job]:
-    """Jobs on weights alone wait until their result is wanted. `data` is all else."""
-    waiting = {job.output: job for job in jobs if job.output not in data}
+def _just_in_time(ops: Sequence[Op], data: Collection[Tensor]) -> list[Op]:
+    """Ops on weights alone wait until their result is wanted. `data` is all else."""
+    waiting = {op.output: op for op in ops if op.output not in data}
     ordered = []
-    for job in (job for job in jobs if job.output in data):
-        pending = [job]
+    for op in (op for op in ops if op.output in data):
+        pending = [op]
         while pending:
             wanted = next((tensor for tensor in pending[-1].reads if tensor in waiting), None)
             if wanted:
@@ -22,50 +24,67 @@ def just_in_time(jobs: Sequence[Job], data: Collection[Tensor]) -> list[Job]:
     return ordered + list(waiting.values())
 
 
-def freeing_first(
-    jobs: Sequence[Job], kept: Collection[Tensor], placed: Collection[Tensor], forward: int
-) -> list[Job]:
-    """A job that frees as many bytes as it takes runs as soon as it can. One that writes a
+def _freeing_first(
+    ops: Sequence[Op], kept: Collection[Tensor], placed: Collection[Tensor], forward: int
+) -> list[Op]:
+    """An op that frees as many bytes as it takes runs as soon as it can. One that writes a
     `placed` output waits for the first `forward`, so that a bad loss leaves no trace."""
-    made = {job.output for job in jobs}
-    readers: dict[Tensor, list[Job]] = defaultdict(list)
-    for job in jobs:
-        for tensor in made.intersection(job.reads):
-            readers[tensor].append(job)
+    made = {op.output for op in ops}
+    readers: dict[Tensor, list[Op]] = defaultdict(list)
+    for op in ops:
+        for tensor in made.intersection(op.reads):
+            readers[tensor].append(op)
     reads_left = Counter({tensor: len(found) for tensor, found in readers.items()})
-    unready = {job: len(made.intersection(job.reads)) for job in jobs}
-    ordered: dict[Job, None] = {}
+    unready = {op: len(made.intersection(op.reads)) for op in ops}
+    ordered: dict[Op, None] = {}
 
-    def pays(job: Job) -> bool:
-        if job.output in placed and forward and jobs[forward - 1] not in ordered:
+    def pays(op: Op) -> bool:
+        if op.output in placed and forward and ops[forward - 1] not in ordered:
             return False
-        freed = sum(run_time_bytes(t) for t in job.reads if reads_left[t] == 1 and t not in kept)
-        return freed >= max(0 if job.output in placed else run_time_bytes(job.output), 1)
+        freed = sum(run_time_bytes(t) for t in op.reads if reads_left[t] == 1 and t not in kept)
+        return freed >= max(0 if op.output in placed else run_time_bytes(op.output), 1)
 
-    for next_in_line in jobs:
+    for next_in_line in ops:
         pending = [next_in_line]
         while pending:
-            job = pending.pop()
-            if job in ordered:
+            op = pending.pop()
+            if op in ordered:
                 continue
-            ordered[job] = None
-            reads_left.subtract(job.reads)
-            for reader in readers[job.output]:
+            ordered[op] = None
+            reads_left.subtract(op.reads)
+            for reader in readers[op.output]:
                 unready[reader] -= 1
-            touched = [job.output, *(tensor for tensor in job.reads if reads_left[tensor] == 1)]
+            touched = [op.output, *(tensor for tensor in op.reads if reads_left[tensor] == 1)]
             nearby = [reader for tensor in touched for reader in readers[tensor]]
-            pending += [job for job in nearby if not unready[job] and pays(job)]
+            pending += [op for op in nearby if not unready[op] and pays(op)]
     return list(ordered)
 
 
-def with_updates(jobs: Iterable[Job], updates: Iterable[Job], loss: Tensor | None) -> list[Job]:
-    """Each update follows the loss, its gradient, and the last job that reads its weight."""
-    others = [job for job in jobs if job.updates is None]
-    written = {job.output: time for time, job in enumerate(others)}
-    last_read = {tensor: time for time, job in enumerate(others) for tensor in job.reads}
+def with_body(schedule: Schedule, ops: Sequence[Op]) -> Schedule:
+    """The schedule with these ops, and with its fused updates as early as they can run: after the
+    loss, their gradient, and the last op that reads their weight."""
+    others = [op for op in ops if op.updates is None]
+    updates = {op.updates: op for op in schedule.body if op.updates}
+    if not updates:
+        return replace(schedule, body=others)
+    written = {op.output: time for time, op in enumerate(others)}
+    last_read = {tensor: time for time, op in enumerate(others) for tensor in op.reads}
     following = defaultdict(list)
-    for update in updates:
-        ready = [written.get(tensor, -1) for tensor in (*update.reads, loss) if tensor]
-        assert update.updates is not None
-        following[max(*ready, last_read.get(update.updates, -1), 0)].append(update)
-    return [each for time, job in enumerate(others) for each in (job, *following[time])]
+    for weight in schedule.step.task.state.weights:
+        update = updates[weight]
+        ready = [written.get(tensor, -1) for tensor in (*update.reads, schedule.loss) if tensor]
+        following[max(*ready, last_read.get(weight, -1), 0)].append(update)
+    body = [each for time, op in enumerate(others) for each in (op, *following[time])]
+    return replace(schedule, body=body)
+
+
+def order(schedule: Schedule) -> Schedule:
+    ops = [op for op in schedule.body if op.updates is None]
+    ops = _just_in_time(ops, {op.output for op in ops} - schedule.on_weights)
+    plain = with_body(schedule, ops)
+    if schedule.step.options.policy.keeps_copies:
+        return plain
+    forward = replace(schedule, body=ops).ops_until_loss
+    kept = schedule.kept.union(schedule.gradients)
+    freeing = with_body(schedule, _freeing_first(ops, kept, schedule.placed, forward))
+    return min(plain, freeing, key=lambda each: each.peak_bytes)

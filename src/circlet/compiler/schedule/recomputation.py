@@ -7,13 +7,16 @@ get back for its size and for the time until its next use. This is dynamic tenso
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from circlet.compiler.schedule.jobs import Job
+from circlet.compiler.schedule.lowering import Schedule
+from circlet.compiler.schedule.ops import Op
+from circlet.compiler.schedule.order import with_body
 from circlet.ir import Tensor, run_time_bytes
 
 MOST_WORK = 6
-"""How many times its jobs, and its cycles, a step may grow to."""
+"""How many times its ops, and its cycles, a step may grow to."""
 CANDIDATES = 24
 """How many of the largest and idlest results are weighed for each that is dropped."""
 SUMMARY_RATIO = 12
@@ -39,37 +42,34 @@ class _Absent:
     def cycles_around(self, neighbours: Iterable[Tensor]) -> float:
         return sum(self._cycles[group] for group in self._groups(neighbours))
 
-    def add(self, job: Job, neighbours: Sequence[Tensor]) -> None:
+    def add(self, op: Op, neighbours: Sequence[Tensor]) -> None:
         index = len(self._parent)
-        self._cycles.append(job.cycles + self.cycles_around(neighbours))
+        self._cycles.append(op.cycles + self.cycles_around(neighbours))
         self._parent.append(index)
         for group in self._groups(neighbours):
             self._parent[group] = index
-        self._member[job.output] = index
+        self._member[op.output] = index
 
-    def discard(self, job: Job) -> None:
-        if job.output in self._member:
-            self._cycles[self._group(job.output)] -= job.cycles
-            del self._member[job.output]
+    def discard(self, op: Op) -> None:
+        if op.output in self._member:
+            self._cycles[self._group(op.output)] -= op.cycles
+            del self._member[op.output]
 
 
 class Recomputer:
-    """`lasting` tensors hold their bytes throughout, and `placed` outputs take none.
-    Only `repeatable` results may be dropped."""
+    """Only results of the forward pass may be dropped, and none that is read after the body."""
 
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        lasting: Collection[Tensor],
-        placed: Collection[Tensor],
-        repeatable: Collection[Tensor],
-    ) -> None:
-        self.jobs = jobs
-        self.makers = {job.output: job for job in jobs if job.output not in placed}
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, step = schedule, schedule.step
+        self.ops = ops = schedule.body
+        results, placed = {op.output for op in ops}, schedule.placed
+        lasting = {*schedule.given, *(schedule.kept & results)}
+        repeatable = results - step.graph.downstream_of(filter(None, [step.sample_weights]))
+        self.makers = {op.output: op for op in ops if op.output not in placed}
         self.sizes = {t: run_time_bytes(t) for t in self.makers if t not in lasting}
         self.lasting_bytes = sum(map(run_time_bytes, lasting))
         self.repeatable = {tensor for tensor in self.sizes if tensor in repeatable}
-        self.reads = {job: [t for t in job.reads if t in self.sizes] for job in jobs}
+        self.reads = {op: [t for t in op.reads if t in self.sizes] for op in ops}
         self.summaries = {
             tensor
             for tensor in self.repeatable
@@ -79,45 +79,47 @@ class Recomputer:
         """Results such as masks, which would take far more room to get back than they free."""
         self.uses: dict[Tensor, list[int]] = defaultdict(list)
         self.neighbours: dict[Tensor, list[Tensor]] = defaultdict(list)
-        for time, job in reversed(list(enumerate(jobs))):
-            for tensor in self.reads[job]:
+        for time, op in reversed(list(enumerate(ops))):
+            for tensor in self.reads[op]:
                 self.uses[tensor].append(time)
-                if job.output in self.repeatable:
-                    self.neighbours[tensor].append(job.output)
-                    self.neighbours[job.output].append(tensor)
+                if op.output in self.repeatable:
+                    self.neighbours[tensor].append(op.output)
+                    self.neighbours[op.output].append(tensor)
 
-    def within(self, limit: int) -> list[Job] | None:
+    def within(self, limit: int) -> Schedule | None:
         """A schedule that keeps at most `limit` bytes alive, if one is found."""
         play = _Play(self, limit - self.lasting_bytes)
-        most_cycles = MOST_WORK * sum(job.cycles for job in self.jobs)
-        for time, job in enumerate(self.jobs):
-            if not play.run(job, time):
+        most_cycles = MOST_WORK * sum(op.cycles for op in self.ops)
+        for time, op in enumerate(self.ops):
+            if not play.run(op, time):
                 return None
-            if play.cycles > most_cycles or len(play.schedule) > MOST_WORK * len(self.jobs):
+            if play.cycles > most_cycles or len(play.performed) > MOST_WORK * len(self.ops):
                 return None
-        return play.schedule
+        step = self._schedule.step
+        step = replace(step, options=replace(step.options, limit=limit))
+        return with_body(replace(self._schedule, step=step), play.performed)
 
 
 class _Play:
     def __init__(self, step: Recomputer, room: int) -> None:
-        self.schedule: list[Job] = []
+        self.performed: list[Op] = []
         self.cycles = 0.0
         self._step, self._room = step, room
         self._uses = {tensor: list(step.uses[tensor]) for tensor in step.sizes}
         """The times at which each is still to be read, the next one last."""
         self._present: dict[Tensor, None] = {}
         self._wanted: Counter[Tensor] = Counter()
-        """By jobs that are waiting for their other inputs."""
+        """By ops that are waiting for their other inputs."""
         self._absent = _Absent()
 
-    def run(self, job: Job, time: int) -> bool:
+    def run(self, op: Op, time: int) -> bool:
         """Run it, after whatever it takes to get its inputs back."""
-        reads, most_jobs = self._step.reads, MOST_WORK * len(self._step.jobs)
-        waiting = [job]
-        self._wanted.update(reads[job])
-        for tensor in reads[job]:
+        reads, most_ops = self._step.reads, MOST_WORK * len(self._step.ops)
+        waiting = [op]
+        self._wanted.update(reads[op])
+        for tensor in reads[op]:
             self._uses[tensor].pop()
-        while waiting and len(self.schedule) <= most_jobs:
+        while waiting and len(self.performed) <= most_ops:
             missing = [tensor for tensor in reads[waiting[-1]] if tensor not in self._present]
             if missing:
                 # The costliest first: the others would only take up room meanwhile.
@@ -138,12 +140,12 @@ class _Play:
         own = maker.cycles + sum(step.makers[t].cycles for t in doomed)
         return own + self._absent.cycles_around([*inputs, *further, *dependants])
 
-    def _perform(self, job: Job, time: int) -> bool:
+    def _perform(self, op: Op, time: int) -> bool:
         step = self._step
-        size = step.sizes.get(job.output, 0)
-        inputs = [t for t in job.may_overwrite if size and t in step.sizes and self._wanted[t] == 1]
+        size = step.sizes.get(op.output, 0)
+        inputs = [t for t in op.may_overwrite if size and t in step.sizes and self._wanted[t] == 1]
         overwritten = next((tensor for tensor in inputs if not self._uses[tensor]), None)
-        while job.scratch_bytes + (0 if overwritten else size) > self._room:
+        while op.scratch_bytes + (0 if overwritten else size) > self._room:
             victim = self._choose_victim(time, [] if overwritten else inputs)
             if victim is None:
                 return False
@@ -152,14 +154,14 @@ class _Play:
             else:
                 self._drop(victim)
 
-        self.schedule.append(job)
-        self.cycles += job.cycles
-        if job.output in step.sizes:
-            self._present[job.output] = None
+        self.performed.append(op)
+        self.cycles += op.cycles
+        if op.output in step.sizes:
+            self._present[op.output] = None
             self._room -= size
-            self._absent.discard(job)
-        self._wanted.subtract(step.reads[job])
-        for tensor in (*step.reads[job], job.output):
+            self._absent.discard(op)
+        self._wanted.subtract(step.reads[op])
+        for tensor in (*step.reads[op], op.output):
             is_spent = tensor is overwritten or not (self._wanted[tensor] or self._uses.get(tensor))
             if is_spent and tensor in self._present:
                 self._drop(tensor)
@@ -190,3 +192,9 @@ class _Play:
         self._room += self._step.sizes[tensor]
         if tensor in self._step.repeatable:
             self._absent.add(self._step.makers[tensor], self._step.neighbours[tensor])
+
+
+def recompute(schedule: Schedule) -> Schedule:
+    """It stays as it is without a limit, and under one that is out of reach."""
+    limit = schedule.step.options.limit
+    return schedule if limit is None else Recomputer(schedule).within(limit) or schedule

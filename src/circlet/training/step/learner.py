@@ -177,7 +177,7 @@ class Learner:
         tasks = self.objective.planned_tasks()
         self.check_batch_size(tasks)
         self.reserve(tasks)
-        return plan_of(self.planner, tasks.train, self.beside_training(tasks))
+        return plan_of(self.planner, tasks.train, self.beside_training(tasks), self.model.graph)
 
     def check_batch_size(self, tasks: Tasks) -> None:
         with named_errors("the batch size (--batch-size) does not fit"):

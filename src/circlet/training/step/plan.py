@@ -11,6 +11,8 @@ from typing import Any
 
 from circlet.compiler import Program, Task
 from circlet.compiler.memory.placement import Footprint
+from circlet.compiler.pipeline import dump
+from circlet.ir import Graph
 from circlet.runtime.engine import Planner
 from circlet.support.errors import OutputError
 from circlet.support.files import PathLike, atomic_write
@@ -123,6 +125,7 @@ class Plan:
     """Those with the most work first."""
     _footprint: Footprint = field(repr=False, compare=False)
     _find_smallest: Callable[[], int] = field(repr=False, compare=False)
+    _dump: Callable[[str], str] = field(repr=False, compare=False)
 
     @property
     def state_bytes(self) -> int:
@@ -148,6 +151,10 @@ class Plan:
             "layers": [asdict(layer) for layer in self.layers]
         }
 
+    def dump(self, stage: str) -> str:
+        """The step's graph or Program after that stage of the compiler, as text."""
+        return self._dump(stage)
+
     def plot(self, path: PathLike) -> None:
         """Draw the arena over the time of one micro-batch, as a .png, .svg or .pdf file."""
 
@@ -166,7 +173,7 @@ def _layer_costs(program: Program, micro_batches: int) -> tuple[LayerCost, ...]:
     return tuple(LayerCost(name, count, held[name]) for name, count in flops.most_common())
 
 
-def plan_of(planner: Planner, task: Task, others: Sequence[Task]) -> Plan:
+def plan_of(planner: Planner, task: Task, others: Sequence[Task], loaded: Graph) -> Plan:
     """A budget has to fit the `others` too."""
     program = planner.program(task, planner.batch_size)
     micro_batches = math.ceil(planner.batch_size / program.micro_batch)
@@ -191,4 +198,5 @@ def plan_of(planner: Planner, task: Task, others: Sequence[Task]) -> Plan:
         layers=layers,
         _footprint=program.footprint,
         _find_smallest=functools.partial(planner.smallest_bytes, [task, *others]),
+        _dump=functools.partial(dump, loaded, task, program.options),
     )

@@ -1,12 +1,13 @@
-"""Choosing how a batch is cut into micro-batches, and how threads share them."""
+"""The choices that turn one task into different Programs, and choosing the batching by cost."""
 
 import math
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from circlet.compiler.task import Task
 from circlet.ir import run_time_bytes
 from circlet.kernels import Target
-from circlet.ops import PRIMITIVES
+from circlet.ops import PRIMITIVES, MemoryPolicy
 
 # Costs are in bytes moved from beyond a core's own cache.
 NODE_OVERHEAD = 2048
@@ -27,11 +28,28 @@ HANDOVER_COST = 6
 
 class Batching(NamedTuple):
     groups: int
-    """In one micro-batch."""
+    """In one micro-batch. A group is as many samples as the file's own batch size."""
     workers: int
     """With one worker, threads share each kernel. With more, each runs micro-batches of its own."""
     rounds: int
     """Micro-batches per worker in a full batch."""
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """With its task, they decide a Program entirely. The defaults spare no memory."""
+
+    target: Target
+    batching: Batching
+    policy: MemoryPolicy = field(default_factory=MemoryPolicy)
+    limit: int | None = None
+    """The bytes that a worker may hold at once, which recomputation keeps it to."""
+
+    @property
+    def worker_target(self) -> Target:
+        """With the threads that share each of a worker's kernels."""
+        is_shared = self.batching.workers == 1 and self.policy.shares_kernels
+        return self.target if is_shared else replace(self.target, threads=1)
 
 
 class _Sizes(NamedTuple):
@@ -89,6 +107,8 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
 
 def choose_batching(task: Task, groups: int, target: Target) -> Batching:
     """The cheapest way to run a batch of `groups`. It follows from shapes alone."""
+    if task.fuses_update or target.streams_samples:
+        return Batching(1, 1, 1)
     sizes = _measure(task)
     candidates = set()
     for workers in {1, min(target.threads, groups)}:

@@ -1,13 +1,13 @@
-"""Steps as scheduling sees them: kernel calls, the bytes that they touch, and their time."""
+"""Nodes as scheduling sees them: kernel calls, the bytes that they touch, and their time."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from circlet.compiler.graph.fusion import Step
-from circlet.compiler.memory.placement import align
-from circlet.ir import Node, Tensor, run_time_bytes
-from circlet.kernels import KernelCall, Target
+from circlet.compiler.graph.phases import FusedNode
+from circlet.compiler.graph.step import Roots
+from circlet.ir import Tensor, run_time_bytes
+from circlet.kernels import KernelCall, Target, align
 from circlet.ops import PRIMITIVES, Context
 
 BYTES_PER_CYCLE = 24
@@ -21,8 +21,6 @@ CYCLES_PER_EXTRA_TASK = 200_000
 CYCLES_PER_MEETING = 1500
 SHARING_PENALTY = 1.15
 """Threads that share a kernel wait for each other, and read each other's results."""
-
-Roots = Mapping[Tensor, Tensor]
 
 
 def call_cycles(kernel: KernelCall, bytes_touched: float, target: Target) -> float:
@@ -45,19 +43,12 @@ def shared_cycles(cycles: float, threads: int) -> float:
     return min(cycles, SHARING_PENALTY * cycles / threads + CYCLES_PER_MEETING)
 
 
-def find_roots(nodes: Iterable[Node]) -> dict[Tensor, Tensor]:
-    """For each view, the tensor that owns its bytes."""
-    roots: dict[Tensor, Tensor] = {}
-    for node in nodes:
-        if PRIMITIVES[node.op].is_view:
-            roots[node.output] = roots.get(node.operands[0], node.operands[0])
-    return roots
-
-
 @dataclass(frozen=True, eq=False)
-class Job:
-    """A schedule may hold a job several times. A read means the latest result."""
+class Op:
+    """A fused node's kernel calls. A schedule may hold it twice; a read means the latest result."""
 
+    name: str
+    """The primitive's."""
     layer: str
     reads: tuple[Tensor, ...]
     """Each once, and none a view."""
@@ -78,26 +69,27 @@ def scratch_stride(kernel: KernelCall, target: Target) -> int:
     return align(kernel.scratch_bytes, target.alignment)
 
 
-def _may_overwrite(step: Step, kernels: Sequence[KernelCall], roots: Roots) -> list[Tensor]:
-    e, record = step.epilogue, PRIMITIVES[step.node.op]
+def _may_overwrite(fused: FusedNode, kernels: Sequence[KernelCall], roots: Roots) -> list[Tensor]:
+    e, record = fused.epilogue, PRIMITIVES[fused.node.op]
     if record.in_place:
-        return [roots.get(tensor, tensor) for tensor in step.node.operands]
+        return [roots.get(tensor, tensor) for tensor in fused.node.operands]
     # Partial sums that wait in the output would destroy a gate before it is read.
     gate = e.gate if all(kernel.passes == 1 for kernel in kernels) else None
-    reads = [roots.get(tensor, tensor) for tensor in (*step.node.operands, *step.extra_reads)]
+    reads = [roots.get(tensor, tensor) for tensor in (*fused.node.operands, *fused.extra_reads)]
     laid_out_alike = [roots.get(tensor, tensor) for tensor in (e.addend, gate) if tensor]
     return [tensor for tensor in laid_out_alike if reads.count(tensor) == 1]
 
 
-def _job(step: Step, roots: Roots, context: Context) -> Job:
-    node, output, target = step.node, step.epilogue.output, context.target
-    kernels = PRIMITIVES[node.op].lower(node, step.epilogue, context) if output.size else []
-    reads = tuple(dict.fromkeys(roots.get(t, t) for t in (*node.operands, *step.extra_reads)))
+def _op(fused: FusedNode, roots: Roots, context: Context) -> Op:
+    node, output, target = fused.node, fused.epilogue.output, context.target
+    kernels = PRIMITIVES[node.op].lower(node, fused.epilogue, context) if output.size else []
+    reads = tuple(dict.fromkeys(roots.get(t, t) for t in (*node.operands, *fused.extra_reads)))
     touched = sum(run_time_bytes(tensor) for tensor in (*reads, output))
     revisited = max((kernel.passes - 1 for kernel in kernels), default=0) * run_time_bytes(output)
     scratch = max((scratch_stride(kernel, target) for kernel in kernels), default=0)
-    overwritable = _may_overwrite(step, kernels, roots)
-    return Job(
+    overwritable = _may_overwrite(fused, kernels, roots)
+    return Op(
+        node.op,
         node.output.name,
         reads,
         output,
@@ -109,5 +101,5 @@ def _job(step: Step, roots: Roots, context: Context) -> Job:
     )
 
 
-def lower_steps(steps: Iterable[Step], roots: Roots, context: Context) -> list[Job]:
-    return [_job(step, roots, context) for step in steps if not PRIMITIVES[step.node.op].is_view]
+def lower_nodes(nodes: Iterable[FusedNode], roots: Roots, context: Context) -> list[Op]:
+    return [_op(fused, roots, context) for fused in nodes if not PRIMITIVES[fused.node.op].is_view]

@@ -1,0 +1,107 @@
+"""Sorting a step's nodes by how often they run: once, once per step, or for each micro-batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from circlet.compiler.graph.step import StepGraph
+from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
+from circlet.ops import PRIMITIVES, Epilogue
+
+# What turns a frozen weight into the form that its layer reads.
+DEFERRABLE = {
+    *("reshape", "transpose", "slice", "concatenate", "pad", "broadcast", "product"),
+    *("add", "sub", "mul", "div", "affine"),
+}
+SMALLEST_DEFERRED = 64
+"""In values."""
+
+
+class FusedNode(NamedTuple):
+    """A node, and the following ones that its kernel does on the way out."""
+
+    node: Node
+    epilogue: Epilogue
+
+    @property
+    def extra_reads(self) -> list[Tensor]:
+        e = self.epilogue
+        return [tensor for tensor in (e.bias, e.addend, e.gate, e.accumulate) if tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Phases:
+    step: StepGraph
+    on_constants: Sequence[Node]
+    """NumPy evaluates these when the Program is bound."""
+    on_weights: Sequence[FusedNode]
+    on_data: Sequence[FusedNode]
+    accumulate: Tensor
+    """The flag that is set for all but a worker's first micro-batch."""
+
+
+def _takes_whole_rows(node: Node) -> bool:
+    if node.op != "slice" or any(indices.step != 1 for indices in node.attrs["ranges"]):
+        return False
+    return node.output.shape[1:] == node.operands[0].shape[1:]
+
+
+def lies_in_file(graph: Graph, tensor: Tensor) -> bool:
+    """Whether kernels can read a frozen tensor where its file has it."""
+    while (node := graph.producers.get(tensor)) and (
+        PRIMITIVES[node.op].is_view or _takes_whole_rows(node)
+    ):
+        tensor = node.operands[0]
+    return tensor.is_constant and (tensor.dtype in (FLOAT32, INT32) or tensor.storage.is_narrow)
+
+
+def can_fault(node: Node) -> bool:
+    return PRIMITIVES[node.op].can_fault(node)
+
+
+def _can_defer(graph: Graph, node: Node) -> bool:
+    if node.op == "dequantize":
+        has_kernel = node.operands[0].storage.is_narrow and node.operands[0].dtype.kind != "u"
+    elif node.op == "int8_table":
+        has_kernel = True
+    else:
+        has_kernel = node.op in DEFERRABLE and all(t.dtype == FLOAT32 for t in node.operands)
+    is_copy = node.output.size >= SMALLEST_DEFERRED and not lies_in_file(graph, node.output)
+    return has_kernel and is_copy
+
+
+def _deferred(graph: Graph, on_constants: list[Node]) -> set[Node]:
+    """The nodes on frozen weights that kernels can run whenever their result is wanted."""
+    folded_reads: set[Tensor] = set()
+    deferred = set()
+    for node in reversed(on_constants):
+        if node.output not in folded_reads and _can_defer(graph, node):
+            deferred.add(node)
+        else:
+            folded_reads.update(node.operands)
+    return deferred
+
+
+def split_phases(step: StepGraph) -> Phases:
+    """Where no copies of frozen weights are kept, work on them joins that on the other weights."""
+    graph = step.graph
+    accumulated = [node.output for node in graph.nodes if node.op == "accumulate"]
+    changing = graph.downstream_of([*graph.inputs, *accumulated, *step.task.state.weights])
+    if not (step.options.policy.keeps_copies or step.options.target.has_flash):
+        deferred = _deferred(graph, [node for node in graph.nodes if node.output not in changing])
+        changing.update(node.output for node in deferred)
+    # Only a worker can report a fault.
+    checked = [node.output for node in graph.nodes if node.output in changing and can_fault(node)]
+    varying = graph.downstream_of([*graph.inputs, *accumulated, *checked])
+
+    flag = Tensor("accumulate", (), INT32)
+    on_constants: list[Node] = []
+    on_weights: list[FusedNode] = []
+    on_data: list[FusedNode] = []
+    for node in graph.nodes:
+        if node.output not in changing:
+            on_constants.append(node)
+            continue
+        epilogue = Epilogue(node.output, accumulate=flag if node.op == "accumulate" else None)
+        (on_data if node.output in varying else on_weights).append(FusedNode(node, epilogue))
+    return Phases(step, on_constants, on_weights, on_data, flag)
