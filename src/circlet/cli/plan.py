@@ -37,6 +37,10 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Draw the arena over time: .png, .svg, .pdf."),
     ] = None,
+    dump: Annotated[
+        str | None,
+        typer.Option(metavar="STAGE", help="Print the step after that stage, such as fuse."),
+    ] = None,
     signature: options.Signature = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -52,10 +56,14 @@ def command(
         data=reading.load(data, model).for_training() if data else None,
         **step.arguments(model),
     )
+    dumped = None if dump is None else plan.dump(dump)
     if plot:
         plan.plot(plot)
-    if as_json:
-        show_json(plan.as_dict())
+    if dumped is not None and not as_json:
+        for line in dumped.splitlines():
+            show(line)
+    elif as_json:
+        show_json(plan.as_dict() | ({"dump": dumped} if dumped else {}))
     else:
         _show(plan)
         if plot:
