@@ -186,7 +186,7 @@ def test_a_fused_update_writes_nothing_after_bad_input_and_never_a_nan():
 def test_the_advice_of_a_budget_error_is_true():
     model = deep_cnn()
     memory = int(0.7 * circlet.plan(model).smallest_bytes)
-    with pytest.raises(circlet.BudgetError, match="--optimizer sgd, or with --trainable last:4"):
+    with pytest.raises(circlet.BudgetError, match="optimizer='sgd', or with trainable='last:4"):
         circlet.Trainer(model, memory=memory)
     assert circlet.plan(model, memory=memory, optimizer="sgd").ram_bytes <= memory
     assert circlet.plan(model, memory=memory, trainable="last:4").ram_bytes <= memory
@@ -262,7 +262,7 @@ def of_any_length():
 def test_a_plan_never_guesses_a_size_and_auto_plans_for_the_largest():
     model, y = of_any_length(), np.arange(3)
     short, long = np.ones((3, 2, 8)), np.ones((3, 200, 8))
-    with pytest.raises(circlet.SettingsError, match="--input-shape"):
+    with pytest.raises(circlet.SettingsError, match="input_shapes="):
         circlet.plan(model)
     bounded = circlet.plan(model, input_shapes={"x0": (1, 200, 8)})
     assert circlet.plan(model, data=(long, y)) == bounded != circlet.plan(model, data=(short, y))

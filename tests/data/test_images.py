@@ -76,8 +76,8 @@ PETS = {"class_names": ["cat", "dog"]}
         ("train/cat train/dog extra/cat", "extra lies beside", {"skip": "extra"}, "0c 1d||"),
         ("train/cat train/dog val/cat dev/dog", "dev, val", {"skip": "dev/"}, "0c 1d||2c"),
         ("cat dog .", r"2\.png lie", {"skip": "2.png"}, "0c 1d||"),
-        ("a/cat a/dog b/cat b/dog", "--class-names", PETS, "0c 1d 2c 3d||"),
-        ("cat/a cat/b dog/a dog/b", "--class-names", PETS, "0c 1c 2d 3d||"),
+        ("a/cat a/dog b/cat b/dog", "class_names=", PETS, "0c 1d 2c 3d||"),
+        ("cat/a cat/b dog/a dog/b", "class_names=", PETS, "0c 1c 2d 3d||"),
         ("pets/cat pets/dog samples", "could hold them", {"skip": "samples"}, "0c 1d||"),
         ("images masks", "hardly classes", {"skip": "masks"}, "0||"),
         ("cat dog all/cat all/dog", "repeats the folders", {"skip": "all"}, "0c 1d||"),
@@ -162,7 +162,7 @@ def test_a_mistyped_exif_tag_does_not_hide_the_orientation(tmp_path, model):
 def test_deep_pixels(tmp_path, model, name, dtype, white, scale):
     Image.fromarray((GREY * float(white) / 255).astype(dtype)).save(tmp_path / name)
     if scale:
-        with pytest.raises(circlet.DataError, match=r"--scale \d+/WHITE"):
+        with pytest.raises(circlet.DataError, match=r"scale=\d+/WHITE"):
             circlet.load_data(tmp_path, model)
     assert_close(circlet.load_data(tmp_path, model, scale=scale).train.x[0, ..., 0], GREY / 255)
 

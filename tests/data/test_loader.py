@@ -166,11 +166,11 @@ def test_flat_rows_are_reshaped_only_if_that_is_plain(tmp_path):
 def test_data_far_from_a_quantized_inputs_range(tmp_path, caplog, scale, warns):
     np.save(tmp_path / "a.npy", labelled(cnn(), 20)[0].clip(-1, 1))
     circlet.load_data(tmp_path / "a.npy", quantize(cnn()), scale=scale)
-    assert ("--scale" in caplog.text) == warns
+    assert ("scale=" in caplog.text) == warns
     with_float_input = circlet.quantize(cnn(), np.load(tmp_path / "a.npy"), float_io=True)
     caplog.clear()
     circlet.load_data(tmp_path / "a.npy", with_float_input, scale=scale)
-    assert ("--scale" in caplog.text) == warns
+    assert ("scale=" in caplog.text) == warns
 
 
 def test_names_keep_their_order_from_training_to_evaluation(tmp_path):

@@ -161,7 +161,7 @@ def test_other_windows_encodings(tmp_path, encoding, name):
 
 def test_bytes_of_no_known_encoding_ask_for_it(tmp_path):
     (path := tmp_path / "a.csv").write_text(".5,1,あ、\n2,3,a\n", "cp932")
-    with pytest.raises(circlet.DataError, match="--encoding"):
+    with pytest.raises(circlet.DataError, match="encoding="):
         circlet.load_data(path, mlp(2, 2))
 
 
@@ -233,14 +233,14 @@ def test_dates_ids_and_remarks_are_left_out(tmp_path, header):
     ],
 )
 def test_a_spare_column_never_shifts_the_others(tmp_path, header, options, spare):
-    with pytest.raises(circlet.DataError, match="--skip"):
+    with pytest.raises(circlet.DataError, match="skip="):
         read(tmp_path, table_of(header), mlp(2, 2), **options)
     assert_is_the_table(read(tmp_path, table_of(header), mlp(2, 2), skip=spare, **options))
 
 
 @pytest.mark.parametrize("header", ["species,a,weight", "PassengerId,a,weight"])
 def test_an_odd_column_before_a_quantity_needs_the_label_named(tmp_path, header):
-    with pytest.raises(circlet.DataError, match="--label"):
+    with pytest.raises(circlet.DataError, match="label="):
         read(tmp_path, table_of(header), mlp(2, 1))
 
 
@@ -277,13 +277,13 @@ def test_decimal_commas_with_every_delimiter(tmp_path, delimiter, decimal):
 
 def test_commas_that_could_be_decimal(tmp_path):
     text, model = "3,75\n4,5\n", mlp(1, 1)
-    with pytest.raises(circlet.DataError, match=r"3,75 could mark decimals.*--decimal"):
+    with pytest.raises(circlet.DataError, match=r"3,75 could mark decimals.*decimal="):
         read(tmp_path, text, model)
     assert read(tmp_path, text, model, decimal=".").y.tolist() == [75, 5]
     for title in ("", "volts\n"):
         found = read(tmp_path, f"{title}{text}2\n", model, decimal=",")
         assert (found.x.tolist(), found.y) == ([[3.75], [4.5], [2]], None)
-    for decimal, message in ((None, "--decimal"), (",", "in quotes")):
+    for decimal, message in ((None, "decimal="), (",", "in quotes")):
         with pytest.raises(circlet.DataError, match=message):
             read(tmp_path, "3,05,1\n4,5,0\n", decimal=decimal)
 

@@ -78,11 +78,11 @@ def test_all_the_data_has_a_say(form, monkeypatch):
     [(ONE_HOT, MULTI_HOT), (MULTI_HOT, RNG.random((24, 4))), (0 * MULTI_HOT, MULTI_HOT)],
 )
 def test_targets_that_contradict_the_first_ones_stop_the_run(first, later):
-    with pytest.raises(circlet.DataError, match=r"batch 1.*--loss"):
+    with pytest.raises(circlet.DataError, match=r"batch 1.*loss="):
         circlet.Trainer(mlp()).fit(iter([(X, first), (X, later)]), epochs=1)
     trainer = circlet.Trainer(mlp())
     trainer.step(X, np.float32(first))
-    with pytest.raises(circlet.DataError, match="--loss"):
+    with pytest.raises(circlet.DataError, match="loss="):
         trainer.step(X, np.float32(later))
 
 
@@ -97,7 +97,7 @@ def test_mixed_labels_and_a_regression_keep_their_loss():
 
 @pytest.mark.parametrize("y", [np.zeros(24), np.ones(24, int), INDICES % 2 + 1, INDICES % 2 * 255])
 def test_ambiguous_targets_ask_for_the_loss(y):
-    with pytest.raises(circlet.SettingsError, match="--loss"):
+    with pytest.raises(circlet.SettingsError, match="loss="):
         circlet.Trainer(mlp(outputs=1)).step(X, y)
     assert circlet.Trainer(mlp(outputs=1), loss="mse").step(X, y) > 0
 

@@ -174,7 +174,7 @@ def test_weights_that_cannot_affect_the_loss_train_nothing():
 
 
 def test_planning_without_labels_asks_for_the_loss():
-    with pytest.raises(circlet.SettingsError, match="--loss"):
+    with pytest.raises(circlet.SettingsError, match="loss="):
         _ = circlet.Trainer(mlp()).plan
 
 

@@ -30,7 +30,7 @@ from circlet.cli.help_layout import Command, Program
 from circlet.cli.output import showing_notes
 from circlet.cli.streams import outlast_readers
 from circlet.kernels import host_target
-from circlet.support.errors import CircletError, as_keyword, spelling_settings
+from circlet.support.errors import CircletError, spelling_settings
 from circlet.support.text import note
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -72,11 +72,11 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def as_flag(name: str, value: object) -> str:
+def as_flag(name: str, value: object) -> str | None:
     """A keyword as its flag. One that no command has stays a keyword."""
     flag = "--" + FLAGS_BY_KEYWORD.get(name, name).replace("_", "-")
     if flag not in _flags():
-        return as_keyword(name, value)
+        return None
     if value is False:
         return f"--no-{flag[2:]}"
     return flag if value is None or value is ... or value is True else f"{flag} {value}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from circlet.data.names import TEST, TRAIN, VALIDATION
 from circlet.ir import Array
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, setting
 
 log = logging.getLogger("circlet")
 
@@ -58,7 +58,7 @@ class Dataset:
         if self.train.y is None and any(part.y is not None for part in self.parts):
             raise DataError(
                 f"{self.path} has labels, but none for its training part; add them, or to train "
-                "without any, use --label none"
+                f"without any, use {setting('label', 'none')}"
             )
         return self.train
 

@@ -16,7 +16,7 @@ from circlet.data.spool import read_rows
 from circlet.formats.class_names import checked_names, class_count, name_key
 from circlet.ir import Array, Model
 from circlet.runtime.session import Session
-from circlet.support.errors import CircletError, DataError, SettingsError
+from circlet.support.errors import CircletError, DataError, SettingsError, setting
 
 FEWEST_PROBED, MOST_PROBED = 30, 128
 TELLING_ACCURACY = 0.85
@@ -46,7 +46,8 @@ def check_not_autoencoder(data: Dataset, model: Model) -> None:
     if size >= max(SMALLEST_AUTOENCODER, 4 * (int(y.max()) + 1)) and not gives_probabilities(model):
         raise DataError(
             f"{data.path} has labels up to {y.max()}, but the model gives back {size:,} values in "
-            "the shape of its input, like an autoencoder; leave them out with --label none"
+            "the shape of its input, like an autoencoder; leave them out with "
+            f"{setting('label', 'none')}"
         )
 
 
@@ -82,7 +83,8 @@ def check_assumed_order(data: Dataset, model: Model | None) -> None:
     if likely != names:
         doubt = (
             f"the model does not name its classes, and its answers suggest the order "
-            f"{','.join(likely)} rather than the alphabet's; give the order with --class-names"
+            f"{','.join(likely)} rather than the alphabet's; give the order with "
+            f"{setting('class_names', ...)}"
         )
         if len(names) > 2:  # with two, an unrelated model often seems so
             raise DataError(f"{data.path}: {doubt}")
@@ -114,7 +116,8 @@ def _placed(found: Sequence[str], known: Sequence[str], path: str) -> tuple[str,
     if len(new) > len(free):
         raise DataError(
             f"{path} has the label {new[len(free)]!r}, but the classes are {listed(known)}; to "
-            "learn more, use --add-classes, or to start afresh, --classes"
+            f"learn more, use {setting('add_classes', ...)}, or to start afresh, "
+            f"{setting('classes', ...)}"
         )
     for index, name in zip(free, new, strict=False):
         names[index] = name
@@ -141,12 +144,16 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     if is_assumed and count not in (None, len(found)):
         raise DataError(
             f"{data.path} has {len(found)} labels ({listed(found)}), but the model has {count} "
-            f"classes; use --classes {len(found)}, or name all of its own with --class-names"
+            f"classes; use {setting('classes', len(found))}, or name all of its own with "
+            f"{setting('class_names', ...)}"
         )
     if is_assumed:
         source = "The model names no classes" if count else "No model was given to name the classes"
         log.warning(
-            "%s, so they are sorted: %s. --class-names gives another order", source, listed(found)
+            "%s, so they are sorted: %s. %s gives another order",
+            source,
+            listed(found),
+            setting("class_names", ...),
         )
 
     def numbered(part: Split) -> Split:
@@ -206,7 +213,7 @@ def known_names(model: Model | None, given: Sequence[str] | None) -> tuple[str, 
         if name != str(index) and places.get(name_key(name), index) != index:
             raise SettingsError(
                 f"the model's classes are {listed(stored or ())}, in that order; to start afresh, "
-                "use --classes"
+                f"use {setting('classes', ...)}"
             )
     return names
 

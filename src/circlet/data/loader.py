@@ -21,7 +21,7 @@ from circlet.formats.weights.safetensors_file import is_safetensors
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.blocks import open_unchanging
 from circlet.ir.model import check_is_model
-from circlet.support.errors import DataError, SettingsError
+from circlet.support.errors import DataError, SettingsError, setting
 from circlet.support.files import PathLike
 
 Numbers = float | Sequence[float] | None
@@ -144,11 +144,15 @@ def _read(path: Path, model: Model | None, reading: Reading) -> Dataset:
 
         data = read_table(path, model, label, skip, reading.decimal, reading.encoding)
     elif reading.decimal is not None or reading.encoding is not None:
-        raise SettingsError(f"decimal and encoding are for tables, and {path} is none")
+        raise SettingsError(
+            f"{setting('decimal')} and {setting('encoding')} are for tables, and {path} is none"
+        )
     elif kind in ARCHIVE_READERS:
         data = ARCHIVE_READERS[kind](path, model, label, skip)
     elif label not in (None, "none"):
-        raise SettingsError(f"label names a column or an array, and {path} has neither")
+        raise SettingsError(
+            f"{setting('label')} names a column or an array, and {path} has neither"
+        )
     elif kind == "images":
         from circlet.data.readers.images import read_images
 

@@ -9,7 +9,7 @@ import numpy as np
 from circlet.data.spool import read_rows
 from circlet.ir import FLOAT32, Array, Graph, Tensor
 from circlet.ir.storage import real_limits
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 
 ROWS_LOOKED_AT = 64
 MOST_CLIPPED = 0.05
@@ -72,6 +72,7 @@ def warn_of_range(array: Array, tensor: Tensor, graph: Graph) -> None:
     if clipped > MOST_CLIPPED or np.ptp(found) < LEAST_USED * (high - low):
         log.warning(
             "The data runs from %.4g to %.4g, but the quantized input %r holds %.4g to %.4g; "
-            "does it need --scale, --mean or --std?",
+            "does it need %s, %s or %s?",
             *(found.min(), found.max(), tensor.name, low, high),
+            *(setting(name, ...) for name in ("scale", "mean", "std")),
         )

@@ -18,7 +18,7 @@ from circlet.ir import Array, Tensor
 from circlet.kernels import Axis, coalesce
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
-from circlet.support.errors import SettingsError, UnsupportedError
+from circlet.support.errors import SettingsError, UnsupportedError, setting
 from circlet.training.step.learner import Learner
 from circlet.training.step.loss_weights import BALANCED
 
@@ -65,7 +65,10 @@ class Firmware:
     def __init__(self, learner: Learner, name: str) -> None:
         self.learner, self.name, self.prefix = learner, name, name.upper()
         if learner.settings.class_weights == BALANCED:
-            raise SettingsError("class_weights='balanced' counts labels, so it needs data (--data)")
+            raise SettingsError(
+                f"{setting('class_weights', BALANCED)} counts labels, so it needs data "
+                f"({setting('data', ...)})"
+            )
         self.plan = learner.plan()
         if self.plan.arena_bytes > MAX_BYTES:
             raise UnsupportedError(

@@ -21,7 +21,7 @@ from circlet.ir import Array, Model
 from circlet.ir.model import check_is_model, missing_weights
 from circlet.kernels.target import export_target
 from circlet.quant.fixed_point import quantized_like
-from circlet.support.errors import DataError, OutputError, named_errors
+from circlet.support.errors import DataError, OutputError, named_errors, setting
 from circlet.support.files import PathLike, atomic_folder, atomic_write
 from circlet.training.settings import SettingArguments, checked_arguments, resolve_settings
 from circlet.training.step.plan import Plan
@@ -179,7 +179,9 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
     if target == "cortex-m4" and max(ram, flash) > LARGEST_BOARD_MEMORY:
         log.warning(
             "The example needs more than the 4 MiB of RAM or flash that QEMU's board has; "
-            "--memory or --trainable may make it fit"
+            "%s or %s may make it fit",
+            setting("memory", ...),
+            setting("trainable", ...),
         )
     terms = (
         [settings.trainable]

@@ -10,11 +10,11 @@ from flwr.clientapp import ClientApp
 
 from circlet.data import Dataset, Split, load_data
 from circlet.fleet import protocol
-from circlet.fleet.config import path_setting, without_blanks
+from circlet.fleet.config import as_key, path_setting, without_blanks
 from circlet.fleet.payload import Parcel
 from circlet.fleet.protocol import Failed, Failure, failing_as, from_record, log, to_record
 from circlet.ir import Model
-from circlet.support.errors import CircletError, DataError, named_errors
+from circlet.support.errors import CircletError, DataError, named_errors, spelling_settings
 from circlet.training.settings import Settings
 from circlet.training.trainer import Trainer
 
@@ -144,7 +144,7 @@ def _carry_out(message: Message, context: Context, work: Work) -> RecordDict:
 def _answer(message: Message, context: Context, work: Work) -> Message:
     """No exception may leave it, since Flower would send the server its text."""
     try:
-        with failing_as(Failure.OTHER):
+        with failing_as(Failure.OTHER), spelling_settings(as_key):
             return Message(_carry_out(message, context, work), reply_to=message)
     except Failed as failed:
         failure, cause = failed.failure, failed.__cause__

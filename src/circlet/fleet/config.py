@@ -1,6 +1,7 @@
 """The server's settings, from Flower's run config."""
 
 import difflib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +27,8 @@ TRAINING_KEYS = (
     *("fused-update", "clip-norm", "label-smoothing", "class-weights"),
 )
 SCALING_KEYS = ("scale", "mean", "std")
-DEVICE_KEYS = ("data", "label", "decimal", "encoding", "memory", "threads")
+DEVICE_KEYS = ("data", "label", "skip", "decimal", "encoding", "memory", "threads")
+KEYS_BY_KEYWORD = {"epochs": "local-epochs", "add_classes": "keep-classes"}
 STRATEGY_OPTIONS = "strategy-options."
 
 
@@ -49,6 +51,16 @@ class RunConfig:
     strategy_options: dict[str, Any]
     training: dict[str, Any]
     """For `resolve_settings`."""
+
+
+def as_key(name: str, value: object) -> str | None:
+    """A keyword as the run config or the node config has it, for messages."""
+    key = KEYS_BY_KEYWORD.get(name, name.replace("_", "-"))
+    if key not in (*RUN_KEYS, *HEAD_KEYS, *SCALING_KEYS, *TRAINING_KEYS, *DEVICE_KEYS):
+        return None
+    if value is None:
+        return key
+    return f"{key}={'...' if value is ... else json.dumps(value, ensure_ascii=False)}"
 
 
 def without_blanks(config: Mapping[str, Any]) -> dict[str, Any]:

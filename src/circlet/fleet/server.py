@@ -8,7 +8,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
-from circlet.fleet.config import STRATEGY_OPTIONS, RunConfig, read_run_config
+from circlet.fleet.config import STRATEGY_OPTIONS, RunConfig, as_key, read_run_config
 from circlet.fleet.payload import Parcel
 from circlet.fleet.protocol import log, to_record
 from circlet.fleet.shared_model import ROUNDS, SharedModel
@@ -19,7 +19,7 @@ from circlet.formats import check_savable, load, save
 from circlet.formats.class_names import with_class_names
 from circlet.ir import Model
 from circlet.ir.model import require_weights
-from circlet.support.errors import CheckpointError, OutputError
+from circlet.support.errors import CheckpointError, OutputError, spelling_settings
 from circlet.support.files import atomic_write
 from circlet.training.fit.resumption import run_settings
 from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
@@ -141,9 +141,10 @@ def make_server_app(strategy: Strategy | str | None = None) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        config = read_run_config(context.run_config)
-        choice = config.strategy if strategy is None else strategy
-        _serve(grid, config, choose_strategy(choice, config.strategy_options))
+        with spelling_settings(as_key):
+            config = read_run_config(context.run_config)
+            choice = config.strategy if strategy is None else strategy
+            _serve(grid, config, choose_strategy(choice, config.strategy_options))
 
     return app
 

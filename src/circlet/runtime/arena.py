@@ -4,15 +4,18 @@ import numpy as np
 
 from circlet.ir import Array
 from circlet.support import limits
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 
 ALIGNMENT = 64
-ADVICE = "; set a budget (memory=, --memory), or train fewer weights or smaller inputs"
+
+
+def memory_advice() -> str:
+    return f"; set a budget with {setting('memory', ...)}, or train fewer weights or smaller inputs"
 
 
 def allocate(size: int) -> Array:
     """`size` aligned bytes."""
-    limits.check_memory(size, "the arena", SettingsError, ADVICE)
+    limits.check_memory(size, "the arena", SettingsError, memory_advice())
     try:
         block = np.empty(size + ALIGNMENT, np.uint8)
     except MemoryError:

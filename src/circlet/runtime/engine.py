@@ -12,7 +12,7 @@ from circlet.compiler.memory.budget import Budget, fastest_program, fits_readily
 from circlet.ir import Array
 from circlet.kernels import Target
 from circlet.passes.constants import ConstantFolder
-from circlet.runtime.arena import ADVICE, Arena
+from circlet.runtime.arena import Arena, memory_advice
 from circlet.runtime.executable import Executable
 from circlet.support import limits
 from circlet.support.errors import BudgetError, DataError, SettingsError
@@ -122,7 +122,7 @@ class Engine:
         bound = self._executables.get(program)
         if bound is None:
             needed = self.planner.state_bytes + program.ram_bytes
-            limits.check_memory(needed, "the plan", SettingsError, ADVICE)
+            limits.check_memory(needed, "the plan", SettingsError, memory_advice())
             self._make_room(program)
             constants = self._folder.fold(program.constants)
             bound = self._executables[program] = Executable(program, self.arena, constants)

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-Spelling = Callable[[str, object], str]
-"""Writes a keyword, and a value as `setting` takes it, as the user would type them."""
+Spelling = Callable[[str, object], str | None]
+"""A keyword and its value as the user would type them, or None if that has no other form."""
 
 
 class CircletError(Exception):
@@ -84,22 +84,22 @@ def named_errors(subject: object) -> Iterator[None]:
         raise DataError(f"{subject}: {error}") from None
 
 
-def as_keyword(name: str, value: object) -> str:
+_spelling: ContextVar[Spelling | None] = ContextVar("spelling", default=None)
+
+
+def setting(name: str, value: object = None, python: str | None = None) -> str:
+    """A keyword for a message: `batch_size=8` in Python, and `--batch-size 8` in a command.
+
+    A value of `...` asks the user for one. `python` is what a Python caller writes, if that is no
+    plain keyword. Call this as the message is made, never at import. Nothing is replaced in a
+    finished message, so users' text in it stays as it is.
+    """
+    spelling = _spelling.get()
+    if spelled := (spelling and spelling(name, value)) or python:
+        return spelled
     if value is None:
         return name
     return f"{name}=..." if value is ... else f"{name}={value!r}"
-
-
-_spelling: ContextVar[Spelling] = ContextVar("spelling", default=as_keyword)
-
-
-def setting(name: str, value: object = None) -> str:
-    """A keyword for a message: `batch_size=8` in Python, and `--batch-size 8` in a command.
-
-    A value of `...` asks the user for one. Call it as the message is made, never at import.
-    Nothing is replaced in a finished message, so users' text in it stays as it is.
-    """
-    return _spelling.get()(name, value)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from circlet.quant.expansion import expand
 from circlet.quant.fixed_point import INT8, Grid
 from circlet.quant.integer.operators import PRESCRIBED
 from circlet.quant.rounding import bias_scale
-from circlet.support.errors import SettingsError, UnsupportedError
+from circlet.support.errors import SettingsError, UnsupportedError, setting
 
 # New classes start with zero weights. Behind a ReLU, only a bias above zero lets them learn.
 BIAS_BEFORE_RELU = 0.1
@@ -126,7 +126,8 @@ def _find_head(model: Model) -> tuple[Layer, list[Node]]:
         raise UnsupportedError(
             f"{model.label} does not end in a dense or 1x1 convolution layer that gives one score "
             f"per class; going back from its output, the first other operator is "
-            f"{node.describe() if node else 'the input'}; to give it a head, use --add-head"
+            f"{node.describe() if node else 'the input'}; to give it a head, use "
+            f"{setting('add_head', ..., python='circlet.add_head')}"
         )
     return replace(layers[node], node=node), tail[::-1]
 

@@ -21,7 +21,7 @@ from circlet.data.names import (
 )
 from circlet.formats.class_names import name_key
 from circlet.ir import Array, Model, Shape, Tensor
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, setting
 
 INPUT_NAME = re.compile(r"(xs|input|image|img|feature|sample|data|signal|pixel_value)s?|x_data")
 TARGET_NAME = re.compile(r"(label|target|output)s?|ys|y_(true|data|labels?)|gt|ground_truth")
@@ -80,8 +80,8 @@ class _Archive:
     def _only(self, keys: list[str], role: str) -> list[str]:
         if len(keys) > 1:
             raise self._error(
-                f"each of {listed(keys)} could be the {role}; name the labels with --label, and "
-                "leave out others with --skip"
+                f"each of {listed(keys)} could be the {role}; name the labels with "
+                f"{setting('label', ...)}, and leave out others with {setting('skip', ...)}"
             )
         return keys
 
@@ -218,7 +218,7 @@ class _Archive:
         ]
         for key in spare:
             if doubt := self._doubt(key, parts, needs_labels):
-                raise self._error(f"{key!r} {doubt}, or leave it out with --skip {key}")
+                raise self._error(f"{key!r} {doubt}, or leave it out with {setting('skip', key)}")
         if spare:
             log.info("Left out of %s, as neither inputs nor labels: %s", self._path, listed(spare))
 
@@ -231,7 +231,7 @@ class _Archive:
         is_large = self._entries[key].shape is None or math.prod(shape) >= rows
         is_statistic = stem.rpartition("_")[2] in ("mean", "std", "min", "max")
         if not y and needs_labels and is_large and not is_bookkeeping(stem) and not is_statistic:
-            return f"could be the labels; say so with --label {key}"
+            return f"could be the labels; say so with {setting('label', key)}"
         if STEERING_NAME.fullmatch(stem) and shape[:1] == (rows,):
             return "seems to weigh or divide the samples, which a data file cannot; apply it first"
         is_like_x = len(shape) > 1 and shape[0] > 1 and shape[1:] == self._shape(x[0])[1:]

@@ -15,7 +15,7 @@ from circlet.data.names import Skipped
 from circlet.data.readers.archives import Entry, from_archive
 from circlet.data.spool import converted, spooled
 from circlet.ir import Array, Model
-from circlet.support.errors import DataError, UnsupportedError
+from circlet.support.errors import DataError, UnsupportedError, setting
 
 SIGNATURE = b"\x89HDF"
 LONGEST_PREAMBLE = 4096
@@ -80,7 +80,10 @@ def _walk(group: Any, skip: Skipped, above: tuple[Any, ...] = ()) -> Iterator[tu
         elif item is None:
             link = group.get(name, getlink=True)
             target = f"{getattr(link, 'filename', '')} {getattr(link, 'path', 'something')}".strip()
-            raise ValueError(f"{name!r} links to {target}, which is missing; mend it, or --skip it")
+            raise ValueError(
+                f"{name!r} links to {target}, which is missing; mend it, or leave it out with "
+                f"{setting('skip', ...)}"
+            )
         elif isinstance(item, h5py.Group) and item not in (*above, group):
             for inner, entry in _walk(item, skip, (*above, group)):
                 yield f"{name}/{inner}", entry

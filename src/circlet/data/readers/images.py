@@ -25,7 +25,7 @@ from circlet.data.spool import spooled
 from circlet.formats.class_names import name_key
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.storage import real_limits
-from circlet.support.errors import DataError, UnsupportedError
+from circlet.support.errors import DataError, UnsupportedError, setting
 
 HOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "pics", "jpegimages", "data")
 """Names that say nothing about what the photos show."""
@@ -120,14 +120,15 @@ class Layout:
             raise self._error(
                 loose,
                 f"lie(s) beside the folder(s) {listed(each.name for each in folders)}, in no "
-                "class; move them, or leave the photos or the folders out with --skip",
+                "class; move them, or leave the photos or the folders out with "
+                f"{setting('skip', ...)}",
             )
         for other in (path for path in self._entries(folder) if path not in folders):
             if not other.is_dir():
                 self.strays.add(other)
             elif unknown := next(itertools.filterfalse(is_stray, self.files(other)), None):
                 problem = f"holds files such as {unknown.name}, which are no images"
-                raise self._error([other], f"{problem}; leave it out with --skip")
+                raise self._error([other], f"{problem}; leave it out with {setting('skip', ...)}")
             else:
                 self.empty.add(other)
         return [each for each in folders if not self._is_copy(each, folders)]
@@ -145,7 +146,7 @@ class Layout:
 
         if not listing(folder, [folder]) <= listing(folder.parent, others):
             problem = "repeats the folders beside it, with other photos; join them"
-            raise self._error([folder], f"{problem}, or leave it out with --skip")
+            raise self._error([folder], f"{problem}, or leave it out with {setting('skip', ...)}")
         log.info("Skipped %s, a copy of the folders beside it", folder)
         return True
 
@@ -168,11 +169,14 @@ class Layout:
             if part is None:
                 raise self._error(
                     [folder],
-                    "lies beside training or test data, and is neither; leave it out with --skip, "
-                    "or if all these folders are classes, list them with --class-names",
+                    "lies beside training or test data, and is neither; leave it out with "
+                    f"{setting('skip', ...)}, or if all these folders are classes, list them with "
+                    f"{setting('class_names', ...)}",
                 )
             if part in found:
-                problem = f"could both be the {part} data; leave one out with --skip"
+                problem = (
+                    f"could both be the {part} data; leave one out with {setting('skip', ...)}"
+                )
                 raise self._error([found[part], folder], problem)
             found[part] = folder
         return found
@@ -207,7 +211,8 @@ class Layout:
             raise self._error(
                 children,
                 f"are hardly classes, with {holders[0].name!r} among them; leave some out with "
-                "--skip, or if they are, list them with --class-names",
+                f"{setting('skip', ...)}, or if they are, list them with "
+                f"{setting('class_names', ...)}",
             )
         inner = [division for each in children for division in self._divisions(each)]
         if any(map(self._is_known, inner)):
@@ -217,7 +222,7 @@ class Layout:
             raise self._error(
                 children,
                 f"could be the classes, or could hold them, as in {names}; list the classes with "
-                "--class-names, or name an inner folder as the data",
+                f"{setting('class_names', ...)}, or name an inner folder as the data",
             )
         return [(each.name, each) for each in children]
 
@@ -225,7 +230,9 @@ class Layout:
         log.info("Joining the classes in %s", listed(map(self.shown, groups)))
         sources = [source for each in groups for source in self._classes(each)]
         if classless := [folder for name, folder in sources if name is None]:
-            raise self._error(classless, "lie(s) in no class; leave that out with --skip")
+            raise self._error(
+                classless, f"lie(s) in no class; leave that out with {setting('skip', ...)}"
+            )
         return sources
 
     def _has_own_parts(self, folder: Path) -> bool:
@@ -267,7 +274,9 @@ class Layout:
             elif unlabelled[0][0] is None and found[TEST][0][0] is not None:
                 log.info("Skipped %s, whose photos have no classes to learn or score", folders[0])
             else:
-                raise self._error(folders, "could be test data too; leave one out with --skip")
+                raise self._error(
+                    folders, f"could be test data too; leave one out with {setting('skip', ...)}"
+                )
         return found
 
 
@@ -282,6 +291,10 @@ def _usual_scaling(tensor: Tensor) -> Scaling:
                 low, high = black, white
             break
     return Scaling.of((high - low) / 255, -low, None)
+
+
+def _scale_advice(above: int) -> str:
+    return setting("scale", f"{above}/WHITE", python=f"scale={above}/WHITE")
 
 
 class _Reader:
@@ -314,7 +327,7 @@ class _Reader:
         if not self._is_scaling_given and (low < 0 or high * factor > 255.5):
             raise DataError(
                 f"{path} has pixels of 32 bits from {low:.6g} to {high:.6g}, and nothing says "
-                "which value is white; give --scale 1/WHITE"
+                f"which value is white; give {_scale_advice(1)}"
             )
         peak = max(high, -low) * factor, path
         self._peaks[photo.depth] = max(self._peaks.get(photo.depth, peak), peak)
@@ -327,8 +340,8 @@ class _Reader:
             if 0 < peak * (gain if self._is_scaling_given else 1 / 255) < DARKEST:
                 raise DataError(
                     f"the images of {kind} would be all but black, even the brightest, {path}; if "
-                    f"the value stored for white is WHITE, give --scale "
-                    f"{257 if kind == SHORTS else 1}/WHITE"
+                    f"the value stored for white is WHITE, give "
+                    f"{_scale_advice(257 if kind == SHORTS else 1)}"
                 )
 
     def read(self, path: Path) -> Array:
@@ -369,7 +382,7 @@ def _split(sources: Sources, layout: Layout, reader: _Reader) -> Split:
         path, error = next(iter(failures.items()))
         raise DataError(
             f"cannot read the image {path}: {error}. Mend or remove {len(failures)} such file(s), "
-            f"or leave them out with --skip: {listed(map(layout.shown, failures))}"
+            f"or leave them out with {setting('skip', ...)}: {listed(map(layout.shown, failures))}"
         )
     if not names:
         raise DataError(f"{sources[0][1]} holds no images")

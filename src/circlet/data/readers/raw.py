@@ -8,7 +8,7 @@ import numpy as np
 from circlet.data.dataset import Dataset, Split
 from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed
 from circlet.ir import FLOAT32, Array, Model, Shape
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, setting
 
 SUFFIXES = (".bin", ".raw")
 PREFIXES = {"train": TRAIN, "val": VALIDATION, "test": TEST}
@@ -51,7 +51,7 @@ def _check_all_used(folder: Path, inputs: list[Path], skip: Skipped) -> None:
     if spare := sorted(name for name in files if name not in names and not skip.has(name)):
         raise DataError(
             f"{folder} also holds {listed(spare)}; name outputs like their inputs, or leave "
-            "files out with --skip"
+            f"files out with {setting('skip', ...)}"
         )
 
 

@@ -21,7 +21,7 @@ from circlet.ir.storage import holds_reals, stand_in, stored_values
 from circlet.ops import COMPOSITES, Builder
 from circlet.ops.tracing import Tracer
 from circlet.quant.expansion import describe_obstacles
-from circlet.support.errors import ModelError, UnsupportedError
+from circlet.support.errors import ModelError, UnsupportedError, setting
 
 # A larger result is stored only if it takes no more room than what it is made from.
 ALWAYS_STORED_ELEMENTS = 1 << 16
@@ -278,10 +278,10 @@ def _with_fixed_shapes(model: Model) -> Graph:
             sizes = (
                 "N" if i in tensor.unknown_axes else str(n) for i, n in enumerate(tensor.shape)
             )
+            shape = f"{tensor.name}={','.join(sizes)}"
             raise UnsupportedError(
                 f"cannot convert {model.label}: input {tensor.name!r} has axes of unknown size; "
-                f"fix them with --input-shape {tensor.name}={','.join(sizes)}, or in Python with "
-                "circlet.with_input_shapes"
+                f"fix them with {setting('input_shapes', shape, 'circlet.with_input_shapes')}"
             )
     for tensor in model.inputs:
         if tensor.unknown_axes:

@@ -11,7 +11,7 @@ from circlet.formats.circle import schema
 from circlet.ir import Array, Model, StoredSettings, Tensor
 from circlet.ir.blocks import Content
 from circlet.ir.tensor import Origin
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 
 Place = tuple[int, int]
 """The index of a subgraph, and of a tensor in it."""
@@ -133,10 +133,11 @@ def choose_subgraph(root: Any, key: str | None, path: str) -> tuple[int, str | N
     key = next((name for name, index in subgraphs.items() if index == 0), None)
     if len(subgraphs) > 1:
         log.warning(
-            "%s has the signatures %s; using %s. Choose with --signature, or signature= in Python",
+            "%s has the signatures %s; using %s. Choose with %s",
             path,
             listed,
             "its first subgraph" if key is None else repr(key),
+            setting("signature", ...),
         )
     return 0, key
 

@@ -8,7 +8,7 @@ import numpy as np
 from circlet.ir import FLOAT32, INT32, Shape, Tensor
 from circlet.ops.normalization import GPT_NEOX
 from circlet.ops.tracing import Tracer
-from circlet.support.errors import UnsupportedError
+from circlet.support.errors import UnsupportedError, setting
 
 # A minimax fit of P in erf(x) = tanh(x * P(x^2)), lowest power first. Beyond the limit, erf is 1
 # in float32.
@@ -170,7 +170,8 @@ def gru(
     return_sequences: bool,
 ) -> Tensor:
     if x.unknown_axes:
-        raise UnsupportedError("it is unrolled, so fix its input's shape with --input-shape")
+        means = setting("input_shapes", ..., python="circlet.with_input_shapes")
+        raise UnsupportedError(f"it is unrolled, so fix its input's shape with {means}")
     state_shape = (x.shape[1], recurrent.shape[1])
     if state.is_state:
         state = t.constant(np.zeros(state_shape), FLOAT32)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from circlet.analysis.layers import find_layers
 from circlet.ir import Model
-from circlet.support.errors import BudgetError, CircletError
+from circlet.support.errors import BudgetError, CircletError, setting
 from circlet.training.optimizers import SGD
 from circlet.training.settings import Settings
 
@@ -15,20 +15,21 @@ Fits = Callable[[Settings], bool]
 def _other_optimizers(settings: Settings) -> Iterator[tuple[str, Settings]]:
     plain = replace(settings, optimizer=SGD())
     has_moments = bool(settings.optimizer.rule(1).moments)
+    sgd, fused = setting("optimizer", "sgd"), setting("fused_update", True)
     if has_moments:
-        yield "--optimizer sgd", plain
+        yield sgd, plain
     if not settings.fused_update:
-        yield "--fused-update", replace(settings, fused_update=True, batch_size=1)
+        yield fused, replace(settings, fused_update=True, batch_size=1)
         if has_moments:
-            yield "--optimizer sgd --fused-update", replace(plain, fused_update=True, batch_size=1)
+            yield f"{sgd} {fused}", replace(plain, fused_update=True, batch_size=1)
 
 
 def _fewer_weights(model: Model, settings: Settings) -> Iterator[tuple[str, Settings]]:
     count = len(find_layers(model.graph))
     for halvings in range(1, count.bit_length()):
         trainable = f"last:{count >> halvings}"
-        yield f"--trainable {trainable}", replace(settings, trainable=trainable)
-    yield "--trainable last:1@bias", replace(settings, trainable="last:1@bias")
+        yield setting("trainable", trainable), replace(settings, trainable=trainable)
+    yield setting("trainable", "last:1@bias"), replace(settings, trainable="last:1@bias")
 
 
 def _first_that_fits(options: Iterator[tuple[str, Settings]], fits: Fits) -> str | None:
@@ -48,11 +49,14 @@ def with_advice(error: BudgetError, model: Model, settings: Settings, fits: Fits
     if not found:
         plain = _fewer_weights(model, replace(settings, optimizer=SGD()))
         flags = _first_that_fits(plain, fits)
-        found = [f"--optimizer sgd {flags}"] if flags else []
+        found = [f"{setting('optimizer', 'sgd')} {flags}"] if flags else []
     if found:
         advice = f"It would fit with {', or with '.join(found)}"
     else:
-        advice = "Neither freezing layers (--trainable) nor --optimizer sgd saves enough"
+        advice = (
+            f"Neither freezing layers ({setting('trainable', ...)}) nor "
+            f"{setting('optimizer', 'sgd')} saves enough"
+        )
     advised = BudgetError(f"{error}. {advice}")
     advised.smallest_bytes = error.smallest_bytes
     return advised

@@ -29,6 +29,7 @@ from circlet.support.errors import (
     NumericalError,
     SettingsError,
     named_errors,
+    setting,
 )
 from circlet.training.fit.features import Features, compute_features, split_task
 from circlet.training.metrics import Metrics, evaluate_data
@@ -172,7 +173,7 @@ class Learner:
         if not self.objective.knows_shapes:
             raise SettingsError(
                 f"{self.model.label} has inputs of unknown size, which a plan depends on; give "
-                "their largest shapes (input_shapes, --input-shape), or some data"
+                f"their largest shapes ({setting('input_shapes', ...)}), or some data"
             )
         tasks = self.objective.planned_tasks()
         self.check_batch_size(tasks)
@@ -180,7 +181,7 @@ class Learner:
         return plan_of(self.planner, tasks.train, self.beside_training(tasks), self.model.graph)
 
     def check_batch_size(self, tasks: Tasks) -> None:
-        with named_errors("the batch size (--batch-size) does not fit"):
+        with named_errors(f"the batch size ({setting('batch_size', ...)}) does not fit"):
             self.objective.interface.check_count(tasks.forward, self.settings.batch_size)
 
     def beside_training(self, tasks: Tasks) -> list[Task]:

@@ -20,7 +20,7 @@ from circlet.passes.variables import Variables
 from circlet.runtime import arrays
 from circlet.runtime.engine import CACHED_PROGRAMS
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
-from circlet.support.errors import DataError, SettingsError, UnsupportedError
+from circlet.support.errors import DataError, SettingsError, UnsupportedError, setting
 from circlet.training.step import losses
 from circlet.training.step.loss_weights import PLAIN, Weighting
 from circlet.training.step.targets import (
@@ -198,7 +198,7 @@ class Objective:
         if None in self.loss_names:
             raise SettingsError(
                 "the model ends in neither a softmax nor a sigmoid, and there are no labels to go "
-                f"by; name the loss (--loss): {', '.join(losses.LOSSES)}"
+                f"by; name the loss ({setting('loss', ...)}): {', '.join(losses.LOSSES)}"
             )
         terms = tuple(Term(str(name), name == "cross_entropy") for name in self.loss_names)
         return self._tasks(shaped, terms)

@@ -9,7 +9,7 @@ from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.kernels import Target, host_target
 from circlet.kernels.target import export_target
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 from circlet.training.select.auto import choose_trainable, least_trainable
 from circlet.training.settings import (
     AUTO,
@@ -33,7 +33,10 @@ def planned_learner(
     """`data` settles the loss and `trainable="auto"`, as it would in `fit`."""
     must_choose = settings.trainable == AUTO
     if must_choose and data is None:
-        raise SettingsError("trainable='auto' chooses from the data, so it needs some (--data)")
+        raise SettingsError(
+            f"{setting('trainable', AUTO)} chooses from the data, so it needs some "
+            f"({setting('data', ...)})"
+        )
     first = replace(settings, trainable=least_trainable(model)) if must_choose else settings
     learner = Learner(model, first, target, input_shapes, is_trial=must_choose)
     if data is None:

@@ -9,11 +9,10 @@ from circlet.analysis.logits import Ending
 from circlet.ir import FLOAT32, Array, Shape
 from circlet.runtime import arrays
 from circlet.runtime.interface import as_batch
-from circlet.support.errors import DataError, SettingsError
+from circlet.support.errors import DataError, SettingsError, setting
 
 CROSS_ENTROPIES = ("cross_entropy", "binary_cross_entropy")
 
-NAME_IT = "name the loss (--loss)"
 SUM_TOLERANCE = 0.0201
 """Probabilities in a table may have been rounded to two digits."""
 MOST_STRAY = 0.05
@@ -140,11 +139,12 @@ class Targets:
         return np.require(indices, np.int64, ["C", "A"])
 
     def check_range(self, indices: Array) -> None:
+        new_head = setting("classes", ..., python="circlet.replace_head, or finetune's classes=...")
         self._refuse(
             indices,
             (indices < 0) | (indices >= self.classes),
             f"the model has {self.classes} classes, 0 to {self.classes - 1}; for another number, "
-            "replace its head (--classes, or circlet.replace_head)",
+            f"replace its head ({new_head})",
         )
 
     def _refuse(self, values: Array, is_wrong: Array, reason: str) -> None:
@@ -224,8 +224,8 @@ def default_loss(seen: Evidence, targets: Targets, ending: Ending) -> str:
     if seen.are_marks and targets.classes > 1 and seen.stray_rows <= MOST_STRAY * seen.rows:
         raise SettingsError(
             f"{targets.label} is one-hot, but for {seen.stray_rows} of {seen.rows} rows with no 1 "
-            f"or several; mend those, or if a sample may have any number of labels, {NAME_IT}: "
-            "binary_cross_entropy"
+            "or several; mend those, or if a sample may have any number of labels, name the loss "
+            f"({setting('loss', ...)}): binary_cross_entropy"
         )
     if ending == "rectified":  # it could never say no with a logit
         return "mse"
@@ -233,8 +233,9 @@ def default_loss(seen: Evidence, targets: Targets, ending: Ending) -> str:
     if is_recoded or (seen.is_one_mark and targets.classes == 1):
         held = " and ".join(f"{abs(value):g}" for value in sorted(seen.values))
         raise SettingsError(
-            f"{targets.label} holds only {held}, which may be labels or quantities; {NAME_IT}: "
-            "binary_cross_entropy for labels of 0 and 1, or mse for quantities"
+            f"{targets.label} holds only {held}, which may be labels or quantities; name the loss "
+            f"({setting('loss', ...)}): binary_cross_entropy for labels of 0 and 1, or mse for "
+            "quantities"
         )
     return "binary_cross_entropy" if seen.are_marks and not seen.is_one_mark else "mse"
 
@@ -258,5 +259,5 @@ def checked_evidence(
         return both
     raise DataError(
         f"earlier targets held {held}, so the loss became {loss}, but {targets.label} does "
-        f"not; {NAME_IT}: that one, or {other}"
+        f"not; name the loss ({setting('loss', ...)}): that one, or {other}"
     )

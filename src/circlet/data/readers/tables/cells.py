@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from circlet.data.names import Skipped, listed
 from circlet.support.archives import ZIP_ERRORS
-from circlet.support.errors import DataError, SettingsError, UnsupportedError
+from circlet.support.errors import DataError, SettingsError, UnsupportedError, setting
 
 SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
 
@@ -89,14 +89,15 @@ def _encoding(path: Path) -> str:
     if encoding is None:
         raise _unreadable(path)
     if encoding == "cp1252":
-        log.info("%s is not UTF-8, so it is read as Windows-1252; --encoding names another", path)
+        other = setting("encoding", ...)
+        log.info("%s is not UTF-8, so it is read as Windows-1252; %s names another", path, other)
     return encoding
 
 
 def _unreadable(path: Path) -> DataError:
     return DataError(
         f"{path} is no table of text, nor a NumPy or HDF5 file; if it is a table, name its "
-        "encoding with --encoding; a raw file's name ends in .bin or .raw"
+        f"encoding with {setting('encoding', ...)}; a raw file's name ends in .bin or .raw"
     )
 
 
@@ -240,7 +241,7 @@ class Sheet:
                 if len(filled) > 1:
                     raise DataError(
                         f"{path} has the sheets {listed(each.title for each in filled)}; leave out "
-                        "all but one with --skip"
+                        f"all but one with {setting('skip', ...)}"
                     )
                 if filled and len(sheets) > 1:
                     log.info("Reading the sheet %r, as no other holds numbers", filled[0].title)

@@ -15,7 +15,7 @@ from circlet.data.readers.tables.cells import (
     usual_width,
 )
 from circlet.formats.class_names import name_key
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, setting
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "inf", "-inf")
@@ -111,7 +111,7 @@ class Table:
         )
         if start is None or not self.width:
             is_garbled = not all(cell.isascii() for row in cells for cell in row)
-            advice = "; does it need --encoding?" if is_garbled else ""
+            advice = f"; does it need {setting('encoding', ...)}?" if is_garbled else ""
             raise DataError(f"{self.path} holds no rows of numbers{advice}")
         self._first_row = top[start].number
         self._header_cells: list[str] = []
@@ -141,8 +141,8 @@ class Table:
         if are_halves and (self.width == 2 or not is_index):
             raise DataError(
                 f"{self.path}, row {row.number}: it has {len(names)} cell(s), but the rows below "
-                f"have {self.width}; put any decimal commas in quotes, give --decimal , for a "
-                "single column, or remove a title"
+                f"have {self.width}; put any decimal commas in quotes, give "
+                f"{setting('decimal', ',')} for a single column, or remove a title"
             )
         if is_index and all(is_whole(cell) or is_word(cell) for cell in firsts):
             return ["", *names]  # as R writes it
@@ -214,7 +214,8 @@ class Table:
         if in_pairs or has_decimals:
             raise DataError(
                 f"{self.path}, row {self._first_row}: the commas in {','.join(rows[0][:4])} could "
-                "mark decimals or divide cells; give the decimal mark with --decimal"
+                "mark decimals or divide cells; give the decimal mark with "
+                f"{setting('decimal', ...)}"
             )
 
     def decimal_mark(self, columns: list[int]) -> str:
@@ -232,7 +233,9 @@ class Table:
         if doubtful:
             row, column = doubtful
             problem = f"the mark in {row.cells[column]} could be for decimals or thousands"
-            raise self.error(row, column, f"{problem}; give the decimal mark with --decimal")
+            raise self.error(
+                row, column, f"{problem}; give the decimal mark with {setting('decimal', ...)}"
+            )
         return "."
 
     def _note_thousands(self, columns: list[int], mark: str) -> None:

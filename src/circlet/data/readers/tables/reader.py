@@ -24,7 +24,7 @@ from circlet.data.readers.tables.roles import Roles, Sizes, columns_for, find_ro
 from circlet.data.spool import spooled
 from circlet.ir import FLOAT32, Array, Model
 from circlet.runtime.session import Session
-from circlet.support.errors import CircletError, DataError, SettingsError
+from circlet.support.errors import CircletError, DataError, SettingsError, setting
 
 ROWS_AT_ONCE = 256
 TELLING_SHARE, TELLING_LEAD = 0.5, 0.3
@@ -42,7 +42,9 @@ def _numbers(table: Table, row: Row, columns: list[int], mark: str) -> list[floa
     for column, cell, value in zip(columns, cells, values, strict=True):
         if not abs(value) <= LARGEST:
             problem = f"{cell!r} is not a finite number with the decimal mark {mark!r}"
-            advice = "; --skip leaves a column out" if table.is_text(column) else ""
+            advice = (
+                f"; {setting('skip', ...)} leaves a column out" if table.is_text(column) else ""
+            )
             raise table.error(row, column, problem + advice if cell else "the cell is empty")
     return values
 
@@ -102,7 +104,8 @@ def _check_guessed_target(table: Table, model: Model, roles: Roles, mark: str) -
         if _share_explained(table, model, other, mark) > max(TELLING_SHARE, own + TELLING_LEAD):
             raise DataError(
                 f"{table.path}: {table.describe(target)} looks like the target, but the model's "
-                f"answers fit {table.describe(end)} far better; name the target with --label"
+                f"answers fit {table.describe(end)} far better; name the target with "
+                f"{setting('label', ...)}"
             )
 
 

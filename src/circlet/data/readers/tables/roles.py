@@ -12,7 +12,7 @@ from circlet.data.readers.tables.cells import is_number, read_number
 from circlet.data.readers.tables.layout import LABEL_NAMES, TELLING_ROWS, Table
 from circlet.formats.class_names import name_key
 from circlet.ir import Tensor
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, setting
 
 CONVERTERS_ADDITIONS = re.compile(r"^serving_default_|:\d+$")
 
@@ -226,7 +226,9 @@ def _titled(table: Table, columns: list[int]) -> list[int]:
 
 def _doubt(table: Table, first: int, second: int) -> DataError:
     ends = f"{table.describe(first)} and {table.describe(second)}"
-    return DataError(f"{table.path}: both {ends} could be the label; name it with --label")
+    return DataError(
+        f"{table.path}: both {ends} could be the label; name it with {setting('label', ...)}"
+    )
 
 
 def _check_text_is_label(table: Table, text: int, columns: list[int], sizes: Sizes) -> None:
@@ -253,8 +255,8 @@ def _check_one_target(table: Table, chosen: list[int], end: int, is_asked_for: b
     if is_index or are_few or table.is_text(end):
         raise DataError(
             f"{table.path}: {table.describe(end)} could be the label, with {len(chosen) - 1} "
-            f"column(s) too many, or one of {len(chosen)} targets; leave columns out with --skip, "
-            "or list all the targets with --label"
+            f"column(s) too many, or one of {len(chosen)} targets; leave columns out with "
+            f"{setting('skip', ...)}, or list all the targets with {setting('label', ...)}"
         )
 
 
@@ -269,7 +271,9 @@ def _guessed(table: Table, columns: list[int], count: int, sizes: Sizes) -> list
     if len(fitting) > 1 or (not fitting and sizes.outputs not in (None, count)):
         ends = table.describe(first[0]), table.describe(last[-1])
         problem = "both {} and {} could be" if fitting else "neither {} nor {} looks like"
-        advice = "name it with --label" + ("" if fitting else ", or leave a column out with --skip")
+        advice = f"name it with {setting('label', ...)}"
+        if not fitting:
+            advice += f", or leave a column out with {setting('skip', ...)}"
         raise DataError(f"{table.path}: {problem.format(*ends)} the label; {advice}")
     chosen = fitting[0] if fitting else last
     if not fitting:
@@ -279,10 +283,12 @@ def _guessed(table: Table, columns: list[int], count: int, sizes: Sizes) -> list
     if records and len(columns) - count > 1 and _is_unique(table, records[0]):
         raise DataError(
             f"{table.path}: {table.describe(records[0])} could be an input, or a spare column in "
-            "the place of a label; name the label with --label, or leave the column out with --skip"
+            f"the place of a label; name the label with {setting('label', ...)}, or leave the "
+            f"column out with {setting('skip', ...)}"
         )
     span = " to ".join(map(table.describe, dict.fromkeys([chosen[0], chosen[-1]])))
-    log.info("Taking %s for the %s", span, "label" if fitting else "target; --label names another")
+    role = "label" if fitting else f"target; {setting('label', ...)} names another"
+    log.info("Taking %s for the %s", span, role)
     return chosen
 
 
@@ -296,7 +302,10 @@ def _too_many(table: Table, columns: list[int], targets: list[int], sizes: Sizes
         return DataError(problem)
     titles = [table.header[c] for c in columns if c not in targets] if table.header else []
     among = f" among {listed(titles)}" if titles else " by their numbers"
-    return DataError(f"{problem}; name the spare ones{among} with --skip, or targets with --label")
+    return DataError(
+        f"{problem}; name the spare ones{among} with {setting('skip', ...)}, or targets with "
+        f"{setting('label', ...)}"
+    )
 
 
 def _check_no_totals(table: Table, unused: list[int]) -> None:
