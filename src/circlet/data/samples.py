@@ -43,6 +43,9 @@ class Arrays:
     def first(self) -> "Arrays":
         return self
 
+    def repeatable(self) -> "Arrays":
+        return self
+
     @property
     def count(self) -> int:
         """It is an error to ask if the arrays disagree."""
@@ -81,6 +84,7 @@ class Batches:
         return not isinstance(self._source, Iterator)
 
     def repeatable(self) -> "Batches":
+        """What can be gone through only once is kept in a list."""
         return self if self.is_repeatable else Batches(self._interface, list(self._source))
 
     def _arrays(self, index: int, batch: Any) -> Arrays:
@@ -119,13 +123,21 @@ Samples = Arrays | Batches
 """A data set for one model. The rows of `Arrays` can be read in any order."""
 
 
-def as_arrays(interface: Interface, x: Any, y: Any = None) -> Arrays:
-    """From a lone array, a list of them or a dict by name, for the inputs and for the targets."""
+def as_arrays(interface: Interface, x: Any, y: Any = None, role: str | None = None) -> Arrays:
+    """From a lone array, a list of them or a dict by name, for the inputs and for the targets.
+
+    `role` names a `y` that holds something else than labels, and so cannot be left out.
+    """
+    if isinstance(x, Arrays):  # it may have been made for another model
+        return replace(
+            as_arrays(interface, x.inputs, x.targets or None), leading_target=x.leading_target
+        )
     inputs = interface.shape_inputs(x)
-    if y is None:
+    if y is None and role is None:
         return Arrays(inputs, [])
     outputs = interface.real_outputs
-    targets = list(map(as_numbers, one_each(y, outputs, "output"), interface.target_labels))
+    given = zip(one_each(y, outputs, "output"), interface.target_labels, strict=True)
+    targets = [as_numbers(value, role or label) for value, label in given]
     names = [output.name for output in outputs]
     return Arrays(inputs, targets, names.index(next(iter(y))) if isinstance(y, Mapping) else 0)
 
@@ -142,6 +154,8 @@ def _is_batches(given: Any) -> bool:
 
 def as_samples(interface: Interface, x: Any, y: Any = None) -> Samples:
     """From what `as_arrays` takes, or from an iterable of pairs (x, y)."""
+    if isinstance(x, Batches):
+        return x
     return Batches(interface, x) if y is None and _is_batches(x) else as_arrays(interface, x, y)
 
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from circlet.data.samples import as_samples
 from circlet.ir import Model
 from circlet.report.json_log import writable_path
 from circlet.report.run import Run, Scored, Timeline
+from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError
 from circlet.support.files import PathLike, atomic_write
@@ -37,9 +39,10 @@ class Report(Callback):
         self._path = writable_path(path)
         if not isinstance(trainer, Trainer):
             raise SettingsError(f"a report needs a Trainer, not a {type(trainer).__name__}")
-        self._trainer, self._data, self._scored_on = trainer, (x, y), str(scored_on)
+        self._trainer, self._scored_on = trainer, str(scored_on)
         self._class_names = checked_class_names(class_names)
         self._first_model = trainer.model
+        self._samples = as_samples(Interface(self._first_model), x, y).repeatable()
         self._before = self._score()
         self._timeline = Timeline()
 
@@ -90,9 +93,9 @@ class Report(Callback):
     def _score(self, model: Model | None = None) -> Scored:
         trainer = self._trainer
         if model is None:
-            scores = trainer.evaluate(*self._data, metrics=ALL)
+            scores = trainer.evaluate(self._samples, metrics=ALL)
         else:
-            scores = score_like(trainer, model, *self._data, metrics=ALL)
+            scores = score_like(trainer, model, self._samples, metrics=ALL)
         outputs = scores_by_output(model or self._first_model, scores, self._class_names)
         return Scored(scores, outputs)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import StateLayout, Task
+from circlet.data.samples import as_arrays
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.model import require_weights
 from circlet.ir.storage import real_values
@@ -48,9 +49,10 @@ def vjp(
 
     variables = {weight: make_variable(model.graph, weight) for weight in weights}
     layout = StateLayout(variables.values())
-    batch = interface.take_inputs(inputs)
+    given = as_arrays(interface, inputs, cotangents, role="a cotangent")
+    batch = interface.convert_inputs(given.inputs)
     forward = interface.forward(sample_shapes(batch), Variables(variables)).real_part()
-    batch += _take_cotangents(cotangents, interface, forward)
+    batch += _take_cotangents(given.targets, forward)
     labels = interface.input_labels + [
         f"the cotangent of {t.name!r}" for t in interface.real_outputs
     ]
@@ -69,13 +71,11 @@ def vjp(
     return {name: gradients[name] for name in names}
 
 
-def _take_cotangents(cotangents: Any, interface: Interface, forward: Forward) -> list[Array]:
+def _take_cotangents(given: list[Array], forward: Forward) -> list[Array]:
     taken = []
-    given = arrays.one_each(cotangents, interface.real_outputs, "output")
-    for value, output, sample in zip(
+    for array, output, sample in zip(
         given, forward.graph.outputs, forward.output_samples, strict=True
     ):
-        array = arrays.as_numbers(value, "a cotangent")
         batch = as_batch(array, sample, has_batch_axis=sample != output.shape)
         if batch is None:
             expected = arrays.describe_batch(sample)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import StateLayout
-from circlet.data.samples import as_arrays
+from circlet.data.samples import Samples, as_arrays
 from circlet.ir import Array, Model
 from circlet.ir.model import require_weights
 from circlet.kernels import host_target
@@ -23,7 +23,7 @@ from circlet.training.step.loss_weights import Weighting, weight_list
 from circlet.training.step.losses import PROBABILITIES
 from circlet.training.step.objective import Batch, Objective, Tasks
 from circlet.training.step.targets import Targets
-from circlet.training.streaming import Scored, take_data
+from circlet.training.streaming import Scored, take_scored
 
 Metrics = str | Sequence[str] | None
 
@@ -310,14 +310,15 @@ def evaluate(
     metrics: Metrics = None,
 ) -> dict[str, Any]:
     """A model's mean loss, a classifier's accuracy, and any other `metrics`, such as "top_5"."""
-    return evaluate_within(None, model, x, y, loss, threads, loss_weights, metrics)
+    interface = Interface(model)
+    samples = as_arrays(interface, x, y)
+    return evaluate_within(None, interface, samples, loss, threads, loss_weights, metrics)
 
 
 def evaluate_within(
     memory: int | None,
-    model: Model,
-    x: Any,
-    y: Any,
+    interface: Interface,
+    samples: Samples,
     loss: str | Sequence[str] | None,
     threads: int | None,
     loss_weights: Sequence[float] | None,
@@ -326,9 +327,9 @@ def evaluate_within(
     """In that many bytes, or as few more as will do."""
     weights = None if loss_weights is None else weight_list("loss_weights", loss_weights)
     weighting = Weighting(loss_weights=weights)
-    objective = Objective(Interface(model), Variables(), StateLayout(), loss, None, weighting)
-    require_weights(model)
-    data = take_data(objective, as_arrays(objective.interface, x, y))
+    objective = Objective(interface, Variables(), StateLayout(), loss, None, weighting)
+    require_weights(interface.model)
+    data = take_scored(objective, samples)
     planner = Planner(host_target(threads), PLANNED_BATCH, memory=memory)
     for tasks in data.all_tasks if memory else ():
         try:

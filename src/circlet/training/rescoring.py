@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from circlet.data.samples import as_samples
 from circlet.ir import FLOAT32, Model
 from circlet.ir.blocks import release
+from circlet.runtime.interface import Interface
 from circlet.training.metrics import evaluate_within
 from circlet.training.trainer import Trainer
 
@@ -11,7 +13,7 @@ SPARE_BYTES = 4 << 20
 
 
 def score_like(
-    trainer: Trainer, model: Model, x: Any, y: Any, metrics: str | None = None
+    trainer: Trainer, model: Model, x: Any, y: Any = None, metrics: str | None = None
 ) -> dict[str, Any]:
     """With the trainer's losses, their weights and their scale, and in the trainer's memory."""
     settings, asked = trainer.settings, [metrics or "samples"]
@@ -22,8 +24,10 @@ def score_like(
     largest = max((tensor.size for tensor in model.parameters.values()), default=0)
     taken = plan.state_bytes + plan.weight_bytes + largest * FLOAT32.itemsize
     memory = max(plan.ram_bytes - taken, SPARE_BYTES)
+    interface = Interface(model)
+    samples = as_samples(interface, x, y)
     trainer.release_memory()
-    scores = evaluate_within(memory, model, x, y, losses, trainer.threads, weights, asked)
+    scores = evaluate_within(memory, interface, samples, losses, trainer.threads, weights, asked)
     for tensor in model.graph.tensors:
         release(tensor.data)
     if settings.reduction == "sum":

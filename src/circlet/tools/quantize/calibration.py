@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from circlet.data.samples import Arrays
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.storage import real_values
 from circlet.runtime import arrays
-from circlet.runtime.interface import Interface, as_batch, check_lengths
+from circlet.runtime.interface import Interface
 from circlet.runtime.session import Session
 from circlet.support.errors import RowError
 
@@ -24,28 +24,11 @@ BYTES_AT_ONCE = 16 << 20
 MOST_GROUPS_AT_ONCE = 16
 
 
-def _as_rows(interface: Interface, x: Any) -> list[Array]:
-    """[sample, ...] for each input. Nothing is copied, since it may be larger than memory."""
-    given = arrays.one_each(x, interface.model.inputs, "input")
-    rows = []
-    for index, tensor in enumerate(interface.model.inputs):
-        array = arrays.as_numbers(given[index], interface.input_labels[index])
-        sample = interface.input_samples[index]
-        batch = as_batch(array, sample, has_batch_axis=tensor.rank > len(sample))
-        if batch is None and any(tensor.unknown_axes) and array.ndim == len(sample) + 1:
-            batch = array
-        if batch is None:
-            return interface.take_inputs(x)  # it says what is wrong with the shape
-        rows.append(batch)
-    check_lengths(rows, interface.input_labels)
-    return rows
-
-
-class Samples:
+class Selection:
     """Up to `count` samples, all checked by the time that the constructor returns."""
 
-    def __init__(self, interface: Interface, x: Any, count: int, seed: int) -> None:
-        self._interface, self._inputs = interface, _as_rows(interface, x)
+    def __init__(self, interface: Interface, source: Arrays, count: int, seed: int) -> None:
+        self._interface, self._inputs = interface, source.inputs
         available, group = len(self._inputs[0]), interface.group_size
         self.count = min(count, available)
         chosen = np.sort(np.random.default_rng(seed).choice(available, self.count, replace=False))
@@ -62,7 +45,9 @@ class Samples:
 
     def _read(self, row: int) -> list[Array]:
         try:
-            sample = self._interface.take_inputs([array[row : row + 1] for array in self._inputs])
+            sample = self._interface.convert_inputs(
+                [array[row : row + 1] for array in self._inputs]
+            )
             for array, label in zip(sample, self._interface.input_labels, strict=True):
                 arrays.check_finite(array, label)
         except RowError as error:
@@ -86,7 +71,7 @@ def groups_at_once(model: Model) -> int:
     return min(max(BYTES_AT_ONCE // max(activation_bytes, 1), 1), MOST_GROUPS_AT_ONCE)
 
 
-def calibrate(model: Model, samples: Samples, threads: int | None) -> Bounds:
+def calibrate(model: Model, samples: Selection, threads: int | None) -> Bounds:
     graph = model.graph
     reals = [tensor for tensor in graph.tensors if tensor.dtype == FLOAT32]
     bounds = {t: bounds_of(real_values(t) if t.is_constant else np.zeros(0)) for t in reals}

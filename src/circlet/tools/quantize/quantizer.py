@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlet.analysis.layers import with_graph
+from circlet.data.samples import as_arrays
 from circlet.formats.circle import signatures_of
 from circlet.formats.circle.adaptation import adapt, spelled_out
 from circlet.formats.circle.document import has_model_metadata
@@ -23,7 +24,7 @@ from circlet.passes.driver import PASSES
 from circlet.passes.optimize import rewrite, target_format, with_outputs_apart, with_safe_sharing
 from circlet.runtime.interface import Interface
 from circlet.support.errors import ModelError, SettingsError
-from circlet.tools.quantize.calibration import Bounds, Samples, calibrate
+from circlet.tools.quantize.calibration import Bounds, Selection, calibrate
 from circlet.tools.quantize.conversion import Scales, in_int8
 from circlet.tools.quantize.coverage import float_nodes, small_valued_tensors, unbounded_tensors
 
@@ -186,7 +187,7 @@ def _ends_that_stay_float(model: Model, bounds: Bounds) -> list[Tensor]:
 
 
 def quantize_on(
-    model: Model, samples: Samples, options: Options, format_name: str
+    model: Model, samples: Selection, options: Options, format_name: str
 ) -> tuple[Model, list[FloatOperator]]:
     lacking = operators_to_avoid(model, format_name)
     ready = prepared(model, format_name, lacking)
@@ -220,7 +221,8 @@ def quantize(
     """
     options = Options(float_io, samples, seed, threads)
     check_quantizable(model)
-    chosen = Samples(Interface(model), x, samples, seed)
+    interface = Interface(model)
+    chosen = Selection(interface, as_arrays(interface, x), samples, seed)
     result, left = quantize_on(model, chosen, options, target_format(model, format))
     for operator in left:
         log.warning("%s", operator.describe())

@@ -1,10 +1,11 @@
 """Quantizing a model into a file, and measuring what that cost."""
 
+import itertools
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ import numpy as np
 
 from circlet import formats
 from circlet.data import Dataset, Split
+from circlet.data.samples import as_arrays
 from circlet.formats.circle.document import document_of
 from circlet.ir import FLOAT32, Model
 from circlet.ir.storage import widen
 from circlet.passes.optimize import FORMATS
-from circlet.runtime.arrays import one_each
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import Session
 from circlet.support.errors import (
@@ -28,7 +29,7 @@ from circlet.support.errors import (
 )
 from circlet.support.files import PathLike, check_writable
 from circlet.tools.optimize import as_written
-from circlet.tools.quantize.calibration import Samples, groups_at_once
+from circlet.tools.quantize.calibration import Selection, groups_at_once
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
 
 log = logging.getLogger("circlet")
@@ -66,7 +67,7 @@ class Report:
 
 
 def _differences(
-    model: Model, written: Model, samples: Samples, threads: int | None
+    model: Model, written: Model, samples: Selection, threads: int | None
 ) -> list[Difference]:
     sessions = Session(model, threads), Session(written, threads)
     largest, errors, energies = np.zeros((3, len(model.outputs)))
@@ -101,24 +102,21 @@ def _float_scores(evaluate: Evaluate, model: Model, split: Split, threads: int |
 
 def _int8_scores(evaluate: Evaluate, model: Model, split: Split, threads: int | None) -> Metrics:
     """Integer data, such as pixels, holds real values here, and an int8 input would refuse it."""
-    given = one_each(split.x, model.inputs, "input")
-    count = len(given[0])
+    interface = Interface(model)
+    source = as_arrays(interface, *split)
+    is_quantized = [tensor.quantization is not None for tensor in model.inputs]
+    if all(array.dtype.kind == "f" for array in itertools.compress(source.inputs, is_quantized)):
+        return evaluate(model, source, threads=threads)
+    count, group = source.count, interface.group_size
+    elements = sum(array.size for array in source.inputs)
+    stride = math.ceil(CONVERTED_ELEMENTS * count / elements / group) * group
     totals: Metrics = defaultdict(float)
-    pairs = list(zip(given, model.inputs, strict=True))
-    if not any(tensor.quantization and array.dtype.kind != "f" for array, tensor in pairs):
-        return evaluate(model, *split, threads=threads)
-    group = Interface(model).group_size
-    stride = math.ceil(CONVERTED_ELEMENTS * count / sum(a.size for a in given) / group) * group
     for start in range(0, count, stride):
-        rows = slice(start, start + stride)
-        x = [a[rows].astype(FLOAT32) if tensor.quantization else a[rows] for a, tensor in pairs]
-        y = (
-            [part[rows] for part in split.y]
-            if isinstance(split.y, list)
-            else np.asarray(split.y)[rows]
-        )
-        for name, value in evaluate(model, x, y, threads=threads).items():
-            totals[name] += value * len(x[0]) / count
+        part = source.read(slice(start, start + stride))
+        pairs = zip(part.inputs, is_quantized, strict=True)
+        reals = [array.astype(FLOAT32) if converts else array for array, converts in pairs]
+        for name, value in evaluate(model, replace(part, inputs=reals), threads=threads).items():
+            totals[name] += value * part.count / count
     return dict(totals)
 
 
@@ -148,8 +146,11 @@ def save_quantized(
     format_name, interface = _format_for(model, path), Interface(model)
     scored = data.for_evaluation()
     with named_errors(data.path):
-        calibrating = Samples(interface, (data.train or scored).x, options.samples, options.seed)
-        compared = Samples(interface, scored.x, COMPARED_SAMPLES, options.seed)
+        source = as_arrays(interface, (data.train or scored).x)
+        calibrating = Selection(interface, source, options.samples, options.seed)
+        compared = Selection(
+            interface, as_arrays(interface, scored.x), COMPARED_SAMPLES, options.seed
+        )
         if scored.y is not None:
             compared.check_every_row()
     result, left = quantize_on(model, calibrating, options, format_name)
