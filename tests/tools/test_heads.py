@@ -32,6 +32,14 @@ def int8_dense(net, x):
     return net.op("FULLY_CONNECTED", x, weights, net.weight(4))
 
 
+def matrix_product(net, x):
+    return net.op("BATCH_MATMUL", net.reshape(x, 1, 48), net.weight(4, 48), adjoint_rhs=True)
+
+
+def transposed_weights(net, x):
+    return net.op("FULLY_CONNECTED", x, net.op("TRANSPOSE", net.weight(48, 4), net.ints([1, 0])))
+
+
 def pointwise_then_reshape(net, x):
     return net.reshape(net.conv(net.pool("MAX", x, padding="VALID"), 4, taps=(1, 1)), 1, 4)
 
@@ -46,6 +54,8 @@ HEADS = [
     dense_then_add,
     float16_dense,
     int8_dense,
+    matrix_product,
+    transposed_weights,
     pointwise_then_reshape,
     pointwise_relu_then_mean,
 ]

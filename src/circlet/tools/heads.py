@@ -1,12 +1,14 @@
 """Giving a model a last layer for another set of classes, in the place of its own or after it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
 
 import numpy as np
 
 from circlet.analysis.class_axis import class_axes
-from circlet.analysis.layers import Layer, find_layers, stored_weight, with_graph
+from circlet.analysis.head import Head, find_head
+from circlet.analysis.layers import with_graph
 from circlet.ir import (
     FLOAT32,
     INT32,
@@ -15,31 +17,22 @@ from circlet.ir import (
     Model,
     Node,
     Quantization,
-    Shape,
     Tensor,
     constant,
 )
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import along_axis, real_values, stored_values, with_values
-from circlet.ops.activation import CLAMPS
+from circlet.ops.registry import traits_of
 from circlet.ops.tracing import Tracer
 from circlet.quant.expansion import expand
 from circlet.quant.fixed_point import INT8, Grid
 from circlet.quant.integer.operators import PRESCRIBED
 from circlet.quant.rounding import bias_scale
-from circlet.support.errors import SettingsError, UnsupportedError, setting
+from circlet.support.errors import SettingsError, UnsupportedError
 
 # New classes start with zero weights. Behind a ReLU, only a bias above zero lets them learn.
 BIAS_BEFORE_RELU = 0.1
 MAX_HEAD_WEIGHTS = 2**29
-
-# What may follow the head: operators that treat each class alone, and softmax.
-PER_CLASS = {
-    *CLAMPS,
-    *("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "ADD", "SUB", "MUL", "DIV"),
-    *("MEAN", "SUM", "AVERAGE_POOL_2D", "MAX_POOL_2D", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"),
-    *("QUANTIZE", "DEQUANTIZE"),
-}
 
 FIRST_LOGITS = Grid(1 / 16, 0)
 FIRST_WEIGHT_SCALE = 1e-3
@@ -55,40 +48,24 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     check_classes(classes)
     old = model.class_names if keep else None
     names = (*old, *map(str, range(len(old), classes))) if old else None
-    return replace(_with_resized_head(model, classes, keep), class_names=names)
+    return replace(_with_resized_head(model, int(classes), keep), class_names=names)
 
 
 def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
-    graph = model.graph
-    expand(graph)  # so that a model that cannot train says so first
-    if model.source and model.source.format == "onnx" and not model.restructured:
-        from circlet.formats.onnx import Head
+    expand(model.graph)  # so that a model that cannot train says so first
+    if _is_onnx(model) and not model.restructured:
+        from circlet.formats.onnx.head import HeadEditor
 
-        onnx_head = Head(model)
-        check_size(classes, onnx_head.features, onnx_head.classes if keep else 0)
-        return onnx_head.resized(int(classes), keep, BIAS_BEFORE_RELU)
-    head, tail = _find_head(model)
-    old_classes = head.node.output.shape[-1]
-    check_size(classes, head.node.operands[1].size // old_classes, old_classes if keep else 0)
+        editor = HeadEditor(model)
+        head = find_head(model, editor.graph)
+        return editor.resized(head, classes, _starting_values(head, classes, keep), keep)
+    head = find_head(model, model.graph)
+    starts = _starting_values(head, classes, keep)
+    return with_graph(model, _resized_graph(model.graph, head, classes, starts, keep))
 
-    changes: dict[Tensor, Tensor] = {}
-    for node in (head.node, *tail):
-        changes[node.output] = replace(node.output, shape=_resized(node.output.shape, classes))
-    weights = {t: _weight_behind(graph, t) for t in _class_constants(graph, head, tail)}
-    starts = _starting_values(list(weights.values()), head, tail)
-    for operand, weight in weights.items():
-        axis = 0 if operand is head.node.inputs[1] else -1
-        values = np.full(_resized(weight.shape, classes, axis), starts[weight], np.float32)
-        if keep:
-            values[tuple(slice(size) for size in weight.shape)] = real_values(weight)
-        changes[weight] = _resized_weight(weight, values, axis, keep)
-        if operand is not weight:
-            changes[operand] = replace(operand, shape=values.shape)
 
-    rewritten = graph.with_tensors(changes)
-    reshapes = {changes[node.output] for node in tail if node.op == "RESHAPE"}
-    nodes = [_with_new_target(n) if reshapes & set(n.outputs) else n for n in rewritten.nodes]
-    return with_graph(model, replace(rewritten, nodes=tuple(nodes)))
+def _is_onnx(model: Model) -> bool:
+    return model.source is not None and model.source.format == "onnx"
 
 
 def check_classes(classes: int) -> None:
@@ -103,95 +80,65 @@ def check_size(classes: int, features: int, kept_classes: int = 0) -> None:
         raise SettingsError(f"cannot keep all {kept_classes} old classes in a head of {classes}")
 
 
-def _find_head(model: Model) -> tuple[Layer, list[Node]]:
-    """The last layer, and the nodes from it to the output."""
-    graph = model.graph
-    if len(graph.outputs) != 1:
-        raise UnsupportedError(
-            f"{model.label} has {len(graph.outputs)} outputs; a head can be replaced only in a "
-            "model with one"
-        )
-    layers = {node: layer for layer in find_layers(graph) for node, _ in layer.uses}
-    varying = graph.downstream_of(graph.inputs)
-    tail: list[Node] = []
-    node = graph.producers.get(graph.outputs[0])
-    while node and node.op in PER_CLASS:
-        data = [tensor for tensor in node.operands if tensor in varying]
-        keeps_classes = len(data) == 1 and data[0].shape[-1:] == node.output.shape[-1:]
-        if not keeps_classes or graph.sole_consumer(data[0]) is not node:
-            break
-        tail.append(node)
-        node = graph.producers.get(data[0])
-    if node not in layers or not _mixes_channels_only(node):
-        raise UnsupportedError(
-            f"{model.label} does not end in a dense or 1x1 convolution layer that gives one score "
-            f"per class; going back from its output, the first other operator is "
-            f"{node.describe() if node else 'the input'}; to give it a head, use "
-            f"{setting('add_head', ..., python='circlet.add_head')}"
-        )
-    return replace(layers[node], node=node), tail[::-1]
+def _starting_values(head: Head, classes: int, keep: bool) -> dict[str, float]:
+    """By its role, what fills a constant of the head for the new classes."""
+    check_size(classes, head.features, head.classes if keep else 0)
+    bias = BIAS_BEFORE_RELU if head.is_clamped else 0.0
+    return {"matrix": 0.0, "scale": 1.0, "bias": bias, "filler": 0.0}
 
 
-def _mixes_channels_only(node: Node) -> bool:
-    x, weights = node.operands[0], node.operands[:2][-1]
-    is_pointwise = node.op == "CONV_2D" and weights.shape[1:] == (1, 1, x.shape[-1])
-    return node.op == "FULLY_CONNECTED" or is_pointwise
+def _resized_graph(
+    graph: Graph, head: Head, classes: int, starts: Mapping[str, float], keep: bool
+) -> Graph:
+    axes = head.axes | {form: axis for each in head.constants for form, axis in each.forms.items()}
+    changes = {tensor: _resized(tensor, axis, classes) for tensor, axis in axes.items()}
+    for role, weight, _ in head.constants:
+        if weight not in axes:
+            raise UnsupportedError(f"the head's weight {weight.name!r} has no axis of classes")
+        values = np.full(changes[weight].shape, starts[role], np.float32)
+        changes[weight] = _resized_weight(weight, changes[weight], values, keep)
+    nodes = [
+        _with_new_sizes(node, changes[node.output], axes[node.output])
+        if node.outputs and node.output in axes
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=tuple(nodes)).with_tensors(changes)
 
 
-def _class_constants(graph: Graph, head: Layer, tail: list[Node]) -> list[Tensor]:
-    """The operands that hold something for each class."""
-    varying = graph.downstream_of(graph.inputs)
-    arithmetic = [node for node in tail if node.op in ("ADD", "SUB", "MUL", "DIV")]
-    others = [t for node in arithmetic for t in node.operands if t not in varying and t.size > 1]
-    return [tensor for tensor in head.node.operands[1:] if tensor.size] + others
+def _resized(tensor: Tensor, axis: int, classes: int) -> Tensor:
+    """Without its values. Kept classes keep their scales."""
+    axis, scales = axis % tensor.rank, tensor.quantization
+    if scales and scales.scale.size > 1 and scales.axis == axis:
+        scale, zero_point = np.resize(scales.scale, classes), np.resize(scales.zero_point, classes)
+        scales = Quantization(scale, zero_point, axis)
+    shape = (*tensor.shape[:axis], classes, *tensor.shape[axis + 1 :])
+    return replace(tensor, shape=shape, quantization=scales, data=None, master=None)
 
 
-def _weight_behind(graph: Graph, operand: Tensor) -> Tensor:
-    weight = stored_weight(graph, operand)
-    is_direct = weight is operand or (weight and graph.producers[operand].op == "DEQUANTIZE")
-    if weight is None or not is_direct or weight.shape != operand.shape:
-        raise UnsupportedError(f"the head's weight {operand.name!r} is computed, not stored")
-    if len(graph.consumers[weight]) > 1 or len(graph.consumers[operand]) > 1:
-        raise UnsupportedError(f"the head shares its weight {weight.name!r} with another layer")
-    return weight
-
-
-def _resized(shape: Shape, classes: int, axis: int = -1) -> Shape:
-    return tuple(int(classes) if i == axis % len(shape) else n for i, n in enumerate(shape))
-
-
-def _starting_values(weights: list[Tensor], head: Layer, tail: list[Node]) -> dict[Tensor, float]:
-    """The value that fills each of the head's constants, the matrix being the first."""
-    if strangers := [weight.name for weight in weights if weight not in head.roles]:
-        raise UnsupportedError(f"the constant {strangers[0]!r} after the head is not a weight")
-    functions = [n.attrs.get("fused_activation_function", n.op) for n in (head.node, *tail)]
-    has_relu = any(function in CLAMPS for function in functions)
-    if has_relu and "bias" not in head.roles.values():
-        raise UnsupportedError("the head has a ReLU and no bias, so new classes could not learn")
-    by_role = {"weight": 1.0, "bias": BIAS_BEFORE_RELU if has_relu else 0.0}
-    return {weight: by_role[head.roles[weight]] for weight in weights} | {weights[0]: 0.0}
-
-
-def _resized_weight(weight: Tensor, values: Array, axis: int, keep: bool) -> Tensor:
-    """The weight in its own storage type. Kept classes stay on their grid."""
-    old = weight.quantization
-    if old and old.scale.size > 1 and old.axis == axis % weight.rank:
-        count = values.shape[axis]
-        old = Quantization(np.resize(old.scale, count), np.resize(old.zero_point, count), old.axis)
-    codes = np.zeros(values.shape, weight.dtype)
-    if old:
-        codes += along_axis(old.zero_point, old.axis, codes.ndim).astype(codes.dtype)
+def _resized_weight(old: Tensor, new: Tensor, values: Array, keep: bool) -> Tensor:
+    """`new` with `values`, in its own storage type. Kept classes stay on their grid."""
+    codes = np.zeros(new.shape, new.dtype)
+    if scales := new.quantization:
+        codes += along_axis(scales.zero_point, scales.axis, codes.ndim).astype(codes.dtype)
     if keep:
-        codes[tuple(slice(size) for size in weight.shape)] = stored_values(weight)
-    resized = replace(weight, shape=values.shape, data=codes, master=None, quantization=old)
-    return with_values(replace(resized, is_offline=False), values)
+        kept = tuple(slice(size) for size in old.shape)
+        values[kept], codes[kept] = real_values(old), stored_values(old)
+    return with_values(replace(new, data=codes, is_offline=False), values)
 
 
-def _with_new_target(node: Node) -> Node:
-    out = node.output
-    target = tuple(-1 if axis == 0 and out.rank > 1 else n for axis, n in enumerate(out.shape))
-    shape = constant(target, INT32, f"{out.name}/shape")
-    return replace(node, inputs=(node.inputs[0], shape), attrs={"new_shape": target})
+def _with_new_sizes(node: Node, out: Tensor, axis: int) -> Node:
+    """The node for a resized output, if one of its inputs states the number of classes."""
+    if node.op == "RESHAPE":
+        target = (-1, *out.shape[1:]) if out.rank > 1 else out.shape
+        shape = constant(target, INT32, f"{out.name}/shape")
+        return replace(node, inputs=(node.inputs[0], shape), attrs={"new_shape": target})
+    if traits_of(node.op).movement == "cut":
+        x, starts, ends, *steps = node.operands
+        moved = constant(stored_values(ends).copy(), name=f"{out.name}/ends")
+        stored_values(moved)[axis] = out.shape[axis]
+        return replace(node, inputs=(x, starts, moved, *steps))
+    return node
 
 
 def add_head(model: Model, classes: int) -> Model:
@@ -207,7 +154,7 @@ def add_head(model: Model, classes: int) -> Model:
         raise UnsupportedError(
             f"a head needs float32 or int8 features for each sample, not {features}"
         )
-    is_onnx = model.source is not None and model.source.format == "onnx"
+    is_onnx = _is_onnx(model)
     usual = 1 if is_onnx and features.rank > 3 else -1
     axis = class_axes(model.graph).get(features, usual) % features.rank or features.rank - 1
     if axis in features.unknown_axes:

@@ -3,8 +3,7 @@
 Importing this package imports `onnx`, so others do it only when they meet such a file.
 """
 
-from circlet.formats.onnx.head import Head
 from circlet.formats.onnx.reader import read
 from circlet.formats.onnx.writer import check_savable, save, stored_names
 
-__all__ = ["Head", "check_savable", "read", "save", "stored_names"]
+__all__ = ["check_savable", "read", "save", "stored_names"]

@@ -1,53 +1,36 @@
 """Replacing or adding a classifier's head in the ONNX graph, so that it still saves as .onnx."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from circlet.analysis.head import ClassConstant, Head
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import document_from
-from circlet.formats.onnx.qdq.scales import DEQUANTIZE, QUANTIZE, is_qdq, steps_of
+from circlet.formats.onnx.qdq.scales import DEQUANTIZE, steps_of
 from circlet.formats.onnx.reader import import_with_placeholders, model_from
 from circlet.formats.onnx.writer import trained_parts
 from circlet.ir import Array, Model, Quantization, Shape, Tensor
 from circlet.ir.model import companions_of
 from circlet.ir.storage import widen
+from circlet.ops.registry import require
 from circlet.support.errors import ModelError, UnsupportedError
-
-ARITHMETIC = ("Add", "Sub", "Mul", "Div")
-CLAMPS = ("Relu", "Clip")
-SAME_AXES = (
-    *ARITHMETIC,
-    *CLAMPS,
-    *(QUANTIZE, DEQUANTIZE),
-    *("Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Identity", "Dropout"),
-    *("GlobalAveragePool", "GlobalMaxPool", "AveragePool", "MaxPool"),
-)
-OTHER_AXES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "ReduceMean", "ReduceSum")
-REARRANGING = ("Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast")
 
 AXES_AS_INPUT_SINCE = 18
 
 
 class _Slot(NamedTuple):
-    """An input that holds something for each class."""
+    """The input of a node that holds something for each class."""
 
     node: NodeProto
     position: int
     axis: int
-    role: str
-    """One of matrix, scale and bias."""
 
 
-def _passes_weights_on(node: NodeProto) -> bool:
-    return is_qdq(node) or protos.is_standard(node, *REARRANGING)
-
-
-class Head:
-    """The last layer and the nodes after it, in a copy of the graph that `resized` uses up."""
+class HeadEditor:
+    """A copy of the user's graph, which `resized` uses up."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -55,108 +38,21 @@ class Head:
         self._graph = self._proto.graph
         self._document = document_from(self._proto, self._apart)
         self._import = import_with_placeholders(self._document)
-        self._producers = {name: node for node in self._graph.node for name in node.output}
-        self._layer, *self._tail = self._path_to_output()
-        self._axes = self._class_axes()
-        self.classes = self._shape(self._layer.output[0])[self._axes[self._layer.output[0]]]
-        self.features = math.prod(self._shape(self._layer.input[1])) // self.classes
+        self.graph = self._import.graph
+        """The translation in which to find the head. Its tensors lead back to the file's values."""
 
     def _shape(self, name: str) -> Shape:
         return self._import.values[name].shape
 
-    def _data_inputs(self, node: NodeProto) -> list[str]:
-        varying = self._import.emitter.varying
-        return [name for name in node.input if name and self._import.values[name] in varying]
-
-    def _is_read_once(self, name: str) -> bool:
-        readers = [node for node in self._graph.node if name in protos.names_read(node)]
-        return sum(node.op_type != "Shape" for node in readers) == 1
-
-    def _is_layer(self, node: NodeProto) -> bool:
-        if not protos.is_standard(node, "Gemm", "MatMul", "Conv"):
-            return False
-        weights = self._shape(node.input[1])
-        is_pointwise = set(weights[2:]) == {1} and protos.attribute(node, "group", 1) == 1
-        mixes_channels = is_pointwise if node.op_type == "Conv" else len(weights) == 2
-        return mixes_channels and self._data_inputs(node) == node.input[:1]
-
-    def _path_to_output(self) -> list[NodeProto]:
-        label, outputs = self._model.label, self._graph.output
-        if len(outputs) != 1:
-            raise UnsupportedError(
-                f"{label} has {len(outputs)} outputs; a head can be replaced only in a model "
-                "with one"
-            )
-        path = []
-        node = self._producers.get(outputs[0].name)
-        while node and (is_qdq(node) or protos.is_standard(node, *SAME_AXES, *OTHER_AXES)):
-            data = self._data_inputs(node)
-            if len(data) != 1 or not self._is_read_once(data[0]):
-                break
-            path.append(node)
-            node = self._producers.get(data[0])
-        if node is None or not self._is_layer(node):
-            raise self._no_head(node)
-        return [node, *reversed(path)]
-
-    def _no_head(self, node: NodeProto | None) -> UnsupportedError:
-        culprit = f"{node.op_type} {node.output[0]!r}" if node else "the input"
-        return UnsupportedError(
-            f"{self._model.label} does not end in a dense or 1x1 convolution layer that gives one "
-            f"score per class; going back from its output, the first other operator is {culprit}"
-        )
-
-    def _class_axes(self) -> dict[str, int]:
-        """For each value from the layer's output on, the axis that counts the classes."""
-        name = self._layer.output[0]
-        axes = {name: 1 if self._layer.op_type == "Conv" else len(self._shape(name)) - 1}
-        for node in self._tail:
-            source = self._data_inputs(node)[0]
-            old, new = self._shape(source), self._shape(node.output[0])
-            axes[node.output[0]] = self._moved_axis(node, old, new, axes[source])
-        return axes
-
-    def _moved_axis(self, node: NodeProto, old: Shape, new: Shape, axis: int) -> int:
-        if node.op_type in SAME_AXES:
-            options = [axis + len(new) - len(old)]
-        elif node.op_type == "Transpose":
-            order = protos.attribute(node, "perm", None)
-            options = [order.index(axis) if isinstance(order, list) else len(old) - 1 - axis]
-        else:
-            before, after = math.prod(old[:axis]), math.prod(old[axis + 1 :])
-            options = [
-                other
-                for other in range(len(new))
-                if math.prod(new[:other]) == before or math.prod(new[other + 1 :]) == after
-            ]
-        options = [other for other in options if new[other] == old[axis]]
-        if not options:
-            raise self._no_head(node)
-        return axis if axis in options and len(old) == len(new) else options[-1]
-
-    def _slots(self) -> Iterator[_Slot]:
-        layer = self._layer
-        by_row = layer.op_type == "Conv" or protos.attribute(layer, "transB", 0)
-        yield _Slot(layer, 1, 0 if by_row else 1, "matrix")
-        if any(name and self._shape(name)[-1:] == (self.classes,) for name in layer.input[2:]):
-            yield _Slot(layer, 2, -1, "bias")
-        for node in self._tail:
-            if node.op_type not in ARITHMETIC:
-                continue
-            position = 1 - list(node.input).index(self._data_inputs(node)[0])
-            tensor = self._import.values[node.input[position]]
-            if tensor.size > 1 or tensor.role == "bias":
-                axis = self._axes[node.output[0]] - len(self._shape(node.output[0]))
-                role = "bias" if node.op_type in ("Add", "Sub") else "scale"
-                yield _Slot(node, position, axis, role)
-
-    def _weight_behind(self, operand: str) -> str:
-        name = operand
-        while (node := self._producers.get(name)) and _passes_weights_on(node):
-            name = node.input[0]
-        if name not in self._model.parameters:
-            raise UnsupportedError(f"the head's constant {operand!r} is not a stored weight")
-        return name
+    def _slot(self, constant: ClassConstant) -> _Slot:
+        """Where the constant meets the data."""
+        values, varying = self._import.values, self._import.emitter.varying
+        for node in self._graph.node:
+            if any(values.get(name) in varying for name in node.output):
+                for position, name in enumerate(node.input):
+                    if name in values and values[name] in constant.forms:
+                        return _Slot(node, position, constant.forms[values[name]])
+        raise UnsupportedError(f"the head's weight {constant.weight.name!r} has no axis of classes")
 
     def _new_values(self, slot: _Slot, classes: int, start: float, keep: bool) -> Array:
         old = self._import.values[slot.node.input[slot.position]]
@@ -168,9 +64,8 @@ class Head:
             values[tuple(slice(size) for size in old.shape)] = kept
         return values
 
-    def _new_target(self, node: NodeProto, classes: int) -> Array | None:
+    def _new_target(self, node: NodeProto, axis: int, classes: int) -> Array | None:
         """A Reshape's target, unless the one that it has leaves the number of classes open."""
-        axis = self._axes[node.output[0]]
         target = self._import.emitter.integers(self._import.values[node.input[1]], "shape")
         if target[axis] <= 0:
             return None
@@ -192,13 +87,13 @@ class Head:
         protos.add_initializer(self._proto, name, values)
         self._apart.pop(name, None)
 
-    def _store_quantized(self, old: Tensor, values: Array, axis: int) -> str:
+    def _store_quantized(self, old: Tensor, values: Array, axis: int, old_classes: int) -> str:
         """Store the weight behind a DequantizeLinear, and give that node's output.
 
         Old classes keep their scales. Those of the new ones hold until training fits others."""
         assert old.quantization is not None
         scale, zero_point = old.quantization.scale, old.quantization.zero_point
-        if scale.size not in (1, self.classes):
+        if scale.size not in (1, old_classes):
             raise UnsupportedError(f"the scales of the head's {old.name!r} are not by class")
         shape = () if scale.size == 1 else (values.shape[axis],)
         scale, zero_point = (np.resize(each, shape or 1) for each in (scale, zero_point))
@@ -214,63 +109,63 @@ class Head:
         self._graph.node.insert(0, node)
         return output
 
-    def _redeclare(self, classes: int) -> None:
+    def _redeclare(self, axes: Mapping[str, int], classes: int) -> None:
         for value in (*self._graph.output, *self._graph.value_info):
             dimensions = value.type.tensor_type.shape.dim
-            if self._axes.get(value.name, len(dimensions)) < len(dimensions):
-                dimensions[self._axes[value.name]].dim_value = classes
+            if axes.get(value.name, len(dimensions)) < len(dimensions):
+                dimensions[axes[value.name]].dim_value = classes
 
     def _unused_name(self, name: str) -> str:
         return self._import.emitter.unique_name(name)
 
-    def resized(self, classes: int, keep: bool, bias_before_relu: float) -> Model:
-        slots = list(self._slots())
-        has_relu = any(node.op_type in CLAMPS for node in self._tail)
-        if has_relu and not any(slot.role == "bias" for slot in slots):
-            raise UnsupportedError(
-                "the head has a ReLU and no bias, so new classes could not learn"
-            )
-        starts = {"matrix": 0.0, "scale": 1.0, "bias": bias_before_relu if has_relu else 0.0}
+    def resized(self, head: Head, classes: int, starts: Mapping[str, float], keep: bool) -> Model:
+        """`starts` has the value for new classes, by the role of a constant."""
+        found = self._import.values.items()
+        axes = {name: head.axes[x] % x.rank for name, x in found if x in head.axes}
 
         # Each new constant goes straight to its reader, in the layout that the reader takes.
-        changes: list[tuple[NodeProto, int, str, Array]] = []
-        for slot in slots:
-            name = self._weight_behind(slot.node.input[slot.position])
-            values = self._new_values(slot, classes, starts[slot.role], keep)
-            changes.append((slot.node, slot.position, name, values))
-        weights = [name for _, _, name, _ in changes]
-        for node in self._tail:
-            if node.op_type == "Reshape" and (shape := self._new_target(node, classes)) is not None:
-                changes.append((node, 1, self._unused_name(f"{node.output[0]}/shape"), shape))
+        changes: list[tuple[_Slot, str, Array]] = []
+        for constant in head.constants:
+            if constant.role != "filler":
+                slot = self._slot(constant)
+                values = self._new_values(slot, classes, starts[constant.role], keep)
+                changes.append((slot, constant.weight.name, values))
+        weights = [name for _, name, _ in changes]
+        for node in self._graph.node:
+            if protos.is_standard(node, "Reshape") and (output := node.output[0]) in axes:
+                target = self._new_target(node, axes[output], classes)
+                if target is not None:
+                    name = self._unused_name(f"{output}/shape")
+                    changes.append((_Slot(node, 1, axes[output]), name, target))
 
-        replaced = {node.input[position] for node, position, _, _ in changes}
-        for node, position, _, _ in changes:
-            node.input[position] = ""
+        replaced = {slot.node.input[slot.position] for slot, _, _ in changes}
+        for slot, _, _ in changes:
+            slot.node.input[slot.position] = ""
         gone = protos.remove_unused(self._graph, replaced)
-        if shared := [name for name in weights if name not in gone or weights.count(name) > 1]:
+        # The translation leaves out the nodes that no output needs, but the file keeps them.
+        if shared := [name for name in weights if name not in gone]:
             raise UnsupportedError(f"the head shares its weight {shared[0]!r} with another layer")
-        class_axes = {name: slot.axis for name, slot in zip(weights, slots, strict=True)}
-        for node, position, name, values in changes:
+        for (node, position, axis), name, values in changes:
             if name in self._document.scale_owners.values():
                 old = self._document.stored[name]
-                node.input[position] = self._store_quantized(old, values, class_axes[name])
+                node.input[position] = self._store_quantized(old, values, axis, head.classes)
             else:
                 node.input[position] = name
                 self._store(name, values)
-        self._redeclare(classes)
-        return self._imported_again(classes)
+        self._redeclare(axes, classes)
+        return self._imported_again(axes[self._graph.output[0].name], classes)
 
-    def _imported_again(self, classes: int) -> Model:
+    def _imported_again(self, axis: int, classes: int) -> Model:
         expected = list(self._model.outputs[0].shape)
-        expected[self._axes[self._graph.output[0].name]] = classes
+        expected[axis] = classes
         try:
             model = model_from(
                 self._proto, self._apart, self._model.label, companions_of(self._model)
             )
+            shape = model.outputs[0].shape
+            require(list(shape) == expected, f"they give the shape {shape}")
         except ModelError as error:
             raise UnsupportedError(f"the nodes after the head need its old size: {error}") from None
-        if list(model.outputs[0].shape) != expected:
-            raise self._no_head(self._tail[-1])
         return model
 
 

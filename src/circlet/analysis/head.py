@@ -1,0 +1,275 @@
+"""A classifier's head: its last layer, and all that depends on the number of classes.
+
+This one finder serves every format. It only says where the classes are; `tools.heads` and
+`formats.onnx.head` resize what it found.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from circlet.analysis.class_axis import after_reshape, after_transpose
+from circlet.ir import Graph, Model, Node, Shape, Tensor
+from circlet.ir.tensor import is_made_by_importer, is_stored
+from circlet.ops.activation import CLAMPS
+from circlet.ops.registry import traits_of
+from circlet.support.errors import UnsupportedError, setting
+
+ACTIVATION = "fused_activation_function"
+SHIFTS = ("ADD", "SUB")
+BOUNDS = ("MAXIMUM", "MINIMUM")
+POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
+# A new head gives zeros, so what follows it must have a finite slope there that is not zero.
+PASSING_GRADIENTS = {*SHIFTS, *BOUNDS, *POOLS, *CLAMPS, "MUL", "DIV", "TANH", "QUANTIZE"}
+PASSING_GRADIENTS |= {"MEAN", "SUM", "REDUCE_MAX"}
+
+Axes = dict[Tensor, int]
+"""The axis that counts the classes, from the end."""
+
+
+class ClassConstant(NamedTuple):
+    """A constant that holds something for each class."""
+
+    role: Literal["matrix", "scale", "bias", "filler"]
+    """A filler is the zeros that stand for a bias which the layer does not have."""
+    weight: Tensor
+    """As it is stored."""
+    forms: Axes
+    """The operand, then what it is rearranged from, as far back as the classes have one axis."""
+
+
+@dataclass(frozen=True)
+class Head:
+    layer: Node
+    tail: list[Node]
+    """The nodes from the layer to the output."""
+    axes: Axes
+    """Of the layer's result, and of those in the tail that still have a value for each class."""
+    constants: list[ClassConstant]
+    """The matrix comes first."""
+    is_clamped: bool
+    """Whether a ReLU or the like follows the layer."""
+
+    @property
+    def classes(self) -> int:
+        return self.layer.output.shape[-1]
+
+    @property
+    def features(self) -> int:
+        return self.layer.operands[1].size // self.classes
+
+
+def find_head(model: Model, graph: Graph) -> Head:
+    """`graph` is the model's own, or another translation of its file."""
+    if len(graph.outputs) != 1:
+        raise UnsupportedError(
+            f"{model.label} has {len(graph.outputs)} outputs; a head can be replaced only in a "
+            "model with one"
+        )
+    head = _Search(model, graph).head()
+    if head.is_clamped and not any(each.role == "bias" for each in head.constants):
+        raise UnsupportedError("the head has a ReLU and no bias, so new classes could not learn")
+    return head
+
+
+def _after_reshape(axis: int, old: Shape, new: Shape) -> int | None:
+    """A single class could be any axis of size 1. It stays last, or else stays in its place."""
+    place = axis % len(old)
+    if axis != -1 and old[: place + 1] == new[: place + 1]:
+        return place - len(new)
+    return after_reshape(axis, old, new)
+
+
+def _integers(tensor: Tensor) -> list[int] | None:
+    return None if tensor.data is None else tensor.data.ravel().tolist()
+
+
+def _after_reduction(node: Node, axis: int) -> int | None:
+    x, listed = node.operands[0], _integers(node.operands[1])
+    reduced = {each % x.rank - x.rank for each in listed or ()}
+    if listed is None or axis in reduced:
+        return None
+    return axis if node.output.rank == x.rank else axis + sum(each > axis for each in reduced)
+
+
+def _axis_after(node: Node, x: Tensor, axis: int) -> int | None:
+    """Where the classes of `x` are in the node's output, if they are all there."""
+    traits, out = traits_of(node.op), node.output
+    moved: int | None = None
+    if traits.movement == "reshape":
+        moved = _after_reshape(axis, x.shape, out.shape)
+        if moved == -out.rank and -axis < x.rank and out.rank > 1:
+            return None  # a single class was squeezed out, and this is a batch of one
+    elif traits.movement == "transpose":
+        order = _integers(node.operands[1])
+        moved = after_transpose(axis, order) if order else None
+    elif traits.reduces:
+        moved = _after_reduction(node, axis)
+    elif traits.is_elementwise or traits.is_softmax or (node.op in POOLS and axis == -1):
+        moved = axis
+    elif _pads_or_slices(node) and out.rank == x.rank:
+        starts = node.operands[1].data
+        is_whole = starts is not None and len(starts) == x.rank and not starts[axis].any()
+        moved = axis if is_whole else None
+    return moved if moved and out.shape[moved] == x.shape[axis] else None
+
+
+def _pads_or_slices(node: Node) -> bool:
+    """As a pooling does that is spelled out."""
+    traits = traits_of(node.op)
+    listed = [node.operands[index] for index in traits.per_axis_inputs]
+    is_fixed = bool(listed) and all(each.data is not None and each.rank for each in listed)
+    return traits.movement in ("pad", "cut") and is_fixed
+
+
+def _may_follow_head(node: Node) -> bool:
+    traits = traits_of(node.op)
+    is_neutral = traits.changes_layout or traits.widens or _pads_or_slices(node)
+    return is_neutral or traits.is_softmax or traits.squashes or node.op in PASSING_GRADIENTS
+
+
+def _matrix_axis(node: Node) -> int | None:
+    """The classes' axis in the weights, if the node is a layer that mixes only channels."""
+    traits = traits_of(node.op)
+    if traits.linear == "product" and node.operands[1].rank == 2:
+        is_by_row = traits.channel_axis == 0 or node.attrs.get("adjoint_rhs")
+        return -2 if is_by_row else -1
+    if traits.linear == "convolution" and traits.data_input == 0:
+        x, weights = node.operands[:2]
+        return -4 if weights.shape[1:] == (1, 1, x.shape[-1]) else None
+    return None
+
+
+class _Search:
+    def __init__(self, model: Model, graph: Graph) -> None:
+        self._label, self._graph = model.label, graph
+        self._parameters: Mapping[str, Tensor] = model.parameters
+        self._varying = graph.downstream_of(graph.inputs)
+
+    def head(self) -> Head:
+        layer, path = self._last_layer()
+        after = self._graph.downstream_of(layer.outputs)
+        tail = [node for node in self._graph.nodes if not after.isdisjoint(node.operands)]
+        axes, statistics = self._follow_classes(layer, tail, path)
+        constants = self._layer_constants(layer)
+        for node in tail:
+            if node.output not in statistics:
+                constants += self._tail_constants(node, axes[node.output])
+        return Head(layer, tail, axes, constants, any(map(self._clamps, (layer, *path))))
+
+    def _clamps(self, node: Node) -> bool:
+        is_bound = node.op in BOUNDS and len(self._data(node)) == 1
+        return is_bound or node.op in CLAMPS or node.attrs.get(ACTIVATION) in CLAMPS
+
+    def _no_head(self, node: Node | None) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._label} does not end in a dense or 1x1 convolution layer that gives one score "
+            f"per class; going back from its output, the first other operator is "
+            f"{node.describe() if node else 'the input'}; to give it a head, use "
+            f"{setting('add_head', ..., python='circlet.add_head')}"
+        )
+
+    def _data(self, node: Node) -> list[Tensor]:
+        return [tensor for tensor in node.operands if tensor in self._varying]
+
+    def _last_layer(self) -> tuple[Node, list[Node]]:
+        """The layer, and the nodes that hand its scores on to the output."""
+        path: list[Node] = []
+        node = self._graph.producers.get(self._graph.outputs[0])
+        while node and _may_follow_head(node):
+            data = self._data(node)
+            # Scores meet each other only in a spelled-out log-softmax or pooling.
+            if not data or (len(data) > 1 and node.op not in (*SHIFTS, *BOUNDS)):
+                break
+            path.append(node)
+            node = self._graph.producers.get(data[0])
+        if node is None or _matrix_axis(node) is None or self._data(node) != node.operands[:1]:
+            joins = (each for each in path if len(self._data(each)) > 1)
+            raise self._no_head(next(joins, node))
+        return node, path
+
+    def _follow_classes(
+        self, layer: Node, tail: list[Node], path: list[Node]
+    ) -> tuple[Axes, set[Tensor]]:
+        """Also the tensors in which the classes have been reduced to one value."""
+        axes, statistics = {layer.output: -1}, set[Tensor]()
+        for node in tail:
+            traits, data = traits_of(node.op), self._data(node)
+            scores = [tensor for tensor in data if tensor not in statistics]
+            if len(node.outputs) != 1 or not all(tensor in axes for tensor in scores):
+                raise self._no_head(node)
+            moved = {_axis_after(node, tensor, axes[tensor]) for tensor in scores}
+            if len(moved) == 1 and (axis := moved.pop()):
+                axes[node.output] = axis
+            elif node not in path and (traits.reduces or not scores):
+                statistics.add(node.output)
+            else:
+                raise self._no_head(node)
+        return axes, statistics
+
+    def _layer_constants(self, layer: Node) -> list[ClassConstant]:
+        matrix, *biases = layer.operands[1:]
+        weight, forms = self._stored(matrix, _matrix_axis(layer) or -1)
+        if weight.name not in self._parameters:  # a fixed transform
+            raise self._no_head(layer)
+        found = [ClassConstant("matrix", weight, forms)]
+        for bias in biases:
+            is_made = bias.role == "fixed" and not is_stored(bias)
+            if is_made and bias.data is not None and not bias.data.any():
+                found.append(ClassConstant("filler", bias, {bias: -1}))
+            elif bias.size:
+                found.append(self._learned("bias", bias, -1))
+        return found
+
+    def _tail_constants(self, node: Node, axis: int) -> list[ClassConstant]:
+        if not traits_of(node.op).is_elementwise:
+            return []
+        classes = node.output.shape[axis]
+        return [
+            self._learned("bias" if node.op in SHIFTS else "scale", operand, axis)
+            for operand in node.operands
+            if operand not in self._varying and operand.rank >= -axis
+            if operand.shape[axis] == classes and (classes > 1 or self._is_bias(operand))
+        ]
+
+    def _is_bias(self, operand: Tensor) -> bool:
+        """For a single class, only the importer can tell a bias from any other number."""
+        while source := self._source(operand):
+            operand = source
+        return operand.role == "bias"
+
+    def _learned(self, role: Literal["scale", "bias"], operand: Tensor, axis: int) -> ClassConstant:
+        weight, forms = self._stored(operand, axis)
+        if weight.name not in self._parameters:
+            raise UnsupportedError(f"the constant {weight.name!r} after the head is not a weight")
+        return ClassConstant(role, weight, forms)
+
+    def _source(self, tensor: Tensor) -> Tensor | None:
+        """The constant that this one is another form of."""
+        node = self._graph.producers.get(tensor)
+        if node is None:
+            return None
+        traits = traits_of(node.op)
+        is_gemm_factor = node.op == "MUL" and is_made_by_importer(node.operands[1])
+        is_form = traits.changes_layout or traits.widens or node.op == "CAST" or is_gemm_factor
+        return node.operands[0] if is_form else None
+
+    def _stored(self, operand: Tensor, axis: int) -> tuple[Tensor, Axes]:
+        tensor, forms = operand, {operand: axis}
+        chain = [operand]
+        while source := self._source(tensor):
+            if tensor in forms and (earlier := self._axis_before(tensor, source, forms[tensor])):
+                forms[source] = earlier
+            chain.append(tensor := source)
+        if not tensor.is_constant:
+            raise UnsupportedError(f"the head's weight {operand.name!r} is computed, not stored")
+        if not all(map(self._graph.sole_consumer, chain)):
+            raise UnsupportedError(f"the head shares its weight {tensor.name!r} with another layer")
+        return tensor, forms
+
+    def _axis_before(self, tensor: Tensor, source: Tensor, axis: int) -> int | None:
+        node = self._graph.producers[tensor]
+        if traits_of(node.op).movement == "transpose":
+            order = _integers(node.operands[1])
+            return order[axis] % source.rank - source.rank if order else None
+        return _after_reshape(axis, tensor.shape, source.shape)
