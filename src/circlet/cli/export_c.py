@@ -58,11 +58,10 @@ def command(
         output,
         target=target,
         name=name,
-        input_shapes=options.input_shapes_setting(input_shape),
         epochs=epochs,
         data=dataset.for_training() if dataset else None,
         validation=dataset.for_evaluation() if dataset and dataset.test else None,
-        **step.arguments(model),
+        **step.arguments(model) | {"input_shapes": options.input_shapes_setting(input_shape)},
     )
     if as_json:
         show_json({"output": str(output), "target": target, **plan.as_dict()})

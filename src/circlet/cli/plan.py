@@ -50,11 +50,10 @@ def command(
         check_output(plot, model, data)
     plan = circlet.plan(
         model,
-        input_shapes=options.input_shapes_setting(input_shape),
         threads=threads,
         target=target,
         data=reading.load(data, model).for_training() if data else None,
-        **step.arguments(model),
+        **step.arguments(model) | {"input_shapes": options.input_shapes_setting(input_shape)},
     )
     dumped = None if dump is None else plan.dump(dump)
     if plot:

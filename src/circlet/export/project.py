@@ -23,7 +23,12 @@ from circlet.kernels.target import export_target
 from circlet.quant.fixed_point import quantized_like
 from circlet.support.errors import DataError, OutputError, named_errors, setting
 from circlet.support.files import PathLike, atomic_folder, atomic_write
-from circlet.training.settings import SettingArguments, checked_arguments, resolve_settings
+from circlet.training.settings import (
+    SettingArguments,
+    checked_arguments,
+    resolve_settings,
+    shows_settings,
+)
 from circlet.training.step.plan import Plan
 from circlet.training.step.planning import planned_learner
 from circlet.training.streaming import Data, take_data
@@ -246,13 +251,13 @@ def _files(firmware: Firmware, target: str) -> Files:
     return files
 
 
+@shows_settings
 def export_c(
     model: Model,
     path: PathLike,
     *,
     target: str = "host",
     name: str | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
     epochs: int | None = None,
     data: Pair | None = None,
     validation: Pair | None = None,
@@ -270,7 +275,7 @@ def export_c(
     for pair in (data, validation):
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise DataError("data and validation must each be a pair (x, y)")
-    learner = planned_learner(model, settings, export_target(target), input_shapes, data)
+    learner = planned_learner(model, settings, export_target(target), data)
     firmware = Firmware(learner, name)
     write_folder(path, _files(firmware, target) | _data_files(firmware, data, validation))
     return firmware.plan

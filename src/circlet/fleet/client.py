@@ -1,7 +1,6 @@
 """A device. Flower starts it afresh for each message, so all that lasts is in `context.state`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from circlet.fleet.payload import Parcel
 from circlet.fleet.protocol import Failed, Failure, failing_as, from_record, log, to_record
 from circlet.ir import Model
 from circlet.support.errors import CircletError, DataError, named_errors, spelling_settings
-from circlet.training.settings import Settings
+from circlet.training.settings import Settings, arguments_of
 from circlet.training.trainer import Trainer
 
 OPTIMIZER = "circlet.optimizer/"
@@ -70,8 +69,7 @@ def _trainer_for(
     content: RecordDict, model: Model, settings: Settings, node_config: Mapping[str, Any]
 ) -> Trainer:
     """With the server's weights."""
-    given = {entry.name: getattr(settings, entry.name) for entry in fields(settings)}
-    del given["epochs"], given["sources"]
+    given = arguments_of(settings)
     # Only the shuffling is left to this seed, since LoRA's first values come from the server.
     number = content.config_records[protocol.ORDER][protocol.ROUND]
     assert isinstance(number, int)

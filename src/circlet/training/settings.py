@@ -1,5 +1,6 @@
 """A Trainer's settings: from the arguments, else the model's Circle+ entry, else the defaults."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,19 +9,25 @@ from fractions import Fraction
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict, TypeVar, cast
 
 from circlet.formats.one.circle_plus import stored_settings
 from circlet.formats.one.training_config import read_training_config
 from circlet.ir import Model, StoredSettings
 from circlet.support.arguments import finite_number, whole_number
 from circlet.support.errors import SettingsError
-from circlet.training.optimizers import Adam, AdamW, Optimizer, optimizer_class
-from circlet.training.step.loss_weights import ClassWeights, normal_class_weights, weight_list
+from circlet.training.optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, optimizer_class
+from circlet.training.step.loss_weights import (
+    BALANCED,
+    ClassWeights,
+    normal_class_weights,
+    weight_list,
+)
 
 REDUCTIONS = ("mean", "sum")
 Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.PathLike[str]
 AUTO = "auto"
+Function = TypeVar("Function", bound=Callable[..., Any])
 SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])i?)?(?:b|bytes?)?\s*", re.IGNORECASE)
 
 ARGUMENT, MODEL, DEFAULT, CHECKPOINT = "argument", "model", "default", "checkpoint"
@@ -38,30 +45,94 @@ def parse_size(value: Any) -> int:
     return int(float(size))
 
 
+def _trainable_term(term: Any) -> str | int:
+    return term if isinstance(term, str) else whole_number("an operator's index", term, 0)
+
+
+def _trainable(given: Any) -> Any:
+    """A text, or a tuple of terms."""
+    is_file = isinstance(given, str) and ("/" in given or "." in given) and os.path.isfile(given)  # noqa: PTH113 (Path.is_file raises on some errors)
+    if is_file or isinstance(given, os.PathLike):
+        return read_training_config(Path(given))
+    if isinstance(given, Mapping):
+        layers = (key if isinstance(key, str) else f"op:{_trainable_term(key)}" for key in given)
+        return tuple(f"{key}@{share}" for key, share in zip(layers, given.values(), strict=True))
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return tuple(map(_trainable_term, given))
+    return given
+
+
+def _reduction(given: Any) -> Any:
+    if given not in REDUCTIONS:
+        raise SettingsError(f"reduction must be 'mean' or 'sum', not {given!r}")
+    return given
+
+
+def _fused_update(given: Any) -> bool:
+    if not isinstance(given, bool):
+        raise SettingsError(f"fused_update must be True or False, not {given!r}")
+    return given
+
+
+def _clip_norm(given: Any) -> float:
+    if not finite_number("clip_norm", given):
+        raise SettingsError("clip_norm must be above 0")
+    return float(given)
+
+
+def _setting(default: Any, help: str, normal: Callable[[Any], Any] = lambda given: given) -> Any:
+    """`normal` checks what a caller gave, and gives the form in which it is kept."""
+    return field(default=default, metadata={"help": help, "normal": normal})
+
+
 @dataclass(frozen=True)
 class Settings:
-    loss: str | Sequence[str] | None = None
-    """None leaves it to the model and the labels."""
-    optimizer: Optimizer = field(default_factory=Adam)
-    batch_size: int = 32
-    reduction: str = "mean"
-    trainable: Trainable = "all"
-    seed: int = 0
-    epochs: int = 5
-    memory: int | None = None
-    fused_update: bool = False
-    clip_norm: float | None = None
-    label_smoothing: float = 0.0
-    class_weights: Any = None
+    loss: str | Sequence[str] | None = _setting(
+        None, "A name, or one for each output. By default the model and the labels decide."
+    )
+    optimizer: Optimizer = _setting(Adam(), f"One of {', '.join(OPTIMIZERS)}.")
+    batch_size: int = _setting(
+        32, "Samples per update.", partial(whole_number, "batch_size", lowest=1)
+    )
+    reduction: str = _setting("mean", "Or sum, over the samples of a batch.", _reduction)
+    trainable: Trainable = _setting(
+        "all",
+        "all, bias, last:N, layer:N, lora:RANK, auto, or weight names with * and ?; several with "
+        "commas. Add @bias, @frozen or a share of the channels, as in last:4@0.25.",
+        _trainable,
+    )
+    seed: int = _setting(0, "For all that is random.", partial(whole_number, "seed", lowest=0))
+    epochs: int = _setting(5, "Passes over the data.", partial(whole_number, "epochs", lowest=0))
+    memory: int | None = _setting(
+        None, "The most RAM that a step may use, as in 256KiB.", parse_size
+    )
+    fused_update: bool = _setting(
+        False, "At batch size 1, update each layer at once, to save RAM.", _fused_update
+    )
+    clip_norm: float | None = _setting(
+        None, "The largest norm of all gradients together.", _clip_norm
+    )
+    label_smoothing: float = _setting(
+        0.0,
+        "The share spread over all classes.",
+        partial(finite_number, "label_smoothing", below=1),
+    )
+    class_weights: Any = _setting(None, f"{BALANCED}, or one for each class.", normal_class_weights)
     """"balanced", a tuple, or a dict by the index as text, which is how JSON has it."""
-    loss_weights: tuple[float, ...] | None = None
+    loss_weights: tuple[float, ...] | None = _setting(
+        None, "One for each output.", partial(weight_list, "loss_weights")
+    )
+    input_shapes: Mapping[str, Sequence[int]] | None = _setting(
+        None, "The largest shapes of inputs with unknown sizes, by name."
+    )
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Where each entry of `as_dict` came from: "argument", "model", "checkpoint" or "default"."""
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain data, with the optimizer's settings beside the others."""
+        """What checkpoints and reports record: plain data, with the optimizer's settings beside
+        the others, and without the bounds on shapes."""
         plain: dict[str, Any] = {}
-        for name in (entry.name for entry in fields(self) if entry.name != "sources"):
+        for name in (name for name in DECLARED if name != "input_shapes"):
             value = getattr(self, name)
             if isinstance(value, Optimizer):
                 plain |= {name: value.name, **asdict(value)}
@@ -69,9 +140,20 @@ class Settings:
                 plain[name] = list(value) if isinstance(value, tuple) else value
         return plain
 
+    def with_learning_rate(self, rate: float) -> "Settings":
+        optimizer = replace(self.optimizer, lr=rate)
+        return replace(self, optimizer=optimizer, sources={**self.sources, "lr": ARGUMENT})
+
+
+DECLARED = {entry.name: entry for entry in fields(Settings) if entry.metadata}
+
+
+def help_of(name: str) -> str:
+    return str(DECLARED[name].metadata["help"])
+
 
 class SettingArguments(TypedDict, total=False):
-    """The Trainer's, for the functions that take the same."""
+    """For type checkers, the forms in which a caller may give the settings. None leaves one out."""
 
     loss: str | Sequence[str] | None
     optimizer: Optimizer | str | None
@@ -84,7 +166,20 @@ class SettingArguments(TypedDict, total=False):
     label_smoothing: float | None
     class_weights: ClassWeights | None
     loss_weights: Sequence[float] | None
+    input_shapes: Mapping[str, Sequence[int]] | None
     seed: int | None
+
+
+def shows_settings(function: Function) -> Function:
+    """Makes `inspect.signature` and `help` list the keywords that its `**given` stands for."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for name, kind in SettingArguments.__annotations__.items()
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords])
+    return function
 
 
 def checked_arguments(given: SettingArguments) -> SettingArguments:
@@ -107,42 +202,7 @@ def _from_file(stored: StoredSettings | None) -> dict[str, Any]:
     }
 
 
-def _trainable_term(term: Any) -> str | int:
-    return term if isinstance(term, str) else whole_number("an operator's index", term, 0)
-
-
-def _normal_trainable(given: Any) -> Any:
-    """A text, or a tuple of terms."""
-    is_file = isinstance(given, str) and ("/" in given or "." in given) and os.path.isfile(given)  # noqa: PTH113 (Path.is_file raises on some errors)
-    if is_file or isinstance(given, os.PathLike):
-        return read_training_config(Path(given))
-    if isinstance(given, Mapping):
-        layers = (key if isinstance(key, str) else f"op:{_trainable_term(key)}" for key in given)
-        return tuple(f"{key}@{share}" for key, share in zip(layers, given.values(), strict=True))
-    if isinstance(given, Iterable) and not isinstance(given, str):
-        return tuple(map(_trainable_term, given))
-    return given
-
-
-def _clip_norm(given: Any) -> float:
-    if not finite_number("clip_norm", given):
-        raise SettingsError("clip_norm must be above 0")
-    return float(given)
-
-
-NORMAL_FORMS: dict[str, Callable[[Any], Any]] = {
-    "trainable": _normal_trainable,
-    "memory": parse_size,
-    "clip_norm": _clip_norm,
-    "label_smoothing": partial(finite_number, "label_smoothing", below=1),
-    "class_weights": normal_class_weights,
-    "loss_weights": partial(weight_list, "loss_weights"),
-}
-
-
 def _check_fused(chosen: dict[str, Any], given: Mapping[str, Any]) -> None:
-    if not isinstance(chosen.get("fused_update", False), bool):
-        raise SettingsError(f"fused_update must be True or False, not {chosen['fused_update']!r}")
     if chosen.get("fused_update") and "clip_norm" in chosen:
         raise SettingsError("clip_norm needs all gradients at once, which fused_update never has")
     if chosen.get("fused_update") and chosen.setdefault("batch_size", 1) != 1:
@@ -161,25 +221,20 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
     stored = {k: v for k, v in _from_file(stored_settings(model)).items() if v is not None}
     chosen = stored | given
 
-    kind = optimizer_class(chosen.pop("optimizer", Settings().optimizer.name))
+    kind = optimizer_class(chosen.pop("optimizer", Settings.optimizer.name))
     if kind is Adam and "weight_decay" in given:
         kind = AdamW
-    general, own = ({entry.name for entry in fields(record)} for record in (Settings, kind))
-    if unknown := given.keys() - general - own:
+    own = {entry.name for entry in fields(kind)}
+    if unknown := given.keys() - DECLARED.keys() - own:
         raise SettingsError(f"the {kind.name} optimizer has no {' or '.join(sorted(unknown))}")
-    for name, lowest in (("batch_size", 1), ("seed", 0), ("epochs", 0)):
-        if name in chosen:
-            chosen[name] = whole_number(name, chosen[name], lowest)
-    for name, normal in NORMAL_FORMS.items():
-        if name in chosen:
-            chosen[name] = normal(chosen[name])
-    _check_fused(chosen, given)
-    settings = Settings(
-        optimizer=kind(**{name: value for name, value in chosen.items() if name in own}),
-        **{name: value for name, value in chosen.items() if name in general},
-    )
-    if settings.reduction not in REDUCTIONS:
-        raise SettingsError(f"reduction must be 'mean' or 'sum', not {settings.reduction!r}")
+    normal = {
+        name: entry.metadata["normal"](chosen[name])
+        for name, entry in DECLARED.items()
+        if name in chosen
+    }
+    _check_fused(normal, given)
+    optimizer = kind(**{name: value for name, value in chosen.items() if name in own})
+    settings = Settings(optimizer=optimizer, **normal)
     if settings.trainable == AUTO and settings.memory is None:
         raise SettingsError("trainable='auto' picks what fits a budget, so it needs memory")
 
@@ -198,9 +253,9 @@ def with_saved_settings(model: Model, settings: Settings, saved: Mapping[str, An
     is_given["trainable"] &= settings.trainable != AUTO
     given = {name: value for name, value in ours.items() if is_given[name]}
     kind = optimizer_class(given.get("optimizer", saved.get("optimizer", ours["optimizer"])))
-    known = {entry.name for record in (Settings, kind) for entry in fields(record)} - {"sources"}
+    known = DECLARED.keys() | {entry.name for entry in fields(kind)}
     taken = {name: saved[name] for name in saved.keys() & known - given.keys()}
-    chosen = taken | given
+    chosen = taken | given | {"input_shapes": settings.input_shapes}
     if isinstance(weights := chosen.get("class_weights"), dict):  # JSON has only text for keys
         chosen["class_weights"] = {int(index): weight for index, weight in weights.items()}
     resolved = resolve_settings(model, **chosen)

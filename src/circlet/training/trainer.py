@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -36,13 +36,19 @@ from circlet.training.fit.run_folder import (
 )
 from circlet.training.fit.schedules import Schedule
 from circlet.training.metrics import Metrics
-from circlet.training.optimizers import Optimizer
 from circlet.training.select.auto import choose_trainable, least_trainable
 from circlet.training.select.selection import terms_of
-from circlet.training.settings import ARGUMENT, AUTO, Settings, Trainable, resolve_settings
+from circlet.training.settings import (
+    AUTO,
+    SettingArguments,
+    Settings,
+    Trainable,
+    checked_arguments,
+    resolve_settings,
+    shows_settings,
+)
 from circlet.training.state import assign, read_optimizer_state, write_optimizer_state
 from circlet.training.step.learner import Learner
-from circlet.training.step.loss_weights import ClassWeights
 from circlet.training.step.plan import Plan
 from circlet.training.streaming import take_data, take_scored
 
@@ -55,47 +61,18 @@ class Trainer:
     A call that fails changes nothing. Calls from several threads take turns.
     """
 
+    @shows_settings
     def __init__(
-        self,
-        model: Model,
-        *,
-        loss: str | Sequence[str] | None = None,
-        optimizer: Optimizer | str | None = None,
-        batch_size: int | None = None,
-        reduction: str | None = None,
-        trainable: Trainable | None = None,
-        memory: int | str | None = None,
-        fused_update: bool | None = None,
-        clip_norm: float | None = None,
-        label_smoothing: float | None = None,
-        class_weights: ClassWeights | None = None,
-        loss_weights: Sequence[float] | None = None,
-        input_shapes: Mapping[str, Sequence[int]] | None = None,
-        threads: int | None = None,
-        seed: int | None = None,
+        self, model: Model, *, threads: int | None = None, **given: Unpack[SettingArguments]
     ) -> None:
         check_is_model(model)
-        settings = resolve_settings(
-            model,
-            loss=loss,
-            optimizer=optimizer,
-            batch_size=batch_size,
-            reduction=reduction,
-            trainable=trainable,
-            memory=memory,
-            fused_update=fused_update,
-            clip_norm=clip_norm,
-            label_smoothing=label_smoothing,
-            class_weights=class_weights,
-            loss_weights=loss_weights,
-            seed=seed,
-        )
+        settings = resolve_settings(model, **checked_arguments(given))
         self._must_choose = settings.trainable == AUTO
         if self._must_choose:
             settings = replace(settings, trainable=least_trainable(model))
         target = host_target(threads)
         self._lock = threading.RLock()
-        self._learner = Learner(model, settings, target, input_shapes, is_trial=self._must_choose)
+        self._learner = Learner(model, settings, target, is_trial=self._must_choose)
         self._skeleton = model if missing_weights(model.graph) else None
         """With the weights that have arrived so far."""
         if not self._must_choose:
@@ -123,10 +100,7 @@ class Trainer:
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         with self._lock:
-            settings = self._learner.settings
-            optimizer = replace(settings.optimizer, lr=rate)
-            sources = {**settings.sources, "lr": ARGUMENT}
-            self._learner.settings = replace(settings, optimizer=optimizer, sources=sources)
+            self._learner.settings = self._learner.settings.with_learning_rate(rate)
 
     @property
     def model(self) -> Model:

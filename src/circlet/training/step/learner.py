@@ -55,11 +55,10 @@ class Learner:
         model: Model,
         settings: Settings,
         target: Target,
-        input_shapes: Mapping[str, Sequence[int]] | None = None,
         is_trial: bool = False,
     ) -> None:
-        self.model, self.settings, self._input_shapes = model, settings, input_shapes
-        interface = Interface(model, input_shapes)
+        self.model, self.settings = model, settings
+        interface = Interface(model, settings.input_shapes)
         self.trained = trained = Trained(model, select(model, settings.trainable, not is_trial))
         averaged_over = settings.batch_size if settings.reduction == "mean" else 1
         rule = replace(settings.optimizer.rule(averaged_over), is_fused=settings.fused_update)
@@ -94,7 +93,7 @@ class Learner:
         target = self.planner.target
         if runs and not target.runs_here:
             target, settings = host_target(), replace(settings, memory=None)
-        return Learner(model, settings, target, self._input_shapes, is_trial)
+        return Learner(model, settings, target, is_trial)
 
     def with_settings(self, settings: Settings) -> "Learner":
         """One that goes on from this one's state, as far as it has the same weights and moments."""

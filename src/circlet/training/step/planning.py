@@ -1,6 +1,5 @@
 """Planning a step without building a Trainer."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -17,6 +16,7 @@ from circlet.training.settings import (
     Settings,
     checked_arguments,
     resolve_settings,
+    shows_settings,
 )
 from circlet.training.step.learner import Learner
 from circlet.training.step.plan import Plan
@@ -27,7 +27,6 @@ def planned_learner(
     model: Model,
     settings: Settings,
     target: Target,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
     data: tuple[Any, Any] | None = None,
 ) -> Learner:
     """`data` settles the loss and `trainable="auto"`, as it would in `fit`."""
@@ -38,7 +37,7 @@ def planned_learner(
             f"({setting('data', ...)})"
         )
     first = replace(settings, trainable=least_trainable(model)) if must_choose else settings
-    learner = Learner(model, first, target, input_shapes, is_trial=must_choose)
+    learner = Learner(model, first, target, is_trial=must_choose)
     if data is None:
         return learner
     sample = as_arrays(learner.objective.interface, *data)
@@ -53,10 +52,10 @@ def planned_learner(
     return learner
 
 
+@shows_settings
 def plan(
     model: Model,
     *,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
     threads: int | None = None,
     data: tuple[Any, Any] | None = None,
     target: str | None = None,
@@ -69,4 +68,4 @@ def plan(
     check_is_model(model)
     settings = resolve_settings(model, **checked_arguments(given))
     machine = host_target(threads) if target is None else export_target(target)
-    return planned_learner(model, settings, machine, input_shapes, data).plan()
+    return planned_learner(model, settings, machine, data).plan()
