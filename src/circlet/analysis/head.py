@@ -8,14 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from circlet.analysis.class_axis import after_reshape, after_transpose
+from circlet.analysis.axes import after_reshape, axis_after
 from circlet.ir import Graph, Model, Node, Shape, Tensor
 from circlet.ir.tensor import is_made_by_importer, is_stored
-from circlet.ops.activation import CLAMPS
+from circlet.ops.activation import CLAMPS, activation_of
 from circlet.ops.registry import traits_of
 from circlet.support.errors import UnsupportedError, setting
 
-ACTIVATION = "fused_activation_function"
 SHIFTS = ("ADD", "SUB")
 BOUNDS = ("MAXIMUM", "MINIMUM")
 POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
@@ -101,8 +100,7 @@ def _axis_after(node: Node, x: Tensor, axis: int) -> int | None:
         if moved == -out.rank and -axis < x.rank and out.rank > 1:
             return None  # a single class was squeezed out, and this is a batch of one
     elif traits.movement == "transpose":
-        order = _integers(node.operands[1])
-        moved = after_transpose(axis, order) if order else None
+        moved = axis_after(node, axis)
     elif traits.reduces:
         moved = _after_reduction(node, axis)
     elif traits.is_elementwise or traits.is_softmax or (node.op in POOLS and axis == -1):
@@ -159,7 +157,7 @@ class _Search:
 
     def _clamps(self, node: Node) -> bool:
         is_bound = node.op in BOUNDS and len(self._data(node)) == 1
-        return is_bound or node.op in CLAMPS or node.attrs.get(ACTIVATION) in CLAMPS
+        return is_bound or node.op in CLAMPS or activation_of(node) in CLAMPS
 
     def _no_head(self, node: Node | None) -> UnsupportedError:
         return UnsupportedError(

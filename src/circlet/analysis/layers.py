@@ -1,6 +1,5 @@
 """Telling a model's learned weights from its other constants."""
 
-import math
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -9,19 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis import fixed_transforms as fixed
+from circlet.analysis.axes import axis_after, rearranged_input
 from circlet.ir import Graph, Model, Node, Source, Tensor
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ir.tensor import is_made_by_importer
+from circlet.ops import traits_of
 from circlet.ops.registry import COMPOSITES
 from circlet.ops.traits import Role
 
+# The arithmetic in which exporters spell out normalizations and computed weights.
 PER_CHANNEL_ROLES: dict[str, Role] = {"MUL": "weight", "ADD": "bias", "SUB": "bias"}
 STATISTICS = ("MEAN", "SUM")
 ROOTS = ("RSQRT", "SQRT", "POW")
-REPEATING = ("BROADCAST_TO", "TILE")
 WEIGHT_OPERANDS = {
     **dict.fromkeys(("MUL", "ADD", "CONCATENATION"), slice(None)),
-    **dict.fromkeys(("DIV", "SUB", "L2_NORMALIZATION", *REPEATING), slice(1)),
+    **dict.fromkeys(("DIV", "SUB", "L2_NORMALIZATION"), slice(1)),
 }
 """Where a weight is computed, the operands that hold learned values and not their norms."""
 
@@ -51,18 +52,10 @@ class Frozen(NamedTuple):
     """Without its values it would pass for learned, so a skeleton has to keep them."""
 
 
-def _rearranged(node: Node) -> Tensor | None:
-    """The input whose values the node passes on, if that is all it does."""
-    record = COMPOSITES.get(node.op)
-    if record is None or not record.rearranges or len(node.inputs) <= record.data_input:
-        return None
-    return node.inputs[record.data_input]
-
-
 def stored_weight(graph: Graph, tensor: Tensor | None) -> Tensor | None:
     """The file's real-valued constant that `tensor` is, or is a rearrangement of."""
     while tensor and tensor in graph.producers:
-        tensor = _rearranged(graph.producers[tensor])
+        tensor = rearranged_input(graph.producers[tensor])
     if tensor is None or not tensor.is_constant or tensor.role in REASONS_BY_ROLE:
         return None
     return tensor if holds_reals(tensor) and tensor.size else None
@@ -77,8 +70,9 @@ def _ingredients(graph: Graph, tensor: Tensor) -> list[Tensor]:
             continue
         seen.add(part)
         if node := graph.producers.get(part):
-            source = _rearranged(node)
-            operands = node.operands[WEIGHT_OPERANDS.get(node.op, slice(0))]
+            source = rearranged_input(node)
+            is_repeated = traits_of(node.op).movement == "repeat"
+            operands = node.operands[WEIGHT_OPERANDS.get(node.op, slice(1 if is_repeated else 0))]
             pending += [source] if source else reversed(operands)
         elif stored_weight(graph, part) and (part.size > 1 or part.rank > 1):
             found.append(part)
@@ -88,7 +82,7 @@ def _ingredients(graph: Graph, tensor: Tensor) -> list[Tensor]:
 def _readers(graph: Graph, tensor: Tensor) -> list[Node]:
     """The nodes that compute with a tensor, after any rearrangements."""
     readers = graph.consumers.get(tensor, [])
-    while len(readers) == 1 and _rearranged(readers[0]) and readers[0].outputs:
+    while len(readers) == 1 and rearranged_input(readers[0]) and readers[0].outputs:
         readers = graph.consumers.get(readers[0].output, [])
     return readers
 
@@ -102,21 +96,11 @@ class _Channels(NamedTuple):
     axis: int | None
     """Where the layer's channels run, from the end. A normalization's may be any axis."""
 
-
-def _after_rearranging(node: Node, old: Tensor, channels: _Channels) -> _Channels | None:
-    if channels.axis is None:
-        return channels
-    if node.op == "TRANSPOSE":
-        order = node.operands[-1].data
-        if order is None or order.shape != (old.rank,) or order.dtype.kind != "i":
-            return None
-        moved = np.flatnonzero(order % old.rank == old.rank + channels.axis)
-        return channels._replace(axis=int(moved[0]) - old.rank) if moved.size else None
-    tail, new = (old.shape[channels.axis], math.prod(old.shape[channels.axis :])), node.output.shape
-    for axis in range(-len(new), 0):
-        if (new[axis], math.prod(new[axis:])) == tail:
-            return channels._replace(axis=axis)
-    return None
+    def after(self, rearranging: Node) -> "_Channels | None":
+        if self.axis is None:
+            return self
+        axis = axis_after(rearranging, self.axis)
+        return None if axis is None else self._replace(axis=axis)
 
 
 def _is_per_channel(operand: Tensor, data: Tensor, channels: _Channels, role: Role) -> bool:
@@ -256,9 +240,11 @@ class _Search:
         """Whether a layer feeds `node`, looking back through rearrangements."""
         for tensor in node.operands:
             producer = self.graph.producers.get(tensor)
-            while producer and (source := _rearranged(producer)):
+            while producer and (source := rearranged_input(producer)):
                 producer = self.graph.producers.get(source)
-            if producer and producer.op in ("FULLY_CONNECTED", "BATCH_MATMUL", "RMS_NORM"):
+            if producer and (
+                traits_of(producer.op).linear == "product" or producer.op == "RMS_NORM"
+            ):
                 return True
         return False
 
@@ -285,9 +271,9 @@ class _Search:
 
     def _passed_on(self, node: Node) -> _Channels | None:
         """Follows channels through rearrangements, and a normalization from its mean onwards."""
-        source, data = _rearranged(node), [t for t in node.operands if t in self.varying]
+        source, data = rearranged_input(node), [t for t in node.operands if t in self.varying]
         if source in self.channels and source:
-            return _after_rearranging(node, source, self.channels[source])
+            return self.channels[source].after(node)
         is_from_statistic = len(data) == 1 and data[0] in self.statistics
         if is_from_statistic and node.op in ROOTS:
             return _Channels(Layer(node), None)

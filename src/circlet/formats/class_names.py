@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from circlet.analysis.class_axis import score_count
+from circlet.analysis.logits import score_count
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.support.errors import SettingsError

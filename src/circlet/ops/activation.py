@@ -10,7 +10,7 @@ from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define, times
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive
-from circlet.ops.traits import NONNEGATIVE
+from circlet.ops.traits import NONNEGATIVE, Traits
 from circlet.ops.unary import erf
 from circlet.support.errors import UnsupportedError
 
@@ -64,7 +64,12 @@ define(
 )
 define("clamp", lambda x, alpha, beta: np.clip(x, alpha, beta), _clamp_gradient)
 define("tanh", np.tanh, _tanh_gradient)
-define("logistic", lambda x: np.exp(-np.logaddexp(0, -x)), _logistic_gradient)
+define(
+    "logistic",
+    lambda x: np.exp(-np.logaddexp(0, -x)),
+    _logistic_gradient,
+    traits=Traits(is_elementwise=True, squashes=True),
+)
 define("softplus", lambda x: np.logaddexp(0, x), times("logistic"))
 define("elu", lambda x: np.where(x < 0, np.expm1(x), x), _elu_gradient)
 define(

@@ -14,6 +14,7 @@ from circlet.ops.dense import finish_layer, matmul
 from circlet.ops.product import Loops, emit_product
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Primitive, composite, primitive, require
+from circlet.ops.traits import Traits
 from circlet.ops.window import OnImages, Phase, Window
 
 
@@ -69,6 +70,8 @@ def _by_winograd(g: Builder, node: Node, context: Context, backward: bool) -> Te
 class Conv(OnImages):
     """(images, filters), with `window` and `groups`."""
 
+    traits = Traits(linear="convolution")
+
     def shape(self, node: Node) -> Shape:
         x, filters = node.operands
         window: Window = node.attrs["window"]
@@ -118,6 +121,8 @@ def _margin(phases: list[Phase], size: int) -> tuple[int, int]:
 @primitive("conv_input_gradient")
 class ConvInputGradient(OnImages):
     """(the output's gradient, filters). It is also the transposed convolution."""
+
+    traits = Traits(linear="convolution")
 
     def shape(self, node: Node) -> Shape:
         dy, filters = node.operands

@@ -12,6 +12,7 @@ from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.product import Loops, emit_product
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Primitive, composite, primitive, require
+from circlet.ops.traits import Traits
 from circlet.support.errors import UnsupportedError
 
 
@@ -34,6 +35,8 @@ def _as_matrix(g: Builder, x: Tensor) -> Tensor:
 @primitive("matmul")
 class Matmul(Primitive):
     """a @ b on the last two axes, each optionally transposed; the others broadcast."""
+
+    traits = Traits(linear="product")
 
     def shape(self, node: Node) -> Shape:
         a, b = node.operands

@@ -12,6 +12,7 @@ from circlet.ops.builder import Builder
 from circlet.ops.dense import finish_layer
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
+from circlet.ops.traits import Traits
 from circlet.ops.window import OnImages, Window
 
 ALL_FUSIONS: frozenset[Fusion] = frozenset({"bias", "addend", "clamp", "gate"})
@@ -54,6 +55,8 @@ def _call(
 @primitive("depthwise")
 class Depthwise(OnImages):
     """(images, filters), with `window`."""
+
+    traits = Traits(linear="depthwise")
 
     def shape(self, node: Node) -> Shape:
         shape = node.operands[0].shape

@@ -12,9 +12,11 @@ from circlet.ir.dtypes import integer_bounds
 from circlet.kernels import Axis, KernelCall, coalesce, constants, strides_of
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, require
+from circlet.ops.traits import Traits
 from circlet.support.errors import UnsupportedError
 
 GradientRule = Callable[[Builder, Node, Tensor], Tensor]
+ELEMENTWISE = Traits(is_elementwise=True)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Elementwise(Primitive):
     takes_integers: bool = False
     is_test: bool = False
     """The result is a float 0 or 1, whatever the inputs' type."""
+    traits: Traits = ELEMENTWISE
 
     in_place = True
 
@@ -96,7 +99,7 @@ class Elementwise(Primitive):
 
 
 def define(
-    name: str, meaning: Callable[..., Any], *rules: GradientRule | None, **kind: bool
+    name: str, meaning: Callable[..., Any], *rules: GradientRule | None, **kind: Any
 ) -> None:
     PRIMITIVES[name] = Elementwise(meaning, rules, **kind)
 

@@ -13,6 +13,7 @@ from circlet.kernels import Axis, KernelCall, Operand, coalesce, constants, stri
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
+from circlet.ops.traits import Traits
 
 # A unit of the copy kernel has about this many elements, in a whole number of register squares.
 BAND_ELEMENTS = 4096
@@ -91,6 +92,8 @@ class Gathering(Movement):
 
 @primitive("transpose")
 class Transpose(Gathering):
+    traits = Traits(movement="transpose")
+
     def shape(self, node: Node) -> Shape:
         return tuple(node.operands[0].shape[axis] for axis in node.attrs["permutation"])
 

@@ -39,6 +39,9 @@ class Dequantize(Primitive):
         operands += [constant(values, FLOAT32, x.name) for values in (scale, zero_point)]
         return [KernelCall(node.op, struct, params, operands, pieces(x.size), 2 * x.size)]
 
+    def only_rounds(self, node: Node) -> bool:
+        return True
+
 
 @composite("DEQUANTIZE", is_elementwise=True, widens=True)
 def dequantize(g: Builder, x: Tensor) -> Tensor:

@@ -86,6 +86,8 @@ class Primitive:
     """The output is the input's bytes under another shape."""
     in_place: ClassVar[bool] = False
     """The output may overwrite an input of its size."""
+    traits: Traits = Traits()
+    """Those that analyses of a graph of primitives ask for."""
 
     def shape(self, node: Node) -> Shape:
         """Check the inputs and give the output's shape. `node.outputs` is still empty."""
@@ -124,6 +126,10 @@ class Primitive:
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         """Whether block i of the output depends on block i alone of each input that `varies`,
         when their elements are cut into `samples` equal blocks."""
+        return False
+
+    def only_rounds(self, node: Node) -> bool:
+        """Whether the output is the first input, on a grid or taken from one."""
         return False
 
     def can_fault(self, node: Node) -> bool:
@@ -212,7 +218,7 @@ def composite(name: str, **traits: Any) -> Callable[[_Function], _Function]:
 
 def traits_of(op: str) -> Traits:
     """An operator that Circlet does not know has none."""
-    return COMPOSITES.get(op, _NO_TRAITS)
+    return PRIMITIVES[op].traits if op in PRIMITIVES else COMPOSITES.get(op, _NO_TRAITS)
 
 
 def operators_with(test: Callable[[Traits], object]) -> tuple[str, ...]:

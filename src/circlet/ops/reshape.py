@@ -9,6 +9,7 @@ import numpy as np
 from circlet.ir import INT32, Array, Node, Shape, Tensor
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
 from circlet.ops.registry import Primitive, composite, primitive, require
+from circlet.ops.traits import Traits
 from circlet.support import limits
 from circlet.support.errors import UnsupportedError
 
@@ -18,6 +19,7 @@ MAX_RANGE = 1 << 26
 @primitive("reshape")
 class Reshape(Primitive):
     is_view = True
+    traits = Traits(movement="reshape")
 
     def shape(self, node: Node) -> Shape:
         old, new = node.operands[0].shape, tuple(node.attrs["shape"])

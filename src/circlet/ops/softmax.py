@@ -10,6 +10,7 @@ from circlet.kernels import KernelCall
 from circlet.ops.builder import Builder
 from circlet.ops.reduction import fold
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
+from circlet.ops.traits import Traits
 
 FLOPS_PER_LOGIT = 16
 
@@ -44,6 +45,7 @@ class RowWise(Primitive):
 @primitive("softmax")
 class Softmax(RowWise):
     in_place = True
+    traits = Traits(is_softmax=True, squashes=True)
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         return np.asarray(np.exp(_log_softmax(arrays[0])))

@@ -1,4 +1,4 @@
-"""What the rest of Circlet may know about one of Circle's operators.
+"""What the rest of Circlet may know about an operator.
 
 Each operator states its traits where it is registered. Analyses, rewrites and quantization ask for
 a trait, so that they take in a new operator without naming it. Every default claims nothing.

@@ -85,6 +85,9 @@ class FakeQuantize(Flat):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         return [_range_call(node, epilogue, pieces(node.output.size))]
 
+    def only_rounds(self, node: Node) -> bool:
+        return True
+
 
 def _in_rows(g: Builder, values: Tensor, rows: Sequence[int], count: int) -> Tensor:
     """A matrix of `count` rows, in which `rows` hold the values and the others zeros."""

@@ -6,7 +6,7 @@ from numbers import Integral
 
 import numpy as np
 
-from circlet.analysis.class_axis import class_axes
+from circlet.analysis.logits import class_axes
 from circlet.analysis.head import Head, find_head
 from circlet.analysis.layers import with_graph
 from circlet.ir import (

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.analysis.class_axis import score_count
+from circlet.analysis.logits import score_count
 from circlet.data import Dataset, Split
 from circlet.data.labels import known_names, with_classes
 from circlet.data.loader import Reading as Reading

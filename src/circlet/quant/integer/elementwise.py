@@ -49,6 +49,9 @@ class Quantize(Int8Primitive, Flat):
             KernelCall(node.op, "circlet_quantize", params, operands, pieces(x.size), 8 * x.size)
         ]
 
+    def only_rounds(self, node: Node) -> bool:
+        return True
+
 
 @primitive("int8_table")
 class Table(Flat):
@@ -71,6 +74,9 @@ class Table(Flat):
         return [
             KernelCall(node.op, "circlet_quantize", params, operands, pieces(count), 32 * count)
         ]
+
+    def only_rounds(self, node: Node) -> bool:
+        return "function" not in node.attrs
 
 
 def look_up(

@@ -13,6 +13,7 @@ from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
 from circlet.kernels import InstructionSet, KernelCall, constants
 from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
+from circlet.ops.traits import Traits
 from circlet.ops.window import OnImages, Window
 from circlet.quant.fixed_point import Grid, Int8Primitive, factor, float_factor, round_away
 
@@ -113,6 +114,7 @@ class Convolution(Layer):
     """The filters are OHWI, or packed."""
 
     twin = "conv"
+    traits = Traits(linear="convolution")
 
     def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
         x, filters, *rest = node.operands
@@ -161,6 +163,7 @@ class Depthwise(Layer):
     """The filter is [height, width, output channel]."""
 
     twin = "depthwise"
+    traits = Traits(linear="depthwise")
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         isa = context.target.isa.suited_to(node.attrs["columns"])

@@ -7,11 +7,11 @@ import numpy as np
 
 from circlet.compiler import Task
 from circlet.ir import FLOAT32, Array, Graph, Tensor
+from circlet.ops import traits_of
 from circlet.runtime.engine import Engine
 from circlet.training.streaming import Data
 
 MAX_FEATURE_BYTES = 256 << 20
-LAYERS = ("conv", "depthwise", "matmul", "conv_input_gradient", "int8_layer", "int8_depthwise")
 
 
 class Halves(NamedTuple):
@@ -26,7 +26,7 @@ def split_task(task: Task) -> Halves | None:
     graph = task.graph
     trained = graph.downstream_of(task.state.weights)
     untrained = graph.downstream_of(graph.inputs) - trained
-    layers = [n.output for n in graph.nodes if n.op in LAYERS and n.output in untrained]
+    layers = [n.output for n in graph.nodes if traits_of(n.op).linear and n.output in untrained]
     if not layers or task.group_size != 1:
         return None
     # Whatever else the head needs, such as a mask, it computes from the data itself.

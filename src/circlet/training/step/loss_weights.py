@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from circlet.analysis.logits import Prediction
 from circlet.ir import FLOAT32, Array, Tensor
 from circlet.ops import Builder
 from circlet.support.arguments import finite_number
@@ -76,7 +77,7 @@ class Weighting:
         return table
 
     def _class_factors(
-        self, g: Builder, loss: str, prediction: losses.Prediction, target: Tensor, classes: int
+        self, g: Builder, loss: str, prediction: Prediction, target: Tensor, classes: int
     ) -> Tensor:
         """One for each value of the loss."""
         if classes == 1:
@@ -96,7 +97,7 @@ class Weighting:
         self,
         g: Builder,
         loss: str,
-        prediction: losses.Prediction,
+        prediction: Prediction,
         target: Tensor,
         values: Tensor,
         classes: int,

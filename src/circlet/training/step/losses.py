@@ -1,15 +1,14 @@
 """The losses, spelled in primitives. Each gives a value per element or row."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from circlet.analysis.class_axis import after_reshape, after_transpose
+from circlet.analysis.logits import Prediction
 from circlet.compiler.graph.vmap import samples_are_independent
-from circlet.ir import FLOAT32, Array, Graph, Node, Shape, Tensor
-from circlet.ops import PRIMITIVES, Builder
+from circlet.ir import FLOAT32, Array, Shape, Tensor
+from circlet.ops import Builder
 from circlet.ops.custom import call_users
 from circlet.support.errors import CircletError, SettingsError, UnsupportedError
 
@@ -21,8 +20,6 @@ HUBER_DELTA = 1.0
 PROBABILITY_FLOOR = 1e-7
 TINY_PROBABILITY = 1e-20
 PROBABILITIES = ("softmax", "averaged softmax")
-ROUNDING = ("quantize", "dequantize", "fake_quantize", "int8_table")
-"""What a quantized model does to its probabilities, unless a table holds a function."""
 
 
 def _trials(shape: Shape) -> Iterator[tuple[Array, Array]]:
@@ -72,62 +69,6 @@ def compares_samples(loss: Loss, shape: Shape) -> bool:
         if not np.isclose(together, expected, 1e-3, 1e-5, equal_nan=True).any():
             return True
     return False
-
-
-class Prediction(NamedTuple):
-    """An output, and what it was before a final softmax or sigmoid."""
-
-    output: Tensor
-    squashing: str | None
-    """The primitive, "softmax" or "logistic"; or "averaged softmax" for a mean of softmaxes."""
-    logits: Tensor
-    """The output itself where the squashing cannot be undone."""
-    class_axis: int | None
-    """The output's axis of classes, from the end; None where the graph does not show it."""
-    rearrangements: tuple[Node, ...] = ()
-    """What leads from the layout of the logits to the output's, if that reorders the values."""
-
-
-def prediction_of(graph: Graph, output: Tensor, channel_axis: int | None) -> Prediction:
-    """`channel_axis` holds the classes, unless a final softmax says otherwise."""
-    node = graph.producers.get(output)
-    path: list[Node] = []
-    while node and _passes_scores_on(node):
-        if node.op not in ROUNDING:
-            path.insert(0, node)
-        node = graph.producers.get(node.operands[0])
-    is_averaged = any(step.op == "sum" for step in path)
-    is_reordered = any(step.op == "transpose" for step in path)
-    if node and node.op == "softmax" and is_averaged:
-        return Prediction(output, "averaged softmax", output, channel_axis if is_reordered else -1)
-    if not node or node.op not in ("softmax", "logistic") or is_averaged:
-        return Prediction(output, None, output, channel_axis)
-    if node.op == "softmax":
-        channel_axis = _last_axis_after(path) if is_reordered else -1
-    rearrangements = tuple(path) if is_reordered else ()
-    return Prediction(output, node.op, node.operands[0], channel_axis, rearrangements)
-
-
-def _last_axis_after(path: Sequence[Node]) -> int | None:
-    axis: int | None = -1
-    for step in path:
-        if axis and step.op == "transpose":
-            axis = after_transpose(axis, step.attrs["permutation"])
-        elif axis:
-            axis = after_reshape(axis, step.operands[0].shape, step.output.shape)
-    return axis
-
-
-def _passes_scores_on(node: Node) -> bool:
-    is_move = PRIMITIVES[node.op].is_view or node.op == "transpose"
-    is_rounding = node.op in ROUNDING and "function" not in node.attrs
-    return is_move or is_rounding or _averages_rows(node)
-
-
-def _averages_rows(node: Node) -> bool:
-    if node.op != "sum" or node.attrs["last"] == -1:
-        return False
-    return math.isclose(node.attrs["scale"] * node.operands[0].size, node.output.size)
 
 
 def class_count(prediction: Prediction) -> int:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlet.analysis.class_axis import class_axes
-from circlet.analysis.logits import endings
+from circlet.analysis.logits import Prediction, class_axes, endings, prediction_of
 from circlet.compiler import StateLayout, Task, UpdateRule
 from circlet.data.samples import Arrays
 from circlet.ir import INT32, Array, Shape, Tensor, is_byte
@@ -50,7 +49,7 @@ class Tasks:
     targets: list[Targets]
     train: Task
     evaluate: Task
-    predictions: list[losses.Prediction]
+    predictions: list[Prediction]
 
 
 class Batch(NamedTuple):
@@ -92,7 +91,7 @@ class _Shaped:
         self.samples, self.whole_forward, self.forward = samples, whole, forward
         axes = class_axes(interface.model.graph)
         self.predictions = [
-            losses.prediction_of(graph, output, _usable_axis(axes.get(declared), sample))
+            prediction_of(graph, output, _usable_axis(axes.get(declared), sample))
             for declared, output, sample in zip(
                 interface.real_outputs, graph.outputs, forward.output_samples, strict=True
             )
