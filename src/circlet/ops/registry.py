@@ -235,6 +235,15 @@ def pole_of(node: Node) -> int | None:
     return None if exponent is not None and (exponent >= 1).all() else index
 
 
+def layer_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The data, weights and bias, if the node is a layer with a channel axis and has weights."""
+    positions = traits_of(node.op).layer_inputs
+    if positions is None:
+        return None
+    x, weights, bias = (node.inputs[i] if i < len(node.inputs) else None for i in positions)
+    return (x, weights, bias if bias and bias.size else None) if x and weights else None
+
+
 def require(condition: object, problem: str) -> None:
     """Check something that a model file promises."""
     if not condition:

@@ -28,7 +28,7 @@ Scaling = Literal[
     "own",  # its output may have any
     "either",  # as "own", but where a file gives it its input's, a runtime may count on that
 ]
-IntegerForm = Literal["layer", "arithmetic", "pool", "mean", "rescale", "table", "move", "pad"]
+IntegerForm = Literal["layer", "arithmetic", "pool", "mean", "rescale", "table", "pad"]
 
 NONNEGATIVE = (0.0, math.inf)
 
@@ -97,7 +97,8 @@ class Traits:
     output_grid: tuple[float, int] | None = None
     """The scale and zero point that runtimes prescribe for its int8 output."""
     integer_form: IntegerForm | None = None
-    """How `quant.integer` computes it exactly. Without one, it runs through float32."""
+    """How `quant.integer` computes it exactly. What `copies` needs none. Without one, any other
+    operator runs through float32."""
     stays_float: str | None = None
     """Why quantizing a model leaves it in float32, although LiteRT has an int8 kernel."""
 

@@ -9,15 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlet.analysis.axes import axis_after
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ir.blocks import Index
 from circlet.ir.storage import real_part, real_values
-from circlet.ops import Builder
+from circlet.ops import Builder, traits_of
+from circlet.ops.activation import ACTIVATION, activation_of
 from circlet.ops.dense import matmul
-
-CHANNEL_AXES = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}
-RESHAPING = ("DEQUANTIZE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
-ACTIVATION = "fused_activation_function"
 
 Axes = tuple[int | None, ...]
 """For each axis of a rearranged weight, the stored axis that it is; None for those of size 1."""
@@ -31,12 +29,19 @@ class Use(NamedTuple):
     axes: Axes
 
     @property
+    def channel_axis(self) -> int:
+        axis = traits_of(self.op).channel_axis
+        assert axis is not None
+        return axis
+
+    @property
     def channels(self) -> int:
-        return self.shape[CHANNEL_AXES[self.op]]
+        return self.shape[self.channel_axis]
 
     @property
     def is_pointwise(self) -> bool:
-        return self.op == "FULLY_CONNECTED" or (self.op == "CONV_2D" and self.shape[1:3] == (1, 1))
+        """Whether the weight is a matrix of outputs by inputs, but for axes of size 1."""
+        return self.channel_axis == 0 and all(size == 1 for size in self.shape[1:-1])
 
     def storage_order(self, rank: int) -> tuple[int, ...]:
         """The transpose of the stored weight that a reshape turns into the operand."""
@@ -45,22 +50,22 @@ class Use(NamedTuple):
 
 
 def _axes_after(node: Node, axes: Axes) -> Axes | None:
-    old, new = node.operands[0].shape, node.output.shape
-    if node.op == "TRANSPOSE" and (order := node.operands[1].data) is not None:
-        return tuple(axes[axis] for axis in order.ravel())
-    if node.op not in RESHAPING or [n for n in old if n != 1] != [n for n in new if n != 1]:
+    traits = traits_of(node.op)
+    if not (traits.changes_layout or traits.widens):
         return None
-    named = iter(axis for axis in axes if axis is not None)
-    return tuple(None if size == 1 else next(named) for size in new)
+    named = [(own - len(axes), stored) for own, stored in enumerate(axes) if stored is not None]
+    moved = {axis_after(node, own): stored for own, stored in named}
+    return None if None in moved else tuple(map(moved.get, range(-node.output.rank, 0)))
 
 
 def _is_plain_layer(node: Node, operand: Tensor) -> bool:
-    if node.op not in CHANNEL_AXES or node.inputs.count(operand) > 1:
+    traits = traits_of(node.op)
+    if traits.layer_inputs != (0, 1, 2) or node.inputs.count(operand) > 1:
         return False
     if node.inputs[1] is not operand:
         return False
     # Groups and depth multipliers tie output channels to input channels unevenly.
-    return node.op == "FULLY_CONNECTED" or node.operands[0].shape[-1] == operand.shape[-1]
+    return traits.linear == "product" or node.operands[0].shape[-1] == operand.shape[-1]
 
 
 def find_use(graph: Graph, weight: Tensor) -> tuple[Use, list[Node]] | None:
@@ -143,7 +148,7 @@ class SomeChannels(Adapter):
 
     @property
     def _axis(self) -> int:
-        axis = self.use.axes[CHANNEL_AXES[self.use.op]]
+        axis = self.use.axes[self.use.channel_axis]
         assert axis is not None
         return axis
 
@@ -187,14 +192,15 @@ class SomeChannels(Adapter):
     def split(self, layer: Node) -> list[Node]:
         x, filters, bias = [*layer.operands, None][:3]
         assert x and filters
-        nodes, results, axis = _Nodes(), [], CHANNEL_AXES[layer.op]
+        nodes, results, axis = _Nodes(), [], self.use.channel_axis
+        is_depthwise = traits_of(layer.op).linear == "depthwise"
         before, after = range(self.channels.start), range(self.channels.stop, self.use.channels)
         for channels in filter(None, (before, self.channels, after)):
             if channels is self.channels:
                 own = nodes.reshape(self.variables[0], _resized(filters.shape, axis, len(channels)))
             else:
                 own = nodes.take(filters, axis, channels)
-            data = nodes.take(x, -1, channels) if layer.op == "DEPTHWISE_CONV_2D" else x
+            data = nodes.take(x, -1, channels) if is_depthwise else x
             shift = nodes.take(bias, -1, channels) if bias and bias.size else None
             results.append(nodes.layer(layer, len(channels), data, own, shift))
         return [*nodes, Node("CONCATENATION", tuple(results), layer.outputs, {"axis": -1})]
@@ -237,7 +243,8 @@ class LowRank(Adapter):
         a, b = (nodes.reshape(t, (t.shape[0], *between, t.shape[1])) for t in self.parts)
         linear = {ACTIVATION: "NONE"}
         narrow = nodes.layer(layer, self.rank, layer.inputs[0], a, **linear)
-        change = nodes.layer(layer, outputs, narrow, b, stride_h=1, stride_w=1, **linear)
+        strides = {name: 1 for name in layer.attrs if name.startswith("stride")}
+        change = nodes.layer(layer, outputs, narrow, b, **strides, **linear)
         frozen = nodes.layer(layer, outputs, *layer.inputs, **linear)
-        activation = {ACTIVATION: layer.attrs.get(ACTIVATION, "NONE")}
+        activation = {ACTIVATION: activation_of(layer)}
         return [*nodes, Node("ADD", (frozen, change), layer.outputs, activation)]

@@ -12,9 +12,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from circlet.ir import Node, Shape, Tensor
+from circlet.ops import operators_with
 from circlet.passes.editor import Editor, Pass, only_moves, sweeping
 
-LAYOUT_OPS = ("TRANSPOSE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+LAYOUT_OPS = operators_with(lambda traits: traits.changes_layout)
 LOOK_BACK = 8
 """A sweep has collapsed all before a node already, so this covers chains of any length."""
 LARGEST_TRACED = 2**16

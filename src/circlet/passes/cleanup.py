@@ -4,8 +4,9 @@ from collections.abc import Hashable, Sequence
 
 from circlet.analysis.layers import find_layers
 from circlet.ir import FLOAT32, Node, Tensor
-from circlet.ops import COMPOSITES, Builder
+from circlet.ops import COMPOSITES, Builder, operators_with
 from circlet.ops.activation import CLAMPS
+from circlet.ops.traits import Traits
 from circlet.passes.editor import (
     SMALL_CONSTANT_BYTES,
     Editor,
@@ -15,8 +16,6 @@ from circlet.passes.editor import (
     sweeping,
 )
 from circlet.support.errors import ModelError
-
-SHAPE_READERS = ("SHAPE", "RANK")
 
 
 def fold_constants(e: Editor, node: Node) -> Sequence[Tensor] | None:
@@ -105,10 +104,8 @@ def drop_neutral_arithmetic(e: Editor, node: Node) -> Tensor | None:
     return None
 
 
-MAYBE_IDLE = (
-    *("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "PACK", "UNPACK", "CONCATENATION", "TILE"),
-    *("PAD", "PADV2", "BROADCAST_TO", "CAST", "MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"),
-)
+def _may_be_idle(traits: Traits) -> bool:
+    return traits.reduces or traits.movement in ("cut", "join", "repeat", "pad")
 
 
 def drop_idle_operator(e: Editor, node: Node) -> Tensor | None:
@@ -138,12 +135,17 @@ PASSES = [
     Pass(
         "fold-constants",
         "Evaluates operators on constants and fixed shapes, unless the file would grow",
-        sweeping((SHAPE_READERS, fold_shape), (None, fold_constants)),
+        sweeping(
+            (operators_with(lambda traits: traits.reads_shape), fold_shape), (None, fold_constants)
+        ),
     ),
     Pass(
         "identities",
         "Removes x + 0, x * 1, and casts, slices, splits, pads and joins that change nothing",
-        sweeping((list(NEUTRAL), drop_neutral_arithmetic), (MAYBE_IDLE, drop_idle_operator)),
+        sweeping(
+            (list(NEUTRAL), drop_neutral_arithmetic),
+            ([*operators_with(_may_be_idle), "CAST"], drop_idle_operator),
+        ),
     ),
     Pass(
         "common-subexpressions",

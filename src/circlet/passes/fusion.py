@@ -1,52 +1,29 @@
 """Merging a scale, a shift or an activation into the layer before it."""
 
-from typing import NamedTuple
-
 from circlet.ir import FLOAT32, Node, Tensor
+from circlet.ops import traits_of
+from circlet.ops.activation import FUSABLE_ACTIVATIONS, activation_of
+from circlet.ops.registry import layer_operands
 from circlet.passes.editor import Editor, Pass, same_type, sweeping
 
-FUSABLE_ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
-TAKE_ACTIVATIONS = (
-    *("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "DIV"),
-    *("AVERAGE_POOL_2D", "MAX_POOL_2D", "INSTANCE_NORM"),
-)
-WEIGHTS = 1
 LARGEST_SCALE = 1e19
 """About the root of the largest float32."""
 
 
-class _LayerForm(NamedTuple):
-    bias: int
-    channel_axis: int
-    """Of the weights."""
-
-
-LAYERS = {
-    "CONV_2D": _LayerForm(bias=2, channel_axis=0),
-    "DEPTHWISE_CONV_2D": _LayerForm(bias=2, channel_axis=3),
-    "FULLY_CONNECTED": _LayerForm(bias=2, channel_axis=0),
-    "TRANSPOSE_CONV": _LayerForm(bias=3, channel_axis=0),
-}
-
-
-def activation_of(node: Node) -> str:
-    return str(node.attrs.get("fused_activation_function", "NONE"))
-
-
-def _bias_of(layer: Node) -> Tensor | None:
-    position = LAYERS[layer.op].bias
-    bias = layer.inputs[position] if position < len(layer.inputs) else None
-    return bias if bias and bias.size else None
+def private_layer(e: Editor, x: Tensor | None) -> Node | None:
+    """The layer that computes `x` for one reader alone, if it has a channel axis."""
+    layer = e.private_producer(x)
+    return layer if layer and layer_operands(layer) else None
 
 
 def _can_absorb(e: Editor, layer: Node, node: Node, factor: Tensor) -> bool:
     """Whether `factor` holds one value, or one per channel, for a plain float layer."""
-    out, bias = layer.output, _bias_of(layer)
+    out, operands, axis = layer.output, layer_operands(layer), traits_of(layer.op).channel_axis
     if out.dtype != FLOAT32 or activation_of(layer) != "NONE" or layer.attrs.get("weights_format"):
         return False
-    if len(layer.operands) < 2 or not out.rank or layer.trains != node.trains:
+    if operands is None or not out.rank or layer.trains != node.trains:
         return False
-    weights, axis = layer.operands[WEIGHTS], LAYERS[layer.op].channel_axis
+    _, weights, bias = operands
     is_per_channel = factor.size == 1 or factor.shape[-1:] == (factor.size,) == out.shape[-1:]
     fits = is_per_channel and factor.rank <= out.rank and weights.shape[axis:][:1] == out.shape[-1:]
     is_plain = e.can_rework(factor) or e.value(factor) is not None
@@ -74,20 +51,21 @@ def fold_scale_or_shift(e: Editor, node: Node) -> Tensor | None:
         return None
     orders = [node.operands, node.operands[::-1]] if node.op in ("ADD", "MUL") else [node.operands]
     for x, factor in orders:
-        layer = e.private_producer(x, *LAYERS)
+        layer = private_layer(e, x)
         if layer and _can_absorb(e, layer, node, factor) and _is_usable_scale(e, node, factor):
             return _absorb(e, layer, node, factor)
     return None
 
 
 def _absorb(e: Editor, layer: Node, node: Node, factor: Tensor) -> Tensor | None:
-    form, activation = LAYERS[layer.op], activation_of(node)
+    traits, operands, activation = traits_of(layer.op), layer_operands(layer), activation_of(node)
+    assert operands and traits.layer_inputs and traits.channel_axis is not None
     if activation not in ("NONE", *FUSABLE_ACTIVATIONS):
         return None
-    weights, bias, channels = layer.operands[WEIGHTS], _bias_of(layer), layer.output.shape[-1]
+    (_, weights, bias), channels = operands, layer.output.shape[-1]
     vector = e.reshape(factor, (factor.size,))
     if node.op in ("MUL", "DIV"):
-        along = e.reshape(vector, (factor.size, *[1] * (weights.rank - 1 - form.channel_axis)))
+        along = e.reshape(vector, (factor.size, *[1] * (weights.rank - 1 - traits.channel_axis)))
         weights = e.op(node.op, weights, along, out=e.like(weights))
     elif bias is None:
         bias = e.constant([0.0] * channels, FLOAT32)
@@ -95,9 +73,9 @@ def _absorb(e: Editor, layer: Node, node: Node, factor: Tensor) -> Tensor | None
     if bias:
         bias = e.op(node.op, e.reshape(bias, (channels,)), vector, out=e.like(bias, (channels,)))
 
-    inputs = [*layer.inputs[: form.bias], bias]
-    inputs[WEIGHTS] = weights
-    if layer.op != "TRANSPOSE_CONV":
+    inputs = [*layer.inputs[: traits.layer_inputs.bias], bias]
+    inputs[traits.layer_inputs.weights] = weights
+    if traits.applies_activation:
         return e.redo(layer, inputs, fused_activation_function=activation)[0]
     # Older runtimes ignore an activation fused into a transposed convolution.
     y = e.redo(layer, inputs if bias else inputs[:-1])[0]
@@ -105,8 +83,10 @@ def _absorb(e: Editor, layer: Node, node: Node, factor: Tensor) -> Tensor | None
 
 
 def fuse_activation(e: Editor, node: Node) -> Tensor | None:
-    layer = e.private_producer(node.inputs[0] if node.inputs else None, *TAKE_ACTIVATIONS)
-    if layer is None or activation_of(layer) != "NONE" or len(node.outputs) != 1:
+    layer = e.private_producer(node.inputs[0] if node.inputs else None)
+    if layer is None or not traits_of(layer.op).applies_activation:
+        return None
+    if activation_of(layer) != "NONE" or len(node.outputs) != 1:
         return None
     holds_reals = node.output.dtype == FLOAT32 or node.output.quantization is not None
     if not holds_reals or not same_type(layer.output, node.output):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir import FLOAT32, Node, Tensor
+from circlet.ops.activation import activation_of
 from circlet.passes.editor import Editor
-from circlet.passes.fusion import activation_of
 from circlet.passes.terms import (
     Product,
     both_orders,

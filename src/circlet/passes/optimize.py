@@ -14,11 +14,11 @@ from circlet.analysis.layers import with_graph
 from circlet.formats.circle.runtimes import RUNTIMES
 from circlet.ir import FLOAT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.model import check_is_model
+from circlet.ops import traits_of
 from circlet.passes.driver import PASSES, run_passes
 from circlet.passes.editor import Goal, Pass
 from circlet.support.errors import SettingsError
 
-VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 IN_PLACE = ("ADD", "SUB", "MUL", "DIV", "SOFTMAX")
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -39,7 +39,7 @@ def with_safe_sharing(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         overwritten = _may_overwrite(graph, node)
-        if node.op in VIEWS and (x := node.operands[0]) in graph.producers:
+        if traits_of(node.op).movement == "reshape" and (x := node.operands[0]) in graph.producers:
             borrowers.add(node.output)
             if x in endangering or (x in borrowers and not graph.sole_consumer(x)):
                 endangering.add(node.output)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir import FLOAT32, Array, Node, Tensor
+from circlet.ops import traits_of
+from circlet.ops.activation import activation_of
 from circlet.ops.window import Window
 from circlet.passes.editor import Editor, Pass, only_moves, sweeping
-from circlet.passes.fusion import activation_of
 from circlet.support.errors import ModelError
 
 PADS = ("PAD", "PADV2")
@@ -15,8 +16,6 @@ PADS = ("PAD", "PADV2")
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 LOWEST_FLOAT = float(np.finfo(np.float32).min)
 
-NEVER_NEGATIVE = ("RELU", "RELU6", "RELU_0_TO_1", "LOGISTIC", "ABS", "SQUARE", "EXP")
-KEEP_SIGNS = ("TRANSPOSE", "RESHAPE", "MAX_POOL_2D", "AVERAGE_POOL_2D", "PAD")
 LOOK_BACK = 8
 
 
@@ -48,11 +47,10 @@ def _is_never_negative(e: Editor, x: Tensor) -> bool:
         node = e.producer(x)
         if node is None or not node.operands:
             return False
-        # Older runtimes ignore an activation that is fused into these two.
-        is_applied = node.op not in ("TRANSPOSE_CONV", "CONCATENATION")
-        if node.op in NEVER_NEGATIVE or (is_applied and activation_of(node) in NEVER_NEGATIVE):
+        traits, activation = traits_of(node.op), traits_of(activation_of(node))
+        if traits.is_never_negative or (traits.applies_activation and activation.is_never_negative):
             return True
-        if node.op not in KEEP_SIGNS:
+        if not traits.keeps_nonnegative:
             return False
         x = node.operands[0]
     return False

@@ -5,10 +5,9 @@ import math
 import numpy as np
 
 from circlet.ir import FLOAT32, Node, Tensor, constant
-from circlet.ops import Builder
-from circlet.ops.activation import CLAMPS
+from circlet.ops import Builder, operators_with
+from circlet.ops.activation import CLAMPS, activation_of
 from circlet.passes.editor import Editor, Pass, Rule, sweeping
-from circlet.passes.fusion import activation_of
 from circlet.passes.norm_patterns import (
     instance_norm,
     instance_norm_scale_or_shift,
@@ -34,7 +33,7 @@ ERFS = ("ERF", "CUSTOM:FlexErf", "CUSTOM:Erf")
 ERF_ARGUMENT = (0.0, math.sqrt(0.5))
 TANH_ARGUMENT = (0.0, math.sqrt(2 / math.pi), 0.0, 0.044715 * math.sqrt(2 / math.pi))
 
-CUTTERS = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V")
+CUTTERS = operators_with(lambda traits: traits.movement == "cut")
 
 __all__ = [
     "PASS",

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir import FLOAT32, Array, Node, Tensor
+from circlet.ops.activation import activation_of
 from circlet.passes.editor import Editor
-from circlet.passes.fusion import activation_of
 
 DEEPEST_TERM = 5
 """In operators. Bounding it keeps a sweep linear."""

@@ -6,83 +6,59 @@ never make a graph worse.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from circlet.ir import Array, Node, Tensor
-from circlet.ops.activation import CLAMPS
+from circlet.ops import traits_of
+from circlet.ops.activation import FUSABLE_ACTIVATIONS
 from circlet.passes import chains, fusion, pads
 from circlet.passes.editor import Editor, Pass
-
-ELEMENTWISE = {
-    *CLAMPS,
-    *("ADD", "SUB", "MUL", "DIV", "ADD_N", "MAXIMUM", "MINIMUM", "POW", "SQUARED_DIFFERENCE"),
-    *("FLOOR_DIV", "FLOOR_MOD", "ATAN2", "PRELU", "LEAKY_RELU", "ELU", "GELU", "HARD_SWISH"),
-    *("TANH", "LOGISTIC", "SOFTPLUS", "ERF", "ABS", "NEG", "SIGN", "SQUARE", "SQRT", "RSQRT"),
-    *("EXP", "LOG", "SIN", "COS", "FLOOR", "CEIL", "ROUND", "CAST", "QUANTIZE", "DEQUANTIZE"),
-    *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "SELECT_V2"),
-    *("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT", "ZEROS_LIKE"),
-}
-REDUCTIONS = {"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL"}
 
 Order = Sequence[int]
 RESHAPE_COST = 0.01
 """Of a transpose that moves only unit axes, and so becomes a reshape."""
-JOIN_A_LAYER = ("ADD", "SUB", "MUL", "DIV", *fusion.FUSABLE_ACTIVATIONS)
+JOIN_A_LAYER = ("ADD", "SUB", "MUL", "DIV", *FUSABLE_ACTIVATIONS)
 TAKE_A_PAD = (*pads.CONVOLUTIONS, "MAX_POOL_2D")
 
 
-class Form(NamedTuple):
-    """What each of an operator's inputs is, by position."""
-
-    data: Sequence[int] | None = None
-    """The tensors that it works on; None for all."""
-    axes: Sequence[int] = ()
-    """Constants that name axes."""
-    per_axis: Sequence[int] = ()
-    """Constants with an entry for each axis."""
-
-
-FORMS = {
-    **dict.fromkeys([*ELEMENTWISE, "CONCATENATION"], Form()),
-    **dict.fromkeys([*REDUCTIONS, "REVERSE_V2", "CUMSUM"], Form([0], axes=[1])),
-    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD", "TILE"], Form([0], per_axis=[1])),
-    "SLICE": Form([0], per_axis=[1, 2]),
-    "STRIDED_SLICE": Form([0], per_axis=[1, 2, 3]),
-    "SPLIT": Form([1], axes=[0]),
-    "SPLIT_V": Form([0], axes=[2]),
-}
 RANK_CHANGING_MASKS = ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
 def data_positions(node: Node) -> Sequence[int]:
-    return FORMS[node.op].data or range(len(node.inputs))
+    """The inputs that it works on. Empty where it cannot take its axes in another order."""
+    traits = traits_of(node.op)
+    if traits.axis_inputs or traits.per_axis_inputs:
+        return [traits.data_input]
+    return range(len(node.inputs) if traits.is_elementwise or node.op == "CONCATENATION" else 0)
 
 
 def working_rank(e: Editor, node: Node) -> int | None:
     """The number of axes that the node works on, if it can take them in another order."""
-    form = FORMS.get(node.op)
-    if form is None or None in node.inputs or not node.outputs:
+    traits = traits_of(node.op)
+    if not data_positions(node) or None in node.inputs or not node.outputs:
         return None
-    if max([*data_positions(node), *form.axes, *form.per_axis], default=99) >= len(node.inputs):
+    if max([*data_positions(node), *traits.axis_inputs, *traits.per_axis_inputs]) >= len(
+        node.inputs
+    ):
         return None
     rank = max(node.operands[index].rank for index in data_positions(node))
     for tensor in (*node.operands, *node.outputs):
         if tensor.packed or (tensor.quantization and tensor.quantization.scale.size > 1):
             return None
-    for index in form.axes:
+    for index in traits.axis_inputs:
         axes = e.integers(node.inputs[index])
         if axes is None or not all(-rank <= axis < rank for axis in axes):
             return None
     if any(
         e.integers(node.inputs[i]) is None or node.operands[i].shape[:1] != (rank,)
-        for i in form.per_axis
+        for i in traits.per_axis_inputs
     ):
         return None
     if any(node.attrs.get(mask) for mask in RANK_CHANGING_MASKS):
         return None
-    is_regular = all(output.rank == rank for output in node.outputs) or node.op in REDUCTIONS
+    is_regular = all(output.rank == rank for output in node.outputs) or traits.reduces
     return rank if is_regular and rank > 1 else None
 
 
@@ -96,10 +72,10 @@ def output_order(e: Editor, node: Node, order: Sequence[int]) -> list[int]:
 
 
 def reordered_constants(e: Editor, node: Node, order: Sequence[int]) -> dict[int, Array]:
-    position_of = np.argsort(order)
+    position_of, traits = np.argsort(order), traits_of(node.op)
     edits: list[tuple[Sequence[int], Callable[[Array], Array]]] = [
-        (FORMS[node.op].axes, lambda axes: position_of[axes].astype(axes.dtype)),
-        (FORMS[node.op].per_axis, lambda entries: entries[list(order)]),
+        (traits.axis_inputs, lambda axes: position_of[axes].astype(axes.dtype)),
+        (traits.per_axis_inputs, lambda entries: entries[list(order)]),
     ]
     return {i: edit(np.asarray(node.operands[i].data)) for where, edit in edits for i in where}
 
@@ -228,7 +204,7 @@ class _Border:
             transpose = self.before.get(tensor)
             origin = transpose.operands[0] if transpose else tensor
             can_join = e.has_one_reader(tensor) and e.readers(tensor)[0].op in JOIN_A_LAYER
-            if can_join and e.private_producer(origin, *fusion.LAYERS):
+            if can_join and fusion.private_layer(e, origin):
                 yield tensor, _inverse(self._order(transpose)) if transpose else unchanged
         for tensor, node in self.made.items():
             for reader in e.readers(tensor) if node.op in pads.PADS else ():

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from circlet.ir import FLOAT32, Array, Node, Quantization, Tensor
+from circlet.ops import traits_of
 from circlet.ops.activation import CLAMPS
 from circlet.ops.registry import Primitive
 from circlet.support.errors import UnsupportedError
@@ -73,6 +74,12 @@ class Grid(NamedTuple):
         zero_point = int(tensor.quantization.zero_point[0]) - offset
         scale, rounds_as_onnx = tensor.quantization.scale[0], tensor.quantization.rounds_as_onnx
         return cls(float(scale), zero_point, rounds_as_onnx=rounds_as_onnx)
+
+    @classmethod
+    def prescribed(cls, op: str) -> "Grid | None":
+        """The one that runtimes demand of the operator's output."""
+        found = traits_of(op).output_grid
+        return cls(*found) if found else None
 
     @property
     def quantization(self) -> Quantization:

@@ -10,16 +10,15 @@ from typing import Any
 
 from circlet.ir import FLOAT32, Graph, Node, Tensor, constant, is_byte
 from circlet.ir.storage import real_values
+from circlet.ops import traits_of
 from circlet.ops.builder import Builder
 from circlet.ops.quantized import dequantize
 from circlet.ops.registry import pole_of
 from circlet.quant.fixed_point import LARGEST_VALUE, Grid
 from circlet.quant.integer.elementwise import as_signed
-from circlet.quant.integer.operators import EXACT, MOVING, PRESCRIBED
-from circlet.quant.rounding import REARRANGING, bias_scale, quantized_operands
+from circlet.quant.integer.operators import integer_form
+from circlet.quant.rounding import bias_scale, quantized_operands
 from circlet.quant.simulation import range_of
-
-KEEPING_VALUES = {*MOVING, "PAD", "MAX_POOL_2D", "GATHER", "RESIZE_NEAREST_NEIGHBOR", "MIRROR_PAD"}
 
 
 def is_quantized(node: Node) -> bool:
@@ -102,7 +101,7 @@ class Translator:
         return result
 
     def emit(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-        if node.op in REARRANGING and self._is_frozen(inputs[0]):
+        if traits_of(node.op).changes_layout and self._is_frozen(inputs[0]):
             return (self._rearrange_frozen(node, inputs),)
         pairs = [
             (x, declared) for x, declared in zip(inputs, node.inputs, strict=True) if x and declared
@@ -133,7 +132,8 @@ class Translator:
 
     def _in_integers(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         reals = [t for t in (*node.operands, *node.outputs) if t.dtype == FLOAT32]
-        if node.op not in EXACT or reals or not all(map(is_byte, node.outputs)):
+        form = integer_form(node.op)
+        if form is None or reals or not all(map(is_byte, node.outputs)):
             return ()
         # The float operator has the checks.
         twins = [x and _float_twin(x) for x in inputs]
@@ -146,7 +146,7 @@ class Translator:
             return ()
         if quantized_operands(node) and not (is_data[0] and self._is_frozen(inputs[1])):
             return ()
-        result = EXACT[node.op](self._g, node, [x and self.signed(x) for x in inputs])
+        result = form(self._g, node, [x and self.signed(x) for x in inputs])
         return (result,) if isinstance(result, Tensor) else tuple(result or ())
 
     def _reals(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -162,12 +162,12 @@ class Translator:
         return self._g.emit("quantize", result, grid=Grid.of(declared))
 
     def _simulated(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
-        simulation, name = self._simulation, declared.name
-        if node.op in KEEPING_VALUES and name not in simulation.owners:
+        simulation, name, traits = self._simulation, declared.name, traits_of(node.op)
+        if traits.keeps_values and name not in simulation.owners:
             return result
         row = simulation.rows.get(name)
         widens = () if row is None else simulation.widening.get(row, ())
         ranges = self._g.constant([range_of(declared)]) if row is None else simulation.ranges
-        is_clamp = not widens and node.op not in PRESCRIBED
+        is_clamp = not widens and not traits.output_grid
         attrs = {"row": row or 0, "widens": widens, "is_clamp": is_clamp}
         return self._g.emit("fake_quantize", result, ranges, **attrs)

@@ -12,29 +12,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from circlet.analysis.axes import producer_before_layout
 from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor, is_byte
-from circlet.ops import COMPOSITES
+from circlet.ops import traits_of
 from circlet.ops.activation import CLAMPS
 from circlet.quant import Simulation
 from circlet.quant.fixed_point import UNSIGNED_OFFSET, Grid
-from circlet.quant.integer.operators import PRESCRIBED
-from circlet.quant.rounding import (
-    LAYER_INPUTS,
-    REARRANGING,
-    bias_scale,
-    quantized_operands,
-    real_bias,
-)
+from circlet.quant.rounding import bias_scale, quantized_operands, real_bias
 from circlet.quant.simulation import STEPS, grid_for, range_of
-
-RESCALING = {
-    *LAYER_INPUTS,
-    *(op for op in CLAMPS if op != "RELU6"),  # TFLite Micro's only clamps
-    *PRESCRIBED,
-    *("QUANTIZE", "BATCH_MATMUL", "ADD", "SUB", "MUL", "DIV", "MEAN", "SUM", "PRELU"),
-    *("LEAKY_RELU", "HARD_SWISH", "ELU", "GELU", "EXP", "LOG", "RSQRT", "SQUARED_DIFFERENCE"),
-}
-"""Their outputs may have any scale."""
 
 NAME = "activation ranges"
 IMPLIED = "implied_activation"
@@ -44,14 +29,14 @@ SPAN_TOLERANCE = 1e-4
 
 
 class ScaleGroups:
-    """Any other operator ties together those of its tensors that the file gives one scale."""
+    """Unless an operator `rescales`, it ties together its tensors that the file gives one scale."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._parent: dict[Tensor, Tensor] = {}
         self.followers: set[Tensor] = set()
         """The outputs that take their scale from an input."""
-        for node in (node for node in graph.nodes if node.op not in RESCALING):
+        for node in (node for node in graph.nodes if not traits_of(node.op).rescales):
             for output in filter(is_byte, node.outputs):
                 for tensor in filter(is_byte, node.operands):
                     if Grid.of(tensor) == Grid.of(output):
@@ -68,10 +53,8 @@ class ScaleGroups:
         producer = self._graph.producers.get(tensor)
         if producer and producer.op == "QUANTIZE" and not is_byte(producer.operands[0]):
             # The function ran in float32, and its range is as fixed as ever.
-            producer = self._graph.producers.get(producer.operands[0])
-            while producer and producer.op in REARRANGING:
-                producer = self._graph.producers.get(producer.operands[0])
-        return producer is not None and producer.op in PRESCRIBED
+            producer = producer_before_layout(self._graph, producer.operands[0])
+        return producer is not None and bool(traits_of(producer.op).output_grid)
 
 
 def quantization_for(bounds: Array, dtype: np.dtype[np.generic]) -> Quantization:
@@ -95,7 +78,7 @@ def _before_layers(graph: Graph) -> set[Tensor]:
     varying = graph.downstream_of(graph.inputs)
     reaching: set[Tensor] = set()
     for node in reversed(graph.nodes):
-        roles = COMPOSITES[node.op].roles if node.op in COMPOSITES else {}
+        roles = traits_of(node.op).roles
         is_layer = any(x and x not in varying for i, x in enumerate(node.inputs) if i in roles)
         if is_layer or not reaching.isdisjoint(node.outputs):
             reaching.update(node.operands)

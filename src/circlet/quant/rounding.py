@@ -3,27 +3,22 @@
 Runtimes take a quantized layer's bias to have the scale of its input times that of its weights.
 """
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
+from circlet.analysis.axes import axis_after
 from circlet.ir import FLOAT32, Array, Quantization, Tensor
 from circlet.ir.blocks import Store, extremes
 from circlet.ir.graph import Graph, Node
 from circlet.ir.model import Model
 from circlet.ir.storage import has_moved, stored_values, widen
+from circlet.ops import traits_of
+from circlet.ops.registry import layer_operands
 from circlet.quant.weight_grids import rounded
 from circlet.support.errors import OutputError
 
-REARRANGING = ("TRANSPOSE", "RESHAPE")
-
-LAYER_INPUTS = {
-    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)),
-    "TRANSPOSE_CONV": (2, 1, 3),
-}
-"""Which inputs are the data, the weights and the bias."""
 LARGEST_BIAS = 2**30
 """Leaves half of the accumulator to the products."""
 BLANK_FACTOR = 2**-10
@@ -34,22 +29,16 @@ def carried_scales(node: Node, scales: Quantization | None) -> Quantization | No
     """Those of the node's output, given its input's. None if the channels lose their own axis."""
     if scales is None or scales.scale.size == 1:
         return scales
-    old, new = node.operands[0].shape, node.output.shape
-    if node.op == "TRANSPOSE":
-        order = node.operands[-1].data
-        axes = [] if order is None else [axis % len(old) for axis in order.ravel().tolist()]
-        return replace(scales, axis=axes.index(scales.axis)) if scales.axis in axes else None
-    for axis, size in enumerate(new):
-        if size == old[scales.axis] and math.prod(new[:axis]) == math.prod(old[: scales.axis]):
-            return replace(scales, axis=axis)
-    return None
+    axis = axis_after(node, scales.axis - node.operands[0].rank)
+    return None if axis is None else replace(scales, axis=axis + node.output.rank)
 
 
 def rearranged_weights(graph: Graph) -> dict[Tensor, Tensor]:
     """In the graph's order, each rearrangement of a quantized constant, with that constant."""
     found: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
-        if node.op in REARRANGING and node.operands and node.outputs and node.output.quantization:
+        is_layout = traits_of(node.op).changes_layout and node.operands and node.outputs
+        if is_layout and node.output.quantization:
             stored = found.get(node.operands[0], node.operands[0])
             if stored.is_constant and stored.quantization:
                 found[node.output] = stored
@@ -68,11 +57,8 @@ def with_carried_scales(graph: Graph) -> Graph:
 
 
 def _declared_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    inputs = (*node.inputs, None, None, None, None)
-    x, weights, bias = (inputs[index] for index in LAYER_INPUTS.get(node.op, (-1, -1, -1)))
-    if not (x and x.quantization and weights and weights.quantization):
-        return None
-    return x, weights, bias if bias and bias.size else None
+    found = layer_operands(node)
+    return found if found and found[0].quantization and found[1].quantization else None
 
 
 def layer_fault(node: Node) -> str | None:
@@ -88,7 +74,7 @@ def layer_fault(node: Node) -> str | None:
         return f"on {weights.dtype} weights"
     if bias and bias.dtype not in (np.int32, np.int64):
         return f"with a bias of {bias.dtype}"
-    scales, axis = weights.quantization, weights.rank - 1 if node.op == "DEPTHWISE_CONV_2D" else 0
+    scales, axis = weights.quantization, traits_of(node.op).channel_axis
     fits = scales.axis == axis and (bias is None or bias.size == scales.scale.size)
     return None if fits or scales.scale.size == 1 else "with scales that are not for its outputs"
 
@@ -126,7 +112,7 @@ def pinned_weights(graph: Graph) -> set[Tensor]:
     """Those that must keep their scale: like an embedding, they reach an activation unrescaled."""
     behind, pinned = rearranged_weights(graph), set()
     for node in graph.nodes:
-        if node.op in LAYER_INPUTS or behind.keys() & node.outputs:
+        if traits_of(node.op).layer_inputs or behind.keys() & node.outputs:
             continue
         for tensor in node.operands:
             stored, scale = behind.get(tensor, tensor), _single_scale(tensor)

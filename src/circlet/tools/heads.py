@@ -6,9 +6,9 @@ from numbers import Integral
 
 import numpy as np
 
-from circlet.analysis.logits import class_axes
 from circlet.analysis.head import Head, find_head
 from circlet.analysis.layers import with_graph
+from circlet.analysis.logits import class_axes
 from circlet.ir import (
     FLOAT32,
     INT32,
@@ -26,7 +26,6 @@ from circlet.ops.registry import traits_of
 from circlet.ops.tracing import Tracer
 from circlet.quant.expansion import expand
 from circlet.quant.fixed_point import INT8, Grid
-from circlet.quant.integer.operators import PRESCRIBED
 from circlet.quant.rounding import bias_scale
 from circlet.support.errors import SettingsError, UnsupportedError
 
@@ -202,7 +201,9 @@ def _with_head(graph: Graph, classes: int, axes: list[int], mask: Tensor | None)
     changes = {real: features}
     if features.quantization:
         scale = Quantization(np.array([FIRST_WEIGHT_SCALE], FLOAT32), np.zeros(1, np.int64))
-        grids = {logits: FIRST_LOGITS, scores: PRESCRIBED["SOFTMAX"], pooled: Grid.of(features)}
+        shares = Grid.prescribed("SOFTMAX")
+        assert shares
+        grids = {logits: FIRST_LOGITS, scores: shares, pooled: Grid.of(features)}
         as_int8 = {x: replace(x, dtype=INT8, quantization=g.quantization) for x, g in grids.items()}
         changes = as_int8 | changes
         changes[weights] = _stored_as(weights, INT8, scale)

@@ -16,8 +16,8 @@ from circlet.compat.luci.matching import (
 from circlet.formats.circle.document import origin_of
 from circlet.ir import FLOAT32, Array, Node, Tensor
 from circlet.ir.storage import holds_reals, real_values
+from circlet.ops.activation import activation_of
 from circlet.passes.editor import Editor, same_type
-from circlet.passes.fusion import activation_of
 from circlet.support.errors import ModelError
 
 DENSE = 0

@@ -8,6 +8,7 @@ from circlet.compat.luci.layers import FC
 from circlet.compat.luci.matching import after, when
 from circlet.ir import Model, Node
 from circlet.ops import COMPOSITES
+from circlet.ops.activation import FUSABLE_ACTIVATIONS
 from circlet.passes import chains, cleanup, fusion, pads, patterns, transposes
 from circlet.passes.editor import Editor, Pass, Rule, sweeping
 from circlet.passes.optimize import rewrite
@@ -124,7 +125,7 @@ REWRITES: dict[str, Rewrite] = {
     "fuse_mul_to_fullyconnected_weights": _on(FC, layers.absorb_scale_before),
     "fuse_horizontal_fc_layers": _on("ADD", layers.merge_summed_layers),
     "fuse_mul_with_div": _on("DIV", arithmetic.merge_scale_into_division),
-    "fuse_activation_function": _on(fusion.FUSABLE_ACTIVATIONS, fusion.fuse_activation),
+    "fuse_activation_function": _on(FUSABLE_ACTIVATIONS, fusion.fuse_activation),
     "substitute_padv2_to_pad": sweeping(
         (["PADV2"], pads.zero_fill_to_pad), (["MAX_POOL_2D"], pads.zero_pad_before_max_pool)
     ),

@@ -14,8 +14,8 @@ from circlet.compat.luci.matching import (
     with_constant,
 )
 from circlet.ir import FLOAT32, Array, Node, Tensor
+from circlet.ops.activation import FUSABLE_ACTIVATIONS, activation_of
 from circlet.passes.editor import Editor
-from circlet.passes.fusion import FUSABLE_ACTIVATIONS, activation_of
 from circlet.passes.patterns import ERFS
 
 FC = "FULLY_CONNECTED"

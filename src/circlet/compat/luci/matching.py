@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from circlet.ir import FLOAT32, Array, Node, Tensor
+from circlet.ops.activation import activation_of
 from circlet.passes.editor import Editor, Rule
-from circlet.passes.fusion import activation_of
 
 
 def when(condition: Callable[[Editor, Node], object], rule: Rule) -> Rule:

@@ -18,7 +18,8 @@ from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.blocks import Store, release
 from circlet.ir.storage import holds_reals, stand_in, stored_values
-from circlet.ops import COMPOSITES, Builder
+from circlet.ops import COMPOSITES, Builder, operators_with
+from circlet.ops.activation import ACTIVATION, FUSABLE_ACTIVATIONS
 from circlet.ops.tracing import Tracer
 from circlet.quant.expansion import describe_obstacles
 from circlet.support.errors import ModelError, UnsupportedError, setting
@@ -26,8 +27,8 @@ from circlet.support.errors import ModelError, UnsupportedError, setting
 # A larger result is stored only if it takes no more room than what it is made from.
 ALWAYS_STORED_ELEMENTS = 1 << 16
 
-ACTIVATION = "fused_activation_function"
-REDUCTIONS = ("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL")
+
+REDUCTIONS = operators_with(lambda traits: traits.reduces)
 
 # The inputs that LiteRT takes only as int32.
 INT32_INPUTS = {
@@ -150,7 +151,7 @@ def _runtimes_apply_activation(node: Node) -> bool:
         return True  # there it is the cell's function, or the operator's own business
     if node.op in ("CONCATENATION", "L2_NORMALIZATION") or node.op not in schema.OPTIONS:
         return False
-    return node.attrs[ACTIVATION] in ("RELU", "RELU6", "RELU_N1_TO_1")
+    return node.attrs[ACTIVATION] in FUSABLE_ACTIVATIONS
 
 
 class _Adapter:

@@ -9,10 +9,10 @@ from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, UINT8, Graph, Node, Tensor, constant, is_byte
 from circlet.ir.blocks import Store, holds_everywhere
 from circlet.ir.storage import real_pieces
+from circlet.ops import traits_of
 from circlet.quant import is_quantized_graph
 from circlet.quant.fixed_point import INT8, LOWEST, UNSIGNED_OFFSET, Grid
-from circlet.quant.integer.operators import PRESCRIBED, TABULATED
-from circlet.quant.rounding import LAYER_INPUTS, bias_scale, quantized_operands, rearranged_weights
+from circlet.quant.rounding import bias_scale, quantized_operands, rearranged_weights
 
 ANY_SCALE = ("HARD_SWISH", "LEAKY_RELU")
 """The tabulated functions that LiteRT has for all scales."""
@@ -67,9 +67,9 @@ def _has_int8_kernel(node: Node) -> bool:
         scales, steps = found[1].quantization, found[1].data
         is_narrow = steps is None or holds_everywhere(lambda part: part > LOWEST, steps)
         return bool(scales and not scales.zero_point.any() and is_narrow)
-    if node.op in PRESCRIBED:
-        return Grid.of(node.output) == PRESCRIBED[node.op]
-    return node.op not in TABULATED or node.op in ANY_SCALE
+    if prescribed := Grid.prescribed(node.op):
+        return Grid.of(node.output) == prescribed
+    return traits_of(node.op).integer_form != "table" or node.op in ANY_SCALE
 
 
 def _in_float(node: Node, names: Names) -> list[Node]:
@@ -85,11 +85,12 @@ def _in_float(node: Node, names: Names) -> list[Node]:
 
 def _with_bias(node: Node, names: Names) -> Node:
     x, weights, bias = quantized_operands(node) or (None, None, None)
-    if not (x and weights) or bias or node.op == "FULLY_CONNECTED":
+    positions = traits_of(node.op).layer_inputs
+    if not (x and weights and positions) or bias or node.op == "FULLY_CONNECTED":
         return node
     zeros = constant(np.zeros(node.output.shape[-1]), INT32, names.claim(f"{weights.name}/bias"))
     bias = replace(zeros, quantization=bias_scale(x, weights))
-    return replace(node, inputs=(*node.inputs[: LAYER_INPUTS[node.op][2]], bias))
+    return replace(node, inputs=(*node.inputs[: positions.bias], bias))
 
 
 def _with_float_constants(graph: Graph) -> Graph:

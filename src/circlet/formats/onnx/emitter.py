@@ -11,18 +11,20 @@ from numpy.typing import ArrayLike, DTypeLike
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
 from circlet.ir.tensor import Imported, is_stored
+from circlet.ops import traits_of
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
 from circlet.support.errors import UnsupportedError
 
 LARGEST_FOLDED = 1 << 16
-REARRANGING = {
-    *("RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT_V", "CONCATENATION"),
-    *("DEQUANTIZE", "GATHER", "REVERSE_V2", "TILE", "BROADCAST_TO"),
-}
 
 Operand = Tensor | float
 """A number stands for a scalar of the other operand's type."""
+
+
+def _passes_weights_on(op: str) -> bool:
+    traits = traits_of(op)
+    return traits.rearranges or traits.movement in ("join", "repeat", "gather")
 
 
 def _could_train(tensor: Tensor) -> bool:
@@ -131,7 +133,7 @@ class Emitter:
             # Exporters merge equal tensors, and a statistic must not train as another's scale.
             tensor.role = role
         node = self.producers.get(tensor)
-        if node and node.op in REARRANGING:
+        if node and _passes_weights_on(node.op):
             for operand in node.operands:
                 self.mark(operand, role)
 

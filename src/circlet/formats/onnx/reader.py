@@ -29,6 +29,7 @@ from circlet.formats.onnx.qdq.patch import activation_scales
 from circlet.ir import Graph, Model, Node, Shape, Source, Tensor
 from circlet.ir.blocks import Content, Store
 from circlet.ir.tensor import is_stored
+from circlet.ops import traits_of
 from circlet.ops.registry import require
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
@@ -50,12 +51,11 @@ def _sample_axes(tensor: Tensor, samples: int) -> list[int]:
 
 def _axes_worked_along(node: Node, probe: Importer, samples: int) -> list[int]:
     """Axes of the output along which the operator mixes or moves values, yet keeps the size."""
-    if node.op in ("SOFTMAX", "LOCAL_RESPONSE_NORMALIZATION"):
-        return [node.output.rank - 1]
-    if node.op in ("CUMSUM", "REVERSE_V2"):
-        return probe.emitter.integers(node.operands[1], "axis")
-    if node.op.endswith(("_2D", "_CONV")) or node.op.startswith("RESIZE"):
-        return [1, 2, 3]
+    traits = traits_of(node.op)
+    if traits.works_along:
+        return [axis % node.output.rank for axis in traits.works_along]
+    if traits.axis_inputs and not (traits.reduces or traits.movement == "cut"):
+        return probe.emitter.integers(node.operands[traits.axis_inputs[0]], "axis")
     if node.op == "REVERSE_SEQUENCE":
         return [node.attrs["seq_dim"]]
     if node.op == "GATHER":
@@ -75,7 +75,7 @@ def _blocks_differ(tensor: Tensor, samples: int, probe: Importer) -> bool:
     node = probe.emitter.producers[tensor]
     carriers = [operand for operand in node.operands if _sample_axes(operand, samples)]
     if not carriers:
-        return node.op not in ("BROADCAST_TO", "TILE")
+        return traits_of(node.op).movement != "repeat"
     return any(_blocks_differ(operand, samples, probe) for operand in carriers)
 
 

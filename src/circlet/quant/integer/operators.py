@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from circlet.ir import FLOAT32, INT32, Node, Tensor
-from circlet.ops.activation import CLAMPS
+from circlet.ops import traits_of
+from circlet.ops.activation import activation_of
 from circlet.ops.builder import Builder, axis_from_end
 from circlet.ops.reference import evaluate
 from circlet.ops.registry import COMPOSITES
+from circlet.ops.traits import IntegerForm
 from circlet.ops.window import Slide, Window
 from circlet.quant.fixed_point import INT8, UNSIGNED_OFFSET, Grid
 from circlet.quant.integer import pooling  # noqa: F401
@@ -22,32 +24,6 @@ from circlet.quant.integer.layers import emit_layer
 
 Inputs = Sequence[Tensor | None]
 Exact = Callable[[Builder, Node, Inputs], Tensor | Sequence[Tensor] | None]
-ACTIVATION = "fused_activation_function"
-
-PRESCRIBED = {
-    "SOFTMAX": Grid(1 / 256, -128),
-    "LOGISTIC": Grid(1 / 256, -128),
-    "TANH": Grid(1 / 128, 0),
-    "L2_NORMALIZATION": Grid(1 / 128, 0),
-    "LOG_SOFTMAX": Grid(16 / 256, 127),
-}
-MOVING = (
-    *(
-        "RESHAPE",
-        "SQUEEZE",
-        "EXPAND_DIMS",
-        "TRANSPOSE",
-        "SLICE",
-        "STRIDED_SLICE",
-        "SPLIT",
-        "SPLIT_V",
-    ),
-    *("CONCATENATION", "PACK", "UNPACK", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE", "BROADCAST_TO"),
-)
-TABULATED = (
-    *("LOGISTIC", "TANH", "HARD_SWISH", "LEAKY_RELU", "ELU", "GELU"),
-    *("ABS", "NEG", "EXP", "LOG", "SQRT", "RSQRT", "SQUARE", "SIN", "COS"),
-)
 
 
 def _option(node: Node, name: str) -> int:
@@ -55,7 +31,7 @@ def _option(node: Node, name: str) -> int:
 
 
 def _grid(node: Node) -> Grid:
-    return Grid.of(node.output).activated(node.attrs.get(ACTIVATION, "NONE"))
+    return Grid.of(node.output).activated(activation_of(node))
 
 
 def _window(node: Node, x: Tensor, taps: Sequence[int]) -> Window:
@@ -67,8 +43,9 @@ def _window(node: Node, x: Tensor, taps: Sequence[int]) -> Window:
 def _layer(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
     x, filters, bias = (*inputs, None)[:3]
     assert x and filters
-    stored, is_depthwise = node.operands[1], node.op == "DEPTHWISE_CONV_2D"
-    scales, channel_axis = stored.quantization, 3 if is_depthwise else 0
+    stored, traits = node.operands[1], traits_of(node.op)
+    is_dense, is_depthwise = traits.linear == "product", traits.linear == "depthwise"
+    scales, channel_axis = stored.quantization, traits.channel_axis or 0
     bias = bias if bias and bias.size else None
     if scales is None or (bias and bias.dtype != INT32):
         return None
@@ -76,8 +53,8 @@ def _layer(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
         return None
     columns, grid = filters.shape[channel_axis], _grid(node)
     attrs = {"columns": columns, "grid": grid, "filter_zero_point": Grid.of(stored).zero_point}
-    attrs |= {"groups": 1, "exact": node.op == "FULLY_CONNECTED" and not grid.rounds_as_onnx}
-    if node.op == "FULLY_CONNECTED":
+    attrs |= {"groups": 1, "exact": is_dense and not grid.rounds_as_onnx}
+    if is_dense:
         features, rows = filters.shape[1], x.size // filters.shape[1]
         kept = x.shape[:-1] if node.attrs.get("keep_num_dims") else (rows,)
         operands = (
@@ -168,7 +145,7 @@ def _share_one_grid(node: Node) -> bool:
 
 
 def _moved(g: Builder, node: Node, inputs: Inputs) -> Sequence[Tensor] | None:
-    if not _share_one_grid(node) or node.attrs.get(ACTIVATION, "NONE") != "NONE":
+    if not _share_one_grid(node) or activation_of(node) != "NONE":
         return None
     return g.emit_all(node.op, inputs, node.attrs)
 
@@ -181,13 +158,19 @@ def _padded(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
     return g.emit("PADV2", x, amounts, fill or g.constant(Grid.of(x).zero_point, INT8))
 
 
-EXACT: dict[str, Exact] = {
-    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), _layer),
-    **dict.fromkeys(("ADD", "SUB", "MUL"), _arithmetic),
-    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), _pool),
-    **dict.fromkeys(("QUANTIZE", *CLAMPS), _rescaled),
-    **dict.fromkeys(TABULATED, _tabulated),
-    **dict.fromkeys(MOVING, _moved),
-    **dict.fromkeys(("PAD", "PADV2"), _padded),
-    "MEAN": _mean,
+FORMS: dict[IntegerForm, Exact] = {
+    "layer": _layer,
+    "arithmetic": _arithmetic,
+    "pool": _pool,
+    "mean": _mean,
+    "rescale": _rescaled,
+    "table": _tabulated,
+    "pad": _padded,
 }
+
+
+def integer_form(op: str) -> Exact | None:
+    traits = traits_of(op)
+    if traits.integer_form:
+        return FORMS[traits.integer_form]
+    return _moved if traits.copies else None

@@ -8,12 +8,13 @@ import numpy as np
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Quantization, Tensor
 from circlet.ir.storage import real_values
+from circlet.ops import traits_of
+from circlet.ops.registry import layer_operands
 from circlet.quant.fixed_point import HIGHEST, INT8, Grid
-from circlet.quant.integer.operators import PRESCRIBED
-from circlet.quant.rounding import LAYER_INPUTS, bias_scale, rounded_graph
+from circlet.quant.rounding import bias_scale, rounded_graph
 from circlet.quant.simulation import STEPS, grid_for
 from circlet.tools.quantize.calibration import Bounds
-from circlet.tools.quantize.coverage import SAME_SCALE, layer_operands, real_operands, real_outputs
+from circlet.tools.quantize.coverage import real_operands, real_outputs
 
 UNSEEN_BOUNDS = np.ones(2, FLOAT32)
 """For a tensor that was 0 throughout."""
@@ -36,9 +37,9 @@ class Scales:
         self._prescribed: dict[Tensor, Grid] = {}
         nodes = [node for node in graph.nodes if node not in floats and real_outputs(node)]
         for node in nodes:
-            if node.op in PRESCRIBED:
-                self._prescribed[node.output] = PRESCRIBED[node.op]
-            elif node.op in SAME_SCALE:
+            if prescribed := Grid.prescribed(node.op):
+                self._prescribed[node.output] = prescribed
+            elif traits_of(node.op).shares_scale:
                 self._share(node)
         for node in nodes:
             self._limit_gain(node)
@@ -83,12 +84,13 @@ class Scales:
 
     def _input_step(self, node: Node) -> float:
         """The step of the integers that the operator rescales into its output."""
-        if node.op in LAYER_INPUTS:
-            x, weights, _ = layer_operands(node)
+        if layer := layer_operands(node):
+            x, weights, _ = layer
             return self.grid(x).scale * float(self._bounds[weights].max()) / HIGHEST
-        if node.op in ("MUL", "BATCH_MATMUL"):
+        traits = traits_of(node.op)
+        if node.op == "MUL" or traits.linear == "product":
             return self.grid(node.operands[0]).scale * self.grid(node.operands[1]).scale
-        if node.op in ("ADD", "SUB", "MEAN"):
+        if traits.integer_form in ("arithmetic", "mean"):
             return max(self.grid(tensor).scale for tensor in real_operands(node))
         return 0
 
@@ -162,7 +164,7 @@ class _Rewriter:
         self.nodes.append(replace(node, inputs=inputs, outputs=outputs))
 
     def add_int8(self, node: Node) -> None:
-        if node.op in LAYER_INPUTS:
+        if layer_operands(node):
             inputs = self._layer_inputs(node)
         else:
             inputs = [t and self.read(t, self._input_form(node, t)) for t in node.inputs]
@@ -177,7 +179,7 @@ class _Rewriter:
         if node.op == "BATCH_MATMUL" and tensor.is_constant and tensor is node.inputs[1]:
             largest = np.abs(real_values(tensor)).max(initial=0) or FLOAT32.type(1)
             return Grid(float(largest / FLOAT32.type(HIGHEST)), 0)
-        return self._own_form(node.output if node.op in SAME_SCALE else tensor)
+        return self._own_form(node.output if traits_of(node.op).shares_scale else tensor)
 
     def _layer_weights(self, weights: Tensor, axis: int | None) -> Tensor:
         """With a scale for each index of `axis`, or else with one."""
@@ -194,10 +196,11 @@ class _Rewriter:
         return self._weights[weights, axis]
 
     def _layer_inputs(self, node: Node) -> list[Tensor | None]:
-        x, weights, bias = layer_operands(node)
-        channel_axis = 3 if node.op == "DEPTHWISE_CONV_2D" else 0
+        traits, layer = traits_of(node.op), layer_operands(node)
+        assert layer and traits.layer_inputs and traits.channel_axis is not None
+        (x, weights, bias), channel_axis = layer, traits.channel_axis
         # onert, and TFLite Micro before September 2024, read only a dense layer's first scale.
-        axis = None if node.op == "FULLY_CONNECTED" else channel_axis
+        axis = None if traits.linear == "product" else channel_axis
         x, weights = self.read(x, self._own_form(x)), self._layer_weights(weights, axis)
         shape = (weights.shape[channel_axis],)
         stored = Tensor("", shape, INT32, quantization=bias_scale(x, weights))
@@ -211,7 +214,7 @@ class _Rewriter:
             name = self._names.claim(f"{node.output.name}/bias")
             bias = _to_be_rounded(name, np.zeros(shape, FLOAT32), stored)
         inputs = dict(enumerate(node.inputs))
-        for index, tensor in zip(LAYER_INPUTS[node.op], (x, weights, bias), strict=True):
+        for index, tensor in zip(traits.layer_inputs, (x, weights, bias), strict=True):
             if tensor or index in inputs:
                 inputs[index] = tensor
         return list(inputs.values())

@@ -14,7 +14,7 @@ import numpy as np
 
 from circlet.analysis.layers import find_layers
 from circlet.ir import Array, Model
-from circlet.passes.adapters import CHANNEL_AXES, find_use
+from circlet.passes.adapters import find_use
 from circlet.training.optimizers import SGD
 from circlet.training.step.learner import Learner
 from circlet.training.step.objective import Batch
@@ -148,7 +148,7 @@ class _Chooser:
         if unit.parts <= 1 or found is None:
             return values
         runs = [other for other in measured if other.layer == unit.layer and other.part != BIAS]
-        axis = found[0].axes[CHANNEL_AXES[found[0].op]] or 0
+        axis = found[0].axes[found[0].channel_axis] or 0
         return np.array_split(values, len(runs), axis)[runs.index(unit)]
 
 

@@ -11,24 +11,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from circlet.analysis.axes import producer_before_layout
 from circlet.formats.onnx.qdq.scales import add_scale_users, same_scales, scale_users
 from circlet.ir import INT32, Graph, Node, Tensor, constant, is_byte
 from circlet.ir.storage import real_limits
 from circlet.ir.tensor import is_made_by_importer
-from circlet.ops.activation import CLAMPS
-from circlet.quant.integer.operators import ACTIVATION, TABULATED
+from circlet.ops import traits_of
+from circlet.ops.activation import ACTIVATION, CLAMPS, FUSABLE_ACTIVATIONS, activation_of
 from circlet.quant.ranges import IMPLIED
-from circlet.quant.rounding import REARRANGING, bias_scale, carried_scales
+from circlet.quant.rounding import bias_scale, carried_scales
 
-CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}
-ARITHMETIC = ("ADD", "SUB", "MUL")
-KEEPING_VALUES = (
-    *REARRANGING,
-    *("MAX_POOL_2D", "PAD", "SLICE", "STRIDED_SLICE", "SPLIT_V"),
-    *("SPACE_TO_DEPTH", "DEPTH_TO_SPACE"),
-)
-FUSABLE = ("RELU", "RELU6", "RELU_N1_TO_1")
-NEVER_NEGATIVE = ("LOGISTIC", "SOFTMAX", "ABS", "EXP", "SQRT", "RSQRT", "SQUARE", "RELU_0_TO_1")
 SCALE_TOLERANCE = 1e-5
 """Quantizers round the product of two scales in different ways."""
 
@@ -47,6 +39,22 @@ def _implied_activation(tensor: Tensor) -> str:
         return "NONE"
     ends_at_six = math.isclose(real_limits(tensor)[1].item(), 6, rel_tol=SCALE_TOLERANCE)
     return "RELU6" if ends_at_six else "RELU"
+
+
+def _needs_no(activation: str, source: Node) -> bool:
+    """Whether the implied activation would add nothing to what `source` does."""
+    if source.op in FUSABLE_ACTIVATIONS:
+        return source.op == activation
+    return traits_of(source.op).is_never_negative
+
+
+def _keeps_steps(node: Node) -> bool:
+    """Whether it can run on the integers of its first input, which alone is real."""
+    traits = traits_of(node.op)
+    if traits.copies:
+        return traits.movement not in ("join", "repeat")
+    has_fill_value = len(node.operands) > 2
+    return traits.keeps_values and traits.integer_form is not None and not has_fill_value
 
 
 def _without_repeats(graph: Graph) -> Graph:
@@ -102,11 +110,11 @@ class _Fuser:
 
     def _move_steps(self, node: Node, x: Tensor) -> None:
         is_weight = node.output not in self._varying
-        if not is_byte(x) or (is_weight and node.op not in REARRANGING):
+        if not is_byte(x) or (is_weight and not traits_of(node.op).changes_layout):
             return
         if self._is_padding_for_maxima(node, x):
             node = replace(node, op="PAD", inputs=node.inputs[:2], attrs={})
-        if node.op not in KEEPING_VALUES:
+        if not _keeps_steps(node):
             return
         outputs = tuple(self._tensor(f"{t.name}/quantized", t, x) for t in node.outputs)
         moved = replace(node, inputs=(x, *node.inputs[1:]), outputs=outputs)
@@ -134,10 +142,8 @@ class _Fuser:
 
     def _keep_in_float(self, node: Node) -> None:
         real, activation = node.operands[0], _implied_activation(node.output)
-        source = self._graph.producers.get(real)
-        while source and source.op in REARRANGING:
-            source = self._graph.producers.get(source.operands[0])
-        if source and source.op not in (*NEVER_NEGATIVE, activation) and activation != "NONE":
+        source = producer_before_layout(self._graph, real)
+        if source and not _needs_no(activation, source) and activation != "NONE":
             clamped = Tensor(self._unique_name(f"{node.output.name}/{activation}"), real.shape)
             self._add(activation, [real], clamped)
             real = clamped
@@ -151,7 +157,8 @@ class _Fuser:
         moves: list[Node] = []
         clamp = None
         while real not in self._steps and (node := self._private_producer(real)):
-            if node.op in (*REARRANGING, "MAX_POOL_2D"):  # they commute with rounding and clamps
+            if traits_of(node.op).changes_layout or node.op == "MAX_POOL_2D":
+                # They commute with rounding and clamps.
                 moves.append(node)
             elif node.op in CLAMPS and clamp is None:
                 clamp = node.op
@@ -176,12 +183,12 @@ class _Fuser:
             self._requantize(self._steps[real], out, clamp)
             return True
         node = self._private_producer(real)
-        if node is None or not node.operands or node.attrs.get(ACTIVATION, "NONE") != "NONE":
+        if node is None or not node.operands or activation_of(node) != "NONE":
             return False
-        if node.op in (*CHANNEL_AXES, *ARITHMETIC):
-            is_layer = node.op in CHANNEL_AXES
+        if (form := traits_of(node.op).integer_form) in ("layer", "arithmetic"):
+            is_layer = form == "layer"
             inputs = self._layer_inputs(node) if is_layer else self._plain_steps(node.operands)
-            if not inputs or clamp not in (None, *FUSABLE):
+            if not inputs or clamp not in (None, *FUSABLE_ACTIVATIONS):
                 return False
             attrs = {ACTIVATION: clamp} if clamp else {IMPLIED: _implied_activation(out)}
             self._add(node.op, inputs, out, **{**node.attrs, **attrs})
@@ -207,8 +214,8 @@ class _Fuser:
         found, weights = self._plain_steps([data]), self._steps.get(filters)
         if not found or weights is None or not is_byte(weights) or filters in self._varying:
             return []
-        scales = weights.quantization
-        if scales is None or (scales.scale.size > 1 and scales.axis != CHANNEL_AXES[node.op]):
+        scales, axis = weights.quantization, traits_of(node.op).channel_axis
+        if scales is None or (scales.scale.size > 1 and scales.axis != axis):
             return []
         if not rest or (is_made_by_importer(rest[0]) and not np.any(rest[0].data)):
             return [*found, weights]
@@ -240,11 +247,12 @@ class _Fuser:
 def _has_integer_form(node: Node, x: Tensor, out: Tensor) -> bool:
     if node.op == "AVERAGE_POOL_2D":
         return _same_grid(x, out)
-    if node.op not in (*TABULATED, "MEAN"):
+    traits = traits_of(node.op)
+    if traits.integer_form not in ("table", "mean"):
         return False
     # These have no fused activation to hold a dropped ReLU.
-    keeps_sign = node.op in ("MEAN", "TANH", "HARD_SWISH", "LEAKY_RELU") and _starts_at_zero(x)
-    return not _starts_at_zero(out) or node.op in NEVER_NEGATIVE or keeps_sign
+    keeps_sign = traits.keeps_nonnegative and _starts_at_zero(x)
+    return not _starts_at_zero(out) or traits.is_never_negative or keeps_sign
 
 
 def fuse_quantized(graph: Graph, unique_name: Callable[[str], str]) -> Graph:
