@@ -10,7 +10,7 @@ from circlet.ir import FLOAT32, Graph, Model, Tensor, constant
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops import COMPOSITES, PRIMITIVES, Builder
 from circlet.ops.registry import Composite
-from circlet.quant.expansion import expand
+from circlet.passes.expansion import expand
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "operators.md"

@@ -11,8 +11,8 @@ import circlet
 from circlet.analysis.layers import model_of
 from circlet.passes.driver import PASSES, run_passes
 from circlet.passes.editor import Goal
+from circlet.passes.expansion import expand, graph_for_shapes
 from circlet.passes.optimize import optimize
-from circlet.quant.expansion import expand, graph_for_shapes
 from circlet.support.errors import ModelError
 from support.net import random_batch
 from support.optimizing import (

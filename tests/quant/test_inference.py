@@ -9,7 +9,7 @@ import circlet
 from circlet.analysis.layers import model_of
 from circlet.ir import Graph, Node, Quantization, Tensor
 from circlet.ops.reference import evaluate
-from circlet.quant.expansion import expand
+from circlet.passes.expansion import expand
 from support.arm.marks import on_every_isa
 from support.cases.int8 import INT8_CASES
 from support.corpus import INT8_MODELS

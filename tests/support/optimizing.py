@@ -7,9 +7,9 @@ import numpy as np
 
 from circlet.analysis.layers import with_graph
 from circlet.ir import Graph
+from circlet.ops.tracing import make_node
 from circlet.passes.driver import PASSES, run_passes
 from circlet.passes.editor import Goal
-from circlet.quant.expansion import make_node
 from support.net import Net, random_batch
 from support.oracles import Float64Model, assert_close, litert
 from support.random_graphs import RandomNet

@@ -8,7 +8,7 @@ from circlet.ir import Tensor
 from circlet.ir.storage import real_values
 from circlet.ops import Builder
 from circlet.ops.reference import evaluate
-from circlet.quant.expansion import expand
+from circlet.passes.expansion import expand
 from circlet.training.select.selection import real_constants
 
 

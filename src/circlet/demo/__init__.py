@@ -11,7 +11,7 @@ from circlet.analysis.layers import model_of
 from circlet.data import Split
 from circlet.formats import load, save
 from circlet.ir import INT32, Graph, Model, Node, Tensor, constant
-from circlet.quant.expansion import make_node
+from circlet.ops.tracing import make_node
 from circlet.support.files import atomic_write
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import Adam

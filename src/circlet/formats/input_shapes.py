@@ -5,11 +5,11 @@ from dataclasses import replace
 from numbers import Integral
 
 from circlet.analysis.layers import with_graph
+from circlet.analysis.obstacles import describe_obstacles, find_obstacles
 from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import stand_in
 from circlet.ops import Builder
-from circlet.quant.expansion import describe_obstacles, find_obstacles
 from circlet.support.errors import ModelError, SettingsError, UnsupportedError
 
 

@@ -1,6 +1,6 @@
 """Building graphs of Circle's operators, with shapes and constant values known along the way."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -69,3 +69,12 @@ class Tracer:
                     tensor.name = f"{tensor.name or self._made[tensor]}_{number}"
                 taken.add(tensor.name)
         return graph
+
+
+def make_node(op: str, inputs: Sequence[Tensor | None], name: str, **attrs: Any) -> Node:
+    """A node that stays whole, with outputs of the shapes that its decomposition gives."""
+    results = Builder().emit_all(op, inputs, attrs)
+    names = [name, *(f"{name}:{index}" for index in range(1, len(results)))]
+    outputs = [Tensor(n, t.shape, t.dtype) for n, t in zip(names, results, strict=True)]
+    defaults = COMPOSITES[op].defaults if op in COMPOSITES else {}
+    return Node(op, tuple(inputs), tuple(outputs), defaults | attrs)

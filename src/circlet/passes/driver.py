@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from circlet.analysis.quantized import is_quantized_graph
 from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.model import learned_scalars
 from circlet.passes import chains, cleanup, fusion, pads, patterns, transposes
 from circlet.passes.editor import Editor, Goal, Pass
+from circlet.passes.expansion import graph_for_shapes
 from circlet.passes.sizes import with_checked_sizes
 from circlet.passes.variables import Variables, expand_quantized, with_rounded_variables
-from circlet.quant import is_quantized_graph
-from circlet.quant.expansion import graph_for_shapes
 
 PASSES: list[Pass] = [
     *cleanup.PASSES,

@@ -4,19 +4,19 @@ A weight that the graph only ever transposes, as it does ONNX's filters, is kept
 no step pays for that. The variable's `axis_order` then says how.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from circlet.ir import INT32, Array, Graph, Node, Quantization, Tensor, constant
+from circlet.ir import INT32, Array, Graph, Node, Tensor, constant
 from circlet.ir.storage import stand_in
 from circlet.ops import Builder
 from circlet.ops.quantized import dequantize
 from circlet.passes.adapters import Adapter, find_use
-from circlet.quant import Simulation
-from circlet.quant.expansion import expand
+from circlet.passes.expansion import expand
+from circlet.quant.lowering import Simulation, rewritten_with_ranges
 from circlet.quant.rounding import pinned_weights, rounded_graph
 from circlet.quant.simulation import as_if_stored
 from circlet.support.errors import UnsupportedError
@@ -125,37 +125,6 @@ def _transposes_to(listed: Tensor, order: tuple[int, ...]) -> bool:
     return listed.data is not None and tuple(listed.data.ravel().tolist()) == order
 
 
-def _with_unique_names(graph: Graph) -> Graph:
-    taken, renamed = set(), {}
-    for number, tensor in enumerate(graph.producers):
-        if tensor.name in taken:
-            renamed[tensor] = replace(tensor, name=f"{tensor.name}#{number}")
-        taken.add(tensor.name)
-    return graph.with_tensors(renamed)
-
-
-def _rewritten(
-    graph: Graph, trained: Collection[Tensor], simulation: Simulation, rewrite: Rewrite
-) -> tuple[Graph, Simulation]:
-    """Passes rename tensors but hand their `quantization` on, so that object marks each range."""
-    marked = {
-        tensor: replace(tensor, quantization=replace(tensor.quantization))
-        for tensor in graph.producers
-        if tensor.quantization and tensor.name in simulation.rows
-    }
-    names: dict[Quantization | None, str] = {t.quantization: t.name for t in marked.values()}
-    graph = rewrite(graph.with_tensors(marked), frozenset(trained))
-    graph = _with_unique_names(graph)
-    rows, owners = {}, set()
-    for tensor, node in graph.producers.items():
-        if name := names.get(tensor.quantization):
-            rows[tensor.name] = simulation.rows[name]
-            is_first = all(x.quantization is not tensor.quantization for x in node.operands)
-            if is_first and name in simulation.owners:
-                owners.add(tensor.name)
-    return graph, replace(simulation, rows=rows, owners=frozenset(owners))
-
-
 def expand_quantized(graph: Graph, variables: Variables, rewrite: Rewrite) -> Graph:
     g, simulation = Builder(), variables.simulation
     replacements = _masters(g, graph, variables)
@@ -170,4 +139,5 @@ def expand_quantized(graph: Graph, variables: Variables, rewrite: Rewrite) -> Gr
     if not any(node.op == "TRANSPOSE" for node in graph.nodes):
         return plain
     graph = rounded_graph(graph, except_for=replacements)
-    return primitives(*_rewritten(graph, replacements, simulation, rewrite))
+    trained = frozenset(replacements)
+    return primitives(*rewritten_with_ranges(graph, simulation, lambda old: rewrite(old, trained)))

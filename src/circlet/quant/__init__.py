@@ -2,7 +2,3 @@
 
 At run time every quantized tensor is int8. A uint8 one is shifted down by 128 at the border.
 """
-
-from circlet.quant.lowering import Simulation, Translator, is_quantized, is_quantized_graph
-
-__all__ = ["Simulation", "Translator", "is_quantized", "is_quantized_graph"]

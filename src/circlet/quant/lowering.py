@@ -4,11 +4,12 @@ It is simulated once any input that its file declares as quantized arrives as fl
 training, or something computed from one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from circlet.ir import FLOAT32, Graph, Node, Tensor, constant, is_byte
+from circlet.analysis.quantized import quantized_operands
+from circlet.ir import FLOAT32, Graph, Node, Quantization, Tensor, constant, is_byte
 from circlet.ir.storage import real_values
 from circlet.ops import traits_of
 from circlet.ops.builder import Builder
@@ -17,20 +18,8 @@ from circlet.ops.registry import pole_of
 from circlet.quant.fixed_point import LARGEST_VALUE, Grid
 from circlet.quant.integer.elementwise import as_signed
 from circlet.quant.integer.operators import integer_form
-from circlet.quant.rounding import bias_scale, quantized_operands
+from circlet.quant.rounding import bias_scale
 from circlet.quant.simulation import range_of
-
-
-def is_quantized(node: Node) -> bool:
-    """Whether it computes a quantized tensor, or reads one as its data."""
-    if any(map(is_byte, node.outputs)):
-        return True
-    return any(is_byte(t) and not t.is_constant for t in node.operands)
-
-
-def is_quantized_graph(graph: Graph) -> bool:
-    varying = graph.downstream_of(graph.inputs)
-    return any(map(is_byte, varying))
 
 
 def _float_twin(x: Tensor) -> Tensor:
@@ -171,3 +160,34 @@ class Translator:
         is_clamp = not widens and not traits.output_grid
         attrs = {"row": row or 0, "widens": widens, "is_clamp": is_clamp}
         return self._g.emit("fake_quantize", result, ranges, **attrs)
+
+
+def _with_unique_names(graph: Graph) -> Graph:
+    taken, renamed = set(), {}
+    for number, tensor in enumerate(graph.producers):
+        if tensor.name in taken:
+            renamed[tensor] = replace(tensor, name=f"{tensor.name}#{number}")
+        taken.add(tensor.name)
+    return graph.with_tensors(renamed)
+
+
+def rewritten_with_ranges(
+    graph: Graph, simulation: Simulation, rewrite: Callable[[Graph], Graph]
+) -> tuple[Graph, Simulation]:
+    """Passes rename tensors but hand their `quantization` on, so that object marks each range."""
+    marked = {
+        tensor: replace(tensor, quantization=replace(tensor.quantization))
+        for tensor in graph.producers
+        if tensor.quantization and tensor.name in simulation.rows
+    }
+    names: dict[Quantization | None, str] = {t.quantization: t.name for t in marked.values()}
+    graph = rewrite(graph.with_tensors(marked))
+    graph = _with_unique_names(graph)
+    rows, owners = {}, set()
+    for tensor, node in graph.producers.items():
+        if name := names.get(tensor.quantization):
+            rows[tensor.name] = simulation.rows[name]
+            is_first = all(x.quantization is not tensor.quantization for x in node.operands)
+            if is_first and name in simulation.owners:
+                owners.add(tensor.name)
+    return graph, replace(simulation, rows=rows, owners=frozenset(owners))

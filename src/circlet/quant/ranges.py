@@ -13,12 +13,13 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.analysis.axes import producer_before_layout
+from circlet.analysis.quantized import quantized_operands
 from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor, is_byte
 from circlet.ops import traits_of
 from circlet.ops.activation import CLAMPS
-from circlet.quant import Simulation
 from circlet.quant.fixed_point import UNSIGNED_OFFSET, Grid
-from circlet.quant.rounding import bias_scale, quantized_operands, real_bias
+from circlet.quant.lowering import Simulation
+from circlet.quant.rounding import bias_scale, real_bias
 from circlet.quant.simulation import STEPS, grid_for, range_of
 
 NAME = "activation ranges"

@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.analysis.axes import axis_after
+from circlet.analysis.quantized import quantized_operands, single_scale
 from circlet.ir import FLOAT32, Array, Quantization, Tensor
 from circlet.ir.blocks import Store, extremes
 from circlet.ir.graph import Graph, Node
 from circlet.ir.model import Model
 from circlet.ir.storage import has_moved, stored_values, widen
 from circlet.ops import traits_of
-from circlet.ops.registry import layer_operands
 from circlet.quant.weight_grids import rounded
 from circlet.support.errors import OutputError
 
@@ -56,34 +56,6 @@ def with_carried_scales(graph: Graph) -> Graph:
     return graph.with_tensors(changes) if changes else graph
 
 
-def _declared_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    found = layer_operands(node)
-    return found if found and found[0].quantization and found[1].quantization else None
-
-
-def layer_fault(node: Node) -> str | None:
-    """How a layer with quantized data and weights departs from what runtimes compute."""
-    x, weights, bias = _declared_operands(node) or (None, None, None)
-    if not (x and weights and weights.quantization):
-        return None
-    if _single_scale(x) is None:
-        return "on activations with a scale for each channel"
-    if not node.outputs or _single_scale(node.outputs[0]) is None:
-        return "without one scale for its output"
-    if weights.dtype.itemsize > 1:
-        return f"on {weights.dtype} weights"
-    if bias and bias.dtype not in (np.int32, np.int64):
-        return f"with a bias of {bias.dtype}"
-    scales, axis = weights.quantization, traits_of(node.op).channel_axis
-    fits = scales.axis == axis and (bias is None or bias.size == scales.scale.size)
-    return None if fits or scales.scale.size == 1 else "with scales that are not for its outputs"
-
-
-def quantized_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """The data, weights and bias of a sound layer that computes in integers."""
-    return None if layer_fault(node) else _declared_operands(node)
-
-
 def product_scale(x: Quantization, weights: Quantization) -> Quantization:
     with np.errstate(over="ignore", invalid="ignore"):  # a file's scales may be anything
         scale = (x.scale.astype(np.float64) * weights.scale).astype(FLOAT32)
@@ -101,13 +73,6 @@ def real_bias(x: Tensor, weights: Tensor, bias: Tensor) -> Array:
     return widen(stored_values(bias), bias_scale(x, weights))
 
 
-def _single_scale(tensor: Tensor) -> tuple[float, int] | None:
-    scales = tensor.quantization
-    if scales is None or scales.scale.size != 1:
-        return None
-    return float(scales.scale[0]), int(scales.zero_point[0])
-
-
 def pinned_weights(graph: Graph) -> set[Tensor]:
     """Those that must keep their scale: like an embedding, they reach an activation unrescaled."""
     behind, pinned = rearranged_weights(graph), set()
@@ -115,8 +80,8 @@ def pinned_weights(graph: Graph) -> set[Tensor]:
         if traits_of(node.op).layer_inputs or behind.keys() & node.outputs:
             continue
         for tensor in node.operands:
-            stored, scale = behind.get(tensor, tensor), _single_scale(tensor)
-            if stored.is_constant and scale and scale in map(_single_scale, node.outputs):
+            stored, scale = behind.get(tensor, tensor), single_scale(tensor)
+            if stored.is_constant and scale and scale in map(single_scale, node.outputs):
                 pinned.add(stored)
     return pinned
 

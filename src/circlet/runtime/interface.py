@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from circlet.analysis.obstacles import describe_obstacles, find_obstacles
 from circlet.compiler.graph.vmap import samples_are_independent
 from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor, is_byte
 from circlet.ir.dtypes import from_words
@@ -14,8 +15,7 @@ from circlet.ir.model import check_is_model
 from circlet.ops import Builder
 from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables
-from circlet.quant import Simulation, Translator
-from circlet.quant.expansion import describe_obstacles, find_obstacles
+from circlet.quant.lowering import Simulation, Translator
 from circlet.runtime import arrays
 from circlet.support.errors import DataError, ModelError, SettingsError, UnsupportedError
 

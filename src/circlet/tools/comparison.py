@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from circlet.analysis.logits import with_logits
+from circlet.analysis.obstacles import describe_obstacles, find_obstacles
 from circlet.compiler import Task
 from circlet.formats.circle.quantized_forms import with_litert_rounding
 from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor, is_byte, is_integer
 from circlet.ir.dtypes import from_words, integer_bounds
 from circlet.ir.model import missing_weights
 from circlet.kernels import host_target
+from circlet.passes.expansion import expand
 from circlet.passes.optimize import TO_NHWC
-from circlet.quant.expansion import describe_obstacles, expand, find_obstacles
 from circlet.quant.rounding import rounded_graph
 from circlet.runtime.engine import Engine, Planner
 from circlet.support.errors import ComparisonError, DataError, ModelError, UnsupportedError

@@ -24,7 +24,7 @@ from circlet.ir.model import check_is_model
 from circlet.ir.storage import along_axis, real_values, stored_values, with_values
 from circlet.ops.registry import traits_of
 from circlet.ops.tracing import Tracer
-from circlet.quant.expansion import expand
+from circlet.passes.expansion import expand
 from circlet.quant.fixed_point import INT8, Grid
 from circlet.quant.rounding import bias_scale
 from circlet.support.errors import SettingsError, UnsupportedError

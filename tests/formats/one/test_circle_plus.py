@@ -12,7 +12,7 @@ from circlet.analysis.layers import with_graph
 from circlet.formats.circle import training_table
 from circlet.formats.one.circle_plus import stored_settings
 from circlet.ir import StoredSettings
-from circlet.quant.expansion import make_node
+from circlet.ops.tracing import make_node
 from support.command import run, run_json
 from support.net import cnn, labelled
 

@@ -6,7 +6,7 @@ import pytest
 
 import circlet
 from circlet.ops.reference import evaluate
-from circlet.quant.expansion import expand
+from circlet.passes.expansion import expand
 from support import firmware
 from support.onnx_models import build, write
 from support.qdq_models import SCHEMES, branching_cnn, quantized, samples

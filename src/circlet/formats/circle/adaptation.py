@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from circlet.analysis.obstacles import describe_obstacles
 from circlet.formats.circle import schema
 from circlet.formats.circle.document import document_of
 from circlet.formats.circle.quantized_forms import (
@@ -21,7 +22,6 @@ from circlet.ir.storage import holds_reals, stand_in, stored_values
 from circlet.ops import COMPOSITES, Builder, operators_with
 from circlet.ops.activation import ACTIVATION, FUSABLE_ACTIVATIONS
 from circlet.ops.tracing import Tracer
-from circlet.quant.expansion import describe_obstacles
 from circlet.support.errors import ModelError, UnsupportedError, setting
 
 # A larger result is stored only if it takes no more room than what it is made from.

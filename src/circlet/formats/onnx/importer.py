@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import onnx
 from onnx import ModelProto, NodeProto
 
+from circlet.analysis.obstacles import describe_obstacles
 from circlet.formats.onnx import functions, protos
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
@@ -23,7 +24,6 @@ from circlet.ir import Graph, Quantization, Tensor
 from circlet.ir.dtypes import dtype_named
 from circlet.ops import COMPOSITES
 from circlet.ops.registry import require
-from circlet.quant.expansion import describe_obstacles
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
 

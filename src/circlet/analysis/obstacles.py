@@ -1,0 +1,70 @@
+"""What keeps a graph from running, and what its user can do about it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from circlet.analysis.quantized import is_quantized, layer_fault
+from circlet.ir import Graph, Node, Tensor, is_byte
+from circlet.ops.registry import COMPOSITES, PRIMITIVES
+
+ADVICE = {
+    ("WHILE", "IF"): "export the model with its loops unrolled and its branches fixed",
+    ("CUSTOM:",): "Flex operators need TensorFlow, so convert with builtin operators only",
+}
+
+
+def _has_sound_scales(tensor: Tensor) -> bool:
+    assert tensor.quantization is not None
+    scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
+    limits = np.iinfo(tensor.dtype)
+    # Converters give a channel of zero weights the scale 0.
+    is_positive = scale >= (0 if tensor.is_constant else np.finfo(scale.dtype).tiny)
+    is_inside = (limits.min <= zero_point) & (zero_point <= limits.max)
+    stays_finite = scale <= np.finfo(np.float32).max / (limits.max - limits.min + 1)
+    return bool((stays_finite & is_positive & is_inside).all())
+
+
+def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
+    if node.op not in COMPOSITES and node.op not in PRIMITIVES:
+        return node.op
+    for tensor in (*node.operands, *node.outputs):
+        if tensor.is_state and not graph.sole_consumer(tensor):
+            return f"{node.op} sharing its state"
+        if tensor.packed:
+            return f"{node.op} on {tensor.packed.name} data"
+        is_long = tensor.is_constant and tensor.dtype.itemsize == 8 and is_quantized(node)
+        if tensor.dtype.kind == "c" or (tensor.quantization and (tensor.is_state or is_long)):
+            return f"{node.op} on {tensor.dtype}"
+        if is_quantized(node) and is_byte(tensor) and not _has_sound_scales(tensor):
+            return f"{node.op} with an impossible scale or zero point"
+    for tensor in (*node.outputs, *node.operands[:1]):
+        if tensor in varying and not (tensor.storage.is_word or is_byte(tensor)):
+            return f"{node.op} on {tensor.dtype}"
+        if tensor in varying and tensor.quantization and tensor.quantization.scale.size > 1:
+            return f"{node.op} on activations with a scale for each channel"
+    for tensor in node.operands if any(map(is_byte, node.outputs)) else ():
+        if tensor.dtype in (np.int8, np.uint8) and not tensor.quantization:
+            return f"{node.op} on {tensor.dtype} without a scale"
+    fault = layer_fault(node)
+    return fault and f"{node.op} {fault}"
+
+
+def find_obstacles(graph: Graph) -> list[str]:
+    """Everything that keeps the graph from running, each kind once, with its count."""
+    varying = graph.downstream_of(graph.inputs)
+    found = Counter(
+        filter(None, (_obstacle(graph, node, varying) for node in graph.pruned().nodes))
+    )
+    return [name if count == 1 else f"{name} ({count} times)" for name, count in found.items()]
+
+
+def describe_obstacles(obstacles: Sequence[str]) -> str:
+    kinds = {obstacle.split()[0].partition("Flex")[0] for obstacle in obstacles}
+    advice = [text for names, text in ADVICE.items() if kinds.intersection(names)]
+    if any(" on int16" in obstacle or " on INT4" in obstacle for obstacle in obstacles):
+        advice.append("of the quantized types only int8 and uint8 run; the others load and save")
+    if any(kind.startswith("CUSTOM:") and kind != "CUSTOM:" for kind in kinds):
+        advice.append("define a custom operator with circlet.register_op")
+    return "; ".join([f"these operators are not supported: {', '.join(obstacles)}", *advice])

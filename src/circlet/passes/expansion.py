@@ -1,0 +1,61 @@
+"""From a graph of Circle's operators to one of primitives."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from circlet.analysis.obstacles import describe_obstacles, find_obstacles
+from circlet.analysis.quantized import is_quantized, is_quantized_graph
+from circlet.ir import Graph, Model, Node, Shape, Tensor
+from circlet.ir.storage import stand_in
+from circlet.ops.builder import Builder
+from circlet.ops.registry import require
+from circlet.quant.integer.elementwise import as_declared
+from circlet.quant.lowering import Simulation, Translator
+from circlet.quant.rounding import rounded_graph
+from circlet.support.errors import ModelError, UnsupportedError
+
+
+def expand(
+    graph: Graph,
+    replacements: Mapping[Tensor, Tensor] | None = None,
+    simulation: Simulation | None = None,
+    start: Iterable[Node] = (),
+) -> Graph:
+    """Decompose every composite, inferring all shapes anew.
+
+    `replacements` stand in for inputs (to give them other shapes) and for weights in training.
+    The primitives of `start` may compute them.
+    """
+    if obstacles := find_obstacles(graph):
+        raise UnsupportedError(describe_obstacles(obstacles))
+    if is_quantized_graph(graph):
+        graph = rounded_graph(graph, except_for=replacements or ())
+    values = {tensor: stand_in(tensor) for tensor in graph.tensors}
+    values.update(replacements or {})
+    g = Builder(start)
+    translator = Translator(g, simulation or Simulation())
+    for node in graph.pruned().nodes:
+        g.scope = node.output.name
+        inputs = [tensor and values.get(tensor, tensor) for tensor in node.inputs]
+        try:
+            if is_quantized(node):
+                outputs = translator.emit(node, inputs)
+            else:
+                outputs = translator.in_float(node, inputs, node.attrs)
+            require(len(outputs) == len(node.outputs), f"it must have {len(outputs)} output(s)")
+        except ModelError as error:
+            raise type(error)(f"{node.describe()}: {error}") from None
+        values.update(zip(node.outputs, outputs, strict=True))
+    results = [as_declared(g, values[tensor], tensor) for tensor in graph.outputs]
+    return g.graph([values[tensor] for tensor in graph.inputs], results)
+
+
+def graph_for_shapes(model: Model, shapes: tuple[Shape, ...]) -> Graph:
+    """The model's graph with inputs of exactly `shapes`. Other tensors' shapes may be stale."""
+    graph, source = model.graph, model.source
+    if source and source.specialize and shapes != tuple(tensor.shape for tensor in graph.inputs):
+        if model.restructured:
+            raise UnsupportedError("it was rewritten for the shapes that it has now")
+        graph = source.specialize(model, shapes)
+    pairs = zip(graph.inputs, shapes, strict=True)
+    return graph.with_tensors({t: replace(t, shape=shape, unknown_axes=()) for t, shape in pairs})
