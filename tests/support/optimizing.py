@@ -7,7 +7,7 @@ import numpy as np
 
 from circlet.analysis.layers import with_graph
 from circlet.ir import Graph
-from circlet.ops.tracing import make_node
+from circlet.ops.tracing import Tracer
 from circlet.passes.driver import PASSES, run_passes
 from circlet.passes.editor import Goal
 from support.net import Net, random_batch
@@ -56,7 +56,7 @@ def transposes_of_data(graph):
 def assert_well_formed(graph: Graph):
     graph.verify()
     for node in graph.nodes:
-        inferred = make_node(node.op, node.inputs, "", **node.attrs).outputs
+        inferred = Tracer().op_all(node.op, *node.inputs, **node.attrs)
         assert [(t.shape, t.dtype) for t in node.outputs] == [(t.shape, t.dtype) for t in inferred]
 
 

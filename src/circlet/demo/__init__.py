@@ -10,8 +10,8 @@ import numpy as np
 from circlet.analysis.layers import model_of
 from circlet.data import Split
 from circlet.formats import load, save
-from circlet.ir import INT32, Graph, Model, Node, Tensor, constant
-from circlet.ops.tracing import make_node
+from circlet.ir import INT32, Model, Tensor, constant
+from circlet.ops.tracing import Tracer
 from circlet.support.files import atomic_write
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import Adam
@@ -45,12 +45,10 @@ def _rotated(split: Split, count: int | None = None) -> Split:
 def _untrained_cnn() -> Model:
     rng = np.random.default_rng(0)
     image = Tensor("image", (1, 8, 8, 1), unknown_axes=(0,))
-    nodes: list[Node] = []
+    t = Tracer()
 
     def add(op: str, name: str, *constants: Tensor, **attrs: Any) -> None:
-        nodes.append(
-            make_node(op, [nodes[-1].output if nodes else image, *constants], name, **attrs)
-        )
+        t.op(op, t.nodes[-1].output if t.nodes else image, *constants, name=name, **attrs)
 
     def add_layer(op: str, name: str, shape: tuple[int, ...], **attrs: Any) -> None:
         weights = rng.normal(0, (2 / np.prod(shape[1:])) ** 0.5, shape)
@@ -64,7 +62,7 @@ def _untrained_cnn() -> Model:
     add("RESHAPE", "flat", constant([-1, 512], INT32, "flat/shape"))
     add_layer("FULLY_CONNECTED", "logits", (10, 512))
     add("SOFTMAX", "digit")
-    return model_of(Graph((image,), nodes[-1].outputs, tuple(nodes)))
+    return model_of(t.graph([image], t.nodes[-1].outputs))
 
 
 def _train(model: Model, data: Split, path: Path) -> str:

@@ -8,8 +8,7 @@ from circlet.analysis.layers import with_graph
 from circlet.analysis.obstacles import describe_obstacles, find_obstacles
 from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.model import check_is_model
-from circlet.ir.storage import stand_in
-from circlet.ops import Builder
+from circlet.ops.tracing import infer_shapes
 from circlet.support.errors import ModelError, SettingsError, UnsupportedError
 
 
@@ -33,17 +32,11 @@ def _checked_shape(tensor: Tensor, sizes: Sequence[int]) -> Shape:
 def _inferred_anew(graph: Graph, shapes: Sequence[Shape]) -> Graph:
     if obstacles := find_obstacles(graph):
         raise UnsupportedError(describe_obstacles(obstacles))
-    graph, g = graph.pruned(), Builder()
-    resized = {t: replace(t, shape=shape) for t, shape in zip(graph.inputs, shapes, strict=True)}
-    values = {tensor: stand_in(tensor) for tensor in graph.tensors} | resized
-    for node in graph.nodes:
-        try:
-            results = g.emit_all(node.op, [t and values[t] for t in node.inputs], node.attrs)
-        except ModelError as error:
-            raise type(error)(f"{node.describe()}: {error}") from None
-        for output, result in zip(node.outputs, results, strict=False):
-            values[output], resized[output] = result, replace(output, shape=result.shape)
-    return graph.with_tensors(resized)
+    graph = graph.pruned()
+    inferred, failures = infer_shapes(graph, shapes)
+    for node, error in failures.items():
+        raise type(error)(f"{node.describe()}: {error}")
+    return graph.with_tensors({t: replace(t, shape=shape) for t, shape in inferred.items()})
 
 
 def _closed(graph: Graph, fixed_inputs: set[str]) -> Graph:

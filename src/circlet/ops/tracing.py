@@ -1,19 +1,83 @@
-"""Building graphs of Circle's operators, with shapes and constant values known along the way."""
+"""Nodes of Circle's operators: building them, inferring their shapes and folding them.
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+A composite has no shape rule of its own. It is decomposed on the side, and its primitives answer.
+"""
 
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.ir import Array, Graph, Node, Tensor, constant
-from circlet.ir.storage import stand_in
+from circlet.ir import INT32, Array, Graph, Node, Shape, Tensor, constant
+from circlet.ir.storage import real_values, stand_in
 from circlet.ops.builder import Builder
-from circlet.ops.registry import COMPOSITES
-from circlet.support.errors import UnsupportedError
+from circlet.ops.registry import COMPOSITES, require
+from circlet.support.errors import ModelError, UnsupportedError
+
+
+def make_node(
+    op: str,
+    inputs: Iterable[Tensor | None],
+    outputs: Iterable[Tensor],
+    attrs: Mapping[str, Any] | None = None,
+    trains: bool = False,
+) -> Node:
+    """A node for outputs that are known already. Attributes left out get their defaults."""
+    defaults = COMPOSITES[op].defaults if op in COMPOSITES else {}
+    return Node(op, tuple(inputs), tuple(outputs), {**defaults, **(attrs or {})}, trains=trains)
+
+
+def folded_values(node: Node, constants: Sequence[Tensor | None]) -> list[Array]:
+    """What the node gives for these inputs."""
+    g = Builder()
+    results = g.emit_all(node.op, constants, node.attrs)
+    return [np.asarray(g.known(result, "result"), result.dtype) for result in results]
+
+
+def float_twin(tensor: Tensor) -> Tensor:
+    """What stands for a tensor in a shape rule: quantized operators have their float forms'."""
+    if tensor.quantization and tensor.data is not None and tensor.size == 1:
+        return constant(real_values(tensor))  # it may be a fill value
+    is_half_weight = tensor.storage.held == "narrow" and tensor.is_constant
+    if tensor.storage.is_word or is_half_weight:
+        return stand_in(tensor)
+    return Tensor(tensor.name, tensor.shape)
+
+
+class Inferred(NamedTuple):
+    shapes: dict[Tensor, Shape]
+    """Of the inputs, and of all that is computed."""
+    failures: dict[Node, ModelError]
+    """The nodes that were taken at their declared shapes, each with the reason."""
+
+
+def infer_shapes(graph: Graph, input_shapes: Iterable[Shape]) -> Inferred:
+    pairs = zip(graph.inputs, input_shapes, strict=True)
+    twins = {tensor: float_twin(replace(tensor, shape=shape)) for tensor, shape in pairs}
+    g, failures = Builder(), {}
+    for node in graph.nodes:
+        operands = [x and (twins.get(x) or float_twin(x)) for x in node.inputs]
+        try:
+            results = _decomposed(g, node.op, operands, node.attrs)
+            require(len(results) == len(node.outputs), f"it has {len(results)} outputs")
+        except ModelError as error:
+            failures[node], results = error, tuple(map(float_twin, node.outputs))
+        twins.update(zip(node.outputs, results, strict=True))
+    return Inferred({tensor: twin.shape for tensor, twin in twins.items()}, failures)
+
+
+def _decomposed(
+    g: Builder, op: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
+) -> tuple[Tensor, ...]:
+    if op not in COMPOSITES:
+        raise UnsupportedError(f"there is no operator {op}")
+    return g.emit_all(op, inputs, attrs)
 
 
 class Tracer:
-    """Nodes stay whole. Beside them it keeps their decomposition, which answers the questions."""
+    """Builds a graph of whole nodes, with shapes and constant values known along the way."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -32,21 +96,33 @@ class Tracer:
         self._made[tensor] = "constant"
         return tensor
 
-    def op(self, op: str, *inputs: Tensor | None, name: str = "", **attrs: Any) -> Tensor:
-        return self.op_all(op, *inputs, name=name, **attrs)[0]
+    def op(self, op: str, *inputs: Tensor | None, **attrs: Any) -> Tensor:
+        """As `op_all`, for an operator with one output."""
+        return self.op_all(op, *inputs, **attrs)[0]
 
     def op_all(
         self, op: str, *inputs: Tensor | None, name: str = "", **attrs: Any
     ) -> tuple[Tensor, ...]:
-        if op not in COMPOSITES:
-            raise UnsupportedError(f"there is no operator {op}")
         self._shadow.scope = name
-        results = self._shadow.emit_all(op, [x and self._twin(x) for x in inputs], attrs)
+        results = _decomposed(self._shadow, op, [x and self._twin(x) for x in inputs], attrs)
         outputs = tuple(Tensor(name, result.shape, result.dtype) for result in results)
         self._twins.update(zip(outputs, results, strict=True))
         self._made.update(dict.fromkeys(outputs, op.lower()))
-        self.nodes.append(Node(op, inputs, outputs, COMPOSITES[op].defaults | attrs))
+        self.add_node(op, inputs, outputs, **attrs)
         return outputs
+
+    def add_node(
+        self, op: str, inputs: Iterable[Tensor | None], outputs: Iterable[Tensor], /, **attrs: Any
+    ) -> Tensor:
+        """For outputs that are known already: nothing is inferred or checked. Gives the first."""
+        self.nodes.append(make_node(op, inputs, outputs, attrs))
+        return self.nodes[-1].output
+
+    def reshape(self, x: Tensor, shape: Iterable[int]) -> Tensor:
+        sizes = tuple(shape)
+        if sizes == x.shape:
+            return x
+        return self.op("RESHAPE", x, self.constant(sizes, INT32), name=x.name)
 
     def value(self, tensor: Tensor) -> Array | None:
         """The tensor's values, if they depend only on constants and shapes."""
@@ -69,12 +145,3 @@ class Tracer:
                     tensor.name = f"{tensor.name or self._made[tensor]}_{number}"
                 taken.add(tensor.name)
         return graph
-
-
-def make_node(op: str, inputs: Sequence[Tensor | None], name: str, **attrs: Any) -> Node:
-    """A node that stays whole, with outputs of the shapes that its decomposition gives."""
-    results = Builder().emit_all(op, inputs, attrs)
-    names = [name, *(f"{name}:{index}" for index in range(1, len(results)))]
-    outputs = [Tensor(n, t.shape, t.dtype) for n, t in zip(names, results, strict=True)]
-    defaults = COMPOSITES[op].defaults if op in COMPOSITES else {}
-    return Node(op, tuple(inputs), tuple(outputs), defaults | attrs)

@@ -16,6 +16,7 @@ from circlet.ir.storage import real_part, real_values
 from circlet.ops import Builder, traits_of
 from circlet.ops.activation import ACTIVATION, activation_of
 from circlet.ops.dense import matmul
+from circlet.ops.tracing import Tracer
 
 Axes = tuple[int | None, ...]
 """For each axis of a rearranged weight, the stored axis that it is; None for those of size 1."""
@@ -89,26 +90,19 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return tuple(size if index == axis % len(shape) else n for index, n in enumerate(shape))
 
 
-class _Nodes(list[Node]):
-    def op(self, op: str, *inputs: Tensor, shape: Shape) -> Tensor:
-        self.append(Node(op, inputs, (Tensor(inputs[0].name, shape),)))
-        return self[-1].output
+# A graph's declared shapes may be stale here, so the parts take theirs from the whole layer.
+def _take(t: Tracer, x: Tensor, axis: int, channels: range) -> Tensor:
+    if x.dtype != FLOAT32:
+        x = t.add_node("DEQUANTIZE", [x], [Tensor(x.name, x.shape)])
+    starts = constant(_resized((0,) * x.rank, axis, channels.start), INT32)
+    sizes = constant(_resized((-1,) * x.rank, axis, len(channels)), INT32)
+    part = Tensor(x.name, _resized(x.shape, axis, len(channels)))
+    return t.add_node("SLICE", [x, starts, sizes], [part])
 
-    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
-        return x if x.shape == shape else self.op("RESHAPE", x, constant(shape, INT32), shape=shape)
 
-    def take(self, x: Tensor, axis: int, channels: range) -> Tensor:
-        if x.dtype != FLOAT32:
-            x = self.op("DEQUANTIZE", x, shape=x.shape)
-        starts = _resized((0,) * x.rank, axis, channels.start)
-        sizes = _resized((-1,) * x.rank, axis, len(channels))
-        shape = _resized(x.shape, axis, len(channels))
-        return self.op("SLICE", x, constant(starts, INT32), constant(sizes, INT32), shape=shape)
-
-    def layer(self, like: Node, channels: int, *inputs: Tensor | None, **attrs: object) -> Tensor:
-        output = Tensor(like.output.name, _resized(like.output.shape, -1, channels))
-        self.append(Node(like.op, inputs, (output,), {**like.attrs, **attrs}))
-        return output
+def _layer(t: Tracer, like: Node, channels: int, *inputs: Tensor | None, **attrs: object) -> Tensor:
+    output = Tensor(like.output.name, _resized(like.output.shape, -1, channels))
+    return t.add_node(like.op, inputs, [output], **{**like.attrs, **attrs})
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,18 +186,19 @@ class SomeChannels(Adapter):
     def split(self, layer: Node) -> list[Node]:
         x, filters, bias = [*layer.operands, None][:3]
         assert x and filters
-        nodes, results, axis = _Nodes(), [], self.use.channel_axis
+        t, results, axis = Tracer(), [], self.use.channel_axis
         is_depthwise = traits_of(layer.op).linear == "depthwise"
         before, after = range(self.channels.start), range(self.channels.stop, self.use.channels)
         for channels in filter(None, (before, self.channels, after)):
             if channels is self.channels:
-                own = nodes.reshape(self.variables[0], _resized(filters.shape, axis, len(channels)))
+                own = t.reshape(self.variables[0], _resized(filters.shape, axis, len(channels)))
             else:
-                own = nodes.take(filters, axis, channels)
-            data = nodes.take(x, -1, channels) if is_depthwise else x
-            shift = nodes.take(bias, -1, channels) if bias and bias.size else None
-            results.append(nodes.layer(layer, len(channels), data, own, shift))
-        return [*nodes, Node("CONCATENATION", tuple(results), layer.outputs, {"axis": -1})]
+                own = _take(t, filters, axis, channels)
+            data = _take(t, x, -1, channels) if is_depthwise else x
+            shift = _take(t, bias, -1, channels) if bias and bias.size else None
+            results.append(_layer(t, layer, len(channels), data, own, shift))
+        t.add_node("CONCATENATION", results, layer.outputs, axis=-1)
+        return t.nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,12 +234,12 @@ class LowRank(Adapter):
         return g.add(frozen, g.transpose(change, np.argsort(order).tolist()))
 
     def split(self, layer: Node) -> list[Node]:
-        nodes, outputs, between = _Nodes(), self.use.shape[0], self.use.shape[1:-1]
-        a, b = (nodes.reshape(t, (t.shape[0], *between, t.shape[1])) for t in self.parts)
+        t, outputs, between = Tracer(), self.use.shape[0], self.use.shape[1:-1]
+        a, b = (t.reshape(x, (x.shape[0], *between, x.shape[1])) for x in self.parts)
         linear = {ACTIVATION: "NONE"}
-        narrow = nodes.layer(layer, self.rank, layer.inputs[0], a, **linear)
+        narrow = _layer(t, layer, self.rank, layer.inputs[0], a, **linear)
         strides = {name: 1 for name in layer.attrs if name.startswith("stride")}
-        change = nodes.layer(layer, outputs, narrow, b, **strides, **linear)
-        frozen = nodes.layer(layer, outputs, *layer.inputs, **linear)
-        activation = {ACTIVATION: activation_of(layer)}
-        return [*nodes, Node("ADD", (frozen, change), layer.outputs, activation)]
+        change = _layer(t, layer, outputs, narrow, b, **strides, **linear)
+        frozen = _layer(t, layer, outputs, *layer.inputs, **linear)
+        t.add_node("ADD", [frozen, change], layer.outputs, **{ACTIVATION: activation_of(layer)})
+        return t.nodes

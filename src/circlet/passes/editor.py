@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
-from circlet.ops import COMPOSITES, Builder
+from circlet.ops import COMPOSITES
+from circlet.ops.tracing import folded_values, make_node
 from circlet.passes.sizes import Sizes
 from circlet.support.errors import ModelError
 
@@ -125,9 +126,8 @@ class Editor:
 
     def op(self, op: str, *inputs: Tensor | None, out: Tensor, **attrs: Any) -> Tensor:
         """Add an operator whose result is described by `out`, from `like`."""
-        defaults = COMPOSITES[op].defaults if op in COMPOSITES else {}
         trains = self._visiting is not None and self._visiting.trains
-        return self.add(Node(op, inputs, (out,), defaults | attrs, trains=trains))[0]
+        return self.add(make_node(op, inputs, [out], attrs, trains))[0]
 
     def redo(
         self,
@@ -158,20 +158,17 @@ class Editor:
         is_constant = bool(operands) and all(self.value(t) is not None for t in operands)
         if node.op not in COMPOSITES or not is_constant:
             return None
-        g = Builder()
         try:
-            results = g.emit_all(node.op, node.inputs, node.attrs)
+            # Infinities and NaNs are what a runtime would compute too.
+            with np.errstate(all="ignore"):
+                results = [constant(values) for values in folded_values(node, node.inputs)]
         except ModelError:
             return None
-        if len(results) != len(node.outputs) or not all(
-            t.storage.is_word for t in (*results, *node.outputs)
-        ):
+        are_words = all(tensor.storage.is_word for tensor in (*results, *node.outputs))
+        if len(results) != len(node.outputs) or not are_words:
             return None
         largest = max(operands, key=lambda t: (t.dtype == FLOAT32, t.size, t.role != "fixed"))
-        # Infinities and NaNs are what a runtime would compute too.
-        with np.errstate(all="ignore"):
-            made = [constant(g.known(t, "result"), t.dtype, largest.name) for t in results]
-        return tuple(replace(tensor, role=largest.role) for tensor in made)
+        return tuple(replace(t, name=largest.name, role=largest.role) for t in results)
 
     def reshape(self, x: Tensor, shape: Shape, always: bool = False) -> Tensor:
         """`shape` may have one axis that depends on the batch size."""

@@ -11,10 +11,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from circlet.ir import FLOAT32, Graph, Shape, Tensor
-from circlet.ir.storage import stand_in
-from circlet.ops import COMPOSITES, Builder
-from circlet.support.errors import ModelError
+from circlet.ir import Graph, Shape, Tensor
+from circlet.ops.tracing import infer_shapes
 
 OPEN_END = 2**30
 """Converters write a slice without an end as one with a huge end."""
@@ -58,34 +56,6 @@ class Sizes:
         return graph.with_tensors(changed)
 
 
-def _as_float(tensor: Tensor) -> Tensor:
-    """Quantized operators have the shape rules of their float forms."""
-    is_plain = tensor.storage.is_word
-    return stand_in(tensor) if is_plain else Tensor(tensor.name, tensor.shape, FLOAT32)
-
-
-def _infer(
-    graph: Graph, inputs: Mapping[Tensor, Shape]
-) -> tuple[dict[Tensor, Shape], list[Tensor]]:
-    """Every tensor's shape, and the tensors for which the declared one had to do."""
-    twins = {t: _as_float(replace(t, shape=shape)) for t, shape in inputs.items()}
-    g = Builder()
-    declared: list[Tensor] = []
-    for node in graph.nodes:
-        operands = [x and (twins.get(x) or _as_float(x)) for x in node.inputs]
-        results: tuple[Tensor, ...] = ()
-        try:
-            if node.op in COMPOSITES:
-                results = g.emit_all(node.op, operands, node.attrs)
-        except ModelError:
-            results = ()
-        if len(results) != len(node.outputs):
-            declared += node.outputs
-            results = tuple(map(_as_float, node.outputs))
-        twins.update(zip(node.outputs, results, strict=True))
-    return {tensor: twin.shape for tensor, twin in twins.items()}, declared
-
-
 def _largest_slice_bound(graph: Graph) -> int:
     """A slice clips its bounds, so a batch below them would hide that it cuts larger ones."""
     slices = [node for node in graph.nodes if node.op == "STRIDED_SLICE"]
@@ -108,8 +78,8 @@ def _probe_batch(
     """None unless each size either stays or grows in proportion to the batch."""
     sizes = {size for tensor in graph.tensors for size in shapes.get(tensor, tensor.shape)}
     batch = _prime_dividing_none(sizes, _largest_slice_bound(graph))
-    batched = {t: (batch, *t.shape[1:]) if t.unknown_axes else t.shape for t in graph.inputs}
-    probed, failed = _infer(graph, batched)
+    batched = [(batch, *t.shape[1:]) if t.unknown_axes else t.shape for t in graph.inputs]
+    probed, failed = infer_shapes(graph, batched)
     if len(failed) != without_rule:
         return None
     for tensor, shape in shapes.items():
@@ -129,14 +99,15 @@ def _with_shapes(
 
 def with_checked_sizes(graph: Graph) -> tuple[Graph, Sizes]:
     open_inputs = [tensor for tensor in graph.inputs if tensor.unknown_axes]
-    shapes, declared = _infer(graph, {tensor: tensor.shape for tensor in graph.inputs})
+    shapes, failed = infer_shapes(graph, [tensor.shape for tensor in graph.inputs])
+    declared = [tensor for node in failed for tensor in node.outputs]
     # An operator without a shape rule is taken at its word only if its inputs are fixed.
     opened = graph.downstream_of(open_inputs)
     doubtful = [t for t in declared if t in opened or t.unknown_axes or not t.shape]
 
     only_batch_is_open = all(t.unknown_axes == (0,) and t.shape[0] == 1 for t in open_inputs)
     can_probe = bool(open_inputs) and only_batch_is_open and not doubtful
-    if can_probe and (probe := _probe_batch(graph, shapes, len(declared))):
+    if can_probe and (probe := _probe_batch(graph, shapes, len(failed))):
         batch, probed = probe
         return _with_shapes(graph, probed)[0], Sizes(batch)
 

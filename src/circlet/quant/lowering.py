@@ -9,24 +9,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from circlet.analysis.quantized import quantized_operands
-from circlet.ir import FLOAT32, Graph, Node, Quantization, Tensor, constant, is_byte
-from circlet.ir.storage import real_values
+from circlet.ir import FLOAT32, Graph, Node, Quantization, Tensor, is_byte
 from circlet.ops import traits_of
 from circlet.ops.builder import Builder
 from circlet.ops.quantized import dequantize
 from circlet.ops.registry import pole_of
+from circlet.ops.tracing import float_twin
 from circlet.quant.fixed_point import LARGEST_VALUE, Grid
 from circlet.quant.integer.elementwise import as_signed
 from circlet.quant.integer.operators import integer_form
 from circlet.quant.rounding import bias_scale
 from circlet.quant.simulation import range_of
-
-
-def _float_twin(x: Tensor) -> Tensor:
-    if x.quantization is None:
-        return x
-    is_fill_value = x.data is not None and x.size == 1
-    return constant(real_values(x)) if is_fill_value else Tensor(x.name, x.shape)
 
 
 def _around_pole(
@@ -125,7 +118,7 @@ class Translator:
         if form is None or reals or not all(map(is_byte, node.outputs)):
             return ()
         # The float operator has the checks.
-        twins = [x and _float_twin(x) for x in inputs]
+        twins = [float_twin(x) if x and x.quantization else x for x in inputs]
         if quantized_operands(node):
             twins = [x and Tensor(x.name, x.shape) for x in inputs]
         shadow = Builder(self._g.nodes if any(x and self._g.producer(x) for x in twins) else ())

@@ -11,7 +11,7 @@ import circlet
 from circlet.analysis.layers import with_graph
 from circlet.formats.circle import training_table
 from circlet.formats.one.circle_plus import stored_settings
-from circlet.ir import StoredSettings
+from circlet.ir import StoredSettings, Tensor
 from circlet.ops.tracing import make_node
 from support.command import run, run_json
 from support.net import cnn, labelled
@@ -175,7 +175,7 @@ def test_the_list_follows_renumbered_operators(listed, expected, tmp_path):
     nodes = list(model.graph.nodes)
     for position in (5, 0):
         x, *rest = nodes[position].inputs
-        added = make_node("RELU", [x], f"added{position}")
+        added = make_node("RELU", [x], [Tensor(f"added{position}", x.shape)])
         nodes[position : position + 1] = (
             added,
             replace(nodes[position], inputs=(added.output, *rest)),

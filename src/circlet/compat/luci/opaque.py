@@ -15,7 +15,6 @@ from circlet.compat.luci.arithmetic import dense_values
 from circlet.formats.circle.schema import SPARSE
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, constant
-from circlet.ops import COMPOSITES
 from circlet.ops.tracing import Tracer
 
 Resolver = Callable[[Tracer, Graph, Node], Sequence[Tensor] | None]
@@ -132,7 +131,7 @@ def _adopted(
 def _builtin(
     t: Tracer, node: Node, op: str, inputs: Sequence[Tensor | None], **attrs: Any
 ) -> Sequence[Tensor]:
-    t.nodes.append(Node(op, tuple(inputs), node.outputs, COMPOSITES[op].defaults | attrs))
+    t.add_node(op, inputs, node.outputs, **attrs)
     return node.outputs
 
 
@@ -215,8 +214,7 @@ def matmul(t: Tracer, graph: Graph, node: Node) -> Sequence[Tensor] | None:
         out = Tensor("", x.shape[::-1], x.dtype, quantization=x.quantization, unknown_axes=unknown)
         if x.data is not None:
             return replace(out, data=np.ascontiguousarray(x.data.T))
-        t.nodes.append(Node("TRANSPOSE", (x, constant([1, 0], INT32)), (out,)))
-        return out
+        return t.add_node("TRANSPOSE", [x, constant([1, 0], INT32)], [out])
 
     a, b = node.operands
     a = transposed(a) if node.attrs.get("transpose_a") else a

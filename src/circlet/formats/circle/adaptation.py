@@ -18,10 +18,10 @@ from circlet.formats.circle.substitutes import SPELLINGS
 from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.blocks import Store, release
-from circlet.ir.storage import holds_reals, stand_in, stored_values
-from circlet.ops import COMPOSITES, Builder, operators_with
+from circlet.ir.storage import holds_reals, stored_values
+from circlet.ops import COMPOSITES, operators_with
 from circlet.ops.activation import ACTIVATION, FUSABLE_ACTIVATIONS
-from circlet.ops.tracing import Tracer
+from circlet.ops.tracing import Tracer, folded_values
 from circlet.support.errors import ModelError, UnsupportedError, setting
 
 # A larger result is stored only if it takes no more room than what it is made from.
@@ -79,9 +79,7 @@ def _evaluate(node: Node, known: dict[Tensor, Tensor], store: Store) -> dict[Ten
     elif node.op == "RESHAPE":
         results = [operands[0].reshape(node.output.shape)]
     else:
-        g = Builder()
-        emitted = g.emit_all(node.op, [t and known[t] for t in node.inputs], node.attrs)
-        results = [g.known(result, "result") for result in emitted]
+        results = folded_values(node, [t and known[t] for t in node.inputs])
     folded = {
         output: constant(store.copy(np.asarray(result, output.dtype)), name=output.name)
         for output, result in zip(node.outputs, results, strict=True)
@@ -197,7 +195,7 @@ class _Adapter:
         tracer = Tracer()
         try:
             # The operator's own decomposition checks the operands.
-            checked = Builder().emit_all(node.op, [x and stand_in(x) for x in node.inputs], attrs)
+            checked = Tracer().op_all(node.op, *node.inputs, **attrs)
             if [t.dtype for t in node.outputs] != [t.dtype for t in checked]:
                 raise UnsupportedError("only its float32 form can be spelled out")
             result = SPELLINGS[node.op](tracer, *node.inputs, **attrs)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Shape, Tensor
+from circlet.ir import FLOAT32, INT32, Tensor
 from circlet.ops.normalization import GPT_NEOX
 from circlet.ops.tracing import Tracer
 from circlet.support.errors import UnsupportedError, setting
@@ -93,12 +93,8 @@ def _as_float(t: Tracer, weights: Tensor) -> Tensor:
     return weights if weights.dtype == FLOAT32 else t.op("DEQUANTIZE", weights)
 
 
-def _reshape(t: Tracer, x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else t.op("RESHAPE", x, t.constant(shape, INT32))
-
-
 def _per_channel(t: Tracer, values: Tensor, trailing_axes: int = 0) -> Tensor:
-    return _reshape(t, _as_float(t, values), (values.size, *[1] * trailing_axes))
+    return t.reshape(_as_float(t, values), (values.size, *[1] * trailing_axes))
 
 
 def _mean(t: Tracer, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -175,7 +171,7 @@ def gru(
     state_shape = (x.shape[1], recurrent.shape[1])
     if state.is_state:
         state = t.constant(np.zeros(state_shape), FLOAT32)
-    state, recurrent = _reshape(t, state, state_shape), _as_float(t, recurrent)
+    state, recurrent = t.reshape(state, state_shape), _as_float(t, recurrent)
     projected = t.op("FULLY_CONNECTED", x, _as_float(t, weights), bias, keep_num_dims=True)
     states = []
     for from_input in t.op_all("UNPACK", projected, axis=0):

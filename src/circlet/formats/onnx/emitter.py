@@ -36,11 +36,11 @@ def _can_fold(tensor: Tensor) -> bool:
     return tensor.is_constant and not _could_train(tensor) and tensor.quantization is None
 
 
-class Emitter:
+class Emitter(Tracer):
     """Adds Circle's operators to a graph. What holds neither data nor weights is folded."""
 
     def __init__(self, inputs: Iterable[Tensor], reserved_names: Iterable[str]) -> None:
-        self.tracer = Tracer()
+        super().__init__()
         self.varying = set(inputs)
         self.producers: dict[Tensor, Node] = {}
         self.label = ""
@@ -50,8 +50,8 @@ class Emitter:
         """Of the ONNX node in hand, up to the last output that it names."""
         self.unique_name = Names(reserved_names, separator="_").claim
 
-    def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        tensor = constant(values, dtype, self.unique_name(f"{self.label}/constant"))
+    def constant(self, values: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
+        tensor = constant(values, dtype, self.unique_name(name or f"{self.label}/constant"))
         assert tensor.data is not None
         tensor.origin = Imported(tensor.data, stored=False)
         tensor.role = "fixed"  # the file has no place for trained values of it
@@ -62,29 +62,30 @@ class Emitter:
         require((wide == wide.astype(INT32)).all(), "a size or index is too large")
         return self.constant(wide, INT32)
 
-    def op(self, op: str, *inputs: Tensor | None, **attrs: Any) -> Tensor:
-        return self.op_all(op, *inputs, **attrs)[0]
-
     def op_all(self, op: str, *inputs: Tensor | None, **attrs: Any) -> tuple[Tensor, ...]:
-        outputs = self.tracer.op_all(op, *inputs, **attrs)
-        node = Node(op, inputs, outputs, attrs)
+        outputs = super().op_all(op, *inputs, **attrs)
+        node = self.nodes[-1]
         self._record(node)
         if all(map(_can_fold, node.operands)):
             return tuple(self._folded(tensor) for tensor in outputs)
         return outputs
 
     def quantize(self, x: Tensor, dtype: np.dtype[Any], quantization: Quantization) -> Tensor:
-        result = self.tracer.op("QUANTIZE", x)
+        result = super().op_all("QUANTIZE", x)[0]
         result.dtype, result.quantization = dtype, replace(quantization, rounds_as_onnx=True)
-        self._record(self.tracer.nodes[-1])
+        self._record(self.nodes[-1])
         return result
 
     def opaque(self, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Add a node that cannot run. Nothing is known about its values."""
-        node = Node(op, tuple(inputs), tuple(outputs))
-        self.tracer.nodes.append(node)
-        self._record(node)
+        self.add_node(op, inputs, outputs)
+        self._record(self.nodes[-1])
         self.varying.update(outputs)
+
+    def alias(self, x: Tensor, name: str) -> Tensor:
+        """The same values in a tensor of their own."""
+        self.label = name
+        return super().op_all("RESHAPE", x, self.indices(x.shape), name=name, new_shape=x.shape)[0]
 
     def _record(self, node: Node) -> None:
         for tensor in node.outputs:
@@ -99,15 +100,15 @@ class Emitter:
 
     def value(self, tensor: Tensor) -> Array | None:
         if tensor.is_constant:
-            self.tracer.constants_read.add(tensor)
+            self.constants_read.add(tensor)
             return tensor.data
         with np.errstate(all="ignore"):
-            return None if tensor in self.varying else self.tracer.value(tensor)
+            return None if tensor in self.varying else super().value(tensor)
 
     def known(self, tensor: Tensor, meaning: str) -> Array:
         values = self.value(tensor)
         if values is None:
-            self.tracer.check_not_offline(tensor)
+            self.check_not_offline(tensor)
             raise UnsupportedError(f"its {meaning} must not depend on the data")
         return values
 
@@ -172,7 +173,7 @@ class Emitter:
         if _could_train(x) and dtype == FLOAT32:
             return self.op("DEQUANTIZE", x)
         if x.data is not None and not (_could_train(x) and dtype.kind == "f"):
-            self.tracer.constants_read.add(x)
+            self.constants_read.add(x)
             with np.errstate(all="ignore"):
                 return self.constant(x.data.astype(dtype))
         if dtype.kind == "f" and dtype != FLOAT32:

@@ -106,7 +106,7 @@ class Importer:
         self._group_norms = _group_norms(nodes, stored)
         for position, node in enumerate(nodes):
             self._add_to_graph(node, later=itertools.islice(nodes, position + 1, None))
-        self.graph: Graph = self.emitter.tracer.graph(inputs, self._outputs())
+        self.graph: Graph = self.emitter.graph(inputs, self._outputs())
         """Its operators are float, also between DEQUANTIZE and QUANTIZE."""
 
     def fused_graph(self) -> Graph:
@@ -123,14 +123,14 @@ class Importer:
 
     def _add_to_graph(self, node: NodeProto, later: Iterable[NodeProto]) -> None:
         self.emitter.label = next(filter(None, node.output))
-        older = len(self.emitter.tracer.nodes)
+        older = len(self.emitter.nodes)
         try:
             self._run([node], self.values, self._opsets, depth=0)
         except UnsupportedError as error:
             self.obstacles.append(self._obstacle(node, str(error)))
             if not self._add_opaque(node, self.obstacles[-1]):
                 raise self._refusal(later) from None
-        made = {tensor for new in self.emitter.tracer.nodes[older:] for tensor in new.outputs}
+        made = {tensor for new in self.emitter.nodes[older:] for tensor in new.outputs}
         for name in filter(None, node.output):
             if self.values[name] in made:
                 self.values[name].name = name
@@ -333,12 +333,7 @@ class Importer:
         outputs = []
         for value in self._proto.graph.output:
             tensor = _look_up(self.values, value.name)
-            if tensor.name != value.name:
-                # It is another name for a value that needs its own.
-                self.emitter.label = value.name
-                shape = self.emitter.indices(tensor.shape)
-                tensor = self.emitter.tracer.op(
-                    "RESHAPE", tensor, shape, name=value.name, new_shape=tensor.shape
-                )
-            outputs.append(tensor)
+            outputs.append(
+                tensor if tensor.name == value.name else self.emitter.alias(tensor, value.name)
+            )
         return outputs

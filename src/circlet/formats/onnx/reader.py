@@ -269,7 +269,7 @@ def model_from(proto: ModelProto, apart: Apart, path: str, data_files: tuple[str
     graph = importer.fused_graph()
     is_open = any(tensor.unknown_axes for tensor in graph.inputs)
     model = model_of(_with_unknown_outputs(graph, proto.graph.output) if is_open else graph)
-    read_names = {t.name for t in importer.emitter.tracer.constants_read if is_stored(t)}
+    read_names = {t.name for t in importer.emitter.constants_read if is_stored(t)}
     document = replace(document, structural=frozenset(read_names.difference(model.parameters)))
     source = Source(
         path, FORMAT, document, specialize=specialize if is_open else None, companions=data_files

@@ -18,6 +18,7 @@ from circlet.ir.storage import real_limits
 from circlet.ir.tensor import is_made_by_importer
 from circlet.ops import traits_of
 from circlet.ops.activation import ACTIVATION, CLAMPS, FUSABLE_ACTIVATIONS, activation_of
+from circlet.ops.tracing import make_node
 from circlet.quant.ranges import IMPLIED
 from circlet.quant.rounding import bias_scale, carried_scales
 
@@ -99,7 +100,7 @@ class _Fuser:
         return Tensor(unique, real.shape, grid.dtype, quantization=grid.quantization)
 
     def _add(self, op: str, inputs: Sequence[Tensor | None], out: Tensor, **attrs: object) -> None:
-        self.nodes.append(Node(op, tuple(inputs), (out,), attrs))
+        self.nodes.append(make_node(op, inputs, [out], attrs))
 
     def _is_padding_for_maxima(self, node: Node, x: Tensor) -> bool:
         """Whether zeros do as well as its minus infinity."""
