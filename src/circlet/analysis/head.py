@@ -15,13 +15,6 @@ from circlet.ops.activation import CLAMPS, activation_of
 from circlet.ops.registry import traits_of
 from circlet.support.errors import UnsupportedError, setting
 
-SHIFTS = ("ADD", "SUB")
-BOUNDS = ("MAXIMUM", "MINIMUM")
-POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
-# A new head gives zeros, so what follows it must have a finite slope there that is not zero.
-PASSING_GRADIENTS = {*SHIFTS, *BOUNDS, *POOLS, *CLAMPS, "MUL", "DIV", "TANH", "QUANTIZE"}
-PASSING_GRADIENTS |= {"MEAN", "SUM", "REDUCE_MAX"}
-
 Axes = dict[Tensor, int]
 """The axis that counts the classes, from the end."""
 
@@ -103,7 +96,7 @@ def _axis_after(node: Node, x: Tensor, axis: int) -> int | None:
         moved = axis_after(node, axis)
     elif traits.reduces:
         moved = _after_reduction(node, axis)
-    elif traits.is_elementwise or traits.is_softmax or (node.op in POOLS and axis == -1):
+    elif traits.is_elementwise or traits.is_softmax or (traits.pools and axis == -1):
         moved = axis
     elif _pads_or_slices(node) and out.rank == x.rank:
         starts = node.operands[1].data
@@ -121,9 +114,12 @@ def _pads_or_slices(node: Node) -> bool:
 
 
 def _may_follow_head(node: Node) -> bool:
+    """A new head gives zeros, and gradients must reach it from there."""
     traits = traits_of(node.op)
     is_neutral = traits.changes_layout or traits.widens or _pads_or_slices(node)
-    return is_neutral or traits.is_softmax or traits.squashes or node.op in PASSING_GRADIENTS
+    is_activation = traits.is_softmax or traits.squashes or node.op in CLAMPS
+    has_slope = traits.has_slope_at_zero or traits.pools or traits.arithmetic is not None
+    return is_neutral or is_activation or has_slope
 
 
 def _matrix_axis(node: Node) -> int | None:
@@ -132,9 +128,10 @@ def _matrix_axis(node: Node) -> int | None:
     if traits.linear == "product" and node.operands[1].rank == 2:
         is_by_row = traits.channel_axis == 0 or node.attrs.get("adjoint_rhs")
         return -2 if is_by_row else -1
-    if traits.linear == "convolution" and traits.data_input == 0:
+    if traits.linear == "convolution" and traits.channel_axis == traits.data_input == 0:
         x, weights = node.operands[:2]
-        return -4 if weights.shape[1:] == (1, 1, x.shape[-1]) else None
+        is_pointwise = weights.shape[1:] == (*[1] * (weights.rank - 2), x.shape[-1])
+        return -weights.rank if is_pointwise else None
     return None
 
 
@@ -156,7 +153,7 @@ class _Search:
         return Head(layer, tail, axes, constants, any(map(self._clamps, (layer, *path))))
 
     def _clamps(self, node: Node) -> bool:
-        is_bound = node.op in BOUNDS and len(self._data(node)) == 1
+        is_bound = traits_of(node.op).arithmetic == "bound" and len(self._data(node)) == 1
         return is_bound or node.op in CLAMPS or activation_of(node) in CLAMPS
 
     def _no_head(self, node: Node | None) -> UnsupportedError:
@@ -177,7 +174,8 @@ class _Search:
         while node and _may_follow_head(node):
             data = self._data(node)
             # Scores meet each other only in a spelled-out log-softmax or pooling.
-            if not data or (len(data) > 1 and node.op not in (*SHIFTS, *BOUNDS)):
+            may_meet = traits_of(node.op).arithmetic in ("shift", "bound")
+            if not data or (len(data) > 1 and not may_meet):
                 break
             path.append(node)
             node = self._graph.producers.get(data[0])
@@ -220,11 +218,12 @@ class _Search:
         return found
 
     def _tail_constants(self, node: Node, axis: int) -> list[ClassConstant]:
-        if not traits_of(node.op).is_elementwise:
+        traits = traits_of(node.op)
+        if not traits.is_elementwise:
             return []
         classes = node.output.shape[axis]
         return [
-            self._learned("bias" if node.op in SHIFTS else "scale", operand, axis)
+            self._learned("bias" if traits.arithmetic == "shift" else "scale", operand, axis)
             for operand in node.operands
             if operand not in self._varying and operand.rank >= -axis
             if operand.shape[axis] == classes and (classes > 1 or self._is_bias(operand))

@@ -280,7 +280,7 @@ class _Search:
         if node.op in STATISTICS or (is_from_statistic and not COMPOSITES[node.op].roles):
             self.statistics.add(node.output)
         behind = [c for tensor in data if (c := self.channels.get(tensor)) and c.axis is None]
-        return behind[0] if behind and node.op in ("MUL", "DIV") else None
+        return behind[0] if behind and traits_of(node.op).arithmetic == "scale" else None
 
     def _add_tables(self) -> None:
         """Going backwards, since a table's place is told by the layers on both sides of it."""
@@ -358,7 +358,7 @@ class _Search:
 
     def _scales(self, node: Node) -> bool:
         constants = [t for t in node.operands if t not in self.varying and t.size > 1]
-        return node.op in ("MUL", "DIV") and bool(constants)
+        return traits_of(node.op).arithmetic == "scale" and bool(constants)
 
     def _is_gate_bias(self, node: Node, table: Tensor) -> bool:
         """A shift of the sum of two layers' results, as in an unrolled recurrent layer."""

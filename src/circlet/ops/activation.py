@@ -110,7 +110,12 @@ for _name, _bounds in CLAMPS.items():
     _scaling = "same" if _name == "RELU6" else "own"
     _define_operator(_name, bounds=_bounds, scaling=_scaling, integer_form="rescale")
 _define_operator(
-    "TANH", bounds=(-1, 1), keeps_nonnegative=True, output_grid=(1 / 128, 0), integer_form="table"
+    "TANH",
+    bounds=(-1, 1),
+    keeps_nonnegative=True,
+    has_slope_at_zero=True,
+    output_grid=(1 / 128, 0),
+    integer_form="table",
 )
 _define_operator(
     "LOGISTIC", bounds=(0, 1), squashes=True, output_grid=(1 / 256, -128), integer_form="table"

@@ -97,17 +97,16 @@ def _define_operator(name: str, **traits: Any) -> None:
 
 
 SMALL_DIVISOR = "a divisor could round to zero"
+BASIC = {"applies_activation": True, "scaling": "own"}
 
-for _name in ("ADD", "MUL"):
-    _define_operator(_name, applies_activation=True, scaling="own", integer_form="arithmetic")
-_define_operator(
-    "SUB", unbounds=True, applies_activation=True, scaling="own", integer_form="arithmetic"
-)
-_define_operator("DIV", pole=1, applies_activation=True, scaling="own", stays_float=SMALL_DIVISOR)
+_define_operator("ADD", arithmetic="shift", integer_form="arithmetic", **BASIC)
+_define_operator("SUB", arithmetic="shift", integer_form="arithmetic", unbounds=True, **BASIC)
+_define_operator("MUL", arithmetic="scale", integer_form="arithmetic", **BASIC)
+_define_operator("DIV", arithmetic="scale", pole=1, stays_float=SMALL_DIVISOR, **BASIC)
 for _name in ("FLOOR_DIV", "FLOOR_MOD"):
     _define_operator(_name, pole=1, stays_float=SMALL_DIVISOR)
 for _name in ("MAXIMUM", "MINIMUM"):
-    _define_operator(_name, scaling="same")
+    _define_operator(_name, arithmetic="bound", scaling="same")
 _define_operator("ATAN2")
 
 

@@ -159,7 +159,12 @@ def _define_pool(
         return activate(g, pool(g, x, window), fused_activation_function)
 
 
-PLAIN_POOL = {"keeps_nonnegative": True, "applies_activation": True, "integer_form": "pool"}
+PLAIN_POOL = {
+    "pools": True,
+    "keeps_nonnegative": True,
+    "applies_activation": True,
+    "integer_form": "pool",
+}
 
 _define_pool("MAX_POOL_2D", max_pool, selects=True, **PLAIN_POOL)
 _define_pool("AVERAGE_POOL_2D", average_pool, scaling="same", **PLAIN_POOL)

@@ -54,6 +54,7 @@ def dequantize(g: Builder, x: Tensor) -> Tensor:
 @composite(
     "QUANTIZE",
     is_elementwise=True,
+    has_slope_at_zero=True,
     scaling="own",
     integer_form="rescale",
     stays_float="it is a conversion itself",

@@ -175,9 +175,21 @@ def _define_search(name: str, function: str) -> None:
         )
 
 
-_define_reduction("SUM", Builder.sum, scaling="own")
-_define_reduction("MEAN", _mean, keeps_nonnegative=True, scaling="own", integer_form="mean")
-_define_reduction("REDUCE_MAX", functools.partial(fold, function="maximum"), scaling="same")
+_define_reduction("SUM", Builder.sum, has_slope_at_zero=True, scaling="own")
+_define_reduction(
+    "MEAN",
+    _mean,
+    has_slope_at_zero=True,
+    keeps_nonnegative=True,
+    scaling="own",
+    integer_form="mean",
+)
+_define_reduction(
+    "REDUCE_MAX",
+    functools.partial(fold, function="maximum"),
+    has_slope_at_zero=True,
+    scaling="same",
+)
 _define_reduction("REDUCE_MIN", functools.partial(fold, function="minimum"), scaling="same")
 _define_reduction(
     "REDUCE_PROD",

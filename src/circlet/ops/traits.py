@@ -64,6 +64,8 @@ class Traits:
     is_elementwise: bool = False
     reduces: bool = False
     """It combines the values along the axes that an input names."""
+    pools: bool = False
+    """It gives the mean or the largest of each channel's values under a window."""
     axis_inputs: tuple[int, ...] = ()
     """The constant inputs that name the axes it works along. It treats all others alike."""
     per_axis_inputs: tuple[int, ...] = ()
@@ -82,6 +84,11 @@ class Traits:
     """Each value that it gives is the largest or nearest of some of its input's."""
     widens: bool = False
     """It gives its input's values in a wider type."""
+    arithmetic: Literal["shift", "scale", "bound"] | None = None
+    """What it does to its data, where its other input is a constant."""
+    has_slope_at_zero: bool = False
+    """A finite one that is not zero, so a layer before it can learn from zero weights.
+    Arithmetic, pools, softmaxes and moves need not say so."""
     is_softmax: bool = False
     """It normalizes scores along the last axis."""
     squashes: bool = False

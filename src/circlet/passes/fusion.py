@@ -1,11 +1,12 @@
 """Merging a scale, a shift or an activation into the layer before it."""
 
 from circlet.ir import FLOAT32, Node, Tensor
-from circlet.ops import traits_of
+from circlet.ops import operators_with, traits_of
 from circlet.ops.activation import FUSABLE_ACTIVATIONS, activation_of
 from circlet.ops.registry import layer_operands
 from circlet.passes.editor import Editor, Pass, same_type, sweeping
 
+SCALES_AND_SHIFTS = operators_with(lambda traits: traits.arithmetic in ("scale", "shift"))
 LARGEST_SCALE = 1e19
 """About the root of the largest float32."""
 
@@ -29,7 +30,7 @@ def _can_absorb(e: Editor, layer: Node, node: Node, factor: Tensor) -> bool:
     is_plain = e.can_rework(factor) or e.value(factor) is not None
     if not fits or not is_plain or factor.dtype != FLOAT32 or (bias and not e.can_rework(bias)):
         return False
-    if node.op in ("ADD", "SUB"):
+    if traits_of(node.op).arithmetic == "shift":
         return True
     # In training the weights are scaled in every step, which must cost less than it saves.
     return e.can_rework(weights) and (bool(e.goal.format) or weights.size <= out.size)
@@ -38,7 +39,7 @@ def _can_absorb(e: Editor, layer: Node, node: Node, factor: Tensor) -> bool:
 def _is_usable_scale(e: Editor, node: Node, factor: Tensor) -> bool:
     """An infinity is a mask: scaled into the weights, it would meet zeros and give NaN."""
     values = e.value(factor)
-    if values is None or node.op in ("ADD", "SUB"):
+    if values is None or traits_of(node.op).arithmetic == "shift":
         return True
     magnitudes = abs(values)
     if node.op == "DIV" and (magnitudes < 1 / LARGEST_SCALE).any():
@@ -64,7 +65,7 @@ def _absorb(e: Editor, layer: Node, node: Node, factor: Tensor) -> Tensor | None
         return None
     (_, weights, bias), channels = operands, layer.output.shape[-1]
     vector = e.reshape(factor, (factor.size,))
-    if node.op in ("MUL", "DIV"):
+    if traits_of(node.op).arithmetic == "scale":
         along = e.reshape(vector, (factor.size, *[1] * (weights.rank - 1 - traits.channel_axis)))
         weights = e.op(node.op, weights, along, out=e.like(weights))
     elif bias is None:
@@ -98,7 +99,7 @@ PASSES = [
     Pass(
         "fold-scale-shift",
         "Folds per-channel scales and shifts (BatchNorm) into convolution and dense layers",
-        sweeping((["ADD", "SUB", "MUL", "DIV"], fold_scale_or_shift)),
+        sweeping((SCALES_AND_SHIFTS, fold_scale_or_shift)),
     ),
     Pass(
         "fuse-activations",

@@ -19,7 +19,7 @@ from circlet.passes.editor import Editor, Pass
 Order = Sequence[int]
 RESHAPE_COST = 0.01
 """Of a transpose that moves only unit axes, and so becomes a reshape."""
-JOIN_A_LAYER = ("ADD", "SUB", "MUL", "DIV", *FUSABLE_ACTIVATIONS)
+JOIN_A_LAYER = (*fusion.SCALES_AND_SHIFTS, *FUSABLE_ACTIVATIONS)
 TAKE_A_PAD = (*pads.CONVOLUTIONS, "MAX_POOL_2D")
 
 

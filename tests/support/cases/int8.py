@@ -52,6 +52,8 @@ case("pad", _padded)
 case("transpose", lambda n, x: n.op("TRANSPOSE", x, n.ints([0, 3, 1, 2])))
 case("concatenation", lambda n, x: n.op("CONCATENATION", x, n.conv(x, 2), axis=3))
 case("split", lambda n, x: n.op("SPLIT", n.ints(2), x, num_splits=2))
+case("tile", lambda n, x: n.op("TILE", x, n.ints([1, 2, 1, 3])))
+case("reverse", lambda n, x: n.op("REVERSE_V2", x, n.ints([3])))
 case("resize", lambda n, x: n.op("RESIZE_NEAREST_NEIGHBOR", x, n.ints([9, 9])))
 case("maximum", lambda n, x: n.op("MAXIMUM", x, n.depthwise(x)))
 for op in ("SOFTMAX", "LOGISTIC", "TANH", "HARD_SWISH"):
