@@ -111,7 +111,7 @@ def test_frozen_layers_keep_one_bit_per_activation_and_one_byte_per_pooled_value
         for layers in (4, 8)
     ]
     per_layer = (plans[1].activation_bytes - plans[0].activation_bytes) / 4
-    assert per_layer == pytest.approx(32 * 32 * 16 / 8, rel=0.5)
+    assert per_layer == 32 * 32 * 16 / 8
     x, y = labelled(deep_cnn(), 2)
     kernels = {row.kernel for row in circlet.Trainer(deep_cnn()).profile(x, y, steps=1)}
     assert {"max_pool_choice", "max_pool_route"} <= kernels and "max_pool_gradient" not in kernels

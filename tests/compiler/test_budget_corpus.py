@@ -21,6 +21,7 @@ def test_every_budget_gives_the_same_training_inside_its_arena(corpus, name, tra
     options = {"loss": None if "logits" in stored else "mse", "trainable": trainable}
     options |= {"optimizer": circlet.Adam(1e-5), "batch_size": 4}
     free = circlet.Trainer(model, **options)
+    first = free.get_weights()
     smallest, losses = free.plan.smallest_bytes, [free.step(x, y) for _ in range(3)]
     for memory in (None, (smallest + free.plan.ram_bytes) // 2, smallest):
         trainer = circlet.Trainer(model, memory=memory, **options)
@@ -28,10 +29,15 @@ def test_every_budget_gives_the_same_training_inside_its_arena(corpus, name, tra
         assert_close([trainer.step(x, y) for _ in range(3)], losses, 1e-4)
         assert held_bytes(trainer) == plan.ram_bytes <= (memory or plan.ram_bytes)
         assert plan.arena_bytes <= 1.05 * plan.lower_bound_bytes
+        weights, states = trainer.get_weights(), [t.get_optimizer_state() for t in (trainer, free)]
         for key, weight in free.get_weights().items():
-            assert_close(trainer.get_weights()[key], weight, 1e-4, scale=1)
-            # Adam's first moment follows the gradients, which so few small steps could hide.
-            moments = [each.get_optimizer_state()["m"][key] for each in (trainer, free)]
+            # Sums in another order can turn a gradient that is all but 0, and Adam then moves
+            # that one value the other way. So whole tensors are compared, by how far they moved.
+            assert np.linalg.norm(weights[key] - weight) <= 0.02 * np.linalg.norm(
+                weight - first[key]
+            )
+            # Adam's steps do not show the size of the gradients, but its first moment does.
+            moments = [state["m"][key] for state in states]
             assert_close(*moments, 1e-2, scale=max(np.abs(moments[1]).max(), 1e-6))
 
 

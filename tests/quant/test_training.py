@@ -130,8 +130,11 @@ def test_checkpoints_and_budgets(fused, tmp_path):
     }
     free, resumed = (circlet.Trainer(model, **options) for _ in range(2))
     tight = circlet.Trainer(model, memory=free.plan.smallest_bytes, **options)
-    assert_close(tight.fit(x, y, 1)["loss"], free.fit(x, y, 1)["loss"], 1e-2)
-    assert_close(*(t.get_optimizer_state()["ranges"] for t in (tight, free)), 1e-2)
+    # Only the order of the sums over samples differs, which is float32's rounding.
+    assert_close(tight.fit(x, y, 1)["loss"], free.fit(x, y, 1)["loss"], 1e-6)
+    assert_close(*(t.get_optimizer_state()["ranges"] for t in (tight, free)), 1e-6)
+    for name, weight in free.get_weights().items():
+        assert_close(tight.get_weights()[name], weight, 1e-6)
     assert held_bytes(tight) <= free.plan.smallest_bytes
 
     free.save_checkpoint(tmp_path / "a")

@@ -349,7 +349,8 @@ def fine_tuned(written, x, **settings):
     circlet.save(trainer.model, written.path)
     written.model = circlet.load(written.path)
     assert after < before / 2
-    assert np.mean((written.real_outputs()[0] - targets) ** 2) == pytest.approx(after, rel=0.2)
+    # The trainer scores with the file's own rounding, so only the sum's precision differs.
+    assert np.mean((written.real_outputs()[0] - targets) ** 2) == pytest.approx(after, rel=1e-5)
     assert steps_apart(circlet.Session(written.model).run(*written.inputs), written.litert()) <= 1
 
 

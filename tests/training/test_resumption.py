@@ -1,6 +1,7 @@
 """Runs that are killed, starved of disk or damaged always leave a good checkpoint."""
 
 import errno
+import functools
 import itertools
 import os
 import pathlib
@@ -146,17 +147,14 @@ def test_a_failure_at_every_file_operation(tmp_path, monkeypatch):
     assert failing > 20
 
 
-@pytest.mark.parametrize("room", [0, 100, 4000])
-def test_a_disk_that_fills_up_in_the_middle_of_a_file(expected_file, room, tmp_path):
+def test_a_disk_that_fills_up_in_the_middle_of_a_file(expected_file, tmp_path):
     command = (*TRAIN, "-o", "out.tflite", "--checkpoint", "run")
     run(*command, "--epochs", 1)
     before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
-
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
-
-    assert "cannot write" in run(*command, status=1, preexec_fn=limit_files).stderr
-    assert {path: path.read_bytes() for path in (tmp_path / "run").iterdir()} == before
+    for room in (0, 100, 4000):
+        limit_files = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, room))
+        assert "cannot write" in run(*command, status=1, preexec_fn=limit_files).stderr
+        assert {path: path.read_bytes() for path in (tmp_path / "run").iterdir()} == before
     run(*command)
     assert (tmp_path / "out.tflite").read_bytes() == expected_file
 

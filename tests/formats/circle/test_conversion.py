@@ -19,6 +19,7 @@ from support.circle_files import edited_file, unpack
 from support.command import run, run_json
 from support.net import Net, mlp, random_batch
 from support.onert import run_onert
+from support.onnx_models import build, write
 from support.oracles import Float64Model, assert_close, litert, run_litert
 
 TICO_MODELS = ["mlp", "plain_cnn", "resnet", "mobilenet", "transformer_encoder", "llama_block"]
@@ -279,13 +280,22 @@ def test_an_untranslated_onnx_operator_is_not_written(tmp_path):
         circlet.save(circlet.load(tmp_path / "a.onnx"), tmp_path / "a.tflite")
 
 
-@pytest.mark.parametrize("name", ["mul_int8", "div_int16", "sub_uint8", "less_uint16"])
-def test_narrow_integers_are_not_taken_for_quantized_values(name, tmp_path):
-    conformance = pytest.importorskip("support.onnx_conformance")
-    case = conformance.node_cases()[f"test_{name}"]
-    (tmp_path / "a.onnx").write_bytes(case.model.SerializeToString())
-    path = saved(circlet.load(tmp_path / "a.onnx"), tmp_path / "a.tflite")
-    inputs, (expected,) = case.data_sets[0]
+@pytest.mark.parametrize(
+    ("op", "dtype", "function"),
+    [
+        ("Mul", "int8", np.multiply),
+        ("Div", "int16", np.floor_divide),
+        ("Sub", "uint8", np.subtract),
+        ("Less", "uint16", np.less),
+    ],
+)
+def test_narrow_integers_are_not_taken_for_quantized_values(op, dtype, function, tmp_path):
+    a, b = np.random.default_rng(0).integers(1, 12, (2, 3, 4, 5)).astype(dtype)
+    inputs = [a + b, b] if op == "Sub" else [a, b]  # no result leaves the type
+    expected = function(*inputs)
+    text = f"({dtype}[3, 4, 5] a, {dtype}[3, 4, 5] b) => ({expected.dtype}[3, 4, 5] c)"
+    source = write(tmp_path, build(f"{text} {{ c = {op}(a, b) }}"))
+    path = saved(circlet.load(source), tmp_path / "a.tflite")
     assert_close(run_litert(path, inputs)[0], expected)
 
 
