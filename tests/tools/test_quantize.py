@@ -8,7 +8,7 @@ import pytest
 import circlet
 from circlet.formats.circle import schema
 from circlet.ir.storage import real_values
-from circlet.tools.quantize.coverage import IN_INT8
+from circlet.ops import traits_of
 from support.cases import CASES
 from support.circle_files import edited_file, record, unpack
 from support.command import run, run_json
@@ -72,7 +72,13 @@ SATURATING = (
     "SOFTMAX-large-logits",
     "LOG_SOFTMAX-far-apart",
 )
-INT8_CASES = [case for case in CASES if case.op in IN_INT8 and str(case) not in SATURATING]
+
+
+def has_int8_form(op):
+    return traits_of(op).has_int8_kernel and not traits_of(op).stays_float
+
+
+INT8_CASES = [case for case in CASES if has_int8_form(case.op) and str(case) not in SATURATING]
 
 
 @pytest.mark.slow
