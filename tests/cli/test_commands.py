@@ -138,8 +138,8 @@ def test_the_demo_fails_and_recovers(tmp_path):
     assert run_litert(tmp_path / "adapted.tflite", [np.zeros((1, 8, 8, 1))])[0].shape == (1, 10)
 
 
-def test_help_shows_none_of_typers_markup():
-    text = run("train", "--help").stdout
-    assert re.search(r"--epochs N +Passes over the data. +\[default: 5\]", text)
-    assert re.search(r"\n  MODEL +\w", text)
+def test_help_describes_arguments_and_gives_defaults():
+    text = run("train", "--help", env=os.environ | {"COLUMNS": "200"}).stdout
+    assert re.search(r"--epochs .*Passes over the data. By default, 5.", text)
+    assert re.search(r"model .*A .tflite, .circle or .onnx file", text, re.IGNORECASE)
     assert "\\[" not in text

@@ -7,68 +7,64 @@ from typing import Annotated
 
 import typer
 
-from circlet import __version__
-from circlet.cli import (
-    bind,
-    compat,
-    config,
-    convert,
-    demo,
-    evaluate,
-    export_c,
-    inspect,
-    optimize,
-    plan,
-    quantize,
-    restore,
-    run,
-    strip,
-    train,
-)
-from circlet.cli.examples import PROGRAM, epilog
-from circlet.cli.help_layout import Command, Program
-from circlet.cli.output import showing_notes
-from circlet.cli.streams import outlast_readers
-from circlet.kernels import host_target
-from circlet.support.errors import CircletError, spelling_settings
+import circlet
+from circlet.cli import model_files, planning, scoring, training
+from circlet.cli.help import PROGRAM, Command, epilog
+from circlet.cli.output import prepare_streams, showing_notes
+from circlet.compat.tools import TOOLS, run_tool
+from circlet.support.errors import spelling_settings
 from circlet.support.text import note
+from circlet.tools import choices
+
+
+def compat(
+    tool: Annotated[str, typer.Argument(help=f"One of {', '.join(TOOLS)}.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The tool's own arguments; see TOOL --help.")
+    ] = None,
+) -> None:
+    """Run one of ONE's tools, with its own flags, output and exit codes."""
+    if tool not in TOOLS:
+        raise typer.BadParameter(f"there is no {tool!r}; choose from {', '.join(TOOLS)}")
+    raise typer.Exit(run_tool(tool, arguments or []))
+
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo.command,
-    "inspect": inspect.command,
-    "run": run.command,
-    "train": train.command,
-    "eval": evaluate.command,
-    "plan": plan.command,
-    "export-c": export_c.command,
-    "restore": restore.command,
-    "config": config.command,
-    "optimize": optimize.command,
-    "convert": convert.command,
-    "quantize": quantize.command,
-    "strip": strip.command,
-    "bind": bind.command,
-    "compat": compat.command,
+    "demo": training.demo,
+    "inspect": scoring.inspect,
+    "run": scoring.run,
+    "train": training.train,
+    "eval": scoring.evaluate,
+    "plan": planning.plan,
+    "export-c": planning.export_c,
+    "restore": planning.restore,
+    "config": model_files.config,
+    "optimize": model_files.optimize,
+    "convert": model_files.convert,
+    "quantize": model_files.quantize,
+    "strip": model_files.strip,
+    "bind": model_files.bind,
+    "compat": compat,
 }
 FLAGS_BY_KEYWORD = {"input_shapes": "input_shape"}
 """Where the two differ by more than dashes."""
 
 app = typer.Typer(
-    cls=Program,
     epilog=epilog(PROGRAM),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    rich_markup_mode="rich",
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for name, function in COMMANDS.items():
-    settings = compat.CONTEXT_SETTINGS if name == "compat" else None
+    # All that follows a tool's name is the tool's own, --help included.
+    settings = {"allow_interspersed_args": False} if name == "compat" else None
     app.command(name, cls=Command, epilog=epilog(name), context_settings=settings)(function)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"circlet {__version__} ({host_target().isa.name})")
+        print(f"circlet {circlet.__version__} ({choices.host_target().isa.name})")
         raise typer.Exit
 
 
@@ -107,9 +103,9 @@ def _options(
 
 
 def main() -> None:
-    outlast_readers()
+    prepare_streams()
     try:
         app(prog_name=PROGRAM)
-    except CircletError as error:
+    except circlet.CircletError as error:
         note(f"error: {error}")
         sys.exit(1)

@@ -1,14 +1,43 @@
 """Printing. Results go to standard output, and everything else to standard error."""
 
 import contextlib
+import io
 import logging
-import unicodedata
+import os
+import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO, cast
 
-from circlet.report.json_log import strict_json
-from circlet.support.text import note, printable, show
-from circlet.training.metrics import format_metric as format_metric
+import circlet
+from circlet.support.text import (
+    note,
+    printable,
+    show,
+    strict_json,
+)
+
+UNLIMITED_WIDTH = 1 << 20
+"""A row is one line, whatever the terminal, so that no name is cut or folded."""
+
+
+def show_json(value: Any) -> None:
+    print(strict_json(value, indent=2), flush=True)
+
+
+def show_table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> None:
+    """The columns numbered in `right` are aligned to that side."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2, 0, 0))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))  # as a str, it would be markup
+    for index, column in enumerate(table.columns):
+        column.justify = "right" if index in right else "left"
+    for line in Console(width=UNLIMITED_WIDTH, height=1).render_lines(table, pad=False):
+        show("".join(segment.text for segment in line).rstrip())
 
 
 class _Notes(logging.Handler):
@@ -30,23 +59,41 @@ def showing_notes() -> Iterator[None]:
         log.setLevel(level)
 
 
-def show_json(value: Any) -> None:
-    print(strict_json(value, indent=2), flush=True)
+class _Outlet(io.FileIO):
+    """Drops what nobody reads any more, so that `| head` cannot cost a trained model."""
+
+    _is_lost = False
+
+    def write(self, data: Any, /) -> int:
+        if not self._is_lost:
+            try:
+                return super().write(data)
+            except OSError as error:
+                self._is_lost = True
+                # A failure of standard error has nowhere to be told.
+                if not isinstance(error, BrokenPipeError) and self.fileno() == 1:
+                    raise circlet.OutputError(
+                        f"cannot write the results: {error.strerror}"
+                    ) from None
+        return len(data)
 
 
-def _columns_of(text: str) -> int:
-    """How wide a terminal shows it."""
-    spacing = (c for c in text if not unicodedata.combining(c))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+def _outlasting(stream: TextIO | None) -> TextIO:
+    if stream is None:  # closed before the program began
+        return Path(os.devnull).open("w", encoding="utf-8")
+    if stream.isatty():
+        return stream
+    outlet = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(outlet, stream.encoding, stream.errors, line_buffering=True)
 
 
-def show_table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> None:
-    """The columns numbered in `right` are aligned to that side."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(_columns_of, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = []
-        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            gap = " " * (width - _columns_of(cell))
-            padded.append(gap + cell if index in right else cell + gap)
-        show("  ".join(padded).rstrip())
+def prepare_streams() -> None:
+    """Neither a lost reader nor a name outside the encoding may stop a command.
+
+    Streams that the caller has replaced stay as they are.
+    """
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = _outlasting(sys.stdout)
+        cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+    if sys.stderr is sys.__stderr__:
+        sys.stderr = _outlasting(sys.stderr)

@@ -1,6 +1,6 @@
 """A graph, together with its parameters and the file it came from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +9,7 @@ from circlet.ir.graph import Graph
 from circlet.ir.storage import HOW_TO_BIND, with_values
 from circlet.ir.tensor import Imported, Shape, Tensor, is_stored
 from circlet.support.errors import ModelError
-
-NAMES_SHOWN = 3
+from circlet.support.text import first_few
 
 
 @dataclass(frozen=True)
@@ -111,11 +110,6 @@ def check_is_model(value: object) -> None:
 
 def missing_weights(graph: Graph) -> list[Tensor]:
     return [tensor for tensor in graph.tensors if tensor.is_offline]
-
-
-def first_few(names: Sequence[str]) -> str:
-    listed = ", ".join(map(repr, names[:NAMES_SHOWN]))
-    return listed if len(names) <= NAMES_SHOWN else f"{listed} and {len(names) - NAMES_SHOWN} more"
 
 
 def require_weights(model: Model) -> None:

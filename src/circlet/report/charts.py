@@ -20,8 +20,8 @@ from circlet.report.markup import (
     tag,
 )
 from circlet.report.run import Run
-from circlet.support.text import printable
-from circlet.training.metrics import OutputScores, format_metric, is_share
+from circlet.support.text import format_metric, is_share, printable
+from circlet.training.metrics import OutputScores
 
 TICKS = 5
 LOGARITHMIC_FROM = 100

@@ -1,36 +1,18 @@
 """A line of JSON per epoch, which any parser reads."""
 
-import json
-import math
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import BinaryIO
 
 from circlet.support.errors import OutputError
 from circlet.support.files import PathLike, check_writable
+from circlet.support.text import strict_json
 from circlet.training.fit.callbacks import Callback
 
 LINE_START = b'{"epoch": '
 LONGEST_LINE = 1 << 16
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def strict_json(value: Any, indent: int | None = None) -> str:
-    """Arrays become lists, and NaN and the infinities null."""
-    return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 
 def writable_path(path: PathLike) -> Path:

@@ -26,8 +26,8 @@ from circlet.report.markup import (
     tag,
 )
 from circlet.report.run import Run
-from circlet.support.text import format_bytes
-from circlet.training.metrics import OutputScores, format_metric, is_share, scalars
+from circlet.support.text import format_bytes, format_metric, is_share
+from circlet.training.metrics import OutputScores, scalars
 from circlet.training.step.plan import Plan
 
 ROWS_SHOWN = 10

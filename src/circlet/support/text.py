@@ -1,12 +1,26 @@
-"""Sizes and numbers as text, and showing text that came from users' files."""
+"""Sizes, scores and JSON as text, and showing text that came from users' files."""
 
+import json
 import math
+import re
 import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+NAMES_SHOWN = 3
+SHARES = re.compile(r"accuracy|precision|recall|top_\d")
 
 
 def printable(text: str) -> str:
     """Control characters escaped, so that a name cannot steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def first_few(names: Sequence[str]) -> str:
+    listed = ", ".join(map(repr, names[:NAMES_SHOWN]))
+    return listed if len(names) <= NAMES_SHOWN else f"{listed} and {len(names) - NAMES_SHOWN} more"
 
 
 def format_bytes(count: int, up: bool = False) -> str:
@@ -15,6 +29,35 @@ def format_bytes(count: int, up: bool = False) -> str:
         if count >= size:
             return f"{math.ceil(10 * count / size) / 10 if up else count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def is_share(name: str) -> bool:
+    return SHARES.search(name) is not None
+
+
+def format_metric(name: str, value: float) -> str:
+    if math.isnan(value):
+        return "-"
+    return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {format_metric(name, value)}" for name, value in metrics.items())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """Arrays become lists, and NaN and the infinities null."""
+    return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 
 def parse_numbers(text: str) -> list[float]:
@@ -27,8 +70,7 @@ def parse_numbers(text: str) -> list[float]:
 
 def show(line: str = "") -> None:
     """Print a result."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(printable(line), flush=True)
 
 
 def note(line: str) -> None:

@@ -18,10 +18,11 @@ from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.quant.rounding import rounded_model
 from circlet.report import JsonLog, Report
-from circlet.runtime.profile import KernelTime
+from circlet.runtime.profile import KernelTime as KernelTime
 from circlet.support.arguments import whole_number
 from circlet.support.errors import OutputError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_writable, is_same_file, write_or_rescue
+from circlet.support.text import format_metrics
 from circlet.tools.inputs import Head, Reading, check_output, labelled_data, path_of
 from circlet.training.fit.callbacks import Callback, check_callbacks
 from circlet.training.fit.loop import History, is_better, is_plainly_worse
@@ -34,12 +35,11 @@ from circlet.training.fit.run_folder import (
     make_folder,
     saved_setup,
 )
-from circlet.training.metrics import format_metrics
 from circlet.training.optimizers import Optimizer
 from circlet.training.rescoring import score_like
 from circlet.training.settings import AUTO, Settings, Trainable, arguments_of, resolve_settings
 from circlet.training.step.loss_weights import ClassWeights
-from circlet.training.step.plan import Plan
+from circlet.training.step.plan import Plan as Plan
 from circlet.training.trainer import Trainer
 
 DEFAULT_SHARE = 0.2

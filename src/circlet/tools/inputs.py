@@ -5,7 +5,7 @@ Nothing that a tool writes may replace one of these.
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,11 @@ class Head:
                 f"{setting('class_names', ...)}"
             )
         return with_class_names(model, data.class_names)
+
+
+def with_given_names(model: Model, names: Sequence[str] | None) -> Model:
+    """They may rename the model's classes, but not move them."""
+    return with_class_names(model, known_names(model, names))
 
 
 def path_of(given: object) -> Path | None:

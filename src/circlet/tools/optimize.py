@@ -80,7 +80,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Report:
+class Optimized:
     model: Model
     """As it was written."""
     before: Contents
@@ -96,7 +96,7 @@ def count_operators(model: Model) -> dict[str, int]:
     return dict(sorted(Counter(node.op for node in model.graph.nodes).items()))
 
 
-def _source_bytes(model: Model) -> int:
+def source_bytes(model: Model) -> int:
     if document := document_of(model):
         return len(document.content)
     return os.path.getsize(model.source.path) if model.source else 0  # noqa: PTH202
@@ -111,7 +111,7 @@ def save_optimized(
     nhwc_inputs: bool = False,
     nhwc_outputs: bool = False,
     compare: bool = True,
-) -> Report:
+) -> Optimized:
     """Optimize for the format that the extension names, and write the result unless it differs."""
     format_name = formats.format_for(model, path)
     if format_name not in unchecked.FORMATS:
@@ -127,6 +127,6 @@ def save_optimized(
     found = Comparison(reason="the comparison was turned off")
     if compare:
         found = comparison.compare(model, written, nhwc_inputs, nhwc_outputs)
-    before = Contents(count_operators(model), _source_bytes(model))
+    before = Contents(count_operators(model), source_bytes(model))
     formats.save(result, path)
-    return Report(written, before, Contents(count_operators(written), len(content)), found)
+    return Optimized(written, before, Contents(count_operators(written), len(content)), found)

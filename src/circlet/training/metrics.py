@@ -1,6 +1,5 @@
 """Scoring a model on labelled data: the metrics, their counts, and their values by output."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -32,7 +31,6 @@ IN_ALL = ("samples", "precision", "recall", "support", "confusion_pairs", "mae",
 """Those that take no parameter, and do not grow with the square of the classes."""
 FIXED_NAMES = ("loss", "accuracy", "confusion", *IN_ALL)
 TOP_K = re.compile(r"top_([1-9][0-9]{0,17})")
-SHARES = re.compile(r"accuracy|precision|recall|top_\d")
 
 MOST_DENSE_CLASSES = 1 << 14
 """A confusion matrix of this many takes 2 GiB."""
@@ -64,20 +62,6 @@ def checked_names(metrics: Metrics) -> list[str]:
 def numbered(name: str, index: int, outputs: int) -> str:
     """The key of one output's metric."""
     return name if outputs == 1 else f"{name}_{index}"
-
-
-def is_share(name: str) -> bool:
-    return SHARES.search(name) is not None
-
-
-def format_metric(name: str, value: float) -> str:
-    if math.isnan(value):
-        return "-"
-    return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
-
-
-def format_metrics(metrics: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {format_metric(name, value)}" for name, value in metrics.items())
 
 
 def _per_class(hits: Array, predicted: Array, actual: Array) -> dict[str, Array]:

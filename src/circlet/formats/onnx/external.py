@@ -17,9 +17,9 @@ from circlet.formats.onnx.protos import TYPES, all_tensors, stored_tensors
 from circlet.formats.onnx.wire import LARGE_BYTES
 from circlet.ir import Array
 from circlet.ir.blocks import Buffer, Store, blocks_from, byte_blocks, open_unchanging
-from circlet.ir.model import first_few
 from circlet.support.errors import ModelError
 from circlet.support.files import atomic_write, sync
+from circlet.support.text import first_few
 
 log = logging.getLogger("circlet")
 

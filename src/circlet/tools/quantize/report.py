@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from circlet import formats
-from circlet.data import Dataset, Split
+from circlet.data import Split
 from circlet.data.samples import as_arrays
-from circlet.formats.circle.document import document_of
 from circlet.ir import FLOAT32, Model
 from circlet.ir.storage import widen
 from circlet.passes.optimize import FORMATS
@@ -28,9 +26,11 @@ from circlet.support.errors import (
     named_errors,
 )
 from circlet.support.files import PathLike, check_writable
-from circlet.tools.optimize import as_written
+from circlet.tools.inputs import Reading, check_output, labelled_data
+from circlet.tools.optimize import as_written, source_bytes
 from circlet.tools.quantize.calibration import Selection, groups_at_once
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
+from circlet.training.metrics import evaluate
 
 log = logging.getLogger("circlet")
 
@@ -38,8 +38,6 @@ COMPARED_SAMPLES = 1000
 CONVERTED_ELEMENTS = 1 << 24
 
 Metrics = dict[str, float]
-Evaluate = Callable[..., Metrics]
-"""`circlet.evaluate`, which belongs to a later package."""
 
 
 @dataclass
@@ -53,7 +51,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Report:
+class Quantized:
     before: Metrics
     """The file's `bytes`, and the scores if the data has labels."""
     after: Metrics
@@ -91,7 +89,7 @@ def _differences(
     ]
 
 
-def _float_scores(evaluate: Evaluate, model: Model, split: Split, threads: int | None) -> Metrics:
+def _float_scores(model: Model, split: Split, threads: int | None) -> Metrics:
     """Calibration needs no labels, so those made for another head need not stop it."""
     try:
         return evaluate(model, *split, threads=threads)
@@ -100,7 +98,7 @@ def _float_scores(evaluate: Evaluate, model: Model, split: Split, threads: int |
         return {}
 
 
-def _int8_scores(evaluate: Evaluate, model: Model, split: Split, threads: int | None) -> Metrics:
+def _int8_scores(model: Model, split: Split, threads: int | None) -> Metrics:
     """Integer data, such as pixels, holds real values here, and an int8 input would refuse it."""
     interface = Interface(model)
     source = as_arrays(interface, *split)
@@ -132,16 +130,12 @@ def _format_for(model: Model, path: PathLike) -> str:
     return format_name
 
 
-def _file_bytes(model: Model) -> int:
-    if document := document_of(model):
-        return len(document.content)
-    return Path(model.source.path).stat().st_size if model.source else 0
-
-
 def save_quantized(
-    model: Model, data: Dataset, path: PathLike, options: Options, evaluate: Evaluate
-) -> Report:
+    model: Model, data_path: Path, path: Path, reading: Reading, options: Options
+) -> Quantized:
     """Calibrates on the training part and scores on the test part; either stands in for both."""
+    check_output(path, model, data_path, is_model=True)
+    data = labelled_data(data_path, model, reading, needs_labels=False)
     check_quantizable(model)
     format_name, interface = _format_for(model, path), Interface(model)
     scored = data.for_evaluation()
@@ -155,10 +149,10 @@ def save_quantized(
             compared.check_every_row()
     result, left = quantize_on(model, calibrating, options, format_name)
     written, content = as_written(result, format_name)
-    before = {} if scored.y is None else _float_scores(evaluate, model, scored, options.threads)
-    after = _int8_scores(evaluate, written, scored, options.threads) if before else {}
-    report = Report(
-        {"bytes": _file_bytes(model), **before},
+    before = {} if scored.y is None else _float_scores(model, scored, options.threads)
+    after = _int8_scores(written, scored, options.threads) if before else {}
+    report = Quantized(
+        {"bytes": source_bytes(model), **before},
         {"bytes": len(content), **after},
         _differences(model, written, compared, options.threads),
         left,

@@ -1,4 +1,8 @@
-"""The examples at the end of each --help."""
+"""What Circlet adds to Typer's --help."""
+
+from typing import Any
+
+from typer.core import TyperCommand
 
 PROGRAM = "circlet"
 
@@ -97,8 +101,17 @@ EXAMPLES: dict[str, dict[str, str]] = {
 
 
 def epilog(command: str) -> str:
-    paragraphs = []
+    lines = ["Examples:"]
     for purpose, arguments in EXAMPLES[command].items():
-        line = f"{PROGRAM} {arguments}".replace("\n", "\n      ")
-        paragraphs.append(f"  # {purpose}\n  {line}")
-    return "Examples:\n" + "\n\n".join(paragraphs)
+        lines += ["", f"# {purpose}", *f"{PROGRAM} {arguments}".splitlines()]
+    return "\n\n".join(lines)  # Typer joins the lines of a paragraph
+
+
+class Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """Click 8.5 discards an argument's help under the older Typer that Flower requires."""
+        parameter: Any
+        for parameter in self.params:
+            if parameter.param_type_name == "argument":
+                parameter.help = self.callback.__annotations__[parameter.name].__metadata__[0].help
+        super().format_help(ctx, formatter)

@@ -1,0 +1,252 @@
+"""The arguments and flags that several commands share, and reading their text."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import circlet
+from circlet.support.text import parse_numbers
+from circlet.tools.choices import BALANCED, HELP, LOSSES
+from circlet.tools.inputs import Head, Reading
+
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A .tflite, .circle or .onnx file, or an nnpackage.")
+]
+DataPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="DATA", help="An .npz, .npy, HDF5, CSV or raw file, or a folder of images."
+    ),
+]
+Loss = Annotated[
+    str | None,
+    typer.Option(
+        help=f"One of {', '.join(LOSSES)}; or one per output, with commas. "
+        "By default the model's last operator and the labels decide."
+    ),
+]
+Signature = Annotated[
+    str | None, typer.Option(metavar="KEY", help="Which of the model's signatures to use.")
+]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="By default, every core available.")]
+NhwcInputs = Annotated[
+    bool, typer.Option("--nhwc-inputs", help="Change inputs of four axes from NCHW to NHWC.")
+]
+NhwcOutputs = Annotated[
+    bool, typer.Option("--nhwc-outputs", help="Change outputs of four axes from NCHW to NHWC.")
+]
+NoCompare = Annotated[
+    bool, typer.Option("--no-compare", help="Do not check the result on random input.")
+]
+SampleData = Annotated[
+    Path | None,
+    typer.Option(
+        "--data", metavar="DATA", help="Decides the loss, and what --trainable auto picks."
+    ),
+]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=1,128", help="Fix an input's unknown sizes. Can be repeated."),
+]
+Weights = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The weights of a skeleton: safetensors or .wof."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+ReportPath = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write an HTML page with the curves, mistakes and costs."),
+]
+LogPath = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write a line of JSON after each epoch.")
+]
+ModelOutput = Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")]
+CircleOutput = Annotated[
+    Path, typer.Option("--output", "-o", help="The .tflite, .circle, .nnpackage or .zip.")
+]
+
+
+def numbers_of(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else parse_numbers(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+def names_of(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
+def loss_setting(text: str | None) -> str | list[str] | None:
+    return names_of(text) if text and "," in text else text
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    parts = [part.strip() for part in sizes.split(",")]
+    if not name or not all(part.isdecimal() for part in parts):
+        raise typer.BadParameter(f"{text!r} is not like NAME=1,128", param_hint="--input-shape")
+    return name, tuple(map(int, parts))
+
+
+def input_shapes_setting(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
+    return dict(map(_named_shape, texts or ()))
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets several commands share flags: a parameter that is a dataclass stands for its fields."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            flat += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            flat.append(parameter)
+
+    @functools.wraps(command)
+    def flattened(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    vars(flattened)["__signature__"] = signature
+    flattened.__annotations__ = {each.name: each.annotation for each in flat}
+    return flattened
+
+
+def _flags_under(heading: str) -> Callable[..., Any]:
+    """Makes flags that --help lists together."""
+
+    def flag(text: str, *names: str, metavar: str | None = None) -> Any:
+        return typer.Option(
+            *names, help=text, show_default=False, metavar=metavar, rich_help_panel=heading
+        )
+
+    return flag
+
+
+_data = _flags_under("Reading DATA")
+_head = _flags_under("Classes")
+_step = _flags_under("The step")
+_run = _flags_under("The run")
+
+
+@dataclass(frozen=True)
+class DataFlags:
+    """How to read DATA."""
+
+    label: Annotated[
+        str | None,
+        _data(
+            "The labels' column or array: a name, a column's number, first, last or none.",
+            metavar="NAME",
+        ),
+    ] = None
+    skip: Annotated[
+        str | None,
+        _data("Columns, arrays, sheets, folders or files to leave out.", metavar="NAME,..."),
+    ] = None
+    decimal: Annotated[str | None, _data("A table's decimal mark, . or ,", metavar="MARK")] = None
+    encoding: Annotated[str | None, _data("A table's, such as cp1250.", metavar="NAME")] = None
+    class_names: Annotated[
+        str | None, _data("The order of text labels or folders.", metavar="A,B,C")
+    ] = None
+    scale: Annotated[str | None, _data("Multiplies the values, as in 1/255.", metavar="X")] = None
+    mean: Annotated[
+        str | None, _data("Is then subtracted: one, or one for each channel.", metavar="X,...")
+    ] = None
+    std: Annotated[str | None, _data("Then divides, likewise.", metavar="X,...")] = None
+
+    def parsed(self) -> Reading:
+        scaling = (
+            numbers_of(f"--{name}", getattr(self, name)) for name in ("scale", "mean", "std")
+        )
+        names = names_of(self.class_names)
+        return Reading(self.label, self.skip, names, self.decimal, self.encoding, *scaling)
+
+
+@dataclass(frozen=True)
+class HeadFlags:
+    """Other classes for the model."""
+
+    classes: Annotated[
+        int | None, _head("Replace the last layer by one for N classes.", metavar="N")
+    ] = None
+    add_classes: Annotated[
+        int | None, _head("Add N classes, and keep the old ones.", metavar="N")
+    ] = None
+    add_head: Annotated[
+        int | None,
+        _head("Put a pooled classifier for N classes on an embedding model.", metavar="N"),
+    ] = None
+
+    def parsed(self) -> Head:
+        try:
+            return Head(**vars(self))
+        except circlet.SettingsError as error:
+            raise typer.BadParameter(str(error)) from None
+
+
+@dataclass(frozen=True)
+class StepFlags:
+    """What decides a training step."""
+
+    batch_size: Annotated[int | None, _step(HELP["batch_size"], metavar="N")] = None
+    lr: Annotated[float | None, _step(HELP["lr"])] = None
+    optimizer: Annotated[str | None, _step(HELP["optimizer"])] = None
+    momentum: Annotated[float | None, _step("For sgd.")] = None
+    weight_decay: Annotated[float | None, _step("Shrinks the weights; adam becomes adamw.")] = None
+    clip_norm: Annotated[float | None, _step(HELP["clip_norm"])] = None
+    loss: Loss = None
+    label_smoothing: Annotated[float | None, _step(HELP["label_smoothing"])] = None
+    class_weights: Annotated[str | None, _step(HELP["class_weights"], metavar="1,2.5")] = None
+    loss_weights: Annotated[str | None, _step(HELP["loss_weights"], metavar="1,0.1")] = None
+    trainable: Annotated[str | None, _step(HELP["trainable"])] = None
+    memory: Annotated[str | None, _step(HELP["memory"], metavar="SIZE")] = None
+    fused_update: Annotated[bool, _step(HELP["fused_update"], "--fused-update")] = False
+    seed: Annotated[int | None, _step(HELP["seed"], metavar="N")] = None
+
+    def parsed(self) -> dict[str, Any]:
+        """As keywords of `circlet.finetune`."""
+        keywords = vars(self) | {
+            "loss": loss_setting(self.loss),
+            "fused_update": self.fused_update or None,
+            "loss_weights": numbers_of("--loss-weights", self.loss_weights),
+        }
+        if self.class_weights != BALANCED:
+            keywords["class_weights"] = numbers_of("--class-weights", self.class_weights)
+        return keywords
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """What shapes the run, as opposed to one step."""
+
+    validation_split: Annotated[
+        float | None, _run("Set this share of each class aside.", metavar="0.2")
+    ] = None
+    patience: Annotated[
+        int | None, _run("Stop after N epochs without a better score.", metavar="N")
+    ] = None
+    keep_best: Annotated[
+        bool | None,
+        _run(
+            "Write the best epoch; or nothing, with status 3, if none beats MODEL. With "
+            "--no-keep-best, write the last epoch even if it is plainly worse.",
+            "--keep-best/--no-keep-best",
+        ),
+    ] = None
+    schedule: Annotated[
+        str | None, _run("Lowers the rate: cosine, step, or step:EPOCHS:FACTOR.")
+    ] = None
+    warmup: Annotated[float, _run("First raise the rate from 0.", metavar="EPOCHS")] = 0.0
+    flip: Annotated[str | None, _run("At random: horizontal, vertical or both.")] = None
+    shift: Annotated[int, _run("At random, by up to N pixels or time steps.", metavar="N")] = 0
+    noise: Annotated[float, _run("Add noise of this standard deviation.")] = 0.0

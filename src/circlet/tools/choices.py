@@ -1,0 +1,32 @@
+"""What the tools' settings may be, and are by default, for a front end to list."""
+
+from circlet.kernels import host_target
+from circlet.kernels.target import EXPORT_TARGETS
+from circlet.passes.driver import PASSES
+from circlet.training.fit.run_folder import DEFAULT_SECONDS
+from circlet.training.settings import DECLARED, Settings
+from circlet.training.step.loss_weights import BALANCED
+from circlet.training.step.losses import LOSSES
+
+
+def _help() -> dict[str, str]:
+    texts = {name: entry.metadata["help"] for name, entry in DECLARED.items()}
+    texts["lr"] = "The learning rate."
+    for name, default in Settings().as_dict().items():
+        if name in texts and (default or name == "seed"):
+            texts[name] += f" By default, {default}."
+    return texts
+
+
+HELP = _help()
+PASS_SUMMARIES = {one.name: one.summary for one in PASSES}
+
+__all__ = [
+    "BALANCED",
+    "DEFAULT_SECONDS",
+    "EXPORT_TARGETS",
+    "HELP",
+    "LOSSES",
+    "PASS_SUMMARIES",
+    "host_target",
+]

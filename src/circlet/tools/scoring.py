@@ -1,0 +1,78 @@
+"""Running a model on a data file, and scoring it there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from circlet.data.loader import read_data
+from circlet.ir import Model
+from circlet.runtime.session import Session
+from circlet.support.errors import OutputError, named_errors
+from circlet.support.files import atomic_write, check_writable
+from circlet.tools.inputs import Reading, check_output, labelled_data
+from circlet.training.metrics import ALL, evaluate, numbered, scalars, scores_by_output
+from circlet.training.metrics import OutputScores as OutputScores
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, Any]
+    outputs: list[OutputScores]
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return scalars(self.scores)
+
+    @property
+    def classifiers(self) -> dict[int, OutputScores]:
+        """The outputs that have classes, by their index."""
+        return {index: output for index, output in enumerate(self.outputs) if output.class_names}
+
+    def as_json(self) -> dict[str, Any]:
+        plain, count = dict(self.scores), len(self.outputs)
+        for index, output in self.classifiers.items():
+            plain.pop(numbered("confusion_pairs", index, count), None)
+            plain[numbered("classes", index, count)] = output.class_names
+        return plain
+
+
+def score(
+    model: Model,
+    path: Path,
+    reading: Reading,
+    loss: str | Sequence[str] | None = None,
+    top_k: Sequence[int] = (),
+    threads: int | None = None,
+) -> Evaluation:
+    """Every metric, on the data's test part if it has one."""
+    data = labelled_data(path, model, reading)
+    split = data.for_evaluation()
+    metrics = [*(f"top_{k}" for k in top_k), ALL]
+    with named_errors(path):
+        scores = evaluate(model, *split, loss, threads, metrics=metrics)
+    named = replace(model, class_names=data.class_names)
+    return Evaluation(scores, scores_by_output(named, scores))
+
+
+def save_outputs(
+    model: Model, path: Path, output: Path, reading: Reading, threads: int | None = None
+) -> list[dict[str, Any]]:
+    """Write the model's answers as an .npz file. Returns each array's key, name and shape."""
+    session = Session(model, threads)
+    if output.suffix.lower() != ".npz":
+        raise OutputError(f"cannot write {output}: the outputs go in an .npz file")
+    check_writable(output)
+    check_output(output, model, path)
+    inputs = read_data(path, model, reading).for_prediction().x
+    with named_errors(path):
+        results = session.run(inputs)
+    arrays: dict[str, Any] = {f"output_{index}": array for index, array in enumerate(results)}
+    with atomic_write(output) as file:
+        np.savez(file, **arrays)
+    return [
+        {"key": key, "name": tensor.name, "shape": array.shape}
+        for (key, array), tensor in zip(arrays.items(), model.outputs, strict=True)
+    ]
