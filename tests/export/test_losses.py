@@ -1,6 +1,5 @@
 """Exported C follows the host's losses: under the sanitizers, and on emulated Arm processors."""
 
-import os
 import re
 import runpy
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 import circlet
 from circlet.export.project import STACK_BYTES
 from support import firmware as c
+from support.corpus import recorded_models
 from support.net import Net, cnn, labelled, random_batch
 from support.paths import EXAMPLES
 from support.quantized import quantize
@@ -21,11 +21,9 @@ TARGETS = ["aarch64", *["generic", "host", "generic", "cortex-m4"] * 3]
 
 
 def real_models():
-    """Without the copies that onert has trained. With no corpus, one name for the test to skip."""
-    if not (root := os.environ.get("CIRCLET_CORPUS")):
-        return ["none"]
-    found = [p for p in Path(root).rglob("*") if p.suffix in (".circle", ".tflite", ".onnx")]
-    return sorted(str(p.relative_to(root)) for p in found if not p.name.startswith("trained"))
+    """Without the copies that onert has trained."""
+    names = recorded_models(".circle", ".tflite", ".onnx")
+    return [name for name in names if not Path(name).name.startswith("trained")]
 
 
 @pytest.mark.parametrize("target", ["generic", "cortex-m4"])

@@ -1,23 +1,15 @@
 """Real models through the optimizer, judged by LiteRT and onert."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import circlet
+from support.corpus import recorded_models
 from support.onert import run_onert, train_onert
 from support.optimizing import TO_NHWC, counts
 from support.oracles import assert_close, run_litert
 
-ROOT = Path(os.environ.get("CIRCLET_CORPUS") or "no corpus")
 TICO = ["llama_block", "mlp", "mobilenet", "plain_cnn", "resnet", "transformer_encoder"]
-
-
-def files(pattern):
-    """Without a corpus, one case remains to be skipped."""
-    return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(pattern)) or [pattern]
 
 
 def tico(corpus, name):
@@ -45,7 +37,7 @@ def saved_optimized(path, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", files("**/*.tflite"))
+@pytest.mark.parametrize("name", recorded_models(".tflite"))
 def test_litert_gives_the_same_outputs(corpus, name, tmp_path):
     path = corpus / name
     result = saved_optimized(path, tmp_path)
@@ -60,7 +52,7 @@ def test_litert_gives_the_same_outputs(corpus, name, tmp_path):
         assert_close(actual, wanted)
 
 
-@pytest.mark.parametrize("name", files("**/*.circle"))
+@pytest.mark.parametrize("name", recorded_models(".circle"))
 def test_onert_gives_the_same_outputs(corpus, name, tmp_path):
     path = corpus / name
     result = saved_optimized(path, tmp_path)

@@ -1,9 +1,13 @@
 """The real models in the folder that CIRCLET_CORPUS names."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 
 import circlet
 
+RECORDED = ("models", "onert", "onert-micro", "tico")
 FLOAT_MODELS = [
     "blazeface_f16.tflite",
     "hand_keypoint_f32.tflite",
@@ -16,6 +20,13 @@ FLOAT_MODELS = [
     "transposes_f32.circle",
     "vww_mobilenet_f32.tflite",
 ]
+
+
+def recorded_models(*suffixes):
+    """Those with recorded results. Without a corpus, one name remains for the test to skip."""
+    root = Path(os.environ.get("CIRCLET_CORPUS") or "no corpus")
+    paths = (path for folder in RECORDED for path in (root / folder).rglob("*"))
+    return sorted(str(p.relative_to(root)) for p in paths if p.suffix in suffixes) or ["none"]
 
 
 def load_with_io(corpus, name):

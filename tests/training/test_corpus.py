@@ -7,7 +7,7 @@ import pytest
 
 import circlet
 from support.command import run_json
-from support.corpus import FLOAT_MODELS, load_with_io
+from support.corpus import FLOAT_MODELS, load_with_io, recorded_models
 from support.onert import run_onert
 from support.oracles import Float64Model, assert_close, run_litert
 
@@ -67,7 +67,7 @@ def test_gradients_match_float64(corpus, name):
 
 
 def test_every_file_survives_a_save_and_a_change_of_format(corpus, tmp_path):
-    paths = [*corpus.rglob("*.tflite"), *corpus.rglob("*.circle")]
+    paths = [corpus / name for name in recorded_models(".tflite", ".circle")]
     assert len(paths) > 40
     for path in paths:
         model = circlet.load(path)

@@ -14,7 +14,7 @@ GOOD_ENOUGH = 1.02
 """Times the lower bound."""
 MAX_PLACINGS = 12_000
 """How many single buffers the search may place, once every order has been tried."""
-MAX_ROUNDS = 100
+MAX_ROUNDS = 400
 ROUNDS_PER_START = 8
 
 
