@@ -17,7 +17,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import circlet
-from circlet.formats.onnx import functions, protos
+from circlet.formats.onnx import importer, protos
 from circlet.formats.onnx.operators import TRANSLATIONS
 from circlet.formats.onnx.qdq.scales import is_qdq
 
@@ -54,12 +54,12 @@ def node_cases():
 
 def is_claimed(model):
     """Whether Circlet has all the case's operators and types, whatever their attributes."""
-    graph, opsets = model.graph, functions.opsets_of(model.opset_import)
+    graph, opsets = model.graph, importer.opsets_of(model.opset_import)
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     return types <= CLAIMED_TYPES and all(
         node.op_type in TRANSLATIONS
         or is_qdq(node)
-        or functions.has_body(functions.schema_of(node, opsets))
+        or importer.has_body(importer.schema_of(node, opsets))
         for node in graph.node
     )
 

@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from circlet.compiler import Program
+from circlet.compiler.constants import ConstantFolder, recipes_of
 from circlet.ir import Array, Graph, Tensor, run_time_bytes
 from circlet.ir.storage import bytes_of
 from circlet.kernels import align
-from circlet.passes.constants import ConstantFolder, recipes_of
 from circlet.support.errors import UnsupportedError
 
 HEADER = struct.Struct("<4sI8s8s")

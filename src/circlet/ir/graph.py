@@ -110,3 +110,18 @@ class Graph:
         for tensor in self.outputs:
             if tensor not in ready and not tensor.is_constant:
                 raise ModelError(f"nothing computes the output {tensor.name!r}")
+
+
+class Names:
+    def __init__(self, taken: Iterable[Tensor | str] = (), separator: str = "#") -> None:
+        self._uses = {each if isinstance(each, str) else each.name: 1 for each in taken}
+        self._separator = separator
+
+    def claim(self, wanted: str) -> str:
+        """The name, with a number if it is taken."""
+        name = wanted
+        while name in self._uses:
+            self._uses[wanted] += 1
+            name = f"{wanted}{self._separator}{self._uses[wanted]}"
+        self._uses[name] = 1
+        return name

@@ -9,9 +9,8 @@ from circlet.analysis.quantized import is_quantized_graph
 from circlet.ir import Graph, Model, Shape, Tensor
 from circlet.ir.model import learned_scalars
 from circlet.passes import chains, cleanup, fusion, pads, patterns, transposes
-from circlet.passes.editor import Editor, Goal, Pass
+from circlet.passes.editor import Editor, Goal, Pass, with_checked_sizes
 from circlet.passes.expansion import graph_for_shapes
-from circlet.passes.sizes import with_checked_sizes
 from circlet.passes.variables import Variables, expand_quantized, with_rounded_variables
 
 PASSES: list[Pass] = [

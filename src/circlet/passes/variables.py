@@ -1,28 +1,262 @@
 """The tensors that stand for weights in training, and their way into a graph of primitives.
 
+An adapter trains a part of a layer's weights, or a low-rank change to them. The layer becomes two,
+one frozen and one small, so that no gradient is formed for the rest.
+
 A weight that the graph only ever transposes, as it does ONNX's filters, is kept transposed, so that
 no step pays for that. The variable's `axis_order` then says how.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from circlet.ir import INT32, Array, Graph, Node, Tensor, constant
-from circlet.ir.storage import stand_in
-from circlet.ops import Builder
+from circlet.analysis.axes import axis_after
+from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
+from circlet.ir.blocks import Index
+from circlet.ir.storage import real_part, real_values, stand_in
+from circlet.ops import Builder, traits_of
+from circlet.ops.activation import ACTIVATION, activation_of
+from circlet.ops.dense import matmul
 from circlet.ops.quantized import dequantize
-from circlet.passes.adapters import Adapter, find_use
+from circlet.ops.tracing import Tracer
 from circlet.passes.expansion import expand
 from circlet.quant.lowering import Simulation, rewritten_with_ranges
 from circlet.quant.rounding import pinned_weights, rounded_graph
 from circlet.quant.simulation import as_if_stored
 from circlet.support.errors import UnsupportedError
 
+Axes = tuple[int | None, ...]
+"""For each axis of a rearranged weight, the stored axis that it is; None for those of size 1."""
+
 Rewrite = Callable[[Graph, frozenset[Tensor]], Graph]
 """Takes the graph and the weights whose values it must not read."""
+
+
+class Use(NamedTuple):
+    """How layers read a stored weight."""
+
+    op: str
+    shape: Shape
+    axes: Axes
+
+    @property
+    def channel_axis(self) -> int:
+        axis = traits_of(self.op).channel_axis
+        assert axis is not None
+        return axis
+
+    @property
+    def channels(self) -> int:
+        return self.shape[self.channel_axis]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether the weight is a matrix of outputs by inputs, but for axes of size 1."""
+        return self.channel_axis == 0 and all(size == 1 for size in self.shape[1:-1])
+
+    def storage_order(self, rank: int) -> tuple[int, ...]:
+        """The transpose of the stored weight that a reshape turns into the operand."""
+        named = [axis for axis in self.axes if axis is not None]
+        return (*named, *(axis for axis in range(rank) if axis not in named))
+
+
+def _axes_after(node: Node, axes: Axes) -> Axes | None:
+    traits = traits_of(node.op)
+    if not (traits.changes_layout or traits.widens):
+        return None
+    named = [(own - len(axes), stored) for own, stored in enumerate(axes) if stored is not None]
+    moved = {axis_after(node, own): stored for own, stored in named}
+    return None if None in moved else tuple(map(moved.get, range(-node.output.rank, 0)))
+
+
+def _is_plain_layer(node: Node, operand: Tensor) -> bool:
+    traits = traits_of(node.op)
+    if traits.layer_inputs != (0, 1, 2) or node.inputs.count(operand) > 1:
+        return False
+    if node.inputs[1] is not operand:
+        return False
+    # Groups and depth multipliers tie output channels to input channels unevenly.
+    return traits.linear == "product" or node.operands[0].shape[-1] == operand.shape[-1]
+
+
+def find_use(graph: Graph, weight: Tensor) -> tuple[Use, list[Node]] | None:
+    """The layers that read a weight, if nothing else does and they all read it alike."""
+    own: Axes = tuple(None if size == 1 else axis for axis, size in enumerate(weight.shape))
+    pending, uses, layers = [(weight, own)], set(), []
+    while pending:
+        tensor, axes = pending.pop()
+        for node in graph.consumers.get(tensor, ()):
+            if _is_plain_layer(node, tensor):
+                uses.add(Use(node.op, tensor.shape, axes))
+                layers.append(node)
+            elif node.inputs[0] is tensor and (moved := _axes_after(node, axes)) is not None:
+                pending.append((node.output, moved))
+            else:
+                return None
+    return (uses.pop(), layers) if len(uses) == 1 else None
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return tuple(size if index == axis % len(shape) else n for index, n in enumerate(shape))
+
+
+# A graph's declared shapes may be stale here, so the parts take theirs from the whole layer.
+def _take(t: Tracer, x: Tensor, axis: int, channels: range) -> Tensor:
+    if x.dtype != FLOAT32:
+        x = t.add_node("DEQUANTIZE", [x], [Tensor(x.name, x.shape)])
+    starts = constant(_resized((0,) * x.rank, axis, channels.start), INT32)
+    sizes = constant(_resized((-1,) * x.rank, axis, len(channels)), INT32)
+    part = Tensor(x.name, _resized(x.shape, axis, len(channels)))
+    return t.add_node("SLICE", [x, starts, sizes], [part])
+
+
+def _layer(t: Tracer, like: Node, channels: int, *inputs: Tensor | None, **attrs: object) -> Tensor:
+    output = Tensor(like.output.name, _resized(like.output.shape, -1, channels))
+    return t.add_node(like.op, inputs, [output], **{**like.attrs, **attrs})
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    weight: Tensor
+    use: Use
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """What trains, as callers see it."""
+        raise NotImplementedError
+
+    @property
+    def variables(self) -> tuple[Tensor, ...]:
+        """The same, as the graph reads it."""
+        return self.parts
+
+    def first_values(self, rng: "np.random.Generator") -> list[Array]:
+        raise NotImplementedError
+
+    def merged(self, index: Index, *values: Array) -> Array:
+        """That block of the whole weight, given the parts."""
+        raise NotImplementedError
+
+    def split(self, layer: Node) -> list[Node]:
+        """The nodes that replace one of the weight's layers."""
+        raise NotImplementedError
+
+    def composed(self, g: Builder, frozen: Tensor) -> Tensor:
+        """The whole weight in primitives, for a quantized layer, which must round it as one."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class SomeChannels(Adapter):
+    channels: range
+
+    @property
+    def _axis(self) -> int:
+        axis = self.use.axes[self.use.channel_axis]
+        assert axis is not None
+        return axis
+
+    @property
+    def _index(self) -> tuple[slice, ...]:
+        return (*[slice(None)] * self._axis, slice(self.channels.start, self.channels.stop))
+
+    @cached_property
+    def parts(self) -> tuple[Tensor, ...]:
+        name = f"{self.weight.name}[{self.channels.start}:{self.channels.stop}]"
+        return (Tensor(name, _resized(self.weight.shape, self._axis, len(self.channels))),)
+
+    @cached_property
+    def variables(self) -> tuple[Tensor, ...]:
+        part, order = self.parts[0], self.use.storage_order(self.weight.rank)
+        return (Tensor(part.name, tuple(part.shape[axis] for axis in order), axis_order=order),)
+
+    def first_values(self, rng: "np.random.Generator") -> list[Array]:
+        return [real_values(self.weight)[self._index]]
+
+    def merged(self, index: Index, *values: Array) -> Array:
+        block, axis, own = real_part(self.weight, index), self._axis, self.channels
+        start, stop = max(index[axis].start, own.start), min(index[axis].stop, own.stop)
+        if start < stop:
+            trained = (
+                *index[:axis],
+                slice(start - own.start, stop - own.start),
+                *index[axis + 1 :],
+            )
+            channels = slice(start - index[axis].start, stop - index[axis].start)
+            block[(*[slice(None)] * axis, channels)] = values[0][trained]
+        return block
+
+    def composed(self, g: Builder, frozen: Tensor) -> Tensor:
+        variable, axis = self.variables[0], self._axis - frozen.rank
+        own = g.transpose(variable, np.argsort(variable.axis_order or ()).tolist())
+        before = g.slice(frozen, axis, 0, self.channels.start)
+        after = g.slice(frozen, axis, self.channels.stop, None)
+        return g.concatenate([part for part in (before, own, after) if part.size], axis)
+
+    def split(self, layer: Node) -> list[Node]:
+        x, filters, bias = [*layer.operands, None][:3]
+        assert x and filters
+        t, results, axis = Tracer(), [], self.use.channel_axis
+        is_depthwise = traits_of(layer.op).linear == "depthwise"
+        before, after = range(self.channels.start), range(self.channels.stop, self.use.channels)
+        for channels in filter(None, (before, self.channels, after)):
+            if channels is self.channels:
+                own = t.reshape(self.variables[0], _resized(filters.shape, axis, len(channels)))
+            else:
+                own = _take(t, filters, axis, channels)
+            data = _take(t, x, -1, channels) if is_depthwise else x
+            shift = _take(t, bias, -1, channels) if bias and bias.size else None
+            results.append(_layer(t, layer, len(channels), data, own, shift))
+        t.add_node("CONCATENATION", results, layer.outputs, axis=-1)
+        return t.nodes
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank(Adapter):
+    """LoRA: the layer's weights are W + B A, and B starts at zero."""
+
+    rank: int
+
+    @cached_property
+    def parts(self) -> tuple[Tensor, ...]:
+        name, outputs, inputs = self.weight.name, self.use.shape[0], self.use.shape[-1]
+        return (
+            Tensor(f"{name}/lora_a", (self.rank, inputs)),
+            Tensor(f"{name}/lora_b", (outputs, self.rank)),
+        )
+
+    def first_values(self, rng: "np.random.Generator") -> list[Array]:
+        a, b = self.parts
+        return [rng.normal(0, a.shape[1] ** -0.5, a.shape), np.zeros(b.shape)]
+
+    def merged(self, index: Index, *values: Array) -> Array:
+        order, block = self.use.storage_order(self.weight.rank), real_part(self.weight, index)
+        rows, columns = (order[:0], order) if self.use.axes[0] is None else (order[:1], order[1:])
+        a = values[0].reshape(self.rank, *(self.weight.shape[axis] for axis in columns))
+        a = a[(slice(None), *(index[axis] for axis in columns))].reshape(self.rank, -1)
+        change = values[1][tuple(index[axis] for axis in rows)] @ a
+        shaped = change.reshape([block.shape[axis] for axis in order])
+        return np.asarray(block + shaped.transpose(np.argsort(order)))
+
+    def composed(self, g: Builder, frozen: Tensor) -> Tensor:
+        order, (a, b) = self.use.storage_order(frozen.rank), self.parts
+        change = g.reshape(matmul(g, b, a), [frozen.shape[axis] for axis in order])
+        return g.add(frozen, g.transpose(change, np.argsort(order).tolist()))
+
+    def split(self, layer: Node) -> list[Node]:
+        t, outputs, between = Tracer(), self.use.shape[0], self.use.shape[1:-1]
+        a, b = (t.reshape(x, (x.shape[0], *between, x.shape[1])) for x in self.parts)
+        linear = {ACTIVATION: "NONE"}
+        narrow = _layer(t, layer, self.rank, layer.inputs[0], a, **linear)
+        strides = {name: 1 for name in layer.attrs if name.startswith("stride")}
+        change = _layer(t, layer, outputs, narrow, b, **strides, **linear)
+        frozen = _layer(t, layer, outputs, *layer.inputs, **linear)
+        t.add_node("ADD", [frozen, change], layer.outputs, **{ACTIVATION: activation_of(layer)})
+        return t.nodes
 
 
 @dataclass(frozen=True, eq=False)

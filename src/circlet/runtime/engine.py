@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from circlet.compiler import CompileOptions, Program, Task, choose_batching, compile_task
+from circlet.compiler.constants import ConstantFolder
 from circlet.compiler.memory.budget import Budget, fastest_program, fits_readily, smallest_program
 from circlet.ir import Array
 from circlet.kernels import Target
-from circlet.passes.constants import ConstantFolder
 from circlet.runtime.arena import Arena, memory_advice
 from circlet.runtime.executable import Executable
 from circlet.support import limits

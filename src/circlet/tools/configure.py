@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from circlet.analysis.layers import find_layers, operator_weights
-from circlet.formats.circle.training_table import shortest_decimal
 from circlet.formats.one.circle_plus import (
     from_json,
     read_json,
+    shortest_decimal,
     stored_settings,
     to_json,
     with_stored_settings,

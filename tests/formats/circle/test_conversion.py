@@ -11,7 +11,7 @@ import circlet
 from circlet.formats.circle import schema
 from circlet.formats.circle.adaptation import spelled_out
 from circlet.formats.circle.document import indices
-from circlet.formats.circle.substitutes import SPELLINGS
+from circlet.formats.circle.runtimes import SPELLINGS
 from circlet.formats.circle.versions import required_version
 from circlet.ops import COMPOSITES
 from support.cases import CASES

@@ -9,7 +9,7 @@ import pytest
 
 import circlet
 from circlet.analysis.layers import with_graph
-from circlet.formats.circle import training_table
+from circlet.formats.one import circle_plus
 from circlet.formats.one.circle_plus import stored_settings
 from circlet.ir import StoredSettings, Tensor
 from circlet.ops.tracing import make_node
@@ -42,12 +42,12 @@ def through_a_file(model, path):
 
 
 def test_reads_onerts_payload_and_refuses_it_cut_short():
-    assert training_table.decode(EXPORTED_BY_ONERT) == StoredSettings(
+    assert circle_plus.decode_table(EXPORTED_BY_ONERT) == StoredSettings(
         "adam", "cross_entropy", 0.01, reduction="sum", batch_size=4, trainable_ops=(1,)
     )
     for length in range(len(EXPORTED_BY_ONERT)):
         with pytest.raises(circlet.ModelError, match=r"Circle\+"):
-            training_table.decode(EXPORTED_BY_ONERT[:length])
+            circle_plus.decode_table(EXPORTED_BY_ONERT[:length])
 
 
 def test_stored_settings_apply_and_arguments_override_them_one_by_one(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.formats.one.onert_checkpoint import checkpoint_order
+from circlet.formats.one.checkpoints import checkpoint_order
 from support.net import Net, random_batch
 from support.onert import run_onert, train_onert
 from support.oracles import assert_close

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from circlet.analysis.layers import with_graph
-from circlet.compat.luci import arithmetic, layers, layout, opaque
-from circlet.compat.luci.layers import FC
-from circlet.compat.luci.matching import after, when
+from circlet.compat.luci import layout, opaque, rules
+from circlet.compat.luci.rules import FC, after, when
 from circlet.ir import Model, Node
 from circlet.ops import COMPOSITES
 from circlet.ops.activation import FUSABLE_ACTIVATIONS
@@ -62,15 +61,15 @@ def _cancel_transposes(e: Editor) -> int:
 
 # In the order in which they run: patterns come before the rewrites that would take them apart.
 REWRITES: dict[str, Rewrite] = {
-    "fold_cast": _on("CAST", arithmetic.fold),
-    "fold_dequantize": _on("DEQUANTIZE", arithmetic.fold_dequantize),
-    "fold_dwconv": _on("DEPTHWISE_CONV_2D", arithmetic.fold),
-    "fold_fully_connected": _on(FC, arithmetic.fold),
-    "fold_gather": _on("GATHER", arithmetic.fold),
-    "fold_mul": _on("MUL", arithmetic.fold),
-    "fold_reshape": _on("RESHAPE", arithmetic.fold),
+    "fold_cast": _on("CAST", rules.fold),
+    "fold_dequantize": _on("DEQUANTIZE", rules.fold_dequantize),
+    "fold_dwconv": _on("DEPTHWISE_CONV_2D", rules.fold),
+    "fold_fully_connected": _on(FC, rules.fold),
+    "fold_gather": _on("GATHER", rules.fold),
+    "fold_mul": _on("MUL", rules.fold),
+    "fold_reshape": _on("RESHAPE", rules.fold),
     "fold_shape": _on("SHAPE", cleanup.fold_shape),
-    "fold_squeeze": _on("SQUEEZE", arithmetic.fold),
+    "fold_squeeze": _on("SQUEEZE", rules.fold),
     "convert_nchw_to_nhwc": _cancel_transposes,
     "common_subexpression_elimination": cleanup.share_subexpressions,
     "substitute_expand_dims_to_reshape": _on("EXPAND_DIMS", layout.as_reshape),
@@ -103,7 +102,7 @@ REWRITES: dict[str, Rewrite] = {
     "fuse_mul_with_rmsnorm": _on("MUL", patterns.rms_norm_scale),
     "fuse_rope": _on("ADD", patterns.any_rope),
     "fuse_rsqrt": _on("DIV", patterns.rsqrt),
-    "replace_with_fc_gelu_fc": _on(FC, layers.recover_gelu),
+    "replace_with_fc_gelu_fc": _on(FC, rules.recover_gelu),
     "transform_min_max_to_relu6": _relu6_from_minimum_and("MAXIMUM"),
     "transform_min_relu_to_relu6": _relu6_from_minimum_and("RELU"),
     "transform_sqrt_div_to_rsqrt_mul": _on(
@@ -111,8 +110,8 @@ REWRITES: dict[str, Rewrite] = {
     ),
     "fuse_mean_with_mean": _on("MEAN", patterns.mean_of_mean),
     "fuse_transpose_with_mean": _on("MEAN", layout.mean_before_transpose),
-    "fuse_slice_with_tconv": _on("SLICE", layers.slice_transposed_convolution),
-    "replace_sub_with_add": _on("SUB", arithmetic.add_negated),
+    "fuse_slice_with_tconv": _on("SLICE", rules.slice_transposed_convolution),
+    "replace_sub_with_add": _on("SUB", rules.add_negated),
     "fuse_batchnorm_with_conv": _into("CONV_2D", "MUL", "ADD"),
     "fuse_batchnorm_with_dwconv": _into("DEPTHWISE_CONV_2D", "MUL", "ADD"),
     "fuse_batchnorm_with_tconv": _into("TRANSPOSE_CONV", "MUL", "ADD"),
@@ -121,16 +120,16 @@ REWRITES: dict[str, Rewrite] = {
     "fuse_add_with_tconv": _into("TRANSPOSE_CONV", "ADD"),
     "fuse_mul_with_conv": _into("CONV_2D", "MUL"),
     "fuse_mul_with_fullyconnected": _into(FC, "MUL"),
-    "fuse_add_to_fullyconnected_bias": _on(FC, layers.absorb_shift_before),
-    "fuse_mul_to_fullyconnected_weights": _on(FC, layers.absorb_scale_before),
-    "fuse_horizontal_fc_layers": _on("ADD", layers.merge_summed_layers),
-    "fuse_mul_with_div": _on("DIV", arithmetic.merge_scale_into_division),
+    "fuse_add_to_fullyconnected_bias": _on(FC, rules.absorb_shift_before),
+    "fuse_mul_to_fullyconnected_weights": _on(FC, rules.absorb_scale_before),
+    "fuse_horizontal_fc_layers": _on("ADD", rules.merge_summed_layers),
+    "fuse_mul_with_div": _on("DIV", rules.merge_scale_into_division),
     "fuse_activation_function": _on(FUSABLE_ACTIVATIONS, fusion.fuse_activation),
     "substitute_padv2_to_pad": sweeping(
         (["PADV2"], pads.zero_fill_to_pad), (["MAX_POOL_2D"], pads.zero_pad_before_max_pool)
     ),
     "substitute_splitv_to_split": _on("SPLIT_V", layout.split_evenly),
-    "replace_non_const_fc_with_batch_matmul": _on(FC, layers.as_batch_matmul),
+    "replace_non_const_fc_with_batch_matmul": _on(FC, rules.as_batch_matmul),
     "forward_reshape_to_unaryop": sweeping(
         (["ABS", "NEG", "LOGISTIC", "MUL", "DIV"], layout.forward_reshape),
         (["MEAN"], layout.forward_reshape_past_mean),
@@ -142,10 +141,10 @@ REWRITES: dict[str, Rewrite] = {
 
 # These would hide what the others look for, so they run once those are done.
 LAST_REWRITES: dict[str, Rewrite] = {
-    "replace_cw_mul_add_with_depthwise_conv": _on("ADD", layers.scale_and_shift_as_depthwise),
-    "decompose_hardswish": _on("HARD_SWISH", arithmetic.decompose_hard_swish),
-    "decompose_softmax": _on("SOFTMAX", arithmetic.decompose_softmax),
-    "expand_broadcast_const": _on(["ADD", "MUL", "DIV"], arithmetic.expand_broadcast_constant),
+    "replace_cw_mul_add_with_depthwise_conv": _on("ADD", rules.scale_and_shift_as_depthwise),
+    "decompose_hardswish": _on("HARD_SWISH", rules.decompose_hard_swish),
+    "decompose_softmax": _on("SOFTMAX", rules.decompose_softmax),
+    "expand_broadcast_const": _on(["ADD", "MUL", "DIV"], rules.expand_broadcast_constant),
     "remove_duplicate_const": cleanup.merge_constants,
 }
 

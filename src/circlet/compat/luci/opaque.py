@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.compat.luci.arithmetic import dense_values
+from circlet.compat.luci.rules import dense_values
 from circlet.formats.circle.schema import SPARSE
-from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, constant
+from circlet.ir.graph import Names
 from circlet.ops.tracing import Tracer
 
 Resolver = Callable[[Tracer, Graph, Node], Sequence[Tensor] | None]

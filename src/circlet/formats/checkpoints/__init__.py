@@ -16,12 +16,12 @@ def write_checkpoint(
     path: PathLike, snapshot: Snapshot, subject: Subject, format_name: str
 ) -> None:
     from circlet.formats.checkpoints import device, native
-    from circlet.formats.one import onert_checkpoint, onert_micro_checkpoint
+    from circlet.formats.one import checkpoints as one
 
     writers = {
         "circlet": native.write,
-        "onert": onert_checkpoint.write,
-        "onert-micro": onert_micro_checkpoint.write,
+        "onert": one.write_onert,
+        "onert-micro": one.write_onert_micro,
         "device": device.write,
     }
     if format_name not in writers:
@@ -36,7 +36,7 @@ def write_checkpoint(
 def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
     """A snapshot with exactly the subject's weights and moments. The content decides the format."""
     from circlet.formats.checkpoints import device, native
-    from circlet.formats.one import checkpoint_frame, onert_checkpoint, onert_micro_checkpoint
+    from circlet.formats.one import checkpoints as one
 
     try:
         content = read_or_map(path)
@@ -44,20 +44,13 @@ def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
         raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
     try:
         is_native = is_safetensors(content)
-        is_ones = content[: len(checkpoint_frame.MAGIC)] == checkpoint_frame.MAGIC
+        is_ones = one.is_checkpoint(content)
         if not (is_native or is_ones) and device.holds_image(content):
             snapshot = device.decode(content, subject)
         elif is_native or not is_ones:
             snapshot = native.decode(content, subject)
         else:
-            file = checkpoint_frame.parse(content)
-            # onert stores every tensor that it counts, while onert-micro counts all there are.
-            decode = (
-                onert_micro_checkpoint.decode
-                if 0 in file.sections[0].offsets
-                else onert_checkpoint.decode
-            )
-            snapshot = decode(file, subject)
+            snapshot = one.decode(content, subject)
         snapshot.check_values()
     except CheckpointError as error:
         raise type(error)(f"cannot load the checkpoint {path}: {error}") from None

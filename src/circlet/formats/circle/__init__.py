@@ -10,8 +10,7 @@ from circlet.formats.circle.document import (
     stored_names,
 )
 from circlet.formats.circle.flatbuffer import find_unknown_fields
-from circlet.formats.circle.patch import find_updates, patch_weights
-from circlet.formats.circle.pieces import Pieces
+from circlet.formats.circle.patch import Pieces, find_updates, patch_weights
 from circlet.formats.circle.reader import read
 from circlet.formats.circle.schema import IDENTIFIERS
 from circlet.formats.circle.writer import tensor_table, write

@@ -14,10 +14,10 @@ from circlet.formats.circle.quantized_forms import (
     with_imported_forms,
     with_litert_forms,
 )
-from circlet.formats.circle.substitutes import SPELLINGS
-from circlet.formats.names import Names
+from circlet.formats.circle.runtimes import SPELLINGS
 from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.blocks import Store, release
+from circlet.ir.graph import Names
 from circlet.ir.storage import holds_reals, stored_values
 from circlet.ops import COMPOSITES, operators_with
 from circlet.ops.activation import ACTIVATION, FUSABLE_ACTIVATIONS

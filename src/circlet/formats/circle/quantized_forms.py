@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.quantized import is_quantized_graph, quantized_operands
-from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, UINT8, Graph, Node, Tensor, constant, is_byte
 from circlet.ir.blocks import Store, holds_everywhere
+from circlet.ir.graph import Names
 from circlet.ir.storage import real_pieces
 from circlet.ops import traits_of
 from circlet.quant.fixed_point import INT8, LOWEST, UNSIGNED_OFFSET, Grid

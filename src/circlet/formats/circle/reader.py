@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from circlet.analysis.layers import model_of
-from circlet.formats.circle import flatbuffer, schema, training_table
+from circlet.formats.circle import flatbuffer, schema
 from circlet.formats.circle.document import (
     Document,
     NodeOrigin,
@@ -19,7 +19,7 @@ from circlet.formats.circle.document import (
     text,
 )
 from circlet.formats.circle.flatbuffer import unpack
-from circlet.formats.names import Names
+from circlet.formats.one import circle_plus
 from circlet.formats.one.circle_plus import stored_settings, with_stored_settings
 from circlet.ir import (
     INT32,
@@ -36,6 +36,7 @@ from circlet.ir import (
 )
 from circlet.ir.blocks import Content
 from circlet.ir.dtypes import DType, dtype_named
+from circlet.ir.graph import Names
 from circlet.ops.registry import COMPOSITES, require
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
@@ -135,11 +136,11 @@ def read_subgraph(document: Document, number: int) -> tuple[Graph, list[Tensor]]
 
 def _read_settings(document: Document, operator_numbers: list[int]) -> StoredSettings | None:
     """They describe the first subgraph. Of several entries the last counts, as in onert-micro."""
-    entries = [e for e in document.root.metadata or () if e.name == training_table.METADATA_NAME]
+    entries = [e for e in document.root.metadata or () if e.name == circle_plus.METADATA_NAME]
     if not entries or document.main != 0:
         return None
     payload = document.buffers[entries[-1].buffer]
-    settings = training_table.decode(b"" if payload is None else payload.tobytes())
+    settings = circle_plus.decode_table(b"" if payload is None else payload.tobytes())
     if settings.trainable_ops is None:
         return settings
     listed = set(settings.trainable_ops)

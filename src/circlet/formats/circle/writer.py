@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from circlet.formats import class_names
-from circlet.formats.circle import schema, training_table, versions
+from circlet.formats.circle import schema, versions
 from circlet.formats.circle.document import (
     CLASS_NAMES,
     Document,
@@ -21,8 +21,8 @@ from circlet.formats.circle.document import (
 )
 from circlet.formats.circle.encoder import Encoder, intermediates, pack
 from circlet.formats.circle.flatbuffer import find_unknown_fields, is_channels_first
-from circlet.formats.circle.patch import Updates
-from circlet.formats.circle.pieces import Pieces, appended_files
+from circlet.formats.circle.patch import Pieces, Updates, appended_files
+from circlet.formats.one import circle_plus
 from circlet.formats.one.circle_plus import stored_settings
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.model import missing_weights
@@ -146,7 +146,7 @@ def _metadata(encoder: Encoder, model: Model) -> list[Any]:
     if stale:
         log.info("Left out, as they describe the old graph: %s", ", ".join(map(text, stale)))
     if is_new:
-        stale.append(training_table.METADATA_NAME)
+        stale.append(circle_plus.METADATA_NAME)
     has_new_names = names_have_changed(model)
     if has_new_names:
         stale.append(CLASS_NAMES)
@@ -158,7 +158,7 @@ def _metadata(encoder: Encoder, model: Model) -> list[Any]:
             entry.buffer = encoder.source_buffer(entry.buffer)
     added = _onnx_properties(model)
     if is_new and settings:
-        added[training_table.METADATA_NAME] = training_table.encode(settings)
+        added[circle_plus.METADATA_NAME] = circle_plus.encode_table(settings)
     if has_new_names and model.class_names:
         added[CLASS_NAMES] = class_names.encode(model.class_names).encode()
     for name, payload in added.items():

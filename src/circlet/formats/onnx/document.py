@@ -13,7 +13,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from circlet.formats.onnx import protos
-from circlet.formats.onnx.qdq.weights import find_quantized_weights
+from circlet.formats.onnx.qdq.scales import find_quantized_weights
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.tensor import Imported, is_stored
 from circlet.support.errors import ModelError, UnsupportedError

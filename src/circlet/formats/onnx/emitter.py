@@ -1,15 +1,17 @@
-"""What operator translations build with."""
+"""What operator translations build with, and the table that holds them."""
 
+import inspect
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
+from circlet.ir.graph import Names
 from circlet.ir.tensor import Imported, is_stored
 from circlet.ops import traits_of
 from circlet.ops.registry import require
@@ -20,6 +22,9 @@ LARGEST_FOLDED = 1 << 16
 
 Operand = Tensor | float
 """A number stands for a scalar of the other operand's type."""
+
+Function = Callable[..., Tensor | Sequence[Tensor]]
+_Function = TypeVar("_Function", bound=Function)
 
 
 def _passes_weights_on(op: str) -> bool:
@@ -276,3 +281,35 @@ def axis_in(axis: int, rank: int) -> int:
 def along(values: Array, axis: int, rank: int) -> Array:
     """A vector, shaped to broadcast along `axis`."""
     return values.reshape(len(values), *[1] * (rank - axis - 1))
+
+
+@dataclass(frozen=True)
+class Translation:
+    """An operator given as `function(emitter, *inputs, **attributes)`."""
+
+    function: Function
+
+    @cached_property
+    def _attributes(self) -> set[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+    def apply(
+        self, e: Emitter, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> Sequence[Tensor]:
+        # A later opset may add an attribute, and ignoring it would change the numbers.
+        if unknown := sorted(set(attributes) - self._attributes):
+            raise UnsupportedError(f"its attribute {unknown[0]} is not supported")
+        result = self.function(e, *inputs, **attributes)
+        return [result] if isinstance(result, Tensor) else result
+
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(*op_types: str) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        TRANSLATIONS.update(dict.fromkeys(op_types, Translation(function)))
+        return function
+
+    return register

@@ -1,31 +1,36 @@
-"""One translation of an ONNX graph, for one set of input shapes."""
+"""One translation of an ONNX graph and the functions that it calls, for one set of input shapes."""
 
 import contextlib
 import itertools
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import onnx
-from onnx import ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
 from circlet.analysis.obstacles import describe_obstacles
-from circlet.formats.onnx import functions, protos
+from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
-from circlet.formats.onnx.functions import Function, Opsets
 from circlet.formats.onnx.operators import TRANSLATIONS
-from circlet.formats.onnx.operators.layout import sequence_at, split_to_sequence
-from circlet.formats.onnx.operators.normalization import is_neutral
-from circlet.formats.onnx.qdq.fusion import fuse_quantized
+from circlet.formats.onnx.operators.movement import sequence_at, split_to_sequence
+from circlet.formats.onnx.operators.reduction import is_neutral
+from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nodes
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
-from circlet.formats.onnx.qdq.translation import QdqTranslator, other_form
+from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized, other_form
 from circlet.ir import Graph, Quantization, Tensor
 from circlet.ir.dtypes import dtype_named
 from circlet.ops import COMPOSITES
 from circlet.ops.registry import require
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
+
+Opsets = Mapping[str, int]
+"""By domain; the standard one is the empty string."""
+Schema = Any
+"""An OpSchema. Its type stubs lack the functions."""
 
 DEEPEST_CALL = 48
 # What NumPy, protobuf and ONNX's own checks raise on a node that makes no sense.
@@ -35,6 +40,80 @@ NONSENSE = (
 )
 
 Values = MutableMapping[str, Tensor]
+
+
+class Function(NamedTuple):
+    body: FunctionProto
+    defaults: Iterable[AttributeProto]
+
+
+def domain_of(name: str) -> str:
+    return "" if name in STANDARD_DOMAINS else name
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in imports}
+
+
+def schema_of(node: NodeProto, opsets: Opsets) -> Schema | None:
+    domain = domain_of(node.domain)
+    try:
+        return onnx.defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def has_body(schema: Schema | None) -> bool:
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+
+
+def _closest(versions: Sequence[int], opset: int) -> int:
+    """A schema's bodies all mean the same; they differ in the opset that they are written in."""
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _type_of(tensor: Tensor | None) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    return onnx.helper.make_tensor_type_proto(TYPE_CODES[tensor.dtype], tensor.shape)
+
+
+def standard_function(
+    node: NodeProto, inputs: Sequence[Tensor | None], opsets: Opsets
+) -> Function | None:
+    schema = schema_of(node, opsets)
+    if schema is None or not has_body(schema):
+        return None
+    opset = opsets[domain_of(node.domain)]
+    if schema.has_function:
+        version = _closest(schema.function_opset_versions, opset)
+        content = schema.get_function_with_opset_version(version)
+    else:
+        version = _closest(schema.context_dependent_function_opset_versions, opset)
+        types = [_type_of(tensor).SerializeToString() for tensor in inputs]
+        content = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), types
+        )
+    if not content:
+        return None
+    defaults = [attribute.default_value for attribute in schema.attributes.values()]
+    return Function(FunctionProto.FromString(content), [each for each in defaults if each.name])
+
+
+def bound_nodes(function: Function, call: NodeProto) -> Sequence[NodeProto]:
+    """The body, with the caller's attributes in place of references to them."""
+    given = {attribute.name: attribute for attribute in (*function.defaults, *call.attribute)}
+    body = FunctionProto()
+    body.CopyFrom(function.body)
+    for node in nested_nodes(body.node):
+        for attribute in list(node.attribute):
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference in given:
+                attribute.CopyFrom(given[reference])
+                attribute.name = name
+            elif reference:
+                node.attribute.remove(attribute)
+    return list(body.node)
 
 
 @contextlib.contextmanager
@@ -92,7 +171,7 @@ class Importer:
     ) -> None:
         proto, stored = document.proto, document.stored
         self._proto, self._inputs = proto, inputs
-        self._opsets = functions.opsets_of(proto.opset_import)
+        self._opsets = opsets_of(proto.opset_import)
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
         self._sequences: dict[Tensor, list[Tensor]] = {}
         self._visited = 0
@@ -210,7 +289,7 @@ class Importer:
                 (index + 1 for index, name in enumerate(node.output) if name), default=0
             )
             return TRANSLATIONS[node.op_type].apply(self.emitter, inputs, attributes)
-        function = functions.standard_function(node, inputs, opsets)
+        function = standard_function(node, inputs, opsets)
         if function is None:
             raise UnsupportedError("ONNX gives no definition for these inputs")
         return self._call(function, node, inputs, opsets, depth)
@@ -223,7 +302,7 @@ class Importer:
 
     def _check(self, node: NodeProto, opsets: Opsets) -> None:
         """Count the inputs and outputs, and check the attributes' names and types."""
-        schema = functions.schema_of(node, opsets)
+        schema = schema_of(node, opsets)
         require(schema, f"opset {opsets.get('')} has no such operator")
         # Files go on using deprecated operators, and runtimes go on running them.
         if schema and not schema.deprecated and not any(protos.subgraphs(node)):
@@ -244,11 +323,11 @@ class Importer:
         body = function.body
         require(len(inputs) <= len(body.input), f"it takes at most {len(body.input)} inputs")
         values = {name: x for name, x in zip(body.input, inputs, strict=False) if x}
-        nodes = functions.bound_nodes(function, node)
+        nodes = bound_nodes(function, node)
         absent = set(body.input) - set(values)
         for inner in protos.nested_nodes(nodes):
             inner.input[:] = ["" if name in absent else name for name in inner.input]
-        self._run(nodes, values, {**opsets, **functions.opsets_of(body.opset_import)}, depth + 1)
+        self._run(nodes, values, {**opsets, **opsets_of(body.opset_import)}, depth + 1)
         return [values.get(name) for name in body.output]
 
     def _inline(
@@ -270,11 +349,11 @@ class Importer:
             or self._is_custom(node)
             or is_qdq(node)
             or protos.is_standard(node, "SplitToSequence")
-            or functions.has_body(functions.schema_of(node, opsets))
+            or has_body(schema_of(node, opsets))
         )
 
     def _obstacle(self, node: NodeProto, reason: str = "") -> str:
-        domain = functions.domain_of(node.domain)
+        domain = domain_of(node.domain)
         name = f"{domain}.{node.op_type}" if domain else node.op_type
         if advice := other_form(node):
             return f"{name} ({advice})"

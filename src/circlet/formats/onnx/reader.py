@@ -14,7 +14,7 @@ import onnx
 from onnx import ModelProto
 
 from circlet.analysis.layers import model_of
-from circlet.formats.onnx import external, functions, protos, wire
+from circlet.formats.onnx import external, protos, wire
 from circlet.formats.onnx.document import (
     FORMAT,
     Apart,
@@ -23,7 +23,7 @@ from circlet.formats.onnx.document import (
     document_from,
     document_of,
 )
-from circlet.formats.onnx.importer import NONSENSE, Importer
+from circlet.formats.onnx.importer import NONSENSE, Importer, opsets_of
 from circlet.formats.onnx.protos import Dimension
 from circlet.formats.onnx.qdq.patch import activation_scales
 from circlet.ir import Graph, Model, Node, Shape, Source, Tensor
@@ -142,7 +142,7 @@ def read(content: Content, path: str, mapped: bool | None = None) -> Model:
 
 def _check(proto: ModelProto) -> None:
     require(proto.graph.output and proto.opset_import, "the ONNX file is incomplete or truncated")
-    opset, newest = functions.opsets_of(proto.opset_import).get(""), onnx.defs.onnx_opset_version()
+    opset, newest = opsets_of(proto.opset_import).get(""), onnx.defs.onnx_opset_version()
     if opset is not None and opset < OLDEST_OPSET:
         raise UnsupportedError(
             f"its opset {opset} is older than {OLDEST_OPSET}; raise it with onnx.version_converter"

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from circlet.analysis.layers import find_layers, frozen_constants, model_of
-from circlet.formats.circle import offline
-from circlet.formats.circle.document import document_of, place_of
+from circlet.formats.circle.document import Document, Place, document_of, place_of
+from circlet.formats.circle.patch import find_updates, is_stored_constant
+from circlet.formats.circle.reader import read_subgraph
 from circlet.ir import Graph, Model, Tensor
 from circlet.ir.model import learned_scalars, missing_weights
 from circlet.ir.storage import holds_reals, real_values, stand_in
@@ -21,6 +23,58 @@ MAX_NEW_HEAD = 1 << 24
 
 SCALE, ZERO_POINT = ":scale", ":zero_point"
 """After a quantized weight's name."""
+
+
+class Subgraph(NamedTuple):
+    graph: Graph
+    constants: list[Tensor]
+    """Also those that no operator reads."""
+
+
+def _with_values_of(tensor: Tensor, update: Tensor) -> Tensor:
+    """The update may be a twin of another shape."""
+    data = None if update.data is None else update.data.reshape(tensor.shape)
+    quantization, new = tensor.quantization, update.quantization
+    if quantization and new:
+        quantization = replace(new, axis=quantization.axis)
+    return replace(tensor, data=data, quantization=quantization, is_offline=update.is_offline)
+
+
+def other_subgraphs(document: Document, graph: Graph) -> dict[int, Subgraph]:
+    """The subgraphs besides the model's `graph`, with the values that saving would give them."""
+    updates = find_updates(document, graph)
+    subgraphs = {}
+    for number in range(len(document.root.subgraphs)):
+        if number == document.main:
+            continue
+        try:
+            other, tensors = read_subgraph(document, number)
+        except ModelError:
+            continue  # saving carries it over as it is
+        changes = {
+            tensor: _with_values_of(tensor, updates[number, index])
+            for index, tensor in enumerate(tensors)
+            if (number, index) in updates
+        }
+        constants = [changes.get(tensor, tensor) for tensor in tensors if tensor.is_constant]
+        subgraphs[number] = Subgraph(other.with_tensors(changes), constants)
+    return subgraphs
+
+
+def _must_be_recorded(document: Document, place: Place, new: Tensor) -> bool:
+    if place[0] not in document.loaded:
+        return True
+    # New values for a weight that the file has are like trained ones, and can be patched in.
+    was_or_is_offline = new.is_offline or document.tensor_at(place).is_offline
+    return was_or_is_offline and is_stored_constant(document, new)
+
+
+def with_constants(document: Document, tensors: Iterable[Tensor]) -> Document:
+    rebound = dict(document.rebound)
+    for tensor in tensors:
+        if (place := place_of(tensor)) and _must_be_recorded(document, place, tensor):
+            rebound[place] = tensor
+    return replace(document, rebound=rebound)
 
 
 def _read_by_decompositions(graph: Graph) -> set[Tensor]:
@@ -96,10 +150,10 @@ class Inventory:
         self.has_other_subgraphs = bool(self._circle and self._circle.has_other_subgraphs)
 
     @cached_property
-    def _others(self) -> dict[int, offline.Subgraph]:
+    def _others(self) -> dict[int, Subgraph]:
         if self._circle is None or not self.has_other_subgraphs:
             return {}
-        return offline.other_subgraphs(self._circle, self._model.graph)
+        return other_subgraphs(self._circle, self._model.graph)
 
     def _file_name(self, name: str) -> str:
         """With several subgraphs, it must not depend on the one that was loaded."""
@@ -155,7 +209,7 @@ class Inventory:
     def model_with(self, changes: Mapping[Tensor, Tensor]) -> Model:
         model = self._model.with_tensors(changes)
         if model.source and self._circle:
-            document = offline.with_constants(self._circle, changes.values())
+            document = with_constants(self._circle, changes.values())
         elif model.source and self._onnx:
             document = self._onnx.with_constants(changes.values())
         else:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.formats.names import Names
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Quantization, Tensor
+from circlet.ir.graph import Names
 from circlet.ir.storage import real_values
 from circlet.ops import traits_of
 from circlet.ops.registry import layer_operands

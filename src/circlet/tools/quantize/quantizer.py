@@ -14,10 +14,9 @@ from circlet.formats.circle import signatures_of
 from circlet.formats.circle.adaptation import adapt, spelled_out
 from circlet.formats.circle.document import has_model_metadata
 from circlet.formats.circle.quantized_forms import with_onert_forms
-from circlet.formats.circle.runtimes import RUNTIMES
-from circlet.formats.circle.substitutes import SPELLINGS
-from circlet.formats.names import Names
+from circlet.formats.circle.runtimes import RUNTIMES, SPELLINGS
 from circlet.ir import FLOAT32, INT32, INT64, Graph, Model, Node, Tensor, constant
+from circlet.ir.graph import Names
 from circlet.ir.model import check_is_model, require_weights
 from circlet.ir.storage import holds_reals, real_values
 from circlet.passes.driver import PASSES

@@ -14,7 +14,7 @@ import numpy as np
 
 from circlet.analysis.layers import find_layers
 from circlet.ir import Array, Model
-from circlet.passes.adapters import find_use
+from circlet.passes.variables import find_use
 from circlet.training.optimizers import SGD
 from circlet.training.step.learner import Learner
 from circlet.training.step.objective import Batch

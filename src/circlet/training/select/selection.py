@@ -17,8 +17,14 @@ from circlet.compiler import StateLayout
 from circlet.ir import FLOAT32, Array, Model, Quantization, Tensor
 from circlet.ir.blocks import Store, block_indices
 from circlet.ir.storage import holds_reals, real_values
-from circlet.passes.adapters import Adapter, LowRank, SomeChannels, find_use
-from circlet.passes.variables import Variables, make_variable
+from circlet.passes.variables import (
+    Adapter,
+    LowRank,
+    SomeChannels,
+    Variables,
+    find_use,
+    make_variable,
+)
 from circlet.quant.ranges import Ranges, with_quantizations
 from circlet.support.errors import SettingsError
 from circlet.training.settings import Trainable

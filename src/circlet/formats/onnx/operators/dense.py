@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from circlet.formats.onnx.emitter import Emitter
-from circlet.formats.onnx.operators.table import translates
+from circlet.formats.onnx.emitter import Emitter, translates
 from circlet.ir import Tensor
 from circlet.ops.registry import require
 

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from circlet.formats.onnx.emitter import Emitter
-from circlet.formats.onnx.operators.activation import clamp
+from circlet.formats.onnx.emitter import TRANSLATIONS, Emitter, translates
 from circlet.formats.onnx.operators.dense import dense
-from circlet.formats.onnx.operators.table import TRANSLATIONS, translates
+from circlet.formats.onnx.operators.elementwise import clamp
 from circlet.ir import Tensor
 from circlet.ops.recurrent import MAX_STEPS
 from circlet.ops.registry import require

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circlet.formats.onnx.emitter import Emitter, along, axis_in
-from circlet.formats.onnx.operators.table import translates
+from circlet.formats.onnx.emitter import Emitter, along, axis_in, translates
 from circlet.ir import FLOAT32, Array, Tensor
 from circlet.ops.registry import require
 from circlet.support import limits
