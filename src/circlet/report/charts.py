@@ -1,27 +1,15 @@
 """Drawing metrics over the epochs, and confusion matrices, as SVG."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from markupsafe import Markup, escape
 
 from circlet.ir import Array
-from circlet.report.markup import (
-    Markup,
-    columns,
-    figure,
-    join,
-    key,
-    remark,
-    section,
-    svg,
-    table,
-    tag,
-)
 from circlet.report.run import Run
 from circlet.support.text import format_metric, is_share, printable
-from circlet.training.metrics import OutputScores
 
 TICKS = 5
 LOGARITHMIC_FROM = 100
@@ -36,7 +24,6 @@ TITLES = {"lr": "Learning rate", "mae": "MAE", "mse": "MSE"}
 
 Points = Sequence[tuple[float, float]]
 
-MOST_WHOLE = 26
 CHOSEN = 14
 MATRIX_WIDTH = 480
 LARGEST_CELL = 64
@@ -46,7 +33,33 @@ AXIS_TITLE = 22
 
 
 @dataclass(frozen=True)
-class Axis:
+class Chart:
+    title: str
+    svg: Markup
+    legend: Sequence[tuple[str, str]] = ()
+    """The style class and the name of each line."""
+
+
+def _escaped(value: object) -> Markup:
+    return value if isinstance(value, Markup) else escape(printable(str(value)))
+
+
+def tag(element: str, /, *children: object, **attributes: object) -> Markup:
+    """An SVG element. `class_` spells class, and `text_anchor` text-anchor."""
+    opening = element
+    for name, value in attributes.items():
+        shown = f"{round(value, 2):g}" if isinstance(value, float) else value
+        opening += f' {name.rstrip("_").replace("_", "-")}="{_escaped(shown)}"'
+    return Markup(f"<{opening}>{''.join(map(_escaped, children))}</{element}>")
+
+
+def _svg(width: float, height: float, label: str, shapes: Iterable[Markup]) -> Markup:
+    box = f"0 0 {width:.0f} {height:.0f}"
+    return tag("svg", *shapes, viewBox=box, width=round(width), role="img", aria_label=label)
+
+
+@dataclass(frozen=True)
+class Scale:
     low: float
     high: float
     ticks: list[float]
@@ -63,33 +76,33 @@ def _round_step(span: float) -> float:
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor * TICKS >= span * 0.99)
 
 
-def _linear(low: float, high: float) -> Axis:
+def _linear(low: float, high: float) -> Scale:
     step = _round_step(high - low)
     first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
-    return Axis(first * step, last * step, [index * step for index in range(first, last + 1)])
+    return Scale(first * step, last * step, [index * step for index in range(first, last + 1)])
 
 
-def value_axis(values: Sequence[float], may_be_logarithmic: bool) -> Axis:
+def _value_scale(values: Sequence[float], may_be_logarithmic: bool) -> Scale:
     low, high = min(values), max(values)
     if may_be_logarithmic and low > 0 and high / low >= LOGARITHMIC_FROM:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
         powers = range(first, last + 1, math.ceil((last - first) / TICKS))
-        return Axis(10.0**first, 10.0**last, [10.0**power for power in powers], True)
+        return Scale(10.0**first, 10.0**last, [10.0**power for power in powers], True)
     if high - low <= 1e-3 * abs(high):  # flat: magnifying it would show only rounding
         low, high = min(low, 0), max(high, 0)
     return _linear(low, high if high > low else 1)
 
 
-def share_axis(values: Sequence[float]) -> Axis:
+def _share_scale(values: Sequence[float]) -> Scale:
     """At least a few percentage points tall, and within 0 and 1."""
     return _linear(max(min(values) - 0.02, 0), min(max(values) + 0.02, 1))
 
 
-def epoch_axis(first: int, last: int) -> Axis:
+def _epoch_scale(first: int, last: int) -> Scale:
     """It starts where the first epoch does."""
     step = max(round(_round_step((last - first + 1) / 2)), 1)
     ticks = [float(epoch) for epoch in range(first - 1, last + 1) if epoch % step == 0]
-    return Axis(first - 1, last, ticks)
+    return Scale(first - 1, last, ticks)
 
 
 def title_of(name: str, outputs: int) -> str:
@@ -100,10 +113,10 @@ def title_of(name: str, outputs: int) -> str:
 
 
 @dataclass(frozen=True)
-class _Chart:
+class _Plot:
     metric: str
-    across: Axis
-    up: Axis
+    across: Scale
+    up: Scale
 
     def x(self, epoch: float) -> float:
         return LEFT + (RIGHT - LEFT) * self.across.share(epoch)
@@ -136,59 +149,41 @@ def _series(run: Run, metric: str) -> dict[str, Points]:
     series: dict[str, Points] = {}
     if metric == "loss" and len(run.epochs) <= MOST_EPOCHS_WITH_STEPS:
         start, end = run.epochs[0] - 1, run.epochs[-1]
-        series["steps"] = [point for point in run.timeline.step_losses() if start < point[0] <= end]
+        series["steps"] = [point for point in run.steps.losses() if start < point[0] <= end]
     for kind, name in (("training", metric), ("validation", f"val_{metric}")):
         series[kind] = list(zip(run.epochs, run.history.get(name, ()), strict=False))
     finite = {kind: [p for p in points if math.isfinite(p[1])] for kind, points in series.items()}
     return {kind: points for kind, points in finite.items() if points}
 
 
-def _figure(run: Run, metric: str) -> Markup | None:
+def _curve_chart(run: Run, metric: str) -> Chart | None:
     series, before = _series(run, metric), run.before.whole.get(metric)
     values = [value for points in series.values() for _, value in points]
     if not values:
         return None
     if before is not None:
         values.append(before)
-    up = share_axis(values) if is_share(metric) else value_axis(values, metric != "lr")
-    chart = _Chart(metric, epoch_axis(run.epochs[0], run.epochs[-1]), up)
-    shapes, legend = list(chart.frame()), [key(kind, kind) for kind in series]
+    up = _share_scale(values) if is_share(metric) else _value_scale(values, metric != "lr")
+    chart = _Plot(metric, _epoch_scale(run.epochs[0], run.epochs[-1]), up)
+    shapes, legend = list(chart.frame()), [(kind, kind) for kind in series]
     if before is not None:
         shapes.append(chart.level(before, "before"))
-        legend.append(key("before", "before"))
+        legend.append(("before", "before"))
     if run.best_epoch is not None and run.best_epoch in run.epochs:
         x = chart.x(run.best_epoch)
         shapes.append(tag("line", x1=x, x2=x, y1=TOP, y2=BOTTOM, class_="best"))
-        legend.append(key("best", f"best epoch, {run.best_epoch}"))
+        legend.append(("best", f"best epoch, {run.best_epoch}"))
     for kind, points in series.items():
         shapes += chart.curve(kind, points)
     title = title_of(metric, len(run.after.outputs))
     title += " (log scale)" if up.is_logarithmic else ""
-    return figure(title, svg(WIDTH, HEIGHT, title, shapes), tag("div", *legend, class_="legend"))
+    return Chart(title, _svg(WIDTH, HEIGHT, title, shapes), legend)
 
 
-def _numbers(run: Run) -> Markup:
-    def cell(name: str, row: int) -> str:
-        values = run.history[name]
-        return format_metric(name, values[row] if row < len(values) else math.nan)
-
-    rows = (
-        (epoch, *(cell(name, row) for name in run.history)) for row, epoch in enumerate(run.epochs)
-    )
-    return tag("details", tag("summary", "Every epoch"), table(("epoch", *run.history), rows))
-
-
-def curves_section(run: Run) -> Markup:
-    if not run.epochs:
-        return section("Curves", remark("No epoch ran while this report was recording."))
-    metrics = dict.fromkeys(name.removeprefix("val_") for name in run.history)
-    resumed = remark(f"The run went on from an earlier one, at epoch {run.epochs[0]}.")
-    return section(
-        "Curves",
-        resumed if run.epochs[0] > 1 else None,
-        columns(*(_figure(run, metric) for metric in metrics)),
-        _numbers(run),
-    )
+def curves(run: Run) -> list[Chart]:
+    """One for each metric that has a finite value."""
+    metrics = dict.fromkeys(name.removeprefix("val_") for name in run.history if run.epochs)
+    return [chart for metric in metrics if (chart := _curve_chart(run, metric))]
 
 
 def worst_mistakes(pairs: Array) -> Array:
@@ -198,7 +193,7 @@ def worst_mistakes(pairs: Array) -> Array:
     return ordered
 
 
-def _most_confused(before: Array, after: Array) -> list[int]:
+def most_confused(before: Array, after: Array) -> list[int]:
     chosen: dict[int, None] = {}
     for pairs in (worst_mistakes(after), worst_mistakes(before), after):
         for index in pairs[:, :2].flat:
@@ -234,7 +229,7 @@ def _brief(count: int) -> str:
     return f"{count / 1000:.0f}k" if count >= 10**4 else str(count)
 
 
-class _Grid:
+class _MatrixLayout:
     """The layout that the two matrices share."""
 
     def __init__(self, names: Sequence[str], rows: int) -> None:
@@ -246,13 +241,13 @@ class _Grid:
         self._right, self._bottom = self._left + self._cell * len(names), self._cell * rows
         self._height = self._bottom + AXIS_TITLE + (0.75 * longest + 16 if self._is_slanted else 20)
 
-    def draw(self, title: str, matrix: Array) -> Markup:
+    def draw(self, title: str, matrix: Array) -> Chart:
         shapes = list(self._labels())
         for row, counts in enumerate(matrix[: self._rows].tolist()):
             for column, count in enumerate(counts):
                 shapes.append(self._square(row, column, count, sum(counts)))
-        picture = svg(self._right, self._height, f"{title}: confusion matrix", shapes)
-        return figure(title, picture)
+        picture = _svg(self._right, self._height, f"{title}: confusion matrix", shapes)
+        return Chart(title, picture)
 
     def _labels(self) -> Iterator[Markup]:
         for index, name in enumerate(self._names):
@@ -291,15 +286,10 @@ class _Grid:
         return tag("g", tag("title", tip), square, number)
 
 
-def confusion_figures(before: OutputScores, after: OutputScores) -> Markup:
-    pairs = {"Before": before.metrics["confusion_pairs"], "After": after.metrics["confusion_pairs"]}
-    classes = len(after.class_names)
-    shown, names = list(range(classes)), after.class_names
-    text = "Blue is right and orange is wrong; the stronger, the larger the share of its row."
-    if classes > MOST_WHOLE:
-        shown = _most_confused(*pairs.values())
-        names = [*(names[index] for index in shown), "(others)"]
-        text = f"These are the {len(shown)} most confused of {classes:,} classes. {text}"
-    grid = _Grid(names, len(shown))
-    figures = (grid.draw(title, _matrix(cells, shown, classes)) for title, cells in pairs.items())
-    return join([remark(text), columns(*figures)])
+def confusion_matrices(
+    pairs: Mapping[str, Array], names: Sequence[str], shown: Sequence[int]
+) -> list[Chart]:
+    """One for each title in `pairs`, of the classes `shown`."""
+    labels = [names[index] for index in shown] + ["(others)"] * (len(shown) < len(names))
+    layout = _MatrixLayout(labels, len(shown))
+    return [layout.draw(title, _matrix(cells, shown, len(names))) for title, cells in pairs.items()]

@@ -1,99 +1,100 @@
-"""A run's HTML page: its summary, classes, costs and settings."""
+"""What a run's HTML page shows. The template `page.html` lays it out, and escapes all text."""
 
+import math
 import time
-from collections.abc import Iterable, Iterator
-from importlib import resources
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from circlet.kernels import host_target
-from circlet.report.charts import (
-    MOST_WHOLE,
-    confusion_figures,
-    curves_section,
-    title_of,
-    worst_mistakes,
-)
-from circlet.report.markup import (
-    Markup,
-    columns,
-    counted,
-    figure,
-    join,
-    key,
-    remark,
-    section,
-    table,
-    tag,
-)
-from circlet.report.run import Run
-from circlet.support.text import format_bytes, format_metric, is_share
-from circlet.training.metrics import OutputScores, scalars
-from circlet.training.step.plan import Plan
+import jinja2
+from markupsafe import Markup
 
+from circlet.kernels import host_target
+from circlet.report import charts
+from circlet.report.charts import Chart
+from circlet.report.run import Run
+from circlet.support.text import format_bytes, format_metric, is_share, printable
+from circlet.training.metrics import OutputScores, scalars
+
+MOST_WHOLE = 26
+"""With more classes, the page picks those that matter."""
 ROWS_SHOWN = 10
 MOST_ROWS = 2000
-HEADER = ("class", "support", "precision before", "after", "recall before", "after")
-
 LAYERS_SHOWN = 5
 
-# The policy keeps a browser from running or fetching anything, whatever the page may hold.
-HEAD = Markup(
-    '<meta charset="utf-8">'
-    '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
+Row = tuple[str, ...]
 
 
-def _class_table(before: OutputScores, after: OutputScores, indices: Iterable[int]) -> Markup:
-    def row(index: int) -> Iterator[str]:
-        yield after.class_names[index]
-        yield f"{after.metrics['support'][index]:,}"
-        for name in ("precision", "recall"):
-            for scores in (before, after):
-                yield format_metric(name, scores.metrics[name][index])
+@dataclass(frozen=True)
+class _Classifier:
+    """An output that has classes."""
 
-    return table(HEADER, (list(row(index)) for index in indices))
-
-
-def _per_class(before: OutputScores, after: OutputScores) -> Markup:
-    count = len(after.class_names)
-    if count <= MOST_WHOLE:
-        return _class_table(before, after, range(count))
-    weakest = after.weakest_first()[:MOST_ROWS]
-    first, rest = weakest[:ROWS_SHOWN], weakest[ROWS_SHOWN:]
-    summary = f"The {'other' if count == len(weakest) else 'next'} {len(rest):,} classes"
-    more = tag("details", tag("summary", summary), _class_table(before, after, rest))
-    return figure("Lowest recall after training", _class_table(before, after, first), more)
+    number: int
+    name: str
+    classes: int
+    is_abridged: bool
+    rows: list[Row]
+    """The weakest classes first, if it is abridged."""
+    matrices: list[Chart]
+    matrix_classes: int
+    mistakes: list[Row]
 
 
-def _mistakes(after: OutputScores) -> Markup | None:
+def _class_row(before: OutputScores, after: OutputScores, index: int) -> Row:
+    shares = (
+        format_metric(name, scores.metrics[name][index])
+        for name in ("precision", "recall")
+        for scores in (before, after)
+    )
+    return after.class_names[index], f"{after.metrics['support'][index]:,}", *shares
+
+
+def _classifier(number: int, before: OutputScores, after: OutputScores) -> _Classifier:
     names = after.class_names
-    worst = worst_mistakes(after.metrics["confusion_pairs"])[:ROWS_SHOWN].tolist()
-    if len(names) <= MOST_WHOLE or not worst:
-        return None
-    rows = ((f"{names[truth]} → {names[answer]}", f"{count:,}") for truth, answer, count in worst)
-    return figure(
-        "Most frequent mistakes after training", table(("true → predicted", "count"), rows)
+    is_abridged = len(names) > MOST_WHOLE
+    shown = list(range(len(names)))
+    listed = after.weakest_first()[:MOST_ROWS] if is_abridged else shown
+    rows = [_class_row(before, after, index) for index in listed]
+    matrices: list[Chart] = []
+    mistakes: list[Row] = []
+    if "confusion_pairs" in after.metrics:
+        old, new = before.metrics["confusion_pairs"], after.metrics["confusion_pairs"]
+        if is_abridged:
+            shown = charts.most_confused(old, new)
+        matrices = charts.confusion_matrices({"Before": old, "After": new}, names, shown)
+        for truth, answer, count in charts.worst_mistakes(new)[:ROWS_SHOWN].tolist():
+            mistakes.append((f"{names[truth]} → {names[answer]}", f"{count:,}"))
+    return _Classifier(
+        number, after.name, len(names), is_abridged, rows, matrices, len(shown), mistakes
     )
 
 
-def class_sections(run: Run) -> Markup:
-    sections = []
-    for index, (before, after) in enumerate(
-        zip(run.before.outputs, run.after.outputs, strict=True)
-    ):
-        if not after.class_names:
-            continue
-        parts: list[Markup | None] = [_per_class(before, after)]
-        if "confusion_pairs" in after.metrics:
-            parts = [confusion_figures(before, after), *parts, _mistakes(after)]
-        which = f" of output {index}, {after.name}" if len(run.after.outputs) > 1 else ""
-        sections.append(section(f"Classes{which}", *parts))
-    return join(sections)
+def _scores(run: Run) -> Iterator[dict[str, str]]:
+    for name, after in scalars(run.after.whole).items():
+        before = run.before.whole[name]
+        yield {
+            "title": charts.title_of(name, len(run.after.outputs)),
+            "before": format_metric(name, before),
+            "after": format_metric(name, after),
+            "verdict": "better" if (after > before) == is_share(name) else "worse",
+        }
 
 
-def format_seconds(seconds: float) -> str:
+def _epoch_rows(run: Run) -> Iterator[Row]:
+    for row, epoch in enumerate(run.epochs):
+        cells = (
+            format_metric(name, values[row] if row < len(values) else math.nan)
+            for name, values in run.history.items()
+        )
+        yield str(epoch), *cells
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _duration(seconds: float) -> str:
     if seconds >= 120:
         return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.1f} min"
     if seconds >= 0.9995:
@@ -101,104 +102,24 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 
-def _memory(plan: Plan, budget: int | None) -> Markup:
-    parts = {
-        "weights": plan.weight_bytes,
-        "optimizer state": plan.optimizer_bytes,
-        "gradients": plan.gradient_bytes,
-        "activations": plan.activation_bytes,
-        "scratch": plan.scratch_bytes,
-    }
-    bar = []
-    sizes: list[tuple[object, int]] = []
-    for index, (name, size) in enumerate(parts.items()):
-        bar.append(tag("i", class_=f"part{index}", style=f"flex-grow:{size}", title=name))
-        sizes.append((key(f"part{index}", name), size))
-    sizes += [
-        (tag("b", "Arena"), plan.arena_bytes),
-        ("Prepared copies of frozen weights", plan.prepared_bytes),
-        ("Frozen weights, used as they lie", plan.constant_bytes),
-        ("RAM that a budget counts", plan.ram_bytes),
-    ]
-    if budget is not None:
-        sizes.append(("Budget", budget))
-    rows = ((name, f"{size:,} B", format_bytes(size)) for name, size in sizes)
-    return figure("Memory plan", tag("div", *bar, class_="bar"), table((), rows))
-
-
-def _speed(run: Run) -> Markup:
-    timeline, plan = run.timeline, run.plan
+def _speed_rows(run: Run) -> list[tuple[str, str]]:
+    steps, plan = run.steps, run.plan
     rows = []
-    if timeline.timed_seconds:
-        rate = timeline.timed_samples / timeline.timed_seconds
+    if steps.timed_seconds:
+        rate = steps.timed_samples / steps.timed_seconds
         rows.append(("Samples per second", f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"))
-        rows.append(("A step", format_seconds(timeline.timed_seconds / timeline.timed_steps)))
-    if timeline.epochs:
-        rows.append(("An epoch", format_seconds(timeline.seconds / len(timeline.epochs))))
-    if timeline.steps:
-        rows.append(
-            (f"The run, {counted(timeline.steps, 'step')}", format_seconds(timeline.seconds))
-        )
+        rows.append(("A step", _duration(steps.timed_seconds / steps.timed_steps)))
+    if steps.epochs:
+        rows.append(("An epoch", _duration(steps.seconds / len(steps.epochs))))
+    if steps.count:
+        rows.append((f"The run, {_counted(steps.count, 'step')}", _duration(steps.seconds)))
     rows += [
         ("Weights in training", f"{plan.weight_bytes // 4:,}"),
         ("FLOPs of a step", f"{plan.flops:,}"),
         ("Micro-batches", f"of {plan.micro_batch}, {plan.lanes} at a time"),
-        ("Kernels", f"{host_target().isa.name}, {counted(run.threads, 'thread')}"),
+        ("Kernels", f"{host_target().isa.name}, {_counted(run.threads, 'thread')}"),
     ]
-    return figure("Speed", table((), rows))
-
-
-def _one_line(name: str) -> Markup:
-    """Converters join the names of all that they fuse, which can fill a paragraph."""
-    return tag("div", name, title=name, class_="one-line")
-
-
-def _layers(plan: Plan) -> Markup:
-    rows = (
-        (
-            _one_line(layer.name),
-            f"{layer.flops / max(plan.flops, 1):.0%}",
-            format_bytes(layer.bytes),
-        )
-        for layer in plan.layers[:LAYERS_SHOWN]
-    )
-    return table(("costliest layers", "FLOPs", "held at the peak"), rows)
-
-
-def costs_section(run: Run) -> Markup:
-    figures = columns(_memory(run.plan, run.budget), _speed(run))
-    return section("Memory and speed", figures, _layers(run.plan))
-
-
-def _tile(name: str, value: str, *note: object) -> Markup:
-    return tag("div", tag("span", name), tag("strong", value), tag("span", *note), class_="tile")
-
-
-def _score_tile(run: Run, name: str) -> Markup:
-    before, after = run.before.whole[name], run.after.whole[name]
-    old, new = format_metric(name, before), format_metric(name, after)
-    verdict = "better" if (after > before) == is_share(name) else "worse"
-    note = ["unchanged"] if old == new else [tag("b", verdict, class_=verdict), f", was {old}"]
-    return _tile(title_of(name, len(run.after.outputs)), new, *note)
-
-
-def _summary(run: Run) -> Markup:
-    tiles = [_score_tile(run, name) for name in scalars(run.after.whole)]
-    tiles.append(_tile("Memory", format_bytes(run.plan.ram_bytes), "for a training step"))
-    if run.timeline.epochs:
-        epochs = counted(len(run.timeline.epochs), "epoch")
-        tiles.append(_tile("Time", format_seconds(run.timeline.seconds), f"for {epochs}"))
-    return tag("div", *tiles, class_="tiles")
-
-
-def _header(run: Run) -> Markup:
-    text = f"Scored on {counted(run.after.whole['samples'], 'sample')} of the {run.scored_on}."
-    if run.best_epoch == 0:
-        text += " No epoch beat the original weights."
-    elif run.best_epoch is not None:
-        text += f" The weights are those of the best epoch, {run.best_epoch}."
-    made = f"Circlet training report · {time.strftime('%Y-%m-%d %H:%M %Z')}"
-    return tag("header", remark(made), tag("h1", run.title), remark(text))
+    return rows
 
 
 def _setting_text(value: Any) -> str:
@@ -209,16 +130,33 @@ def _setting_text(value: Any) -> str:
     return "none" if value is None else str(value)
 
 
-def _settings(run: Run) -> Markup:
-    rows = [(name, _setting_text(value)) for name, value in run.settings.items()]
-    half = (len(rows) + 1) // 2
-    halves = (table((), part, "settings") for part in (rows[:half], rows[half:]))
-    return section("Settings", columns(*halves))
+def _printed(value: object) -> str:
+    return value if isinstance(value, Markup) else printable(str(value))
 
 
 def page(run: Run) -> str:
-    style = Markup(resources.files(__package__).joinpath("style.css").read_text("utf-8"))
-    head = tag("head", HEAD, tag("title", f"{run.title} · Circlet"), tag("style", style))
-    parts = (_header, _summary, curves_section, class_sections, costs_section, _settings)
-    body = tag("body", tag("main", *(part(run) for part in parts)))
-    return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_printed,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        bytes=format_bytes, counted=_counted, duration=_duration, grouped="{:,}".format
+    )
+    outputs = enumerate(zip(run.before.outputs, run.after.outputs, strict=True))
+    text = environment.get_template("page.html").render(
+        run=run,
+        made=time.strftime("%Y-%m-%d %H:%M %Z"),
+        scores=_scores(run),
+        curves=charts.curves(run),
+        epoch_rows=_epoch_rows(run),
+        classifiers=[_classifier(n, old, new) for n, (old, new) in outputs if new.class_names],
+        speed_rows=_speed_rows(run),
+        setting_rows=[(name, _setting_text(value)) for name, value in run.settings.items()],
+        rows_shown=ROWS_SHOWN,
+        layers_shown=LAYERS_SHOWN,
+    )
+    return text.lstrip() + "\n"

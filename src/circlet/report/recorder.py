@@ -7,7 +7,7 @@ from typing import Any
 from circlet.data.samples import as_samples
 from circlet.ir import Model
 from circlet.report.json_log import writable_path
-from circlet.report.run import Run, Scored, Timeline
+from circlet.report.run import Run, Scored, StepLog
 from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError
@@ -44,13 +44,13 @@ class Report(Callback):
         self._first_model = trainer.model
         self._samples = as_samples(Interface(self._first_model), x, y).repeatable()
         self._before = self._score()
-        self._timeline = Timeline()
+        self._steps = StepLog()
 
     def on_step(self, done: int, total: int, loss: float) -> None:
-        self._timeline.on_step(done, total, loss)
+        self._steps.on_step(done, total, loss)
 
     def on_epoch(self, epoch: int, metrics: Mapping[str, float]) -> None:
-        self._timeline.on_epoch(epoch, metrics)
+        self._steps.on_epoch(epoch, metrics)
 
     def write(
         self,
@@ -68,7 +68,7 @@ class Report(Callback):
         from circlet.report.page import page
 
         trainer, source = self._trainer, self._first_model.source
-        curves = _checked_history(self._timeline.history if history is None else history)
+        curves = _checked_history(self._steps.history if history is None else history)
         if settings is not None and not isinstance(settings, Mapping):
             raise SettingsError(f"settings must be a dict by name, not {settings!r}")
         run = Run(
@@ -80,7 +80,7 @@ class Report(Callback):
             epochs=self._epochs(max(map(len, curves.values()), default=0)),
             history=curves,
             best_epoch=None if best_epoch is None else whole_number("best_epoch", best_epoch, 0),
-            timeline=self._timeline,
+            steps=self._steps,
             plan=trainer.plan,
             budget=trainer.settings.memory,
             threads=trainer.threads,
@@ -106,7 +106,7 @@ class Report(Callback):
 
     def _epochs(self, count: int) -> list[int]:
         """The numbers of the last `count` epochs. A resumed run does not start at 1."""
-        seen = self._timeline.epochs
+        seen = self._steps.epochs
         return seen[len(seen) - count :] if count <= len(seen) else list(range(1, count + 1))
 
 

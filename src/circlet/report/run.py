@@ -12,11 +12,13 @@ from circlet.training.step.plan import Plan
 MOST_STEP_POINTS = 400
 
 
-class Timeline(Callback):
+class StepLog(Callback):
+    """The losses and times of a run's steps, and its epochs' metrics."""
+
     def __init__(self) -> None:
         self.epochs: list[int] = []
         self.history: dict[str, list[float]] = {}
-        self.steps = 0
+        self.count = 0
         self.seconds = 0.0
         self.timed_steps, self.timed_samples, self.timed_seconds = 0, 0, 0.0
         """Without the first step, which also waits for the compiler."""
@@ -32,11 +34,11 @@ class Timeline(Callback):
 
     def on_step(self, done: int, total: int, loss: float) -> None:
         seconds = self._lap()
-        if self.steps and done > self._done:
+        if self.count and done > self._done:
             self.timed_steps += 1
             self.timed_samples += done - self._done
             self.timed_seconds += seconds
-        self.steps += 1
+        self.count += 1
         self._done = done
         self._pending_loss += loss
         self._pending_steps += 1
@@ -58,7 +60,7 @@ class Timeline(Callback):
         for name, value in metrics.items():
             self.history.setdefault(name, []).append(value)
 
-    def step_losses(self) -> list[tuple[float, float]]:
+    def losses(self) -> list[tuple[float, float]]:
         """Means over equal runs of steps, each at the fractional epoch where it ends."""
         start = self.epochs[0] - 1 if self.epochs else 0
         return [(start + position, loss) for position, loss in self._points]
@@ -82,7 +84,7 @@ class Run:
     history: dict[str, list[float]]
     """A value for each of `epochs`."""
     best_epoch: int | None
-    timeline: Timeline
+    steps: StepLog
     plan: Plan
     budget: int | None
     threads: int
