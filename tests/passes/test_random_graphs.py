@@ -12,7 +12,6 @@ from circlet.analysis.layers import model_of
 from circlet.passes.driver import PASSES, run_passes
 from circlet.passes.editor import Goal
 from circlet.passes.expansion import expand, graph_for_shapes
-from circlet.passes.optimize import optimize
 from circlet.support.errors import ModelError
 from support.net import random_batch
 from support.optimizing import (
@@ -22,6 +21,7 @@ from support.optimizing import (
     assert_same_results,
     converted_model,
     counts,
+    optimize,
     optimized,
     transposes_of_data,
 )

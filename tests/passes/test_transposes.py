@@ -9,13 +9,13 @@ import pytest
 
 import circlet
 from circlet.passes.chains import Step, shortest_chains, traced_walk, walk_of
-from circlet.passes.optimize import optimize
 from support.optimizing import (
     TO_NCHW,
     TO_NHWC,
     Algebra,
     counts,
     operators,
+    optimize,
     optimized,
     run_resized,
     with_open_axes,

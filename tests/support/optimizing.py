@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+import circlet
 from circlet.analysis.layers import with_graph
 from circlet.ir import Graph
 from circlet.ops.tracing import Tracer
@@ -51,6 +52,11 @@ def counts(model):
 def transposes_of_data(graph):
     varying = graph.downstream_of(graph.inputs)
     return sum(node.op == "TRANSPOSE" and node.output in varying for node in graph.nodes)
+
+
+def optimize(model):
+    """Without the comparison, which the tests make themselves."""
+    return circlet.optimize(model, compare=False)
 
 
 def assert_well_formed(graph: Graph):

@@ -40,7 +40,7 @@ def sabotage(monkeypatch):
         wrong = Pass("wrong", "", sweeping(([op], rule)))
         passes = [wrong, *driver.PASSES]
         monkeypatch.setattr("circlet.passes.driver.PASSES", passes)
-        monkeypatch.setattr("circlet.passes.optimize.PASSES", passes)
+        monkeypatch.setattr("circlet.tools.optimize.PASSES", passes)
 
     return install
 

@@ -33,10 +33,8 @@ class ClassConstant(NamedTuple):
 @dataclass(frozen=True)
 class Head:
     layer: Node
-    tail: list[Node]
-    """The nodes from the layer to the output."""
     axes: Axes
-    """Of the layer's result, and of those in the tail that still have a value for each class."""
+    """Of the layer's result, and of those after it that still have a value for each class."""
     constants: list[ClassConstant]
     """The matrix comes first."""
     is_clamped: bool
@@ -150,7 +148,7 @@ class _Search:
         for node in tail:
             if node.output not in statistics:
                 constants += self._tail_constants(node, axes[node.output])
-        return Head(layer, tail, axes, constants, any(map(self._clamps, (layer, *path))))
+        return Head(layer, axes, constants, any(map(self._clamps, (layer, *path))))
 
     def _clamps(self, node: Node) -> bool:
         is_bound = traits_of(node.op).arithmetic == "bound" and len(self._data(node)) == 1

@@ -10,7 +10,7 @@ import numpy as np
 from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
 from circlet.export.tables import Tables
-from circlet.ir import BOOL, FLOAT32, INT32, Shape, Tensor, is_byte, is_integer
+from circlet.ir import BOOL, FLOAT32, Shape, Tensor, is_byte
 from circlet.training.step.objective import Tasks
 
 C_TYPES = {"float32": "float", "int32": "int32_t", "int8": "int8_t", "uint8": "uint8_t"}
@@ -63,10 +63,6 @@ class Argument:
         return f"take_{port.kind}({common})"
 
 
-def _run_time_type(tensor: Tensor) -> np.dtype[Any]:
-    return tensor.dtype if is_byte(tensor) else INT32 if is_integer(tensor) else FLOAT32
-
-
 class Signature:
     """A call takes one sample; or, if the model mixes those of its own batch, that many."""
 
@@ -89,7 +85,7 @@ class Signature:
             shape = (
                 actual.shape if self.copies == 1 else (actual.shape[0] // group, *actual.shape[1:])
             )
-            return Argument(name, declared, _run_time_type(actual), shape, stem == "label")
+            return Argument(name, declared, actual.storage.run_time_type, shape, stem == "label")
 
         data = tasks.train.graph.inputs
         self.inputs = [argument("input", i, len(inputs), t, data[i]) for i, t in enumerate(inputs)]

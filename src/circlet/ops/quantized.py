@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Node, Tensor, constant
+from circlet.ir import FLOAT16, FLOAT32, Array, Node, Tensor, constant
 from circlet.ir.storage import holds_reals, widen
 from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
@@ -28,7 +28,7 @@ class Dequantize(Primitive):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x, struct = node.operands[0], "circlet_dequantize"
         operands, params = [x, epilogue.output], {"count": x.size}
-        if x.dtype == np.float16:
+        if x.dtype == FLOAT16:
             return [
                 KernelCall("widen_halves", struct, params, operands, pieces(x.size), 32 * x.size)
             ]

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlet.ir import FLOAT32, Array, Node, Quantization, Tensor
+from circlet.ir import FLOAT32, INT8, Array, Node, Quantization, Tensor
 from circlet.ops import traits_of
 from circlet.ops.activation import CLAMPS
 from circlet.ops.registry import Primitive
 from circlet.support.errors import UnsupportedError
 
-INT8 = np.dtype(np.int8)
 LOWEST, HIGHEST = -128, 127
 UNSIGNED_OFFSET = 128
 LARGEST_EXPONENT = 30

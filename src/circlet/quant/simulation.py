@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Node, Shape, Tensor, is_byte
+from circlet.ir import FLOAT16, FLOAT32, Array, Node, Shape, Tensor, is_byte
 from circlet.kernels import KernelCall, Operand, pieces
 from circlet.ops.activation import Mask, bits_between
 from circlet.ops.builder import Builder
@@ -168,7 +168,7 @@ def as_if_stored(
     g: Builder, master: Tensor, stored: Tensor, order: Sequence[int], keeps_scale: bool
 ) -> Tensor:
     """A weight as saving would round it. The master has the stored axes in `order`."""
-    if stored.dtype == np.float16:
+    if stored.dtype == FLOAT16:
         rounded = g.emit("round_to_half", master)
     elif not is_byte(stored):
         return master

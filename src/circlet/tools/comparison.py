@@ -17,8 +17,8 @@ from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor, is_byte, is_
 from circlet.ir.dtypes import from_words, integer_bounds
 from circlet.ir.model import missing_weights
 from circlet.kernels import host_target
+from circlet.passes.deployment import TO_NHWC
 from circlet.passes.expansion import expand
-from circlet.passes.optimize import TO_NHWC
 from circlet.quant.rounding import rounded_graph
 from circlet.runtime.engine import Engine, Planner
 from circlet.support.errors import ComparisonError, DataError, ModelError, UnsupportedError

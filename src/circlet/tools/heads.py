@@ -11,6 +11,7 @@ from circlet.analysis.layers import with_graph
 from circlet.analysis.logits import class_axes
 from circlet.ir import (
     FLOAT32,
+    INT8,
     INT32,
     Array,
     Graph,
@@ -25,7 +26,7 @@ from circlet.ir.storage import along_axis, real_values, stored_values, with_valu
 from circlet.ops.registry import traits_of
 from circlet.ops.tracing import Tracer
 from circlet.passes.expansion import expand
-from circlet.quant.fixed_point import INT8, Grid
+from circlet.quant.fixed_point import Grid
 from circlet.quant.rounding import bias_scale
 from circlet.support.errors import SettingsError, UnsupportedError
 

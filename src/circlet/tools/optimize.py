@@ -3,21 +3,27 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from circlet import formats
+from circlet.analysis.layers import with_graph
 from circlet.formats import circle
 from circlet.formats.circle.document import document_of
 from circlet.ir import Model
-from circlet.passes import optimize as unchecked
-from circlet.support.errors import OutputError, UnsupportedError
+from circlet.ir.model import check_is_model
+from circlet.passes import deployment
+from circlet.passes.driver import PASSES
+from circlet.passes.editor import Pass
+from circlet.support.errors import OutputError, SettingsError, UnsupportedError
 from circlet.support.files import PathLike, check_writable
 from circlet.tools import comparison
 from circlet.tools.comparison import Comparison
 
 log = logging.getLogger("circlet")
+
+FORMATS = ("circle", "tflite")
 
 Names = Sequence[str] | str | None
 
@@ -38,24 +44,59 @@ def optimize(
     from NCHW to NHWC. `format` is the one that the model will be saved in; by default its own.
     With `compare`, both models run on random input, and a difference raises ComparisonError.
     """
-    result = unchecked.optimize(
-        model,
-        only=only,
-        skip=skip,
-        nhwc_inputs=nhwc_inputs,
-        nhwc_outputs=nhwc_outputs,
-        format=format,
-    )
+    check_is_model(model)
+    result = rewrite(model, select_passes(only, skip), nhwc_inputs, nhwc_outputs, format)
     if compare and result is not model:
-        is_circle = model.source and model.source.format == "circle"
         try:
-            written, _ = as_written(result, format or ("circle" if is_circle else "tflite"))
+            written, _ = as_written(result, target_format(model, format))
         except (UnsupportedError, OutputError):
             written = result  # it cannot be saved so, but may well be run or trained
         found = comparison.compare(model, written, nhwc_inputs, nhwc_outputs)
         if found.reason:
             log.warning("%s", found.describe())
     return result
+
+
+def target_format(model: Model, given: str | None) -> str:
+    if given is None:
+        return "circle" if model.source and model.source.format == "circle" else "tflite"
+    if given not in FORMATS:
+        raise SettingsError(f"format must be 'circle' or 'tflite', not {given!r}")
+    return given
+
+
+def select_passes(only: Names, skip: Names) -> list[Pass]:
+    known = [one.name for one in PASSES]
+
+    def names(given: Sequence[str] | str) -> list[str]:
+        listed = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+        if unknown := [name for name in listed if name not in known]:
+            raise SettingsError(f"there is no pass {unknown[0]!r}; they are {', '.join(known)}")
+        return list(listed)
+
+    chosen = set(known if only is None else names(only)) - set(names(skip or ()))
+    return [one for one in PASSES if one.name in chosen]
+
+
+def rewrite(
+    model: Model,
+    passes: Sequence[Pass],
+    nhwc_inputs: bool = False,
+    nhwc_outputs: bool = False,
+    format_name: str | None = None,
+    allowed: Collection[str] = (),
+) -> Model:
+    """The model after the passes, unchecked. It may gain the `allowed` operators in any case."""
+    format_name = target_format(model, format_name)
+    graph = deployment.with_nhwc_inputs(model.graph) if nhwc_inputs else model.graph
+    graph = deployment.with_nhwc_outputs(graph) if nhwc_outputs else graph
+    graph = deployment.for_deployment(graph, passes, format_name, allowed)
+    if graph is model.graph:
+        return model
+    if format_name == "tflite":
+        return with_graph(model, deployment.with_safe_sharing(graph))
+    read_before = {tensor.name for tensor in deployment.read_outputs(model.graph)}
+    return with_graph(model, deployment.with_outputs_apart(graph, except_for=read_before))
 
 
 def as_written(model: Model, format_name: str) -> tuple[Model, bytes]:
@@ -114,15 +155,15 @@ def save_optimized(
 ) -> Optimized:
     """Optimize for the format that the extension names, and write the result unless it differs."""
     format_name = formats.format_for(model, path)
-    if format_name not in unchecked.FORMATS:
+    if format_name not in FORMATS:
         raise OutputError(
             f"cannot write {path}: an optimized model consists of Circle's operators, so save it "
             "as .tflite or .circle"
         )
     if not os.path.isdir(path):  # noqa: PTH112
         check_writable(path)
-    passes = unchecked.select_passes(only, skip)
-    result = unchecked.rewrite(model, passes, nhwc_inputs, nhwc_outputs, format_name)
+    passes = select_passes(only, skip)
+    result = rewrite(model, passes, nhwc_inputs, nhwc_outputs, format_name)
     written, content = as_written(result, format_name)
     found = Comparison(reason="the comparison was turned off")
     if compare:

@@ -10,7 +10,7 @@ from circlet.ops import COMPOSITES
 from circlet.ops.activation import FUSABLE_ACTIVATIONS
 from circlet.passes import chains, cleanup, fusion, pads, patterns, transposes
 from circlet.passes.editor import Editor, Pass, Rule, sweeping
-from circlet.passes.optimize import rewrite
+from circlet.tools.optimize import rewrite
 
 Rewrite = Callable[[Editor], int]
 

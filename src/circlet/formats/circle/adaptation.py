@@ -15,7 +15,7 @@ from circlet.formats.circle.quantized_forms import (
     with_litert_forms,
 )
 from circlet.formats.circle.runtimes import SPELLINGS
-from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Tensor, constant
+from circlet.ir import FLOAT16, FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.blocks import Store, release
 from circlet.ir.graph import Names
 from circlet.ir.storage import holds_reals, stored_values
@@ -93,7 +93,7 @@ def _as_float16(folded: Tensor, name: str) -> Tensor | None:
     """The same values in half the room, if none is lost."""
     assert folded.data is not None
     with np.errstate(over="ignore"):
-        narrow = constant(folded.data, np.float16, name)
+        narrow = constant(folded.data, FLOAT16, name)
     assert narrow.data is not None
     return narrow if np.array_equal(narrow.data, folded.data) else None
 
@@ -121,7 +121,7 @@ def fold_constants(graph: Graph) -> Graph:
         namesakes = [source for source in sources if source.role == "bias"] or sources
         if len(namesakes) == 1 and tensor not in graph.outputs:
             folded = replace(folded, name=names.claim(namesakes[0].name))
-        was_float16 = sources and all(source.dtype == np.float16 for source in sources)
+        was_float16 = sources and all(source.dtype == FLOAT16 for source in sources)
         name = names.claim(f"{tensor.name}/float16") if folded.name == tensor.name else folded.name
         if was_float16 and folded.dtype == FLOAT32 and (narrow := _as_float16(folded, name)):
             widenings.append(Node("DEQUANTIZE", (narrow,), (tensor,)))

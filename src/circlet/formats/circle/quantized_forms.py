@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.quantized import is_quantized_graph, quantized_operands
-from circlet.ir import FLOAT32, INT32, UINT8, Graph, Node, Tensor, constant, is_byte
+from circlet.ir import FLOAT32, INT8, INT32, UINT8, Graph, Node, Tensor, constant, is_byte
 from circlet.ir.blocks import Store, holds_everywhere
 from circlet.ir.graph import Names
 from circlet.ir.storage import real_pieces
 from circlet.ops import traits_of
-from circlet.quant.fixed_point import INT8, LOWEST, UNSIGNED_OFFSET, Grid
+from circlet.quant.fixed_point import LOWEST, UNSIGNED_OFFSET, Grid
 from circlet.quant.rounding import bias_scale, rearranged_weights
 
 ANY_SCALE = ("HARD_SWISH", "LEAKY_RELU")

@@ -27,6 +27,7 @@ MAGIC = struct.pack("<H", 429)
 SCHEMA = 1
 HEADER = struct.Struct("<2sBx4I")
 FOOTER = struct.Struct("<2I")
+OFFSET_BYTES = 4
 ADAM_MOMENTS = ("m", "v")
 
 BUCKET_COUNTS = (13, 29, 59, 127, 257, 541, 1109, 2357, 5087, 10273, 20753, 42043, 85229)
@@ -72,10 +73,10 @@ def _parse(content: Content) -> File:
     starts = [HEADER.size, first, second] if second else [HEADER.size]
     sections = []
     for start, end in zip(starts, [*starts[1:], footer], strict=True):
-        if not HEADER.size <= start <= start + 4 * count <= end <= footer:
+        if not HEADER.size <= start <= start + OFFSET_BYTES * count <= end <= footer:
             raise DamagedCheckpointError("its header is damaged")
         offsets = struct.unpack_from(f"<{count}I", content, start)
-        sections.append(Section(offsets, start + 4 * count, end))
+        sections.append(Section(offsets, start + OFFSET_BYTES * count, end))
     return File(content, sections, *FOOTER.unpack_from(content, footer))
 
 
@@ -96,7 +97,7 @@ def _write_sections(
     try:
         for entries in sections:
             starts.append(end)
-            offsets, end = [0] * slots, end + 4 * slots
+            offsets, end = [0] * slots, end + OFFSET_BYTES * slots
             for slot, values in entries.items():
                 offsets[slot] = end
                 end += values.nbytes

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
+from circlet.ir import FLOAT16, FLOAT32, INT32, Array, Node, Quantization, Tensor, constant
 from circlet.ir.graph import Names
 from circlet.ir.tensor import Imported, is_stored
 from circlet.ops import traits_of
@@ -33,7 +33,7 @@ def _passes_weights_on(op: str) -> bool:
 
 
 def _could_train(tensor: Tensor) -> bool:
-    is_real = tensor.dtype in (np.float32, np.float16) or tensor.quantization is not None
+    is_real = tensor.dtype in (FLOAT32, FLOAT16) or tensor.quantization is not None
     return is_stored(tensor) and is_real
 
 

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlet.ir import FLOAT32, Array, Node, Quantization, Shape, Tensor
+from circlet.ir import FLOAT32, INT8, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import Axis, KernelCall, coalesce, constants, pieces, strides_of
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
 from circlet.quant.fixed_point import (
-    INT8,
     UNSIGNED_OFFSET,
     Grid,
     Int8Primitive,

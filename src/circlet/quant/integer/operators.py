@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Node, Tensor
+from circlet.ir import FLOAT32, INT8, INT32, Node, Tensor
 from circlet.ops import traits_of
 from circlet.ops.activation import activation_of
 from circlet.ops.builder import Builder, axis_from_end
@@ -17,7 +17,7 @@ from circlet.ops.reference import evaluate
 from circlet.ops.registry import COMPOSITES
 from circlet.ops.traits import IntegerForm
 from circlet.ops.window import Slide, Window
-from circlet.quant.fixed_point import INT8, UNSIGNED_OFFSET, Grid
+from circlet.quant.fixed_point import UNSIGNED_OFFSET, Grid
 from circlet.quant.integer import pooling  # noqa: F401
 from circlet.quant.integer.elementwise import BYTES, look_up, regrid
 from circlet.quant.integer.layers import emit_layer

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Quantization, Tensor
+from circlet.ir import FLOAT32, INT8, INT32, Array, Graph, Node, Quantization, Tensor
 from circlet.ir.graph import Names
 from circlet.ir.storage import real_values
 from circlet.ops import traits_of
 from circlet.ops.registry import layer_operands
-from circlet.quant.fixed_point import HIGHEST, INT8, Grid
+from circlet.quant.fixed_point import HIGHEST, Grid
 from circlet.quant.rounding import bias_scale, rounded_graph
 from circlet.quant.simulation import STEPS, grid_for
 from circlet.tools.quantize.calibration import Bounds

@@ -19,10 +19,11 @@ from circlet.ir import FLOAT32, INT32, INT64, Graph, Model, Node, Tensor, consta
 from circlet.ir.graph import Names
 from circlet.ir.model import check_is_model, require_weights
 from circlet.ir.storage import holds_reals, real_values
+from circlet.passes.deployment import with_outputs_apart, with_safe_sharing
 from circlet.passes.driver import PASSES
-from circlet.passes.optimize import rewrite, target_format, with_outputs_apart, with_safe_sharing
 from circlet.runtime.interface import Interface
 from circlet.support.errors import ModelError, SettingsError
+from circlet.tools.optimize import rewrite, target_format
 from circlet.tools.quantize.calibration import Bounds, Selection, calibrate
 from circlet.tools.quantize.conversion import Scales, in_int8
 from circlet.tools.quantize.coverage import float_nodes, small_valued_tensors, unbounded_tensors

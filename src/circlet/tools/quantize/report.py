@@ -15,7 +15,6 @@ from circlet.data import Split
 from circlet.data.samples import as_arrays
 from circlet.ir import FLOAT32, Model
 from circlet.ir.storage import widen
-from circlet.passes.optimize import FORMATS
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import Session
 from circlet.support.errors import (
@@ -27,7 +26,7 @@ from circlet.support.errors import (
 )
 from circlet.support.files import PathLike, check_writable
 from circlet.tools.inputs import Reading, check_output, labelled_data
-from circlet.tools.optimize import as_written, source_bytes
+from circlet.tools.optimize import FORMATS, as_written, source_bytes
 from circlet.tools.quantize.calibration import Selection, groups_at_once
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
 from circlet.training.metrics import evaluate

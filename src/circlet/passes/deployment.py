@@ -1,4 +1,4 @@
-"""Optimizing a model for deployment.
+"""Rewriting a graph for a file: for the stock runtime that will run it, and with NHWC ends.
 
 LiteRT's built-in kernels let a reshape share its input's memory, and arithmetic overwrite an input
 that nothing else reads. It counts the readers of that input and of the memory's first owner, but
@@ -10,19 +10,15 @@ onert reuses the memory of an output once the last operator that reads it has ru
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from circlet.analysis.layers import with_graph
 from circlet.formats.circle.runtimes import RUNTIMES
-from circlet.ir import FLOAT32, Graph, Model, Node, Tensor, constant
-from circlet.ir.model import check_is_model
+from circlet.ir import FLOAT32, Graph, Node, Tensor, constant
 from circlet.ops import traits_of
-from circlet.passes.driver import PASSES, run_passes
+from circlet.passes.driver import run_passes
 from circlet.passes.editor import Goal, Pass
-from circlet.support.errors import SettingsError
 
 IN_PLACE = ("ADD", "SUB", "MUL", "DIV", "SOFTMAX")
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-FORMATS = ("circle", "tflite")
 
 
 def _may_overwrite(graph: Graph, node: Node) -> list[Tensor]:
@@ -75,45 +71,12 @@ def _copy_of(x: Tensor, names: set[str]) -> Tensor:
     return replace(x, name=name, origin=None)
 
 
-def optimize(
-    model: Model,
-    *,
-    only: Sequence[str] | str | None = None,
-    skip: Sequence[str] | str | None = None,
-    nhwc_inputs: bool = False,
-    nhwc_outputs: bool = False,
-    format: str | None = None,
-) -> Model:
-    """A model with the same results and less work.
+def for_deployment(
+    graph: Graph, passes: Sequence[Pass], format_name: str, allowed: Collection[str] = ()
+) -> Graph:
+    """The same graph object if no pass changed it.
 
-    `only` and `skip` name passes. With `nhwc_inputs` or `nhwc_outputs`, those of four axes change
-    from NCHW to NHWC. `format` is the one that the model will be saved in; by default its own.
-    """
-    check_is_model(model)
-    return rewrite(model, select_passes(only, skip), nhwc_inputs, nhwc_outputs, format)
-
-
-def target_format(model: Model, given: str | None) -> str:
-    if given is None:
-        return "circle" if model.source and model.source.format == "circle" else "tflite"
-    if given not in FORMATS:
-        raise SettingsError(f"format must be 'circle' or 'tflite', not {given!r}")
-    return given
-
-
-def rewrite(
-    model: Model,
-    passes: Sequence[Pass],
-    nhwc_inputs: bool = False,
-    nhwc_outputs: bool = False,
-    format_name: str | None = None,
-    allowed: Collection[str] = (),
-) -> Model:
-    """Of what the format's leanest runtime cannot run, it adds only the operators `allowed`."""
-    format_name = target_format(model, format_name)
-    graph = model.graph
-    graph = _with_nhwc_inputs(graph) if nhwc_inputs else graph
-    graph = _with_nhwc_outputs(graph) if nhwc_outputs else graph
+    Of what the format's leanest runtime cannot run, it adds only the operators `allowed`."""
     runtime = RUNTIMES[format_name]
     lacking = runtime.to_avoid(graph)
 
@@ -122,26 +85,7 @@ def rewrite(
             return False
         return node.op in lacking or runtime.refuses(node)
 
-    graph, _ = run_passes(graph, passes, Goal(format_name, avoids=avoids))
-    if graph is model.graph:
-        return model
-    if format_name == "tflite":
-        return with_graph(model, with_safe_sharing(graph))
-    read_before = {tensor.name for tensor in read_outputs(model.graph)}
-    return with_graph(model, with_outputs_apart(graph, except_for=read_before))
-
-
-def select_passes(only: Sequence[str] | str | None, skip: Sequence[str] | str | None) -> list[Pass]:
-    known = [one.name for one in PASSES]
-
-    def names(given: Sequence[str] | str) -> list[str]:
-        listed = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
-        if unknown := [name for name in listed if name not in known]:
-            raise SettingsError(f"there is no pass {unknown[0]!r}; they are {', '.join(known)}")
-        return list(listed)
-
-    chosen = set(known if only is None else names(only)) - set(names(skip or ()))
-    return [one for one in PASSES if one.name in chosen]
+    return run_passes(graph, passes, Goal(format_name, avoids=avoids))[0]
 
 
 def _in_nhwc(tensor: Tensor) -> Tensor:
@@ -160,7 +104,7 @@ def _inner_twins(tensors: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     return {tensor: replace(tensor, name=f"{tensor.name}/nchw", origin=None) for tensor in images}
 
 
-def _with_nhwc_inputs(graph: Graph) -> Graph:
+def with_nhwc_inputs(graph: Graph) -> Graph:
     twins = _inner_twins(graph.inputs)
     inputs = {tensor: _in_nhwc(tensor) for tensor in twins}
     nodes = [_transpose(inputs[tensor], TO_NCHW, twin) for tensor, twin in twins.items()]
@@ -169,7 +113,7 @@ def _with_nhwc_inputs(graph: Graph) -> Graph:
     return Graph(all_inputs, inner.outputs, (*nodes, *inner.nodes))
 
 
-def _with_nhwc_outputs(graph: Graph) -> Graph:
+def with_nhwc_outputs(graph: Graph) -> Graph:
     twins = _inner_twins([tensor for tensor in graph.outputs if tensor in graph.producers])
     outputs = {tensor: _in_nhwc(tensor) for tensor in twins}
     nodes = [_transpose(twin, TO_NHWC, outputs[tensor]) for tensor, twin in twins.items()]
