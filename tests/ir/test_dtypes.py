@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from circle_schema.circle.TensorType import TensorType
+from circle_schema import circle
 
 from circlet.ir import INT8, Quantization, Tensor, run_time_bytes
 from circlet.ir.dtypes import DTYPES, dtype_named
@@ -13,7 +13,7 @@ SCALE = Quantization(np.ones(1, np.float32), np.zeros(1, np.int64))
 
 @pytest.mark.parametrize("storage", DTYPES, ids=lambda storage: storage.name)
 def test_the_codes_are_those_of_the_formats(storage):
-    assert storage.circle == getattr(TensorType, storage.name.upper())
+    assert storage.circle == getattr(circle.TensorType.TensorType, storage.name.upper())
     if storage.onnx is not None:
         assert np.dtype(onnx.helper.tensor_dtype_to_np_dtype(storage.onnx)).name == storage.name
 
