@@ -103,7 +103,7 @@ def main():
         # Some are imported only on first use.
         for package in (circlet.formats, circlet.data):
             for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-                if module.name != "circlet.data.readers.images":
+                if module.name != "circlet.data.readers.image_folders":
                     importlib.import_module(module.name)
     from fuzzing.targets import MACHINE_BYTES, TARGETS
 

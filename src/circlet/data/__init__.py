@@ -1,4 +1,4 @@
-"""Reading data sets."""
+"""Data sets: read from files, taken from the caller, split and augmented."""
 
 from circlet.data.dataset import Dataset, Split
 from circlet.data.loader import load_data

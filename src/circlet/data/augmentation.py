@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from circlet.data.preprocessing import MOST_COLOURS, is_channels_first
 from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Array
 from circlet.ir.storage import widen
@@ -16,14 +17,12 @@ from circlet.support.errors import DataError, SettingsError, named_errors
 # In quotes, since importing numpy.random would slow down every start.
 Hook = Callable[[Any, Any, "np.random.Generator"], tuple[Any, Any]]
 RESULT = "the result of augment"
-MOST_COLOURS = 4
 FLIPS = {None: (), "horizontal": (-1,), "vertical": (-2,), "both": (-2, -1)}
 
 
 def _spatial_axes(x: Array) -> tuple[int, ...]:
     if x.ndim == 4:
-        is_channels_first = x.shape[1] <= MOST_COLOURS < x.shape[3]
-        return (2, 3) if is_channels_first else (1, 2)
+        return (2, 3) if is_channels_first(x) else (1, 2)
     if x.ndim == 3:
         return (2,) if x.shape[1] < x.shape[2] and x.shape[1] <= MOST_COLOURS else (1,)
     raise SettingsError(f"name the axes to flip or shift for samples of the shape {x.shape[1:]}")

@@ -11,7 +11,7 @@ import numpy as np
 from circlet.analysis.logits import with_logits
 from circlet.data.dataset import Dataset, Split
 from circlet.data.names import listed
-from circlet.data.readers.archives import as_text
+from circlet.data.readers.named_arrays import as_text
 from circlet.data.spool import read_rows
 from circlet.formats.class_names import checked_names, class_count, name_key
 from circlet.ir import Array, Model

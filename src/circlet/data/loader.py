@@ -1,32 +1,40 @@
-"""Telling the kinds of data apart, and fitting what was read to a model."""
+"""Telling the kinds of files apart, and reading each into a Dataset."""
 
 import contextlib
-import logging
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from circlet.data.dataset import Dataset, Split
+from circlet.data.dataset import Dataset
 from circlet.data.labels import known_names, with_classes
 from circlet.data.names import Skipped, listed
-from circlet.data.preprocessing import Scaling, warn_of_range
-from circlet.data.readers import hdf5, photos, raw
-from circlet.data.readers.array_files import NPY, ZIP, npy_files, read_numpy, read_safetensors
-from circlet.data.spool import converted
+from circlet.data.preprocessing import Scaling, scaled, shaped, warn_of_ranges
+from circlet.data.readers import photos
+from circlet.data.readers.array_files import (
+    HDF5,
+    LONGEST_PREAMBLE,
+    NPY,
+    RAW_PREFIXES,
+    RAW_SUFFIXES,
+    ZIP,
+    is_hdf5,
+    npy_files,
+    raw_inputs,
+    read_hdf5,
+    read_numpy,
+    read_raw,
+    read_safetensors,
+)
 from circlet.formats.weights.safetensors_file import is_safetensors
-from circlet.ir import Array, Model, Tensor
+from circlet.ir import Model
 from circlet.ir.blocks import open_unchanging
 from circlet.ir.model import check_is_model
 from circlet.support.errors import DataError, SettingsError, setting
 from circlet.support.files import PathLike
 
 Numbers = float | Sequence[float] | None
-MOST_COLOURS = 4
-ARCHIVE_READERS = {"numpy": read_numpy, "hdf5": hdf5.read_hdf5, "safetensors": read_safetensors}
+ARCHIVE_READERS = {"numpy": read_numpy, "hdf5": read_hdf5, "safetensors": read_safetensors}
 DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".npz", ".h5", ".hdf5", ".safetensors")
 OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel file of the old or the encrypted kind; save it as .xlsx or CSV",
@@ -34,8 +42,6 @@ OTHER_FORMATS = {
     b"\x1f\x8b": "compressed; unpack it",
     b"MATLAB 5": "a MATLAB file of the old kind; save it with -v7.3, or as .npz",
 }
-
-log = logging.getLogger("circlet")
 
 
 @dataclass(frozen=True)
@@ -90,13 +96,12 @@ def read_data(path: PathLike, model: Model | None, reading: Reading) -> Dataset:
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
     if model:
-        for array, tensor in _paired(data.parts[0], model):
-            warn_of_range(array, tensor, model.graph)
+        warn_of_ranges(data.parts[0], model)
     return data
 
 
 def _kind_of_folder(path: Path, skip: Skipped) -> str:
-    if any(raw.raw_inputs(path, prefix) for prefix in raw.PREFIXES):
+    if any(raw_inputs(path, prefix) for prefix in RAW_PREFIXES):
         return "raw"
     if any(photos.is_photo_by_name(each) and not skip.has(each.name) for each in path.rglob("*")):
         return "images"
@@ -116,16 +121,16 @@ def _kind_of(path: Path, skip: Skipped) -> str:
     if path.exists() and not path.is_file():
         raise DataError(f"{path} is a pipe or a device, but data is read more than once")
     with path.open("rb") as file:
-        start, suffix = file.read(hdf5.LONGEST_PREAMBLE + len(hdf5.SIGNATURE)), path.suffix.lower()
+        start, suffix = file.read(LONGEST_PREAMBLE + len(HDF5)), path.suffix.lower()
     if start.startswith(ZIP) and is_workbook(path):
         return "table"
     if start.startswith((NPY, ZIP)) or suffix in (".npy", ".npz"):
         return "numpy"
-    if hdf5.is_hdf5(start):
+    if is_hdf5(start):
         return "hdf5"
     if photos.is_photo_by_name(path):
         return "images"
-    if suffix in raw.SUFFIXES:
+    if suffix in RAW_SUFFIXES:
         return "raw"
     if is_safetensors(start):
         return "safetensors"
@@ -140,7 +145,7 @@ def _read(path: Path, model: Model | None, reading: Reading) -> Dataset:
     kind = _kind_of(path, skip)
     label = None if reading.label is None else str(reading.label)
     if kind == "table":
-        from circlet.data.readers.tables.reader import read_table
+        from circlet.data.readers.tables import read_table
 
         data = read_table(path, model, label, skip, reading.decimal, reading.encoding)
     elif reading.decimal is not None or reading.encoding is not None:
@@ -154,50 +159,13 @@ def _read(path: Path, model: Model | None, reading: Reading) -> Dataset:
             f"{setting('label')} names a column or an array, and {path} has neither"
         )
     elif kind == "images":
-        from circlet.data.readers.images import read_images
+        from circlet.data.readers.image_folders import read_images
 
         names = reading.class_names or (model and model.class_names) or ()
         data, scaling = read_images(path, model, scaling, names, skip), None
     else:
-        data = raw.read_raw(path, model, skip)
+        data = read_raw(path, model, skip)
     skip.check_all_met(path)
-    data = data.mapped(lambda split: _shaped(split, model, path))
-    data = data.mapped(lambda split: _scaled(split, scaling)) if scaling else data
+    data = data.mapped(lambda split: shaped(split, model, path))
+    data = data.mapped(lambda split: scaled(split, scaling)) if scaling else data
     return data.without_labels() if label == "none" and kind != "table" else data
-
-
-def _paired(split: Split, model: Model | None) -> list[tuple[Array, Tensor]]:
-    """Nothing if the counts differ, which whatever takes the data will say."""
-    if model is None:
-        return []
-    arrays = split.x if isinstance(split.x, list) else [split.x]
-    return list(zip(arrays, model.inputs, strict=True)) if len(arrays) == len(model.inputs) else []
-
-
-def _unflattened(array: Array, tensor: Tensor, path: Path) -> Array:
-    sample = tensor.shape[1:]
-    sizes = [size for size in sample if size > 1]
-    if array.shape[1:] != (math.prod(sample),) or len(sizes) < 2 or any(tensor.unknown_axes):
-        return array
-    if len(sizes) > 2:
-        raise DataError(
-            f"{path} has flat rows of {array.shape[1]} values, which could fill {sample} pixel by "
-            "pixel or channel by channel; save the samples in that shape"
-        )
-    log.info("Reading each row as %d groups of %d values", *sizes)
-    return array.reshape(len(array), *sample)
-
-
-def _shaped(split: Split, model: Model | None, path: Path) -> Split:
-    arrays = [_unflattened(array, tensor, path) for array, tensor in _paired(split, model)]
-    return split._replace(x=arrays if len(arrays) > 1 else arrays[0]) if arrays else split
-
-
-def _scaled(split: Split, scaling: Scaling) -> Split:
-    """Only the first input."""
-    first, *others = split.x if isinstance(split.x, list) else [split.x]
-    if first.dtype.kind not in "fiub" or not first.ndim:
-        raise DataError(f"values of type {first.dtype} and shape {first.shape} cannot be scaled")
-    is_channels_first = first.ndim == 4 and first.shape[1] <= MOST_COLOURS < first.shape[3]
-    first = converted(first, lambda rows: scaling.applied(rows, -3 if is_channels_first else -1))
-    return split._replace(x=[first, *others] if others else np.asanyarray(first))

@@ -1,16 +1,20 @@
-"""Bringing values into the range that a model expects."""
+"""Bringing what was read into the shapes and the range that a model expects."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from circlet.data.spool import read_rows
-from circlet.ir import FLOAT32, Array, Graph, Tensor
+from circlet.data.dataset import Split
+from circlet.data.spool import converted, read_rows
+from circlet.ir import FLOAT32, Array, Graph, Model, Tensor
 from circlet.ir.storage import real_limits
-from circlet.support.errors import SettingsError, setting
+from circlet.support.errors import DataError, SettingsError, setting
 
+MOST_COLOURS = 4
 ROWS_LOOKED_AT = 64
 MOST_CLIPPED = 0.05
 LEAST_USED = 1 / 16
@@ -52,11 +56,15 @@ class Scaling:
             return np.asarray((values * scale - mean) / std, FLOAT32)
 
 
+def is_channels_first(images: Array) -> bool:
+    return images.ndim == 4 and images.shape[1] <= MOST_COLOURS < images.shape[3]
+
+
 def some_rows(array: Array) -> Array:
     return read_rows(array, np.arange(0, len(array), len(array) // ROWS_LOOKED_AT + 1))
 
 
-def warn_of_range(array: Array, tensor: Tensor, graph: Graph) -> None:
+def _warn_of_range(array: Array, tensor: Tensor, graph: Graph) -> None:
     """If real values are far from what a quantized input holds."""
     readers = [node for node in graph.nodes if tensor in node.inputs]
     if tensor.dtype.kind == "f" and [node.op for node in readers] == ["QUANTIZE"]:
@@ -76,3 +84,45 @@ def warn_of_range(array: Array, tensor: Tensor, graph: Graph) -> None:
             *(found.min(), found.max(), tensor.name, low, high),
             *(setting(name, ...) for name in ("scale", "mean", "std")),
         )
+
+
+def _paired(split: Split, model: Model | None) -> list[tuple[Array, Tensor]]:
+    """Nothing if the counts differ, which whatever takes the data will say."""
+    if model is None:
+        return []
+    arrays = split.x if isinstance(split.x, list) else [split.x]
+    return list(zip(arrays, model.inputs, strict=True)) if len(arrays) == len(model.inputs) else []
+
+
+def _unflattened(array: Array, tensor: Tensor, path: Path) -> Array:
+    sample = tensor.shape[1:]
+    sizes = [size for size in sample if size > 1]
+    if array.shape[1:] != (math.prod(sample),) or len(sizes) < 2 or any(tensor.unknown_axes):
+        return array
+    if len(sizes) > 2:
+        raise DataError(
+            f"{path} has flat rows of {array.shape[1]} values, which could fill {sample} pixel by "
+            "pixel or channel by channel; save the samples in that shape"
+        )
+    log.info("Reading each row as %d groups of %d values", *sizes)
+    return array.reshape(len(array), *sample)
+
+
+def shaped(split: Split, model: Model | None, path: Path) -> Split:
+    arrays = [_unflattened(array, tensor, path) for array, tensor in _paired(split, model)]
+    return split._replace(x=arrays if len(arrays) > 1 else arrays[0]) if arrays else split
+
+
+def scaled(split: Split, scaling: Scaling) -> Split:
+    """Only the first input."""
+    first, *others = split.x if isinstance(split.x, list) else [split.x]
+    if first.dtype.kind not in "fiub" or not first.ndim:
+        raise DataError(f"values of type {first.dtype} and shape {first.shape} cannot be scaled")
+    axis = -3 if is_channels_first(first) else -1
+    first = converted(first, lambda rows: scaling.applied(rows, axis))
+    return split._replace(x=[first, *others] if others else np.asanyarray(first))
+
+
+def warn_of_ranges(split: Split, model: Model) -> None:
+    for array, tensor in _paired(split, model):
+        _warn_of_range(array, tensor, model.graph)

@@ -17,7 +17,7 @@ from circlet.data import Dataset, Split
 from circlet.data.labels import known_names, with_classes
 from circlet.data.loader import Reading as Reading
 from circlet.data.loader import read_data
-from circlet.data.readers import raw
+from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
 from circlet.data.readers.photos import is_photo_by_name
 from circlet.formats.class_names import with_class_names
 from circlet.ir import Model
@@ -120,9 +120,9 @@ def _before_numbering(data: Dataset) -> Dataset:
 def _data_files(path: Path) -> list[Path]:
     """A folder may also hold an earlier run's results, which the next one replaces."""
     if not path.is_dir():
-        return [path, raw.targets_for(path)] if path.suffix in raw.SUFFIXES else [path]
+        return [path, raw_targets(path)] if path.suffix in RAW_SUFFIXES else [path]
     found = (each for pattern in ("*", "*/*", "*/**/*") for each in path.glob(pattern))
-    suffixes = (".npy", *raw.SUFFIXES)
+    suffixes = (".npy", *RAW_SUFFIXES)
     return [each for each in found if is_photo_by_name(each) or each.suffix.lower() in suffixes]
 
 

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from circlet.data.readers import hdf5
+from circlet.data.readers import array_files
+from circlet.data.readers.array_files import HDF5_DAMAGE, ONE_GROUP
 from circlet.ir import FLOAT32, Array, Tensor
 from circlet.support.errors import DataError
 from circlet.support.files import atomic_write
 
 
 def require_h5py() -> ModuleType:
-    return hdf5.require_h5py(", or use --load:raw and --dump:raw")
+    return array_files.require_h5py(", or use --load:raw and --dump:raw")
 
 
 def read_tensors(path: str, tensors: Sequence[Tensor]) -> list[Array]:
@@ -24,12 +25,12 @@ def read_tensors(path: str, tensors: Sequence[Tensor]) -> list[Array]:
     try:
         with h5py.File(path, "r") as file:
             for index, tensor in enumerate(tensors):
-                name = f"{hdf5.ONE_GROUP}/{index}"
+                name = f"{ONE_GROUP}/{index}"
                 dataset = file.get(name)
                 if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
                     raise DataError(f"{path} has no dataset {name!r} for input {tensor.name!r}")
                 arrays.append(_read(dataset, tensor, f"{name!r} in {path}"))
-    except hdf5.DAMAGE as error:
+    except HDF5_DAMAGE as error:
         raise DataError(f"cannot read {path} as HDF5: {error}") from error
     return arrays
 
@@ -51,6 +52,6 @@ def write_tensors(path: str, arrays: Sequence[Array]) -> None:
     content = io.BytesIO()
     with require_h5py().File(content, "w") as file:
         for index, array in enumerate(arrays):
-            file[f"{hdf5.ONE_GROUP}/{index}"] = array.astype(_stored_type(array.dtype))
+            file[f"{ONE_GROUP}/{index}"] = array.astype(_stored_type(array.dtype))
     with atomic_write(path) as output:
         output.write(content.getbuffer())

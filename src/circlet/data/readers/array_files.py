@@ -1,30 +1,45 @@
-"""NumPy and safetensors files, mapped where they can be."""
+"""Files of arrays, mapped where they can be: NumPy, safetensors, HDF5, and ONE's raw files."""
 
+import importlib
 import io
+import itertools
 import math
 import tokenize
 import zipfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
 from circlet.data.dataset import Dataset, Split
-from circlet.data.names import Skipped
-from circlet.data.readers.archives import Entry, from_archive
-from circlet.data.spool import converted
+from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed
+from circlet.data.readers.named_arrays import Entry, from_archive
+from circlet.data.spool import converted, spooled
 from circlet.formats.weights import safetensors_file
-from circlet.ir import Array, Model, Shape
+from circlet.ir import FLOAT32, Array, Model, Shape
 from circlet.ir.blocks import open_unchanging, private_copy, read_or_map, release
-from circlet.support.archives import open_member
-from circlet.support.errors import DataError, ModelError
+from circlet.support.archives import ZIP_ERRORS, open_member
+from circlet.support.errors import DataError, ModelError, UnsupportedError, setting
 from circlet.support.files import PathLike
 from circlet.support.limits import MAX_TENSOR_BYTES, extent
 
 MAPPED_BYTES = 8 << 20
 
 ZIP, NPY = b"PK\x03\x04", b"\x93NUMPY"
+
+HDF5 = b"\x89HDF"
+LONGEST_PREAMBLE = 4096
+ONE_GROUP, ONE_NAMES = "value", "name"
+MOST_NAMES = 100_000
+"""Links to links can multiply them without bound."""
+HDF5_DAMAGE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
+"""h5py reports a damaged file as any of these."""
+
+RAW_SUFFIXES = (".bin", ".raw")
+RAW_PREFIXES = {"train": TRAIN, "val": VALIDATION, "test": TEST}
 
 
 class _Header(NamedTuple):
@@ -87,13 +102,11 @@ def map_bytes(path: PathLike) -> Array:
 
 
 def _read_npy(path: Path) -> Array:
-
     with open_unchanging(path) as (file, size):
         return map_copy(file, size or 0, path)
 
 
 def _npy_entry(path: Path) -> Entry:
-
     with path.open("rb") as file:
         return Entry(shape_in(file, path.stat().st_size), partial(_read_npy, path))
 
@@ -103,10 +116,6 @@ def npy_files(folder: Path) -> list[Path]:
 
 
 def _read_npz(path: Path, model: Model | None, label: str | None, skip: Skipped) -> Dataset:
-    import zipfile
-
-    from circlet.support.archives import open_member
-
     with zipfile.ZipFile(path) as archive:
         entries = {}
         for member in archive.infolist():
@@ -121,8 +130,6 @@ def _read_npz(path: Path, model: Model | None, label: str | None, skip: Skipped)
 
 def read_numpy(path: Path, model: Model | None, label: str | None, skip: Skipped) -> Dataset:
     """A folder of .npy files counts as an archive."""
-    from circlet.support.archives import ZIP_ERRORS
-
     try:
         if path.is_dir():
             entries = {each.stem: _npy_entry(each) for each in npy_files(path)}
@@ -156,3 +163,138 @@ def read_safetensors(path: Path, model: Model | None, label: str | None, skip: S
         for key, array in arrays.items()
     }
     return from_archive(entries, str(path), model, label, skip)
+
+
+def is_hdf5(start: bytes) -> bool:
+    """MATLAB, for one, puts a block of its own first."""
+    return any(start.startswith(HDF5, at) for at in (0, 512, 1024, 2048, LONGEST_PREAMBLE))
+
+
+def require_h5py(alternative: str = "") -> ModuleType:
+    try:
+        return importlib.import_module("h5py")
+    except ImportError:
+        raise UnsupportedError(
+            f"HDF5 files need h5py: pip install 'circlet[data]'{alternative}"
+        ) from None
+
+
+def _hdf5_array(dataset: Any) -> Array:
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        places = Path(dataset.file.filename).parent / source.file_name, Path(source.file_name)
+        if not any(place.exists() for place in places):  # h5py would give zeros
+            raise ValueError(f"{dataset.name} takes values from {source.file_name}, which is gone")
+    if require_h5py().check_string_dtype(dataset.dtype):
+        return np.array(dataset.asstr(errors="replace")[()], str)
+    if members := require_h5py().check_enum_dtype(dataset.dtype):
+        names = {value: name for name, value in members.items()}
+        return np.asarray(np.vectorize(names.__getitem__, [str])(dataset[()]))
+    if dataset.dtype.kind not in "fiub" or not dataset.shape:
+        raise ValueError(f"{dataset.name} is not an array of numbers or texts")
+    return converted(dataset)
+
+
+def _one_inputs(group: Any) -> list[Array]:
+    """value/INPUT is one batch, for onert_run; value/RECORD/INPUT is several, for calibration."""
+    records = [group[str(index)] for index in range(len(group))]
+    if hasattr(group["0"], "shape"):
+        return list(map(_hdf5_array, records))
+    inputs = []
+    for key in map(str, range(len(records[0]))):
+        if len({(record[key].shape, record[key].dtype) for record in records}) > 1:
+            raise ValueError(f"the records differ in the shape or type of input {key}")
+        inputs.append(spooled(_hdf5_array(record[key]) for record in records))
+    return inputs
+
+
+def _walk(group: Any, skip: Skipped, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Entry]]:
+    """Every name of every array. h5py's own visitor passes over links and second names."""
+    h5py = require_h5py()
+    for name in group:
+        item = group.get(name)
+        if isinstance(item, h5py.Dataset):
+            yield name, Entry(item.shape, partial(_hdf5_array, item), item.id)
+        elif skip.has(name):
+            continue
+        elif item is None:
+            link = group.get(name, getlink=True)
+            target = f"{getattr(link, 'filename', '')} {getattr(link, 'path', 'something')}".strip()
+            raise ValueError(
+                f"{name!r} links to {target}, which is missing; mend it, or leave it out with "
+                f"{setting('skip', ...)}"
+            )
+        elif isinstance(item, h5py.Group) and item not in (*above, group):
+            for inner, entry in _walk(item, skip, (*above, group)):
+                yield f"{name}/{inner}", entry
+
+
+def read_hdf5(path: Path, model: Model | None, label: str | None, skip: Skipped) -> Dataset:
+    """Arrays named as in an .npz, or ONE's group "value"."""
+    h5py = require_h5py()
+    try:
+        with h5py.File(path, "r") as file:
+            is_alone = all(name in (ONE_GROUP, ONE_NAMES) or skip.has(name) for name in file)
+            if isinstance(file.get(ONE_GROUP), h5py.Group) and is_alone and label in (None, "none"):
+                return Dataset(str(path), Split(_one_inputs(file[ONE_GROUP]), None), None)
+            entries = dict(itertools.islice(_walk(file, skip), MOST_NAMES))
+            if len(entries) == MOST_NAMES:
+                raise ValueError("it has too many arrays; stack the samples into one")
+            return from_archive(entries, str(path), model, label, skip)
+    except HDF5_DAMAGE as error:
+        raise DataError(f"cannot read {path} as HDF5: {error}") from error
+
+
+def raw_inputs(folder: Path, part: str) -> list[Path]:
+    return sorted(path for path in folder.glob(f"{part}.input*") if path.suffix in RAW_SUFFIXES)
+
+
+def raw_targets(path: Path) -> Path:
+    return path.with_name(path.name.replace("input", "output"))
+
+
+def _raw_samples(path: Path, dtype: np.dtype[np.generic], shape: Shape) -> Array:
+    content = map_bytes(path)
+    size, each = content.size, math.prod(shape) * dtype.itemsize
+    if not size or not each or size % each:
+        raise DataError(f"{path} has {size:,} bytes, which are not {dtype} samples of {shape}")
+    return content.view(dtype).reshape(size // each, *shape)
+
+
+def _raw_split(path: Path, model: Model | None) -> Split:
+    if model is None or len(model.inputs) != 1:
+        raise DataError(f"{path} is raw, so its shape has to come from a model with one input")
+    x = _raw_samples(path, model.inputs[0].dtype, model.inputs[0].shape[1:])
+    expected = raw_targets(path)
+    if expected == path or not expected.exists():
+        return Split(x, None)
+    y = _raw_samples(expected, FLOAT32, model.outputs[0].shape[1:])
+    if len(y) != len(x):
+        raise DataError(f"{path} holds {len(x):,} samples, but {expected.name} holds {len(y):,}")
+    return Split(x, y)
+
+
+def _check_all_used(folder: Path, inputs: list[Path], skip: Skipped) -> None:
+    names = {name for path in inputs for name in (path.name, raw_targets(path).name)}
+    files = (path.name for path in folder.glob("[!.]*") if path.suffix in RAW_SUFFIXES)
+    if spare := sorted(name for name in files if name not in names and not skip.has(name)):
+        raise DataError(
+            f"{folder} also holds {listed(spare)}; name outputs like their inputs, or leave "
+            f"files out with {setting('skip', ...)}"
+        )
+
+
+def read_raw(path: Path, model: Model | None, skip: Skipped) -> Dataset:
+    """Bare samples in the model's own types, as in train.input.1000.bin."""
+    if not path.is_dir():
+        return Dataset(str(path), _raw_split(path, model), None)
+    found = {
+        part: [file for file in raw_inputs(path, prefix) if not skip.has(file.name)]
+        for prefix, part in RAW_PREFIXES.items()
+    }
+    if several := next((files for files in found.values() if len(files) > 1), None):
+        raise DataError(f"{path} holds {' and '.join(file.name for file in several)}; name one")
+    inputs = {part: files[0] for part, files in found.items() if files}
+    if not inputs:
+        raise DataError(f"{path} holds no inputs besides those that are skipped")
+    _check_all_used(path, list(inputs.values()), skip)
+    return Dataset.of(str(path), {part: _raw_split(file, model) for part, file in inputs.items()})

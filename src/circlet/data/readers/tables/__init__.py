@@ -1,1 +1,141 @@
-"""Tables, from their cells to inputs and labels."""
+"""Data in CSV, TSV and Excel files, a sample in each row: from `cells`, by `layout` and `roles`."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from circlet.data.dataset import Dataset, Split
+from circlet.data.labels import FEWEST_PROBED, gives_probabilities
+from circlet.data.names import Skipped
+from circlet.data.readers.tables.cells import (
+    PATTERNS,
+    Row,
+    Sheet,
+    TableText,
+    is_workbook,
+    read_number,
+)
+from circlet.data.readers.tables.layout import MISSING, Table
+from circlet.data.readers.tables.roles import ModelSizes, Roles, columns_for, find_roles, total_size
+from circlet.data.spool import spooled
+from circlet.ir import FLOAT32, Array, Model
+from circlet.runtime.session import Session
+from circlet.support.errors import CircletError, DataError, SettingsError, setting
+
+ROWS_AT_ONCE = 256
+TELLING_SHARE, TELLING_LEAD = 0.5, 0.3
+LARGEST = float(np.finfo(FLOAT32).max)
+PLAIN = re.compile(r"[0-9eE+.-]*")
+
+
+def _numbers(table: Table, row: Row, columns: list[int], mark: str) -> list[float]:
+    cells = [row.cells[column] for column in columns]
+    try:
+        is_plain = mark == "." and PLAIN.fullmatch("".join(cells))
+        values = list(map(float, cells)) if is_plain else [read_number(c, mark) for c in cells]
+    except ValueError:
+        values = [read_number(cell, mark) for cell in cells]
+    for column, cell, value in zip(columns, cells, values, strict=True):
+        if not abs(value) <= LARGEST:
+            problem = f"{cell!r} is not a finite number with the decimal mark {mark!r}"
+            advice = (
+                f"; {setting('skip', ...)} leaves a column out" if table.is_text(column) else ""
+            )
+            raise table.error(row, column, problem + advice if cell else "the cell is empty")
+    return values
+
+
+def _matrix(table: Table, columns: list[int], mark: str, dtype: type[np.generic]) -> Array:
+    def pieces() -> Iterator[Array]:
+        rows = table.rows()
+        while some := list(itertools.islice(rows, ROWS_AT_ONCE)):
+            yield np.array([_numbers(table, row, columns, mark) for row in some], dtype)
+
+    return spooled(pieces())
+
+
+def _texts(table: Table, column: int) -> Array:
+    texts = []
+    for row in table.rows():
+        if not row.cells[column] or row.cells[column].lower() in set(MISSING) - {"none", "-"}:
+            raise table.error(row, column, "the label is missing")
+        texts.append(row.cells[column])
+    return np.array(texts)
+
+
+def _targets(
+    table: Table, columns: list[int], mark: str, model: Model | None
+) -> Array | list[Array]:
+    outputs = model.outputs if model else []
+    if len(columns) > 1:
+        parts = [
+            _matrix(table, each, mark, np.float32) for each in columns_for(table, columns, outputs)
+        ]
+        return parts if len(parts) > 1 else parts[0]
+    if table.is_text(columns[0]):
+        return _texts(table, columns[0])
+    values = _matrix(table, columns, mark, np.float64).ravel()
+    # For a single score, whole numbers are quantities or yes and no, and floats serve for both.
+    is_index = total_size(outputs) != 1 and (values == np.rint(values)).all()
+    return values.astype(np.int64 if is_index and np.abs(values).max() < 2**53 else FLOAT32)
+
+
+def _share_explained(table: Table, model: Model, roles: Roles, mark: str) -> float:
+    """How much of the target's variance the model explains already, in the first rows."""
+    x, y = (np.array([_numbers(table, row, part, mark) for row in table.sample]) for part in roles)
+    with contextlib.suppress(CircletError), np.errstate(all="ignore"):
+        (answers,) = Session(model, threads=1).run(x.reshape(len(x), *model.inputs[0].shape[1:]))
+        return float(np.nan_to_num(np.corrcoef(answers.ravel(), y.ravel())[0, 1])) ** 2
+    return 0.0  # whatever takes the data will say why
+
+
+def _check_guessed_target(table: Table, model: Model, roles: Roles, mark: str) -> None:
+    """Nothing in a column of quantities says that it is the target, but the model's answers may."""
+    (target,), columns = roles.targets, sorted([*roles.inputs, *roles.targets])
+    if table.is_text(target) or len(table.sample) < FEWEST_PROBED:
+        return
+    own = _share_explained(table, model, roles, mark)
+    for end in {columns[0], columns[-1]} - {target}:
+        other = Roles([column for column in columns if column != end], [end])
+        if _share_explained(table, model, other, mark) > max(TELLING_SHARE, own + TELLING_LEAD):
+            raise DataError(
+                f"{table.path}: {table.describe(target)} looks like the target, but the model's "
+                f"answers fit {table.describe(end)} far better; name the target with "
+                f"{setting('label', ...)}"
+            )
+
+
+def read_table(
+    path: Path,
+    model: Model | None,
+    label: str | None,
+    skip: Skipped,
+    decimal: str | None,
+    encoding: str | None,
+) -> Dataset:
+    if decimal is not None and decimal not in tuple(PATTERNS):
+        raise SettingsError(f"the decimal mark is '.' or ',', not {decimal!r}")
+    text = Sheet(path, decimal, skip) if is_workbook(path) else TableText(path, encoding, decimal)
+    table, inputs = Table(text), model.inputs if model else []
+    if decimal is None:
+        table.check_not_halved(total_size(inputs))
+    outputs = total_size(model.outputs if model else [])
+    are_probabilities = bool(model and gives_probabilities(model))
+    sizes = ModelSizes(
+        total_size(inputs), outputs, are_probabilities, bool(model and model.outputs[1:])
+    )
+    roles = find_roles(table, sizes, None if label is None else str(label), skip)
+    mark = decimal or table.decimal_mark([*roles.inputs, *roles.targets])
+    is_regression = outputs == len(roles.targets) == len(inputs) == 1 and not are_probabilities
+    if model and is_regression and label is None:
+        _check_guessed_target(table, model, roles, mark)
+    # Large ids need more digits than a float32 has.
+    is_real = all(tensor.dtype.kind == "f" or tensor.quantization for tensor in inputs)
+    dtype = np.float32 if is_real else np.float64
+    x = [_matrix(table, each, mark, dtype) for each in columns_for(table, roles.inputs, inputs)]
+    y = _targets(table, roles.targets, mark, model) if roles.targets else None
+    return Dataset(str(path), Split(x if len(x) > 1 else x[0], y), None, are_labels_typed=True)

@@ -92,7 +92,7 @@ def columns_for(table: Table, columns: list[int], tensors: list[Tensor]) -> list
     return [_in_layout(table, *pair) for pair in zip(parts, tensors, strict=True)]
 
 
-class Sizes(NamedTuple):
+class ModelSizes(NamedTuple):
     """The values in one sample of the model's inputs and outputs; None if unknown."""
 
     inputs: int | None
@@ -136,7 +136,7 @@ def _is_remark(table: Table, column: int) -> bool:
     return not numbers or 2 * len(numbers) < len(cells)
 
 
-def _tells_samples_apart(table: Table, column: int, sizes: Sizes) -> bool:
+def _tells_samples_apart(table: Table, column: int, sizes: ModelSizes) -> bool:
     """Dates, times and texts such as file names, which are neither inputs nor classes."""
     if not table.is_text(column) or not _is_remark(table, column):
         return False
@@ -146,7 +146,9 @@ def _tells_samples_apart(table: Table, column: int, sizes: Sizes) -> bool:
     return len(cells) > max(TELLING_ROWS, sizes.outputs or math.inf) and _is_unique(table, column)
 
 
-def _without_index(table: Table, columns: list[int], sizes: Sizes, named: list[int]) -> list[int]:
+def _without_index(
+    table: Table, columns: list[int], sizes: ModelSizes, named: list[int]
+) -> list[int]:
     while table.header and len(columns) > 1 and columns[0] not in named:
         name = table.name(columns[0])
         is_spare = sizes.inputs is None or len(columns) > sizes.inputs + max(len(named), 1)
@@ -160,7 +162,9 @@ def _without_index(table: Table, columns: list[int], sizes: Sizes, named: list[i
     return columns[1:] if is_index else columns
 
 
-def _without_spare(table: Table, columns: list[int], sizes: Sizes, named: list[int]) -> list[int]:
+def _without_spare(
+    table: Table, columns: list[int], sizes: ModelSizes, named: list[int]
+) -> list[int]:
     """Leaves out remarks, ids and times, but only if just the model's columns then remain."""
     others = [column for column in columns if column not in named]
     remarks = [column for column in others if _is_remark(table, column)]
@@ -231,7 +235,7 @@ def _doubt(table: Table, first: int, second: int) -> DataError:
     )
 
 
-def _check_text_is_label(table: Table, text: int, columns: list[int], sizes: Sizes) -> None:
+def _check_text_is_label(table: Table, text: int, columns: list[int], sizes: ModelSizes) -> None:
     """It could be an input that was never turned into numbers."""
     classes = sizes.outputs and max(sizes.outputs, 2)
     if text == columns[-1] or not classes or len(set(_cells(table, text))) == classes > 2:
@@ -260,7 +264,7 @@ def _check_one_target(table: Table, chosen: list[int], end: int, is_asked_for: b
         )
 
 
-def _guessed(table: Table, columns: list[int], count: int, sizes: Sizes) -> list[int]:
+def _guessed(table: Table, columns: list[int], count: int, sizes: ModelSizes) -> list[int]:
     if count == 1 and len(texts := [column for column in columns if table.is_text(column)]) == 1:
         _check_text_is_label(table, texts[0], columns, sizes)
         return texts
@@ -292,7 +296,7 @@ def _guessed(table: Table, columns: list[int], count: int, sizes: Sizes) -> list
     return chosen
 
 
-def _too_many(table: Table, columns: list[int], targets: list[int], sizes: Sizes) -> DataError:
+def _too_many(table: Table, columns: list[int], targets: list[int], sizes: ModelSizes) -> DataError:
     wanted = f"{len(targets)} targets" if len(targets) > 1 else "a label"
     problem = (
         f"{table.path} has {len(columns)} columns of data, but the model takes {sizes.inputs} "
@@ -321,7 +325,7 @@ def _check_no_totals(table: Table, unused: list[int]) -> None:
                 raise table.error(row, column, problem)
 
 
-def _in_use(table: Table, sizes: Sizes, label: str | None, skip: Skipped) -> Roles:
+def _in_use(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -> Roles:
     """The columns that are not spare, and those of them that are named as targets."""
     named = _named(table, label) if label is not None else []
     titles = set(map(table.name, table.columns))
@@ -343,7 +347,7 @@ def _in_use(table: Table, sizes: Sizes, label: str | None, skip: Skipped) -> Rol
     return Roles(columns, named)
 
 
-def find_roles(table: Table, sizes: Sizes, label: str | None, skip: Skipped) -> Roles:
+def find_roles(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -> Roles:
     columns, targets = _in_use(table, sizes, label, skip)
     end = None if label is None or _named(table, label) else name_key(label)
     count = max(len(targets), 1) if sizes.inputs is None else len(columns) - sizes.inputs

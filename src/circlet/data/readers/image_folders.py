@@ -56,7 +56,7 @@ def _part_name(folder: Path) -> Name:
     return Name(part, "_".join(telling))
 
 
-class Layout:
+class FolderLayout:
     def __init__(self, root: Path, class_names: Sequence[str], skip: Skipped) -> None:
         self._root, self._skip = root, skip
         self._known = set(map(name_key, class_names))
@@ -297,7 +297,7 @@ def _scale_advice(above: int) -> str:
     return setting("scale", f"{above}/WHITE", python=f"scale={above}/WHITE")
 
 
-class _Reader:
+class _PixelReader:
     def __init__(self, tensor: Tensor, scaling: Scaling | None) -> None:
         shape = tensor.shape[1:] if tensor.rank != 3 else (*tensor.shape[1:], 1)
         is_series = tensor.rank == 3 and not tensor.unknown_axes and min(shape[:2]) <= max(MODES)
@@ -361,7 +361,7 @@ class _Reader:
         return (values.transpose(2, 0, 1) if self._is_channels_first else values)[None]
 
 
-def _split(sources: Sources, layout: Layout, reader: _Reader) -> Split:
+def _split(sources: Sources, layout: FolderLayout, reader: _PixelReader) -> Split:
     names: list[str | None] = []
     failures: dict[Path, Exception] = {}
 
@@ -400,11 +400,11 @@ def read_images(
 
     if find_spec("PIL") is None:
         raise UnsupportedError("folders of images need Pillow: pip install 'circlet[data]'")
-    layout = Layout(folder, class_names, skip)
+    layout = FolderLayout(folder, class_names, skip)
     parts = layout.parts()
     if model is None or len(model.inputs) != 1:
         raise DataError(f"the images in {folder} take their size from a model's one input")
-    reader = _Reader(model.inputs[0], scaling)
+    reader = _PixelReader(model.inputs[0], scaling)
     splits = {part: _split(sources, layout, reader) for part, sources in parts.items()}
     reader.check_not_black()
     for empty in sorted(layout.empty):
