@@ -5,8 +5,7 @@ import io
 import itertools
 import math
 import tokenize
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +20,6 @@ from circlet.data.spool import converted, spooled
 from circlet.formats.weights import safetensors_file
 from circlet.ir import FLOAT32, Array, Model, Shape
 from circlet.ir.blocks import open_unchanging, private_copy, read_or_map, release
-from circlet.support.archives import ZIP_ERRORS, open_member
 from circlet.support.errors import DataError, ModelError, UnsupportedError, setting
 from circlet.support.files import PathLike
 from circlet.support.limits import MAX_TENSOR_BYTES, extent
@@ -82,12 +80,12 @@ def map_copy(source: IO[bytes], size: int, path: PathLike) -> Array:
         return np.memmap(copy, dtype, "r", copy.tell(), shape, order)
 
 
-def read_member(archive: zipfile.ZipFile, path: PathLike, member: zipfile.ZipInfo) -> Array:
-    with open_member(archive, member) as content:
-        if member.file_size >= MAPPED_BYTES:
-            return map_copy(content, member.file_size, path)
-        whole = io.BytesIO(content.read(member.file_size))
-        _read_header(whole, member.file_size)
+def _read_member(opened: Callable[[], IO[bytes]], size: int, path: PathLike) -> Array:
+    with opened() as content:
+        if size >= MAPPED_BYTES:
+            return map_copy(content, size, path)
+        whole = io.BytesIO(content.read(size))
+        _read_header(whole, size)
         whole.seek(0)
         return np.lib.format.read_array(whole, allow_pickle=False)
 
@@ -116,12 +114,17 @@ def npy_files(folder: Path) -> list[Path]:
 
 
 def _read_npz(path: Path, model: Model | None, label: str | None, skip: Skipped) -> Dataset:
+    import zipfile  # it would slow down every start
+
+    from circlet.support.archives import open_member
+
     with zipfile.ZipFile(path) as archive:
         entries = {}
         for member in archive.infolist():
-            with open_member(archive, member) as content:
+            opened = partial(open_member, archive, member)
+            with opened() as content:
                 shape = shape_in(content, member.file_size)
-            read = partial(read_member, archive, path, member)
+            read = partial(_read_member, opened, member.file_size, path)
             entries[member.filename.removesuffix(".npy")] = Entry(shape, read)
         if entries and not any(name.endswith(".npy") for name in archive.namelist()):
             raise DataError(f"{path} holds no arrays; unpack it, or save it as CSV or .xlsx")
@@ -130,6 +133,8 @@ def _read_npz(path: Path, model: Model | None, label: str | None, skip: Skipped)
 
 def read_numpy(path: Path, model: Model | None, label: str | None, skip: Skipped) -> Dataset:
     """A folder of .npy files counts as an archive."""
+    from circlet.support.archives import ZIP_ERRORS
+
     try:
         if path.is_dir():
             entries = {each.stem: _npy_entry(each) for each in npy_files(path)}
