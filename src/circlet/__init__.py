@@ -34,8 +34,8 @@ from circlet.training.fit.callbacks import Callback
 from circlet.training.gradients import vjp
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam
+from circlet.training.resolution import plan
 from circlet.training.step.losses import register_loss
-from circlet.training.step.planning import plan
 from circlet.training.trainer import Trainer
 
 __version__ = "0.1.0"

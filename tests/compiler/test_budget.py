@@ -75,7 +75,7 @@ def test_the_smallest_budget_is_a_threshold_and_holds_for_every_use(isa, trainab
     ]:
         assert_close(use(tight), use(free), 1e-4)
         assert held_bytes(tight) <= smallest
-        assert tight._learner.engine.arena.workspace.size == tight.plan.workspace_bytes
+        assert tight._runner.engine.arena.workspace.size == tight.plan.workspace_bytes
 
 
 @pytest.mark.slow

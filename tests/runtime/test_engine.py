@@ -62,7 +62,7 @@ def test_a_dropped_trainer_frees_its_arena_at_once(monkeypatch):
     try:
         trainer = circlet.Trainer(model)
         trainer.step(*labelled(model, 4))
-        workspace = weakref.ref(trainer._learner.engine.arena.workspace)
+        workspace = weakref.ref(trainer._runner.engine.arena.workspace)
         del trainer
         assert workspace() is None
     finally:

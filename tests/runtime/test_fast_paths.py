@@ -152,7 +152,7 @@ def test_threads_that_own_rows_update_every_weight_once(threads):
     error = exact.run([x])[0] - y
     gradients = exact.vjp([x], [2 * error / error.size])
     trainer.step(x, y)
-    assert all(program.update[0].shares for program in trainer._learner.engine._executables)
+    assert all(program.update[0].shares for program in trainer._runner.engine._executables)
     for name, weight in trainer.get_weights().items():
         assert_close(weight, exact.weights[name] - gradients[name])
 

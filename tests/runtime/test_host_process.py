@@ -62,7 +62,11 @@ def test_a_used_trainer_goes_on_in_both_halves_of_a_fork():
 def test_ctrl_c_is_answered_within_a_step_and_leaves_a_whole_one():
     model = cnn()
     batch, trainer = labelled(model, 32), circlet.Trainer(model)
-    counters, seen, has_begun = (lambda: trainer._learner.progress.counters), [], threading.Event()
+    counters, seen, has_begun = (
+        (lambda: trainer._runner.state.progress.counters),
+        [],
+        threading.Event(),
+    )
 
     class Begun(circlet.Callback):
         def on_step(self, done, total, loss):

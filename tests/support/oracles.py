@@ -101,6 +101,6 @@ def slope_along(function, point, direction, step=1e-6):
 
 def held_bytes(trainer):
     """The arena, and every copy of a frozen weight that a bound Program keeps."""
-    engine = trainer._learner.engine
+    engine = trainer._runner.engine
     prepared = sum(program.prepared_bytes for program in engine._executables)
     return engine.arena.state.size + engine.arena.workspace.size + prepared

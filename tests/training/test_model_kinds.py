@@ -126,7 +126,7 @@ def test_input_shapes_bound_the_plan_and_the_data():
         x = random_batch(fixed.inputs, 4)
         expected = -np.log(Float64Model(fixed).run(x)[0][:, 1]).mean()
         assert trainer.step(x, [1] * 4) == pytest.approx(expected, rel=1e-5)
-    assert len(trainer._learner.engine._executables) <= 16
+    assert len(trainer._runner.engine._executables) <= 16
     with pytest.raises(circlet.DataError, match="above input_shapes"):
         trainer.step(random_batch(text_model(41).inputs, 4), [1] * 4)
     with pytest.raises(circlet.SettingsError, match="input_shapes"):

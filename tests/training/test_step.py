@@ -328,7 +328,7 @@ def test_the_plan_is_the_memory_used_and_freezing_shrinks_it():
     trainer = circlet.Trainer(model, batch_size=16)
     plan = trainer.plan
     trainer.fit(x, y, epochs=1, validation=(x, y))
-    arena = trainer._learner.engine.arena
+    arena = trainer._runner.engine.arena
     assert plan.arena_bytes == arena.state.size + arena.workspace.size
     assert plan.state_bytes == 3 * sum(tensor.nbytes for tensor in model.parameters.values())
     assert circlet.Trainer(model, batch_size=16, trainable="last:1").plan.flops < plan.flops / 2

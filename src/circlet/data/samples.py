@@ -73,6 +73,8 @@ class Batches:
 
     def __init__(self, interface: Interface, source: Iterable[Any]) -> None:
         self._interface, self._source = interface, source
+        self._started: Iterator[Any] | None = None
+        """The pass that `first` began, if the source may not give that batch again."""
         try:
             self.total = len(source) if isinstance(source, Sized) else 0
             """The number of batches, or 0 if it is unknown."""
@@ -98,15 +100,18 @@ class Batches:
             return as_arrays(self._interface, *parts)
 
     def __iter__(self) -> Iterator[Arrays]:
-        return itertools.starmap(self._arrays, enumerate(self._source))
+        source, self._started = self._started or self._source, None
+        return itertools.starmap(self._arrays, enumerate(source))
 
     def first(self) -> Arrays:
         """It is not used up."""
-        iterator = iter(self._source)
+        iterator = iter(self._started or self._source)
         if (batch := next(iterator, None)) is None:
             raise DataError(NO_BATCHES)
         if iterator is self._source:
             self._source = itertools.chain([batch], iterator)
+        elif not self.total:
+            self._started = itertools.chain([batch], iterator)
         return self._arrays(0, batch)
 
     def preview(self, may_start: bool) -> Iterator[Arrays]:
@@ -115,7 +120,7 @@ class Batches:
             yield from self
         elif self.total:
             yield from itertools.islice(self, PREVIEWED_BATCHES)
-        elif may_start and not self.is_repeatable:
+        elif may_start:
             yield self.first()
 
 

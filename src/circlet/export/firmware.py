@@ -15,12 +15,13 @@ from circlet.export.tables import OPERANDS, Tables
 from circlet.export.weights_block import MAX_BYTES, WeightsBlock
 from circlet.formats.checkpoints import device
 from circlet.ir import Array, Tensor
-from circlet.kernels import Axis, coalesce
+from circlet.kernels import Axis, Target, coalesce
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
 from circlet.support.errors import SettingsError, UnsupportedError, setting
-from circlet.training.step.learner import Learner
 from circlet.training.step.loss_weights import BALANCED
+from circlet.training.step.planning import plan_step, planner_for
+from circlet.training.step.spec import StepSpec
 
 DEFINITION = re.compile(r"^CIRCLET_KERNEL\((\w+)\)", re.MULTILINE)
 INCLUDE = re.compile(r'^#include "(\w+\.h)"', re.MULTILINE)
@@ -62,23 +63,24 @@ def _axes(variable: Tensor) -> list[Axis]:
 
 
 class Firmware:
-    def __init__(self, learner: Learner, name: str) -> None:
-        self.learner, self.name, self.prefix = learner, name, name.upper()
-        if learner.settings.class_weights == BALANCED:
+    def __init__(self, spec: StepSpec, target: Target, name: str) -> None:
+        self.spec, self.name, self.prefix = spec, name, name.upper()
+        if "class_weights" in spec.assumed:
             raise SettingsError(
                 f"{setting('class_weights', BALANCED)} counts labels, so it needs data "
                 f"({setting('data', ...)})"
             )
-        self.plan = learner.plan()
+        planner = planner_for(spec, target)
+        self.plan = plan_step(spec, planner)
         if self.plan.arena_bytes > MAX_BYTES:
             raise UnsupportedError(
                 f"an export's arena holds up to 1 GiB, not {self.plan.arena_bytes:,} B"
             )
-        planner, tasks = learner.planner, learner.objective.planned_tasks()
-        (predicting,) = learner.beside_training(tasks)
+        tasks = spec.planned_tasks()
+        predicting = tasks.predict_within_batch
         self.train, self.predict = (planner.program(task, 1) for task in (tasks.train, predicting))
-        self.target, self.layout = planner.target, learner.trained.layout
-        model, results = learner.model, predicting.graph.outputs
+        self.target, self.layout = target, spec.layout
+        model, results = spec.model, predicting.graph.outputs
         self.signature = Signature(model.inputs, model.outputs, tasks, results)
         self.block = WeightsBlock([self.train, self.predict], self.plan.weight_bytes)
 
@@ -87,7 +89,7 @@ class Firmware:
         train, until_loss = self.train, self.train.calls_until_loss
         tables.add("predict_calls", "The model's outputs.", self.predict, self.predict.body)
         tables.add("forward_calls", "A sample's loss.", train, train.body[:until_loss])
-        if learner.settings.fused_update:
+        if spec.settings.fused_update:
             rest = [*train.body[until_loss:], *train.update]
             tables.add("backward_calls", "Its gradients, each applied at once.", train, rest)
         else:
@@ -103,7 +105,7 @@ class Firmware:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return device.image_bytes(self.layout.count, len(self.learner.subject.moments))
+        return device.image_bytes(self.layout.count, len(self.spec.subject.moments))
 
     @cached_property
     def code_tag(self) -> int:
@@ -112,14 +114,14 @@ class Firmware:
         return zlib.crc32(f"{self.tables.text()}{layout}{self.block.size}".encode())
 
     def weights(self) -> Array:
-        learner = self.learner
+        spec = self.spec
         first = np.empty(self.layout.count, np.float32)
         variables = {variable.name: variable for variable in self.layout.weights}
-        for name, values in learner.trained.first_values(learner.settings.seed):
+        for name, values in spec.trained.first_values(spec.settings.seed):
             variable = variables[name]
             stored = first[self.layout.offsets[variable] :][: variable.size]
             in_file_layout(variable, stored)[...] = values
-        return self.block.content(self.code_tag, device.fingerprints(learner.subject), first)
+        return self.block.content(self.code_tag, device.fingerprints(spec.subject), first)
 
     def _selecting_instructions(self) -> tuple[str, str]:
         """The lines before and after the kernels, so that no compiler flag is needed."""
@@ -160,7 +162,7 @@ class Firmware:
 
     def fields(self) -> dict[str, object]:
         signature, tables, train = self.signature, self.tables, self.train
-        settings, learned = self.learner.settings, [*signature.inputs, *signature.targets]
+        settings, learned = self.spec.settings, [*signature.inputs, *signature.targets]
         ports = {port.kind: port.address for port in train.ports}
         before, after = self._selecting_instructions()
         tensor_rows, rank = self._tensor_rows()
@@ -179,7 +181,7 @@ class Firmware:
             "samples": signature.samples,
             "group": signature.samples * signature.copies,
             "tensors": len(self.layout.weights),
-            "moments": len(self.learner.subject.moments),
+            "moments": len(self.spec.subject.moments),
             "is_fused": int(settings.fused_update),
             "averages": int(settings.reduction == "mean"),
             "learning_rate": float_literal(settings.optimizer.lr),

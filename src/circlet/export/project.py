@@ -23,6 +23,7 @@ from circlet.kernels.target import export_target
 from circlet.quant.fixed_point import quantized_like
 from circlet.support.errors import DataError, OutputError, named_errors, setting
 from circlet.support.files import PathLike, atomic_folder, atomic_write
+from circlet.training.resolution import require_choice, resolve
 from circlet.training.settings import (
     SettingArguments,
     checked_arguments,
@@ -30,7 +31,6 @@ from circlet.training.settings import (
     shows_settings,
 )
 from circlet.training.step.plan import Plan
-from circlet.training.step.planning import planned_learner
 from circlet.training.streaming import Data, take_data
 
 NOISE_CALLS = 8
@@ -175,10 +175,10 @@ def _shell_word(text: str) -> str:
 
 
 def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[str, object]:
-    plan, settings = firmware.plan, firmware.learner.settings
+    plan, settings = firmware.plan, firmware.spec.settings
     outputs = 4 * firmware.signature.outputs[0].count
     ram = plan.arena_bytes + sample_bytes + outputs + EXAMPLE_RAM
-    if missing_weights(firmware.learner.model.graph):
+    if missing_weights(firmware.spec.model.graph):
         ram += firmware.block.size  # the example reads them from a file
     flash = firmware.block.size + firmware.table_bytes + KERNEL_CODE_BYTES + EXAMPLE_FLASH
     if target == "cortex-m4" and max(ram, flash) > LARGEST_BOARD_MEMORY:
@@ -194,12 +194,12 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
         else settings.as_dict()["trainable"]
     )
     trainable = ",".join(term if isinstance(term, str) else f"op:{term}" for term in terms)
-    classes = ",".join(firmware.learner.model.class_names or ())
+    classes = ",".join(firmware.spec.model.class_names or ())
     return {
         "target": target,
         "epochs": settings.epochs,
         "optimizer": settings.optimizer.name,
-        "losses_named": c_text.plain(", ".join(map(str, firmware.learner.objective.loss_names))),
+        "losses_named": c_text.plain(", ".join(map(str, firmware.spec.objective.losses))),
         "weight_count": f"{plan.weight_bytes // 4:,}",
         "table_bytes": firmware.table_bytes,
         "kernel_code_bytes": KERNEL_CODE_BYTES,
@@ -212,18 +212,18 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
 
 
 def _data_files(firmware: Firmware, data: Pair | None, validation: Pair | None) -> Files:
-    signature, learner = firmware.signature, firmware.learner
+    signature, spec = firmware.signature, firmware.spec
     files: Files = {"train.bin": noise_records(signature)}
     for name, pair in (("train.bin", data), ("test.bin", validation)):
         if pair is None:
             continue
         with named_errors(f"the data for {name}"):
-            taken = take_data(learner.objective, as_arrays(learner.objective.interface, *pair))
-            if taken.all_tasks != [learner.objective.planned_tasks()]:
+            taken = take_data(spec.objective, as_arrays(spec.interface, *pair))
+            if taken.all_tasks != [spec.planned_tasks()]:
                 raise DataError("an export takes class indices, and samples of the planned shapes")
         order = np.arange(taken.samples)
         if name == "train.bin" and signature.samples == 1:
-            np.random.default_rng(learner.settings.seed).shuffle(order)
+            np.random.default_rng(spec.settings.seed).shuffle(order)
         files[name] = data_records(signature, taken, order)
     return files
 
@@ -243,7 +243,7 @@ def _files(firmware: Firmware, target: str) -> Files:
     }
     files = {file: _filled(template, fields) for file, template in templates.items()}
     files |= {f"kernels/{file}": [text.encode()] for file, text in firmware.sources.items()}
-    if not missing_weights(firmware.learner.model.graph):
+    if not missing_weights(firmware.spec.model.graph):
         content = firmware.weights()
         lines = (line.encode() for line in as_c_lines(content))
         files[f"{name}_weights.c"] = itertools.chain(_filled("weights.c", fields), lines, [b"};\n"])
@@ -275,7 +275,9 @@ def export_c(
     for pair in (data, validation):
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise DataError("data and validation must each be a pair (x, y)")
-    learner = planned_learner(model, settings, export_target(target), data)
-    firmware = Firmware(learner, name)
+    machine = export_target(target)
+    spec = resolve(model, settings, data, machine)
+    require_choice(spec)
+    firmware = Firmware(spec, machine, name)
     write_folder(path, _files(firmware, target) | _data_files(firmware, data, validation))
     return firmware.plan

@@ -21,9 +21,8 @@ from circlet.ir import Model
 from circlet.ir.model import require_weights
 from circlet.support.errors import CheckpointError, OutputError, spelling_settings
 from circlet.support.files import atomic_write
-from circlet.training.fit.resumption import run_settings
+from circlet.training.fit.resumption import as_in_version_1, run_settings
 from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
-from circlet.training.select.selection import as_in_version_1
 from circlet.training.settings import Settings, Trainable, resolve_settings
 
 FINISHED = "FINISHED"

@@ -12,14 +12,13 @@ from circlet.fleet.protocol import log
 from circlet.fleet.strategies import BLANK, Aggregator, Memory
 from circlet.formats.checkpoints import Snapshot, Subject, write_checkpoint
 from circlet.ir import Array, Model
-from circlet.kernels import host_target
 from circlet.runtime.arrays import as_float32
 from circlet.support.errors import CheckpointError, NumericalError
 from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
 from circlet.training.optimizers import SGD
+from circlet.training.resolution import resolve
 from circlet.training.settings import Settings
-from circlet.training.state import assign
-from circlet.training.step.learner import Learner
+from circlet.training.state import State, copies
 
 # Among a checkpoint's settings.
 START, PLAN, ROUNDS, STRIDE = "fleet_start", "fleet_plan", "fleet_rounds", "fleet_stride"
@@ -48,12 +47,15 @@ class SharedModel:
     ) -> None:
         """The `plan` is the part of the run config that decides what a round computes."""
         # The optimizer's moments are the devices' affair, and plain SGD has none.
-        self._learner = Learner(model, replace(settings, optimizer=SGD()), host_target(1))
-        self._state, self._folder = self._learner.make_ready(), folder
+        self._spec = resolve(model, replace(settings, optimizer=SGD()))
+        self._state, self._folder = State(self._spec), folder
         self._aggregator, self._plan = aggregator, json.loads(json.dumps(plan))
-        ours = self._learner.subject
-        self._subject = _AnyStrategy(model, ours.trained, aggregator.name, (), ours.averaged_over)
+        ours = self._spec.subject
+        self._subject = _AnyStrategy(
+            model, ours.trained, aggregator.name, (), ours.averaged_over, ours.ranges
+        )
         # A checkpoint's own fingerprint leaves out the weights in training, which may be all.
+        # The first of these is the source file's, which a new run records.
         self._starts = [each.frozen for each in replace(ours, trained=()).fingerprints]
         self._names = list(self.weights)
         aggregator.restore(BLANK, self._names)
@@ -61,15 +63,15 @@ class SharedModel:
 
     @property
     def weights(self) -> dict[str, Array]:
-        return self._state.learned(self._state.weights)
+        return copies(self._state.weights)
 
     @property
     def ranges(self) -> Array | None:
-        return self._state.ranges
+        return self._state.range_table
 
     @property
     def model(self) -> Model:
-        return self._learner.current_model()
+        return self._state.model()
 
     def extends_saved(self, rounds: int) -> bool:
         """Whether this is the folder's run over again, but for more rounds."""
@@ -96,7 +98,7 @@ class SharedModel:
                 f"the run in {self._folder.path} is not a fleet's, or began from another model; "
                 "use a new checkpoint folder"
             )
-        self._learner.restore(replace(snapshot, moments={}))
+        self._state.hold(snapshot.model_values)
         self.rounds = snapshot.epoch
         changed = sorted(key for key in plan | self._plan if plan.get(key) != self._plan.get(key))
         if not changed:
@@ -115,29 +117,26 @@ class SharedModel:
                     f"the strategy's result for {broken[0]!r} is not finite, so round "
                     f"{self.rounds + 1} is not saved; try a lower learning rate"
                 )
-        assign(self._state.weights, self._state.checked(weights, "the strategy's result"))
-        if self._state.ranges is not None:
-            self._state.ranges[...] = ranges
+        self._state.set_weights(weights, "the strategy's result")
+        if ranges is not None:
+            self._state.set_ranges(ranges)
         self.rounds += 1
         self._save(memory)
 
     def _save(self, memory: Memory) -> None:
-        state = self._state.weights
-        # A checkpoint has moments for the activation ranges too.
-        unused = {name: np.zeros_like(state[name]) for name in state.keys() - self._names}
-        moments = {kind: {**moment, **unused} for kind, moment in memory.moments.items()}
         run = {START: self._starts[0], PLAN: self._plan, ROUNDS: self.rounds, STRIDE: memory.stride}
-        settings = self._learner.settings
+        settings = self._spec.settings
         snapshot = Snapshot(
-            state,
-            moments,
+            self._state.weights,
+            memory.moments,
             step=0,
             epoch=self.rounds,
             seed=settings.seed,
             settings=settings.as_dict() | run,
+            ranges=self._state.ranges,
         )
         # Under the strategy's name, no Trainer takes its moments for an optimizer's.
-        subject = self._subject if moments else self._learner.subject
+        subject = self._subject if memory.moments else self._spec.subject
         self._folder.add(
             partial(write_checkpoint, snapshot=snapshot, subject=subject, format_name="circlet")
         )

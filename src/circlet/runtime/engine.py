@@ -108,14 +108,15 @@ class Planner:
 class Engine:
     """Not thread-safe: its owner holds a lock."""
 
-    def __init__(self, planner: Planner) -> None:
-        self.planner = planner
+    def __init__(self, planner: Planner, arena: Arena | None = None) -> None:
+        """An `arena` is taken over, with its state, from an engine that has released it."""
+        self.planner, self._given_arena = planner, arena
         self._folder = ConstantFolder()
         self._executables: dict[Program, Executable] = {}
 
     @cached_property
     def arena(self) -> Arena:
-        return Arena(self.planner.state_bytes)
+        return self._given_arena or Arena(self.planner.state_bytes)
 
     def executable(self, task: Task, samples: int) -> Executable:
         program = self.planner.program(task, samples)

@@ -331,7 +331,7 @@ def _parts(data: Dataset, share: float | None, needs_validation: bool, seed: int
 def _first_scores(trainer: Trainer, parts: _Parts, path: Path | None) -> dict[str, Any]:
     source = f"{path}, " if path else ""
     with named_errors(f"{source}training data"):
-        trainer.fit(*parts.training, epochs=0)  # checks the data, which may settle settings
+        trainer.prepare(*parts.training)
     with named_errors(f"{source}{parts.scored_on} data"):
         return trainer.evaluate(*parts.scored)
 

@@ -10,7 +10,7 @@ from circlet.ir.model import missing_weights
 from circlet.runtime.interface import Interface
 from circlet.support.errors import CircletError
 from circlet.tools.configure import configuration
-from circlet.training.step.planning import plan
+from circlet.training.resolution import plan
 
 
 def _describe(tensor: Tensor) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from circlet.export import export_c
 from circlet.export.project import exported_files
 from circlet.ir import Model
 from circlet.tools.inputs import Head, Reading, check_output, labelled_data, with_given_names
+from circlet.training.resolution import plan
 from circlet.training.settings import resolve_settings
 from circlet.training.step.plan import Plan as Plan
-from circlet.training.step.planning import plan
 
 OF_THE_OPTIMIZER = ("lr", "momentum", "weight_decay")
 

@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from circlet.formats.checkpoints import device
 from circlet.ir import Model
 from circlet.ir.model import check_is_model, require_weights
-from circlet.kernels import host_target
 from circlet.support.errors import CheckpointError
 from circlet.support.files import PathLike
+from circlet.training.fit.resumption import read_fitting
 from circlet.training.optimizers import SGD
+from circlet.training.resolution import resolve
 from circlet.training.settings import Trainable, resolve_settings
-from circlet.training.step.learner import Learner
 
 
 def restore(
@@ -34,12 +33,11 @@ def restore(
             raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
         content += device.ERASED * (-len(content) % device.PAGE_BYTES)
     settings = resolve_settings(model, trainable=trainable, optimizer=SGD())
-    learner = Learner(model, settings, host_target())
+    spec = resolve(model, settings)
     require_weights(model)
     try:
-        learner, snapshot = learner.reading(partial(device.newest_of_model, content))
+        spec, snapshot = read_fitting(spec, partial(device.newest_of_model, content))
         snapshot.check_values()
     except CheckpointError as error:
         raise type(error)(f"cannot load {' and '.join(map(str, paths))}: {error}") from None
-    learner.restore(replace(snapshot, moments={}))
-    return learner.current_model()
+    return spec.trained.model_with(snapshot.weights, snapshot.ranges)

@@ -9,6 +9,7 @@ import numpy as np
 from circlet.compiler import StateLayout, Task
 from circlet.data.samples import as_arrays
 from circlet.ir import Array, Model, Tensor
+from circlet.ir.blocks import copy_into
 from circlet.ir.model import require_weights
 from circlet.ir.storage import real_values
 from circlet.kernels import host_target
@@ -19,7 +20,7 @@ from circlet.runtime.engine import Engine, Planner
 from circlet.runtime.interface import Forward, Interface, as_batch, check_lengths, sample_shapes
 from circlet.support.errors import DataError, SettingsError
 from circlet.training.select.selection import real_constants
-from circlet.training.state import State, copies, views_by_name
+from circlet.training.state import copies, views_by_name
 
 
 def vjp(
@@ -63,7 +64,9 @@ def vjp(
 
     task = _task(forward, interface.group_size, layout, wanted_inputs)
     engine = Engine(Planner(host_target(threads), len(batch[0]), 4 * layout.count))
-    State(layout, engine.arena.state, ()).load((w.name, real_values(w)) for w in weights)
+    held = views_by_name(layout, engine.arena.state.view(np.float32))
+    for weight in weights:
+        copy_into(held[weight.name], real_values(weight))
     results, _ = engine.run(task, batch)
     shaped = interface.shape_results(results, [forward.graph.inputs[i] for i in wanted_inputs])
     gradients = {input_names[i]: array for i, array in zip(wanted_inputs, shaped, strict=True)}

@@ -20,7 +20,7 @@ from circlet.runtime.session import PLANNED_BATCH
 from circlet.support.errors import BudgetError, SettingsError
 from circlet.training.step.loss_weights import Weighting, weight_list
 from circlet.training.step.losses import PROBABILITIES
-from circlet.training.step.objective import Batch, Objective, Tasks
+from circlet.training.step.objective import Batch, Objective, StepGraphs, Tasks
 from circlet.training.step.targets import Targets
 from circlet.training.streaming import Scored, take_scored
 
@@ -311,7 +311,8 @@ def evaluate_within(
     """In that many bytes, or as few more as will do."""
     weights = None if loss_weights is None else weight_list("loss_weights", loss_weights)
     weighting = Weighting(loss_weights=weights)
-    objective = Objective(interface, Variables(), StateLayout(), loss, None, weighting)
+    graphs = StepGraphs(interface, Variables(), StateLayout(), None, weighting)
+    objective = Objective.named(graphs, loss)
     require_weights(interface.model)
     data = take_scored(objective, samples)
     planner = Planner(host_target(threads), PLANNED_BATCH, memory=memory)

@@ -1,95 +1,46 @@
-"""What a Trainer holds: the weights in training, the optimizer's moments, and its progress."""
+"""What training changes: the slots of the state, and the progress."""
 
 import contextlib
 import signal
 import threading
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from circlet.compiler import StateLayout
-from circlet.ir import Array
-from circlet.ir.blocks import copy_into
+from circlet.formats.checkpoints import Snapshot
+from circlet.ir import FLOAT32, Array, Model, Tensor
+from circlet.ir.blocks import copy_into, holds_everywhere
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
 from circlet.runtime import arrays
+from circlet.runtime.arena import Arena
 from circlet.support.arguments import whole_number
-from circlet.support.errors import DataError, SettingsError
-from circlet.training.streaming import Data
-
-TAGGED_ROWS = 64
+from circlet.support.errors import DataError, NumericalError, SettingsError
+from circlet.training.step.spec import StepSpec
 
 MAX_STEP = 2**62
 """Leaves the native 64-bit counter room to count on."""
 
+Slot = dict[str, Array]
+"""Views of the state by name, each in the file's layout."""
 
-def views_by_name(layout: StateLayout, vector: Array) -> dict[str, Array]:
-    """Each weight's part of the vector, seen in the file's layout."""
+
+def _views(layout: StateLayout, variables: Iterable[Tensor], vector: Array) -> Slot:
     return {
         variable.name: in_file_layout(variable, vector[layout.offsets[variable] :][: variable.size])
-        for variable in layout.weights
+        for variable in variables
     }
 
 
-class State:
-    def __init__(self, layout: StateLayout, memory: Array, moments: Sequence[str]) -> None:
-        self._layout = layout
-        self.vectors = memory.view(np.float32).reshape(1 + len(moments), layout.count)
-        self.weights = views_by_name(layout, self.vectors[0])
-        self.ranges = self.weights[layout.ranges.name] if layout.ranges else None
-        self.moments = {
-            name: views_by_name(layout, vector)
-            for name, vector in zip(moments, self.vectors[1:], strict=True)
-        }
-
-    def learned(self, views: Mapping[str, Array]) -> dict[str, Array]:
-        """Copies, without the entry for the ranges."""
-        ranges = self._layout.ranges
-        return {name: v.copy() for name, v in views.items() if not ranges or name != ranges.name}
-
-    def checked_ranges(self, given: Any) -> Array:
-        assert self._layout.ranges is not None
-        (values,) = self.checked({self._layout.ranges.name: given}, "the").values()
-        if (values < 0).any():
-            raise DataError("the activation ranges are distances from 0, so none can be negative")
-        return values
-
-    def load(self, weights: Iterable[tuple[str, Array]]) -> None:
-        for name, values in weights:
-            copy_into(self.weights[name], values)
-
-    def replace_all(
-        self, weights: Mapping[str, Array], moments: Mapping[str, Mapping[str, Array]]
-    ) -> None:
-        """Call it `uninterrupted`, with values that are sure to fit."""
-        assign(self.weights, weights)
-        for name, views in self.moments.items():
-            assign(views, moments[name])
-
-    def checked(self, given: Any, what: str) -> dict[str, Array]:
-        """Arrays that are sure to fit, so that writing them cannot stop halfway."""
-        if not isinstance(given, Mapping):
-            raise DataError(
-                f"{what} must be a dict of arrays by name, not a {type(given).__name__}"
-            )
-        unknown = [name for name in given if name not in self.weights]
-        if unknown:
-            raise DataError(f"{what}: {', '.join(map(repr, unknown))} is not a weight in training")
-        checked = {}
-        for name, value in given.items():
-            label = f"{what} {name!r}"
-            array, shape = arrays.as_numbers(value, label), self.weights[name].shape
-            if array.shape != shape:
-                raise DataError(f"{label} has shape {array.shape}, but the model's is {shape}")
-            checked[name] = arrays.as_float32(array)
-            arrays.check_finite(checked[name], label)
-        return checked
+def views_by_name(layout: StateLayout, vector: Array) -> Slot:
+    """Each weight's part of a vector of weights, moments or gradients."""
+    return _views(layout, (t for t in layout.weights if t is not layout.ranges), vector)
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+def _uninterrupted() -> Iterator[None]:
     """Python's signal handlers, which may raise, wait until the state is whole again."""
     handlers: dict[int, Any] = {}
     received: list[int] = []
@@ -117,14 +68,21 @@ def assign(views: Mapping[str, Array], values: Mapping[str, Array]) -> None:
         copy_into(views[name], array)
 
 
-def data_tag(data: Data, shuffle: bool) -> int:
-    """Cheaply tells whether a position within an epoch refers to this data, in this order."""
-    tag = zlib.crc32(f"{data.samples} {bool(shuffle)}".encode())
-    batch, rows = data.pick(np.arange(0, data.samples, data.samples // TAGGED_ROWS + 1))
-    for array in batch.arrays:
-        for row in rows:
-            tag = zlib.crc32(array[row : row + 1].tobytes(), tag)
-    return tag
+def _checked(given: Any, slot: Slot, what: str) -> dict[str, Array]:
+    """Arrays that are sure to fit, so that writing them cannot stop halfway."""
+    if not isinstance(given, Mapping):
+        raise DataError(f"{what} must be a dict of arrays by name, not a {type(given).__name__}")
+    if unknown := [name for name in given if name not in slot]:
+        raise DataError(f"{what}: {', '.join(map(repr, unknown))} is not a weight in training")
+    checked = {}
+    for name, value in given.items():
+        label = f"{what} {name!r}"
+        array, shape = arrays.as_numbers(value, label), slot[name].shape
+        if array.shape != shape:
+            raise DataError(f"{label} has shape {array.shape}, but the model's is {shape}")
+        checked[name] = arrays.as_float32(array)
+        arrays.check_finite(checked[name], label)
+    return checked
 
 
 class Progress:
@@ -146,31 +104,141 @@ class Progress:
         self.epoch_data = epoch_data
         self.counters = ffi.new("circlet_progress *", [step, position, loss_sum])
 
-    def starting_epoch(self, epoch: int, data: int) -> "Progress":
-        return Progress(self.seed, self.counters.step, epoch, epoch_data=data)
 
+class State:
+    """It begins with the model's weights, in `memory` that is all zeros or in its own."""
 
-def read_optimizer_state(state: State, progress: Progress) -> dict[str, Any]:
-    moments = {name: state.learned(views) for name, views in state.moments.items()}
-    ranges = {} if state.ranges is None else {"ranges": state.ranges.copy()}
-    return {"step": progress.counters.step, **moments, **ranges}
+    def __init__(self, spec: StepSpec, memory: Array | None = None) -> None:
+        self._trained, layout, moments = spec.trained, spec.layout, spec.rule.moments
+        shape = (1 + len(moments), layout.count)
+        if memory is None:
+            memory = Arena(shape[0] * shape[1] * FLOAT32.itemsize).state
+        self._vectors = memory.view(FLOAT32).reshape(shape)
+        first, *others = self._vectors
+        self.weights = views_by_name(layout, first)
+        self.moments = {
+            name: views_by_name(layout, vector)
+            for name, vector in zip(moments, others, strict=True)
+        }
+        self.ranges = _views(layout, filter(None, [layout.ranges]), first)
+        """Of a quantized model's activations. It is one table, or empty."""
+        self.model_values = self.weights | self.ranges
+        """All that a saved model depends on."""
+        self.progress = Progress(spec.settings.seed)
+        for name, values in spec.trained.first_values(spec.settings.seed):
+            copy_into(self.model_values[name], values)
 
+    @property
+    def range_table(self) -> Array | None:
+        return next(iter(self.ranges.values()), None)
 
-def write_optimizer_state(state: State, progress: Progress, given: Any) -> None:
-    """All of it is checked before any is written."""
-    known = ["step", *state.moments, *([] if state.ranges is None else ["ranges"])]
-    if not isinstance(given, Mapping) or not set(given) <= set(known):
-        found = list(given) if isinstance(given, Mapping) else type(given).__name__
-        raise DataError(f"this optimizer's state is a dict with {known}, not {found}")
-    step = whole_number("step", given.get("step", progress.counters.step), 0)
-    if step > MAX_STEP:
-        raise SettingsError(f"step must be at most {MAX_STEP}, not {step}")
-    moments = {k: state.checked(v, f"moment {k}") for k, v in given.items() if k in state.moments}
-    for name, values in moments.get("v", {}).items():
-        if (values < 0).any():
-            raise DataError(f"moment v {name!r} is a mean of squares, but holds negative values")
-    if state.ranges is not None and "ranges" in given:
-        state.ranges[...] = state.checked_ranges(given["ranges"])
-    for name, by_weight in moments.items():
-        assign(state.moments[name], by_weight)
-    progress.counters.step = step
+    def model(self) -> Model:
+        values = self.model_values
+        if broken := [name for name, v in values.items() if not holds_everywhere(np.isfinite, v)]:
+            raise NumericalError(f"training has diverged: {broken[0]!r} is no longer finite")
+        return self._trained.model_with(self.weights, self.ranges)
+
+    def start_epoch(self, epoch: int, data_tag: int) -> None:
+        seed, step = self.progress.seed, self.progress.counters.step
+        self.progress = Progress(seed, step, epoch, epoch_data=data_tag)
+
+    def set_weights(self, given: Any, what: str = "weight") -> None:
+        assign(self.weights, _checked(given, self.weights, what))
+
+    def hold(self, model_values: Mapping[str, Array]) -> None:
+        """Take values that are sure to fit."""
+        with _uninterrupted():
+            assign(self.model_values, model_values)
+
+    def take_over(self, other: "State") -> None:
+        """From a state of another layout, as far as it has the same weights and moments."""
+        pairs = [(self.weights, other.weights)]
+        pairs += [(slot, other.moments.get(name, {})) for name, slot in self.moments.items()]
+        if self.weights.keys() == other.weights.keys():
+            pairs.append((self.ranges, other.ranges))
+        for ours, theirs in pairs:
+            common = ours.keys() & theirs.keys()
+            assign(ours, {n: theirs[n] for n in common if theirs[n].shape == ours[n].shape})
+        self.progress = other.progress
+
+    @contextlib.contextmanager
+    def undone_afterwards(self) -> Iterator[None]:
+        vectors, progress = self._vectors.copy(), self.progress
+        try:
+            self.progress = Progress(progress.seed, progress.counters.step)
+            yield
+        finally:
+            self._vectors[...] = vectors
+            self.progress = progress
+
+    def snapshot(self, settings: Mapping[str, Any]) -> Snapshot:
+        """It holds views, and no copies."""
+        progress, counters = self.progress, self.progress.counters
+        return Snapshot(
+            self.weights,
+            self.moments,
+            step=counters.step,
+            epoch=progress.epoch,
+            position=counters.position,
+            epoch_data=progress.epoch_data,
+            loss_sum=counters.loss_sum,
+            seed=progress.seed,
+            settings=settings,
+            ranges=self.ranges,
+        )
+
+    def restore(self, snapshot: Snapshot, seed: int) -> None:
+        """The `seed` applies if the snapshot has none. Moments that the state lacks are left."""
+        progress = Progress(
+            seed if snapshot.seed is None else snapshot.seed,
+            snapshot.step,
+            snapshot.epoch,
+            snapshot.position,
+            snapshot.epoch_data,
+            snapshot.loss_sum,
+        )
+        with _uninterrupted():
+            assign(self.model_values, snapshot.model_values)
+            for name, slot in self.moments.items():
+                assign(slot, snapshot.moments[name])
+            self.progress = progress
+
+    def reset_optimizer(self) -> None:
+        self._vectors[1:] = 0
+        self.progress.counters.step = 0
+
+    def optimizer_state(self) -> dict[str, Any]:
+        moments = {name: copies(slot) for name, slot in self.moments.items()}
+        ranges = {} if self.range_table is None else {"ranges": self.range_table.copy()}
+        return {"step": self.progress.counters.step, **moments, **ranges}
+
+    def set_optimizer_state(self, given: Any) -> None:
+        """All of it is checked before any is written."""
+        known = ["step", *self.moments, *(["ranges"] if self.ranges else [])]
+        if not isinstance(given, Mapping) or not set(given) <= set(known):
+            found = list(given) if isinstance(given, Mapping) else type(given).__name__
+            raise DataError(f"this optimizer's state is a dict with {known}, not {found}")
+        step = whole_number("step", given.get("step", self.progress.counters.step), 0)
+        if step > MAX_STEP:
+            raise SettingsError(f"step must be at most {MAX_STEP}, not {step}")
+        moments = {
+            kind: _checked(given[kind], slot, f"moment {kind}")
+            for kind, slot in self.moments.items()
+            if kind in given
+        }
+        for name, values in moments.get("v", {}).items():
+            if (values < 0).any():
+                raise DataError(
+                    f"moment v {name!r} is a mean of squares, but holds negative values"
+                )
+        if "ranges" in given:
+            self.set_ranges(given["ranges"])
+        for kind, by_weight in moments.items():
+            assign(self.moments[kind], by_weight)
+        self.progress.counters.step = step
+
+    def set_ranges(self, table: Any) -> None:
+        checked = _checked(dict.fromkeys(self.ranges, table), self.ranges, "the")
+        if any((values < 0).any() for values in checked.values()):
+            raise DataError("the activation ranges are distances from 0, so none can be negative")
+        assign(self.ranges, checked)

@@ -10,35 +10,44 @@ import numpy as np
 from circlet.data.samples import Arrays, Batches, Samples
 from circlet.data.spool import CHUNK_BYTES
 from circlet.ir import FLOAT32, Array
+from circlet.runtime.interface import Interface
 from circlet.support.errors import DataError, RowError
 from circlet.training.step.objective import Batch, Objective, Tasks
+
+
+def _chunk_rows(interface: Interface, source: Arrays) -> int:
+    values = sum(array.size for array in (*source.inputs, *source.targets))
+    sample_bytes, group = values * FLOAT32.itemsize / source.count, interface.group_size
+    return math.ceil(CHUNK_BYTES / sample_bytes / group) * group
+
+
+def label_pieces(
+    interface: Interface, samples: Samples, may_start: bool = True
+) -> Iterator[Arrays]:
+    """The targets that have a say in the losses, with inputs of which only the shapes matter."""
+    if isinstance(samples, Batches):
+        yield from samples.preview(may_start)
+    elif samples.is_large:
+        stride, first = _chunk_rows(interface, samples), samples.read(slice(interface.group_size))
+        for start in range(0, samples.count, stride):
+            yield replace(first, targets=samples.read_targets(slice(start, start + stride)))
+    else:
+        yield samples
 
 
 class Streamed:
     """It stands in for a Batch of all the data."""
 
-    def __init__(self, objective: Objective, source: Arrays, like: Tasks | None) -> None:
+    def __init__(self, objective: Objective, source: Arrays) -> None:
         self._objective, self._source = objective, source
         self.samples = source.count
-        arrays = source.inputs + source.targets
-        group = objective.interface.group_size
-        sample_bytes = sum(array.size for array in arrays) * FLOAT32.itemsize / self.samples
-        self._stride = math.ceil(CHUNK_BYTES / sample_bytes / group) * group
-        self._like = like or objective.tasks_for(self._target_chunks(group))
-        self.tasks: Tasks = self._take(slice(group)).tasks
-        self._like = self.tasks
+        self._stride = _chunk_rows(objective.interface, source)
+        self.tasks: Tasks = self._take(slice(objective.interface.group_size)).tasks
         self.all_tasks = [self.tasks]
         """One more if some batches have soft labels and others do not."""
 
-    def _target_chunks(self, group: int) -> Iterator[Arrays]:
-        """Each with the first inputs, of which only the shapes matter."""
-        first = self._source.read(slice(group))
-        for start in range(0, self.samples, self._stride):
-            rows = slice(start, start + self._stride)
-            yield replace(first, targets=self._source.read_targets(rows))
-
     def _take(self, rows: slice | Array) -> Batch:
-        return self._objective.take(self._source.read(rows), self._like, is_whole=False)
+        return self._objective.take(self._source.read(rows), is_whole=False)
 
     def pick(self, rows: Array) -> tuple[Batch, Array]:
         return self._take(rows), np.arange(len(rows), dtype=np.int64)
@@ -78,9 +87,9 @@ class Scored(Protocol):
 class StreamedBatches:
     """The caller's batches, standing in for a Batch of all the validation data."""
 
-    def __init__(self, objective: Objective, batches: Batches, like: Tasks | None) -> None:
-        self._objective, self._batches = objective, batches.repeatable()
-        self._like = like or objective.tasks_for(self._batches)
+    def __init__(self, objective: Objective, batches: Batches) -> None:
+        self._batches = batches.repeatable()
+        self._objective = objective = objective.for_labels(self._batches)
         self.samples = 0
         found: dict[Tasks, None] = {}
         for chunk in self.chunks():
@@ -94,21 +103,22 @@ class StreamedBatches:
 
     def chunks(self) -> Iterator[Batch]:
         for batch in self._batches:
-            yield self._objective.take(batch, self._like)
+            yield self._objective.take(batch)
 
 
-def take_data(objective: Objective, samples: Arrays, like: Tasks | None = None) -> Data:
-    """All of a data set, with its values checked. The losses of `like` apply."""
+def take_data(objective: Objective, samples: Arrays) -> Data:
+    """All of a data set, with its values checked. For itself, it decides any open loss."""
+    objective = objective.for_labels(label_pieces(objective.interface, samples))
     if samples.is_large:
-        streamed = Streamed(objective, samples, like)
+        streamed = Streamed(objective, samples)
         streamed.check_values()
         return streamed
-    batch = objective.take(samples, like)
+    batch = objective.take(samples)
     objective.check_values(batch)
     return batch
 
 
-def take_scored(objective: Objective, samples: Samples, like: Tasks | None = None) -> Scored:
+def take_scored(objective: Objective, samples: Samples) -> Scored:
     if isinstance(samples, Batches):
-        return StreamedBatches(objective, samples, like)
-    return take_data(objective, samples, like)
+        return StreamedBatches(objective, samples)
+    return take_data(objective, samples)

@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from circlet.formats.checkpoints.snapshot import Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import WEIGHTS, Snapshot, Subject
 from circlet.ir.blocks import Content, byte_blocks
 from circlet.support.errors import CheckpointError, DamagedCheckpointError
 
@@ -36,9 +36,8 @@ def fingerprints(subject: Subject) -> list[bytes]:
     """An image is written with the first, and read with any."""
     import hashlib
 
-    trained = [tensor.shape for tensor in subject.trained]
-    parts = [tensor.name.rpartition("[")[2] for tensor in subject.trained if not tensor.is_constant]
-    shares = [part for part in parts if part.endswith("]")]
+    trained = [tensor.shape for tensor in subject.stored]
+    shares = [f"{channels.start}:{channels.stop}]" for channels in subject.channels]
     described = ([*digests, trained, shares] for digests in subject.fingerprints)
     texts = (json.dumps(each, separators=(",", ":")) for each in described)
     return [hashlib.sha256(text.encode()).digest()[:8] for text in texts]
@@ -50,12 +49,13 @@ def image_bytes(count: int, moments: int) -> int:
 
 
 def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
-    groups = [snapshot.weights, *(snapshot.moments[name] for name in subject.moments)]
-    count, moments = sum(tensor.size for tensor in subject.trained), len(subject.moments)
+    rows = snapshot.rows()
+    groups = [rows[kind] for kind in (WEIGHTS, *subject.moments)]
+    count, moments = sum(tensor.size for tensor in subject.stored), len(subject.moments)
     step = min(snapshot.step, 2**32 - 1)
     header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprints(subject)[0], count, moments)
     checksum = 0
-    for block in byte_blocks(header, *(group[t.name] for group in groups for t in subject.trained)):
+    for block in byte_blocks(header, *(group[t.name] for group in groups for t in subject.stored)):
         checksum = zlib.crc32(block, checksum)
         file.write(block)
     file.write(CRC.pack(checksum).ljust(image_bytes(count, moments) - file.tell(), ERASED))
@@ -112,20 +112,20 @@ def decode(content: Content, subject: Subject) -> Snapshot:
 
 def newest_of_model(content: Content, subject: Subject) -> Snapshot:
     """Whatever its optimizer was."""
-    count, ours = sum(tensor.size for tensor in subject.trained), fingerprints(subject)
+    count, ours = sum(tensor.size for tensor in subject.stored), fingerprints(subject)
     images = [image for image in whole_images(content) if image.weight_count == count]
     image = next((image for image in images if image.fingerprint in ours), None)
     if image is None or image.moments not in MOMENT_NAMES:
         raise CheckpointError(
             "it is another model's, or its export had other classes or another `trainable`"
         )
-    ends = np.cumsum([tensor.size for tensor in subject.trained])[:-1]
-    weights, *moments = (
+    ends = np.cumsum([tensor.size for tensor in subject.stored])[:-1]
+    rows = (
         {
             t.name: part.reshape(t.shape)
-            for t, part in zip(subject.trained, np.split(row, ends), strict=True)
+            for t, part in zip(subject.stored, np.split(row, ends), strict=True)
         }
         for row in np.frombuffer(image.values, "<f4").reshape(-1, image.weight_count)
     )
-    names = MOMENT_NAMES[image.moments]
-    return Snapshot(weights, dict(zip(names, moments, strict=True)), image.step)
+    kinds = (WEIGHTS, *MOMENT_NAMES[image.moments])
+    return subject.snapshot_of(dict(zip(kinds, rows, strict=True)), step=image.step)

@@ -6,7 +6,15 @@ import re
 from dataclasses import asdict
 from typing import Any, BinaryIO
 
-from circlet.formats.checkpoints.snapshot import Best, Fingerprint, Run, Setup, Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import (
+    WEIGHTS,
+    Best,
+    Fingerprint,
+    Run,
+    Setup,
+    Snapshot,
+    Subject,
+)
 from circlet.formats.weights import safetensors_file
 from circlet.formats.weights.safetensors_file import LENGTH_BYTES, is_safetensors
 from circlet.ir import FLOAT32, Array
@@ -15,7 +23,6 @@ from circlet.support.errors import CheckpointError, DamagedCheckpointError, Mode
 
 VERSION = 2
 KEY = "circlet_checkpoint"
-WEIGHTS = "weight"
 BEST = "best"
 
 BLANK_DIGEST = b"0" * 64
@@ -34,9 +41,9 @@ def _digest(content: Content, field: re.Match[bytes]) -> bytes:
 
 
 def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
-    groups = {WEIGHTS: snapshot.weights, **snapshot.moments}
+    groups = snapshot.rows()
     if snapshot.best:
-        groups[BEST] = snapshot.best.weights
+        groups[BEST] = dict(snapshot.best.model_values)
     tensors = {
         f"{kind}/{name}": array for kind, group in groups.items() for name, array in group.items()
     }
@@ -44,7 +51,7 @@ def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
         "sha256": BLANK_DIGEST.decode(),
         "version": VERSION,
         "model": [each._asdict() for each in subject.fingerprints],
-        "trained": {tensor.name: tensor.shape for tensor in subject.trained},
+        "trained": {tensor.name: tensor.shape for tensor in subject.stored},
         "optimizer": subject.optimizer,
         **{name: getattr(snapshot, name) for name in (*COUNTERS, "loss_sum")},
         "run": asdict(snapshot.run) if snapshot.run else None,
@@ -156,7 +163,7 @@ def decode(content: Content, subject: Subject) -> Snapshot:
     _check_record(record)
     theirs = [Fingerprint(each.get("graph"), each.get("frozen")) for each in record["model"]]
     is_same_graph = any(a.graph == b.graph for a in theirs for b in subject.fingerprints)
-    expected = {tensor.name: (tensor.shape, FLOAT32) for tensor in subject.trained}
+    expected = {tensor.name: (tensor.shape, FLOAT32) for tensor in subject.stored}
     moments = _read_groups(content)
     groups = dict(moments)
     weights, best = moments.pop(WEIGHTS, {}), _read_best(record, moments.pop(BEST, None))
@@ -172,4 +179,6 @@ def decode(content: Content, subject: Subject) -> Snapshot:
         if _layout(group) != expected:
             raise DamagedCheckpointError(f"its {kind} tensors have the wrong names or shapes")
     fields = {name: record[name] for name in (*COUNTERS, "loss_sum", "settings")}
-    return Snapshot(weights, moments, run=_read_run(record), best=best, **fields)
+    return subject.snapshot_of(
+        {WEIGHTS: weights, **moments}, run=_read_run(record), best=best, **fields
+    )

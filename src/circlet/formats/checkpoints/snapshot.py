@@ -12,6 +12,7 @@ from circlet.ir.blocks import holds_everywhere
 from circlet.ir.storage import real_values
 from circlet.support.errors import CheckpointError, DamagedCheckpointError
 
+WEIGHTS = "weight"
 FEWEST_COMPARED = 64
 LEAST_CORRELATION = 0.9
 
@@ -37,9 +38,9 @@ class Run:
 
     data: str
     start: str
-    """Of the trainer's state when the run began."""
+    """Of the weights that the run began with."""
     joined: str
-    """Of the state of the last trainer that was let in for holding the run's newest weights."""
+    """Of the weights with which another trainer last took it up."""
     first_epoch: int
     """The epochs that the trainer had finished before the run."""
 
@@ -49,7 +50,8 @@ class Best:
     """The weights that have scored best so far in a run, and the epoch that ended with them."""
 
     epoch: int
-    weights: Mapping[str, Array]
+    model_values: Mapping[str, Array]
+    """The weights, and any ranges."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,22 @@ class Snapshot:
     settings: Mapping[str, Any] = field(default_factory=dict)
     run: Run | None = None
     best: Best | None = None
+    ranges: Mapping[str, Array] = field(default_factory=dict)
+    """Of a quantized model's activations."""
+
+    @property
+    def model_values(self) -> dict[str, Array]:
+        return {**self.weights, **self.ranges}
+
+    def rows(self) -> dict[str, dict[str, Array]]:
+        """As files hold the slots: the ranges follow the weights, and zeros each moment."""
+        unused = {name: np.zeros_like(table) for name, table in self.ranges.items()}
+        moments = {kind: {**moment, **unused} for kind, moment in self.moments.items()}
+        return {WEIGHTS: self.model_values, **moments}
 
     def check_values(self) -> None:
-        best = self.best.weights if self.best else {}
-        for kind, arrays in {"weight": self.weights, "best weight": best, **self.moments}.items():
+        best = self.best.model_values if self.best else {}
+        for kind, arrays in {**self.rows(), "best weight": best}.items():
             for name, array in arrays.items():
                 if not holds_everywhere(_could_be_square if kind == "v" else np.isfinite, array):
                     raise DamagedCheckpointError(f"its {kind} for {name!r} has impossible values")
@@ -87,6 +101,20 @@ class Subject:
     moments: tuple[str, ...]
     averaged_over: int
     """The batch size if gradients are means, or 1 if they are sums."""
+    ranges: Tensor | None = None
+    channels: tuple[range, ...] = ()
+    """Of each weight that trains only some."""
+
+    @property
+    def stored(self) -> tuple[Tensor, ...]:
+        """What each of a file's rows holds."""
+        return (*self.trained, self.ranges) if self.ranges else self.trained
+
+    def snapshot_of(self, rows: Mapping[str, Mapping[str, Array]], **fields: Any) -> Snapshot:
+        """The reverse of `Snapshot.rows`."""
+        slots = {kind: {t.name: row[t.name] for t in self.trained} for kind, row in rows.items()}
+        ranges = {self.ranges.name: rows[WEIGHTS][self.ranges.name]} if self.ranges else {}
+        return Snapshot(slots.pop(WEIGHTS), slots, ranges=ranges, **fields)
 
     @cached_property
     def fingerprints(self) -> tuple[Fingerprint, ...]:
@@ -116,7 +144,7 @@ class Subject:
             raise CheckpointError(f"it is for the optimizer {theirs}, but the trainer has {ours}")
 
     def check_trained(self, names: Collection[str]) -> None:
-        ours = [tensor.name for tensor in self.trained]
+        ours = [tensor.name for tensor in self.stored]
         if extra := [name for name in names if name not in ours]:
             raise CheckpointError(
                 f"it trains {extra[0]!r}, which this trainer does not; is it another model's, or "

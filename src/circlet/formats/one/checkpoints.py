@@ -111,7 +111,7 @@ def _write_sections(
 
 def tensor_numbers(subject: Subject) -> tuple[dict[Tensor, int], int]:
     """Each tensor's index in the model's Circle file, and how many that has."""
-    if parts := [tensor for tensor in subject.trained if not tensor.is_constant]:
+    if parts := [tensor for tensor in subject.stored if not tensor.is_constant]:
         raise CheckpointError(f"ONE's checkpoints hold whole weights, and {parts[0].name!r} is not")
     if narrow := [tensor for tensor in subject.trained if tensor.dtype != FLOAT32]:
         raise CheckpointError(

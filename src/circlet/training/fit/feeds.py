@@ -1,5 +1,6 @@
 """The steps of an epoch: from arrays, or from the caller's batches."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,72 +13,82 @@ from circlet.data.samples import NO_BATCHES, Arrays, Batches, Samples
 from circlet.ir import Array
 from circlet.support.errors import DataError, SettingsError, named_errors
 from circlet.training.fit.features import Features
-from circlet.training.state import data_tag
-from circlet.training.step.learner import Learner
-from circlet.training.step.objective import Batch, Tasks
+from circlet.training.step.objective import Batch
+from circlet.training.step.runner import Runner
 from circlet.training.streaming import Data, Scored, take_data, take_scored
+
+TAGGED_ROWS = 64
 
 
 class Step(NamedTuple):
     start: int
     end: int
     """How far the epoch has come before and after it, on the scale of the feed's `total`."""
-    run: Callable[[], float]
+    run: Callable[[float], float]
+    """From a factor for the learning rate to the loss."""
 
 
-def _augmented(
-    learner: Learner, hook: Hook, given: Arrays, like: Tasks, place: Sequence[int]
-) -> Batch:
+def _data_tag(data: Data, shuffle: bool) -> int:
+    """Cheaply tells whether a position within an epoch refers to this data, in this order."""
+    tag = zlib.crc32(f"{data.samples} {bool(shuffle)}".encode())
+    batch, rows = data.pick(np.arange(0, data.samples, data.samples // TAGGED_ROWS + 1))
+    for array in batch.arrays:
+        for row in rows:
+            tag = zlib.crc32(array[row : row + 1].tobytes(), tag)
+    return tag
+
+
+def _augmented(runner: Runner, hook: Hook, given: Arrays, place: Sequence[int]) -> Batch:
     """`place` tells this batch's random numbers from the others' in the epoch."""
-    objective, progress = learner.objective, learner.progress
+    objective, progress = runner.spec.objective, runner.state.progress
     rng = np.random.default_rng([progress.seed, progress.epoch, *place])
     given = replace(given, targets=given.targets or objective.take(given).targets)
     changed = augmented(objective.interface, hook, given, rng)
     with named_errors(RESULT):
-        batch = objective.take(changed, like, is_augmented=True)
+        batch = objective.take(changed, is_augmented=True)
         objective.check_values(batch)
     return batch
 
 
-def _in_order(learner: Learner, batch: Batch) -> float:
-    return learner.update(batch, batch.samples, np.arange(batch.samples, dtype=np.int64))
+def _in_order(runner: Runner, batch: Batch, rate_factor: float) -> float:
+    rows = np.arange(batch.samples, dtype=np.int64)
+    return runner.update(batch, batch.samples, rows, rate_factor)
 
 
 class ArrayFeed:
     """It can go on within an epoch, and counts samples."""
 
     def __init__(
-        self, learner: Learner, data: Data, source: Arrays, shuffle: bool, hook: Hook | None
+        self, runner: Runner, data: Data, source: Arrays, shuffle: bool, hook: Hook | None
     ) -> None:
-        self._learner, self.data, self._shuffle, self._hook = learner, data, shuffle, hook
+        self._runner, self.data, self._shuffle, self._hook = runner, data, shuffle, hook
         self._source = source
         self.total = data.samples
 
     @cached_property
     def _features(self) -> Features | None:
-        return self._learner.features_of(self.data)
+        return self._runner.features_of(self.data)
 
-    def _update(self, rows: Array, start: int) -> float:
-        learner = self._learner
+    def _update(self, rows: Array, start: int, rate_factor: float) -> float:
+        runner = self._runner
         if self._hook:
-            given = self._source.read(rows)
-            batch = _augmented(learner, self._hook, given, self.data.tasks, (start, 1))
-            learner.reserve(batch.tasks)
-            return _in_order(learner, batch)
+            batch = _augmented(runner, self._hook, self._source.read(rows), (start, 1))
+            runner.reserve(batch.tasks)
+            return _in_order(runner, batch, rate_factor)
         if self._features:
-            return learner.update_from(self._features, rows)
+            return runner.update_from(self._features, rows, rate_factor)
         batch, picked = self.data.pick(rows)
-        return learner.update(batch, len(rows), picked)
+        return runner.update(batch, len(rows), picked, rate_factor)
 
     def steps(self) -> Iterator[Step]:
-        learner, tag = self._learner, data_tag(self.data, self._shuffle)
-        if learner.progress.epoch_data != tag:
-            learner.progress = learner.progress.starting_epoch(learner.progress.epoch, tag)
+        state, tag = self._runner.state, _data_tag(self.data, self._shuffle)
+        if state.progress.epoch_data != tag:
+            state.start_epoch(state.progress.epoch, tag)
         order = np.arange(self.total, dtype=np.int64)
         if self._shuffle:
-            np.random.default_rng([learner.progress.seed, learner.progress.epoch]).shuffle(order)
-        while (start := learner.progress.counters.position) < self.total:
-            rows = order[start : start + learner.settings.batch_size]
+            np.random.default_rng([state.progress.seed, state.progress.epoch]).shuffle(order)
+        while (start := state.progress.counters.position) < self.total:
+            rows = order[start : start + self._runner.spec.settings.batch_size]
             yield Step(start, start + len(rows), partial(self._update, rows, start))
 
 
@@ -86,68 +97,56 @@ class BatchFeed:
 
     data = None
 
-    def __init__(self, learner: Learner, batches: Batches, hook: Hook | None, epochs: int) -> None:
-        self._learner, self._batches, self._hook = learner, batches, hook
+    def __init__(self, runner: Runner, batches: Batches, hook: Hook | None) -> None:
+        self._runner, self._batches, self._hook = runner, batches, hook
         self.total = batches.total
-        self.like = learner.objective.tasks_for(batches.preview(may_start=epochs > 0))
-        """Holds the losses that the targets call for, if they were open."""
 
-    def _update(self, given: Arrays, index: int) -> float:
-        learner = self._learner
+    def _update(self, given: Arrays, index: int, rate_factor: float) -> float:
+        runner = self._runner
         with named_errors(f"batch {index}"):
-            batch = learner.objective.take(given, self.like)
+            batch = runner.spec.objective.take(given)
             if self._hook:
-                batch = _augmented(learner, self._hook, given, batch.tasks, (index,))
-            learner.check_step(batch)
-            return _in_order(learner, batch)
+                batch = _augmented(runner, self._hook, given, (index,))
+            runner.check_step(batch)
+            return _in_order(runner, batch, rate_factor)
 
     def steps(self) -> Iterator[Step]:
-        learner = self._learner
-        learner.progress = learner.progress.starting_epoch(learner.progress.epoch, 0)
+        state = self._runner.state
+        state.start_epoch(state.progress.epoch, 0)
         for index, given in enumerate(self._batches):
             yield Step(index, index + 1, partial(self._update, given, index))
-        if not learner.progress.counters.position:
+        if not state.progress.counters.position:
             raise DataError(NO_BATCHES)
 
 
 Feed = ArrayFeed | BatchFeed
 
 
-def _take_validation(
-    learner: Learner, samples: Samples | None, like: Tasks | None
-) -> Scored | None:
-    if samples is None:
-        return None
-    with named_errors("the validation data"):
-        return take_scored(learner.objective, samples, like)
-
-
-def take_fitting_data(
-    learner: Learner,
-    samples: Samples,
-    validation: Samples | None,
-    epochs: int,
-    shuffle: bool,
-    hook: Hook | None,
-) -> tuple[Feed, Scored | None]:
+def check_feed(samples: Samples, epochs: int, hook: Hook | None) -> None:
     if hook is not None and not callable(hook):
         raise SettingsError(
             "augment must be a circlet.Augment, or a function (x, y, rng) -> (x, y)"
         )
+    if isinstance(samples, Batches) and epochs > 1 and not samples.is_repeatable:
+        raise SettingsError(
+            f"an iterator lasts for one epoch, not {epochs}; pass epochs=1, or batches that "
+            "can be gone through again, such as a list or a DataLoader"
+        )
+
+
+def _take_validation(runner: Runner, samples: Samples | None) -> Scored | None:
+    if samples is None:
+        return None
+    with named_errors("the validation data"):
+        return take_scored(runner.spec.objective, samples)
+
+
+def take_fitting_data(
+    runner: Runner, samples: Samples, validation: Samples | None, shuffle: bool, hook: Hook | None
+) -> tuple[Feed, Scored | None]:
     if isinstance(samples, Batches):
-        if epochs > 1 and not samples.is_repeatable:
-            raise SettingsError(
-                f"an iterator lasts for one epoch, not {epochs}; pass epochs=1, or batches that "
-                "can be gone through again, such as a list or a DataLoader"
-            )
-        feed = BatchFeed(learner, samples, hook, epochs)
-        return feed, _take_validation(learner, validation, feed.like)
-    data = take_data(learner.objective, samples)
-    if learner.balance_classes(data):
-        data = take_data(learner.objective, samples)
-    held_out = _take_validation(learner, validation, data.tasks)
-    learner.check_batch_size(data.tasks)
-    for tasks in data.all_tasks:
-        learner.reserve(tasks, *(held_out.all_tasks if held_out else ()))
-    learner.objective.settle(data.tasks)
-    return ArrayFeed(learner, data, samples, shuffle, hook), held_out
+        return BatchFeed(runner, samples, hook), _take_validation(runner, validation)
+    data = take_data(runner.spec.objective, samples)
+    held_out = _take_validation(runner, validation)
+    runner.prepare(data, held_out)
+    return ArrayFeed(runner, data, samples, shuffle, hook), held_out

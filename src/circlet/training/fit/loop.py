@@ -7,16 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from circlet.formats.checkpoints import Best, write_checkpoint
-from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
 from circlet.support.errors import NumericalError
 from circlet.training.fit.callbacks import Callback
 from circlet.training.fit.feeds import Feed
-from circlet.training.fit.resumption import enter_run, leave_run
+from circlet.training.fit.resumption import Resumption
 from circlet.training.fit.run_folder import Checkpointer, CheckpointFolder, explaining_divergence
 from circlet.training.fit.schedules import Schedule
-from circlet.training.state import assign, uninterrupted
-from circlet.training.step.learner import Learner
+from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored
 
 STANDARD_ERRORS = 3
@@ -45,37 +43,33 @@ def is_plainly_worse(new: Mapping[str, float], old: Mapping[str, float], samples
     return drop > STANDARD_ERRORS * math.sqrt(variance / samples)
 
 
-class Keeper:
+class BestWeights:
     """The weights that the trainer has at first are the ones to beat."""
 
-    def __init__(self, learner: Learner, held_out: Scored) -> None:
-        self._learner, self._held_out = learner, held_out
-        self._first = stored_copies(learner.state.weights)
-        self._scores = learner.evaluate(held_out)
+    def __init__(self, runner: Runner, held_out: Scored) -> None:
+        self._runner, self._held_out = runner, held_out
+        self._first = stored_copies(runner.state.model_values)
+        self._scores = runner.evaluate(held_out)
         self.best: Best | None = None
 
     def offer(self, epoch: int, scores: Mapping[str, float]) -> None:
         if is_better(scores, self._scores):
             self._scores = dict(scores)
-            self.best = Best(epoch, stored_copies(self._learner.state.weights))
+            self.best = Best(epoch, stored_copies(self._runner.state.model_values))
 
     def offer_saved(self, saved: Best) -> None:
         """It is scored again, since the validation data may have changed."""
-        current = stored_copies(self._learner.state.weights)
+        current = stored_copies(self._runner.state.model_values)
         try:
-            self._hold(saved.weights)
-            scores = self._learner.evaluate(self._held_out)
+            self._runner.state.hold(saved.model_values)
+            scores = self._runner.evaluate(self._held_out)
             if not is_better(self._scores, scores):  # the trainer may have begun with these
                 self._scores, self.best = scores, saved
         finally:
-            self._hold(current)
+            self._runner.state.hold(current)
 
     def restore(self) -> None:
-        self._hold(self.best.weights if self.best else self._first)
-
-    def _hold(self, weights: Mapping[str, Array]) -> None:
-        with uninterrupted():
-            assign(self._learner.state.weights, weights)
+        self._runner.state.hold(self.best.model_values if self.best else self._first)
 
 
 class History(dict[str, list[float]]):
@@ -89,7 +83,7 @@ class History(dict[str, list[float]]):
 class Fitting:
     """One call of `Trainer.fit`, with its arguments checked."""
 
-    learner: Learner
+    runner: Runner
     feed: Feed
     held_out: Scored | None
     epochs: int
@@ -99,37 +93,37 @@ class Fitting:
     patience: int | None
     keep_best: bool
 
-    def _keeper(self) -> Keeper | None:
+    def _keeper(self) -> BestWeights | None:
         is_wanted = self.keep_best or self.patience is not None
-        return Keeper(self.learner, self.held_out) if is_wanted and self.held_out else None
+        return BestWeights(self.runner, self.held_out) if is_wanted and self.held_out else None
 
     def run(self) -> History:
-        return self._run_from(self.learner.progress.epoch, self._keeper())
+        return self._run_from(self.runner.state.progress.epoch, self._keeper())
 
-    def run_in_folder(self, path: Path, seconds: float) -> History:
+    def run_in_folder(self, path: Path, seconds: float, resumption: Resumption) -> History:
         """Start or resume the folder's run, and bring it to `epochs` in all."""
-        learner, keeper = self.learner, self._keeper()
+        runner, keeper = self.runner, self._keeper()
         with CheckpointFolder(path) as folder, explaining_divergence(path):
-            run, best = enter_run(learner, folder, self.feed.data, self.epochs, self.shuffle)
+            run, best = resumption.enter(runner, folder, self.feed.data, self.epochs, self.shuffle)
             if keeper and best:
                 keeper.offer_saved(best)
 
             def write(file: Path) -> None:
-                settings = learner.settings_in_effect() | {"shuffle": self.shuffle}
+                settings = runner.settings_in_effect() | {"shuffle": self.shuffle}
                 best = keeper.best if keeper else None
-                snapshot = replace(learner.snapshot(run, settings), best=best)
-                write_checkpoint(file, snapshot, learner.subject, "circlet")
+                snapshot = replace(runner.state.snapshot(settings), run=run, best=best)
+                write_checkpoint(file, snapshot, runner.spec.subject, "circlet")
 
             try:
                 with Checkpointer(folder, write, seconds).around(self.callbacks) as callbacks:
                     return replace(self, callbacks=callbacks)._run_from(run.first_epoch, keeper)
             finally:
-                leave_run(learner, run, is_rewound=self.keep_best)
+                resumption.leave(runner.state, run, is_rewound=self.keep_best)
 
-    def _run_from(self, first_epoch: int, keeper: Keeper | None) -> History:
-        history, learner = History(loss=[]), self.learner
+    def _run_from(self, first_epoch: int, keeper: BestWeights | None) -> History:
+        history, runner = History(loss=[]), self.runner
         try:
-            while learner.progress.epoch < first_epoch + self.epochs:
+            while runner.state.progress.epoch < first_epoch + self.epochs:
                 if self._is_out_of_patience(first_epoch, keeper):
                     break
                 for name, value in self._finish_epoch(first_epoch, keeper).items():
@@ -138,45 +132,44 @@ class Fitting:
             if not self.keep_best:
                 raise
             log.warning("Training has diverged, and stops here; try a lower learning rate")
-        finally:
-            learner.rate_factor = 1.0
         if keeper and self.keep_best:
             keeper.restore()
         history.best_epoch = keeper.best.epoch if keeper and keeper.best else None
         return history
 
-    def _is_out_of_patience(self, first_epoch: int, keeper: Keeper | None) -> bool:
+    def _is_out_of_patience(self, first_epoch: int, keeper: BestWeights | None) -> bool:
         best_epoch = keeper.best.epoch if keeper and keeper.best else first_epoch
-        if self.patience is None or self.learner.progress.epoch - best_epoch < self.patience:
+        if self.patience is None or self.runner.state.progress.epoch - best_epoch < self.patience:
             return False
         log.info("Stopping early: %d epoch(s) have brought no better score", self.patience)
         return True
 
-    def _finish_epoch(self, first_epoch: int, keeper: Keeper | None) -> dict[str, float]:
-        learner = self.learner
-        metrics = {"loss": self._run_steps(learner.progress.epoch - first_epoch)}
+    def _finish_epoch(self, first_epoch: int, keeper: BestWeights | None) -> dict[str, float]:
+        runner = self.runner
+        loss, rate_factor = self._run_steps(runner.state.progress.epoch - first_epoch)
+        metrics = {"loss": loss}
         if self.held_out:
-            scores = learner.evaluate(self.held_out)
+            scores = runner.evaluate(self.held_out)
             metrics |= {f"val_{name}": value for name, value in scores.items()}
             if keeper:
-                keeper.offer(learner.progress.epoch, scores)
+                keeper.offer(runner.state.progress.epoch, scores)
         if self.schedule:
-            metrics["lr"] = learner.rate
+            metrics["lr"] = runner.spec.settings.optimizer.lr * rate_factor
         for callback in self.callbacks:
-            callback.on_epoch(learner.progress.epoch, metrics)
+            callback.on_epoch(runner.state.progress.epoch, metrics)
         return metrics
 
-    def _run_steps(self, epochs_done: int) -> float:
-        """Run the current epoch, or what is left of it, and return its mean loss."""
-        learner, total = self.learner, self.feed.total
+    def _run_steps(self, epochs_done: int) -> tuple[float, float]:
+        """Run what is left of the epoch. Returns its mean loss, and the last factor of the rate."""
+        runner, total, rate_factor = self.runner, self.feed.total, 1.0
         for step in self.feed.steps():
             if self.schedule:
                 start, end = (epochs_done + done / total for done in (step.start, step.end))
-                learner.rate_factor = self.schedule.factor(start, end)
-            loss = step.run()
+                rate_factor = self.schedule.factor(start, end)
+            loss = step.run(rate_factor)
             for callback in self.callbacks:
                 callback.on_step(step.end, total, loss)
-        progress, samples = learner.progress, learner.progress.counters.position
-        loss = learner.on_step_scale(progress.counters.loss_sum / samples, samples)
-        learner.progress = progress.starting_epoch(progress.epoch + 1, progress.epoch_data)
-        return loss
+        progress, samples = runner.state.progress, runner.state.progress.counters.position
+        loss = runner.on_step_scale(progress.counters.loss_sum / samples, samples)
+        runner.state.start_epoch(progress.epoch + 1, progress.epoch_data)
+        return loss, rate_factor

@@ -1,14 +1,20 @@
-"""Deciding whether a folder's run is this trainer's, and taking it up."""
+"""Taking up a saved run: with which settings, and who may.
 
+The rule is that the trainer holds weights that the run has had. Only then can the run's state
+replace the trainer's without losing anything.
+"""
+
+import contextlib
+import itertools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.formats.checkpoints import Best, Run, Setup, Snapshot
+from circlet.formats.checkpoints import Best, Run, Setup, Snapshot, Subject
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.blocks import byte_blocks, holds_everywhere
 from circlet.ir.storage import real_values, with_values
@@ -16,12 +22,20 @@ from circlet.quant.ranges import NAME as RANGES
 from circlet.quant.weight_grids import rounded
 from circlet.support.errors import CheckpointError, OutputError, SettingsError
 from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
-from circlet.training.select.selection import as_in_version_1, select, trained_tensors
+from circlet.training.select.selection import VERSION_1, select, terms_of, trained_tensors
 from circlet.training.settings import Settings, Trainable, with_saved_settings
-from circlet.training.step.learner import Learner
+from circlet.training.state import State
+from circlet.training.step.runner import Runner
+from circlet.training.step.spec import StepSpec
 from circlet.training.streaming import Data
 
 log = logging.getLogger("circlet")
+
+
+def as_in_version_1(model: Model, trainable: Trainable) -> tuple[str | int, ...]:
+    """The same terms, meaning what they did to the release that wrote version 1 checkpoints."""
+    terms = terms_of(model, trainable)
+    return tuple(terms) if terms[:1] == [VERSION_1] else (VERSION_1, *terms)
 
 
 def run_settings(model: Model, settings: Settings, source: Path) -> Settings:
@@ -53,52 +67,134 @@ def _fits(model: Model, trainable: Trainable, saved: Setup) -> bool:
     return sorted(ours) == sorted(theirs) and ours == names(as_in_version_1(model, trainable))
 
 
-def enter_run(
-    learner: Learner, folder: CheckpointFolder, data: Data | None, epochs: int, shuffle: bool
-) -> tuple[Run, Best | None]:
-    """Restore the folder's run, or begin one. A refusal leaves the learner as it was."""
-    state, data_digest = _state_digest(learner), _data_digest(data) if data else "batches"
-    snapshot = folder.newest(learner.subject)
-    if snapshot is None:
-        return Run(data_digest, state, state, learner.progress.epoch), None
+def read_fitting(spec: StepSpec, read: Callable[[Subject], Snapshot]) -> tuple[StepSpec, Snapshot]:
+    """A checkpoint, and the spec that it fits: this one, or that which version 1 meant by it."""
+    try:
+        return spec, read(spec.subject)
+    except CheckpointError:
+        with contextlib.suppress(CheckpointError, SettingsError):
+            trainable = as_in_version_1(spec.model, spec.settings.trainable)
+            older = spec.with_settings(replace(spec.settings, trainable=trainable), is_trial=True)
+            names = [[tensor.name for tensor in each.subject.stored] for each in (spec, older)]
+            if names[0] != names[1]:
+                return older, read(older.subject)
+        raise
 
-    # A file from `save_checkpoint` belongs to no run, so only its weights can vouch for it.
-    run = snapshot.run or Run(data_digest, "", "", snapshot.epoch)
-    if run.data != data_digest:
-        raise CheckpointError(f"{folder.path} belongs to a run on other data; use another folder")
-    left_in, is_rewound = learner.left_runs.get(run.start, ("", False))
-    is_own = left_in == state
-    if not is_own and state not in (run.start, run.joined):
-        saved = [snapshot.weights, *([snapshot.best.weights] if snapshot.best else [])]
-        if not any(_holds_weights(learner, weights) for weights in saved):
+
+def _other_weights(folder: Path) -> CheckpointError:
+    return CheckpointError(f"{folder} belongs to a run from other weights; use another folder")
+
+
+def with_run_settings(runner: Runner, folder: Path) -> Runner:
+    """One with the settings that the folder's run began with, where the caller left them open."""
+    spec = runner.spec
+    settings = run_settings(spec.model, spec.settings, folder)
+    if settings == spec.settings:
+        return runner
+    following = runner.continued(spec.with_settings(settings))
+    # What the run keeps frozen, it has only ever had as the model has it.
+    if dropped := runner.state.weights.keys() - following.state.weights.keys():
+        for name, first in spec.trained.first_values(spec.settings.seed):
+            if name in dropped and not _is_same(runner.state.weights[name], first):
+                raise _other_weights(folder)
+    return following
+
+
+class _Departure(NamedTuple):
+    weights: str
+    """A digest."""
+    is_rewound: bool
+    """To the best weights, so that they are not the ones to go on from."""
+
+
+class Resumption:
+    """A trainer's way into runs. It remembers how the trainer left each, since that may have been
+    ahead of the newest checkpoint."""
+
+    def __init__(self) -> None:
+        self._departures: dict[str, _Departure] = {}
+
+    def enter(
+        self,
+        runner: Runner,
+        folder: CheckpointFolder,
+        data: Data | None,
+        epochs: int,
+        shuffle: bool,
+    ) -> tuple[Run, Best | None]:
+        """Restore the folder's run, or begin one. A refusal leaves the state as it was."""
+        spec, state = runner.spec, runner.state
+        held, data_digest = _weights_digest(state), _data_digest(data) if data else "batches"
+        snapshot = folder.newest(spec.subject)
+        if snapshot is None:
+            return Run(data_digest, held, held, state.progress.epoch), None
+
+        # A file from `save_checkpoint` belongs to no run, so only its weights can vouch for it.
+        run = snapshot.run or Run(data_digest, "", "", snapshot.epoch)
+        if run.data != data_digest:
             raise CheckpointError(
-                f"{folder.path} belongs to a run from other weights or another optimizer state; "
-                "use another folder"
+                f"{folder.path} belongs to a run on other data; use another folder"
             )
-        # The same command must still be accepted once the run has moved on from these weights.
-        run = replace(run, start=run.start or state, joined=state)
+        departure = self._departures.get(run.start, _Departure("", False))
+        if held not in (run.start, run.joined, departure.weights):
+            if not _has_had(run, snapshot, spec.subject, state):
+                raise _other_weights(folder.path)
+            # The same command must still be accepted once the run has moved on from these weights.
+            run = replace(run, start=run.start or held, joined=held)
 
-    if _has_work_left(snapshot, run, epochs, folder.path):
-        _warn_of_changes(snapshot, learner.settings_in_effect() | {"shuffle": shuffle})
-    # Restoring a trainer that is there already would undo what its last callbacks changed.
-    if not is_own or is_rewound or _counters(learner.snapshot()) != _counters(snapshot):
-        learner.restore(snapshot)
-    return run, snapshot.best
+        if _has_work_left(snapshot, run, epochs, folder.path):
+            own = {"shuffle": shuffle, "seed": spec.settings.seed}
+            _warn_of_changes(snapshot, runner.settings_in_effect() | own)
+        # Restoring a trainer that is there already would undo what its last callbacks changed.
+        is_there = _counters(state.snapshot({})) == _counters(snapshot)
+        if not is_there or departure != _Departure(held, is_rewound=False):
+            state.restore(snapshot, spec.settings.seed)
+        return run, snapshot.best
+
+    def leave(self, state: State, run: Run, is_rewound: bool) -> None:
+        self._departures[run.start] = _Departure(_weights_digest(state), is_rewound)
 
 
-def leave_run(learner: Learner, run: Run, is_rewound: bool) -> None:
-    """Lets the learner come back, though it may be ahead of the newest checkpoint, or rewound to
-    its best weights."""
-    learner.left_runs[run.start] = (_state_digest(learner), is_rewound)
+def _has_had(run: Run, newest: Snapshot, subject: Subject, state: State) -> bool:
+    """Whether the newest checkpoint vouches for the state's weights."""
+    for saved in [newest.model_values, *([newest.best.model_values] if newest.best else [])]:
+        if all(_is_as_saved(state.model_values[t.name], saved[t.name], t) for t in subject.stored):
+            return True
+    # Stored runs know a trainer that had trained before by its whole state.
+    now = state.snapshot({})
+    arrays = [array for row in now.rows().values() for array in row.values()]
+    return _digest([*arrays, np.array(_counters(now), np.uint64)]) in (run.start, run.joined)
+
+
+def _is_same(held: Array, other: Array) -> bool:
+    return holds_everywhere(np.equal, held, np.asarray(other, held.dtype))
+
+
+def _is_as_saved(held: Array, saved: Array, tensor: Tensor) -> bool:
+    """Exactly, or as a model file rounds them."""
+    try:
+        return _is_same(held, saved) or _is_same(
+            held, real_values(rounded(with_values(tensor, saved)))
+        )
+    except OutputError:
+        return False  # too large for the tensor's type, so no file holds them
 
 
 def _digest(arrays: Iterable[Array]) -> str:
     import hashlib
 
     digest = hashlib.sha256()
-    for block in byte_blocks(*arrays):
-        digest.update(block)
+    for array in arrays:
+        for block in byte_blocks(array):
+            digest.update(block)
     return digest.hexdigest()
+
+
+def _weights_digest(state: State) -> str:
+    """It is that of a whole state which has these weights and has not begun to train."""
+    values = list(state.model_values.values())
+    moments = (np.zeros(array.size, array.dtype) for _ in state.moments for array in values)
+    return _digest(itertools.chain(values, moments, [np.zeros(3, np.uint64)]))
 
 
 def _data_digest(data: Data) -> str:
@@ -114,30 +210,6 @@ def _data_digest(data: Data) -> str:
 
 def _counters(snapshot: Snapshot) -> tuple[int, int, int]:
     return snapshot.step, snapshot.epoch, snapshot.position
-
-
-def _state_digest(learner: Learner) -> str:
-    now = learner.snapshot()
-    groups = [now.weights, *now.moments.values()]
-    arrays = [group[tensor.name] for group in groups for tensor in learner.subject.trained]
-    return _digest([*arrays, np.array(_counters(now), np.uint64)])
-
-
-def _holds_weights(learner: Learner, weights: Mapping[str, Array]) -> bool:
-    """Exactly, or as a saved model file rounds them."""
-    for tensor in learner.subject.trained:
-        held, saved = learner.state.weights[tensor.name], weights[tensor.name]
-        if not holds_everywhere(np.equal, held, saved) and not _is_as_stored(held, saved, tensor):
-            return False
-    return True
-
-
-def _is_as_stored(held: Array, saved: Array, tensor: Tensor) -> bool:
-    try:
-        stored = rounded(with_values(tensor, saved))
-    except OutputError:
-        return False  # too large for the tensor's type, so no file holds them
-    return holds_everywhere(np.equal, held, real_values(stored))
 
 
 def _has_work_left(snapshot: Snapshot, run: Run, epochs: int, folder: Path) -> bool:

@@ -8,16 +8,20 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from circlet.analysis.layers import find_layers
-from circlet.ir import Array, Model
+from circlet.ir import Array
+from circlet.kernels import Target, host_target
 from circlet.passes.variables import find_use
 from circlet.training.optimizers import SGD
-from circlet.training.step.learner import Learner
+from circlet.training.select.selection import Trained, least_trainable
 from circlet.training.step.objective import Batch
+from circlet.training.step.planning import fits_readily
+from circlet.training.step.runner import Runner
+from circlet.training.step.spec import StepSpec, specify
 from circlet.training.streaming import Data
 
 SAMPLES = 256
@@ -61,9 +65,9 @@ def _draw_sample(data: Data, seed: int) -> Batch:
 
 
 class _Chooser:
-    def __init__(self, learner: Learner, sample: Batch) -> None:
-        self._learner, self._sample = learner, sample
-        self._model: Model = learner.model
+    def __init__(self, spec: StepSpec, target: Target, sample: Batch) -> None:
+        self._spec, self._target, self._sample = spec, target, sample
+        self._model = spec.model
         self._layers = find_layers(self._model.graph)
         self.units = [unit for index in range(len(self._layers)) for unit in self._units_of(index)]
         self.head = [unit for unit in self.units if unit.layer == len(self._layers)]
@@ -77,19 +81,22 @@ class _Chooser:
         parts = PARTS if found and found[0].channels >= PARTS else len(weights[:1])
         yield from (Unit(index + 1, part, parts) for part in range(parts))
 
-    def _learner_for(
-        self, units: Sequence[Unit], measures: bool = False, runs: bool = False
-    ) -> Learner:
-        settings = replace(self._learner.settings, trainable=_terms(units))
-        if measures:
-            settings = replace(settings, optimizer=SGD(0), fused_update=False)
-        return self._learner.rebuilt(self._model, settings, is_trial=True, runs=runs or measures)
+    def _spec_for(self, units: Sequence[Unit], **changes: Any) -> StepSpec:
+        settings = replace(self._spec.settings, trainable=_terms(units), **changes)
+        return specify(self._model, settings, self._spec, is_trial=True)
 
-    def _readily(self, learner: Learner) -> bool:
-        return learner.fits_readily(self._sample.tasks)
+    def _to_run(self, units: Sequence[Unit], **changes: Any) -> tuple[StepSpec, Target]:
+        """For this machine, even if the choice is for a board."""
+        if self._target.runs_here:
+            return self._spec_for(units, **changes), self._target
+        return self._spec_for(units, memory=None, **changes), host_target()
+
+    def _sample_for(self, spec: StepSpec) -> Batch:
+        like = self._sample.tasks
+        return Batch(self._sample.arrays, spec.objective.graphs.tasks(like.samples, like.terms))
 
     def fits(self, units: Sequence[Unit]) -> bool:
-        return self._readily(self._learner_for(units))
+        return fits_readily(self._spec_for(units), self._target, self._sample.tasks)
 
     def extended(self, chosen: list[Unit], ranked: list[Unit]) -> list[Unit]:
         """With as many of the first of `ranked` as fit."""
@@ -98,13 +105,12 @@ class _Chooser:
         return chosen + ranked[:count]
 
     def warm_up_head(self) -> None:
-        learner = self._learner_for(self.head, runs=True)
-        learner.make_ready()
-        sample, size = learner.objective.adopt(self._sample), learner.settings.batch_size
+        runner = Runner.start(*self._to_run(self.head), is_trial=True)
+        sample, size = self._sample_for(runner.spec), runner.spec.settings.batch_size
         for step in range(WARM_UP_STEPS):
             rows = np.arange(step * size, (step + 1) * size, dtype=np.int64) % sample.samples
-            learner.update(sample, size, rows)
-        self._model = learner.current_model()
+            runner.update(sample, size, rows)
+        self._model = runner.state.model()
 
     def within_reach(self, units: list[Unit]) -> list[Unit]:
         """Without the first layers, if even their smallest units do not fit."""
@@ -114,10 +120,10 @@ class _Chooser:
 
     def measure(self, units: Sequence[Unit]) -> dict[Unit, float]:
         """The promise per weight of those that fit by themselves, as many at once as fit."""
-        learner = self._learner_for(units, measures=True)
-        if self._readily(learner):
-            return self._promises(learner, units)
-        del learner
+        spec, target = self._to_run(units, optimizer=SGD(0), fused_update=False)
+        if fits_readily(spec, target, self._sample.tasks):
+            return self._promises(Runner.start(spec, target, is_trial=True), units)
+        del spec
         if len(units) == 1:
             return {}
         half = len(units) // 2
@@ -127,24 +133,23 @@ class _Chooser:
             promises |= self.measure(units[:half])
         return promises
 
-    def _promises(self, learner: Learner, units: Sequence[Unit]) -> dict[Unit, float]:
-        learner.make_ready()
-        sample = learner.objective.adopt(self._sample)
+    def _promises(self, runner: Runner, units: Sequence[Unit]) -> dict[Unit, float]:
+        sample, trained = self._sample_for(runner.spec), runner.spec.trained
         half = sample.samples // (2 * sample.tasks.train.group_size) * sample.tasks.train.group_size
-        first, second = (learner.gradients(sample.rows(at, at + half)) for at in (0, half))
+        first, second = (runner.gradients(sample.rows(at, at + half)) for at in (0, half))
         # Adam moves every weight about equally far, whatever the size of its gradient.
-        move = np.positive if isinstance(self._learner.settings.optimizer, SGD) else np.sign
+        move = np.positive if isinstance(self._spec.settings.optimizer, SGD) else np.sign
         falls = {n: first[n] * move(second[n]) + second[n] * move(first[n]) for n in first}
-        return {unit: float(self._share(falls, unit, units).mean()) for unit in units}
+        return {unit: float(self._share(trained, falls, unit, units).mean()) for unit in units}
 
-    def _share(self, falls: dict[str, Array], unit: Unit, measured: Sequence[Unit]) -> Array:
+    def _share(
+        self, trained: Trained, falls: dict[str, Array], unit: Unit, measured: Sequence[Unit]
+    ) -> Array:
         roles = self._layers[unit.layer - 1].roles
         wanted = "bias" if unit.part == BIAS else "weight"
-        weight = next(tensor for tensor, role in roles.items() if role == wanted)
-        values = next(
-            v for name, v in falls.items() if weight.name in (name, name.rpartition("[")[0])
-        )
-        found = find_use(self._model.graph, self._model.parameters[weight.name])
+        name = next(tensor.name for tensor, role in roles.items() if role == wanted)
+        weight = self._model.parameters[name]
+        values, found = falls[trained.parts_of(weight)[0].name], find_use(self._model.graph, weight)
         if unit.parts <= 1 or found is None:
             return values
         runs = [other for other in measured if other.layer == unit.layer and other.part != BIAS]
@@ -170,15 +175,9 @@ def _ranked(promises: dict[Unit, float]) -> list[Unit]:
     return sorted(ranks, key=lambda unit: -ranks[unit])
 
 
-def least_trainable(model: Model) -> str:
-    """What a Trainer holds until it has data to choose from."""
-    has_bias = any("bias" in layer.roles.values() for layer in find_layers(model.graph)[-1:])
-    return "last:1@bias" if has_bias else "last:1"
-
-
-def choose_trainable(learner: Learner, data: Data) -> tuple[str, ...]:
-    """Terms for `trainable` that fit the learner's budget. Its own selection plays no part."""
-    chooser = _Chooser(learner, _draw_sample(data, learner.settings.seed))
+def choose_trainable(spec: StepSpec, target: Target, data: Data) -> tuple[str, ...]:
+    """Terms for `trainable` that fit the spec's budget. Its own selection plays no part."""
+    chooser = _Chooser(spec, target, _draw_sample(data, spec.settings.seed))
     if chooser.fits(chooser.units):
         return ("all",)
     head = chooser.head if chooser.fits(chooser.head) else []
@@ -189,4 +188,4 @@ def choose_trainable(learner: Learner, data: Data) -> tuple[str, ...]:
     chosen = chooser.extended(head, ranked)
     # Room that is too small for the next run of channels may still hold many biases.
     biases = [unit for unit in ranked if unit.part == BIAS and unit not in chosen]
-    return _terms(chooser.extended(chosen, biases)) or (least_trainable(learner.model),)
+    return _terms(chooser.extended(chosen, biases)) or (least_trainable(spec.model),)

@@ -197,10 +197,10 @@ def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
     raise SettingsError(f"trainable is {trainable!r}; {HELP}")
 
 
-def as_in_version_1(model: Model, trainable: Trainable) -> tuple[str | int, ...]:
-    """The same terms, meaning what they did to the release that wrote version 1 checkpoints."""
-    terms = terms_of(model, trainable)
-    return tuple(terms) if terms[:1] == [VERSION_1] else (VERSION_1, *terms)
+def least_trainable(model: Model) -> str:
+    """What "auto" stands for until there is data to choose from."""
+    has_bias = any("bias" in layer.roles.values() for layer in find_layers(model.graph)[-1:])
+    return "last:1@bias" if has_bias else "last:1"
 
 
 def _selector_for(model: Model, is_version_1: bool) -> _Selector:
@@ -241,17 +241,23 @@ class Trained:
     def __init__(self, model: Model, selection: Selection) -> None:
         self._model, self._selection = model, selection
         variables: dict[Tensor, Tensor | Adapter] = {}
-        self.tensors: tuple[Tensor, ...] = ()
-        """As callers see them: whole weights of the model, the parts of adapters, and ranges."""
+        self.tensors = tuple(trained_tensors(selection))
+        self.channels = tuple(
+            adapter.channels for adapter in selection.values() if isinstance(adapter, SomeChannels)
+        )
+        """Of each weight that trains only some."""
         in_state: list[Tensor] = []
         for weight, adapter in selection.items():
             variable = variables[weight] = adapter or make_variable(model.graph, weight)
-            self.tensors += adapter.parts if adapter else (weight,)
             in_state += variable.variables if isinstance(variable, Adapter) else (variable,)
         self._ranges = Ranges(model.graph, selection)
         self.variables = Variables(variables, self._ranges.simulation)
         self.layout = StateLayout(in_state, self._ranges.tensor)
-        self.tensors += tuple(filter(None, [self._ranges.tensor]))
+
+    def parts_of(self, weight: Tensor) -> tuple[Tensor, ...]:
+        """What trains of one of the model's weights."""
+        adapter = self._selection[weight]
+        return adapter.parts if adapter else (weight,)
 
     def first_values(self, seed: int) -> Iterator[tuple[str, Array]]:
         for index, (weight, adapter) in enumerate(self._selection.items()):
@@ -264,12 +270,12 @@ class Trained:
         if self._ranges.tensor:
             yield self._ranges.tensor.name, self._ranges.first_values()
 
-    def quantizations(self, values: Mapping[str, Array]) -> dict[str, Quantization]:
+    def quantizations(self, ranges: Mapping[str, Array]) -> dict[str, Quantization]:
         """The activations whose scales have moved, by name."""
-        ranges = self._ranges.tensor
-        return self._ranges.quantizations(values[ranges.name]) if ranges else {}
+        table = self._ranges.tensor
+        return self._ranges.quantizations(ranges[table.name]) if table else {}
 
-    def model_with(self, values: Mapping[str, Array]) -> Model:
+    def model_with(self, values: Mapping[str, Array], ranges: Mapping[str, Array]) -> Model:
         """It takes copies, which are on disk if they are large."""
         weights, store = {}, Store(weight.size * FLOAT32.itemsize for weight in self._selection)
         for weight, adapter in self._selection.items():
@@ -279,5 +285,5 @@ class Trained:
                 weights[weight] = store.add(blocks, weight.shape, FLOAT32)
             else:
                 weights[weight] = store.copy(values[weight.name])
-        model, moved = self._model.with_weights(weights), self.quantizations(values)
+        model, moved = self._model.with_weights(weights), self.quantizations(ranges)
         return with_quantizations(model, moved) if moved else model

@@ -116,6 +116,3 @@ class Weighting:
             factors = self._class_factors(g, loss, prediction, target, classes)
             values = g.mul(values, g.reshape(factors, values.shape))
         return values
-
-
-PLAIN = Weighting()

@@ -1,0 +1,99 @@
+"""From a model, its settings and a sample of the data to a StepSpec, and from there to a plan."""
+
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+
+from circlet.data.samples import Arrays, Samples, as_arrays
+from circlet.ir import Model
+from circlet.ir.model import check_is_model
+from circlet.kernels import Target, host_target
+from circlet.kernels.target import export_target
+from circlet.support.errors import SettingsError, setting
+from circlet.training.select.auto import choose_trainable
+from circlet.training.settings import (
+    AUTO,
+    SettingArguments,
+    Settings,
+    checked_arguments,
+    resolve_settings,
+    shows_settings,
+)
+from circlet.training.step.loss_weights import balanced_weights
+from circlet.training.step.plan import Plan
+from circlet.training.step.planning import plan_step, planner_for
+from circlet.training.step.spec import StepSpec, specify
+from circlet.training.streaming import Data, label_pieces, take_data
+
+
+def _balanced(data: Data) -> tuple[float, ...]:
+    targets = data.tasks.targets[0]
+    counts = sum(targets.class_counts(chunk.targets[0]) for chunk in data.chunks())
+    return balanced_weights(np.asarray(counts))
+
+
+def decided_by(spec: StepSpec, sample: Samples, target: Target, may_start: bool = True) -> StepSpec:
+    """The spec with what the data calls for in the place of its assumptions.
+
+    Only whole arrays can balance the classes. Batches that may not come again are looked at only
+    if they `may_start`, or if what trains depends on them.
+    """
+    if "loss" in spec.assumed:
+        pieces = label_pieces(spec.interface, sample, may_start)
+        spec = replace(spec, objective=spec.objective.for_labels(pieces))
+    balances = "class_weights" in spec.assumed and isinstance(sample, Arrays)
+    if not balances and "trainable" not in spec.assumed:
+        return spec
+    data, settings = take_data(spec.objective, sample.first()), spec.settings
+    if "trainable" in spec.assumed:
+        settings = replace(settings, trainable=choose_trainable(spec, target, data))
+    if balances:
+        settings = replace(settings, class_weights=_balanced(data))
+    return spec.with_settings(settings)
+
+
+def resolve(
+    model: Model,
+    settings: Settings,
+    sample: tuple[Any, Any] | None = None,
+    target: Target | None = None,
+) -> StepSpec:
+    """A `sample` (x, y) decides the losses, the class weights, the shapes and `trainable="auto"`,
+    as it would in `fit`. The last depends on the `target` too, which by default is this machine."""
+    spec = specify(model, settings)
+    if sample is None:
+        return spec
+    arrays = as_arrays(spec.interface, *sample)
+    spec = decided_by(spec, arrays, target or host_target())
+    return spec.with_example(take_data(spec.objective, arrays).tasks)
+
+
+def require_choice(spec: StepSpec) -> None:
+    """For those who build from a spec at once, and get no data later."""
+    if "trainable" in spec.assumed:
+        raise SettingsError(
+            f"{setting('trainable', AUTO)} chooses from the data, so it needs some "
+            f"({setting('data', ...)})"
+        )
+
+
+@shows_settings
+def plan(
+    model: Model,
+    *,
+    threads: int | None = None,
+    data: tuple[Any, Any] | None = None,
+    target: str | None = None,
+    **given: Unpack[SettingArguments],
+) -> Plan:
+    """What `Trainer(model, ...).plan` would be; or with a `target`, the plan of `export_c`.
+
+    It allocates no arena and needs no weights.
+    """
+    check_is_model(model)
+    settings = resolve_settings(model, **checked_arguments(given))
+    machine = host_target(threads) if target is None else export_target(target)
+    spec = resolve(model, settings, data, machine)
+    require_choice(spec)
+    return plan_step(spec, planner_for(spec, machine))

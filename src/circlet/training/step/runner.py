@@ -1,0 +1,199 @@
+"""Running a spec's steps on this machine, in an arena."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from circlet.data.samples import as_arrays
+from circlet.ir import FLOAT32, Array
+from circlet.ir.blocks import release
+from circlet.ir.model import require_weights
+from circlet.kernels import Target, constants
+from circlet.quant.fixed_point import quantized_like
+from circlet.runtime.engine import Engine
+from circlet.runtime.executable import Executable, Shortcut
+from circlet.runtime.profile import KernelTime, kernel_times, profiling
+from circlet.support.errors import DataError
+from circlet.training.fit.features import Features, compute_features, split_task
+from circlet.training.metrics import Metrics, evaluate_data
+from circlet.training.state import State, copies, views_by_name
+from circlet.training.step.objective import Batch, Tasks
+from circlet.training.step.planning import check_batch_size, check_budget, planner_for, reserve
+from circlet.training.step.spec import StepSpec
+from circlet.training.step.targets import CROSS_ENTROPIES
+from circlet.training.streaming import Data, Scored
+
+
+class Runner:
+    """It neither locks nor checks arguments; the Trainer does both."""
+
+    def __init__(self, spec: StepSpec, engine: Engine, state: State) -> None:
+        self.spec, self.engine, self.state = spec, engine, state
+        self._shortcut: Shortcut | None = None
+        self._split = functools.lru_cache(1)(split_task)
+
+    @classmethod
+    def start(cls, spec: StepSpec, target: Target, is_trial: bool = False) -> "Runner":
+        """In a new arena, with the model's weights. A trial's caller has seen to the budget."""
+        planner = planner_for(spec, target)
+        if not is_trial:
+            check_budget(spec, planner)
+        require_weights(spec.model)
+        engine = Engine(planner)
+        return cls(spec, engine, State(spec, engine.arena.state))
+
+    def continued(self, spec: StepSpec) -> "Runner":
+        """One for another spec of the same model, which goes on from this state.
+
+        With the same layout it has this arena, so only one of the two may be used afterwards.
+        """
+        ours, planner = self.spec, self.engine.planner
+        if spec.layout is not ours.layout or spec.rule.moments != ours.rule.moments:
+            runner = Runner.start(spec, planner.target)
+            runner.state.take_over(self.state)
+            return runner
+        has_same_graphs = spec.objective.graphs is ours.objective.graphs
+        sizes = (spec.settings.batch_size, spec.settings.memory)
+        if has_same_graphs and sizes == (planner.batch_size, planner.memory):
+            engine = self.engine
+        else:
+            self.engine.release_workspace()
+            engine = Engine(planner_for(spec, planner.target), self.engine.arena)
+        check_budget(spec, engine.planner)
+        return Runner(spec, engine, self.state)
+
+    def set_learning_rate(self, rate: float) -> None:
+        """No Program depends on it."""
+        self.spec = replace(self.spec, settings=self.spec.settings.with_learning_rate(rate))
+
+    def release_memory(self) -> None:
+        self.engine.release_workspace()
+        self._shortcut = None
+        for tensor in self.spec.model.graph.tensors:
+            release(tensor.data)
+
+    def predict(self, inputs: tuple[Any, ...]) -> list[Array]:
+        """Quantized outputs have the scales that the state's model would give them."""
+        moved = self.spec.trained.quantizations(self.state.ranges)
+        results = self.spec.predictor.run(self.engine, inputs)
+        for index, output in enumerate(self.spec.model.graph.outputs):
+            if output.quantization and results[index].dtype == FLOAT32:
+                current = replace(output, quantization=moved.get(output.name, output.quantization))
+                results[index] = quantized_like(results[index], current)
+        return results
+
+    def reserve(self, tasks: Tasks, *validation: Tasks) -> None:
+        reserve(self.spec, self.engine.planner, tasks, *validation)
+
+    def prepare(self, data: Data, held_out: Scored | None) -> None:
+        """Check that all the steps of an epoch, and the scoring after it, can run."""
+        check_batch_size(self.spec, data.tasks)
+        for tasks in data.all_tasks:
+            self.reserve(tasks, *(held_out.all_tasks if held_out else ()))
+        self.spec = self.spec.with_example(data.tasks)
+
+    def check_step(self, batch: Batch) -> None:
+        if self.spec.settings.fused_update and batch.samples > 1:
+            raise DataError(f"with fused_update a step takes one sample, not {batch.samples}")
+        self.spec.require("class_weights")
+        self.reserve(batch.tasks)
+
+    def step(self, x: Any, y: Any) -> float:
+        given, shortcut, objective = (x, y), self._shortcut, self.spec.objective
+        if shortcut and shortcut.fits(given, self.engine.arena):
+            status = self._run(shortcut.executable, given, shortcut.samples)
+            # Bad data changes nothing, so the long way can repeat the run to find the cause.
+            if status != constants.CIRCLET_BAD_DATA:
+                return self._loss_of(shortcut.executable, status)
+        batch = objective.take(as_arrays(objective.interface, x, y))
+        self.check_step(batch)
+        loss = self.update(batch, batch.samples)
+        # Only Python checks that probabilities lie between 0 and 1.
+        skips_no_check = not objective.awaits_evidence and all(
+            t.takes_indices or t.loss not in CROSS_ENTROPIES for t in batch.tasks.terms
+        )
+        if y is not None and skips_no_check:
+            executable = self.engine.executable(batch.tasks.train, batch.samples)
+            self._shortcut = Shortcut.find(executable, given, batch.arrays)
+        return loss
+
+    def _run(
+        self,
+        executable: Executable,
+        arrays: Sequence[Array],
+        samples: int,
+        order: Array | None = None,
+        rate_factor: float = 1.0,
+    ) -> int:
+        settings = self.spec.settings
+        scale = 1 / samples if settings.reduction == "mean" else 1.0
+        if settings.clip_norm:
+            executable.clip_gradients(self.spec.layout.learned, settings.clip_norm)
+        rate = settings.optimizer.lr * rate_factor
+        return executable.run(arrays, samples, order, scale, rate, self.state.progress.counters)
+
+    def _loss_of(self, executable: Executable, status: int) -> float:
+        if status:
+            is_partial = self.spec.rule.is_fused and status == constants.CIRCLET_BAD_GRADIENT
+            outcome = (
+                "later layers may be updated already" if is_partial else "no weight was changed"
+            )
+            executable.check(status, f", so {outcome}; try a lower learning rate")
+        return executable.loss
+
+    def update(
+        self, batch: Batch, samples: int, order: Array | None = None, rate_factor: float = 1.0
+    ) -> float:
+        executable = self.engine.executable(batch.tasks.train, samples)
+        if status := self._run(executable, batch.arrays, samples, order, rate_factor):
+            self.spec.objective.check_values(batch)
+        loss = self._loss_of(executable, status)
+        self.spec = self.spec.with_example(batch.tasks)
+        return loss
+
+    def features_of(self, data: Data) -> Features | None:
+        if self.spec.settings.memory is not None:
+            return None
+        return compute_features(self.engine, data, self._split(data.tasks.train))
+
+    def update_from(self, features: Features, rows: Array, rate_factor: float) -> float:
+        executable = self.engine.executable(features.task, len(rows))
+        status = self._run(executable, features.arrays, len(rows), rows, rate_factor)
+        return self._loss_of(executable, status)
+
+    def gradients(self, batch: Batch) -> dict[str, Array]:
+        """Summed over the batch. For plain SGD only, whose update at a rate of 0 does nothing."""
+        self.engine.run(batch.tasks.train, batch.arrays)
+        summed = self.engine.gradients(batch.tasks.train, batch.samples)
+        return copies(views_by_name(self.spec.layout, summed))
+
+    def profile(self, batch: Batch, steps: int) -> list[KernelTime]:
+        """Times real steps, and then undoes them."""
+        executable = self.engine.executable(batch.tasks.train, batch.samples)
+
+        def step() -> None:
+            self._loss_of(executable, self._run(executable, batch.arrays, batch.samples))
+
+        with self.state.undone_afterwards():
+            step()  # warms the caches
+            with profiling(executable):
+                for _ in range(steps):
+                    step()
+        return kernel_times(executable, steps)
+
+    def evaluate(self, data: Scored, metrics: Metrics = None) -> dict[str, Any]:
+        scores = evaluate_data(self.engine, data, metrics)
+        return scores | {"loss": self.on_step_scale(scores["loss"], data.samples)}
+
+    def on_step_scale(self, mean_loss: float, samples: int) -> float:
+        """A mean per sample, as a step on a full batch would report it."""
+        if self.spec.settings.reduction == "mean":
+            return mean_loss
+        return mean_loss * min(samples, self.spec.settings.batch_size)
+
+    def settings_in_effect(self) -> dict[str, Any]:
+        """With the losses that the labels chose, and the seed that a checkpoint brought."""
+        losses = list(self.spec.objective.losses)
+        loss = losses[0] if len(losses) == 1 else losses
+        return self.spec.settings.as_dict() | {"loss": loss, "seed": self.state.progress.seed}

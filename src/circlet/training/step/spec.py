@@ -1,0 +1,140 @@
+"""A step as a frozen value. A Trainer, a plan and an export are each built from one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from circlet.compiler import StateLayout, UpdateRule
+from circlet.formats.checkpoints import Subject
+from circlet.ir import Model
+from circlet.runtime.interface import Interface, Shapes
+from circlet.runtime.session import Predictor
+from circlet.support.errors import SettingsError, setting
+from circlet.training.select.selection import Trained, least_trainable, select
+from circlet.training.settings import AUTO, Settings
+from circlet.training.step.loss_weights import BALANCED, Weighting
+from circlet.training.step.losses import LOSSES
+from circlet.training.step.objective import Objective, StepGraphs, Tasks, Term
+
+NEEDS_DATA = {
+    "trainable": "trainable='auto' chooses from the data, and has seen none yet; call "
+    "prepare(x, y) first",
+    "class_weights": "class_weights='balanced' counts the labels of whole arrays, and has seen "
+    "none; call prepare(x, y) first, or list the weights",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class StepSpec:
+    """It allocates nothing, reads no weight, and is the same for every target."""
+
+    model: Model
+    settings: Settings
+    trained: Trained
+    """The variables, and their layout in the state."""
+    rule: UpdateRule
+    objective: Objective
+    predictor: Predictor
+    subject: Subject
+    """What a checkpoint must fit."""
+    example: tuple[Shapes, tuple[Term, ...]] | None = None
+    """The form of the latest training data, where nothing else bounds the shapes."""
+
+    @property
+    def interface(self) -> Interface:
+        return self.objective.interface
+
+    @property
+    def layout(self) -> StateLayout:
+        return self.trained.layout
+
+    @cached_property
+    def assumed(self) -> frozenset[str]:
+        """The settings that only data can decide, if there was none. A spec is whole all the same:
+        it trains the least that it can, weighs all classes alike, and takes the squared error."""
+        is_assumed = {
+            "trainable": self.settings.trainable == AUTO,
+            "class_weights": self.settings.class_weights == BALANCED,
+            "loss": None in self.objective.losses,
+        }
+        return frozenset(name for name in is_assumed if is_assumed[name])
+
+    def require(self, name: str) -> None:
+        """Refuse to go on with an assumption about that setting."""
+        if name in self.assumed:
+            raise SettingsError(NEEDS_DATA[name])
+
+    @property
+    def knows_shapes(self) -> bool:
+        return self.interface.has_bounded_axes or self.example is not None
+
+    def planned_tasks(self) -> Tasks:
+        """Those for the example; else for the largest shapes, with class indices as labels."""
+        graphs = self.objective.graphs
+        if self.example:
+            return graphs.tasks(*self.example)
+        shapes = self.interface.planned_samples
+        losses = graphs.shaped(shapes).with_implied(self.objective.losses)
+        if None in losses:
+            raise SettingsError(
+                "the model ends in neither a softmax nor a sigmoid, and there are no labels to go "
+                f"by; name the loss ({setting('loss', ...)}): {', '.join(LOSSES)}"
+            )
+        return graphs.tasks(shapes, _index_terms(losses))
+
+    def with_example(self, tasks: Tasks) -> "StepSpec":
+        example = (tasks.samples, tasks.terms)
+        if self.example == example or self.interface.has_bounded_axes:
+            return self
+        return replace(self, example=example)
+
+    def with_settings(self, settings: Settings, is_trial: bool = False) -> "StepSpec":
+        return specify(self.model, settings, self, is_trial)
+
+
+def _index_terms(losses: Iterable[str | None]) -> tuple[Term, ...]:
+    return tuple(Term(str(name), name == "cross_entropy") for name in losses)
+
+
+def _trained(model: Model, settings: Settings, like: StepSpec | None, is_trial: bool) -> Trained:
+    if like and like.model is model and like.settings.trainable == settings.trainable:
+        return like.trained
+    if settings.trainable == AUTO:
+        return Trained(model, select(model, least_trainable(model), checks=False))
+    return Trained(model, select(model, settings.trainable, checks=not is_trial))
+
+
+def specify(
+    model: Model, settings: Settings, like: StepSpec | None = None, is_trial: bool = False
+) -> StepSpec:
+    """The spec, as far as the model and the settings decide it.
+
+    It keeps what data has told `like`, and shares every part of that which is the same. A trial is
+    only planned or measured, so its weights are not checked.
+    """
+    interface = Interface(model, settings.input_shapes)
+    trained = _trained(model, settings, like, is_trial)
+    averaged_over = settings.batch_size if settings.reduction == "mean" else 1
+    rule = replace(settings.optimizer.rule(averaged_over), is_fused=settings.fused_update)
+    weighting = Weighting(settings.label_smoothing, settings.class_weights, settings.loss_weights)
+
+    parts = (trained, rule, weighting)
+    if like and parts == (like.trained, like.rule, like.objective.graphs.weighting):
+        graphs, predictor = like.objective.graphs, like.predictor
+    else:
+        graphs = StepGraphs(interface, trained.variables, trained.layout, rule, weighting)
+        predictor = Predictor(interface, trained.variables, trained.layout)
+    if like and settings.loss == like.settings.loss:
+        objective, example = like.objective.on(graphs), like.example
+    else:
+        objective, example = Objective.named(graphs, settings.loss), None
+    subject = Subject(
+        model,
+        trained.tensors,
+        settings.optimizer.name,
+        rule.moments,
+        averaged_over,
+        ranges=trained.layout.ranges,
+        channels=trained.channels,
+    )
+    return StepSpec(model, settings, trained, rule, objective, predictor, subject, example)
