@@ -13,8 +13,8 @@ from circlet.support.text import first_few, format_bytes, format_metric, note, s
 from circlet.tools import choices
 from circlet.tools.model_files import save_bound, save_configured, save_converted, save_stripped
 from circlet.tools.optimize import Optimized, save_optimized
+from circlet.tools.quantize.measurement import Quantized, save_quantized
 from circlet.tools.quantize.quantizer import Options
-from circlet.tools.quantize.report import Quantized, save_quantized
 
 PassNames = list[str] | None
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from circlet.compat.onert.native.libnnfw_api_pybind import nnfw_session, tensorinfo
-from circlet.compat.tools import UsageError, hdf5_files, raw_files
+from circlet.compat.tools import UsageError
 from circlet.compat.tools.arguments import (
     ToolParser,
     announce_model,
@@ -23,7 +23,14 @@ from circlet.compat.tools.arguments import (
     sizes_by_index,
     whole_number,
 )
-from circlet.compat.tools.measure import RULE, Measurements, memory_kb, milliseconds_since
+from circlet.compat.tools.measurements import RULE, Measurements, memory_kb, milliseconds_since
+from circlet.compat.tools.tensor_files import (
+    read_hdf5,
+    read_raw,
+    require_h5py,
+    write_hdf5,
+    write_raw,
+)
 from circlet.ir import FLOAT32, Array, Model, Shape, Tensor
 from circlet.ir.model import files_of
 from circlet.support.errors import DataError, SettingsError
@@ -179,13 +186,13 @@ class _Inputs:
             declared = [replace(tensor, dtype=FLOAT32) for tensor in declared]
         self._loaded: list[Array] = []
         if options.load is not None:
-            self._loaded = hdf5_files.read_tensors(options.load, declared)
+            self._loaded = read_hdf5(options.load, declared)
         self.when_prepared = self._reshaped(declared, options.shape_prepare)
         self._when_run = self._reshaped(self.when_prepared, options.shape_run)
         if options.load is not None:
             self._fit_loaded(options.load)
         if options.load_raw is not None:
-            self._loaded = raw_files.read_tensors(options.load_raw, self._when_run)
+            self._loaded = read_raw(options.load_raw, self._when_run)
         if not options.shape_prepare:
             # The file's own shapes may be mere placeholders, which nothing can be compiled for.
             self.when_prepared = self._when_run
@@ -227,7 +234,7 @@ def _check_dumps(options: Namespace) -> None:
     prefixes = (options.dump_raw, options.dump_input_raw)
     paths = [f"{prefix}.0" for prefix in prefixes if prefix is not None]
     if options.dump is not None:
-        hdf5_files.require_h5py()
+        require_h5py()
         paths.append(options.dump)
     if paths and _input_varies(options):
         raise SettingsError(
@@ -294,8 +301,8 @@ def _dump(options: Namespace, inputs: Sequence[Array], outputs: Sequence[Array])
                     f"the {list(shape)} of --output_shape"
                 )
             shaped[index] = outputs[index].reshape(shape)
-        hdf5_files.write_tensors(options.dump, shaped)
+        write_hdf5(options.dump, shaped)
     if options.dump_input_raw is not None:
-        raw_files.write_tensors(options.dump_input_raw, inputs)
+        write_raw(options.dump_input_raw, inputs)
     if options.dump_raw is not None:
-        raw_files.write_tensors(options.dump_raw, outputs)
+        write_raw(options.dump_raw, outputs)

@@ -27,12 +27,12 @@ from circlet.compat.tools.arguments import (
     sizes_by_index,
     whole_number,
 )
-from circlet.compat.tools.measure import RULE, Measurements, milliseconds_since
-from circlet.compat.tools.raw_files import read_samples
+from circlet.compat.tools.measurements import RULE, Measurements, milliseconds_since
+from circlet.compat.tools.tensor_files import read_samples
 from circlet.ir import INT32, Array, Model, Tensor
 from circlet.ir.model import files_of
 from circlet.runtime.arrays import check_finite
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, spelling_settings
 from circlet.support.files import check_spares, check_writable, write_or_rescue
 from circlet.support.text import note, show
 
@@ -45,6 +45,13 @@ LOSS_NAMES = {
     loss.UNDEFINED: "undefined",
     loss.MEAN_SQUARED_ERROR: "mean squared error",
     loss.CATEGORICAL_CROSSENTROPY: "categorical crossentropy",
+}
+FLAGS_BY_KEYWORD = {
+    "batch_size": "--batch_size",
+    "epochs": "--epoch",
+    "loss": "--loss",
+    "lr": "--learning_rate",
+    "trainable": "--num_of_trainable_ops",
 }
 
 
@@ -147,6 +154,12 @@ class _Pass(NamedTuple):
     accuracy: float
 
 
+def _as_flag(name: str, value: object) -> str | None:
+    """For messages. The tool's flags take numbers where Circlet's settings take names."""
+    return FLAGS_BY_KEYWORD.get(name) if value is None or value is ... else None
+
+
+@spelling_settings(_as_flag)
 def main(arguments: Sequence[str]) -> None:
     options = parse(arguments)
     path = announce_model(options)
