@@ -12,7 +12,7 @@ from circlet.ir import FLOAT32, Array
 from circlet.ir.storage import widen
 from circlet.runtime.interface import Interface
 from circlet.support.arguments import finite_number, whole_number
-from circlet.support.errors import DataError, SettingsError, named_errors
+from circlet.support.errors import DataError, SettingsError, named_errors, setting
 
 # In quotes, since importing numpy.random would slow down every start.
 Hook = Callable[[Any, Any, "np.random.Generator"], tuple[Any, Any]]
@@ -64,7 +64,9 @@ class Augment:
 
     def __post_init__(self) -> None:
         if not isinstance(self.flip, str | None) or self.flip not in FLIPS:
-            raise SettingsError(f"flip is horizontal, vertical or both, not {self.flip!r}")
+            raise SettingsError(
+                f"{setting('flip')} is horizontal, vertical or both, not {self.flip!r}"
+            )
         whole_number("shift", self.shift, 0)
         finite_number("noise", self.noise)
         if not isinstance(self.axes, tuple | list | None):

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from circlet.formats.class_names import name_key
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 PARTS = {
@@ -71,7 +71,7 @@ class Skipped:
     def __init__(self, given: str | Sequence[str] | None) -> None:
         patterns = given.split(",") if isinstance(given, str) else given or ()
         if not isinstance(patterns, Iterable) or not all(isinstance(p, str) for p in patterns):
-            raise SettingsError(f"skip takes a list of names, not {given!r}")
+            raise SettingsError(f"{setting('skip')} takes a list of names, not {given!r}")
         self._patterns = {name_key(pattern).rstrip("/"): pattern for pattern in patterns}
         self._unmet = dict(self._patterns)
 

@@ -6,7 +6,7 @@ from numbers import Integral
 from pathlib import Path
 
 from circlet.kernels.library import lib, usable_instruction_sets
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 from circlet.support.limits import system_text, usable_cores
 
 
@@ -97,7 +97,8 @@ def host_target(threads: int | None = None) -> Target:
         threads = min(usable_cores(), lib.CIRCLET_MAX_THREADS)
     if not isinstance(threads, Integral) or not 1 <= int(threads) <= lib.CIRCLET_MAX_THREADS:
         raise SettingsError(
-            f"threads must be a whole number from 1 to {lib.CIRCLET_MAX_THREADS}, not {threads!r}"
+            f"{setting('threads')} must be a whole number from 1 to {lib.CIRCLET_MAX_THREADS}, not "
+            f"{threads!r}"
         )
     return Target(INSTRUCTION_SETS[name], int(threads), cache_bytes=_private_cache_bytes())
 

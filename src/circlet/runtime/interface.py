@@ -17,7 +17,7 @@ from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables
 from circlet.quant.lowering import Simulation, Translator
 from circlet.runtime import arrays
-from circlet.support.errors import DataError, ModelError, SettingsError, UnsupportedError
+from circlet.support.errors import DataError, ModelError, SettingsError, UnsupportedError, setting
 
 Shapes = tuple[Shape, ...]
 
@@ -81,7 +81,9 @@ class Interface:
         """By input, the largest sample that the caller has promised."""
         names = [tensor.name for tensor in self.model.inputs]
         if not isinstance(bounds, Mapping) or not set(bounds) <= set(names):
-            raise SettingsError(f"input_shapes must be a dict by input name, of {names}")
+            raise SettingsError(
+                f"{setting('input_shapes')} must be a dict by input name, of {names}"
+            )
         checked = {}
         for name, given in bounds.items():
             index, shape = names.index(name), np.asarray(given)
@@ -95,7 +97,9 @@ class Interface:
                 declared = [
                     "any" if a in tensor.unknown_axes else n for a, n in enumerate(tensor.shape)
                 ]
-                raise SettingsError(f"input_shapes gives {given} for {name!r}, which is {declared}")
+                raise SettingsError(
+                    f"{setting('input_shapes')} gives {given} for {name!r}, which is {declared}"
+                )
             checked[index] = tuple(shape[hidden:].tolist())
         return checked
 

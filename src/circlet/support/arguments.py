@@ -1,14 +1,16 @@
-"""Checks of the numbers that callers pass."""
+"""Checks of the numbers that callers pass. A `name` is a keyword, or words for the value."""
 
 from numbers import Integral, Real
 from typing import Any
 
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 
 
 def whole_number(name: str, value: Any, lowest: int) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < lowest:
-        raise SettingsError(f"{name} must be a whole number of at least {lowest}, not {value!r}")
+        raise SettingsError(
+            f"{setting(name)} must be a whole number of at least {lowest}, not {value!r}"
+        )
     return int(value)
 
 
@@ -16,5 +18,7 @@ def finite_number(name: str, value: Any, below: float = 1e30) -> float:
     """From 0 up to `below`."""
     if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) < below:
         limit = f" and below {below:g}" if below < 1e30 else ""
-        raise SettingsError(f"{name} must be a finite number of at least 0{limit}, not {value!r}")
+        raise SettingsError(
+            f"{setting(name)} must be a finite number of at least 0{limit}, not {value!r}"
+        )
     return float(value)

@@ -200,7 +200,7 @@ def finetune(
     """
     check_callbacks(callbacks)
     if epochs is not None:
-        whole_number(setting("epochs"), epochs, 1)
+        whole_number("epochs", epochs, 1)
     head = Head(classes, add_classes, add_head)
     reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std)
     original = _loaded(model, signature)

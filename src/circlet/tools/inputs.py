@@ -43,7 +43,7 @@ class Head:
             *others, last = map(setting, vars(self))
             raise SettingsError(f"give only one of {', '.join(others)} and {last}")
         if self.add_classes is not None:
-            whole_number(setting("add_classes"), self.add_classes, 1)
+            whole_number("add_classes", self.add_classes, 1)
 
     def applied(self, model: Model) -> Model:
         if self.add_classes is not None:

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,8 @@ from circlet.ir.storage import holds_reals, real_values
 from circlet.passes.deployment import with_outputs_apart, with_safe_sharing
 from circlet.passes.driver import PASSES
 from circlet.runtime.interface import Interface
-from circlet.support.errors import ModelError, SettingsError
+from circlet.support.arguments import whole_number
+from circlet.support.errors import ModelError
 from circlet.tools.optimize import rewrite, target_format
 from circlet.tools.quantize.calibration import Bounds, Selection, calibrate
 from circlet.tools.quantize.conversion import Scales, in_int8
@@ -155,9 +155,8 @@ class Options:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        for name, value, lowest in (("samples", self.samples, 1), ("seed", self.seed, 0)):
-            if not isinstance(value, Integral) or isinstance(value, bool) or value < lowest:
-                raise SettingsError(f"{name} must be a whole number from {lowest}, not {value!r}")
+        whole_number("samples", self.samples, 1)
+        whole_number("seed", self.seed, 0)
 
 
 class FloatOperator(NamedTuple):
