@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import circlet
 from circlet.cli.main import COMMANDS, app
+from circlet.cli.output import show_table
 from support.command import command_line, run
 from support.net import labelled, mlp
 
@@ -88,3 +89,19 @@ def test_no_color(files, no_color):
     shown = os.read(reader, 1 << 16)
     os.close(reader)
     assert bool(re.search(rb"\x1b\[[39]\d[;m]", shown)) == (not no_color)
+
+
+def test_names_in_a_table_stay_text(capsys):
+    long = "x" * 300
+    show_table([("[bold]a[/] :smile:", "1"), ("猫\x1b", "22"), (long, "")], right=[1])
+    assert capsys.readouterr().out.splitlines() == [
+        "[bold]a[/] :smile:".ljust(303) + "1",
+        "猫\\x1b".ljust(301) + "22",
+        long,
+    ]
+
+
+def test_a_name_outside_the_encoding_is_escaped(files):
+    circlet.save(circlet.with_class_names(mlp(6, 2, "SOFTMAX"), ["猫", "dog"]), "m.tflite")
+    shown = run("inspect", "m.tflite", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+    assert "Classes: \\u732b, dog" in shown

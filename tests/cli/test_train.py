@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import circlet
+from circlet.cli.main import app
 from support.command import run, run_json
 from support.net import cnn, labelled, mlp
 from support.oracles import assert_close, run_litert
@@ -31,6 +33,29 @@ def test_a_ruinous_rate_leaves_no_worse_model(files, rate):
     assert "nothing was written" in result.stderr
     assert json.loads(result.stdout)["output"] is None
     assert files[-1].read_bytes() == b"an earlier result"
+
+
+def test_an_error_names_the_flag_or_the_keyword_and_leaves_users_text(tmp_path):
+    circlet.save(mlp(), tmp_path / "a.tflite")
+    x = labelled(mlp(), 8)[0]
+    path = tmp_path / "label=... --skip {label}.npz"
+    np.savez(path, x=x, class_ids=np.arange(8) % 3)
+    shown = run("train", tmp_path / "a.tflite", path, "-o", tmp_path / "b.tflite", status=1).stderr
+    with pytest.raises(circlet.DataError) as raised:
+        circlet.finetune(tmp_path / "a.tflite", path)
+    assert "with --label class_ids" in shown
+    assert "with label='class_ids'" in str(raised.value)
+    assert path.name in shown
+    assert path.name in str(raised.value)
+
+
+@pytest.mark.parametrize("flag", ["--batch-size=0", "--lr=-1", "--clip-norm=0", "--memory=lots"])
+def test_a_bad_value_is_named_by_its_flag_only_within_the_command(tmp_path, flag):
+    circlet.save(mlp(), tmp_path / "a.tflite")
+    error = CliRunner().invoke(app, ["plan", str(tmp_path / "a.tflite"), flag]).exception
+    assert str(error).startswith(f"{flag.partition('=')[0]} must be")
+    with pytest.raises(circlet.SettingsError, match=r"^batch_size must be"):
+        circlet.plan(mlp(), batch_size=0)
 
 
 def test_keep_best_writes_the_best_epoch(files):

@@ -16,6 +16,7 @@ import circlet
 from circlet.formats.onnx.document import document_of
 from circlet.ir import blocks
 from circlet.training import state
+from circlet.training.trainer import score_like
 from support.net import Net, cnn, labelled
 from support.onnx_models import build, normal, run_onnxruntime, write
 from support.oracles import assert_close, assert_same_weights, run_litert
@@ -165,8 +166,8 @@ def test_trained_weights_stay_in_memory_if_no_file_can_hold_them():
     assert_same_weights(weights, trainer.get_weights())
 
 
-def test_a_trainer_goes_on_after_releasing_its_memory():
+def test_a_trainer_goes_on_after_lending_its_memory():
     first, second = stepped(dense()), stepped(dense())
-    first.release_memory()
+    score_like(first, first.model, X, X)
     assert first.step(X, X) == second.step(X, X)
     assert_same_weights(first.get_weights(), second.get_weights())

@@ -14,8 +14,7 @@ from circlet.support.errors import SettingsError
 from circlet.support.files import PathLike, atomic_write
 from circlet.training.fit.callbacks import Callback
 from circlet.training.metrics import ALL, checked_class_names, scores_by_output
-from circlet.training.rescoring import score_like
-from circlet.training.trainer import Trainer
+from circlet.training.trainer import Trainer, score_like
 
 History = Mapping[str, Sequence[float]]
 

@@ -36,11 +36,10 @@ from circlet.training.fit.run_folder import (
     saved_setup,
 )
 from circlet.training.optimizers import Optimizer
-from circlet.training.rescoring import score_like
 from circlet.training.settings import AUTO, Settings, Trainable, arguments_of, resolve_settings
 from circlet.training.step.loss_weights import ClassWeights
 from circlet.training.step.plan import Plan as Plan
-from circlet.training.trainer import Trainer
+from circlet.training.trainer import Trainer, score_like
 
 DEFAULT_SHARE = 0.2
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
 
 import numpy as np
 
@@ -28,6 +27,7 @@ from circlet.ops.tracing import Tracer
 from circlet.passes.expansion import expand
 from circlet.quant.fixed_point import Grid
 from circlet.quant.rounding import bias_scale
+from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError, UnsupportedError
 
 # New classes start with zero weights. Behind a ReLU, only a bias above zero lets them learn.
@@ -45,7 +45,7 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     The layer starts from zero. With `keep` it grows instead, and the old classes keep their logits.
     """
     check_is_model(model)
-    check_classes(classes)
+    whole_number("classes", classes, 1)
     old = model.class_names if keep else None
     names = (*old, *map(str, range(len(old), classes))) if old else None
     return replace(_with_resized_head(model, int(classes), keep), class_names=names)
@@ -66,11 +66,6 @@ def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
 
 def _is_onnx(model: Model) -> bool:
     return model.source is not None and model.source.format == "onnx"
-
-
-def check_classes(classes: int) -> None:
-    if not isinstance(classes, Integral) or isinstance(classes, bool) or classes < 1:
-        raise SettingsError(f"classes must be a whole number of at least 1, not {classes!r}")
 
 
 def check_size(classes: int, features: int, kept_classes: int = 0) -> None:
@@ -147,7 +142,7 @@ def add_head(model: Model, classes: int) -> Model:
     The new layer starts from zero. Any other outputs are dropped.
     """
     check_is_model(model)
-    check_classes(classes)
+    whole_number("classes", classes, 1)
     expand(model.graph)  # so that a model that cannot train says so first
     features = model.outputs[0]
     if features.rank < 2 or not (features.dtype == FLOAT32 or features.dtype == INT8):

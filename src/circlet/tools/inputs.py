@@ -42,8 +42,9 @@ class Head:
         if sum(value is not None for value in vars(self).values()) > 1:
             *others, last = map(setting, vars(self))
             raise SettingsError(f"give only one of {', '.join(others)} and {last}")
-        if self.add_classes is not None:
-            whole_number("add_classes", self.add_classes, 1)
+        for name in ("add_classes", "add_head"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 1)
 
     def applied(self, model: Model) -> Model:
         if self.add_classes is not None:

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, ClassVar
 
 from circlet.compiler import UpdateRule
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 
 FLOAT32_MAX = 3.4e38
 FLOAT32_TINY = 1.2e-38
@@ -37,7 +37,9 @@ class Optimizer:
             value = getattr(self, field.name)
             low, high, words = RANGES[field.name]
             if not isinstance(value, Real) or math.isnan(value) or not low <= float(value) < high:
-                raise SettingsError(f"{field.name} must be a finite number {words}, not {value!r}")
+                raise SettingsError(
+                    f"{setting(field.name)} must be a finite number {words}, not {value!r}"
+                )
             object.__setattr__(self, field.name, float(value))
 
     def rule(self, averaged_over: int) -> UpdateRule:

@@ -15,7 +15,7 @@ from circlet.formats.one.circle_plus import stored_settings
 from circlet.formats.one.training_config import read_training_config
 from circlet.ir import Model, StoredSettings
 from circlet.support.arguments import finite_number, whole_number
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 from circlet.training.optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, optimizer_class
 from circlet.training.step.loss_weights import (
     BALANCED,
@@ -41,7 +41,9 @@ def parse_size(value: Any) -> int:
     if isinstance(value, str) and len(value) < 40 and (match := SIZE.fullmatch(value)):
         size = Fraction(match[1]) * 1024 ** " kmg".index((match[2] or " ").lower())
     if not isinstance(size, Real) or isinstance(size, bool) or not 1 <= float(size) < 2**62:
-        raise SettingsError(f"memory must be a number of bytes, or like '256KiB', not {value!r}")
+        raise SettingsError(
+            f"{setting('memory')} must be a number of bytes, or like '256KiB', not {value!r}"
+        )
     return int(float(size))
 
 
@@ -70,13 +72,13 @@ def _reduction(given: Any) -> Any:
 
 def _fused_update(given: Any) -> bool:
     if not isinstance(given, bool):
-        raise SettingsError(f"fused_update must be True or False, not {given!r}")
+        raise SettingsError(f"{setting('fused_update')} must be True or False, not {given!r}")
     return given
 
 
 def _clip_norm(given: Any) -> float:
     if not finite_number("clip_norm", given):
-        raise SettingsError("clip_norm must be above 0")
+        raise SettingsError(f"{setting('clip_norm')} must be above 0")
     return float(given)
 
 
@@ -204,12 +206,15 @@ def _from_file(stored: StoredSettings | None) -> dict[str, Any]:
 
 def _check_fused(chosen: dict[str, Any], given: Mapping[str, Any]) -> None:
     if chosen.get("fused_update") and "clip_norm" in chosen:
-        raise SettingsError("clip_norm needs all gradients at once, which fused_update never has")
+        raise SettingsError(
+            f"{setting('clip_norm')} needs all gradients at once, which {setting('fused_update')} "
+            "never has"
+        )
     if chosen.get("fused_update") and chosen.setdefault("batch_size", 1) != 1:
         origin = "" if "batch_size" in given else ", which the model's Circle+ settings give"
         raise SettingsError(
-            "fused_update updates after every sample, so it needs a batch size of 1, not "
-            f"{chosen['batch_size']}{origin}"
+            f"{setting('fused_update')} updates after every sample, so it needs a batch size of 1, "
+            f"not {chosen['batch_size']}{origin}"
         )
 
 
@@ -236,7 +241,10 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
     optimizer = kind(**{name: value for name, value in chosen.items() if name in own})
     settings = Settings(optimizer=optimizer, **normal)
     if settings.trainable == AUTO and settings.memory is None:
-        raise SettingsError("trainable='auto' picks what fits a budget, so it needs memory")
+        raise SettingsError(
+            f"{setting('trainable', 'auto')} picks what fits a budget, so it needs "
+            f"{setting('memory')}"
+        )
 
     origins = dict.fromkeys(stored, MODEL) | dict.fromkeys(given, ARGUMENT)
     return replace(

@@ -16,9 +16,11 @@ from circlet.data.samples import Samples, as_arrays, as_samples
 from circlet.data.splits import with_validation
 from circlet.formats.checkpoints import write_checkpoint
 from circlet.formats.weights import bind
-from circlet.ir import Array, Model
+from circlet.ir import FLOAT32, Array, Model
+from circlet.ir.blocks import release
 from circlet.ir.model import check_is_model, missing_weights, require_weights
 from circlet.kernels import host_target
+from circlet.runtime.interface import Interface
 from circlet.runtime.profile import KernelTime
 from circlet.support.arguments import whole_number
 from circlet.support.errors import CircletError, SettingsError
@@ -39,7 +41,7 @@ from circlet.training.fit.run_folder import (
     read_file_or_folder,
 )
 from circlet.training.fit.schedules import Schedule
-from circlet.training.metrics import Metrics
+from circlet.training.metrics import Metrics, evaluate_within
 from circlet.training.resolution import decided_by, resolve
 from circlet.training.select.selection import terms_of
 from circlet.training.settings import (
@@ -55,6 +57,8 @@ from circlet.training.step.planning import check_budget, plan_step, planner_for
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec
 from circlet.training.streaming import take_data, take_scored
+
+SPARE_BYTES = 4 << 20
 
 log = logging.getLogger("circlet")
 
@@ -302,7 +306,7 @@ class Trainer:
         with self._lock:
             self._runner.state.reset_optimizer()
 
-    def release_memory(self) -> None:
+    def _release_memory(self) -> None:
         """Free all but the weights and the optimizer's state, until the next step or prediction."""
         with self._lock:
             if isinstance(self._held, Runner):
@@ -325,3 +329,28 @@ class Trainer:
                 spec.require("trainable")
             spec, snapshot = read_fitting(spec, partial(read_file_or_folder, path))
             self._go_on_with(spec).state.restore(snapshot, spec.settings.seed)
+
+
+def score_like(
+    trainer: Trainer, model: Model, x: Any, y: Any = None, metrics: str | None = None
+) -> dict[str, Any]:
+    """Score another model, such as the saved one, with the trainer's losses and in its memory."""
+    settings, asked = trainer.settings, [metrics or "samples"]
+    losses, weights = trainer.losses, settings.loss_weights
+    plan = trainer.plan
+    # What the trainer frees also has to hold the model's own copy of the trained weights, and
+    # any one weight while it is prepared.
+    largest = max((tensor.size for tensor in model.parameters.values()), default=0)
+    taken = plan.state_bytes + plan.weight_bytes + largest * FLOAT32.itemsize
+    memory = max(plan.ram_bytes - taken, SPARE_BYTES)
+    interface = Interface(model)
+    samples = as_samples(interface, x, y)
+    trainer._release_memory()
+    scores = evaluate_within(memory, interface, samples, losses, trainer.threads, weights, asked)
+    for tensor in model.graph.tensors:
+        release(tensor.data)
+    if settings.reduction == "sum":
+        scores["loss"] *= min(scores["samples"], settings.batch_size)
+    if metrics is None:
+        del scores["samples"]
+    return scores

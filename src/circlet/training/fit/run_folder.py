@@ -23,6 +23,7 @@ from circlet.support.errors import (
     NumericalError,
     OutputError,
     SettingsError,
+    setting,
 )
 from circlet.support.files import PathLike, check_writable
 from circlet.training.fit.callbacks import Callback
@@ -47,11 +48,11 @@ def folder_path(value: Any) -> Path:
     """What the user gave as `checkpoint`, if it can name a folder."""
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name or "\0" in name:
-        raise SettingsError(f"checkpoint must be the path of a folder, not {value!r}")
+        raise SettingsError(f"{setting('checkpoint')} must be the path of a folder, not {value!r}")
     if os.path.isfile(name):  # noqa: PTH113 (Path.is_file raises on some errors)
         raise SettingsError(
-            f"checkpoint takes a folder to keep the run in, but {name} is a file; to start from a "
-            "checkpoint file, use `circlet compat onert_train --checkpoint` or "
+            f"{setting('checkpoint')} takes a folder to keep the run in, but {name} is a file; to "
+            "start from a checkpoint file, use `circlet compat onert_train --checkpoint` or "
             "`Trainer.load_checkpoint`"
         )
     return Path(name)
@@ -203,7 +204,9 @@ class CheckpointFolder:
 def check_seconds(seconds: Any) -> None:
     is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
     if not is_number or not seconds >= 0:  # written so that NaN fails too
-        raise SettingsError(f"checkpoint_seconds must be a number of at least 0, not {seconds!r}")
+        raise SettingsError(
+            f"{setting('checkpoint_seconds')} must be a number of at least 0, not {seconds!r}"
+        )
 
 
 class _AtEveryPause(Callback):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from circlet.support.arguments import finite_number
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 
 Shape = Callable[[float, float], float]
 """From the epochs done and the epochs in all, both without the warm-up, to a factor."""
@@ -41,7 +41,9 @@ class Schedule:
         self._shape, self._epochs = _shape_of("constant" if shape is None else shape), epochs
         self._warmup = finite_number("warmup", warmup)
         if 0 < epochs <= self._warmup:
-            raise SettingsError(f"warmup is in epochs, and must be below the run's {epochs}")
+            raise SettingsError(
+                f"{setting('warmup')} is in epochs, and must be below the run's {epochs}"
+            )
 
     def factor(self, start: float, end: float) -> float:
         """For the step between those points of the run, in epochs."""

@@ -26,7 +26,7 @@ from circlet.passes.variables import (
     make_variable,
 )
 from circlet.quant.ranges import Ranges, with_quantizations
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 from circlet.training.settings import Trainable
 
 HELP = (
@@ -128,7 +128,9 @@ class _Selector:
         if term.startswith("op:") and term not in self.candidates:
             index, count = _number(term, "op:"), len(self._by_operator)
             if index is None or index >= count:
-                raise SettingsError(f"trainable names operator {term[3:]}, but there are {count}")
+                raise SettingsError(
+                    f"{setting('trainable')} names operator {term[3:]}, but there are {count}"
+                )
             return self._by_operator[index]
         if found := self._select(term):
             return found
@@ -185,7 +187,7 @@ def _fractions(share: str) -> tuple[Fraction, Fraction]:
     match = SHARE.fullmatch(share)
     start, stop = map(Fraction, (match[1] or "0", match[2]) if match else ("0", "0"))
     if not start < stop <= 1:
-        raise SettingsError(f"trainable holds '@{share}'; {SHARE_HELP}")
+        raise SettingsError(f"{setting('trainable')} holds '@{share}'; {SHARE_HELP}")
     return start, stop
 
 
@@ -194,7 +196,7 @@ def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
         return [trainable] if trainable in real_constants(model) else [*trainable.split(",")]
     if isinstance(trainable, tuple):
         return list(trainable)
-    raise SettingsError(f"trainable is {trainable!r}; {HELP}")
+    raise SettingsError(f"{setting('trainable')} is {trainable!r}; {HELP}")
 
 
 def least_trainable(model: Model) -> str:

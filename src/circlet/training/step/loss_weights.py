@@ -12,7 +12,7 @@ from circlet.analysis.logits import Prediction
 from circlet.ir import FLOAT32, Array, Tensor
 from circlet.ops import Builder
 from circlet.support.arguments import finite_number
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 from circlet.training.step import losses
 from circlet.training.step.targets import CROSS_ENTROPIES
 
@@ -36,7 +36,9 @@ def normal_class_weights(given: Any) -> Any:
     if not isinstance(given, Mapping):
         return weight_list("class_weights", given)
     if not all(isinstance(key, Integral) and 0 <= int(key) < MOST_CLASSES for key in given):
-        raise SettingsError(f"the keys of class_weights must be class indices, not {list(given)}")
+        raise SettingsError(
+            f"the keys of {setting('class_weights')} must be class indices, not {list(given)}"
+        )
     return {str(key): finite_number("a class weight", value) for key, value in given.items()}
 
 
@@ -55,15 +57,18 @@ class Weighting:
     def check(self, outputs: int) -> None:
         if self.loss_weights and len(self.loss_weights) != outputs:
             count = len(self.loss_weights)
-            raise SettingsError(f"got {count} loss_weights for a model with {outputs} output(s)")
+            raise SettingsError(
+                f"got {count} {setting('loss_weights')} for a model with {outputs} output(s)"
+            )
         if self.class_weights is not None and outputs > 1:
-            raise SettingsError("class_weights need a model with one output")
+            raise SettingsError(f"{setting('class_weights')} need a model with one output")
 
     def check_losses(self, names: list[str]) -> None:
         is_wanted = self.label_smoothing or self.class_weights is not None
         if is_wanted and not set(names).intersection(CROSS_ENTROPIES):
             raise SettingsError(
-                f"label_smoothing and class_weights need a cross-entropy, not {', '.join(names)}"
+                f"{setting('label_smoothing')} and {setting('class_weights')} need a "
+                f"cross-entropy, not {', '.join(names)}"
             )
 
     def _table(self, classes: int) -> Array:
@@ -73,7 +78,9 @@ class Weighting:
         elif isinstance(given, tuple) and len(given) == classes:
             table[:] = given
         elif given != BALANCED:  # until the data has settled it, the plan is all that counts
-            raise SettingsError(f"class_weights {given} do not fit the model's {classes} classes")
+            raise SettingsError(
+                f"{setting('class_weights')} {given} do not fit the model's {classes} classes"
+            )
         return table
 
     def _class_factors(
