@@ -13,6 +13,7 @@ from dataclasses import replace
 from circlet.formats.circle.runtimes import RUNTIMES
 from circlet.ir import FLOAT32, Graph, Node, Tensor, constant
 from circlet.ops import traits_of
+from circlet.ops.tracing import make_node
 from circlet.passes.driver import run_passes
 from circlet.passes.editor import Goal, Pass
 
@@ -43,7 +44,7 @@ def with_safe_sharing(graph: Graph) -> Graph:
             borrowers.add(node.output)
         copies = {x: _copy_of(x, names) for x in overwritten if x in endangering}
         # max(x, x) is exact, never works in place, and no pass removes it again.
-        nodes += [Node("MAXIMUM", (x, x), (y,), trains=node.trains) for x, y in copies.items()]
+        nodes += [make_node("MAXIMUM", (x, x), (y,), trains=node.trains) for x, y in copies.items()]
         nodes.append(replace(node, inputs=tuple(x and copies.get(x, x) for x in node.inputs)))
     return Graph(graph.inputs, graph.outputs, tuple(nodes))
 
@@ -59,7 +60,7 @@ def with_outputs_apart(graph: Graph, except_for: Collection[str] = ()) -> Graph:
     names, read = {tensor.name for tensor in graph.tensors}, read_outputs(graph)
     outputs = [t for t in dict.fromkeys(graph.outputs) if t in read and t.name not in except_for]
     inner = {tensor: _copy_of(tensor, names) for tensor in outputs}
-    copies = [Node("MAXIMUM", (x, x), (output,)) for output, x in inner.items()]
+    copies = [make_node("MAXIMUM", (x, x), (output,)) for output, x in inner.items()]
     return replace(graph, nodes=(*graph.with_tensors(inner).nodes, *copies))
 
 
@@ -96,7 +97,7 @@ def _in_nhwc(tensor: Tensor) -> Tensor:
 
 
 def _transpose(x: Tensor, order: Sequence[int], out: Tensor) -> Node:
-    return Node("TRANSPOSE", (x, constant(order, "int32", f"{out.name}/order")), (out,))
+    return make_node("TRANSPOSE", (x, constant(order, "int32", f"{out.name}/order")), (out,))
 
 
 def _inner_twins(tensors: Sequence[Tensor]) -> dict[Tensor, Tensor]:

@@ -22,7 +22,7 @@ from circlet.ops import Builder, traits_of
 from circlet.ops.activation import ACTIVATION, activation_of
 from circlet.ops.dense import matmul
 from circlet.ops.quantized import dequantize
-from circlet.ops.tracing import Tracer
+from circlet.ops.tracing import Tracer, make_node
 from circlet.passes.expansion import expand
 from circlet.quant.lowering import Simulation, rewritten_with_ranges
 from circlet.quant.rounding import pinned_weights, rounded_graph
@@ -307,7 +307,7 @@ def with_variables(graph: Graph, variables: Variables) -> Graph:
         if variable.axis_order:
             replacements[weight] = Tensor(weight.name, weight.shape)
             back = constant(np.argsort(variable.axis_order), INT32)
-            turns.append(Node("TRANSPOSE", (variable, back), (replacements[weight],)))
+            turns.append(make_node("TRANSPOSE", (variable, back), (replacements[weight],)))
     replaced = _with_adapters(graph, variables).with_tensors(replacements)
     return Graph(replaced.inputs, replaced.outputs, (*turns, *replaced.nodes)).pruned()
 

@@ -9,6 +9,7 @@ from circlet.analysis.layers import with_graph
 from circlet.formats.input_shapes import with_input_shapes
 from circlet.ir import Model, Node, Tensor
 from circlet.ops import COMPOSITES
+from circlet.ops.tracing import make_node
 from circlet.passes import chains
 from circlet.passes.editor import Editor
 from circlet.support.errors import SettingsError
@@ -189,4 +190,4 @@ def split_evenly(e: Editor, node: Node) -> Sequence[Tensor] | None:
         return None
     outputs = tuple(map(e.like, node.outputs))
     attrs = {"num_splits": len(outputs)}
-    return e.add(Node("SPLIT", (e.constant(axis[0]), x), outputs, attrs, trains=node.trains))
+    return e.add(make_node("SPLIT", (e.constant(axis[0]), x), outputs, attrs, trains=node.trains))

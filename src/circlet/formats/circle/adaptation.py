@@ -21,7 +21,7 @@ from circlet.ir.graph import Names
 from circlet.ir.storage import holds_reals, stored_values
 from circlet.ops import COMPOSITES, operators_with
 from circlet.ops.activation import ACTIVATION, FUSABLE_ACTIVATIONS
-from circlet.ops.tracing import Tracer, folded_values
+from circlet.ops.tracing import Tracer, folded_values, make_node
 from circlet.support.errors import ModelError, UnsupportedError, setting
 
 # A larger result is stored only if it takes no more room than what it is made from.
@@ -124,7 +124,7 @@ def fold_constants(graph: Graph) -> Graph:
         was_float16 = sources and all(source.dtype == FLOAT16 for source in sources)
         name = names.claim(f"{tensor.name}/float16") if folded.name == tensor.name else folded.name
         if was_float16 and folded.dtype == FLOAT32 and (narrow := _as_float16(folded, name)):
-            widenings.append(Node("DEQUANTIZE", (narrow,), (tensor,)))
+            widenings.append(make_node("DEQUANTIZE", (narrow,), (tensor,)))
         else:
             replacements[tensor] = folded
     return replace(graph, nodes=(*widenings, *kept)).with_tensors(replacements)
@@ -136,7 +136,7 @@ def _is_narrow_integer(tensor: Tensor | None) -> bool:
 
 def _cast(source: Tensor, result: Tensor, beside: Node) -> Node:
     attrs = {"in_data_type": source.dtype, "out_data_type": result.dtype}
-    return Node("CAST", (source,), (result,), attrs, trains=beside.trains)
+    return make_node("CAST", (source,), (result,), attrs, trains=beside.trains)
 
 
 def _format_has(op: str, format_name: str) -> bool:
@@ -249,7 +249,7 @@ class _Adapter:
         linear = replace(node.output, name=self._name(node, "linear"), origin=None)
         return [
             replace(node, outputs=(linear,), attrs={**node.attrs, ACTIVATION: "NONE"}),
-            Node(activation, (linear,), node.outputs, trains=node.trains),
+            make_node(activation, (linear,), node.outputs, trains=node.trains),
         ]
 
 

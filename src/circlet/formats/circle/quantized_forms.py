@@ -11,6 +11,7 @@ from circlet.ir.blocks import Store, holds_everywhere
 from circlet.ir.graph import Names
 from circlet.ir.storage import real_pieces
 from circlet.ops import traits_of
+from circlet.ops.tracing import make_node
 from circlet.quant.fixed_point import LOWEST, UNSIGNED_OFFSET, Grid
 from circlet.quant.rounding import bias_scale, rearranged_weights
 
@@ -57,8 +58,8 @@ def _with_one_byte_type(graph: Graph, dtype: np.dtype[Any], names: Names) -> Gra
     outputs = [t for t in dict.fromkeys(graph.outputs) if t in inner and t not in inputs]
     for tensor in (*inputs, *outputs):
         inner[tensor].name = names.claim(f"{tensor.name}/{dtype}")
-    first = [Node("QUANTIZE", (tensor,), (inner[tensor],)) for tensor in inputs]
-    last = [Node("QUANTIZE", (inner[tensor],), (tensor,)) for tensor in outputs]
+    first = [make_node("QUANTIZE", (tensor,), (inner[tensor],)) for tensor in inputs]
+    last = [make_node("QUANTIZE", (inner[tensor],), (tensor,)) for tensor in outputs]
     return replace(graph, nodes=(*first, *graph.with_tensors(inner).nodes, *last))
 
 
@@ -77,10 +78,10 @@ def _in_float(node: Node, names: Names) -> list[Node]:
     for index, tensor in enumerate(node.inputs):
         if tensor and tensor.quantization:
             inputs[index] = real = Tensor(names.claim(f"{tensor.name}/float"), tensor.shape)
-            nodes.append(Node("DEQUANTIZE", (tensor,), (real,)))
+            nodes.append(make_node("DEQUANTIZE", (tensor,), (real,)))
     result = Tensor(names.claim(f"{node.output.name}/float"), node.output.shape)
     nodes.append(replace(node, inputs=tuple(inputs), outputs=(result,)))
-    return [*nodes, Node("QUANTIZE", (result,), node.outputs)]
+    return [*nodes, make_node("QUANTIZE", (result,), node.outputs)]
 
 
 def _with_bias(node: Node, names: Names) -> Node:

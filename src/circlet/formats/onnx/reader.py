@@ -14,7 +14,7 @@ import onnx
 from onnx import ModelProto
 
 from circlet.analysis.layers import model_of
-from circlet.formats.onnx import external, protos, wire
+from circlet.formats.onnx import protos, weight_data
 from circlet.formats.onnx.document import (
     FORMAT,
     Apart,
@@ -106,7 +106,7 @@ def keeps_samples_apart(probe: Importer, sources: list[Tensor], samples: int) ->
 
 
 def _parsed(content: Content, path: str) -> tuple[ModelProto, Apart]:
-    rest, lifted = wire.lift_weights(content)
+    rest, lifted = weight_data.lift_weights(content)
     proto = ModelProto.FromString(rest)
     apart: Apart = {}
     # ONNX does not align its weights. Copies are aligned, and let the file's content go.
@@ -132,7 +132,7 @@ def read(content: Content, path: str, mapped: bool | None = None) -> Model:
     try:
         proto, apart = _parsed(content, path)
         _check(proto)
-        data_files = external.bring_in(proto, apart, Path(path).parent, mapped)
+        data_files = weight_data.bring_in(proto, apart, Path(path).parent, mapped)
         return model_from(proto, apart, path, data_files)
     except ModelError as error:
         raise type(error)(f"cannot load {path}: {error}") from None

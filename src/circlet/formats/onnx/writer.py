@@ -9,7 +9,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from circlet.formats import class_names
-from circlet.formats.onnx import external, protos, wire
+from circlet.formats.onnx import protos, weight_data
 from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
 from circlet.formats.onnx.qdq.patch import ScalePatch
 from circlet.formats.onnx.qdq.scales import steps_of
@@ -101,9 +101,9 @@ def _place_data(
         elif tensor.external_data or is_too_large:
             outside.append((tensor, data))
         else:
-            tensor.raw_data = wire.new_ticket()
+            tensor.raw_data = weight_data.new_ticket()
             inside[tensor.raw_data] = data.data
-    external.mark_offline(offline, path)
+    weight_data.mark_offline(offline, path)
     return inside, outside
 
 
@@ -132,9 +132,11 @@ def _store_names(proto: ModelProto, names: tuple[str, ...] | None) -> None:
         proto.metadata_props.add(key=class_names.KEY, value=class_names.encode(names))
 
 
-def _file_parts(proto: ModelProto, inside: Mapping[bytes, memoryview], path: Path) -> wire.Parts:
+def _file_parts(
+    proto: ModelProto, inside: Mapping[bytes, memoryview], path: Path
+) -> weight_data.Parts:
     with contextlib.suppress(protos.EncodeError, ValueError):
-        parts = wire.with_weights(proto.SerializeToString(), inside)
+        parts = weight_data.with_weights(proto.SerializeToString(), inside)
         if sum(map(len, parts)) < MESSAGE_LIMIT_BYTES:
             return parts
     raise OutputError(f"cannot write {path}: an ONNX file holds at most 2 GiB")
@@ -147,6 +149,6 @@ def save(model: Model, path: PathLike) -> None:
     path = Path(path)
     inside, outside = _place_data(proto, apart, path)
     # Both files are on disk before either gets its name, and the data gets it first.
-    with atomic_write(path) as file, external.writing_out(outside, path):
+    with atomic_write(path) as file, weight_data.writing_out(outside, path):
         file.writelines(byte_blocks(*_file_parts(proto, inside, path)))
         sync(file)

@@ -10,6 +10,7 @@ from circlet.ir.graph import Names
 from circlet.ir.storage import real_values
 from circlet.ops import traits_of
 from circlet.ops.registry import layer_operands
+from circlet.ops.tracing import make_node
 from circlet.quant.fixed_point import HIGHEST, Grid
 from circlet.quant.rounding import bias_scale, rounded_graph
 from circlet.quant.simulation import STEPS, grid_for
@@ -155,7 +156,9 @@ class _Rewriter:
             version = self._new_version(tensor, form)
             if not tensor.is_constant:
                 source = self._versions[tensor, self._first_forms[tensor]]
-                self.nodes.append(Node("QUANTIZE" if form else "DEQUANTIZE", (source,), (version,)))
+                self.nodes.append(
+                    make_node("QUANTIZE" if form else "DEQUANTIZE", (source,), (version,))
+                )
         return self._versions[tensor, form]
 
     def add_float(self, node: Node) -> None:

@@ -18,6 +18,7 @@ from circlet.ir import FLOAT32, INT32, INT64, Graph, Model, Node, Tensor, consta
 from circlet.ir.graph import Names
 from circlet.ir.model import check_is_model, require_weights
 from circlet.ir.storage import holds_reals, real_values
+from circlet.ops.tracing import make_node
 from circlet.passes.deployment import with_outputs_apart, with_safe_sharing
 from circlet.passes.driver import PASSES
 from circlet.runtime.interface import Interface
@@ -121,7 +122,7 @@ def _with_padding_apart(graph: Graph) -> Graph:
         padded = Tensor(name, shape, x.dtype, unknown_axes=x.unknown_axes)
         listed = constant(amounts, INT32, names.claim(f"{name}/amounts"))
         none = constant(np.zeros_like(margins), INT32, names.claim(f"{name}/none"))
-        nodes.append(Node("PAD", (x, listed), (padded,), trains=node.trains))
+        nodes.append(make_node("PAD", (x, listed), (padded,), trains=node.trains))
         nodes.append(replace(node, inputs=(padded, block, none)))
     return replace(graph, nodes=tuple(nodes))
 
