@@ -155,7 +155,8 @@ def bug_in(name):
     "plant",
     [bad_cell, bad_labels, bad_index]
     + [
-        bug_in(name) for name in ("load_data", "_parcel_for", "without_blanks", "Trainer", "_count")
+        bug_in(name)
+        for name in ("load_data", "_payload_for", "without_blanks", "Trainer", "_count")
     ],
 )
 def test_the_server_gets_a_fixed_sentence_and_the_details_stay(fleet, monkeypatch, caplog, plant):

@@ -5,7 +5,7 @@ import pytest
 
 import circlet
 from circlet.runtime.executable import Executable
-from circlet.training.fit import features
+from circlet.training.step import features
 from support.arm.marks import on_every_isa
 from support.command import run, run_json
 from support.net import Net, cnn, labelled, mlp, random_batch

@@ -19,8 +19,8 @@ from circlet.kernels import Axis, Target, coalesce
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
 from circlet.support.errors import SettingsError, UnsupportedError, setting
-from circlet.training.step.loss_weights import BALANCED
-from circlet.training.step.planning import plan_step, planner_for
+from circlet.training.step.losses import BALANCED
+from circlet.training.step.plan import plan_step, planner_for
 from circlet.training.step.spec import StepSpec
 
 DEFINITION = re.compile(r"^CIRCLET_KERNEL\((\w+)\)", re.MULTILINE)
@@ -105,7 +105,7 @@ class Firmware:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return device.image_bytes(self.layout.count, len(self.spec.subject.moments))
+        return device.image_bytes(self.layout.count, len(self.spec.checkpoint_spec.moments))
 
     @cached_property
     def code_tag(self) -> int:
@@ -121,7 +121,7 @@ class Firmware:
             variable = variables[name]
             stored = first[self.layout.offsets[variable] :][: variable.size]
             in_file_layout(variable, stored)[...] = values
-        return self.block.content(self.code_tag, device.fingerprints(spec.subject), first)
+        return self.block.content(self.code_tag, device.fingerprints(spec.checkpoint_spec), first)
 
     def _selecting_instructions(self) -> tuple[str, str]:
         """The lines before and after the kernels, so that no compiler flag is needed."""
@@ -181,7 +181,7 @@ class Firmware:
             "samples": signature.samples,
             "group": signature.samples * signature.copies,
             "tensors": len(self.layout.weights),
-            "moments": len(self.spec.subject.moments),
+            "moments": len(self.spec.checkpoint_spec.moments),
             "is_fused": int(settings.fused_update),
             "averages": int(settings.reduction == "mean"),
             "learning_rate": float_literal(settings.optimizer.lr),

@@ -11,7 +11,7 @@ from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
 from circlet.export.tables import Tables
 from circlet.ir import BOOL, FLOAT32, Shape, Tensor, is_byte
-from circlet.training.step.objective import Tasks
+from circlet.training.step.objective import StepTasks
 
 C_TYPES = {"float32": "float", "int32": "int32_t", "int8": "int8_t", "uint8": "uint8_t"}
 
@@ -70,7 +70,7 @@ class Signature:
         self,
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
-        tasks: Tasks,
+        tasks: StepTasks,
         results: Sequence[Tensor],
     ) -> None:
         group = tasks.train.group_size

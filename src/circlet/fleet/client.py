@@ -10,8 +10,7 @@ from flwr.clientapp import ClientApp
 from circlet.data import Dataset, Split, load_data
 from circlet.fleet import protocol
 from circlet.fleet.config import as_key, path_setting, without_blanks
-from circlet.fleet.payload import Parcel
-from circlet.fleet.protocol import Failed, Failure, failing_as, from_record, log, to_record
+from circlet.fleet.protocol import Failed, Failure, Payload, failing_as, from_record, log, to_record
 from circlet.ir import Model
 from circlet.support.errors import CircletError, DataError, named_errors, spelling_settings
 from circlet.training.settings import Settings, arguments_of
@@ -51,13 +50,13 @@ def _forget_optimizer(state: RecordDict) -> None:
         del state[key]
 
 
-def _parcel_for(message: Message, state: RecordDict) -> Parcel | None:
+def _payload_for(message: Message, state: RecordDict) -> Payload | None:
     """The one that the message refers to, if it came with it or the device has it."""
     digest = message.content.config_records[protocol.ORDER][protocol.DIGEST]
-    kept = Parcel.found_in(state)
+    kept = Payload.found_in(state)
     if kept and kept.digest == digest:
         return kept
-    sent = Parcel.found_in(message.content)
+    sent = Payload.found_in(message.content)
     if not sent or sent.digest != digest:
         return None
     _forget_optimizer(state)
@@ -127,12 +126,12 @@ def _carry_out(message: Message, context: Context, work: Work) -> RecordDict:
     if work is _train and order[protocol.ROUND] == 1:
         _forget_optimizer(context.state)
     with failing_as(Failure.MODEL):
-        parcel = _parcel_for(message, context.state)
-        if parcel is None:
-            raise Failed(Failure.NO_PARCEL)
-        model, settings = parcel.unpack()
+        payload = _payload_for(message, context.state)
+        if payload is None:
+            raise Failed(Failure.NO_PAYLOAD)
+        model, settings = payload.unpack()
     node_config = without_blanks(context.node_config)
-    data = _load_data(node_config, model, parcel.scaling)
+    data = _load_data(node_config, model, payload.scaling)
     with failing_as(Failure.SETUP):
         trainer = _trainer_for(message.content, model, settings, node_config)
     with failing_as(Failure.OTHER, bad_data=Failure.MISFIT):
@@ -146,8 +145,8 @@ def _answer(message: Message, context: Context, work: Work) -> Message:
             return Message(_carry_out(message, context, work), reply_to=message)
     except Failed as failed:
         failure, cause = failed.failure, failed.__cause__
-    if failure is Failure.NO_PARCEL:
-        return Message(Error(protocol.NEEDS_PARCEL, failure.value), reply_to=message)
+    if failure is Failure.NO_PAYLOAD:
+        return Message(Error(protocol.NEEDS_PAYLOAD, failure.value), reply_to=message)
     fault = None if isinstance(cause, CircletError) else cause
     log.error("%s: %s", failure.value, cause, exc_info=fault)
     reason = f"{failure.value} (the device's log has the details)"

@@ -9,12 +9,10 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
 from circlet.fleet.config import STRATEGY_OPTIONS, RunConfig, as_key, read_run_config
-from circlet.fleet.payload import Parcel
-from circlet.fleet.protocol import log, to_record
+from circlet.fleet.protocol import Payload, log, to_record
+from circlet.fleet.rounds import Supervisor, Transport
 from circlet.fleet.shared_model import ROUNDS, SharedModel
 from circlet.fleet.strategies import Aggregator, choose_strategy
-from circlet.fleet.supervisor import Supervisor
-from circlet.fleet.transport import Courier
 from circlet.formats import check_savable, load, save
 from circlet.formats.class_names import with_class_names
 from circlet.ir import Model
@@ -86,7 +84,7 @@ def take_up_run(shared: SharedModel, config: RunConfig) -> None:
     log.warning("The run in %s has had its rounds; writing its result", config.checkpoint)
 
 
-def _pack(config: RunConfig) -> Parcel:
+def _pack(config: RunConfig) -> Payload:
     model = load(config.model, signature=config.signature)
     require_weights(model)
     model = config.with_head(model)
@@ -98,7 +96,7 @@ def _pack(config: RunConfig) -> Parcel:
         training["trainable"] = settings.trainable
     if terms := first_version_terms(model, settings, config):
         training["trainable"] = terms
-    return Parcel.pack(model, config.signature, training, config.scaling)
+    return Payload.pack(model, config.signature, training, config.scaling)
 
 
 def _plan(config: RunConfig, aggregator: Aggregator) -> dict[str, Any]:
@@ -111,24 +109,24 @@ def _plan(config: RunConfig, aggregator: Aggregator) -> dict[str, Any]:
 
 
 def _serve(grid: Grid, config: RunConfig, aggregator: Aggregator) -> None:
-    parcel = _pack(config)
-    # The server too works on the parcel's copy, since a save may round or rename a new head.
-    model, settings = parcel.unpack()
+    payload = _pack(config)
+    # The server too works on the payload's copy, since a save may round or rename a new head.
+    model, settings = payload.unpack()
     check_savable(model, config.output)
     folder = CheckpointFolder(config.checkpoint)
     shared = SharedModel(model, settings, folder, aggregator, _plan(config, aggregator))
-    courier = Courier(grid, parcel, config.timeout)
+    transport = Transport(grid, payload, config.timeout)
     after_round = partial(mark_unfinished, folder.path)
     supervisor = Supervisor(
-        aggregator, shared, courier, parcel.digest, config.max_examples, after_round
+        aggregator, shared, transport, payload.digest, config.max_examples, after_round
     )
     with folder:
         take_up_run(shared, config)
         if shared.rounds < config.rounds:
-            courier.wait_for(config.min_devices)
+            transport.wait_for(config.min_devices)
         # It takes more than one pass if some rounds bring nothing.
         while left := config.rounds - shared.rounds:
-            supervisor.start(courier, to_record(shared.weights), left, config.timeout)
+            supervisor.start(transport, to_record(shared.weights), left, config.timeout)
         save(shared.model, config.output)
         mark_finished(folder.path)
     log.info("Wrote %s", config.output)

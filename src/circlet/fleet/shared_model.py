@@ -10,7 +10,7 @@ import numpy as np
 
 from circlet.fleet.protocol import log
 from circlet.fleet.strategies import BLANK, Aggregator, Memory
-from circlet.formats.checkpoints import Snapshot, Subject, write_checkpoint
+from circlet.formats.checkpoints import CheckpointSpec, Snapshot, write_checkpoint
 from circlet.ir import Array, Model
 from circlet.runtime.arrays import as_float32
 from circlet.support.errors import CheckpointError, NumericalError
@@ -31,7 +31,7 @@ class Resumed(NamedTuple):
     """The keys of the run config that had other values."""
 
 
-class _AnyStrategy(Subject):
+class _AnyStrategy(CheckpointSpec):
     def check_optimizer(self, name: str, moments: Collection[str], must_match: bool) -> None:
         """The moments are the strategy's, and a run may go on with another."""
 
@@ -50,8 +50,8 @@ class SharedModel:
         self._spec = resolve(model, replace(settings, optimizer=SGD()))
         self._state, self._folder = State(self._spec), folder
         self._aggregator, self._plan = aggregator, json.loads(json.dumps(plan))
-        ours = self._spec.subject
-        self._subject = _AnyStrategy(
+        ours = self._spec.checkpoint_spec
+        self._strategy_spec = _AnyStrategy(
             model, ours.trained, aggregator.name, (), ours.averaged_over, ours.ranges
         )
         # A checkpoint's own fingerprint leaves out the weights in training, which may be all.
@@ -86,10 +86,10 @@ class SharedModel:
             return True
         # Circlet 0.1.0 knew an ONNX model only by its translation.
         is_first_version = START in saved and PLAN not in saved
-        return is_first_version and self._subject.is_retranslated_from(snapshot.weights)
+        return is_first_version and self._strategy_spec.is_retranslated_from(snapshot.weights)
 
     def resume(self) -> Resumed | None:
-        snapshot = self._folder.newest(self._subject)
+        snapshot = self._folder.newest(self._strategy_spec)
         if snapshot is None:
             return None
         saved, plan = snapshot.settings, snapshot.settings.get(PLAN, self._plan)
@@ -136,7 +136,9 @@ class SharedModel:
             ranges=self._state.ranges,
         )
         # Under the strategy's name, no Trainer takes its moments for an optimizer's.
-        subject = self._subject if memory.moments else self._spec.subject
+        checkpoint_spec = self._strategy_spec if memory.moments else self._spec.checkpoint_spec
         self._folder.add(
-            partial(write_checkpoint, snapshot=snapshot, subject=subject, format_name="circlet")
+            partial(
+                write_checkpoint, snapshot=snapshot, spec=checkpoint_spec, format_name="circlet"
+            )
         )

@@ -3,10 +3,9 @@
 from circlet.kernels import host_target
 from circlet.kernels.target import EXPORT_TARGETS
 from circlet.passes.driver import PASSES
-from circlet.training.fit.run_folder import DEFAULT_SECONDS
+from circlet.training.fit.callbacks import DEFAULT_SECONDS
 from circlet.training.settings import DECLARED, Settings
-from circlet.training.step.loss_weights import BALANCED
-from circlet.training.step.losses import LOSSES
+from circlet.training.step.losses import BALANCED, LOSSES
 
 
 def _help() -> dict[str, str]:

@@ -24,11 +24,10 @@ from circlet.support.errors import OutputError, SettingsError, named_errors, set
 from circlet.support.files import PathLike, check_writable, is_same_file, write_or_rescue
 from circlet.support.text import format_metrics
 from circlet.tools.inputs import Head, Reading, check_output, labelled_data, path_of
-from circlet.training.fit.callbacks import Callback, check_callbacks
+from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks
 from circlet.training.fit.loop import History, is_better, is_plainly_worse
 from circlet.training.fit.resumption import run_settings
 from circlet.training.fit.run_folder import (
-    DEFAULT_SECONDS,
     NAME,
     explaining_divergence,
     folder_path,
@@ -37,7 +36,7 @@ from circlet.training.fit.run_folder import (
 )
 from circlet.training.optimizers import Optimizer
 from circlet.training.settings import AUTO, Settings, Trainable, arguments_of, resolve_settings
-from circlet.training.step.loss_weights import ClassWeights
+from circlet.training.step.losses import ClassWeights
 from circlet.training.step.plan import Plan as Plan
 from circlet.training.trainer import Trainer, score_like
 

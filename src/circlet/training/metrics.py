@@ -18,9 +18,8 @@ from circlet.runtime.engine import GROUPS_PER_CALL, Engine, Planner
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.support.errors import BudgetError, SettingsError
-from circlet.training.step.loss_weights import Weighting, weight_list
-from circlet.training.step.losses import PROBABILITIES
-from circlet.training.step.objective import Batch, Objective, StepGraphs, Tasks
+from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
+from circlet.training.step.objective import Batch, Objective, StepTasks, TaskBuilder
 from circlet.training.step.targets import Targets
 from circlet.training.streaming import Scored, take_scored
 
@@ -236,7 +235,7 @@ def _tally_for(data: Scored, index: int, asked: Sequence[str]) -> Tally:
     return kind(layout, asked, threshold)
 
 
-def _check_given(names: Sequence[str], tallies: Sequence[Tally], tasks: Tasks) -> None:
+def _check_given(names: Sequence[str], tallies: Sequence[Tally], tasks: StepTasks) -> None:
     for name in names:
         if name in (ALL, "loss", "samples") or any(tally.gives(name) for tally in tallies):
             continue
@@ -311,8 +310,8 @@ def evaluate_within(
     """In that many bytes, or as few more as will do."""
     weights = None if loss_weights is None else weight_list("loss_weights", loss_weights)
     weighting = Weighting(loss_weights=weights)
-    graphs = StepGraphs(interface, Variables(), StateLayout(), None, weighting)
-    objective = Objective.named(graphs, loss)
+    builder = TaskBuilder(interface, Variables(), StateLayout(), None, weighting)
+    objective = Objective.named(builder, loss)
     require_weights(interface.model)
     data = take_scored(objective, samples)
     planner = Planner(host_target(threads), PLANNED_BATCH, memory=memory)

@@ -20,9 +20,8 @@ from circlet.training.settings import (
     resolve_settings,
     shows_settings,
 )
-from circlet.training.step.loss_weights import balanced_weights
-from circlet.training.step.plan import Plan
-from circlet.training.step.planning import plan_step, planner_for
+from circlet.training.step.losses import balanced_weights
+from circlet.training.step.plan import Plan, plan_step, planner_for
 from circlet.training.step.spec import StepSpec, specify
 from circlet.training.streaming import Data, label_pieces, take_data
 

@@ -17,12 +17,7 @@ from circlet.ir import Model, StoredSettings
 from circlet.support.arguments import finite_number, whole_number
 from circlet.support.errors import SettingsError, setting
 from circlet.training.optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, optimizer_class
-from circlet.training.step.loss_weights import (
-    BALANCED,
-    ClassWeights,
-    normal_class_weights,
-    weight_list,
-)
+from circlet.training.step.losses import BALANCED, ClassWeights, normal_class_weights, weight_list
 
 REDUCTIONS = ("mean", "sum")
 Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.PathLike[str]

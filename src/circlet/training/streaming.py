@@ -12,7 +12,7 @@ from circlet.data.spool import CHUNK_BYTES
 from circlet.ir import FLOAT32, Array
 from circlet.runtime.interface import Interface
 from circlet.support.errors import DataError, RowError
-from circlet.training.step.objective import Batch, Objective, Tasks
+from circlet.training.step.objective import Batch, Objective, StepTasks
 
 
 def _chunk_rows(interface: Interface, source: Arrays) -> int:
@@ -42,7 +42,7 @@ class Streamed:
         self._objective, self._source = objective, source
         self.samples = source.count
         self._stride = _chunk_rows(objective.interface, source)
-        self.tasks: Tasks = self._take(slice(objective.interface.group_size)).tasks
+        self.tasks: StepTasks = self._take(slice(objective.interface.group_size)).tasks
         self.all_tasks = [self.tasks]
         """One more if some batches have soft labels and others do not."""
 
@@ -78,9 +78,9 @@ class Scored(Protocol):
     @property
     def samples(self) -> int: ...
     @property
-    def tasks(self) -> Tasks: ...
+    def tasks(self) -> StepTasks: ...
     @property
-    def all_tasks(self) -> list[Tasks]: ...
+    def all_tasks(self) -> list[StepTasks]: ...
     def chunks(self) -> Iterator[Batch]: ...
 
 
@@ -91,7 +91,7 @@ class StreamedBatches:
         self._batches = batches.repeatable()
         self._objective = objective = objective.for_labels(self._batches)
         self.samples = 0
-        found: dict[Tasks, None] = {}
+        found: dict[StepTasks, None] = {}
         for chunk in self.chunks():
             objective.check_values(chunk)
             self.samples += chunk.samples

@@ -25,7 +25,7 @@ from circlet.runtime.profile import KernelTime
 from circlet.support.arguments import whole_number
 from circlet.support.errors import CircletError, SettingsError
 from circlet.support.files import PathLike
-from circlet.training.fit.callbacks import Callback, check_callbacks
+from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
 from circlet.training.fit.feeds import check_feed, take_fitting_data
 from circlet.training.fit.loop import Fitting, History
 from circlet.training.fit.resumption import (
@@ -34,14 +34,9 @@ from circlet.training.fit.resumption import (
     run_settings,
     with_run_settings,
 )
-from circlet.training.fit.run_folder import (
-    DEFAULT_SECONDS,
-    check_seconds,
-    folder_path,
-    read_file_or_folder,
-)
-from circlet.training.fit.schedules import Schedule
+from circlet.training.fit.run_folder import folder_path, read_file_or_folder
 from circlet.training.metrics import Metrics, evaluate_within
+from circlet.training.optimizers import Schedule
 from circlet.training.resolution import decided_by, resolve
 from circlet.training.select.selection import terms_of
 from circlet.training.settings import (
@@ -52,8 +47,7 @@ from circlet.training.settings import (
     shows_settings,
 )
 from circlet.training.state import copies
-from circlet.training.step.plan import Plan
-from circlet.training.step.planning import check_budget, plan_step, planner_for
+from circlet.training.step.plan import Plan, check_budget, plan_step, planner_for
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec
 from circlet.training.streaming import take_data, take_scored
@@ -317,7 +311,7 @@ class Trainer:
         with self._lock:
             runner = self._chosen
             snapshot = runner.state.snapshot(runner.settings_in_effect())
-            write_checkpoint(path, snapshot, runner.spec.subject, format)
+            write_checkpoint(path, snapshot, runner.spec.checkpoint_spec, format)
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Load a checkpoint of any format, or the newest sound one of a folder; all or nothing."""

@@ -18,7 +18,7 @@ from circlet.compat.onert.native.libnnfw_api_pybind import (
     trainable_ops,
     traininfo,
 )
-from circlet.compat.onert.native.libnnfw_api_pybind.training import TrainingSession
+from circlet.compat.onert.native.libnnfw_api_pybind.sessions import TrainingSession
 from circlet.compat.tools.arguments import (
     ToolParser,
     announce_model,

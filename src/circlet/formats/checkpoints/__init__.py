@@ -3,17 +3,25 @@
 The codecs are imported on first use, which spares other programs the memory that OpenSSL takes.
 """
 
-from circlet.formats.checkpoints.snapshot import Best, Run, Setup, Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import Best, CheckpointSpec, Run, Setup, Snapshot
 from circlet.formats.weights.safetensors_file import is_safetensors
 from circlet.ir.blocks import read_or_map
 from circlet.support.errors import CheckpointError, SettingsError
 from circlet.support.files import PathLike, atomic_write
 
-__all__ = ["Best", "Run", "Setup", "Snapshot", "Subject", "read_checkpoint", "write_checkpoint"]
+__all__ = [
+    "Best",
+    "CheckpointSpec",
+    "Run",
+    "Setup",
+    "Snapshot",
+    "read_checkpoint",
+    "write_checkpoint",
+]
 
 
 def write_checkpoint(
-    path: PathLike, snapshot: Snapshot, subject: Subject, format_name: str
+    path: PathLike, snapshot: Snapshot, spec: CheckpointSpec, format_name: str
 ) -> None:
     from circlet.formats.checkpoints import device, native
     from circlet.formats.one import checkpoints as one
@@ -28,13 +36,13 @@ def write_checkpoint(
         raise SettingsError(f"unknown format {format_name!r}; choose from {', '.join(writers)}")
     try:
         with atomic_write(path) as file:
-            writers[format_name](file, snapshot, subject)
+            writers[format_name](file, snapshot, spec)
     except CheckpointError as error:
         raise CheckpointError(f"cannot write {path} in {format_name}'s format: {error}") from None
 
 
-def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
-    """A snapshot with exactly the subject's weights and moments. The content decides the format."""
+def read_checkpoint(path: PathLike, spec: CheckpointSpec) -> Snapshot:
+    """A snapshot with exactly the spec's weights and moments. The content decides the format."""
     from circlet.formats.checkpoints import device, native
     from circlet.formats.one import checkpoints as one
 
@@ -46,11 +54,11 @@ def read_checkpoint(path: PathLike, subject: Subject) -> Snapshot:
         is_native = is_safetensors(content)
         is_ones = one.is_checkpoint(content)
         if not (is_native or is_ones) and device.holds_image(content):
-            snapshot = device.decode(content, subject)
+            snapshot = device.decode(content, spec)
         elif is_native or not is_ones:
-            snapshot = native.decode(content, subject)
+            snapshot = native.decode(content, spec)
         else:
-            snapshot = one.decode(content, subject)
+            snapshot = one.decode(content, spec)
         snapshot.check_values()
     except CheckpointError as error:
         raise type(error)(f"cannot load the checkpoint {path}: {error}") from None

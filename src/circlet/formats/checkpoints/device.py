@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from circlet.formats.checkpoints.snapshot import WEIGHTS, Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import WEIGHTS, CheckpointSpec, Snapshot
 from circlet.ir.blocks import Content, byte_blocks
 from circlet.support.errors import CheckpointError, DamagedCheckpointError
 
@@ -32,13 +32,13 @@ class Image(NamedTuple):
     values: memoryview
 
 
-def fingerprints(subject: Subject) -> list[bytes]:
+def fingerprints(spec: CheckpointSpec) -> list[bytes]:
     """An image is written with the first, and read with any."""
     import hashlib
 
-    trained = [tensor.shape for tensor in subject.stored]
-    shares = [f"{channels.start}:{channels.stop}]" for channels in subject.channels]
-    described = ([*digests, trained, shares] for digests in subject.fingerprints)
+    trained = [tensor.shape for tensor in spec.stored]
+    shares = [f"{channels.start}:{channels.stop}]" for channels in spec.channels]
+    described = ([*digests, trained, shares] for digests in spec.fingerprints)
     texts = (json.dumps(each, separators=(",", ":")) for each in described)
     return [hashlib.sha256(text.encode()).digest()[:8] for text in texts]
 
@@ -48,14 +48,14 @@ def image_bytes(count: int, moments: int) -> int:
     return math.ceil(size / PAGE_BYTES) * PAGE_BYTES
 
 
-def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
+def write(file: BinaryIO, snapshot: Snapshot, spec: CheckpointSpec) -> None:
     rows = snapshot.rows()
-    groups = [rows[kind] for kind in (WEIGHTS, *subject.moments)]
-    count, moments = sum(tensor.size for tensor in subject.stored), len(subject.moments)
+    groups = [rows[kind] for kind in (WEIGHTS, *spec.moments)]
+    count, moments = sum(tensor.size for tensor in spec.stored), len(spec.moments)
     step = min(snapshot.step, 2**32 - 1)
-    header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprints(subject)[0], count, moments)
+    header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprints(spec)[0], count, moments)
     checksum = 0
-    for block in byte_blocks(header, *(group[t.name] for group in groups for t in subject.stored)):
+    for block in byte_blocks(header, *(group[t.name] for group in groups for t in spec.stored)):
         checksum = zlib.crc32(block, checksum)
         file.write(block)
     file.write(CRC.pack(checksum).ljust(image_bytes(count, moments) - file.tell(), ERASED))
@@ -103,29 +103,29 @@ def whole_images(content: Content) -> list[Image]:
     return sorted(images, key=lambda image: (images[0].sequence - image.sequence + 2**31) % 2**32)
 
 
-def decode(content: Content, subject: Subject) -> Snapshot:
-    snapshot = newest_of_model(content, subject)
+def decode(content: Content, spec: CheckpointSpec) -> Snapshot:
+    snapshot = newest_of_model(content, spec)
     kind = "adam" if "m" in snapshot.moments else "sgd"
-    subject.check_optimizer(kind, snapshot.moments, must_match=False)
+    spec.check_optimizer(kind, snapshot.moments, must_match=False)
     return snapshot
 
 
-def newest_of_model(content: Content, subject: Subject) -> Snapshot:
+def newest_of_model(content: Content, spec: CheckpointSpec) -> Snapshot:
     """Whatever its optimizer was."""
-    count, ours = sum(tensor.size for tensor in subject.stored), fingerprints(subject)
+    count, ours = sum(tensor.size for tensor in spec.stored), fingerprints(spec)
     images = [image for image in whole_images(content) if image.weight_count == count]
     image = next((image for image in images if image.fingerprint in ours), None)
     if image is None or image.moments not in MOMENT_NAMES:
         raise CheckpointError(
             "it is another model's, or its export had other classes or another `trainable`"
         )
-    ends = np.cumsum([tensor.size for tensor in subject.stored])[:-1]
+    ends = np.cumsum([tensor.size for tensor in spec.stored])[:-1]
     rows = (
         {
             t.name: part.reshape(t.shape)
-            for t, part in zip(subject.stored, np.split(row, ends), strict=True)
+            for t, part in zip(spec.stored, np.split(row, ends), strict=True)
         }
         for row in np.frombuffer(image.values, "<f4").reshape(-1, image.weight_count)
     )
     kinds = (WEIGHTS, *MOMENT_NAMES[image.moments])
-    return subject.snapshot_of(dict(zip(kinds, rows, strict=True)), step=image.step)
+    return spec.snapshot_of(dict(zip(kinds, rows, strict=True)), step=image.step)

@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 from circlet.formats.checkpoints.snapshot import (
     WEIGHTS,
     Best,
+    CheckpointSpec,
     Fingerprint,
     Run,
     Setup,
     Snapshot,
-    Subject,
 )
 from circlet.formats.weights import safetensors_file
 from circlet.formats.weights.safetensors_file import LENGTH_BYTES, is_safetensors
@@ -40,7 +40,7 @@ def _digest(content: Content, field: re.Match[bytes]) -> bytes:
     return digest.hexdigest().encode()
 
 
-def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
+def write(file: BinaryIO, snapshot: Snapshot, spec: CheckpointSpec) -> None:
     groups = snapshot.rows()
     if snapshot.best:
         groups[BEST] = dict(snapshot.best.model_values)
@@ -50,9 +50,9 @@ def write(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
     record = {
         "sha256": BLANK_DIGEST.decode(),
         "version": VERSION,
-        "model": [each._asdict() for each in subject.fingerprints],
-        "trained": {tensor.name: tensor.shape for tensor in subject.stored},
-        "optimizer": subject.optimizer,
+        "model": [each._asdict() for each in spec.fingerprints],
+        "trained": {tensor.name: tensor.shape for tensor in spec.stored},
+        "optimizer": spec.optimizer,
         **{name: getattr(snapshot, name) for name in (*COUNTERS, "loss_sum")},
         "run": asdict(snapshot.run) if snapshot.run else None,
         "best_epoch": snapshot.best.epoch if snapshot.best else None,
@@ -158,27 +158,27 @@ def _layout(group: dict[str, Array]) -> dict[str, tuple[Any, ...]]:
     return {name: (array.shape, array.dtype) for name, array in group.items()}
 
 
-def decode(content: Content, subject: Subject) -> Snapshot:
+def decode(content: Content, spec: CheckpointSpec) -> Snapshot:
     record = _read_record(content)
     _check_record(record)
     theirs = [Fingerprint(each.get("graph"), each.get("frozen")) for each in record["model"]]
-    is_same_graph = any(a.graph == b.graph for a in theirs for b in subject.fingerprints)
-    expected = {tensor.name: (tensor.shape, FLOAT32) for tensor in subject.stored}
+    is_same_graph = any(a.graph == b.graph for a in theirs for b in spec.fingerprints)
+    expected = {tensor.name: (tensor.shape, FLOAT32) for tensor in spec.stored}
     moments = _read_groups(content)
     groups = dict(moments)
     weights, best = moments.pop(WEIGHTS, {}), _read_best(record, moments.pop(BEST, None))
     if not is_same_graph:
         may_be_ours = record["version"] == 1 and _layout(weights) == expected
-        if not (may_be_ours and subject.is_retranslated_from(weights)):
+        if not (may_be_ours and spec.is_retranslated_from(weights)):
             raise CheckpointError("it is another model's: the operators or shapes differ")
-    subject.check_trained(weights)
-    if is_same_graph and not any(each in subject.fingerprints for each in theirs):
+    spec.check_trained(weights)
+    if is_same_graph and not any(each in spec.fingerprints for each in theirs):
         raise CheckpointError("it is another model's: the frozen weights differ")
-    subject.check_optimizer(record["optimizer"], moments, must_match=True)
+    spec.check_optimizer(record["optimizer"], moments, must_match=True)
     for kind, group in groups.items():
         if _layout(group) != expected:
             raise DamagedCheckpointError(f"its {kind} tensors have the wrong names or shapes")
     fields = {name: record[name] for name in (*COUNTERS, "loss_sum", "settings")}
-    return subject.snapshot_of(
+    return spec.snapshot_of(
         {WEIGHTS: weights, **moments}, run=_read_run(record), best=best, **fields
     )

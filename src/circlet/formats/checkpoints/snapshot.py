@@ -1,15 +1,18 @@
-"""A trainer's state, and what it must be checked against."""
+"""A trainer's state, what it must fit, and the digests that tie it to its model."""
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.ir import Array, Model, Tensor
-from circlet.ir.blocks import holds_everywhere
-from circlet.ir.storage import real_values
+from circlet.ir import Array, Graph, Model, Node, Tensor
+from circlet.ir.blocks import byte_blocks, holds_everywhere
+from circlet.ir.storage import holds_reals, real_pieces, real_values, stored_values
+from circlet.ops import COMPOSITES
+from circlet.quant.ranges import IMPLIED
 from circlet.support.errors import CheckpointError, DamagedCheckpointError
 
 WEIGHTS = "weight"
@@ -92,7 +95,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class CheckpointSpec:
     """The trainer that a checkpoint is written from or read into."""
 
     model: Model
@@ -120,9 +123,7 @@ class Subject:
     def fingerprints(self) -> tuple[Fingerprint, ...]:
         """The source file's comes first. For ONNX that of its translation follows, which is the one
         that version 1 stored, and that a conversion to another format may share."""
-        from circlet.formats.checkpoints import fingerprint
-
-        kinds = (fingerprint.of_onnx_file, fingerprint.of_graph)
+        kinds = (_of_onnx_file, _of_graph)
         return tuple(filter(None, (kind(self.model, self.trained) for kind in kinds)))
 
     def is_retranslated_from(self, weights: Mapping[str, Array]) -> bool:
@@ -167,3 +168,63 @@ def _describe(optimizer: str, moments: Collection[str]) -> str:
 def _correlation(a: Array, b: Array) -> float:
     with np.errstate(all="ignore"):
         return float(np.nan_to_num(np.corrcoef(a.ravel(), b.ravel())[0, 1]))
+
+
+# docs/formats.md fixes what goes into a fingerprint.
+
+
+def _plain(value: Any) -> Any:
+    """An option as a file stores it, so that a save and a load do not change the digest."""
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    return np.float32(value).tobytes().hex() if isinstance(value, float) else value
+
+
+def _options(node: Node) -> dict[str, Any]:
+    """Those that affect the result and are not at their defaults."""
+    defaults = COMPOSITES[node.op].defaults if node.op in COMPOSITES else {}
+    options = {name: node.attrs.get(name, default) for name, default in defaults.items()}
+    if IMPLIED in node.attrs:
+        options["fused_activation_function"] = node.attrs[IMPLIED]
+    return {name: _plain(value) for name, value in options.items() if value != defaults[name]}
+
+
+def _structure(graph: Graph) -> list[Any]:
+    numbers: dict[Tensor | None, int] = {tensor: i for i, tensor in enumerate(graph.tensors)}
+    return [
+        [tensor.shape for tensor in graph.tensors if tensor.is_constant or tensor in graph.inputs],
+        [[n.op, [numbers.get(tensor) for tensor in n.inputs], _options(n)] for n in graph.nodes],
+        [numbers[tensor] for tensor in graph.outputs],
+    ]
+
+
+def _fingerprint(structure: list[Any], frozen: Iterable[Tensor]) -> Fingerprint:
+    import hashlib
+
+    text = json.dumps(structure, sort_keys=True, separators=(",", ":"), default=repr)
+    values = hashlib.sha256()
+    for tensor in frozen:
+        for piece in real_pieces(tensor) if holds_reals(tensor) else [stored_values(tensor)]:
+            for block in byte_blocks(piece):
+                values.update(block)
+    return Fingerprint(hashlib.sha256(text.encode()).hexdigest(), values.hexdigest())
+
+
+def _of_graph(model: Model, trained: Collection[Tensor]) -> Fingerprint:
+    """Of the graph in Circle's operators, which a .circle or .tflite file holds as it is."""
+    in_training = set(trained)
+    frozen = (t for t in model.graph.tensors if t.is_constant and t not in in_training)
+    return _fingerprint(_structure(model.graph), frozen)
+
+
+def _of_onnx_file(model: Model, trained: Collection[Tensor]) -> Fingerprint | None:
+    """Of the file's own nodes and tensors, which no change to their translation can touch."""
+    if model.source is None or model.source.format != "onnx" or model.restructured:
+        return None
+    from circlet.formats.onnx.document import current_tensors, structure_of
+
+    document, in_training = model.source.document, {tensor.name for tensor in trained}
+    tensors = current_tensors(model, document)
+    names = sorted(tensors.keys() - in_training)
+    frozen = (tensors[name] for name in names if not tensors[name].is_offline)
+    return _fingerprint(structure_of(document), frozen)

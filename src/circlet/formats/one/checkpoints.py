@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from circlet.formats.checkpoints.snapshot import Snapshot, Subject
+from circlet.formats.checkpoints.snapshot import CheckpointSpec, Snapshot
 from circlet.formats.circle import numbered_tensors
 from circlet.ir import FLOAT32, Array, Tensor
 from circlet.ir.blocks import Buffer, Content, Store, byte_blocks, holds_everywhere
@@ -109,17 +109,17 @@ def _write_sections(
     file.writelines(byte_blocks(header, *body, footer))
 
 
-def tensor_numbers(subject: Subject) -> tuple[dict[Tensor, int], int]:
+def tensor_numbers(spec: CheckpointSpec) -> tuple[dict[Tensor, int], int]:
     """Each tensor's index in the model's Circle file, and how many that has."""
-    if parts := [tensor for tensor in subject.stored if not tensor.is_constant]:
+    if parts := [tensor for tensor in spec.stored if not tensor.is_constant]:
         raise CheckpointError(f"ONE's checkpoints hold whole weights, and {parts[0].name!r} is not")
-    if narrow := [tensor for tensor in subject.trained if tensor.dtype != FLOAT32]:
+    if narrow := [tensor for tensor in spec.trained if tensor.dtype != FLOAT32]:
         raise CheckpointError(
             f"ONE trains float32 weights, but {narrow[0].name!r} is {narrow[0].dtype}"
         )
-    if set(subject.moments) not in (set(), set(ADAM_MOMENTS)):
+    if set(spec.moments) not in (set(), set(ADAM_MOMENTS)):
         raise CheckpointError("ONE's checkpoints have no place for SGD's momentum")
-    numbers = numbered_tensors(subject.model)
+    numbers = numbered_tensors(spec.model)
     return numbers, len(numbers)
 
 
@@ -197,9 +197,9 @@ def checkpoint_order(
     return _HashTable(key for key in table.in_order() if key in constants).in_order()
 
 
-def _ordered_constants(subject: Subject) -> list[Tensor]:
-    graph = subject.model.graph
-    numbers, count = tensor_numbers(subject)
+def _ordered_constants(spec: CheckpointSpec) -> list[Tensor]:
+    graph = spec.model.graph
+    numbers, count = tensor_numbers(spec)
     if len(graph.outputs) != 1 or graph.outputs[0] not in graph.producers:
         raise CheckpointError("onert trains only models with one computed output")
     constants = {numbers[t]: t for t in graph.tensors if t.is_constant}
@@ -215,9 +215,9 @@ def _ordered_constants(subject: Subject) -> list[Tensor]:
     return [constants[index] for index in order]
 
 
-def write_onert(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
-    tensors = _ordered_constants(subject)
-    groups = [snapshot.weights, *(snapshot.moments[name] for name in subject.moments)]
+def write_onert(file: BinaryIO, snapshot: Snapshot, spec: CheckpointSpec) -> None:
+    tensors = _ordered_constants(spec)
+    groups = [snapshot.weights, *(snapshot.moments[name] for name in spec.moments)]
     sections: list[dict[int, Array]] = [{} for _ in groups]
     for slot, tensor in enumerate(tensors):
         for group, section in zip(groups, sections, strict=True):
@@ -228,8 +228,8 @@ def write_onert(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
     _write_sections(file, sections, len(tensors), (snapshot.step, 0), points_past=True)
 
 
-def _decode_onert(file: File, subject: Subject) -> Snapshot:
-    tensors = _ordered_constants(subject)
+def _decode_onert(file: File, spec: CheckpointSpec) -> Snapshot:
+    tensors = _ordered_constants(spec)
     if len(file.sections[0].offsets) != len(tensors):
         raise CheckpointError(
             f"it is another model's: it has {len(file.sections[0].offsets)} tensors, and the "
@@ -242,27 +242,27 @@ def _decode_onert(file: File, subject: Subject) -> Snapshot:
     # Sizes and frozen bytes are the only evidence that the order is right.
     for tensor, data in stored.items():
         check_size(tensor, data)
-    trained = set(subject.trained)
+    trained = set(spec.trained)
     for tensor in (tensor for tensor in tensors if tensor not in trained):
         check_frozen(tensor, stored[tensor])
     names = ADAM_MOMENTS if stored_moments else ()
-    subject.check_optimizer("adam" if names else "sgd", names, must_match=False)
+    spec.check_optimizer("adam" if names else "sgd", names, must_match=False)
 
     moments = {}
     for name, entries in zip(names, stored_moments, strict=True):
-        subject.check_trained([tensor.name for tensor, data in entries.items() if data])
-        moments[name] = {t.name: as_array(t, entries[t]) for t in subject.trained}
-    weights = {tensor.name: as_array(tensor, stored[tensor]) for tensor in subject.trained}
+        spec.check_trained([tensor.name for tensor, data in entries.items() if data])
+        moments[name] = {t.name: as_array(t, entries[t]) for t in spec.trained}
+    weights = {tensor.name: as_array(tensor, stored[tensor]) for tensor in spec.trained}
     return Snapshot(weights, moments, file.step)
 
 
-def _moment_scales(subject: Subject) -> dict[str, np.float32]:
-    return {"m": np.float32(subject.averaged_over), "v": np.float32(subject.averaged_over**2)}
+def _moment_scales(spec: CheckpointSpec) -> dict[str, np.float32]:
+    return {"m": np.float32(spec.averaged_over), "v": np.float32(spec.averaged_over**2)}
 
 
-def _saved_tensors(subject: Subject) -> list[Tensor]:
+def _saved_tensors(spec: CheckpointSpec) -> list[Tensor]:
     """Last operator first. onert-micro expects every layer from the first trained one on."""
-    nodes, trained = subject.model.graph.nodes, set(subject.trained)
+    nodes, trained = spec.model.graph.nodes, set(spec.trained)
     first = next(index for index, node in enumerate(nodes) if trained & set(node.inputs))
     saved = [
         tensor
@@ -288,13 +288,13 @@ def _zeros_like(tensor: Tensor) -> Array:
     return np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
 
 
-def write_onert_micro(file: BinaryIO, snapshot: Snapshot, subject: Subject) -> None:
-    numbers, count = tensor_numbers(subject)
-    tensors, weights = _saved_tensors(subject), snapshot.weights
+def write_onert_micro(file: BinaryIO, snapshot: Snapshot, spec: CheckpointSpec) -> None:
+    numbers, count = tensor_numbers(spec)
+    tensors, weights = _saved_tensors(spec), snapshot.weights
     sections = [{numbers[t]: weights.get(t.name, stored_values(t)) for t in tensors}]
     # Before its first step onert-micro's Adam has no moments.
-    if subject.moments and snapshot.step:
-        for kind, scale in _moment_scales(subject).items():
+    if spec.moments and snapshot.step:
+        for kind, scale in _moment_scales(spec).items():
             scaled = _scaled(snapshot.moments[kind], np.multiply, scale)
             for name, moment in scaled.items():
                 if not holds_everywhere(np.isfinite, moment):
@@ -310,29 +310,29 @@ def _entries(file: File, section: Section) -> dict[int, memoryview]:
     return file.entries(section, sorted(present, key=section.offsets.__getitem__))
 
 
-def _decode_onert_micro(file: File, subject: Subject) -> Snapshot:
-    numbers, count = tensor_numbers(subject)
+def _decode_onert_micro(file: File, spec: CheckpointSpec) -> Snapshot:
+    numbers, count = tensor_numbers(spec)
     constants = {index: tensor for tensor, index in numbers.items() if tensor.is_constant}
     stored, *stored_moments = (_entries(file, section) for section in file.sections)
     if len(file.sections[0].offsets) != count or not stored.keys() <= constants.keys():
         raise CheckpointError("it is another model's: its tensors are not this model's constants")
-    trained = {numbers[tensor]: tensor for tensor in subject.trained}
+    trained = {numbers[tensor]: tensor for tensor in spec.trained}
     for index, data in stored.items():
         check = check_size if index in trained else check_frozen
         check(constants[index], data)
-    subject.check_trained([tensor.name for index, tensor in trained.items() if index in stored])
+    spec.check_trained([tensor.name for index, tensor in trained.items() if index in stored])
     weights = {tensor.name: as_array(tensor, stored[i]) for i, tensor in trained.items()}
 
-    if not stored_moments and subject.moments and file.step == 0:
-        zeros = {tensor.name: _zeros_like(tensor) for tensor in subject.trained}
-        return Snapshot(weights, dict.fromkeys(subject.moments, zeros), 0, file.epoch)
+    if not stored_moments and spec.moments and file.step == 0:
+        zeros = {tensor.name: _zeros_like(tensor) for tensor in spec.trained}
+        return Snapshot(weights, dict.fromkeys(spec.moments, zeros), 0, file.epoch)
     names = ADAM_MOMENTS if stored_moments else ()
-    subject.check_optimizer("adam" if names else "sgd", names, must_match=False)
+    spec.check_optimizer("adam" if names else "sgd", names, must_match=False)
     moments = {}
     for name, entries in zip(names, stored_moments, strict=True):
         if entries.keys() != stored.keys():
             raise DamagedCheckpointError(f"its moment {name} is not for the tensors it stores")
-        scale = _moment_scales(subject)[name]
+        scale = _moment_scales(spec)[name]
         arrays = {t.name: as_array(t, entries[i]) for i, t in trained.items()}
         moments[name] = _scaled(arrays, np.divide, scale)
     return Snapshot(weights, moments, file.step, file.epoch)
@@ -342,8 +342,8 @@ def is_checkpoint(content: Content) -> bool:
     return content[: len(MAGIC)] == MAGIC
 
 
-def decode(content: Content, subject: Subject) -> Snapshot:
+def decode(content: Content, spec: CheckpointSpec) -> Snapshot:
     file = _parse(content)
     # onert stores every tensor that it counts, while onert-micro counts all there are.
     is_micro = 0 in file.sections[0].offsets
-    return _decode_onert_micro(file, subject) if is_micro else _decode_onert(file, subject)
+    return _decode_onert_micro(file, spec) if is_micro else _decode_onert(file, spec)

@@ -12,7 +12,7 @@ from circlet.data.augmentation import RESULT, Hook, augmented
 from circlet.data.samples import NO_BATCHES, Arrays, Batches, Samples
 from circlet.ir import Array
 from circlet.support.errors import DataError, SettingsError, named_errors
-from circlet.training.fit.features import Features
+from circlet.training.step.features import Features
 from circlet.training.step.objective import Batch
 from circlet.training.step.runner import Runner
 from circlet.training.streaming import Data, Scored, take_data, take_scored

@@ -9,11 +9,11 @@ from pathlib import Path
 from circlet.formats.checkpoints import Best, write_checkpoint
 from circlet.ir.blocks import stored_copies
 from circlet.support.errors import NumericalError
-from circlet.training.fit.callbacks import Callback
+from circlet.training.fit.callbacks import Callback, Checkpointer
 from circlet.training.fit.feeds import Feed
 from circlet.training.fit.resumption import Resumption
-from circlet.training.fit.run_folder import Checkpointer, CheckpointFolder, explaining_divergence
-from circlet.training.fit.schedules import Schedule
+from circlet.training.fit.run_folder import CheckpointFolder, explaining_divergence
+from circlet.training.optimizers import Schedule
 from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored
 
@@ -112,7 +112,7 @@ class Fitting:
                 settings = runner.settings_in_effect() | {"shuffle": self.shuffle}
                 best = keeper.best if keeper else None
                 snapshot = replace(runner.state.snapshot(settings), run=run, best=best)
-                write_checkpoint(file, snapshot, runner.spec.subject, "circlet")
+                write_checkpoint(file, snapshot, runner.spec.checkpoint_spec, "circlet")
 
             try:
                 with Checkpointer(folder, write, seconds).around(self.callbacks) as callbacks:

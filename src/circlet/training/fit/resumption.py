@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.formats.checkpoints import Best, Run, Setup, Snapshot, Subject
+from circlet.formats.checkpoints import Best, CheckpointSpec, Run, Setup, Snapshot
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.blocks import byte_blocks, holds_everywhere
 from circlet.ir.storage import real_values, with_values
@@ -67,17 +67,21 @@ def _fits(model: Model, trainable: Trainable, saved: Setup) -> bool:
     return sorted(ours) == sorted(theirs) and ours == names(as_in_version_1(model, trainable))
 
 
-def read_fitting(spec: StepSpec, read: Callable[[Subject], Snapshot]) -> tuple[StepSpec, Snapshot]:
+def read_fitting(
+    spec: StepSpec, read: Callable[[CheckpointSpec], Snapshot]
+) -> tuple[StepSpec, Snapshot]:
     """A checkpoint, and the spec that it fits: this one, or that which version 1 meant by it."""
     try:
-        return spec, read(spec.subject)
+        return spec, read(spec.checkpoint_spec)
     except CheckpointError:
         with contextlib.suppress(CheckpointError, SettingsError):
             trainable = as_in_version_1(spec.model, spec.settings.trainable)
             older = spec.with_settings(replace(spec.settings, trainable=trainable), is_trial=True)
-            names = [[tensor.name for tensor in each.subject.stored] for each in (spec, older)]
+            names = [
+                [tensor.name for tensor in each.checkpoint_spec.stored] for each in (spec, older)
+            ]
             if names[0] != names[1]:
-                return older, read(older.subject)
+                return older, read(older.checkpoint_spec)
         raise
 
 
@@ -125,7 +129,7 @@ class Resumption:
         """Restore the folder's run, or begin one. A refusal leaves the state as it was."""
         spec, state = runner.spec, runner.state
         held, data_digest = _weights_digest(state), _data_digest(data) if data else "batches"
-        snapshot = folder.newest(spec.subject)
+        snapshot = folder.newest(spec.checkpoint_spec)
         if snapshot is None:
             return Run(data_digest, held, held, state.progress.epoch), None
 
@@ -137,7 +141,7 @@ class Resumption:
             )
         departure = self._departures.get(run.start, _Departure("", False))
         if held not in (run.start, run.joined, departure.weights):
-            if not _has_had(run, snapshot, spec.subject, state):
+            if not _has_had(run, snapshot, spec.checkpoint_spec, state):
                 raise _other_weights(folder.path)
             # The same command must still be accepted once the run has moved on from these weights.
             run = replace(run, start=run.start or held, joined=held)
@@ -155,10 +159,13 @@ class Resumption:
         self._departures[run.start] = _Departure(_weights_digest(state), is_rewound)
 
 
-def _has_had(run: Run, newest: Snapshot, subject: Subject, state: State) -> bool:
+def _has_had(run: Run, newest: Snapshot, checkpoint_spec: CheckpointSpec, state: State) -> bool:
     """Whether the newest checkpoint vouches for the state's weights."""
     for saved in [newest.model_values, *([newest.best.model_values] if newest.best else [])]:
-        if all(_is_as_saved(state.model_values[t.name], saved[t.name], t) for t in subject.stored):
+        if all(
+            _is_as_saved(state.model_values[t.name], saved[t.name], t)
+            for t in checkpoint_spec.stored
+        ):
             return True
     # Stored runs know a trainer that had trained before by its whole state.
     now = state.snapshot({})

@@ -1,24 +1,18 @@
-"""A folder that holds one run's two newest checkpoints, and saving to it as the run goes."""
+"""A folder that holds one run's two newest checkpoints."""
 
 import contextlib
 import fcntl
 import logging
 import os
 import re
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Real
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple, Self
 
-from circlet.formats.checkpoints import Setup, Snapshot, Subject, read_checkpoint
+from circlet.formats.checkpoints import CheckpointSpec, Setup, Snapshot, read_checkpoint
 from circlet.ir.blocks import read_or_map
 from circlet.support.errors import (
     CheckpointError,
-    CircletError,
     DamagedCheckpointError,
     NumericalError,
     OutputError,
@@ -26,13 +20,9 @@ from circlet.support.errors import (
     setting,
 )
 from circlet.support.files import PathLike, check_writable
-from circlet.training.fit.callbacks import Callback
 
 NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
 READ_ATTEMPTS = 3
-
-DEFAULT_SECONDS = 30.0
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 log = logging.getLogger("circlet")
 
@@ -77,24 +67,24 @@ def _is_read_fault(error: CheckpointError) -> bool:
     return isinstance(cause, OSError) and not isinstance(cause, PermissionError)
 
 
-def _read_with_retries(path: Path, subject: Subject) -> Snapshot:
+def _read_with_retries(path: Path, spec: CheckpointSpec) -> Snapshot:
     for _ in range(READ_ATTEMPTS - 1):
         try:
-            return read_checkpoint(path, subject)
+            return read_checkpoint(path, spec)
         except CheckpointError as error:
             if not _is_read_fault(error):
                 raise
-    return read_checkpoint(path, subject)
+    return read_checkpoint(path, spec)
 
 
-def read_newest(folder: Path, subject: Subject) -> Newest | None:
+def read_newest(folder: Path, spec: CheckpointSpec) -> Newest | None:
     """The newest checkpoint that is not damaged; None if there are none at all."""
     problems: list[str] = []
     unreadable: list[Path] = []
     paths = [path for _, path in _numbered(folder)]
     for path in paths:
         try:
-            snapshot = _read_with_retries(path, subject)
+            snapshot = _read_with_retries(path, spec)
         except CheckpointError as error:
             if _is_read_fault(error):
                 unreadable.append(path)
@@ -113,10 +103,10 @@ def read_newest(folder: Path, subject: Subject) -> Newest | None:
     return None
 
 
-def read_file_or_folder(path: PathLike, subject: Subject) -> Snapshot:
+def read_file_or_folder(path: PathLike, spec: CheckpointSpec) -> Snapshot:
     if not Path(path).is_dir():
-        return read_checkpoint(path, subject)
-    if newest := read_newest(folder_path(path), subject):
+        return read_checkpoint(path, spec)
+    if newest := read_newest(folder_path(path), spec):
         return newest.snapshot
     raise CheckpointError(f"the folder {path} holds no checkpoint-*.safetensors file")
 
@@ -180,8 +170,8 @@ class CheckpointFolder:
     def __exit__(self, *error: object) -> None:
         os.close(self._lock)
 
-    def newest(self, subject: Subject) -> Snapshot | None:
-        newest = read_newest(self.path, subject)
+    def newest(self, spec: CheckpointSpec) -> Snapshot | None:
+        newest = read_newest(self.path, spec)
         if newest is None:
             return None
         self._last_good, snapshot, self._unreadable = newest
@@ -199,88 +189,3 @@ class CheckpointFolder:
                     stale.unlink()
             except OSError as error:
                 log.warning("cannot remove the old checkpoint %s: %s", stale, error.strerror)
-
-
-def check_seconds(seconds: Any) -> None:
-    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
-    if not is_number or not seconds >= 0:  # written so that NaN fails too
-        raise SettingsError(
-            f"{setting('checkpoint_seconds')} must be a number of at least 0, not {seconds!r}"
-        )
-
-
-class _AtEveryPause(Callback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def on_step(self, done: int, total: int, loss: float) -> None:
-        self._action()
-
-    def on_epoch(self, epoch: int, metrics: Mapping[str, float]) -> None:
-        self._action()
-
-
-class Checkpointer(Callback):
-    def __init__(self, folder: CheckpointFolder, write: Callable[[Path], None], seconds: float):
-        self._folder, self._write, self._seconds = folder, write, seconds
-        self._saved_at = time.monotonic()
-        self._is_saved = False
-        self._handlers: dict[int, Any] = {}
-        self._received: int | None = None
-
-    @contextlib.contextmanager
-    def around(self, callbacks: Sequence[Callback]) -> Iterator[list[Callback]]:
-        """Saves before the callbacks, which may raise, and holds signals back until after them."""
-        self._hold_signals()
-        try:
-            yield [self, *callbacks, _AtEveryPause(self._stop_if_asked)]
-        finally:
-            try:
-                self._stop_if_asked()
-            finally:
-                self._release_signals()
-
-    def on_step(self, done: int, total: int, loss: float) -> None:
-        self._is_saved = False
-        if time.monotonic() - self._saved_at >= self._seconds:
-            self._save()
-
-    def on_epoch(self, epoch: int, metrics: Mapping[str, float]) -> None:
-        self._is_saved = False
-        self._save()
-
-    def _save(self) -> None:
-        self._folder.add(self._write)
-        self._saved_at, self._is_saved = time.monotonic(), True
-
-    def _stop_if_asked(self) -> None:
-        if not self._received:
-            return
-        path = self._folder.path
-        try:
-            if not self._is_saved:
-                self._save()
-            log.warning("Stopping; the run is saved in %s, and resumes from there", path)
-        except CircletError as error:
-            # The signal may end the process before anyone sees the exception.
-            log.error("Stopping, but the latest steps could not be saved: %s", error)
-            raise
-        finally:
-            self._release_signals()
-        self._hold_signals()  # reached only if the program's own handler lets it go on
-
-    def _hold_signals(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._handlers[number] = signal.signal(number, self._remember)
-
-    def _remember(self, number: int, frame: FrameType | None) -> None:
-        self._received = number
-
-    def _release_signals(self) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
-        number, self._received = self._received, None
-        if number:
-            signal.raise_signal(number)

@@ -19,7 +19,7 @@ from circlet.passes.variables import find_use
 from circlet.training.optimizers import SGD
 from circlet.training.select.selection import Trained, least_trainable
 from circlet.training.step.objective import Batch
-from circlet.training.step.planning import fits_readily
+from circlet.training.step.plan import fits_readily
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec, specify
 from circlet.training.streaming import Data
@@ -93,7 +93,7 @@ class _Chooser:
 
     def _sample_for(self, spec: StepSpec) -> Batch:
         like = self._sample.tasks
-        return Batch(self._sample.arrays, spec.objective.graphs.tasks(like.samples, like.terms))
+        return Batch(self._sample.arrays, spec.objective.builder.tasks(like.samples, like.terms))
 
     def fits(self, units: Sequence[Unit]) -> bool:
         return fits_readily(self._spec_for(units), self._target, self._sample.tasks)

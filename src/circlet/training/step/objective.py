@@ -20,7 +20,7 @@ from circlet.runtime.engine import CACHED_PROGRAMS
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
 from circlet.support.errors import DataError, SettingsError, UnsupportedError
 from circlet.training.step import losses
-from circlet.training.step.loss_weights import Weighting
+from circlet.training.step.losses import Weighting
 from circlet.training.step.targets import (
     CROSS_ENTROPIES,
     Evidence,
@@ -33,7 +33,7 @@ from circlet.training.step.targets import (
 Losses = tuple[str | None, ...]
 
 
-class Term(NamedTuple):
+class LossTerm(NamedTuple):
     """One output's part in the loss."""
 
     loss: str
@@ -41,12 +41,12 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Tasks:
+class StepTasks:
     samples: Shapes
     whole_forward: Forward
     forward: Forward
     """Its real outputs only."""
-    terms: tuple[Term, ...]
+    terms: tuple[LossTerm, ...]
     targets: list[Targets]
     train: Task
     evaluate: Task
@@ -66,7 +66,7 @@ class Batch(NamedTuple):
 
     arrays: list[Array]
     """The inputs, then the targets."""
-    tasks: Tasks
+    tasks: StepTasks
 
     @property
     def samples(self) -> int:
@@ -87,7 +87,7 @@ class Batch(NamedTuple):
         yield self
 
     @property
-    def all_tasks(self) -> list[Tasks]:
+    def all_tasks(self) -> list[StepTasks]:
         return [self.tasks]
 
 
@@ -107,7 +107,7 @@ class _Shaped:
         ]
         found = endings(interface.model.graph)
         self.endings = [found[output] for output in interface.real_outputs]
-        self.tasks: dict[tuple[Term, ...], Tasks] = {}
+        self.tasks: dict[tuple[LossTerm, ...], StepTasks] = {}
         self.targets = []
         outputs, labels = interface.real_outputs, interface.target_labels
         for declared, label, prediction, sample in zip(
@@ -140,7 +140,7 @@ def _shaped(interface: Interface, variables: Variables, samples: Shapes) -> _Sha
     return _Shaped(interface, samples, interface.forward(samples, variables))
 
 
-class StepGraphs:
+class TaskBuilder:
     """Builds the tasks for any shapes and losses, and keeps those of the latest shapes."""
 
     def __init__(
@@ -157,7 +157,7 @@ class StepGraphs:
         shaped = functools.partial(_shaped, interface, variables)
         self.shaped = functools.lru_cache(CACHED_PROGRAMS)(shaped)
 
-    def tasks(self, samples: Shapes, terms: tuple[Term, ...]) -> Tasks:
+    def tasks(self, samples: Shapes, terms: tuple[LossTerm, ...]) -> StepTasks:
         shaped = self.shaped(samples)
         if terms not in shaped.tasks:
             shaped.tasks[terms] = self._build_tasks(shaped, terms)
@@ -169,7 +169,7 @@ class StepGraphs:
         parts = [g.mean(g.reshape(each, (group, each.size // group)), [1]) for each in values]
         return functools.reduce(g.add, map(g.affine, parts, factors) if factors else parts)
 
-    def _build_tasks(self, shaped: _Shaped, terms: tuple[Term, ...]) -> Tasks:
+    def _build_tasks(self, shaped: _Shaped, terms: tuple[LossTerm, ...]) -> StepTasks:
         forward, group_size = shaped.forward.graph, self.interface.group_size
         g = Builder(forward.nodes)
         g.scope = "loss"
@@ -206,7 +206,7 @@ class StepGraphs:
             )
         scored = g.graph(inputs, [*forward.outputs, self._total(g, plain)])
         scoring = Task(graph, group_size, self._state, has_loss=True, index_limits=limits)
-        return Tasks(
+        return StepTasks(
             shaped.samples,
             shaped.whole_forward,
             shaped.forward,
@@ -222,26 +222,26 @@ class Objective:
     """A loss for each output, and the checks that turn samples into batches for them."""
 
     def __init__(
-        self, graphs: StepGraphs, losses: Losses, evidence: Sequence[Evidence | None] = ()
+        self, builder: TaskBuilder, losses: Losses, evidence: Sequence[Evidence | None] = ()
     ) -> None:
-        self.graphs, self.interface = graphs, graphs.interface
+        self.builder, self.interface = builder, builder.interface
         self.losses = losses
         """None where labels have to decide; see `for_labels`."""
         self._evidence = list(evidence) or [None] * len(losses)
         """Where labels did decide, what all of them so far have had in common."""
 
     @classmethod
-    def named(cls, graphs: StepGraphs, loss: str | Sequence[str] | None) -> "Objective":
+    def named(cls, builder: TaskBuilder, loss: str | Sequence[str] | None) -> "Objective":
         """With the losses that the caller names, or else those that the model implies."""
-        interface = graphs.interface
+        interface = builder.interface
         names = tuple(losses.named_losses(loss, len(interface.real_outputs)))
         if interface.has_bounded_axes:
-            names = graphs.shaped(interface.planned_samples).with_implied(names)
-        return cls(graphs, names)
+            names = builder.shaped(interface.planned_samples).with_implied(names)
+        return cls(builder, names)
 
-    def on(self, graphs: StepGraphs) -> "Objective":
-        """The same losses, for other graphs of the same model."""
-        return Objective(graphs, self.losses, self._evidence)
+    def on(self, builder: TaskBuilder) -> "Objective":
+        """The same losses, with another builder for the same model."""
+        return Objective(builder, self.losses, self._evidence)
 
     def for_labels(self, pieces: Iterable[Arrays]) -> "Objective":
         """With the open losses as all these pieces of the data call for, if there are any."""
@@ -250,7 +250,7 @@ class Objective:
         names, shaped = self.losses, None
         seen: dict[int, Evidence] = {}
         for piece in pieces:
-            shaped = self.graphs.shaped(sample_shapes(piece.inputs))
+            shaped = self.builder.shaped(sample_shapes(piece.inputs))
             names = shaped.with_implied(names)
             seen = {i: seen.get(i, Evidence()) for i, name in enumerate(names) if name is None}
             if not piece.targets:
@@ -266,7 +266,7 @@ class Objective:
             name or default_loss(seen[index], shaped.targets[index], shaped.endings[index])
             for index, name in enumerate(names)
         )
-        return Objective(self.graphs, chosen, [seen.get(index) for index in range(len(names))])
+        return Objective(self.builder, chosen, [seen.get(index) for index in range(len(names))])
 
     @property
     def awaits_evidence(self) -> bool:
@@ -288,7 +288,7 @@ class Objective:
     def take(self, samples: Arrays, is_whole: bool = True, is_augmented: bool = False) -> Batch:
         """Labels that were augmented, as by mixing, need not look like those that chose a loss."""
         inputs = self.interface.convert_inputs(samples.inputs)
-        shaped = self.graphs.shaped(sample_shapes(inputs))
+        shaped = self.builder.shaped(sample_shapes(inputs))
         names = [name or "mse" for name in self.losses]
         given = samples.targets or self._inputs_as_targets(inputs, shaped)
         taken, terms = [], []
@@ -298,11 +298,11 @@ class Objective:
                 ending = shaped.endings[index]
                 self._evidence[index] = checked_evidence(name, earlier, array, targets, ending)
             taken.append(targets.take(array, name))
-            terms.append(Term(name, taken[-1].dtype == np.int64))
+            terms.append(LossTerm(name, taken[-1].dtype == np.int64))
         check_lengths(inputs + taken, self.interface.input_labels + self.interface.target_labels)
         if is_whole:
             self.interface.check_count(shaped.forward, len(inputs[0]))
-        return Batch(inputs + taken, self.graphs.tasks(shaped.samples, tuple(terms)))
+        return Batch(inputs + taken, self.builder.tasks(shaped.samples, tuple(terms)))
 
     def _inputs_as_targets(self, inputs: list[Array], shaped: _Shaped) -> list[Array]:
         sizes = [math.prod(targets.sample) for targets in shaped.targets]

@@ -15,11 +15,11 @@ from circlet.runtime.engine import Engine
 from circlet.runtime.executable import Executable, Shortcut
 from circlet.runtime.profile import KernelTime, kernel_times, profiling
 from circlet.support.errors import DataError
-from circlet.training.fit.features import Features, compute_features, split_task
 from circlet.training.metrics import Metrics, evaluate_data
 from circlet.training.state import State, copies, views_by_name
-from circlet.training.step.objective import Batch, Tasks
-from circlet.training.step.planning import check_batch_size, check_budget, planner_for, reserve
+from circlet.training.step.features import Features, compute_features, split_task
+from circlet.training.step.objective import Batch, StepTasks
+from circlet.training.step.plan import check_batch_size, check_budget, planner_for, reserve
 from circlet.training.step.spec import StepSpec
 from circlet.training.step.targets import CROSS_ENTROPIES
 from circlet.training.streaming import Data, Scored
@@ -53,9 +53,9 @@ class Runner:
             runner = Runner.start(spec, planner.target)
             runner.state.take_over(self.state)
             return runner
-        has_same_graphs = spec.objective.graphs is ours.objective.graphs
+        has_same_tasks = spec.objective.builder is ours.objective.builder
         sizes = (spec.settings.batch_size, spec.settings.memory)
-        if has_same_graphs and sizes == (planner.batch_size, planner.memory):
+        if has_same_tasks and sizes == (planner.batch_size, planner.memory):
             engine = self.engine
         else:
             self.engine.release_workspace()
@@ -83,7 +83,7 @@ class Runner:
                 results[index] = quantized_like(results[index], current)
         return results
 
-    def reserve(self, tasks: Tasks, *validation: Tasks) -> None:
+    def reserve(self, tasks: StepTasks, *validation: StepTasks) -> None:
         reserve(self.spec, self.engine.planner, tasks, *validation)
 
     def prepare(self, data: Data, held_out: Scored | None) -> None:

@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from circlet.compiler import StateLayout, UpdateRule
-from circlet.formats.checkpoints import Subject
+from circlet.formats.checkpoints import CheckpointSpec
 from circlet.ir import Model
 from circlet.runtime.interface import Interface, Shapes
 from circlet.runtime.session import Predictor
 from circlet.support.errors import SettingsError, setting
 from circlet.training.select.selection import Trained, least_trainable, select
 from circlet.training.settings import AUTO, Settings
-from circlet.training.step.loss_weights import BALANCED, Weighting
-from circlet.training.step.losses import LOSSES
-from circlet.training.step.objective import Objective, StepGraphs, Tasks, Term
+from circlet.training.step.losses import BALANCED, LOSSES, Weighting
+from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder
 
 NEEDS_DATA = {
     "trainable": "trainable='auto' chooses from the data, and has seen none yet; call "
@@ -35,9 +34,9 @@ class StepSpec:
     rule: UpdateRule
     objective: Objective
     predictor: Predictor
-    subject: Subject
+    checkpoint_spec: CheckpointSpec
     """What a checkpoint must fit."""
-    example: tuple[Shapes, tuple[Term, ...]] | None = None
+    example: tuple[Shapes, tuple[LossTerm, ...]] | None = None
     """The form of the latest training data, where nothing else bounds the shapes."""
 
     @property
@@ -68,21 +67,21 @@ class StepSpec:
     def knows_shapes(self) -> bool:
         return self.interface.has_bounded_axes or self.example is not None
 
-    def planned_tasks(self) -> Tasks:
+    def planned_tasks(self) -> StepTasks:
         """Those for the example; else for the largest shapes, with class indices as labels."""
-        graphs = self.objective.graphs
+        builder = self.objective.builder
         if self.example:
-            return graphs.tasks(*self.example)
+            return builder.tasks(*self.example)
         shapes = self.interface.planned_samples
-        losses = graphs.shaped(shapes).with_implied(self.objective.losses)
+        losses = builder.shaped(shapes).with_implied(self.objective.losses)
         if None in losses:
             raise SettingsError(
                 "the model ends in neither a softmax nor a sigmoid, and there are no labels to go "
                 f"by; name the loss ({setting('loss', ...)}): {', '.join(LOSSES)}"
             )
-        return graphs.tasks(shapes, _index_terms(losses))
+        return builder.tasks(shapes, _index_terms(losses))
 
-    def with_example(self, tasks: Tasks) -> "StepSpec":
+    def with_example(self, tasks: StepTasks) -> "StepSpec":
         example = (tasks.samples, tasks.terms)
         if self.example == example or self.interface.has_bounded_axes:
             return self
@@ -92,8 +91,8 @@ class StepSpec:
         return specify(self.model, settings, self, is_trial)
 
 
-def _index_terms(losses: Iterable[str | None]) -> tuple[Term, ...]:
-    return tuple(Term(str(name), name == "cross_entropy") for name in losses)
+def _index_terms(losses: Iterable[str | None]) -> tuple[LossTerm, ...]:
+    return tuple(LossTerm(str(name), name == "cross_entropy") for name in losses)
 
 
 def _trained(model: Model, settings: Settings, like: StepSpec | None, is_trial: bool) -> Trained:
@@ -119,16 +118,16 @@ def specify(
     weighting = Weighting(settings.label_smoothing, settings.class_weights, settings.loss_weights)
 
     parts = (trained, rule, weighting)
-    if like and parts == (like.trained, like.rule, like.objective.graphs.weighting):
-        graphs, predictor = like.objective.graphs, like.predictor
+    if like and parts == (like.trained, like.rule, like.objective.builder.weighting):
+        builder, predictor = like.objective.builder, like.predictor
     else:
-        graphs = StepGraphs(interface, trained.variables, trained.layout, rule, weighting)
+        builder = TaskBuilder(interface, trained.variables, trained.layout, rule, weighting)
         predictor = Predictor(interface, trained.variables, trained.layout)
     if like and settings.loss == like.settings.loss:
-        objective, example = like.objective.on(graphs), like.example
+        objective, example = like.objective.on(builder), like.example
     else:
-        objective, example = Objective.named(graphs, settings.loss), None
-    subject = Subject(
+        objective, example = Objective.named(builder, settings.loss), None
+    checkpoint_spec = CheckpointSpec(
         model,
         trained.tensors,
         settings.optimizer.name,
@@ -137,4 +136,4 @@ def specify(
         ranges=trained.layout.ranges,
         channels=trained.channels,
     )
-    return StepSpec(model, settings, trained, rule, objective, predictor, subject, example)
+    return StepSpec(model, settings, trained, rule, objective, predictor, checkpoint_spec, example)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from circlet.compat.onert.native.libnnfw_api_pybind import loss, loss_reduction, lossinfo
 from circlet.compat.onert.native.libnnfw_api_pybind.exception import OnertValueError
-from circlet.compat.onert.native.libnnfw_api_pybind.training import REDUCTIONS
+from circlet.compat.onert.native.libnnfw_api_pybind.sessions import REDUCTIONS
 
 __all__ = ["CategoricalCrossentropy", "LossFunction", "MeanSquaredError", "lossinfo"]
 

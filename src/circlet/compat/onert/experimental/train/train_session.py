@@ -24,7 +24,7 @@ from circlet.compat.onert.native.libnnfw_api_pybind.exception import (
     OnertValueError,
     as_onert_errors,
 )
-from circlet.compat.onert.native.libnnfw_api_pybind.training import TrainingSession
+from circlet.compat.onert.native.libnnfw_api_pybind.sessions import TrainingSession
 from circlet.ir import Array
 from circlet.runtime.arrays import one_each
 from circlet.support.arguments import whole_number

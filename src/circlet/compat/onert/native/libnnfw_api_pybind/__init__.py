@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 from circlet.compat.onert.native.libnnfw_api_pybind import exception
-from circlet.compat.onert.native.libnnfw_api_pybind.inference import InferenceSession
 from circlet.compat.onert.native.libnnfw_api_pybind.records import (
     loss,
     loss_reduction,
@@ -14,7 +13,10 @@ from circlet.compat.onert.native.libnnfw_api_pybind.records import (
     trainable_ops,
     traininfo,
 )
-from circlet.compat.onert.native.libnnfw_api_pybind.training import TrainingSession
+from circlet.compat.onert.native.libnnfw_api_pybind.sessions import (
+    InferenceSession,
+    TrainingSession,
+)
 
 nnfw_session = InferenceSession
 infer = SimpleNamespace(nnfw_session=InferenceSession)

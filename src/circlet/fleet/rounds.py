@@ -1,6 +1,8 @@
-"""A wrapper for a Flower strategy: it lets in only sound replies, and saves each round."""
+"""The server's side of a round: reaching the devices, and letting in only their sound replies."""
 
+import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -10,6 +12,7 @@ from flwr.serverapp.strategy import Strategy
 from circlet.fleet import protocol
 from circlet.fleet.protocol import (
     Expected,
+    Payload,
     checked_content,
     from_record,
     keep_common_metrics,
@@ -18,11 +21,122 @@ from circlet.fleet.protocol import (
 )
 from circlet.fleet.shared_model import SharedModel
 from circlet.fleet.strategies import Aggregator
-from circlet.fleet.transport import Courier
 from circlet.ir import Array
 from circlet.support.errors import CircletError, DataError, SettingsError
+from circlet.support.text import printable
+
+POLL_SECONDS = 1.0
+REASON_CHARACTERS = 2000
 
 MAX_IDLE_ROUNDS = 3
+
+
+def _size(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())
+
+
+class Transport(Grid):
+    """A Grid that gets the model to each device that lacks it, and never waits without end.
+
+    An exchange starts with `begin`, and its `send_and_receive` gives no replies with errors.
+    """
+
+    def __init__(self, grid: Grid, payload: Payload, timeout: float) -> None:
+        self._grid, self._payload, self._timeout = grid, payload, timeout
+        self._supplied: set[int] = set()
+        self.begin()
+
+    def begin(self) -> None:
+        self._online: set[int] = set()
+        self._deadline = time.monotonic() + self._timeout
+        self.problems: list[str] = []
+        self.bytes_out = self.bytes_back = 0
+
+    def leave_out(self, node: int, reason: str) -> None:
+        self.problems.append(f"device {node}: {printable(reason[:REASON_CHARACTERS])}")
+        log.warning("Left out %s", self.problems[-1])
+
+    def get_node_ids(self) -> list[int]:
+        """It only grows within an exchange: a strategy counts the devices and then waits for that
+        many, so one that left in between would stall it."""
+        if time.monotonic() > self._deadline:
+            raise CircletError(
+                f"too few devices: {len(self._online)} connected within the timeout of "
+                f"{self._timeout:g} s; start more, or lower min-devices or the strategy's minimum"
+            )
+        self._online.update(self._grid.get_node_ids())
+        return sorted(self._online)
+
+    def wait_for(self, devices: int) -> None:
+        self.begin()
+        log.info("Waiting for %d device(s)", devices)
+        while len(self.get_node_ids()) < devices:
+            time.sleep(min(POLL_SECONDS, self._timeout))
+
+    def _exchange(self, orders: list[Message], timeout: float | None) -> dict[int, Message]:
+        """The replies, by device."""
+        if not orders:
+            return {}
+        messages = []
+        for order in orders:
+            node, content = order.metadata.dst_node_id, RecordDict(dict(order.content))
+            if node not in self._supplied:
+                log.info("Sending the model to device %d", node)
+                self._payload.put_in(content)
+                self._supplied.add(node)
+            self.bytes_out += _size(content)
+            messages.append(Message(content, node, order.metadata.message_type))
+        replies = list(self._grid.send_and_receive(messages, timeout=timeout))
+        self.bytes_back += sum(_size(reply.content) for reply in replies if reply.has_content())
+        # The SuperLink answers for a dead device in its own name.
+        asked = {each.metadata.message_id: each.metadata.dst_node_id for each in messages}
+        return {
+            asked.get(reply.metadata.reply_to_message_id, reply.metadata.src_node_id): reply
+            for reply in replies
+        }
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        orders = {message.metadata.dst_node_id: message for message in messages}
+        replies = self._exchange(list(orders.values()), timeout)
+        # A device that restarts may keep its ID, but not its state.
+        restarted = [
+            node
+            for node, reply in replies.items()
+            if reply.has_error() and reply.error.code == protocol.NEEDS_PAYLOAD
+        ]
+        self._supplied.difference_update(restarted)
+        replies |= self._exchange([orders[node] for node in restarted], timeout)
+
+        answers = []
+        for node in orders:
+            reply = replies.get(node)
+            if reply is None:
+                self.leave_out(node, f"no reply within the timeout of {self._timeout:g} s")
+            elif reply.has_error():
+                self.leave_out(node, reply.error.reason or f"error {reply.error.code}")
+            else:
+                answers.append(reply)
+        return answers
+
+    # The rest is the wrapped Grid's.
+
+    @property
+    def run(self) -> Any:
+        return self._grid.run
+
+    def set_run(self, run: Any) -> None:
+        self._grid.set_run(run)
+
+    def create_message(self, *args: Any, **keywords: Any) -> Message:
+        return self._grid.create_message(*args, **keywords)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self._grid.push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._grid.pull_messages(message_ids)
 
 
 def _take_ranges(replies: list[Message]) -> Array:
@@ -36,19 +150,22 @@ def _take_ranges(replies: list[Message]) -> Array:
 
 
 class Supervisor(Strategy):
-    """It numbers the rounds itself, since Flower's count knows nothing of an earlier server."""
+    """A wrapper for a Flower strategy: it lets in only sound replies, and saves each round.
+
+    It numbers the rounds itself, since Flower's count knows nothing of an earlier server.
+    """
 
     def __init__(
         self,
         aggregator: Aggregator,
         shared: SharedModel,
-        courier: Courier,
+        transport: Transport,
         digest: str,
         max_examples: int,
         after_round: Callable[[], None],
     ) -> None:
         self._aggregator, self._strategy = aggregator, aggregator.strategy
-        self._shared, self._courier, self._after_round = shared, courier, after_round
+        self._shared, self._transport, self._after_round = shared, transport, after_round
         self._digest, self._max_examples = digest, max_examples
         self._idle_rounds = 0
 
@@ -85,7 +202,7 @@ class Supervisor(Strategy):
                 reply.content = checked_content(reply.content, expected, self._max_examples)
                 sound.append(reply)
             except DataError as error:
-                self._courier.leave_out(reply.metadata.src_node_id, str(error))
+                self._transport.leave_out(reply.metadata.src_node_id, str(error))
         keep_common_metrics(sound)
         # Neither the order of arrival nor the random node IDs may decide how sums round.
         return sorted(sound, key=lambda reply: reply.content.object_id)
@@ -93,14 +210,14 @@ class Supervisor(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        self._courier.begin()
+        self._transport.begin()
         number = self._shared.rounds + 1
         return self._orders(self._strategy.configure_train(number, arrays, config, grid), number)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        shared, courier = self._shared, self._courier
+        shared, transport = self._shared, self._transport
         sound = self._sound(replies, {protocol.WEIGHTS: shared.weights, **self._ranges()})
         weights = metrics = ranges = None
         if sound:
@@ -114,7 +231,7 @@ class Supervisor(Strategy):
         self._after_round()
         log.info(
             "Round %d is saved: %d device(s), %d bytes out, %d bytes back",
-            *(shared.rounds, len(sound), courier.bytes_out, courier.bytes_back),
+            *(shared.rounds, len(sound), transport.bytes_out, transport.bytes_back),
         )
         return to_record(shared.weights), metrics  # in float32, whatever the strategy made of it
 
@@ -122,7 +239,7 @@ class Supervisor(Strategy):
         self._idle_rounds += 1
         outcome = f"round {self._shared.rounds + 1} got too few usable replies ({replies})"
         if self._idle_rounds == MAX_IDLE_ROUNDS:
-            causes = "".join(f"; {problem}" for problem in self._courier.problems)
+            causes = "".join(f"; {problem}" for problem in self._transport.problems)
             raise CircletError(f"{outcome}, {MAX_IDLE_ROUNDS} times in a row{causes}")
         log.warning("Nothing changes: %s, and will be repeated", outcome)
 
@@ -131,7 +248,7 @@ class Supervisor(Strategy):
     ) -> list[Message]:
         if self._idle_rounds:
             return []
-        self._courier.begin()
+        self._transport.begin()
         number = self._shared.rounds
         return self._orders(self._strategy.configure_evaluate(number, arrays, config, grid), number)
 
