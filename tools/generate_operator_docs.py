@@ -46,17 +46,15 @@ These {count} operators run natively. [ONNX operators](onnx.md) are translated i
 
 FAMILY_TITLES = {
     "activation": "Activations",
-    "blocks": "Blocks and sequences",
     "depthwise": "Convolution",
     "logic": "Comparisons and logic",
     "movement": "Layout",
     "quantized": "Narrow types",
     "reduction": "Reductions",
-    "reshape": "Layout",
     "resize": "Resizing and mirroring",
+    "slicing": "Slices and blocks",
     "softmax": "Activations",
     "unary": "Functions of one value",
-    "volumes": "Convolution",
 }
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from circlet.data.dataset import Split
 from circlet.data.spool import converted, read_rows
 from circlet.ir import FLOAT32, Array, Graph, Model, Tensor
-from circlet.ir.storage import real_limits
+from circlet.quant.fixed_point import real_limits
 from circlet.support.errors import DataError, SettingsError, setting
 
 MOST_COLOURS = 4

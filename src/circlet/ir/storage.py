@@ -34,15 +34,6 @@ def widen(stored: Array, quantization: Quantization | None) -> Array:
         return np.asarray((stored.astype(np.int64) - zero_point).astype(FLOAT32) * scale, FLOAT32)
 
 
-def real_limits(tensor: Tensor) -> list[Array]:
-    """The lowest and the highest value that each of a quantized tensor's scales can express."""
-    scales, limits = tensor.quantization, np.iinfo(tensor.dtype)
-    assert scales is not None
-    ends = (limits.min, limits.max)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return [((end - scales.zero_point) * scales.scale).astype(FLOAT32) for end in ends]
-
-
 def offline_error(tensor: Tensor) -> ModelError:
     return ModelError(f"the values of {tensor.name!r} are needed, but it is offline; {HOW_TO_BIND}")
 

@@ -1,13 +1,13 @@
 """Operators, one file per family.
 
 Circle's operators are composites: each is a function that spells it in primitives, from which its
-shape, meaning, gradient and kernels follow. Importing this package registers them all.
+shape, meaning, gradient and kernels follow, and the `Traits` that the rest of Circlet asks for.
+A family's primitives lie in its file too. Importing this package registers them all.
 """
 
 from circlet.ops import (
     activation,  # noqa: F401
     arithmetic,  # noqa: F401
-    blocks,  # noqa: F401
     convolution,  # noqa: F401
     dense,  # noqa: F401
     depthwise,  # noqa: F401
@@ -20,7 +20,6 @@ from circlet.ops import (
     quantized,  # noqa: F401
     recurrent,  # noqa: F401
     reduction,  # noqa: F401
-    reshape,  # noqa: F401
     resize,  # noqa: F401
     slicing,  # noqa: F401
     softmax,  # noqa: F401

@@ -117,6 +117,15 @@ class Grid(NamedTuple):
         return {name: int(value) for name, value in self._asdict().items() if name != "scale"}
 
 
+def real_limits(tensor: Tensor) -> list[Array]:
+    """The lowest and the highest value that each of a quantized tensor's scales can express."""
+    scales, limits = tensor.quantization, np.iinfo(tensor.dtype)
+    assert scales is not None
+    ends = (limits.min, limits.max)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return [((end - scales.zero_point) * scales.scale).astype(FLOAT32) for end in ends]
+
+
 def quantized_like(reals: Array, tensor: Tensor) -> Array:
     """In the tensor's own type."""
     steps = Grid.of(tensor).quantize(reals)

@@ -17,7 +17,7 @@ from circlet.ops.reduction import fold
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 from circlet.quant.fixed_point import HIGHEST, LOWEST, Grid
 from circlet.quant.integer.elementwise import Flat
-from circlet.quant.weight_grids import WeightGrid, step_limits
+from circlet.quant.rounding import WeightGrid, step_limits
 
 STEPS = HIGHEST - LOWEST
 SMALLEST_SPAN = 1e-6

@@ -24,7 +24,7 @@ from circlet.data.readers.photos import (
 from circlet.data.spool import spooled
 from circlet.formats.class_names import name_key
 from circlet.ir import Array, Model, Tensor
-from circlet.ir.storage import real_limits
+from circlet.quant.fixed_point import real_limits
 from circlet.support.errors import DataError, UnsupportedError, setting
 
 HOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "pics", "jpegimages", "data")

@@ -21,7 +21,8 @@ from circlet.formats.circle.document import (
 )
 from circlet.ir import Array, Graph, Tensor
 from circlet.ir.blocks import Content, byte_blocks, release
-from circlet.ir.storage import bytes_of, real_limits, same_bytes
+from circlet.ir.storage import bytes_of, same_bytes
+from circlet.quant.fixed_point import real_limits
 
 Updates = dict[Place, Tensor]
 

@@ -17,8 +17,7 @@ from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.blocks import Store, byte_blocks
 from circlet.ir.storage import bytes_of, real_pieces, same_bytes
 from circlet.ir.tensor import Imported, is_made_by_importer
-from circlet.quant.rounding import rounded_graph
-from circlet.quant.weight_grids import rounded
+from circlet.quant.rounding import rounded, rounded_graph
 from circlet.support.errors import OutputError
 from circlet.support.files import PathLike, atomic_write, check_writable, is_mount_point, sync
 

@@ -19,7 +19,7 @@ from circlet.ir import Array, Model, Tensor
 from circlet.ir.blocks import byte_blocks, holds_everywhere
 from circlet.ir.storage import real_values, with_values
 from circlet.quant.ranges import NAME as RANGES
-from circlet.quant.weight_grids import rounded
+from circlet.quant.rounding import rounded
 from circlet.support.errors import CheckpointError, OutputError, SettingsError
 from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
 from circlet.training.select.selection import VERSION_1, select, terms_of, trained_tensors

@@ -29,12 +29,12 @@ from circlet.formats.onnx.qdq.scales import (
     steps_of,
 )
 from circlet.ir import FLOAT32, INT32, UINT8, Graph, Node, Quantization, Tensor, constant, is_byte
-from circlet.ir.storage import real_limits
 from circlet.ir.tensor import is_made_by_importer, is_stored
 from circlet.ops import traits_of
 from circlet.ops.activation import ACTIVATION, CLAMPS, FUSABLE_ACTIVATIONS, activation_of
 from circlet.ops.registry import require
 from circlet.ops.tracing import make_node
+from circlet.quant.fixed_point import real_limits
 from circlet.quant.ranges import IMPLIED
 from circlet.quant.rounding import bias_scale, carried_scales
 from circlet.support.errors import UnsupportedError
