@@ -1,13 +1,17 @@
 """What a fleet computes, and what travels."""
 
+import hashlib
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from flwr.app import Array, ArrayRecord
 from flwr.serverapp import strategy as stock
+from safetensors import safe_open
 
 import circlet
 from circlet.fleet import make_server_app
@@ -105,6 +109,18 @@ def test_a_device_keeps_its_moments_until_a_new_run_starts(tmp_path):
     for run in ("first", "second"):
         result = fleet.run(rounds=2, lr=0.05, checkpoint=str(tmp_path / run))
         assert_near(result, alone.get_weights())
+
+
+def test_a_run_knows_its_start_by_the_onnx_files_own_tensors(tmp_path):
+    stored = Path(__file__).parents[1] / "stored" / "v1-kinds" / "cnn.onnx"
+    fleet = Fleet(tmp_path, circlet.load(stored), "model.onnx")
+    fleet.add_random(4)
+    fleet.run(loss="cross_entropy")
+    with safe_open(next(fleet.checkpoints.glob("checkpoint-*")), "numpy") as file:
+        record = json.loads(file.metadata()["circlet_checkpoint"])
+    tensors = sorted(onnx.load(stored).graph.initializer, key=lambda tensor: tensor.name)
+    values = b"".join(onnx.numpy_helper.to_array(tensor).tobytes() for tensor in tensors)
+    assert record["settings"]["fleet_start"] == hashlib.sha256(values).hexdigest()
 
 
 def test_a_resumed_run_may_change_the_optimizer(tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import hashlib
 import itertools
 import os
 import pathlib
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 
 import circlet
+from circlet.training.fit import resumption
 from circlet.training.fit.run_folder import CheckpointFolder
 from support.cases.basic import quantized
 from support.command import command_line, run, run_json
@@ -238,6 +240,46 @@ def test_weights_that_were_set_are_not_overwritten(ran_it, tmp_path):
     with pytest.raises(circlet.CheckpointError, match="other weights"):
         trainer.fit(X, Y, 2, checkpoint=tmp_path)
     assert_same_weights(trainer.get_weights(), other)
+
+
+def test_weights_that_the_run_keeps_frozen_are_not_dropped_either(tmp_path):
+    fit(tmp_path, epochs=1, trainable="last:1")
+    trainer = new_trainer()
+    name, first = next(iter(trainer.get_weights().items()))
+    trainer.set_weights({name: 2 * first})
+    with pytest.raises(circlet.CheckpointError, match="other weights"):
+        trainer.fit(X, Y, 2, checkpoint=tmp_path)
+    np.testing.assert_array_equal(trainer.get_weights()[name], 2 * first)
+
+
+def test_only_the_weights_decide_who_may_resume(tmp_path):
+    fit(tmp_path / "run", epochs=1)
+    trainer = new_trainer()
+    first = trainer.get_weights()
+    trainer.fit(X, Y[::-1], 2)
+    trainer.set_weights(first)
+    trainer.fit(X, Y, 3, checkpoint=tmp_path / "run")
+    assert_same_weights(trainer.get_weights(), fit(tmp_path / "undisturbed"))
+
+
+def test_a_run_that_knows_its_start_by_the_whole_state_goes_on(tmp_path, monkeypatch):
+    def pretrained():
+        trainer = new_trainer()
+        trainer.fit(X, Y[::-1], 1)
+        return trainer
+
+    whole, state = pretrained(), pretrained().get_optimizer_state()
+    groups = (whole.get_weights(), state["m"], state["v"])
+    arrays = [array for group in groups for array in group.values()]
+    counters = np.uint64([state["step"], 1, 0])
+    digest = hashlib.sha256(b"".join(each.tobytes() for each in [*arrays, counters])).hexdigest()
+    with monkeypatch.context() as patch:
+        patch.setattr(resumption, "_weights_digest", lambda state: digest)
+        pretrained().fit(X, Y, 1, checkpoint=tmp_path)
+    resumed = pretrained()
+    resumed.fit(X, Y, 2, checkpoint=tmp_path)
+    whole.fit(X, Y, 2)
+    assert_same_weights(resumed.get_weights(), whole.get_weights())
 
 
 def test_a_trainer_continues_its_own_run(tmp_path):
