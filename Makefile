@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
+BUILD_RULES := CMakeLists.txt src/circlet/kernels/c/isa/sets.json
 
 .PHONY: demo test test-slow test-lowest fuzz fuzz-plain dist check-wheel lint format bench examples clean
 
@@ -23,7 +24,7 @@ LOWEST_TESTS ?= $(addprefix tests/,cli data report test_compatibility.py fleet/t
 	formats/checkpoints formats/weights $(patsubst %,formats/onnx/test_%.py,files nodes qdq) \
 	quant/test_inference.py training/test_step.py)
 
-.venv-lowest/.built: pyproject.toml tools/lowest_versions.py CMakeLists.txt $(C_SOURCES) | $(VENV)/.tools
+.venv-lowest/.built: pyproject.toml tools/lowest_versions.py $(BUILD_RULES) $(C_SOURCES) | $(VENV)/.tools
 	$(PIP) packaging uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/python tools/lowest_versions.py > $(@D)/lowest.txt
@@ -46,7 +47,7 @@ fuzz: .venv-fuzz/.sanitized
 fuzz-plain: $(VENV)/.built $(VENV)/.extra-test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.plain --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
-.venv-fuzz/.sanitized: CMakeLists.txt $(C_SOURCES)
+.venv-fuzz/.sanitized: $(BUILD_RULES) $(C_SOURCES)
 	test -d $(@D) || $(PYTHON) -m venv $(@D)
 	CC=gcc CFLAGS='$(SANITIZE) -g1' $(@D)/bin/python -m pip install --quiet \
 		--disable-pip-version-check -Cbuild-dir=build/sanitized -Cinstall.strip=false \
@@ -107,7 +108,7 @@ $(VENV)/.tools: | $(BIN)/python
 	$(PIP) scikit-build-core cffi setuptools cmake ninja
 	touch $@
 
-$(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(C_SOURCES)
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(BUILD_RULES) $(C_SOURCES)
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation -Cbuild-dir=build --editable .
 	touch $@
 

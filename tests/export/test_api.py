@@ -94,6 +94,31 @@ def test_a_loss_or_gradient_that_is_not_finite_changes_nothing(tmp_path, fused):
     assert device.step() == 1
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_board_and_the_host_refuse_the_same_updates(tmp_path, fused):
+    net = Net()
+    model = net.model(net.op("FULLY_CONNECTED", net.input(1, 1), net.constant([[0.0]]), None))
+    x, y = np.float32([[1]]), np.float32([[0.25]])  # the gradient is -0.5
+    settings = {"loss": "mse", "fused_update": fused, "batch_size": 1}
+    library = c.Library(model, tmp_path, optimizer="sgd", **settings)
+
+    def on_board(rate):
+        device = library.started()
+        assert device.set_learning_rate(rate) == c.OK
+        return (
+            device.train(x, y, None) if fused else device.add_sample(x, y, None) or device.update()
+        )
+
+    def on_host(rate):
+        return circlet.Trainer(model, optimizer=circlet.SGD(rate), **settings).step(x, y)
+
+    assert on_board(0.9e32) == c.OK
+    assert on_host(0.9e32) == 0.25**2
+    assert on_board(1.1e32) == c.BAD_GRADIENT
+    with pytest.raises(circlet.NumericalError):
+        on_host(1.1e32)
+
+
 def test_the_resets_and_the_learning_rate(library):
     x, y = labelled(library.model, 3)
     device, first = library.started(), library.started().state()

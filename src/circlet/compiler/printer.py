@@ -11,6 +11,7 @@ from circlet.compiler.program import Address, Call, Program
 from circlet.compiler.schedule.lowering import Schedule
 from circlet.ir import Tensor
 from circlet.ir.printer import Printer, graph_text, type_text, value_text
+from circlet.kernels.call import operand_names
 
 
 def stage_text(value: StepGraph | Phases | Schedule | Program) -> str:
@@ -97,7 +98,10 @@ def _print_calls(printer: Printer, title: str, calls: Sequence[Call]) -> None:
     printer.section(title)
     for call in calls:
         printer.layer(call.layer)
-        named = [*enumerate(call.operands), ("scratch", call.scratch)]
+        named = [
+            *zip(operand_names(call.kernel.kernel), call.operands, strict=False),
+            ("scratch", call.scratch),
+        ]
         operands = ", ".join(f"{name}={_address_text(at)}" for name, at in named if at)
         tasks = f" tasks={call.tasks}" if call.tasks > 1 else ""
         printer.line(f"{call.kernel.kernel}({operands}) units={call.kernel.units}{tasks}")

@@ -1,22 +1,21 @@
 """An exported step: its Programs, its arena, and the text that fills the C templates."""
 
+import posixpath
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
-from circlet import kernels as package
 from circlet.export.c_text import float_literal, plain, string_literal
 from circlet.export.signature import Argument, Signature
-from circlet.export.tables import OPERANDS, Tables
+from circlet.export.tables import Tables
 from circlet.export.weights_block import MAX_BYTES, WeightsBlock
 from circlet.formats.checkpoints import device
 from circlet.ir import Array, Tensor
-from circlet.kernels import Axis, Target, coalesce
-from circlet.kernels.library import ffi
+from circlet.kernels import Axis, InstructionSet, Target, coalesce, constants
+from circlet.kernels.library import C_SOURCES, ffi
 from circlet.passes.variables import in_file_layout
 from circlet.support.errors import SettingsError, UnsupportedError, setting
 from circlet.training.step.losses import BALANCED
@@ -24,36 +23,42 @@ from circlet.training.step.plan import plan_step, planner_for
 from circlet.training.step.spec import StepSpec
 
 DEFINITION = re.compile(r"^CIRCLET_KERNEL\((\w+)\)", re.MULTILINE)
-INCLUDE = re.compile(r'^#include "(\w+\.h)"', re.MULTILINE)
-VECTOR_ONLY = ("_vectors.h", "simd_vector.h", "simd_math.h")
-ONE_LANE_ONLY = ("_one_lane.h",)
-HEADER_FOR = {"generic": "simd_scalar.h", "neon": "simd_neon.h"}
-X86_HEADER = "simd_x86.h"
-
-X86_FEATURES = {"avx512": "avx2,fma,avx512f,avx512dq,avx512vl,avx512bw", "avx2": "avx2,fma"}
-CALL_BYTES = 4 * (4 + OPERANDS)
+INCLUDE = re.compile(r'^#include "([\w./]+)"', re.MULTILINE)
+BOARD_FILES = ("board/tables.h", "board/model.c", "board/checkpoint.c")
+CALL_BYTES = 4 * (4 + constants.CIRCLET_MAX_OPERANDS)
 """Of a table's row, with 32-bit pointers."""
 
 
-def kernel_sources(kernels: Iterable[str], isa: str) -> dict[str, str]:
-    """By file name, the .c files that define these kernels and the headers that those reach."""
-    folder = Path(package.__file__).with_name("c")
-    texts = {file.name: file.read_text("utf-8") for file in folder.iterdir() if file.is_file()}
-    unused = {X86_HEADER, *HEADER_FOR.values()} - {HEADER_FOR.get(isa, X86_HEADER)}
-    others = VECTOR_ONLY if isa == "generic" else ONE_LANE_ONLY
-    unused |= {name for name in texts if name.endswith(others)}
-    wanted = set(kernels)
-    pending = [
-        name for name, text in texts.items() if wanted.intersection(DEFINITION.findall(text))
-    ]
-    pending += ["rounding.h", "params.h", "simd.h"]
-    needed = {}
+def kernel_files(kernels: Collection[str]) -> list[str]:
+    """Those that define these kernels."""
+    defined = {f.name: DEFINITION.findall(f.read_text("utf-8")) for f in C_SOURCES.glob("*.c")}
+    return sorted(name for name, own in defined.items() if any(each in kernels for each in own))
+
+
+def c_sources(files: Iterable[str], isa: InstructionSet) -> dict[str, str]:
+    """By path, the text of these files, of the board's, and of the headers that they reach."""
+    unused = ("_vectors.h", "vector_math.h") if isa.lanes == 1 else ("_one_lane.h",)
+    pending, needed = [*files, *BOARD_FILES, f"isa/{isa.name}.h"], {}
     while pending:
         name = pending.pop()
-        if name not in needed and name not in unused:
-            needed[name] = texts[name]
-            pending += INCLUDE.findall(texts[name])
+        if name not in needed and not name.endswith(unused):
+            needed[name] = (C_SOURCES / name).read_text("utf-8")
+            for included in INCLUDE.findall(needed[name]):
+                pending.append(posixpath.normpath(f"{name}/../{included}"))
     return dict(sorted(needed.items()))
+
+
+def _enabling_features(isa: InstructionSet) -> tuple[str, str]:
+    """The lines before and after the kernels, so that no compiler flag is needed."""
+    if not isa.x86_features:
+        return "", ""
+    target = f'target("{",".join(isa.x86_features.split())}")'
+    before = (
+        "#include <immintrin.h>\n#ifdef __clang__\n"
+        f"#pragma clang attribute push(__attribute__(({target})), apply_to = function)\n"
+        f"#else\n#pragma GCC {target}\n#endif\n"
+    )
+    return before, "#ifdef __clang__\n#pragma clang attribute pop\n#endif\n"
 
 
 def _axes(variable: Tensor) -> list[Axis]:
@@ -96,7 +101,8 @@ class Firmware:
             tables.add("backward_calls", "Its gradients, added up.", train, train.body[until_loss:])
             tables.add("update_calls", "The optimizer.", train, train.update)
         kernels = {call.kernel.kernel for call in tables.calls}
-        self.sources = kernel_sources(kernels, self.target.isa.name)
+        self.kernel_files = kernel_files(kernels)
+        self.sources = c_sources(self.kernel_files, self.target.isa)
 
     @property
     def table_bytes(self) -> int:
@@ -122,21 +128,6 @@ class Firmware:
             stored = first[self.layout.offsets[variable] :][: variable.size]
             in_file_layout(variable, stored)[...] = values
         return self.block.content(self.code_tag, device.fingerprints(spec.checkpoint_spec), first)
-
-    def _selecting_instructions(self) -> tuple[str, str]:
-        """The lines before and after the kernels, so that no compiler flag is needed."""
-        isa = self.target.isa
-        if isa.lanes == 1:
-            return "#define CIRCLET_ONE_LANE", ""
-        if isa.name not in X86_FEATURES:
-            return f"#define CIRCLET_LANES {isa.lanes}", ""
-        target = f'target("{X86_FEATURES[isa.name]}")'
-        before = (
-            f"#define CIRCLET_LANES {isa.lanes}\n#include <immintrin.h>\n#ifdef __clang__\n"
-            f"#pragma clang attribute push(__attribute__(({target})), apply_to = function)\n"
-            f"#else\n#pragma GCC {target}\n#endif"
-        )
-        return before, "#ifdef __clang__\n#pragma clang attribute pop\n#endif\n"
 
     def _describe(self, argument: Argument) -> str:
         macro = f"{self.prefix}_{argument.name.upper()}"
@@ -164,11 +155,10 @@ class Firmware:
         signature, tables, train = self.signature, self.tables, self.train
         settings, learned = self.spec.settings, [*signature.inputs, *signature.targets]
         ports = {port.kind: port.address for port in train.ports}
-        before, after = self._selecting_instructions()
+        before, after = _enabling_features(self.target.isa)
         tensor_rows, rank = self._tensor_rows()
         predict_parameters = [each.parameter() for each in signature.inputs]
         predict_parameters += [each.parameter(is_written=True) for each in signature.outputs]
-        included = [name for name in self.sources if name.endswith(".c") or name == "rounding.h"]
         return {
             "name": self.name,
             "NAME": self.prefix,
@@ -189,12 +179,14 @@ class Firmware:
             "arguments": "\n".join(map(self._describe, [*learned, *signature.outputs])),
             "predict_parameters": ", ".join(predict_parameters),
             "train_parameters": ", ".join(each.parameter() for each in learned),
-            "train_arguments": ", ".join(each.name for each in learned),
+            "train_function": "train" if settings.fused_update else "add_sample",
+            "isa": self.target.isa.name,
+            "lanes": self.target.isa.lanes,
+            "registers": self.target.isa.registers,
             "before_kernels": before,
             "after_kernels": after,
             "functions": f"{tables.function_bits:#x}ull",
-            "includes": "\n".join(f'#include "kernels/{name}"' for name in included),
-            "operands": OPERANDS,
+            "includes": "\n".join(f'#include "kernels/{name}"' for name in self.kernel_files),
             "tables": tables.text(),
             "code_tag": f"{self.code_tag:#010x}u",
             "first_weights": self.block.first_weights,

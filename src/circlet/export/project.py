@@ -114,7 +114,7 @@ def _untouched(folder: Path) -> set[str]:
         listed = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return set()
-    present = [*folder.glob("*"), *folder.glob("kernels/*")]
+    present = [*folder.glob("*"), *folder.glob("kernels/*"), *folder.glob("kernels/*/*")]
     names = {path.relative_to(folder).as_posix(): path for path in present if path.is_file()}
     known = listed if isinstance(listed, dict) else {}
     return {name for name, path in names.items() if name in known and known[name] == _digest(path)}
@@ -141,7 +141,8 @@ def write_folder(path: PathLike, files: Mapping[str, Iterable[bytes]]) -> None:
                 f"cannot write {path}: {', '.join(theirs)} would be lost, having been changed or "
                 "not written by Circlet; move that away, or choose another folder"
             )
-        (folder / "kernels").mkdir(exist_ok=True)
+        for name in files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
         # Nothing is replaced until every file is complete.
         with contextlib.ExitStack() as pending:
             manifest, digests = pending.enter_context(atomic_write(folder / MANIFEST)), {}

@@ -10,8 +10,6 @@ from circlet.export.weights_block import WeightsBlock
 from circlet.kernels import constants
 
 LINE_WIDTH = 100
-OPERANDS = 7
-"""As many as any kernel takes."""
 
 
 def wrapped(text: str, indent: str = "") -> str:
@@ -38,10 +36,7 @@ class Tables:
         kernel = call.kernel
         key = (kernel.struct, struct_initializer(kernel.struct, kernel.params))
         params = self._params.setdefault(key, f"{kernel.kernel}_{len(self._params)}")
-        assert len(call.operands) <= OPERANDS
         operands = [self.place(program, address) for address in call.operands]
-        while operands[-1] == "NONE":
-            operands.pop()
         scratch = self.place(program, call.scratch)
         fields = f"kernel_{kernel.kernel}, &{params}, {kernel.units}, {scratch}"
         return wrapped(f"{{{fields}, {{{', '.join(operands)}}}}},", "    ")

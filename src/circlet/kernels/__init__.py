@@ -1,6 +1,15 @@
 """The C kernels, and the plain data that describes calls to them."""
 
-from circlet.kernels.call import Axis, KernelCall, Operand, align, coalesce, pieces, strides_of
+from circlet.kernels.call import (
+    Axis,
+    KernelCall,
+    Operand,
+    Operands,
+    align,
+    coalesce,
+    pieces,
+    strides_of,
+)
 from circlet.kernels.library import lib as constants
 from circlet.kernels.target import INSTRUCTION_SETS, InstructionSet, Target, host_target
 
@@ -10,6 +19,7 @@ __all__ = [
     "InstructionSet",
     "KernelCall",
     "Operand",
+    "Operands",
     "Target",
     "align",
     "coalesce",

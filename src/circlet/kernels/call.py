@@ -1,11 +1,12 @@
 """One call to a kernel, and the strided loops that most kernels take."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from circlet.ir import Shape, Tensor
-from circlet.kernels.library import lib
+from circlet.kernels.library import ffi, lib
 
 
 class Operand(NamedTuple):
@@ -14,13 +15,26 @@ class Operand(NamedTuple):
     """In elements."""
 
 
+Operands = Mapping[str, Tensor | Operand | None]
+"""By their names in params.h. One that is left out is null."""
+
+
+@functools.cache
+def operand_names(kernel: str) -> tuple[str, ...]:
+    """In the order in which the kernel takes them."""
+    enum = ffi.typeof(f"circlet_{kernel}_operands")
+    family = enum.cname.removeprefix("circlet_").removesuffix("operands")
+    names = (enum.elements[place].lower() for place in range(len(enum.elements)))
+    return tuple(name.removeprefix("circlet_").removeprefix(family) for name in names)
+
+
 @dataclass(frozen=True)
 class KernelCall:
     kernel: str
     struct: str
     """The parameters' type in params.h."""
     params: Mapping[str, Any]
-    operands: Sequence[Tensor | Operand | None]
+    operands: Operands
     units: int
     flops: int = 0
     scratch_bytes: int = 0
@@ -29,6 +43,13 @@ class KernelCall:
     """Where it is not the Target's own."""
     passes: int = 1
     """How often it goes over its output, which holds partial results in between."""
+
+    @functools.cached_property
+    def ordered_operands(self) -> list[Tensor | Operand | None]:
+        """Each in its place, up to the last that is not null."""
+        names = operand_names(self.kernel)
+        placed = {names.index(name): operand for name, operand in self.operands.items() if operand}
+        return [placed.get(place) for place in range(max(placed) + 1)]
 
 
 def align(size: int, alignment: int) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 
 from circlet.kernels import _bindings  # type: ignore[attr-defined]
 
+C_SOURCES: Path = Path(__file__).with_name("c")
+
 ffi: Any = _bindings.ffi
 lib: Any = ffi.dlopen(str(Path(_bindings.__file__).with_name("libcirclet.so")))
 

@@ -1,25 +1,43 @@
 """What a Program is compiled for. It is plain data, so any machine can plan for any other."""
 
+import json
 import os
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
-from circlet.kernels.library import lib, usable_instruction_sets
+from circlet.kernels.library import C_SOURCES, lib, usable_instruction_sets
 from circlet.support.errors import SettingsError, setting
 from circlet.support.limits import system_text, usable_cores
 
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """A record of c/isa/sets.json, where the best come first. CMake reads them too."""
+
     name: str
+    """Also that of its header."""
     lanes: int
-    tile_vectors: int
-    """The width of the widest register tile of the product kernel."""
+    registers: int
     block_rows: int = lib.CIRCLET_MAX_BLOCK_ROWS
     block_runs: int = lib.CIRCLET_MAX_BLOCK_RUNS
     narrower: str | None = None
     """A set of half the width that every CPU with this one also runs."""
+    processors: str = ""
+    pointer_bytes: int = 0
+    """It is built where CMake's processor matches that pattern and pointers have this size."""
+    flags: str = ""
+    """For the compiler, in the host's library."""
+    x86_features: str = ""
+    """What the compiler is to enable, and the CPU must have."""
+    hwcap: int = 0
+    """The bit of Linux's AT_HWCAP that the CPU must have."""
+    note: str = ""
+
+    @property
+    def tile_vectors(self) -> int:
+        """The width of the widest register tile of the product kernel."""
+        return 4 if self.registers == 32 else 3
 
     def suited_to(self, columns: int) -> "InstructionSet":
         """The set to use along an axis of that length: wide vectors would be half empty."""
@@ -30,20 +48,12 @@ class InstructionSet:
     def tile_rows(self, vectors: int) -> int:
         if self.lanes == 1:
             return 4
-        registers = 32 if self.tile_vectors == 4 else 16
-        return min(8, (registers - 1 - vectors) // vectors)
+        return min(8, (self.registers - 1 - vectors) // vectors)
 
 
 INSTRUCTION_SETS = {
-    isa.name: isa
-    for isa in [
-        InstructionSet("avx512", lanes=16, tile_vectors=4, narrower="avx2"),
-        InstructionSet("avx2", lanes=8, tile_vectors=3),
-        InstructionSet("sse2", lanes=4, tile_vectors=3),
-        InstructionSet("neon", lanes=4, tile_vectors=4),
-        InstructionSet("neon32", lanes=4, tile_vectors=3),
-        InstructionSet("generic", lanes=1, tile_vectors=4, block_rows=16, block_runs=8),
-    ]
+    record["name"]: InstructionSet(**record)
+    for record in json.loads((C_SOURCES / "isa/sets.json").read_bytes())
 }
 
 

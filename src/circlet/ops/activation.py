@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
-from circlet.kernels import KernelCall, pieces
+from circlet.kernels import KernelCall, Operands, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define, times
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive
@@ -155,8 +155,8 @@ def gelu(g: Builder, x: Tensor, *, approximate: bool = False) -> Tensor:
     )
 
 
-def _call(node: Node, epilogue: Epilogue) -> KernelCall:
-    count, operands = node.operands[0].size, [*node.operands, epilogue.output]
+def _call(node: Node, operands: Operands) -> KernelCall:
+    count = node.operands[0].size
     params = {"count": count, **node.attrs}
     return KernelCall(node.op, "circlet_mask", params, operands, pieces(count), count)
 
@@ -181,7 +181,7 @@ class Mask(Primitive):
         return bits_between(arrays[0], node.attrs["low"], node.attrs["high"])
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        return [_call(node, epilogue)]
+        return [_call(node, epilogue.plain_operands(node, "x"))]
 
 
 @primitive("pass_masked")
@@ -199,4 +199,4 @@ class PassMasked(Primitive):
         return np.where(bits.reshape(values.shape), values, 0)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        return [_call(node, epilogue)]
+        return [_call(node, epilogue.plain_operands(node, "x", "bits"))]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
-from circlet.kernels import KernelCall, Operand
+from circlet.kernels import KernelCall, Operand, Operands
 from circlet.ops.builder import Builder
 from circlet.ops.dense import finish_layer
 from circlet.ops.quantized import layer_weights
@@ -37,9 +37,7 @@ def _flops(params: dict[str, Any]) -> int:
     return 2 * math.prod(int(params["window"][name]) for name in factors)
 
 
-def _call(
-    kernel: str, params: dict[str, Any], operands: list[Tensor | Operand | None], context: Context
-) -> KernelCall:
+def _call(kernel: str, params: dict[str, Any], operands: Operands, context: Context) -> KernelCall:
     window = params["window"]
     isa = context.target.isa.suited_to(window["channels"])
     rows, vectors = (
@@ -79,7 +77,8 @@ class Depthwise(OnImages):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         params = _plain_params(node.attrs["window"], node.output.shape, epilogue)
-        return [_call(node.op, params, [*node.operands, *epilogue.operands()], context)]
+        x, filters = node.operands
+        return [_call(node.op, params, {"a": x, "b": filters, **epilogue.operands()}, context)]
 
 
 @primitive("depthwise_input_gradient")
@@ -131,7 +130,7 @@ class DepthwiseInputGradient(OnImages):
             }
             taps = Operand(filters, y.first_tap * filter_row + x.first_tap * pixel)
             outputs = epilogue.operands(y.start * row + x.start * pixel)
-            calls.append(_call("depthwise", params, [dy, taps, *outputs], context))
+            calls.append(_call("depthwise", params, {"a": dy, "b": taps, **outputs}, context))
         return calls
 
 
@@ -154,9 +153,9 @@ class DepthwiseFilterGradient(Primitive):
         return frozenset({"accumulate"})
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        dy = node.operands[1]
+        x, dy = node.operands
         params = _plain_params(node.attrs["window"], dy.shape, epilogue)
-        return [_call(node.op, params, [*node.operands, *epilogue.operands()], context)]
+        return [_call(node.op, params, {"a": x, "b": dy, **epilogue.operands()}, context)]
 
 
 @composite(

@@ -82,7 +82,7 @@ class Elementwise(Primitive):
             raise UnsupportedError(f"{node.describe()} broadcasts over too many separate axes")
         function = getattr(constants, f"CIRCLET_{node.op.upper()}")
         params = {"function": function, "rank": len(axes), "axis": axes}
-        operands, rows = [a, b, epilogue.output], out.size // axes[-1].size
+        operands, rows = {"a": a, "b": b, "out": epilogue.output}, out.size // axes[-1].size
         if not self.can_fault(node):
             units = rows * math.ceil(axes[-1].size / constants.CIRCLET_PIECE)
             flops = out.size * (1 if function < constants.CIRCLET_EXP else 24)
@@ -94,7 +94,7 @@ class Elementwise(Primitive):
             "reads_floats": int(not is_integer(a)),
             "writes_floats": int(not is_integer(out)),
         }
-        name, checked = "integer_map", [*operands, context.fault]
+        name, checked = "integer_map", {**operands, "fault": context.fault}
         return [KernelCall(name, f"circlet_{name}", params, checked, rows, 32 * out.size)]
 
 

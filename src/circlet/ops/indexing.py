@@ -65,7 +65,12 @@ class Gather(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         table, indices = node.operands
-        operands = [table, indices, epilogue.output, context.fault]
+        operands = {
+            "table": table,
+            "indices": indices,
+            "out": epilogue.output,
+            "fault": context.fault,
+        }
         rows = math.prod(node.output.shape[:-1])
         return [
             KernelCall(
@@ -107,7 +112,7 @@ class Scatter(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         (rows, indices), shape = node.operands, node.output.shape
-        operands = [rows, indices, epilogue.output, context.fault, None, None, epilogue.accumulate]
+        operands = {"rows": rows, "indices": indices, "fault": context.fault, **epilogue.operands()}
         params = _params(shape, indices.shape)
         return [KernelCall("scatter", "circlet_gather", params, operands, shape[-2], rows.size)]
 

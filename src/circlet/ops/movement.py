@@ -157,10 +157,10 @@ def copy_calls(
     for index in itertools.product(*(range(axis.size) for axis in extra)):
         read = sum(i * axis.a for i, axis in zip(index, extra, strict=True))
         written = sum(i * axis.c for i, axis in zip(index, extra, strict=True))
-        operands = [
-            source and Operand(source.tensor, source.offset + read),
-            Operand(destination.tensor, destination.offset + written),
-        ]
+        operands = {
+            "x": source and Operand(source.tensor, source.offset + read),
+            "out": Operand(destination.tensor, destination.offset + written),
+        }
         calls.append(KernelCall(kernel, "circlet_copy", params, operands, units))
     return calls
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import FLOAT32, INT32, WORD_BYTES, Array, Node, Shape, Tensor, constant
-from circlet.kernels import KernelCall
+from circlet.kernels import KernelCall, Operands
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, composite, primitive
@@ -25,13 +25,12 @@ def _maximum(window: Window, x: Array) -> Array:
     return functools.reduce(np.maximum, views)
 
 
-def _call(node: Node, epilogue: Epilogue, units: int) -> KernelCall:
+def _call(node: Node, operands: Operands, units: int) -> KernelCall:
     window: Window = node.attrs["window"]
     x = node.output if node.op == "max_pool_route" else node.operands[0]
     flops = (
         math.prod(window.output_shape(x.shape, x.shape[-1])) * window.down.taps * window.across.taps
     )
-    operands = [*node.operands, epilogue.output]
     return KernelCall(node.op, "circlet_window", window.params(x.shape), operands, units, flops)
 
 
@@ -49,7 +48,8 @@ class MaxPool(OnImages):
         return g.emit("max_pool_gradient", node.operands[0], dy, **node.attrs)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        return [_call(node, epilogue, units=math.prod(node.output.shape[:-2]))]
+        operands = epilogue.plain_operands(node, "x")
+        return [_call(node, operands, units=math.prod(node.output.shape[:-2]))]
 
 
 @primitive("max_pool_gradient")
@@ -68,7 +68,8 @@ class MaxPoolGradient(OnImages):
         return window.unpadded(padded)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        return [_call(node, epilogue, units=math.prod(node.output.shape[:-3]))]
+        operands = epilogue.plain_operands(node, "x", "dy")
+        return [_call(node, operands, units=math.prod(node.output.shape[:-3]))]
 
 
 @primitive("max_pool_choice")
@@ -88,7 +89,8 @@ class MaxPoolChoice(Primitive):
         return np.pad(choices, (0, -choices.size % WORD_BYTES)).view(INT32)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        return [_call(node, epilogue, units=math.prod(PRIMITIVES["max_pool"].shape(node)[:-2]))]
+        operands = epilogue.plain_operands(node, "x")
+        return [_call(node, operands, units=math.prod(PRIMITIVES["max_pool"].shape(node)[:-2]))]
 
 
 @primitive("max_pool_route")
@@ -112,7 +114,8 @@ class MaxPoolRoute(Primitive):
         return window.unpadded(padded)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        return [_call(node, epilogue, units=math.prod(node.output.shape[:-3]))]
+        operands = epilogue.plain_operands(node, "dy", "choices")
+        return [_call(node, operands, units=math.prod(node.output.shape[:-3]))]
 
 
 def max_pool(g: Builder, x: Tensor, window: Window) -> Tensor:

@@ -150,7 +150,10 @@ class Pack(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         params = {**node.attrs, "depth": _kernel_axes(node.attrs["depth"])}
-        operands = [Operand(node.operands[0], params.pop("offset")), Operand(epilogue.output)]
+        operands = {
+            "x": Operand(node.operands[0], params.pop("offset")),
+            "out": Operand(epilogue.output),
+        }
         # It stores whole vectors, so they must be those that the panels were sized for.
         isa = context.target.isa.suited_to(node.attrs["columns"]).name
         return [KernelCall("pack", "circlet_pack", params, operands, node.output.shape[0], isa=isa)]
@@ -271,7 +274,7 @@ def _call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> Ker
         "product",
         "circlet_product",
         params,
-        [a, b, *epilogue.operands(loops.offsets[2])],
+        {"a": a, "b": b, **epilogue.operands(loops.offsets[2])},
         units=batches * blocks,
         flops=2 * batches * loops.rows * loops.columns * terms,
         scratch_bytes=4 * width * block_depth if packs else 0,

@@ -27,7 +27,7 @@ class Dequantize(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x, struct = node.operands[0], "circlet_dequantize"
-        operands, params = [x, epilogue.output], {"count": x.size}
+        operands, params = {"x": x, "out": epilogue.output}, {"count": x.size}
         if x.dtype == FLOAT16:
             return [
                 KernelCall("widen_halves", struct, params, operands, pieces(x.size), 32 * x.size)
@@ -36,7 +36,8 @@ class Dequantize(Primitive):
         scale, zero_point = x.quantization.scale, x.quantization.zero_point
         run = math.prod(x.shape[x.quantization.axis + 1 :]) if scale.size > 1 else x.size
         params |= {"run": run, "channels": scale.size}
-        operands += [constant(values, FLOAT32, x.name) for values in (scale, zero_point)]
+        operands["scales"] = constant(scale, FLOAT32, x.name)
+        operands["zero_points"] = constant(zero_point, FLOAT32, x.name)
         return [KernelCall(node.op, struct, params, operands, pieces(x.size), 2 * x.size)]
 
     def only_rounds(self, node: Node) -> bool:

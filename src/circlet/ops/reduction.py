@@ -67,7 +67,7 @@ class Sum(AlongAxes):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x, (outer, params) = node.operands[0], _extents(node)
         units = outer * math.ceil(params["inner"] / constants.CIRCLET_REDUCE_COLUMNS)
-        operands, params["scale"] = [x, None, *epilogue.operands()], node.attrs["scale"]
+        operands, params["scale"] = {"a": x, **epilogue.operands()}, node.attrs["scale"]
         return [KernelCall("reduce", "circlet_reduce", params, operands, units, x.size)]
 
 
@@ -105,7 +105,8 @@ class Fold(AlongAxes):
             "function": getattr(constants, f"CIRCLET_{name.upper()}"),
             "identity": FOLDS[name][1],
         }
-        return [KernelCall("fold", "circlet_fold", params, [x, epilogue.output], outer, x.size)]
+        operands = {"x": x, "out": epilogue.output}
+        return [KernelCall("fold", "circlet_fold", params, operands, outer, x.size)]
 
 
 @primitive("running_sum")
@@ -124,7 +125,8 @@ class RunningSum(AlongAxes):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x, (outer, params) = node.operands[0], _extents(node)
-        return [KernelCall(node.op, "circlet_fold", params, [x, epilogue.output], outer, x.size)]
+        operands = {"x": x, "out": epilogue.output}
+        return [KernelCall(node.op, "circlet_fold", params, operands, outer, x.size)]
 
 
 def fold(g: Builder, x: Tensor, axes: Iterable[int], function: str) -> Tensor:

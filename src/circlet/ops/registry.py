@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 import numpy as np
 
 from circlet.ir import FLOAT32, Array, Node, Quantization, Shape, Tensor
-from circlet.kernels import KernelCall, Operand, Target
+from circlet.kernels import KernelCall, Operand, Operands, Target
 from circlet.ops.traits import Traits
 from circlet.support.errors import ModelError, UnsupportedError
 
@@ -66,13 +66,23 @@ class Epilogue:
         low, high = self.bounds or (0.0, 0.0)
         return {"clamps": int(self.bounds is not None), "low": low, "high": high}
 
-    def operands(self, offset: int = 0) -> list[Tensor | Operand | None]:
-        """A kernel's operands from the output on, for a piece that starts at `offset`."""
+    def plain_operands(self, node: Node, *names: str) -> Operands:
+        """For a kernel without an epilogue: the node's inputs under these names, and the output."""
+        return dict(zip(names, node.operands, strict=True), out=self.output)
+
+    def operands(self, offset: int = 0) -> Operands:
+        """The output and the epilogue's own operands, for a piece that starts at `offset`."""
         out, addend, gate = (
             Operand(tensor, offset) if tensor else None
             for tensor in (self.output, self.addend, self.gate)
         )
-        return [out, self.bias, addend, gate, self.accumulate]
+        return {
+            "out": out,
+            "bias": self.bias,
+            "addend": addend,
+            "gate": gate,
+            "accumulate": self.accumulate,
+        }
 
 
 class Primitive:

@@ -29,6 +29,9 @@ def _label_rows(labels: Array, logits: Array) -> Array:
 class RowWise(Primitive):
     """Runs as the kernel of its own name, on each row of the first input."""
 
+    inputs: tuple[str, ...]
+    """What its kernel calls them."""
+
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         logits = node.operands[0]
         return logits.size % (samples * logits.shape[-1]) == 0
@@ -37,13 +40,15 @@ class RowWise(Primitive):
         logits = node.operands[0]
         sparse = any(tensor.dtype == INT32 for tensor in node.operands)
         params = {"classes": logits.shape[-1], "sparse": int(sparse)}
-        operands = [*node.operands, epilogue.output]
+        operands = epilogue.plain_operands(node, *self.inputs)
         rows, flops = logits.size // logits.shape[-1], FLOPS_PER_LOGIT * logits.size
         return [KernelCall(node.op, "circlet_rows", params, operands, rows, flops)]
 
 
 @primitive("softmax")
 class Softmax(RowWise):
+    inputs = ("x",)
+
     in_place = True
     traits = Traits(is_softmax=True, squashes=True)
 
@@ -58,6 +63,8 @@ class Softmax(RowWise):
 @primitive("cross_entropy")
 class CrossEntropy(RowWise):
     """(logits, labels) to a loss per row. A label is a row of probabilities, or one int32."""
+
+    inputs = ("logits", "labels")
 
     def shape(self, node: Node) -> Shape:
         return (*node.operands[0].shape[:-1], 1)
@@ -82,6 +89,8 @@ class CrossEntropy(RowWise):
 
 @primitive("cross_entropy_gradient")
 class CrossEntropyGradient(RowWise):
+    inputs = ("logits", "labels", "dy")
+
     def dtype(self, node: Node) -> np.dtype[Any]:
         return FLOAT32
 

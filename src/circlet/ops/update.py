@@ -1,8 +1,8 @@
 """Gradient accumulation and the optimizers' updates, over all weights as one flat vector.
 
-`gradients` is [copies, stride]: each lane's gradients, `count` of them, then padding.
+`gradients` is [copies, stride]: each worker's gradients, `count` of them, then padding.
 `state` is [slots, count]: the weights, then each of the optimizer's moments.
-`schedule` is (learning rate, step).
+`scalars` is (learning rate, step).
 """
 
 import math
@@ -22,14 +22,14 @@ LARGEST_WIDENING = 0.1
 
 @primitive("accumulate")
 class Accumulate(Primitive):
-    """Adds a micro-batch's gradient to those of the lane's earlier micro-batches."""
+    """Adds a micro-batch's gradient to those of the worker's earlier micro-batches."""
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         return arrays[0]
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         count = node.output.size
-        operands = [node.operands[0], None, *epilogue.operands()]
+        operands = {"a": node.operands[0], **epilogue.operands()}
         return [KernelCall(node.op, "circlet_gradients", {"count": count}, operands, pieces(count))]
 
 
@@ -48,13 +48,13 @@ class GatherGradients(Primitive):
         copies, stride = node.operands[0].shape
         count = node.attrs["count"]
         params = {"count": count, "copies": copies, "copy_stride": stride}
-        operands = [node.operands[0], epilogue.output]
+        operands = {"gradients": node.operands[0], "squares": epilogue.output}
         flops = count * (copies + 1)
         return [KernelCall(node.op, "circlet_gradients", params, operands, pieces(count), flops)]
 
 
 class Update(Primitive):
-    """(state, gradients, schedule) to the next state, in place, after `gather_gradients`.
+    """(state, gradients, scalars) to the next state, in place, after `gather_gradients`.
 
     The optimizer updates the first `count` values. Any others are ranges, with a rule of their own.
     """
@@ -69,12 +69,12 @@ class Update(Primitive):
         return self.advance(node, state, gradients[:, : state.shape[1]].sum(0), rate, step)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        state, gradients, schedule = node.operands
+        state, gradients, scalars = node.operands
         (copies, stride), count = gradients.shape, node.attrs["count"]
-        calls = [_call(node.op, node.attrs, Operand(state), count, gradients, schedule)]
+        calls = [_call(node.op, node.attrs, Operand(state), count, gradients, scalars)]
         if ranges := state.shape[1] - count:
             gradient, kept = Operand(gradients, count), Operand(state, count)
-            calls.append(widening_call(schedule, gradient, kept, ranges, copies, stride))
+            calls.append(widening_call(scalars, gradient, kept, ranges, copies, stride))
         return calls
 
 
@@ -84,13 +84,14 @@ def _call(
     first: Operand,
     count: int,
     gradient: Tensor,
-    schedule: Tensor,
+    scalars: Tensor,
 ) -> KernelCall:
     record, (slots, stride) = PRIMITIVES[op], first.tensor.shape
     assert isinstance(record, Update)
     state = [Operand(first.tensor, first.offset + slot * stride) for slot in range(slots)]
     params, flops = {"count": count, **attrs}, record.flops_per_weight * count
-    operands = [Operand(schedule), Operand(gradient), *state]
+    operands = dict(zip(("weights", "first_moments", "second_moments"), state, strict=False))
+    operands |= {"scalars": Operand(scalars), "gradients": Operand(gradient)}
     return KernelCall(op, f"circlet_{op}", params, operands, pieces(count), flops)
 
 
@@ -99,15 +100,15 @@ def single_update_calls(
     attrs: Mapping[str, Any],
     first: Operand,
     gradient: Tensor,
-    schedule: Tensor,
+    scalars: Tensor,
     fault: Tensor,
 ) -> list[KernelCall]:
     """Check one weight's gradient, then update the part of the state that starts at `first`."""
-    count, operands = gradient.size, [schedule, gradient, fault]
+    count, operands = gradient.size, {"scalars": scalars, "gradients": gradient, "fault": fault}
     check = KernelCall(
         "check_gradient", "circlet_gradients", {"count": count}, operands, pieces(count), 2 * count
     )
-    return [check, _call(op, attrs, first, count, gradient, schedule)]
+    return [check, _call(op, attrs, first, count, gradient, scalars)]
 
 
 @primitive("sgd")
@@ -139,9 +140,10 @@ class Adam(Update):
 
 
 def widening_call(
-    schedule: Tensor, gradient: Operand, ranges: Operand, count: int, copies: int, stride: int
+    scalars: Tensor, gradient: Operand, ranges: Operand, count: int, copies: int, stride: int
 ) -> KernelCall:
     """The update of the ranges. Their gradient is the sum of `copies`, which lie `stride` apart."""
     layout = {"count": count, "copies": copies, "copy_stride": stride}
     params = layout | {"speed": WIDENING_SPEED, "largest_share": LARGEST_WIDENING}
-    return KernelCall("widen_ranges", "circlet_ranges", params, [schedule, gradient, ranges], 1)
+    operands = {"scalars": Operand(scalars), "gradients": gradient, "weights": ranges}
+    return KernelCall("widen_ranges", "circlet_ranges", params, operands, 1)

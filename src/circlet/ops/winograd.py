@@ -82,8 +82,8 @@ class Split(Primitive):
         x, (top, left) = node.operands[0], node.attrs["margin"]
         params, units = _kernel_params(x.shape, node)
         params |= {"top": top, "left": left, "is_gradient": int(node.attrs["is_gradient"])}
-        flops = 8 * node.output.size
-        return [KernelCall(node.op, "circlet_winograd", params, [x, epilogue.output], units, flops)]
+        operands, flops = {"x": x, "out": epilogue.output}, 8 * node.output.size
+        return [KernelCall(node.op, "circlet_winograd", params, operands, units, flops)]
 
 
 @primitive("winograd_join")
@@ -107,7 +107,7 @@ class Join(Primitive):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         tiles, (params, units) = node.operands[0], _kernel_params(node.output.shape, node)
         params["epilogue"] = epilogue.params()
-        operands = [tiles, None, *epilogue.operands()]
+        operands = {"a": tiles, **epilogue.operands()}
         return [KernelCall(node.op, "circlet_winograd", params, operands, units, 6 * tiles.size)]
 
 

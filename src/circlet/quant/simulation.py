@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.ir import FLOAT16, FLOAT32, Array, Node, Shape, Tensor, is_byte
-from circlet.kernels import KernelCall, Operand, pieces
+from circlet.kernels import KernelCall, Operand, Operands, pieces
 from circlet.ops.activation import Mask, bits_between
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define
@@ -51,9 +51,9 @@ def _clipping_bounds(node: Node, ranges: Array) -> tuple[float, float]:
 
 
 def _range_call(node: Node, epilogue: Epilogue, units: int) -> KernelCall:
-    x, ranges, *rest = node.operands
+    x, ranges, *dy = node.operands
     row = Operand(ranges, 2 * node.attrs["row"])
-    operands: list[Tensor | Operand] = [x, row, *rest, epilogue.output]
+    operands: Operands = {"x": x, "range": row, "dy": dy[0] if dy else None, "out": epilogue.output}
     return KernelCall(node.op, "circlet_ranges", {"count": x.size}, operands, units, 8 * x.size)
 
 

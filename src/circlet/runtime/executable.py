@@ -61,7 +61,7 @@ class Executable:
                 "rounds_as_onnx": port.rounds_as_onnx,
                 "sample_bytes": port.sample_bytes,
                 "buffer": self._pointer(port.address),
-                "lane_stride": port.address.worker_stride,
+                "worker_stride": port.address.worker_stride,
             }
             for port in program.ports
         ]
@@ -69,15 +69,15 @@ class Executable:
             "prepare": self._entry(program.prepare),
             "gather": self._entry(program.gather),
             "update": self._entry(program.update),
-            "lanes": self._new("circlet_lane[]", workers),
+            "workers": self._new("circlet_worker[]", workers),
             "ports": self._new("circlet_port[]", ports),
-            "lane_count": program.workers,
+            "worker_count": program.workers,
             "port_count": len(ports),
             "micro_batch": program.micro_batch,
             "threads": program.target.threads,
             "gradient_squares": self._pointer(program.gradient_squares),
             "gradients": self._pointer(program.gradients),
-            "schedule": self._pointer(program.scalars),
+            "scalars": self._pointer(program.scalars),
         }
         self.native = ffi.new("circlet_program *", fields)
         self._ports = [self.native.ports[index] for index in range(len(ports))]
@@ -159,7 +159,7 @@ class Executable:
             )
 
     def _describe_fault(self) -> str:
-        workers = (self.native.lanes[index] for index in range(self.program.workers))
+        workers = (self.native.workers[index] for index in range(self.program.workers))
         failed = next(worker for worker in workers if worker.status == lib.CIRCLET_FAULT)
         call = self.program.body[failed.faulty_call]
         params = call.kernel.params

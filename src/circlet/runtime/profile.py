@@ -28,7 +28,7 @@ def _bound_calls(executable: Executable) -> Iterator[tuple[Call, Any, int]]:
     program, native = executable.program, executable.native
     entries = [(program.prepare, native.prepare, 1)]
     entries += [
-        (program.body, native.lanes[i].body, program.workers) for i in range(program.workers)
+        (program.body, native.workers[i].body, program.workers) for i in range(program.workers)
     ]
     entries += [(program.gather, native.gather, 1), (program.update, native.update, 1)]
     for calls, entry, workers in entries:

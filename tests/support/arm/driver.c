@@ -69,10 +69,10 @@ static void read_entry(circlet_entry *entry) {
     for (int32_t i = 0; i < entry->count; i++) read_call(&entry->calls[i]);
 }
 
-static void read_lane(circlet_lane *lane) {
-    read_entry(&lane->body);
-    lane->accumulate = read_pointer();
-    lane->fault = read_pointer();
+static void read_worker(circlet_worker *worker) {
+    read_entry(&worker->body);
+    worker->accumulate = read_pointer();
+    worker->fault = read_pointer();
 }
 
 static void read_port(circlet_port *port) {
@@ -83,7 +83,7 @@ static void read_port(circlet_port *port) {
     port->scale = (float)read_real();
     port->sample_bytes = read_integer();
     port->buffer = read_pointer();
-    port->lane_stride = read_integer();
+    port->worker_stride = read_integer();
     port->array = read_pointer();
 }
 
@@ -91,24 +91,24 @@ static void read_program(circlet_program *program) {
     read_entry(&program->prepare);
     read_entry(&program->gather);
     read_entry(&program->update);
-    program->lane_count = read_integer();
-    program->lanes = allocate(program->lane_count, sizeof *program->lanes);
-    for (int32_t i = 0; i < program->lane_count; i++) read_lane(&program->lanes[i]);
+    program->worker_count = read_integer();
+    program->workers = allocate(program->worker_count, sizeof *program->workers);
+    for (int32_t i = 0; i < program->worker_count; i++) read_worker(&program->workers[i]);
     program->port_count = read_integer();
     program->ports = allocate(program->port_count, sizeof *program->ports);
     for (int32_t i = 0; i < program->port_count; i++) read_port(&program->ports[i]);
     program->micro_batch = read_integer();
     program->threads = read_integer();
     program->gradient_squares = read_pointer();
-    program->schedule = read_pointer();
+    program->scalars = read_pointer();
 }
 
 static void free_program(circlet_program *program) {
     free(program->prepare.calls);
     free(program->gather.calls);
     free(program->update.calls);
-    for (int32_t i = 0; i < program->lane_count; i++) free(program->lanes[i].body.calls);
-    free(program->lanes);
+    for (int32_t i = 0; i < program->worker_count; i++) free(program->workers[i].body.calls);
+    free(program->workers);
     free(program->ports);
 }
 
@@ -130,9 +130,9 @@ static void serve(size_t image_bytes) {
 
     write_integer(run_requested_batch(&program));
     fwrite(&program.loss, sizeof program.loss, 1, stdout);
-    for (int32_t i = 0; i < program.lane_count; i++) {
-        write_integer(program.lanes[i].status);
-        write_integer(program.lanes[i].faulty_call);
+    for (int32_t i = 0; i < program.worker_count; i++) {
+        write_integer(program.workers[i].status);
+        write_integer(program.workers[i].faulty_call);
     }
     fwrite(image, 1, image_bytes, stdout);
     require(fflush(stdout) == 0, "the answer could not be written");

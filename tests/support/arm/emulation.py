@@ -54,8 +54,8 @@ class EmulatedExecutable(Executable):
         self._owned = []
         self._driver, self._state, self._constants = driver, arena.state, constants
         # Only for the outcome of a run, which `check` and `loss` read from here.
-        self._lanes = ffi.new("circlet_lane[]", program.workers)
-        self.native = ffi.new("circlet_program *", {"lanes": self._lanes})
+        self._workers = ffi.new("circlet_worker[]", program.workers)
+        self.native = ffi.new("circlet_program *", {"workers": self._workers})
 
     def run(self, arrays, samples, order=None, scale=1.0, learning_rate=0.0, progress=ffi.NULL):
         self.workspace.fill(ord(NAN_BYTE))
@@ -63,7 +63,7 @@ class EmulatedExecutable(Executable):
         self._driver.send(request.encode(arrays, samples, order, scale, learning_rate, progress))
 
         status, self.native.loss = self._driver.receive_numbers("<qd")
-        for lane in self._lanes:
-            lane.status, lane.faulty_call = self._driver.receive_numbers("<qq")
+        for worker in self._workers:
+            worker.status, worker.faulty_call = self._driver.receive_numbers("<qq")
         request.image.write_back(self._driver.receive(len(request.image.content)))
         return status

@@ -87,7 +87,9 @@ class _AddressMap:
                 [
                     Call(
                         kernel,
-                        operands=tuple(self.address(o) if o else None for o in kernel.operands),
+                        operands=tuple(
+                            self.address(o) if o else None for o in kernel.ordered_operands
+                        ),
                         scratch=base.moved(scratch.offset) if scratch else None,
                         scratch_stride=scratch_stride(kernel, target),
                         tasks=task_count(kernel, share, target, follows_shared),

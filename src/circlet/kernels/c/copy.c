@@ -20,7 +20,7 @@ CIRCLET_INLINE void copy_row(float *to, const float *from, circlet_axis column) 
     }
 }
 
-/* Operands: source or null, destination. The rank is at least 2. */
+/* The rank is at least 2. */
 CIRCLET_KERNEL(copy) {
     const circlet_copy *p = (const circlet_copy *)params;
     const circlet_axis row = p->axis[p->rank - 2], column = p->axis[p->rank - 1];
@@ -31,13 +31,14 @@ CIRCLET_KERNEL(copy) {
     cursor plane = cursor_at(p->axis, p->rank - 2, begin / bands);
     int32_t band = begin % bands;
     float fill;
-    const float *source = operands[0] ? (const float *)operands[0] : &fill;
+    const float *source =
+        operands[CIRCLET_UNARY_X] ? (const float *)operands[CIRCLET_UNARY_X] : &fill;
     (void)scratch;
     memcpy(&fill, &p->fill, sizeof fill);
     for (int32_t unit = begin; unit < end; unit++) {
         int32_t first = band * p->band, rows = min_int(p->band, row.size - first);
         const float *from = source + plane.a + first * row.a;
-        float *to = (float *)operands[1] + plane.c + first * row.c;
+        float *to = (float *)operands[CIRCLET_UNARY_OUT] + plane.c + first * row.c;
         if (by_column) {
             const circlet_axis down = {rows, row.a, 0, row.c};
             for (int32_t i = 0; i < column.size; i++) copy_row(to + i, from + i * column.a, down);

@@ -1,12 +1,12 @@
 /* From the narrow types that files store to float32. A unit is CIRCLET_PIECE values. */
 #include "params.h"
-#include "simd_bytes.h"
+#include "simd.h"
 
-/* Operands: float16 values, output. */
+/* From float16. */
 CIRCLET_KERNEL(widen_halves) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_dequantize *)params)->count);
-    const uint16_t *halves = (const uint16_t *)operands[0];
-    float *out = (float *)operands[1];
+    const uint16_t *halves = (const uint16_t *)operands[CIRCLET_UNARY_X];
+    float *out = (float *)operands[CIRCLET_UNARY_OUT];
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i++) {
         const uint32_t size = halves[i] & 0x7fffu;
@@ -19,13 +19,14 @@ CIRCLET_KERNEL(widen_halves) {
     }
 }
 
-/* Operands: int8 values, output, scales, zero points as floats. */
+/* From int8. */
 CIRCLET_KERNEL(dequantize) {
     const circlet_dequantize p = *(const circlet_dequantize *)params;
     const int32_t stop = min_int(end * CIRCLET_PIECE, p.count);
-    const int8_t *bytes = (const int8_t *)operands[0];
-    const float *scales = (const float *)operands[2], *zeros = (const float *)operands[3];
-    float *out = (float *)operands[1];
+    const int8_t *bytes = (const int8_t *)operands[CIRCLET_DEQUANTIZE_X];
+    const float *scales = (const float *)operands[CIRCLET_DEQUANTIZE_SCALES],
+                *zeros = (const float *)operands[CIRCLET_DEQUANTIZE_ZERO_POINTS];
+    float *out = (float *)operands[CIRCLET_DEQUANTIZE_OUT];
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop;) {
         /* Up to the end of a run of one channel; or, where runs are single, of all channels. */

@@ -23,14 +23,14 @@ static float fold_row(const circlet_fold *p, const float *from) {
     return lanes[0];
 }
 
-/* Operands: input, output. A unit is one index of the outer axes. */
+/* A unit is one index of the outer axes. */
 CIRCLET_KERNEL(fold) {
     const circlet_fold *p = (const circlet_fold *)params;
     const ptrdiff_t inner = p->inner;
     (void)scratch;
     for (ptrdiff_t outer = begin; outer < end; outer++) {
-        const float *from = (const float *)operands[0] + outer * p->count * inner;
-        float *out = (float *)operands[1] + outer * inner;
+        const float *from = (const float *)operands[CIRCLET_UNARY_X] + outer * p->count * inner;
+        float *out = (float *)operands[CIRCLET_UNARY_OUT] + outer * inner;
         if (inner == 1) {
             *out = fold_row(p, from);
             continue;
@@ -46,7 +46,7 @@ CIRCLET_KERNEL(fold) {
     }
 }
 
-/* Operands: input, output. A unit is one index of the outer axes. */
+/* A unit is one index of the outer axes. */
 CIRCLET_KERNEL(running_sum) {
     const circlet_fold *p = (const circlet_fold *)params;
     const ptrdiff_t inner = p->inner;
@@ -57,8 +57,9 @@ CIRCLET_KERNEL(running_sum) {
             ptrdiff_t at = outer * p->count * inner + c;
             vec total = v_zero();
             for (int32_t i = 0; i < p->count; i++, at += inner) {
-                total = v_add(total, v_load_n((const float *)operands[0] + at, count));
-                v_store_n((float *)operands[1] + at, total, count);
+                total =
+                    v_add(total, v_load_n((const float *)operands[CIRCLET_UNARY_X] + at, count));
+                v_store_n((float *)operands[CIRCLET_UNARY_OUT] + at, total, count);
             }
         }
     }

@@ -8,7 +8,7 @@
 #include "int8_depthwise_vectors.h"
 #endif
 
-/* Operands: input, filter, output, bias or null, factors. A unit is an output row. */
+/* A unit is an output row. */
 CIRCLET_KERNEL(int8_depthwise) {
     const span rows = {begin, end};
     (void)scratch;

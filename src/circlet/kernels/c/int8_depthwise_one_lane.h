@@ -29,8 +29,10 @@ CIRCLET_OUTLINE void add_four_channels(int32_t *sums, const circlet_int8_layer *
 
 static void int8_depthwise_pixel(const circlet_int8_layer *p, void *const *operands,
                                  const window_taps *taps, int8_t *out) {
-    const int8_t *input = (const int8_t *)operands[0], *filter = (const int8_t *)operands[1];
-    const int32_t *bias = (const int32_t *)operands[3], *table = (const int32_t *)operands[4];
+    const int8_t *input = (const int8_t *)operands[CIRCLET_LAYER_X],
+                 *filter = (const int8_t *)operands[CIRCLET_LAYER_FILTERS];
+    const int32_t *bias = (const int32_t *)operands[CIRCLET_LAYER_BIAS],
+                  *table = (const int32_t *)operands[CIRCLET_LAYER_FACTORS];
     const int32_t columns = p->columns, multiplier = columns / p->window.channels;
     const int32_t in_fours = multiplier == 1 && !p->filter_zero_point ? columns / 4 * 4 : 0;
     const circlet_int8_output grid = p->output;
@@ -52,7 +54,8 @@ static void int8_depthwise_pixel(const circlet_int8_layer *p, void *const *opera
 
 static void int8_depthwise_rows(const circlet_int8_layer *p, void *const *operands, span rows) {
     const circlet_window *w = &p->window;
-    int8_t *out = (int8_t *)operands[2] + (ptrdiff_t)rows.first * w->out_width * p->columns;
+    int8_t *out =
+        (int8_t *)operands[CIRCLET_LAYER_OUT] + (ptrdiff_t)rows.first * w->out_width * p->columns;
     for (int32_t y = rows.first; y < rows.end; y++) {
         const window_rows above = rows_under(w, y / w->out_height, y % w->out_height);
         for (int32_t x = 0; x < w->out_width; x++, out += p->columns) {

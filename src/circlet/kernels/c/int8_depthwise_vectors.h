@@ -73,10 +73,11 @@ CIRCLET_INLINE void inner_pixels(const circlet_int8_layer *p, const int8_row *ro
 
 CIRCLET_INLINE void int8_channels(const circlet_int8_layer *p, void *const *operands, int8_row *row,
                                   span inner, int count) {
-    const int32_t *bias = (const int32_t *)operands[3];
-    row->filter = (const int8_t *)operands[1] + row->channel;
+    const int32_t *bias = (const int32_t *)operands[CIRCLET_LAYER_BIAS];
+    row->filter = (const int8_t *)operands[CIRCLET_LAYER_FILTERS] + row->channel;
     row->bias = bias ? i_load(bias + row->channel, count) : i_splat(0);
-    row->factor = load_factor((const int32_t *)operands[4], p->columns, row->channel, count);
+    row->factor = load_factor((const int32_t *)operands[CIRCLET_LAYER_FACTORS], p->columns,
+                              row->channel, count);
     for (int32_t x = 0; x < p->window.out_width; x++) {
         if (x == inner.first && x < inner.end) {
             inner_pixels(p, row, inner, count);
@@ -95,12 +96,13 @@ static void int8_depthwise_rows(const circlet_int8_layer *layer, void *const *op
         span_inside(-w->left, w->stride_across, w->out_width, w->in_width - 2 * w->dilation_across);
     const span none = {0, 0};
     int8_row row;
-    row.in = (const int8_t *)operands[0];
+    row.in = (const int8_t *)operands[CIRCLET_LAYER_X];
     for (int32_t y = rows.first; y < rows.end; y++) {
         row.rows = rows_under(w, y / w->out_height, y % w->out_height);
         const span fast = is_plain && row.rows.taps.first < row.rows.taps.end ? inner : none;
         for (row.channel = 0; row.channel < p.columns; row.channel += LANES) {
-            row.out = (int8_t *)operands[2] + (ptrdiff_t)y * w->out_width * p.columns + row.channel;
+            row.out = (int8_t *)operands[CIRCLET_LAYER_OUT] +
+                      (ptrdiff_t)y * w->out_width * p.columns + row.channel;
             if (p.columns - row.channel >= LANES) {
                 int8_channels(&p, operands, &row, fast, LANES);
             } else {

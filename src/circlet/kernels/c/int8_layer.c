@@ -3,8 +3,6 @@
 #include "requantize.h"
 #include "window.h"
 
-enum { LAYER_INPUT, LAYER_FILTERS, LAYER_OUT, LAYER_BIAS, LAYER_FACTORS };
-
 /* With vectors it may write up to HALVES - 1 values too many; the scratch has room for that. */
 CIRCLET_INLINE void widen_run(int16_t *to, const int8_t *from, int32_t size, int32_t zero_point) {
 #if LANES == 1
@@ -133,7 +131,7 @@ CIRCLET_KERNEL(int8_layer) {
         const int32_t first = unit / p->groups * p->block_rows, group = unit % p->groups;
         const int32_t rows = min_int(p->block_rows, pixels - first), each = p->columns / p->groups;
         const span columns = {group * each, (group + 1) * each};
-        const int8_t *in = (const int8_t *)operands[LAYER_INPUT];
+        const int8_t *in = (const int8_t *)operands[CIRCLET_LAYER_X];
         gather_patches(patches, p, in + group * (w->channels / p->groups), first, rows);
 #if LANES > 1
         if (p->is_packed) {

@@ -20,8 +20,8 @@ CIRCLET_OUTLINE void dot_two_by_two(int32_t *sums, const int16_t *const *patches
 /* A surplus patch or filter repeats the last. */
 static void multiply_stored(const circlet_int8_layer *p, void *const *operands,
                             const int16_t *patches, int32_t first_row, int32_t rows, span columns) {
-    const int32_t *bias = (const int32_t *)operands[LAYER_BIAS];
-    const int32_t *table = (const int32_t *)operands[LAYER_FACTORS];
+    const int32_t *bias = (const int32_t *)operands[CIRCLET_LAYER_BIAS];
+    const int32_t *table = (const int32_t *)operands[CIRCLET_LAYER_FACTORS];
     const int32_t depth = p->depth, width = p->columns, is_exact = p->scales_exactly;
     const circlet_int8_output grid = p->output;
     for (int32_t row = 0; row < rows; row += 2) {
@@ -30,11 +30,12 @@ static void multiply_stored(const circlet_int8_layer *p, void *const *operands,
                                   patches + (row + has_two) * p->patch_stride};
         const int32_t shares[2] = {p->filter_zero_point ? zero_point_share(p, pair[0]) : 0,
                                    p->filter_zero_point ? zero_point_share(p, pair[1]) : 0};
-        int8_t *upper = (int8_t *)operands[LAYER_OUT] + (ptrdiff_t)(first_row + row) * width;
+        int8_t *upper =
+            (int8_t *)operands[CIRCLET_LAYER_OUT] + (ptrdiff_t)(first_row + row) * width;
         int8_t *lower = upper + has_two * width;
         for (int32_t column = columns.first; column < columns.end;) {
             const int8_t *filter =
-                (const int8_t *)operands[LAYER_FILTERS] + (ptrdiff_t)column * depth;
+                (const int8_t *)operands[CIRCLET_LAYER_FILTERS] + (ptrdiff_t)column * depth;
             const int count = min_int(2, columns.end - column);
             int32_t sums[4] = {shares[0], shares[1], shares[0], shares[1]};
             dot_two_by_two(sums, pair, filter, filter + (count - 1) * depth, depth);

@@ -12,14 +12,14 @@ typedef struct {
 
 CIRCLET_INLINE column_ending ending_at(const circlet_int8_layer *p, void *const *operands,
                                        int32_t first_row, int32_t column, int count) {
-    const int32_t *bias = (const int32_t *)operands[LAYER_BIAS];
-    const int32_t *table = (const int32_t *)operands[LAYER_FACTORS];
+    const int32_t *bias = (const int32_t *)operands[CIRCLET_LAYER_BIAS];
+    const int32_t *table = (const int32_t *)operands[CIRCLET_LAYER_FACTORS];
     column_ending e;
     e.bias = bias ? i_load(bias + column, count) : i_splat(0);
     e.exact = p->scales_exactly ? table + 2 * column : NULL;
     e.factor =
         e.exact ? factor_of(i_splat(0), i_splat(0)) : load_factor(table, p->columns, column, count);
-    e.out = (int8_t *)operands[LAYER_OUT] + (ptrdiff_t)first_row * p->columns + column;
+    e.out = (int8_t *)operands[CIRCLET_LAYER_OUT] + (ptrdiff_t)first_row * p->columns + column;
     e.count = count;
     return e;
 }
@@ -66,7 +66,7 @@ static void multiply_stored(const circlet_int8_layer *p, void *const *operands,
                                    p->filter_zero_point ? zero_point_share(p, lower) : 0};
         for (int32_t column = columns.first; column < columns.end; column += LANES) {
             const int width = min_int(LANES, columns.end - column);
-            const int8_t *filters = (const int8_t *)operands[LAYER_FILTERS];
+            const int8_t *filters = (const int8_t *)operands[CIRCLET_LAYER_FILTERS];
             int32_t totals[2][LANES];
             for (int j = 0; j < width; j += DOT_COLUMNS) {
                 const int8_t *some = filters + (ptrdiff_t)(column + j) * p->depth;
@@ -94,7 +94,8 @@ CIRCLET_INLINE void multiply_panel(const circlet_int8_layer *p, void *const *ope
                                    int32_t column, const int vectors) {
     const int32_t pairs = divide_up(p->depth, 2), stride = p->patch_stride;
     const int32_t width = min_int(CIRCLET_INT8_VECTORS, divide_up(p->columns, LANES)) * LANES;
-    const int32_t *panel = (const int32_t *)operands[LAYER_FILTERS] + (ptrdiff_t)column * pairs;
+    const int32_t *panel =
+        (const int32_t *)operands[CIRCLET_LAYER_FILTERS] + (ptrdiff_t)column * pairs;
     column_ending endings[CIRCLET_INT8_VECTORS];
     UNROLL for (int j = 0; j < vectors; j++) {
         const int32_t at = column + j * LANES;

@@ -10,14 +10,7 @@ CIRCLET_INLINE ivec load_or_splat_bytes(const int8_t *from, int32_t at, int move
 
 /* Rounded once on every instruction set, so that all give the same bytes. */
 CIRCLET_INLINE vec multiply_add(ivec steps, vec real, vec start) {
-#if LANES >= 8 || defined(__aarch64__) && LANES > 1
-    return v_fma(v_to_floats(steps), real, start);
-#elif LANES == 1
-    return fmaf((float)steps, real, start);
-#else
-    for (int i = 0; i < LANES; i++) start[i] = fmaf((float)steps[i], real[i], start[i]);
-    return start;
-#endif
+    return v_fma_exact(v_to_floats(steps), real, start);
 }
 
 /* Its sums and products include the zero point, as uint8, before they are rounded. */
@@ -47,7 +40,7 @@ CIRCLET_INLINE ivec as_in_litert(ivec a, ivec b, const circlet_int8_map *p, cons
     return rescale(p->function == CIRCLET_SUB ? a - b : a + b, f + 2);
 }
 
-/* Operands: a, b, output. A unit is up to CIRCLET_PIECE elements of the last axis. */
+/* A unit is up to CIRCLET_PIECE elements of the last axis. */
 CIRCLET_KERNEL(int8_map) {
     const circlet_int8_map p = *(const circlet_int8_map *)params;
     const circlet_axis inner = p.axis[p.rank - 1];
@@ -61,30 +54,33 @@ CIRCLET_KERNEL(int8_map) {
         const int32_t stop = min_int(start + CIRCLET_PIECE, inner.size);
         for (int32_t at = start; at < stop; at += LANES) {
             const int count = min_int(LANES, stop - at);
-            ivec a = load_or_splat_bytes((const int8_t *)operands[0] + row.a, at, inner.a, count);
-            ivec b = load_or_splat_bytes((const int8_t *)operands[1] + row.b, at, inner.b, count);
+            ivec a = load_or_splat_bytes((const int8_t *)operands[CIRCLET_MAP_A] + row.a, at,
+                                         inner.a, count);
+            ivec b = load_or_splat_bytes((const int8_t *)operands[CIRCLET_MAP_B] + row.b, at,
+                                         inner.b, count);
             a = p.output.rounds_as_onnx ? as_in_onnxruntime(a, b, &p, factors)
                                         : as_in_litert(a, b, &p, factors);
-            store_result((int8_t *)operands[2] + row.c + at, a, &p.output, count);
+            store_result((int8_t *)operands[CIRCLET_MAP_OUT] + row.c + at, a, &p.output, count);
         }
     }
 }
 
-/* Operands: input, a table of 256 bytes, output. A unit is CIRCLET_PIECE values. */
+/* The table has 256 bytes. A unit is CIRCLET_PIECE values. */
 CIRCLET_KERNEL(int8_table) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_quantize *)params)->count);
-    const uint8_t *in = (const uint8_t *)operands[0], *table = (const uint8_t *)operands[1];
-    uint8_t *out = (uint8_t *)operands[2];
+    const uint8_t *in = (const uint8_t *)operands[CIRCLET_LOOKUP_X],
+                  *table = (const uint8_t *)operands[CIRCLET_LOOKUP_TABLE];
+    uint8_t *out = (uint8_t *)operands[CIRCLET_LOOKUP_OUT];
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i++) out[i] = table[in[i]];
 }
 
-/* Operands: floats, output. A unit is CIRCLET_PIECE values. */
+/* A unit is CIRCLET_PIECE values. */
 CIRCLET_KERNEL(quantize) {
     const circlet_quantize p = *(const circlet_quantize *)params;
     const int32_t stop = min_int(end * CIRCLET_PIECE, p.count);
-    const float *restrict in = (const float *)operands[0];
-    int8_t *restrict out = (int8_t *)operands[1];
+    const float *restrict in = (const float *)operands[CIRCLET_UNARY_X];
+    int8_t *restrict out = (int8_t *)operands[CIRCLET_UNARY_OUT];
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i += LANES) {
         const int count = min_int(LANES, stop - i);
@@ -106,14 +102,15 @@ CIRCLET_KERNEL(copy_bytes) {
     const circlet_axis row = p->axis[p->rank - 2], column = p->axis[p->rank - 1];
     const int32_t bands = divide_up(row.size, p->band);
     const uint8_t fill = (uint8_t)p->fill;
-    const uint8_t *source = operands[0] ? (const uint8_t *)operands[0] : &fill;
+    const uint8_t *source =
+        operands[CIRCLET_UNARY_X] ? (const uint8_t *)operands[CIRCLET_UNARY_X] : &fill;
     (void)scratch;
     for (int32_t unit = begin; unit < end; unit++) {
         const cursor plane = cursor_at(p->axis, p->rank - 2, unit / bands);
         const int32_t first = unit % bands * p->band, stop = min_int(first + p->band, row.size);
         for (ptrdiff_t i = first; i < stop; i++) {
             const uint8_t *from = source + (plane.a + i * row.a);
-            uint8_t *to = (uint8_t *)operands[1] + (plane.c + i * row.c);
+            uint8_t *to = (uint8_t *)operands[CIRCLET_UNARY_OUT] + (plane.c + i * row.c);
             if (column.a == 1 && column.c == 1) {
                 memcpy(to, from, (size_t)column.size);
                 continue;

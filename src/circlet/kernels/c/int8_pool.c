@@ -20,11 +20,11 @@ CIRCLET_INLINE ivec real_means(vec sums, int32_t terms, const circlet_int8_pool 
     return nearest_even(v_add(steps, v_splat((float)zero_point))) - UNSIGNED_OFFSET;
 }
 
-/* Operands: input, output. A unit is an output pixel. */
+/* A unit is an output pixel. */
 CIRCLET_KERNEL(int8_pool) {
     const circlet_int8_pool p = *(const circlet_int8_pool *)params;
     const circlet_window *w = &p.window;
-    const int8_t *in = (const int8_t *)operands[0];
+    const int8_t *in = (const int8_t *)operands[CIRCLET_UNARY_X];
     const int32_t zero_point = p.output.zero_point;
     const int in_reals = p.averages && p.output.rounds_as_onnx;
     (void)scratch;
@@ -55,13 +55,13 @@ CIRCLET_KERNEL(int8_pool) {
             } else if (p.averages) {
                 total = rounded_means(total, terms, p.file_bias, count);
             }
-            store_result((int8_t *)operands[1] + (ptrdiff_t)unit * w->channels + c,
+            store_result((int8_t *)operands[CIRCLET_UNARY_OUT] + (ptrdiff_t)unit * w->channels + c,
                          total - zero_point, &p.output, count);
         }
     }
 }
 
-/* Operands: input [outer, count, inner], output. A unit is one index of the outer axis. */
+/* x is [outer, count, inner]. A unit is one index of the outer axis. */
 CIRCLET_KERNEL(int8_mean) {
     const circlet_int8_mean p = *(const circlet_int8_mean *)params;
     const factor f = splat_factor(p.factor);
@@ -69,12 +69,14 @@ CIRCLET_KERNEL(int8_mean) {
     for (ptrdiff_t outer = begin; outer < end; outer++) {
         for (int32_t c = 0; c < p.inner; c += LANES) {
             const int count = min_int(LANES, p.inner - c);
-            const int8_t *in = (const int8_t *)operands[0] + outer * p.count * p.inner + c;
+            const int8_t *in =
+                (const int8_t *)operands[CIRCLET_UNARY_X] + outer * p.count * p.inner + c;
             ivec sum = i_splat(0);
             for (ptrdiff_t i = 0; i < p.count; i++) {
                 sum = i_add(sum, v_load_bytes(in + i * p.inner, count) - p.input_zero_point);
             }
-            store_sums((int8_t *)operands[1] + outer * p.inner + c, sum, &f, &p.output, count);
+            store_sums((int8_t *)operands[CIRCLET_UNARY_OUT] + outer * p.inner + c, sum, &f,
+                       &p.output, count);
         }
     }
 }

@@ -38,7 +38,7 @@ static int64_t read_integer(const void *from, ptrdiff_t at, int is_float) {
     return fabsf(value) < 4e9f ? (int64_t)value : NO_RESULT;
 }
 
-/* Operands: a, b (a again for a cast), output, fault flag. A unit is a row of the last axis. */
+/* A unit is a row of the last axis. */
 CIRCLET_KERNEL(integer_map) {
     const circlet_integer_map *p = (const circlet_integer_map *)params;
     const circlet_axis inner = p->axis[p->rank - 1];
@@ -46,17 +46,17 @@ CIRCLET_KERNEL(integer_map) {
     (void)scratch;
     for (int32_t unit = begin; unit < end; unit++, cursor_advance(&row, p->axis, p->rank - 1)) {
         for (int32_t i = 0; i < inner.size; i++) {
-            int64_t a = read_integer(operands[0], row.a + i * inner.a, p->reads_floats);
-            int64_t b = read_integer(operands[1], row.b + i * inner.b, p->reads_floats);
+            int64_t a = read_integer(operands[CIRCLET_MAP_A], row.a + i * inner.a, p->reads_floats);
+            int64_t b = read_integer(operands[CIRCLET_MAP_B], row.b + i * inner.b, p->reads_floats);
             int64_t result = combine(p->function, a, b);
             if (result < p->lowest || result > p->highest) {
-                *(int32_t *)operands[3] = 1;
+                *(int32_t *)operands[CIRCLET_MAP_FAULT] = 1;
                 return;
             }
             if (p->writes_floats) {
-                ((float *)operands[2])[row.c + i] = (float)result;
+                ((float *)operands[CIRCLET_MAP_OUT])[row.c + i] = (float)result;
             } else {
-                ((int32_t *)operands[2])[row.c + i] = (int32_t)result;
+                ((int32_t *)operands[CIRCLET_MAP_OUT])[row.c + i] = (int32_t)result;
             }
         }
     }

@@ -14,9 +14,9 @@ CIRCLET_INLINE void map_units(const circlet_map *p, void *const *operands, int32
     cursor row = cursor_at(p->axis, p->rank - 1, begin / pieces);
     int32_t piece = begin % pieces;
     for (int32_t unit = begin; unit < end; unit++) {
-        const float *a = (const float *)operands[0] + row.a;
-        const float *b = (const float *)operands[1] + row.b;
-        float *out = (float *)operands[2] + row.c;
+        const float *a = (const float *)operands[CIRCLET_MAP_A] + row.a;
+        const float *b = (const float *)operands[CIRCLET_MAP_B] + row.b;
+        float *out = (float *)operands[CIRCLET_MAP_OUT] + row.c;
         int32_t at = piece * CIRCLET_PIECE, stop = min_int(at + CIRCLET_PIECE, inner.size);
         for (; at < stop; at += LANES) {
             int count = min_int(LANES, stop - at);
@@ -34,7 +34,6 @@ CIRCLET_INLINE void map_units(const circlet_map *p, void *const *operands, int32
 #define SPECIALIZE(function)                                                                       \
     case function: map_units(p, operands, begin, end, function); break
 
-/* Operands: a, b (a again for a function of one value), output. */
 CIRCLET_KERNEL(map) {
     const circlet_map *p = (const circlet_map *)params;
     (void)scratch;

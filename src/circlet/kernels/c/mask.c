@@ -2,21 +2,20 @@
 #include "mask.h"
 #include "params.h"
 
-/* Operands: values, bits. */
+/* Gives a bit for each value. */
 CIRCLET_KERNEL(mask) {
     const circlet_mask p = *(const circlet_mask *)params;
     const int32_t stop = min_int(end * CIRCLET_PIECE, p.count);
     (void)scratch;
-    write_mask((const float *)operands[0], (uint32_t *)operands[1], begin * CIRCLET_PIECE, stop,
-               v_splat(p.low), v_splat(p.high));
+    write_mask((const float *)operands[CIRCLET_UNARY_X], (uint32_t *)operands[CIRCLET_UNARY_OUT],
+               begin * CIRCLET_PIECE, stop, v_splat(p.low), v_splat(p.high));
 }
 
-/* Operands: values, bits, output. */
 CIRCLET_KERNEL(pass_masked) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_mask *)params)->count);
-    const float *values = (const float *)operands[0];
-    const uint32_t *words = (const uint32_t *)operands[1];
-    float *out = (float *)operands[2];
+    const float *values = (const float *)operands[CIRCLET_MASKED_X];
+    const uint32_t *words = (const uint32_t *)operands[CIRCLET_MASKED_BITS];
+    float *out = (float *)operands[CIRCLET_MASKED_OUT];
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i += LANES) {
         const int count = min_int(LANES, stop - i);

@@ -2,7 +2,7 @@
 #ifndef CIRCLET_MASK_H
 #define CIRCLET_MASK_H
 
-#include "simd_bytes.h"
+#include "simd.h"
 
 #define WORD_BITS 32
 

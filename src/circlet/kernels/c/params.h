@@ -1,4 +1,5 @@
-/* The parameters of every kernel. Python reads this file too, so it holds only plain declarations.
+/* The operands and parameters of every kernel. Python reads this file too, so it holds only plain
+ * declarations.
  *
  * A kernel does units [begin, end) of its work. Units are independent and their results do not
  * depend on how they are grouped, so any division among threads gives the same bits.
@@ -8,7 +9,7 @@
 
 #include <stdint.h>
 
-#define CIRCLET_MAX_OPERANDS 8
+#define CIRCLET_MAX_OPERANDS 7
 #define CIRCLET_MAX_AXES 6
 #define CIRCLET_PRODUCT_AXES 3
 #define CIRCLET_MAX_BLOCK_ROWS 512
@@ -27,8 +28,12 @@ typedef struct {
     int32_t size, a, b, c;
 } circlet_axis;
 
-/* The operands of kernels that end in an epilogue. All after the output may be null. */
-enum {
+/* `circlet_NAME_operands` gives the place of each operand of the kernel NAME. In Python, the name
+ * CIRCLET_GATHER_TABLE is "table". A dy is the gradient of a result, and a fault is an int32 flag
+ * that the kernel raises. */
+
+/* For kernels that end in an epilogue. All after the output may be null. */
+typedef enum {
     CIRCLET_A,
     CIRCLET_B,
     CIRCLET_OUT,
@@ -36,7 +41,113 @@ enum {
     CIRCLET_ADDEND,    /* laid out like the output, which it may be */
     CIRCLET_GATE,      /* laid out like the output; zero results where it is outside (low, high) */
     CIRCLET_ACCUMULATE /* an int32 flag: add to what the output holds */
-};
+} circlet_epilogue_operands;
+typedef circlet_epilogue_operands circlet_accumulate_operands, circlet_depthwise_operands,
+    circlet_depthwise_filter_gradient_operands, circlet_product_operands, circlet_reduce_operands,
+    circlet_winograd_join_operands;
+
+/* A copy without an x fills. */
+typedef enum { CIRCLET_UNARY_X, CIRCLET_UNARY_OUT } circlet_unary_operands;
+typedef circlet_unary_operands circlet_copy_operands, circlet_copy_bytes_operands,
+    circlet_fold_operands, circlet_int8_mean_operands, circlet_int8_pool_operands,
+    circlet_mask_operands, circlet_max_pool_operands, circlet_max_pool_choice_operands,
+    circlet_pack_operands, circlet_quantize_operands, circlet_running_sum_operands,
+    circlet_softmax_operands, circlet_widen_halves_operands, circlet_winograd_split_operands;
+
+/* A function of one value has it as both a and b. Only integer_map has a fault flag. */
+typedef enum {
+    CIRCLET_MAP_A,
+    CIRCLET_MAP_B,
+    CIRCLET_MAP_OUT,
+    CIRCLET_MAP_FAULT
+} circlet_map_operands;
+typedef circlet_map_operands circlet_int8_map_operands, circlet_integer_map_operands;
+
+/* The zero points are floats. */
+typedef enum {
+    CIRCLET_DEQUANTIZE_X,
+    CIRCLET_DEQUANTIZE_OUT,
+    CIRCLET_DEQUANTIZE_SCALES,
+    CIRCLET_DEQUANTIZE_ZERO_POINTS
+} circlet_dequantize_operands;
+
+typedef enum {
+    CIRCLET_GATHER_TABLE,
+    CIRCLET_GATHER_INDICES,
+    CIRCLET_GATHER_OUT,
+    CIRCLET_GATHER_FAULT
+} circlet_gather_operands;
+
+typedef enum {
+    CIRCLET_SCATTER_ROWS,
+    CIRCLET_SCATTER_INDICES,
+    CIRCLET_SCATTER_OUT,
+    CIRCLET_SCATTER_FAULT,
+    CIRCLET_SCATTER_ACCUMULATE
+} circlet_scatter_operands;
+
+/* The bias may be null. */
+typedef enum {
+    CIRCLET_LAYER_X,
+    CIRCLET_LAYER_FILTERS,
+    CIRCLET_LAYER_OUT,
+    CIRCLET_LAYER_BIAS,
+    CIRCLET_LAYER_FACTORS
+} circlet_layer_operands;
+typedef circlet_layer_operands circlet_int8_depthwise_operands, circlet_int8_layer_operands;
+
+typedef enum { CIRCLET_LOOKUP_X, CIRCLET_LOOKUP_TABLE, CIRCLET_LOOKUP_OUT } circlet_lookup_operands;
+typedef circlet_lookup_operands circlet_int8_table_operands;
+
+typedef enum { CIRCLET_MASKED_X, CIRCLET_MASKED_BITS, CIRCLET_MASKED_OUT } circlet_masked_operands;
+typedef circlet_masked_operands circlet_pass_masked_operands;
+
+typedef enum { CIRCLET_UNPOOL_X, CIRCLET_UNPOOL_DY, CIRCLET_UNPOOL_OUT } circlet_unpool_operands;
+typedef circlet_unpool_operands circlet_max_pool_gradient_operands;
+
+typedef enum { CIRCLET_ROUTE_DY, CIRCLET_ROUTE_CHOICES, CIRCLET_ROUTE_OUT } circlet_route_operands;
+typedef circlet_route_operands circlet_max_pool_route_operands;
+
+/* Only the gradient has a dy. */
+typedef enum {
+    CIRCLET_RANGED_X,
+    CIRCLET_RANGED_RANGE,
+    CIRCLET_RANGED_OUT,
+    CIRCLET_RANGED_DY
+} circlet_ranged_operands;
+typedef circlet_ranged_operands circlet_fake_quantize_operands, circlet_mask_in_range_operands,
+    circlet_range_gradient_operands;
+
+/* Only the gradient has a dy. */
+typedef enum {
+    CIRCLET_LOSS_LOGITS,
+    CIRCLET_LOSS_LABELS,
+    CIRCLET_LOSS_OUT,
+    CIRCLET_LOSS_DY
+} circlet_loss_operands;
+typedef circlet_loss_operands circlet_cross_entropy_operands,
+    circlet_cross_entropy_gradient_operands;
+
+typedef enum { CIRCLET_TOTAL_GRADIENTS, CIRCLET_TOTAL_SQUARES } circlet_total_operands;
+typedef circlet_total_operands circlet_gather_gradients_operands;
+
+typedef enum {
+    CIRCLET_CHECK_SCALARS,
+    CIRCLET_CHECK_GRADIENTS,
+    CIRCLET_CHECK_FAULT
+} circlet_check_operands;
+typedef circlet_check_operands circlet_check_gradient_operands;
+
+/* SGD's first moments are its velocity, or null. The weights of widen_ranges are the ranges. */
+typedef enum {
+    CIRCLET_UPDATE_SCALARS,
+    CIRCLET_UPDATE_GRADIENTS,
+    CIRCLET_UPDATE_WEIGHTS,
+    CIRCLET_UPDATE_FIRST_MOMENTS,
+    CIRCLET_UPDATE_SECOND_MOMENTS
+} circlet_update_operands;
+typedef circlet_update_operands circlet_adam_operands, circlet_sgd_operands,
+    circlet_widen_ranges_operands;
 
 typedef struct {
     int32_t clamps;
@@ -259,13 +370,10 @@ typedef struct {
     float epsilon, root_epsilon; /* beside the root of v; inside that of the corrected v */
 } circlet_adam;
 
-/* Far enough below float32's limit that momentum and Adam's scaling cannot reach it. */
-#define CIRCLET_LARGEST_UPDATE 1e32f
-
 /* The run-time values of an update. */
 typedef struct {
     float learning_rate;
     float step; /* counted from 1 */
-} circlet_schedule;
+} circlet_scalars;
 
 #endif

@@ -1,5 +1,5 @@
 /* Max pooling and its gradient, vectorized across channels. */
-#include "simd_bytes.h"
+#include "simd.h"
 #include "window.h"
 
 typedef struct {
@@ -72,11 +72,12 @@ CIRCLET_INLINE void route_to_choice(const pool_window *window, int32_t taps_acro
     }
 }
 
-/* Operands: input, output. A unit is an output row. */
+/* A unit is an output row. */
 CIRCLET_KERNEL(max_pool) {
     const circlet_window *w = (const circlet_window *)params;
-    const float *in = (const float *)operands[0];
-    float *out = (float *)operands[1] + (ptrdiff_t)begin * w->out_width * w->channels;
+    const float *in = (const float *)operands[CIRCLET_UNARY_X];
+    float *out =
+        (float *)operands[CIRCLET_UNARY_OUT] + (ptrdiff_t)begin * w->out_width * w->channels;
     (void)scratch;
     for (int32_t row = begin; row < end; row++) {
         window_rows rows = rows_under(w, row / w->out_height, row % w->out_height);
@@ -90,13 +91,13 @@ CIRCLET_KERNEL(max_pool) {
     }
 }
 
-/* Operands: input, the output's gradient, the input's gradient. A unit is an image. */
+/* A unit is an image. */
 CIRCLET_KERNEL(max_pool_gradient) {
     const circlet_window *w = (const circlet_window *)params;
     const ptrdiff_t image_size = (ptrdiff_t)w->in_height * w->in_width * w->channels;
-    const float *in = (const float *)operands[0];
-    const float *gradient = (const float *)operands[1];
-    float *in_gradient = (float *)operands[2];
+    const float *in = (const float *)operands[CIRCLET_UNPOOL_X];
+    const float *gradient = (const float *)operands[CIRCLET_UNPOOL_DY];
+    float *in_gradient = (float *)operands[CIRCLET_UNPOOL_OUT];
     (void)scratch;
     gradient += (ptrdiff_t)begin * w->out_height * w->out_width * w->channels;
     for (int32_t image = begin; image < end; image++) {
@@ -115,12 +116,13 @@ CIRCLET_KERNEL(max_pool_gradient) {
     }
 }
 
-/* Operands: input, a byte per output: the first tap that holds its maximum. A unit is an output
+/* Gives a byte per output: the first tap that holds its maximum. A unit is an output
  * row. */
 CIRCLET_KERNEL(max_pool_choice) {
     const circlet_window *w = (const circlet_window *)params;
-    const float *in = (const float *)operands[0];
-    int8_t *choices = (int8_t *)operands[1] + (ptrdiff_t)begin * w->out_width * w->channels;
+    const float *in = (const float *)operands[CIRCLET_UNARY_X];
+    int8_t *choices =
+        (int8_t *)operands[CIRCLET_UNARY_OUT] + (ptrdiff_t)begin * w->out_width * w->channels;
     (void)scratch;
     for (int32_t row = begin; row < end; row++) {
         window_rows rows = rows_under(w, row / w->out_height, row % w->out_height);
@@ -135,12 +137,12 @@ CIRCLET_KERNEL(max_pool_choice) {
     }
 }
 
-/* Operands: the output's gradient, the choices, the input's gradient. A unit is an image. */
+/* A unit is an image. */
 CIRCLET_KERNEL(max_pool_route) {
     const circlet_window *w = (const circlet_window *)params;
     const ptrdiff_t image_size = (ptrdiff_t)w->in_height * w->in_width * w->channels;
     ptrdiff_t at = (ptrdiff_t)begin * w->out_height * w->out_width * w->channels;
-    float *in_gradient = (float *)operands[2];
+    float *in_gradient = (float *)operands[CIRCLET_ROUTE_OUT];
     (void)scratch;
     for (int32_t image = begin; image < end; image++) {
         memset(in_gradient + image * image_size, 0, (size_t)image_size * sizeof(float));
@@ -150,9 +152,11 @@ CIRCLET_KERNEL(max_pool_route) {
                 pool_window window = window_at(w, rows, x);
                 for (int32_t c = 0; c < w->channels; c += LANES) {
                     int count = min_int(LANES, w->channels - c);
-                    ivec choice = v_load_bytes((const int8_t *)operands[1] + at + c, count);
-                    route_to_choice(&window, w->taps_across, v_to_floats(choice), in_gradient + c,
-                                    v_load_n((const float *)operands[0] + at + c, count), count);
+                    ivec choice = v_load_bytes(
+                        (const int8_t *)operands[CIRCLET_ROUTE_CHOICES] + at + c, count);
+                    route_to_choice(
+                        &window, w->taps_across, v_to_floats(choice), in_gradient + c,
+                        v_load_n((const float *)operands[CIRCLET_ROUTE_DY] + at + c, count), count);
                 }
             }
         }

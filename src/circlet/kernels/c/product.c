@@ -141,15 +141,14 @@ CIRCLET_KERNEL(product) {
     }
 }
 
-/* Operands: b, panels. */
 CIRCLET_KERNEL(pack) {
     const circlet_pack *p = (const circlet_pack *)params;
     const int32_t runs = count_iterations(p->depth, 2), steps = p->depth[2].size;
     (void)scratch;
     for (int32_t panel = begin; panel < end; panel++) {
         int32_t column = panel * p->panel_width;
-        const float *from = (const float *)operands[0] + column * p->b_column_stride;
-        float *to = (float *)operands[1] + column * runs * steps;
+        const float *from = (const float *)operands[CIRCLET_UNARY_X] + column * p->b_column_stride;
+        float *to = (float *)operands[CIRCLET_UNARY_OUT] + column * runs * steps;
         cursor at = cursor_at(p->depth, 2, 0);
         for (int32_t run = 0; run < runs; run++, cursor_advance(&at, p->depth, 2)) {
             pack_run(to + run * steps * p->panel_width, p->panel_width, from + at.b, steps,

@@ -4,7 +4,7 @@
 
 #include "params.h"
 #include "rounding.h"
-#include "simd_integer.h"
+#include "simd.h"
 
 #define UNSIGNED_OFFSET 128
 

@@ -1,7 +1,14 @@
-/* The vector type that all kernels are written over: 16, 8 or 4 lanes, or one in plain C99.
+/* The vectors that all kernels are written over: `vec` of floats and `ivec` of int32.
  *
- * Arithmetic goes through functions because 32-bit Arm compilers keep vector operators off NEON.
- * v_max and v_min return their second argument when it is NaN, so clamping does not hide one. */
+ * Each instruction set has a record in isa/sets.json, and a header of its name beside that.
+ * isa/generic.h is the plainest, and shows all that such a header defines.
+ *
+ * - Arithmetic goes through functions because 32-bit Arm compilers keep vector operators off NEON.
+ * - v_max and v_min return their second argument when it is NaN, so clamping does not hide one.
+ * - v_fma may round twice. v_fma_exact rounds once, however slow that is.
+ * - v_store_bytes takes values that fit a byte.
+ * - Integer sums wrap, as they do in LiteRT. i_multiply_high is (a * b + 2^30) >> 31.
+ * - An ivec also holds HALVES int16 values, whose products i_dot adds up in each lane. */
 #ifndef CIRCLET_SIMD_H
 #define CIRCLET_SIMD_H
 
@@ -10,22 +17,14 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(CIRCLET_ONE_LANE) || !defined(__GNUC__)
-#include "simd_scalar.h"
-#elif defined(__SSE2__)
-#include "simd_x86.h"
-#elif defined(__ARM_NEON)
-#include "simd_neon.h"
-#else
-#include "simd_scalar.h"
-#endif
-
-#if defined(CIRCLET_LANES) && CIRCLET_LANES != LANES
-#error "this code was exported for another processor"
+/* The build, or an export, takes these three from the set's record. */
+#include CIRCLET_ISA
+#if LANES != CIRCLET_LANES || VECTOR_REGISTERS != CIRCLET_REGISTERS
+#error "the instruction set's header and its record disagree"
 #endif
 
 #if LANES > 1
-#include "simd_math.h"
+#include "isa/vector_math.h"
 #endif
 
 #define LINE_FLOATS 16

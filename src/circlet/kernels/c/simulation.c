@@ -2,6 +2,7 @@
  * A range is the two floats (-lowest, highest), neither of them negative. */
 #include "mask.h"
 #include "params.h"
+#include "step_end.h"
 
 /* In steps: a value on an end of its range is not clipped, whatever its last bits. */
 #define CIRCLET_RANGE_MARGIN 0.01f
@@ -26,58 +27,60 @@ CIRCLET_INLINE vec grid_value(range_grid grid, float steps) {
     return v_mul(v_add(grid.first, v_splat(steps)), v_splat(grid.step));
 }
 
-/* Operands: input, range, output. A unit is CIRCLET_PIECE values. */
+/* A unit is CIRCLET_PIECE values. */
 CIRCLET_KERNEL(fake_quantize) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_ranges *)params)->count);
-    const range_grid grid = grid_of(operands[1]);
+    const range_grid grid = grid_of(operands[CIRCLET_RANGED_RANGE]);
     const vec scale = v_splat(grid.step), inverse = v_splat(1.0f / grid.step);
     const vec last = v_add(grid.first, v_splat(255.0f));
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i += LANES) {
         const int count = min_int(LANES, stop - i);
-        const vec steps = v_mul(v_load_n((const float *)operands[0] + i, count), inverse);
+        const vec steps =
+            v_mul(v_load_n((const float *)operands[CIRCLET_RANGED_X] + i, count), inverse);
         const vec rounded = v_round(v_clamp(steps, grid.first, last));
-        v_store_n((float *)operands[2] + i, v_mul(rounded, scale), count);
+        v_store_n((float *)operands[CIRCLET_RANGED_OUT] + i, v_mul(rounded, scale), count);
     }
 }
 
-/* Operands: input, range, a bit for each value that it does not clip. A unit is CIRCLET_PIECE. */
+/* Gives a bit for each value that the range does not clip. A unit is CIRCLET_PIECE. */
 CIRCLET_KERNEL(mask_in_range) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_ranges *)params)->count);
-    const range_grid grid = grid_of(operands[1]);
+    const range_grid grid = grid_of(operands[CIRCLET_RANGED_RANGE]);
     (void)scratch;
-    write_mask((const float *)operands[0], (uint32_t *)operands[2], begin * CIRCLET_PIECE, stop,
-               grid_value(grid, -CIRCLET_RANGE_MARGIN),
+    write_mask((const float *)operands[CIRCLET_RANGED_X], (uint32_t *)operands[CIRCLET_RANGED_OUT],
+               begin * CIRCLET_PIECE, stop, grid_value(grid, -CIRCLET_RANGE_MARGIN),
                grid_value(grid, 255 + CIRCLET_RANGE_MARGIN));
 }
 
-/* Operands: input, range, the output's gradient, the range's gradient. There is one unit. */
+/* There is one unit. */
 CIRCLET_KERNEL(range_gradient) {
     const int32_t size = ((const circlet_ranges *)params)->count;
-    const range_grid grid = grid_of(operands[1]);
+    const range_grid grid = grid_of(operands[CIRCLET_RANGED_RANGE]);
     const vec low = grid_value(grid, -CIRCLET_RANGE_MARGIN);
     const vec high = grid_value(grid, 255 + CIRCLET_RANGE_MARGIN);
     vec below = v_zero(), above = v_zero();
     (void)begin, (void)end, (void)scratch;
     for (int32_t i = 0; i < size; i += LANES) {
         const int count = min_int(LANES, size - i);
-        const vec values = v_load_n((const float *)operands[0] + i, count);
-        const vec slopes = v_load_n((const float *)operands[2] + i, count);
+        const vec values = v_load_n((const float *)operands[CIRCLET_RANGED_X] + i, count);
+        const vec slopes = v_load_n((const float *)operands[CIRCLET_RANGED_DY] + i, count);
         below = v_sub(below, v_select(v_less(values, low), slopes, v_zero()));
         above = v_add(above, v_select(v_less(high, values), slopes, v_zero()));
     }
-    ((float *)operands[3])[0] = v_sum_lanes(below);
-    ((float *)operands[3])[1] = v_sum_lanes(above);
+    ((float *)operands[CIRCLET_RANGED_OUT])[0] = v_sum_lanes(below);
+    ((float *)operands[CIRCLET_RANGED_OUT])[1] = v_sum_lanes(above);
 }
 
-/* Operands: the schedule, each lane's gradients, the ranges. There is one unit.
+/* It adds up the workers' gradients. There is one unit.
  * An end moves outwards if that lowers the loss, and never inwards. */
 CIRCLET_KERNEL(widen_ranges) {
     const circlet_ranges *p = (const circlet_ranges *)params;
-    const float *gradients = (const float *)operands[1];
-    const float wanted = p->speed * ((const circlet_schedule *)operands[0])->learning_rate;
+    const float *gradients = (const float *)operands[CIRCLET_UPDATE_GRADIENTS];
+    const float wanted =
+        p->speed * ((const circlet_scalars *)operands[CIRCLET_UPDATE_SCALARS])->learning_rate;
     const float share = wanted < p->largest_share ? wanted : p->largest_share;
-    float *ranges = (float *)operands[2];
+    float *ranges = (float *)operands[CIRCLET_UPDATE_WEIGHTS];
     (void)begin, (void)end, (void)scratch;
     for (int32_t row = 0; row < p->count; row += 2) {
         const float growth = share * (ranges[row] + ranges[row + 1]);

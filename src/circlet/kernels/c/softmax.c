@@ -34,13 +34,12 @@ static void scaled_softmax(float *out, const float *logits, int32_t classes, flo
     }
 }
 
-/* Operands: logits, output. */
 CIRCLET_KERNEL(softmax) {
     const int32_t classes = ((const circlet_rows *)params)->classes;
     (void)scratch;
     for (ptrdiff_t row = begin; row < end; row++) {
-        const float *logits = (const float *)operands[0] + row * classes;
-        scaled_softmax((float *)operands[1] + row * classes, logits, classes, 1.0f);
+        const float *logits = (const float *)operands[CIRCLET_UNARY_X] + row * classes;
+        scaled_softmax((float *)operands[CIRCLET_UNARY_OUT] + row * classes, logits, classes, 1.0f);
     }
 }
 
@@ -58,19 +57,20 @@ static float soft_label_loss(const float *logits, const float *labels, int32_t c
     return v_sum_lanes(loss);
 }
 
-/* Operands: logits, labels, one loss per row. */
+/* Gives one loss per row. */
 CIRCLET_KERNEL(cross_entropy) {
     const circlet_rows *p = (const circlet_rows *)params;
-    float *losses = (float *)operands[2];
+    float *losses = (float *)operands[CIRCLET_LOSS_OUT];
     (void)scratch;
     for (ptrdiff_t row = begin; row < end; row++) {
-        const float *logits = (const float *)operands[0] + row * p->classes;
+        const float *logits = (const float *)operands[CIRCLET_LOSS_LOGITS] + row * p->classes;
         float largest = row_maximum(logits, p->classes);
         float log_total = logf(exponentiate(NULL, logits, p->classes, largest));
         if (p->sparse) {
-            losses[row] = largest - logits[((const int32_t *)operands[1])[row]] + log_total;
+            losses[row] =
+                largest - logits[((const int32_t *)operands[CIRCLET_LOSS_LABELS])[row]] + log_total;
         } else {
-            const float *labels = (const float *)operands[1] + row * p->classes;
+            const float *labels = (const float *)operands[CIRCLET_LOSS_LABELS] + row * p->classes;
             losses[row] = soft_label_loss(logits, labels, p->classes, largest, log_total);
         }
     }
@@ -90,19 +90,18 @@ static void soft_label_gradient(float *out, const float *logits, const float *la
     }
 }
 
-/* Operands: logits, labels, the gradient of each row's loss, the logits' gradient. */
 CIRCLET_KERNEL(cross_entropy_gradient) {
     const circlet_rows *p = (const circlet_rows *)params;
     (void)scratch;
     for (ptrdiff_t row = begin; row < end; row++) {
-        const float *logits = (const float *)operands[0] + row * p->classes;
-        const float scale = ((const float *)operands[2])[row];
-        float *out = (float *)operands[3] + row * p->classes;
+        const float *logits = (const float *)operands[CIRCLET_LOSS_LOGITS] + row * p->classes;
+        const float scale = ((const float *)operands[CIRCLET_LOSS_DY])[row];
+        float *out = (float *)operands[CIRCLET_LOSS_OUT] + row * p->classes;
         if (p->sparse) {
             scaled_softmax(out, logits, p->classes, scale);
-            out[((const int32_t *)operands[1])[row]] -= scale;
+            out[((const int32_t *)operands[CIRCLET_LOSS_LABELS])[row]] -= scale;
         } else {
-            const float *labels = (const float *)operands[1] + row * p->classes;
+            const float *labels = (const float *)operands[CIRCLET_LOSS_LABELS] + row * p->classes;
             soft_label_gradient(out, logits, labels, p->classes, scale);
         }
     }

@@ -1,5 +1,6 @@
 /* Gradient accumulation and the optimizers, each one pass over all the weights. */
 #include "epilogue.h"
+#include "step_end.h"
 
 /* Uses the a, output and accumulate operands. */
 CIRCLET_KERNEL(accumulate) {
@@ -13,10 +14,10 @@ CIRCLET_KERNEL(accumulate) {
     }
 }
 
-/* Operands: copies of the gradients, summed into the first; each unit's sum of squares. */
+/* Sums the copies of the gradients into the first, and gives each unit's sum of squares. */
 CIRCLET_KERNEL(gather_gradients) {
     const circlet_gradients p = *(const circlet_gradients *)params;
-    float *gradients = (float *)operands[0];
+    float *gradients = (float *)operands[CIRCLET_TOTAL_GRADIENTS];
     (void)scratch;
     for (int32_t unit = begin; unit < end; unit++) {
         int32_t stop = min_int((unit + 1) * CIRCLET_PIECE, p.count);
@@ -32,33 +33,35 @@ CIRCLET_KERNEL(gather_gradients) {
             squares = other_chain;
             other_chain = updated;
         }
-        ((float *)operands[1])[unit] = v_sum_lanes(v_add(squares, other_chain));
+        ((float *)operands[CIRCLET_TOTAL_SQUARES])[unit] = v_sum_lanes(v_add(squares, other_chain));
     }
 }
 
-/* Operands: schedule, gradients, fault flag. */
+/* The guard of a fused update, which never has all gradients at once. */
 CIRCLET_KERNEL(check_gradient) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_gradients *)params)->count);
-    const float rate = ((const circlet_schedule *)operands[0])->learning_rate;
+    const float rate = ((const circlet_scalars *)operands[CIRCLET_CHECK_SCALARS])->learning_rate;
     (void)scratch;
     for (int32_t first = begin * CIRCLET_PIECE; first < stop; first += CIRCLET_PIECE) {
         vec squares = v_zero();
         for (int32_t i = first; i < min_int(first + CIRCLET_PIECE, stop); i += LANES) {
-            vec gradient = v_load_n((const float *)operands[1] + i, min_int(LANES, stop - i));
+            vec gradient = v_load_n((const float *)operands[CIRCLET_CHECK_GRADIENTS] + i,
+                                    min_int(LANES, stop - i));
             squares = v_fma(gradient, gradient, squares);
         }
         const float norm = sqrtf(v_sum_lanes(squares));
-        if (!(rate * (norm + 1.0f) <= CIRCLET_LARGEST_UPDATE)) *(int32_t *)operands[2] = 1;
+        if (!update_is_safe(rate, norm)) *(int32_t *)operands[CIRCLET_CHECK_FAULT] = 1;
     }
 }
 
-/* Operands: schedule, gradients, weights, velocity (null without momentum). */
 CIRCLET_KERNEL(sgd) {
     const circlet_sgd *p = (const circlet_sgd *)params;
-    const vec descent = v_splat(-((const circlet_schedule *)operands[0])->learning_rate);
+    const vec descent =
+        v_splat(-((const circlet_scalars *)operands[CIRCLET_UPDATE_SCALARS])->learning_rate);
     const vec momentum = v_splat(p->momentum), decay = v_splat(p->weight_decay);
-    const float *gradients = (const float *)operands[1];
-    float *weights = (float *)operands[2], *velocity = (float *)operands[3];
+    const float *gradients = (const float *)operands[CIRCLET_UPDATE_GRADIENTS];
+    float *weights = (float *)operands[CIRCLET_UPDATE_WEIGHTS],
+          *velocity = (float *)operands[CIRCLET_UPDATE_FIRST_MOMENTS];
     const int32_t stop = min_int(end * CIRCLET_PIECE, p->count);
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i += LANES) {
@@ -83,19 +86,19 @@ static float bias_correction(float rate, float step) {
     return result;
 }
 
-/* Operands: schedule, gradients, weights, first moments, second moments. */
 CIRCLET_KERNEL(adam) {
     const circlet_adam *p = (const circlet_adam *)params;
-    const circlet_schedule *now = (const circlet_schedule *)operands[0];
+    const circlet_scalars *now = (const circlet_scalars *)operands[CIRCLET_UPDATE_SCALARS];
     const float second_correction = bias_correction(p->rate2, now->step);
     const float correction = sqrtf(second_correction) / bias_correction(p->rate1, now->step);
     const vec root_epsilon = v_splat(p->root_epsilon * second_correction);
     const vec descent = v_splat(-now->learning_rate * correction);
     const vec decay = v_splat(-now->learning_rate * p->weight_decay);
     const vec rate1 = v_splat(p->rate1), rate2 = v_splat(p->rate2), epsilon = v_splat(p->epsilon);
-    const float *gradients = (const float *)operands[1];
-    float *weights = (float *)operands[2];
-    float *first = (float *)operands[3], *second = (float *)operands[4];
+    const float *gradients = (const float *)operands[CIRCLET_UPDATE_GRADIENTS];
+    float *weights = (float *)operands[CIRCLET_UPDATE_WEIGHTS];
+    float *first = (float *)operands[CIRCLET_UPDATE_FIRST_MOMENTS],
+          *second = (float *)operands[CIRCLET_UPDATE_SECOND_MOMENTS];
     const int32_t stop = min_int(end * CIRCLET_PIECE, p->count);
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i += LANES) {

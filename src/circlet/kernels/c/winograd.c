@@ -120,8 +120,9 @@ CIRCLET_INLINE void split_tile(const patch *at, const float *image, float *tile,
 CIRCLET_INLINE void split_rows(const circlet_winograd *p, void *const *operands, span tile_rows,
                                const int size, const int is_gradient) {
     const ptrdiff_t tile_size = (ptrdiff_t)(size + 2) * (size + 2) * p->channels;
-    const float *image = (const float *)operands[0];
-    float *tile = (float *)operands[1] + tile_rows.first * tile_size * p->tiles_across;
+    const float *image = (const float *)operands[CIRCLET_UNARY_X];
+    float *tile =
+        (float *)operands[CIRCLET_UNARY_OUT] + tile_rows.first * tile_size * p->tiles_across;
     for (int32_t row = tile_rows.first; row < tile_rows.end; row++) {
         for (int32_t x = 0; x < p->tiles_across; x++, tile += tile_size) {
             const patch at = patch_of(p, row, x, is_gradient ? size : size + 2);
@@ -137,7 +138,7 @@ CIRCLET_INLINE void split_rows(const circlet_winograd *p, void *const *operands,
     }
 }
 
-/* Operands: images, tiles. A unit is a row of tiles. */
+/* A unit is a row of tiles. */
 CIRCLET_KERNEL(winograd_split) {
     const circlet_winograd *p = (const circlet_winograd *)params;
     const span rows = {begin, end};

@@ -43,7 +43,7 @@ class Quantize(Int8Primitive, Flat):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x, grid = node.operands[0], node.attrs["grid"]
         params = {"count": x.size, "scale": grid.scale, "output": grid.params()}
-        operands = [x, epilogue.output]
+        operands = {"x": x, "out": epilogue.output}
         return [
             KernelCall(node.op, "circlet_quantize", params, operands, pieces(x.size), 8 * x.size)
         ]
@@ -68,7 +68,7 @@ class Table(Flat):
         return np.asarray(arrays[1][arrays[0].view(np.uint8)])
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        count, operands = node.output.size, [*node.operands, epilogue.output]
+        count, operands = node.output.size, epilogue.plain_operands(node, "x", "table")
         params = {"count": count}
         return [
             KernelCall(node.op, "circlet_quantize", params, operands, pieces(count), 32 * count)
@@ -183,7 +183,7 @@ class Arithmetic(Int8Primitive):
         return PRIMITIVES["add"].keeps_samples_apart(node, samples, varies)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        out, operands = node.output, [*node.operands, epilogue.output]
+        out, operands = node.output, epilogue.plain_operands(node, "a", "b")
         strides = (strides_of(tensor.shape, out.shape) for tensor in (*node.operands, out))
         axes = coalesce(map(Axis, out.shape, *strides), at_least=1)
         if len(axes) > constants.CIRCLET_MAX_AXES:

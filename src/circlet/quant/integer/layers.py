@@ -98,7 +98,9 @@ class Layer(Int8Primitive, OnImages):
             **{name: attrs[name] for name in ("columns", "groups", "filter_zero_point")},
             **more,
         }
-        operands = [x, filters, out, bias[0] if bias else None, table]
+        operands = {"x": x, "filters": filters, "out": out, "factors": table}
+        if bias:
+            operands["bias"] = bias[0]
         flops = 2 * out.size * more.get("depth", down.taps * across.taps)
         halves = more["block_rows"] * more["patch_stride"] + 2 * isa.lanes if more else 0
         struct = "circlet_int8_layer"

@@ -60,9 +60,8 @@ class Pool(Int8Primitive, OnImages):
             2 * out.size * window.down.taps * window.across.taps,
             math.prod(out.shape[:-1]),
         )
-        return [
-            KernelCall(node.op, "circlet_int8_pool", params, [x, epilogue.output], units, flops)
-        ]
+        operands = {"x": x, "out": epilogue.output}
+        return [KernelCall(node.op, "circlet_int8_pool", params, operands, units, flops)]
 
 
 def _mean_factor(node: Node) -> tuple[int, int]:
@@ -103,7 +102,7 @@ class Mean(Int8Primitive):
             "factor": _mean_factor(node),
             "output": node.attrs["grid"].params(),
         }
-        operands = [x, epilogue.output]
+        operands = {"x": x, "out": epilogue.output}
         return [
             KernelCall(node.op, "circlet_int8_mean", params, operands, math.prod(outer), x.size)
         ]

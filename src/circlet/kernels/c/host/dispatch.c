@@ -1,57 +1,40 @@
-/* Finds the kernels that this CPU can run. Compiled for the baseline, so it runs anywhere. */
+/* Finds the kernels that this CPU can run. Compiled for the baseline, so it runs anywhere.
+ *
+ * The build writes built_sets.h from isa/sets.json: a line for each set, the best first. */
 #include <stddef.h>
 #include <string.h>
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
 
 #include "host.h"
 #include "kernel_table.h"
 
-#if defined(CIRCLET_HAS_NEON32)
-#include <sys/auxv.h>
-#define NEON_CAPABILITY (1 << 12)
-#endif
-
-extern const named_kernel kernels_avx512[], kernels_avx2[], kernels_sse2[], kernels_neon[],
-    kernels_neon32[], kernels_generic[];
+#define INSTRUCTION_SET(name, is_usable) extern const named_kernel kernels_##name[];
+#include "built_sets.h"
+#undef INSTRUCTION_SET
 
 typedef struct {
     const char *name;
     const named_kernel *kernels;
 } instruction_set;
 
-#define MOST_SETS 4
-
-static int list_usable(instruction_set *sets) {
-    int count = 0;
-#if defined(CIRCLET_HAS_AVX512)
-    int has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
-        sets[count++] = (instruction_set){"avx512", kernels_avx512};
-    }
-    if (has_avx2) sets[count++] = (instruction_set){"avx2", kernels_avx2};
-    sets[count++] = (instruction_set){"sse2", kernels_sse2};
-#elif defined(CIRCLET_HAS_NEON)
-    sets[count++] = (instruction_set){"neon", kernels_neon};
-#elif defined(CIRCLET_HAS_NEON32)
-    if (getauxval(AT_HWCAP) & NEON_CAPABILITY) {
-        sets[count++] = (instruction_set){"neon32", kernels_neon32};
-    }
-#endif
-    sets[count++] = (instruction_set){"generic", kernels_generic};
-    return count;
+/* Its name is null past the last. */
+static instruction_set usable_set(int32_t index) {
+#define INSTRUCTION_SET(name, is_usable)                                                           \
+    if ((is_usable) && index-- == 0) return (instruction_set){#name, kernels_##name};
+#include "built_sets.h"
+#undef INSTRUCTION_SET
+    return (instruction_set){NULL, NULL};
 }
 
-const char *circlet_instruction_set(int32_t index) {
-    instruction_set sets[MOST_SETS];
-    return index >= 0 && index < list_usable(sets) ? sets[index].name : NULL;
-}
+const char *circlet_instruction_set(int32_t index) { return usable_set(index).name; }
 
 circlet_kernel circlet_find_kernel(const char *set_name, const char *name) {
-    instruction_set sets[MOST_SETS];
-    int count = list_usable(sets);
-    for (int i = 0; i < count; i++) {
-        if (strcmp(sets[i].name, set_name) != 0) continue;
-        for (const named_kernel *entry = sets[i].kernels; entry->name; entry++) {
+    instruction_set set;
+    for (int32_t i = 0; (set = usable_set(i)).name; i++) {
+        if (strcmp(set.name, set_name) != 0) continue;
+        for (const named_kernel *entry = set.kernels; entry->name; entry++) {
             if (strcmp(entry->name, name) == 0) return entry->kernel;
         }
     }

@@ -45,29 +45,29 @@ typedef struct {
     float scale;
     int64_t sample_bytes; /* in the workspace */
     char *buffer;
-    int64_t lane_stride;
+    int64_t worker_stride;
     void *array;
 } circlet_port;
 
-/* A lane works through its share of the micro-batches in a part of the workspace of its own. */
+/* A worker works through its share of the micro-batches in a part of the workspace of its own. */
 typedef struct {
     circlet_entry body;
     int32_t *accumulate; /* set for all but its first micro-batch; may be null */
     int32_t *fault;      /* raised by a kernel that meets an impossible integer; may be null */
     int32_t status, faulty_call;
     double loss;
-} circlet_lane;
+} circlet_worker;
 
 typedef struct {
     circlet_entry prepare, gather, update;
-    circlet_lane *lanes;
+    circlet_worker *workers;
     circlet_port *ports;
-    int32_t lane_count, port_count, micro_batch, threads, profiles;
+    int32_t worker_count, port_count, micro_batch, threads, profiles;
     const float *gradient_squares; /* written by `gather`; may be null */
     float *gradients;              /* their total; scaled down to `clip_norm` unless that is 0 */
     int64_t gradient_count;
     double clip_norm;
-    circlet_schedule *schedule; /* read by `update`; may be null */
+    circlet_scalars *scalars; /* read by `update`; may be null */
     double loss;
 } circlet_program;
 

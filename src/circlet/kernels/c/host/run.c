@@ -3,7 +3,9 @@
 #include <stdbool.h>
 #include <string.h>
 
+#define CIRCLET_NORM_IN_DOUBLE
 #include "../rounding.h"
+#include "../step_end.h"
 #include "float_mode.h"
 #include "host.h"
 #include "thread_pool.h"
@@ -77,18 +79,18 @@ static bool quantize_finite(uint8_t *restrict to, const float *restrict from, ci
     return !(carries >> 31);
 }
 
-static char *slot_of(const circlet_port *port, int32_t lane, int32_t slot) {
-    return port->buffer + lane * port->lane_stride + slot * port->sample_bytes;
+static char *slot_of(const circlet_port *port, int32_t worker, int32_t slot) {
+    return port->buffer + worker * port->worker_stride + slot * port->sample_bytes;
 }
 
 /* Slots past the batch's end repeat its last sample, with weight 0: zeros might give a NaN. */
-static bool feed(const batch *b, const circlet_port *port, int32_t lane, int64_t first) {
+static bool feed(const batch *b, const circlet_port *port, int32_t worker, int64_t first) {
     const int64_t words = port->sample_bytes / 4;
     for (int32_t slot = 0; slot < b->program->micro_batch; slot++) {
         bool is_real = first + slot < b->samples;
         int64_t sample = is_real ? first + slot : b->samples - 1;
         int64_t row = b->order ? b->order[sample] : sample;
-        void *to = slot_of(port, lane, slot);
+        void *to = slot_of(port, worker, slot);
         if (port->kind == CIRCLET_PORT_FLOATS) {
             if (!copy_finite(to, (const uint32_t *)port->array + row * words, words)) return false;
         } else if (port->kind == CIRCLET_PORT_INDICES) {
@@ -108,7 +110,7 @@ static bool feed(const batch *b, const circlet_port *port, int32_t lane, int64_t
 }
 
 /* Hands out a micro-batch's results and returns its weighted loss. */
-static double collect(const batch *b, int32_t lane, int64_t first) {
+static double collect(const batch *b, int32_t worker, int64_t first) {
     const circlet_program *program = b->program;
     int64_t count = b->samples - first;
     const float *weights = NULL, *losses = NULL;
@@ -116,7 +118,7 @@ static double collect(const batch *b, int32_t lane, int64_t first) {
     if (count > program->micro_batch) count = program->micro_batch;
     for (int32_t i = 0; i < program->port_count && count > 0; i++) {
         const circlet_port *port = &program->ports[i];
-        const void *buffer = slot_of(port, lane, 0);
+        const void *buffer = slot_of(port, worker, 0);
         if (port->kind == CIRCLET_PORT_WEIGHTS) weights = buffer;
         if (port->kind == CIRCLET_PORT_LOSSES) losses = buffer;
         if (port->kind == CIRCLET_PORT_OUTPUT && port->array) {
@@ -128,58 +130,53 @@ static double collect(const batch *b, int32_t lane, int64_t first) {
     return loss;
 }
 
-static void run_lane(void *context, int32_t index, int32_t thread) {
+static void run_worker(void *context, int32_t index, int32_t thread) {
     const batch *b = context;
     const circlet_program *program = b->program;
-    const int64_t stride = (int64_t)program->micro_batch * program->lane_count;
+    const int64_t stride = (int64_t)program->micro_batch * program->worker_count;
     const int64_t start = (int64_t)program->micro_batch * index;
-    circlet_lane *lane = &program->lanes[index];
+    circlet_worker *worker = &program->workers[index];
     double loss = 0;
     (void)thread;
-    lane->status = CIRCLET_BAD_DATA;
-    /* A lane without samples still runs once, to leave zero gradients. */
+    worker->status = CIRCLET_BAD_DATA;
+    /* A worker without samples still runs once, to leave zero gradients. */
     for (int64_t first = start; first == start || first < b->samples; first += stride) {
         for (int32_t i = 0; i < program->port_count; i++) {
             if (!feed(b, &program->ports[i], index, first)) return;
         }
-        if (lane->accumulate) *lane->accumulate = first != start;
-        if (lane->fault) *lane->fault = 0;
-        int32_t calls = run_entry(program, lane->body, lane->fault);
-        if (calls < lane->body.count) {
-            lane->status = CIRCLET_FAULT;
-            lane->faulty_call = calls;
+        if (worker->accumulate) *worker->accumulate = first != start;
+        if (worker->fault) *worker->fault = 0;
+        int32_t calls = run_entry(program, worker->body, worker->fault);
+        if (calls < worker->body.count) {
+            worker->status = CIRCLET_FAULT;
+            worker->faulty_call = calls;
             return;
         }
         loss += collect(b, index, first);
     }
-    lane->loss = loss;
-    lane->status = CIRCLET_OK;
+    worker->loss = loss;
+    worker->status = CIRCLET_OK;
 }
 
-static int32_t run_batch(batch *b, circlet_schedule schedule) {
+static int32_t run_batch(batch *b, circlet_scalars scalars) {
     circlet_program *program = b->program;
     run_entry(program, program->prepare, NULL);
-    pool_run(run_lane, b, program->lane_count, program->threads);
+    pool_run(run_worker, b, program->worker_count, program->threads);
     program->loss = 0;
-    for (int32_t i = 0; i < program->lane_count; i++) {
-        if (program->lanes[i].status != CIRCLET_OK) return program->lanes[i].status;
-        program->loss += program->lanes[i].loss;
+    for (int32_t i = 0; i < program->worker_count; i++) {
+        if (program->workers[i].status != CIRCLET_OK) return program->workers[i].status;
+        program->loss += program->workers[i].loss;
     }
     if (!isfinite(program->loss)) return CIRCLET_BAD_LOSS;
     run_entry(program, program->gather, NULL);
-    if (program->gradient_squares) {
-        double norm = sqrt((double)*program->gradient_squares);
-        if (program->clip_norm && isfinite(norm) && norm > program->clip_norm) {
-            const float share = (float)(program->clip_norm / norm);
-            for (int64_t i = 0; i < program->gradient_count; i++) program->gradients[i] *= share;
-            norm = program->clip_norm;
-        }
-        if (!isfinite(norm) || schedule.learning_rate * fmax(norm, 1) > CIRCLET_LARGEST_UPDATE) {
-            return CIRCLET_BAD_GRADIENT;
-        }
+    /* The samples' weights have scaled the gradients already. */
+    if (program->gradient_squares &&
+        !admit_gradients(program->gradients, (size_t)program->gradient_count,
+                         *program->gradient_squares, program->clip_norm, scalars.learning_rate)) {
+        return CIRCLET_BAD_GRADIENT;
     }
-    if (program->schedule) *program->schedule = schedule;
-    int32_t calls = run_entry(program, program->update, program->lanes[0].fault);
+    if (program->scalars) *program->scalars = scalars;
+    int32_t calls = run_entry(program, program->update, program->workers[0].fault);
     return calls < program->update.count ? CIRCLET_BAD_GRADIENT : CIRCLET_OK;
 }
 
@@ -189,7 +186,7 @@ int32_t circlet_run(circlet_program *program, int64_t samples, const int64_t *or
     const float_mode callers_mode = get_float_mode();
     set_float_mode(KERNEL_FLOAT_MODE);
     const float step = progress ? (float)(progress->step + 1) : 0.0f;
-    int32_t status = run_batch(&b, (circlet_schedule){learning_rate, step});
+    int32_t status = run_batch(&b, (circlet_scalars){learning_rate, step});
     set_float_mode(callers_mode);
     if (status == CIRCLET_OK && progress) {
         progress->step++;

@@ -1,14 +1,11 @@
-/* simd.h on Arm NEON, 64- and 32-bit. */
-#include <arm_neon.h>
-
-#define LANES 4
-#ifdef __aarch64__
-#define VECTOR_REGISTERS 32
-#else
-#define VECTOR_REGISTERS 16
+/* What 64-bit and 32-bit NEON share. */
+#ifndef __ARM_NEON
+#error "this code was exported for another processor"
 #endif
 
-#include "simd_vector.h"
+#include <arm_neon.h>
+
+#include "four_lanes.h"
 
 #define NEON(value) ((float32x4_t)(value))
 
@@ -21,18 +18,6 @@ CIRCLET_INLINE vec v_min(vec a, vec b) { return (vec)vminq_f32(NEON(a), NEON(b))
 CIRCLET_INLINE vmask v_less(vec a, vec b) { return (vmask)vcltq_f32(NEON(a), NEON(b)); }
 CIRCLET_INLINE vmask v_equal(vec a, vec b) { return (vmask)vceqq_f32(NEON(a), NEON(b)); }
 
-#ifdef __aarch64__
-CIRCLET_INLINE vec v_fma(vec a, vec b, vec c) { return (vec)vfmaq_f32(NEON(c), NEON(a), NEON(b)); }
-CIRCLET_INLINE vec v_sqrt(vec a) { return (vec)vsqrtq_f32(NEON(a)); }
-#else
-CIRCLET_INLINE vec v_fma(vec a, vec b, vec c) { return (vec)vmlaq_f32(NEON(c), NEON(a), NEON(b)); }
-
-CIRCLET_INLINE vec v_sqrt(vec a) {
-    vec roots = {sqrtf(a[0]), sqrtf(a[1]), sqrtf(a[2]), sqrtf(a[3])};
-    return roots;
-}
-#endif
-
 CIRCLET_INLINE void v_transpose(vec *rows) {
     float32x4x2_t even = vzipq_f32(NEON(rows[0]), NEON(rows[2]));
     float32x4x2_t odd = vzipq_f32(NEON(rows[1]), NEON(rows[3]));
@@ -42,4 +27,16 @@ CIRCLET_INLINE void v_transpose(vec *rows) {
     rows[1] = (vec)left.val[1];
     rows[2] = (vec)right.val[0];
     rows[3] = (vec)right.val[1];
+}
+
+CIRCLET_INLINE uint32_t v_mask_bits(vmask mask) {
+    const ivec bits = mask & v_lane_bits();
+    return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
+}
+
+CIRCLET_INLINE ivec i_max(ivec a, ivec b) { return (ivec)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+CIRCLET_INLINE ivec i_min(ivec a, ivec b) { return (ivec)vminq_s32((int32x4_t)a, (int32x4_t)b); }
+
+CIRCLET_INLINE ivec i_multiply_high(ivec a, ivec b) {
+    return (ivec)vqrdmulhq_s32((int32x4_t)a, (int32x4_t)b);
 }

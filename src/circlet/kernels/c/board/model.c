@@ -1,0 +1,241 @@
+/* The functions of an export that are the same for every model.
+ *
+ * An export's NAME.c includes this, after it has defined the tables and the macros in capitals.
+ * API(x) is NAME_x, and MODEL(X) is the constant NAME_X of its header. */
+#include <string.h>
+
+#include "../rounding.h"
+#include "../step_end.h"
+
+/* The arena starts with this, then has the weights and each moment as STATE_COUNT floats. */
+typedef struct {
+    uint32_t tag, step, pending;
+    float learning_rate;
+    unsigned char weights[8]; /* a pointer, as bytes so that the arena needs no more alignment */
+} control;
+
+static int is_ready(const void *arena) {
+    return arena && (uintptr_t)arena % 4 == 0 && ((const control *)arena)->tag == CODE_TAG;
+}
+
+static void *at(const void *arena, int32_t place) {
+    const char *weights;
+    if (place == NONE) return NULL;
+    if (place > 0) return (char *)arena + place;
+    memcpy(&weights, ((const control *)arena)->weights, sizeof weights);
+    return (char *)weights - place;
+}
+
+/* Returns 0 as soon as a kernel raises the flag at `fault`. */
+static int run(void *arena, const kernel_call *call, int32_t fault) {
+    int32_t *raised = (int32_t *)at(arena, fault);
+    if (raised) *raised = 0;
+    for (; call->kernel; call++) {
+        void *operands[CIRCLET_MAX_OPERANDS];
+        for (int i = 0; i < CIRCLET_MAX_OPERANDS; i++) operands[i] = at(arena, call->operands[i]);
+        call->kernel(call->params, operands, 0, call->units, (float *)at(arena, call->scratch));
+        if (raised && *raised) return 0;
+    }
+    return 1;
+}
+
+static int are_finite(const float *values, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (!is_finite(values[i])) return 0;
+    }
+    return 1;
+}
+
+/* Each of these checks an argument, and puts that many copies of it into the arena. */
+
+#ifdef __GNUC__
+#define TAKER static inline __attribute__((unused)) int
+#else
+#define TAKER static inline int
+#endif
+
+TAKER take_bytes(void *to, const void *from, size_t count, size_t copies) {
+    for (size_t i = 0; from && i < copies; i++) memcpy((char *)to + i * count, from, count);
+    return from != NULL;
+}
+
+TAKER take_floats(void *to, const float *from, size_t count, size_t copies) {
+    return from && are_finite(from, count) && take_bytes(to, from, count * sizeof *from, copies);
+}
+
+TAKER take_fractions(void *to, const float *from, size_t count, size_t copies, int are_flags) {
+    for (size_t i = 0; from && i < count; i++) {
+        if (from[i] < 0.0f || from[i] > 1.0f) return 0;
+        if (are_flags && from[i] > 0.0f && from[i] < 1.0f) return 0;
+    }
+    return take_floats(to, from, count, copies);
+}
+
+TAKER take_indices(void *to, const int32_t *from, size_t count, size_t copies, int32_t lowest,
+                   int32_t highest) {
+    for (size_t i = 0; from && i < count; i++) {
+        if (from[i] < lowest || from[i] > highest) return 0;
+    }
+    return take_bytes(to, from, count * sizeof *from, copies);
+}
+
+TAKER take_reals(void *to, const float *from, size_t count, size_t copies, float scale,
+                 int32_t zero_point, int32_t lowest, int32_t rounds_as_onnx) {
+    uint8_t *bytes = (uint8_t *)to;
+    if (!from || !are_finite(from, count)) return 0;
+    for (size_t i = 0; i < count; i++) {
+        bytes[i] = quantize_value(from[i], scale, zero_point, lowest, rounds_as_onnx);
+    }
+    return take_bytes(bytes + count, bytes, count, copies - 1);
+}
+
+API(status) API(init)(void *arena, const void *weights) {
+    control *now = (control *)arena;
+    uint32_t start[2];
+    if (!arena || !weights || ((uintptr_t)arena | (uintptr_t)weights) % 4)
+        return MODEL(BAD_ARGUMENT);
+    memcpy(start, weights, sizeof start);
+    if (start[0] != 0x57544c43u || start[1] != CODE_TAG) return MODEL(BAD_WEIGHTS);
+    now->tag = CODE_TAG;
+    now->learning_rate = LEARNING_RATE;
+    memcpy(now->weights, &weights, sizeof weights);
+    return API(reset_weights)(arena);
+}
+
+/* Runs the sample in the arena as far as its loss. Until then nothing that lasts has changed. */
+static API(status) run_forward(void *arena, float *loss) {
+    float *shares = (float *)at(arena, SAMPLE_SHARES), total = 0.0f;
+    for (int i = 0; i < GROUP_SIZE; i++) shares[i] = i < MODEL(SAMPLES_PER_CALL) ? 1.0f : 0.0f;
+    if (!run(arena, forward_calls, FAULT)) return MODEL(BAD_INPUT);
+    for (int i = 0; i < MODEL(SAMPLES_PER_CALL); i++) total += ((float *)at(arena, LOSSES))[i];
+    if (!is_finite(total)) return MODEL(BAD_LOSS);
+    if (loss) *loss = total / MODEL(SAMPLES_PER_CALL);
+    return MODEL(OK);
+}
+
+static int run_update(void *arena, const kernel_call *calls, int32_t fault) {
+    control *now = (control *)arena;
+    circlet_scalars *scalars = (circlet_scalars *)at(arena, SCALARS);
+    const uint32_t step = now->step + (now->step < UINT32_MAX);
+    scalars->learning_rate = now->learning_rate;
+    scalars->step = (float)step;
+    if (!run(arena, calls, fault)) return 0;
+    now->step = step;
+    return 1;
+}
+
+#if MODEL(FUSED_UPDATE)
+static API(status) learn_sample(void *arena, float *loss) {
+    const API(status) status = run_forward(arena, loss);
+    if (status != MODEL(OK)) return status;
+    return run_update(arena, backward_calls, FAULT) ? MODEL(OK) : MODEL(BAD_GRADIENT);
+}
+#else
+static API(status) learn_sample(void *arena, float *loss) {
+    control *now = (control *)arena;
+    API(status) status;
+    *(int32_t *)at(arena, ACCUMULATE) = now->pending > 0;
+    if ((status = run_forward(arena, loss)) != MODEL(OK)) return status;
+    run(arena, backward_calls, NONE);
+    now->pending += MODEL(SAMPLES_PER_CALL);
+    return MODEL(OK);
+}
+
+API(status) API(update)(void *arena) {
+    control *now = (control *)arena;
+    float *gradients, squares;
+    if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
+    if (!now->pending) return MODEL(EMPTY_BATCH);
+    gradients = (float *)at(arena, GRADIENTS);
+    squares =
+        scale_gradients(gradients, LEARNED_COUNT, AVERAGES ? 1.0f / (float)now->pending : 1.0f);
+    now->pending = 0;
+    if (!admit_gradients(gradients, LEARNED_COUNT, squares, CLIP_NORM, now->learning_rate)) {
+        return MODEL(BAD_GRADIENT);
+    }
+    run_update(arena, update_calls, NONE);
+    return MODEL(OK);
+}
+#endif
+
+API(status) API(reset_gradients)(void *arena) {
+    if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
+    ((control *)arena)->pending = 0;
+    return MODEL(OK);
+}
+
+API(status) API(reset_optimizer)(void *arena) {
+    if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
+    for (ptrdiff_t moment = 1; moment <= MODEL(MOMENTS); moment++) {
+        memset((float *)at(arena, STATE) + moment * STATE_COUNT, 0, STATE_COUNT * sizeof(float));
+    }
+    return API(set_step)(arena, 0);
+}
+
+API(status) API(reset_weights)(void *arena) {
+    if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
+    memcpy(at(arena, STATE), at(arena, FIRST_WEIGHTS), STATE_COUNT * sizeof(float));
+    API(reset_gradients)(arena);
+    return API(reset_optimizer)(arena);
+}
+
+API(status) API(set_learning_rate)(void *arena, float rate) {
+    if (!is_ready(arena) || !is_finite(rate) || rate < 0.0f) return MODEL(BAD_ARGUMENT);
+    ((control *)arena)->learning_rate = rate;
+    return MODEL(OK);
+}
+
+uint32_t API(step)(const void *arena) {
+    return is_ready(arena) ? ((const control *)arena)->step : 0;
+}
+
+API(status) API(set_step)(void *arena, uint32_t step) {
+    if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
+    ((control *)arena)->step = step;
+    return MODEL(OK);
+}
+
+const uint8_t *API(fingerprint)(const void *arena) {
+    return is_ready(arena) ? (const uint8_t *)at(arena, FLASH(8)) : NULL;
+}
+
+const char *API(tensor_name)(int tensor) {
+    return API(tensor_size)(tensor) ? tensor_names[tensor] : NULL;
+}
+
+size_t API(tensor_size)(int tensor) {
+    return tensor >= 0 && tensor < MODEL(TENSORS) ? tensors[tensor].size : 0;
+}
+
+static int is_inside(const void *arena, int part, int tensor, size_t first, size_t count) {
+    const size_t size = API(tensor_size)(tensor);
+    return is_ready(arena) && part >= 0 && part <= MODEL(MOMENTS) && size && first <= size &&
+           count <= size - first;
+}
+
+static float *value_at(const void *arena, int part, int tensor, size_t index) {
+    float *value = (float *)at(arena, STATE) + (size_t)part * STATE_COUNT + tensors[tensor].offset;
+    for (int axis = TENSOR_RANK - 1; axis >= 0; axis--) {
+        value += index % tensors[tensor].axes[axis].size * tensors[tensor].axes[axis].stride;
+        index /= tensors[tensor].axes[axis].size;
+    }
+    return value;
+}
+
+API(status)
+API(read)(const void *arena, int part, int tensor, size_t first, size_t count, float *values) {
+    if (!values || !is_inside(arena, part, tensor, first, count)) return MODEL(BAD_ARGUMENT);
+    for (size_t i = 0; i < count; i++) values[i] = *value_at(arena, part, tensor, first + i);
+    return MODEL(OK);
+}
+
+API(status)
+API(write)(void *arena, int part, int tensor, size_t first, size_t count, const float *values) {
+    if (!values || !is_inside(arena, part, tensor, first, count)) return MODEL(BAD_ARGUMENT);
+    if (!are_finite(values, count)) return MODEL(BAD_INPUT);
+    for (size_t i = 0; part == MODEL(SECOND_MOMENT) && i < count; i++) {
+        if (values[i] < 0.0f) return MODEL(BAD_INPUT);
+    }
+    for (size_t i = 0; i < count; i++) *value_at(arena, part, tensor, first + i) = values[i];
+    return MODEL(OK);
+}
