@@ -92,12 +92,15 @@ class Batches:
     def _arrays(self, index: int, batch: Any) -> Arrays:
         """Inputs alone are an autoencoder's."""
         parts = batch if isinstance(batch, list | tuple) else [batch]
-        with named_errors(f"batch {index}"):
+        try:
             if len(parts) not in (1, 2):
                 raise DataError(
                     f"a batch must be a pair (x, y), but this one has {len(parts)} parts"
                 )
             return as_arrays(self._interface, *parts)
+        except DataError:
+            with named_errors(f"batch {index}"):  # entering it would slow down every step
+                raise
 
     def __iter__(self) -> Iterator[Arrays]:
         source, self._started = self._started or self._source, None
@@ -143,8 +146,9 @@ def as_arrays(interface: Interface, x: Any, y: Any = None, role: str | None = No
     outputs = interface.real_outputs
     given = zip(one_each(y, outputs, "output"), interface.target_labels, strict=True)
     targets = [as_numbers(value, role or label) for value, label in given]
-    names = [output.name for output in outputs]
-    return Arrays(inputs, targets, names.index(next(iter(y))) if isinstance(y, Mapping) else 0)
+    if len(outputs) > 1 and isinstance(y, Mapping):
+        return Arrays(inputs, targets, [output.name for output in outputs].index(next(iter(y))))
+    return Arrays(inputs, targets)
 
 
 def _is_batches(given: Any) -> bool:

@@ -14,6 +14,8 @@ ELEMENTS_PER_SCAN = 1 << 20
 
 def one_each(values: Any, tensors: Sequence[Tensor], kind: str) -> list[Any]:
     """One value per tensor, from a list of them, a dict by name, or a lone array."""
+    if len(tensors) == 1 and isinstance(values, np.ndarray):  # the usual case, in every step
+        return [values]
     names = [tensor.name for tensor in tensors]
     if isinstance(values, Mapping):
         if set(values) != set(names):

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from circlet.compiler import CompileOptions, Program, Task, choose_batching, compile_task
+from circlet.compiler import Batching, CompileOptions, Program, Task, choose_batching, compile_task
 from circlet.compiler.constants import ConstantFolder
 from circlet.compiler.memory.budget import Budget, fastest_program, fits_readily, smallest_program
 from circlet.ir import Array
@@ -22,6 +22,11 @@ CACHED_PROGRAMS = 16
 
 GROUPS_PER_CALL = 256
 """Long inference runs return to Python this often, so that Ctrl-C is answered."""
+
+
+def _compiled(task: Task, target: Target, batching: Batching) -> Program:
+    """Its cache is asked in every step, and this key is quicker to make than the options."""
+    return compile_task(task, CompileOptions(target, batching))
 
 
 def _fastest(task: Task, groups: int, target: Target, budget: Budget) -> Program | None:
@@ -40,7 +45,7 @@ class Planner:
         self.planned_workspace: int | None = None
         """Under a budget, that of a training step. Other Programs keep to it if they can."""
         self._batching = functools.lru_cache(4 * CACHED_PROGRAMS)(choose_batching)
-        self._compile = functools.lru_cache(CACHED_PROGRAMS)(compile_task)
+        self._compile = functools.lru_cache(CACHED_PROGRAMS)(_compiled)
         self._fastest = functools.lru_cache(CACHED_PROGRAMS)(_fastest)
         self._smallest = functools.lru_cache(4)(smallest_program)
 
@@ -57,7 +62,7 @@ class Planner:
             batching = self._batching(task, self._groups(task), self.target)
             if 2 * groups <= batching.groups * batching.workers:
                 batching = self._batching(task, fewer, self.target)
-            return self._compile(task, CompileOptions(self.target, batching))
+            return self._compile(task, self.target, batching)
         full = self._within_budget(task, self.memory)
         if full is None:
             raise self._too_small([task])

@@ -71,7 +71,8 @@ class Interface:
         self.group_size = max(math.prod(firsts.pop()), 1) if has_batch else 1
         self.input_samples = tuple(self._sample_shape(tensor) for tensor in model.inputs)
         self.input_labels = [f"input {tensor.name!r}" for tensor in model.inputs]
-        outputs = self.real_outputs
+        self.real_outputs = outputs = [tensor for tensor in model.outputs if _is_real(tensor)]
+        """The outputs that can have a loss or a cotangent."""
         self.target_labels = [
             "y" if len(outputs) == 1 else f"y for output {tensor.name!r}" for tensor in outputs
         ]
@@ -107,11 +108,6 @@ class Interface:
     def planned_samples(self) -> Shapes:
         """The shapes to plan for before any data arrives."""
         return tuple(self._bounds.get(i, shape) for i, shape in enumerate(self.input_samples))
-
-    @property
-    def real_outputs(self) -> list[Tensor]:
-        """The outputs that can have a loss or a cotangent."""
-        return [tensor for tensor in self.model.outputs if _is_real(tensor)]
 
     @property
     def has_free_axes(self) -> bool:
@@ -210,6 +206,8 @@ def as_batch(array: Array, sample: Shape, has_batch_axis: bool) -> Array | None:
     """`array` as [N, *sample], if that is sure to be its meaning. Axes of size 1 may differ."""
     if not has_batch_axis and array.shape == sample:
         return array.reshape(1, *sample)
+    if array.ndim and array.shape[1:] == sample:
+        return array
     if array.ndim and arrays.without_ones(array.shape[1:]) == arrays.without_ones(sample):
         return array.reshape(len(array), *sample)
     is_joined = not has_batch_axis and sample and array.shape[1:] == sample[1:] and array.ndim
