@@ -270,3 +270,21 @@ def test_real_front_ends_stay_frozen(corpus, name, frozen, parameters):
     model = circlet.load(corpus / "wild" / name)
     assert {t.shape for t in frozen_constants(model.graph) if t.size > 1} == frozen
     assert len(model.parameters) == parameters
+
+
+def test_norm_scales_train_in_the_form_that_keras_exports():
+    net = Net()
+    x, gamma, beta, axes = net.input(1, 3, 8), net.weight(8), net.weight(8), net.ints([2])
+    mean = net.op("MEAN", x, axes, keep_dims=True)
+    variance = net.op("MEAN", net.op("SQUARED_DIFFERENCE", x, mean), axes, keep_dims=True)
+    scale = net.op("MUL", net.op("RSQRT", net.op("ADD", variance, net.constant(1e-3))), gamma)
+    shift = net.op("SUB", beta, net.op("MUL", mean, scale))
+    y = net.op("ADD", net.op("MUL", x, scale), shift)
+    assert list(net.model(net.op("MUL", y, net.weight(8))).parameters) == [gamma.name, beta.name]
+
+
+def test_a_gathered_rotary_table_does_not_train():
+    net = Net()
+    table = net.op("GATHER", net.weight(9, 4), net.integers(1, 3, values=range(9)))
+    queries = net.dense(net.input(1, 3, 4), 4, keep_num_dims=True)
+    assert list(net.model(net.op("MUL", queries, table)).parameters) == ["c1", "c2"]

@@ -2,11 +2,13 @@
 
 import ctypes
 import ctypes.util
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import pytest
 
 import circlet
 from support.command import run
-from support.net import cnn, labelled
+from support.net import Net, cnn, labelled, mlp
 from support.oracles import assert_same_weights
 from support.paths import TESTS
 
@@ -163,3 +165,55 @@ print(resident_bytes() - before)
 def test_memory_stays_flat(what, count):
     command = [sys.executable, "-c", GROWTH, what, str(count)]
     assert int(subprocess.check_output(command, cwd=TESTS)) < 1 << 20
+
+
+def weights_after_training(threads=2):
+    model = cnn()
+    trainer = circlet.Trainer(model, threads=threads)
+    trainer.fit(*labelled(model, 200), epochs=3)
+    return trainer.get_weights()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_trains_to_the_same_bits_on_threads_of_its_own():
+    expected = weights_after_training()
+    child = os.fork()
+    if child == 0:
+        status = 1
+        try:
+            assert_same_weights(weights_after_training(), expected)
+            status = 0 if len(list(Path("/proc/self/task").iterdir())) > 1 else 2
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_trainers_in_several_threads_give_the_same_bits(monkeypatch):
+    monkeypatch.undo()  # the arena's guards are not checked thread-safely
+    expected = weights_after_training(threads=5)
+    with ThreadPoolExecutor(3) as pool:
+        for weights in pool.map(weights_after_training, [5] * 6):
+            assert_same_weights(weights, expected)
+
+
+def test_denormals_are_flushed_inside_a_run_only():
+    net = Net()
+    session = circlet.Session(net.model(net.op("MUL", net.input(1, 4), net.constant(1e-20))))
+    x = np.full((1, 4), 1e-20, np.float32)
+    if os.uname().machine in ("x86_64", "aarch64"):
+        assert not session.run(x)[0].any()
+    assert (x * x).all()
+
+
+def test_a_dropped_trainer_frees_its_arena_at_once(monkeypatch):
+    monkeypatch.undo()
+    model = mlp(last="SOFTMAX")
+    gc.disable()
+    try:
+        trainer = circlet.Trainer(model)
+        trainer.step(*labelled(model, 4))
+        workspace = weakref.ref(trainer._runner.engine.arena.workspace)
+        del trainer
+        assert workspace() is None
+    finally:
+        gc.enable()

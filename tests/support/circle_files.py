@@ -7,7 +7,7 @@ from circle_schema import circle
 import circlet
 from circlet.formats.circle import schema
 from support.cases.basic import behind_dequantize, quantized
-from support.net import Net, random_batch
+from support.net import Net, mlp, random_batch
 
 
 def unpack(path):
@@ -64,3 +64,10 @@ def narrow_file(kind, path):
         net.model(net.op("FULLY_CONNECTED", net.input(1, 40), NARROW[kind](net), None)), path
     )
     return circlet.load(path)
+
+
+def with_tensor(path, index, model=None, **fields):
+    def edit(root):
+        vars(root.subgraphs[0].tensors[index]).update(fields)
+
+    return edited_file(model or mlp(), path, edit)

@@ -104,3 +104,7 @@ def held_bytes(trainer):
     engine = trainer._runner.engine
     prepared = sum(program.prepared_bytes for program in engine._executables)
     return engine.arena.state.size + engine.arena.workspace.size + prepared
+
+
+def kernels_of(trainer, x, y):
+    return {row.kernel for row in trainer.profile(x, y, steps=1) if row.layer != "loss"}

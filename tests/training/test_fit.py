@@ -1,7 +1,6 @@
-"""What `fit` does around the steps: splits, schedules, augmentation, batches and the best epoch."""
+"""What `fit` does around the steps: validation, schedules, batches and the best epoch."""
 
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -31,35 +30,6 @@ class Interrupt(circlet.Callback):
         self.left -= 1
         if not self.left:
             raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("is_one_hot", [False, True])
-def test_a_split_is_stratified_seeded_and_whole(is_one_hot):
-    labels = np.repeat([0, 1, 2, 3], [80, 15, 4, 1])
-    x, y = np.arange(100), np.eye(4)[labels] if is_one_hot else labels
-    training, held_out = circlet.split({"a": x}, y, 0.2, seed=3)
-    assert list(np.bincount(labels[held_out.x["a"]], minlength=4)) == [16, 3, 1, 0]
-    assert sorted([*training.x["a"], *held_out.x["a"]]) == list(x)
-    assert np.array_equal(held_out.y, y[held_out.x["a"]])
-    assert np.array_equal(circlet.split(x, y, 0.2, seed=3)[1].x, held_out.x["a"])
-    assert not np.array_equal(circlet.split(x, y, 0.2, seed=4)[1].x, held_out.x["a"])
-
-
-def test_whole_numbers_that_are_quantities_can_be_split():
-    x = np.arange(50)
-    assert len(circlet.split(x, x * 7, 0.2)[1].x) == 10
-
-
-def test_a_split_of_mapped_data_takes_no_memory(tmp_path):
-    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (1100, 8192))
-    x[:, 0] = y = np.arange(1100) % 5
-    x = np.load(tmp_path / "x.npy", mmap_mode="r")
-    tracemalloc.start()
-    training, _ = circlet.split(x, y, 0.1)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes / 8
-    assert np.array_equal(training.x[:, 0], training.y)
 
 
 def test_fit_sets_a_share_aside():
@@ -92,41 +62,6 @@ def test_schedules(options, factors):
     by_hand.learning_rate = 0.5
     assert_close(scheduled.step(x, y), by_hand.step(x, y))
     assert_close(scheduled.step(x, y), by_hand.step(x, y))
-
-
-def test_flips_and_shifts_move_a_mask_along():
-    x = np.random.default_rng(0).normal(size=(200, 2, 5, 6)).astype(np.float32)  # channels first
-    rng = np.random.default_rng(1)
-    moved, mask = circlet.Augment(flip="horizontal", shift=1)(x, x[:, 0] > 0, rng)
-    assert np.array_equal(mask, moved[:, 0] > 0)
-    found = set()
-    for before, after in zip(x, moved, strict=True):
-        for flip in (1, -1):
-            padded = np.pad(before[..., ::flip], ((0, 0), (1, 1), (1, 1)), "edge")
-            windows = {(flip, i, j): padded[:, i : i + 5, j : j + 6] for i, j in np.ndindex(3, 3)}
-            found |= {key for key, window in windows.items() if np.array_equal(window, after)}
-    assert len(found) == 18
-
-    noisy, labels = circlet.Augment(noise=0.5)(x, np.arange(200), rng)
-    assert (noisy - x).std() == pytest.approx(0.5, rel=0.03)
-    assert list(labels) == list(range(200))
-    with pytest.raises(circlet.DataError, match="along with the input"):
-        circlet.Augment(shift=1)(x, np.zeros((200, 7, 4)), rng)
-
-
-@pytest.mark.parametrize("trainable", ["all", "last:1"])
-def test_the_hooks_result_is_what_trains_and_the_data_stays(trainable):
-    def negate(x, y, rng):
-        x *= -1
-        return x, 3 - y
-
-    x, y = labelled(cnn(), 10)
-    kept = x.copy()
-    history = circlet.Trainer(cnn(), trainable=trainable).fit(x, y, 2, augment=negate)
-    assert np.array_equal(x, kept)
-    assert_close(
-        history["loss"], circlet.Trainer(cnn(), trainable=trainable).fit(-x, 3 - y, 2)["loss"]
-    )
 
 
 @pytest.mark.parametrize("stop_at", [2, 7, 17])

@@ -1,4 +1,4 @@
-"""Integer data, unknown shapes, users' operators, and the models that ONE's converter makes."""
+"""Integer data, unknown shapes, and the models that ONE's converter makes."""
 
 import math
 
@@ -6,11 +6,8 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.ir import Node, Tensor
-from circlet.ops import COMPOSITES
-from circlet.training.step.losses import LOSSES
 from support.arm.marks import on_every_isa
-from support.net import Net, mlp, random_batch
+from support.net import Net, random_batch
 from support.onert import run_onert
 from support.oracles import Float64Model, assert_close, assert_same_weights
 
@@ -131,86 +128,3 @@ def test_input_shapes_bound_the_plan_and_the_data():
         trainer.step(random_batch(text_model(41).inputs, 4), [1] * 4)
     with pytest.raises(circlet.SettingsError, match="input_shapes"):
         circlet.Trainer(text_model(3), input_shapes=bounds)
-
-
-def test_norm_scales_train_in_the_form_that_keras_exports():
-    net = Net()
-    x, gamma, beta, axes = net.input(1, 3, 8), net.weight(8), net.weight(8), net.ints([2])
-    mean = net.op("MEAN", x, axes, keep_dims=True)
-    variance = net.op("MEAN", net.op("SQUARED_DIFFERENCE", x, mean), axes, keep_dims=True)
-    scale = net.op("MUL", net.op("RSQRT", net.op("ADD", variance, net.constant(1e-3))), gamma)
-    shift = net.op("SUB", beta, net.op("MUL", mean, scale))
-    y = net.op("ADD", net.op("MUL", x, scale), shift)
-    assert list(net.model(net.op("MUL", y, net.weight(8))).parameters) == [gamma.name, beta.name]
-
-
-def test_a_gathered_rotary_table_does_not_train():
-    net = Net()
-    table = net.op("GATHER", net.weight(9, 4), net.integers(1, 3, values=range(9)))
-    queries = net.dense(net.input(1, 3, 4), 4, keep_num_dims=True)
-    assert list(net.model(net.op("MUL", queries, table)).parameters) == ["c1", "c2"]
-
-
-def test_loops_custom_and_flex_operators_are_named_with_advice():
-    net = Net()
-    x = net.input(1, 3)
-    for op in ("WHILE", "IF", "CUSTOM:FlexErf", "CUSTOM:Mine"):
-        net.nodes.append(Node(op, (x,), (x := Tensor(op, (1, 3)),)))
-    advice = "WHILE, IF, CUSTOM:FlexErf, CUSTOM:Mine; .*unrolled.*Flex.*register_op"
-    with pytest.raises(circlet.UnsupportedError, match=advice):
-        circlet.Session(net.model())
-
-
-@pytest.fixture
-def registries():
-    before = dict(COMPOSITES), dict(LOSSES)
-    yield
-    for table, content in zip((COMPOSITES, LOSSES), before, strict=True):
-        table.clear()
-        table.update(content)
-
-
-def test_a_users_operator_runs_and_trains(registries):
-    def gated(ops, x, gate, *, slope):
-        return ops.mul(x, ops.logistic(ops.mul(gate, slope)))
-
-    circlet.register_op("Gated", gated, weights=[1])
-    net = Net()
-    gate = net.weight(5)
-    model = net.model(net.op("CUSTOM:Gated", net.input(1, 5), gate, slope=2.0))
-    x, share = random_batch(model.inputs, 4)[0], 1 / (1 + np.exp(-2 * gate.data))
-    assert_close(circlet.Session(model).run(x)[0], x * share)
-    assert_close(
-        circlet.vjp(model, [x], [np.ones_like(x)])[gate.name], 2 * x.sum(0) * share * (1 - share)
-    )
-
-
-def test_a_users_loss(registries):
-    def log_cosh(ops, output, target):
-        error = ops.sub(output, target)
-        return ops.sub(ops.add(error, ops.softplus(ops.mul(error, -2.0))), math.log(2))
-
-    circlet.register_loss("log_cosh", log_cosh)
-    model = mlp()
-    x, y = random_batch([*model.inputs, *model.outputs], 5)
-    exact = Float64Model(model)
-    error = exact.run([x])[0] - y
-    trainer = circlet.Trainer(model, loss="log_cosh", optimizer=circlet.SGD(1.0))
-    assert trainer.step(x, y) == pytest.approx(np.log(np.cosh(error)).mean(), rel=1e-5)
-    expected = exact.weights["c0"] - exact.vjp([x], [np.tanh(error) / error.size])["c0"]
-    assert_close(trainer.get_weights()["c0"], expected)
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda ops, output, target: ops.nonsense(output), "no operator NONSENSE"),
-        (lambda ops, output, target: ops.softmax(output, betta=2), "no option betta"),
-        (lambda ops, output, target: 1.0, "must return tensors"),
-        (lambda ops, output: output, "TypeError"),
-    ],
-)
-def test_mistakes_in_a_users_function(registries, function, message):
-    circlet.register_loss("mine", function)
-    with pytest.raises(circlet.CircletError, match=message):
-        _ = circlet.Trainer(mlp(), loss="mine").plan

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,7 @@ class Interface:
         """Whether the data decides more than the batch size."""
         return any(axis for tensor in self.model.inputs for axis in tensor.unknown_axes)
 
-    @property
+    @cached_property
     def has_bounded_axes(self) -> bool:
         """Whether no sample can be larger than those planned for."""
         inputs = enumerate(self.model.inputs)
