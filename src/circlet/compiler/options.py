@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from circlet.compiler.task import Task
-from circlet.ir import run_time_bytes
+from circlet.ir import WORD_BYTES, run_time_bytes
 from circlet.kernels import Target
 from circlet.ops import PRIMITIVES, MemoryPolicy
 
@@ -70,8 +70,8 @@ def _measure(task: Task) -> _Sizes:
         and not (PRIMITIVES[node.op].is_view or PRIMITIVES[node.op].in_place)
     ]
     sizes = [run_time_bytes(tensor) for tensor in (*graph.inputs, *stored)] or [0]
-    frozen = sum(4 * tensor.size for tensor in graph.tensors if tensor.is_constant)
-    trainable = 4 * task.state.count
+    frozen = sum(WORD_BYTES * tensor.size for tensor in graph.tensors if tensor.is_constant)
+    trainable = WORD_BYTES * task.state.count
     if not task.differentiates:
         return _Sizes(2 * max(sizes), frozen + trainable, 0, len(stored))
     return _Sizes(sum(sizes) + 2 * max(sizes), 2 * (frozen + trainable), trainable, 3 * len(stored))
@@ -93,7 +93,7 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
     parameter_cost = min(_traffic(parameters, target.cache_bytes), STREAMED_COST)
     per_node = NODE_OVERHEAD + (MEETING_OVERHEAD if sharing > 1 else 0)
     per_round = (
-        4 * activations * _traffic(activations, target.cache_bytes)
+        WORD_BYTES * activations * _traffic(activations, target.cache_bytes)
         + parameters * parameter_cost
         + per_node * sizes.nodes
         + (HANDOVER_COST * activations if sharing > 1 else 0)

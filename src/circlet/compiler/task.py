@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from circlet.ir import Graph, Tensor
+from circlet.ir import WORD_BYTES, Graph, Tensor
 
 
 class StateLayout:
@@ -65,7 +65,7 @@ class Task:
     @property
     def gradient_bytes(self) -> int:
         """What each worker keeps until the update. A fused one takes each gradient as it comes."""
-        return 0 if self.fuses_update else 4 * self.state.count
+        return 0 if self.fuses_update else WORD_BYTES * self.state.count
 
     @property
     def state_slots(self) -> int:

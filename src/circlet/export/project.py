@@ -17,7 +17,7 @@ from circlet.export import c_text
 from circlet.export.firmware import Firmware
 from circlet.export.signature import Argument, Signature
 from circlet.export.weights_block import as_c_lines
-from circlet.ir import Array, Model
+from circlet.ir import WORD_BYTES, Array, Model
 from circlet.ir.model import check_is_model, missing_weights
 from circlet.kernels.target import export_target
 from circlet.quant.fixed_point import quantized_like
@@ -177,7 +177,7 @@ def _shell_word(text: str) -> str:
 
 def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[str, object]:
     plan, settings = firmware.plan, firmware.spec.settings
-    outputs = 4 * firmware.signature.outputs[0].count
+    outputs = WORD_BYTES * firmware.signature.outputs[0].count
     ram = plan.arena_bytes + sample_bytes + outputs + EXAMPLE_RAM
     if missing_weights(firmware.spec.model.graph):
         ram += firmware.block.size  # the example reads them from a file
@@ -201,7 +201,7 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
         "epochs": settings.epochs,
         "optimizer": settings.optimizer.name,
         "losses_named": c_text.plain(", ".join(map(str, firmware.spec.objective.losses))),
-        "weight_count": f"{plan.weight_bytes // 4:,}",
+        "weight_count": f"{plan.weight_bytes // WORD_BYTES:,}",
         "table_bytes": firmware.table_bytes,
         "kernel_code_bytes": KERNEL_CODE_BYTES,
         "stack_bytes": STACK_BYTES["one lane" if firmware.target.isa.lanes == 1 else "vectors"],

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlet.ir import Array, Node, Shape, Tensor
+from circlet.ir import WORD_BYTES, Array, Node, Shape, Tensor
 from circlet.kernels import Axis, InstructionSet, KernelCall, Operand, Target, coalesce, constants
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Fusion, MemoryPolicy, Primitive, primitive
@@ -195,7 +195,9 @@ def _depth_block(
 ) -> tuple[int, int]:
     """How many runs, and how many steps of each, one pass over the rows takes."""
     runs, steps = max(_count(depth[:-1]), 1), depth[-1].size
-    limit = min(panel_bytes // (4 * width), MAX_BLOCK_DEPTH) if isa.lanes > 1 else runs * steps
+    limit = (
+        min(panel_bytes // (WORD_BYTES * width), MAX_BLOCK_DEPTH) if isa.lanes > 1 else runs * steps
+    )
     if steps > limit:
         return 1, _even_part(steps, limit, isa.lanes if limit >= isa.lanes else 1)
     return _even_part(runs, min(limit // steps, isa.block_runs)), steps
@@ -241,7 +243,7 @@ def _call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> Ker
     is_scattered = isa.lanes > 1 and abs(depth[-1].b) > 2 * width and terms > FEW_TERMS
     pays = is_scattered and loops.rows >= ROWS_WORTH_PACKING and panel_bytes >= PANEL_BYTES
     packs = _must_pack(loops, isa) or pays
-    if packs and 4 * width * FEW_TERMS > panel_bytes:
+    if packs and WORD_BYTES * width * FEW_TERMS > panel_bytes:
         width = isa.lanes
     block_runs, block_steps = _depth_block(depth, width, isa, panel_bytes if packs else PANEL_BYTES)
     block_depth = block_runs * block_steps
@@ -277,7 +279,7 @@ def _call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> Ker
         {"a": a, "b": b, **epilogue.operands(loops.offsets[2])},
         units=batches * blocks,
         flops=2 * batches * loops.rows * loops.columns * terms,
-        scratch_bytes=4 * width * block_depth if packs else 0,
+        scratch_bytes=WORD_BYTES * width * block_depth if packs else 0,
         isa=isa.name,
         passes=max(math.ceil(_count(depth[:-1]) / block_runs), 1)
         * math.ceil(depth[-1].size / block_steps),

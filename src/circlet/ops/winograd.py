@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import Array, Node, Shape, Tensor
+from circlet.ir import WORD_BYTES, Array, Node, Shape, Tensor
 from circlet.kernels import Axis, KernelCall
 from circlet.ops.builder import Builder
 from circlet.ops.product import Loops, emit_product
@@ -134,7 +134,7 @@ def choose_tile(
 
     def cost(size: int) -> float:
         tiles, points = images * math.prod(_tile_counts(image[-3:-1], size)), (size + 2) ** 2
-        if 4 * lanes * points * weights > MAX_TRANSFORMED_BYTES:
+        if WORD_BYTES * lanes * points * weights > MAX_TRANSFORMED_BYTES:
             return math.inf
         on_tiles = tiles * points * (weights + wide * (TRANSFORM_COST + SHORT_SUM_COST / 2))
         on_filters = points * weights * (2 + (TAPS**2 + SHORT_SUM_COST) / reuse)

@@ -10,7 +10,7 @@ import numpy as np
 from circlet.compiler import Batching, CompileOptions, Program, Task, choose_batching, compile_task
 from circlet.compiler.constants import ConstantFolder
 from circlet.compiler.memory.budget import Budget, fastest_program, fits_readily, smallest_program
-from circlet.ir import Array
+from circlet.ir import WORD_BYTES, Array
 from circlet.kernels import Target
 from circlet.runtime.arena import Arena, memory_advice
 from circlet.runtime.executable import Executable
@@ -176,4 +176,4 @@ class Engine:
         """The state's gradients as the task's last run left them, until the next run."""
         address = self.planner.program(task, samples).gradients
         start = address.offset if address else 0
-        return self.arena.workspace[start:][: 4 * task.state.count].view(np.float32)
+        return self.arena.workspace[start:][: WORD_BYTES * task.state.count].view(np.float32)

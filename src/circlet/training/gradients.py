@@ -8,7 +8,7 @@ import numpy as np
 
 from circlet.compiler import StateLayout, Task
 from circlet.data.samples import as_arrays
-from circlet.ir import Array, Model, Tensor
+from circlet.ir import WORD_BYTES, Array, Model, Tensor
 from circlet.ir.blocks import copy_into
 from circlet.ir.model import require_weights
 from circlet.ir.storage import real_values
@@ -63,7 +63,7 @@ def vjp(
         arrays.check_finite(array, label)
 
     task = _task(forward, interface.group_size, layout, wanted_inputs)
-    engine = Engine(Planner(host_target(threads), len(batch[0]), 4 * layout.count))
+    engine = Engine(Planner(host_target(threads), len(batch[0]), WORD_BYTES * layout.count))
     held = views_by_name(layout, engine.arena.state.view(np.float32))
     for weight in weights:
         copy_into(held[weight.name], real_values(weight))

@@ -16,7 +16,7 @@ from circlet.compiler.program import Address, Call, Port, PortKind, Program
 from circlet.compiler.schedule.lowering import Schedule
 from circlet.compiler.schedule.ops import lower_nodes, scratch_stride, task_count
 from circlet.compiler.task import StateLayout, Task
-from circlet.ir import INT32, Graph, Node, Tensor, is_byte, is_integer
+from circlet.ir import INT32, WORD_BYTES, Graph, Node, Tensor, is_byte, is_integer
 from circlet.ir.dtypes import integer_bounds
 from circlet.kernels import Operand, Target, align, constants
 from circlet.ops import Builder, Context, Epilogue
@@ -60,7 +60,7 @@ class _AddressMap:
     def pin(self, tensors: Iterable[Tensor], offsets: Iterable[int], base: Address) -> None:
         """`offsets` count floats."""
         for tensor, offset in zip(tensors, offsets, strict=True):
-            self.addresses[tensor] = base.moved(4 * offset)
+            self.addresses[tensor] = base.moved(WORD_BYTES * offset)
 
     def address(self, operand: Tensor | Operand) -> Address:
         tensor, offset = operand if isinstance(operand, Operand) else (operand, 0)
@@ -143,7 +143,7 @@ def _update_graph(task: Task, workers: int, alignment: int) -> _UpdateGraph:
     count = task.state.count
     if count > MAX_ELEMENTS:
         raise UnsupportedError(f"{count:,} weights would train, but at most {MAX_ELEMENTS:,} can")
-    gradients = Tensor("gradients", (workers, align(4 * count, alignment) // 4))
+    gradients = Tensor("gradients", (workers, align(WORD_BYTES * count, alignment) // WORD_BYTES))
     state = Tensor("state", (task.state_slots, count))
     scalars = Tensor("scalars", (2,))
     g = Builder()

@@ -13,7 +13,7 @@ from circlet.analysis.layers import find_layers
 from circlet.compiler import Program, Task
 from circlet.compiler.memory.placement import Footprint
 from circlet.compiler.pipeline import dump
-from circlet.ir import FLOAT32, Graph, Model
+from circlet.ir import FLOAT32, WORD_BYTES, Graph, Model
 from circlet.kernels import Target
 from circlet.runtime.engine import Planner
 from circlet.support.errors import (
@@ -197,8 +197,8 @@ def plan_of(planner: Planner, task: Task, others: Sequence[Task], loaded: Graph)
     if planner.target.has_fixed_arena:
         workspace_bytes = max(planner.program(each, 1).workspace_bytes for each in (task, *others))
     return Plan(
-        weight_bytes=4 * task.state.count,
-        optimizer_bytes=planner.state_bytes - 4 * task.state.count,
+        weight_bytes=WORD_BYTES * task.state.count,
+        optimizer_bytes=planner.state_bytes - WORD_BYTES * task.state.count,
         gradient_bytes=live["gradients"],
         activation_bytes=workspace_bytes - live["gradients"] - live["scratch"],
         scratch_bytes=live["scratch"],
