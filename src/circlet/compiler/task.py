@@ -2,40 +2,56 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from circlet.ir import WORD_BYTES, Graph, Tensor
-
-
-class StateLayout:
-    """Where each trainable weight lies in one flat vector. Moments and gradients follow suit."""
-
-    def __init__(self, weights: Iterable[Tensor] = (), ranges: Tensor | None = None) -> None:
-        self.weights = tuple(weights)
-        self.ranges = ranges
-        """Those of a quantized model. They come last, and are not the optimizer's to update."""
-        self.offsets: dict[Tensor, int] = {}
-        self.count = 0
-        # Sizes with more factors of two go first, which aligns most tensors with no gaps.
-        for weight in sorted(self.weights, key=lambda t: -min(t.size & -t.size, 16)):
-            self.offsets[weight] = self.count
-            self.count += weight.size
-        self.learned = self.count
-        """How much of the vector the optimizer updates."""
-        if ranges:
-            self.weights += (ranges,)
-            self.offsets[ranges] = self.count
-            self.count += ranges.size
 
 
 @dataclass(frozen=True)
 class UpdateRule:
     op: str
     attrs: Mapping[str, Any]
-    moments: tuple[str, ...]
-    """The names of the vectors that follow the weights in the state."""
+    moments: tuple[str, ...] = ()
+    """The names of the vectors that follow the first one in the state."""
     is_fused: bool = False
     """Each weight is updated as soon as its gradient is known, so a step is one micro-batch."""
+
+
+WIDENING = UpdateRule("widen_ranges", {"speed": 20.0, "largest_share": 0.1})
+
+
+class Slot(NamedTuple):
+    """A stretch of the state's vectors that one rule updates."""
+
+    name: str
+    tensors: tuple[Tensor, ...]
+    start: int
+    size: int
+    rule: UpdateRule | None = None
+    """None stands for the task's optimizer, whose moments belong to this slot too."""
+
+
+class StateLayout:
+    """Where each slot's tensors lie in one flat vector. Moments and gradients follow suit."""
+
+    def __init__(self, weights: Iterable[Tensor] = (), ranges: Tensor | None = None) -> None:
+        self.offsets: dict[Tensor, int] = {}
+        self.count = 0
+        self.weights = self._add_slot("weights", tuple(weights))
+        self.ranges = self._add_slot("ranges", (ranges,) if ranges else (), WIDENING)
+        """Of a quantized model's activations."""
+        self.slots = [slot for slot in (self.weights, self.ranges) if slot.tensors]
+        self.tensors = tuple(tensor for slot in self.slots for tensor in slot.tensors)
+
+    def _add_slot(
+        self, name: str, tensors: tuple[Tensor, ...], rule: UpdateRule | None = None
+    ) -> Slot:
+        start = self.count
+        # Sizes with more factors of two go first, which aligns most tensors with no gaps.
+        for tensor in sorted(tensors, key=lambda t: -min(t.size & -t.size, 16)):
+            self.offsets[tensor] = self.count
+            self.count += tensor.size
+        return Slot(name, tensors, start, self.count - start, rule)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,5 +84,12 @@ class Task:
         return 0 if self.fuses_update else WORD_BYTES * self.state.count
 
     @property
-    def state_slots(self) -> int:
+    def updates(self) -> list[tuple[Slot, UpdateRule]]:
+        """Each slot with its rule, if the task updates at all."""
+        return (
+            [(slot, slot.rule or self.update) for slot in self.state.slots] if self.update else []
+        )
+
+    @property
+    def state_vectors(self) -> int:
         return 1 + len(self.update.moments if self.update else ())

@@ -116,13 +116,13 @@ class Firmware:
     @cached_property
     def code_tag(self) -> int:
         """Ties a block of weights to the code that it was laid out for."""
-        layout = [(tensor.shape, self.layout.offsets[tensor]) for tensor in self.layout.weights]
+        layout = [(tensor.shape, self.layout.offsets[tensor]) for tensor in self.layout.tensors]
         return zlib.crc32(f"{self.tables.text()}{layout}{self.block.size}".encode())
 
     def weights(self) -> Array:
         spec = self.spec
         first = np.empty(self.layout.count, np.float32)
-        variables = {variable.name: variable for variable in self.layout.weights}
+        variables = {variable.name: variable for variable in self.layout.tensors}
         for name, values in spec.trained.first_values(spec.settings.seed):
             variable = variables[name]
             stored = first[self.layout.offsets[variable] :][: variable.size]
@@ -141,7 +141,7 @@ class Firmware:
         return "\n".join(lines)
 
     def _tensor_rows(self) -> tuple[str, int]:
-        loops = {variable: _axes(variable) for variable in self.layout.weights}
+        loops = {variable: _axes(variable) for variable in self.layout.tensors}
         rank, rows = max(map(len, loops.values())), []
         for variable, axes in loops.items():
             pairs = ", ".join(f"{{{axis.size}, {axis.a}}}" for axis in coalesce(axes, rank))
@@ -170,7 +170,7 @@ class Firmware:
             "batch_size": settings.batch_size,
             "samples": signature.samples,
             "group": signature.samples * signature.copies,
-            "tensors": len(self.layout.weights),
+            "tensors": len(self.layout.tensors),
             "moments": len(self.spec.checkpoint_spec.moments),
             "is_fused": int(settings.fused_update),
             "averages": int(settings.reduction == "mean"),
@@ -192,11 +192,11 @@ class Firmware:
             "first_weights": self.block.first_weights,
             "state": self.state_start,
             "count": self.layout.count,
-            "learned": self.layout.learned,
+            "learned": self.layout.weights.size,
             "rank": rank,
             "tensor_rows": tensor_rows,
             "tensor_names": "\n".join(
-                f"    {string_literal(t.name)}," for t in self.layout.weights
+                f"    {string_literal(t.name)}," for t in self.layout.tensors
             ),
             "take_to_predict": signature.taking_lines(tables, self.predict, self.prefix, False),
             "take_to_train": signature.taking_lines(tables, train, self.prefix, True),

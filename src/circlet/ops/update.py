@@ -1,7 +1,7 @@
-"""Gradient accumulation and the optimizers' updates, over all weights as one flat vector.
+"""Gradient accumulation and the rules that update the state's slots.
 
 `gradients` is [copies, stride]: each worker's gradients, `count` of them, then padding.
-`state` is [slots, count]: the weights, then each of the optimizer's moments.
+`state` is [vectors, count]: the values, then each of the optimizer's moments.
 `scalars` is (learning rate, step).
 """
 
@@ -13,11 +13,7 @@ import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, constants, pieces
-from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
-
-WIDENING_SPEED = 20.0
-LARGEST_WIDENING = 0.1
-"""A step may widen a range by the speed times the learning rate, up to this share of its span."""
+from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 
 
 @primitive("accumulate")
@@ -56,63 +52,84 @@ class GatherGradients(Primitive):
 class Update(Primitive):
     """(state, gradients, scalars) to the next state, in place, after `gather_gradients`.
 
-    The optimizer updates the first `count` values. Any others are ranges, with a rule of their own.
+    It updates one slot: the `count` values from `start` on.
     """
 
-    flops_per_weight: int
-
     def advance(self, node: Node, state: Array, gradient: Array, rate: float, step: float) -> Array:
+        """The slot's next values and moments."""
         raise NotImplementedError
+
+    def call(
+        self, op: str, attrs: Mapping[str, Any], first: Operand, gradient: Operand, scalars: Tensor
+    ) -> KernelCall:
+        """Update the `count` values of the state that begin at `first`."""
+        raise NotImplementedError
+
+    def fused_calls(
+        self,
+        op: str,
+        attrs: Mapping[str, Any],
+        first: Operand,
+        gradient: Tensor,
+        scalars: Tensor,
+        fault: Tensor,
+    ) -> list[KernelCall]:
+        """Update one tensor, from its gradient for a single sample."""
+        attrs = {**attrs, "count": gradient.size, "copies": 1, "copy_stride": 0}
+        return [self.call(op, attrs, first, Operand(gradient), scalars)]
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         state, gradients, (rate, step) = arrays
-        return self.advance(node, state, gradients[:, : state.shape[1]].sum(0), rate, step)
+        slot = slice(node.attrs["start"], node.attrs["start"] + node.attrs["count"])
+        result = state.copy()
+        result[:, slot] = self.advance(node, state[:, slot], gradients[:, slot].sum(0), rate, step)
+        return result
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         state, gradients, scalars = node.operands
-        (copies, stride), count = gradients.shape, node.attrs["count"]
-        calls = [_call(node.op, node.attrs, Operand(state), count, gradients, scalars)]
-        if ranges := state.shape[1] - count:
-            gradient, kept = Operand(gradients, count), Operand(state, count)
-            calls.append(widening_call(scalars, gradient, kept, ranges, copies, stride))
-        return calls
+        attrs = dict(node.attrs, copies=gradients.shape[0], copy_stride=gradients.shape[1])
+        start = attrs.pop("start")
+        return [
+            self.call(node.op, attrs, Operand(state, start), Operand(gradients, start), scalars)
+        ]
 
 
-def _call(
-    op: str,
-    attrs: Mapping[str, Any],
-    first: Operand,
-    count: int,
-    gradient: Tensor,
-    scalars: Tensor,
-) -> KernelCall:
-    record, (slots, stride) = PRIMITIVES[op], first.tensor.shape
-    assert isinstance(record, Update)
-    state = [Operand(first.tensor, first.offset + slot * stride) for slot in range(slots)]
-    params, flops = {"count": count, **attrs}, record.flops_per_weight * count
-    operands = dict(zip(("weights", "first_moments", "second_moments"), state, strict=False))
-    operands |= {"scalars": Operand(scalars), "gradients": Operand(gradient)}
-    return KernelCall(op, f"circlet_{op}", params, operands, pieces(count), flops)
+class OptimizerUpdate(Update):
+    """It reads only copy 0 of the gradients, where `gather_gradients` has left their total."""
 
+    flops_per_weight: int
 
-def single_update_calls(
-    op: str,
-    attrs: Mapping[str, Any],
-    first: Operand,
-    gradient: Tensor,
-    scalars: Tensor,
-    fault: Tensor,
-) -> list[KernelCall]:
-    """Check one weight's gradient, then update the part of the state that starts at `first`."""
-    count, operands = gradient.size, {"scalars": scalars, "gradients": gradient, "fault": fault}
-    check = KernelCall(
-        "check_gradient", "circlet_gradients", {"count": count}, operands, pieces(count), 2 * count
-    )
-    return [check, _call(op, attrs, first, count, gradient, scalars)]
+    def call(
+        self, op: str, attrs: Mapping[str, Any], first: Operand, gradient: Operand, scalars: Tensor
+    ) -> KernelCall:
+        (vectors, stride), count = first.tensor.shape, attrs["count"]
+        state = [Operand(first.tensor, first.offset + index * stride) for index in range(vectors)]
+        operands = dict(zip(("weights", "first_moments", "second_moments"), state, strict=False))
+        operands |= {"scalars": Operand(scalars), "gradients": gradient}
+        params = {name: attrs[name] for name in attrs if name not in ("copies", "copy_stride")}
+        flops = self.flops_per_weight * count
+        return KernelCall(op, f"circlet_{op}", params, operands, pieces(count), flops)
+
+    def fused_calls(
+        self,
+        op: str,
+        attrs: Mapping[str, Any],
+        first: Operand,
+        gradient: Tensor,
+        scalars: Tensor,
+        fault: Tensor,
+    ) -> list[KernelCall]:
+        """Nothing else has checked that the gradient is finite."""
+        count, operands = gradient.size, {"scalars": scalars, "gradients": gradient, "fault": fault}
+        params = {"count": count}
+        check = KernelCall(
+            "check_gradient", "circlet_gradients", params, operands, pieces(count), 2 * count
+        )
+        return [check, *super().fused_calls(op, attrs, first, gradient, scalars, fault)]
 
 
 @primitive("sgd")
-class Sgd(Update):
+class Sgd(OptimizerUpdate):
     flops_per_weight = 4
 
     def advance(self, node: Node, state: Array, gradient: Array, rate: float, step: float) -> Array:
@@ -124,7 +141,7 @@ class Sgd(Update):
 
 
 @primitive("adam")
-class Adam(Update):
+class Adam(OptimizerUpdate):
     flops_per_weight = 14
 
     def advance(self, node: Node, state: Array, gradient: Array, rate: float, step: float) -> Array:
@@ -139,11 +156,18 @@ class Adam(Update):
         return np.stack([weights, first, second])
 
 
-def widening_call(
-    scalars: Tensor, gradient: Operand, ranges: Operand, count: int, copies: int, stride: int
-) -> KernelCall:
-    """The update of the ranges. Their gradient is the sum of `copies`, which lie `stride` apart."""
-    layout = {"count": count, "copies": copies, "copy_stride": stride}
-    params = layout | {"speed": WIDENING_SPEED, "largest_share": LARGEST_WIDENING}
-    operands = {"scalars": Operand(scalars), "gradients": gradient, "weights": ranges}
-    return KernelCall("widen_ranges", "circlet_ranges", params, operands, 1)
+@primitive("widen_ranges")
+class WidenRanges(Update):
+    """The slot holds pairs: how far each range reaches below and above 0. An end moves out where
+    that lowers the loss, by `speed` times the learning rate, up to `largest_share` of its span."""
+
+    def advance(self, node: Node, state: Array, gradient: Array, rate: float, step: float) -> Array:
+        share = min(node.attrs["speed"] * rate, node.attrs["largest_share"])
+        spans = state[0].reshape(-1, 2).sum(1).repeat(2)
+        return np.stack([state[0] + share * spans * (gradient < 0), *state[1:]])
+
+    def call(
+        self, op: str, attrs: Mapping[str, Any], first: Operand, gradient: Operand, scalars: Tensor
+    ) -> KernelCall:
+        operands = {"scalars": Operand(scalars), "gradients": gradient, "weights": first}
+        return KernelCall(op, "circlet_ranges", attrs, operands, 1)

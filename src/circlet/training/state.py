@@ -23,20 +23,20 @@ from circlet.training.step.spec import StepSpec
 MAX_STEP = 2**62
 """Leaves the native 64-bit counter room to count on."""
 
-Slot = dict[str, Array]
-"""Views of the state by name, each in the file's layout."""
+Views = dict[str, Array]
+"""A slot's tensors by name, each in the file's layout."""
 
 
-def _views(layout: StateLayout, variables: Iterable[Tensor], vector: Array) -> Slot:
+def _views(layout: StateLayout, variables: Iterable[Tensor], vector: Array) -> Views:
     return {
         variable.name: in_file_layout(variable, vector[layout.offsets[variable] :][: variable.size])
         for variable in variables
     }
 
 
-def views_by_name(layout: StateLayout, vector: Array) -> Slot:
+def views_by_name(layout: StateLayout, vector: Array) -> Views:
     """Each weight's part of a vector of weights, moments or gradients."""
-    return _views(layout, (t for t in layout.weights if t is not layout.ranges), vector)
+    return _views(layout, layout.weights.tensors, vector)
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def assign(views: Mapping[str, Array], values: Mapping[str, Array]) -> None:
         copy_into(views[name], array)
 
 
-def _checked(given: Any, slot: Slot, what: str) -> dict[str, Array]:
+def _checked(given: Any, slot: Views, what: str) -> dict[str, Array]:
     """Arrays that are sure to fit, so that writing them cannot stop halfway."""
     if not isinstance(given, Mapping):
         raise DataError(f"{what} must be a dict of arrays by name, not a {type(given).__name__}")
@@ -120,7 +120,7 @@ class State:
             name: views_by_name(layout, vector)
             for name, vector in zip(moments, others, strict=True)
         }
-        self.ranges = _views(layout, filter(None, [layout.ranges]), first)
+        self.ranges = _views(layout, layout.ranges.tensors, first)
         """Of a quantized model's activations. It is one table, or empty."""
         self.model_values = self.weights | self.ranges
         """All that a saved model depends on."""

@@ -86,7 +86,7 @@ def split_phases(step: StepGraph) -> Phases:
     """Where no copies of frozen weights are kept, work on them joins that on the other weights."""
     graph = step.graph
     accumulated = [node.output for node in graph.nodes if node.op == "accumulate"]
-    changing = graph.downstream_of([*graph.inputs, *accumulated, *step.task.state.weights])
+    changing = graph.downstream_of([*graph.inputs, *accumulated, *step.task.state.tensors])
     if not (step.options.policy.keeps_copies or step.options.target.has_flash):
         deferred = _deferred(graph, [node for node in graph.nodes if node.output not in changing])
         changing.update(node.output for node in deferred)

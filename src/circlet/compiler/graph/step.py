@@ -78,7 +78,7 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
     g = Builder(forward.nodes)
     kept = []
     if task.differentiates:
-        weights = task.state.weights
+        weights = task.state.tensors
         wrt = [*weights, *(forward.inputs[index] for index in task.input_gradients)]
         gradients = differentiate(g, {losses: sample_weights}, wrt)
         for weight, gradient in zip(weights, gradients, strict=False):
@@ -100,7 +100,7 @@ def legalize(step: StepGraph) -> StepGraph:
     graph, rounds = step.graph, step.options.batching.rounds
     context = Context(step.options.worker_target, step.options.policy)
     varying = graph.downstream_of(graph.inputs)
-    trained = graph.downstream_of(step.task.state.weights) - varying
+    trained = graph.downstream_of(step.task.state.tensors) - varying
     frozen = frozenset(graph.tensors) - varying - trained
     if context.policy.keeps_copies:
         reused = frozenset(trained if rounds > 1 else ())

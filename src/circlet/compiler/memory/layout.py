@@ -33,11 +33,11 @@ def _update_shares(state: StateLayout, units: int, threads: int) -> list[tuple[i
     Threads that share a kernel divide each weight by its rows. If they divided the flat state
     instead, every weight and gradient would travel between their caches in every step.
     """
-    weights = sorted(state.weights, key=state.offsets.__getitem__)
+    weights = sorted(state.weights.tensors, key=state.offsets.__getitem__)
     starts = [state.offsets[weight] for weight in weights]
 
     def owner(unit: int) -> int:
-        middle = min(int((unit + 0.5) * constants.CIRCLET_PIECE), state.learned - 1)
+        middle = min(int((unit + 0.5) * constants.CIRCLET_PIECE), state.weights.size - 1)
         index = bisect.bisect_right(starts, middle) - 1
         return (middle - starts[index]) * threads // weights[index].size
 
@@ -136,7 +136,8 @@ class _UpdateGraph(NamedTuple):
     """Their total's sum of squares, which is finite only if all of it is."""
     state: Tensor
     scalars: Tensor
-    next_state: Tensor | None
+    next_states: list[Tensor]
+    """After the update of each slot. All are the state, in place."""
 
 
 def _update_graph(task: Task, workers: int, alignment: int) -> _UpdateGraph:
@@ -144,20 +145,20 @@ def _update_graph(task: Task, workers: int, alignment: int) -> _UpdateGraph:
     if count > MAX_ELEMENTS:
         raise UnsupportedError(f"{count:,} weights would train, but at most {MAX_ELEMENTS:,} can")
     gradients = Tensor("gradients", (workers, align(WORD_BYTES * count, alignment) // WORD_BYTES))
-    state = Tensor("state", (task.state_slots, count))
+    state = Tensor("state", (task.state_vectors, count))
     scalars = Tensor("scalars", (2,))
     g = Builder()
     g.scope = "optimizer"
-    squares = g.sum(g.emit("gather_gradients", gradients, count=task.state.learned), [0])
-    next_state = None
-    if task.update:
+    squares = g.sum(g.emit("gather_gradients", gradients, count=task.state.weights.size), [0])
+    states = [state]
+    for slot, rule in task.updates:
         # Not emitted, since the state as a whole may be larger than a kernel could index.
-        next_state = Tensor(g.scope, state.shape)
-        inputs = (state, gradients, scalars)
-        attrs = {**task.update.attrs, "count": task.state.learned}
-        g.nodes.append(Node(task.update.op, inputs, (next_state,), attrs))
-    graph = g.graph([gradients, state, scalars], filter(None, [squares, next_state]))
-    return _UpdateGraph(graph, gradients, squares, state, scalars, next_state)
+        inputs, result = (states[-1], gradients, scalars), Tensor(g.scope, state.shape)
+        attrs = {**rule.attrs, "start": slot.start, "count": slot.size}
+        g.nodes.append(Node(rule.op, inputs, (result,), attrs))
+        states.append(result)
+    graph = g.graph([gradients, state, scalars], [squares, *states[1:]])
+    return _UpdateGraph(graph, gradients, squares, state, scalars, states[1:])
 
 
 class _Ending:
@@ -168,7 +169,7 @@ class _Ending:
         self._update = update = _update_graph(task, workers, target.alignment if workers > 1 else 4)
         self.gradients = Address("workspace", 0, update.gradients.nbytes // workers)
         memory.addresses[update.gradients] = Address("workspace", 0)
-        in_state = [tensor for tensor in (update.state, update.next_state) if tensor]
+        in_state = [update.state, *update.next_states]
         memory.addresses.update(dict.fromkeys(in_state, Address("state", 0)))
 
         nodes = [FusedNode(node, Epilogue(node.output)) for node in update.graph.nodes]
@@ -178,7 +179,7 @@ class _Ending:
         base = Address("workspace", update.gradients.nbytes)
         calls = memory.assign(lifetimes, base, target)
         self._calls = _joined(calls)
-        self._checks = len(_joined(calls[:-1] if update.next_state else calls))
+        self._checks = len(_joined(calls[: len(calls) - len(update.next_states)]))
         stays_cached = update.state.nbytes <= 2 * target.threads * target.cache_bytes
         for index, call in enumerate(self._calls):
             if workers == 1 and stays_cached and call.tasks > 1:
@@ -211,8 +212,8 @@ def lay_out(schedule: Schedule) -> Program:
     task, options = step.task, step.options
     target, workers = options.target, options.batching.workers
     memory = _AddressMap(schedule.roots)
-    offsets = [task.state.offsets[weight] for weight in task.state.weights]
-    memory.pin(task.state.weights, offsets, Address("state", 0))
+    offsets = [task.state.offsets[weight] for weight in task.state.tensors]
+    memory.pin(task.state.tensors, offsets, Address("state", 0))
     memory.addresses[controls.state] = Address("state", 0)
     ending = _Ending(task, workers, target, memory) if controls.accumulate else None
     if ending:

@@ -16,8 +16,8 @@ from circlet.compiler.schedule.ops import (
 )
 from circlet.ir import INT32, Node, Tensor
 from circlet.kernels import Operand
-from circlet.ops import Context
-from circlet.ops.update import single_update_calls, widening_call
+from circlet.ops import PRIMITIVES, Context
+from circlet.ops.update import Update
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _flops(ops: Sequence[Op]) -> int:
 
 def _controls(phases: Phases) -> Controls:
     task = phases.step.task
-    state = Tensor("state", (task.state_slots, task.state.count))
+    state = Tensor("state", (task.state_vectors, task.state.count))
     fault = Tensor("fault", (), INT32)
     if task.fuses_update:
         return Controls(state, None, fault, Tensor("scalars", (2,)))
@@ -123,20 +123,18 @@ def _controls(phases: Phases) -> Controls:
 
 
 def _fused_updates(step: StepGraph, roots: Roots, controls: Controls) -> list[Op]:
-    """One for each weight, if the update is fused."""
-    rule, layout, scalars = step.task.update, step.task.state, controls.scalars
-    if not (rule and scalars and controls.fault):
+    """One for each tensor of the state, if the update is fused."""
+    task, scalars = step.task, controls.scalars
+    if not (scalars and controls.fault):
         return []
+    rules = {tensor: rule for slot, rule in task.updates for tensor in slot.tensors}
     ops = []
-    for weight, viewed in zip(layout.weights, step.gradients, strict=True):
-        gradient, first = roots.get(viewed, viewed), Operand(controls.state, layout.offsets[weight])
-        if weight is layout.ranges:
-            kernels = [widening_call(scalars, Operand(gradient), first, weight.size, 1, 0)]
-        else:
-            kernels = single_update_calls(
-                rule.op, rule.attrs, first, gradient, scalars, controls.fault
-            )
-        touched = weight.nbytes * 2 * (1 + step.task.state_slots)
+    for weight, viewed in zip(task.state.tensors, step.gradients, strict=True):
+        gradient, rule = roots.get(viewed, viewed), rules[weight]
+        first, record = Operand(controls.state, task.state.offsets[weight]), PRIMITIVES[rule.op]
+        assert isinstance(record, Update)
+        kernels = record.fused_calls(rule.op, rule.attrs, first, gradient, scalars, controls.fault)
+        touched = weight.nbytes * 2 * (1 + step.task.state_vectors)
         cycles = sum(call_cycles(kernel, touched / 2, step.options.target) for kernel in kernels)
         nothing = Tensor(weight.name, (0,))
         name, reads = kernels[-1].kernel, (gradient,)

@@ -70,7 +70,7 @@ def with_body(schedule: Schedule, ops: Sequence[Op]) -> Schedule:
     written = {op.output: time for time, op in enumerate(others)}
     last_read = {tensor: time for time, op in enumerate(others) for tensor in op.reads}
     following = defaultdict(list)
-    for weight in schedule.step.task.state.weights:
+    for weight in schedule.step.task.state.tensors:
         update = updates[weight]
         ready = [written.get(tensor, -1) for tensor in (*update.reads, schedule.loss) if tensor]
         following[max(*ready, last_read.get(weight, -1), 0)].append(update)

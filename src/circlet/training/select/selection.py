@@ -254,7 +254,8 @@ class Trained:
             in_state += variable.variables if isinstance(variable, Adapter) else (variable,)
         self._ranges = Ranges(model.graph, selection)
         self.variables = Variables(variables, self._ranges.simulation)
-        self.layout = StateLayout(in_state, self._ranges.tensor)
+        self.ranges = self._ranges.tensor
+        self.layout = StateLayout(in_state, self.ranges)
 
     def parts_of(self, weight: Tensor) -> tuple[Tensor, ...]:
         """What trains of one of the model's weights."""
@@ -269,13 +270,12 @@ class Trained:
                 yield from zip(names, adapter.first_values(rng), strict=True)
             else:
                 yield weight.name, real_values(weight)
-        if self._ranges.tensor:
-            yield self._ranges.tensor.name, self._ranges.first_values()
+        if self.ranges:
+            yield self.ranges.name, self._ranges.first_values()
 
     def quantizations(self, ranges: Mapping[str, Array]) -> dict[str, Quantization]:
         """The activations whose scales have moved, by name."""
-        table = self._ranges.tensor
-        return self._ranges.quantizations(ranges[table.name]) if table else {}
+        return self._ranges.quantizations(ranges[self.ranges.name]) if self.ranges else {}
 
     def model_with(self, values: Mapping[str, Array], ranges: Mapping[str, Array]) -> Model:
         """It takes copies, which are on disk if they are large."""

@@ -24,7 +24,7 @@ class Halves(NamedTuple):
 def split_task(task: Task) -> Halves | None:
     """None unless some layer depends on the data but on no weight in training."""
     graph = task.graph
-    trained = graph.downstream_of(task.state.weights)
+    trained = graph.downstream_of(task.state.tensors)
     untrained = graph.downstream_of(graph.inputs) - trained
     layers = [n.output for n in graph.nodes if traits_of(n.op).linear and n.output in untrained]
     if not layers or task.group_size != 1:

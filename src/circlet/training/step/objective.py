@@ -200,7 +200,7 @@ class TaskBuilder:
             )
 
         graph = g.graph(inputs, [self._total(g, weighted)])
-        if set(graph.tensors).isdisjoint(self._state.weights) and self._state.weights:
+        if set(graph.tensors).isdisjoint(self._state.tensors) and self._state.tensors:
             raise SettingsError(
                 "none of the selected weights affects the loss, so nothing would train"
             )

@@ -133,7 +133,7 @@ def specify(
         settings.optimizer.name,
         rule.moments,
         averaged_over,
-        ranges=trained.layout.ranges,
+        ranges=trained.ranges,
         channels=trained.channels,
     )
     return StepSpec(model, settings, trained, rule, objective, predictor, checkpoint_spec, example)
