@@ -205,7 +205,7 @@ def test_a_trained_model_that_cannot_be_saved_goes_elsewhere(tmp_path, monkeypat
 def test_a_save_removes_what_killed_ones_left_and_spares_live_ones():
     script = """
 import os
-from circlet import files
+from circlet.support import files
 with files.atomic_write("a"), files.atomic_folder("b") as folder, files.atomic_write(folder / "c"):
     os.kill(os.getpid(), 9)
 """
