@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from circlet.kernels import host_target
 from circlet.kernels.library import usable_instruction_sets
-from circlet.runtime import arena
+from circlet.runtime import executable
 from circlet.runtime.executable import Executable
 from support.arm.emulation import Driver, EmulatedExecutable
 
@@ -32,7 +32,7 @@ NAN_BYTE = 0xFF
 def hostile_arena(monkeypatch):
     """Every native run starts in a workspace full of NaN, and must leave the guards around it."""
     blocks = []
-    allocate, run = arena.allocate, Executable.run
+    allocate, run = executable.allocate, Executable.run
 
     def guarded_allocate(size):
         block = allocate(size + 2 * GUARD_BYTES)
@@ -49,7 +49,7 @@ def hostile_arena(monkeypatch):
             assert (guards == NAN_BYTE).all(), "a kernel wrote outside the arena"
         return status
 
-    monkeypatch.setattr(arena, "allocate", guarded_allocate)
+    monkeypatch.setattr(executable, "allocate", guarded_allocate)
     monkeypatch.setattr(Executable, "run", checked_run)
 
 

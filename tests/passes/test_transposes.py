@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.passes.chains import Step, shortest_chains, traced_walk, walk_of
+from circlet.passes.chains import Move, shortest_chains, traced_walk, walk_of
 from support.optimizing import (
     TO_NCHW,
     TO_NHWC,
@@ -49,8 +49,8 @@ MISSED_BY_ONE = [
 
 
 def steps_of(first, middle, second):
-    reshapes = [Step("reshape", middle)] if middle else []
-    return [Step("transpose", first), *reshapes, Step("transpose", second)]
+    reshapes = [Move("reshape", middle)] if middle else []
+    return [Move("transpose", first), *reshapes, Move("transpose", second)]
 
 
 def moved(shape, steps):
@@ -75,7 +75,7 @@ def chain_model(shape, steps, dtype=np.int32, unknown_axes=()):
 def transposes_left(shape, steps, dtype=np.int32):
     result = optimize(chain_model(shape, steps, dtype))
     result.graph.verify()
-    left = [Step(node.op.lower(), node.operands[1].data) for node in result.graph.nodes]
+    left = [Move(node.op.lower(), node.operands[1].data) for node in result.graph.nodes]
     assert np.array_equal(moved(shape, left), moved(shape, steps))
     transposes = counts(result)["TRANSPOSE"]
     assert transposes or operators(result) == ["RESHAPE"]
@@ -135,12 +135,12 @@ def test_a_sample_of_small_patterns_as_graphs(elements, count):
 @pytest.mark.parametrize("elements", [6, 12, 24])
 def test_longer_chains_end_with_one_transpose_or_none_whenever_that_is_possible(elements):
     single = transposes_of([s for s in shapes_of(elements, range(1, 5)) if 1 not in s])
-    reachable = {moved(s, [Step("transpose", order)]).tobytes() for s, order in single}
+    reachable = {moved(s, [Move("transpose", order)]).tobytes() for s, order in single}
     rng, seen = random.Random(elements), set()
     for _ in range(150):
         steps = []
         for shape, order in rng.choices(single, k=rng.randint(2, 5)):
-            steps += [Step("reshape", shape), Step("transpose", order)]
+            steps += [Move("reshape", shape), Move("transpose", order)]
         fewest = 1 if moved((elements,), steps).tobytes() in reachable else 2
         fewest = 0 if is_reshape((elements,), steps) else fewest
         assert min(transposes_left((elements,), steps), 2) == fewest, steps

@@ -9,9 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from circlet.export.c_text import float_literal, plain, string_literal
+from circlet.export.flash import MAX_BYTES, Tables, WeightsBlock
 from circlet.export.signature import Argument, Signature
-from circlet.export.tables import Tables
-from circlet.export.weights_block import MAX_BYTES, WeightsBlock
 from circlet.formats.checkpoints import device
 from circlet.ir import Array, Tensor
 from circlet.kernels import Axis, InstructionSet, Target, coalesce, constants

@@ -15,8 +15,8 @@ import numpy as np
 from circlet.data.samples import as_arrays
 from circlet.export import c_text
 from circlet.export.firmware import Firmware
+from circlet.export.flash import as_c_lines
 from circlet.export.signature import Argument, Signature
-from circlet.export.weights_block import as_c_lines
 from circlet.ir import WORD_BYTES, Array, Model
 from circlet.ir.model import check_is_model, missing_weights
 from circlet.kernels.target import export_target

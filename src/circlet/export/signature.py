@@ -9,7 +9,7 @@ import numpy as np
 
 from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
-from circlet.export.tables import Tables
+from circlet.export.flash import Tables
 from circlet.ir import BOOL, FLOAT32, Shape, Tensor, is_byte
 from circlet.training.step.objective import StepTasks
 

@@ -29,7 +29,7 @@ class Loop(NamedTuple):
     stride: int
 
 
-class Step(NamedTuple):
+class Move(NamedTuple):
     kind: Literal["transpose", "reshape"]
     numbers: tuple[int, ...]
     """The order of the axes, or the new shape."""
@@ -82,20 +82,20 @@ def _transposed(walk: Walk, shape: Shape, order: Sequence[int]) -> Walk | None:
     return _merged(loop for block in blocks for loop in pieces[before.index(block)])
 
 
-def walk_of(shape: Shape, steps: Iterable[Step]) -> Walk | None:
-    """None if the chain's order of elements is not one of nested loops at each of its steps."""
+def walk_of(shape: Shape, moves: Iterable[Move]) -> Walk | None:
+    """None if the chain's order of elements is not one of nested loops at each of its moves."""
     walk: Walk | None = _merged([Loop(math.prod(shape), 1)])
-    for kind, numbers in steps:
+    for kind, numbers in moves:
         if kind == "transpose" and walk is not None:
             walk = _transposed(walk, shape, numbers)
         shape = tuple(shape[axis] for axis in numbers) if kind == "transpose" else numbers
     return walk
 
 
-def traced_walk(shape: Shape, steps: Iterable[Step]) -> Walk | None:
-    """Found by moving numbered elements: steps that have no walk can still add up to one."""
+def traced_walk(shape: Shape, moves: Iterable[Move]) -> Walk | None:
+    """Found by moving numbered elements: moves that have no walk can still add up to one."""
     numbered = np.arange(math.prod(shape)).reshape(shape)
-    for kind, numbers in steps:
+    for kind, numbers in moves:
         numbered = numbered.transpose(numbers) if kind == "transpose" else numbered.reshape(numbers)
     starts = numbered.ravel()
     walk: Walk = []
@@ -117,10 +117,10 @@ def _by_stride(loops: Sequence[Loop]) -> list[int]:
     return sorted(range(len(loops)), key=lambda index: -loops[index].stride)
 
 
-def _reshape_then_transpose(loops: Sequence[Loop]) -> list[Step]:
+def _reshape_then_transpose(loops: Sequence[Loop]) -> list[Move]:
     source = _by_stride(loops)
     shape = tuple(loops[index].size for index in source)
-    return [Step("reshape", shape), Step("transpose", tuple(map(source.index, range(len(loops)))))]
+    return [Move("reshape", shape), Move("transpose", tuple(map(source.index, range(len(loops)))))]
 
 
 def _order_of_axes(walk: Walk, old: Shape, new: Shape) -> tuple[int, ...] | None:
@@ -139,26 +139,26 @@ def _order_of_axes(walk: Walk, old: Shape, new: Shape) -> tuple[int, ...] | None
     order += units
     if sorted(order) != list(range(len(old))):
         return None
-    return tuple(order) if walk_of(old, [Step("transpose", tuple(order))]) == walk else None
+    return tuple(order) if walk_of(old, [Move("transpose", tuple(order))]) == walk else None
 
 
-def shortest_chains(walk: Walk, old: Shape, new: Shape) -> list[list[Step]]:
+def shortest_chains(walk: Walk, old: Shape, new: Shape) -> list[list[Move]]:
     """Chains from `old` to `new` with this walk, shortest first. None has a second transpose."""
     if len(walk) <= 1:
-        return [[Step("reshape", new)] if old != new else []]
+        return [[Move("reshape", new)] if old != new else []]
     chains = []
     if order := _order_of_axes(walk, old, new):
         fits = tuple(old[axis] for axis in order) == new
-        chains.append([Step("transpose", order), *([] if fits else [Step("reshape", new)])])
+        chains.append([Move("transpose", order), *([] if fits else [Move("reshape", new)])])
     pieces = _cut(walk, new)
     if pieces is not None and all(len(piece) <= 1 for piece in pieces):
         unit = Loop(1, math.prod(new))
         chains.append(_reshape_then_transpose([piece[0] if piece else unit for piece in pieces]))
-    chains.append([*_reshape_then_transpose(walk), Step("reshape", new)])
+    chains.append([*_reshape_then_transpose(walk), Move("reshape", new)])
     return sorted(chains, key=len)
 
 
-def as_step(e: Editor, node: Node) -> Step | None:
+def as_move(e: Editor, node: Node) -> Move | None:
     """The node as a link of a chain. Every precondition is checked here."""
     if node.op not in LAYOUT_OPS or not only_moves(node):
         return None
@@ -166,48 +166,48 @@ def as_step(e: Editor, node: Node) -> Step | None:
     if not e.sizes.are_known(x, out) or x.size != out.size or x.size == 0:
         return None
     if node.op != "TRANSPOSE":
-        return Step("reshape", out.shape)
+        return Move("reshape", out.shape)
     order = e.permutation(node)
-    return Step("transpose", tuple(order)) if order else None
+    return Move("transpose", tuple(order)) if order else None
 
 
-def _cost(steps: list[Step]) -> tuple[int, int]:
-    return sum(step.kind == "transpose" for step in steps), len(steps)
+def _cost(moves: list[Move]) -> tuple[int, int]:
+    return sum(move.kind == "transpose" for move in moves), len(moves)
 
 
-def _tails(e: Editor, last: Node) -> Iterator[tuple[Tensor, list[Step], list[Step]]]:
-    """Ever longer chains up to `last`: the start, the steps, and those that nothing else needs."""
-    steps: list[Step] = []
+def _tails(e: Editor, last: Node) -> Iterator[tuple[Tensor, list[Move], list[Move]]]:
+    """Ever longer chains up to `last`: the start, the moves, and those that nothing else needs."""
+    moves: list[Move] = []
     private, node = 0, last
-    while len(steps) < LOOK_BACK and (step := as_step(e, node)):
-        if private == len(steps) and (node is last or e.has_one_reader(node.output)):
+    while len(moves) < LOOK_BACK and (move := as_move(e, node)):
+        if private == len(moves) and (node is last or e.has_one_reader(node.output)):
             private += 1
-        steps = [step, *steps]
-        yield node.operands[0], steps, steps[len(steps) - private :]
+        moves = [move, *moves]
+        yield node.operands[0], moves, moves[len(moves) - private :]
         if (earlier := e.producer(node.operands[0])) is None:
             return
         node = earlier
 
 
-def _can_emit(e: Editor, chain: list[Step], widest: int) -> bool:
+def _can_emit(e: Editor, chain: list[Move], widest: int) -> bool:
     return all(
         e.sizes.can_reshape_to(numbers) if kind == "reshape" else len(numbers) <= widest
         for kind, numbers in chain
     )
 
 
-def _walk(e: Editor, start: Tensor, steps: list[Step]) -> Walk | None:
-    walk = walk_of(start.shape, steps)
+def _walk(e: Editor, start: Tensor, moves: list[Move]) -> Walk | None:
+    walk = walk_of(start.shape, moves)
     # What tracing finds may be a coincidence of the sizes, so none may depend on the batch.
     if walk is None and start.size <= LARGEST_TRACED and e.sizes.are_fixed(start):
-        return traced_walk(start.shape, steps)
+        return traced_walk(start.shape, moves)
     return walk
 
 
 def collapse_chain(e: Editor, node: Node) -> Tensor | None:
     best = None
-    for start, steps, removed in _tails(e, node):
-        walk = _walk(e, start, steps)
+    for start, moves, removed in _tails(e, node):
+        walk = _walk(e, start, moves)
         widest = max(WIDEST_TRANSPOSE, start.rank, node.output.rank)
         chains = [] if walk is None else shortest_chains(walk, start.shape, node.output.shape)
         chain = next((chain for chain in chains if _can_emit(e, chain, widest)), None)
@@ -215,7 +215,7 @@ def collapse_chain(e: Editor, node: Node) -> Tensor | None:
             continue
         # At equal cost, starting further back may free the nodes in between.
         saved = [old - new for old, new in zip(_cost(removed), _cost(chain), strict=True)]
-        gain = (*saved, len(steps) - len(chain))
+        gain = (*saved, len(moves) - len(chain))
         if gain > (0, 0, 0) and (best is None or gain > best[0]):
             best = gain, start, chain
     if best is None:

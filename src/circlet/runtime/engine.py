@@ -12,8 +12,7 @@ from circlet.compiler.constants import ConstantFolder
 from circlet.compiler.memory.budget import Budget, fastest_program, fits_readily, smallest_program
 from circlet.ir import WORD_BYTES, Array
 from circlet.kernels import Target
-from circlet.runtime.arena import Arena, memory_advice
-from circlet.runtime.executable import Executable
+from circlet.runtime.executable import Arena, Executable, memory_advice
 from circlet.support import limits
 from circlet.support.errors import BudgetError, DataError, SettingsError
 from circlet.support.text import format_bytes

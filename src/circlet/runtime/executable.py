@@ -1,6 +1,8 @@
-"""A Program with real addresses, ready for the native runner."""
+"""A Program with real addresses: the arena that it lies in, running it, and timing its kernels."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,10 @@ import numpy as np
 from circlet.compiler import Address, Call, Port, Program
 from circlet.ir import FLOAT32, Array
 from circlet.kernels.library import ffi, lib
-from circlet.runtime.arena import Arena
-from circlet.support.errors import DataError, NumericalError
+from circlet.support import limits
+from circlet.support.errors import DataError, NumericalError, SettingsError, setting
+
+ALIGNMENT = 64
 
 PORT_KINDS = {
     "floats": lib.CIRCLET_PORT_FLOATS,
@@ -22,6 +26,34 @@ PORT_KINDS = {
 
 CONTIGUOUS_AND_ALIGNED = 0x101
 """In NumPy's `flags.num`."""
+
+
+def memory_advice() -> str:
+    return f"; set a budget with {setting('memory', ...)}, or train fewer weights or smaller inputs"
+
+
+def allocate(size: int) -> Array:
+    """`size` aligned bytes."""
+    limits.check_memory(size, "the arena", SettingsError, memory_advice())
+    try:
+        block = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise SettingsError(f"this machine cannot provide the {size:,} bytes needed") from None
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]
+
+
+class Arena:
+    """The state, which lasts, and one workspace that all Programs take turns in."""
+
+    def __init__(self, state_bytes: int) -> None:
+        self.state = allocate(state_bytes)
+        self.state.fill(0)
+        self.workspace = allocate(0)
+
+    def resize(self, workspace_bytes: int) -> None:
+        self.workspace = allocate(0)  # the old one goes first
+        self.workspace = allocate(workspace_bytes)
 
 
 def port_kind(port: Port, array: Array | None) -> int:
@@ -207,3 +239,58 @@ class Shortcut:
             if array.flags.num & CONTIGUOUS_AND_ALIGNED != CONTIGUOUS_AND_ALIGNED:
                 return False
         return True
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One kernel's work for one layer, per step."""
+
+    layer: str
+    kernel: str
+    calls: float
+    seconds: float
+    """Of the step's time: workers that run side by side count once."""
+    flops: float
+    bytes: float
+    """The sizes of the tensors that it reads and writes."""
+
+
+def _bound_calls(executable: Executable) -> Iterator[tuple[Call, Any, int]]:
+    """Each call with its native record, and how many workers run it at once."""
+    program, native = executable.program, executable.native
+    entries = [(program.prepare, native.prepare, 1)]
+    entries += [
+        (program.body, native.workers[i].body, program.workers) for i in range(program.workers)
+    ]
+    entries += [(program.gather, native.gather, 1), (program.update, native.update, 1)]
+    for calls, entry, workers in entries:
+        for index, call in enumerate(calls):
+            yield call, entry.calls[index], workers
+
+
+@contextlib.contextmanager
+def profiling(executable: Executable) -> Iterator[None]:
+    for _, record, _ in _bound_calls(executable):
+        record.seconds, record.runs = 0, 0
+    executable.native.profiles = 1
+    try:
+        yield
+    finally:
+        executable.native.profiles = 0
+
+
+def kernel_times(executable: Executable, steps: int) -> list[KernelTime]:
+    """What was measured over that many steps, the costliest first."""
+    totals: dict[tuple[str, str], list[float]] = {}
+    for call, record, workers in _bound_calls(executable):
+        sums = totals.setdefault((call.layer, call.kernel.kernel), [0.0] * 4)
+        runs = record.runs
+        measured = (
+            runs,
+            record.seconds / workers,
+            runs * call.kernel.flops,
+            runs * call.bytes_touched,
+        )
+        sums[:] = [total + value / steps for total, value in zip(sums, measured, strict=True)]
+    rows = [KernelTime(layer, kernel, *sums) for (layer, kernel), sums in totals.items()]
+    return sorted(rows, key=lambda row: -row.seconds)

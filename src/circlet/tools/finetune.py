@@ -18,7 +18,7 @@ from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.quant.rounding import rounded_model
 from circlet.report import JsonLog, Report
-from circlet.runtime.profile import KernelTime as KernelTime
+from circlet.runtime.executable import KernelTime as KernelTime
 from circlet.support.arguments import whole_number
 from circlet.support.errors import OutputError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_writable, is_same_file, write_or_rescue

@@ -145,7 +145,7 @@ def _shape_of(given: Any) -> Shape:
     )
 
 
-class Schedule:
+class RateSchedule:
     """It depends only on how far the run has come, so a resumed run follows it too."""
 
     def __init__(self, shape: Any, warmup: Any, epochs: int) -> None:

@@ -15,7 +15,7 @@ from circlet.ir.blocks import copy_into, holds_everywhere
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
 from circlet.runtime import arrays
-from circlet.runtime.arena import Arena
+from circlet.runtime.executable import Arena
 from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, NumericalError, SettingsError
 from circlet.training.step.spec import StepSpec

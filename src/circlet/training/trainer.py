@@ -20,8 +20,8 @@ from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.blocks import release
 from circlet.ir.model import check_is_model, missing_weights, require_weights
 from circlet.kernels import host_target
+from circlet.runtime.executable import KernelTime
 from circlet.runtime.interface import Interface
-from circlet.runtime.profile import KernelTime
 from circlet.support.arguments import whole_number
 from circlet.support.errors import CircletError, SettingsError
 from circlet.support.files import PathLike
@@ -36,7 +36,7 @@ from circlet.training.fit.resumption import (
 )
 from circlet.training.fit.run_folder import folder_path, read_file_or_folder
 from circlet.training.metrics import Metrics, evaluate_within
-from circlet.training.optimizers import Schedule
+from circlet.training.optimizers import RateSchedule
 from circlet.training.resolution import decided_by, resolve
 from circlet.training.select.selection import terms_of
 from circlet.training.settings import (
@@ -228,7 +228,7 @@ class Trainer:
         metrics as "val_loss" etc.
         """
         epochs = whole_number("epochs", self.settings.epochs if epochs is None else epochs, 0)
-        rates = Schedule(schedule, warmup, epochs) if schedule is not None or warmup else None
+        rates = RateSchedule(schedule, warmup, epochs) if schedule is not None or warmup else None
         check_callbacks(callbacks)
         if patience is not None:
             whole_number("patience", patience, 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlet.runtime.arena import ALIGNMENT
+from circlet.runtime.executable import ALIGNMENT
 
 NAN_BYTE = b"\xff"
 GUARD = 4 * ALIGNMENT * NAN_BYTE

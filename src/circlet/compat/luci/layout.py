@@ -51,7 +51,7 @@ def with_outputs(model: Model, names: Sequence[str]) -> Model:
 
 
 def _is_plain_reshape(e: Editor, node: Node) -> bool:
-    return node.op == "RESHAPE" and chains.as_step(e, node) is not None
+    return node.op == "RESHAPE" and chains.as_move(e, node) is not None
 
 
 def _reshaped(e: Editor, x: Tensor, out: Tensor) -> Tensor | None:
@@ -60,7 +60,7 @@ def _reshaped(e: Editor, x: Tensor, out: Tensor) -> Tensor | None:
 
 def as_reshape(e: Editor, node: Node) -> Tensor | None:
     """For a SQUEEZE, an EXPAND_DIMS, or a TRANSPOSE that moves only axes of size 1."""
-    step = chains.as_step(e, node)
+    step = chains.as_move(e, node)
     if step is None:
         return None
     x = node.operands[0]
@@ -69,7 +69,7 @@ def as_reshape(e: Editor, node: Node) -> Tensor | None:
 
 
 def merge_reshapes(e: Editor, node: Node) -> Tensor | None:
-    inner = e.producer(node.operands[0]) if chains.as_step(e, node) else None
+    inner = e.producer(node.operands[0]) if chains.as_move(e, node) else None
     if inner is None or not _is_plain_reshape(e, inner):
         return None
     return _reshaped(e, inner.operands[0], node.output)
@@ -97,7 +97,7 @@ def _before_reshape(e: Editor, node: Node) -> Tensor | None:
 
 def drop_idle_reshape(e: Editor, node: Node) -> Tensor | None:
     """One to the same shape, or one that undoes another across an elementwise operator."""
-    if chains.as_step(e, node) is None:
+    if chains.as_move(e, node) is None:
         return None
     x = node.operands[0]
     if x.shape == node.output.shape:

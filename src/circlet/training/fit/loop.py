@@ -13,7 +13,7 @@ from circlet.training.fit.callbacks import Callback, Checkpointer
 from circlet.training.fit.feeds import Feed
 from circlet.training.fit.resumption import Resumption
 from circlet.training.fit.run_folder import CheckpointFolder, explaining_divergence
-from circlet.training.optimizers import Schedule
+from circlet.training.optimizers import RateSchedule
 from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored
 
@@ -89,7 +89,7 @@ class Fitting:
     epochs: int
     shuffle: bool
     callbacks: Sequence[Callback]
-    schedule: Schedule | None
+    schedule: RateSchedule | None
     patience: int | None
     keep_best: bool
 

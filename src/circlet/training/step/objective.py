@@ -11,7 +11,7 @@ import numpy as np
 from circlet.analysis.logits import Prediction, class_axes, endings, prediction_of
 from circlet.compiler import StateLayout, Task, UpdateRule
 from circlet.data.samples import Arrays
-from circlet.ir import FLOAT32, INT32, Array, Shape, Tensor, is_byte
+from circlet.ir import INT32, Array, Shape, Tensor, is_byte
 from circlet.ir.storage import widen
 from circlet.ops import Builder
 from circlet.passes.variables import Variables
@@ -56,9 +56,8 @@ class StepTasks:
     def predict_within_batch(self) -> Task:
         """A board may predict between two samples of a batch, whose gradients must survive it."""
         train = self.train
-        pending = 0 if train.fuses_update else train.state.count * FLOAT32.itemsize
         forward = self.whole_forward.with_real_outputs()
-        return Task(forward, train.group_size, train.state, reserved_bytes=pending)
+        return Task(forward, train.group_size, train.state, reserved_bytes=train.gradient_bytes)
 
 
 class Batch(NamedTuple):

@@ -1,0 +1,136 @@
+"""What an exported step keeps in flash: one block of weights, and its kernel calls as C tables."""
+
+import itertools
+import struct
+import textwrap
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from circlet.compiler import Address, Call, Program
+from circlet.compiler.constants import ConstantFolder, recipes_of
+from circlet.export.c_text import plain, struct_initializer
+from circlet.ir import Array, Graph, Tensor, run_time_bytes
+from circlet.ir.storage import bytes_of
+from circlet.kernels import align, constants
+from circlet.support.errors import UnsupportedError
+
+HEADER = struct.Struct("<4sI8s8s")
+MAGIC = b"CLTW"
+WORDS_PER_LINE = 8
+MAX_BYTES = 1 << 30
+LINE_WIDTH = 100
+
+
+def _identities(graph: Graph) -> list[Hashable]:
+    """Equal for two constants only if their values are, whatever weights are bound."""
+    recipes = recipes_of(graph)
+    return [recipes.get(tensor, tensor) for tensor in graph.outputs]
+
+
+class WeightsBlock:
+    """The layout follows from shapes, so a skeleton has the same one.
+
+    | magic | the code's tag | the model's two fingerprints | first weights | constants |
+    """
+
+    def __init__(self, programs: Sequence[Program], weight_bytes: int) -> None:
+        self._programs = programs
+        self.first_weights = align(HEADER.size, programs[0].target.alignment)
+        self.size = self.first_weights + weight_bytes
+        self._offsets: dict[Program, list[int]] = {}
+        placed: dict[Hashable, int] = {}
+        for program in programs:
+            identities = _identities(program.constants)
+            for identity, tensor in zip(identities, program.constants.outputs, strict=True):
+                if identity not in placed:
+                    placed[identity] = self._add(tensor, program.target.alignment)
+            self._offsets[program] = [placed[identity] for identity in identities]
+        if self.size > MAX_BYTES:
+            raise UnsupportedError(f"an export holds up to 1 GiB of weights, not {self.size:,} B")
+
+    def _add(self, tensor: Tensor, alignment: int) -> int:
+        size = run_time_bytes(tensor)
+        start = align(self.size, alignment) if size % alignment == 0 else self.size
+        self.size = start + size
+        return start
+
+    def offset(self, program: Program, constant: int) -> int:
+        return self._offsets[program][constant]
+
+    def content(self, code_tag: int, fingerprints: Sequence[bytes], first_weights: Array) -> Array:
+        block, folder = np.zeros(self.size, np.uint8), ConstantFolder()
+        packed = HEADER.pack(MAGIC, code_tag, fingerprints[0], fingerprints[-1])
+        header = np.frombuffer(packed, np.uint8)
+        parts = [(0, header), (self.first_weights, first_weights)]
+        for program in self._programs:
+            parts += zip(self._offsets[program], folder.fold(program.constants), strict=True)
+        for offset, values in parts:
+            block[offset : offset + values.nbytes] = bytes_of(values)
+        return block
+
+
+def as_c_lines(content: Array) -> Iterator[str]:
+    words = content.view("<u4")
+    for start in range(0, len(words), WORDS_PER_LINE):
+        yield (
+            "".join(map("0x{:08x},".format, words[start : start + WORDS_PER_LINE].tolist())) + "\n"
+        )
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    lines = textwrap.wrap(text.replace(" = ", "\0=\0"), LINE_WIDTH, subsequent_indent="    ")
+    return "\n".join(indent + line.replace("\0", " ") for line in lines)
+
+
+class Tables:
+    def __init__(self, block: WeightsBlock, state_start: int, workspace_start: int) -> None:
+        self._block = block
+        self._starts = {"state": state_start, "workspace": workspace_start}
+        self._params: dict[tuple[str, str], str] = {}
+        self._tables: list[str] = []
+        self.calls: list[Call] = []
+
+    def place(self, program: Program, address: Address | None) -> str:
+        if address is None:
+            return "NONE"
+        if address.region == "constant":
+            return f"FLASH({self._block.offset(program, address.constant) + address.offset})"
+        return f"ARENA({self._starts[address.region] + address.offset})"
+
+    def _row(self, program: Program, call: Call) -> str:
+        kernel = call.kernel
+        key = (kernel.struct, struct_initializer(kernel.struct, kernel.params))
+        params = self._params.setdefault(key, f"{kernel.kernel}_{len(self._params)}")
+        operands = [self.place(program, address) for address in call.operands]
+        scratch = self.place(program, call.scratch)
+        fields = f"kernel_{kernel.kernel}, &{params}, {kernel.units}, {scratch}"
+        return _wrapped(f"{{{fields}, {{{', '.join(operands)}}}}},", "    ")
+
+    def add(self, name: str, purpose: str, program: Program, calls: Sequence[Call]) -> None:
+        lines = [f"/* {purpose} */", f"static const kernel_call {name}[] = {{"]
+        for layer, group in itertools.groupby(calls, lambda call: call.layer):
+            lines.append(f"    /* {plain(layer)} */")
+            lines += [self._row(program, call) for call in group]
+        self._tables.append("\n".join([*lines, "    {NULL, NULL, 0, NONE, {NONE}},", "};"]))
+        self.calls += calls
+
+    @property
+    def struct_names(self) -> list[str]:
+        return [struct for struct, _ in self._params]
+
+    @property
+    def function_bits(self) -> int:
+        """One for each function of the map kernel that is used."""
+        used = {
+            call.kernel.params["function"] for call in self.calls if call.kernel.kernel == "map"
+        }
+        assert all(function <= constants.CIRCLET_FLOOR_MOD for function in used)
+        return sum(1 << function for function in used)
+
+    def text(self) -> str:
+        params = [
+            _wrapped(f"static const {struct} {name} = {values};")
+            for (struct, values), name in self._params.items()
+        ]
+        return "\n\n".join(["\n".join(params), *self._tables])
