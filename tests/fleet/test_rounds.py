@@ -27,7 +27,7 @@ def arrays_of(message, record="arrays"):
 
 
 def carries_model(message):
-    return "circlet.support.files" in message.content
+    return "circlet.files" in message.content
 
 
 def test_a_round_of_full_batch_sgd_is_one_central_step(tmp_path):

@@ -200,7 +200,9 @@ def _digest(arrays: Iterable[Array]) -> str:
 def _weights_digest(state: State) -> str:
     """It is that of a whole state which has these weights and has not begun to train."""
     values = list(state.model_values.values())
-    moments = (np.zeros(array.size, array.dtype) for _ in state.moments for array in values)
+    moments = (
+        np.broadcast_to(np.float32(0), array.size) for _ in state.moments for array in values
+    )
     return _digest(itertools.chain(values, moments, [np.zeros(3, np.uint64)]))
 
 
