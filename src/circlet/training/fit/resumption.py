@@ -5,7 +5,6 @@ replace the trainer's without losing anything.
 """
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -200,10 +199,8 @@ def _digest(arrays: Iterable[Array]) -> str:
 def _weights_digest(state: State) -> str:
     """It is that of a whole state which has these weights and has not begun to train."""
     values = list(state.model_values.values())
-    moments = (
-        np.broadcast_to(np.float32(0), array.size) for _ in state.moments for array in values
-    )
-    return _digest(itertools.chain(values, moments, [np.zeros(3, np.uint64)]))
+    zeros = [np.broadcast_to(np.float32(0), array.size) for array in values]
+    return _digest([*values, *zeros * len(state.moments), np.zeros(3, np.uint64)])
 
 
 def _data_digest(data: Data) -> str:

@@ -25,7 +25,7 @@ NEEDS_DATA = {
 
 @dataclass(frozen=True, eq=False)
 class StepSpec:
-    """It allocates nothing, reads no weight, and is the same for every target."""
+    """It holds no state, needs no weights, and is the same for every target."""
 
     model: Model
     settings: Settings
@@ -82,10 +82,9 @@ class StepSpec:
         return builder.tasks(shapes, _index_terms(losses))
 
     def with_example(self, tasks: StepTasks) -> "StepSpec":
-        example = (tasks.samples, tasks.terms)
-        if self.example == example or self.interface.has_bounded_axes:
+        if self.interface.has_bounded_axes or self.example == (tasks.samples, tasks.terms):
             return self
-        return replace(self, example=example)
+        return replace(self, example=(tasks.samples, tasks.terms))
 
     def with_settings(self, settings: Settings, is_trial: bool = False) -> "StepSpec":
         return specify(self.model, settings, self, is_trial)
