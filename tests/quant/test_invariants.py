@@ -201,6 +201,16 @@ def test_an_outputs_range_widens_to_hold_the_targets(activation, fused, isa, tmp
     assert 28 < np.ptp(ends) < 45
 
 
+@pytest.mark.parametrize("gain", [0.02, 0.3])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_new_heads_range_fits_its_own_outputs(gain, fused, isa, tmp_path):
+    model, targets = circlet.replace_head(regression(), 2), gain * X[:, :2]
+    settings = {"fused_update": fused, "optimizer": circlet.Adam(1e-4 if fused else 2e-3)}
+    outputs, ends = fitted(model, X, targets, tmp_path / "a.tflite", **settings)
+    assert np.abs(outputs - targets).mean() < 0.02 * gain
+    assert np.ptp(ends) < 4 * np.ptp(targets)
+
+
 def test_an_outputs_range_never_narrows(tmp_path):
     model = regression()
     outputs, ends = fitted(model, X, 0.1 * X[:, :1], tmp_path / "a.tflite")

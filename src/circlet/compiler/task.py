@@ -17,9 +17,6 @@ class UpdateRule:
     """Each weight is updated as soon as its gradient is known, so a step is one micro-batch."""
 
 
-WIDENING = UpdateRule("widen_ranges", {"speed": 20.0, "largest_share": 0.1})
-
-
 class Slot(NamedTuple):
     """A stretch of the state's vectors that one rule updates."""
 
@@ -34,11 +31,17 @@ class Slot(NamedTuple):
 class StateLayout:
     """Where each slot's tensors lie in one flat vector. Moments and gradients follow suit."""
 
-    def __init__(self, weights: Iterable[Tensor] = (), ranges: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        weights: Iterable[Tensor] = (),
+        ranges: Tensor | None = None,
+        widening: Mapping[str, Any] | None = None,
+    ) -> None:
         self.offsets: dict[Tensor, int] = {}
         self.count = 0
         self.weights = self._add_slot("weights", tuple(weights))
-        self.ranges = self._add_slot("ranges", (ranges,) if ranges else (), WIDENING)
+        rule = UpdateRule("widen_ranges", widening or {})
+        self.ranges = self._add_slot("ranges", (ranges,) if ranges else (), rule)
         """Of a quantized model's activations."""
         self.slots = [slot for slot in (self.weights, self.ranges) if slot.tensors]
         self.tensors = tuple(tensor for slot in self.slots for tensor in slot.tensors)

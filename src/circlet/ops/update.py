@@ -159,15 +159,25 @@ class Adam(OptimizerUpdate):
 @primitive("widen_ranges")
 class WidenRanges(Update):
     """The slot holds pairs: how far each range reaches below and above 0. An end moves out where
-    that lowers the loss, by `speed` times the learning rate, up to `largest_share` of its span."""
+    that lowers the loss, by `speed` times the learning rate, up to `largest_share` of its span.
+
+    A range that `inherited` lists is a new head's. It first shrinks to `first_share`, and then its
+    ends move by its whole span.
+    """
 
     def advance(self, node: Node, state: Array, gradient: Array, rate: float, step: float) -> Array:
-        share = min(node.attrs["speed"] * rate, node.attrs["largest_share"])
-        spans = state[0].reshape(-1, 2).sum(1).repeat(2)
-        return np.stack([state[0] + share * spans * (gradient < 0), *state[1:]])
+        ranges, inherited = state[0].reshape(-1, 2), node.attrs["inherited"].data
+        is_new = inherited.any(1, keepdims=True) & (rate > 0)
+        share = np.where(is_new, 1, min(node.attrs["speed"] * rate, node.attrs["largest_share"]))
+        widened = ranges + share * ranges.sum(1, keepdims=True) * (gradient.reshape(-1, 2) < 0)
+        is_first = is_new & (ranges == inherited).all(1, keepdims=True)
+        moved = np.where(is_first, ranges * node.attrs["first_share"], widened)
+        return np.stack([moved.ravel(), *state[1:]])
 
     def call(
         self, op: str, attrs: Mapping[str, Any], first: Operand, gradient: Operand, scalars: Tensor
     ) -> KernelCall:
-        operands = {"scalars": Operand(scalars), "gradients": gradient, "weights": first}
-        return KernelCall(op, "circlet_ranges", attrs, operands, 1)
+        params = dict(attrs)
+        operands = {"scalars": Operand(scalars), "gradients": gradient, "ranges": first}
+        operands["inherited"] = Operand(params.pop("inherited"))
+        return KernelCall(op, "circlet_ranges", params, operands, 1)

@@ -14,7 +14,8 @@ import numpy as np
 
 from circlet.analysis.axes import producer_before_layout
 from circlet.analysis.quantized import quantized_operands
-from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor, is_byte
+from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor, constant, is_byte
+from circlet.ir.storage import holds_reals, real_pieces
 from circlet.ops import traits_of
 from circlet.ops.activation import CLAMPS
 from circlet.quant.fixed_point import UNSIGNED_OFFSET, Grid
@@ -25,6 +26,8 @@ from circlet.quant.simulation import STEPS, grid_for, range_of
 NAME = "activation ranges"
 IMPLIED = "implied_activation"
 """The attribute for what a node's range stands for. Fingerprints count it as fused."""
+WIDENING = {"speed": 20.0, "largest_share": 0.1, "first_share": 1 / 60}
+"""See `widen_ranges`. Doubling must never lead back to the inherited range, hence no 1 / 64."""
 SPAN_TOLERANCE = 1e-4
 """Google's MobileNets end their ReLU6 at 5.99976."""
 
@@ -86,6 +89,20 @@ def _before_layers(graph: Graph) -> set[Tensor]:
     return reaching
 
 
+def _is_all_zeros(graph: Graph, tensor: Tensor) -> bool:
+    """Whatever the input, as after a new head."""
+    node = graph.producers.get(tensor)
+    if node is None:
+        return tensor.data is not None and not any(part.any() for part in real_pieces(tensor))
+    traits = traits_of(node.op)
+    if traits.roles:
+        terms = [x for index, x in enumerate(node.inputs) if x and index in traits.roles]
+        return bool(traits.linear) and all(_is_all_zeros(graph, x) for x in terms)
+    only_mixes = traits.keeps_values or traits.pools or traits.reduces or traits.widens
+    keeps_zeros = only_mixes or traits.arithmetic == "shift" or node.op == "QUANTIZE"
+    return keeps_zeros and all(_is_all_zeros(graph, x) for x in filter(holds_reals, node.operands))
+
+
 class Ranges:
     """A row for each quantized tensor that depends on a weight in training and has a scale of its
     own. Inputs, frozen tensors, softmax outputs and whatever shares a scale with one stay fixed."""
@@ -108,6 +125,13 @@ class Ranges:
         rows = {t.name: self._rows.get(t, first_rows[groups.of(t)]) for t in tensors}
         owners = frozenset(tensor.name for tensor in self._owners)
         self.simulation = Simulation(self.tensor, rows, owners, self._widening(graph))
+
+        inherited = self.first_values().reshape(-1, 2)
+        for row in range(len(inherited)):
+            sharing = [self._owners[other] for other in self.simulation.widening.get(row, ())]
+            if not (sharing and all(_is_all_zeros(graph, each) for each in sharing)):
+                inherited[row] = 0
+        self.update_attrs = {**WIDENING, "inherited": constant(inherited, name=NAME)}
 
     def _rows_of(self, members: list[Tensor]) -> list[int]:
         return [self._rows[tensor] for tensor in members if tensor in self._rows]

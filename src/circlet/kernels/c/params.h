@@ -138,7 +138,7 @@ typedef enum {
 } circlet_check_operands;
 typedef circlet_check_operands circlet_check_gradient_operands;
 
-/* SGD's first moments are its velocity, or null. The weights of widen_ranges are the ranges. */
+/* SGD's first moments are its velocity, or null. */
 typedef enum {
     CIRCLET_UPDATE_SCALARS,
     CIRCLET_UPDATE_GRADIENTS,
@@ -146,8 +146,16 @@ typedef enum {
     CIRCLET_UPDATE_FIRST_MOMENTS,
     CIRCLET_UPDATE_SECOND_MOMENTS
 } circlet_update_operands;
-typedef circlet_update_operands circlet_adam_operands, circlet_sgd_operands,
-    circlet_widen_ranges_operands;
+typedef circlet_update_operands circlet_adam_operands, circlet_sgd_operands;
+
+/* `inherited` has the first ranges after a new head, and zeros for all others. */
+typedef enum {
+    CIRCLET_WIDEN_SCALARS,
+    CIRCLET_WIDEN_GRADIENTS,
+    CIRCLET_WIDEN_RANGES,
+    CIRCLET_WIDEN_INHERITED
+} circlet_widen_operands;
+typedef circlet_widen_operands circlet_widen_ranges_operands;
 
 typedef struct {
     int32_t clamps;
@@ -340,7 +348,7 @@ typedef struct {
 
 typedef struct {
     int32_t count, copies, copy_stride;
-    float speed, largest_share;
+    float speed, largest_share, first_share;
 } circlet_ranges;
 
 /* Flat kernels; a unit is CIRCLET_PIECE elements. */

@@ -73,17 +73,25 @@ CIRCLET_KERNEL(range_gradient) {
 }
 
 /* It adds up the workers' gradients. There is one unit.
- * An end moves outwards if that lowers the loss, and never inwards. */
+ * An end moves outwards if that lowers the loss, and never inwards. Only a range that a new head
+ * has inherited means nothing: the first step narrows it, and from then on it widens quickly. */
 CIRCLET_KERNEL(widen_ranges) {
     const circlet_ranges *p = (const circlet_ranges *)params;
-    const float *gradients = (const float *)operands[CIRCLET_UPDATE_GRADIENTS];
+    const float *gradients = (const float *)operands[CIRCLET_WIDEN_GRADIENTS];
     const float wanted =
-        p->speed * ((const circlet_scalars *)operands[CIRCLET_UPDATE_SCALARS])->learning_rate;
+        p->speed * ((const circlet_scalars *)operands[CIRCLET_WIDEN_SCALARS])->learning_rate;
     const float share = wanted < p->largest_share ? wanted : p->largest_share;
-    float *ranges = (float *)operands[CIRCLET_UPDATE_WEIGHTS];
+    float *ranges = (float *)operands[CIRCLET_WIDEN_RANGES];
+    const float *inherited = (const float *)operands[CIRCLET_WIDEN_INHERITED];
     (void)begin, (void)end, (void)scratch;
-    for (int32_t row = 0; row < p->count; row += 2) {
-        const float growth = share * (ranges[row] + ranges[row + 1]);
+    for (int32_t row = 0; row < p->count && share > 0.0f; row += 2) {
+        const int is_new = inherited[row] + inherited[row + 1] > 0.0f;
+        const float growth = (is_new ? 1.0f : share) * (ranges[row] + ranges[row + 1]);
+        if (is_new && ranges[row] == inherited[row] && ranges[row + 1] == inherited[row + 1]) {
+            ranges[row] *= p->first_share;
+            ranges[row + 1] *= p->first_share;
+            continue;
+        }
         for (int32_t i = row; i < row + 2; i++) {
             float total = 0.0f;
             for (ptrdiff_t copy = 0; copy < p->copies; copy++) {

@@ -255,7 +255,7 @@ class Trained:
         self._ranges = Ranges(model.graph, selection)
         self.variables = Variables(variables, self._ranges.simulation)
         self.ranges = self._ranges.tensor
-        self.layout = StateLayout(in_state, self.ranges)
+        self.layout = StateLayout(in_state, self.ranges, self._ranges.update_attrs)
 
     def parts_of(self, weight: Tensor) -> tuple[Tensor, ...]:
         """What trains of one of the model's weights."""
