@@ -27,8 +27,8 @@ HANDOVER_COST = 6
 
 
 class Batching(NamedTuple):
-    groups: int
-    """In one micro-batch. A group is as many samples as the file's own batch size."""
+    file_batches: int
+    """In one micro-batch."""
     workers: int
     """With one worker, threads share each kernel. With more, each runs micro-batches of its own."""
     rounds: int
@@ -54,7 +54,7 @@ class CompileOptions:
 
 class _Sizes(NamedTuple):
     activations: int
-    """Of one group."""
+    """Of one file batch."""
     weights: int
     gradients: int
     nodes: int
@@ -87,7 +87,7 @@ def _traffic(working_set: float, cache: float) -> float:
 def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
     """What one thread spends on a batch, apart from arithmetic that every choice needs."""
     sharing = target.threads if batching.workers == 1 else 1
-    activations = batching.groups * sizes.activations / sharing
+    activations = batching.file_batches * sizes.activations / sharing
     parameters = (sizes.weights + 2 * sizes.gradients) / sharing
     # Weights stream in while they are multiplied, which hides how far away they lie.
     parameter_cost = min(_traffic(parameters, target.cache_bytes), STREAMED_COST)
@@ -99,20 +99,20 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
         + (HANDOVER_COST * activations if sharing > 1 else 0)
     )
     # Where times are close, the smaller workspace wins.
-    held = batching.workers * (batching.groups * sizes.activations + sizes.gradients)
+    held = batching.workers * (batching.file_batches * sizes.activations + sizes.gradients)
     footprint = MEMORY_WEIGHT * max(held - FREE_BYTES, 0)
     gathering = (batching.workers - 1) * sizes.gradients * parameter_cost
     return batching.rounds * per_round + gathering + footprint
 
 
-def choose_batching(task: Task, groups: int, target: Target) -> Batching:
-    """The cheapest way to run a batch of `groups`. It follows from shapes alone."""
+def choose_batching(task: Task, file_batches: int, target: Target) -> Batching:
+    """The cheapest way to run a batch of `file_batches`. It follows from shapes alone."""
     if task.fuses_update or target.streams_samples:
         return Batching(1, 1, 1)
     sizes = _measure(task)
     candidates = set()
-    for workers in {1, min(target.threads, groups)}:
-        share = math.ceil(groups / workers)
+    for workers in {1, min(target.threads, file_batches)}:
+        share = math.ceil(file_batches / workers)
         for rounds in {*range(1, min(share, 64) + 1), share}:
             size = math.ceil(share / rounds)
             candidates.add(Batching(size, workers, math.ceil(share / size)))

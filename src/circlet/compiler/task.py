@@ -60,9 +60,9 @@ class StateLayout:
 @dataclass(frozen=True, eq=False)
 class Task:
     graph: Graph
-    """Primitives for one group of samples: as many as the file's own batch size.
+    """Primitives for one file batch: as many samples as the model's file has in a batch.
     Its inputs are the data; its outputs are handed to the caller."""
-    group_size: int = 1
+    file_batch_size: int = 1
     state: StateLayout = field(default_factory=StateLayout)
     """The weights that the graph reads from the state."""
     has_loss: bool = False

@@ -73,17 +73,19 @@ class Signature:
         tasks: StepTasks,
         results: Sequence[Tensor],
     ) -> None:
-        group = tasks.train.group_size
-        self.samples = 1 if tasks.forward.can_pad else group
-        self.copies = group // self.samples
-        """A shorter group is filled up with copies, which count for nothing."""
+        file_batch = tasks.train.file_batch_size
+        self.samples = 1 if tasks.forward.can_pad else file_batch
+        self.copies = file_batch // self.samples
+        """A shorter file batch is filled up with copies, which count for nothing."""
 
         def argument(
             stem: str, index: int, count: int, declared: Tensor, actual: Tensor
         ) -> Argument:
             name = stem if count == 1 else f"{stem}_{index}"
             shape = (
-                actual.shape if self.copies == 1 else (actual.shape[0] // group, *actual.shape[1:])
+                actual.shape
+                if self.copies == 1
+                else (actual.shape[0] // file_batch, *actual.shape[1:])
             )
             return Argument(name, declared, actual.storage.run_time_type, shape, stem == "label")
 

@@ -58,7 +58,7 @@ def _kernel_params(image: Shape, node: Node) -> tuple[dict[str, Any], int]:
 
 
 @primitive("winograd_split")
-class Split(Primitive):
+class WinogradSplit(Primitive):
     """Images to [tile, point, channel]; `tiles` down and across, starting at -`margin`."""
 
     def shape(self, node: Node) -> Shape:
@@ -87,7 +87,7 @@ class Split(Primitive):
 
 
 @primitive("winograd_join")
-class Join(Primitive):
+class WinogradJoin(Primitive):
     """[tile, point, channel] to images of `shape`."""
 
     def shape(self, node: Node) -> Shape:

@@ -9,7 +9,7 @@ from circlet.ir import FLOAT32, Node, Tensor
 from circlet.ops.activation import activation_of
 from circlet.passes.editor import Editor
 from circlet.passes.terms import (
-    Product,
+    Monomial,
     both_orders,
     factors_of,
     in_place_of,
@@ -38,7 +38,7 @@ class _Scaling(NamedTuple):
 
     x: Tensor
     spread: _Spread
-    scale: Product
+    scale: Monomial
 
 
 def _mean(e: Editor, tensor: Tensor) -> tuple[Tensor, set[int]] | None:
@@ -72,7 +72,7 @@ def _has_fixed_channels(e: Editor, x: Tensor) -> bool:
     return e.sizes.are_known(x) and not e.sizes.follows_batch(x.shape[-1])
 
 
-def _scaling(e: Editor, product: Product, spread: _Spread | None = None) -> _Scaling | None:
+def _scaling(e: Editor, product: Monomial, spread: _Spread | None = None) -> _Scaling | None:
     """Without a `spread`, one of the factors must be the inverse root of one."""
     constants = [factor for factor in product.factors if factor.is_constant]
     rest = [factor for factor in product.factors if not factor.is_constant]
@@ -84,7 +84,7 @@ def _scaling(e: Editor, product: Product, spread: _Spread | None = None) -> _Sca
         return None
     if not all(_is_per_channel(e, values, rest[0]) for values in constants):
         return None
-    return _Scaling(rest[0], spread, Product(product.coefficient, constants))
+    return _Scaling(rest[0], spread, Monomial(product.coefficient, constants))
 
 
 def _scaling_by(e: Editor, node: Node) -> _Scaling | None:
@@ -107,7 +107,7 @@ def _squared(e: Editor, tensor: Tensor) -> Tensor | None:
     return x if (number(e, other) == 2 if node.op == "POW" else other is x) else None
 
 
-def _vector(e: Editor, scale: Product, channels: int, name: str) -> Tensor:
+def _vector(e: Editor, scale: Monomial, channels: int, name: str) -> Tensor:
     """The product as one value per channel, under the name of the parameter in it."""
     values = np.full(channels, scale.coefficient)
     for factor in scale.factors:
@@ -152,14 +152,14 @@ def _is_variance_of(e: Editor, spread: _Spread, x: Tensor) -> bool:
     return spread.axes == IMAGE_AXES and _centred_image(e, difference) is x
 
 
-def _centred_then_scaled(e: Editor, node: Node) -> tuple[_Scaling, Product] | None:
+def _centred_then_scaled(e: Editor, node: Node) -> tuple[_Scaling, Monomial] | None:
     """(x - mean) * inverse."""
     found = _scaling_by(e, node)
     x = found and _centred_image(e, source(e, found.x, "SUB"))
-    return (found._replace(x=x), Product(0.0, [])) if found and x else None
+    return (found._replace(x=x), Monomial(0.0, [])) if found and x else None
 
 
-def _scaled_then_shifted(e: Editor, node: Node) -> tuple[_Scaling, Product] | None:
+def _scaled_then_shifted(e: Editor, node: Node) -> tuple[_Scaling, Monomial] | None:
     """x * inverse + (beta - mean * inverse), as TensorFlow writes it."""
     for first, second in both_orders(node.operands) if is_float(node, "ADD") else ():
         scaled, shift = source(e, first, "MUL"), source(e, second, "SUB")
@@ -171,10 +171,10 @@ def _scaled_then_shifted(e: Editor, node: Node) -> tuple[_Scaling, Product] | No
             if x is None or set(scaled.operands) != {x, inverse}:
                 continue
             with_gamma = source(e, inverse, "MUL")
-            product = product_of(e, with_gamma) if with_gamma else Product(1.0, [inverse])
-            found = _scaling(e, Product(product.coefficient, [x, *product.factors]))
+            product = product_of(e, with_gamma) if with_gamma else Monomial(1.0, [inverse])
+            found = _scaling(e, Monomial(product.coefficient, [x, *product.factors]))
             if found and found.x is x and _is_per_channel(e, beta, x):
-                return found, Product(1.0, [beta])
+                return found, Monomial(1.0, [beta])
     return None
 
 
@@ -216,7 +216,7 @@ def rms_norm_scale(e: Editor, node: Node) -> Tensor | None:
         return None
     norm, scale = found
     x, gamma = norm.operands
-    scaled = _vector(e, Product(1.0, [scale, gamma]), x.shape[-1], gamma.name)
+    scaled = _vector(e, Monomial(1.0, [scale, gamma]), x.shape[-1], gamma.name)
     return in_place_of(e, node, e.redo(norm, [x, scaled])[0])
 
 
@@ -230,9 +230,9 @@ def instance_norm_scale_or_shift(e: Editor, node: Node) -> Tensor | None:
     x, gamma, beta = norm.operands
     channels = x.shape[-1]
     if node.op == "MUL":
-        gamma = _vector(e, Product(1.0, [values, gamma]), channels, gamma.name)
-        beta = _vector(e, Product(1.0, [beta, values]), channels, beta.name)
+        gamma = _vector(e, Monomial(1.0, [values, gamma]), channels, gamma.name)
+        beta = _vector(e, Monomial(1.0, [beta, values]), channels, beta.name)
     else:
-        shift = _vector(e, Product(1.0, [values]), channels, beta.name)
+        shift = _vector(e, Monomial(1.0, [values]), channels, beta.name)
         beta = e.op("ADD", shift, e.reshape(beta, (beta.size,)), out=e.like(shift))
     return in_place_of(e, node, e.redo(norm, [x, gamma, beta])[0])

@@ -58,31 +58,31 @@ def in_place_of(e: Editor, node: Node, result: Tensor) -> Tensor:
     return result if activation == "NONE" else e.op(activation, result, out=e.like(result))
 
 
-class Product(NamedTuple):
+class Monomial(NamedTuple):
     coefficient: float
     factors: list[Tensor]
 
 
-def product_of(e: Editor, node: Node, depth: int = DEEPEST_TERM) -> Product:
+def product_of(e: Editor, node: Node, depth: int = DEEPEST_TERM) -> Monomial:
     """What a MUL, DIV or NEG multiplies, through those before it that nothing else reads."""
     coefficient, operands = -1.0 if node.op == "NEG" else 1.0, node.operands
     if node.op == "DIV":
         divisor = number(e, operands[1])
         if not divisor:
-            return Product(1.0, [node.output])
+            return Monomial(1.0, [node.output])
         coefficient, operands = 1 / divisor, operands[:1]
     parts = [factors_of(e, operand, depth - 1) for operand in operands]
     coefficient *= math.prod(part.coefficient for part in parts)
-    return Product(coefficient, [factor for part in parts for factor in part.factors])
+    return Monomial(coefficient, [factor for part in parts for factor in part.factors])
 
 
-def factors_of(e: Editor, tensor: Tensor, depth: int = DEEPEST_TERM) -> Product:
+def factors_of(e: Editor, tensor: Tensor, depth: int = DEEPEST_TERM) -> Monomial:
     if (value := number(e, tensor)) is not None:
-        return Product(value, [])
+        return Monomial(value, [])
     node = source(e, tensor, "MUL", "DIV", "NEG")
     if node and depth and e.has_one_reader(tensor):
         return product_of(e, node, depth)
-    return Product(1.0, [tensor])
+    return Monomial(1.0, [tensor])
 
 
 def polynomial(e: Editor, tensor: Tensor, x: Tensor, depth: int = DEEPEST_TERM) -> Array | None:

@@ -8,7 +8,7 @@ import numpy as np
 from markupsafe import Markup, escape
 
 from circlet.ir import Array
-from circlet.report.run import Run
+from circlet.report.run import RunRecord
 from circlet.support.text import format_metric, is_share, printable
 
 TICKS = 5
@@ -145,7 +145,7 @@ class _Plot:
                 yield tag("circle", tip, cx=self.x(epoch), cy=self.y(value), r=3, class_=kind)
 
 
-def _series(run: Run, metric: str) -> dict[str, Points]:
+def _series(run: RunRecord, metric: str) -> dict[str, Points]:
     series: dict[str, Points] = {}
     if metric == "loss" and len(run.epochs) <= MOST_EPOCHS_WITH_STEPS:
         start, end = run.epochs[0] - 1, run.epochs[-1]
@@ -156,7 +156,7 @@ def _series(run: Run, metric: str) -> dict[str, Points]:
     return {kind: points for kind, points in finite.items() if points}
 
 
-def _curve_chart(run: Run, metric: str) -> Chart | None:
+def _curve_chart(run: RunRecord, metric: str) -> Chart | None:
     series, before = _series(run, metric), run.before.whole.get(metric)
     values = [value for points in series.values() for _, value in points]
     if not values:
@@ -180,7 +180,7 @@ def _curve_chart(run: Run, metric: str) -> Chart | None:
     return Chart(title, _svg(WIDTH, HEIGHT, title, shapes), legend)
 
 
-def curves(run: Run) -> list[Chart]:
+def curves(run: RunRecord) -> list[Chart]:
     """One for each metric that has a finite value."""
     metrics = dict.fromkeys(name.removeprefix("val_") for name in run.history if run.epochs)
     return [chart for metric in metrics if (chart := _curve_chart(run, metric))]

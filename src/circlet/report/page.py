@@ -13,7 +13,7 @@ from markupsafe import Markup
 from circlet.kernels import host_target
 from circlet.report import charts
 from circlet.report.charts import Chart
-from circlet.report.run import Run
+from circlet.report.run import RunRecord
 from circlet.support.text import format_bytes, format_metric, is_share, printable
 from circlet.training.metrics import OutputScores, scalars
 
@@ -70,7 +70,7 @@ def _classifier(number: int, before: OutputScores, after: OutputScores) -> _Clas
     )
 
 
-def _scores(run: Run) -> Iterator[dict[str, str]]:
+def _scores(run: RunRecord) -> Iterator[dict[str, str]]:
     for name, after in scalars(run.after.whole).items():
         before = run.before.whole[name]
         yield {
@@ -81,7 +81,7 @@ def _scores(run: Run) -> Iterator[dict[str, str]]:
         }
 
 
-def _epoch_rows(run: Run) -> Iterator[Row]:
+def _epoch_rows(run: RunRecord) -> Iterator[Row]:
     for row, epoch in enumerate(run.epochs):
         cells = (
             format_metric(name, values[row] if row < len(values) else math.nan)
@@ -102,7 +102,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 
-def _speed_rows(run: Run) -> list[tuple[str, str]]:
+def _speed_rows(run: RunRecord) -> list[tuple[str, str]]:
     steps, plan = run.steps, run.plan
     rows = []
     if steps.timed_seconds:
@@ -134,7 +134,7 @@ def _printed(value: object) -> str:
     return value if isinstance(value, Markup) else printable(str(value))
 
 
-def page(run: Run) -> str:
+def page(run: RunRecord) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

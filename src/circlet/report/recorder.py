@@ -7,7 +7,7 @@ from typing import Any
 from circlet.data.samples import as_samples
 from circlet.ir import Model
 from circlet.report.json_log import writable_path
-from circlet.report.run import Run, Scored, StepLog
+from circlet.report.run import Evaluation, RunRecord, StepLog
 from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError
@@ -70,7 +70,7 @@ class Report(Callback):
         curves = _checked_history(self._steps.history if history is None else history)
         if settings is not None and not isinstance(settings, Mapping):
             raise SettingsError(f"settings must be a dict by name, not {settings!r}")
-        run = Run(
+        run = RunRecord(
             title=Path(source.path).name if source else "Training report",
             scored_on=self._scored_on,
             settings=self._settings(settings or {}),
@@ -89,14 +89,14 @@ class Report(Callback):
         with atomic_write(self._path) as file:
             file.write(page(run).encode())
 
-    def _score(self, model: Model | None = None) -> Scored:
+    def _score(self, model: Model | None = None) -> Evaluation:
         trainer = self._trainer
         if model is None:
             scores = trainer.evaluate(self._samples, metrics=ALL)
         else:
             scores = score_like(trainer, model, self._samples, metrics=ALL)
         outputs = scores_by_output(model or self._first_model, scores, self._class_names)
-        return Scored(scores, outputs)
+        return Evaluation(scores, outputs)
 
     def _settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
         own = self._trainer.settings.as_dict() | {"loss": self._trainer.losses}
@@ -109,7 +109,7 @@ class Report(Callback):
         return seen[len(seen) - count :] if count <= len(seen) else list(range(1, count + 1))
 
 
-def _classes_of(scored: Scored) -> list[tuple[int, list[str]]]:
+def _classes_of(scored: Evaluation) -> list[tuple[int, list[str]]]:
     return [(len(output.class_names), list(output.metrics)) for output in scored.outputs]
 
 

@@ -67,19 +67,19 @@ class StepLog(Callback):
 
 
 @dataclass(frozen=True)
-class Scored:
+class Evaluation:
     whole: dict[str, Any]
     """As `evaluate` returns it."""
     outputs: list[OutputScores]
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     title: str
     scored_on: str
     settings: dict[str, Any]
-    before: Scored
-    after: Scored
+    before: Evaluation
+    after: Evaluation
     epochs: list[int]
     history: dict[str, list[float]]
     """A value for each of `epochs`."""

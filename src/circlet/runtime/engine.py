@@ -19,7 +19,7 @@ from circlet.support.text import format_bytes
 
 CACHED_PROGRAMS = 16
 
-GROUPS_PER_CALL = 256
+FILE_BATCHES_PER_CALL = 256
 """Long inference runs return to Python this often, so that Ctrl-C is answered."""
 
 
@@ -28,9 +28,11 @@ def _compiled(task: Task, target: Target, batching: Batching) -> Program:
     return compile_task(task, CompileOptions(target, batching))
 
 
-def _fastest(task: Task, groups: int, target: Target, budget: Budget) -> Program | None:
-    preferred = compile_task(task, CompileOptions(target, choose_batching(task, groups, target)))
-    return fastest_program(task, groups, preferred, budget)
+def _fastest(task: Task, file_batches: int, target: Target, budget: Budget) -> Program | None:
+    preferred = compile_task(
+        task, CompileOptions(target, choose_batching(task, file_batches, target))
+    )
+    return fastest_program(task, file_batches, preferred, budget)
 
 
 class Planner:
@@ -48,18 +50,18 @@ class Planner:
         self._fastest = functools.lru_cache(CACHED_PROGRAMS)(_fastest)
         self._smallest = functools.lru_cache(4)(smallest_program)
 
-    def _groups(self, task: Task, samples: int | None = None) -> int:
+    def _file_batches(self, task: Task, samples: int | None = None) -> int:
         if self.target.streams_samples:
             return 1
-        return math.ceil((samples or self.batch_size) / task.group_size)
+        return math.ceil((samples or self.batch_size) / task.file_batch_size)
 
     def program(self, task: Task, samples: int) -> Program:
-        groups = self._groups(task, samples)
+        file_batches = self._file_batches(task, samples)
         # Powers of two keep the number of Programs for short batches down.
-        fewer = 1 << (groups - 1).bit_length()
+        fewer = 1 << (file_batches - 1).bit_length()
         if self.memory is None:
-            batching = self._batching(task, self._groups(task), self.target)
-            if 2 * groups <= batching.groups * batching.workers:
+            batching = self._batching(task, self._file_batches(task), self.target)
+            if 2 * file_batches <= batching.file_batches * batching.workers:
                 batching = self._batching(task, fewer, self.target)
             return self._compile(task, self.target, batching)
         full = self._within_budget(task, self.memory)
@@ -74,7 +76,7 @@ class Planner:
         caps = [None] if task.differentiates else [self.planned_workspace, None]
         for cap in caps:
             budget = Budget(memory - self.state_bytes, cap)
-            if program := self._fastest(task, self._groups(task), self.target, budget):
+            if program := self._fastest(task, self._file_batches(task), self.target, budget):
                 return program
         return None
 
@@ -98,7 +100,7 @@ class Planner:
         return error
 
     def smallest_bytes(self, tasks: Sequence[Task]) -> int:
-        programs = (self._smallest(task, self._groups(task), self.target) for task in tasks)
+        programs = (self._smallest(task, self._file_batches(task), self.target) for task in tasks)
         return self.state_bytes + max(program.ram_bytes for program in programs)
 
     def fits_readily(self, task: Task) -> bool:
@@ -106,7 +108,7 @@ class Planner:
         if self.memory is None:
             return True
         budget = Budget(self.memory - self.state_bytes)
-        return fits_readily(task, self._groups(task), self.target, budget)
+        return fits_readily(task, self._file_batches(task), self.target, budget)
 
 
 class Engine:
@@ -163,7 +165,7 @@ class Engine:
         blocks = [np.empty((samples, port.sample_bytes), np.uint8) for port in ports]
         outputs = [b if p.scale else b.view(np.float32) for b, p in zip(blocks, ports, strict=True)]
         # Gradients are summed within one call only.
-        stride = samples if task.differentiates else GROUPS_PER_CALL * task.group_size
+        stride = samples if task.differentiates else FILE_BATCHES_PER_CALL * task.file_batch_size
         loss = 0.0
         for start in range(0, samples, stride):
             part = [array[start : start + stride] for array in (*arrays, *outputs)]

@@ -35,7 +35,7 @@ class Forward:
     output_samples: Shapes
     """The shape of one sample of each output."""
     can_pad: bool
-    """Whether a group may be filled up with samples that do not count."""
+    """Whether a file batch may be filled up with samples that do not count."""
 
     def with_real_outputs(self) -> Graph:
         """The graph with its quantized outputs as floats."""
@@ -54,7 +54,7 @@ class Forward:
 
 
 class Interface:
-    """A model sees groups of `group_size` samples: its own batch size, which is usually 1.
+    """A model sees a file batch at a time: `file_batch_size` samples, which is usually 1.
 
     If its inputs and outputs share no first axis, or its inputs are vectors, whatever it takes in
     one run is one sample.
@@ -69,7 +69,7 @@ class Interface:
             raise UnsupportedError(f"{model.label} has no inputs")
         firsts = {tensor.shape[:1] for tensor in (*model.inputs, *model.outputs)}
         has_batch = len(firsts) == 1 and any(tensor.rank > 1 for tensor in model.inputs)
-        self.group_size = max(math.prod(firsts.pop()), 1) if has_batch else 1
+        self.file_batch_size = max(math.prod(firsts.pop()), 1) if has_batch else 1
         self.input_samples = tuple(self._sample_shape(tensor) for tensor in model.inputs)
         self.input_labels = [f"input {tensor.name!r}" for tensor in model.inputs]
         self.real_outputs = outputs = [tensor for tensor in model.outputs if _is_real(tensor)]
@@ -122,7 +122,7 @@ class Interface:
         return all(index in self._bounds or not any(t.unknown_axes) for index, t in inputs)
 
     def _sample_shape(self, tensor: Tensor) -> Shape:
-        return tensor.shape[1:] if tensor.shape[:1] == (self.group_size,) else tensor.shape
+        return tensor.shape[1:] if tensor.shape[:1] == (self.file_batch_size,) else tensor.shape
 
     def forward(self, samples: Shapes, variables: Variables) -> Forward:
         """`variables` stand in for the weights that are read from the state."""
@@ -135,7 +135,7 @@ class Interface:
             for tensor in (*graph.inputs, *graph.outputs):
                 if not (tensor.storage.is_word or is_byte(tensor)):
                     raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}, which cannot run")
-                if self.group_size > 1 and tensor.shape[:1] != (self.group_size,):
+                if self.file_batch_size > 1 and tensor.shape[:1] != (self.file_batch_size,):
                     raise ModelError(f"{tensor.name!r} is {tensor.shape}, not as declared")
             for declared, tensor in zip(self.model.outputs, graph.outputs, strict=True):
                 if _is_real(declared) != _is_real(tensor):
@@ -145,7 +145,7 @@ class Interface:
                 raise type(error)(f"{self.model.label} cannot run: {error}") from None
             raise DataError(f"samples of shapes {samples} do not fit the model: {error}") from None
         outputs = tuple(self._sample_shape(tensor) for tensor in graph.outputs)
-        return Forward(graph, outputs, samples_are_independent(graph, self.group_size))
+        return Forward(graph, outputs, samples_are_independent(graph, self.file_batch_size))
 
     def shape_inputs(self, values: Any) -> list[Array]:
         """The caller's inputs as [sample, ...], still in the caller's types and memory."""
@@ -184,10 +184,10 @@ class Interface:
         return batch
 
     def check_count(self, forward: Forward, samples: int) -> None:
-        if samples % self.group_size and not forward.can_pad:
+        if samples % self.file_batch_size and not forward.can_pad:
             raise DataError(
-                f"{self.model.label} mixes the {self.group_size} samples of its own batch, so it "
-                f"takes multiples of {self.group_size} samples, not {samples}"
+                f"{self.model.label} mixes the {self.file_batch_size} samples of its own batch, "
+                f"so it takes multiples of {self.file_batch_size} samples, not {samples}"
             )
 
     def shape_results(self, results: Sequence[Array], tensors: Sequence[Tensor]) -> list[Array]:
@@ -198,7 +198,7 @@ class Interface:
             if tensor.rank == 0:
                 shaped.append(result.reshape(() if len(result) == 1 else -1))
             else:
-                rows = len(result) * tensor.shape[0] // self.group_size
+                rows = len(result) * tensor.shape[0] // self.file_batch_size
                 shaped.append(result.reshape(rows, *tensor.shape[1:]))
         return shaped
 

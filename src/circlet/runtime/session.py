@@ -12,7 +12,7 @@ from circlet.ir.model import missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.passes.variables import Variables
 from circlet.runtime.arrays import check_finite
-from circlet.runtime.engine import CACHED_PROGRAMS, GROUPS_PER_CALL, Engine, Planner
+from circlet.runtime.engine import CACHED_PROGRAMS, FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.executable import Shortcut
 from circlet.runtime.interface import Forward, Interface, Shapes, sample_shapes
 from circlet.support.errors import DataError
@@ -25,7 +25,7 @@ def _inference_task(
     interface: Interface, variables: Variables, state: StateLayout, samples: Shapes
 ) -> tuple[Forward, Task]:
     forward = interface.forward(samples, variables)
-    return forward, Task(forward.graph, interface.group_size, state)
+    return forward, Task(forward.graph, interface.file_batch_size, state)
 
 
 class Predictor:
@@ -54,7 +54,7 @@ class Predictor:
             raise
         outputs = self._interface.shape_results(results, forward.graph.outputs)
         as_written = (t.dtype == FLOAT32 or is_byte(t) for t in forward.graph.outputs)
-        if len(batch[0]) <= GROUPS_PER_CALL and all(as_written):
+        if len(batch[0]) <= FILE_BATCHES_PER_CALL and all(as_written):
             self._shortcut = None  # an interrupt must not leave it beside other shapes
             self._output_forms = [(array.shape, array.dtype) for array in outputs]
             self._shortcut = Shortcut.find(engine.executable(task, len(batch[0])), inputs, batch)

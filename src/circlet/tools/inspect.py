@@ -21,7 +21,7 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
 def _problem(model: Model) -> str | None:
     try:
         shapes = {tensor.name: tensor.shape for tensor in model.inputs if any(tensor.unknown_axes)}
-        group = Interface(model).group_size
+        group = Interface(model).file_batch_size
         plan(
             model,
             loss="mse",

@@ -62,7 +62,7 @@ def vjp(
     for array, label in zip(batch, labels, strict=True):
         arrays.check_finite(array, label)
 
-    task = _task(forward, interface.group_size, layout, wanted_inputs)
+    task = _task(forward, interface.file_batch_size, layout, wanted_inputs)
     engine = Engine(Planner(host_target(threads), len(batch[0]), WORD_BYTES * layout.count))
     held = views_by_name(layout, engine.arena.state.view(np.float32))
     for weight in weights:
@@ -87,15 +87,19 @@ def _take_cotangents(given: list[Array], forward: Forward) -> list[Array]:
     return taken
 
 
-def _task(forward: Forward, group_size: int, layout: StateLayout, inputs: tuple[int, ...]) -> Task:
+def _task(
+    forward: Forward, file_batch_size: int, layout: StateLayout, inputs: tuple[int, ...]
+) -> Task:
     graph = forward.graph
     g = Builder(graph.nodes)
     cotangents = [Tensor("cotangent", output.shape) for output in graph.outputs]
     products = map(g.mul, graph.outputs, cotangents)
-    parts = [g.sum(g.reshape(p, (group_size, p.size // group_size)), [1]) for p in products]
+    parts = [
+        g.sum(g.reshape(p, (file_batch_size, p.size // file_batch_size)), [1]) for p in products
+    ]
     return Task(
         g.graph([*graph.inputs, *cotangents], [functools.reduce(g.add, parts)]),
-        group_size,
+        file_batch_size,
         layout,
         has_loss=True,
         differentiates=True,

@@ -14,7 +14,7 @@ from circlet.ir import Array, Model
 from circlet.ir.model import require_weights
 from circlet.kernels import host_target
 from circlet.passes.variables import Variables
-from circlet.runtime.engine import GROUPS_PER_CALL, Engine, Planner
+from circlet.runtime.engine import FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.support.errors import BudgetError, SettingsError
@@ -252,7 +252,7 @@ def _check_given(names: Sequence[str], tallies: Sequence[Tally], tasks: StepTask
 
 
 def _parts(data: Scored) -> Iterator[Batch]:
-    stride = GROUPS_PER_CALL * data.tasks.evaluate.group_size
+    stride = FILE_BATCHES_PER_CALL * data.tasks.evaluate.file_batch_size
     for chunk in data.chunks():
         for start in range(0, chunk.samples, stride):
             yield chunk.rows(start, start + stride)

@@ -17,8 +17,8 @@ from circlet.training.step.objective import Batch, Objective, StepTasks
 
 def _chunk_rows(interface: Interface, source: Arrays) -> int:
     values = sum(array.size for array in (*source.inputs, *source.targets))
-    sample_bytes, group = values * FLOAT32.itemsize / source.count, interface.group_size
-    return math.ceil(CHUNK_BYTES / sample_bytes / group) * group
+    sample_bytes, file_batch = values * FLOAT32.itemsize / source.count, interface.file_batch_size
+    return math.ceil(CHUNK_BYTES / sample_bytes / file_batch) * file_batch
 
 
 def label_pieces(
@@ -28,7 +28,10 @@ def label_pieces(
     if isinstance(samples, Batches):
         yield from samples.preview(may_start)
     elif samples.is_large:
-        stride, first = _chunk_rows(interface, samples), samples.read(slice(interface.group_size))
+        stride, first = (
+            _chunk_rows(interface, samples),
+            samples.read(slice(interface.file_batch_size)),
+        )
         for start in range(0, samples.count, stride):
             yield replace(first, targets=samples.read_targets(slice(start, start + stride)))
     else:
@@ -42,7 +45,7 @@ class Streamed:
         self._objective, self._source = objective, source
         self.samples = source.count
         self._stride = _chunk_rows(objective.interface, source)
-        self.tasks: StepTasks = self._take(slice(objective.interface.group_size)).tasks
+        self.tasks: StepTasks = self._take(slice(objective.interface.file_batch_size)).tasks
         self.all_tasks = [self.tasks]
         """One more if some batches have soft labels and others do not."""
 

@@ -60,11 +60,14 @@ def _quantizing_on_entry(graph: Graph) -> Graph:
 
 
 def stack_micro_batch(step: StepGraph) -> StepGraph:
-    """If some node cannot take a stack, each micro-batch is one group, and there are more."""
-    options, (groups, _, rounds) = step.options, step.options.batching
-    graph = vmap(step.graph, groups)
+    """If some node cannot take a stack, each micro-batch is one file batch, and there are more."""
+    options, (file_batches, _, rounds) = step.options, step.options.batching
+    graph = vmap(step.graph, file_batches)
     if graph is None:
-        graph, batching = step.graph, options.batching._replace(groups=1, rounds=rounds * groups)
+        graph, batching = (
+            step.graph,
+            options.batching._replace(file_batches=1, rounds=rounds * file_batches),
+        )
         options = replace(options, batching=batching)
     return replace(step, options=options, graph=_quantizing_on_entry(graph))
 

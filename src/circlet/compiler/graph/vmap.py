@@ -1,7 +1,7 @@
-"""Running a graph on several groups of samples at once.
+"""Running a graph on several file batches at once.
 
 Files bake their batch size into shapes, axes and constants. Instead of guessing where, every
-tensor that depends on the data gets a new first axis, so groups stay independent by construction.
+tensor that depends on the data gets a new first axis, so they stay independent by construction.
 """
 
 from dataclasses import replace
@@ -10,11 +10,13 @@ from circlet.ir import Graph, Tensor
 from circlet.ops import PRIMITIVES, Builder
 
 
-def vmap(graph: Graph, groups: int) -> Graph | None:
-    """The graph for a stack of `groups`; or None if one of its nodes cannot take a stack."""
-    if groups == 1:
+def vmap(graph: Graph, file_batches: int) -> Graph | None:
+    """The graph for a stack of `file_batches`; or None if one of its nodes cannot take a stack."""
+    if file_batches == 1:
         return graph
-    stacks = {tensor: replace(tensor, shape=(groups, *tensor.shape)) for tensor in graph.inputs}
+    stacks = {
+        tensor: replace(tensor, shape=(file_batches, *tensor.shape)) for tensor in graph.inputs
+    }
     g = Builder()
     for node in graph.nodes:
         g.scope = node.output.name
@@ -29,13 +31,13 @@ def vmap(graph: Graph, groups: int) -> Graph | None:
         stacks[node.output] = result
 
     def stack_of(tensor: Tensor) -> Tensor:
-        return stacks.get(tensor) or g.broadcast(tensor, (groups, *tensor.shape))
+        return stacks.get(tensor) or g.broadcast(tensor, (file_batches, *tensor.shape))
 
     return g.graph(map(stack_of, graph.inputs), [stack_of(tensor) for tensor in graph.outputs])
 
 
 def samples_are_independent(graph: Graph, samples: int) -> bool:
-    """Whether it is certain that no sample of a group affects the outputs for another."""
+    """Whether it is certain that no sample of a file batch affects the outputs for another."""
     if samples == 1:
         return True
     varying = graph.downstream_of(graph.inputs)

@@ -78,28 +78,33 @@ class _Limits:
 
 
 def _schedule(
-    task: Task, total: int, groups: int, workers: int, policy: MemoryPolicy, target: Target
+    task: Task, total: int, file_batches: int, workers: int, policy: MemoryPolicy, target: Target
 ) -> Schedule:
-    """With micro-batches of up to `groups`, as even as they can be."""
+    """With micro-batches of up to `file_batches`, as even as they can be."""
     share = math.ceil(total / workers)
-    rounds = math.ceil(share / groups)
+    rounds = math.ceil(share / file_batches)
     options = CompileOptions(target, Batching(math.ceil(share / rounds), workers, rounds), policy)
     schedule: Schedule = run_stages(task, options, until="order")
     return schedule
 
 
-def smallest_program(task: Task, groups: int, target: Target) -> Program:
+def smallest_program(task: Task, file_batches: int, target: Target) -> Program:
     programs: list[Program] = []
     for policy in POLICIES:
-        lowest = _Limits(_schedule(task, groups, 1, 1, policy, target)).lowest()
+        lowest = _Limits(_schedule(task, file_batches, 1, 1, policy, target)).lowest()
         lowest.sort(key=lambda schedule: (schedule.peak_bytes, len(schedule.body)))
         programs += map(lay_out, lowest[:2])
     return min(programs, key=lambda program: (program.ram_bytes, program.cycles))
 
 
 class _BudgetSearch:
-    def __init__(self, task: Task, groups: int, target: Target, budget: Budget) -> None:
-        self._task, self._groups, self._target, self._budget = task, groups, target, budget
+    def __init__(self, task: Task, file_batches: int, target: Target, budget: Budget) -> None:
+        self._task, self._file_batches, self._target, self._budget = (
+            task,
+            file_batches,
+            target,
+            budget,
+        )
         self.best: Program | None = None
 
     def _offer(self, program: Program) -> bool:
@@ -108,8 +113,10 @@ class _BudgetSearch:
             self.best = program
         return fits
 
-    def _schedule(self, groups: int, workers: int, policy: MemoryPolicy) -> Schedule:
-        return _schedule(self._task, self._groups, groups, workers, policy, self._target)
+    def _schedule(self, file_batches: int, workers: int, policy: MemoryPolicy) -> Schedule:
+        return _schedule(
+            self._task, self._file_batches, file_batches, workers, policy, self._target
+        )
 
     def explore(self, workers: int, policy: MemoryPolicy, widest: int) -> bool:
         """Returns whether micro-batches of `widest` fit, so that saving more would gain nothing."""
@@ -122,8 +129,8 @@ class _BudgetSearch:
                 self._recompute(schedule, limit)
             return False
 
-        def is_too_wide(groups: int) -> bool:
-            wider = self._schedule(groups, workers, policy)
+        def is_too_wide(file_batches: int) -> bool:
+            wider = self._schedule(file_batches, workers, policy)
             return not self._offer(lay_out(wider))
 
         # Scratch does not grow with the micro-batch, so more fit than this.
@@ -139,9 +146,9 @@ class _BudgetSearch:
                 return
 
 
-def fits_readily(task: Task, groups: int, target: Target, budget: Budget) -> bool:
+def fits_readily(task: Task, file_batches: int, target: Target, budget: Budget) -> bool:
     """If so, `fastest_program` finds one. It tries only the two leanest policies."""
-    search = _BudgetSearch(task, groups, target, budget)
+    search = _BudgetSearch(task, file_batches, target, budget)
     if budget.ram_bytes > task.gradient_bytes:
         for policy in POLICIES[-2:]:
             if search.best is None:
@@ -149,23 +156,25 @@ def fits_readily(task: Task, groups: int, target: Target, budget: Budget) -> boo
     return search.best is not None
 
 
-def fastest_program(task: Task, groups: int, preferred: Program, budget: Budget) -> Program | None:
-    """`preferred` is the Program for a batch of `groups` where memory is no concern."""
+def fastest_program(
+    task: Task, file_batches: int, preferred: Program, budget: Budget
+) -> Program | None:
+    """`preferred` is the Program for a batch of `file_batches` where memory is no concern."""
     if budget.spare(preferred) >= 0:
         return preferred
     if budget.ram_bytes <= 0:
         return None
     target = preferred.target
-    search = _BudgetSearch(task, groups, target, budget)
-    most_workers = min(target.threads, groups)
-    at_once = preferred.workers * preferred.micro_batch // task.group_size
+    search = _BudgetSearch(task, file_batches, target, budget)
+    most_workers = min(target.threads, file_batches)
+    at_once = preferred.workers * preferred.micro_batch // task.file_batch_size
     for workers in [most_workers >> halvings for halvings in range(most_workers.bit_length())]:
         for policy in POLICIES:
             if search.explore(workers, policy, widest=max(at_once // workers, 1)):
                 break
     if (
         search.best is None
-        and budget.spare(smallest := smallest_program(task, groups, target)) >= 0
+        and budget.spare(smallest := smallest_program(task, file_batches, target)) >= 0
     ):
         return smallest
     return search.best

@@ -234,7 +234,7 @@ def lay_out(schedule: Schedule) -> Program:
         worker, Address("workspace", first_worker, worker_stride), options.worker_target
     )
     first_update = next((time for time, op in enumerate(body) if op.updates), len(body))
-    samples = options.batching.groups * task.group_size
+    samples = options.batching.file_batches * task.file_batch_size
     ports = _ports(step, memory, samples)
     gradient_bytes = workers * ending.gradients.worker_stride if ending else 0
     program = Program(

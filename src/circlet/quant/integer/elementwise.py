@@ -53,7 +53,7 @@ class Quantize(Int8Primitive, Flat):
 
 
 @primitive("int8_table")
-class Table(Flat):
+class Int8Table(Flat):
     """(bytes, a result for each of the 256). The output has the table's type and scale."""
 
     in_place = True

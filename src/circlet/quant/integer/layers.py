@@ -42,7 +42,7 @@ class Factors(Primitive):
 
 
 @primitive("int8_pack")
-class Pack(Primitive):
+class Int8Pack(Primitive):
     """Filters less their zero point, as [panel, depth / 2, width] pairs of int16."""
 
     def shape(self, node: Node) -> Shape:
@@ -62,7 +62,7 @@ class Pack(Primitive):
         return whole.view(INT32).reshape(panels, width, pairs).transpose(0, 2, 1)
 
 
-class Layer(Int8Primitive, OnImages):
+class Int8Layer(Int8Primitive, OnImages):
     """With `window`, `columns`, `groups`, `filter_zero_point` and `exact`."""
 
     twin: str
@@ -112,7 +112,7 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 @primitive("int8_layer")
-class Convolution(Layer):
+class Convolution(Int8Layer):
     """The filters are OHWI, or packed."""
 
     twin = "conv"
@@ -161,7 +161,7 @@ class Convolution(Layer):
 
 
 @primitive("int8_depthwise")
-class Depthwise(Layer):
+class Int8Depthwise(Int8Layer):
     """The filter is [height, width, output channel]."""
 
     twin = "depthwise"

@@ -29,7 +29,7 @@ class Selection:
 
     def __init__(self, interface: Interface, source: Arrays, count: int, seed: int) -> None:
         self._interface, self._inputs = interface, source.inputs
-        available, group = len(self._inputs[0]), interface.group_size
+        available, group = len(self._inputs[0]), interface.file_batch_size
         self.count = min(count, available)
         chosen = np.sort(np.random.default_rng(seed).choice(available, self.count, replace=False))
         # Repeats fill the model's last batch.
@@ -56,7 +56,7 @@ class Selection:
 
     def batches(self, groups: int) -> Iterator[list[Array]]:
         """An array for each input, with at most that many of the model's own batches."""
-        stride = groups * self._interface.group_size
+        stride = groups * self._interface.file_batch_size
         for start in range(0, len(self._rows), stride):
             samples = map(self._read, self._rows[start : start + stride])
             yield [np.concatenate(parts) for parts in zip(*samples, strict=True)]
@@ -80,7 +80,7 @@ def calibrate(model: Model, samples: Selection, threads: int | None) -> Bounds:
     probe = replace(model, graph=replace(graph, outputs=outputs))
     session, interface = Session(probe, threads), Interface(probe)
     # If an inner tensor has another first axis, a batch of the model is one sample of the probe.
-    is_regrouped = interface.group_size != Interface(model).group_size
+    is_regrouped = interface.file_batch_size != Interface(model).file_batch_size
     for batch in samples.batches(groups_at_once(model)):
         if is_regrouped:
             pairs = zip(batch, graph.inputs, strict=True)

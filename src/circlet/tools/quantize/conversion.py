@@ -29,7 +29,7 @@ Form = Grid | None
 """How a tensor is held. None stands for float32."""
 
 
-class Scales:
+class SharedScales:
     """Tensors that must share a scale form a group, whose range covers them all."""
 
     def __init__(self, graph: Graph, bounds: Bounds, floats: Collection[Node]) -> None:
@@ -114,7 +114,7 @@ def _to_be_rounded(name: str, values: Array, stored: Tensor) -> Tensor:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, scales: Scales, ends: dict[Tensor, Form]) -> None:
+    def __init__(self, graph: Graph, scales: SharedScales, ends: dict[Tensor, Form]) -> None:
         self._scales, self._ends = scales, ends
         self._names = Names(graph.tensors)
         self._unnamed = set(graph.tensors)
@@ -224,7 +224,7 @@ class _Rewriter:
 
 
 def in_int8(
-    graph: Graph, scales: Scales, floats: Collection[Node], float_ends: Collection[Tensor]
+    graph: Graph, scales: SharedScales, floats: Collection[Node], float_ends: Collection[Tensor]
 ) -> Graph:
     """`floats` are the nodes, and `float_ends` the inputs and outputs, that stay float32."""
     ends = {

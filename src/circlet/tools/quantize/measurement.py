@@ -104,7 +104,7 @@ def _int8_scores(model: Model, split: Split, threads: int | None) -> Metrics:
     is_quantized = [tensor.quantization is not None for tensor in model.inputs]
     if all(array.dtype.kind == "f" for array in itertools.compress(source.inputs, is_quantized)):
         return evaluate(model, source, threads=threads)
-    count, group = source.count, interface.group_size
+    count, group = source.count, interface.file_batch_size
     elements = sum(array.size for array in source.inputs)
     stride = math.ceil(CONVERTED_ELEMENTS * count / elements / group) * group
     totals: Metrics = defaultdict(float)

@@ -26,7 +26,7 @@ from circlet.support.arguments import whole_number
 from circlet.support.errors import ModelError
 from circlet.tools.optimize import rewrite, target_format
 from circlet.tools.quantize.calibration import Bounds, Selection, calibrate
-from circlet.tools.quantize.conversion import Scales, in_int8
+from circlet.tools.quantize.conversion import SharedScales, in_int8
 from circlet.tools.quantize.coverage import float_nodes, small_valued_tensors, unbounded_tensors
 
 HYBRID_OPTION = "asymmetric_quantize_inputs"
@@ -198,7 +198,7 @@ def quantize_on(
     keys, chosen = signatures_of(model)
     if others := [repr(key) for key in keys if key != chosen]:
         log.warning("The other signatures stay float32: %s", ", ".join(others))
-    result = in_int8(graph, Scales(graph, bounds, floats), floats, float_ends)
+    result = in_int8(graph, SharedScales(graph, bounds, floats), floats, float_ends)
     counts = Counter((node.op, reason) for node, reason in floats.items())
     left = [FloatOperator(op, count, reason) for (op, reason), count in counts.items()]
     return with_graph(ready, finished(result, format_name, lacking)), left

@@ -55,7 +55,7 @@ def _terms(units: Sequence[Unit]) -> tuple[str, ...]:
 
 
 def _draw_sample(data: Data, seed: int) -> Batch:
-    group = data.tasks.train.group_size
+    group = data.tasks.train.file_batch_size
     first, _ = data.pick(np.arange(1))
     sample_bytes = sum(array[0].nbytes for array in first.arrays)
     count = max(min(SAMPLES, SAMPLE_BYTES // sample_bytes) // group, 2) * group
@@ -135,7 +135,11 @@ class _Chooser:
 
     def _promises(self, runner: Runner, units: Sequence[Unit]) -> dict[Unit, float]:
         sample, trained = self._sample_for(runner.spec), runner.spec.trained
-        half = sample.samples // (2 * sample.tasks.train.group_size) * sample.tasks.train.group_size
+        half = (
+            sample.samples
+            // (2 * sample.tasks.train.file_batch_size)
+            * sample.tasks.train.file_batch_size
+        )
         first, second = (runner.gradients(sample.rows(at, at + half)) for at in (0, half))
         # Adam moves every weight about equally far, whatever the size of its gradient.
         move = np.positive if isinstance(self._spec.settings.optimizer, SGD) else np.sign

@@ -27,7 +27,7 @@ def split_task(task: Task) -> Halves | None:
     trained = graph.downstream_of(task.state.tensors)
     untrained = graph.downstream_of(graph.inputs) - trained
     layers = [n.output for n in graph.nodes if traits_of(n.op).linear and n.output in untrained]
-    if not layers or task.group_size != 1:
+    if not layers or task.file_batch_size != 1:
         return None
     # Whatever else the head needs, such as a mask, it computes from the data itself.
     frozen = graph.downstream_of(layers) - trained

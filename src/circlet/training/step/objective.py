@@ -57,7 +57,9 @@ class StepTasks:
         """A board may predict between two samples of a batch, whose gradients must survive it."""
         train = self.train
         forward = self.whole_forward.with_real_outputs()
-        return Task(forward, train.group_size, train.state, reserved_bytes=train.gradient_bytes)
+        return Task(
+            forward, train.file_batch_size, train.state, reserved_bytes=train.gradient_bytes
+        )
 
 
 class Batch(NamedTuple):
@@ -164,12 +166,14 @@ class TaskBuilder:
 
     def _total(self, g: Builder, values: list[Tensor]) -> Tensor:
         """Each sample's loss, from the values for each output."""
-        group, factors = self.interface.group_size, self.weighting.loss_weights
-        parts = [g.mean(g.reshape(each, (group, each.size // group)), [1]) for each in values]
+        file_batch, factors = self.interface.file_batch_size, self.weighting.loss_weights
+        parts = [
+            g.mean(g.reshape(each, (file_batch, each.size // file_batch)), [1]) for each in values
+        ]
         return functools.reduce(g.add, map(g.affine, parts, factors) if factors else parts)
 
     def _build_tasks(self, shaped: _Shaped, terms: tuple[LossTerm, ...]) -> StepTasks:
-        forward, group_size = shaped.forward.graph, self.interface.group_size
+        forward, file_batch_size = shaped.forward.graph, self.interface.file_batch_size
         g = Builder(forward.nodes)
         g.scope = "loss"
         self.weighting.check_losses([term.loss for term in terms])
@@ -187,7 +191,7 @@ class TaskBuilder:
             else:
                 inputs.append(Tensor("targets", output.shape))
             values = losses.LOSSES[term.loss](g, prediction, inputs[-1])
-            if values.size % group_size:
+            if values.size % file_batch_size:
                 raise SettingsError(f"the loss {term.loss!r} must give values for each sample")
             if targets.sample != output.shape:
                 losses.check_is_per_sample(term.loss, prediction)
@@ -204,7 +208,7 @@ class TaskBuilder:
                 "none of the selected weights affects the loss, so nothing would train"
             )
         scored = g.graph(inputs, [*forward.outputs, self._total(g, plain)])
-        scoring = Task(graph, group_size, self._state, has_loss=True, index_limits=limits)
+        scoring = Task(graph, file_batch_size, self._state, has_loss=True, index_limits=limits)
         return StepTasks(
             shaped.samples,
             shaped.whole_forward,
