@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import circlet
+from support.net import Net
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -29,3 +32,18 @@ def test_the_operator_page_is_current(generated):
 )
 def test_the_operator_page_tells_parameters_and_stops(generated, row):
     assert row in generated
+
+
+def two_layer_plan():
+    net = Net()
+    hidden = net.dense(net.input(1, 4), 8, bias=False, activation="RELU")
+    model = net.model(net.dense(hidden, 2, bias=False))
+    for tensor, name in zip(model.graph.tensors, ("x", "w1", "hidden", "w2", "y"), strict=True):
+        tensor.name = name
+    return circlet.plan(net.model(), loss="mse", optimizer="sgd", target="cortex-m4")
+
+
+@pytest.mark.parametrize("stage", ["loaded", "primitives", "autodiff", "order", "place"])
+def test_the_architecture_page_shows_real_dumps(stage):
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert f"```text\n{two_layer_plan().dump(stage).rstrip()}\n```" in page
