@@ -7,6 +7,8 @@
  * model.c. */
 #include <string.h>
 
+#include "outline.h"
+
 enum {
     MAGIC,
     VERSION,
@@ -26,13 +28,14 @@ typedef enum { UNREADABLE, BLANK, MARKED, FOREIGN, WHOLE } slot_state;
 
 /* Goes through a slot word by word. After a callback has failed, it does nothing. */
 typedef struct {
+    const void *arena;
     const API(flash) * flash;
     int slot, has_failed;
+    uint32_t sequence; /* of the slot that was read last */
     uint32_t words, crc, page[PAGE_WORDS];
 } stream;
 
-static void open_stream(stream *s, const API(flash) * flash, int slot) {
-    s->flash = flash;
+OUTLINE void open_stream(stream *s, int slot) {
     s->slot = slot;
     s->has_failed = 0;
     s->words = 0;
@@ -63,7 +66,7 @@ static void put_word(stream *s, uint32_t word) {
     }
 }
 
-static void fill_header(uint32_t *header, const void *arena, uint32_t sequence) {
+OUTLINE void fill_header(uint32_t *header, const void *arena, uint32_t sequence) {
     header[MAGIC] = 0x44544c43u; /* "CLTD" */
     header[VERSION] = 1;
     header[SEQUENCE] = sequence;
@@ -73,9 +76,8 @@ static void fill_header(uint32_t *header, const void *arena, uint32_t sequence) 
     header[MOMENTS] = MODEL(MOMENTS);
 }
 
-/* Moves every value: from the stream into `target`, or without one from `source` into the stream.
- */
-static int move_values(stream *s, const void *source, void *target) {
+/* Moves every value: from the stream into `target`, or without one from the arena to the stream. */
+static int move_values(stream *s, void *target) {
     for (int part = 0; part <= MODEL(MOMENTS); part++) {
         for (int tensor = 0; tensor < MODEL(TENSORS); tensor++) {
             for (size_t i = 0; i < API(tensor_size)(tensor); i++) {
@@ -86,7 +88,7 @@ static int move_values(stream *s, const void *source, void *target) {
                     memcpy(&value, &word, sizeof value);
                     if (API(write)(target, part, tensor, i, 1, &value) != MODEL(OK)) return 0;
                 } else {
-                    API(read)(source, part, tensor, i, 1, &value);
+                    API(read)(s->arena, part, tensor, i, 1, &value);
                     memcpy(&word, &value, sizeof word);
                     put_word(s, word);
                 }
@@ -97,24 +99,25 @@ static int move_values(stream *s, const void *source, void *target) {
 }
 
 /* Reads a slot through. With a `target`, its values go there on the way. */
-static slot_state read_slot(stream *s, const void *arena, void *target, uint32_t *sequence) {
+static slot_state read_slot(stream *s, int slot, void *target) {
     uint32_t header[HEADER_WORDS], ours[HEADER_WORDS], second[2], crc;
+    open_stream(s, slot);
     for (int i = 0; i < HEADER_WORDS; i++) header[i] = get_word(s);
-    fill_header(ours, arena, header[SEQUENCE]);
+    fill_header(ours, s->arena, header[SEQUENCE]);
     ours[STEP] = header[STEP];
     /* A model has a second fingerprint, right after the one that is written. */
-    memcpy(second, API(fingerprint)(arena) + 8, sizeof second);
+    memcpy(second, API(fingerprint)(s->arena) + 8, sizeof second);
     if (header[FINGERPRINT] == second[0] && header[FINGERPRINT + 1] == second[1]) {
         memcpy(ours + FINGERPRINT, second, sizeof second);
     }
-    *sequence = header[SEQUENCE];
+    s->sequence = header[SEQUENCE];
     if (s->has_failed) return UNREADABLE;
     if (header[MAGIC] != ours[MAGIC]) return header[MAGIC] == OVERLAP_MARK ? MARKED : BLANK;
     for (int i = 0; i < HEADER_WORDS; i++) {
         if (header[i] != ours[i]) return header[MOMENTS] <= 2 ? FOREIGN : BLANK;
     }
     if (target) {
-        if (!move_values(s, NULL, target)) return BLANK;
+        if (!move_values(s, target)) return BLANK;
         API(set_step)(target, header[STEP]);
     } else {
         for (uint32_t i = 0; i < STATE_COUNT * (1u + MODEL(MOMENTS)); i++) get_word(s);
@@ -124,18 +127,14 @@ static slot_state read_slot(stream *s, const void *arena, void *target, uint32_t
     return s->has_failed ? UNREADABLE : crc ? BLANK : WHOLE;
 }
 
-static slot_state state_of(stream *s, const void *arena, int slot) {
-    uint32_t sequence;
-    open_stream(s, s->flash, slot);
-    return read_slot(s, arena, NULL, &sequence);
-}
-
 /* Returns the slot to prefer: the newer of two whole ones, or else the better one. */
 static int survey(stream *s, const void *arena, const API(flash) * flash, slot_state *states,
                   uint32_t *sequences) {
+    s->arena = arena;
+    s->flash = flash;
     for (int slot = 0; slot < 2; slot++) {
-        open_stream(s, flash, slot);
-        states[slot] = read_slot(s, arena, NULL, sequences + slot);
+        states[slot] = read_slot(s, slot, NULL);
+        sequences[slot] = s->sequence;
     }
     if (states[0] == WHOLE && states[1] == WHOLE) return sequences[1] - sequences[0] < 0x80000000u;
     return states[1] >= states[0];
@@ -145,16 +144,16 @@ static int can_start(const void *arena, const API(flash) * flash) {
     return API(fingerprint)(arena) && flash && flash->read;
 }
 
-static int erase(const stream *s, int slot) { return s->flash->erase(s->flash->context, slot); }
+OUTLINE int erase(const stream *s, int slot) { return s->flash->erase(s->flash->context, slot); }
 
 /* Into an erased slot. Returns whether the image reads back. */
-static int write_image(stream *s, const void *arena, int slot, const uint32_t *header) {
-    open_stream(s, s->flash, slot);
+static int write_image(stream *s, int slot, const uint32_t *header) {
+    open_stream(s, slot);
     for (int i = 0; i < HEADER_WORDS; i++) put_word(s, header[i]);
-    move_values(s, arena, NULL);
+    move_values(s, NULL);
     put_word(s, ~s->crc);
     while (s->words % PAGE_WORDS) put_word(s, ERASED);
-    return !s->has_failed && state_of(s, arena, slot) == WHOLE;
+    return !s->has_failed && read_slot(s, slot, NULL) == WHOLE;
 }
 
 /* Of all that a slot holds, even another export's image; 0 if it cannot be read. */
@@ -169,65 +168,62 @@ static uint32_t digest_of(stream *s, int slot) {
 }
 
 /* Whether a change to the other slot has spared this one, which must hold a whole image. */
-static API(status) check_whole(stream *s, const void *arena, int slot) {
-    const slot_state state = state_of(s, arena, slot);
+OUTLINE API(status) check_whole(stream *s, int slot) {
+    const slot_state state = read_slot(s, slot, NULL);
     return state == WHOLE        ? MODEL(OK)
            : state == UNREADABLE ? MODEL(FLASH_ERROR)
                                  : MODEL(SLOTS_OVERLAP);
 }
 
 /* The same, for a slot that was found in this state and with this digest. */
-static API(status)
-    check_spared(stream *s, const void *arena, int slot, slot_state was, uint32_t digest) {
+static API(status) check_spared(stream *s, int slot, slot_state was, uint32_t digest) {
     const uint32_t now = digest_of(s, slot);
     if (now && now == digest) return MODEL(OK);
-    if (was == WHOLE) return check_whole(s, arena, slot);
+    if (was == WHOLE) return check_whole(s, slot);
     if (!digest) return MODEL(OK);
     return now ? MODEL(SLOTS_OVERLAP) : MODEL(FLASH_ERROR);
 }
 
 /* An erase has cost the only checkpoint. This writes the present one, and marks the other slot so
  * that no later save risks it. Both slots must have been erased. */
-static API(status) rescue(stream *s, const void *arena, int slot, const uint32_t *header) {
-    if (!write_image(s, arena, slot, header)) return MODEL(SLOTS_OVERLAP);
-    open_stream(s, s->flash, !slot);
+static API(status) rescue(stream *s, int slot, const uint32_t *header) {
+    if (!write_image(s, slot, header)) return MODEL(SLOTS_OVERLAP);
+    open_stream(s, !slot);
     for (int i = 0; i < PAGE_WORDS; i++) {
         if (get_word(s) != ERASED) return MODEL(SLOTS_OVERLAP); /* the page is the image's too */
     }
-    open_stream(s, s->flash, !slot);
+    open_stream(s, !slot);
     for (int i = 0; i < PAGE_WORDS; i++) put_word(s, OVERLAP_MARK);
     return MODEL(SLOTS_OVERLAP);
 }
 
 /* With nothing to lose, the image goes to each slot in turn, and must outlast an erase of the
  * other. */
-static API(status) save_first(stream *s, const void *arena, const uint32_t *header) {
+static API(status) save_first(stream *s, const uint32_t *header) {
     API(status) status;
-    if (erase(s, 1) || !write_image(s, arena, 1, header) || erase(s, 0)) return MODEL(FLASH_ERROR);
-    if ((status = check_whole(s, arena, 1)) != MODEL(OK)) return status;
-    if (!write_image(s, arena, 0, header)) return MODEL(FLASH_ERROR);
-    if ((status = check_whole(s, arena, 1)) != MODEL(OK)) return status;
-    return erase(s, 1) ? MODEL(FLASH_ERROR) : check_whole(s, arena, 0);
+    if (erase(s, 1) || !write_image(s, 1, header) || erase(s, 0)) return MODEL(FLASH_ERROR);
+    if ((status = check_whole(s, 1)) != MODEL(OK)) return status;
+    if (!write_image(s, 0, header)) return MODEL(FLASH_ERROR);
+    if ((status = check_whole(s, 1)) != MODEL(OK)) return status;
+    return erase(s, 1) ? MODEL(FLASH_ERROR) : check_whole(s, 0);
 }
 
-static API(status)
-    save_beside(stream *s, const void *arena, int kept, slot_state state, const uint32_t *header) {
+static API(status) save_beside(stream *s, int kept, slot_state state, const uint32_t *header) {
     const uint32_t digest = digest_of(s, kept);
     const int slot = !kept;
     API(status) status;
     if (erase(s, slot)) return MODEL(FLASH_ERROR);
-    if (state == WHOLE && check_spared(s, arena, kept, state, digest) == MODEL(SLOTS_OVERLAP)) {
+    if (state == WHOLE && check_spared(s, kept, state, digest) == MODEL(SLOTS_OVERLAP)) {
         (void)erase(s, kept); /* if it fails, only the mark is left out */
-        return rescue(s, arena, slot, header);
+        return rescue(s, slot, header);
     }
-    if (!write_image(s, arena, slot, header)) return MODEL(FLASH_ERROR);
-    if (state != UNREADABLE) return check_spared(s, arena, kept, state, digest);
+    if (!write_image(s, slot, header)) return MODEL(FLASH_ERROR);
+    if (state != UNREADABLE) return check_spared(s, kept, state, digest);
 
     /* If the other slot could be read again later, its sequence number might win. */
     if (erase(s, kept)) return MODEL(FLASH_ERROR);
-    status = check_whole(s, arena, slot);
-    return status == MODEL(SLOTS_OVERLAP) && !erase(s, slot) ? rescue(s, arena, slot, header)
-                                                             : status;
+    status = check_whole(s, slot);
+    return status == MODEL(SLOTS_OVERLAP) && !erase(s, slot) ? rescue(s, slot, header) : status;
 }
 
 API(status) API(save)(const void *arena, const API(flash) * flash) {
@@ -241,9 +237,9 @@ API(status) API(save)(const void *arena, const API(flash) * flash) {
     if (states[kept] != WHOLE && states[!kept] == UNREADABLE) kept = !kept;
     /* Also after another export's checkpoint, so that the host can tell which is newer. */
     fill_header(header, arena, states[kept] >= FOREIGN ? sequences[kept] + 1 : 1);
-    if (states[kept] == BLANK || states[kept] == MARKED) return save_first(&s, arena, header);
+    if (states[kept] == BLANK || states[kept] == MARKED) return save_first(&s, header);
     if (states[!kept] == MARKED) return MODEL(SLOTS_OVERLAP);
-    return save_beside(&s, arena, kept, states[kept], header);
+    return save_beside(&s, kept, states[kept], header);
 }
 
 API(status) API(load)(void *arena, const API(flash) * flash) {
@@ -258,10 +254,7 @@ API(status) API(load)(void *arena, const API(flash) * flash) {
         return states[slot] == FOREIGN ? MODEL(OTHER_MODEL) : MODEL(NO_CHECKPOINT);
     }
     for (int tries = 0; tries < 2 && states[slot] == WHOLE; tries++, slot = !slot) {
-        open_stream(&s, flash, slot);
-        if (read_slot(&s, arena, arena, sequences + slot) == WHOLE) {
-            return API(reset_gradients)(arena);
-        }
+        if (read_slot(&s, slot, arena) == WHOLE) return API(reset_gradients)(arena);
     }
     API(reset_weights)(arena);
     return MODEL(FLASH_ERROR);

@@ -6,6 +6,7 @@
 
 #include "../rounding.h"
 #include "../step_end.h"
+#include "outline.h"
 
 /* The arena starts with this, then has the weights and each moment as STATE_COUNT floats. */
 typedef struct {
@@ -14,7 +15,7 @@ typedef struct {
     unsigned char weights[8]; /* a pointer, as bytes so that the arena needs no more alignment */
 } control;
 
-static int is_ready(const void *arena) {
+OUTLINE int is_ready(const void *arena) {
     return arena && (uintptr_t)arena % 4 == 0 && ((const control *)arena)->tag == CODE_TAG;
 }
 
@@ -46,24 +47,26 @@ static int are_finite(const float *values, size_t count) {
     return 1;
 }
 
+/* A loop, because libc's memcpy takes some 300 bytes that a small model needs nowhere else. */
+OUTLINE void copy_floats(float *to, const float *from, size_t count) {
+    for (size_t i = 0; i < count; i++) to[i] = from[i];
+}
+
 /* Each of these checks an argument, and puts that many copies of it into the arena. */
 
-#ifdef __GNUC__
-#define TAKER static inline __attribute__((unused)) int
-#else
-#define TAKER static inline int
-#endif
-
-TAKER take_bytes(void *to, const void *from, size_t count, size_t copies) {
+OUTLINE int take_bytes(void *to, const void *from, size_t count, size_t copies) {
     for (size_t i = 0; from && i < copies; i++) memcpy((char *)to + i * count, from, count);
     return from != NULL;
 }
 
-TAKER take_floats(void *to, const float *from, size_t count, size_t copies) {
-    return from && are_finite(from, count) && take_bytes(to, from, count * sizeof *from, copies);
+OUTLINE int take_floats(void *to, const float *from, size_t count, size_t copies) {
+    if (!from || !are_finite(from, count)) return 0;
+    for (size_t i = 0; i < copies; i++) copy_floats((float *)to + i * count, from, count);
+    return 1;
 }
 
-TAKER take_fractions(void *to, const float *from, size_t count, size_t copies, int are_flags) {
+OUTLINE int take_fractions(void *to, const float *from, size_t count, size_t copies,
+                           int are_flags) {
     for (size_t i = 0; from && i < count; i++) {
         if (from[i] < 0.0f || from[i] > 1.0f) return 0;
         if (are_flags && from[i] > 0.0f && from[i] < 1.0f) return 0;
@@ -71,16 +74,16 @@ TAKER take_fractions(void *to, const float *from, size_t count, size_t copies, i
     return take_floats(to, from, count, copies);
 }
 
-TAKER take_indices(void *to, const int32_t *from, size_t count, size_t copies, int32_t lowest,
-                   int32_t highest) {
+OUTLINE int take_indices(void *to, const int32_t *from, size_t count, size_t copies, int32_t lowest,
+                         int32_t highest) {
     for (size_t i = 0; from && i < count; i++) {
         if (from[i] < lowest || from[i] > highest) return 0;
     }
     return take_bytes(to, from, count * sizeof *from, copies);
 }
 
-TAKER take_reals(void *to, const float *from, size_t count, size_t copies, float scale,
-                 int32_t zero_point, int32_t lowest, int32_t rounds_as_onnx) {
+OUTLINE int take_reals(void *to, const float *from, size_t count, size_t copies, float scale,
+                       int32_t zero_point, int32_t lowest, int32_t rounds_as_onnx) {
     uint8_t *bytes = (uint8_t *)to;
     if (!from || !are_finite(from, count)) return 0;
     for (size_t i = 0; i < count; i++) {
@@ -174,7 +177,7 @@ API(status) API(reset_optimizer)(void *arena) {
 
 API(status) API(reset_weights)(void *arena) {
     if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
-    memcpy(at(arena, STATE), at(arena, FIRST_WEIGHTS), STATE_COUNT * sizeof(float));
+    copy_floats((float *)at(arena, STATE), (const float *)at(arena, FIRST_WEIGHTS), STATE_COUNT);
     API(reset_gradients)(arena);
     return API(reset_optimizer)(arena);
 }
