@@ -4,6 +4,7 @@ A range is (-lowest, highest). `ranges` is a matrix with one in each row.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,6 @@ from circlet.kernels import KernelCall, Operand, Operands, pieces
 from circlet.ops.activation import Mask, bits_between
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import define
-from circlet.ops.reduction import fold
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 from circlet.quant.fixed_point import HIGHEST, LOWEST, Grid
 from circlet.quant.integer.elementwise import Flat
@@ -148,20 +148,34 @@ def _on_own_scale(g: Builder, master: Tensor, stored: Tensor) -> Tensor:
     return g.mul(g.clamp(g.emit("round", g.div(master, scale)), *ends), scale)
 
 
+@primitive("round_weights")
+class RoundWeights(Primitive):
+    """(weights, limits): on the scales that `WeightGrid.fitted` gives them. The weights are seen as
+    [outer, channels, inner], and `limits` has a grid's three numbers for each channel."""
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        weights = arrays[0].reshape(node.attrs["outer"], len(arrays[1]), -1)
+        low, high = (ends(weights, (0, 2), initial=0, keepdims=True) for ends in (np.min, np.max))
+        limits = arrays[1].T[:, None, :, None]
+        scale = WeightGrid((0, 2), node.attrs["is_symmetric"], *limits).fitted(low, high)
+        steps = np.minimum(np.rint(weights / scale), np.rint(low / scale) + STEPS)
+        return np.asarray(steps * scale).reshape(arrays[0].shape)
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        (weights, limits), outer = node.operands, node.attrs["outer"]
+        channels = limits.shape[0]
+        params = {**node.attrs, "channels": channels, "inner": weights.size // (outer * channels)}
+        operands = {"values": weights, "limits": limits, "out": epilogue.output}
+        struct, flops = "circlet_round_weights", 8 * weights.size
+        return [KernelCall(node.op, struct, params, operands, channels, flops)]
+
+
 def _on_grid(g: Builder, master: Tensor, grid: WeightGrid) -> Tensor:
-    """`WeightGrid.fitted`, in primitives."""
-    low = g.clamp(fold(g, master, grid.across, "minimum"), -np.inf, 0)
-    high = g.clamp(fold(g, master, grid.across, "maximum"), 0)
-    below, above = g.constant(grid.below), g.constant(grid.above)
-    if grid.is_symmetric:
-        needed = g.emit("maximum", g.div(low, below), g.div(high, above))
-    else:
-        needed = g.div(g.sub(high, low), g.sub(above, below))
-    scale = g.emit("maximum", needed, g.constant(np.maximum(grid.least_scale, SMALLEST_SCALE)))
-    steps = g.emit("round", g.div(master, scale))
-    if not grid.is_symmetric:
-        steps = g.emit("minimum", steps, g.affine(g.emit("round", g.div(low, scale)), 1, STEPS))
-    return g.mul(steps, scale)
+    axis = next((axis for axis in range(master.rank) if axis not in grid.across), 0)
+    columns = (np.maximum(grid.least_scale, SMALLEST_SCALE), grid.below, grid.above)
+    limits = g.constant(np.stack([np.ravel(column) for column in columns], 1))
+    outer = math.prod(master.shape[:axis])
+    return g.emit("round_weights", master, limits, outer=outer, is_symmetric=grid.is_symmetric)
 
 
 def as_if_stored(

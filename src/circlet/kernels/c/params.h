@@ -118,6 +118,11 @@ typedef enum {
 typedef circlet_ranged_operands circlet_fake_quantize_operands, circlet_mask_in_range_operands,
     circlet_range_gradient_operands;
 
+/* For each channel, `limits` has its least scale and how many steps it may reach below and above.
+ */
+typedef enum { CIRCLET_GRID_VALUES, CIRCLET_GRID_LIMITS, CIRCLET_GRID_OUT } circlet_grid_operands;
+typedef circlet_grid_operands circlet_round_weights_operands;
+
 /* Only the gradient has a dy. */
 typedef enum {
     CIRCLET_LOSS_LOGITS,
@@ -350,6 +355,11 @@ typedef struct {
     int32_t count, copies, copy_stride;
     float speed, largest_share, first_share;
 } circlet_ranges;
+
+/* The weights are [outer, channels, inner], with a scale for each channel. A unit is a channel. */
+typedef struct {
+    int32_t outer, channels, inner, is_symmetric;
+} circlet_round_weights;
 
 /* Flat kernels; a unit is CIRCLET_PIECE elements. */
 typedef struct {
