@@ -109,3 +109,55 @@ def test_what_is_no_model_or_data(good, data):
         circlet.finetune(None, data)
     with pytest.raises(circlet.DataError, match=r"or a pair \(x, y\), not a ndarray"):
         circlet.finetune(good, data[0])
+
+
+X_FORMS = {
+    "array": lambda x, name: x,
+    "rows": lambda x, name: list(x),
+    "nested lists": lambda x, name: x.tolist(),
+    "tuple": lambda x, name: (x,),
+    "dict": lambda x, name: {name: x},
+}
+Y_FORMS = {
+    "list": lambda y, name: y.tolist(),
+    "objects": lambda y, name: y.astype(object),
+    "wrapped": lambda y, name: [y],
+    "dict": lambda y, name: {name: y.tolist()},
+}
+
+
+@pytest.mark.parametrize("x_form", X_FORMS)
+@pytest.mark.parametrize("y_form", Y_FORMS)
+def test_every_form_of_a_pair_gives_what_arrays_give(good, data, x_form, y_form):
+    def pair(model, x, y):
+        return X_FORMS[x_form](x, model.inputs[0].name), Y_FORMS[y_form](y, model.outputs[0].name)
+
+    x, y = data
+    with pytest.raises(circlet.DataError, match="suggest the order west,east,south,north"):
+        circlet.finetune(good, pair(good, x, NAMES[y]))
+    options = {"epochs": 1, "validation_split": 0.25, "threads": 1, "class_names": list(NAMES)}
+    result = circlet.finetune(good, pair(good, x, NAMES[y]), **options)
+    clean = circlet.finetune(good, data, **options)
+    assert (result.history, result.after) == (clean.history, clean.after)
+
+    autoencoder = mlp(16, 16)
+    with pytest.raises(circlet.DataError, match="like an autoencoder"):
+        circlet.finetune(autoencoder, pair(autoencoder, labelled(autoencoder, 200)[0], y % 2))
+
+
+@pytest.mark.parametrize("missing", [None, float("nan")])
+def test_a_missing_name_is_no_class(good, data, missing):
+    names = [*NAMES[data[1][:-1]].tolist(), missing]
+    with pytest.raises(circlet.DataError, match=f"label 199 is {missing}"):
+        circlet.finetune(good, (data[0], names))
+
+
+def test_the_advice_for_an_autoencoder_works_on_data_in_memory(tmp_path):
+    model = mlp(16, 16)
+    x, y = labelled(model, 8)[0], np.arange(8) % 2
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    expected = circlet.finetune(model, (x, None), epochs=1).after
+    for given in ((x, y), circlet.load_data(tmp_path / "data.npz")):
+        with pytest.raises(circlet.DataError, match="label='none'"):
+            circlet.finetune(model, given)
+        assert circlet.finetune(model, given, label="none", epochs=1).after == expected

@@ -4,6 +4,7 @@ Its form and the shapes of its inputs are checked here. Values and targets are c
 takes them, since what is right depends on the loss.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from circlet.data.dataset import Split
 from circlet.data.spool import read_rows
 from circlet.ir import FLOAT32, Array
 from circlet.runtime.arrays import as_numbers, one_each
@@ -149,6 +151,35 @@ def as_arrays(interface: Interface, x: Any, y: Any = None, role: str | None = No
     if len(outputs) > 1 and isinstance(y, Mapping):
         return Arrays(inputs, targets, [output.name for output in outputs].index(next(iter(y))))
     return Arrays(inputs, targets)
+
+
+def _as_labels(value: Any) -> Array:
+    """Numbers, or class names as an array of text."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # `as_numbers` says why
+        if np.asarray(value).dtype.kind in "OSTU":
+            items = np.asarray(value, object)
+            is_name = [isinstance(item, str | bytes) for item in items.flat]
+            value = np.array(items.tolist())
+            if all(is_name):
+                return np.asarray(value)
+            if any(is_name):  # NumPy would make a class of a missing label
+                place = is_name.index(False)
+                raise DataError(f"y holds class names, but label {place} is {items.flat[place]!r}")
+    return as_numbers(value, "y")
+
+
+def as_split(interface: Interface, x: Any, y: Any) -> Split:
+    """From what `as_arrays` takes to what a file would give, so the labels may be class names."""
+    inputs, outputs = interface.shape_inputs(x), interface.real_outputs
+    targets: Any = None
+    if y is not None and len(outputs) == 1:
+        targets = _as_labels(*one_each(y, outputs, "output"))
+    elif y is not None:
+        targets = as_arrays(interface, inputs, y).targets
+        if isinstance(y, Mapping):  # its order says which target leads
+            by_name = dict(zip((output.name for output in outputs), targets, strict=True))
+            targets = {name: by_name[name] for name in y}
+    return Split(inputs if len(inputs) > 1 else inputs[0], targets)
 
 
 def _is_batches(given: Any) -> bool:

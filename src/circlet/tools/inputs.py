@@ -19,11 +19,13 @@ from circlet.data.loader import Reading as Reading
 from circlet.data.loader import read_data
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
 from circlet.data.readers.photos import is_photo_by_name
+from circlet.data.samples import as_split
 from circlet.formats.class_names import with_class_names
 from circlet.ir import Model
 from circlet.ir.model import files_of
+from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
-from circlet.support.errors import DataError, SettingsError, setting
+from circlet.support.errors import DataError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_spares
 from circlet.tools.heads import add_head, replace_head
 
@@ -81,7 +83,7 @@ def path_of(given: object) -> Path | None:
 def labelled_data(given: Any, model: Model, reading: Reading, needs_labels: bool = True) -> Dataset:
     """A path, a Dataset or a pair (x, y), with the model's class indices for labels."""
     known = known_names(model, reading.class_names)
-    data = read_data(given, model, reading) if path_of(given) else _in_memory(given, reading)
+    data = read_data(given, model, reading) if path_of(given) else _in_memory(given, model, reading)
     try:
         return with_classes(data, model, known)
     except DataError as error:
@@ -91,22 +93,24 @@ def labelled_data(given: Any, model: Model, reading: Reading, needs_labels: bool
         return data.without_labels()
 
 
-def _in_memory(given: Any, reading: Reading) -> Dataset:
+def _in_memory(given: Any, model: Model, reading: Reading) -> Dataset:
     """As `read_data` would have given it."""
+    drops_labels = reading.label == "none"
     for name, value in vars(reading).items():
-        if value is not None and name != "class_names":
+        if value is not None and name != "class_names" and not (name == "label" and drops_labels):
             raise SettingsError(f"{setting(name)} says how to read a file, and the data is none")
     if isinstance(given, Dataset):
-        return _before_numbering(given)
+        data = _before_numbering(given)
+        return data.without_labels() if drops_labels else data
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise DataError(
             "expected the path of some data, a data set from load_data, or a pair (x, y), not "
             f"a {type(given).__name__}"
         )
     x, y = given
-    if isinstance(y, list | tuple) and y and all(isinstance(label, str) for label in y):
-        y = np.array(y)
-    return Dataset("the data", Split(x, y), None)
+    with named_errors("training data"):
+        training = as_split(Interface(model), x, None if drops_labels else y)
+    return Dataset("the data", training, None)
 
 
 def _before_numbering(data: Dataset) -> Dataset:
