@@ -292,6 +292,16 @@ def test_a_trainer_continues_its_own_run(tmp_path):
     assert_same_weights(trainer.get_weights(), fit(tmp_path / "undisturbed"))
 
 
+@pytest.mark.parametrize("moment", ["m", "v"])
+def test_the_runs_moments_replace_those_set_since(tmp_path, moment):
+    trainer, folder = new_trainer(), tmp_path / "run"
+    trainer.fit(X, Y, 1, checkpoint=folder)
+    ones = {name: np.ones_like(weight) for name, weight in trainer.get_weights().items()}
+    trainer.set_optimizer_state({moment: ones})
+    trainer.fit(X, Y, 3, checkpoint=folder)
+    assert_same_weights(trainer.get_weights(), fit(tmp_path / "undisturbed"))
+
+
 def test_a_trainer_that_loaded_the_folder_continues_its_run(tmp_path):
     fit(tmp_path / "run", epochs=1)
     trainer = new_trainer()

@@ -105,7 +105,8 @@ def with_run_settings(runner: Runner, folder: Path) -> Runner:
 
 class _Departure(NamedTuple):
     weights: str
-    """A digest."""
+    moments: str
+    """Both are digests."""
     is_rewound: bool
     """To the best weights, so that they are not the ones to go on from."""
 
@@ -138,7 +139,7 @@ class Resumption:
             raise CheckpointError(
                 f"{folder.path} belongs to a run on other data; use another folder"
             )
-        departure = self._departures.get(run.start, _Departure("", False))
+        departure = self._departures.get(run.start, _Departure("", "", False))
         if held not in (run.start, run.joined, departure.weights):
             if not _has_had(run, snapshot, spec.checkpoint_spec, state):
                 raise _other_weights(folder.path)
@@ -150,12 +151,14 @@ class Resumption:
             _warn_of_changes(snapshot, runner.settings_in_effect() | own)
         # Restoring a trainer that is there already would undo what its last callbacks changed.
         is_there = _counters(state.snapshot({})) == _counters(snapshot)
-        if not is_there or departure != _Departure(held, is_rewound=False):
+        if not is_there or departure != _Departure(held, _moments_digest(state), is_rewound=False):
             state.restore(snapshot, spec.settings.seed)
         return run, snapshot.best
 
     def leave(self, state: State, run: Run, is_rewound: bool) -> None:
-        self._departures[run.start] = _Departure(_weights_digest(state), is_rewound)
+        self._departures[run.start] = _Departure(
+            _weights_digest(state), _moments_digest(state), is_rewound
+        )
 
 
 def _has_had(run: Run, newest: Snapshot, checkpoint_spec: CheckpointSpec, state: State) -> bool:
@@ -201,6 +204,10 @@ def _weights_digest(state: State) -> str:
     values = list(state.model_values.values())
     zeros = [np.broadcast_to(np.float32(0), array.size) for array in values]
     return _digest([*values, *zeros * len(state.moments), np.zeros(3, np.uint64)])
+
+
+def _moments_digest(state: State) -> str:
+    return _digest(array for slot in state.moments.values() for array in slot.values())
 
 
 def _data_digest(data: Data) -> str:
