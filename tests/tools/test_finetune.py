@@ -9,7 +9,7 @@ import typer.main
 
 import circlet
 from circlet.cli.main import app
-from support.command import run_json
+from support.command import run, run_json
 from support.net import labelled, mlp
 from support.oracles import assert_close, run_litert
 
@@ -161,3 +161,23 @@ def test_the_advice_for_an_autoencoder_works_on_data_in_memory(tmp_path):
         with pytest.raises(circlet.DataError, match="label='none'"):
             circlet.finetune(model, given)
         assert circlet.finetune(model, given, label="none", epochs=1).after == expected
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value"),
+    [
+        ("trainable", "zzz"),
+        ("trainable", "last:9"),
+        ("validation_split", 0),
+        ("validation_split", 2),
+    ],
+)
+def test_an_error_names_the_keyword_or_the_flag(tmp_path, good, data, keyword, value):
+    with pytest.raises(circlet.SettingsError, match=f"^{keyword}"):
+        circlet.finetune(good, data, **{keyword: value})
+    circlet.save(good, tmp_path / "a.tflite")
+    np.savez(tmp_path / "data.npz", x=data[0], y=data[1])
+    flag = "--" + keyword.replace("_", "-")
+    command = ("train", "a.tflite", "data.npz", "-o", "b.tflite", flag, value)
+    message = run(*command, status=1, cwd=tmp_path).stderr
+    assert flag in message and f"{keyword}=" not in message and "model.parameters" not in message

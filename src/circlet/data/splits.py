@@ -13,7 +13,7 @@ from circlet.data.spool import read_rows, rows_per_chunk, spooled
 from circlet.ir import Array
 from circlet.runtime.arrays import as_numbers
 from circlet.runtime.interface import Interface
-from circlet.support.arguments import finite_number, whole_number
+from circlet.support.arguments import proper_fraction, whole_number
 from circlet.support.errors import DataError, SettingsError
 
 MOST_ONE_HOT_VALUES = 1 << 24
@@ -56,8 +56,6 @@ def _rows_of(array: Array, rows: Array) -> Array:
 
 
 def _split_arrays(whole: Arrays, share: float, seed: int) -> tuple[Arrays, Arrays]:
-    if not finite_number("the validation share", share, below=1):
-        raise SettingsError("the validation share must be above 0")
     count = whole.count
     y = whole.targets[whole.leading_target] if whole.targets else np.zeros(count)
     mask = _held_out(_classes(y, count), share, whole_number("seed", seed, 0))
@@ -80,7 +78,7 @@ def with_validation(
         return samples, as_validation(interface, validation)
     if not isinstance(samples, Arrays):
         raise SettingsError("a share of batches cannot be set aside; give the validation data")
-    return _split_arrays(samples, float(validation), seed)
+    return _split_arrays(samples, proper_fraction("validation", validation), seed)
 
 
 def _is_list_of_arrays(given: Any) -> bool:
@@ -109,6 +107,6 @@ def split(x: Any, y: Any, share: float, seed: int = 0) -> tuple[Split, Split]:
     whole = Arrays(_listed(x), [] if y is None else _listed(y))
     kept, held_out = (
         Split(_in_form_of(x, part.inputs), _in_form_of(y, part.targets))
-        for part in _split_arrays(whole, share, seed)
+        for part in _split_arrays(whole, proper_fraction("share", share), seed)
     )
     return kept, held_out

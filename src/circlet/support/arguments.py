@@ -22,3 +22,9 @@ def finite_number(name: str, value: Any, below: float = 1e30) -> float:
             f"{setting(name)} must be a finite number of at least 0{limit}, not {value!r}"
         )
     return float(value)
+
+
+def proper_fraction(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise SettingsError(f"{setting(name)} must be above 0 and below 1, not {value!r}")
+    return float(value)

@@ -16,7 +16,7 @@ from circlet.formats.one.circle_plus import (
 )
 from circlet.ir import Model, StoredSettings
 from circlet.ir.model import check_is_model
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 from circlet.support.files import PathLike
 from circlet.training.optimizers import SGD, Adam, Optimizer
 from circlet.training.select.selection import select
@@ -123,4 +123,6 @@ def _operators_for(trainable: Trainable, model: Model) -> tuple[int, ...]:
     for candidate in (range(min(listed, default=count), count), listed):
         if {tensor for index in candidate for tensor in weights[index]} == chosen == set(selection):
             return tuple(candidate)
-    raise SettingsError(f"Circle+ lists whole operators, so it cannot hold trainable={trainable!r}")
+    raise SettingsError(
+        f"Circle+ lists whole operators, so it cannot hold {setting('trainable', trainable)}"
+    )

@@ -19,7 +19,7 @@ from circlet.ir.model import check_is_model
 from circlet.quant.rounding import rounded_model
 from circlet.report import JsonLog, Report
 from circlet.runtime.executable import KernelTime as KernelTime
-from circlet.support.arguments import whole_number
+from circlet.support.arguments import proper_fraction, whole_number
 from circlet.support.errors import OutputError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_writable, is_same_file, write_or_rescue
 from circlet.support.text import format_metrics
@@ -199,6 +199,8 @@ def finetune(
     check_callbacks(callbacks)
     if epochs is not None:
         whole_number("epochs", epochs, 1)
+    if validation_split is not None:
+        proper_fraction("validation_split", validation_split)
     head = Head(classes, add_classes, add_head)
     reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std)
     original = _loaded(model, signature)

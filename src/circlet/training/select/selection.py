@@ -29,10 +29,6 @@ from circlet.quant.ranges import Ranges, with_quantizations
 from circlet.support.errors import SettingsError, setting
 from circlet.training.settings import Trainable
 
-HELP = (
-    "use 'all', 'bias', 'last:N', 'layer:N', 'lora:RANK', 'auto', or names from model.parameters, "
-    "which may hold * and ?"
-)
 SHARE_HELP = "after @ comes all, bias, frozen, lora:RANK, or a share such as 0.25 or 0.5-1"
 NUMBER = r"(\d*\.?\d+(?:e-\d\d?)?)"
 VERSION_1 = "release:0.1"
@@ -49,6 +45,14 @@ def real_constants(model: Model) -> dict[str, Tensor]:
     """All that could train: the parameters, then tables, scalars and other real constants."""
     others = (t for t in model.graph.tensors if t.is_constant and holds_reals(t) and t.size)
     return {**model.parameters, **{tensor.name: tensor for tensor in others}}
+
+
+def _help(model: Model) -> str:
+    example = f", such as {list(model.parameters)[-1]!r}" if model.parameters else ""
+    return (
+        "use 'all', 'bias', 'last:N', 'layer:N', 'lora:RANK', 'auto', or names of weights"
+        f"{example}, which may hold * and ?"
+    )
 
 
 def _is_blank(tensor: Tensor) -> bool:
@@ -108,7 +112,9 @@ class _Selector:
     def _low_rank(self, tensors: list[Tensor], term: str) -> Selection:
         rank = _number(term, "lora:")
         if not rank:
-            raise SettingsError(f"trainable={term!r} needs a rank of at least 1, as in 'lora:8'")
+            raise SettingsError(
+                f"{setting('trainable', term)} needs a rank of at least 1, as in 'lora:8'"
+            )
         chosen: Selection = {}
         for weight in tensors:
             found = find_use(self.model.graph, weight)
@@ -121,7 +127,9 @@ class _Selector:
             if is_new_head:
                 chosen |= dict.fromkeys(self.layers[-1].roles)
         if not chosen:
-            raise SettingsError(f"trainable={term!r} finds no dense or 1x1 convolution layer")
+            raise SettingsError(
+                f"{setting('trainable', term)} finds no dense or 1x1 convolution layer"
+            )
         return chosen
 
     def _find(self, term: str) -> list[Tensor]:
@@ -135,10 +143,10 @@ class _Selector:
         if found := self._select(term):
             return found
         close = difflib.get_close_matches(term, self.candidates, n=3)
-        advice = f"did you mean {' or '.join(map(repr, close))}?" if close else HELP
+        advice = f"did you mean {' or '.join(map(repr, close))}?" if close else _help(self.model)
         raise SettingsError(
-            f"trainable={term!r} selects no weight of {self.model.label}, so it would train "
-            f"nothing; {advice}"
+            f"{setting('trainable', term)} selects no weight of {self.model.label}, so it would "
+            f"train nothing; {advice}"
         )
 
     def _select(self, term: str) -> list[Tensor]:
@@ -152,8 +160,8 @@ class _Selector:
         count, layers = _number(term, f"{kind}:"), self.layers
         if count is None or count > len(layers):
             raise SettingsError(
-                f"trainable={term!r} needs a number from 1 to {len(layers)}, the model's layers "
-                "with weights"
+                f"{setting('trainable', term)} needs a number from 1 to {len(layers)}, the "
+                "model's layers with weights"
             )
         picked = layers[len(layers) - count :] if kind == "last" else layers[count - 1 : count]
         return [tensor for layer in picked for tensor in layer.roles]
@@ -196,7 +204,7 @@ def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
         return [trainable] if trainable in real_constants(model) else [*trainable.split(",")]
     if isinstance(trainable, tuple):
         return list(trainable)
-    raise SettingsError(f"{setting('trainable')} is {trainable!r}; {HELP}")
+    raise SettingsError(f"{setting('trainable')} is {trainable!r}; {_help(model)}")
 
 
 def least_trainable(model: Model) -> str:
@@ -220,7 +228,8 @@ def select(model: Model, trainable: Trainable, checks: bool = True) -> Selection
     selector, terms = _selector_for(model, is_version_1), terms[is_version_1:]
     if not terms:
         raise SettingsError(
-            f"trainable (given, or stored in the model) is empty, so nothing would train; {HELP}"
+            f"{setting('trainable')} (given, or stored in the model) is empty, so nothing would "
+            f"train; {_help(model)}"
         )
     for term in terms:
         selector.add(term)
