@@ -1,5 +1,7 @@
 """Circlet trains the model you already deployed, on the device it runs on."""
 
+import logging
+
 from circlet.data import load_data
 from circlet.data.augmentation import Augment
 from circlet.data.splits import split
@@ -24,6 +26,7 @@ from circlet.support.errors import (
     SettingsError,
     UnsupportedError,
 )
+from circlet.support.text import escape_record
 from circlet.tools.configure import configuration, configure
 from circlet.tools.finetune import finetune
 from circlet.tools.heads import add_head, replace_head
@@ -39,6 +42,10 @@ from circlet.training.step.losses import register_loss
 from circlet.training.trainer import Trainer
 
 __version__ = "0.1.0"
+
+# Records quote users' files. The second logger is the fleet's.
+logging.getLogger("circlet").addFilter(escape_record)
+logging.getLogger("flwr.circlet").addFilter(escape_record)
 
 __all__ = [
     "SGD",

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 
 import numpy as np
 import pytest
@@ -181,3 +182,19 @@ def test_an_error_names_the_keyword_or_the_flag(tmp_path, good, data, keyword, v
     command = ("train", "a.tflite", "data.npz", "-o", "b.tflite", flag, value)
     message = run(*command, status=1, cwd=tmp_path).stderr
     assert flag in message and f"{keyword}=" not in message and "model.parameters" not in message
+
+
+def test_class_names_cannot_steer_the_terminal_through_the_log(data, caplog):
+    names = np.array(["\x1b[31mred", "100%s", "été", "two\nlines"])
+    result = circlet.finetune(mlp(), (data[0], names[data[1]]), classes=4, epochs=1)
+    assert set(result.model.class_names) == set(names)
+    (message,) = [each for each in caplog.messages if "sorted" in each]
+    assert message.isprintable()
+    assert all(name in message for name in (r"\x1b[31mred", "100%s", "été"))
+
+
+@pytest.mark.parametrize("logger", ["circlet", "flwr.circlet"])
+def test_a_logged_exception_is_escaped_too(logger, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger(logger), "handlers", [caplog.handler])
+    logging.getLogger(logger).error("%s", "\x07", exc_info=ValueError("\x07"))
+    assert r"ValueError: \x07" in caplog.text and "\x07" not in caplog.text

@@ -170,7 +170,7 @@ class Supervisor(Strategy):
         self._idle_rounds = 0
 
     def summary(self) -> None:
-        log.info("\tAggregating with %s", type(self._strategy).__name__)
+        log.info("    Aggregating with %s", type(self._strategy).__name__)
         self._strategy.summary()
 
     def _ranges(self) -> dict[str, dict[str, Array]]:

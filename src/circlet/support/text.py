@@ -1,6 +1,7 @@
 """Sizes, scores and JSON as text, and showing text that came from users' files."""
 
 import json
+import logging
 import math
 import re
 import sys
@@ -16,6 +17,16 @@ SHARES = re.compile(r"accuracy|precision|recall|top_\d")
 def printable(text: str) -> str:
     """Control characters escaped, so that a name cannot steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def escape_record(record: logging.LogRecord) -> bool:
+    """A filter for a logger, which makes each record printable for whatever handler gets it."""
+    if not (message := record.getMessage()).isprintable():
+        record.msg, record.args = printable(message), ()
+    if record.exc_info:
+        lines = logging.Formatter().formatException(record.exc_info).split("\n")
+        record.exc_text = "\n".join(map(printable, lines))
+    return True
 
 
 def first_few(names: Sequence[str]) -> str:
