@@ -198,3 +198,13 @@ def test_a_logged_exception_is_escaped_too(logger, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger(logger), "handlers", [caplog.handler])
     logging.getLogger(logger).error("%s", "\x07", exc_info=ValueError("\x07"))
     assert r"ValueError: \x07" in caplog.text and "\x07" not in caplog.text
+
+
+@pytest.mark.parametrize("value", ["no", "", 0, 1])
+def test_a_switch_takes_only_a_bool(good, data, value):
+    for name in ("keep_best", "profile"):
+        with pytest.raises(circlet.SettingsError, match=f"{name} must be True or False"):
+            circlet.finetune(good, data, **{name: value})
+    for name in ("keep_best", "shuffle"):
+        with pytest.raises(circlet.SettingsError, match=f"{name} must be True or False"):
+            circlet.Trainer(good).fit(*data, 1, 0.2, **{name: value})

@@ -1,7 +1,9 @@
-"""Checks of the numbers that callers pass. A `name` is a keyword, or words for the value."""
+"""Checks of the numbers and switches that callers pass. A `name` is a keyword, or words for the value."""
 
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from circlet.support.errors import SettingsError, setting
 
@@ -28,3 +30,10 @@ def proper_fraction(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise SettingsError(f"{setting(name)} must be above 0 and below 1, not {value!r}")
     return float(value)
+
+
+def check_switches(**switches: Any) -> None:
+    """Text such as "no" would count as true."""
+    for name, value in switches.items():
+        if value is not None and not isinstance(value, bool | np.bool_):
+            raise SettingsError(f"{setting(name)} must be True or False, not {value!r}")

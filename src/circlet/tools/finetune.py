@@ -19,7 +19,7 @@ from circlet.ir.model import check_is_model
 from circlet.quant.rounding import rounded_model
 from circlet.report import JsonLog, Report
 from circlet.runtime.executable import KernelTime as KernelTime
-from circlet.support.arguments import proper_fraction, whole_number
+from circlet.support.arguments import check_switches, proper_fraction, whole_number
 from circlet.support.errors import OutputError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_writable, is_same_file, write_or_rescue
 from circlet.support.text import format_metrics
@@ -197,6 +197,7 @@ def finetune(
     `keep_best=False` refuses none.
     """
     check_callbacks(callbacks)
+    check_switches(keep_best=keep_best, profile=profile)
     if epochs is not None:
         whole_number("epochs", epochs, 1)
     if validation_split is not None:

@@ -22,7 +22,7 @@ from circlet.ir.model import check_is_model, missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.runtime.executable import KernelTime
 from circlet.runtime.interface import Interface
-from circlet.support.arguments import whole_number
+from circlet.support.arguments import check_switches, whole_number
 from circlet.support.errors import CircletError, SettingsError
 from circlet.support.files import PathLike
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
@@ -230,6 +230,7 @@ class Trainer:
         epochs = whole_number("epochs", self.settings.epochs if epochs is None else epochs, 0)
         rates = RateSchedule(schedule, warmup, epochs) if schedule is not None or warmup else None
         check_callbacks(callbacks)
+        check_switches(keep_best=keep_best, shuffle=shuffle)
         if patience is not None:
             whole_number("patience", patience, 1)
         if validation is None and (keep_best or patience):
