@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.data.samples import Arrays, Batches, as_arrays, as_samples
+from circlet.data.samples import Arrays, Batches, as_arrays, as_samples, as_validation
 from circlet.data.splits import with_validation
 from circlet.runtime.interface import Interface
 from support.net import Net, labelled, mlp
@@ -62,3 +62,24 @@ def test_a_report_scores_a_generator_before_and_after(tmp_path):
     for report in reports:
         report.write(model=trainer.model)
     assert (tmp_path / "batches.html").read_text() == (tmp_path / "arrays.html").read_text()
+
+
+@pytest.mark.parametrize("count", [2, 12])
+@pytest.mark.parametrize("y", [Y, np.eye(3)[Y]], ids=["indices", "one-hot"])
+@pytest.mark.parametrize("form", [np.ndarray.tolist, list, tuple, lambda array: (array,)])
+def test_validation_in_lists_is_a_pair(form, y, count):
+    samples = as_validation(Interface(MODEL), (form(X[:count]), form(y[:count])))
+    assert isinstance(samples, Arrays)
+    np.testing.assert_array_equal(samples.inputs, [X[:count]])
+    np.testing.assert_array_equal(samples.targets, [y[:count]])
+
+
+@pytest.mark.parametrize("form", [tuple, list, lambda batch: [each.tolist() for each in batch]])
+def test_two_validation_batches_stay_batches(form):
+    samples = as_validation(Interface(MODEL), (form((X[:6], Y[:6])), form((X[6:], Y[6:]))))
+    np.testing.assert_array_equal([batch.targets[0] for batch in samples], [Y[:6], Y[6:]])
+
+
+def test_validation_that_reads_both_ways_is_refused():
+    with pytest.raises(circlet.DataError, match="or two batches"):
+        as_validation(Interface(mlp(1, 1)), ([[1.0], [2.0]], [[3.0], [4.0]]))

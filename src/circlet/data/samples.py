@@ -199,13 +199,34 @@ def as_samples(interface: Interface, x: Any, y: Any = None) -> Samples:
     return Batches(interface, x) if y is None and _is_batches(x) else as_arrays(interface, x, y)
 
 
+def _are_inputs(interface: Interface, given: Any) -> bool:
+    try:
+        interface.shape_inputs(given)
+    except DataError:
+        return False
+    return True
+
+
+def _are_two_batches(interface: Interface, first: Any, second: Any) -> bool:
+    """As opposed to x and y, which may be lists too. The model's shapes tell them apart."""
+    if not (_is_batches([first]) and _is_batches([second])):
+        return False
+    # A batch holds an array each for x and y, where x would have one for each input.
+    if isinstance(first, list) and len(first) == len(interface.model.inputs):
+        return False
+    if not _are_inputs(interface, first):
+        return True
+    if not all(len(each) <= 2 and _are_inputs(interface, each[0]) for each in (first, second)):
+        return False
+    if isinstance(first, list) and isinstance(first[0], list):
+        raise DataError("validation could be a pair (x, y) or two batches; give NumPy arrays")
+    return True
+
+
 def as_validation(interface: Interface, given: Any) -> Samples:
     """From one argument, which is a pair (x, y) or batches."""
     is_pair = isinstance(given, tuple | list) and len(given) == 2
-    # Two batches hold an array each for x and y, where a pair would have one for each input.
-    first = given[0] if is_pair else None
-    holds_inputs = isinstance(first, list) and len(first) == len(interface.model.inputs)
-    if _is_batches(given) and not holds_inputs:
+    if _are_two_batches(interface, *given) if is_pair else _is_batches(given):
         return Batches(interface, given)
     if not is_pair:
         raise DataError("validation must be a pair (x, y), batches, or a share such as 0.2")
