@@ -1,4 +1,4 @@
-"""Checks of the numbers and switches that callers pass. A `name` is a keyword, or words for the value."""
+"""Checks of numbers and switches. A `name` is a keyword, or words for the value."""
 
 from numbers import Integral, Real
 from typing import Any
