@@ -153,6 +153,8 @@ class RoundWeights(Primitive):
     """(weights, limits): on the scales that `WeightGrid.fitted` gives them. The weights are seen as
     [outer, channels, inner], and `limits` has a grid's three numbers for each channel."""
 
+    in_place = True
+
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         weights = arrays[0].reshape(node.attrs["outer"], len(arrays[1]), -1)
         low, high = (ends(weights, (0, 2), initial=0, keepdims=True) for ends in (np.min, np.max))
