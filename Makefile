@@ -13,10 +13,10 @@ demo: $(VENV)/.built
 # Many tests start the command, which is far quicker with bytecode, even where Python writes none.
 test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 -m 'not slow'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
 
 test-slow: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 # Builds and tests with the oldest packages that pyproject.toml allows. Flower would lift cffi and
 # rich above the core's floors, hence the overrides. The tests are those that lean on the packages.
@@ -34,7 +34,7 @@ LOWEST_TESTS ?= $(addprefix tests/,cli data report test_compatibility.py fleet/t
 	touch $@
 
 test-lowest: .venv-lowest/.built
-	.venv-lowest/bin/pytest -n 2 -m 'not slow' $(LOWEST_TESTS)
+	.venv-lowest/bin/pytest -n 2 --dist worksteal -m 'not slow' $(LOWEST_TESTS)
 
 # See docs/limits.md. The library is built again, with the sanitizers, for a venv of its own.
 FUZZ_SECONDS ?= 60
