@@ -154,7 +154,8 @@ def test_real_models_save_unchanged_without_a_step_and_run_after_some(corpus, na
 
     x = np.load((corpus / "models" / name).with_suffix(".io.npz"))["input_0"]
     y = circlet.Session(model).run(x)[0].argmin(1)
-    losses = [trainer.step(x, y) for _ in range(8)]
+    # At this rate a weight takes several steps to reach its next code.
+    losses = [trainer.step(x, y) for _ in range(24)]
     assert losses[-1] < 0.95 * losses[0]
     circlet.save(trainer.model, tmp_path / "c.tflite")
     saved = circlet.load(tmp_path / "c.tflite")
