@@ -500,5 +500,4 @@ def model_of(graph: Graph, source: Source | None = None, restructured: bool = Fa
 def with_graph(model: Model, graph: Graph) -> Model:
     """The model after a rewrite of its graph."""
     rewritten = model_of(graph, model.source, restructured=True)
-    kept = ("settings", "class_names")
-    return replace(rewritten, **{name: getattr(model, name) for name in kept})
+    return replace(rewritten, settings=model.settings, card=model.card)

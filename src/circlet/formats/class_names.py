@@ -43,7 +43,7 @@ def with_class_names(model: Model, names: Iterable[str] | None) -> Model:
     """A model whose file will hold these names for its classes, or none."""
     check_is_model(model)
     checked = None if names is None else checked_names(names, class_count(model))
-    return replace(model, class_names=checked)
+    return replace(model, card=model.card.with_class_names(checked))
 
 
 def encode(names: tuple[str, ...]) -> str:

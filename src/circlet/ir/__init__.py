@@ -1,5 +1,6 @@
 """The graph that every other package reads and writes."""
 
+from circlet.ir.card import Card, InputCard, Scaling
 from circlet.ir.dtypes import (
     BOOL,
     FLOAT16,
@@ -34,11 +35,14 @@ __all__ = [
     "UINT8",
     "WORD_BYTES",
     "Array",
+    "Card",
     "DType",
     "Graph",
+    "InputCard",
     "Model",
     "Node",
     "Quantization",
+    "Scaling",
     "Shape",
     "Source",
     "StoredSettings",

@@ -1,9 +1,10 @@
 """A graph, together with its parameters and the file it came from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from circlet.ir.card import Card
 from circlet.ir.dtypes import Array
 from circlet.ir.graph import Graph
 from circlet.ir.storage import HOW_TO_BIND, with_values
@@ -58,8 +59,11 @@ class Model:
     """Whether more than the values of weights differs from the source."""
     settings: StoredSettings | None = None
     """Read them through `circle_plus.stored_settings`, which renumbers the operators."""
-    class_names: tuple[str, ...] | None = None
-    """Those of the first output. A class without a name has its index."""
+    card: Card = field(default_factory=Card)
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.card.class_names
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -48,7 +48,8 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     whole_number("classes", classes, 1)
     old = model.class_names if keep else None
     names = (*old, *map(str, range(len(old), classes))) if old else None
-    return replace(_with_resized_head(model, int(classes), keep), class_names=names)
+    resized = _with_resized_head(model, int(classes), keep)
+    return replace(resized, card=model.card.with_class_names(names))
 
 
 def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
@@ -160,9 +161,10 @@ def add_head(model: Model, classes: int) -> Model:
     if is_onnx and not model.restructured:
         from circlet.formats.onnx.head import with_pooled_head
 
-        return with_pooled_head(model, int(classes), axis, pooled, mask.name if mask else None)
-    graph = _with_head(model.graph, int(classes), pooled, mask)
-    return replace(with_graph(model, graph), class_names=None)
+        headed = with_pooled_head(model, int(classes), axis, pooled, mask.name if mask else None)
+    else:
+        headed = with_graph(model, _with_head(model.graph, int(classes), pooled, mask))
+    return replace(headed, card=model.card.with_class_names(None))
 
 
 def _mask_of(model: Model, features: Tensor) -> Tensor | None:

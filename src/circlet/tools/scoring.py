@@ -53,7 +53,7 @@ def score(
     metrics = [*(f"top_{k}" for k in top_k), ALL]
     with named_errors(path):
         scores = evaluate(model, *split, loss, threads, metrics=metrics)
-    named = replace(model, class_names=data.class_names)
+    named = replace(model, card=model.card.with_class_names(data.class_names))
     return Evaluation(scores, scores_by_output(named, scores))
 
 

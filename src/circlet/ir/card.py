@@ -1,0 +1,53 @@
+"""What a model's graph does not say: how raw data becomes its inputs, and what its classes are."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Colour = Literal["rgb", "bgr", "grey"]
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A value becomes (value * scale - mean) / std.
+
+    Each holds one number, or one for each channel or column.
+    """
+
+    scale: tuple[float, ...] = (1.0,)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+@dataclass(frozen=True)
+class InputCard:
+    """What is not known is None. A quantized input's real values are meant, never its codes."""
+
+    pixels: Scaling | None = None
+    """From a decoded picture's 0 to 255."""
+    scaling: Scaling | None = None
+    """From the numbers of a table or an array."""
+    colour: Colour | None = None
+    columns: tuple[str, ...] | None = None
+    """The headers of a table's columns, in the order of the input's values."""
+    label_column: str | None = None
+
+
+@dataclass(frozen=True)
+class Card:
+    class_names: tuple[str, ...] | None = None
+    """Those of the first output. A class without a name has its index."""
+    inputs: tuple[InputCard, ...] = ()
+    """By position, up to the last input of which anything is known."""
+
+    def input(self, index: int) -> InputCard:
+        return self.inputs[index] if index < len(self.inputs) else InputCard()
+
+    def with_input(self, index: int, card: InputCard) -> "Card":
+        inputs = [self.input(each) for each in range(max(index + 1, len(self.inputs)))]
+        inputs[index] = card
+        while inputs and inputs[-1] == InputCard():
+            inputs.pop()
+        return replace(self, inputs=tuple(inputs))
+
+    def with_class_names(self, names: tuple[str, ...] | None) -> "Card":
+        return replace(self, class_names=names)
