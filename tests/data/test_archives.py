@@ -179,3 +179,13 @@ def test_raw_outputs_under_another_name(tmp_path):
     with pytest.raises(circlet.DataError, match=r"train\.expected\.12\.bin"):
         circlet.load_data(tmp_path, mlp(6, 6))
     assert_holds(circlet.load_data(tmp_path, mlp(6, 6), skip="*expected*").train, X, None)
+
+
+@pytest.mark.parametrize("names", [[], ["val"], ["test"], ["dev", "test"]])
+def test_validation_and_test_parts_are_told_apart(tmp_path, names):
+    sizes = {"train": 6, "val": 2, "dev": 2, "test": 3}
+    arrays = {f"{k}_{name}": np.zeros((sizes[name], 4)) for name in ["train", *names] for k in "xy"}
+    np.savez(tmp_path / "d.npz", **arrays)
+    data = circlet.load_data(tmp_path / "d.npz")
+    found = [part and len(part.x) for part in (data.for_validation(), data.for_testing())]
+    assert found == [2 if {"val", "dev"} & set(names) else None, 3 if "test" in names else None]

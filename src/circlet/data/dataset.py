@@ -31,12 +31,14 @@ class Dataset:
     """By a person, in a table or as folders, so that a number may be a name."""
     validation: Split | None = None
     """Only beside a test part. Alone, validation data is the test part."""
+    is_test_validation: bool = False
+    """The test part is such validation data, so it may be used to choose."""
 
     @classmethod
     def of(cls, path: str, parts: Mapping[str, Split], **facts: Any) -> "Dataset":
         test, validation = parts.get(TEST), parts.get(VALIDATION)
-        if test is None:
-            test, validation = validation, None
+        if test is None and validation is not None:
+            return cls(path, parts.get(TRAIN), validation, is_test_validation=True, **facts)
         return cls(path, parts.get(TRAIN), test, validation=validation, **facts)
 
     @property
@@ -66,6 +68,14 @@ class Dataset:
         """The part, unless it lacks the labels that others have."""
         is_labelled = any(each.y is not None for each in self.parts)
         return None if part is None or (is_labelled and part.y is None) else part
+
+    def for_validation(self) -> Split | None:
+        """The part that choices may rest on, if there is one that can be scored."""
+        return self.scorable(self.test if self.is_test_validation else self.validation)
+
+    def for_testing(self) -> Split | None:
+        """The part that no choice may rest on, if there is one that can be scored."""
+        return None if self.is_test_validation else self.scorable(self.test)
 
     def for_evaluation(self) -> Split:
         """The first of the test, validation and training parts that can be scored."""
