@@ -23,6 +23,7 @@ from circlet.support.arguments import check_switches, proper_fraction, whole_num
 from circlet.support.errors import OutputError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_writable, is_same_file, write_or_rescue
 from circlet.support.text import format_metrics
+from circlet.tools.biases import with_head_and_biases
 from circlet.tools.inputs import Head, Reading, check_output, labelled_data, path_of
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks
 from circlet.training.fit.loop import History, is_better, is_plainly_worse
@@ -205,7 +206,6 @@ def finetune(
     head = Head(classes, add_classes, add_head)
     reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std)
     original = _loaded(model, signature)
-    start = head.applied(original)
     files = _Files(
         path_of(model),
         path_of(data.path if isinstance(data, Dataset) else data),
@@ -214,6 +214,7 @@ def finetune(
         _path_to_write("report", report),
         _path_to_write("log", log),
     )
+    start = with_head_and_biases(original, head.applied, trainable, files.checkpoint)
     settings = resolve_settings(
         start,
         batch_size=batch_size,

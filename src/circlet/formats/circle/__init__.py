@@ -10,10 +10,10 @@ from circlet.formats.circle.document import (
     stored_names,
 )
 from circlet.formats.circle.flatbuffer import find_unknown_fields
-from circlet.formats.circle.patch import Pieces, find_updates, patch_weights
+from circlet.formats.circle.patch import Pieces, find_updates, patch_weights, shared_constants
 from circlet.formats.circle.reader import read
 from circlet.formats.circle.schema import IDENTIFIERS
-from circlet.formats.circle.writer import tensor_table, write
+from circlet.formats.circle.writer import STRUCTURE_TABLES, tensor_table, write
 from circlet.formats.one.circle_plus import stored_settings
 from circlet.ir import Model, Tensor
 from circlet.quant.rounding import rounded_model
@@ -22,10 +22,12 @@ from circlet.support.errors import CheckpointError
 __all__ = [
     "IDENTIFIERS",
     "Pieces",
+    "can_gain_tensors",
     "encode",
     "encode_in_pieces",
     "numbered_tensors",
     "read",
+    "shared_with_other_subgraphs",
     "signatures_of",
     "stored_names",
 ]
@@ -57,6 +59,20 @@ def encode_in_pieces(model: Model, format_name: str) -> Pieces:
         if patched is not None:
             return patched
     return write(adapt(model, format_name), format_name, updates)
+
+
+def can_gain_tensors(model: Model) -> bool:
+    """Whether it is from a Circle or TFLite file that would lose nothing by being written anew."""
+    document = document_of(model)
+    if document is None or model.restructured:
+        return document is not None
+    has_tables = any(entry.name in STRUCTURE_TABLES for entry in document.root.metadata or ())
+    return not (has_tables or document.has_inlined or find_unknown_fields(document.content))
+
+
+def shared_with_other_subgraphs(model: Model) -> set[Tensor]:
+    document = document_of(model)
+    return shared_constants(document, model.graph) if document else set()
 
 
 def numbered_tensors(model: Model) -> dict[Tensor, int]:

@@ -170,6 +170,14 @@ def _other_constants(document: Document) -> Iterator[tuple[Place, Any, int]]:
                 yield (number, index), record, address(raw)
 
 
+def shared_constants(document: Document, graph: Graph) -> set[Tensor]:
+    """Those whose bytes a subgraph outside the model reads too."""
+    elsewhere = {start for _, _, start in _other_constants(document)}
+    stored = (tensor for tensor in graph.tensors if is_stored_constant(document, tensor))
+    loaded = {tensor: _as_loaded(document, tensor).data for tensor in stored}
+    return {t for t, data in loaded.items() if data is not None and address(data) in elsewhere}
+
+
 def _twin_of(record: Any, candidates: list[Tensor]) -> Tensor | None:
     namesakes = [tensor for tensor in candidates if origin_of(tensor).record.name == record.name]
     first, *others = namesakes or candidates
