@@ -37,7 +37,10 @@ def inspect(
     ends = [(end, tensor) for end in ("input", "output") for tensor in summary[f"{end}s"]]
     show_table((end, _type_of(tensor), tensor["name"]) for end, tensor in ends)
     if summary["class_names"]:
-        show(f"Classes: {', '.join(summary['class_names'])}")
+        show(f"Classes: {_listed(summary['class_names'])}")
+    for tensor, card in zip(summary["inputs"], summary["card"]["inputs"], strict=False):
+        for field, value in card.items():
+            show(f"{field.replace('_', ' ').capitalize()} of {tensor['name']}: {_listed(value)}")
     show(f"Operators: {', '.join(f'{op} {n}' for op, n in summary['operators'].items())}")
     show()
     offline = set(summary["offline"])
@@ -59,6 +62,16 @@ def inspect(
         show(f"Offline, {size} in all: {first_few(summary['offline'])}")
     condition = " once its weights are bound" if offline else ""
     show(summary["problem"] or f"Circlet can run and train this model{condition}.")
+
+
+def _listed(value: Any) -> str:
+    """A part of the card."""
+    if isinstance(value, dict):
+        return "; ".join(f"{name} {_listed(each)}" for name, each in value.items())
+    if not isinstance(value, tuple):
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+    shown, left = ", ".join(map(_listed, value[:MOST_CLASSES_SHOWN])), value[MOST_CLASSES_SHOWN:]
+    return f"{shown} and {len(left):,} more" if left else shown
 
 
 def _type_of(tensor: dict[str, Any]) -> str:

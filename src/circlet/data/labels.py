@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -112,6 +113,12 @@ def _placed(found: Sequence[str], known: Sequence[str], path: str) -> tuple[str,
     names, keys = list(known), set(map(name_key, known))
     new = [name for name in found if name_key(name) not in keys]
     used = set(map(name_key, found))
+    uses = Counter(map(name_key, known))
+    if shared := [name for name in found if uses[name_key(name)] > 1]:
+        raise DataError(
+            f"{path} has the label {shared[0]!r}, which names several of the model's classes; use "
+            f"indices for labels, or start afresh with {setting('classes', ...)}"
+        )
     free = [index for index, name in enumerate(known) if name == str(index) and name not in used]
     if len(new) > len(free):
         raise DataError(

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from circlet.export.c_text import float_literal, plain, string_literal
+from circlet.export.card_macros import card_macros
 from circlet.export.flash import MAX_BYTES, Tables, WeightsBlock
 from circlet.export.signature import Argument, Signature
 from circlet.formats.checkpoints import device
@@ -176,6 +177,7 @@ class Firmware:
             "learning_rate": float_literal(settings.optimizer.lr),
             "clip_norm": float_literal(settings.clip_norm or 0.0),
             "arguments": "\n".join(map(self._describe, [*learned, *signature.outputs])),
+            "card": card_macros(self.spec.model.card, signature.inputs, self.prefix),
             "predict_parameters": ", ".join(predict_parameters),
             "train_parameters": ", ".join(each.parameter() for each in learned),
             "train_function": "train" if settings.fused_update else "add_sample",

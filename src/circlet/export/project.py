@@ -195,7 +195,10 @@ def _project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[
         else settings.as_dict()["trainable"]
     )
     trainable = ",".join(term if isinstance(term, str) else f"op:{term}" for term in terms)
-    classes = ",".join(firmware.spec.model.class_names or ())
+    model = firmware.spec.model
+    # The file's own names need no flag, which could not take those with commas.
+    stored = model.source.card.class_names if model.source and not model.source.new_head else None
+    classes = "" if model.class_names == stored else ",".join(model.class_names or ())
     return {
         "target": target,
         "epochs": settings.epochs,

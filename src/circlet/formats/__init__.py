@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from circlet.formats import circle
-from circlet.formats.class_names import with_stored_names
 from circlet.formats.one import nnpackage
 from circlet.formats.weights.skeleton import Stripped, Weights, bind
 from circlet.ir import Model
@@ -65,11 +64,9 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
             _require_onnx(path)
             from circlet.formats import onnx
 
-            model = onnx.read(content, str(path), mapped)
-            return with_stored_names(model, onnx.stored_names(model))
+            return onnx.with_stored_card(onnx.read(content, str(path), mapped))
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
-    model = circle.read(content, str(path), signature)
-    model = with_stored_names(model, circle.stored_names(model))
+    model = circle.with_stored_card(circle.read(content, str(path), signature))
     assert model.source is not None
     release(content)
     source = replace(model.source, package=package, companions=package.paths if package else ())

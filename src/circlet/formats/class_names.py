@@ -1,20 +1,16 @@
-"""The names of a classifier's classes, which a model file keeps in its metadata as a JSON list."""
+"""The names of a classifier's classes."""
 
-import json
-import logging
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
-from circlet.analysis.logits import score_count
+from circlet.analysis.logits import endings, score_count
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.support.errors import SettingsError
-
-KEY = "circlet_class_names"
-
-log = logging.getLogger("circlet")
 
 
 def class_count(model: Model) -> int:
@@ -27,12 +23,15 @@ def name_key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
-def checked_names(names: Any, count: int | None) -> tuple[str, ...]:
+def checked_names(names: Any, count: int | None, own: Sequence[str] = ()) -> tuple[str, ...]:
+    """Only the names that the model has already, its `own`, may repeat: ImageNet has two cranes."""
     is_list = isinstance(names, Iterable) and not isinstance(names, str | bytes | dict)
     listed = tuple(names) if is_list else ()
     if not listed or not all(isinstance(name, str) and name.strip() for name in listed):
         raise SettingsError(f"class names must be a list of texts, not {names!r}")
-    if len(set(map(name_key, listed))) < len(listed):
+    uses = Counter(map(name_key, listed))
+    new = [name for name, old in zip_longest(listed, own[: len(listed)]) if name != old]
+    if any(uses[name_key(name)] > 1 for name in new):
         raise SettingsError(f"the class names {', '.join(listed)} are not all different")
     if count is not None and len(listed) != count:
         raise SettingsError(f"got {len(listed)} class names for a model with {count} classes")
@@ -42,20 +41,30 @@ def checked_names(names: Any, count: int | None) -> tuple[str, ...]:
 def with_class_names(model: Model, names: Iterable[str] | None) -> Model:
     """A model whose file will hold these names for its classes, or none."""
     check_is_model(model)
-    checked = None if names is None else checked_names(names, class_count(model))
+    own = model.class_names or ()
+    checked = None if names is None else checked_names(names, class_count(model), own)
     return replace(model, card=model.card.with_class_names(checked))
 
 
-def encode(names: tuple[str, ...]) -> str:
-    return json.dumps(names)
+def fitting_names(
+    model: Model, listed: Sequence[str], where: str, problems: list[str]
+) -> tuple[str, ...] | None:
+    """From another tool's list, which has a name for each score, and may repeat or omit some."""
+    count = class_count(model)
+    if len(listed) == 1 and count == 2 and score_count(model.graph) == 1:
+        if endings(model.graph)[model.outputs[0]] != "squashed":
+            return None  # it may name a quantity
+        listed = ["", *listed]
+    if len(listed) != count:
+        problems.append(
+            f"the {len(listed):,} names in {where}, which do not fit its {count:,} classes"
+        )
+        return None
+    names = tuple(name.strip() or str(index) for index, name in enumerate(listed))
+    return None if names == tuple(map(str, range(count))) else names
 
 
-def with_stored_names(model: Model, stored: str | bytes | None) -> Model:
-    """Another tool may have changed the head and kept the entry, so a misfit is no error."""
-    if stored is None:
-        return model
-    try:
-        return with_class_names(model, json.loads(stored))
-    except (ValueError, RecursionError, SettingsError):
-        log.warning("The class names in %s do not fit it, and are left aside", model.label)
-        return model
+def names_of_scores(model: Model) -> list[str]:
+    """For another tool's list. A single score is that of the second class."""
+    names = model.class_names or map(str, range(class_count(model)))
+    return list(names)[-score_count(model.graph) :]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 Colour = Literal["rgb", "bgr", "grey"]
 
 
@@ -16,6 +18,16 @@ class Scaling:
     scale: tuple[float, ...] = (1.0,)
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+
+    def is_like(self, other: "Scaling | None", steps: float = 0.01) -> bool:
+        """Whether both make the same of any pixel, to within that many of its 255 steps."""
+        if other is None:
+            return False
+        ends = np.array([[0.0], [255.0]])
+        mine, theirs = ((ends * each.scale - each.mean) / each.std for each in (self, other))
+        if 1 not in (mine.shape[1], theirs.shape[1]) and mine.shape != theirs.shape:
+            return False
+        return bool(np.all(abs(mine - theirs) <= steps * abs(mine[1] - mine[0]) / 255))
 
 
 @dataclass(frozen=True)

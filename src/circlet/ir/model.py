@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from circlet.ir.card import Card
 from circlet.ir.dtypes import Array
@@ -45,6 +45,10 @@ class Source:
     """Gives the graph for other input shapes, where the import itself depends on them."""
     companions: tuple[str, ...] = ()
     """The other files that it was read from: external data, or the members of a package folder."""
+    card: Card = field(default_factory=Card)
+    """As it was loaded."""
+    new_head: Literal["replaced", "added"] | None = None
+    """Set once all that the file says of its classes is about another head."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

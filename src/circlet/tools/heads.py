@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -49,7 +50,17 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     old = model.class_names if keep else None
     names = (*old, *map(str, range(len(old), classes))) if old else None
     resized = _with_resized_head(model, int(classes), keep)
-    return replace(resized, card=model.card.with_class_names(names))
+    return _with_card(resized, model, names, "replaced")
+
+
+def _with_card(
+    new: Model, old: Model, names: tuple[str, ...] | None, how: Literal["replaced", "added"]
+) -> Model:
+    source = new.source
+    if source and old.source:
+        how = "added" if old.source.new_head == "added" else how
+        source = replace(source, card=old.source.card, new_head=how)
+    return replace(new, card=old.card.with_class_names(names), source=source)
 
 
 def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
@@ -164,7 +175,7 @@ def add_head(model: Model, classes: int) -> Model:
         headed = with_pooled_head(model, int(classes), axis, pooled, mask.name if mask else None)
     else:
         headed = with_graph(model, _with_head(model.graph, int(classes), pooled, mask))
-    return replace(headed, card=model.card.with_class_names(None))
+    return _with_card(headed, model, None, "added")
 
 
 def _mask_of(model: Model, features: Tensor) -> Tensor | None:

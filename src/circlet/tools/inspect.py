@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from circlet.analysis.layers import find_layers, frozen_constants
+from circlet.formats.cards.entry import as_plain
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model, Tensor
 from circlet.ir.model import missing_weights
@@ -54,6 +55,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "inputs": [_describe(tensor) for tensor in model.inputs],
         "outputs": [_describe(tensor) for tensor in model.outputs],
         "class_names": model.class_names,
+        "card": as_plain(model.card),
         "operators": dict(Counter(node.op for node in model.graph.nodes).most_common()),
         "layers": layers,
         "parameter_count": sum(tensor.size for tensor in model.parameters.values()),

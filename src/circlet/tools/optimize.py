@@ -1,17 +1,21 @@
 """Optimizing a model, and checking the result as it will be written."""
 
 import logging
+import math
 import os
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from circlet import formats
 from circlet.analysis.layers import with_graph
+from circlet.data.preprocessing import MOST_COLOURS
 from circlet.formats import circle
 from circlet.formats.circle.document import document_of
-from circlet.ir import Model
+from circlet.ir import Card, Model
 from circlet.ir.model import check_is_model
 from circlet.passes import deployment
 from circlet.passes.driver import PASSES
@@ -93,10 +97,29 @@ def rewrite(
     graph = deployment.for_deployment(graph, passes, format_name, allowed)
     if graph is model.graph:
         return model
+    if nhwc_inputs:
+        model = replace(model, card=_card_in_nhwc(model))
     if format_name == "tflite":
         return with_graph(model, deployment.with_safe_sharing(graph))
     read_before = {tensor.name for tensor in deployment.read_outputs(model.graph)}
     return with_graph(model, deployment.with_outputs_apart(graph, except_for=read_before))
+
+
+def _card_in_nhwc(model: Model) -> Card:
+    """Columns follow their values. A scaling stays true if it is uniform, or goes by colour."""
+    card = model.card
+    for index, (tensor, each) in enumerate(zip(model.inputs, card.inputs, strict=False)):
+        if tensor.rank != 4:
+            continue
+        if each.columns and len(each.columns) == math.prod(tensor.shape[1:]):
+            columns = np.array(each.columns, object).reshape(tensor.shape[1:])
+            each = replace(each, columns=tuple(np.moveaxis(columns, 0, -1).flat))
+        count = max(map(len, astuple(each.scaling))) if each.scaling else 1
+        if count > 1 and not count == tensor.shape[1] <= MOST_COLOURS < tensor.shape[3]:
+            log.warning("Left out the scaling of %r, which was for its old layout", tensor.name)
+            each = replace(each, scaling=None)
+        card = card.with_input(index, each)
+    return card
 
 
 def as_written(model: Model, format_name: str) -> tuple[Model, bytes]:
@@ -111,7 +134,8 @@ def as_written(model: Model, format_name: str) -> tuple[Model, bytes]:
     finally:
         log.removeFilter(drop)
     document = document_of(model)
-    return circle.read(content, model.label, document.signature if document else None), content
+    written = circle.read(content, model.label, document.signature if document else None)
+    return replace(written, card=model.card), content
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,10 @@
 
 import logging
 
+from circlet.formats.cards import entry
 from circlet.formats.circle.adaptation import adapt
-from circlet.formats.circle.document import (
-    document_of,
-    names_have_changed,
-    signatures_of,
-    stored_names,
-)
+from circlet.formats.circle.card import has_stale_forms, with_stored_card
+from circlet.formats.circle.document import document_of, signatures_of
 from circlet.formats.circle.flatbuffer import find_unknown_fields
 from circlet.formats.circle.patch import Pieces, find_updates, patch_weights, shared_constants
 from circlet.formats.circle.reader import read
@@ -29,7 +26,7 @@ __all__ = [
     "read",
     "shared_with_other_subgraphs",
     "signatures_of",
-    "stored_names",
+    "with_stored_card",
 ]
 
 log = logging.getLogger("circlet")
@@ -45,14 +42,16 @@ def encode_in_pieces(model: Model, format_name: str) -> Pieces:
     graph, source, document = model.graph, model.source, document_of(model)
     updates = find_updates(document, graph) if document else {}
     is_same_file = source and source.format == format_name and not model.restructured
-    has_new_names = names_have_changed(model)
-    if document and has_new_names and is_same_file and find_unknown_fields(document.content):
-        log.warning("%s is too new to rewrite, so its class names are not stored", model.label)
-        has_new_names = False
+    has_new_card = entry.has_changed(model) or bool(updates and has_stale_forms(model))
+    if document and has_new_card and is_same_file and find_unknown_fields(document.content):
+        log.warning(
+            "%s is too new to rewrite, so its class names and scaling are not stored", model.label
+        )
+        has_new_card = False
     if (
         document
         and is_same_file
-        and not has_new_names
+        and not has_new_card
         and stored_settings(model) == document.settings
     ):
         patched = patch_weights(document, updates)

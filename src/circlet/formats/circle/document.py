@@ -1,4 +1,4 @@
-"""What a load keeps of the file, with its signatures and class names, so that none is lost."""
+"""What a load keeps of the file, with its signatures, so that none is lost."""
 
 import copy
 import logging
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from circlet.formats import class_names
 from circlet.formats.circle import schema
 from circlet.ir import Array, Model, StoredSettings, Tensor
 from circlet.ir.blocks import Content
@@ -15,8 +14,6 @@ from circlet.support.errors import SettingsError, setting
 
 Place = tuple[int, int]
 """The index of a subgraph, and of a tensor in it."""
-
-CLASS_NAMES = class_names.KEY.encode()
 
 log = logging.getLogger("circlet")
 
@@ -84,13 +81,6 @@ class NodeOrigin(Origin):
 def document_of(model: Model) -> Document | None:
     document = model.source.document if model.source else None
     return document if isinstance(document, Document) else None
-
-
-def has_model_metadata(model: Model) -> bool:
-    """Whether the file describes its ends for MediaPipe and the Task Library."""
-    document = document_of(model)
-    entries = (document.root.metadata if document else None) or ()
-    return any(entry.name == b"TFLITE_METADATA" for entry in entries)
 
 
 def origin_of(tensor: Tensor) -> TensorOrigin:
@@ -168,19 +158,3 @@ def renumbered_signatures(document: Document, main: Any, kept: Mapping[int, int]
                 entry.tensorIndex = moved[entry.tensorIndex]
             setattr(signature, end, entries)
     return signatures
-
-
-def stored_names(model: Model) -> bytes | None:
-    if (document := document_of(model)) is None:
-        return None
-    entries = [entry for entry in document.root.metadata or () if entry.name == CLASS_NAMES]
-    return document.buffers[entries[0].buffer].tobytes() if entries else None
-
-
-def names_have_changed(model: Model) -> bool:
-    if model.class_names is None:
-        # Those of another signature were left aside, and have to stay.
-        document = document_of(model)
-        is_shared = document is not None and document.has_other_subgraphs
-        return stored_names(model) is not None and not is_shared
-    return class_names.encode(model.class_names).encode() != stored_names(model)

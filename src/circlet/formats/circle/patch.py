@@ -3,7 +3,7 @@
 import io
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any
@@ -25,6 +25,11 @@ from circlet.ir.storage import bytes_of, same_bytes
 from circlet.quant.fixed_point import real_limits
 
 Updates = dict[Place, Tensor]
+
+ZIP_END, ZIP_END_REACH = b"PK\x05\x06", 22 + 0xFFFF
+"""The last record of an archive, and how far from the file's end it can start."""
+ARCHIVE_GROWTH = 16 << 20
+"""By how much an archive's files may exceed the whole model file."""
 
 log = logging.getLogger("circlet")
 
@@ -63,7 +68,9 @@ class Pieces:
         tail = _Tail(sum(map(len, self.parts)))
         with zipfile.ZipFile(tail, "w") as archive:
             for member, data in self.appended:
-                archive.writestr(member, data)
+                # A bare name would get the time of day, and no two saves would be alike.
+                is_new = isinstance(member, str)
+                archive.writestr(zipfile.ZipInfo(member) if is_new else member, data)
         return tail.getvalue()
 
     def write_to(self, file: IO[bytes]) -> None:
@@ -97,15 +104,41 @@ class ContentStream(io.RawIOBase):
         return data
 
 
-def appended_files(content: Content) -> list[tuple[Any, bytes]]:
+def appended_files(
+    content: Content, problems: list[str], only: Collection[str] | None = None
+) -> list[tuple[Any, bytes]]:
     """TFLite's metadata tools append label files and the like as a zip archive."""
-    import zipfile
-
-    try:
-        with zipfile.ZipFile(ContentStream(content)) as archive:
-            return [(member, archive.read(member)) for member in archive.infolist()]
-    except zipfile.BadZipFile:
+    tail = memoryview(content)[-ZIP_END_REACH:]
+    has_archive = ZIP_END in bytes(tail)
+    release(tail)
+    if not has_archive:
         return []
+    import zipfile
+    import zlib
+
+    damage = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
+    try:
+        archive = zipfile.ZipFile(ContentStream(content))
+    except damage:
+        return []  # weights may hold those four bytes by chance
+    found, room = [], len(content) + ARCHIVE_GROWTH
+    for member in archive.infolist():
+        if only is not None and member.filename not in only:
+            continue
+        # The other methods unpack all at once, whatever size the member claims.
+        is_bounded = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        size = max(member.file_size, member.compress_size)
+        if not is_bounded or size > room:
+            why = "is too large" if is_bounded else "has an unusual compression"
+            problems.append(f"the appended file {member.filename!r}, which {why}")
+            continue
+        room -= size
+        try:
+            with archive.open(member) as file:
+                found.append((member, file.read(member.file_size)))
+        except damage:
+            problems.append(f"the appended file {member.filename!r}, which is damaged")
+    return found
 
 
 def _as_loaded(document: Document, tensor: Tensor) -> Tensor:

@@ -3,19 +3,18 @@
 import copy
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from circlet.formats import class_names
 from circlet.formats.circle import schema, versions
+from circlet.formats.circle.card import Records, encoded, source_records, updated_records
 from circlet.formats.circle.document import (
-    CLASS_NAMES,
     Document,
     TensorOrigin,
     document_of,
     indices,
-    names_have_changed,
     renumbered_signatures,
     text,
 )
@@ -104,23 +103,6 @@ def _subgraphs(encoder: Encoder, document: Document, main: Any, updates: Updates
     return records
 
 
-def _onnx_properties(model: Model) -> dict[bytes, bytes]:
-    """Exporters keep class names and licences there."""
-    if model.source is None or model.source.format != "onnx":
-        return {}
-    proto = model.source.document.proto
-    properties = {entry.key: entry.value for entry in proto.metadata_props}
-    properties.pop(class_names.KEY, None)
-    if proto.doc_string:
-        properties.setdefault("doc_string", proto.doc_string)
-    return {b"onnx/" + _as_bytes(key): _as_bytes(value) for key, value in properties.items()}
-
-
-def _as_bytes(field: str | bytes) -> bytes:
-    """Protobuf gives bytes for a string that is not UTF-8."""
-    return field.encode() if isinstance(field, str) else field
-
-
 def _operator_versions(codes: list[Any]) -> set[tuple[str, int]]:
     return {(schema.OPERATOR_NAMES.get(schema.operator_code(c), ""), c.version) for c in codes}
 
@@ -132,7 +114,7 @@ def _runtime_version(encoder: Encoder, document: Document, buffer: int) -> Array
     return np.frombuffer(versions.oldest_release(operators, stated.tobytes()), np.uint8)
 
 
-def _metadata(encoder: Encoder, model: Model) -> list[Any]:
+def _metadata(encoder: Encoder, model: Model, before: Records, after: Records) -> list[Any]:
     document, settings = encoder.document, stored_settings(model)
     is_new = settings != (document.settings if document else None)
     if document and document.main != 0 and is_new:
@@ -147,25 +129,35 @@ def _metadata(encoder: Encoder, model: Model) -> list[Any]:
         log.info("Left out, as they describe the old graph: %s", ", ".join(map(text, stale)))
     if is_new:
         stale.append(circle_plus.METADATA_NAME)
-    has_new_names = names_have_changed(model)
-    if has_new_names:
-        stale.append(CLASS_NAMES)
+    carried = before.entries if document else {}
+    replaced = [name for name, value in carried.items() if after.entries.get(name) != value]
+    stale += map(encoded, replaced)
     entries = [copy.copy(entry) for entry in old if entry.name not in stale]
     for entry in entries:
         if document and entry.name == versions.METADATA_NAME:
             entry.buffer = encoder.buffer(_runtime_version(encoder, document, entry.buffer))
         else:
             entry.buffer = encoder.source_buffer(entry.buffer)
-    added = _onnx_properties(model)
+    added = {
+        encoded(name): each for name, each in after.entries.items() if carried.get(name) != each
+    }
     if is_new and settings:
         added[circle_plus.METADATA_NAME] = circle_plus.encode_table(settings)
-    if has_new_names and model.class_names:
-        added[CLASS_NAMES] = class_names.encode(model.class_names).encode()
     for name, payload in added.items():
         entry = schema.new_record("Metadata")
         entry.name, entry.buffer = name, encoder.buffer(np.frombuffer(payload, np.uint8))
         entries.append(entry)
     return entries
+
+
+def _archive(document: Document | None, files: Mapping[str, bytes]) -> list[tuple[Any, bytes]]:
+    """An old file keeps its date and compression. MediaPipe needs new ones uncompressed."""
+    problems: list[str] = []
+    old = appended_files(document.content, problems) if document else []
+    for problem in problems:
+        log.warning("Left out %s", problem)
+    members = {member.filename: member for member, _ in old}
+    return [(members.get(name, name), data) for name, data in files.items()]
 
 
 def write(model: Model, format_name: str, updates: Updates) -> Pieces:
@@ -195,8 +187,10 @@ def write(model: Model, format_name: str, updates: Updates) -> Pieces:
         kept = {index: now for now, index in enumerate(old_indices) if index is not None}
         root.signatureDefs = renumbered_signatures(document, main, kept) or None
     root.operatorCodes = encoder.code_records()
-    root.metadata = _metadata(encoder, model) or None
+    before = source_records(model)
+    after = updated_records(model, before, format_name)
+    root.metadata = _metadata(encoder, model, before, after) or None
     root.buffers = encoder.buffers
 
     parts = pack(root, schema.IDENTIFIERS[format_name])
-    return Pieces(parts, appended_files(document.content) if document else ())
+    return Pieces(parts, _archive(document, after.files))

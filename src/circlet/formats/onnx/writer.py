@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from circlet.formats import class_names
 from circlet.formats.onnx import protos, weight_data
+from circlet.formats.onnx.card import store_card
 from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
 from circlet.formats.onnx.qdq.patch import ScalePatch
 from circlet.formats.onnx.qdq.scales import steps_of
@@ -118,19 +118,6 @@ def check_savable(model: Model, path: PathLike) -> None:
         )
 
 
-def stored_names(model: Model) -> str | None:
-    properties = document_of(model, PURPOSE).proto.metadata_props
-    return next((entry.value for entry in properties if entry.key == class_names.KEY), None)
-
-
-def _store_names(proto: ModelProto, names: tuple[str, ...] | None) -> None:
-    for index, entry in reversed(list(enumerate(proto.metadata_props))):
-        if entry.key == class_names.KEY:
-            del proto.metadata_props[index]
-    if names:
-        proto.metadata_props.add(key=class_names.KEY, value=class_names.encode(names))
-
-
 def _file_parts(
     proto: ModelProto, inside: Mapping[bytes, memoryview], path: Path
 ) -> weight_data.Parts:
@@ -144,7 +131,7 @@ def _file_parts(
 def save(model: Model, path: PathLike) -> None:
     check_savable(model, path)
     proto, apart = trained_parts(model)
-    _store_names(proto, model.class_names)
+    store_card(proto, model, is_trained=any(map(_has_changed, model.parameters.values())))
     path = Path(path)
     inside, outside = _place_data(proto, apart, path)
     # Both files are on disk before either gets its name, and the data gets it first.

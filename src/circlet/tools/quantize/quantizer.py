@@ -11,7 +11,7 @@ from circlet.analysis.layers import with_graph
 from circlet.data.samples import as_arrays
 from circlet.formats.circle import signatures_of
 from circlet.formats.circle.adaptation import adapt, spelled_out
-from circlet.formats.circle.document import has_model_metadata
+from circlet.formats.circle.card import has_model_metadata
 from circlet.formats.circle.quantized_forms import with_onert_forms
 from circlet.formats.circle.runtimes import RUNTIMES, SPELLINGS
 from circlet.ir import FLOAT32, INT32, INT64, Graph, Model, Node, Tensor, constant
