@@ -36,7 +36,7 @@ from circlet.tools.restore import restore
 from circlet.training.fit.callbacks import Callback
 from circlet.training.gradients import vjp
 from circlet.training.metrics import evaluate
-from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam
+from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam, RelativeAdam
 from circlet.training.resolution import plan
 from circlet.training.step.losses import register_loss
 from circlet.training.trainer import Trainer
@@ -64,6 +64,7 @@ __all__ = [
     "NumericalError",
     "OnertMicroAdam",
     "OutputError",
+    "RelativeAdam",
     "Report",
     "Session",
     "SettingsError",

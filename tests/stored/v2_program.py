@@ -19,3 +19,5 @@ original = circlet.load(model)
 result = circlet.finetune(original, circlet.load_data(data), lr=0, keep_best=True)
 assert not result.improved
 assert result.model is original
+
+circlet.Trainer(original, optimizer=circlet.RelativeAdam(0.01))

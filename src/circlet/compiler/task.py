@@ -1,7 +1,7 @@
 """What the compiler is asked to build."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from circlet.ir import WORD_BYTES, Graph, Tensor
@@ -15,6 +15,8 @@ class UpdateRule:
     """The names of the vectors that follow the first one in the state."""
     is_fused: bool = False
     """Each weight is updated as soon as its gradient is known, so a step is one micro-batch."""
+    by_tensor: Mapping[Tensor, Mapping[str, Any]] | None = None
+    """More attributes, for a rule that updates one tensor at a time."""
 
 
 class Slot(NamedTuple):
@@ -89,9 +91,17 @@ class Task:
     @property
     def updates(self) -> list[tuple[Slot, UpdateRule]]:
         """Each slot with its rule, if the task updates at all."""
-        return (
-            [(slot, slot.rule or self.update) for slot in self.state.slots] if self.update else []
-        )
+        found: list[tuple[Slot, UpdateRule]] = []
+        for slot in self.state.slots if self.update else ():
+            rule = slot.rule or self.update
+            assert rule
+            if rule.by_tensor is None:
+                found.append((slot, rule))
+                continue
+            for tensor, attrs in rule.by_tensor.items():
+                part = Slot(tensor.name, (tensor,), self.state.offsets[tensor], tensor.size)
+                found.append((part, replace(rule, attrs={**rule.attrs, **attrs})))
+        return found
 
     @property
     def state_vectors(self) -> int:

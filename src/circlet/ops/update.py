@@ -108,7 +108,10 @@ class OptimizerUpdate(Update):
         operands |= {"scalars": Operand(scalars), "gradients": gradient}
         params = {name: attrs[name] for name in attrs if name not in ("copies", "copy_stride")}
         flops = self.flops_per_weight * count
-        return KernelCall(op, f"circlet_{op}", params, operands, pieces(count), flops)
+        return KernelCall(op, f"circlet_{op}", params, operands, self.units(attrs), flops)
+
+    def units(self, attrs: Mapping[str, Any]) -> int:
+        return pieces(attrs["count"])
 
     def fused_calls(
         self,
@@ -154,6 +157,32 @@ class Adam(OptimizerUpdate):
         direction = correction * first / (root + node.attrs["epsilon"])
         weights = weights - rate * (direction + node.attrs["weight_decay"] * weights)
         return np.stack([weights, first, second])
+
+
+@primitive("relative_adam")
+class RelativeAdam(OptimizerUpdate):
+    """Its slot is one tensor: [channels, width], or [width, channels] if `side_by_side`."""
+
+    flops_per_weight = 18
+
+    def units(self, attrs: Mapping[str, Any]) -> int:
+        channels: int = attrs["channels"]
+        return math.ceil(channels / int(constants.CIRCLET_CHANNEL_GROUP))
+
+    def advance(self, node: Node, state: Array, gradient: Array, rate: float, step: float) -> Array:
+        attrs, (weights, first, second) = node.attrs, state
+        first = first + attrs["rate1"] * (gradient - first)
+        second = second + attrs["rate2"] * (gradient**2 - second)
+        correction = math.sqrt(1 - (1 - attrs["rate2"]) ** step) / (
+            1 - (1 - attrs["rate1"]) ** step
+        )
+        across = 0 if attrs["side_by_side"] else 1
+        shape = (-1, attrs["channels"]) if attrs["side_by_side"] else (attrs["channels"], -1)
+        sizes = np.sqrt(np.square(weights).reshape(shape).mean(across, keepdims=True))
+        direction = (correction * first / (np.sqrt(second) + attrs["epsilon"])).reshape(shape)
+        direction = direction - attrs["centring"] * direction.mean(across, keepdims=True)
+        move = rate * (sizes + attrs["least_size"]) * direction
+        return np.stack([weights - move.ravel(), first, second])
 
 
 @primitive("widen_ranges")

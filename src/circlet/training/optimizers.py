@@ -45,6 +45,7 @@ class Optimizer:
     lr: float = 1e-3
 
     name: ClassVar[str]
+    is_by_channel: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -117,8 +118,23 @@ class OnertMicroAdam(Adam):
         return UpdateRule("adam", self._attrs() | {"epsilon": 0.0, "root_epsilon": inside}, MOMENTS)
 
 
+@dataclass(frozen=True)
+class RelativeAdam(Adam):
+    """Adam for networks whose BatchNorm is folded in: `lr` is a share of each channel's size, and
+    most of what would move all of a channel's weights the same way is left out."""
+
+    lr: float = 2e-3
+
+    name = "relative-adam"
+    is_by_channel = True
+
+    def rule(self, averaged_over: int) -> UpdateRule:
+        attrs = {"rate1": 1 - self.beta1, "rate2": 1 - self.beta2, "epsilon": self.eps}
+        return UpdateRule("relative_adam", attrs, MOMENTS)
+
+
 OPTIMIZERS: dict[str, type[Optimizer]] = {
-    kind.name: kind for kind in (SGD, Adam, AdamW, OnertMicroAdam)
+    kind.name: kind for kind in (SGD, Adam, AdamW, RelativeAdam, OnertMicroAdam)
 }
 
 

@@ -47,7 +47,9 @@ class StopAfter(circlet.Callback):
             raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("optimizer", [circlet.SGD(0.01), circlet.SGD(0.01, 0.9), circlet.AdamW()])
+@pytest.mark.parametrize(
+    "optimizer", [circlet.SGD(0.01), circlet.SGD(0.01, 0.9), circlet.AdamW(), "relative-adam"]
+)
 @pytest.mark.parametrize("steps", [1, 4, 5, 7])
 def test_a_stopped_fit_goes_on_bit_for_bit(optimizer, steps, tmp_path):
     settings = {"optimizer": optimizer, "batch_size": 10}

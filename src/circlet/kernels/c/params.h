@@ -151,7 +151,8 @@ typedef enum {
     CIRCLET_UPDATE_FIRST_MOMENTS,
     CIRCLET_UPDATE_SECOND_MOMENTS
 } circlet_update_operands;
-typedef circlet_update_operands circlet_adam_operands, circlet_sgd_operands;
+typedef circlet_update_operands circlet_adam_operands, circlet_relative_adam_operands,
+    circlet_sgd_operands;
 
 /* `inherited` has the first ranges after a new head, and zeros for all others. */
 typedef enum {
@@ -387,6 +388,16 @@ typedef struct {
     float rate1, rate2, weight_decay;
     float epsilon, root_epsilon; /* beside the root of v; inside that of the corrected v */
 } circlet_adam;
+
+#define CIRCLET_CHANNEL_GROUP 32
+
+/* One tensor: [channels, width], or [width, channels] if they lie side by side. */
+typedef struct {
+    int32_t count, channels, width, side_by_side;
+    float rate1, rate2, epsilon;
+    float least_size; /* added to each channel's root mean square */
+    float centring;   /* the share of a channel's mean step that is taken back */
+} circlet_relative_adam;
 
 /* The run-time values of an update. */
 typedef struct {

@@ -114,3 +114,97 @@ CIRCLET_KERNEL(adam) {
         v_store_n(weights + i, w, count);
     }
 }
+
+typedef struct {
+    circlet_relative_adam p;
+    float descent, *weights, *first, *second;
+    const float *gradients;
+} relative_step;
+
+/* Adam's step, times `descent`. Returns how far the weights moved. */
+static inline vec descend(const relative_step *s, ptrdiff_t at, int count, vec descent) {
+    const vec g = v_load_n(s->gradients + at, count);
+    vec m = v_load_n(s->first + at, count), v = v_load_n(s->second + at, count);
+    m = v_fma(v_sub(g, m), v_splat(s->p.rate1), m);
+    v = v_fma(v_sub(v_mul(g, g), v), v_splat(s->p.rate2), v);
+    const vec move = v_mul(v_div(m, v_add(v_sqrt(v), v_splat(s->p.epsilon))), descent);
+    v_store_n(s->first + at, m, count);
+    v_store_n(s->second + at, v, count);
+    v_store_n(s->weights + at, v_add(v_load_n(s->weights + at, count), move), count);
+    return move;
+}
+
+static inline vec descent_for(const relative_step *s, vec squares) {
+    const vec size = v_sqrt(v_mul(squares, v_splat(1.0f / (float)s->p.width)));
+    return v_mul(v_add(size, v_splat(s->p.least_size)), v_splat(s->descent));
+}
+
+static void update_row(const relative_step *s, ptrdiff_t start) {
+    const int32_t width = s->p.width;
+    float *row = s->weights + start;
+    vec squares = v_zero(), moved = v_zero();
+    for (int32_t i = 0; i < width; i += LANES) {
+        const vec w = v_load_n(row + i, min_int(LANES, width - i));
+        squares = v_fma(w, w, squares);
+    }
+    const vec descent = descent_for(s, v_splat(v_sum_lanes(squares)));
+    for (int32_t i = 0; i < width; i += LANES) {
+        moved = v_add(moved, descend(s, start + i, min_int(LANES, width - i), descent));
+    }
+    const vec drift = v_splat(v_sum_lanes(moved) * s->p.centring / (float)width);
+    for (int32_t i = 0; i < width && s->p.centring > 0; i += LANES) {
+        const int count = min_int(LANES, width - i);
+        v_store_n(row + i, v_sub(v_load_n(row + i, count), drift), count);
+    }
+}
+
+/* A group of channels at once, so that each cache line is used whole. */
+static void update_columns(const relative_step *s, int32_t first, int32_t columns) {
+    const ptrdiff_t stride = s->p.channels, stop = first + stride * s->p.width;
+    const vec share = v_splat(-s->p.centring / (float)s->p.width);
+    float descents[CIRCLET_CHANNEL_GROUP] = {0}, moved[CIRCLET_CHANNEL_GROUP] = {0};
+    for (ptrdiff_t at = first; at < stop; at += stride) {
+        for (int32_t i = 0; i < columns; i += LANES) {
+            const vec w = v_load_n(s->weights + at + i, min_int(LANES, columns - i));
+            v_store(descents + i, v_fma(w, w, v_load(descents + i)));
+        }
+    }
+    for (int32_t i = 0; i < columns; i += LANES) {
+        v_store(descents + i, descent_for(s, v_load(descents + i)));
+    }
+    for (ptrdiff_t at = first; at < stop; at += stride) {
+        for (int32_t i = 0; i < columns; i += LANES) {
+            const vec move = descend(s, at + i, min_int(LANES, columns - i), v_load(descents + i));
+            v_store(moved + i, v_add(v_load(moved + i), move));
+        }
+    }
+    for (ptrdiff_t at = first; at < stop && s->p.centring > 0; at += stride) {
+        for (int32_t i = 0; i < columns; i += LANES) {
+            const int count = min_int(LANES, columns - i);
+            const vec w = v_load_n(s->weights + at + i, count);
+            v_store_n(s->weights + at + i, v_fma(v_load(moved + i), share, w), count);
+        }
+    }
+}
+
+/* A unit is a group of channels. */
+CIRCLET_KERNEL(relative_adam) {
+    const circlet_scalars *now = (const circlet_scalars *)operands[CIRCLET_UPDATE_SCALARS];
+    relative_step s;
+    (void)scratch;
+    s.p = *(const circlet_relative_adam *)params;
+    s.descent = -now->learning_rate * sqrtf(bias_correction(s.p.rate2, now->step)) /
+                bias_correction(s.p.rate1, now->step);
+    s.gradients = (const float *)operands[CIRCLET_UPDATE_GRADIENTS];
+    s.weights = (float *)operands[CIRCLET_UPDATE_WEIGHTS];
+    s.first = (float *)operands[CIRCLET_UPDATE_FIRST_MOMENTS];
+    s.second = (float *)operands[CIRCLET_UPDATE_SECOND_MOMENTS];
+    for (int32_t unit = begin; unit < end; unit++) {
+        const int32_t first = unit * CIRCLET_CHANNEL_GROUP;
+        const int32_t count = min_int(CIRCLET_CHANNEL_GROUP, s.p.channels - first);
+        if (s.p.side_by_side) update_columns(&s, first, count);
+        for (ptrdiff_t row = first; row < first + count && !s.p.side_by_side; row++) {
+            update_row(&s, row * s.p.width);
+        }
+    }
+}

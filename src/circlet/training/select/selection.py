@@ -9,6 +9,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from circlet.passes.variables import (
 )
 from circlet.quant.ranges import Ranges, with_quantizations
 from circlet.support.errors import SettingsError, setting
+from circlet.training.select.channels import channel_attrs
 from circlet.training.settings import Trainable
 
 SHARE_HELP = "after @ comes all, bias, frozen, lora:RANK, or a share such as 0.25 or 0.5-1"
@@ -265,6 +267,11 @@ class Trained:
         self.variables = Variables(variables, self._ranges.simulation)
         self.ranges = self._ranges.tensor
         self.layout = StateLayout(in_state, self.ranges, self._ranges.update_attrs)
+
+    @cached_property
+    def channel_attrs(self) -> dict[Tensor, dict[str, Any]]:
+        """For each variable, what an update by channels needs to know."""
+        return channel_attrs(self._model.graph, self.variables.weights)
 
     def parts_of(self, weight: Tensor) -> tuple[Tensor, ...]:
         """What trains of one of the model's weights."""

@@ -114,6 +114,8 @@ def specify(
     trained = _trained(model, settings, like, is_trial)
     averaged_over = settings.batch_size if settings.reduction == "mean" else 1
     rule = replace(settings.optimizer.rule(averaged_over), is_fused=settings.fused_update)
+    if settings.optimizer.is_by_channel:
+        rule = replace(rule, by_tensor=trained.channel_attrs)
     weighting = Weighting(settings.label_smoothing, settings.class_weights, settings.loss_weights)
 
     parts = (trained, rule, weighting)

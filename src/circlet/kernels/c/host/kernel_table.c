@@ -59,6 +59,7 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(quantize),
     ENTRY(range_gradient),
     ENTRY(reduce),
+    ENTRY(relative_adam),
     ENTRY(round_weights),
     ENTRY(running_sum),
     ENTRY(scatter),
