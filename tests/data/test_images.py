@@ -1,6 +1,7 @@
 """Folders of photos as data sets come, and photos as cameras write them."""
 
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pillow_heif
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 import circlet
+from circlet.ir import Card, InputCard, Scaling
 from support.net import Net
 from support.oracles import assert_close
 
@@ -17,7 +19,9 @@ GREY = np.random.default_rng(0).integers(256, size=(6, 4), dtype=np.uint8)
 @pytest.fixture(scope="module")
 def model():
     net = Net()
-    return net.model(net.dense(net.reshape(net.input(1, 6, 4, 1), 1, 24), 2))
+    model = net.model(net.dense(net.reshape(net.input(1, 6, 4, 1), 1, 24), 2))
+    card = Card().with_input(0, InputCard(pixels=Scaling((1 / 255,))))
+    return replace(circlet.replace_head(model, 2), card=card)
 
 
 def filled(root, folders):

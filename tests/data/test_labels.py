@@ -1,9 +1,12 @@
 """Labels must mean to the model what they mean to its owner."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import circlet
+from circlet.data.answers import best_places
 from support.command import run, run_json
 from support.net import labelled, mlp
 
@@ -23,9 +26,38 @@ def deployed(tmp_path):
 
 
 def test_the_alphabet_does_not_overrule_what_the_model_answers(deployed):
-    with pytest.raises(circlet.DataError, match="suggest the order open,close,point"):
-        circlet.load_data(deployed[1], circlet.load(deployed[0]))
-    assert run_json("eval", *deployed, "--class-names", ",".join(NAMES))["accuracy"] > 0.95
+    assert circlet.load_data(deployed[1], circlet.load(deployed[0])).class_names == tuple(NAMES)
+    assert run_json("eval", *deployed)["accuracy"] > 0.95
+
+
+def test_an_order_that_nothing_shows_is_asked_for(deployed):
+    unrelated = mlp(6, 3, seed=1)
+    with pytest.raises(circlet.DataError, match=r"class_names=.*classes=3"):
+        circlet.load_data(deployed[1], unrelated)
+    fresh = circlet.replace_head(unrelated, 3)
+    assert circlet.load_data(deployed[1], fresh).class_names == tuple(sorted(NAMES))
+
+
+def test_always_giving_one_answer_shows_no_order(deployed):
+    np.savez(deployed[1], x=np.ones((200, 6)), y=["common"] * 190 + ["rare"] * 10)
+    with pytest.raises(circlet.DataError, match="class_names="):
+        circlet.load_data(deployed[1], mlp(6, 2))
+
+
+def test_a_new_class_does_not_take_the_place_of_one_that_it_resembles(deployed):
+    x, y = np.load(deployed[1]).values()
+    np.savez(deployed[1], x=x, y=np.where((y == "point") & (x[:, 5] > 0), "aim", y))
+    grown = circlet.replace_head(circlet.load(deployed[0]), 4, keep=True)
+    with pytest.raises(circlet.DataError, match="new ones last"):
+        circlet.load_data(deployed[1], grown)
+
+
+def test_best_places_against_every_order():
+    for counts in np.random.default_rng(0).integers(6, size=(50, 5, 5)):
+        places = best_places(counts)
+        best = max(counts[range(5), order].sum() for order in itertools.permutations(range(5)))
+        assert sorted(places) == list(range(5))
+        assert counts[range(5), places].sum() == best
 
 
 def test_given_names_cannot_move_the_stored_ones(deployed):
@@ -35,6 +67,7 @@ def test_given_names_cannot_move_the_stored_ones(deployed):
 
 
 def test_run_and_quantize_do_without_labels_that_do_not_fit(deployed, tmp_path):
+    circlet.save(mlp(6, 3, seed=1), deployed[0])
     run("run", *deployed, "-o", tmp_path / "out.npz")
     assert "labels are left out" in run("quantize", *deployed, "-o", tmp_path / "q.tflite").stderr
 

@@ -46,13 +46,12 @@ def test_every_kind_of_image_gives_its_pixels(tmp_path, caplog):
     for stray in ("notes.txt", "A/Thumbs.db", "A/.DS_Store"):
         (tmp_path / stray).write_text("hello")
     caplog.set_level(logging.INFO)
-    data = circlet.load_data(tmp_path, taking(6, 5, 3))
+    data = circlet.load_data(tmp_path, circlet.replace_head(taking(6, 5, 3), 2), pixels="0..1")
     grey, on_white = np.dstack([GREY] * 3), np.where(alpha[..., None], PIXELS, 255)
     expected = np.array([grey, grey, 0 * grey + 100, PIXELS, PIXELS, PIXELS, on_white]) / 255
     assert_close(data.train.x, expected)
     assert (list(data.train.y), data.class_names) == ([0, 0, 0, 1, 1, 1, 1], ("A", "b"))
     assert "Skipped 2 stray" in caplog.text
-    assert f"from {expected.min():.4g} to 1" in caplog.text
 
 
 def test_layouts_and_scaling_of_images(tmp_path):
@@ -71,7 +70,7 @@ def test_layouts_and_scaling_of_images(tmp_path):
 
 def test_a_quantized_model_reads_dull_images_as_its_float_model_did(tmp_path):
     saved(path := tmp_path / "a.png", PIXELS // 3)
-    x = circlet.load_data(path, cnn()).train.x
+    x = circlet.load_data(path, cnn(), pixels="0..1").train.x
     assert_close(x[0], PIXELS // 3 / 255)
     assert_close(circlet.load_data(path, circlet.quantize(cnn(), x)).train.x, x)
 
@@ -80,7 +79,7 @@ def test_folders_named_by_numbers_from_one(tmp_path):
     for name in ("2", "10"):
         saved(tmp_path / f"training/{name}/a.png", PIXELS)
     saved(tmp_path / "testing/10/a.png", PIXELS)
-    data = circlet.load_data(tmp_path, taking(6, 5, 3))
+    data = circlet.load_data(tmp_path, taking(6, 5, 3), pixels="0..1")
     assert (data.class_names, list(data.test.y)) == (("2", "10"), [1])
 
 
@@ -103,7 +102,7 @@ def test_many_images_take_no_memory(tmp_path):
         saved(tmp_path / f"{index % 2}/{index}.png", np.full((4, 4), index % 2 * 255, np.uint8))
     model = taking(224, 224, 3)
     tracemalloc.start()
-    x, y = circlet.load_data(tmp_path, model).train
+    x, y = circlet.load_data(tmp_path, model, pixels="0..1").train
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 4
@@ -114,7 +113,7 @@ def test_hdf5(tmp_path):
     x, path = labelled(mlp(), 4)[0], tmp_path / "a.h5"
     with h5py.File(path, "w") as file:
         file.update({"x_train": x, "y_train": ["d", "b", "c", "a"], "x_test": x[:1].astype(">f8")})
-    data = circlet.load_data(path, mlp())
+    data = circlet.load_data(path, mlp(), class_names=list("abcd"))
     assert np.array_equal(data.train.x, x) and np.array_equal(data.test.x, x[:1])
     assert list(data.train.y) == [3, 1, 2, 0]
     with h5py.File(path, "w") as file:

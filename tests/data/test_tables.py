@@ -12,12 +12,14 @@ from support.net import Net, labelled, mlp
 from support.oracles import run_litert
 from support.tables import FORMS, write_table
 
-MODEL = mlp(last="SOFTMAX")
+MODEL = circlet.replace_head(mlp(last="SOFTMAX"), 4)
+PAIR, TRIPLE = (circlet.replace_head(mlp(2), classes) for classes in (2, 3))
+"""With new heads, whose classes may be sorted."""
 
 
 def read(tmp_path, text, model=None, **options):
     (tmp_path / "a.csv").write_text(text, "utf-8")
-    return circlet.load_data(tmp_path / "a.csv", model or mlp(2, 3), **options).train
+    return circlet.load_data(tmp_path / "a.csv", model or TRIPLE, **options).train
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -102,7 +104,7 @@ def test_what_is_wrong_or_ambiguous_is_refused(tmp_path, text, options, message)
 
 
 def test_accents_count_however_they_are_encoded(tmp_path):
-    assert list(read(tmp_path, ".5,1,caf\xe9\n.5,1,cafe\u0301\n.5,1,a\n", mlp(2, 2)).y) == [1, 1, 0]
+    assert list(read(tmp_path, ".5,1,caf\xe9\n.5,1,cafe\u0301\n.5,1,a\n", PAIR).y) == [1, 1, 0]
 
 
 def test_whole_quantities_stay_quantities(tmp_path):
@@ -154,7 +156,7 @@ def test_pixels_under_a_numbered_header(tmp_path):
 @pytest.mark.parametrize(("encoding", "name"), [("cp1250", "chůze"), ("cp932", "あ、")])
 def test_other_windows_encodings(tmp_path, encoding, name):
     (path := tmp_path / "a.csv").write_text(f".5,1,{name}\n2,3,a\n", encoding)
-    assert circlet.load_data(path, mlp(2, 2), encoding=encoding).class_names == ("a", name)
+    assert circlet.load_data(path, PAIR, encoding=encoding).class_names == ("a", name)
     with pytest.raises(circlet.SettingsError, match="unknown encoding"):
         circlet.load_data(path, encoding="hex")
 
@@ -162,7 +164,7 @@ def test_other_windows_encodings(tmp_path, encoding, name):
 def test_bytes_of_no_known_encoding_ask_for_it(tmp_path):
     (path := tmp_path / "a.csv").write_text(".5,1,あ、\n2,3,a\n", "cp932")
     with pytest.raises(circlet.DataError, match="encoding="):
-        circlet.load_data(path, mlp(2, 2))
+        circlet.load_data(path, PAIR)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +175,7 @@ def test_bytes_of_no_known_encoding_ask_for_it(tmp_path):
 def test_an_accent_may_come_late(tmp_path, encoding, name, rows):
     text = f"{0.5:.50f},1,a\n" * rows + f"2,3,{name}\n"
     (path := tmp_path / "a.csv").write_text(text, encoding)
-    assert circlet.load_data(path, mlp(2, 2)).class_names == ("a", name)
+    assert circlet.load_data(path, PAIR).class_names == ("a", name)
 
 
 CELLS = {
@@ -216,7 +218,7 @@ def assert_is_the_table(found):
     ],
 )
 def test_dates_ids_and_remarks_are_left_out(tmp_path, header):
-    assert_is_the_table(read(tmp_path, table_of(header), mlp(2, 2)))
+    assert_is_the_table(read(tmp_path, table_of(header), PAIR))
 
 
 @pytest.mark.parametrize(
@@ -234,8 +236,8 @@ def test_dates_ids_and_remarks_are_left_out(tmp_path, header):
 )
 def test_a_spare_column_never_shifts_the_others(tmp_path, header, options, spare):
     with pytest.raises(circlet.DataError, match="skip="):
-        read(tmp_path, table_of(header), mlp(2, 2), **options)
-    assert_is_the_table(read(tmp_path, table_of(header), mlp(2, 2), skip=spare, **options))
+        read(tmp_path, table_of(header), PAIR, **options)
+    assert_is_the_table(read(tmp_path, table_of(header), PAIR, skip=spare, **options))
 
 
 @pytest.mark.parametrize("header", ["species,a,weight", "PassengerId,a,weight"])
@@ -298,16 +300,16 @@ def test_a_workbook(tmp_path):
     notes = book.create_sheet("Notes")
     notes.append(["Recorded in", 2026])
     book.save(path)
-    assert_is_the_table(circlet.load_data(path, mlp(2, 2)).train)
+    assert_is_the_table(circlet.load_data(path, PAIR).train)
     notes.append([1, 2, 3])
     book.save(path)
     with pytest.raises(circlet.DataError, match="sheets Sheet, Notes"):
-        circlet.load_data(path, mlp(2, 2))
-    assert_is_the_table(circlet.load_data(path, mlp(2, 2), skip="notes", decimal=",").train)
+        circlet.load_data(path, PAIR)
+    assert_is_the_table(circlet.load_data(path, PAIR, skip="notes", decimal=",").train)
     book.active["C4"], book.active["C5"] = "1,5", 1.234
     book.save(path)
     with pytest.raises(circlet.DataError, match="row 4, column 4"):
-        circlet.load_data(path, mlp(2, 2), skip="notes")
+        circlet.load_data(path, PAIR, skip="notes")
     path.write_bytes(path.read_bytes()[:900])
     with pytest.raises(circlet.DataError, match="as a workbook"):
         circlet.load_data(path)

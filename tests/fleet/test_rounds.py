@@ -76,7 +76,8 @@ def test_devices_share_the_order_of_classes_and_the_scaling(tmp_path):
     parts = named_tables(fleet, names)
     result = fleet.run(class_names=",".join(names), scale="1/4", **FULL_BATCH)
     assert_near(result, central_step(weights_of(fleet.model), parts, 0.5))
-    assert circlet.load(fleet.output).class_names == tuple(names)
+    card = circlet.load(fleet.output).card
+    assert (card.class_names, card.input(0).scaling.scale) == (tuple(names), (0.25,))
 
 
 def test_devices_do_not_guess_the_order_of_classes(tmp_path):

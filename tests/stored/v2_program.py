@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 import circlet
 
 stored = Path(__file__).parent
@@ -21,3 +23,6 @@ assert not result.improved
 assert result.model is original
 
 circlet.Trainer(original, optimizer=circlet.RelativeAdam(0.01))
+
+np.save("levels.npy", np.full((2, 8, 8, 3), 255, np.uint8))
+assert (circlet.load_data("levels.npy", pixels="0..1").train.x == 1).all()

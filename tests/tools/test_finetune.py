@@ -134,10 +134,10 @@ def test_every_form_of_a_pair_gives_what_arrays_give(good, data, x_form, y_form)
         return X_FORMS[x_form](x, model.inputs[0].name), Y_FORMS[y_form](y, model.outputs[0].name)
 
     x, y = data
-    with pytest.raises(circlet.DataError, match="suggest the order west,east,south,north"):
-        circlet.finetune(good, pair(good, x, NAMES[y]))
-    options = {"epochs": 1, "validation_split": 0.25, "threads": 1, "class_names": list(NAMES)}
-    result = circlet.finetune(good, pair(good, x, NAMES[y]), **options)
+    options = {"epochs": 1, "validation_split": 0.25, "threads": 1}
+    result = circlet.finetune(
+        good, pair(good, x, NAMES[y]), **options
+    )  # its answers show the order
     clean = circlet.finetune(good, data, **options)
     assert (result.history, result.after) == (clean.history, clean.after)
 

@@ -163,13 +163,19 @@ class DataFlags:
         str | None, _data("Is then subtracted: one, or one for each channel.", metavar="X,...")
     ] = None
     std: Annotated[str | None, _data("Then divides, likewise.", metavar="X,...")] = None
+    pixels: Annotated[
+        str | None,
+        _data("The model's range for pictures: 0..1, -1..1, 0..255 or imagenet.", metavar="RANGE"),
+    ] = None
 
     def parsed(self) -> Reading:
-        scaling = (
+        scale, mean, std = (
             numbers_of(f"--{name}", getattr(self, name)) for name in ("scale", "mean", "std")
         )
         names = names_of(self.class_names)
-        return Reading(self.label, self.skip, names, self.decimal, self.encoding, *scaling)
+        return Reading(
+            self.label, self.skip, names, self.decimal, self.encoding, scale, mean, std, self.pixels
+        )
 
 
 @dataclass(frozen=True)

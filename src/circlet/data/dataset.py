@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from circlet.data.names import TEST, TRAIN, VALIDATION
-from circlet.ir import Array
+from circlet.ir import Array, Card, InputCard
 from circlet.support.errors import DataError, setting
 
 log = logging.getLogger("circlet")
@@ -16,6 +16,16 @@ class Split(NamedTuple):
     x: Array | list[Array]
     """A list for a model with several inputs."""
     y: Array | list[Array] | None
+
+
+def _scaled_as(card: InputCard, used: InputCard) -> InputCard:
+    return replace(
+        card,
+        pixels=used.pixels or card.pixels,
+        scaling=used.scaling,
+        raw_mean=used.raw_mean,
+        raw_std=used.raw_std,
+    )
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,9 @@ class Dataset:
     """Only beside a test part. Alone, validation data is the test part."""
     is_test_validation: bool = False
     """The test part is such validation data, so it may be used to choose."""
+    source: Literal["arrays", "table", "pictures"] = "arrays"
+    card: Card = field(default_factory=Card)
+    """How the inputs were read, as far as a model has to remember it."""
 
     @classmethod
     def of(cls, path: str, parts: Mapping[str, Split], **facts: Any) -> "Dataset":
@@ -44,6 +57,22 @@ class Dataset:
     @property
     def parts(self) -> list[Split]:
         return [part for part in (self.train, self.test, self.validation) if part]
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.card.input(0).pixels or self.card.input(0).scaling)
+
+    def scaled_as(self, used: InputCard) -> "Dataset":
+        return replace(self, card=self.card.with_input(0, _scaled_as(self.card.input(0), used)))
+
+    def completing(self, card: Card) -> Card:
+        """A model's card, with all that this data was read by."""
+        for index, used in enumerate(self.card.inputs):
+            own = card.input(index)
+            own = _scaled_as(own, used) if used.pixels or used.scaling else own
+            columns, labels = used.columns or own.columns, used.label_columns or own.label_columns
+            card = card.with_input(index, replace(own, columns=columns, label_columns=labels))
+        return card.with_class_names(self.class_names or card.class_names)
 
     def mapped(self, change: Callable[[Split], Split]) -> "Dataset":
         train, test, validation = (
@@ -85,6 +114,10 @@ class Dataset:
             name = "training" if split is self.train else "validation"
             log.warning("The test data has no labels, so the %s data is scored", name)
         return split
+
+    def for_evidence(self) -> Split:
+        """What decides how all is read. It is a test part only if there is no other."""
+        return self.train or self.validation or self.parts[0]
 
     def for_prediction(self) -> Split:
         """The test part if there is one, else all."""

@@ -1,26 +1,29 @@
 """Labels as class indices, and checks that they suit the model."""
 
-import contextlib
 import logging
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from circlet.analysis.logits import with_logits
+from circlet.data.answers import (
+    Probe,
+    are_places_clear,
+    best_places,
+    confusion,
+    learned_classes,
+    shows_skill,
+)
 from circlet.data.dataset import Dataset, Split
 from circlet.data.names import listed
 from circlet.data.readers.named_arrays import as_text
-from circlet.data.spool import read_rows
 from circlet.formats.class_names import checked_names, class_count, name_key
 from circlet.ir import Array, Model
-from circlet.runtime.session import Session
-from circlet.support.errors import CircletError, DataError, SettingsError, setting
+from circlet.support.errors import DataError, SettingsError, setting
 
-FEWEST_PROBED, MOST_PROBED = 30, 128
-TELLING_ACCURACY = 0.85
 SMALLEST_AUTOENCODER = 16
 
 INDEX = re.compile(r"[0-9]{1,9}")
@@ -52,44 +55,41 @@ def check_not_autoencoder(data: Dataset, model: Model) -> None:
         )
 
 
-def _answers(data: Dataset, model: Model, rows: Array) -> Array | None:
-    x = data.parts[0].x
-    with contextlib.suppress(CircletError, IndexError):  # whatever takes the data will say why
-        inputs = [read_rows(array, rows) for array in (x if isinstance(x, list) else [x])]
-        scores = Session(model, threads=1).run(*inputs)[0]
-        return np.asarray(scores.reshape(len(rows), -1).argmax(1))
-    return None
+def in_models_order(data: Dataset, model: Model | None) -> Dataset:
+    """For names that were only sorted. The inputs must be scaled by now.
 
-
-def _order_by_answers(data: Dataset, model: Model, names: tuple[str, ...]) -> tuple[str, ...]:
-    """The order in which the model gets nearly all samples right, if there is one."""
-    y = _indices(data)
-    if y is None or len(y) < FEWEST_PROBED:
-        return names
-    rows = np.sort(np.random.default_rng(0).permutation(len(y))[:MOST_PROBED])
-    answers, labels = _answers(data, model, rows), y[rows]
-    if answers is None:
-        return names
-    places = [np.bincount(answers[labels == i], minlength=1).argmax() for i in range(len(names))]
-    is_order = sorted(places) == list(range(len(names)))
-    if not is_order or np.mean(np.take(places, labels) == answers) < TELLING_ACCURACY:
-        return names
-    return tuple(names[index] for index in np.argsort(places))
-
-
-def check_assumed_order(data: Dataset, model: Model | None) -> None:
-    """Training in another order than the firmware's would swap the outputs, and score well."""
+    Training in another order than the firmware's would swap the outputs, and score well.
+    """
+    if not data.is_order_assumed:
+        return data
     names = data.class_names or ()
-    likely = _order_by_answers(data, model, names) if model else names
-    if likely != names:
-        doubt = (
-            f"the model does not name its classes, and its answers suggest the order "
-            f"{','.join(likely)} rather than the alphabet's; give the order with "
-            f"{setting('class_names', ...)}"
-        )
-        if len(names) > 2:  # with two, an unrelated model often seems so
-            raise DataError(f"{data.path}: {doubt}")
-        log.warning("Beware: %s", doubt)
+    if not model or not learned_classes(model).any():
+        source = "The model's head is new" if model else "No model was given to name the classes"
+        advice = f"{setting('class_names', ...)} gives another order"
+        log.warning("%s, so the classes are sorted: %s. %s", source, listed(names), advice)
+        return data
+    probe = Probe.of(data, model)
+    answers = probe.answers() if probe else None
+    if probe and answers is not None:
+        counts = confusion(probe.labels, answers, len(names))
+        places = best_places(counts)
+        is_right = places[probe.labels] == answers
+        if shows_skill(probe.labels, is_right) and are_places_clear(counts, places):
+            known = tuple(names[index] for index in np.argsort(places))
+            log.info(
+                "The model's answers show the order of its classes, with %.0f%% right: %s",
+                100 * is_right.mean(),
+                listed(known),
+            )
+            return replace(_renumbered(data, names, known), is_order_assumed=False)
+    if all(map(INDEX.fullmatch, names)):  # numbers have an order of their own
+        log.info("Taking the classes in the order of their numbers: %s", listed(names))
+        return data
+    raise DataError(
+        f"{model.label} does not name its classes, and its answers do not show which is which of "
+        f"{listed(names)}; list them in its order, with any new ones last, in "
+        f"{setting('class_names', ...)}, or start afresh with {setting('classes', len(names))}"
+    )
 
 
 def _is_text(y: object) -> bool:
@@ -108,27 +108,52 @@ def _as_names(part: Split) -> Split:
     return Split(part.x, np.asarray(part.y).astype(str)) if is_whole else part
 
 
-def _placed(found: Sequence[str], known: Sequence[str], path: str) -> tuple[str, ...]:
-    """The known names, with new ones in the places that have only their index for a name."""
-    names, keys = list(known), set(map(name_key, known))
-    new = [name for name in found if name_key(name) not in keys]
-    used = set(map(name_key, found))
-    uses = Counter(map(name_key, known))
-    if shared := [name for name in found if uses[name_key(name)] > 1]:
-        raise DataError(
-            f"{path} has the label {shared[0]!r}, which names several of the model's classes; use "
-            f"indices for labels, or start afresh with {setting('classes', ...)}"
-        )
-    free = [index for index, name in enumerate(known) if name == str(index) and name not in used]
-    if len(new) > len(free):
-        raise DataError(
-            f"{path} has the label {new[len(free)]!r}, but the classes are {listed(known)}; to "
-            f"learn more, use {setting('add_classes', ...)}, or to start afresh, "
-            f"{setting('classes', ...)}"
-        )
-    for index, name in zip(free, new, strict=False):
-        names[index] = name
-    return tuple(names)
+def _synonyms(name: str) -> set[str]:
+    """Real lists give several for a class, as in "tench, Tinca tinca"."""
+    return {name_key(each.replace("_", " ")) for each in (name, *name.split(","))}
+
+
+def _places_among(known: Sequence[str], found: Sequence[str], path: str) -> dict[str, int | None]:
+    """By the exact spelling, else by any. Real lists also repeat names."""
+    exact, alike, loose = defaultdict(list), defaultdict(list), defaultdict(list)
+    for index, name in enumerate(known):
+        exact[name].append(index)
+        alike[name_key(name)].append(index)
+        for synonym in _synonyms(name):
+            loose[synonym].append(index)
+    numbers = {str(i): [i] for each in loose.values() if len(each) > 1 for i in each}
+    places: dict[str, int | None] = {}
+    for name in found:
+        key = name_key(name)
+        matches = exact[name] or alike[key] or loose[key.replace("_", " ")] or numbers.get(name, [])
+        if len(matches) > 1:
+            raise DataError(
+                f"{path} has the label {name!r}, which could be any of the model's classes "
+                f"{listed(matches)}; use the right one of those numbers in its place"
+            )
+        places[name] = matches[0] if matches else None
+    return places
+
+
+def _placed(
+    found: Sequence[str], known: Sequence[str], path: str
+) -> tuple[tuple[str, ...], list[int]]:
+    """The known names with new ones in the places that have only their index, and each's place."""
+    names, places = list(known), _places_among(known, found, path)
+    taken = set(places.values())
+    free = (index for index, name in enumerate(known) if name == str(index) and index not in taken)
+    indices = []
+    for name, place in places.items():
+        index = next(free, None) if place is None else place
+        if index is None:
+            raise DataError(
+                f"{path} has the label {name!r}, but the classes are {listed(known)}; to learn "
+                f"more, use {setting('add_classes', ...)}, or to start afresh, "
+                f"{setting('classes', ...)}"
+            )
+        names[index] = name if place is None else names[index]
+        indices.append(index)
+    return tuple(names), indices
 
 
 def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) -> Dataset:
@@ -142,25 +167,20 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     are_indices = all(map(INDEX.fullmatch, found))
     if are_indices and not known and count == len(found) <= max(map(int, found)):
         found, are_indices = sorted(found, key=int), False  # such as the folders 1, 2 and 3
-    if are_indices and not is_named:
-        indices, names, is_assumed = {key: int(key) for key in by_key}, known, False
+    are_indices = are_indices and not is_named
+    is_assumed = known is None and not are_indices
+    if are_indices:
+        names, places = known, list(map(int, found))
+    elif known is None:
+        names, places = tuple(found), list(range(len(found)))
     else:
-        is_assumed = known is None
-        names = tuple(found) if known is None else _placed(found, known, data.path)
-        indices = {name_key(name): index for index, name in enumerate(names)}
+        names, places = _placed(found, known, data.path)
+    indices = dict(zip(map(name_key, found), places, strict=True))
     if is_assumed and count not in (None, len(found)):
         raise DataError(
             f"{data.path} has {len(found)} labels ({listed(found)}), but the model has {count} "
             f"classes; use {setting('classes', len(found))}, or name all of its own with "
             f"{setting('class_names', ...)}"
-        )
-    if is_assumed:
-        source = "The model names no classes" if count else "No model was given to name the classes"
-        log.warning(
-            "%s, so they are sorted: %s. %s gives another order",
-            source,
-            listed(found),
-            setting("class_names", ...),
         )
 
     def numbered(part: Split) -> Split:
@@ -175,9 +195,8 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
 
 def _renumbered(data: Dataset, own: tuple[str, ...], known: tuple[str, ...]) -> Dataset:
     """Indices into the file's own list of names become indices into the model's."""
-    names = _placed(own, known, data.path)
-    keys = list(map(name_key, names))
-    table: Array = np.array([keys.index(name_key(name)) for name in own])
+    names, places = _placed(own, known, data.path)
+    table: Array = np.array(places)
 
     def moved(part: Split) -> Split:
         if part.y is None:
@@ -225,11 +244,9 @@ def known_names(model: Model | None, given: Sequence[str] | None) -> tuple[str, 
     return names
 
 
-def with_classes(data: Dataset, model: Model | None, known: tuple[str, ...] | None) -> Dataset:
-    """With class indices for labels."""
+def with_indices(data: Dataset, model: Model | None, known: tuple[str, ...] | None) -> Dataset:
+    """With class indices for labels. Names that nothing puts in order are sorted."""
     data = _with_indices(data, known, class_count(model) if model else None)
     if model:
         check_not_autoencoder(data, model)
-    if data.is_order_assumed:
-        check_assumed_order(data, model)
     return data

@@ -1,15 +1,18 @@
 """Telling the kinds of files apart, and reading each into a Dataset."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from circlet.data.dataset import Dataset
-from circlet.data.labels import known_names, with_classes
+from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.names import Skipped, listed
-from circlet.data.preprocessing import Scaling, scaled, shaped, warn_of_ranges
+from circlet.data.pixels import named_range
+from circlet.data.preprocessing import scaling_of, shaped, warn_of_ranges
 from circlet.data.readers import photos
 from circlet.data.readers.array_files import (
     HDF5,
@@ -26,6 +29,7 @@ from circlet.data.readers.array_files import (
     read_raw,
     read_safetensors,
 )
+from circlet.data.scaling import Given, with_scaling
 from circlet.formats.weights.safetensors_file import is_safetensors
 from circlet.ir import Model
 from circlet.ir.blocks import open_unchanging
@@ -33,6 +37,8 @@ from circlet.ir.model import check_is_model
 from circlet.support.errors import DataError, SettingsError, setting
 from circlet.support.files import PathLike
 
+LabelUse = Literal["needed", "sorted", "optional", "unused"]
+"""Labels that are "sorted" are needed, but the model's answers may not put them in order."""
 Numbers = float | Sequence[float] | None
 ARCHIVE_READERS = {"numpy": read_numpy, "hdf5": read_hdf5, "safetensors": read_safetensors}
 DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".npz", ".h5", ".hdf5", ".safetensors")
@@ -42,6 +48,8 @@ OTHER_FORMATS = {
     b"\x1f\x8b": "compressed; unpack it",
     b"MATLAB 5": "a MATLAB file of the old kind; save it with -v7.3, or as .npz",
 }
+
+log = logging.getLogger("circlet")
 
 
 @dataclass(frozen=True)
@@ -56,10 +64,18 @@ class Reading:
     scale: Numbers = None
     mean: Numbers = None
     std: Numbers = None
+    pixels: str | None = None
 
-    def scaling(self) -> Scaling | None:
+    def scaling(self) -> Given | None:
         values = self.scale, self.mean, self.std
-        return None if all(value is None for value in values) else Scaling.of(*values)
+        if all(value is None for value in values):
+            return None if self.pixels is None else Given(named_range(self.pixels), True)
+        if self.pixels is not None:
+            raise SettingsError(
+                f"{setting('pixels')} is short for {setting('scale')}, {setting('mean')} and "
+                f"{setting('std')}; give one or the other"
+            )
+        return Given(scaling_of(*values), False)
 
 
 def load_data(
@@ -74,30 +90,53 @@ def load_data(
     scale: Numbers = None,
     mean: Numbers = None,
     std: Numbers = None,
+    pixels: str | None = None,
 ) -> Dataset:
     """Read arrays, a table, raw files or a folder of images. The content decides.
 
-    The model gives the shapes, the names of the inputs, and the order of the classes.
+    The model gives the shapes, and its card the scaling, the columns and the order of the classes.
     """
     if model is not None:
         check_is_model(model)
-    known = known_names(model, class_names)
-    reading = Reading(label, skip, known, decimal, encoding, scale, mean, std)
-    return with_classes(read_data(path, model, reading), model, known)
+    reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std, pixels)
+    return read_data(path, model, reading)
 
 
-def read_data(path: PathLike, model: Model | None, reading: Reading) -> Dataset:
-    """With the labels as the file has them."""
+def read_data(
+    path: PathLike, model: Model | None, reading: Reading, labels: LabelUse = "needed"
+) -> Dataset:
+    known = known_names(model, reading.class_names)
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"expected the path of some data, not a {type(path).__name__}")
     try:
         with open_unchanging(path) if Path(path).is_file() else contextlib.nullcontext():
-            data = _read(Path(path), model, reading)
+            data = _read(Path(path), model, reading, known or (), labels)
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
+    return fitted(data, model, reading, labels)
+
+
+def fitted(data: Dataset, model: Model | None, reading: Reading, labels: LabelUse) -> Dataset:
+    """With the model's scaling and class indices. Labels that are not needed may be left out."""
+
+    def with_labels(step: Callable[[], Dataset]) -> Dataset:
+        try:
+            return step()
+        except DataError as error:
+            if labels in ("needed", "sorted"):
+                raise
+            if labels == "optional":
+                log.warning("The labels are left out: %s", error)
+            return replace(data.without_labels(), class_names=None, is_order_assumed=False)
+
+    known = known_names(model, reading.class_names)
+    data = with_labels(lambda: with_indices(data, model, known))
+    data = with_scaling(data, model, reading.scaling())
     if model:
         warn_of_ranges(data.parts[0], model)
-    return data
+    if labels in ("sorted", "unused"):
+        return data
+    return with_labels(lambda: in_models_order(data, model))
 
 
 def _kind_of_folder(path: Path, skip: Skipped) -> str:
@@ -140,14 +179,24 @@ def _kind_of(path: Path, skip: Skipped) -> str:
     return "table"
 
 
-def _read(path: Path, model: Model | None, reading: Reading) -> Dataset:
-    scaling, skip = reading.scaling(), Skipped(reading.skip)
+def _read(
+    path: Path, model: Model | None, reading: Reading, names: Sequence[str], labels: LabelUse
+) -> Dataset:
+    given, skip = reading.scaling(), Skipped(reading.skip)
     kind = _kind_of(path, skip)
     label = None if reading.label is None else str(reading.label)
     if kind == "table":
         from circlet.data.readers.tables import read_table
 
-        data = read_table(path, model, label, skip, reading.decimal, reading.encoding)
+        data = read_table(
+            path,
+            model,
+            label,
+            skip,
+            reading.decimal,
+            reading.encoding,
+            needs_labels=labels in ("needed", "sorted"),
+        )
     elif reading.decimal is not None or reading.encoding is not None:
         raise SettingsError(
             f"{setting('decimal')} and {setting('encoding')} are for tables, and {path} is none"
@@ -161,11 +210,9 @@ def _read(path: Path, model: Model | None, reading: Reading) -> Dataset:
     elif kind == "images":
         from circlet.data.readers.image_folders import read_images
 
-        names = reading.class_names or (model and model.class_names) or ()
-        data, scaling = read_images(path, model, scaling, names, skip), None
+        data = read_images(path, model, given, names, skip)
     else:
         data = read_raw(path, model, skip)
     skip.check_all_met(path)
     data = data.mapped(lambda split: shaped(split, model, path))
-    data = data.mapped(lambda split: scaled(split, scaling)) if scaling else data
     return data.without_labels() if label == "none" and kind != "table" else data

@@ -2,15 +2,16 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from circlet.data.dataset import Split
+from circlet.data.names import listed
 from circlet.data.spool import converted, read_rows
-from circlet.ir import FLOAT32, Array, Graph, Model, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Model, Scaling, Tensor
 from circlet.quant.fixed_point import real_limits
 from circlet.support.errors import DataError, SettingsError, setting
 
@@ -22,7 +23,7 @@ LEAST_USED = 1 / 16
 log = logging.getLogger("circlet")
 
 
-def _numbers(name: str, given: Any, default: float) -> Array:
+def _numbers(name: str, given: Any, default: float) -> tuple[float, ...]:
     try:
         values = np.array(default if given is None else given, np.float64).ravel()
     except (TypeError, ValueError):
@@ -30,45 +31,58 @@ def _numbers(name: str, given: Any, default: float) -> Array:
     if not values.size or not np.isfinite(values).all() or (default and not values.all()):
         rule = "finite numbers other than 0" if default else "finite numbers"
         raise SettingsError(f"{name} takes {rule}, not {given!r}")
-    return values
+    return tuple(values.tolist())
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """(value * scale - mean) / std"""
+def scaling_of(scale: Any = None, mean: Any = None, std: Any = None) -> Scaling:
+    return Scaling(_numbers("scale", scale, 1), _numbers("mean", mean, 0), _numbers("std", std, 1))
 
-    scale: Array
-    mean: Array
-    std: Array
 
-    @classmethod
-    def of(cls, scale: Any, mean: Any, std: Any) -> "Scaling":
-        return cls(_numbers("scale", scale, 1), _numbers("mean", mean, 0), _numbers("std", std, 1))
+def applied(scaling: Scaling, values: Array, channel_axis: int = -1) -> Array:
+    channels = values.shape[channel_axis] if values.ndim > 1 else 1
+    if misfits := set(map(len, vars(scaling).values())) - {1, channels}:
+        raise SettingsError(f"got {min(misfits)} values to scale {channels} channel(s) by")
+    scale, mean, std = (
+        np.reshape(each, (-1, *[1] * (-channel_axis - 1))) for each in vars(scaling).values()
+    )
+    with np.errstate(over="ignore"):  # the infinity is reported later, with its row
+        return np.asarray((values * scale - mean) / std, FLOAT32)
 
-    def applied(self, values: Array, channel_axis: int = -1) -> Array:
-        channels = values.shape[channel_axis] if values.ndim > 1 else 1
-        if misfits := {each.size for each in vars(self).values()} - {1, channels}:
-            raise SettingsError(f"got {min(misfits)} values to scale {channels} channel(s) by")
-        scale, mean, std = (
-            each.reshape(-1, *[1] * (-channel_axis - 1)) for each in vars(self).values()
-        )
-        with np.errstate(over="ignore"):  # the infinity is reported later, with its row
-            return np.asarray((values * scale - mean) / std, FLOAT32)
+
+def spelled(scaling: Scaling) -> str:
+    scale, mean, std = (
+        f"{each[0]:.4g}" if len(each) == 1 else f"[{listed(f'{value:.4g}' for value in each)}]"
+        for each in vars(scaling).values()
+    )
+    return f"(x * {scale} - {mean}) / {std}"
 
 
 def is_channels_first(images: Array) -> bool:
     return images.ndim == 4 and images.shape[1] <= MOST_COLOURS < images.shape[3]
 
 
+def channel_axis_of(array: Array) -> int:
+    return -3 if is_channels_first(array) else -1
+
+
+def first_input(split: Split) -> Array:
+    return split.x[0] if isinstance(split.x, list) else split.x
+
+
 def some_rows(array: Array) -> Array:
     return read_rows(array, np.arange(0, len(array), len(array) // ROWS_LOOKED_AT + 1))
 
 
-def _warn_of_range(array: Array, tensor: Tensor, graph: Graph) -> None:
-    """If real values are far from what a quantized input holds."""
-    readers = [node for node in graph.nodes if tensor in node.inputs]
+def on_grid(tensor: Tensor, graph: Graph) -> Tensor:
+    """A float input that is only quantized stands for the result."""
+    readers = graph.consumers.get(tensor, [])
     if tensor.dtype.kind == "f" and [node.op for node in readers] == ["QUANTIZE"]:
-        tensor = replace(readers[0].outputs[0], name=tensor.name)
+        return replace(readers[0].outputs[0], name=tensor.name)
+    return tensor
+
+
+def _warn_of_range(array: Array, tensor: Tensor) -> None:
+    """If real values are far from what a quantized input holds."""
     if not tensor.quantization or array.dtype.kind != "f" or not array.size:
         return
     values = some_rows(array).astype(np.float64)
@@ -113,16 +127,16 @@ def shaped(split: Split, model: Model | None, path: Path) -> Split:
     return split._replace(x=arrays if len(arrays) > 1 else arrays[0]) if arrays else split
 
 
-def scaled(split: Split, scaling: Scaling) -> Split:
+def scaled(split: Split, scaling: Scaling, channel_axis: int | None = None) -> Split:
     """Only the first input."""
     first, *others = split.x if isinstance(split.x, list) else [split.x]
     if first.dtype.kind not in "fiub" or not first.ndim:
         raise DataError(f"values of type {first.dtype} and shape {first.shape} cannot be scaled")
-    axis = -3 if is_channels_first(first) else -1
-    first = converted(first, lambda rows: scaling.applied(rows, axis))
+    axis = channel_axis or channel_axis_of(first)
+    first = converted(first, lambda rows: applied(scaling, rows, axis))
     return split._replace(x=[first, *others] if others else np.asanyarray(first))
 
 
 def warn_of_ranges(split: Split, model: Model) -> None:
     for array, tensor in _paired(split, model):
-        _warn_of_range(array, tensor, model.graph)
+        _warn_of_range(array, on_grid(tensor, model.graph))

@@ -7,7 +7,8 @@ import numpy as np
 from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from circlet.data import Dataset, Split, load_data
+from circlet.data import Dataset, Split
+from circlet.data.loader import Reading, read_data
 from circlet.fleet import protocol
 from circlet.fleet.config import as_key, path_setting, without_blanks
 from circlet.fleet.protocol import Failed, Failure, Payload, failing_as, from_record, log, to_record
@@ -34,7 +35,7 @@ def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[st
     }
     options: dict[str, Any] = {**reading, **scaling}
     with failing_as(Failure.READING):
-        data = load_data(path, model, **options)
+        data = read_data(path, model, Reading(**options), labels="sorted")
     # Each device sees only its own labels, so they would not agree on an order.
     if data.is_order_assumed or (model.class_names and data.class_names != model.class_names):
         raise Failed(Failure.CLASSES) from DataError(f"{path} has the labels {data.class_names}")

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from circlet.data.preprocessing import Scaling
 from circlet.ir import Model
 from circlet.support.arguments import finite_number, whole_number
 from circlet.support.errors import SettingsError
 from circlet.support.text import parse_numbers
 from circlet.tools.heads import add_head, replace_head
+from circlet.tools.inputs import Reading
 from circlet.training.fit.run_folder import folder_path
 from circlet.training.settings import AUTO
 
@@ -26,7 +26,7 @@ TRAINING_KEYS = (
     *("optimizer", "lr", "momentum", "beta1", "beta2", "eps", "weight-decay"),
     *("fused-update", "clip-norm", "label-smoothing", "class-weights"),
 )
-SCALING_KEYS = ("scale", "mean", "std")
+SCALING_KEYS = ("scale", "mean", "std", "pixels")
 DEVICE_KEYS = ("data", "label", "skip", "decimal", "encoding", "memory", "threads")
 KEYS_BY_KEYWORD = {"epochs": "local-epochs", "add_classes": "keep-classes"}
 STRATEGY_OPTIONS = "strategy-options."
@@ -38,7 +38,7 @@ class RunConfig:
     signature: str | None
     with_head: Callable[[Model], Model]
     class_names: list[str] | None
-    scaling: dict[str, list[float]]
+    scaling: dict[str, Any]
     """For `load_data`, on each device."""
     output: Path
     checkpoint: Path
@@ -106,15 +106,16 @@ def _class_names(config: Mapping[str, Any]) -> list[str] | None:
     return [name.strip() for name in str(config["class-names"]).split(",")]
 
 
-def _scaling(config: Mapping[str, Any]) -> dict[str, list[float]]:
-    scaling = {}
+def _scaling(config: Mapping[str, Any]) -> dict[str, Any]:
+    scaling: dict[str, Any] = {}
     for key in SCALING_KEYS:
         try:
             if key in config:
-                scaling[key] = parse_numbers(str(config[key]))
+                text = str(config[key])
+                scaling[key] = text if key == "pixels" else parse_numbers(text)
         except ValueError as error:
             raise SettingsError(f"{key}: {error}") from None
-    Scaling.of(*map(scaling.get, SCALING_KEYS))  # refused here, rather than by every device
+    Reading(**scaling).scaling()  # refused here, rather than by every device
     return scaling
 
 

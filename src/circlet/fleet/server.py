@@ -19,6 +19,7 @@ from circlet.ir import Model
 from circlet.ir.model import require_weights
 from circlet.support.errors import CheckpointError, OutputError, spelling_settings
 from circlet.support.files import atomic_write
+from circlet.tools.inputs import Reading, with_given_scaling
 from circlet.training.fit.resumption import as_in_version_1, run_settings
 from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
 from circlet.training.settings import Settings, Trainable, resolve_settings
@@ -87,7 +88,7 @@ def take_up_run(shared: SharedModel, config: RunConfig) -> None:
 def _pack(config: RunConfig) -> Payload:
     model = load(config.model, signature=config.signature)
     require_weights(model)
-    model = config.with_head(model)
+    model = with_given_scaling(config.with_head(model), Reading(**config.scaling))
     if config.class_names:
         model = with_class_names(model, config.class_names)
     training = dict(config.training)

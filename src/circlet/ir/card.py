@@ -41,7 +41,11 @@ class InputCard:
     colour: Colour | None = None
     columns: tuple[str, ...] | None = None
     """The headers of a table's columns, in the order of the input's values."""
-    label_column: str | None = None
+    label_columns: tuple[str, ...] | None = None
+    """The label's header, or the targets' in the order of the outputs. Or else their numbers."""
+    raw_mean: tuple[float, ...] | None = None
+    raw_std: tuple[float, ...] | None = None
+    """Of the numbers that `scaling` was given for. They tell raw data from scaled data."""
 
 
 @dataclass(frozen=True)

@@ -154,6 +154,7 @@ def finetune(
     scale: Numbers = None,
     mean: Numbers = None,
     std: Numbers = None,
+    pixels: str | None = None,
     # The head
     classes: int | None = None,
     add_classes: int | None = None,
@@ -204,7 +205,7 @@ def finetune(
     if validation_split is not None:
         proper_fraction("validation_split", validation_split)
     head = Head(classes, add_classes, add_head)
-    reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std)
+    reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std, pixels)
     original = _loaded(model, signature)
     files = _Files(
         path_of(model),

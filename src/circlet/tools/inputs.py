@@ -3,7 +3,6 @@
 Nothing that a tool writes may replace one of these.
 """
 
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,13 +13,15 @@ import numpy as np
 
 from circlet.analysis.logits import score_count
 from circlet.data import Dataset, Split
-from circlet.data.labels import known_names, with_classes
+from circlet.data.labels import in_models_order, known_names, with_indices
+from circlet.data.loader import LabelUse, fitted, read_data
 from circlet.data.loader import Reading as Reading
-from circlet.data.loader import read_data
+from circlet.data.names import listed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
 from circlet.data.readers.photos import is_photo_by_name
 from circlet.data.samples import as_split
-from circlet.formats.class_names import with_class_names
+from circlet.data.scaling import card_for
+from circlet.formats.class_names import name_key, with_class_names
 from circlet.ir import Model
 from circlet.ir.model import files_of
 from circlet.runtime.interface import Interface
@@ -28,8 +29,6 @@ from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_spares
 from circlet.tools.heads import add_head, replace_head
-
-log = logging.getLogger("circlet")
 
 
 @dataclass(frozen=True)
@@ -58,21 +57,26 @@ class Head:
         return model if self.classes is None else replace_head(model, self.classes)
 
     def named(self, model: Model, data: Dataset) -> Model:
-        """The model with the names of the data's classes, if it has any."""
-        if data.class_names is None:
-            return model
+        """The model with all on its card that the data was read by."""
         if self.add_classes and data.is_order_assumed:
             raise DataError(
-                f"{model.label} does not say which of {', '.join(data.class_names)} are its old "
+                f"{model.label} does not say which of {listed(data.class_names or ())} are its old "
                 "classes; list them in its order, and then the new ones, with "
                 f"{setting('class_names', ...)}"
             )
-        return with_class_names(model, data.class_names)
+        return replace(model, card=data.completing(model.card))
 
 
 def with_given_names(model: Model, names: Sequence[str] | None) -> Model:
     """They may rename the model's classes, but not move them."""
     return with_class_names(model, known_names(model, names))
+
+
+def with_given_scaling(model: Model, reading: Reading) -> Model:
+    given = reading.scaling()
+    if given is None:
+        return model
+    return replace(model, card=model.card.with_input(0, card_for(model, given)))
 
 
 def path_of(given: object) -> Path | None:
@@ -82,26 +86,17 @@ def path_of(given: object) -> Path | None:
 
 def labelled_data(given: Any, model: Model, reading: Reading, needs_labels: bool = True) -> Dataset:
     """A path, a Dataset or a pair (x, y), with the model's class indices for labels."""
-    known = known_names(model, reading.class_names)
-    data = read_data(given, model, reading) if path_of(given) else _in_memory(given, model, reading)
-    try:
-        return with_classes(data, model, known)
-    except DataError as error:
-        if needs_labels:
-            raise
-        log.warning("The labels are left out: %s", error)
-        return data.without_labels()
-
-
-def _in_memory(given: Any, model: Model, reading: Reading) -> Dataset:
-    """As `read_data` would have given it."""
+    labels: LabelUse = "needed" if needs_labels else "optional"
+    if path_of(given):
+        return read_data(given, model, reading, labels)
     drops_labels = reading.label == "none"
     for name, value in vars(reading).items():
         if value is not None and name != "class_names" and not (name == "label" and drops_labels):
             raise SettingsError(f"{setting(name)} says how to read a file, and the data is none")
     if isinstance(given, Dataset):
+        _check_columns(given, model)
         data = _before_numbering(given)
-        return data.without_labels() if drops_labels else data
+        return fitted(data.without_labels() if drops_labels else data, model, reading, labels)
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise DataError(
             "expected the path of some data, a data set from load_data, or a pair (x, y), not "
@@ -110,7 +105,26 @@ def _in_memory(given: Any, model: Model, reading: Reading) -> Dataset:
     x, y = given
     with named_errors("training data"):
         training = as_split(Interface(model), x, None if drops_labels else y)
-    return Dataset("the data", training, None)
+    known = known_names(model, reading.class_names)
+    return in_models_order(with_indices(Dataset("the data", training, None), model, known), model)
+
+
+def _check_columns(data: Dataset, model: Model) -> None:
+    """A table that was read without this model is in the order of its file."""
+    read, taken = (
+        [name_key(name) for each in card.inputs for name in each.columns or ()]
+        for card in (data.card, model.card)
+    )
+    labels, stored = (
+        list(map(name_key, card.input(0).label_columns or ())) for card in (data.card, model.card)
+    )
+    if labels != stored and sorted(labels) == sorted(stored):
+        read, taken = labels, stored
+    if read and taken and read != taken:
+        raise DataError(
+            f"{data.path} was read with the columns {listed(read)}, but {model.label} takes "
+            f"{listed(taken)}; give load_data the model too"
+        )
 
 
 def _before_numbering(data: Dataset) -> Dataset:

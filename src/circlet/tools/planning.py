@@ -7,7 +7,14 @@ from typing import Any
 from circlet.export import export_c
 from circlet.export.project import exported_files
 from circlet.ir import Model
-from circlet.tools.inputs import Head, Reading, check_output, labelled_data, with_given_names
+from circlet.tools.inputs import (
+    Head,
+    Reading,
+    check_output,
+    labelled_data,
+    with_given_names,
+    with_given_scaling,
+)
 from circlet.training.resolution import plan
 from circlet.training.settings import resolve_settings
 from circlet.training.step.plan import Plan as Plan
@@ -60,6 +67,6 @@ def export_step(
         model = head.named(model, dataset)
         keywords["data"] = dataset.for_training()
         keywords["validation"] = dataset.for_evaluation() if dataset.test else None
-    elif reading.class_names:
-        model = with_given_names(model, reading.class_names)
+    else:
+        model = with_given_scaling(with_given_names(model, reading.class_names), reading)
     return export_c(model, output, **keywords, **_trainer_arguments(model, step))

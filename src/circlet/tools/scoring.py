@@ -66,7 +66,7 @@ def save_outputs(
         raise OutputError(f"cannot write {output}: the outputs go in an .npz file")
     check_writable(output)
     check_output(output, model, path)
-    inputs = read_data(path, model, reading).for_prediction().x
+    inputs = read_data(path, model, reading, labels="unused").for_prediction().x
     with named_errors(path):
         results = session.run(inputs)
     arrays: dict[str, Any] = {f"output_{index}": array for index, array in enumerate(results)}

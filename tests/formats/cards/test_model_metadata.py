@@ -146,7 +146,7 @@ def test_a_repeated_name_may_stay_but_labels_no_data(tmp_path):
     with pytest.raises(circlet.SettingsError, match="not all different"):
         circlet.with_class_names(grown, [*model.class_names, "b"])
     np.savez(tmp_path / "data.npz", x=np.zeros((2, 6, 5, 3), "f"), y=["b", "crane"])
-    with pytest.raises(circlet.DataError, match="several of the model's classes"):
+    with pytest.raises(circlet.DataError, match="any of the model's classes 0, 2"):
         circlet.load_data(tmp_path / "data.npz", model)
 
 

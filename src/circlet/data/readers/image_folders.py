@@ -10,7 +10,8 @@ import numpy as np
 
 from circlet.data.dataset import Dataset, Split
 from circlet.data.names import TEST, TRAIN, Name, Skipped, listed, parsed, words_of
-from circlet.data.preprocessing import Scaling
+from circlet.data.pixels import PixelRange, picture_layout, stated_range
+from circlet.data.preprocessing import applied
 from circlet.data.readers.photos import (
     BYTES,
     DAMAGE,
@@ -21,10 +22,10 @@ from circlet.data.readers.photos import (
     is_stray,
     read_photo,
 )
+from circlet.data.scaling import Given, with_pixels
 from circlet.data.spool import spooled
 from circlet.formats.class_names import name_key
-from circlet.ir import Array, Model, Tensor
-from circlet.quant.fixed_point import real_limits
+from circlet.ir import Array, InputCard, Model, Scaling
 from circlet.support.errors import DataError, UnsupportedError, setting
 
 HOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "pics", "jpegimages", "data")
@@ -38,10 +39,6 @@ Sources = list[tuple[str | None, Path]]
 """Folders of photos, each with its class if it has one."""
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-USUAL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))
-RANGE_SLACK = 0.02
-LEAST_SPAN = 16
-"""Of pixels that count in whole numbers. Less is taken for normalized ones."""
 DARKEST = 1 / 16
 """Deep pixels that all stay below this share of white are counted in another range."""
 
@@ -280,39 +277,43 @@ class FolderLayout:
         return found
 
 
-def _usual_scaling(tensor: Tensor) -> Scaling:
-    if not tensor.quantization:
-        return Scaling.of(1 / 255 if tensor.dtype.kind == "f" else 1, None, None)
-    low, high = (float(limits[0]) for limits in real_limits(tensor))
-    for black, white in USUAL_RANGES:
-        slack = RANGE_SLACK * (white - black)
-        if low >= black - slack and high <= white + slack and high - low > LEAST_SPAN * (white > 1):
-            if low > black + slack or high < white - slack:  # it was calibrated on dull images
-                low, high = black, white
-            break
-    return Scaling.of((high - low) / 255, -low, None)
-
-
 def _scale_advice(above: int) -> str:
     return setting("scale", f"{above}/WHITE", python=f"scale={above}/WHITE")
 
 
 class _PixelReader:
-    def __init__(self, tensor: Tensor, scaling: Scaling | None) -> None:
-        shape = tensor.shape[1:] if tensor.rank != 3 else (*tensor.shape[1:], 1)
-        is_series = tensor.rank == 3 and not tensor.unknown_axes and min(shape[:2]) <= max(MODES)
-        if len(shape) != 3 or is_series or not MODES.keys() & {shape[0], shape[2]}:
+    """Where only the pictures can tell the range, it leaves the pixels from 0 to 255."""
+
+    def __init__(self, model: Model, given: Given | None) -> None:
+        tensor, self._card = model.inputs[0], model.card.input(0)
+        layout = picture_layout(tensor)
+        if layout is None:
             raise DataError(f"the input {tensor} is no image of 1, 3 or 4 channels")
-        is_open = [axis + 1 in tensor.unknown_axes for axis in range(3)]
-        self._is_channels_first = shape[2] not in MODES or is_open[2]
-        *size, channels = (*shape[1:], shape[0]) if self._is_channels_first else shape
-        self._size = None if any(is_open) else (size[1], size[0])
+        self._is_channels_first, self._mode = layout.is_channels_first, MODES[layout.channels]
+        self._size = None if any(tensor.unknown_axes) else (layout.width, layout.height)
         """If the model leaves it open, the first image decides."""
-        self._mode, self._scaling = MODES[channels], scaling or _usual_scaling(tensor)
-        self._is_scaling_given = scaling is not None
+        self._given, self._stated = given, None
+        self._is_scaling_given = bool(given and not given.is_pixel_range)
+        if given:
+            self._scaling = given.scaling
+        elif self._card.scaling and self._card.raw_mean is None:  # the flags for deep pictures
+            self._stated = PixelRange(self._card.scaling, "as the model's card says")
+            self._scaling, self._is_scaling_given = self._card.scaling, True
+        else:
+            self._stated = stated_range(model, layout.channels)
+            self._scaling = self._stated.scaling if self._stated else Scaling()
         self._peaks: dict[str, tuple[float, Path]] = {}
         """For each kind of deep photo, the brightest pixel before scaling, and where it is."""
-        self.lowest, self.highest = np.inf, -np.inf
+
+    def with_range(self, data: Dataset) -> Dataset:
+        """The data with the range that its pixels were given, if any."""
+        if self._stated:
+            self._stated.announce()
+        if not self._stated and not self._given:
+            return data
+        if self._is_scaling_given and (self._peaks or not self._given):
+            return data.scaled_as(InputCard(scaling=self._scaling))
+        return data.scaled_as(with_pixels(self._card, self._scaling))
 
     def _levels(self, photo: Photo, path: Path) -> float:
         """What to multiply a deep photo's pixels by, so that white is 255."""
@@ -335,7 +336,7 @@ class _PixelReader:
 
     def check_not_black(self) -> None:
         """As a camera's 12 bits would be, in files of 16."""
-        gain = np.abs(self._scaling.scale / self._scaling.std).max()
+        gain = np.abs(self._scaling.scale).max() / np.abs(self._scaling.std).min()
         for kind, (peak, path) in self._peaks.items():
             if 0 < peak * (gain if self._is_scaling_given else 1 / 255) < DARKEST:
                 raise DataError(
@@ -356,8 +357,9 @@ class _PixelReader:
         if photo.depth != BYTES:
             pixels = np.repeat(pixels * np.float64(self._levels(photo, path)), len(self._mode), -1)
             pixels[..., 3:] = 255  # opaque
-        values = self._scaling.applied(pixels)
-        self.lowest, self.highest = min(self.lowest, values.min()), max(self.highest, values.max())
+        if self._card.colour == "bgr" and self._mode != "L":
+            pixels = pixels[..., [2, 1, 0, 3][: len(self._mode)]]
+        values = applied(self._scaling, pixels)
         return (values.transpose(2, 0, 1) if self._is_channels_first else values)[None]
 
 
@@ -392,7 +394,7 @@ def _split(sources: Sources, layout: FolderLayout, reader: _PixelReader) -> Spli
 def read_images(
     folder: Path,
     model: Model | None,
-    scaling: Scaling | None,
+    given: Given | None,
     class_names: Sequence[str],
     skip: Skipped,
 ) -> Dataset:
@@ -404,7 +406,7 @@ def read_images(
     parts = layout.parts()
     if model is None or len(model.inputs) != 1:
         raise DataError(f"the images in {folder} take their size from a model's one input")
-    reader = _PixelReader(model.inputs[0], scaling)
+    reader = _PixelReader(model, given)
     splits = {part: _split(sources, layout, reader) for part, sources in parts.items()}
     reader.check_not_black()
     for empty in sorted(layout.empty):
@@ -414,5 +416,6 @@ def read_images(
         log.warning("Skipped %d stray file(s), which hold no image: %s", len(layout.strays), shown)
     counts = [f"{len(split.x):,} {part}" for part, split in splits.items()]
     count = " and ".join(counts) if len(counts) > 1 else counts[0].split()[0]
-    log.info("Read %s images, with values from %.4g to %.4g", count, reader.lowest, reader.highest)
-    return Dataset.of(str(folder), splits, are_labels_typed=True)
+    log.info("Read %s images", count)
+    data = Dataset.of(str(folder), splits, are_labels_typed=True, source="pictures")
+    return reader.with_range(data)

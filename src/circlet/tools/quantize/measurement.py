@@ -25,7 +25,7 @@ from circlet.support.errors import (
     named_errors,
 )
 from circlet.support.files import PathLike, check_writable
-from circlet.tools.inputs import Reading, check_output, labelled_data
+from circlet.tools.inputs import Head, Reading, check_output, labelled_data
 from circlet.tools.optimize import FORMATS, as_written, source_bytes
 from circlet.tools.quantize.calibration import Selection, groups_at_once
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
@@ -135,6 +135,7 @@ def save_quantized(
     """Calibrates on the training part and scores on the test part; either stands in for both."""
     check_output(path, model, data_path, is_model=True)
     data = labelled_data(data_path, model, reading, needs_labels=False)
+    model = Head().named(model, data)
     check_quantizable(model)
     format_name, interface = _format_for(model, path), Interface(model)
     scored = data.for_evaluation()

@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from circlet.data.dataset import Dataset, Split
-from circlet.data.labels import FEWEST_PROBED, gives_probabilities
+from circlet.data.labels import gives_probabilities
 from circlet.data.names import Skipped
 from circlet.data.readers.tables.cells import (
     PATTERNS,
@@ -20,16 +21,29 @@ from circlet.data.readers.tables.cells import (
     read_number,
 )
 from circlet.data.readers.tables.layout import MISSING, Table
-from circlet.data.readers.tables.roles import ModelSizes, Roles, columns_for, find_roles, total_size
+from circlet.data.readers.tables.roles import (
+    ModelSizes,
+    Roles,
+    columns_for,
+    find_roles,
+    sample_size,
+    stored_label,
+    stored_roles,
+    total_size,
+)
 from circlet.data.spool import spooled
-from circlet.ir import FLOAT32, Array, Model
+from circlet.formats.class_names import name_key
+from circlet.ir import FLOAT32, Array, Card, InputCard, Model
 from circlet.runtime.session import Session
 from circlet.support.errors import CircletError, DataError, SettingsError, setting
 
 ROWS_AT_ONCE = 256
+FEWEST_PROBED = 30
 TELLING_SHARE, TELLING_LEAD = 0.5, 0.3
 LARGEST = float(np.finfo(FLOAT32).max)
 PLAIN = re.compile(r"[0-9eE+.-]*")
+
+log = logging.getLogger("circlet")
 
 
 def _numbers(table: Table, row: Row, columns: list[int], mark: str) -> list[float]:
@@ -68,13 +82,11 @@ def _texts(table: Table, column: int) -> Array:
 
 
 def _targets(
-    table: Table, columns: list[int], mark: str, model: Model | None
+    table: Table, groups: list[list[int]], mark: str, model: Model | None
 ) -> Array | list[Array]:
-    outputs = model.outputs if model else []
+    outputs, columns = model.outputs if model else [], list(itertools.chain(*groups))
     if len(columns) > 1:
-        parts = [
-            _matrix(table, each, mark, np.float32) for each in columns_for(table, columns, outputs)
-        ]
+        parts = [_matrix(table, each, mark, np.float32) for each in groups]
         return parts if len(parts) > 1 else parts[0]
     if table.is_text(columns[0]):
         return _texts(table, columns[0])
@@ -109,6 +121,37 @@ def _check_guessed_target(table: Table, model: Model, roles: Roles, mark: str) -
             )
 
 
+def _in_groups(columns: list[int], sizes: Iterable[int]) -> list[list[int]]:
+    remaining = iter(columns)
+    return [list(itertools.islice(remaining, size)) for size in sizes]
+
+
+def _target_groups(table: Table, columns: list[int], model: Model | None) -> list[list[int]]:
+    """For each output."""
+    if not model or len(columns) < 2:
+        return [columns] if columns else []
+    stored = list(map(name_key, model.card.input(0).label_columns or ()))
+    if list(map(table.name, columns)) == stored and total_size(model.outputs) == len(columns):
+        return _in_groups(columns, filter(None, map(sample_size, model.outputs)))
+    return columns_for(table, columns, model.outputs)
+
+
+def _card_of(table: Table, inputs: list[list[int]], targets: list[int]) -> Card:
+    """Only headers that tell all columns apart are worth keeping."""
+    header, card = table.header, Card()
+    names = [table.name(column) for column in itertools.chain(*inputs, targets)]
+    if not header:
+        numbers = tuple(str(column + 1) for column in targets)
+        return card.with_input(0, InputCard(label_columns=numbers or None))
+    if not all(names) or len(set(names)) < len(names):
+        return card
+    for index, columns in enumerate(inputs):
+        labels = tuple(header[column] for column in targets) if targets and not index else None
+        titles = tuple(header[column] for column in columns)
+        card = card.with_input(index, InputCard(columns=titles, label_columns=labels))
+    return card
+
+
 def read_table(
     path: Path,
     model: Model | None,
@@ -116,6 +159,8 @@ def read_table(
     skip: Skipped,
     decimal: str | None,
     encoding: str | None,
+    *,
+    needs_labels: bool,
 ) -> Dataset:
     if decimal is not None and decimal not in tuple(PATTERNS):
         raise SettingsError(f"the decimal mark is '.' or ',', not {decimal!r}")
@@ -128,14 +173,32 @@ def read_table(
     sizes = ModelSizes(
         total_size(inputs), outputs, are_probabilities, bool(model and model.outputs[1:])
     )
-    roles = find_roles(table, sizes, None if label is None else str(label), skip)
+    card = model.card if model else Card()
+    stored = [len(card.input(index).columns or ()) for index in range(len(inputs))]
+    has_columns = bool(stored) and all(stored)
+    if has_columns and table.header:
+        roles = stored_roles(table, card, sizes, label, skip, needs_labels)
+        groups = _in_groups(roles.inputs, stored)
+    else:
+        label = stored_label(table, card, sizes) if label is None else label
+        roles = find_roles(table, sizes, label, skip)
+        groups = columns_for(table, roles.inputs, inputs)
+        if has_columns:
+            log.info("The table has no header, so its columns are taken in the model's order")
     mark = decimal or table.decimal_mark([*roles.inputs, *roles.targets])
     is_regression = outputs == len(roles.targets) == len(inputs) == 1 and not are_probabilities
-    if model and is_regression and label is None:
+    is_guessed = label is None and not (has_columns and table.header)
+    if model and is_regression and is_guessed:
         _check_guessed_target(table, model, roles, mark)
     # Large ids need more digits than a float32 has.
     is_real = all(tensor.dtype.kind == "f" or tensor.quantization for tensor in inputs)
     dtype = np.float32 if is_real else np.float64
-    x = [_matrix(table, each, mark, dtype) for each in columns_for(table, roles.inputs, inputs)]
-    y = _targets(table, roles.targets, mark, model) if roles.targets else None
-    return Dataset(str(path), Split(x if len(x) > 1 else x[0], y), None, are_labels_typed=True)
+    x = [_matrix(table, each, mark, dtype) for each in groups]
+    targets = _target_groups(table, roles.targets, model)
+    split = Split(
+        x if len(x) > 1 else x[0], _targets(table, targets, mark, model) if targets else None
+    )
+    used = _card_of(table, groups, list(itertools.chain(*targets)))
+    if has_columns and not table.header:  # numbers must not replace the card's headers
+        used = Card()
+    return Dataset(str(path), split, None, are_labels_typed=True, source="table", card=used)

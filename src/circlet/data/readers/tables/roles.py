@@ -1,17 +1,19 @@
 """Which columns of a table are labels, and which go to each input."""
 
+import contextlib
 import itertools
 import logging
 import math
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from circlet.data.names import PARTS, Skipped, is_bookkeeping, listed
 from circlet.data.readers.tables.cells import is_number, read_number
 from circlet.data.readers.tables.layout import LABEL_NAMES, TELLING_ROWS, Table
 from circlet.formats.class_names import name_key
-from circlet.ir import Tensor
+from circlet.ir import Card, Tensor
 from circlet.support.errors import DataError, setting
 
 CONVERTERS_ADDITIONS = re.compile(r"^serving_default_|:\d+$")
@@ -325,9 +327,7 @@ def _check_no_totals(table: Table, unused: list[int]) -> None:
                 raise table.error(row, column, problem)
 
 
-def _in_use(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -> Roles:
-    """The columns that are not spare, and those of them that are named as targets."""
-    named = _named(table, label) if label is not None else []
+def _offered(table: Table, named: list[int], skip: Skipped) -> list[int]:
     titles = set(map(table.name, table.columns))
     offered = []
     for column in table.columns:
@@ -335,16 +335,120 @@ def _in_use(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -
         if not (skip.has(table.name(column)) or by_number) or column in named:
             offered.append(column)
     skip.check_all_met(table.path)
+    return offered
+
+
+def _note_left_out(table: Table, offered: list[int], used: list[int]) -> None:
+    if spare := [table.describe(column) for column in offered if column not in used]:
+        log.info("Left out, as neither inputs nor labels: %s", listed(spare))
+    _check_no_totals(table, [c for c in table.columns if c not in used])
+
+
+def _in_use(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -> Roles:
+    """The columns that are not spare, and those of them that are named as targets."""
+    named = _named(table, label) if label is not None else []
+    offered = _offered(table, named, skip)
     columns = [c for c in offered if c in named or not _tells_samples_apart(table, c, sizes)]
     if not columns:
         raise DataError(f"{table.path} has no columns of data")
     if not named and name_key(label or "none") == "none" and not sizes.has_several_outputs:
         named = _titled(table, _without_index(table, columns, sizes, []))
     columns = _without_spare(table, _without_index(table, columns, sizes, named), sizes, named)
-    if spare := [table.describe(column) for column in offered if column not in columns]:
-        log.info("Left out, as neither inputs nor labels: %s", listed(spare))
-    _check_no_totals(table, [c for c in table.columns if c not in columns])
+    _note_left_out(table, offered, columns)
     return Roles(columns, named)
+
+
+def _by_header(table: Table, titles: Sequence[str], offered: list[int]) -> list[int]:
+    by_name = defaultdict(list)
+    for column in offered:
+        by_name[table.name(column)].append(column)
+    found = [by_name.get(name_key(title), []) for title in titles]
+    if missing := [repr(title) for title, each in zip(titles, found, strict=True) if not each]:
+        others = [table.describe(c) for c in offered if [c] not in found]
+        raise DataError(
+            f"{table.path} lacks the column(s) {listed(missing)}, which the model takes"
+            + (f"; if they are among {listed(others)}, give them those headers" if others else "")
+        )
+    if repeated := next((each for each in found if len(each) > 1), None):
+        raise DataError(
+            f"{table.path}: {listed(map(table.describe, repeated))} have the same header; leave "
+            f"out by number with {setting('skip', ...)} what the model does not take"
+        )
+    return [column for (column,) in found]
+
+
+def _stored_targets(table: Table, stored: Sequence[str]) -> list[int]:
+    """Empty unless the table has them all."""
+    titles = [table.name(column) for column in table.columns]
+    if any(titles.count(name_key(title)) != 1 for title in stored):
+        return []
+    return [table.columns[titles.index(name_key(title))] for title in stored]
+
+
+def _targets_among(table: Table, others: list[int], sizes: ModelSizes, card: Card) -> list[int]:
+    """For a table that lacks the card's label. It has none, or under another name."""
+    others = [column for column in others if not _is_named_for_bookkeeping(table, column)]
+    others = [column for column in others if not _tells_samples_apart(table, column, sizes)]
+    if not others or (titled := _titled(table, others)):
+        return titled if others else []
+    stored = card.input(0).label_columns
+    is_classifier = sizes.are_probabilities or (sizes.outputs or 0) > len(stored or [None])
+    if len(others) == 1 and is_classifier:
+        classes = sizes.outputs and max(sizes.outputs, 2)
+        if table.is_text(others[0]) or _could_be_labels(table, [others], classes):
+            log.info("Taking %s for the label", table.describe(others[0]))
+            return others
+    lack = f"lacks the model's label, {listed(map(repr, stored))}" if stored else "names no label"
+    raise DataError(
+        f"{table.path} {lack}; say with {setting('label', ...)} which of "
+        f"{listed(map(table.describe, others))} it is, or that there is none"
+    )
+
+
+def stored_roles(
+    table: Table, card: Card, sizes: ModelSizes, label: str | None, skip: Skipped, is_needed: bool
+) -> Roles:
+    """By the headers on a model's card. `is_needed` is false if any label may be left out."""
+    stored = _stored_targets(table, card.input(0).label_columns or ())
+    targets = _named(table, label) if label is not None else []
+    offered = _offered(table, targets, skip)
+    inputs = _by_header(
+        table, [name for each in card.inputs for name in each.columns or ()], offered
+    )
+    others = [column for column in offered if column not in inputs]
+    if label is None and stored and set(stored) <= set(others):
+        targets = stored
+    elif label is None:
+        with contextlib.suppress(*([] if is_needed else [DataError])):
+            targets = _targets_among(table, others, sizes, card)
+    elif not targets and name_key(label) != "none":
+        count = len(card.input(0).label_columns or [None])
+        targets = others[:count] if name_key(label) == "first" else others[-count:]
+    if taken := [column for column in targets if column in inputs]:
+        raise DataError(
+            f"{table.path}: {table.describe(taken[0])} is one of the model's inputs, so it cannot "
+            "be the label"
+        )
+    if sorted(targets) == sorted(stored) and not _named(table, label or "none"):
+        targets = stored
+    elif stored and targets and targets != stored:
+        log.warning(
+            "Taking %s for the label, although the model's card says %s",
+            *(listed(map(table.describe, each)) for each in (targets, stored)),
+        )
+    _note_left_out(table, offered, inputs + targets)
+    return Roles(inputs, targets)
+
+
+def stored_label(table: Table, card: Card, sizes: ModelSizes) -> str | None:
+    """As `label` would name it, for a table that is read by position."""
+    stored = card.input(0).label_columns or ()
+    if table.header:
+        numbers = [str(column + 1) for column in _stored_targets(table, stored)]
+        return ",".join(numbers) or None
+    is_alike = len(table.columns) == (sizes.inputs or 0) + len(stored)
+    are_numbers = set(stored) <= {str(column + 1) for column in table.columns}
+    return ",".join(stored) if stored and is_alike and are_numbers else None
 
 
 def find_roles(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -> Roles:
