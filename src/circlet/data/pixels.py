@@ -65,7 +65,9 @@ class PixelRange(NamedTuple):
 
 def picture_layout(tensor: Tensor) -> Layout | None:
     shape = tensor.shape[1:] if tensor.rank != 3 else (*tensor.shape[1:], 1)
-    is_series = tensor.rank == 3 and not tensor.unknown_axes and min(shape[:2]) <= max(CHANNELS)
+    is_series = (
+        tensor.rank == 3 and not any(tensor.unknown_axes) and min(shape[:2]) <= max(CHANNELS)
+    )
     if len(shape) != 3 or is_series or not {shape[0], shape[2]}.intersection(CHANNELS):
         return None
     if shape[2] not in CHANNELS or 3 in tensor.unknown_axes:
