@@ -83,8 +83,9 @@ def test_names_reach_the_device_and_come_back(deployed, tmp_path):
     run("export-c", model, "-o", tmp_path / "c", *names)
     assert " ".join(names) in (tmp_path / "c/README.md").read_text()
     circlet.Trainer(circlet.load(model)).save_checkpoint(tmp_path / "slot", format="device")
-    run("restore", model, tmp_path / "slot", "-o", tmp_path / "b.tflite", *names)
+    run("restore", model, tmp_path / "slot", "-o", tmp_path / "b.tflite", *names, "--scale=4")
     assert run_json("inspect", tmp_path / "b.tflite")["class_names"] == NAMES
+    assert circlet.load(tmp_path / "b.tflite").card.input(0).scaling.scale == (4,)
 
 
 def test_an_autoencoder_does_not_take_labels_for_classes(tmp_path):

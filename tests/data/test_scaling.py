@@ -79,6 +79,16 @@ def test_pictures_in_arrays_are_scaled_once(tmp_path, x, flags):
     assert_close(read(archive(tmp_path, x), model, **flags), LEVELS / 127.5 - 1)
 
 
+def test_pictures_in_another_range_than_the_cards_are_refused(tmp_path):
+    model, bright = viewer(pixels=SIGNED), np.float32((LEVELS | 128) / 127.5 - 1)
+    assert_close(read(archive(tmp_path, bright), model), bright)
+    path = archive(tmp_path, np.float32(LEVELS / 255))
+    with pytest.raises(circlet.DataError, match="pixels="):
+        read(path, model)
+    assert_close(read(path, model, scale=2, mean=1), LEVELS / 127.5 - 1)
+    assert_close(read(path, model, pixels="0..1"), LEVELS / 255)
+
+
 def test_floats_are_inputs_and_bytes_need_a_range(tmp_path):
     assert_close(read(archive(tmp_path, np.float32(LEVELS)), viewer()), np.float32(LEVELS))
     with pytest.raises(circlet.DataError, match="pixels="):

@@ -156,7 +156,7 @@ def bug_in(name):
     [bad_cell, bad_labels, bad_index]
     + [
         bug_in(name)
-        for name in ("load_data", "_payload_for", "without_blanks", "Trainer", "_count")
+        for name in ("read_data", "_payload_for", "without_blanks", "Trainer", "_count")
     ],
 )
 def test_the_server_gets_a_fixed_sentence_and_the_details_stay(fleet, monkeypatch, caplog, plant):

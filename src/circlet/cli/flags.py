@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -139,7 +139,28 @@ _run = _flags_under("The run")
 
 
 @dataclass(frozen=True)
-class DataFlags:
+class ScalingFlags:
+    """How raw values become the first input."""
+
+    scale: Annotated[str | None, _data("Multiplies the values, as in 1/255.", metavar="X")] = None
+    mean: Annotated[
+        str | None, _data("Is then subtracted: one, or one for each channel.", metavar="X,...")
+    ] = None
+    std: Annotated[str | None, _data("Then divides, likewise.", metavar="X,...")] = None
+    pixels: Annotated[
+        str | None,
+        _data("The model's range for pictures: 0..1, -1..1, 0..255 or imagenet.", metavar="RANGE"),
+    ] = None
+
+    def parsed(self) -> Reading:
+        scale, mean, std = (
+            numbers_of(f"--{name}", getattr(self, name)) for name in ("scale", "mean", "std")
+        )
+        return Reading(scale=scale, mean=mean, std=std, pixels=self.pixels)
+
+
+@dataclass(frozen=True)
+class DataFlags(ScalingFlags):
     """How to read DATA."""
 
     label: Annotated[
@@ -158,23 +179,15 @@ class DataFlags:
     class_names: Annotated[
         str | None, _data("The order of text labels or folders.", metavar="A,B,C")
     ] = None
-    scale: Annotated[str | None, _data("Multiplies the values, as in 1/255.", metavar="X")] = None
-    mean: Annotated[
-        str | None, _data("Is then subtracted: one, or one for each channel.", metavar="X,...")
-    ] = None
-    std: Annotated[str | None, _data("Then divides, likewise.", metavar="X,...")] = None
-    pixels: Annotated[
-        str | None,
-        _data("The model's range for pictures: 0..1, -1..1, 0..255 or imagenet.", metavar="RANGE"),
-    ] = None
 
     def parsed(self) -> Reading:
-        scale, mean, std = (
-            numbers_of(f"--{name}", getattr(self, name)) for name in ("scale", "mean", "std")
-        )
-        names = names_of(self.class_names)
-        return Reading(
-            self.label, self.skip, names, self.decimal, self.encoding, scale, mean, std, self.pixels
+        return replace(
+            super().parsed(),
+            label=self.label,
+            skip=self.skip,
+            class_names=names_of(self.class_names),
+            decimal=self.decimal,
+            encoding=self.encoding,
         )
 
 

@@ -7,10 +7,11 @@ import typer
 
 import circlet
 from circlet.cli import flags
-from circlet.cli.flags import DataFlags, HeadFlags, StepFlags, names_of, with_groups
+from circlet.cli.flags import DataFlags, HeadFlags, ScalingFlags, StepFlags, names_of, with_groups
 from circlet.cli.output import show_json, show_table
 from circlet.support.text import format_bytes, show
 from circlet.tools import choices
+from circlet.tools.inputs import with_given_scaling
 from circlet.tools.model_files import save_restored
 from circlet.tools.planning import Plan, export_step, plan_step
 
@@ -157,6 +158,7 @@ def restore(
     ],
     output: flags.ModelOutput,
     head: HeadFlags,
+    scaling: ScalingFlags,
     trainable: Annotated[str | None, typer.Option(help="As the export had it.")] = None,
     class_names: Annotated[
         str | None, typer.Option(metavar="A,B,C", help="As the export had them.")
@@ -167,7 +169,7 @@ def restore(
 ) -> None:
     """Turn a checkpoint of exported C into a model file. Give the export's settings."""
     start = head.parsed().applied(circlet.load(model, weights, signature=signature))
-    names = names_of(class_names)
+    start, names = with_given_scaling(start, scaling.parsed()), names_of(class_names)
     save_restored(start, slots, output, trainable=trainable, class_names=names, weights=weights)
     if as_json:
         show_json({"output": str(output)})

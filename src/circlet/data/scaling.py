@@ -154,6 +154,13 @@ def _by_stored_scaling(values: Array, card: InputCard, data: Dataset) -> Scaling
     return card.scaling if is_raw else None
 
 
+def _are_levels_over_white(values: Array) -> bool:
+    """Bright pictures in -1..1 are whole 255ths too, but only odd ones."""
+    levels = np.rint(values * WHITE)
+    is_whole = np.allclose(values * WHITE, levels, rtol=0, atol=1e-3)
+    return is_whole and bool(((levels % 2 == 0) & (levels > 0)).any())
+
+
 def _needs_range(values: Array, pixels: Scaling, path: str, is_given: bool) -> bool:
     """For pictures in an array that need not hold levels from 0 to 255."""
     ends, low, high = black_and_white(pixels), values.min(), values.max()
@@ -167,9 +174,10 @@ def _needs_range(values: Array, pixels: Scaling, path: str, is_given: bool) -> b
         doubt = (
             f"{path} runs from {low:.4g} to {high:.4g}, which is neither 0..255 nor the pixel "
             f"range {range_name(pixels)}; say how to scale it with {setting('scale')}, "
-            f"{setting('mean')} and {setting('std')}"
+            f"{setting('mean')} and {setting('std')}, or give the range that your application "
+            f"uses with {setting('pixels', ...)}"
         )
-        if is_given:
+        if is_given or (is_unit and _are_levels_over_white(values)):
             raise DataError(doubt)
         log.warning("%s", doubt)
     return False
