@@ -18,9 +18,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from circlet.fleet.server import NOTHING_WRITTEN
+
 APP = Path(__file__).resolve().parent
 HOST = "127.0.0.1"
 START_SECONDS = 90
+NOTHING_BETTER = 3  # the exit status, as of `circlet train`
 STAY_LOCAL = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -164,7 +167,8 @@ def main() -> None:
             for line in fleet.run(as_flag(config), arguments.run_config):
                 print(line, end="", flush=True)
     except RuntimeError as error:
-        sys.exit(str(error))
+        print(error, file=sys.stderr)
+        sys.exit(NOTHING_BETTER if NOTHING_WRITTEN in str(error) else 1)
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from the last round saved.")
 

@@ -54,7 +54,7 @@ def train_alone(model: Path, data: Path) -> Path:
 
 def train_together(model: Path, devices: list[Path], output: Path, overrides: str) -> None:
     config = {"model": model, "output": output, "classes": CLASSES, "min-devices": len(devices)}
-    config |= {"rounds": ROUNDS, "local-epochs": LOCAL_EPOCHS, "lr": RATE}
+    config |= {"rounds": ROUNDS, "local-epochs": LOCAL_EPOCHS, "lr": RATE, "keep-best": False}
     with local_fleet() as fleet:
         for path in devices:
             fleet.add_device(data=path, threads=1)

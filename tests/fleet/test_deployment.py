@@ -136,7 +136,7 @@ def test_a_device_whose_clock_is_ahead_trains_through_the_proxy(site):
         EXAMPLE["as_flag"](files.devices[1].node_config),
     )
     config = {"model": files.source, "output": files.output, "rounds": 1, "min-devices": 1}
-    config |= {"optimizer": "sgd", "lr": 0.5, "batch-size": 64, "timeout": 120}
+    config |= {"optimizer": "sgd", "lr": 0.5, "batch-size": 64, "timeout": 120, "keep-best": False}
     site.call("flwr run", APP, "fleet", "--stream", "--run-config", EXAMPLE["as_flag"](config))
     expected = central_step(weights_of(files.model), parts, 0.5)
     assert_near(weights_of(circlet.load(files.output)), expected)

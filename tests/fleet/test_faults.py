@@ -11,7 +11,7 @@ from flwr.serverapp import strategy as stock
 import circlet
 from circlet.fleet import make_server_app
 from circlet.fleet.protocol import Failure
-from support.fleet import FULL_BATCH, Fleet, assert_near, central_step, weights_of
+from support.fleet import FULL_BATCH, Fleet, assert_near, central_step, interrupt, weights_of
 from support.net import labelled, mlp
 from support.oracles import assert_same_weights
 from support.paths import STORED
@@ -156,7 +156,7 @@ def bug_in(name):
     [bad_cell, bad_labels, bad_index]
     + [
         bug_in(name)
-        for name in ("read_data", "_payload_for", "without_blanks", "Trainer", "_count")
+        for name in ("read_data", "_payload_for", "without_blanks", "Trainer", "count_of")
     ],
 )
 def test_the_server_gets_a_fixed_sentence_and_the_details_stay(fleet, monkeypatch, caplog, plant):
@@ -174,20 +174,6 @@ def test_too_few_devices_end_the_wait(fleet):
     fleet.add_random(4)
     with pytest.raises(circlet.CircletError, match="too few devices: 1 connected"):
         fleet.run(min_devices=2, timeout=0.05)
-
-
-def interrupt(fleet, after, **config):
-    """Stops the server once that many more messages have been answered."""
-    limit = len(fleet.sent) + after
-
-    def crash(node, reply):
-        if len(fleet.sent) == limit + 1:
-            raise KeyboardInterrupt
-        return reply
-
-    fleet.tamper = crash
-    with pytest.raises(KeyboardInterrupt):
-        fleet.run(**config)
 
 
 @pytest.mark.parametrize(
@@ -299,7 +285,7 @@ def test_a_run_that_the_first_release_stored_goes_on_as_it_would_have(tmp_path, 
     with np.load(run / "data.npz") as data:
         fleet.add(data["x"], data["y"])
     fleet.output.touch()
-    config = {"optimizer": "sgd", "lr": 0.05}
+    config = {"optimizer": "sgd", "lr": 0.05, "keep_best": ""}
     with pytest.raises(circlet.CheckpointError, match="nothing would train"):
         fleet.run(rounds=2, **config)
     interrupt(fleet, 1, rounds=4, **config)
@@ -308,6 +294,18 @@ def test_a_run_that_the_first_release_stored_goes_on_as_it_would_have(tmp_path, 
     parameters = circlet.load(fleet.output).parameters
     with np.load(run / "after-4-rounds.npz") as expected:
         assert_near({key: parameters[key].data for key in expected}, dict(expected))
+
+
+def test_a_stored_run_without_an_optimizer_keeps_plain_adam(tmp_path):
+    results = []
+    for config in ({"keep_best": ""}, {"optimizer": "adam"}):
+        folder = tmp_path / str(len(results))
+        shutil.copytree(STORED / "v1-fleet" / "lstm.tflite", folder)
+        fleet = Fleet(folder, circlet.load(STORED / "v1-kinds" / "lstm.tflite"))
+        with np.load(folder / "data.npz") as data:
+            fleet.add(data["x"], data["y"])
+        results.append(fleet.run(rounds=3, checkpoint=str(folder / "checkpoints"), **config))
+    assert_same_weights(*results)
 
 
 def test_a_strategy_that_diverges_saves_nothing(fleet):
@@ -335,6 +333,9 @@ def test_a_strategy_that_diverges_saves_nothing(fleet):
         ({"memory": "1MiB"}, "--node-config"),
         ({"rounds": 0}, "rounds must be"),
         ({"local_epochs": 0}, "local-epochs must be"),
+        ({"keep_best": "no"}, "keep-best"),
+        ({"validation_split": 1, "keep_best": True}, "validation-split must be"),
+        ({"validation_split": 0.2}, "nothing is held out"),
         ({"timeout": 0}, "timeout must be"),
         ({"lr": -1}, "lr must be"),
         ({"loss": "hinge"}, "hinge"),

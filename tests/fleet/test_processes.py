@@ -49,7 +49,7 @@ def test_a_run_outlives_a_device_that_is_killed(tmp_path):
     example, files = runpy.run_path(str(SCRIPT)), Fleet(tmp_path)
     parts = files.add_random(10, 25)
     config = {"model": files.source, "output": files.output, "rounds": 3, "timeout": 25}
-    config |= {"optimizer": "sgd", "lr": 0.5, "batch-size": 64}
+    config |= {"optimizer": "sgd", "lr": 0.5, "batch-size": 64, "keep-best": False}
     log, others = "", descendants(os.getpid())
     with example["local_fleet"]() as fleet:
         _, victim = (fleet.add_device(**node.node_config) for node in files.devices.values())
@@ -69,6 +69,17 @@ def test_a_run_outlives_a_device_that_is_killed(tmp_path):
     for count in counts:
         expected = central_step(expected, parts[:count], 0.5)
     assert_near(weights_of(circlet.load(files.output)), expected)
+
+
+def test_the_command_exits_with_3_if_nothing_is_better(tmp_path):
+    files = Fleet(tmp_path)
+    files.add_random(40)
+    command = [sys.executable, SCRIPT, files.source, files.devices[1].node_config["data"]]
+    command += ["-o", files.output, "-c", "rounds=1 lr=0"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 3
+    assert "on 6 held-out samples" in result.stderr
+    assert not files.output.exists()
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "failure"])

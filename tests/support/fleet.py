@@ -4,6 +4,7 @@ import copy
 import uuid
 
 import numpy as np
+import pytest
 from flwr.app import Context, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -41,10 +42,13 @@ class Fleet:
         return parts
 
     def run(self, app=server_app, **config):
-        """Returns the weights in the file that the server wrote."""
+        """Returns the weights in the file that the server wrote.
+
+        Random labels teach nothing, so it takes `keep_best=""` to get the server's own default.
+        """
         TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
         base = {"model": str(self.source), "output": str(self.output), "rounds": 1}
-        config = base | {"min_devices": 1, "timeout": 60} | config
+        config = base | {"min_devices": 1, "timeout": 60, "keep_best": False} | config
         config = {key.replace("_", "-"): value for key, value in config.items()}
         app(self, Context(1, 0, {}, RecordDict(), config))
         return weights_of(circlet.load(config["output"]))
@@ -62,6 +66,20 @@ class Fleet:
             self.received.append(copy.deepcopy(reply))
             replies.append(self.tamper(node, reply))
         return [reply for reply in replies if reply is not None]
+
+
+def interrupt(fleet, after, **config):
+    """Stops the server once that many more messages have been answered."""
+    limit = len(fleet.sent) + after
+
+    def crash(node, reply):
+        if len(fleet.sent) == limit + 1:
+            raise KeyboardInterrupt
+        return reply
+
+    fleet.tamper = crash
+    with pytest.raises(KeyboardInterrupt):
+        fleet.run(**config)
 
 
 def weights_of(model):

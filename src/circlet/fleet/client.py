@@ -1,17 +1,19 @@
 """A device. Flower starts it afresh for each message, so all that lasts is in `context.state`."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from circlet.data import Dataset, Split
+from circlet.data import Dataset
 from circlet.data.loader import Reading, read_data
 from circlet.fleet import protocol
 from circlet.fleet.config import as_key, path_setting, without_blanks
 from circlet.fleet.protocol import Failed, Failure, Payload, failing_as, from_record, log, to_record
+from circlet.fleet.recipe import count_of, train_round
+from circlet.fleet.scoring import classes_in, parts_of, score
 from circlet.ir import Model
 from circlet.support.errors import CircletError, DataError, named_errors, spelling_settings
 from circlet.training.settings import Settings, arguments_of
@@ -22,7 +24,18 @@ STEP = OPTIMIZER + "step"
 
 client_app = ClientApp()
 
-Work = Callable[[Trainer, Dataset, int, RecordDict], RecordDict]
+
+class Job(NamedTuple):
+    content: RecordDict
+    payload: Payload
+    start: Model
+    trainer: Trainer
+    data: Dataset
+    epochs: int
+    state: RecordDict
+
+
+Work = Callable[[Job], RecordDict]
 
 
 def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[str, Any]) -> Dataset:
@@ -40,10 +53,6 @@ def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[st
     if data.is_order_assumed or (model.class_names and data.class_names != model.class_names):
         raise Failed(Failure.CLASSES) from DataError(f"{path} has the labels {data.class_names}")
     return data
-
-
-def _count(split: Split) -> int:
-    return len(split.x[0] if isinstance(split.x, list) else split.x)
 
 
 def _forget_optimizer(state: RecordDict) -> None:
@@ -71,15 +80,24 @@ def _trainer_for(
     """With the server's weights."""
     given = arguments_of(settings)
     # Only the shuffling is left to this seed, since LoRA's first values come from the server.
-    number = content.config_records[protocol.ORDER][protocol.ROUND]
-    assert isinstance(number, int)
+    number = _ordered(content, protocol.ROUND)
     given["seed"] = int(np.random.SeedSequence([settings.seed, number]).generate_state(1)[0])
     given["memory"] = node_config.get("memory")
     trainer = Trainer(model, threads=node_config.get("threads"), **given)
-    trainer.set_weights(from_record(content.array_records[protocol.WEIGHTS]))
-    if protocol.RANGES in content:
-        trainer.set_optimizer_state(from_record(content.array_records[protocol.RANGES]))
+    _take_weights(trainer, content)
     return trainer
+
+
+def _ordered(content: RecordDict, key: str) -> int:
+    number = content.config_records[protocol.ORDER][key]
+    assert isinstance(number, int)
+    return number
+
+
+def _take_weights(trainer: Trainer, content: RecordDict, prefix: str = "") -> None:
+    trainer.set_weights(from_record(content.array_records[prefix + protocol.WEIGHTS]))
+    if prefix + protocol.RANGES in content:
+        trainer.set_optimizer_state(from_record(content.array_records[prefix + protocol.RANGES]))
 
 
 def _restore_optimizer(trainer: Trainer, state: RecordDict) -> None:
@@ -93,15 +111,24 @@ def _restore_optimizer(trainer: Trainer, state: RecordDict) -> None:
     trainer.set_optimizer_state({"step": state.metric_records[STEP]["step"], **moments})
 
 
-def _train(trainer: Trainer, data: Dataset, epochs: int, state: RecordDict) -> RecordDict:
+def _train(job: Job) -> RecordDict:
+    """It also scores the weights that it was sent, which saves an exchange in each round."""
+    trainer, state, reply = job.trainer, job.state, RecordDict()
+    number, rounds = (_ordered(job.content, key) for key in (protocol.ROUND, protocol.ROUNDS))
     _restore_optimizer(trainer, state)
-    split = data.for_training()
-    with named_errors(data.path):
-        history = trainer.fit(split.x, split.y, epochs)
+    training, held_out = parts_of(job.data, job.payload.held_out)
+    with named_errors(job.data.path):
+        if held_out and number > 1:
+            trainer.prepare(*training)
+            for name, model in ((protocol.LAST, trainer.model), (protocol.START, job.start)):
+                reply[protocol.SCORES + name] = score(trainer, model, held_out, False)
+        if recipe := job.payload.recipe:
+            loss = train_round(trainer, training, recipe, number, rounds)
+        else:
+            loss = trainer.fit(*training, job.epochs)["loss"][-1]
 
-    metrics = MetricRecord({protocol.EXAMPLES: _count(split), "loss": history["loss"][-1]})
-    weights = to_record(trainer.get_weights())
-    reply = RecordDict({protocol.WEIGHTS: weights, protocol.METRICS: metrics})
+    reply[protocol.METRICS] = MetricRecord({protocol.EXAMPLES: count_of(training), "loss": loss})
+    reply[protocol.WEIGHTS] = to_record(trainer.get_weights())
     optimizer = trainer.get_optimizer_state()
     if "ranges" in optimizer:
         reply[protocol.RANGES] = to_record({protocol.RANGES: optimizer.pop("ranges")})
@@ -111,12 +138,33 @@ def _train(trainer: Trainer, data: Dataset, epochs: int, state: RecordDict) -> R
     return reply
 
 
-def _evaluate(trainer: Trainer, data: Dataset, epochs: int, state: RecordDict) -> RecordDict:
-    split = data.for_evaluation()
-    with named_errors(data.path):
-        scores = trainer.evaluate(split.x, split.y)
-    metrics = MetricRecord({protocol.EXAMPLES: _count(split), **scores})
+def _evaluate(job: Job) -> RecordDict:
+    split = job.data.for_evaluation()
+    with named_errors(job.data.path):
+        scores = job.trainer.evaluate(split.x, split.y)
+    metrics = MetricRecord({protocol.EXAMPLES: count_of(split), **scores})
     return RecordDict({protocol.METRICS: metrics})
+
+
+def _contenders(job: Job) -> Iterator[tuple[str, Model]]:
+    yield protocol.LAST, job.trainer.model
+    yield protocol.START, job.start
+    if protocol.OF_BEST + protocol.WEIGHTS in job.content:
+        _take_weights(job.trainer, job.content, protocol.OF_BEST)
+        yield protocol.BEST, job.trainer.model
+    if job.payload.has_original:
+        yield protocol.ORIGINAL, job.payload.load(protocol.ORIGINAL)
+
+
+def _judge(job: Job) -> RecordDict:
+    training, held_out = parts_of(job.data, job.payload.held_out)
+    with named_errors(job.data.path):
+        job.trainer.prepare(*training)
+        reply = RecordDict({protocol.METRICS: classes_in(job.trainer, job.start, training)})
+        if held_out:
+            for name, model in _contenders(job):
+                reply[protocol.SCORES + name] = score(job.trainer, model, held_out, True)
+    return reply
 
 
 def _carry_out(message: Message, context: Context, work: Work) -> RecordDict:
@@ -136,7 +184,9 @@ def _carry_out(message: Message, context: Context, work: Work) -> RecordDict:
     with failing_as(Failure.SETUP):
         trainer = _trainer_for(message.content, model, settings, node_config)
     with failing_as(Failure.OTHER, bad_data=Failure.MISFIT):
-        return work(trainer, data, settings.epochs, context.state)
+        return work(
+            Job(message.content, payload, model, trainer, data, settings.epochs, context.state)
+        )
 
 
 def _answer(message: Message, context: Context, work: Work) -> Message:
@@ -162,3 +212,8 @@ def train(message: Message, context: Context) -> Message:
 @client_app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
     return _answer(message, context, _evaluate)
+
+
+@client_app.evaluate(protocol.JUDGE)
+def judge(message: Message, context: Context) -> Message:
+    return _answer(message, context, _judge)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from circlet.ir import Model
-from circlet.support.arguments import finite_number, whole_number
+from circlet.support.arguments import check_switches, finite_number, proper_fraction, whole_number
 from circlet.support.errors import SettingsError
 from circlet.support.text import parse_numbers
 from circlet.tools.heads import add_head, replace_head
@@ -19,7 +19,11 @@ from circlet.training.settings import AUTO
 
 DEFAULTS = {"rounds": 10, "min-devices": 2, "timeout": 600, "max-examples": 10_000_000}
 LOCAL_EPOCHS = 1
-RUN_KEYS = ("model", "signature", "output", "checkpoint", "strategy", "local-epochs", *DEFAULTS)
+HELD_OUT_SHARE = 0.15
+RUN_KEYS = (
+    *("model", "signature", "output", "checkpoint", "strategy", "local-epochs"),
+    *("keep-best", "validation-split", *DEFAULTS),
+)
 HEAD_KEYS = ("classes", "keep-classes", "add-head", "class-names")
 TRAINING_KEYS = (
     *("loss", "batch-size", "reduction", "trainable", "seed"),
@@ -37,6 +41,8 @@ class RunConfig:
     model: Path
     signature: str | None
     with_head: Callable[[Model], Model]
+    has_new_head: bool
+    keeps_classes: bool
     class_names: list[str] | None
     scaling: dict[str, Any]
     """For `load_data`, on each device."""
@@ -44,6 +50,9 @@ class RunConfig:
     checkpoint: Path
     is_checkpoint_given: bool
     rounds: int
+    has_open_epochs: bool
+    keep_best: bool | None
+    validation_split: float | None
     min_devices: int
     timeout: float
     max_examples: int
@@ -146,16 +155,26 @@ def read_run_config(given: Mapping[str, Any]) -> RunConfig:
         for key, value in config.items()
         if key.startswith(STRATEGY_OPTIONS)
     }
+    keep_best, share = config.get("keep-best"), config.get("validation-split")
+    check_switches(keep_best=keep_best)
+    if share is not None and keep_best is False:
+        raise SettingsError("with keep-best=false nothing is held out, so drop validation-split")
+    has_new_head = "classes" in config or "add-head" in config
     return RunConfig(
         model=model,
         signature=config.get("signature"),
         with_head=_head_change(config),
+        has_new_head=has_new_head,
+        keeps_classes=not has_new_head or config.get("keep-classes", False),
         class_names=_class_names(config),
         scaling=_scaling(config),
         output=output,
         checkpoint=checkpoint,
         is_checkpoint_given="checkpoint" in config,
         rounds=whole_number("rounds", config["rounds"], 1),
+        has_open_epochs="local-epochs" not in config,
+        keep_best=keep_best,
+        validation_split=None if share is None else proper_fraction("validation-split", share),
         min_devices=whole_number("min-devices", config["min-devices"], 1),
         timeout=float(config["timeout"]),
         max_examples=whole_number("max-examples", config["max-examples"], 1),

@@ -10,16 +10,17 @@ import logging
 import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from flwr.app import Array as FlowerArray
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
+from circlet.fleet.recipe import Recipe
 from circlet.formats import load, save
 from circlet.ir import FLOAT32, Array, Model
 from circlet.support.errors import BudgetError, DataError, ModelError, NumericalError, OutputError
@@ -31,11 +32,26 @@ RANGES = "ranges"
 """An int8 model's activation ranges: the name of the record, and of its one array."""
 ORDER = "order"
 METRICS = "metrics"
+SCORES = "scores/"
+"""Followed by one of the models below."""
+
+# The models that devices score: the server's newest weights, its best so far, the model that it
+# started from, and the one before that got a new head of the same size.
+LAST, BEST, START, ORIGINAL = "last", "best", "start", "original"
+
+OF_BEST = "best/"
+"""Before WEIGHTS and RANGES, in the message that ends a run."""
+
+JUDGE = "judge"
+"""The action of the message that ends a run, which asks for scores alone."""
 
 # The entries of an order, and of the metrics.
 DIGEST = "digest"
 ROUND = "round"
+ROUNDS = "rounds"
 EXAMPLES = "num-examples"
+# By class: the held-out samples, the answers, and whether there are any samples to train on.
+SUPPORT, ANSWERED, PRESENT = "support", "answered", "present"
 
 # Error codes, well clear of Flower's own.
 NEEDS_PAYLOAD = 1000
@@ -47,7 +63,17 @@ log = logging.getLogger("flwr.circlet")
 Expected = Mapping[str, Mapping[str, Array]]
 """By record and by name, arrays like those that a reply must hold."""
 
+Scores = dict[str, dict[str, Any]]
+"""A device's, by model and by name."""
+
 FILES, MANIFEST = "circlet.files", "circlet.manifest"
+
+
+class HeldOut(NamedTuple):
+    """Which of its samples a device never trains on."""
+
+    share: float
+    seed: int
 
 
 def to_record(arrays: Mapping[str, Array]) -> ArrayRecord:
@@ -126,8 +152,7 @@ def _checked_arrays(content: RecordDict, key: str, like: Mapping[str, Array]) ->
     return {name: _checked_array(name, sent[name], like[name]) for name in like}
 
 
-def _checked_metrics(content: RecordDict, max_examples: int) -> MetricRecord:
-    metrics = content.metric_records.get(METRICS) or MetricRecord()
+def _check_examples(metrics: MetricRecord, max_examples: int) -> None:
     if EXAMPLES not in metrics:
         raise DataError(f"it lacks {EXAMPLES}")
     count = metrics[EXAMPLES]
@@ -136,10 +161,48 @@ def _checked_metrics(content: RecordDict, max_examples: int) -> MetricRecord:
             f"its {EXAMPLES} is {count!r}, not a whole number from 1 to max-examples, "
             f"{max_examples}"
         )
+
+
+def _checked_metrics(content: RecordDict, max_examples: int) -> MetricRecord:
+    metrics = content.metric_records.get(METRICS) or MetricRecord()
+    _check_examples(metrics, max_examples)
     for name, value in metrics.items():
         if isinstance(value, list) or not math.isfinite(value):
             raise DataError(f"its metric {name!r} is not a finite number")
     return metrics
+
+
+def _check_score(name: str, value: Any, max_examples: int) -> None:
+    if name in (SUPPORT, ANSWERED):
+        is_sound = isinstance(value, list) and all(0 <= each <= max_examples for each in value)
+    elif name == "accuracy":
+        is_sound = not isinstance(value, list) and 0 <= value <= 1
+    else:
+        is_sound = not isinstance(value, list) and math.isfinite(value)
+    if not is_sound:
+        raise DataError(f"its held-out {name!r} is impossible")
+
+
+def checked_scores(content: RecordDict, models: Sequence[str], max_examples: int) -> Scores:
+    """Empty from a device that holds nothing out."""
+    if not any(SCORES + model in content for model in models):
+        return {}
+    scores = {}
+    for model in models:
+        record = content.metric_records.get(SCORES + model) or MetricRecord()
+        _check_examples(record, max_examples)
+        scores[model] = dict(record)
+        for name in sorted({"loss", *record}):
+            _check_score(name, record.get(name, math.nan), max_examples)
+    return scores
+
+
+def checked_classes(content: RecordDict) -> list[Any]:
+    """Whether a device has samples of each class. Empty if its labels are no classes."""
+    present: Any = (content.metric_records.get(METRICS) or MetricRecord()).get(PRESENT, [])
+    if not isinstance(present, list) or not set(present) <= {0, 1}:
+        raise DataError("its list of classes is impossible")
+    return present
 
 
 def checked_content(content: RecordDict, expected: Expected, max_examples: int) -> RecordDict:
@@ -161,6 +224,15 @@ def keep_common_metrics(replies: Sequence[Message]) -> None:
             del record[name]
 
 
+def _files_of(model: Model, stem: str) -> tuple[str, dict[str, bytes]]:
+    """The name of the file to load, and all files by name."""
+    assert model.source is not None
+    name = f"{stem}.{'zip' if model.source.package else model.source.format}"
+    with tempfile.TemporaryDirectory(prefix="circlet-") as folder:
+        save(model, Path(folder, name))
+        return name, {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
 @dataclass(frozen=True)
 class Payload:
     """The model's files and the training settings, which a device is sent only once."""
@@ -168,7 +240,8 @@ class Payload:
     files: Mapping[str, bytes]
     """By name. An ONNX model may have its weights in a second file."""
     manifest: str
-    """JSON: which file is the model, its signature, the settings, and the scaling of data."""
+    """JSON: which file is the model, its signature, the settings, the scaling of data, and what
+    `for_run` adds."""
 
     @classmethod
     def pack(
@@ -178,13 +251,24 @@ class Payload:
         settings: Mapping[str, Any],
         scaling: Mapping[str, Any],
     ) -> Self:
-        assert model.source is not None
-        name = "model.zip" if model.source.package else f"model.{model.source.format}"
-        with tempfile.TemporaryDirectory(prefix="circlet-") as folder:
-            save(model, Path(folder, name))
-            files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        name, files = _files_of(model, "model")
         manifest = {"model": name, "signature": signature, "settings": settings, "scaling": scaling}
         return cls(files, json.dumps(manifest, sort_keys=True))
+
+    def for_run(
+        self,
+        settings: Mapping[str, Any],
+        recipe: Recipe | None,
+        held_out: HeldOut | None,
+        original: Model | None,
+    ) -> Self:
+        """With what is known only once a saved run has been taken up; `settings` are added."""
+        name, files = _files_of(original, ORIGINAL) if original else (None, {})
+        manifest = json.loads(self.manifest)
+        manifest["settings"] |= settings
+        manifest |= {"recipe": recipe and asdict(recipe), "held_out": held_out, ORIGINAL: name}
+        text = json.dumps(manifest, sort_keys=True)
+        return replace(self, files={**self.files, **files}, manifest=text)
 
     @classmethod
     def found_in(cls, records: RecordDict) -> Self | None:
@@ -216,16 +300,34 @@ class Payload:
     def scaling(self) -> dict[str, Any]:
         return dict(json.loads(self.manifest)["scaling"])
 
+    @property
+    def recipe(self) -> Recipe | None:
+        entry = json.loads(self.manifest)["recipe"]
+        return Recipe(**entry) if entry else None
+
+    @property
+    def held_out(self) -> HeldOut | None:
+        entry = json.loads(self.manifest)["held_out"]
+        return HeldOut(*entry) if entry else None
+
+    @property
+    def has_original(self) -> bool:
+        return json.loads(self.manifest)[ORIGINAL] is not None
+
     def unpack(self) -> tuple[Model, Settings]:
+        model = self.load("model")
+        return model, resolve_settings(model, **json.loads(self.manifest)["settings"])
+
+    def load(self, entry: str) -> Model:
         manifest = json.loads(self.manifest)
-        for name in (manifest["model"], *self.files):
+        for name in (manifest[entry], *self.files):
             if Path(name).name != name:
                 raise ModelError(f"the server's model has a file with a folder in its name: {name}")
         try:
             with tempfile.TemporaryDirectory(prefix="circlet-") as folder:
                 for name, content in self.files.items():
                     Path(folder, name).write_bytes(content)
-                path = Path(folder, manifest["model"])
+                path = Path(folder, manifest[entry])
                 model = load(path, signature=manifest["signature"], mapped=False)
         except OSError as error:
             raise OutputError(
@@ -233,5 +335,4 @@ class Payload:
             ) from error
         assert model.source is not None
         # Errors should not speak of a temporary file.
-        model = replace(model, source=replace(model.source, path="the fleet's model"))
-        return model, resolve_settings(model, **manifest["settings"])
+        return replace(model, source=replace(model.source, path="the fleet's model"))

@@ -1,11 +1,11 @@
 """The server's side of a round: reaching the devices, and letting in only their sound replies."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -13,7 +13,10 @@ from circlet.fleet import protocol
 from circlet.fleet.protocol import (
     Expected,
     Payload,
+    Scores,
+    checked_classes,
     checked_content,
+    checked_scores,
     from_record,
     keep_common_metrics,
     log,
@@ -21,14 +24,17 @@ from circlet.fleet.protocol import (
 )
 from circlet.fleet.shared_model import SharedModel
 from circlet.fleet.strategies import Aggregator
+from circlet.fleet.verdict import gain_of_last, means, pooled
 from circlet.ir import Array
 from circlet.support.errors import CircletError, DataError, SettingsError
-from circlet.support.text import printable
+from circlet.support.text import format_metrics, printable
 
 POLL_SECONDS = 1.0
 REASON_CHARACTERS = 2000
 
 MAX_IDLE_ROUNDS = 3
+ROUND_MODELS = (protocol.LAST, protocol.START)
+"""Those that a device scores before it trains."""
 
 
 def _size(content: RecordDict) -> int:
@@ -149,6 +155,18 @@ def _take_ranges(replies: list[Message]) -> Array:
     return np.asarray(np.median(stacked, axis=0), np.float32)
 
 
+def _records(weights: Mapping[str, Array], ranges: Array | None, prefix: str = "") -> RecordDict:
+    records = RecordDict({prefix + protocol.WEIGHTS: to_record(weights)})
+    if ranges is not None:
+        records[prefix + protocol.RANGES] = to_record({protocol.RANGES: ranges})
+    return records
+
+
+def _in_order(reports: Iterable[Scores]) -> list[Scores]:
+    """Without the empty ones, and whatever the order of their arrival."""
+    return sorted(filter(None, reports), key=repr)
+
+
 class Supervisor(Strategy):
     """A wrapper for a Flower strategy: it lets in only sound replies, and saves each round.
 
@@ -160,13 +178,14 @@ class Supervisor(Strategy):
         aggregator: Aggregator,
         shared: SharedModel,
         transport: Transport,
-        digest: str,
+        payload: Payload,
+        rounds: int,
         max_examples: int,
         after_round: Callable[[], None],
     ) -> None:
         self._aggregator, self._strategy = aggregator, aggregator.strategy
         self._shared, self._transport, self._after_round = shared, transport, after_round
-        self._digest, self._max_examples = digest, max_examples
+        self._payload, self._rounds, self._max_examples = payload, rounds, max_examples
         self._idle_rounds = 0
 
     def summary(self) -> None:
@@ -177,11 +196,15 @@ class Supervisor(Strategy):
         ranges = self._shared.ranges
         return {} if ranges is None else {protocol.RANGES: {protocol.RANGES: ranges}}
 
+    def _order(self, number: int) -> ConfigRecord:
+        order = ConfigRecord({protocol.ROUND: number, protocol.ROUNDS: self._rounds})
+        order[protocol.DIGEST] = self._payload.digest
+        return order
+
     def _orders(self, messages: Iterable[Message], number: int) -> list[Message]:
         """The strategy's messages, in the form that devices take."""
         common = RecordDict({key: to_record(arrays) for key, arrays in self._ranges().items()})
-        order = ConfigRecord({protocol.DIGEST: self._digest, protocol.ROUND: number})
-        orders = list(messages)
+        order, orders = self._order(number), list(messages)
         for message in orders:
             configs = message.content.config_records.values()
             if wishes := [key for config in configs for key in config if key != "server-round"]:
@@ -195,17 +218,22 @@ class Supervisor(Strategy):
             )
         return orders
 
-    def _sound(self, replies: Iterable[Message], expected: Expected) -> list[Message]:
-        sound = []
+    def _sound(
+        self, replies: Iterable[Message], expected: Expected
+    ) -> tuple[list[Message], list[Scores]]:
+        """With the scores that came with them."""
+        sound, reports = [], []
         for reply in replies:
             try:
+                scores = checked_scores(reply.content, ROUND_MODELS, self._max_examples)
                 reply.content = checked_content(reply.content, expected, self._max_examples)
                 sound.append(reply)
+                reports.append(scores)
             except DataError as error:
                 self._transport.leave_out(reply.metadata.src_node_id, str(error))
         keep_common_metrics(sound)
         # Neither the order of arrival nor the random node IDs may decide how sums round.
-        return sorted(sound, key=lambda reply: reply.content.object_id)
+        return sorted(sound, key=lambda reply: reply.content.object_id), _in_order(reports)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -218,7 +246,7 @@ class Supervisor(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         shared, transport = self._shared, self._transport
-        sound = self._sound(replies, {protocol.WEIGHTS: shared.weights, **self._ranges()})
+        sound, reports = self._sound(replies, {protocol.WEIGHTS: shared.weights, **self._ranges()})
         weights = metrics = ranges = None
         if sound:
             ranges = None if shared.ranges is None else _take_ranges(sound)
@@ -227,6 +255,10 @@ class Supervisor(Strategy):
             self._note_idle_round(len(sound))
             return None, None
         self._idle_rounds = 0
+        if reports:
+            scores = format_metrics(means(pooled(reports, protocol.LAST)))
+            log.info("Round %d scored on held-out samples: %s", shared.rounds, scores)
+            shared.offer_as_best(gain_of_last(reports))
         shared.finish_round(from_record(weights), ranges)
         self._after_round()
         log.info(
@@ -255,5 +287,32 @@ class Supervisor(Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        sound = self._sound(replies, expected={})
+        sound, _ = self._sound(replies, expected={})
         return self._strategy.aggregate_evaluate(self._shared.rounds, sound) if sound else None
+
+    def final_scores(self, timeout: float) -> tuple[list[Scores], list[list[int]]]:
+        """Of all contenders from the same devices, and the classes that each device has."""
+        shared, transport, models = self._shared, self._transport, list(ROUND_MODELS)
+        content = _records(shared.weights, shared.ranges)
+        content[protocol.ORDER] = self._order(shared.rounds)
+        if shared.best:
+            content.update(_records(*shared.best_arrays(), prefix=protocol.OF_BEST))
+            models.append(protocol.BEST)
+        if self._payload.has_original:
+            models.append(protocol.ORIGINAL)
+        kind = f"{MessageType.EVALUATE}.{protocol.JUDGE}"
+        for _ in range(MAX_IDLE_ROUNDS):
+            transport.wait_for(1)
+            orders = [Message(content, node, kind) for node in transport.get_node_ids()]
+            reports, classes = [], []
+            for reply in transport.send_and_receive(orders, timeout=timeout):
+                try:
+                    scores = checked_scores(reply.content, models, self._max_examples)
+                    classes.append(checked_classes(reply.content))
+                    reports.append(scores)
+                except DataError as error:
+                    transport.leave_out(reply.metadata.src_node_id, str(error))
+            if reports:
+                return _in_order(reports), classes
+        causes = "".join(f"; {problem}" for problem in transport.problems)
+        raise CircletError(f"no device scored the result, {MAX_IDLE_ROUNDS} times in a row{causes}")

@@ -8,16 +8,24 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
-from circlet.fleet.config import STRATEGY_OPTIONS, RunConfig, as_key, read_run_config
-from circlet.fleet.protocol import Payload, log, to_record
+from circlet.fleet.config import (
+    HELD_OUT_SHARE,
+    STRATEGY_OPTIONS,
+    RunConfig,
+    as_key,
+    read_run_config,
+)
+from circlet.fleet.protocol import BEST, HeldOut, Payload, log, to_record
+from circlet.fleet.recipe import choose_recipe
 from circlet.fleet.rounds import Supervisor, Transport
 from circlet.fleet.shared_model import ROUNDS, SharedModel
 from circlet.fleet.strategies import Aggregator, choose_strategy
+from circlet.fleet.verdict import decide, lacking_classes
 from circlet.formats import check_savable, load, save
 from circlet.formats.class_names import with_class_names
 from circlet.ir import Model
 from circlet.ir.model import require_weights
-from circlet.support.errors import CheckpointError, OutputError, spelling_settings
+from circlet.support.errors import CheckpointError, CircletError, OutputError, spelling_settings
 from circlet.support.files import atomic_write
 from circlet.tools.inputs import Reading, with_given_scaling
 from circlet.training.fit.resumption import as_in_version_1, run_settings
@@ -25,7 +33,10 @@ from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
 from circlet.training.settings import Settings, Trainable, resolve_settings
 
 FINISHED = "FINISHED"
-"""A file in the folder, from when the output is written until another round is saved."""
+"""A file in the folder, from when the output is written or refused until another round is saved."""
+
+NOTHING_WRITTEN = "nothing was written"
+"""How the error of a run that improved nothing begins. Flower passes on only its text."""
 
 
 def mark_finished(folder: Path) -> None:
@@ -85,10 +96,9 @@ def take_up_run(shared: SharedModel, config: RunConfig) -> None:
     log.warning("The run in %s has had its rounds; writing its result", config.checkpoint)
 
 
-def _pack(config: RunConfig) -> Payload:
-    model = load(config.model, signature=config.signature)
-    require_weights(model)
-    model = with_given_scaling(config.with_head(model), Reading(**config.scaling))
+def _pack(original: Model, config: RunConfig) -> Payload:
+    require_weights(original)
+    model = with_given_scaling(config.with_head(original), Reading(**config.scaling))
     if config.class_names:
         model = with_class_names(model, config.class_names)
     training = dict(config.training)
@@ -109,25 +119,80 @@ def _plan(config: RunConfig, aggregator: Aggregator) -> dict[str, Any]:
     return {key.replace("_", "-"): value for key, value in plan.items()}
 
 
+def _held_out(shared: SharedModel, config: RunConfig, seed: int) -> HeldOut | None:
+    """A run keeps what it began with, since it has trained on all other samples."""
+    if config.keep_best is False:
+        return None
+    if not shared.rounds:
+        return HeldOut(config.validation_split or HELD_OUT_SHARE, seed)
+    if shared.held_out is None:
+        if config.keep_best or config.validation_split:
+            raise _refusal(config, "has trained on all samples", "give keep-best=false")
+        log.warning("This run has held no samples out, so its last round is written unchecked")
+    elif config.validation_split not in (None, shared.held_out.share):
+        cause = f"began with validation-split={shared.held_out.share}"
+        raise _refusal(config, cause, "give that")
+    return shared.held_out
+
+
+def _for_run(
+    payload: Payload, original: Model, start: Model, shared: SharedModel, config: RunConfig
+) -> Payload:
+    recipe, settings = None, dict[str, Any]()
+    if shared.may_use_recipe:
+        recipe, settings = choose_recipe(
+            start, config.training, config.has_new_head, config.has_open_epochs
+        )
+    if recipe:
+        log.info(
+            "Devices use %(optimizer)s, at a rate of %(lr)g and batch %(batch_size)d", settings
+        )
+    # A new head of the same size must also beat the one that it replaces.
+    old, new = ([tensor.shape for tensor in model.outputs] for model in (original, start))
+    is_rival = shared.held_out and config.has_new_head and old == new
+    return payload.for_run(settings, recipe, shared.held_out, original if is_rival else None)
+
+
+def _keep_best(supervisor: Supervisor, shared: SharedModel, config: RunConfig) -> None:
+    """Leaves the best round in `shared`, or ends the run if the original is as good."""
+    reports, classes = supervisor.final_scores(config.timeout)
+    lacking = lacking_classes(classes, shared.model.class_names) if config.keeps_classes else []
+    winner, reason = decide(reports, lacking)
+    if winner is None:
+        mark_finished(config.checkpoint)
+        raise CircletError(
+            f"{NOTHING_WRITTEN}: {reason}; or to write the last round unchecked, give "
+            "keep-best=false"
+        )
+    if winner == BEST:
+        shared.go_back_to_best()
+    log.info("Keeping round %d: %s", shared.rounds, reason)
+
+
 def _serve(grid: Grid, config: RunConfig, aggregator: Aggregator) -> None:
-    payload = _pack(config)
+    original = load(config.model, signature=config.signature)
+    payload = _pack(original, config)
     # The server too works on the payload's copy, since a save may round or rename a new head.
     model, settings = payload.unpack()
     check_savable(model, config.output)
     folder = CheckpointFolder(config.checkpoint)
     shared = SharedModel(model, settings, folder, aggregator, _plan(config, aggregator))
-    transport = Transport(grid, payload, config.timeout)
     after_round = partial(mark_unfinished, folder.path)
-    supervisor = Supervisor(
-        aggregator, shared, transport, payload.digest, config.max_examples, after_round
-    )
     with folder:
         take_up_run(shared, config)
-        if shared.rounds < config.rounds:
+        shared.held_out = _held_out(shared, config, settings.seed)
+        payload = _for_run(payload, original, model, shared, config)
+        transport = Transport(grid, payload, config.timeout)
+        supervisor = Supervisor(
+            aggregator, shared, transport, payload, config.rounds, config.max_examples, after_round
+        )
+        if shared.rounds < config.rounds or shared.held_out:
             transport.wait_for(config.min_devices)
         # It takes more than one pass if some rounds bring nothing.
         while left := config.rounds - shared.rounds:
             supervisor.start(transport, to_record(shared.weights), left, config.timeout)
+        if shared.held_out:
+            _keep_best(supervisor, shared, config)
         save(shared.model, config.output)
         mark_finished(folder.path)
     log.info("Wrote %s", config.output)

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.fleet.protocol import log
+from circlet.fleet.protocol import HeldOut, log
 from circlet.fleet.strategies import BLANK, Aggregator, Memory
 from circlet.formats.checkpoints import CheckpointSpec, Snapshot, write_checkpoint
+from circlet.formats.checkpoints.snapshot import Best
 from circlet.ir import Array, Model
 from circlet.runtime.arrays import as_float32
 from circlet.support.errors import CheckpointError, NumericalError
+from circlet.training.fit.loop import is_better
 from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
 from circlet.training.optimizers import SGD
 from circlet.training.resolution import resolve
@@ -22,6 +24,7 @@ from circlet.training.state import State, copies
 
 # Among a checkpoint's settings.
 START, PLAN, ROUNDS, STRIDE = "fleet_start", "fleet_plan", "fleet_rounds", "fleet_stride"
+HELD_OUT, BEST_GAIN, MAY_USE_RECIPE = "fleet_held_out", "fleet_best_gain", "fleet_may_use_recipe"
 
 
 class Resumed(NamedTuple):
@@ -60,6 +63,11 @@ class SharedModel:
         self._names = list(self.weights)
         aggregator.restore(BLANK, self._names)
         self.rounds = 0
+        self.held_out: HeldOut | None = None
+        self.may_use_recipe = True
+        """A run from before there was one goes on as it began."""
+        self.best: Best | None = None
+        self._best_gain: dict[str, float] = {}
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -72,6 +80,24 @@ class SharedModel:
     @property
     def model(self) -> Model:
         return self._state.model()
+
+    def offer_as_best(self, gain: dict[str, float]) -> None:
+        """The current weights, which score that much better than the start."""
+        if self.best is None or is_better(gain, self._best_gain):
+            self.best, self._best_gain = Best(self.rounds, copies(self._state.model_values)), gain
+
+    def best_arrays(self) -> tuple[dict[str, Array], Array | None]:
+        """Its weights and its ranges."""
+        assert self.best is not None
+        values = self.best.model_values
+        ranges = next((values[name] for name in self._state.ranges), None)
+        return {name: values[name] for name in self._names}, ranges
+
+    def go_back_to_best(self) -> None:
+        """For the output alone: a longer run goes on from the last checkpoint."""
+        assert self.best is not None
+        self._state.hold(self.best.model_values)
+        self.rounds = self.best.epoch
 
     def extends_saved(self, rounds: int) -> bool:
         """Whether this is the folder's run over again, but for more rounds."""
@@ -100,6 +126,9 @@ class SharedModel:
             )
         self._state.hold(snapshot.model_values)
         self.rounds = snapshot.epoch
+        self.held_out = HeldOut(*saved[HELD_OUT]) if saved.get(HELD_OUT) else None
+        self.may_use_recipe = saved.get(MAY_USE_RECIPE, False)
+        self.best, self._best_gain = snapshot.best, saved.get(BEST_GAIN, {})
         changed = sorted(key for key in plan | self._plan if plan.get(key) != self._plan.get(key))
         if not changed:
             self._aggregator.restore(Memory(snapshot.moments, saved.get(STRIDE)), self._names)
@@ -125,6 +154,8 @@ class SharedModel:
 
     def _save(self, memory: Memory) -> None:
         run = {START: self._starts[0], PLAN: self._plan, ROUNDS: self.rounds, STRIDE: memory.stride}
+        run |= {HELD_OUT: self.held_out, MAY_USE_RECIPE: self.may_use_recipe}
+        run[BEST_GAIN] = self._best_gain
         settings = self._spec.settings
         snapshot = Snapshot(
             self._state.weights,
@@ -133,6 +164,7 @@ class SharedModel:
             epoch=self.rounds,
             seed=settings.seed,
             settings=settings.as_dict() | run,
+            best=self.best,
             ranges=self._state.ranges,
         )
         # Under the strategy's name, no Trainer takes its moments for an optimizer's.
