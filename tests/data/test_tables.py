@@ -329,7 +329,8 @@ def test_the_hand_sign_model_learns_a_fourth_sign_from_any_form(corpus, tmp_path
         )
         files = corpus / "models/hand_keypoint_f32.tflite", path, "-o", tmp_path / "out.tflite"
         assert not app(["train", *map(str, files), *flags], standalone_mode=False)
-        written.add(files[-1].read_bytes())
+        weights = circlet.load(files[-1]).parameters.values()  # the cards differ by their headers
+        written.add(b"".join(weight.data.tobytes() for weight in weights))
     assert len(written) == 1
     is_right = run_litert(files[-1], [data["x_test"]])[0].argmax(1) == data["y_test"]
     assert is_right.mean() >= 0.85
