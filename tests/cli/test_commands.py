@@ -42,6 +42,7 @@ def test_train_reports_what_litert_finds(files):
 
 def test_train_flags_mean_what_the_arguments_do(files):
     flags = "--optimizer sgd --lr 0.1 --momentum 0.5 --batch-size 7 --trainable last:2 --seed 3"
+    flags += " --no-keep-best"
     result = run(*TRAIN, "-o", "out.tflite", "--epochs", 2, "--threads", 1, *flags.split())
     assert re.search(r"Before.*\n.*val_accuracy.*\n +1 .*\n +2 .*\nAfter", result.stdout)
     assert result.stderr == ""

@@ -77,7 +77,7 @@ def test_every_flag_reaches_the_trainer(tmp_path):
     flags = (
         "--add-classes 1 --validation-split 0.3 --schedule cosine --warmup 1 --flip both --shift 1 "
         "--noise 0.1 --weight-decay 2 --clip-norm 0.1 --label-smoothing 0.1 --loss-weights 2 "
-        "--class-weights 1,2,1,1,3 --lr 0.01 --seed 5 --epochs 3"
+        "--class-weights 1,2,1,1,3 --lr 0.01 --seed 5 --epochs 3 --no-keep-best"
     )
     files = tmp_path / "a.tflite", tmp_path / "data.npz", "-o", tmp_path / "b.tflite"
     result = run_json("train", *files, *flags.split())
@@ -100,9 +100,10 @@ def test_every_flag_reaches_the_trainer(tmp_path):
 
 def test_an_autoencoder_trains_from_inputs_alone(tmp_path):
     circlet.save(mlp(6, 6), tmp_path / "a.tflite")
-    np.save(tmp_path / "x.npy", x := labelled(mlp(), 64)[0])
+    x = labelled(mlp(), 96)[0]
+    np.savez(tmp_path / "x.npz", x_train=x[32:], x_test=(x := x[:32]))
     result = run_json(
-        "train", tmp_path / "a.tflite", tmp_path / "x.npy", "-o", tmp_path / "b.tflite"
+        "train", tmp_path / "a.tflite", tmp_path / "x.npz", "-o", tmp_path / "b.tflite"
     )
     loss = np.mean((run_litert(tmp_path / "b.tflite", [x])[0] - x) ** 2)
     assert_close(result["after"]["loss"], loss)
@@ -119,7 +120,7 @@ def test_a_plainly_worse_model_is_written_only_on_request(tmp_path):
     circlet.save(model, tmp_path / "a.tflite")
     np.savez(tmp_path / "d.npz", x=x, y=circlet.Session(model).run(x)[0].argmax(1))
     ruin = ("train", tmp_path / "a.tflite", tmp_path / "d.npz", "-o", out, "--lr", 30)
-    assert "made the model worse" in run(*ruin, status=3).stderr
+    assert "gets every sample right" in run(*ruin, status=3).stderr
     assert not out.exists()
     report = run_json(*ruin, "--no-keep-best")
     assert report["after"]["accuracy"] < 0.9 < report["before"]["accuracy"]
@@ -132,5 +133,5 @@ def test_so_is_a_plainly_worse_regression(tmp_path):
     circlet.save(model, tmp_path / "a.tflite")
     np.savez(tmp_path / "d.npz", x=x, y=circlet.Session(model).run(x)[0] + 0.01)
     files = (tmp_path / "a.tflite", tmp_path / "d.npz", "-o", out)
-    assert "made the model worse" in run("train", *files, "--lr", 1, status=3).stderr
+    assert "No epoch beat" in run("train", *files, "--lr", 1, status=3).stderr
     assert not out.exists()

@@ -134,7 +134,7 @@ def test_each_part_has_its_use(tmp_path):
     circlet.save(mlp(last="SOFTMAX"), model := tmp_path / "a.tflite")
     arrays = {"x_train": X, "y_train": Y, "x_val": X2, "y_val": Y2, "x_test": X3}
     np.savez(data := tmp_path / "a.npz", **arrays, y_test=Y3)
-    train = "train", model, data, "-o", tmp_path / "b.tflite", "--epochs=1"
+    train = "train", model, data, "-o", tmp_path / "b.tflite", "--epochs=1", "--no-keep-best"
     results = run_json(*train)
     tuned = circlet.load(tmp_path / "b.tflite")
     assert results["after"]["loss"] == pytest.approx(circlet.evaluate(tuned, X3, Y3)["loss"])

@@ -46,6 +46,7 @@ def test_the_command_reports_what_litert_finds_and_resumes_its_log(tmp_path):
     circlet.save(model, "m.tflite")
     np.savez("d.npz", x=x, y=y)
     command = "train m.tflite d.npz -o o.tflite --lr 0.1 --checkpoint c --log c/l --report r.html"
+    command += " --no-keep-best"
     run(*command.split(), "--epochs", 2)
     history = json.loads(run(*command.split(), "--epochs", 4, "--json").stdout)["history"]
 

@@ -117,7 +117,7 @@ def test_the_output_may_be_the_input(tmp_path):
     np.savez(tmp_path / "data.npz", x=x, y=y)
     circlet.save(cnn(), tmp_path / "a.tflite")
     for output in ("b.tflite", "a.tflite"):
-        run("train", "a.tflite", "data.npz", "-o", output, cwd=tmp_path)
+        run("train", "a.tflite", "data.npz", "-o", output, "--no-keep-best", cwd=tmp_path)
     assert (tmp_path / "a.tflite").read_bytes() == (tmp_path / "b.tflite").read_bytes()
 
 

@@ -23,7 +23,8 @@ def test_the_command_shows_a_profile(tmp_path, monkeypatch):
     circlet.save(cnn(), "a.tflite")
     x, y = labelled(cnn(), 9)
     np.savez("a.npz", x=x, y=y)
-    arguments = ("train", "a.tflite", "a.npz", "-o", "b.tflite", "--profile")
+    arguments = ("train", "a.tflite", "a.npz", "-o", "b.tflite", "--profile", "--no-keep-best")
+    arguments += ("--lr", 0.01, "--epochs", 1)
     assert "GFLOP/s" in run(*arguments).stdout
     assert {"product", "depthwise", "adam"} <= {
         row["kernel"] for row in run_json(*arguments)["profile"]

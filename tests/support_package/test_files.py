@@ -186,18 +186,12 @@ def test_a_trained_model_that_cannot_be_saved_goes_elsewhere(tmp_path, monkeypat
     x, y = labelled(cnn(), 8)
     np.savez("d.npz", x=x, y=y)
     circlet.save(cnn(), "m.tflite")
-    command("train m.tflite d.npz -o expected.tflite --threads 1")
+    command("train m.tflite d.npz -o expected.tflite --threads 1 --no-keep-best")
     Path("stick").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    fit = circlet.Trainer.fit
-
-    def unplug_and_fit(*arguments, **settings):
-        shutil.rmtree("stick", ignore_errors=True)
-        return fit(*arguments, **settings)
-
-    monkeypatch.setattr(circlet.Trainer, "fit", unplug_and_fit)
+    monkeypatch.setattr(circlet.Callback, "on_step", lambda *_: shutil.rmtree("stick", True))
     with pytest.raises(circlet.OutputError, match="there is no folder") as caught:
-        command("train m.tflite d.npz -o stick/out.tflite --threads 1")
+        command("train m.tflite d.npz -o stick/out.tflite --threads 1 --no-keep-best")
     spare = re.search(r"The result is in (\S+)", str(caught.value))[1]
     assert Path(spare).read_bytes() == Path("expected.tflite").read_bytes()
 

@@ -58,7 +58,7 @@ def test_paths_and_objects_give_the_commands_file(tmp_path, good, data):
 
 def test_the_score_after_is_the_saved_files(tmp_path, data):
     int8 = circlet.quantize(mlp(last="SOFTMAX"), data[0], float_io=True)
-    result = circlet.finetune(int8, data, lr=0.02)
+    result = circlet.finetune(int8, data, lr=0.02, keep_best=False)
     circlet.save(result.model, tmp_path / "a.tflite")
     (scores,) = run_litert(tmp_path / "a.tflite", [data[0]])
     assert_close(result.after["accuracy"], np.mean(scores.argmax(-1).ravel() == data[1]))
@@ -82,7 +82,7 @@ def test_labels_follow_the_models_order_however_they_come(tmp_path, good, data):
     expected = circlet.evaluate(good, *data)["accuracy"]
     sorted_without_model = circlet.load_data(tmp_path / "data.npz")
     for given in ((data[0], labels), (data[0], labels.tolist()), sorted_without_model):
-        result = circlet.finetune(model, given, epochs=1)
+        result = circlet.finetune(model, given, epochs=1, lr=0.01, keep_best=False)
         assert result.before["accuracy"] == expected
         assert result.model.class_names == tuple(NAMES)
 

@@ -60,7 +60,7 @@ def expected_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     circlet.save(cnn(), "model.tflite")
     x, y = labelled(cnn(), 150)
-    np.savez("data.npz", x=x, y=y)
+    np.savez("data.npz", x=x + np.float32(np.eye(4, 3)[y])[:, None, None], y=y)
     run(*TRAIN, "-o", "expected.tflite")
     return (tmp_path / "expected.tflite").read_bytes()
 
@@ -150,8 +150,12 @@ def test_a_failure_at_every_file_operation(tmp_path, monkeypatch):
 
 
 def test_a_disk_that_fills_up_in_the_middle_of_a_file(expected_file, tmp_path):
-    command = (*TRAIN, "-o", "out.tflite", "--checkpoint", "run")
-    run(*command, "--epochs", 1)
+    command = (*TRAIN, "--lr", 0.003, "-o", "out.tflite")
+    run(*command)
+    expected_file = (tmp_path / "out.tflite").read_bytes()
+    command += ("--checkpoint", "run")
+    run(*command, "--epochs", 1, "--no-keep-best", "--validation-split", 0.2)
+    command += ("--keep-best", "--validation-split", 0.2)
     before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
     for room in (0, 100, 4000):
         limit_files = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, room))
@@ -274,7 +278,7 @@ def test_a_run_that_knows_its_start_by_the_whole_state_goes_on(tmp_path, monkeyp
     counters = np.uint64([state["step"], 1, 0])
     digest = hashlib.sha256(b"".join(each.tobytes() for each in [*arrays, counters])).hexdigest()
     with monkeypatch.context() as patch:
-        patch.setattr(resumption, "_weights_digest", lambda state: digest)
+        patch.setattr(resumption, "weights_digest", lambda state: digest)
         pretrained().fit(X, Y, 1, checkpoint=tmp_path)
     resumed = pretrained()
     resumed.fit(X, Y, 2, checkpoint=tmp_path)
@@ -457,7 +461,7 @@ def test_the_command_refuses_a_bad_folder_first(train, output, folder, message, 
 
 
 def test_the_output_may_lie_in_a_new_folder_and_the_runs_seed_is_reported(train):
-    command = (*train, "-o", "new/o.circle", "--checkpoint", "new")
+    command = (*train, "-o", "new/o.circle", "--no-keep-best", "--checkpoint", "new")
     run(*command, "--seed", 7)
     assert run_json(*command)["settings"]["seed"] == {"value": 7, "from": "checkpoint"}
 

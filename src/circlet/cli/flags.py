@@ -257,15 +257,15 @@ class RunFlags:
     keep_best: Annotated[
         bool | None,
         _run(
-            "Write the best epoch; or nothing, with status 3, if none beats MODEL. With "
-            "--no-keep-best, write the last epoch even if it is plainly worse.",
+            "By default the best weights are written; or nothing, with status 3, if none beat "
+            "MODEL. With --no-keep-best, the last epoch is written whatever it scores.",
             "--keep-best/--no-keep-best",
         ),
     ] = None
     schedule: Annotated[
         str | None, _run("Lowers the rate: cosine, step, or step:EPOCHS:FACTOR.")
     ] = None
-    warmup: Annotated[float, _run("First raise the rate from 0.", metavar="EPOCHS")] = 0.0
+    warmup: Annotated[float | None, _run("First raise the rate from 0.", metavar="EPOCHS")] = None
     flip: Annotated[str | None, _run("At random: horizontal, vertical or both.")] = None
     shift: Annotated[int, _run("At random, by up to N pixels or time steps.", metavar="N")] = 0
     noise: Annotated[float, _run("Add noise of this standard deviation.")] = 0.0

@@ -19,7 +19,15 @@ from circlet.demo import CREDIT, play
 from circlet.support.files import atomic_folder
 from circlet.support.text import format_bytes, format_metric, format_metrics, show
 from circlet.tools import choices
-from circlet.tools.finetune import KernelTime, Observer, Plan, Recipe, Result
+from circlet.tools.finetune import (
+    Entries,
+    KernelTime,
+    Observer,
+    Plan,
+    Result,
+    sentences,
+    settings_among,
+)
 
 NOT_BETTER = 3
 ORIGINS = {
@@ -27,6 +35,7 @@ ORIGINS = {
     "model": "model's Circle+",
     "default": "default",
     "checkpoint": "checkpoint",
+    "chosen": "chosen",
 }
 COLUMN_WIDTH = 9
 SECONDS_PER_FRAME = 0.1
@@ -89,7 +98,11 @@ def train(
     if as_json:
         return
     show(f"After, on the {result.scored_on} data: {format_metrics(result.after)}")
-    show(f"Wrote {output}" + (f", from epoch {result.history.best_epoch}" if run.keep_best else ""))
+    for remark in result.remarks:
+        show(remark)
+    best = result.history.best_epoch
+    is_from_best = best and run.keep_best is not False and not result.has_learned_held_out
+    show(f"Wrote {output}" + (f", from epoch {best}" if is_from_best else ""))
     if report:
         show(f"Wrote {report}")
     if profile:
@@ -107,6 +120,9 @@ def _as_json(result: Result, output: Path) -> dict[str, Any]:
     }
     if result.improved:
         plain |= {"output": str(output), "after": result.after}
+        plain["has_learned_held_out"] = result.has_learned_held_out
+    else:
+        plain["refusal"] = result.refusal
     if result.profile:
         plain["profile"] = list(map(asdict, result.profile))
     return plain
@@ -116,18 +132,20 @@ class _RunTable(Observer):
     """Prints the settings, and then a row as each epoch ends."""
 
     _started = 0.0
-    _has_header = False
+    _columns: Sequence[str] = ()
 
     def on_start(
-        self, recipe: Recipe, plan: Plan, before: Mapping[str, float], scored_on: str
+        self, recipe: Entries, plan: Plan, before: Mapping[str, float], scored_on: str
     ) -> None:
         count, arena = plan.weight_bytes // 4, format_bytes(plan.arena_bytes)
         show(f"Training {count:,} weights, in an arena of {arena}")
         show_table(
             ("", name, f"({ORIGINS[entry['from']]})", str(entry["value"]))
-            for name, entry in recipe.items()
+            for name, entry in settings_among(recipe).items()
             if entry["from"] != "default" or entry["value"]
         )
+        for sentence in sentences(recipe):
+            show(sentence)
         show(f"Before, on the {scored_on} data: {format_metrics(before)}")
         self._started = time.perf_counter()
 
@@ -135,24 +153,39 @@ class _RunTable(Observer):
         now = time.perf_counter()
         cells = {name: format_metric(name, value) for name, value in metrics.items()}
         cells = {"epoch": str(epoch), **cells, "seconds": f"{now - self._started:.2f}"}
-        widths = [max(len(name), COLUMN_WIDTH) for name in cells]
-        if not self._has_header:
-            show("  ".join(map(str.rjust, cells, widths)))
-        show("  ".join(map(str.rjust, cells.values(), widths)))
-        self._started, self._has_header = now, True
+        if not self._columns:
+            self._columns = list(cells)
+            self._show_row(self._columns)
+        self._show_row([cells.get(name, "") for name in self._columns])
+        self._started = now
+
+    def _show_row(self, cells: Sequence[str]) -> None:
+        widths = [max(len(name), COLUMN_WIDTH) for name in self._columns]
+        show("  ".join(map(str.rjust, cells, widths)))
 
 
-class _ProgressBar(circlet.Callback):
-    """A bar for the current epoch, if standard error is a terminal."""
+class _ProgressBar(Observer):
+    """A bar for the search or the current epoch, if standard error is a terminal."""
 
     def __init__(self) -> None:
         self._bar: Any = None
         self._next_frame = 0.0 if sys.stderr.isatty() else float("inf")
 
+    def on_search(self, stage: str) -> None:
+        if sys.stderr.isatty():
+            self._draw(stage, 0, None)
+
+    def on_start(
+        self, recipe: Entries, plan: Plan, before: Mapping[str, float], scored_on: str
+    ) -> None:
+        self._clear()
+
     def on_step(self, done: int, total: int, loss: float) -> None:
-        if time.monotonic() < self._next_frame:
-            return
-        self._next_frame = time.monotonic() + SECONDS_PER_FRAME
+        if time.monotonic() >= self._next_frame:
+            self._next_frame = time.monotonic() + SECONDS_PER_FRAME
+            self._draw(f"loss {loss:9.4g}", done, total)
+
+    def _draw(self, text: str, done: int, total: int | None) -> None:
         if self._bar is None:
             from rich.console import Console
             from rich.progress import Progress
@@ -162,7 +195,7 @@ class _ProgressBar(circlet.Callback):
             self._bar.add_task("", total=total)
             self._bar.start()
         task = self._bar.task_ids[0]
-        self._bar.update(task, completed=done, description=f"loss {loss:9.4g}", refresh=True)
+        self._bar.update(task, completed=done, description=text, refresh=True)
 
     def on_epoch(self, epoch: int, metrics: Mapping[str, float]) -> None:
         self._clear()

@@ -31,8 +31,22 @@ def _classes(y: Array, samples: int) -> Array:
     return np.zeros(samples, np.int64)
 
 
-def _held_out(classes: Array, share: float, seed: int) -> Array:
-    """A mask. Every class keeps a sample to train on, and the total is as near as that allows."""
+def _spread_evenly(keys: Array, groups: Array, rng: "np.random.Generator") -> Array:
+    """Keys in the same order within a group, but at equal distances between 0 and 1."""
+    _, members, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    ranks = np.argsort(np.lexsort((keys, members))) - (np.cumsum(counts) - counts)[members]
+    return np.asarray((ranks + rng.random(len(counts))[members]) / counts[members])
+
+
+def classes_of(samples: Arrays) -> Array:
+    count = samples.count
+    y = samples.targets[samples.leading_target] if samples.targets else np.zeros(count)
+    return _classes(y, count)
+
+
+def held_out_mask(classes: Array, share: float, seed: int, marks: Array | None = None) -> Array:
+    """Every class keeps a sample to train on, and the total is as near as that allows. Samples
+    with `marks` get their share too."""
     _, members, counts = np.unique(classes, return_inverse=True, return_counts=True)
     rng, wanted = np.random.default_rng(seed), counts * share
     taken = np.floor(wanted).astype(np.int64)
@@ -41,7 +55,10 @@ def _held_out(classes: Array, share: float, seed: int) -> Array:
     taken[can_give[: max(round(share * len(classes)), 1) - taken.sum()]] += 1
     if not taken.any():
         raise DataError(f"{len(classes)} sample(s) are too few to set any aside for validation")
-    order = np.lexsort((rng.random(len(classes)), members))
+    keys = rng.random(len(classes))
+    if marks is not None:
+        keys = _spread_evenly(keys, 2 * members + marks, rng)
+    order = np.lexsort((keys, members))
     rank_in_class = np.arange(len(classes)) - np.repeat(np.cumsum(counts) - counts, counts)
     mask = np.empty(len(classes), bool)
     mask[order] = rank_in_class < np.repeat(taken, counts)
@@ -55,17 +72,14 @@ def _rows_of(array: Array, rows: Array) -> Array:
     return spooled(read_rows(array, rows[i : i + stride]) for i in range(0, len(rows), stride))
 
 
+def rows_of(whole: Arrays, rows: Array) -> Arrays:
+    inputs = [_rows_of(array, rows) for array in whole.inputs]
+    return replace(whole, inputs=inputs, targets=[_rows_of(y, rows) for y in whole.targets])
+
+
 def _split_arrays(whole: Arrays, share: float, seed: int) -> tuple[Arrays, Arrays]:
-    count = whole.count
-    y = whole.targets[whole.leading_target] if whole.targets else np.zeros(count)
-    mask = _held_out(_classes(y, count), share, whole_number("seed", seed, 0))
-
-    def part(rows: Array) -> Arrays:
-        inputs = [_rows_of(array, rows) for array in whole.inputs]
-        targets = [_rows_of(array, rows) for array in whole.targets]
-        return replace(whole, inputs=inputs, targets=targets)
-
-    return part(np.flatnonzero(~mask)), part(np.flatnonzero(mask))
+    mask = held_out_mask(classes_of(whole), share, whole_number("seed", seed, 0))
+    return rows_of(whole, np.flatnonzero(~mask)), rows_of(whole, np.flatnonzero(mask))
 
 
 def with_validation(

@@ -58,11 +58,13 @@ class Report(Callback):
         model: Model | None = None,
         best_epoch: int | None = None,
         settings: Mapping[str, Any] | None = None,
+        remarks: Sequence[str] = (),
     ) -> None:
         """Score the trainer again, or else `model`, and write the page atomically.
 
         `history` is what `fit` returned; by default, what this callback saw. `best_epoch` marks
-        the epoch whose weights were kept, and `settings` adds rows to the trainer's.
+        the epoch whose weights were kept, `settings` adds rows to the trainer's, and `remarks`
+        are sentences for the top of the page.
         """
         from circlet.report.page import page
 
@@ -83,6 +85,7 @@ class Report(Callback):
             plan=trainer.plan,
             budget=trainer.settings.memory,
             threads=trainer.threads,
+            remarks=[remarks] if isinstance(remarks, str) else list(map(str, remarks)),
         )
         if _classes_of(run.before) != _classes_of(run.after):
             raise SettingsError("the model to report on has other outputs than the trainer's")

@@ -88,3 +88,4 @@ class RunRecord:
     plan: Plan
     budget: int | None
     threads: int
+    remarks: list[str]

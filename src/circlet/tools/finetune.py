@@ -1,50 +1,45 @@
-"""Fine-tuning from end to end: read, train, and give back the result only if it is no worse."""
+"""Fine-tuning from end to end: read, choose a recipe, train, and give back only a better model."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from circlet.data import Dataset, Split
+from circlet.data import Dataset
 from circlet.data.augmentation import Augment
 from circlet.data.loader import Numbers
-from circlet.data.splits import split
-from circlet.formats import check_savable, load, save
+from circlet.formats import load, save
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.quant.rounding import rounded_model
 from circlet.report import JsonLog, Report
 from circlet.runtime.executable import KernelTime as KernelTime
-from circlet.support.arguments import check_switches, proper_fraction, whole_number
-from circlet.support.errors import OutputError, SettingsError, named_errors, setting
-from circlet.support.files import PathLike, check_writable, is_same_file, write_or_rescue
+from circlet.support.arguments import check_switches, finite_number, proper_fraction, whole_number
+from circlet.support.errors import SettingsError, named_errors, setting
+from circlet.support.files import PathLike, write_or_rescue
 from circlet.support.text import format_metrics
 from circlet.tools.biases import with_head_and_biases
-from circlet.tools.inputs import Head, Reading, check_output, labelled_data, path_of
-from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks
-from circlet.training.fit.loop import History, is_better, is_plainly_worse
+from circlet.tools.inputs import Head, Reading, labelled_data, path_of
+from circlet.tools.run_files import RunFiles, path_to_write
+from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
+from circlet.training.fit.loop import History
 from circlet.training.fit.resumption import run_settings
-from circlet.training.fit.run_folder import (
-    NAME,
-    explaining_divergence,
-    folder_path,
-    make_folder,
-    saved_setup,
-)
+from circlet.training.fit.run_folder import explaining_divergence, folder_path, saved_setup
 from circlet.training.optimizers import Optimizer
-from circlet.training.settings import AUTO, Settings, Trainable, arguments_of, resolve_settings
+from circlet.training.recipe.guard import Objection, is_plainly_worse, objection
+from circlet.training.recipe.preparation import prepared_tuner
+from circlet.training.recipe.summary import Entries as Entries
+from circlet.training.recipe.summary import entries_of
+from circlet.training.recipe.summary import sentences as sentences
+from circlet.training.recipe.summary import settings_among as settings_among
+from circlet.training.recipe.tuner import Tuner, Wishes
+from circlet.training.settings import Settings, Trainable, resolve_settings
 from circlet.training.step.losses import ClassWeights
 from circlet.training.step.plan import Plan as Plan
-from circlet.training.trainer import Trainer, score_like
-
-DEFAULT_SHARE = 0.2
-
-Recipe = dict[str, dict[str, Any]]
-"""For each setting its "value", and "from": "argument", "model", "checkpoint" or "default"."""
+from circlet.training.trainer import score_like
 
 logger = logging.getLogger("circlet")
 
@@ -61,82 +56,41 @@ class Result:
     scored_on: str
     """Which part of the data: "test", "validation" or "training"."""
     history: History
-    recipe: Recipe
+    recipe: Entries
     refusal: str | None = None
     """Why the trained model was discarded."""
     profile: Sequence[KernelTime] = ()
+    has_learned_held_out: bool = False
+    """The samples that the recipe set aside were learned at the end. Scores on them are from just
+    before that."""
 
     @property
     def improved(self) -> bool:
         return self.refusal is None
 
+    @property
+    def remarks(self) -> list[str]:
+        """What the scores do not say."""
+        if self.refusal:
+            return [f"{self.refusal}."]
+        said = []
+        if self.history.best_epoch == 0:
+            said.append("No epoch clearly beat the fitted last layer, so only that has changed.")
+        if self.has_learned_held_out and self.scored_on == "validation":
+            said.append("The model was scored first, and then learned from those samples too.")
+        return said
+
 
 class Observer(Callback):
     """A callback that `finetune` also tells what it is about to do."""
 
+    def on_search(self, stage: str) -> None:
+        """A stage of choosing the recipe is next."""
+
     def on_start(
-        self, recipe: Recipe, plan: Plan, before: Mapping[str, float], scored_on: str
+        self, recipe: Entries, plan: Plan, before: Mapping[str, float], scored_on: str
     ) -> None:
         """The data has been checked and scored, and the first step is next."""
-
-
-@dataclass(frozen=True)
-class _Parts:
-    training: Split
-    validation: Split | None
-    scored: Split
-    """What the scores before and after are from."""
-    scored_on: str
-
-
-@dataclass(frozen=True)
-class _Files:
-    """Those of a run. A model or data that was given as an object has none."""
-
-    model: Path | None
-    data: Path | None
-    output: Path | None
-    checkpoint: Path | None
-    report: Path | None
-    log: Path | None
-
-    def by_role(self) -> dict[str, Path]:
-        files = {"model": self.model, "data": self.data, "output": self.output}
-        return {role: path for role, path in files.items() if path}
-
-    def prepare_checkpoint(self) -> None:
-        """Refuse a clash with the output, and make the folder early if the output needs it."""
-        if not (self.checkpoint and self.output):
-            return
-        folder, output = (Path(os.path.realpath(path)) for path in (self.checkpoint, self.output))
-        if folder.is_relative_to(output):
-            given = setting("checkpoint", str(self.checkpoint))
-            raise SettingsError(f"{given} must lie outside the output, {self.output}")
-        if folder.is_relative_to(output.parent) and not output.parent.exists():
-            make_folder(self.checkpoint)
-
-    def check(self, original: Model, model: Model) -> None:
-        """Each file to write must be writable, and must replace no other file of the run."""
-        if self.output:
-            check_savable(model, self.output)
-            check_output(self.output, original, self.data, is_model=True)
-        folder = self.checkpoint
-        taken = self.by_role() | ({"checkpoint folder": folder} if folder else {})
-        for role, path in (("report", self.report), ("log", self.log)):
-            if path is None:
-                continue
-            given = setting(role, str(path))
-            for other_role, other in taken.items():
-                if is_same_file(path, other):
-                    raise OutputError(f"{given} would replace the {other_role}")
-            if folder and is_same_file(path.parent, folder):
-                if NAME.fullmatch(path.name):
-                    raise OutputError(f"{given} would replace a checkpoint")
-                make_folder(folder)
-            saved = folder.glob("checkpoint-*.safetensors") if folder else ()
-            check_output(path, original, self.data, checkpoint=saved)
-            check_writable(path)
-            taken[role] = path
 
 
 def finetune(
@@ -181,7 +135,7 @@ def finetune(
     patience: int | None = None,
     keep_best: bool | None = None,
     schedule: str | None = None,
-    warmup: float = 0.0,
+    warmup: float | None = None,
     flip: str | None = None,
     shift: int = 0,
     noise: float = 0.0,
@@ -194,12 +148,16 @@ def finetune(
 ) -> Result:
     """All that `circlet train` does; each keyword is its flag of the same name.
 
-    A model that training has plainly made worse is refused: the result then holds the original,
-    and nothing is written. `keep_best=True` also refuses one that is no better, and
-    `keep_best=False` refuses none.
+    What is not given is chosen on held-out data. Unless the trained model beats the original
+    there, the result holds the original and nothing is written; `keep_best=False` skips that test.
     """
     check_callbacks(callbacks)
     check_switches(keep_best=keep_best, profile=profile)
+    check_seconds(checkpoint_seconds)
+    if patience is not None:
+        whole_number("patience", patience, 1)
+    if warmup is not None:
+        finite_number("warmup", warmup)
     if epochs is not None:
         whole_number("epochs", epochs, 1)
     if validation_split is not None:
@@ -207,13 +165,13 @@ def finetune(
     head = Head(classes, add_classes, add_head)
     reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std, pixels)
     original = _loaded(model, signature)
-    files = _Files(
+    files = RunFiles(
         path_of(model),
         path_of(data.path if isinstance(data, Dataset) else data),
-        _path_to_write("output", output),
+        path_to_write("output", output),
         None if checkpoint is None else folder_path(checkpoint),
-        _path_to_write("report", report),
-        _path_to_write("log", log),
+        path_to_write("report", report),
+        path_to_write("log", log),
     )
     start = with_head_and_biases(original, head.applied, trainable, files.checkpoint)
     settings = resolve_settings(
@@ -237,60 +195,56 @@ def finetune(
     files.prepare_checkpoint()
     if files.checkpoint:
         settings = run_settings(start, settings, files.checkpoint)
-    arguments = arguments_of(settings)
-    settings = _with_saved_seed(settings, files.checkpoint)
     files.check(original, start)
 
     dataset = labelled_data(data, start, reading)
     start = head.named(start, dataset)
-    trainer = Trainer(start, threads=threads, **arguments)
-    parts = _parts(dataset, validation_split, bool(keep_best or patience), settings.seed)
-    before = _first_scores(trainer, parts, files.data)
-    scored_on = parts.scored_on
-    recipe = _recipe(trainer, settings)
+    augment = Augment(flip, shift, noise) if flip is not None or shift or noise else None
+    wishes = Wishes(schedule, warmup, patience, keep_best, augment, validation_split)
+    test = dataset.for_testing()
+    if dataset.test and not dataset.scorable(dataset.test):
+        logger.warning("The test data has no labels, so it is not scored")
+    tuner = prepared_tuner(start, settings, dataset, wishes, files.checkpoint, threads, files.data)
+    scored: tuple[Any, Any] = test or (tuner.unseen or tuner.samples, None)
+    scored_on = "test" if test else "validation" if tuner.unseen else "training"
+    with named_errors(f"{files.data}, {scored_on} data" if files.data else f"{scored_on} data"):
+        before = tuner.evaluate(*scored)
+    observers = [each for each in callbacks if isinstance(each, Observer)]
+    tuner.choose(files.checkpoint, partial(_announce, observers))
+
+    entries = entries_of(tuner, _with_saved_seed(settings, files.checkpoint))
     page = None
     if files.report:
-        page = Report(files.report, trainer, *parts.scored, scored_on=f"{scored_on} data")
-    for callback in callbacks:
-        if isinstance(callback, Observer):
-            callback.on_start(recipe, trainer.plan, before, scored_on)
-    recorders = [page, JsonLog(files.log) if files.log else None]
-    history = trainer.fit(
-        *parts.training,
-        settings.epochs,
-        parts.validation,
-        schedule=schedule,
-        warmup=warmup,
-        augment=Augment(flip, shift, noise) if flip is not None or shift or noise else None,
-        patience=patience,
-        keep_best=bool(keep_best),
-        callbacks=[*callbacks, *(each for each in recorders if each)],
-        checkpoint=files.checkpoint,
-        checkpoint_seconds=checkpoint_seconds,
-    )
-    recipe = _recipe(trainer, settings)
+        page = Report(files.report, tuner, *scored, scored_on=f"{scored_on} data")
+    for observer in observers:
+        observer.on_start(entries, tuner.plan, before, scored_on)
+    recorders = [each for each in (page, files.log and JsonLog(files.log)) if each]
+    history = tuner.follow([*callbacks, *recorders], test, files.checkpoint, checkpoint_seconds)
 
     with explaining_divergence(files.checkpoint):
         # A last step that diverged must not reach the file either.
-        reached = trainer.evaluate(*parts.scored, metrics=["samples"])
-        samples, refusal = reached.pop("samples"), None
-        if keep_best and not all(_beats(m, trainer, parts) for m in _rivals(original, start)):
-            refusal = _no_gain(original, files)
-        elif keep_best is None and is_plainly_worse(reached, before, samples):
-            refusal = _plain_loss(before, reached, scored_on, files)
-        if refusal:
-            logger.warning("%s", refusal)
-            return Result(original, before, reached, scored_on, history, recipe, refusal)
-        tuned = _delivered(trainer, files.output)
-
-    after = score_like(trainer, tuned, *parts.scored)
+        tuner.evaluate(*scored)
+        judged = rounded_model(tuner.model)
+        reason = None if keep_best is False else objection(tuner, judged, original)
+        has_gone_on = reason is None and tuner.finish(history)
+        tuned = original if reason else _delivered(tuner, files.output)
+    shown = judged if reason or (has_gone_on and not test) else tuned
+    after = score_like(tuner, shown, *scored, metrics="samples")
+    samples, refusal = after.pop("samples"), _refusal(reason, files) if reason else None
+    if refusal:
+        logger.warning("%s", refusal)
+    elif test and is_plainly_worse(after, before, samples):
+        logger.warning(
+            "On the test data, which has no say, the model went from %s to %s",
+            *map(format_metrics, (before, after)),
+        )
+    times = tuner.profile(tuner.samples) if profile and not refusal else []
+    result = Result(tuned, before, after, scored_on, history, entries, refusal, times, has_gone_on)
     # A run that had finished before has no curves to replace its report with.
-    if page and files.report and (history["loss"] or not files.report.exists()):
-        shown = files.by_role() | {name: entry["value"] for name, entry in recipe.items()}
-        best_epoch = history.best_epoch if keep_best else None
-        page.write(history, model=tuned, best_epoch=best_epoch, settings=shown)
-    times = trainer.profile(*parts.training) if profile else []
-    return Result(tuned, before, after, scored_on, history, recipe, profile=times)
+    had_finished = tuner.recipe.epochs and not history["loss"]
+    if page and files.report and not (had_finished and files.report.exists()):
+        _write_report(page, result, shown, files, tuner.recipe.keeps_best)
+    return result
 
 
 def _loaded(model: Any, signature: str | None) -> Model:
@@ -303,12 +257,6 @@ def _loaded(model: Any, signature: str | None) -> Model:
     return model
 
 
-def _path_to_write(name: str, given: object) -> Path | None:
-    if given is not None and path_of(given) is None:
-        raise OutputError(f"{setting(name)} must be a path, not a {type(given).__name__}")
-    return path_of(given)
-
-
 def _with_saved_seed(settings: Settings, folder: Path | None) -> Settings:
     saved = saved_setup(folder) if folder else None
     seed = saved.settings["seed"] if saved else settings.seed
@@ -317,75 +265,36 @@ def _with_saved_seed(settings: Settings, folder: Path | None) -> Settings:
     return replace(settings, seed=seed, sources={**settings.sources, "seed": "checkpoint"})
 
 
-def _parts(data: Dataset, share: float | None, needs_validation: bool, seed: int) -> _Parts:
-    training = data.for_training()
-    test, validation = data.scorable(data.test), data.scorable(data.validation)
-    if data.test and not test:
-        logger.warning("The test data has no labels, so it is not scored")
-    if share is None and needs_validation and not (test or validation):
-        share = DEFAULT_SHARE
-        logger.info("Setting %.0f%% of the data aside for validation", 100 * share)
-    if share is not None:
-        training, validation = split(*training, share, seed)
-    name = "test" if test else "validation" if validation else "training"
-    return _Parts(training, validation or test, test or validation or training, name)
+def _announce(observers: Sequence[Observer], stage: str) -> None:
+    for observer in observers:
+        observer.on_search(stage)
 
 
-def _first_scores(trainer: Trainer, parts: _Parts, path: Path | None) -> dict[str, Any]:
-    source = f"{path}, " if path else ""
-    with named_errors(f"{source}training data"):
-        trainer.prepare(*parts.training)
-    with named_errors(f"{source}{parts.scored_on} data"):
-        return trainer.evaluate(*parts.scored)
-
-
-def _recipe(trainer: Trainer, settings: Settings) -> Recipe:
-    values = settings.as_dict() | {"loss": ", ".join(trainer.losses)}
-    if settings.trainable == AUTO:
-        chosen = trainer.settings.as_dict()["trainable"]
-        values["trainable"] = chosen if isinstance(chosen, str) else ",".join(map(str, chosen))
-    return {
-        name: {"value": values[name], "from": origin} for name, origin in settings.sources.items()
-    }
-
-
-def _rivals(original: Model, start: Model) -> list[Model]:
-    """A new head of the same size must also beat the one that it replaces."""
-    shapes = [[tensor.shape for tensor in model.outputs] for model in (original, start)]
-    is_replaced = original.graph is not start.graph and shapes[0] == shapes[1]
-    return [start, original] if is_replaced else [start]
-
-
-def _beats(rival: Model, trainer: Trainer, parts: _Parts) -> bool:
-    """As the files would: rounding to their types can undo a small gain."""
-    assert parts.validation is not None
-    models = map(rounded_model, (trainer.model, rival))
-    return is_better(*(score_like(trainer, model, *parts.validation) for model in models))
-
-
-def _outcome(files: _Files) -> str:
-    return "nothing was written" if files.output else "the result is the original"
-
-
-def _no_gain(original: Model, files: _Files) -> str:
-    name = files.model or original.label
-    return f"No epoch beat {name} on the validation data, so {_outcome(files)}"
-
-
-def _plain_loss(
-    before: Mapping[str, float], reached: Mapping[str, float], scored_on: str, files: _Files
-) -> str:
+def _refusal(reason: Objection, files: RunFiles) -> str:
+    outcome = "nothing was written" if files.output else "the result is the original"
     return (
-        f"Training made the model worse on the {scored_on} data, from {format_metrics(before)} "
-        f"to {format_metrics(reached)}, so {_outcome(files)}; try another {setting('lr')} or more "
-        f"{setting('epochs')}, or {'write' if files.output else 'keep'} it all the same with "
-        f"{setting('keep_best', False)}"
+        f"{reason.cause}, so {outcome}. {reason.advice}; or take the last epoch all the same, "
+        f"with {setting('keep_best', False)}"
     )
 
 
-def _delivered(trainer: Trainer, output: Path | None) -> Model:
+def _write_report(
+    page: Report, result: Result, model: Model, files: RunFiles, keeps_best: bool
+) -> None:
+    values = {name: entry["value"] for name, entry in settings_among(result.recipe).items()}
+    is_best_shown = keeps_best and not result.has_learned_held_out
+    page.write(
+        result.history,
+        model=model,
+        best_epoch=(result.history.best_epoch or None) if is_best_shown else None,
+        settings=files.by_role() | values,
+        remarks=[*sentences(result.recipe), *result.remarks],
+    )
+
+
+def _delivered(tuner: Tuner, output: Path | None) -> Model:
     """A file may round the weights, so it is the file that gets scored and returned."""
-    model = trainer.model
+    model = tuner.model
     if output is None:
         return rounded_model(model)
     write_or_rescue(partial(save, model), output)

@@ -125,8 +125,17 @@ class State:
         self.model_values = self.weights | self.ranges
         """All that a saved model depends on."""
         self.progress = Progress(spec.settings.seed)
-        for name, values in spec.trained.first_values(spec.settings.seed):
+        self._hold_first_values()
+
+    def _hold_first_values(self) -> None:
+        for name, values in self._trained.first_values(self.progress.seed):
             copy_into(self.model_values[name], values)
+
+    def start_over(self) -> None:
+        """As if it had never trained."""
+        self._vectors[1:] = 0
+        self.progress = Progress(self.progress.seed)
+        self._hold_first_values()
 
     @property
     def range_table(self) -> Array | None:

@@ -27,7 +27,7 @@ from circlet.support.errors import CircletError, SettingsError
 from circlet.support.files import PathLike
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
 from circlet.training.fit.feeds import check_feed, take_fitting_data
-from circlet.training.fit.loop import Fitting, History
+from circlet.training.fit.loop import BestWeights, Fitting, History
 from circlet.training.fit.resumption import (
     Resumption,
     read_fitting,
@@ -248,8 +248,19 @@ class Trainer:
             feed, held_out = take_fitting_data(runner, samples, validation, shuffle, augment)
             if rates and not feed.total:
                 raise SettingsError("a schedule needs batches that have a length")
+            is_ranked = keep_best or patience is not None
+            keeper = BestWeights(runner, held_out) if held_out and is_ranked else None
             fitting = Fitting(
-                runner, feed, held_out, epochs, shuffle, callbacks, rates, patience, keep_best
+                runner,
+                feed,
+                held_out,
+                epochs,
+                shuffle,
+                callbacks,
+                rates,
+                patience,
+                keep_best,
+                keeper,
             )
             if folder:
                 return fitting.run_in_folder(folder, checkpoint_seconds, self._resumption)

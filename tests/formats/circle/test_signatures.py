@@ -111,7 +111,9 @@ def test_the_commands_take_a_signature(two_signatures, tmp_path):
     assert_close(np.load(tmp_path / "out.npz")["output_0"], features)
     assert run_json("eval", two_signatures, data, *chosen)["loss"] == pytest.approx(1)
 
-    report = run_json("train", two_signatures, data, "-o", tmp_path / "out.tflite", *chosen)
+    report = run_json(
+        "train", two_signatures, data, "-o", tmp_path / "out.tflite", *chosen, "--no-keep-best"
+    )
     loss = np.mean((run_signature(tmp_path / "out.tflite", "features") - features - 1) ** 2)
     assert report["after"]["loss"] == pytest.approx(loss, rel=1e-5)
     assert loss < 1

@@ -197,7 +197,9 @@ def test_the_commands_store_show_and_use_settings(tmp_path, monkeypatch):
 
     x, y = labelled(cnn(), 10)
     np.savez("data.npz", x=x, y=y)
-    report = run_json("train", "plus.circle", "data.npz", "-o", "out.circle", "--lr", 0.5)
+    report = run_json(
+        "train", "plus.circle", "data.npz", "-o", "out.circle", "--lr", 0.5, "--no-keep-best"
+    )
     assert len(report["history"]["loss"]) == 2
     assert report["settings"]["lr"] == {"value": 0.5, "from": "argument"}
     assert report["settings"]["beta1"] == {"value": 0.8, "from": "model"}

@@ -63,13 +63,21 @@ class ArrayFeed:
     ) -> None:
         self._runner, self.data, self._shuffle, self._hook = runner, data, shuffle, hook
         self._source = source
-        self.total = data.samples
+        self.use_all_rows()
+
+    def use_all_rows(self) -> None:
+        self.rows: Array = np.arange(self.data.samples, dtype=np.int64)
+        """Those that train."""
+
+    @property
+    def total(self) -> int:
+        return len(self.rows)
 
     @cached_property
     def _features(self) -> Features | None:
         return self._runner.features_of(self.data)
 
-    def _update(self, rows: Array, start: int, rate_factor: float) -> float:
+    def update(self, rows: Array, start: int, rate_factor: float) -> float:
         runner = self._runner
         if self._hook:
             batch = _augmented(runner, self._hook, self._source.read(rows), (start, 1))
@@ -84,12 +92,12 @@ class ArrayFeed:
         state, tag = self._runner.state, _data_tag(self.data, self._shuffle)
         if state.progress.epoch_data != tag:
             state.start_epoch(state.progress.epoch, tag)
-        order = np.arange(self.total, dtype=np.int64)
+        order = self.rows.copy()
         if self._shuffle:
             np.random.default_rng([state.progress.seed, state.progress.epoch]).shuffle(order)
         while (start := state.progress.counters.position) < self.total:
             rows = order[start : start + self._runner.spec.settings.batch_size]
-            yield Step(start, start + len(rows), partial(self._update, rows, start))
+            yield Step(start, start + len(rows), partial(self.update, rows, start))
 
 
 class BatchFeed:

@@ -1,10 +1,10 @@
 """The loop over epochs, with or without a checkpoint folder, and the best weights so far."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from circlet.formats.checkpoints import Best, write_checkpoint
 from circlet.ir.blocks import stored_copies
@@ -17,30 +17,23 @@ from circlet.training.optimizers import RateSchedule
 from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored
 
-STANDARD_ERRORS = 3
-PLAIN_RISE = 0.1
 RELATIVE_NOISE = 1e-6
 """A loss that is lower by less than this may differ only by rounding."""
 
 log = logging.getLogger("circlet")
 
 
-def is_better(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
-    """By the accuracy, summed over any outputs that have one, and at a tie by the loss."""
+def accuracy_gain(new: Mapping[str, float], old: Mapping[str, float]) -> float:
+    """Summed over any outputs that have an accuracy."""
     gain = sum(new[name] - old[name] for name in new if name.startswith("accuracy"))
-    if abs(gain) > 1e-12:
+    return gain if abs(gain) > 1e-12 else 0.0
+
+
+def is_better(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
+    """By the accuracy, and at a tie by the loss."""
+    if gain := accuracy_gain(new, old):
         return gain > 0
     return new["loss"] < old["loss"] - RELATIVE_NOISE * abs(old["loss"])
-
-
-def is_plainly_worse(new: Mapping[str, float], old: Mapping[str, float], samples: int) -> bool:
-    """Whether the accuracy fell by more than chance explains; or without one, the loss rose."""
-    names = [name for name in new if name.startswith("accuracy")]
-    if not names:
-        return new["loss"] > old["loss"] + PLAIN_RISE * abs(old["loss"])
-    drop = sum(old[name] - new[name] for name in names)
-    variance = sum(each[name] * (1 - each[name]) for name in names for each in (new, old))
-    return drop > STANDARD_ERRORS * math.sqrt(variance / samples)
 
 
 class BestWeights:
@@ -52,8 +45,11 @@ class BestWeights:
         self._scores = runner.evaluate(held_out)
         self.best: Best | None = None
 
+    def _is_new_best(self, epoch: int, scores: Mapping[str, float]) -> bool:
+        return is_better(scores, self._scores)
+
     def offer(self, epoch: int, scores: Mapping[str, float]) -> None:
-        if is_better(scores, self._scores):
+        if self._is_new_best(epoch, scores):
             self._scores = dict(scores)
             self.best = Best(epoch, stored_copies(self._runner.state.model_values))
 
@@ -92,41 +88,41 @@ class Fitting:
     schedule: RateSchedule | None
     patience: int | None
     keep_best: bool
-
-    def _keeper(self) -> BestWeights | None:
-        is_wanted = self.keep_best or self.patience is not None
-        return BestWeights(self.runner, self.held_out) if is_wanted and self.held_out else None
+    keeper: BestWeights | None
 
     def run(self) -> History:
-        return self._run_from(self.runner.state.progress.epoch, self._keeper())
+        return self._run_from(self.runner.state.progress.epoch)
+
+    def _recorded_settings(self) -> dict[str, Any]:
+        return self.runner.settings_in_effect() | {"shuffle": self.shuffle}
 
     def run_in_folder(self, path: Path, seconds: float, resumption: Resumption) -> History:
         """Start or resume the folder's run, and bring it to `epochs` in all."""
-        runner, keeper = self.runner, self._keeper()
+        runner, keeper = self.runner, self.keeper
         with CheckpointFolder(path) as folder, explaining_divergence(path):
             run, best = resumption.enter(runner, folder, self.feed.data, self.epochs, self.shuffle)
             if keeper and best:
                 keeper.offer_saved(best)
 
             def write(file: Path) -> None:
-                settings = runner.settings_in_effect() | {"shuffle": self.shuffle}
+                settings = self._recorded_settings()
                 best = keeper.best if keeper else None
                 snapshot = replace(runner.state.snapshot(settings), run=run, best=best)
                 write_checkpoint(file, snapshot, runner.spec.checkpoint_spec, "circlet")
 
             try:
                 with Checkpointer(folder, write, seconds).around(self.callbacks) as callbacks:
-                    return replace(self, callbacks=callbacks)._run_from(run.first_epoch, keeper)
+                    return replace(self, callbacks=callbacks)._run_from(run.first_epoch)
             finally:
                 resumption.leave(runner.state, run, is_rewound=self.keep_best)
 
-    def _run_from(self, first_epoch: int, keeper: BestWeights | None) -> History:
-        history, runner = History(loss=[]), self.runner
+    def _run_from(self, first_epoch: int) -> History:
+        history, runner, keeper = History(loss=[]), self.runner, self.keeper
         try:
             while runner.state.progress.epoch < first_epoch + self.epochs:
-                if self._is_out_of_patience(first_epoch, keeper):
+                if self._is_out_of_patience(first_epoch):
                     break
-                for name, value in self._finish_epoch(first_epoch, keeper).items():
+                for name, value in self._finish_epoch(first_epoch).items():
                     history.setdefault(name, []).append(value)
         except NumericalError:
             if not self.keep_best:
@@ -137,22 +133,22 @@ class Fitting:
         history.best_epoch = keeper.best.epoch if keeper and keeper.best else None
         return history
 
-    def _is_out_of_patience(self, first_epoch: int, keeper: BestWeights | None) -> bool:
-        best_epoch = keeper.best.epoch if keeper and keeper.best else first_epoch
+    def _is_out_of_patience(self, first_epoch: int) -> bool:
+        best_epoch = self.keeper.best.epoch if self.keeper and self.keeper.best else first_epoch
         if self.patience is None or self.runner.state.progress.epoch - best_epoch < self.patience:
             return False
         log.info("Stopping early: %d epoch(s) have brought no better score", self.patience)
         return True
 
-    def _finish_epoch(self, first_epoch: int, keeper: BestWeights | None) -> dict[str, float]:
+    def _finish_epoch(self, first_epoch: int) -> dict[str, float]:
         runner = self.runner
         loss, rate_factor = self._run_steps(runner.state.progress.epoch - first_epoch)
         metrics = {"loss": loss}
         if self.held_out:
             scores = runner.evaluate(self.held_out)
             metrics |= {f"val_{name}": value for name, value in scores.items()}
-            if keeper:
-                keeper.offer(runner.state.progress.epoch, scores)
+            if self.keeper:
+                self.keeper.offer(runner.state.progress.epoch, scores)
         if self.schedule:
             metrics["lr"] = runner.spec.settings.optimizer.lr * rate_factor
         for callback in self.callbacks:

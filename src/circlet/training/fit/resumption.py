@@ -128,14 +128,14 @@ class Resumption:
     ) -> tuple[Run, Best | None]:
         """Restore the folder's run, or begin one. A refusal leaves the state as it was."""
         spec, state = runner.spec, runner.state
-        held, data_digest = _weights_digest(state), _data_digest(data) if data else "batches"
+        held, digest = weights_digest(state), data_digest(data) if data else "batches"
         snapshot = folder.newest(spec.checkpoint_spec)
         if snapshot is None:
-            return Run(data_digest, held, held, state.progress.epoch), None
+            return Run(digest, held, held, state.progress.epoch), None
 
         # A file from `save_checkpoint` belongs to no run, so only its weights can vouch for it.
-        run = snapshot.run or Run(data_digest, "", "", snapshot.epoch)
-        if run.data != data_digest:
+        run = snapshot.run or Run(digest, "", "", snapshot.epoch)
+        if run.data != digest:
             raise CheckpointError(
                 f"{folder.path} belongs to a run on other data; use another folder"
             )
@@ -157,7 +157,7 @@ class Resumption:
 
     def leave(self, state: State, run: Run, is_rewound: bool) -> None:
         self._departures[run.start] = _Departure(
-            _weights_digest(state), _moments_digest(state), is_rewound
+            weights_digest(state), _moments_digest(state), is_rewound
         )
 
 
@@ -199,7 +199,7 @@ def _digest(arrays: Iterable[Array]) -> str:
     return digest.hexdigest()
 
 
-def _weights_digest(state: State) -> str:
+def weights_digest(state: State) -> str:
     """It is that of a whole state which has these weights and has not begun to train."""
     values = list(state.model_values.values())
     zeros = [np.broadcast_to(np.float32(0), array.size) for array in values]
@@ -210,7 +210,7 @@ def _moments_digest(state: State) -> str:
     return _digest(array for slot in state.moments.values() for array in slot.values())
 
 
-def _data_digest(data: Data) -> str:
+def data_digest(data: Data) -> str:
     """The same whether the data is streamed or held whole."""
     import hashlib
 

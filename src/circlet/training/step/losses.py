@@ -246,7 +246,7 @@ class Weighting:
                 f"cross-entropy, not {', '.join(names)}"
             )
 
-    def _table(self, classes: int) -> Array:
+    def class_table(self, classes: int) -> Array:
         given, table = self.class_weights, np.ones(classes, FLOAT32)
         if isinstance(given, Mapping) and all(int(key) < classes for key in given):
             table[list(map(int, given))] = list(given.values())
@@ -263,9 +263,9 @@ class Weighting:
     ) -> Tensor:
         """One for each value of the loss."""
         if classes == 1:
-            no, yes = self._table(2).tolist()
+            no, yes = self.class_table(2).tolist()
             return g.affine(target, yes - no, no)
-        table, output = self._table(classes), prediction.output
+        table, output = self.class_table(classes), prediction.output
         if target.dtype != FLOAT32:
             return g.take(g.constant(table), target, 0)
         axis = prediction.class_axis or -1

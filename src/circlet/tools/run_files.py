@@ -1,0 +1,68 @@
+"""The files of a fine-tuning run, of which none may replace another."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from circlet.formats import check_savable
+from circlet.ir import Model
+from circlet.support.errors import OutputError, SettingsError, setting
+from circlet.support.files import check_writable, is_same_file
+from circlet.tools.inputs import check_output, path_of
+from circlet.training.fit.run_folder import NAME, make_folder
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    """Those of a run. A model or data that was given as an object has none."""
+
+    model: Path | None
+    data: Path | None
+    output: Path | None
+    checkpoint: Path | None
+    report: Path | None
+    log: Path | None
+
+    def by_role(self) -> dict[str, Path]:
+        files = {"model": self.model, "data": self.data, "output": self.output}
+        return {role: path for role, path in files.items() if path}
+
+    def prepare_checkpoint(self) -> None:
+        """Refuse a clash with the output, and make the folder early if the output needs it."""
+        if not (self.checkpoint and self.output):
+            return
+        folder, output = (Path(os.path.realpath(path)) for path in (self.checkpoint, self.output))
+        if folder.is_relative_to(output):
+            given = setting("checkpoint", str(self.checkpoint))
+            raise SettingsError(f"{given} must lie outside the output, {self.output}")
+        if folder.is_relative_to(output.parent) and not output.parent.exists():
+            make_folder(self.checkpoint)
+
+    def check(self, original: Model, model: Model) -> None:
+        """Each file to write must be writable, and must replace no other file of the run."""
+        if self.output:
+            check_savable(model, self.output)
+            check_output(self.output, original, self.data, is_model=True)
+        folder = self.checkpoint
+        taken = self.by_role() | ({"checkpoint folder": folder} if folder else {})
+        for role, path in (("report", self.report), ("log", self.log)):
+            if path is None:
+                continue
+            given = setting(role, str(path))
+            for other_role, other in taken.items():
+                if is_same_file(path, other):
+                    raise OutputError(f"{given} would replace the {other_role}")
+            if folder and is_same_file(path.parent, folder):
+                if NAME.fullmatch(path.name):
+                    raise OutputError(f"{given} would replace a checkpoint")
+                make_folder(folder)
+            saved = folder.glob("checkpoint-*.safetensors") if folder else ()
+            check_output(path, original, self.data, checkpoint=saved)
+            check_writable(path)
+            taken[role] = path
+
+
+def path_to_write(name: str, given: object) -> Path | None:
+    if given is not None and path_of(given) is None:
+        raise OutputError(f"{setting(name)} must be a path, not a {type(given).__name__}")
+    return path_of(given)

@@ -1,0 +1,1 @@
+"""Choosing what the caller leaves open, by measuring on held-out data."""

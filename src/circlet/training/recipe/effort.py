@@ -1,0 +1,39 @@
+"""How much work a recipe spends. It counts operations and never time, so that runs repeat."""
+
+import math
+from typing import NamedTuple
+
+from circlet.training.step.plan import Plan
+
+EPOCHS, TRIAL_EPOCHS = 16, 1.5
+FREE_FLOPS = 4e11
+"""A few seconds of one core. A job that is smaller than this gets more epochs."""
+MOST_STRETCH = 3
+FLOPS_PER_SAMPLE, FLOPS_PER_STEP = 2e5, 5e6
+"""What the work around the kernels costs."""
+LEAST_EPOCHS, ENOUGH_SAMPLES = 5, 100_000
+MOST_TRIAL_STEPS = 200
+FINISHING_SHARE, WARMUP_SHARE = 0.25, 1 / 12
+MANY_SAMPLES = 5000
+
+
+def batch_size_for(samples: int, file_batch_size: int) -> int:
+    size = 32 if samples > MANY_SAMPLES else 16
+    return math.ceil(size / file_batch_size) * file_batch_size
+
+
+class Effort(NamedTuple):
+    epochs: int
+    trial_steps: int
+    head_flops: float
+
+    @classmethod
+    def of(cls, plan: Plan, batch_size: int, samples: int) -> "Effort":
+        # Without what a budget repeats, since a budget may change only rounding.
+        step = plan.flops - plan.repeated_flops + FLOPS_PER_STEP + FLOPS_PER_SAMPLE * batch_size
+        steps = samples / batch_size
+        stretch = FREE_FLOPS / (1.4 * EPOCHS * steps * step)
+        stretch = min(max(math.floor(2 * stretch) / 2, 1), MOST_STRETCH)
+        epochs = min(round(EPOCHS * stretch), max(ENOUGH_SAMPLES // samples, LEAST_EPOCHS))
+        trial_steps = min(max(round(0.8 * TRIAL_EPOCHS * stretch * steps), 8), MOST_TRIAL_STEPS)
+        return cls(epochs, trial_steps, max(FREE_FLOPS / 8, steps * step))

@@ -1,0 +1,205 @@
+"""Fitting the last layer before anything else moves.
+
+Gradients from a head that knows nothing spoil the features, and a head alone is often enough.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from circlet.analysis.head import Head, find_head
+from circlet.compiler import Task
+from circlet.data.samples import Arrays
+from circlet.ir import FLOAT32, Array, Graph, Tensor
+from circlet.ir.storage import real_values
+from circlet.ops import traits_of
+from circlet.support.errors import BudgetError, NumericalError, UnsupportedError
+from circlet.training.fit.feeds import ArrayFeed
+from circlet.training.optimizers import Adam
+from circlet.training.recipe.hold_out import ROWS_AT_ONCE
+from circlet.training.recipe.linear_fit import Linear, Link, Rows, most_rows
+from circlet.training.recipe.rates import brief_run
+from circlet.training.step.objective import StepTasks
+from circlet.training.step.runner import Runner
+from circlet.training.step.spec import StepSpec, specify
+from circlet.training.streaming import Data, take_data
+
+Values = Mapping[str, Array]
+
+LINKS: dict[tuple[str, str | None], Link] = {
+    ("cross_entropy", "softmax"): "softmax",
+    ("cross_entropy", None): "softmax",
+    ("binary_cross_entropy", "logistic"): "logistic",
+    ("binary_cross_entropy", None): "logistic",
+    ("mse", None): "identity",
+    ("mae", None): "identity",
+    ("huber", None): "identity",
+}
+"""By the loss, and what squashes the output."""
+ROOM_BELOW, ROOM_ABOVE = 1.2, 1.5
+"""For quantized scores, beyond those of the samples."""
+LEAST_BYTES, MOST_BYTES = 4 << 20, 256 << 20
+STEPPED_RATE = 1e-2
+
+
+def head_in_training(spec: StepSpec) -> Head | None:
+    with contextlib.suppress(UnsupportedError):
+        head, trained = find_head(spec.model, spec.model.graph), spec.trained.tensors
+        if all(each.weight in trained for each in head.constants if each.role != "filler"):
+            return head
+    return None
+
+
+def blank_classes(head: Head) -> Array:
+    """A mask of those that a new or grown head has yet to learn."""
+    _, matrix, forms = head.constants[0]
+    if matrix not in forms:
+        return np.full(head.classes, not real_values(matrix).any())
+    by_class = np.moveaxis(real_values(matrix), forms[matrix], 0).reshape(head.classes, -1)
+    return np.asarray(~by_class.any(1))
+
+
+def _only_passes_on(graph: Graph, tensor: Tensor) -> bool:
+    node = graph.producers[tensor]
+    traits = traits_of(node.op)
+    is_cast = traits.widens or node.op == "QUANTIZE"
+    return traits.changes_layout or is_cast or traits.squashes or traits.arithmetic == "shift"
+
+
+def _backbone(tasks: StepTasks, matrix: str) -> Task | None:
+    """What the step's own graph computes before it first needs the matrix."""
+    graph, state = tasks.forward.graph, tasks.train.state
+    scores = graph.downstream_of([tensor for tensor in state.tensors if tensor.name == matrix])
+    before = graph.downstream_of(graph.inputs) - scores
+    read = {x for node in graph.nodes if node.output in scores for x in node.operands} & before
+    if [tensor.dtype for tensor in read] != [FLOAT32]:
+        return None
+    return Task(replace(graph, outputs=tuple(read)).pruned(), tasks.train.file_batch_size, state)
+
+
+class LinearHead(NamedTuple):
+    """A head whose scores are one product of a sample's features, so that it can be solved for."""
+
+    runner: Runner
+    head: Head
+    link: Link
+    matrix: Tensor
+    bias: Tensor | None
+    backbone: Task
+    """From the inputs to the features."""
+
+    @classmethod
+    def of(cls, runner: Runner, head: Head, tasks: StepTasks) -> "LinearHead | None":
+        graph, group = runner.spec.model.graph, tasks.train.file_batch_size
+        link = LINKS.get((tasks.terms[0].loss, tasks.predictions[0].squashing))
+        (_, matrix, forms), *others = (each for each in head.constants if each.role != "filler")
+        is_plain = all(_only_passes_on(graph, t) for t in head.axes if t is not head.layer.output)
+        is_plain &= not head.is_clamped and [each.role for each in others] in ([], ["bias"])
+        is_one_row = head.layer.output.size == group * head.classes
+        is_one_row &= group == 1 or tasks.forward.can_pad
+        if not (link and is_plain and is_one_row and matrix in forms):
+            return None
+        backbone = _backbone(tasks, matrix.name)
+        if not backbone or backbone.graph.outputs[0].size != group * head.features:
+            return None  # as when the file leaves the number of positions open
+        return cls(runner, head, link, matrix, others[0].weight if others else None, backbone)
+
+    @property
+    def _axis(self) -> int:
+        return self.head.constants[0].forms[self.matrix]
+
+    def _original(self) -> Linear:
+        matrix = np.moveaxis(real_values(self.matrix), self._axis, -1)
+        bias = real_values(self.bias).ravel() if self.bias else np.zeros(self.head.classes, FLOAT32)
+        return Linear(1.0, matrix.reshape(-1, self.head.classes), bias)
+
+    def rows(self, data: Data, rows: Array, flops: float) -> Rows:
+        """The features of as many of those samples as the work and the memory allow."""
+        spec, head = self.runner.spec, self.head
+        room = min(max(spec.settings.memory or MOST_BYTES, LEAST_BYTES), MOST_BYTES)
+        count = most_rows(head.features, head.classes, flops, room)
+        rows = np.sort(np.random.default_rng(spec.settings.seed).permutation(rows)[:count])
+        features, targets = self._features_and_targets(data, rows)
+        original = self._original()
+        scores = features @ original.matrix + original.bias
+        return Rows(self.link, features, scores, targets, self._weights(targets))
+
+    def _features_and_targets(self, data: Data, rows: Array) -> tuple[Array, Array]:
+        features, targets = [], []
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            batch, picked = data.pick(rows[start : start + ROWS_AT_ONCE])
+            *inputs, target = (array[picked] for array in batch.arrays)
+            features.append(self.runner.engine.run(self.backbone, inputs)[0][0])
+            if target.dtype.kind != "f":
+                target = target == np.arange(self.head.classes)
+            targets.append(target.reshape(len(picked), -1).astype(FLOAT32))
+        self.runner.release_memory()  # the solver takes the workspace's place
+        return np.concatenate(features), np.concatenate(targets)
+
+    def _weights(self, targets: Array) -> Array:
+        """How much was recorded of an added class says nothing of how common it is."""
+        builder, blank = self.runner.spec.objective.builder, blank_classes(self.head)
+        if self.link != "softmax":
+            return np.ones(len(targets), FLOAT32)
+        by_class = np.ones(self.head.classes)
+        if builder.weighting.class_weights is not None:
+            by_class = builder.weighting.class_table(self.head.classes)
+        elif blank.any() and not blank.all():
+            by_class = 1 / np.maximum(targets.sum(0), 1)
+        weights = targets @ by_class
+        return np.asarray(weights / (weights.mean() or 1), FLOAT32)
+
+    def values(self, fitted: Linear, rows: Rows, sharpness: float = 1.0) -> Values:
+        """For the state. A `sharpness` below 1 makes the head less sure of the same answers."""
+        original = self._original()
+        matrix = sharpness * (fitted.trust * original.matrix + fitted.matrix)
+        bias = sharpness * (fitted.trust * original.bias + fitted.bias)
+        shape = np.moveaxis(np.broadcast_to(0, self.matrix.shape), self._axis, -1).shape
+        values = {self.matrix.name: np.moveaxis(matrix.reshape(shape), -1, self._axis)}
+        if self.bias:
+            values[self.bias.name] = bias.reshape(self.bias.shape)
+        return {**values, **self._ranges(rows.features @ matrix, bias)}
+
+    def _ranges(self, products: Array, bias: Array) -> Values:
+        """Only those after the last layer may move, and those of a kept head only outward."""
+        state, widening = self.runner.state, self.runner.spec.trained.variables.simulation.widening
+        if state.range_table is None or not widening:
+            return {}
+        scores = np.stack([products + bias, products] if len(widening) > 1 else [products + bias])
+        needed = np.maximum([-ROOM_BELOW * scores.min(), ROOM_ABOVE * scores.max()], 1e-3)
+        table, rows = state.range_table.copy(), list(widening)
+        is_new = blank_classes(self.head).all()
+        table[rows] = needed if is_new else np.maximum(table[rows], needed)
+        return dict.fromkeys(state.ranges, table)
+
+
+def stepped(runner: Runner, head: Head, samples: Arrays, rows: Array, steps: int) -> Values | None:
+    """For a head that cannot be solved for. None if there is no room beside the runner's state."""
+    spec, planner = runner.spec, runner.engine.planner
+    names = tuple(each.weight.name for each in head.constants if each.role != "filler")
+    memory = planner.memory and max(planner.memory - planner.state_bytes, 1)
+    settings = replace(spec.settings, trainable=names, optimizer=Adam(), memory=memory)
+    runner.release_memory()
+    with contextlib.suppress(BudgetError, NumericalError):
+        own = Runner.start(specify(spec.model, settings, spec, is_trial=True), planner.target, True)
+        data = take_data(own.spec.objective, samples)
+        own.prepare(data, None)
+        feed = ArrayFeed(own, data, samples, True, None)
+        feed.rows = rows
+        brief_run(own, feed, steps, STEPPED_RATE)
+        return _in_terms_of(runner, own)
+    return None
+
+
+def _in_terms_of(runner: Runner, other: Runner) -> Values:
+    values = {name: array.copy() for name, array in other.state.weights.items()}
+    if runner.state.range_table is None or other.state.range_table is None:
+        return values
+    table = runner.state.range_table.copy()
+    ours: Mapping[str, int] = runner.spec.trained.variables.simulation.rows
+    for name, row in other.spec.trained.variables.simulation.rows.items():
+        table[ours[name]] = other.state.range_table[row]
+    return values | dict.fromkeys(runner.state.ranges, table)

@@ -1,0 +1,102 @@
+"""The run that follows a recipe, and which of its weights count as the best."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from circlet.ir import Array
+from circlet.ir.blocks import stored_copies
+from circlet.training.fit.feeds import ArrayFeed
+from circlet.training.fit.loop import BestWeights, Fitting, History, accuracy_gain, is_better
+from circlet.training.recipe.recipe import KEY, Recipe
+from circlet.training.step.runner import Runner
+from circlet.training.streaming import Scored
+
+Scores = Mapping[str, float]
+LOSS_ERROR = 0.5
+"""The standard error of a difference in loss, times the root of the samples, as a share."""
+
+
+class Starts(NamedTuple):
+    """Values for the head."""
+
+    head_only: Mapping[str, Array]
+    """The result, unless an epoch beats it."""
+    of_run: Mapping[str, Array]
+
+
+def _gain(new: Scores, old: Scores, samples: int) -> tuple[float, float]:
+    """In accuracy and in loss, each in standard errors. Two models share most of their mistakes,
+    so a difference varies about as much as one accuracy does."""
+    names = [name for name in new if name.startswith("accuracy")]
+    variance = sum(max(old[name] * (1 - old[name]), 1 / samples) for name in names)
+    accuracy = accuracy_gain(new, old) / math.sqrt(variance / samples) if names else 0.0
+    scale = LOSS_ERROR * max(abs(old["loss"]), 1e-30) / math.sqrt(samples)
+    return accuracy, (old["loss"] - new["loss"]) / scale
+
+
+class WaryBest(BestWeights):
+    """For the few samples that a recipe sets aside, on which the best score is often luck.
+
+    So the head alone must be beaten clearly, and the epoch that the rate has decayed for stands
+    unless an earlier one was clearly better.
+    """
+
+    def __init__(self, runner: Runner, held_out: Scored, deciding_epoch: int) -> None:
+        super().__init__(runner, held_out)
+        self._deciding_epoch, self._first_scores = deciding_epoch, self._scores
+        self.last: dict[str, Array] | None = None
+        """The weights that `restore` replaced."""
+
+    def _is_new_best(self, epoch: int, scores: Scores) -> bool:
+        if self.best is None or not is_better(scores, self._first_scores):
+            return is_better(scores, self._first_scores)
+        accuracy, loss = _gain(scores, self._scores, self._held_out.samples)
+        if self.best.epoch == 0:
+            return accuracy > 1 or (loss > 1 and accuracy >= 0)
+        if epoch == self._deciding_epoch:
+            return (accuracy if "accuracy" in "".join(scores) else loss) > -1
+        return is_better(scores, self._scores)
+
+    def restore(self) -> None:
+        self.last = stored_copies(self._runner.state.model_values)
+        super().restore()
+
+
+@dataclass(frozen=True)
+class MainRun(Fitting):
+    feed: ArrayFeed
+    recipe: Recipe
+    starts: Starts | None
+    rewinds_to: int | None = None
+    """An epoch after which the held-out samples trained, in a run that has been extended."""
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether the held-out samples train too. They do only if the run was the best by then."""
+        after, best = self.recipe.all_data_after, self.keeper and self.keeper.best
+        return after == 0 or bool(best and best.epoch == after)
+
+    def _recorded_settings(self) -> dict[str, Any]:
+        return super()._recorded_settings() | {KEY: self.recipe.as_dict()}
+
+    def _run_from(self, first_epoch: int) -> History:
+        state, keeper = self.runner.state, self.keeper
+        if self.starts and not state.progress.counters.step:
+            state.hold(self.starts.head_only)
+            if keeper and self.held_out:
+                keeper.offer(0, self.runner.evaluate(self.held_out))
+            if self.epochs:
+                state.hold(self.starts.of_run)
+        if keeper and keeper.best and keeper.best.epoch == self.rewinds_to:
+            state.hold(keeper.best.model_values)
+            state.start_epoch(state.progress.epoch, 0)
+        return super()._run_from(first_epoch)
+
+    def _finish_epoch(self, first_epoch: int) -> dict[str, float]:
+        if self.is_finishing:
+            self.feed.use_all_rows()
+            if self.keeper:  # scores on the held-out samples no longer mean anything
+                return Fitting._finish_epoch(replace(self, held_out=None), first_epoch)
+        return super()._finish_epoch(first_epoch)

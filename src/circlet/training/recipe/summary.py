@@ -1,0 +1,75 @@
+"""A recipe as users see it: entries of plain data, and a few sentences."""
+
+import math
+from typing import Any
+
+from circlet.training.recipe.tuner import Tuner
+from circlet.training.settings import AUTO, DEFAULT, Settings
+
+Entries = dict[str, dict[str, Any]]
+"""For each setting its "value", and "from": "argument", "model", "checkpoint", "chosen" or
+"default"."""
+
+CHOSEN = "chosen"
+STAGES = ("held_out", "head_start", "trials", "all_data_after")
+HEAD_STARTS = {
+    "solved": "Solved for the last layer on the frozen features.",
+    "stepped": "Trained the last layer alone first.",
+}
+
+
+def entries_of(tuner: Tuner, given: Settings) -> Entries:
+    recipe, wishes, asked = tuner.recipe, tuner.wishes, given.as_dict()
+    values: dict[str, Any] = tuner.settings.as_dict() | {
+        "seed": given.seed,
+        "epochs": recipe.epochs,
+    }
+    ours = "checkpoint" if tuner.is_resumed else CHOSEN
+    entries = {}
+    for name, value in values.items():
+        origin = given.sources.get(name, DEFAULT)
+        is_chosen = value != asked.get(name) or (name == "lr" and recipe.trials)
+        entries[name] = {
+            "value": value,
+            "from": ours if origin == DEFAULT and is_chosen else origin,
+        }
+    entries["loss"]["value"] = ", ".join(tuner.losses)
+    entries["class_weights"]["value"] = asked["class_weights"]
+    if asked["trainable"] == AUTO or entries["trainable"]["from"] == CHOSEN:
+        terms = values["trainable"]
+        entries["trainable"]["value"] = (
+            terms if isinstance(terms, str) else ",".join(map(str, terms))
+        )
+    for name in ("schedule", "warmup"):
+        value, is_given = getattr(recipe, name), getattr(wishes, name) is not None
+        entries[name] = {
+            "value": value,
+            "from": "argument" if is_given else ours if value else DEFAULT,
+        }
+    trials = [[rate, loss if math.isfinite(loss) else None] for rate, loss in recipe.trials]
+    stages = (len(recipe.held_rows), recipe.head_start, trials, recipe.all_data_after)
+    for name, value in zip(STAGES, stages, strict=True):
+        entries[name] = {"value": value, "from": ours if value else DEFAULT}
+    return entries
+
+
+def settings_among(entries: Entries) -> Entries:
+    """Those that `sentences` leaves out."""
+    return {name: entry for name, entry in entries.items() if name not in STAGES}
+
+
+def sentences(entries: Entries) -> list[str]:
+    held_out, head_start, trials, all_data_after = (entries[name]["value"] for name in STAGES)
+    said = []
+    if held_out:
+        said.append(f"Set {held_out:,} of the samples aside to choose by.")
+    if head_start:
+        said.append(HEAD_STARTS[head_start])
+    if trials:
+        results = (f"{r:g} ({'diverged' if x is None else f'{x:.3g}'})" for r, x in trials)
+        said.append(f"Tried these rates briefly, with their held-out loss: {', '.join(results)}.")
+    if all_data_after:
+        said.append(f"If the run is the best after epoch {all_data_after}, it ends on all samples.")
+    elif all_data_after == 0:
+        said.append("The run trains on all samples.")
+    return said

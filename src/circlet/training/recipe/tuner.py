@@ -1,0 +1,287 @@
+"""A Trainer that chooses what is left open, and follows the recipe that results."""
+
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from circlet.data import Split
+from circlet.data.augmentation import Hook
+from circlet.data.samples import Arrays, as_arrays
+from circlet.data.splits import rows_of
+from circlet.ir import Array
+from circlet.ir.blocks import stored_copies
+from circlet.support.errors import named_errors
+from circlet.training.fit.callbacks import Callback
+from circlet.training.fit.feeds import ArrayFeed
+from circlet.training.fit.loop import BestWeights, History, is_better
+from circlet.training.fit.resumption import data_digest, weights_digest
+from circlet.training.fit.run_folder import CheckpointFolder
+from circlet.training.optimizers import RateSchedule
+from circlet.training.recipe import head_start, hold_out, linear_fit, rates
+from circlet.training.recipe.effort import FINISHING_SHARE, MANY_SAMPLES, WARMUP_SHARE, Effort
+from circlet.training.recipe.head_start import LinearHead, Values
+from circlet.training.recipe.main_run import MainRun, Starts, WaryBest
+from circlet.training.recipe.recipe import Recipe
+from circlet.training.streaming import Data, take_data
+from circlet.training.trainer import Trainer
+
+SHARPNESS = 0.4
+"""A solved head is sure of the samples that it has seen, and so would pass back few gradients."""
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the caller has settled about the run. None leaves a thing open."""
+
+    schedule: str | None
+    warmup: float | None
+    patience: int | None
+    keep_best: bool | None
+    augment: Hook | None
+    validation_split: float | None
+
+
+class Tuner(Trainer):
+    """Call `take`, `hold_out`, `choose`, `follow` and `finish`, in that order."""
+
+    recipe: Recipe
+    is_resumed = False
+    held_out: Arrays | None = None
+    validation: Data | None = None
+    """The same samples, as the loss takes them."""
+    first_answers: Array | None = None
+    """Which of them the model had right before training, if each has one label."""
+    _starts: Starts | None = None
+    _rewinds_to: int | None = None
+
+    def take(self, training: Split, wishes: Wishes, epochs: int | None, searches: bool) -> None:
+        """It `searches` for a rate unless it is given one."""
+        self.wishes, self._epochs, self.searches = wishes, epochs, searches
+        self.first_model = self._runner.spec.model
+        self.samples = as_arrays(self._runner.spec.interface, *training)
+        runner = self._decide(self.samples)
+        self.data = take_data(runner.spec.objective, self.samples)
+        runner.prepare(self.data, None)
+        self._head = head_start.head_in_training(runner.spec)
+        self.has_new_head = bool(self._head and head_start.blank_classes(self._head).all())
+        self._linear = self._head and LinearHead.of(runner, self._head, self.data.tasks)
+        self._feed = ArrayFeed(runner, self.data, self.samples, True, wishes.augment)
+        self._effort = Effort.of(self.plan, self.settings.batch_size, self.data.samples)
+
+    def hold_out(self, validation: Split | None, saved: Recipe | None, is_a_share: bool) -> None:
+        """Without `validation`, a search sets some of the training samples aside."""
+        runner, wishes = self._runner, self.wishes
+        if saved:
+            self._resume(saved, is_a_share)
+        else:
+            rows = self._rows_to_hold() if self.searches and not validation else []
+            epochs = self._effort.epochs if self._epochs is None else self._epochs
+            warmup, keeps_best = wishes.warmup or 0.0, wishes.keep_best is not False
+            self.recipe = Recipe(
+                epochs, wishes.schedule, warmup, keeps_best, is_a_share, held_rows=rows
+            )
+        RateSchedule(self.recipe.schedule, self.recipe.warmup, self.recipe.epochs)  # checks them
+        if validation:
+            self.held_out = as_arrays(runner.spec.interface, *validation)
+        elif rows := self.recipe.held_rows:
+            self.held_out = rows_of(self.samples, np.array(rows))
+            self._feed.rows = np.setdiff1d(self._feed.rows, rows)
+        if self.held_out:
+            with named_errors("the validation data"):
+                self.validation = take_data(runner.spec.objective, self.held_out)
+            runner.prepare(self.data, self.validation)
+            self.first_answers = self.held_out_answers()
+
+    @property
+    def unseen(self) -> Arrays | None:
+        """The held-out samples, unless the weights that `follow` ends on may have learned them."""
+        recipe = self.recipe
+        may_learn = recipe.held_rows and not (recipe.keeps_best or self.wishes.patience)
+        return None if may_learn else self.held_out
+
+    def held_out_answers(self) -> Array | None:
+        return hold_out.right_answers(self._runner, self.validation) if self.validation else None
+
+    def _rows_to_hold(self) -> list[int]:
+        runner, tasks = self._runner, self.data.tasks
+        is_right = None if self.has_new_head else hold_out.right_answers(runner, self.data)
+        group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size
+        return list(hold_out.held_rows(self.samples, is_right, group, self.settings.seed).tolist())
+
+    def _resume(self, recipe: Recipe, is_a_share: bool) -> None:
+        wishes, self.is_resumed = self.wishes, True
+        if recipe.all_data_after == 0:
+            recipe = replace(recipe, held_rows=[])
+        elif self._epochs not in (None, recipe.epochs):
+            self._rewinds_to, recipe = recipe.all_data_after, replace(recipe, all_data_after=None)
+        self.recipe = replace(
+            recipe,
+            epochs=recipe.epochs if self._epochs is None else self._epochs,
+            schedule=wishes.schedule or recipe.schedule,
+            warmup=recipe.warmup if wishes.warmup is None else wishes.warmup,
+            keeps_best=recipe.keeps_best if wishes.keep_best is None else wishes.keep_best,
+            sets_share_aside=is_a_share,
+        )
+
+    def choose(self, folder: Path | None, announce: Callable[[str], None]) -> None:
+        """The weights are the original ones again afterwards."""
+        if self.is_resumed:
+            return
+        if not self.searches:
+            if self.has_new_head and self._epochs is None and self.learning_rate:
+                self._fit_head()
+            return
+        announce("Fitting the last layer")
+        self._fit_head()
+        wishes, epochs = self.wishes, self.recipe.epochs
+        trials = self._try_rates(folder, announce) if self.validation else {}
+        if self._epochs is None and self._starts and not self.validation:
+            epochs = 0  # nothing could tell whether more than the head should train
+        self.recipe = replace(
+            self.recipe,
+            epochs=epochs,
+            schedule=wishes.schedule or "cosine",
+            warmup=round(WARMUP_SHARE * epochs, 1) if wishes.warmup is None else wishes.warmup,
+            trials=[list(pair) for pair in trials.items()],
+            all_data_after=self._all_data_after(epochs),
+        )
+
+    def _all_data_after(self, epochs: int) -> int | None:
+        if not self.recipe.held_rows or self.wishes.patience:
+            return None
+        if not self.recipe.keeps_best:
+            return 0
+        finishing = int(FINISHING_SHARE * epochs)
+        return epochs - finishing if finishing and self.data.samples <= MANY_SAMPLES else None
+
+    def _fit_head(self) -> None:
+        runner, effort, linear = self._runner, self._effort, self._linear
+        if linear:
+            rows = linear.rows(self.data, self._feed.rows, effort.head_flops)
+            has_bias, seed = linear.bias is not None, self.settings.seed
+            penalty = linear_fit.cross_validate(rows, has_bias, effort.head_flops, seed)
+            fitted = linear_fit.fit(rows, penalty, has_bias)
+            sharpness = 1.0 if linear.link == "identity" else SHARPNESS
+            starts = Starts(linear.values(fitted, rows), linear.values(fitted, rows, sharpness))
+            if self._is_a_gain(starts.head_only):
+                self._starts = starts
+                self.recipe = replace(self.recipe, head_start="solved", penalty=list(penalty))
+                return
+        if self._head and self.has_new_head:
+            steps = effort.trial_steps * (3 if self.settings.memory else 12)
+            if values := head_start.stepped(
+                runner, self._head, self.samples, self._feed.rows, steps
+            ):
+                self._starts = Starts(values, values)
+                self.recipe = replace(self.recipe, head_start="stepped")
+
+    def _is_a_gain(self, values: Values) -> bool:
+        runner, data = self._runner, self.validation or self.data
+        before = runner.evaluate(data)
+        runner.state.hold(values)
+        try:
+            after = runner.evaluate(data)
+        finally:
+            runner.state.start_over()
+        return is_better(after, before) or after["loss"] < before["loss"]
+
+    def _try_rates(
+        self, folder: Path | None, announce: Callable[[str], None]
+    ) -> dict[float, float]:
+        runner, steps = self._runner, self._effort.trial_steps
+        start = self._starts.of_run if self._starts else {}
+
+        def loss_at(rate: float) -> float:
+            assert self.validation
+            announce(f"Trying a rate of {rate:g}")
+            return rates.trial(runner, self._feed, self.validation, start, steps, rate)
+
+        with CheckpointFolder(folder) if folder else contextlib.nullcontext():
+            journal = rates.Journal(folder, self._search_key() if folder else "")
+            rate, trials = rates.search(self.settings.optimizer, loss_at, journal)
+        runner.state.start_over()
+        runner.set_learning_rate(rate)
+        return trials
+
+    def _search_key(self) -> str:
+        """Of all that a trial's loss depends on."""
+        import hashlib
+
+        runner = self._runner
+        assert self.validation
+        parts: list[Any] = [data_digest(self.data), data_digest(self.validation)]
+        parts += [weights_digest(runner.state), runner.spec.checkpoint_spec.fingerprints]
+        parts += [runner.settings_in_effect(), repr(self.wishes.augment)]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def _keeper(self) -> BestWeights | None:
+        recipe, wishes = self.recipe, self.wishes
+        is_ranked = recipe.keeps_best or wishes.patience or recipe.all_data_after
+        if not (self.validation and is_ranked):
+            return None
+        if recipe.held_rows:
+            return WaryBest(self._runner, self.validation, recipe.all_data_after or recipe.epochs)
+        return BestWeights(self._runner, self.validation)
+
+    def follow(
+        self, callbacks: Sequence[Callback], test: Split | None, folder: Path | None, seconds: float
+    ) -> History:
+        """If it keeps the best, it ends on those that the held-out samples have not trained.
+
+        The `test` data is scored after each epoch if nothing else is, and nothing is chosen.
+        """
+        recipe, wishes, runner = self.recipe, self.wishes, self._runner
+        watched = None if recipe.all_data_after == 0 else self.validation
+        if test and not watched:
+            watched = take_data(runner.spec.objective, as_arrays(runner.spec.interface, *test))
+            runner.prepare(self.data, watched)
+        is_scheduled = recipe.schedule is not None or recipe.warmup
+        self._run = MainRun(
+            runner,
+            self._feed,
+            watched,
+            recipe.epochs,
+            True,
+            callbacks,
+            RateSchedule(recipe.schedule, recipe.warmup, recipe.epochs) if is_scheduled else None,
+            wishes.patience if self.validation else None,
+            recipe.keeps_best,
+            self._keeper(),
+            recipe,
+            self._starts,
+            self._rewinds_to,
+        )
+        if folder is None:
+            return self._run.run()
+        history = self._run.run_in_folder(folder, seconds, self._resumption)
+        (folder / rates.JOURNAL).unlink(missing_ok=True)
+        return history
+
+    def finish(self, history: History) -> bool:
+        """Go on to weights that have also learned from the held-out samples, if there are any."""
+        runner, keeper = self._runner, self._run.keeper
+        if not self.recipe.keeps_best:
+            return False
+        final = keeper.last if isinstance(keeper, WaryBest) and self._run.is_finishing else None
+        is_head_only = history.best_epoch == 0 and self.recipe.penalty and self.recipe.held_rows
+        if not (final or is_head_only) or not self.validation:
+            return False
+        judged, scores = stored_copies(runner.state.model_values), runner.evaluate(self.validation)
+        runner.state.hold(final or self._head_for_all_data())
+        after = runner.evaluate(self.validation)
+        if is_better(scores, after) and scores["loss"] < after["loss"]:
+            runner.state.hold(judged)
+            return False
+        return True
+
+    def _head_for_all_data(self) -> Values:
+        linear, penalty = self._linear, linear_fit.Penalty(*self.recipe.penalty or ())
+        assert linear
+        self._runner.state.start_over()
+        rows = linear.rows(self.data, np.arange(self.data.samples), self._effort.head_flops)
+        return linear.values(linear_fit.fit(rows, penalty, linear.bias is not None), rows)
