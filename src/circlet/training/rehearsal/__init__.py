@@ -1,0 +1,7 @@
+"""Keeping the classes that the training data lacks, with inputs made from the model itself."""
+
+from circlet.training.rehearsal.material import Rehearsal, absent_classes, rehearse
+from circlet.training.rehearsal.retreat import retreat
+from circlet.training.rehearsal.stand_ins import CannotRehearse
+
+__all__ = ["CannotRehearse", "Rehearsal", "absent_classes", "rehearse", "retreat"]

@@ -1,0 +1,135 @@
+"""Which classes are absent, and all that it takes to rehearse them."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from circlet.analysis.logits import score_count
+from circlet.data.spool import CHUNK_BYTES, spooled
+from circlet.ir import FLOAT32, Array, Model, is_byte
+from circlet.quant.rounding import rounded_model
+from circlet.support.errors import BudgetError, UnsupportedError
+from circlet.training.rehearsal.examples import Examples, pieces_of
+from circlet.training.rehearsal.forgetting import Gauge
+from circlet.training.rehearsal.scorer import Scorer, margins, softmax
+from circlet.training.rehearsal.stand_ins import SCOUTS, CannotRehearse, Maker
+from circlet.training.rehearsal.synthesis import STEPS
+
+FREE_FLOPS, EPOCHS_OF_WORK = 1.6e11, 5
+"""Synthesis may take the first, and besides as much as so many epochs on the user's data."""
+FLOPS_PER_VALUE = 1500
+"""What a step's Fourier transforms and other array work are worth, for each value of a sample."""
+FEWEST_SAMPLES, MOST_SAMPLES = 128, 1200
+PROBE_SHARE = 0.4
+MOST_WITNESSES = 128
+WORKING_COPIES = 16
+"""Of the samples that are being synthesized."""
+USER_SHARE = 0.25
+"""The least that the user's samples should make up of what is trained on."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rehearsal:
+    absent: tuple[int, ...]
+    x: Array
+    """Samples to train on, as real values in float32. Large ones lie in a temporary file."""
+    y: Array
+    """The original's probabilities for them, [sample, score], with zeros for any added class."""
+    start: Model
+    gauge: Gauge
+    threads: int | None
+    memory: int | None
+
+    def joined(self, x: Any, y: Any) -> tuple[Array, Array]:
+        """The user's samples, repeated if they are few, and then the rehearsed ones."""
+        examples = Examples.of_classifier(self.start, x, y)
+        repeats = round(len(self.x) * USER_SHARE / (1 - USER_SHARE) / len(examples))
+        rows = np.tile(np.arange(len(examples)), max(repeats, 1))
+        marks = examples.labels[rows, None] == np.arange(examples.classes)[-self.y.shape[1] :]
+        inputs = spooled(itertools.chain(examples.pieces(rows), pieces_of(self.x)))
+        return inputs, np.concatenate([marks.astype(FLOAT32), self.y])
+
+    def scorer(self, model: Model) -> Scorer:
+        return Scorer(rounded_model(model), self.x.shape[1:], self.threads, self.memory)
+
+    def forgotten(self, tuned: Model) -> float:
+        """A cautious estimate of the points of accuracy that it has lost on the absent classes."""
+        return self.gauge.lost(self.gauge.logits(self.scorer(tuned)))
+
+
+def _old_classes(original: Model, examples: Examples) -> int:
+    return min(max(score_count(original.graph), 2), examples.classes)
+
+
+def _absent(original: Model, examples: Examples) -> tuple[int, ...]:
+    old = np.arange(_old_classes(original, examples))
+    return tuple(np.setdiff1d(old, examples.labels).tolist())
+
+
+def absent_classes(
+    original: Model, start: Model, x: Any, y: Any, loss: str | None = None
+) -> tuple[int, ...]:
+    """The classes of `original` that have no sample; none unless it gives a sample one class.
+
+    `start` is the same model or one with added classes, not one whose head was replaced.
+    """
+    return _absent(original, Examples(start, x, y, loss))
+
+
+def _affordable(scorer: Scorer, examples: Examples) -> int:
+    model_flops = scorer.slope_flops()
+    # A pass without the weights' gradients is two thirds of a training step.
+    allowed = FREE_FLOPS + EPOCHS_OF_WORK * len(examples) * 1.5 * model_flops
+    each = (STEPS + 1) * (model_flops + FLOPS_PER_VALUE * math.prod(examples.shape))
+    count = int(allowed / each) - SCOUTS
+    if count < FEWEST_SAMPLES:
+        raise CannotRehearse("making samples of them would take far longer than training")
+    return min(count, MOST_SAMPLES)
+
+
+def _check_input(model: Model) -> None:
+    for each in model.inputs:
+        if not (each.dtype == FLOAT32 or (is_byte(each) and each.quantization)):
+            raise CannotRehearse("the model takes whole numbers, which have no gradient")
+    if len(model.inputs) > 1:
+        raise CannotRehearse("the model has several inputs")
+
+
+def rehearse(
+    original: Model,
+    start: Model,
+    x: Any,
+    y: Any,
+    *,
+    seed: int = 0,
+    threads: int | None = None,
+    memory: int | None = None,
+) -> Rehearsal:
+    """For data with `absent_classes`. Raises CannotRehearse if nothing can stand in for them."""
+    _check_input(original)
+    examples = Examples.of_classifier(start, x, y)
+    absent, old_classes = _absent(original, examples), _old_classes(original, examples)
+    assert absent
+    try:
+        scorer = Scorer(rounded_model(original), examples.shape, threads, memory)
+        count = _affordable(scorer, examples)
+    except (UnsupportedError, BudgetError) as error:
+        raise CannotRehearse(f"no gradient can be taken at the model's input: {error}") from None
+
+    rows = examples.some_rows(MOST_WITNESSES, below=old_classes)
+    witnesses = spooled(examples.pieces(rows))
+    logits = scorer.logits(pieces_of(witnesses)) if len(rows) else np.empty((0, old_classes))
+    piece_bytes = min(CHUNK_BYTES, memory // WORKING_COPIES) if memory else CHUNK_BYTES
+    maker = Maker(scorer, examples, np.array(absent), seed, piece_bytes)
+    lead = maker.typical_lead(margins(logits, examples.labels[rows]))
+    numbers = np.split(np.arange(count), [round(PROBE_SHARE * count)])
+    probes, taught = (maker.make(some, lead) for some in numbers)
+
+    targets = np.zeros((len(taught.x), examples.classes), FLOAT32)
+    targets[:, :old_classes] = softmax(taught.logits)
+    targets = targets[:, -score_count(start.graph) :]
+    gauge = Gauge(absent, probes, witnesses, logits)
+    return Rehearsal(absent, taught.x, targets, start, gauge, threads, memory)
