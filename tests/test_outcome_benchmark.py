@@ -1,0 +1,40 @@
+"""The outcome benchmark's scoring, on a model whose answers are known."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+PROGRAM = """
+import numpy as np
+from benchmarks import outcome_scenarios as scenarios, outcomes
+
+def corners(folder):
+    "The model mistakes one class of four."
+    file = scenarios._OnnxFile({"w": np.eye(4)[[0, 1, 2, 0]] / 10})
+    file.add("Softmax", file.add("MatMul", "x", "w"))
+    y = np.arange(200) % 4
+    part = scenarios._part(np.eye(4)[y] + np.random.default_rng(0).normal(0, 0.01, (200, 4)), y)
+    return scenarios.Scenario(file.write(folder / "model.onnx", [4], 4), part, part)
+
+scenarios.SCENARIOS["corners"] = corners
+outcomes.main()
+"""
+
+
+def test_the_table_has_each_score_and_skips_what_is_missing(tmp_path, monkeypatch):
+    monkeypatch.delenv("CIRCLET_CORPUS", raising=False)
+    cache = tmp_path / "cache.json"
+    command = [sys.executable, "-c", PROGRAM, "turned_sensor", "corners", "--cache", cache]
+    command += ["--seeds", "0"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Skipping turned_sensor: it needs datasets/st_har.npz" in done.stderr
+    header, _, row = (line.split(" | ") for line in done.stdout.splitlines()[:3])
+    cells = dict(zip(header, row, strict=True))
+    assert (cells["Original"], cells["By hand"]) == ("75.0", "100.0")
+    assert float(cells["No flags"]) >= 75
+    assert "corners" in cache.read_text()
