@@ -204,3 +204,48 @@ def test_winning_samples_from_an_overlapping_class_counts_as_a_loss():
     leaning = model.with_weights({bias: real_values(bias) + np.float32([0.3, 0, 0])})
     absent = x_test[y_test == 1], y_test[y_test == 1]
     assert rehearsal.forgotten(leaning) >= accuracy(model, *absent) - accuracy(leaning, *absent) > 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_data_without_variety_gives_too_little_to_start_from():
+    model, blank = three_classes(), (np.zeros((5, FEATURES)), np.zeros(5, int))
+    for x, y in (blank, clusters([0], 1)):
+        with pytest.raises(CannotRehearse, match="found that the model takes for"):
+            rehearse(model, model, x, y, threads=1)
+
+
+def test_a_thousand_classes_are_too_many():
+    model, (x, y) = mlp(FEATURES, 1000, "SOFTMAX"), clusters([0, 1, 2], 5)
+    assert absent_classes(model, model, x, y) == tuple(range(3, 1000))
+    with pytest.raises(CannotRehearse, match="at most 100 classes"):
+        rehearse(model, model, x, y)
+
+
+def test_a_file_may_have_a_batch_size_of_its_own():
+    model = trained(mlp(FEATURES, 3, "SOFTMAX", batch=4), *clusters([0, 1, 2], 100))
+    rehearsal = rehearse(model, model, *clusters([0], 21), threads=1)
+    assert_close(rehearsal.y, circlet.Session(model).run(rehearsal.x)[0])
+
+
+def test_too_much_work_is_refused_at_once():
+    net = Net()
+    x = net.conv(net.input(1, 512, 512, 3), 4, padding="SAME")
+    pooled = net.op("MEAN", x, net.ints([1, 2]), keep_dims=False)
+    model = net.model(net.op("SOFTMAX", net.dense(pooled, 3)))
+    with pytest.raises(CannotRehearse, match="far longer than training"):
+        rehearse(model, model, np.ones((2, 512, 512, 3), np.float32), np.zeros(2, int))
+
+
+def test_retreat_undoes_a_bias_that_is_too_eager():
+    original = three_classes()
+    x, y = clusters([4], 40)
+    new, old = (x, y - 1), clusters([0, 1, 2], 200, seed=1)
+    start = circlet.replace_head(original, 4, keep=True)
+    rehearsal = rehearse(original, start, *new, threads=1)
+    tuned = trained(start, *rehearsal.joined(*new))
+    bias = list(tuned.parameters.values())[-1]
+    eager = tuned.with_weights({bias: real_values(bias) + np.float32([0, 0, 0, 20])})
+    assert accuracy(eager, *old) < 50
+    kept = retreat(rehearsal, eager, *new, limit=rehearsal.forgotten(tuned))
+    assert accuracy(original, *old) - accuracy(kept, *old) <= 3
+    assert accuracy(kept, clusters([4], 200, seed=1)[0], np.full(200, 3)) > 50

@@ -13,6 +13,9 @@ from circlet.training.rehearsal.examples import pieces_of
 from circlet.training.rehearsal.scorer import Scorer, margins, softmax
 from circlet.training.rehearsal.stand_ins import StandIns
 
+LIMIT = 2.5
+"""The estimate to accept, where the true loss is to stay within three points."""
+
 SHARE_OF_GAINS = 0.3
 """A margin that grew shows a change that may go the other way on real samples."""
 SHARE_OF_DRIFT = 0.5

@@ -23,6 +23,7 @@ FREE_FLOPS, EPOCHS_OF_WORK = 1.6e11, 5
 FLOPS_PER_VALUE = 1500
 """What a step's Fourier transforms and other array work are worth, for each value of a sample."""
 FEWEST_SAMPLES, MOST_SAMPLES = 128, 1200
+FEWEST_PER_CLASS = 12
 PROBE_SHARE = 0.4
 MOST_WITNESSES = 128
 WORKING_COPIES = 16
@@ -79,13 +80,13 @@ def absent_classes(
     return _absent(original, Examples(start, x, y, loss))
 
 
-def _affordable(scorer: Scorer, examples: Examples) -> int:
+def _affordable(scorer: Scorer, examples: Examples, classes: int) -> int:
     model_flops = scorer.slope_flops()
     # A pass without the weights' gradients is two thirds of a training step.
     allowed = FREE_FLOPS + EPOCHS_OF_WORK * len(examples) * 1.5 * model_flops
     each = (STEPS + 1) * (model_flops + FLOPS_PER_VALUE * math.prod(examples.shape))
     count = int(allowed / each) - SCOUTS
-    if count < FEWEST_SAMPLES:
+    if count < max(FEWEST_SAMPLES, FEWEST_PER_CLASS * classes):
         raise CannotRehearse("making samples of them would take far longer than training")
     return min(count, MOST_SAMPLES)
 
@@ -113,9 +114,11 @@ def rehearse(
     examples = Examples.of_classifier(start, x, y)
     absent, old_classes = _absent(original, examples), _old_classes(original, examples)
     assert absent
+    if FEWEST_PER_CLASS * len(absent) > MOST_SAMPLES:
+        raise CannotRehearse(f"at most {MOST_SAMPLES // FEWEST_PER_CLASS} classes can be rehearsed")
     try:
         scorer = Scorer(rounded_model(original), examples.shape, threads, memory)
-        count = _affordable(scorer, examples)
+        count = _affordable(scorer, examples, len(absent))
     except (UnsupportedError, BudgetError) as error:
         raise CannotRehearse(f"no gradient can be taken at the model's input: {error}") from None
 

@@ -11,6 +11,7 @@ from circlet.ir.storage import real_values
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import UnsupportedError
 from circlet.training.rehearsal.examples import Examples
+from circlet.training.rehearsal.forgetting import LIMIT
 from circlet.training.rehearsal.material import Rehearsal
 from circlet.training.rehearsal.scorer import softmax
 
@@ -64,7 +65,9 @@ def _logits(rehearsal: Rehearsal, model: Model, examples: Examples, rows: Array)
     return [rehearsal.gauge.logits(scorer), scorer.logits(examples.pieces(rows))]
 
 
-def retreat(rehearsal: Rehearsal, tuned: Model, x: Any, y: Any, limit: float = 3.0) -> Model | None:
+def retreat(
+    rehearsal: Rehearsal, tuned: Model, x: Any, y: Any, limit: float = LIMIT
+) -> Model | None:
     """The model between the start and `tuned` that is best on (x, y) and forgets at most `limit`.
 
     It is rounded as its file would be. Whether it has learned enough is for the caller to judge.
