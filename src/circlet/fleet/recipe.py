@@ -19,7 +19,7 @@ RATE, BATCH_SIZE = 1e-2, 8
 SAMPLES_PER_ROUND, MOST_EPOCHS = 256, 5
 
 # Later, a head that is fitted to one device's data only pulls the devices apart.
-HEAD_ROUNDS, HEAD_RATE = 3, 1e-2
+HEAD_ROUNDS, HEAD_RATE = 3, 3e-2
 HEAD_SAMPLES_PER_ROUND, MOST_HEAD_EPOCHS = 640, 10
 
 OPTIMIZER_SETTINGS = ("optimizer", "lr", "momentum", "beta1", "beta2", "eps", "weight_decay")
@@ -65,6 +65,11 @@ def _fit_head(trainer: Trainer, data: Split) -> None:
         trainer.set_weights(head.get_weights())
 
 
+def decay(done: float, rounds: int) -> float:
+    """The share of the rate that is left after that many rounds."""
+    return min(2 * (1 - done / rounds), 1)
+
+
 def train_round(trainer: Trainer, data: Split, recipe: Recipe, number: int, rounds: int) -> float:
     """Returns the loss of its last epoch."""
     if recipe.has_new_head and number <= HEAD_ROUNDS:
@@ -78,7 +83,6 @@ def train_round(trainer: Trainer, data: Split, recipe: Recipe, number: int, roun
 
     def factor(done: float, total: float) -> float:
         warmth = min((done + 1 / batches) / total, 1) if is_cold else 1
-        left = 1 - (number - 1 + done / total) / rounds
-        return warmth * min(2 * left, 1)
+        return warmth * decay(number - 1 + done / total, rounds)
 
     return float(trainer.fit(*data, epochs, schedule=factor)["loss"][-1])

@@ -16,7 +16,7 @@ from circlet.fleet.config import (
     read_run_config,
 )
 from circlet.fleet.protocol import BEST, HeldOut, Payload, log, to_record
-from circlet.fleet.recipe import choose_recipe
+from circlet.fleet.recipe import choose_recipe, decay
 from circlet.fleet.rounds import Supervisor, Transport
 from circlet.fleet.shared_model import ROUNDS, SharedModel
 from circlet.fleet.strategies import Aggregator, choose_strategy
@@ -182,6 +182,8 @@ def _serve(grid: Grid, config: RunConfig, aggregator: Aggregator) -> None:
         take_up_run(shared, config)
         shared.held_out = _held_out(shared, config, settings.seed)
         payload = _for_run(payload, original, model, shared, config)
+        if payload.recipe:
+            aggregator.pace = lambda number: decay(number - 0.5, config.rounds)
         transport = Transport(grid, payload, config.timeout)
         supervisor = Supervisor(
             aggregator, shared, transport, payload, config.rounds, config.max_examples, after_round

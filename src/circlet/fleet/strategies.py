@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +79,8 @@ class Aggregator:
         self.strategy = strategy
         self._in_strides, self._selects_all_sound = in_strides or {}, selects_all_sound
         self._stride: float | None = None
+        self.pace: Callable[[int], float] = lambda number: 1.0
+        """The share of their first rate at which the devices train in a round."""
         self._core: Any = strategy
         while isinstance(inner := getattr(self._core, "strategy", None), Strategy):
             self._core = inner  # Flower's wrappers for differential privacy
@@ -93,7 +95,7 @@ class Aggregator:
         if self._in_strides:
             self._stride = self._stride or _stride(weights, replies)
         for option, factor in self._in_strides.items():
-            setattr(self._core, option, factor * (self._stride or LEAST_STRIDE))
+            setattr(self._core, option, factor * self.pace(number) * (self._stride or LEAST_STRIDE))
         if self._selects_all_sound:
             self._core.num_nodes_to_select = max(1, len(replies) - self._core.num_malicious_nodes)
         return self.strategy.aggregate_train(number, replies)
