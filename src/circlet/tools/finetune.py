@@ -226,7 +226,7 @@ def finetune(
         tuner.evaluate(*scored)
         judged = rounded_model(tuner.model)
         reason = None if keep_best is False else objection(tuner, judged, original)
-        has_gone_on = reason is None and tuner.finish(history)
+        has_gone_on = reason is None and tuner.finish()
         tuned = original if reason else _delivered(tuner, files.output)
     shown = judged if reason or (has_gone_on and not test) else tuned
     after = score_like(tuner, shown, *scored, metrics="samples")

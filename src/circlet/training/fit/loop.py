@@ -53,13 +53,16 @@ class BestWeights:
             self._scores = dict(scores)
             self.best = Best(epoch, stored_copies(self._runner.state.model_values))
 
+    def _still_stands(self, scores: Mapping[str, float]) -> bool:
+        return not is_better(self._scores, scores)  # the trainer may have begun with these
+
     def offer_saved(self, saved: Best) -> None:
         """It is scored again, since the validation data may have changed."""
         current = stored_copies(self._runner.state.model_values)
         try:
             self._runner.state.hold(saved.model_values)
             scores = self._runner.evaluate(self._held_out)
-            if not is_better(self._scores, scores):  # the trainer may have begun with these
+            if self._still_stands(scores):
                 self._scores, self.best = scores, saved
         finally:
             self._runner.state.hold(current)

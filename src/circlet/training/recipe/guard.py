@@ -11,7 +11,7 @@ from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
 from circlet.support.text import format_metrics
 from circlet.training.fit.loop import accuracy_gain, is_better
-from circlet.training.recipe.hold_out import has_one_label, labels_of, pieces
+from circlet.training.recipe.hold_out import changes, has_one_label, labels_of, pieces
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Scored
 from circlet.training.trainer import score_like
@@ -36,10 +36,9 @@ def is_plainly_worse(new: Scores, old: Scores, samples: int) -> bool:
     return -accuracy_gain(new, old) > PLAIN_ERRORS * math.sqrt(variance / samples)
 
 
-def _mends_more_than_it_breaks(before: Array, after: Array) -> bool:
+def _is_no_chance(mended: float, broke: float) -> bool:
     """By a standard error of McNemar's test."""
-    mended, broken = int(np.sum(after & ~before)), int(np.sum(before & ~after))
-    return mended - broken >= math.sqrt(mended + broken)
+    return mended - broke >= math.sqrt(mended + broke)
 
 
 def _labels(data: Scored) -> Array:
@@ -82,8 +81,14 @@ def _has_learned(tuner: Tuner, held_out: Scored, scores: Scores) -> bool:
     is_tuned = bool(tuner.recipe.trials)  # a short run at a given rate may only be on its way
     if not has_one_label(held_out.tasks):
         return not (is_tuned and tuner.samples.targets) or _beats_the_mean(held_out, loss)
-    if tuner.has_new_head and not (is_tuned and held_out.samples >= ENOUGH_TO_CONDEMN):
+    judged = tuner.recipe.cross_validation
+    if judged and _beats_guessing(tuner.data, tuner.data, judged["accuracy"], judged["loss"]):
         return True
+    count = tuner.data.samples if judged else held_out.samples
+    if tuner.has_new_head and not (is_tuned and count >= ENOUGH_TO_CONDEMN):
+        return True
+    if judged and tuner.is_head_only:
+        return False
     return _beats_guessing(tuner.data, held_out, scores["accuracy"], loss)
 
 
@@ -116,14 +121,24 @@ def _is_a_gain(tuner: Tuner, trained: Model, rival: Model, after: Scores, before
 def _no_gain(tuner: Tuner, rival: Model, name: str, before: Scores) -> Objection:
     if before.get("accuracy") == 1 and score_like(tuner, rival, tuner.samples)["accuracy"] == 1:
         return Objection(f"{name} gets every sample right already", "Add some that it gets wrong")
-    part = "validation" if tuner.validation else "training"
-    cause = f"No epoch beat {name} on the {part} data, where it has {format_metrics(before)}"
+    part = "held-out" if tuner.validation else "the training"
+    cause = f"No epoch beat {name} on {part} data, where it has {format_metrics(before)}"
     return Objection(cause, _advice(tuner))
+
+
+def _changes(tuner: Tuner, cross_validation: Scores | None) -> tuple[float, float]:
+    if cross_validation:
+        return cross_validation["mended"], cross_validation["broke"]
+    before, after = tuner.first_answers, tuner.held_out_answers()
+    return (0, 0) if before is None or after is None else changes(before, after)
 
 
 def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None:
     """To delivering `trained`, which has the tuner's weights as a file rounds them."""
     name, judged_on = original.label, tuner.held_out or tuner.samples
+    cross_validation = tuner.recipe.cross_validation if tuner.is_head_only else None
+    if cross_validation:
+        judged_on = tuner.samples
     if not (tuner.validation or tuner.has_new_head or tuner.is_resumed):
         cause = f"The samples are too few to show whether training beat {name}"
         return Objection(cause, "Give at least two of a class")
@@ -134,18 +149,17 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
         # A resumed run may have begun by asking for its last epoch.
         if not (tuner.recipe.keeps_best or is_plainly_worse(after, before, judged_on.count)):
             return None
-        if not _is_a_gain(tuner, trained, rival, after, before):
+        holds_up = not cross_validation or cross_validation["accuracy"] >= before["accuracy"]
+        if not (holds_up and _is_a_gain(tuner, trained, rival, after, before)):
             return _no_gain(tuner, rival, name, before)
     if tuner.validation and not _has_learned(tuner, tuner.validation, after):
+        shown = {name: (cross_validation or after)[name] for name in after}
         return Objection(
-            f"With {format_metrics(after)} on the validation data, the trained model is not "
+            f"With {format_metrics(shown)} on held-out data, the trained model is not "
             "clearly better than a guess that ignores the inputs",
             "Check that each label belongs to its sample, or add more samples",
         )
-    first, answers = None if tuner.has_new_head else tuner.first_answers, tuner.held_out_answers()
-    if first is not None and answers is not None and not _mends_more_than_it_breaks(first, answers):
-        cause = (
-            f"On the validation data, training broke almost as many answers of {name} as it mended"
-        )
+    if not (tuner.has_new_head or _is_no_chance(*_changes(tuner, cross_validation))):
+        cause = f"On held-out data, training broke almost as many answers of {name} as it mended"
         return Objection(cause, _advice(tuner))
     return None

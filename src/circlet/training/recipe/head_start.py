@@ -116,12 +116,14 @@ class LinearHead(NamedTuple):
         bias = real_values(self.bias).ravel() if self.bias else np.zeros(self.head.classes, FLOAT32)
         return Linear(1.0, matrix.reshape(-1, self.head.classes), bias)
 
+    def most_rows(self, flops: float) -> int:
+        room = min(max(self.runner.spec.settings.memory or MOST_BYTES, LEAST_BYTES), MOST_BYTES)
+        return most_rows(self.head.features, self.head.classes, flops, room)
+
     def rows(self, data: Data, rows: Array, flops: float) -> Rows:
         """The features of as many of those samples as the work and the memory allow."""
-        spec, head = self.runner.spec, self.head
-        room = min(max(spec.settings.memory or MOST_BYTES, LEAST_BYTES), MOST_BYTES)
-        count = most_rows(head.features, head.classes, flops, room)
-        rows = np.sort(np.random.default_rng(spec.settings.seed).permutation(rows)[:count])
+        rng = np.random.default_rng(self.runner.spec.settings.seed)
+        rows = np.sort(rng.permutation(rows)[: self.most_rows(flops)])
         features, targets = self._features_and_targets(data, rows)
         original = self._original()
         scores = features @ original.matrix + original.bias

@@ -51,6 +51,11 @@ def right_answers(runner: Runner, data: Scored) -> Array | None:
     return np.concatenate(masks)
 
 
+def changes(before: Array, after: Array) -> tuple[int, int]:
+    """From two such masks, how many answers were mended and how many broken."""
+    return int(np.sum(after & ~before)), int(np.sum(before & ~after))
+
+
 def held_rows(samples: Arrays, is_right: Array | None, group: int, seed: int) -> Array:
     """Each class gives its share, and so do the model's mistakes, so that the score to beat is not
     one of chance. There may be none. `group` is the number of samples that the model mixes."""

@@ -34,10 +34,13 @@ class Penalty(NamedTuple):
 
 CHOICES = {
     "trust": (0.0, 0.25, 0.5, 1.0),
-    "shrinkage": (0.003, 0.03, 0.3, 3.0, 30.0),
+    "shrinkage": (0.003, 0.03, 0.3, 3.0),
     "strength": (1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0, 100.0),
 }
-FIRST = Penalty(0.5, 0.3, 0.1)
+FOR_A_NEW_LAYER, FOR_A_KEPT_LAYER = Penalty(0.0, 3.0, 0.1), Penalty(0.5, 0.3, 0.01)
+"""Where the search begins. With few samples it seldom finds a sound reason to leave."""
+LEAST_GAIN = 0.4
+"""As a share of the loss, times the root of the rows."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,17 @@ class Rows:
     def __len__(self) -> int:
         return len(self.features)
 
+    def scores_by(self, fitted: "Linear") -> Array:
+        return np.asarray(fitted.trust * self.scores + self.features @ fitted.matrix + fitted.bias)
+
     def loss(self, fitted: "Linear") -> float:
-        scores = fitted.trust * self.scores + self.features @ fitted.matrix + fitted.bias
-        return float(self.errors(scores)[0] @ self.weights)
+        return float(self.errors(self.scores_by(fitted))[0] @ self.weights)
+
+    def are_right(self, scores: Array) -> Array:
+        """For rows that have one label."""
+        if scores.shape[1] == 1:
+            return np.asarray((scores > 0) == (self.targets > 0.5)).ravel()
+        return np.asarray(scores.argmax(1) == self.targets.argmax(1))
 
     def errors(self, scores: Array) -> tuple[Array, Array]:
         """Each row's loss, and its gradient."""
@@ -182,16 +193,28 @@ def _folds(rows: Rows, rng: "np.random.Generator") -> list[Array]:
     """Masks, each with its share of every class."""
     order = np.lexsort((rng.random(len(rows)), rows.targets.argmax(1)))
     fold_of = np.argsort(order) % FOLDS
-    count = min(FOLDS, len(rows), -(-ROWS_TO_JUDGE_BY * FOLDS // len(rows)))
-    return [fold_of == fold for fold in range(count)]
+    return [fold_of == fold for fold in range(min(FOLDS, len(rows)))]
 
 
-def cross_validate(rows: Rows, has_bias: bool, flops: float, seed: int) -> Penalty:
+def out_of_fold(rows: Rows, penalty: Penalty, has_bias: bool, seed: int) -> Array:
+    """Each row's scores, from a fit that has not seen it."""
+    scores = np.empty_like(rows.scores)
+    for fold in _folds(rows, np.random.default_rng([seed, 1])):
+        scores[fold] = rows[fold].scores_by(fit(rows[~fold], penalty, has_bias))
+    return scores
+
+
+def choose_penalty(rows: Rows, has_bias: bool, flops: float, seed: int) -> Penalty:
     """Walks along each part of the penalty in turn, for as long as the held-out loss falls."""
-    if len(rows) < 2 * rows.targets.any(0).sum():
-        return FIRST  # a fold would hold a class's only sample
+    is_kept = bool(rows.scores.any())
+    best = FOR_A_KEPT_LAYER if is_kept else FOR_A_NEW_LAYER
+    if len(rows) < 2 * (rows.targets.any(0).sum() if rows.link == "softmax" else 1):
+        return best  # a fold would hold a class's only sample
     fits = flops / _flops_of_a_fit(len(rows), rows.features.shape[1], rows.scores.shape[1])
-    folds = _folds(rows, np.random.default_rng(seed))[: max(int(fits / USUAL_PENALTIES), 1)]
+    count = min(
+        max(int(fits / USUAL_PENALTIES), 1), math.ceil(ROWS_TO_JUDGE_BY * FOLDS / len(rows))
+    )
+    folds = _folds(rows, np.random.default_rng(seed))[:count]
     pairs = [(_Solver(rows[~fold], has_bias), rows[fold]) for fold in folds]
     losses: dict[Penalty, float] = {}
 
@@ -200,12 +223,12 @@ def cross_validate(rows: Rows, has_bias: bool, flops: float, seed: int) -> Penal
             losses[penalty] = sum(unseen.loss(solver.fit(penalty)) for solver, unseen in pairs)
         return losses.get(penalty, math.inf)
 
-    best = FIRST
-    for name in ("strength", "shrinkage", *(["trust"] if rows.scores.any() else []), "strength"):
+    share = 1 - LEAST_GAIN / math.sqrt(sum(len(unseen) for _, unseen in pairs))
+    for name in ("strength", "shrinkage", *(["trust"] if is_kept else []), "strength"):
         for way in (1, -1):
             place = CHOICES[name].index(getattr(best, name))
             for value in CHOICES[name][place::way][1:]:
-                if not loss(best) > loss(candidate := best._replace(**{name: value})):
+                if not share * loss(best) > loss(candidate := best._replace(**{name: value})):
                     break
                 best = candidate
     return best

@@ -16,6 +16,10 @@ from circlet.training.streaming import Scored
 Scores = Mapping[str, float]
 LOSS_ERROR = 0.5
 """The standard error of a difference in loss, times the root of the samples, as a share."""
+FEW = 10
+"""Among so few samples, a standard error is a single answer."""
+CLEAR = 2
+"""Standard errors, for one of many comparisons."""
 
 
 class Starts(NamedTuple):
@@ -26,38 +30,52 @@ class Starts(NamedTuple):
     of_run: Mapping[str, Array]
 
 
+def loss_error(samples: int) -> float:
+    return LOSS_ERROR / math.sqrt(samples)
+
+
 def _gain(new: Scores, old: Scores, samples: int) -> tuple[float, float]:
     """In accuracy and in loss, each in standard errors. Two models share most of their mistakes,
     so a difference varies about as much as one accuracy does."""
     names = [name for name in new if name.startswith("accuracy")]
     variance = sum(max(old[name] * (1 - old[name]), 1 / samples) for name in names)
     accuracy = accuracy_gain(new, old) / math.sqrt(variance / samples) if names else 0.0
-    scale = LOSS_ERROR * max(abs(old["loss"]), 1e-30) / math.sqrt(samples)
+    scale = loss_error(samples) * max(abs(old["loss"]), 1e-30)
     return accuracy, (old["loss"] - new["loss"]) / scale
 
 
 class WaryBest(BestWeights):
     """For the few samples that a recipe sets aside, on which the best score is often luck.
 
-    So the head alone must be beaten clearly, and the epoch that the rate has decayed for stands
-    unless an earlier one was clearly better.
+    So it leans to the epoch that the rate has decayed for. If that is no clear gain on a head
+    that was fitted alone, a new task is left to the whole network, and a known one to its head.
     """
 
-    def __init__(self, runner: Runner, held_out: Scored, deciding_epoch: int) -> None:
+    def __init__(
+        self, runner: Runner, held_out: Scored, deciding_epoch: int, is_task_new: bool
+    ) -> None:
         super().__init__(runner, held_out)
-        self._deciding_epoch, self._first_scores = deciding_epoch, self._scores
+        self._deciding_epoch, self._is_task_new = deciding_epoch, is_task_new
+        self._first_scores = self._scores
         self.last: dict[str, Array] | None = None
         """The weights that `restore` replaced."""
 
     def _is_new_best(self, epoch: int, scores: Scores) -> bool:
+        if epoch == 0:
+            return True  # a head start is made only if it helps
         if self.best is None or not is_better(scores, self._first_scores):
             return is_better(scores, self._first_scores)
         accuracy, loss = _gain(scores, self._scores, self._held_out.samples)
-        if self.best.epoch == 0:
-            return accuracy > 1 or (loss > 1 and accuracy >= 0)
-        if epoch == self._deciding_epoch:
-            return (accuracy if "accuracy" in "".join(scores) else loss) > -1
-        return is_better(scores, self._scores)
+        gain = accuracy if any(name.startswith("accuracy") for name in scores) else loss
+        is_head_only = self.best.epoch == 0
+        if epoch != self._deciding_epoch:
+            return gain > CLEAR if is_head_only else is_better(scores, self._scores)
+        if is_head_only and not self._is_task_new:
+            return gain > 1 + FEW / self._held_out.samples
+        return gain > (-1 if is_head_only else -CLEAR)
+
+    def _still_stands(self, scores: Scores) -> bool:
+        return True  # the recipe names the samples
 
     def restore(self) -> None:
         self.last = stored_copies(self._runner.state.model_values)

@@ -18,6 +18,8 @@ from circlet.training.streaming import Scored
 
 FACTOR = math.sqrt(10)
 MOST_TRIALS = 5
+CLIFF = 2
+"""A rate keeps its distance from one whose loss is so many times the best."""
 WARMUP_SHARE = 0.2
 JOURNAL = "trials.json"
 
@@ -75,22 +77,41 @@ def trial(
         return math.inf
 
 
+def _boldest(losses: Mapping[int, float], tolerance: float) -> tuple[int, float]:
+    """The highest place whose loss is as good as the best, and how far past it that still holds.
+
+    A long run bears a higher rate than a brief one does, and gains more from it.
+    """
+    limit = min(losses.values()) + tolerance * abs(min(losses.values()))
+    if not math.isfinite(limit):
+        return min(losses), 0.0
+    place = max(place for place, loss in losses.items() if loss <= limit)
+    following = losses.get(place + 1)
+    if following is None:
+        return place, 0.0
+    if following > CLIFF * limit:
+        return place, -0.25
+    return place, min((limit - losses[place]) / (following - losses[place]), 0.5)
+
+
 def search(
-    optimizer: Optimizer, loss_at: Callable[[float], float], journal: Journal
+    optimizer: Optimizer, loss_at: Callable[[float], float], tolerance: float, journal: Journal
 ) -> tuple[float, dict[float, float]]:
-    """The best rate, and the loss at each that was tried. It climbs until both sides are worse."""
+    """A rate, and the loss at each that was tried. `tolerance` is the share by which two losses
+    may differ by chance. It climbs until both sides are worse."""
     first, factor = first_rate(optimizer)
     losses: dict[int, float] = {}
 
     def rate_at(place: int) -> float:
         return float(f"{first * factor**place:.1g}")
 
-    best, untried = 0, [0]
+    best, further, untried = 0, 0.0, [0]
     while untried and len(losses) < MOST_TRIALS:
         rate = rate_at(untried[0])
         if rate not in journal.losses:
             journal.add(rate, loss_at(rate))
         losses[untried[0]] = journal.losses[rate]
-        best = min(losses, key=lambda place: (losses[place], place))
+        best, further = _boldest(losses, tolerance)
         untried = [place for place in (best + 1, best - 1) if place not in losses]
-    return rate_at(best), {rate_at(place): losses[place] for place in sorted(losses)}
+    tried = {rate_at(place): losses[place] for place in sorted(losses)}
+    return float(f"{rate_at(best) * factor**further:.2g}"), tried

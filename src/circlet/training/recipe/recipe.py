@@ -22,6 +22,9 @@ class Recipe:
     """How the last layer was fitted before the run: "solved", "stepped", or not at all."""
     penalty: list[float] | None = None
     """Of a solved head."""
+    cross_validation: dict[str, float] | None = None
+    """Of a solved head on few samples: its "loss" and "accuracy" on all of them, each unseen, and
+    how many answers it "mended" and "broke"."""
     trials: list[list[float]] = field(default_factory=list)
     """Pairs of a rate and the held-out loss after a brief run at it."""
     held_rows: list[int] = field(default_factory=list)

@@ -11,7 +11,7 @@ Entries = dict[str, dict[str, Any]]
 "default"."""
 
 CHOSEN = "chosen"
-STAGES = ("held_out", "head_start", "trials", "all_data_after")
+STAGES = ("held_out", "head_start", "cross_validation", "trials", "all_data_after")
 HEAD_STARTS = {
     "solved": "Solved for the last layer on the frozen features.",
     "stepped": "Trained the last layer alone first.",
@@ -47,7 +47,8 @@ def entries_of(tuner: Tuner, given: Settings) -> Entries:
             "from": "argument" if is_given else ours if value else DEFAULT,
         }
     trials = [[rate, loss if math.isfinite(loss) else None] for rate, loss in recipe.trials]
-    stages = (len(recipe.held_rows), recipe.head_start, trials, recipe.all_data_after)
+    judged, after = recipe.cross_validation, recipe.all_data_after
+    stages = (len(recipe.held_rows), recipe.head_start, judged, trials, after)
     for name, value in zip(STAGES, stages, strict=True):
         entries[name] = {"value": value, "from": ours if value else DEFAULT}
     return entries
@@ -59,12 +60,16 @@ def settings_among(entries: Entries) -> Entries:
 
 
 def sentences(entries: Entries) -> list[str]:
-    held_out, head_start, trials, all_data_after = (entries[name]["value"] for name in STAGES)
+    held_out, head_start, judged, trials, all_data_after = (
+        entries[name]["value"] for name in STAGES
+    )
     said = []
     if held_out:
         said.append(f"Set {held_out:,} of the samples aside to choose by.")
     if head_start:
         said.append(HEAD_STARTS[head_start])
+    if judged:
+        said.append(f"That alone gets {judged['accuracy']:.1%} right in cross-validation.")
     if trials:
         results = (f"{r:g} ({'diverged' if x is None else f'{x:.3g}'})" for r, x in trials)
         said.append(f"Tried these rates briefly, with their held-out loss: {', '.join(results)}.")

@@ -22,16 +22,14 @@ from circlet.training.fit.loop import BestWeights, History, is_better
 from circlet.training.fit.resumption import data_digest, weights_digest
 from circlet.training.fit.run_folder import CheckpointFolder
 from circlet.training.optimizers import RateSchedule
-from circlet.training.recipe import head_start, hold_out, linear_fit, rates
+from circlet.training.recipe import head_fit, head_start, hold_out, rates
 from circlet.training.recipe.effort import FINISHING_SHARE, MANY_SAMPLES, WARMUP_SHARE, Effort
 from circlet.training.recipe.head_start import LinearHead, Values
-from circlet.training.recipe.main_run import MainRun, Starts, WaryBest
+from circlet.training.recipe.linear_fit import Penalty
+from circlet.training.recipe.main_run import MainRun, Starts, WaryBest, loss_error
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.streaming import Data, take_data
 from circlet.training.trainer import Trainer
-
-SHARPNESS = 0.4
-"""A solved head is sure of the samples that it has seen, and so would pass back few gradients."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +102,12 @@ class Tuner(Trainer):
         may_learn = recipe.held_rows and not (recipe.keeps_best or self.wishes.patience)
         return None if may_learn else self.held_out
 
+    @property
+    def is_head_only(self) -> bool:
+        """After `follow`, whether the weights are those of the head start."""
+        keeper = self._run.keeper
+        return bool(self.recipe.keeps_best and keeper and keeper.best and keeper.best.epoch == 0)
+
     def held_out_answers(self) -> Array | None:
         return hold_out.right_answers(self._runner, self.validation) if self.validation else None
 
@@ -162,15 +166,14 @@ class Tuner(Trainer):
     def _fit_head(self) -> None:
         runner, effort, linear = self._runner, self._effort, self._linear
         if linear:
-            rows = linear.rows(self.data, self._feed.rows, effort.head_flops)
-            has_bias, seed = linear.bias is not None, self.settings.seed
-            penalty = linear_fit.cross_validate(rows, has_bias, effort.head_flops, seed)
-            fitted = linear_fit.fit(rows, penalty, has_bias)
-            sharpness = 1.0 if linear.link == "identity" else SHARPNESS
-            starts = Starts(linear.values(fitted, rows), linear.values(fitted, rows, sharpness))
-            if self._is_a_gain(starts.head_only):
+            starts, penalty, judged = head_fit.solve(
+                linear, self.data, self._feed.rows, effort.head_flops
+            )
+            if judged["mended"] > judged["broke"] if judged else self._is_a_gain(starts.head_only):
                 self._starts = starts
-                self.recipe = replace(self.recipe, head_start="solved", penalty=list(penalty))
+                self.recipe = replace(
+                    self.recipe, head_start="solved", penalty=[*penalty], cross_validation=judged
+                )
                 return
         if self._head and self.has_new_head:
             steps = effort.trial_steps * (3 if self.settings.memory else 12)
@@ -194,6 +197,8 @@ class Tuner(Trainer):
         self, folder: Path | None, announce: Callable[[str], None]
     ) -> dict[float, float]:
         runner, steps = self._runner, self._effort.trial_steps
+        assert self.validation
+        tolerance = loss_error(self.validation.samples)
         start = self._starts.of_run if self._starts else {}
 
         def loss_at(rate: float) -> float:
@@ -203,7 +208,7 @@ class Tuner(Trainer):
 
         with CheckpointFolder(folder) if folder else contextlib.nullcontext():
             journal = rates.Journal(folder, self._search_key() if folder else "")
-            rate, trials = rates.search(self.settings.optimizer, loss_at, journal)
+            rate, trials = rates.search(self.settings.optimizer, loss_at, tolerance, journal)
         runner.state.start_over()
         runner.set_learning_rate(rate)
         return trials
@@ -225,7 +230,8 @@ class Tuner(Trainer):
         if not (self.validation and is_ranked):
             return None
         if recipe.held_rows:
-            return WaryBest(self._runner, self.validation, recipe.all_data_after or recipe.epochs)
+            deciding_epoch = recipe.all_data_after or recipe.epochs
+            return WaryBest(self._runner, self.validation, deciding_epoch, self.has_new_head)
         return BestWeights(self._runner, self.validation)
 
     def follow(
@@ -262,13 +268,13 @@ class Tuner(Trainer):
         (folder / rates.JOURNAL).unlink(missing_ok=True)
         return history
 
-    def finish(self, history: History) -> bool:
+    def finish(self) -> bool:
         """Go on to weights that have also learned from the held-out samples, if there are any."""
         runner, keeper = self._runner, self._run.keeper
         if not self.recipe.keeps_best:
             return False
         final = keeper.last if isinstance(keeper, WaryBest) and self._run.is_finishing else None
-        is_head_only = history.best_epoch == 0 and self.recipe.penalty and self.recipe.held_rows
+        is_head_only = self.is_head_only and self.recipe.penalty and self.recipe.held_rows
         if not (final or is_head_only) or not self.validation:
             return False
         judged, scores = stored_copies(runner.state.model_values), runner.evaluate(self.validation)
@@ -280,8 +286,7 @@ class Tuner(Trainer):
         return True
 
     def _head_for_all_data(self) -> Values:
-        linear, penalty = self._linear, linear_fit.Penalty(*self.recipe.penalty or ())
-        assert linear
+        assert self._linear and self.recipe.penalty
         self._runner.state.start_over()
-        rows = linear.rows(self.data, np.arange(self.data.samples), self._effort.head_flops)
-        return linear.values(linear_fit.fit(rows, penalty, linear.bias is not None), rows)
+        penalty = Penalty(*self.recipe.penalty)
+        return head_fit.solve_for_all(self._linear, self.data, penalty, self._effort.head_flops)
