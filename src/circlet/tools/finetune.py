@@ -29,8 +29,9 @@ from circlet.training.fit.loop import History
 from circlet.training.fit.resumption import run_settings
 from circlet.training.fit.run_folder import explaining_divergence, folder_path, saved_setup
 from circlet.training.optimizers import Optimizer
+from circlet.training.recipe.absence import Absence
 from circlet.training.recipe.guard import Objection, is_plainly_worse, objection
-from circlet.training.recipe.preparation import prepared_tuner
+from circlet.training.recipe.preparation import Preparation
 from circlet.training.recipe.summary import Entries as Entries
 from circlet.training.recipe.summary import entries_of
 from circlet.training.recipe.summary import sentences as sentences
@@ -204,7 +205,9 @@ def finetune(
     test = dataset.for_testing()
     if dataset.test and not dataset.scorable(dataset.test):
         logger.warning("The test data has no labels, so it is not scored")
-    tuner = prepared_tuner(start, settings, dataset, wishes, files.checkpoint, threads, files.data)
+    tuner, absence = Preparation(
+        original, start, settings, dataset, wishes, files.checkpoint, threads, files.data
+    ).tuner()
     scored: tuple[Any, Any] = test or (tuner.unseen or tuner.samples, None)
     scored_on = "test" if test else "validation" if tuner.unseen else "training"
     with named_errors(f"{files.data}, {scored_on} data" if files.data else f"{scored_on} data"):
@@ -224,11 +227,11 @@ def finetune(
     with explaining_divergence(files.checkpoint):
         # A last step that diverged must not reach the file either.
         tuner.evaluate(*scored)
-        judged = rounded_model(tuner.model)
-        reason = None if keep_best is False else objection(tuner, judged, original)
+        judged, reason = _judged(tuner, original, absence)
         has_gone_on = reason is None and tuner.finish()
-        tuned = original if reason else _delivered(tuner, files.output)
-    shown = judged if reason or (has_gone_on and not test) else tuned
+        tuned = original if reason else _delivered(tuner.model if has_gone_on else judged, files)
+    shown = rounded_model(judged) if reason or (has_gone_on and not test) else tuned
+    del judged  # its weights need not be in memory beside the file's
     after = score_like(tuner, shown, *scored, metrics="samples")
     samples, refusal = after.pop("samples"), _refusal(reason, files) if reason else None
     if refusal:
@@ -265,6 +268,19 @@ def _with_saved_seed(settings: Settings, folder: Path | None) -> Settings:
     return replace(settings, seed=seed, sources={**settings.sources, "seed": "checkpoint"})
 
 
+def _judged(
+    tuner: Tuner, original: Model, absence: Absence | None
+) -> tuple[Model, Objection | None]:
+    """The model that training has led to, and what speaks against it."""
+    model = tuner.model
+    if tuner.wishes.keep_best is False:
+        return model, None
+    kept = absence.kept(tuner, model) if absence else model
+    if isinstance(kept, Objection):
+        return model, kept
+    return kept, objection(tuner, rounded_model(kept), original)
+
+
 def _announce(observers: Sequence[Observer], stage: str) -> None:
     for observer in observers:
         observer.on_search(stage)
@@ -292,12 +308,9 @@ def _write_report(
     )
 
 
-def _delivered(tuner: Tuner, output: Path | None) -> Model:
+def _delivered(model: Model, files: RunFiles) -> Model:
     """A file may round the weights, so it is the file that gets scored and returned."""
-    model = tuner.model
-    if output is None:
+    if files.output is None:
         return rounded_model(model)
-    write_or_rescue(partial(save, model), output)
-    signature = signatures_of(model)[1]
-    del model  # its weights need not be in memory beside the file's
-    return load(output, signature=signature)
+    write_or_rescue(partial(save, model), files.output)
+    return load(files.output, signature=signatures_of(model)[1])

@@ -89,7 +89,8 @@ def _has_learned(tuner: Tuner, held_out: Scored, scores: Scores) -> bool:
         return True
     if judged and tuner.is_head_only:
         return False
-    return _beats_guessing(tuner.data, held_out, scores["accuracy"], loss)
+    own = held_out if tuner.recipe.absent_classes else tuner.data  # without made-up samples
+    return _beats_guessing(own, held_out, scores["accuracy"], loss)
 
 
 def _rivals(original: Model, tuner: Tuner) -> list[Model]:
@@ -134,7 +135,8 @@ def _changes(tuner: Tuner, cross_validation: Scores | None) -> tuple[float, floa
 
 
 def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None:
-    """To delivering `trained`, which has the tuner's weights as a file rounds them."""
+    """To delivering `trained`: the tuner's weights as a file rounds them, or after a rehearsal,
+    what is left of them."""
     name, judged_on = original.label, tuner.held_out or tuner.samples
     cross_validation = tuner.recipe.cross_validation if tuner.is_head_only else None
     if cross_validation:
@@ -159,7 +161,8 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
             "clearly better than a guess that ignores the inputs",
             "Check that each label belongs to its sample, or add more samples",
         )
-    if not (tuner.has_new_head or _is_no_chance(*_changes(tuner, cross_validation))):
+    is_compared = not (tuner.has_new_head or tuner.recipe.absent_classes)
+    if is_compared and not (_is_no_chance(*_changes(tuner, cross_validation))):
         cause = f"On held-out data, training broke almost as many answers of {name} as it mended"
         return Objection(cause, _advice(tuner))
     return None

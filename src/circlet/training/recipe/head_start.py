@@ -53,8 +53,10 @@ def head_in_training(spec: StepSpec) -> Head | None:
     return None
 
 
-def blank_classes(head: Head) -> Array:
+def blank_classes(head: Head | None) -> Array:
     """A mask of those that a new or grown head has yet to learn."""
+    if head is None:
+        return np.zeros(1, bool)
     _, matrix, forms = head.constants[0]
     if matrix not in forms:
         return np.full(head.classes, not real_values(matrix).any())

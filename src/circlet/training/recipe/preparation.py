@@ -2,21 +2,28 @@
 
 import contextlib
 import logging
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from circlet.data import Dataset, Split
 from circlet.data.samples import as_arrays
 from circlet.data.splits import split
+from circlet.formats.checkpoints import Setup
 from circlet.ir import Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import BudgetError, DataError, named_errors
 from circlet.training.fit.run_folder import saved_setup
 from circlet.training.optimizers import RelativeAdam
+from circlet.training.recipe.absence import RATE, Absence, epochs_for
 from circlet.training.recipe.effort import batch_size_for
 from circlet.training.recipe.hold_out import SHARE
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.recipe.tuner import Tuner, Wishes
+from circlet.training.rehearsal import absent_classes
 from circlet.training.settings import AUTO, DEFAULT, Settings, arguments_of
 
 log = logging.getLogger("circlet")
@@ -34,59 +41,122 @@ def _for_a_search(settings: Settings, interface: Interface, samples: int) -> Set
     return settings
 
 
-def _parts(
-    data: Dataset, share: float | None, wants_share: bool, seed: int
-) -> tuple[Split, Split | None]:
-    training, validation = data.for_training(), data.for_validation()
-    if share is not None:
-        return split(*training, share, seed)
-    if wants_share and not validation:
-        with contextlib.suppress(DataError):  # too few, which the guard will say
-            training, validation = split(*training, SHARE, seed)
-            log.info("Setting %.0f%% of the data aside for validation", 100 * SHARE)
-    return training, validation
+@dataclass(frozen=True)
+class Preparation:
+    original: Model
+    start: Model
+    """With the head that is to train."""
+    settings: Settings
+    data: Dataset
+    wishes: Wishes
+    folder: Path | None
+    threads: int | None
+    source: Path | None
+    """Of the data, for messages."""
 
+    @cached_property
+    def _saved(self) -> Setup | None:
+        return saved_setup(self.folder) if self.folder else None
 
-def prepared_tuner(
-    model: Model,
-    settings: Settings,
-    data: Dataset,
-    wishes: Wishes,
-    folder: Path | None,
-    threads: int | None,
-    source: Path | None,
-) -> Tuner:
-    """One that has checked the data and set some aside. A saved run's choices stand."""
-    saved = saved_setup(folder) if folder else None
-    recipe = Recipe.of_run(saved, settings.epochs) if saved else None
-    searches = saved is None and _is_open(settings, "lr")
-    if recipe is None:
-        wants_share = not searches and (wishes.keep_best is not False or bool(wishes.patience))
-    elif recipe.sets_share_aside is None:  # the run had no recipe, and took a share only if asked
-        wants_share = bool(wishes.keep_best or wishes.patience) and not data.scorable(data.test)
-    else:
-        wants_share = recipe.sets_share_aside
-    seed = saved.settings["seed"] if saved else settings.seed
-    training, validation = _parts(data, wishes.validation_split, wants_share, seed)
-    epochs = None if _is_open(settings, "epochs") else settings.epochs
-    where = f"{source}, training data" if source else "training data"
-    if searches:
-        interface = Interface(model)
-        with named_errors(where):
-            count = as_arrays(interface, *training).count
-        settings = _for_a_search(settings, interface, count)
+    @property
+    def _seed(self) -> int:
+        return int(self._saved.settings["seed"]) if self._saved else self.settings.seed
 
-    def taking(settings: Settings) -> Tuner:
-        tuner = Tuner(model, threads=threads, **arguments_of(settings))
-        with named_errors(where):
-            tuner.take(training, wishes, epochs, searches)
+    @property
+    def _chooses_rate(self) -> bool:
+        return self._saved is None and _is_open(self.settings, "lr")
+
+    @property
+    def _epochs(self) -> int | None:
+        return None if _is_open(self.settings, "epochs") else self.settings.epochs
+
+    def tuner(self) -> tuple[Tuner, Absence | None]:
+        """One that has checked the data and set some aside. A saved run's choices stand."""
+        recipe = Recipe.of_run(self._saved, self.settings.epochs) if self._saved else None
+        wants_share = self._wants_share(recipe)
+        training, validation = self._parts(wants_share)
+        tuner = self._first_tuner(training)
+        absent = recipe.absent_classes if recipe else self._absent(tuner, training)
+        if not absent:
+            tuner.hold_out(validation, recipe, wants_share)
+            return tuner, None
+
+        if not wants_share:
+            training, validation = self._parts(wants_share=True)
+        absence = Absence.of(absent, self.original, tuner, training, self._seed)
+        absence = absence.kept_in(self.folder, bool(recipe)) if self.folder else absence
+        if absence.rehearsal:
+            training = Split(*absence.rehearsal.joined(*training))
+        tuner = self._rehearsing_tuner(training)
+        tuner.hold_out(validation, recipe or self._rehearsal_recipe(tuner, absent), True)
+        if absence.rehearsal is None:
+            tuner.recipe = replace(tuner.recipe, epochs=0, absent_classes=[])
+        return tuner, absence
+
+    def _wants_share(self, recipe: Recipe | None) -> bool:
+        """A search sets its own samples aside."""
+        keep_best, patience = self.wishes.keep_best, self.wishes.patience
+        if recipe is None:
+            return not self._chooses_rate and (keep_best is not False or bool(patience))
+        if recipe.sets_share_aside is None:  # it had no recipe, and took a share only if asked
+            return bool(keep_best or patience) and not self.data.scorable(self.data.test)
+        return recipe.sets_share_aside
+
+    def _parts(self, wants_share: bool) -> tuple[Split, Split | None]:
+        training, validation = self.data.for_training(), self.data.for_validation()
+        if self.wishes.validation_split is not None:
+            return split(*training, self.wishes.validation_split, self._seed)
+        if wants_share and not validation:
+            with contextlib.suppress(DataError):  # too few, which the guard will say
+                training, validation = split(*training, SHARE, self._seed)
+                log.info("Setting %.0f%% of the data aside for validation", 100 * SHARE)
+        return training, validation
+
+    def _naming_data(self) -> AbstractContextManager[None]:
+        return named_errors(f"{self.source}, training data" if self.source else "training data")
+
+    def _taking(self, settings: Settings, training: Split, searches: bool) -> Tuner:
+        tuner = Tuner(self.start, threads=self.threads, **arguments_of(settings))
+        with self._naming_data():
+            tuner.take(training, self.wishes, self._epochs, searches, self._saved is not None)
         return tuner
 
-    try:
-        tuner = taking(settings)
-    except BudgetError:
-        if not (searches and _is_open(settings, "trainable")):
-            raise
-        tuner = taking(replace(settings, trainable=AUTO))
-    tuner.hold_out(validation, recipe, wants_share)
-    return tuner
+    def _first_tuner(self, training: Split) -> Tuner:
+        settings = self.settings
+        if not self._chooses_rate:
+            return self._taking(settings, training, searches=False)
+        interface = Interface(self.start)
+        with self._naming_data():
+            settings = _for_a_search(settings, interface, as_arrays(interface, *training).count)
+        try:
+            return self._taking(settings, training, searches=True)
+        except BudgetError:
+            if not _is_open(settings, "trainable"):
+                raise
+        return self._taking(replace(settings, trainable=AUTO), training, searches=True)
+
+    def _absent(self, tuner: Tuner, training: Split) -> list[int]:
+        if tuner.has_new_head or len(tuner.losses) > 1:
+            return []
+        found = absent_classes(self.original, self.start, *training, tuner.losses[0])
+        blank = np.flatnonzero(tuner.blank_classes)
+        absent = [each for each in found if each not in blank]
+        if absent and self.wishes.keep_best is False:
+            log.warning(
+                "The data lacks %d of the model's classes, so it may forget them", len(absent)
+            )
+            return []
+        return absent
+
+    def _rehearsing_tuner(self, training: Split) -> Tuner:
+        settings = self.settings
+        if self._chooses_rate:
+            settings = settings.with_learning_rate(RATE)
+            if _is_open(settings, "trainable"):
+                settings = replace(settings, trainable="last:1")
+        return self._taking(settings, training, searches=False)
+
+    def _rehearsal_recipe(self, tuner: Tuner, absent: list[int]) -> Recipe:
+        epochs = epochs_for(tuner.data.samples, tuner.settings.batch_size)
+        schedule = "cosine" if self._chooses_rate else None
+        return Recipe(epochs, schedule, keeps_best=True, absent_classes=absent)

@@ -18,6 +18,8 @@ class Recipe:
     keeps_best: bool = False
     sets_share_aside: bool | None = None
     """Whether the run began by splitting the data as `validation_split=0.2` does."""
+    absent_classes: list[int] = field(default_factory=list)
+    """Those that the data lacks, and that are rehearsed."""
     head_start: str | None = None
     """How the last layer was fitted before the run: "solved", "stepped", or not at all."""
     penalty: list[float] | None = None

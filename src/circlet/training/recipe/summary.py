@@ -11,7 +11,7 @@ Entries = dict[str, dict[str, Any]]
 "default"."""
 
 CHOSEN = "chosen"
-STAGES = ("held_out", "head_start", "cross_validation", "trials", "all_data_after")
+STAGES = ("rehearsed", "held_out", "head_start", "cross_validation", "trials", "all_data_after")
 HEAD_STARTS = {
     "solved": "Solved for the last layer on the frozen features.",
     "stepped": "Trained the last layer alone first.",
@@ -47,8 +47,9 @@ def entries_of(tuner: Tuner, given: Settings) -> Entries:
             "from": "argument" if is_given else ours if value else DEFAULT,
         }
     trials = [[rate, loss if math.isfinite(loss) else None] for rate, loss in recipe.trials]
+    rehearsed, held_out = recipe.absent_classes, len(recipe.held_rows)
     judged, after = recipe.cross_validation, recipe.all_data_after
-    stages = (len(recipe.held_rows), recipe.head_start, judged, trials, after)
+    stages = (rehearsed, held_out, recipe.head_start, judged, trials, after)
     for name, value in zip(STAGES, stages, strict=True):
         entries[name] = {"value": value, "from": ours if value else DEFAULT}
     return entries
@@ -60,10 +61,14 @@ def settings_among(entries: Entries) -> Entries:
 
 
 def sentences(entries: Entries) -> list[str]:
-    held_out, head_start, judged, trials, all_data_after = (
-        entries[name]["value"] for name in STAGES
-    )
+    values = (entries[name]["value"] for name in STAGES)
+    rehearsed, held_out, head_start, judged, trials, all_data_after = values
     said = []
+    if rehearsed:
+        said.append(
+            f"The data lacks {len(rehearsed)} of the model's classes, so they are rehearsed on "
+            "inputs made from the model itself."
+        )
     if held_out:
         said.append(f"Set {held_out:,} of the samples aside to choose by.")
     if head_start:

@@ -48,7 +48,6 @@ class Tuner(Trainer):
     """Call `take`, `hold_out`, `choose`, `follow` and `finish`, in that order."""
 
     recipe: Recipe
-    is_resumed = False
     held_out: Arrays | None = None
     validation: Data | None = None
     """The same samples, as the loss takes them."""
@@ -57,25 +56,29 @@ class Tuner(Trainer):
     _starts: Starts | None = None
     _rewinds_to: int | None = None
 
-    def take(self, training: Split, wishes: Wishes, epochs: int | None, searches: bool) -> None:
+    def take(
+        self, training: Split, wishes: Wishes, epochs: int | None, searches: bool, is_resumed: bool
+    ) -> None:
         """It `searches` for a rate unless it is given one."""
         self.wishes, self._epochs, self.searches = wishes, epochs, searches
+        self.is_resumed = is_resumed
         self.first_model = self._runner.spec.model
         self.samples = as_arrays(self._runner.spec.interface, *training)
         runner = self._decide(self.samples)
         self.data = take_data(runner.spec.objective, self.samples)
         runner.prepare(self.data, None)
         self._head = head_start.head_in_training(runner.spec)
-        self.has_new_head = bool(self._head and head_start.blank_classes(self._head).all())
+        self.blank_classes = head_start.blank_classes(self._head)
+        self.has_new_head = bool(self.blank_classes.all())
         self._linear = self._head and LinearHead.of(runner, self._head, self.data.tasks)
         self._feed = ArrayFeed(runner, self.data, self.samples, True, wishes.augment)
         self._effort = Effort.of(self.plan, self.settings.batch_size, self.data.samples)
 
-    def hold_out(self, validation: Split | None, saved: Recipe | None, is_a_share: bool) -> None:
-        """Without `validation`, a search sets some of the training samples aside."""
+    def hold_out(self, validation: Split | None, recipe: Recipe | None, is_a_share: bool) -> None:
+        """Without `validation` or a `recipe`, a search sets some of the training samples aside."""
         runner, wishes = self._runner, self.wishes
-        if saved:
-            self._resume(saved, is_a_share)
+        if recipe:
+            self._adopt(recipe, is_a_share)
         else:
             rows = self._rows_to_hold() if self.searches and not validation else []
             epochs = self._effort.epochs if self._epochs is None else self._epochs
@@ -117,8 +120,8 @@ class Tuner(Trainer):
         group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size
         return list(hold_out.held_rows(self.samples, is_right, group, self.settings.seed).tolist())
 
-    def _resume(self, recipe: Recipe, is_a_share: bool) -> None:
-        wishes, self.is_resumed = self.wishes, True
+    def _adopt(self, recipe: Recipe, is_a_share: bool) -> None:
+        wishes = self.wishes
         if recipe.all_data_after == 0:
             recipe = replace(recipe, held_rows=[])
         elif self._epochs not in (None, recipe.epochs):
