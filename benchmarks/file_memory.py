@@ -144,6 +144,7 @@ def command(path: Path, trainable: str) -> dict[str, float]:
 
     circlet.Trainer.fit = measured_fit
     flags = f"--loss mse --optimizer sgd --epochs 1 --threads 1 --trainable {trainable} --json"
+    flags += " --lr 0.001 --no-keep-best"
     files = [path, path.with_name("d.npz"), "-o", path.with_stem("o")]
     with contextlib.redirect_stdout(io.StringIO()):
         app(["train", *map(str, files), *flags.split()], standalone_mode=False)

@@ -34,7 +34,8 @@ def _write_images(source: Path, stem: str, count: int, folder: Path) -> None:
 
 def _train(model: str, folder: Path) -> list[str]:
     output = folder / f"out{Path(model).suffix}"
-    flags = ["--classes=10", "--pixels=0..1", "--epochs=1", "--json", "-o", str(output)]
+    flags = ["--classes=10", "--pixels=0..1", "--json", "-o", str(output)]
+    flags += ["--epochs=1", "--lr=0.001", "--no-keep-best"]
     command = [sys.executable, "-m", "circlet", "train", model, str(folder), *flags]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:

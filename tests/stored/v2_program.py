@@ -21,6 +21,8 @@ original = circlet.load(model)
 result = circlet.finetune(original, circlet.load_data(data), lr=0, keep_best=True)
 assert not result.improved
 assert result.model is original
+assert result.remarks
+assert not result.has_learned_held_out
 
 circlet.Trainer(original, optimizer=circlet.RelativeAdam(0.01))
 

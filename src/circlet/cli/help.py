@@ -23,12 +23,12 @@ EXAMPLES: dict[str, dict[str, str]] = {
     },
     "run": {"Save the model's answers": "run model.tflite data.npz -o answers.npz"},
     "train": {
-        "Fine-tune all weights": "train model.tflite data.npz -o tuned.tflite",
+        "Fine-tune, with no tuning by hand": "train model.tflite data.npz -o tuned.tflite",
         "Learn ten new classes, and write a report": (
             "train model.tflite data.npz -o tuned.tflite \\\n--classes 10 --report run.html"
         ),
         "Learn one more class from a table, and never write a worse model": (
-            "train model.tflite signs.csv -o tuned.tflite \\\n--add-classes 1 --keep-best"
+            "train model.tflite signs.csv -o tuned.tflite \\\n--add-classes 1"
         ),
         "From a folder of images with a subfolder for each class": (
             "train model.tflite photos -o tuned.tflite \\\n--classes 3 --flip horizontal --shift 4"

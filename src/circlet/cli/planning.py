@@ -120,7 +120,9 @@ def export_c(
     data: Annotated[
         Path | None,
         typer.Option(
-            "--data", metavar="DATA", help="For the example program, and --trainable auto."
+            "--data",
+            metavar="DATA",
+            help="For the example program, the rate, and --trainable auto.",
         ),
     ] = None,
     weights: flags.Weights = None,

@@ -7,12 +7,16 @@ from circlet.training.fit.callbacks import DEFAULT_SECONDS
 from circlet.training.settings import DECLARED, Settings
 from circlet.training.step.losses import BALANCED, LOSSES
 
+CHOSEN = ("lr", "optimizer", "batch_size", "epochs")
+
 
 def _help() -> dict[str, str]:
     texts = {name: entry.metadata["help"] for name, entry in DECLARED.items()}
     texts["lr"] = "The learning rate."
     for name, default in Settings().as_dict().items():
-        if name in texts and (default or name == "seed"):
+        if name in CHOSEN:
+            texts[name] += f" By default, train chooses; other commands take {default}."
+        elif name in texts and (default or name == "seed"):
             texts[name] += f" By default, {default}."
     return texts
 

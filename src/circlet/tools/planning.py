@@ -1,12 +1,16 @@
 """Planning a step, and exporting it as C, from the settings and data that `finetune` takes."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from circlet.data import Dataset
 from circlet.export import export_c
 from circlet.export.project import exported_files
 from circlet.ir import Model
+from circlet.ir.model import missing_weights
+from circlet.kernels.target import export_target
 from circlet.tools.inputs import (
     Head,
     Reading,
@@ -15,11 +19,15 @@ from circlet.tools.inputs import (
     with_given_names,
     with_given_scaling,
 )
-from circlet.training.resolution import plan
-from circlet.training.settings import resolve_settings
+from circlet.training.recipe.board_rate import board_rate
+from circlet.training.recipe.summary import trials_sentence
+from circlet.training.resolution import plan, resolve
+from circlet.training.settings import DEFAULT, resolve_settings
 from circlet.training.step.plan import Plan as Plan
 
 OF_THE_OPTIMIZER = ("lr", "momentum", "weight_decay")
+
+log = logging.getLogger("circlet")
 
 
 def _trainer_arguments(model: Model, step: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,6 +55,22 @@ def plan_step(
     return plan(model, data=training, **keywords, **_trainer_arguments(model, step))
 
 
+def _rate(
+    model: Model, step: Mapping[str, Any], data: Dataset, keywords: Mapping[str, Any]
+) -> float | None:
+    """The one that is given or stored, or else the best of a few trials."""
+    more = {name: keywords.get(name) for name in ("epochs", "input_shapes")}
+    settings, training = resolve_settings(model, **step, **more), data.for_training()
+    if settings.sources["lr"] != DEFAULT or missing_weights(model.graph):
+        return settings.optimizer.lr
+    spec = resolve(model, settings, training, export_target(keywords.get("target", "host")))
+    found = board_rate(spec, training, data.for_validation())
+    if found is None:
+        return None
+    log.info("%s The firmware's rate is %g", trials_sentence(found.trials), found.rate)
+    return found.rate
+
+
 def export_step(
     model: Model,
     output: Path,
@@ -67,6 +91,7 @@ def export_step(
         model = head.named(model, dataset)
         keywords["data"] = dataset.for_training()
         keywords["validation"] = dataset.for_evaluation() if dataset.test else None
+        step = {**step, "lr": _rate(model, step, dataset, keywords)}
     else:
         model = with_given_scaling(with_given_names(model, reading.class_names), reading)
     return export_c(model, output, **keywords, **_trainer_arguments(model, step))

@@ -26,6 +26,7 @@ RANGES = {
     "beta2": FRACTION,
     "eps": POSITIVE,
     "weight_decay": NOT_NEGATIVE,
+    "blank_size": NOT_NEGATIVE,
 }
 
 Shape = Callable[[float, float], float]
@@ -45,7 +46,6 @@ class Optimizer:
     lr: float = 1e-3
 
     name: ClassVar[str]
-    is_by_channel: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -124,9 +124,10 @@ class RelativeAdam(Adam):
     most of what would move all of a channel's weights the same way is left out."""
 
     lr: float = 2e-3
+    blank_size: float = 0.0
+    """The size that a layer of zeros is taken to have. With 0, one over the root of its inputs."""
 
     name = "relative-adam"
-    is_by_channel = True
 
     def rule(self, averaged_over: int) -> UpdateRule:
         attrs = {"rate1": 1 - self.beta1, "rate2": 1 - self.beta2, "epsilon": self.eps}

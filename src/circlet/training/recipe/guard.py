@@ -6,22 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlet.ir import Array, Model
+from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
 from circlet.support.text import format_metrics
 from circlet.training.fit.loop import accuracy_gain, is_better
-from circlet.training.recipe.hold_out import changes, has_one_label, labels_of, pieces
+from circlet.training.recipe.hold_out import all_labels, changes, has_one_label, pieces
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Scored
 from circlet.training.trainer import score_like
 
 Scores = Mapping[str, float]
 
-CONVINCING = 3.0
-"""The logarithm of a likelihood ratio that chance reaches less than once in twenty times."""
-CHANCE_ERRORS, PLAIN_ERRORS = 2.33, 3
-"""Standard errors. Chance goes past the first once in a hundred times."""
+CONVINCING = 4.0
+"""The logarithm of a likelihood ratio that chance reaches less than once in fifty times."""
+RARE, RARE_IF_FLAWLESS, RARE_IN_FOLDS = 1e-4, 0.02, 1e-7
+"""How unlikely chance must be to reach an accuracy. That is the best of many, and the folds of a
+cross-validation are not independent."""
+PLAIN_ERRORS = 3
 PLAIN_RISE = 0.1
 ENOUGH_TO_CONDEMN = 30
 """Fewer held-out samples cannot show that a new head has learned nothing."""
@@ -41,24 +43,30 @@ def _is_no_chance(mended: float, broke: float) -> bool:
     return mended - broke >= math.sqrt(mended + broke)
 
 
-def _labels(data: Scored) -> Array:
-    return np.concatenate([labels_of(piece) for piece in pieces(data)])
+def _chance_of(right: int, samples: int, share: float) -> float:
+    """Of at least so many right answers, if each is right with that probability."""
+    counts = np.arange(1, samples + 1)
+    steps = np.log((samples - counts + 1) / counts * share / (1 - share))
+    logs = samples * math.log1p(-share) + np.concatenate([[0], np.cumsum(steps)])
+    return float(np.exp(logs[right:]).sum())
 
 
-def _beats_guessing(training: Scored, held_out: Scored, accuracy: float, loss: float) -> bool:
+def _beats_guessing(
+    training: Scored, held_out: Scored, accuracy: float, loss: float, rare: float = RARE
+) -> bool:
     """Whether the inputs tell a model more than the labels' frequencies do.
 
     Where labels have nothing to do with the inputs, a good model scores badly and a ruined one
     better, so that a gain alone proves nothing.
     """
-    labels = _labels(held_out)
-    counts = np.bincount(np.concatenate([_labels(training), labels]))
+    labels = all_labels(held_out)
+    counts = np.bincount(np.concatenate([all_labels(training), labels]))
     if np.count_nonzero(counts) == 1:
         return True
     evidence = -np.log(counts[labels] / counts.sum()).sum() - loss * len(labels)
     usual = max(float(np.mean(labels == counts.argmax())), counts.max() / counts.sum())
-    needed = usual + CHANCE_ERRORS * math.sqrt(usual * (1 - usual) / len(labels))
-    return bool(evidence > CONVINCING or accuracy >= min(needed, 1))
+    chance = _chance_of(round(accuracy * len(labels)), len(labels), usual) if usual < 1 else 1.0
+    return bool(evidence > CONVINCING or chance < (RARE_IF_FLAWLESS if accuracy == 1 else rare))
 
 
 def _beats_the_mean(data: Scored, mean_loss: float) -> bool:
@@ -82,7 +90,9 @@ def _has_learned(tuner: Tuner, held_out: Scored, scores: Scores) -> bool:
     if not has_one_label(held_out.tasks):
         return not (is_tuned and tuner.samples.targets) or _beats_the_mean(held_out, loss)
     judged = tuner.recipe.cross_validation
-    if judged and _beats_guessing(tuner.data, tuner.data, judged["accuracy"], judged["loss"]):
+    if judged and _beats_guessing(
+        tuner.data, tuner.data, judged["accuracy"], judged["loss"], RARE_IN_FOLDS
+    ):
         return True
     count = tuner.data.samples if judged else held_out.samples
     if tuner.has_new_head and not (is_tuned and count >= ENOUGH_TO_CONDEMN):

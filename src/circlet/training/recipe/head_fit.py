@@ -22,6 +22,8 @@ class Solved(NamedTuple):
     starts: Starts
     penalty: Penalty
     cross_validation: dict[str, float] | None
+    weight_size: float
+    """That of random weights which would give scores of the size that is needed."""
 
 
 def _cross_validation(rows: Rows, scores: Array) -> dict[str, float]:
@@ -42,9 +44,11 @@ def solve(linear: LinearHead, data: Data, training: Array, flops: float) -> Solv
     if is_few:
         judged = _cross_validation(rows, linear_fit.out_of_fold(rows, penalty, has_bias, seed))
     fitted = linear_fit.fit(own, penalty, has_bias)
-    sharpness = 1.0 if own.scores.any() or linear.link == "identity" else SHARPNESS
+    sharpness = 1.0 if penalty.trust or linear.link == "identity" else SHARPNESS
     starts = Starts(linear.values(fitted, own), linear.values(fitted, own, sharpness))
-    return Solved(starts, penalty, judged)
+    needed = own.targets.std(0).mean() if linear.link == "identity" else 1.0
+    length = np.linalg.norm(own.features, axis=1).mean()
+    return Solved(starts, penalty, judged, float(needed / length) if length else 0.0)
 
 
 def solve_for_all(linear: LinearHead, data: Data, penalty: Penalty, flops: float) -> Values:

@@ -39,6 +39,10 @@ def labels_of(batch: Batch) -> Array:
     return np.asarray(targets[:, 0] > 0.5 if targets.dtype.kind == "f" else targets[:, 0], np.int64)
 
 
+def all_labels(data: Scored) -> Array:
+    return np.concatenate([labels_of(piece) for piece in pieces(data)])
+
+
 def right_answers(runner: Runner, data: Scored) -> Array | None:
     """A mask over the samples, if each has one label."""
     if not has_one_label(data.tasks):
@@ -56,12 +60,14 @@ def changes(before: Array, after: Array) -> tuple[int, int]:
     return int(np.sum(after & ~before)), int(np.sum(before & ~after))
 
 
-def held_rows(samples: Arrays, is_right: Array | None, group: int, seed: int) -> Array:
+def held_rows(samples: Arrays, data: Scored, is_right: Array | None, seed: int) -> Array:
     """Each class gives its share, and so do the model's mistakes, so that the score to beat is not
-    one of chance. There may be none. `group` is the number of samples that the model mixes."""
-    classes, share = classes_of(samples), min(SHARE, MOST / samples.count)
+    one of chance. There may be none."""
+    tasks, share = data.tasks, min(SHARE, MOST / samples.count)
+    classes = all_labels(data) if has_one_label(tasks) else classes_of(samples)
     try:
         rows = np.flatnonzero(held_out_mask(classes, share, seed, is_right))
     except DataError:
         return np.empty(0, np.int64)
+    group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size
     return rows[: len(rows) // group * group]

@@ -1,7 +1,7 @@
 """The run that follows a recipe, and which of its weights count as the best."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -52,10 +52,14 @@ class WaryBest(BestWeights):
     """
 
     def __init__(
-        self, runner: Runner, held_out: Scored, deciding_epoch: int, is_task_new: bool
+        self,
+        runner: Runner,
+        held_out: Scored,
+        deciding_epochs: Container[int | None],
+        is_task_new: bool,
     ) -> None:
         super().__init__(runner, held_out)
-        self._deciding_epoch, self._is_task_new = deciding_epoch, is_task_new
+        self._deciding_epochs, self._is_task_new = deciding_epochs, is_task_new
         self._first_scores = self._scores
         self.last: dict[str, Array] | None = None
         """The weights that `restore` replaced."""
@@ -68,7 +72,7 @@ class WaryBest(BestWeights):
         accuracy, loss = _gain(scores, self._scores, self._held_out.samples)
         gain = accuracy if any(name.startswith("accuracy") for name in scores) else loss
         is_head_only = self.best.epoch == 0
-        if epoch != self._deciding_epoch:
+        if epoch not in self._deciding_epochs:
             return gain > CLEAR if is_head_only else is_better(scores, self._scores)
         if is_head_only and not self._is_task_new:
             return gain > 1 + FEW / self._held_out.samples

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from circlet.ir import Array
 from circlet.support.errors import NumericalError
 from circlet.support.files import atomic_write
 from circlet.training.fit.feeds import ArrayFeed
-from circlet.training.optimizers import SGD, Optimizer, RateSchedule
+from circlet.training.optimizers import SGD, Optimizer, RateSchedule, RelativeAdam
 from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored
 
@@ -26,7 +27,7 @@ JOURNAL = "trials.json"
 
 def first_rate(optimizer: Optimizer) -> tuple[float, float]:
     """Where to begin, and the factor between trials. Absolute rates lie further apart."""
-    if optimizer.is_by_channel:
+    if isinstance(optimizer, RelativeAdam):
         return 10**-2.5, FACTOR
     return (1e-3, FACTOR**2) if isinstance(optimizer, SGD) else (10**-3.5, FACTOR)
 
@@ -48,7 +49,9 @@ class Journal:
                 file.write(json.dumps({self._key: list(self.losses.items())}).encode())
 
 
-def brief_run(runner: Runner, feed: ArrayFeed, steps: int, rate: float) -> None:
+def brief_run(
+    runner: Runner, feed: ArrayFeed, steps: int, rate: float, is_scheduled: bool = True
+) -> None:
     settings = runner.spec.settings
     rng, size = np.random.default_rng(settings.seed), min(settings.batch_size, feed.total)
     passes = math.ceil(steps * size / feed.total)
@@ -56,25 +59,35 @@ def brief_run(runner: Runner, feed: ArrayFeed, steps: int, rate: float) -> None:
     schedule = RateSchedule("cosine", WARMUP_SHARE * steps, steps)
     runner.set_learning_rate(rate)
     for step in range(steps):
-        feed.update(order[step * size :][:size], step, schedule.factor(step, step + 1))
+        factor = schedule.factor(step, step + 1) if is_scheduled else 1.0
+        feed.update(order[step * size :][:size], step, factor)
 
 
-def trial(
-    runner: Runner,
-    feed: ArrayFeed,
-    held_out: Scored,
-    start: Mapping[str, Array],
-    steps: int,
-    rate: float,
-) -> float:
-    """The held-out loss after a brief run."""
-    runner.state.start_over()
-    runner.state.hold(start)
-    try:
-        brief_run(runner, feed, steps, rate)
-        return float(runner.evaluate(held_out)["loss"])
-    except NumericalError:
-        return math.inf
+class Trials(NamedTuple):
+    runner: Runner
+    feed: ArrayFeed
+    held_out: Scored
+    start: Mapping[str, Array]
+    """What differs from the model's own weights."""
+    steps: int
+    is_scheduled: bool = True
+
+    def loss_at(self, rate: float) -> float:
+        """On the held-out samples. The state is a new one's again afterwards."""
+        self.runner.state.hold(self.start)
+        try:
+            brief_run(self.runner, self.feed, self.steps, rate, self.is_scheduled)
+            return float(self.runner.evaluate(self.held_out)["loss"])
+        except NumericalError:
+            return math.inf
+        finally:
+            self.runner.state.start_over()
+
+
+class Found(NamedTuple):
+    rate: float
+    trials: list[list[float]]
+    """Pairs of a rate and its loss."""
 
 
 def _boldest(losses: Mapping[int, float], tolerance: float) -> tuple[int, float]:
@@ -95,10 +108,12 @@ def _boldest(losses: Mapping[int, float], tolerance: float) -> tuple[int, float]
 
 
 def search(
-    optimizer: Optimizer, loss_at: Callable[[float], float], tolerance: float, journal: Journal
-) -> tuple[float, dict[float, float]]:
-    """A rate, and the loss at each that was tried. `tolerance` is the share by which two losses
-    may differ by chance. It climbs until both sides are worse."""
+    optimizer: Optimizer,
+    loss_at: Callable[[float], float],
+    tolerance: float = 0.0,
+    most_trials: int = MOST_TRIALS,
+) -> Found:
+    """It climbs until both sides are worse. Losses that differ by the share `tolerance` tie."""
     first, factor = first_rate(optimizer)
     losses: dict[int, float] = {}
 
@@ -106,12 +121,9 @@ def search(
         return float(f"{first * factor**place:.1g}")
 
     best, further, untried = 0, 0.0, [0]
-    while untried and len(losses) < MOST_TRIALS:
-        rate = rate_at(untried[0])
-        if rate not in journal.losses:
-            journal.add(rate, loss_at(rate))
-        losses[untried[0]] = journal.losses[rate]
+    while untried and len(losses) < most_trials:
+        losses[untried[0]] = loss_at(rate_at(untried[0]))
         best, further = _boldest(losses, tolerance)
         untried = [place for place in (best + 1, best - 1) if place not in losses]
-    tried = {rate_at(place): losses[place] for place in sorted(losses)}
-    return float(f"{rate_at(best) * factor**further:.2g}"), tried
+    tried = [[rate_at(place), losses[place]] for place in sorted(losses)]
+    return Found(float(f"{rate_at(best) * factor**further:.2g}"), tried)

@@ -1,6 +1,8 @@
 """A recipe as users see it: entries of plain data, and a few sentences."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from circlet.training.recipe.tuner import Tuner
@@ -60,6 +62,18 @@ def settings_among(entries: Entries) -> Entries:
     return {name: entry for name, entry in entries.items() if name not in STAGES}
 
 
+def trials_sentence(trials: Sequence[Sequence[Any]]) -> str:
+    def result(rate: float, loss: float | None) -> str:
+        return (
+            f"{rate:g} ({loss:.3g})"
+            if loss is not None and loss < math.inf
+            else f"{rate:g} (diverged)"
+        )
+
+    listed = ", ".join(itertools.starmap(result, trials))
+    return f"Tried these rates briefly, with their held-out loss: {listed}."
+
+
 def sentences(entries: Entries) -> list[str]:
     values = (entries[name]["value"] for name in STAGES)
     rehearsed, held_out, head_start, judged, trials, all_data_after = values
@@ -76,8 +90,7 @@ def sentences(entries: Entries) -> list[str]:
     if judged:
         said.append(f"That alone gets {judged['accuracy']:.1%} right in cross-validation.")
     if trials:
-        results = (f"{r:g} ({'diverged' if x is None else f'{x:.3g}'})" for r, x in trials)
-        said.append(f"Tried these rates briefly, with their held-out loss: {', '.join(results)}.")
+        said.append(trials_sentence(trials))
     if all_data_after:
         said.append(f"If the run is the best after epoch {all_data_after}, it ends on all samples.")
     elif all_data_after == 0:

@@ -21,7 +21,7 @@ from circlet.training.fit.feeds import ArrayFeed
 from circlet.training.fit.loop import BestWeights, History, is_better
 from circlet.training.fit.resumption import data_digest, weights_digest
 from circlet.training.fit.run_folder import CheckpointFolder
-from circlet.training.optimizers import RateSchedule
+from circlet.training.optimizers import RateSchedule, RelativeAdam
 from circlet.training.recipe import head_fit, head_start, hold_out, rates
 from circlet.training.recipe.effort import FINISHING_SHARE, MANY_SAMPLES, WARMUP_SHARE, Effort
 from circlet.training.recipe.head_start import LinearHead, Values
@@ -64,15 +64,25 @@ class Tuner(Trainer):
         self.is_resumed = is_resumed
         self.first_model = self._runner.spec.model
         self.samples = as_arrays(self._runner.spec.interface, *training)
-        runner = self._decide(self.samples)
-        self.data = take_data(runner.spec.objective, self.samples)
-        runner.prepare(self.data, None)
-        self._head = head_start.head_in_training(runner.spec)
+        self._head = head_start.head_in_training(self._decide(self.samples).spec)
         self.blank_classes = head_start.blank_classes(self._head)
         self.has_new_head = bool(self.blank_classes.all())
-        self._linear = self._head and LinearHead.of(runner, self._head, self.data.tasks)
-        self._feed = ArrayFeed(runner, self.data, self.samples, True, wishes.augment)
+        self._take_training()
         self._effort = Effort.of(self.plan, self.settings.batch_size, self.data.samples)
+
+    def _take_training(self) -> None:
+        runner = self._runner
+        self.data = take_data(runner.spec.objective, self.samples)
+        runner.prepare(self.data, None)
+        self._linear = self._head and LinearHead.of(runner, self._head, self.data.tasks)
+        self._feed = ArrayFeed(runner, self.data, self.samples, True, self.wishes.augment)
+
+    def _take_held_out(self) -> None:
+        self._feed.rows = np.setdiff1d(self._feed.rows, np.array(self.recipe.held_rows, np.int64))
+        if self.held_out:
+            with named_errors("the validation data"):
+                self.validation = take_data(self._runner.spec.objective, self.held_out)
+            self._runner.prepare(self.data, self.validation)
 
     def hold_out(self, validation: Split | None, recipe: Recipe | None, is_a_share: bool) -> None:
         """Without `validation` or a `recipe`, a search sets some of the training samples aside."""
@@ -91,12 +101,8 @@ class Tuner(Trainer):
             self.held_out = as_arrays(runner.spec.interface, *validation)
         elif rows := self.recipe.held_rows:
             self.held_out = rows_of(self.samples, np.array(rows))
-            self._feed.rows = np.setdiff1d(self._feed.rows, rows)
-        if self.held_out:
-            with named_errors("the validation data"):
-                self.validation = take_data(runner.spec.objective, self.held_out)
-            runner.prepare(self.data, self.validation)
-            self.first_answers = self.held_out_answers()
+        self._take_held_out()
+        self.first_answers = self.held_out_answers()
 
     @property
     def unseen(self) -> Arrays | None:
@@ -115,10 +121,9 @@ class Tuner(Trainer):
         return hold_out.right_answers(self._runner, self.validation) if self.validation else None
 
     def _rows_to_hold(self) -> list[int]:
-        runner, tasks = self._runner, self.data.tasks
-        is_right = None if self.has_new_head else hold_out.right_answers(runner, self.data)
-        group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size
-        return list(hold_out.held_rows(self.samples, is_right, group, self.settings.seed).tolist())
+        is_right = None if self.has_new_head else hold_out.right_answers(self._runner, self.data)
+        rows = hold_out.held_rows(self.samples, self.data, is_right, self.settings.seed)
+        return [int(row) for row in rows]
 
     def _adopt(self, recipe: Recipe, is_a_share: bool) -> None:
         wishes = self.wishes
@@ -146,7 +151,7 @@ class Tuner(Trainer):
         announce("Fitting the last layer")
         self._fit_head()
         wishes, epochs = self.wishes, self.recipe.epochs
-        trials = self._try_rates(folder, announce) if self.validation else {}
+        trials = self._try_rates(folder, announce)
         if self._epochs is None and self._starts and not self.validation:
             epochs = 0  # nothing could tell whether more than the head should train
         self.recipe = replace(
@@ -154,7 +159,7 @@ class Tuner(Trainer):
             epochs=epochs,
             schedule=wishes.schedule or "cosine",
             warmup=round(WARMUP_SHARE * epochs, 1) if wishes.warmup is None else wishes.warmup,
-            trials=[list(pair) for pair in trials.items()],
+            trials=trials,
             all_data_after=self._all_data_after(epochs),
         )
 
@@ -169,22 +174,33 @@ class Tuner(Trainer):
     def _fit_head(self) -> None:
         runner, effort, linear = self._runner, self._effort, self._linear
         if linear:
-            starts, penalty, judged = head_fit.solve(
+            starts, penalty, judged, size = head_fit.solve(
                 linear, self.data, self._feed.rows, effort.head_flops
             )
-            if judged["mended"] > judged["broke"] if judged else self._is_a_gain(starts.head_only):
+            mends = judged and judged["mended"] > judged["broke"]
+            if self.has_new_head or (mends if judged else self._is_a_gain(starts.head_only)):
                 self._starts = starts
                 self.recipe = replace(
                     self.recipe, head_start="solved", penalty=[*penalty], cross_validation=judged
                 )
-                return
-        if self._head and self.has_new_head:
+            self._step_new_head_by(size)
+        elif self._head and self.has_new_head:
             steps = effort.trial_steps * (3 if self.settings.memory else 12)
             if values := head_start.stepped(
                 runner, self._head, self.samples, self._feed.rows, steps
             ):
                 self._starts = Starts(values, values)
                 self.recipe = replace(self.recipe, head_start="stepped")
+
+    def _step_new_head_by(self, size: float) -> None:
+        """How large its weights must be depends on the features, so only now is it known."""
+        optimizer = self.settings.optimizer
+        if self.has_new_head and isinstance(optimizer, RelativeAdam) and self.searches:
+            optimizer = replace(optimizer, blank_size=optimizer.blank_size or float(f"{size:.2g}"))
+            settings = replace(self.settings, optimizer=optimizer)
+            self._go_on_with(self._runner.spec.with_settings(settings))
+            self._take_training()
+            self._take_held_out()
 
     def _is_a_gain(self, values: Values) -> bool:
         runner, data = self._runner, self.validation or self.data
@@ -196,25 +212,24 @@ class Tuner(Trainer):
             runner.state.start_over()
         return is_better(after, before) or after["loss"] < before["loss"]
 
-    def _try_rates(
-        self, folder: Path | None, announce: Callable[[str], None]
-    ) -> dict[float, float]:
-        runner, steps = self._runner, self._effort.trial_steps
-        assert self.validation
-        tolerance = loss_error(self.validation.samples)
+    def _try_rates(self, folder: Path | None, announce: Callable[[str], None]) -> list[list[float]]:
+        runner, held_out = self._runner, self.validation
+        if held_out is None:
+            return []
         start = self._starts.of_run if self._starts else {}
+        trials = rates.Trials(runner, self._feed, held_out, start, self._effort.trial_steps)
+        journal = rates.Journal(folder, self._search_key() if folder else "")
 
         def loss_at(rate: float) -> float:
-            assert self.validation
-            announce(f"Trying a rate of {rate:g}")
-            return rates.trial(runner, self._feed, self.validation, start, steps, rate)
+            if rate not in journal.losses:
+                announce(f"Trying a rate of {rate:g}")
+                journal.add(rate, trials.loss_at(rate))
+            return journal.losses[rate]
 
         with CheckpointFolder(folder) if folder else contextlib.nullcontext():
-            journal = rates.Journal(folder, self._search_key() if folder else "")
-            rate, trials = rates.search(self.settings.optimizer, loss_at, tolerance, journal)
-        runner.state.start_over()
-        runner.set_learning_rate(rate)
-        return trials
+            found = rates.search(self.settings.optimizer, loss_at, loss_error(held_out.samples))
+        runner.set_learning_rate(found.rate)
+        return found.trials
 
     def _search_key(self) -> str:
         """Of all that a trial's loss depends on."""
@@ -233,8 +248,10 @@ class Tuner(Trainer):
         if not (self.validation and is_ranked):
             return None
         if recipe.held_rows:
-            deciding_epoch = recipe.all_data_after or recipe.epochs
-            return WaryBest(self._runner, self.validation, deciding_epoch, self.has_new_head)
+            deciding_epochs = (recipe.all_data_after, recipe.epochs)
+            is_distrusted = bool(recipe.penalty and not Penalty(*recipe.penalty).trust)
+            is_task_new = self.has_new_head or is_distrusted
+            return WaryBest(self._runner, self.validation, deciding_epochs, is_task_new)
         return BestWeights(self._runner, self.validation)
 
     def follow(

@@ -51,7 +51,7 @@ def _geometry(variable: Tensor, axis: int | None, is_layer: bool) -> dict[str, A
 
 
 def channel_attrs(
-    graph: Graph, variables: Mapping[Tensor, Tensor | Adapter]
+    graph: Graph, variables: Mapping[Tensor, Tensor | Adapter], blank_size: float
 ) -> dict[Tensor, dict[str, Any]]:
     """The attributes of `relative_adam` for each variable."""
     weight_beside = {
@@ -68,6 +68,7 @@ def channel_attrs(
             geometry = _geometry(variable, axis, is_layer=axis is not None)
             # A bias may start at zero, whatever its layer's size.
             least = _typical(weight_beside[weight]) if weight in weight_beside else 0.0
-            least = least or LEAST_SHARE * _typical(weight) or geometry["width"] ** -0.5
+            least = least or LEAST_SHARE * _typical(weight)
+            least = least or (blank_size if axis is not None else 0) or geometry["width"] ** -0.5
             attrs[variable] = geometry | {"least_size": least}
     return attrs

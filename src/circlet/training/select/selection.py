@@ -268,10 +268,9 @@ class Trained:
         self.ranges = self._ranges.tensor
         self.layout = StateLayout(in_state, self.ranges, self._ranges.update_attrs)
 
-    @cached_property
-    def channel_attrs(self) -> dict[Tensor, dict[str, Any]]:
+    def channel_attrs(self, blank_size: float) -> dict[Tensor, dict[str, Any]]:
         """For each variable, what an update by channels needs to know."""
-        return channel_attrs(self._model.graph, self.variables.weights)
+        return channel_attrs(self._model.graph, self.variables.weights, blank_size)
 
     def parts_of(self, weight: Tensor) -> tuple[Tensor, ...]:
         """What trains of one of the model's weights."""

@@ -10,6 +10,7 @@ from circlet.ir import Model
 from circlet.runtime.interface import Interface, Shapes
 from circlet.runtime.session import Predictor
 from circlet.support.errors import SettingsError, setting
+from circlet.training.optimizers import RelativeAdam
 from circlet.training.select.selection import Trained, least_trainable, select
 from circlet.training.settings import AUTO, Settings
 from circlet.training.step.losses import BALANCED, LOSSES, Weighting
@@ -114,8 +115,8 @@ def specify(
     trained = _trained(model, settings, like, is_trial)
     averaged_over = settings.batch_size if settings.reduction == "mean" else 1
     rule = replace(settings.optimizer.rule(averaged_over), is_fused=settings.fused_update)
-    if settings.optimizer.is_by_channel:
-        rule = replace(rule, by_tensor=trained.channel_attrs)
+    if isinstance(settings.optimizer, RelativeAdam):
+        rule = replace(rule, by_tensor=trained.channel_attrs(settings.optimizer.blank_size))
     weighting = Weighting(settings.label_smoothing, settings.class_weights, settings.loss_weights)
 
     parts = (trained, rule, weighting)

@@ -1,0 +1,43 @@
+"""The rate for firmware, which has no head start and no schedule."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from circlet.data import Split
+from circlet.data.samples import as_arrays
+from circlet.data.splits import rows_of
+from circlet.kernels import host_target
+from circlet.training.fit.feeds import ArrayFeed
+from circlet.training.recipe import hold_out, rates
+from circlet.training.recipe.effort import MOST_TRIAL_STEPS
+from circlet.training.step.runner import Runner
+from circlet.training.step.spec import StepSpec
+from circlet.training.streaming import take_data
+
+MOST_TRIALS = 7
+"""The best absolute rates lie further apart than relative ones do."""
+SAMPLES_PER_STEP = 16
+"""Smaller batches get more steps, so that a trial sees as many samples."""
+
+
+def board_rate(spec: StepSpec, training: Split, validation: Split | None) -> rates.Found | None:
+    """Each trial is the start of the example program's run, on this machine. None if there are too
+    few samples to hold any out."""
+    settings = replace(spec.settings, memory=None)  # the budget is the board's
+    runner = Runner.start(spec.with_settings(settings), host_target())
+    objective, samples = runner.spec.objective, as_arrays(spec.interface, *training)
+    data = take_data(objective, samples)
+    feed = ArrayFeed(runner, data, samples, True, None)
+    if validation:
+        held_out = as_arrays(spec.interface, *validation)
+    elif len(rows := hold_out.held_rows(samples, data, None, settings.seed)):
+        held_out, feed.rows = rows_of(samples, rows), np.setdiff1d(feed.rows, rows)
+    else:
+        return None
+    scored = take_data(objective, held_out)
+    most_steps = MOST_TRIAL_STEPS * max(SAMPLES_PER_STEP // settings.batch_size, 1)
+    steps = min(settings.epochs * math.ceil(feed.total / settings.batch_size), most_steps)
+    trials = rates.Trials(runner, feed, scored, {}, steps, is_scheduled=False)
+    return rates.search(settings.optimizer, trials.loss_at, most_trials=MOST_TRIALS)
