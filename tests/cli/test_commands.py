@@ -45,7 +45,7 @@ def test_train_flags_mean_what_the_arguments_do(files):
     flags += " --no-keep-best"
     result = run(*TRAIN, "-o", "out.tflite", "--epochs", 2, "--threads", 1, *flags.split())
     assert re.search(r"Before.*\n.*val_accuracy.*\n +1 .*\n +2 .*\nAfter", result.stdout)
-    assert result.stderr == ""
+    assert "lacks 1 of the model's classes" in result.stderr
     trainer = circlet.Trainer(
         circlet.load("model.tflite"),
         optimizer=circlet.SGD(0.1, 0.5),
@@ -61,11 +61,12 @@ def test_train_flags_mean_what_the_arguments_do(files):
 
 def test_the_bar_appears_on_a_terminal(files):
     reader, writer = pty.openpty()
-    arguments = command_line(*TRAIN, "-o", "out.tflite", "--epochs", 1)
+    arguments = command_line(*TRAIN, "-o", "out.tflite", "--epochs", 1, "--classes", 3)
     environment = os.environ | {"TERM": "xterm"}
     subprocess.run(arguments, stdout=subprocess.DEVNULL, stderr=writer, env=environment, check=True)
     os.close(writer)
-    assert b"loss" in os.read(reader, 4096)
+    shown = os.read(reader, 4096)
+    assert b"Trying a rate" in shown and b"loss" in shown
     os.close(reader)
 
 
@@ -141,6 +142,6 @@ def test_the_demo_fails_and_recovers(tmp_path):
 
 def test_help_describes_arguments_and_gives_defaults():
     text = run("train", "--help", env=os.environ | {"COLUMNS": "200"}).stdout
-    assert re.search(r"--epochs .*Passes over the data. By default, 5.", text)
+    assert re.search(r"--epochs .*Passes over the data. By default, train chooses", text)
     assert re.search(r"model .*A .tflite, .circle or .onnx file", text, re.IGNORECASE)
     assert "\\[" not in text

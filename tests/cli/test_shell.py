@@ -65,7 +65,9 @@ def test_bash_completes_commands_and_flags():
 def test_training_outlasts_a_closed_pipe(files):
     reader, writer = os.pipe()
     os.close(reader)
-    result = subprocess.run(command_line(*TRAIN), stdout=writer, stderr=subprocess.PIPE)
+    result = subprocess.run(
+        command_line(*TRAIN, "--no-keep-best"), stdout=writer, stderr=subprocess.PIPE
+    )
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, b"")
     assert Path("o.tflite").exists()
