@@ -1,60 +1,30 @@
-"""The models and data of the outcome benchmark. The recipe is not to be tuned on them."""
+"""The scenarios of the outcome benchmark that serve to develop the recipe."""
 
 import csv
-import os
 import re
-import wave
 import zipfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 from PIL import Image
 
 import circlet
-
-Array = np.ndarray[Any, Any]
-
-
-class Part(NamedTuple):
-    inputs: list[Array]
-    """Real values, as the deployed application feeds them."""
-    targets: Array
-
-
-@dataclass(frozen=True)
-class Scenario:
-    model: Path
-    training: Part
-    test: Part
-    head: str | None = None
-    """The flag that gives the model the data's classes, if it needs one."""
-    input_names: Sequence[str] = ()
-    """Needed only for several inputs."""
-
-    @property
-    def is_regression(self) -> bool:
-        return self.training.targets.dtype.kind == "f"
-
-    @property
-    def classes(self) -> int:
-        return int(self.training.targets.max()) + 1
-
-
-class Missing(Exception):
-    """A model or a data set that this machine does not have."""
-
-
-def _corpus_file(name: str) -> Path:
-    folder = os.environ.get("CIRCLET_CORPUS")
-    if not folder or not Path(folder, name).exists():
-        raise Missing(f"it needs {name} in the folder that CIRCLET_CORPUS names")
-    return Path(folder, name)
+from benchmarks.outcome_common import (
+    Array,
+    Maker,
+    Missing,
+    OnnxFile,
+    Part,
+    Scenario,
+    as_part,
+    corpus_file,
+    log_mel,
+    sampled,
+    spoken_digits,
+    write_perceptron,
+    written_digits,
+)
 
 
 def _hub_file(repository: str, name: str) -> Path:
@@ -66,69 +36,11 @@ def _hub_file(repository: str, name: str) -> Path:
         raise Missing(f"cannot download {name} of {repository}: {error}") from error
 
 
-def _part(x: Array, y: Array) -> Part:
-    return Part([x.astype(np.float32)], y.astype(np.float32 if y.dtype.kind == "f" else np.int64))
-
-
-def _sampled(part: Part, counts: Sequence[int]) -> Part:
-    """With at most this many samples of each class."""
-    random = np.random.default_rng(18)
-    by_class = [np.flatnonzero(part.targets == label) for label in range(len(counts))]
-    picks = [random.permutation(rows)[:count] for rows, count in zip(by_class, counts, strict=True)]
-    rows = random.permutation(np.concatenate(picks))
-    return Part([array[rows] for array in part.inputs], part.targets[rows])
-
-
-def _digits(edit: Callable[[Image.Image], Image.Image]) -> tuple[Array, Array]:
-    """From 0 to 1. They lie in the order of their writers, so a slice holds other hands."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pictures = (Image.fromarray(image.astype(np.float32) / 16) for image in digits.images)
-    return np.array([edit(picture) for picture in pictures]), digits.target
-
-
-class _OnnxFile:
-    def __init__(self, weights: dict[str, Array]) -> None:
-        self.weights, self._nodes = weights, list[onnx.NodeProto]()
-
-    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{op.lower()}{len(self._nodes)}"
-        self._nodes.append(helper.make_node(op, inputs, [name], **attributes))
-        return name
-
-    def write(self, path: Path, sample_shape: Sequence[int], outputs: int) -> Path:
-        """Its input is "x", and its output that of the last node."""
-        used = {name for node in self._nodes for name in node.input} & self.weights.keys()
-        kind, last = onnx.TensorProto.FLOAT, self._nodes[-1].output[0]
-        graph = helper.make_graph(
-            self._nodes,
-            path.stem,
-            [helper.make_tensor_value_info("x", kind, [1, *sample_shape])],
-            [helper.make_tensor_value_info(last, kind, [1, outputs])],
-            [numpy_helper.from_array(np.float32(self.weights[n]), n) for n in sorted(used)],
-        )
-        opsets = [helper.make_opsetid("", 15)]
-        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
-        return path
-
-
-def _write_perceptron(fitted: Any, path: Path) -> Path:
-    """One that scikit-learn has trained."""
-    file, x = _OnnxFile({}), "x"
-    for index, (matrix, bias) in enumerate(zip(fitted.coefs_, fitted.intercepts_, strict=True)):
-        file.weights |= {f"matrix{index}": matrix, f"bias{index}": bias}
-        x = file.add("Gemm", file.add("Relu", x) if index else x, f"matrix{index}", f"bias{index}")
-    if fitted.out_activation_ == "softmax":
-        file.add("Softmax", x)
-    return file.write(path, [fitted.n_features_in_], fitted.n_outputs_)
-
-
 def _write_resnet18(path: Path, size: int) -> Path:
     """With its batch normalizations, as PyTorch exports it without optimizing."""
     from safetensors.numpy import load_file
 
-    file = _OnnxFile(load_file(_hub_file("timm/resnet18.a1_in1k", "model.safetensors")))
+    file = OnnxFile(load_file(_hub_file("timm/resnet18.a1_in1k", "model.safetensors")))
 
     def normalized(x: str, convolution: str, norm: str, stride: int) -> str:
         filters = f"{convolution}.weight"
@@ -154,23 +66,25 @@ def _write_resnet18(path: Path, size: int) -> Path:
 
 def resnet18_digits(folder: Path) -> Scenario:
     size = 48
-    grey, y = _digits(lambda picture: picture.resize((size, size), Image.Resampling.BILINEAR))
+    grey, y = written_digits(
+        lambda picture: picture.resize((size, size), Image.Resampling.BILINEAR)
+    )
     x = np.repeat((grey[:, None] - 0.45) / 0.225, 3, axis=1)
-    training = _sampled(_part(x[:1200], y[:1200]), [10] * 10)
+    training = sampled(as_part(x[:1200], y[:1200]), [10] * 10)
     model = _write_resnet18(folder / "resnet18.onnx", size)
-    return Scenario(model, training, _part(x[1200:], y[1200:]), "--classes")
+    return Scenario(model, training, as_part(x[1200:], y[1200:]), "--classes")
 
 
 def slanted_digits_int8(folder: Path) -> Scenario:
     from sklearn.neural_network import MLPClassifier
 
-    upright, y = _digits(lambda picture: picture)
-    slanted, _ = _digits(lambda picture: picture.rotate(30, Image.Resampling.BILINEAR))
+    upright, y = written_digits(lambda picture: picture)
+    slanted, _ = written_digits(lambda picture: picture.rotate(30, Image.Resampling.BILINEAR))
     upright, slanted = upright.reshape(-1, 64), slanted.reshape(-1, 64)
     fitted = MLPClassifier((64, 32), max_iter=500, random_state=0).fit(upright[:900], y[:900])
-    model = circlet.load(_write_perceptron(fitted, folder / "digits.onnx"))
+    model = circlet.load(write_perceptron(fitted, folder / "digits.onnx"))
     circlet.save(circlet.quantize(model, upright[:900]), folder / "digits.tflite")
-    training, test = (_part(slanted[rows], y[rows]) for rows in (np.s_[900:1100], np.s_[1200:]))
+    training, test = (as_part(slanted[rows], y[rows]) for rows in (np.s_[900:1100], np.s_[1200:]))
     return Scenario(folder / "digits.tflite", training, test)
 
 
@@ -181,10 +95,10 @@ def diabetes(folder: Path) -> Scenario:
 
     x, y = ((each - each.mean(0)) / each.std(0) for each in load_diabetes(return_X_y=True))
     fitted = MLPRegressor(hidden_layer_sizes=(32, 16), alpha=3, max_iter=2000, random_state=0)
-    model = _write_perceptron(fitted.fit(x[:170], y[:170]), folder / "diabetes.onnx")
+    model = write_perceptron(fitted.fit(x[:170], y[:170]), folder / "diabetes.onnx")
     random = np.random.default_rng(18)
     x, y = x * random.uniform(0.4, 1.6, 10) + random.normal(0, 1, 10), y[:, None]
-    return Scenario(model, _part(x[170:290], y[170:290]), _part(x[290:], y[290:]))
+    return Scenario(model, as_part(x[170:290], y[170:290]), as_part(x[290:], y[290:]))
 
 
 def blood_cells_int8(folder: Path) -> Scenario:
@@ -202,63 +116,49 @@ def blood_cells_int8(folder: Path) -> Scenario:
                 if right > left and bottom > top:
                     crops.append(picture.crop((left, top, right, bottom)).resize((80, 80)))
                     labels.append(kinds.index(cell.findtext("name", "")))
-        return _part(np.array(crops, np.float32) / 127.5 - 1, np.array(labels))
+        return as_part(np.array(crops, np.float32) / 127.5 - 1, np.array(labels))
 
-    with zipfile.ZipFile(_corpus_file("datasets/bccd.zip")) as archive:
+    with zipfile.ZipFile(corpus_file("datasets/bccd.zip")) as archive:
         training, test = cells(archive, "val"), cells(archive, "test")
-    model = _corpus_file("models/mcunet_vww_int8.tflite")
-    return Scenario(model, _sampled(training, [80, 6, 6]), _sampled(test, [69] * 3), "--classes")
+    model = corpus_file("models/mcunet_vww_int8.tflite")
+    return Scenario(model, sampled(training, [80, 6, 6]), sampled(test, [69] * 3), "--classes")
 
 
 def turned_sensor(folder: Path) -> Scenario:
     """The accelerometer has other axes and twice the range. No recording is in both parts."""
-    data = np.load(_corpus_file("datasets/st_har.npz"))
+    data = np.load(corpus_file("datasets/st_har.npz"))
     turned = data["recordings"][..., [1, 0, 2]] * -1 / 8000
     windows = np.lib.stride_tricks.sliding_window_view(turned, 260, axis=1)[:, ::185]
 
     def part(recordings: Array) -> Part:
         x = windows[recordings].reshape(-1, 3, 260).swapaxes(1, 2)
-        return _part(x, data["labels"][recordings].repeat(windows.shape[1]))
+        return as_part(x, data["labels"][recordings].repeat(windows.shape[1]))
 
     trains = np.arange(len(turned)) % 5 == 0
-    return Scenario(_corpus_file("models/har_conv1d_f32.tflite"), part(trains), part(~trains))
+    return Scenario(corpus_file("models/har_conv1d_f32.tflite"), part(trains), part(~trains))
 
 
 def lstm_digits(folder: Path) -> Scenario:
     def framed(picture: Image.Image) -> Image.Image:
         return picture.resize((20, 20), Image.Resampling.BILINEAR).crop((-4, -4, 24, 24))
 
-    x, y = _digits(framed)
-    model = _corpus_file("models/mnist_lstm_f32.tflite")
-    return Scenario(model, _part(x[:300], y[:300]), _part(x[1200:], y[1200:]))
-
-
-def _log_mel(sound: Array) -> Array:
-    """Of a second at 8 kHz: 49 frames of 40 bands, in the range of micro_speech's own features."""
-    frames = np.lib.stride_tricks.sliding_window_view(sound, 240)[::160] * np.hanning(240)
-    mels = np.log1p(np.fft.rfftfreq(512, 1 / 8000) / 700)
-    edges = np.linspace(np.log1p(125 / 700), mels[-1], 42)
-    bands = np.array([np.interp(mels, edges[i : i + 3], (0, 1, 0)) for i in range(40)])
-    energies = np.abs(np.fft.rfft(frames, 512)) @ bands.T
-    return np.asarray(26 + 5 * np.log(energies / energies.max() + 1e-6)).clip(0).ravel()
+    x, y = written_digits(framed)
+    model = corpus_file("models/mnist_lstm_f32.tflite")
+    return Scenario(model, as_part(x[:300], y[:300]), as_part(x[1200:], y[1200:]))
 
 
 def spoken_digits_int8(folder: Path) -> Scenario:
     words = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
-    def clips(archive: zipfile.ZipFile, part: str) -> Part:
+    def clips(part: str) -> Part:
         features, labels = [], []
-        for name in sorted(name for name in archive.namelist() if name.startswith(part)):
-            with wave.open(archive.open(name)) as file:
-                sound = np.frombuffer(file.readframes(8000), "<i2")
-            margin = 8000 - len(sound)
-            features.append(_log_mel(np.pad(sound, (margin // 2, margin - margin // 2))))
-            labels.append(words.index(name.split("/")[1]))
-        return _part(np.array(features), np.array(labels))
+        for sound, word, _ in spoken_digits(part):
+            features.append(log_mel(sound).ravel())
+            labels.append(words.index(word))
+        return as_part(np.array(features), np.array(labels))
 
-    with zipfile.ZipFile(_corpus_file("datasets/fsdd_wav.zip")) as archive:
-        training, test = _sampled(clips(archive, "train"), [30] * 10), clips(archive, "test")
-    return Scenario(_corpus_file("models/micro_speech_int8.tflite"), training, test, "--classes")
+    training, test = sampled(clips("train"), [30] * 10), clips("test")
+    return Scenario(corpus_file("models/micro_speech_int8.tflite"), training, test, "--classes")
 
 
 def restaurant_ratings(folder: Path) -> Scenario:
@@ -268,7 +168,7 @@ def restaurant_ratings(folder: Path) -> Scenario:
     repository, length = "Xenova/all-MiniLM-L6-v2", 24
     ratings = {"low": 0, "1 out of 5": 0, "average": 1, "3 out of 5": 1, "high": 2, "5 out of 5": 2}
     texts, labels, names = [], [], []
-    with _corpus_file("text/e2e_dev.csv").open(encoding="utf-8", newline="") as file:
+    with corpus_file("text/e2e_dev.csv").open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
             facts = dict(re.findall(r"(\w[\w ]*)\[(.*?)\]", row["mr"]))
             if "customer rating" in facts and len(row["ref"].split()) <= 17:
@@ -285,14 +185,14 @@ def restaurant_ratings(folder: Path) -> Scenario:
     ]
 
     def part(rows: Array, count: int) -> Part:
-        return _sampled(Part([x[rows] for x in inputs], np.array(labels)[rows]), [count] * 3)
+        return sampled(Part([x[rows] for x in inputs], np.array(labels)[rows]), [count] * 3)
 
     trains = np.isin(names, sorted(set(names))[::2])
     model = _hub_file(repository, "onnx/model.onnx")
     return Scenario(model, part(trains, 16), part(~trains, 100), "--add-head", list(fields))
 
 
-SCENARIOS: dict[str, Callable[[Path], Scenario]] = {
+SCENARIOS: dict[str, Maker] = {
     make.__name__: make
     for make in (
         resnet18_digits,
@@ -305,4 +205,3 @@ SCENARIOS: dict[str, Callable[[Path], Scenario]] = {
         restaurant_ratings,
     )
 }
-"""Each may write its model to the folder that it is given."""

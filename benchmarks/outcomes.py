@@ -1,6 +1,6 @@
 """How good is the file that `circlet train` writes when nothing is tuned? See docs/outcomes.md.
 
-Usage: python -m benchmarks.outcomes [SCENARIO ...] [--seeds 0 1 2] [--cache FILE]
+Usage: python -m benchmarks.outcomes [SCENARIO or GROUP ...] [--seeds 0 1 2] [--cache FILE]
 """
 
 import argparse
@@ -19,8 +19,11 @@ from typing import NamedTuple
 import numpy as np
 
 import circlet
-from benchmarks.outcome_scenarios import SCENARIOS, Array, Missing, Scenario
+from benchmarks.outcome_checks import CHECKS
+from benchmarks.outcome_common import Array, Maker, Missing, Scenario
+from benchmarks.outcome_scenarios import SCENARIOS
 
+GROUPS = {"tuned-on": SCENARIOS, "not-tuned-on": CHECKS}
 PLAIN_EPOCHS, PLAIN_RATE = 5, 1e-3
 BATCH_SIZE = 16
 HEAD_EPOCHS, HEAD_RATE = 40, 1e-2
@@ -217,30 +220,39 @@ def table(outcomes: Sequence[Outcome]) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add = parser.add_argument
-    add("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; by default all")
-    add("--seeds", nargs="*", type=int, default=[0, 1, 2], help="with none, only the baselines")
-    add("--cache", type=Path, default=Path("build/hand-tuned.json"), help="of the baselines")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.scenarios) - SCENARIOS.keys():
-        parser.error(f"there is no scenario {min(unknown)}")
+def measure_all(makers: dict[str, Maker], seeds: Sequence[int], cache: Path) -> list[Outcome]:
     outcomes = []
-    for name in arguments.scenarios or SCENARIOS:
+    for name, make in makers.items():
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                scenario = SCENARIOS[name](Path(scratch))
+                scenario = make(Path(scratch))
             except (Missing, ModuleNotFoundError) as error:
                 print(f"Skipping {name}: {error}", file=sys.stderr)
                 continue
-            outcomes.append(
-                measure(name, scenario, arguments.seeds, arguments.cache, Path(scratch))
-            )
+            outcomes.append(measure(name, scenario, seeds, cache, Path(scratch)))
             print(_row(outcomes[-1]), file=sys.stderr)
-    if not outcomes:
+    return outcomes
+
+
+def main() -> None:
+    listing = "; ".join(f"{group}: {', '.join(makers)}" for group, makers in GROUPS.items())
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("names", nargs="*", help=f"of groups or scenarios; by default all. {listing}")
+    add("--seeds", nargs="*", type=int, default=[0, 1, 2], help="with none, only the baselines")
+    add("--cache", type=Path, default=Path("build/hand-tuned.json"), help="of the baselines")
+    arguments = parser.parse_args()
+    wanted = set(arguments.names or GROUPS)
+    if unknown := wanted.difference(GROUPS, *GROUPS.values()):
+        parser.error(f"there is no scenario or group {min(unknown)}")
+    sections = []
+    for group, makers in GROUPS.items():
+        chosen = {name: make for name, make in makers.items() if wanted & {group, name}}
+        if outcomes := measure_all(chosen, arguments.seeds, arguments.cache):
+            sections.append(f"### {group.replace('-', ' ').capitalize()}\n\n{table(outcomes)}")
+    if not sections:
         sys.exit("no scenario could run")
-    print(table(outcomes))
+    print(*sections, sep="\n\n")
 
 
 if __name__ == "__main__":
