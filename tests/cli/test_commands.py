@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pty
 import re
@@ -65,7 +66,10 @@ def test_the_bar_appears_on_a_terminal(files):
     environment = os.environ | {"TERM": "xterm"}
     subprocess.run(arguments, stdout=subprocess.DEVNULL, stderr=writer, env=environment, check=True)
     os.close(writer)
-    shown = os.read(reader, 4096)
+    shown = b""
+    with contextlib.suppress(OSError):  # a terminal's way to say that its text has ended
+        while more := os.read(reader, 4096):
+            shown += more
     assert b"Trying a rate" in shown and b"loss" in shown
     os.close(reader)
 

@@ -31,22 +31,15 @@ def _classes(y: Array, samples: int) -> Array:
     return np.zeros(samples, np.int64)
 
 
-def _spread_evenly(keys: Array, groups: Array, rng: "np.random.Generator") -> Array:
-    """Keys in the same order within a group, but at equal distances between 0 and 1."""
-    _, members, counts = np.unique(groups, return_inverse=True, return_counts=True)
-    ranks = np.argsort(np.lexsort((keys, members))) - (np.cumsum(counts) - counts)[members]
-    return np.asarray((ranks + rng.random(len(counts))[members]) / counts[members])
-
-
 def classes_of(samples: Arrays) -> Array:
     count = samples.count
     y = samples.targets[samples.leading_target] if samples.targets else np.zeros(count)
     return _classes(y, count)
 
 
-def held_out_mask(classes: Array, share: float, seed: int, marks: Array | None = None) -> Array:
-    """Every class keeps a sample to train on, and the total is as near as that allows. Samples
-    with `marks` get their share too."""
+def held_out_mask(classes: Array, share: float, seed: int, longest_run: int = 1) -> Array:
+    """Every class keeps a sample to train on, and the total is as near as that allows. A class
+    gives its samples in runs of neighbours."""
     _, members, counts = np.unique(classes, return_inverse=True, return_counts=True)
     rng, wanted = np.random.default_rng(seed), counts * share
     taken = np.floor(wanted).astype(np.int64)
@@ -55,11 +48,13 @@ def held_out_mask(classes: Array, share: float, seed: int, marks: Array | None =
     taken[can_give[: max(round(share * len(classes)), 1) - taken.sum()]] += 1
     if not taken.any():
         raise DataError(f"{len(classes)} sample(s) are too few to set any aside for validation")
-    keys = rng.random(len(classes))
-    if marks is not None:
-        keys = _spread_evenly(keys, 2 * members + marks, rng)
-    order = np.lexsort((keys, members))
     rank_in_class = np.arange(len(classes)) - np.repeat(np.cumsum(counts) - counts, counts)
+    keys = rng.random(len(classes))
+    by_class, lengths = np.argsort(members, kind="stable"), taken.clip(1, longest_run)
+    keys[by_class] = keys[
+        by_class[np.arange(len(classes)) - rank_in_class % lengths.repeat(counts)]
+    ]
+    order = np.lexsort((keys, members))
     mask = np.empty(len(classes), bool)
     mask[order] = rank_in_class < np.repeat(taken, counts)
     return mask

@@ -121,6 +121,30 @@ def test_the_search_climbs_to_the_best_rate(best):
     assert len(found.trials) <= rates.MOST_TRIALS
 
 
+def test_few_samples_cannot_lure_a_known_task_to_a_high_rate():
+    found = rates.cautious_search(circlet.RelativeAdam(), lambda rate: 1 / rate, tolerance=0.1)
+    assert 3e-3 < found.rate < 1e-2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noisy_quantities_are_not_learned_by_heart(seed):
+    model, rng = untrained(classes=1, last=None), np.random.default_rng(seed)
+    x = blobs(1100, seed)[0]
+    exact = circlet.Session(model).run(x)[0]
+    y = np.float32(exact + exact.std() * (0.7 + rng.normal(size=exact.shape)))
+    result = circlet.finetune(model, (x[:100], y[:100]), seed=seed, threads=1)
+    old, new = (circlet.evaluate(m, x[100:], y[100:])["loss"] for m in (model, result.model))
+    assert new < 0.85 * old
+
+
+def test_neighbours_are_held_out_together():
+    """Here they are the windows of a recording, and only the recording decides the label."""
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(40, 12)).repeat(8, 0) + 0.01 * rng.normal(size=(320, 12)))
+    result = circlet.finetune(deployed(), (x, (np.arange(40) % 4).repeat(8)), threads=1)
+    assert not result.improved
+
+
 def test_the_search_keeps_away_from_a_rate_that_diverges():
     found = rates.search(circlet.RelativeAdam(), lambda rate: math.inf if rate > 2e-3 else 1 - rate)
     assert 3e-4 < found.rate < 1e-3

@@ -32,7 +32,7 @@ def board_rate(spec: StepSpec, training: Split, validation: Split | None) -> rat
     feed = ArrayFeed(runner, data, samples, True, None)
     if validation:
         held_out = as_arrays(spec.interface, *validation)
-    elif len(rows := hold_out.held_rows(samples, data, None, settings.seed)):
+    elif len(rows := hold_out.held_rows(samples, data, settings.seed)):
         held_out, feed.rows = rows_of(samples, rows), np.setdiff1d(feed.rows, rows)
     else:
         return None

@@ -11,7 +11,13 @@ from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
 from circlet.support.text import format_metrics
 from circlet.training.fit.loop import accuracy_gain, is_better
-from circlet.training.recipe.hold_out import all_labels, changes, has_one_label, pieces
+from circlet.training.recipe.hold_out import (
+    all_labels,
+    has_one_label,
+    has_quantities,
+    paired_gain,
+    pieces,
+)
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Scored
 from circlet.training.trainer import score_like
@@ -36,11 +42,6 @@ def is_plainly_worse(new: Scores, old: Scores, samples: int) -> bool:
         return new["loss"] > old["loss"] + PLAIN_RISE * abs(old["loss"])
     variance = sum(each[name] * (1 - each[name]) for name in names for each in (new, old))
     return -accuracy_gain(new, old) > PLAIN_ERRORS * math.sqrt(variance / samples)
-
-
-def _is_no_chance(mended: float, broke: float) -> bool:
-    """By a standard error of McNemar's test."""
-    return mended - broke >= math.sqrt(mended + broke)
 
 
 def _chance_of(right: int, samples: int, share: float) -> float:
@@ -71,7 +72,7 @@ def _beats_guessing(
 
 def _beats_the_mean(data: Scored, mean_loss: float) -> bool:
     """The same for quantities, under the squared error."""
-    if [term.loss for term in data.tasks.terms] != ["mse"] or data.samples < 2:
+    if not has_quantities(data.tasks) or data.samples < 2:
         return True
     sums, squares = 0.0, 0.0
     for piece in pieces(data):
@@ -87,9 +88,11 @@ def _has_learned(tuner: Tuner, held_out: Scored, scores: Scores) -> bool:
     summed = min(held_out.samples, settings.batch_size) if settings.reduction == "sum" else 1
     loss = scores["loss"] / summed / (settings.loss_weights or [1.0])[0]
     is_tuned = bool(tuner.recipe.trials)  # a short run at a given rate may only be on its way
-    if not has_one_label(held_out.tasks):
-        return not (is_tuned and tuner.samples.targets) or _beats_the_mean(held_out, loss)
     judged = tuner.recipe.cross_validation
+    if not has_one_label(held_out.tasks):
+        if judged and _beats_the_mean(tuner.data, judged["loss"]):
+            return True
+        return not (is_tuned and tuner.samples.targets) or _beats_the_mean(held_out, loss)
     if judged and _beats_guessing(
         tuner.data, tuner.data, judged["accuracy"], judged["loss"], RARE_IN_FOLDS
     ):
@@ -137,18 +140,28 @@ def _no_gain(tuner: Tuner, rival: Model, name: str, before: Scores) -> Objection
     return Objection(cause, _advice(tuner))
 
 
-def _changes(tuner: Tuner, cross_validation: Scores | None) -> tuple[float, float]:
+def _vouching(tuner: Tuner) -> Scores | None:
+    """The head's cross-validation. It also speaks for a run that did no worse than that head."""
+    judged = tuner.recipe.cross_validation
+    is_a_gain = judged and judged["gain"] >= 1 and not tuner.has_new_head
+    return judged if tuner.is_head_only or is_a_gain else None
+
+
+def _may_be_chance(tuner: Tuner, cross_validation: Scores | None) -> bool:
+    """Whether the gain is under a standard error. With no answer changed, it was in the loss."""
     if cross_validation:
-        return cross_validation["mended"], cross_validation["broke"]
-    before, after = tuner.first_answers, tuner.held_out_answers()
-    return (0, 0) if before is None or after is None else changes(before, after)
+        return cross_validation["gain"] < 1
+    before, after = tuner.first_merits, tuner.held_out_merits()
+    if before is None or after is None or np.array_equal(before, after):
+        return False
+    return paired_gain(before, after) < 1
 
 
 def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None:
     """To delivering `trained`: the tuner's weights as a file rounds them, or after a rehearsal,
     what is left of them."""
     name, judged_on = original.label, tuner.held_out or tuner.samples
-    cross_validation = tuner.recipe.cross_validation if tuner.is_head_only else None
+    cross_validation = _vouching(tuner)
     if cross_validation:
         judged_on = tuner.samples
     if not (tuner.validation or tuner.has_new_head or tuner.is_resumed):
@@ -161,7 +174,9 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
         # A resumed run may have begun by asking for its last epoch.
         if not (tuner.recipe.keeps_best or is_plainly_worse(after, before, judged_on.count)):
             return None
-        holds_up = not cross_validation or cross_validation["accuracy"] >= before["accuracy"]
+        holds_up = not cross_validation or cross_validation.get("accuracy", 0) >= before.get(
+            "accuracy", 0
+        )
         if not (holds_up and _is_a_gain(tuner, trained, rival, after, before)):
             return _no_gain(tuner, rival, name, before)
     if tuner.validation and not _has_learned(tuner, tuner.validation, after):
@@ -172,7 +187,7 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
             "Check that each label belongs to its sample, or add more samples",
         )
     is_compared = not (tuner.has_new_head or tuner.recipe.absent_classes)
-    if is_compared and not (_is_no_chance(*_changes(tuner, cross_validation))):
-        cause = f"On held-out data, training broke almost as many answers of {name} as it mended"
+    if is_compared and _may_be_chance(tuner, cross_validation):
+        cause = f"On held-out data, the gain on {name} is so small that it may be chance"
         return Objection(cause, _advice(tuner))
     return None

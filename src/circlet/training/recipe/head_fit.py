@@ -7,8 +7,8 @@ import numpy as np
 from circlet.ir import Array
 from circlet.training.recipe import linear_fit
 from circlet.training.recipe.head_start import LinearHead, Values
-from circlet.training.recipe.hold_out import changes, has_one_label
-from circlet.training.recipe.linear_fit import Penalty, Rows
+from circlet.training.recipe.hold_out import has_one_label, has_quantities, paired_gain
+from circlet.training.recipe.linear_fit import Linear, Penalty, Rows
 from circlet.training.recipe.main_run import Starts
 from circlet.training.streaming import Data
 
@@ -16,39 +16,60 @@ FEW_SAMPLES = 500
 """A fifth of these says too little about a head, which is cheap enough to be judged on all."""
 SHARPNESS = 0.25
 """A new head is sure of the samples that it was solved for, so it would pass back few gradients."""
+SHARE = 0.5
+"""Of a kept head's correction. The cause is often earlier, so those layers get the rest to do."""
+KNOWN = 0.2
+"""The share of the way from chance to perfect, or the correlation, from which a task is known."""
 
 
 class Solved(NamedTuple):
     starts: Starts
     penalty: Penalty
     cross_validation: dict[str, float] | None
+    is_task_new: bool
     weight_size: float
     """That of random weights which would give scores of the size that is needed."""
 
 
 def _cross_validation(rows: Rows, scores: Array) -> dict[str, float]:
-    is_right = rows.are_right(scores)
-    mended, broke = changes(rows.are_right(rows.scores), is_right)
+    merits = rows.merits(scores)
+    gain = paired_gain(rows.merits(rows.scores), merits)
+    if rows.link == "identity":
+        return {"loss": -float(merits.mean()), "gain": gain}
     loss = float(rows.errors(scores)[0].mean())
-    return {"loss": loss, "accuracy": float(is_right.mean()), "mended": mended, "broke": broke}
+    return {"loss": loss, "accuracy": float(merits.mean()), "gain": gain}
+
+
+def _is_task_new(rows: Rows) -> bool:
+    """Whether the original's answers have little to do with the targets."""
+    scores, targets = (each - each.mean(0) for each in (rows.scores, rows.targets))
+    if rows.link == "softmax":
+        chance = rows.targets.mean(0).max()
+        return bool(rows.merits(rows.scores).mean() - chance <= KNOWN * (1 - chance))
+    return bool(
+        np.vdot(scores, targets) <= KNOWN * np.linalg.norm(scores) * np.linalg.norm(targets)
+    )
 
 
 def solve(linear: LinearHead, data: Data, training: Array, flops: float) -> Solved:
     """On the `training` rows of the data."""
     has_bias, seed = linear.bias is not None, linear.runner.spec.settings.seed
     is_few = len(training) < data.samples <= min(FEW_SAMPLES, linear.most_rows(flops))
-    is_few &= has_one_label(data.tasks)
+    is_few &= has_one_label(data.tasks) or has_quantities(data.tasks)
     rows = linear.rows(data, np.arange(data.samples) if is_few else training, flops)
     own = rows[training] if is_few else rows
     penalty, judged = linear_fit.choose_penalty(own, has_bias, flops, seed), None
     if is_few:
         judged = _cross_validation(rows, linear_fit.out_of_fold(rows, penalty, has_bias, seed))
     fitted = linear_fit.fit(own, penalty, has_bias)
-    sharpness = 1.0 if penalty.trust or linear.link == "identity" else SHARPNESS
-    starts = Starts(linear.values(fitted, own), linear.values(fitted, own, sharpness))
+    is_task_new = _is_task_new(own)
+    kept, share = (0.0, SHARPNESS) if is_task_new else (1 - SHARE, SHARE)
+    start = Linear(kept + share * fitted.trust, share * fitted.matrix, share * fitted.bias)
+    start = fitted if is_task_new and linear.link == "identity" else start
+    starts = Starts(linear.values(fitted, own), linear.values(start, own))
     needed = own.targets.std(0).mean() if linear.link == "identity" else 1.0
     length = np.linalg.norm(own.features, axis=1).mean()
-    return Solved(starts, penalty, judged, float(needed / length) if length else 0.0)
+    return Solved(starts, penalty, judged, is_task_new, float(needed / length) if length else 0.0)
 
 
 def solve_for_all(linear: LinearHead, data: Data, penalty: Penalty, flops: float) -> Values:

@@ -144,23 +144,23 @@ class LinearHead(NamedTuple):
         return np.concatenate(features), np.concatenate(targets)
 
     def _weights(self, targets: Array) -> Array:
-        """How much was recorded of an added class says nothing of how common it is."""
+        """How much was recorded of a new class says little of how common it is."""
         builder, blank = self.runner.spec.objective.builder, blank_classes(self.head)
         if self.link != "softmax":
             return np.ones(len(targets), FLOAT32)
         by_class = np.ones(self.head.classes)
         if builder.weighting.class_weights is not None:
             by_class = builder.weighting.class_table(self.head.classes)
-        elif blank.any() and not blank.all():
-            by_class = 1 / np.maximum(targets.sum(0), 1)
+        elif blank.any():
+            by_class = np.maximum(targets.sum(0), 1) ** (-0.5 if blank.all() else -1)
         weights = targets @ by_class
         return np.asarray(weights / (weights.mean() or 1), FLOAT32)
 
-    def values(self, fitted: Linear, rows: Rows, sharpness: float = 1.0) -> Values:
-        """For the state. A `sharpness` below 1 makes the head less sure of the same answers."""
+    def values(self, fitted: Linear, rows: Rows) -> Values:
+        """For the state."""
         original = self._original()
-        matrix = sharpness * (fitted.trust * original.matrix + fitted.matrix)
-        bias = sharpness * (fitted.trust * original.bias + fitted.bias)
+        matrix = fitted.trust * original.matrix + fitted.matrix
+        bias = fitted.trust * original.bias + fitted.bias
         shape = np.moveaxis(np.broadcast_to(0, self.matrix.shape), self._axis, -1).shape
         values = {self.matrix.name: np.moveaxis(matrix.reshape(shape), -1, self._axis)}
         if self.bias:

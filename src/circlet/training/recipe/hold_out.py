@@ -1,4 +1,4 @@
-"""The samples that a recipe is judged on, and which of them a model gets right."""
+"""The samples that a recipe is judged on, and how a model does on each."""
 
 from collections.abc import Iterator
 
@@ -13,6 +13,8 @@ from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored
 
 SHARE, MOST = 0.2, 1000
+LONGEST_RUN = 8
+"""Neighbours are often windows of one recording, and would vouch for each other if split up."""
 ROWS_AT_ONCE = 64
 
 
@@ -43,30 +45,38 @@ def all_labels(data: Scored) -> Array:
     return np.concatenate([labels_of(piece) for piece in pieces(data)])
 
 
-def right_answers(runner: Runner, data: Scored) -> Array | None:
-    """A mask over the samples, if each has one label."""
-    if not has_one_label(data.tasks):
+def has_quantities(tasks: StepTasks) -> bool:
+    return [term.loss for term in tasks.terms] == ["mse"]
+
+
+def merits(runner: Runner, data: Scored) -> Array | None:
+    """For each sample 1 if its one label is found and else 0; or minus its squared error."""
+    if not (has_one_label(data.tasks) or has_quantities(data.tasks)):
         return None
-    threshold, masks = 0.5 if data.tasks.predictions[0].squashing else 0.0, []
+    threshold, found = 0.5 if data.tasks.predictions[0].squashing else 0.0, []
     for piece in pieces(data):
         scores = runner.engine.run(piece.tasks.evaluate, piece.arrays)[0][0]
-        answers = scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold
-        masks.append(answers == labels_of(piece))
-    return np.concatenate(masks)
+        if has_quantities(data.tasks):
+            errors = scores - piece.targets[0].reshape(scores.shape).astype(np.float64)
+            found.append(-np.square(errors).mean(1))
+        else:
+            answers = scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold
+            found.append(np.float64(answers == labels_of(piece)))
+    return np.concatenate(found)
 
 
-def changes(before: Array, after: Array) -> tuple[int, int]:
-    """From two such masks, how many answers were mended and how many broken."""
-    return int(np.sum(after & ~before)), int(np.sum(before & ~after))
+def paired_gain(before: Array, after: Array) -> float:
+    """From two models' merits, in standard errors. For labels it is McNemar's statistic."""
+    changes = after - before
+    return float(changes.sum() / np.linalg.norm(changes)) if changes.any() else 0.0
 
 
-def held_rows(samples: Arrays, data: Scored, is_right: Array | None, seed: int) -> Array:
-    """Each class gives its share, and so do the model's mistakes, so that the score to beat is not
-    one of chance. There may be none."""
+def held_rows(samples: Arrays, data: Scored, seed: int) -> Array:
+    """Each class gives its share. There may be none."""
     tasks, share = data.tasks, min(SHARE, MOST / samples.count)
     classes = all_labels(data) if has_one_label(tasks) else classes_of(samples)
     try:
-        rows = np.flatnonzero(held_out_mask(classes, share, seed, is_right))
+        rows = np.flatnonzero(held_out_mask(classes, share, seed, LONGEST_RUN))
     except DataError:
         return np.empty(0, np.int64)
     group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size

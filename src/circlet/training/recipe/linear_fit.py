@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from circlet.ir import FLOAT32, Array
+from circlet.training.recipe.hold_out import LONGEST_RUN
 
 Link = Literal["softmax", "logistic", "identity"]
 
@@ -35,9 +36,10 @@ class Penalty(NamedTuple):
 CHOICES = {
     "trust": (0.0, 0.25, 0.5, 1.0),
     "shrinkage": (0.003, 0.03, 0.3, 3.0),
-    "strength": (1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0, 100.0),
+    "strength": (1e-6, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0),
 }
 FOR_A_NEW_LAYER, FOR_A_KEPT_LAYER = Penalty(0.0, 3.0, 0.1), Penalty(0.5, 0.3, 0.01)
+FOR_QUANTITIES = Penalty(1.0, 3.0, 1.0)
 """Where the search begins. With few samples it seldom finds a sound reason to leave."""
 LEAST_GAIN = 0.4
 """As a share of the loss, times the root of the rows."""
@@ -66,11 +68,13 @@ class Rows:
     def loss(self, fitted: "Linear") -> float:
         return float(self.errors(self.scores_by(fitted))[0] @ self.weights)
 
-    def are_right(self, scores: Array) -> Array:
-        """For rows that have one label."""
+    def merits(self, scores: Array) -> Array:
+        """As `hold_out.merits` has them."""
+        if self.link == "identity":
+            return np.asarray(-np.square(scores - self.targets).mean(1), np.float64)
         if scores.shape[1] == 1:
-            return np.asarray((scores > 0) == (self.targets > 0.5)).ravel()
-        return np.asarray(scores.argmax(1) == self.targets.argmax(1))
+            return np.asarray((scores > 0) == (self.targets > 0.5), np.float64).ravel()
+        return np.asarray(scores.argmax(1) == self.targets.argmax(1), np.float64)
 
     def errors(self, scores: Array) -> tuple[Array, Array]:
         """Each row's loss, and its gradient."""
@@ -190,10 +194,13 @@ def most_rows(features: int, classes: int, flops: float, memory: int) -> int:
 
 
 def _folds(rows: Rows, rng: "np.random.Generator") -> list[Array]:
-    """Masks, each with its share of every class."""
-    order = np.lexsort((rng.random(len(rows)), rows.targets.argmax(1)))
-    fold_of = np.argsort(order) % FOLDS
-    return [fold_of == fold for fold in range(min(FOLDS, len(rows)))]
+    """Masks, each with its share of every class, in runs of neighbours."""
+    classes = rows.targets.argmax(1) if rows.link == "softmax" else np.zeros(len(rows), np.int64)
+    usual = np.median(np.unique(classes, return_counts=True)[1])
+    run = int(np.clip(usual // FOLDS, 1, LONGEST_RUN))
+    places = np.argsort(np.argsort(classes, kind="stable"))
+    fold_of = (places + rng.integers(run)) // run % FOLDS
+    return [fold_of == fold for fold in np.unique(fold_of)]
 
 
 def out_of_fold(rows: Rows, penalty: Penalty, has_bias: bool, seed: int) -> Array:
@@ -208,6 +215,7 @@ def choose_penalty(rows: Rows, has_bias: bool, flops: float, seed: int) -> Penal
     """Walks along each part of the penalty in turn, for as long as the held-out loss falls."""
     is_kept = bool(rows.scores.any())
     best = FOR_A_KEPT_LAYER if is_kept else FOR_A_NEW_LAYER
+    best = FOR_QUANTITIES if rows.link == "identity" else best
     if len(rows) < 2 * (rows.targets.any(0).sum() if rows.link == "softmax" else 1):
         return best  # a fold would hold a class's only sample
     fits = flops / _flops_of_a_fit(len(rows), rows.features.shape[1], rows.scores.shape[1])
@@ -225,10 +233,12 @@ def choose_penalty(rows: Rows, has_bias: bool, flops: float, seed: int) -> Penal
 
     share = 1 - LEAST_GAIN / math.sqrt(sum(len(unseen) for _, unseen in pairs))
     for name in ("strength", "shrinkage", *(["trust"] if is_kept else []), "strength"):
+        place, lowest = CHOICES[name].index(getattr(best, name)), best
         for way in (1, -1):
-            place = CHOICES[name].index(getattr(best, name))
             for value in CHOICES[name][place::way][1:]:
-                if not share * loss(best) > loss(candidate := best._replace(**{name: value})):
+                if not loss(lowest) > loss(candidate := best._replace(**{name: value})):
                     break
-                best = candidate
+                lowest = candidate
+        if loss(lowest) < share * loss(best):
+            best = lowest
     return best

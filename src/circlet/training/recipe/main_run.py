@@ -16,8 +16,8 @@ from circlet.training.streaming import Scored
 Scores = Mapping[str, float]
 LOSS_ERROR = 0.5
 """The standard error of a difference in loss, times the root of the samples, as a share."""
-FEW = 10
-"""Among so few samples, a standard error is a single answer."""
+FEW = 15
+"""Too few held-out samples to notice that a known task has suffered."""
 CLEAR = 2
 """Standard errors, for one of many comparisons."""
 
@@ -47,8 +47,8 @@ def _gain(new: Scores, old: Scores, samples: int) -> tuple[float, float]:
 class WaryBest(BestWeights):
     """For the few samples that a recipe sets aside, on which the best score is often luck.
 
-    So it leans to the epoch that the rate has decayed for. If that is no clear gain on a head
-    that was fitted alone, a new task is left to the whole network, and a known one to its head.
+    So it leans to the epoch that the rate has decayed for, unless that does worse than the head
+    alone did, or clearly worse than an earlier epoch.
     """
 
     def __init__(
@@ -74,8 +74,8 @@ class WaryBest(BestWeights):
         is_head_only = self.best.epoch == 0
         if epoch not in self._deciding_epochs:
             return gain > CLEAR if is_head_only else is_better(scores, self._scores)
-        if is_head_only and not self._is_task_new:
-            return gain > 1 + FEW / self._held_out.samples
+        if is_head_only and not self._is_task_new and self._held_out.samples < FEW:
+            return gain > CLEAR
         return gain > (-1 if is_head_only else -CLEAR)
 
     def _still_stands(self, scores: Scores) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +20,12 @@ from circlet.training.streaming import Scored
 
 FACTOR = math.sqrt(10)
 MOST_TRIALS = 5
+BOLDEST_PLACE = 2
+"""Counted in steps from the first rate. A higher one has to be clearly better."""
 CLIFF = 2
 """A rate keeps its distance from one whose loss is so many times the best."""
 WARMUP_SHARE = 0.2
+TRUSTED_SAMPLES = 100
 JOURNAL = "trials.json"
 
 
@@ -90,6 +94,11 @@ class Found(NamedTuple):
     """Pairs of a rate and its loss."""
 
 
+def _rate_at(optimizer: Optimizer, place: int) -> float:
+    first, factor = first_rate(optimizer)
+    return float(f"{first * factor**place:.1g}")
+
+
 def _boldest(losses: Mapping[int, float], tolerance: float) -> tuple[int, float]:
     """The highest place whose loss is as good as the best, and how far past it that still holds.
 
@@ -98,12 +107,15 @@ def _boldest(losses: Mapping[int, float], tolerance: float) -> tuple[int, float]
     limit = min(losses.values()) + tolerance * abs(min(losses.values()))
     if not math.isfinite(limit):
         return min(losses), 0.0
-    place = max(place for place, loss in losses.items() if loss <= limit)
+    tied = [place for place, loss in losses.items() if loss <= limit]
+    place = max((each for each in tied if each <= BOLDEST_PLACE), default=min(tied))
     following = losses.get(place + 1)
     if following is None:
         return place, 0.0
     if following > CLIFF * limit:
         return place, -0.25
+    if place >= BOLDEST_PLACE:
+        return place, 0.0
     return place, min((limit - losses[place]) / (following - losses[place]), 0.5)
 
 
@@ -114,12 +126,8 @@ def search(
     most_trials: int = MOST_TRIALS,
 ) -> Found:
     """It climbs until both sides are worse. Losses that differ by the share `tolerance` tie."""
-    first, factor = first_rate(optimizer)
     losses: dict[int, float] = {}
-
-    def rate_at(place: int) -> float:
-        return float(f"{first * factor**place:.1g}")
-
+    rate_at, factor = partial(_rate_at, optimizer), first_rate(optimizer)[1]
     best, further, untried = 0, 0.0, [0]
     while untried and len(losses) < most_trials:
         losses[untried[0]] = loss_at(rate_at(untried[0]))
@@ -127,3 +135,18 @@ def search(
         untried = [place for place in (best + 1, best - 1) if place not in losses]
     tried = [[rate_at(place), losses[place]] for place in sorted(losses)]
     return Found(float(f"{rate_at(best) * factor**further:.2g}"), tried)
+
+
+def cautious_search(
+    optimizer: Optimizer, loss_at: Callable[[float], float], tolerance: float
+) -> Found:
+    """For a model that knows its task, and few held-out samples. They cannot show what a high rate
+    destroys, so it stays near the first rate, and leaves that only for a clear reason."""
+    lower, first, higher = (_rate_at(optimizer, place) for place in (-1, 0, 1))
+    losses = {rate: loss_at(rate) for rate in (lower, first, higher)}
+    rate, margin = first, 1 + 2 * tolerance
+    if losses[first] > margin * losses[lower]:
+        rate = lower
+    elif losses[first] > margin * losses[higher]:
+        rate = float(f"{math.sqrt(first * higher):.2g}")
+    return Found(rate, [list(pair) for pair in losses.items()])

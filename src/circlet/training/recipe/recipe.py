@@ -20,13 +20,15 @@ class Recipe:
     """Whether the run began by splitting the data as `validation_split=0.2` does."""
     absent_classes: list[int] = field(default_factory=list)
     """Those that the data lacks, and that are rehearsed."""
+    is_task_new: bool = False
+    """Otherwise the original knows much that a few samples cannot teach again."""
     head_start: str | None = None
     """How the last layer was fitted before the run: "solved", "stepped", or not at all."""
     penalty: list[float] | None = None
     """Of a solved head."""
     cross_validation: dict[str, float] | None = None
-    """Of a solved head on few samples: its "loss" and "accuracy" on all of them, each unseen, and
-    how many answers it "mended" and "broke"."""
+    """Of a solved head on few samples: its "loss" and any "accuracy" on all of them, each unseen,
+    and its "gain" on the original, in standard errors."""
     trials: list[list[float]] = field(default_factory=list)
     """Pairs of a rate and the held-out loss after a brief run at it."""
     held_rows: list[int] = field(default_factory=list)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from circlet.support.text import format_metrics
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.settings import AUTO, DEFAULT, Settings
 
@@ -88,7 +89,8 @@ def sentences(entries: Entries) -> list[str]:
     if head_start:
         said.append(HEAD_STARTS[head_start])
     if judged:
-        said.append(f"That alone gets {judged['accuracy']:.1%} right in cross-validation.")
+        scores = format_metrics({name: judged[name] for name in judged if name != "gain"})
+        said.append(f"That alone has {scores} in cross-validation.")
     if trials:
         said.append(trials_sentence(trials))
     if all_data_after:

@@ -51,8 +51,8 @@ class Tuner(Trainer):
     held_out: Arrays | None = None
     validation: Data | None = None
     """The same samples, as the loss takes them."""
-    first_answers: Array | None = None
-    """Which of them the model had right before training, if each has one label."""
+    first_merits: Array | None = None
+    """The original's on each of them."""
     _starts: Starts | None = None
     _rewinds_to: int | None = None
 
@@ -102,7 +102,7 @@ class Tuner(Trainer):
         elif rows := self.recipe.held_rows:
             self.held_out = rows_of(self.samples, np.array(rows))
         self._take_held_out()
-        self.first_answers = self.held_out_answers()
+        self.first_merits = self.held_out_merits()
 
     @property
     def unseen(self) -> Arrays | None:
@@ -117,12 +117,11 @@ class Tuner(Trainer):
         keeper = self._run.keeper
         return bool(self.recipe.keeps_best and keeper and keeper.best and keeper.best.epoch == 0)
 
-    def held_out_answers(self) -> Array | None:
-        return hold_out.right_answers(self._runner, self.validation) if self.validation else None
+    def held_out_merits(self) -> Array | None:
+        return hold_out.merits(self._runner, self.validation) if self.validation else None
 
     def _rows_to_hold(self) -> list[int]:
-        is_right = None if self.has_new_head else hold_out.right_answers(self._runner, self.data)
-        rows = hold_out.held_rows(self.samples, self.data, is_right, self.settings.seed)
+        rows = hold_out.held_rows(self.samples, self.data, self.settings.seed)
         return [int(row) for row in rows]
 
     def _adopt(self, recipe: Recipe, is_a_share: bool) -> None:
@@ -172,25 +171,27 @@ class Tuner(Trainer):
         return epochs - finishing if finishing and self.data.samples <= MANY_SAMPLES else None
 
     def _fit_head(self) -> None:
-        runner, effort, linear = self._runner, self._effort, self._linear
-        if linear:
-            starts, penalty, judged, size = head_fit.solve(
-                linear, self.data, self._feed.rows, effort.head_flops
-            )
-            mends = judged and judged["mended"] > judged["broke"]
-            if self.has_new_head or (mends if judged else self._is_a_gain(starts.head_only)):
-                self._starts = starts
-                self.recipe = replace(
-                    self.recipe, head_start="solved", penalty=[*penalty], cross_validation=judged
-                )
-            self._step_new_head_by(size)
+        if self._linear:
+            self._solve_head(self._linear)
         elif self._head and self.has_new_head:
-            steps = effort.trial_steps * (3 if self.settings.memory else 12)
-            if values := head_start.stepped(
-                runner, self._head, self.samples, self._feed.rows, steps
-            ):
+            # Without a budget the frozen layers' results are kept, which makes steps cheap.
+            steps = self._effort.trial_steps * (3 if self.settings.memory else 12)
+            rows = self._feed.rows
+            if values := head_start.stepped(self._runner, self._head, self.samples, rows, steps):
                 self._starts = Starts(values, values)
-                self.recipe = replace(self.recipe, head_start="stepped")
+            how = "stepped" if values else None
+            self.recipe = replace(self.recipe, head_start=how, is_task_new=True)
+
+    def _solve_head(self, linear: LinearHead) -> None:
+        solved = head_fit.solve(linear, self.data, self._feed.rows, self._effort.head_flops)
+        judged, head_only = solved.cross_validation, solved.starts.head_only
+        self.recipe = replace(self.recipe, is_task_new=self.has_new_head or solved.is_task_new)
+        if self.has_new_head or (judged["gain"] > 0 if judged else self._is_a_gain(head_only)):
+            self._starts = solved.starts
+            self.recipe = replace(
+                self.recipe, head_start="solved", penalty=[*solved.penalty], cross_validation=judged
+            )
+        self._step_new_head_by(solved.weight_size)
 
     def _step_new_head_by(self, size: float) -> None:
         """How large its weights must be depends on the features, so only now is it known."""
@@ -227,9 +228,19 @@ class Tuner(Trainer):
             return journal.losses[rate]
 
         with CheckpointFolder(folder) if folder else contextlib.nullcontext():
-            found = rates.search(self.settings.optimizer, loss_at, loss_error(held_out.samples))
+            found = self._search(loss_at, held_out.samples)
         runner.set_learning_rate(found.rate)
         return found.trials
+
+    def _search(self, loss_at: Callable[[float], float], held_out: int) -> rates.Found:
+        optimizer, tolerance = self.settings.optimizer, loss_error(held_out)
+        if self.recipe.is_task_new:
+            return rates.search(optimizer, loss_at, tolerance)
+        # Only a relative rate has a value that is safe for any network.
+        is_noisy = self._linear and held_out < rates.TRUSTED_SAMPLES
+        if is_noisy and isinstance(optimizer, RelativeAdam):
+            return rates.cautious_search(optimizer, loss_at, tolerance)
+        return rates.search(optimizer, loss_at)
 
     def _search_key(self) -> str:
         """Of all that a trial's loss depends on."""
@@ -249,9 +260,7 @@ class Tuner(Trainer):
             return None
         if recipe.held_rows:
             deciding_epochs = (recipe.all_data_after, recipe.epochs)
-            is_distrusted = bool(recipe.penalty and not Penalty(*recipe.penalty).trust)
-            is_task_new = self.has_new_head or is_distrusted
-            return WaryBest(self._runner, self.validation, deciding_epochs, is_task_new)
+            return WaryBest(self._runner, self.validation, deciding_epochs, recipe.is_task_new)
         return BestWeights(self._runner, self.validation)
 
     def follow(
