@@ -6,14 +6,31 @@ import numpy as np
 import pytest
 
 import circlet
+from circlet.data.samples import as_arrays
 from circlet.ir.storage import real_values
-from circlet.training.rehearsal import CannotRehearse, absent_classes, rehearse, retreat
+from circlet.training import rehearsal as package
+from circlet.training.recipe import coverage, head_start
+from circlet.training.rehearsal import CannotRehearse, retreat
 from circlet.training.rehearsal.scorer import Scorer
+from circlet.training.resolution import resolve
+from circlet.training.settings import resolve_settings
+from circlet.training.streaming import take_data
 from support.net import Net, cnn, labelled, mlp
 from support.oracles import assert_close, run_litert
 from support.quantized import reals_of, steps_of
 
 FEATURES = 16
+
+
+def absent_classes(start, x, y):
+    spec = resolve(start, resolve_settings(start), (x, y))
+    data = take_data(spec.objective, as_arrays(spec.interface, x, y))
+    blank = head_start.blank_classes(head_start.head_of(start))
+    return tuple(coverage.absent_classes(data, blank))
+
+
+def rehearse(original, start, x, y, **options):
+    return package.rehearse(original, start, x, y, absent_classes(start, x, y), **options)
 
 
 def clusters(classes, each, seed=0):
@@ -49,26 +66,26 @@ def test_absent_classes_are_the_old_ones_without_a_sample():
     model = mlp(FEATURES, 4, "SOFTMAX")
     grown = circlet.replace_head(model, 6, keep=True)
     x, y = clusters([1, 3], 5)
-    assert absent_classes(model, model, x, y) == (0, 2)
-    assert absent_classes(model, model, x, np.eye(4)[y] * 0.8 + 0.05) == (0, 2)
-    assert absent_classes(model, grown, *clusters([1, 4], 5)) == (0, 2, 3)
-    assert absent_classes(model, grown, *clusters([0, 1, 2, 3], 1)) == ()
+    assert absent_classes(model, x, y) == (0, 2)
+    assert absent_classes(model, x, np.eye(4)[y] * 0.8 + 0.05) == (0, 2)
+    assert absent_classes(grown, *clusters([1, 4], 5)) == (0, 2, 3)
+    assert absent_classes(grown, *clusters([0, 1, 2, 3], 1)) == ()
 
 
 def test_yes_and_no_are_two_classes():
     model, (x, y) = mlp(FEATURES, 1, "LOGISTIC"), clusters([0, 1], 5)
-    assert absent_classes(model, model, x, y) == ()
-    assert absent_classes(model, model, x, np.ones(10)) == (0,)
-    assert absent_classes(model, model, x, np.zeros(10)) == (1,)
+    assert absent_classes(model, x, y) == ()
+    assert absent_classes(model, x, np.ones(10)) == (0,)
+    assert absent_classes(model, x, np.zeros(10)) == (1,)
 
 
 def test_only_a_classifier_has_absent_classes():
     x, _ = clusters([0], 6)
     quantities, tags = mlp(FEATURES, 3), mlp(FEATURES, 3, "LOGISTIC")
-    assert absent_classes(quantities, quantities, x, x[:, :3]) == ()
-    assert absent_classes(tags, tags, x, np.tile([1.0, 1.0, 0.0], (6, 1))) == ()
+    assert absent_classes(quantities, x, x[:, :3]) == ()
+    assert absent_classes(tags, x, np.tile([1.0, 1.0, 0.0], (6, 1))) == (2,)
     autoencoder = mlp(FEATURES, FEATURES)
-    assert absent_classes(autoencoder, autoencoder, x, None) == ()
+    assert absent_classes(autoencoder, x, None) == ()
 
 
 def test_the_samples_are_of_the_absent_classes_by_the_stock_runtime(tmp_path):
@@ -162,7 +179,7 @@ def test_tokens_cannot_be_rehearsed():
     words = net.op("GATHER", net.weight(20, 4), net.integers(1, 3, values=range(20)), axis=0)
     model = net.model(net.op("SOFTMAX", net.dense(net.reshape(words, 1, 12), 3)))
     x, y = np.arange(18).reshape(6, 3), np.zeros(6, int)
-    assert absent_classes(model, model, x, y) == (1, 2)
+    assert absent_classes(model, x, y) == (1, 2)
     with pytest.raises(CannotRehearse, match="whole numbers"):
         rehearse(model, model, x, y)
 
@@ -216,7 +233,7 @@ def test_data_without_variety_gives_too_little_to_start_from():
 
 def test_a_thousand_classes_are_too_many():
     model, (x, y) = mlp(FEATURES, 1000, "SOFTMAX"), clusters([0, 1, 2], 5)
-    assert absent_classes(model, model, x, y) == tuple(range(3, 1000))
+    assert absent_classes(model, x, y) == tuple(range(3, 1000))
     with pytest.raises(CannotRehearse, match="at most 100 classes"):
         rehearse(model, model, x, y)
 

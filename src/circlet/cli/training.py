@@ -169,10 +169,10 @@ class _ProgressBar(Observer):
 
     def __init__(self) -> None:
         self._bar: Any = None
-        self._next_frame = 0.0 if sys.stderr.isatty() else float("inf")
+        self._is_shown, self._next_frame = sys.stderr.isatty(), 0.0
 
     def on_search(self, stage: str) -> None:
-        if sys.stderr.isatty():
+        if self._is_shown:
             self._draw(stage, 0, None)
 
     def on_start(
@@ -181,7 +181,7 @@ class _ProgressBar(Observer):
         self._clear()
 
     def on_step(self, done: int, total: int, loss: float) -> None:
-        if time.monotonic() >= self._next_frame:
+        if self._is_shown and time.monotonic() >= self._next_frame:
             self._next_frame = time.monotonic() + SECONDS_PER_FRAME
             self._draw(f"loss {loss:9.4g}", done, total)
 

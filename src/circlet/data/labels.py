@@ -63,6 +63,10 @@ def in_models_order(data: Dataset, model: Model | None) -> Dataset:
     if not data.is_order_assumed:
         return data
     names = data.class_names or ()
+    former = model.source.card.class_names if model and model.source else None
+    if former and sorted(map(name_key, former)) == sorted(map(name_key, names)):
+        log.info("The classes keep the order that the model had: %s", listed(former))
+        return _renumbered(replace(data, is_order_assumed=False), names, former)
     if not model or not learned_classes(model).any():
         source = "The model's head is new" if model else "No model was given to name the classes"
         advice = f"{setting('class_names', ...)} gives another order"

@@ -275,10 +275,9 @@ def _judged(
     model = tuner.model
     if tuner.wishes.keep_best is False:
         return model, None
-    kept = absence.kept(tuner, model) if absence else model
-    if isinstance(kept, Objection):
-        return model, kept
-    return kept, objection(tuner, rounded_model(kept), original)
+    if absence:
+        return absence.judged(tuner, model, original)
+    return model, objection(tuner, rounded_model(model), original)
 
 
 def _announce(observers: Sequence[Observer], stage: str) -> None:

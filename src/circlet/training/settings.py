@@ -226,7 +226,9 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
         kind = AdamW
     own = {entry.name for entry in fields(kind)}
     if unknown := given.keys() - DECLARED.keys() - own:
-        raise SettingsError(f"the {kind.name} optimizer has no {' or '.join(sorted(unknown))}")
+        advice = f"; use {setting('optimizer', 'sgd')}" if unknown == {"momentum"} else ""
+        missing = " or ".join(sorted(unknown))
+        raise SettingsError(f"the {kind.name} optimizer has no {missing}{advice}")
     normal = {
         name: entry.metadata["normal"](chosen[name])
         for name, entry in DECLARED.items()

@@ -59,6 +59,32 @@ def test_a_regression_head_reaches_least_squares():
     assert np.mean((circlet.Session(result.model).run(x)[0] - y) ** 2) < 1e-3 * y.var(0).mean()
 
 
+def test_an_offset_that_dwarfs_the_targets_spread_does_not_hide_it():
+    model, x = untrained(classes=1, last=None), blobs(300)[0]
+    y = 1000 * circlet.Session(model).run(x)[0] + 1e6
+    result = circlet.finetune(model, (x, y), trainable="last:1", threads=1)
+    assert np.std(circlet.Session(result.model).run(x)[0] - y) < 0.05 * y.std()
+
+
+def test_a_new_head_trains_whole_even_if_only_sgd_fits():
+    model, sizes = untrained(hidden=512), {}
+    for optimizer in ("adam", "sgd"):
+        headed = circlet.replace_head(model, 6)
+        sizes[optimizer] = circlet.plan(headed, trainable="last:1", optimizer=optimizer, threads=1)
+    memory = sum(plan.smallest_bytes for plan in sizes.values()) // 2
+    result = circlet.finetune(model, blobs(90, classes=6), classes=6, memory=memory, threads=1)
+    assert chosen(result)["optimizer"] == "sgd"
+    assert circlet.evaluate(result.model, *blobs(300, seed=1, classes=6))["accuracy"] > 0.9
+
+
+def test_a_new_head_for_the_same_names_keeps_their_order(tmp_path):
+    names, (x, y) = np.array(["west", "east", "south", "north"]), blobs(80, shift=2)
+    circlet.save(circlet.with_class_names(deployed(), list(names)), tmp_path / "a.tflite")
+    result = circlet.finetune(tmp_path / "a.tflite", (x, names[y]), classes=4, threads=1)
+    assert result.model.class_names == tuple(names)
+    assert accuracy(result.model, tmp_path, x, y) > 0.9
+
+
 def test_a_head_for_each_pixel_is_trained_first():
     net = Net()
     features = net.conv(net.input(1, 4, 4, 3), 12, activation="RELU", taps=(1, 1))
@@ -114,7 +140,7 @@ def test_a_budget_holds_in_every_stage(monkeypatch):
         circlet.finetune(model, blobs(80), memory=whole * 2 // 3, trainable="all", threads=1)
 
 
-@pytest.mark.parametrize("best", [3e-4, 3e-3, 1e-1])
+@pytest.mark.parametrize("best", [3e-4, 3e-3, 3e-2])
 def test_the_search_climbs_to_the_best_rate(best):
     found = rates.search(circlet.RelativeAdam(), lambda rate: 1 + abs(math.log(rate / best)) / 4)
     assert found.rate == best

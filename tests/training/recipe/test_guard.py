@@ -77,7 +77,7 @@ def test_a_new_class_alone_does_not_wipe_out_the_old(given):
     if result.improved:
         assert accuracy(result.model, *new) > 0.5
     else:
-        assert "Add two or three samples of each" in result.refusal
+        assert "Add three or more samples of each" in result.refusal
 
 
 def test_the_classes_at_hand_improve_while_the_others_stay():
@@ -99,3 +99,35 @@ def test_a_few_samples_of_the_old_classes_keep_them():
     rows = (y == 4) | (np.arange(100) < 15)
     result = circlet.finetune(deployed(), (x[rows], y[rows]), add_classes=1)
     assert accuracy(result.model, *blobs(500, seed=1, classes=5)) > 0.93
+
+
+@pytest.mark.parametrize("noise", [0, 0.002])
+def test_copies_of_a_wrong_label_do_not_vouch_for_each_other(noise):
+    (x, y), rng = blobs(24, seed=3), np.random.default_rng(0)
+    y[:2] = y[2:4]
+    rows = rng.permutation(np.arange(24).repeat(10))
+    x = x[rows] + np.float32(rng.normal(0, noise, (240, 12)))
+    assert not circlet.finetune(deployed(), (x, y[rows]), threads=1).improved
+
+
+def test_noise_around_a_right_regression_is_not_learned():
+    model, x = untrained(classes=1, last=None), blobs(30)[0]
+    exact = circlet.Session(model).run(x)[0]
+    noises = np.random.default_rng(0).normal(0, 0.4 * exact.std(), (6, *exact.shape))
+    assert not any(circlet.finetune(model, (x, exact + each)).improved for each in noises)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("given", [{}, {"lr": 0.03, "epochs": 10}], ids=str)
+def test_a_rare_class_is_kept(given, count):
+    (x, y), (x_test, y_test) = blobs(400, shift=1.5), blobs(800, seed=1, shift=1.5)
+    rows = (y != 1) | (np.arange(400) < 4 * count)
+    result = circlet.finetune(deployed(), (x[rows], y[rows]), threads=1, **given)
+    old, new = (accuracy(m, x_test[y_test == 1], 1) for m in (deployed(), result.model))
+    assert new >= old - 0.03 > 0.9
+
+
+def test_a_mark_that_is_never_set_is_asked_for():
+    x, y = blobs(80, classes=3)
+    result = circlet.finetune(untrained(last="LOGISTIC"), (x, np.eye(4)[y]))
+    assert "lacks the classes '3'" in result.refusal

@@ -14,7 +14,8 @@ from circlet.support.errors import CheckpointError, ModelError
 from circlet.support.files import atomic_write
 from circlet.support.text import first_few
 from circlet.training.fit.run_folder import CheckpointFolder
-from circlet.training.recipe.guard import Objection
+from circlet.training.recipe.guard import Objection, class_names, objection
+from circlet.training.recipe.hold_out import has_one_label
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.rehearsal import CannotRehearse, Rehearsal, rehearse, retreat
 from circlet.training.trainer import score_like
@@ -42,10 +43,12 @@ class Absence:
         cls, classes: list[int], original: Model, tuner: Tuner, training: Split, seed: int
     ) -> "Absence":
         start, memory = tuner.first_model, tuner.settings.memory
-        names = [start.class_names[each] if start.class_names else str(each) for each in classes]
+        names = class_names(start, classes)
+        if not has_one_label(tuner.data.tasks):
+            return cls(names, None, "the model does not give each sample just one class")
         try:
             made = rehearse(
-                original, start, *training, seed=seed, threads=tuner.threads, memory=memory
+                original, start, *training, classes, seed=seed, threads=tuner.threads, memory=memory
             )
         except CannotRehearse as error:
             return cls(names, None, str(error))
@@ -68,12 +71,23 @@ class Absence:
 
     def _objection(self, cause: str) -> Objection:
         return Objection(
-            f"The data has no samples of the classes {first_few(self.names)}, and {cause}",
-            "Add two or three samples of each, or give the model a new head if it may forget them",
+            f"The data lacks the classes {first_few(self.names)}, and {cause}",
+            "Add three or more samples of each, or give the model a new head if it may forget them",
         )
 
-    def kept(self, tuner: Tuner, trained: Model) -> Model | Objection:
-        """The trained model, with as much of its change taken back as keeping them needs."""
+    def judged(
+        self, tuner: Tuner, trained: Model, original: Model
+    ) -> tuple[Model, Objection | None]:
+        """The trained model, with as much of its change taken back as keeping the classes needs."""
+        kept = self._kept(tuner, trained)
+        if isinstance(kept, Objection):
+            return trained, kept
+        found = objection(tuner, kept, original)
+        return kept, found and found._replace(
+            advice=f"{found.advice}. The data also lacks the classes {first_few(self.names)}"
+        )
+
+    def _kept(self, tuner: Tuner, trained: Model) -> Model | Objection:
         if self.rehearsal is None:
             return self._objection(f"they cannot be rehearsed, since {self.obstacle}")
         if tuner.held_out is None:

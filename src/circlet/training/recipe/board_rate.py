@@ -1,5 +1,6 @@
 """The rate for firmware, which has no head start and no schedule."""
 
+import logging
 import math
 from dataclasses import replace
 
@@ -11,7 +12,9 @@ from circlet.data.splits import rows_of
 from circlet.kernels import host_target
 from circlet.training.fit.feeds import ArrayFeed
 from circlet.training.recipe import hold_out, rates
+from circlet.training.recipe.coverage import absent_classes
 from circlet.training.recipe.effort import MOST_TRIAL_STEPS
+from circlet.training.recipe.head_start import blank_classes, head_of
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec
 from circlet.training.streaming import take_data
@@ -21,19 +24,26 @@ MOST_TRIALS = 7
 SAMPLES_PER_STEP = 16
 """Smaller batches get more steps, so that a trial sees as many samples."""
 
+log = logging.getLogger("circlet")
+
 
 def board_rate(spec: StepSpec, training: Split, validation: Split | None) -> rates.Found | None:
-    """Each trial is the start of the example program's run, on this machine. None if there are too
-    few samples to hold any out."""
+    """Each trial is the start of the example program's run, on this machine. None if the data
+    cannot tell."""
     settings = replace(spec.settings, memory=None)  # the budget is the board's
     runner = Runner.start(spec.with_settings(settings), host_target())
     objective, samples = runner.spec.objective, as_arrays(spec.interface, *training)
     data = take_data(objective, samples)
+    blank = blank_classes(head_of(spec.model))
+    if samples.targets and (absent := absent_classes(data, blank)):
+        log.warning("The data lacks %d of the model's classes, so no rate is tried", len(absent))
+        return None  # the best for the others would be the one that forgets most
     feed = ArrayFeed(runner, data, samples, True, None)
     if validation:
         held_out = as_arrays(spec.interface, *validation)
-    elif len(rows := hold_out.held_rows(samples, data, settings.seed)):
-        held_out, feed.rows = rows_of(samples, rows), np.setdiff1d(feed.rows, rows)
+    elif len((holding := hold_out.choose_holding(samples, data, settings.seed)).held):
+        held_out = rows_of(samples, holding.held)
+        feed.rows = np.setdiff1d(feed.rows, [*holding.held, *holding.twins])
     else:
         return None
     scored = take_data(objective, held_out)

@@ -1,16 +1,18 @@
 """Whether a trained model is better than the one that it would replace, and not by chance."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from circlet.ir import Model
+from circlet.ir import Array, Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
-from circlet.support.text import format_metrics
+from circlet.support.text import first_few, format_metrics
 from circlet.training.fit.loop import accuracy_gain, is_better
+from circlet.training.metrics import ALL
+from circlet.training.recipe.coverage import ENOUGH, RARE_CLASS, VERY_RARE_CLASS
 from circlet.training.recipe.hold_out import (
     all_labels,
     has_one_label,
@@ -29,6 +31,8 @@ CONVINCING = 4.0
 RARE, RARE_IF_FLAWLESS, RARE_IN_FOLDS = 1e-4, 0.02, 1e-7
 """How unlikely chance must be to reach an accuracy. That is the best of many, and the folds of a
 cross-validation are not independent."""
+SIGNIFICANT = 1.645
+"""Standard errors. Chance goes further once in twenty times."""
 PLAIN_ERRORS = 3
 PLAIN_RISE = 0.1
 ENOUGH_TO_CONDEMN = 30
@@ -53,14 +57,13 @@ def _chance_of(right: int, samples: int, share: float) -> float:
 
 
 def _beats_guessing(
-    training: Scored, held_out: Scored, accuracy: float, loss: float, rare: float = RARE
+    training: Scored, labels: Array, accuracy: float, loss: float, rare: float = RARE
 ) -> bool:
     """Whether the inputs tell a model more than the labels' frequencies do.
 
     Where labels have nothing to do with the inputs, a good model scores badly and a ruined one
     better, so that a gain alone proves nothing.
     """
-    labels = all_labels(held_out)
     counts = np.bincount(np.concatenate([all_labels(training), labels]))
     if np.count_nonzero(counts) == 1:
         return True
@@ -83,40 +86,51 @@ def _beats_the_mean(data: Scored, mean_loss: float) -> bool:
     return bool(is_constant or mean_loss < variance * math.exp(-2 * CONVINCING / data.samples))
 
 
-def _has_learned(tuner: Tuner, held_out: Scored, scores: Scores) -> bool:
-    settings = tuner.settings
+def _has_learned(tuner: Tuner, held_out: Scored, trained: Model) -> bool:
+    settings, scores = tuner.settings, score_like(tuner, trained, tuner.held_out)
     summed = min(held_out.samples, settings.batch_size) if settings.reduction == "sum" else 1
     loss = scores["loss"] / summed / (settings.loss_weights or [1.0])[0]
-    is_tuned = bool(tuner.recipe.trials)  # a short run at a given rate may only be on its way
     judged = tuner.recipe.cross_validation
+    is_tuned = bool(tuner.recipe.trials)  # a short run at a given rate may only be on its way
     if not has_one_label(held_out.tasks):
         if judged and _beats_the_mean(tuner.data, judged["loss"]):
             return True
         return not (is_tuned and tuner.samples.targets) or _beats_the_mean(held_out, loss)
     if judged and _beats_guessing(
-        tuner.data, tuner.data, judged["accuracy"], judged["loss"], RARE_IN_FOLDS
+        tuner.data, tuner.distinct_labels(), judged["accuracy"], judged["loss"], RARE_IN_FOLDS
     ):
         return True
-    count = tuner.data.samples if judged else held_out.samples
+    count = judged["samples"] if judged else held_out.samples
     if tuner.has_new_head and not (is_tuned and count >= ENOUGH_TO_CONDEMN):
         return True
-    if judged and tuner.is_head_only:
-        return False
     own = held_out if tuner.recipe.absent_classes else tuner.data  # without made-up samples
-    return _beats_guessing(own, held_out, scores["accuracy"], loss)
+    is_judged_anew = not (judged and tuner.is_head_only)
+    if is_judged_anew and _beats_guessing(own, all_labels(held_out), scores["accuracy"], loss):
+        return True
+    return not (tuner.has_new_head or tuner.recipe.absent_classes) and _were_known(tuner)
 
 
-def _rivals(original: Model, tuner: Tuner) -> list[Model]:
+def _were_known(tuner: Tuner) -> bool:
+    """Whether the original gets the old classes right beyond chance, as mixed-up labels cannot."""
+    scores = score_like(tuner, rounded_model(tuner.first_model), tuner.samples, metrics=ALL)
+    support = np.asarray(scores.get("support", [0]))
+    is_old = (support > 0) & ~tuner.blank_classes
+    if is_old.sum() < 2:
+        return False
+    # Each class counts as often as the smallest, so that always giving one answer gains nothing.
+    count = int(support[is_old].min() * is_old.sum())
+    right = math.floor(np.mean(scores["recall"][is_old]) * count + 1e-9)
+    chance = _chance_of(right, count, 1 / int(is_old.sum()))
+    return chance < (RARE_IF_FLAWLESS if right == count else RARE)
+
+
+def _rivals(original: Model, tuner: Tuner) -> dict[str, Model]:
     """A new head of the same size must also beat the one that it replaces."""
-    start = tuner.first_model
+    start, name = tuner.first_model, original.label
+    if not tuner.has_new_head:
+        return {name: start}
     shapes = [[tensor.shape for tensor in model.outputs] for model in (original, start)]
-    return [start, original] if tuner.has_new_head and shapes[0] == shapes[1] else [start]
-
-
-def _advice(tuner: Tuner) -> str:
-    if tuner.recipe.trials:
-        return "Add more samples, above all of what it gets wrong"
-    return f"Leave out {setting('lr')} to have a rate chosen, or add more samples"
+    return ({name: original} if shapes[0] == shapes[1] else {}) | {"the blank head": start}
 
 
 class Objection(NamedTuple):
@@ -124,12 +138,17 @@ class Objection(NamedTuple):
     advice: str
 
 
-def _is_a_gain(tuner: Tuner, trained: Model, rival: Model, after: Scores, before: Scores) -> bool:
-    """To be surer of the same answers is none, unless it mends some among the other samples."""
-    is_a_tie = "accuracy" in after and not accuracy_gain(after, before)
-    if not (is_a_tie and is_better(after, before)):
-        return is_better(after, before)
-    return accuracy_gain(*(score_like(tuner, each, tuner.samples) for each in (trained, rival))) > 0
+def class_names(model: Model, classes: Sequence[int]) -> list[str]:
+    names = model.class_names or ()
+    return [names[each] if each < len(names) else str(each) for each in classes]
+
+
+def _advice(tuner: Tuner) -> str:
+    if tuner.has_new_head and not tuner.trains_whole_head:
+        return f"Let {setting('trainable')} take in all of the last layer"
+    if tuner.recipe.trials or tuner.recipe.absent_classes or tuner.searches:
+        return "Add more samples, above all of what it gets wrong"
+    return f"Leave out {setting('lr')} to have a rate chosen, or add more samples"
 
 
 def _no_gain(tuner: Tuner, rival: Model, name: str, before: Scores) -> Objection:
@@ -143,51 +162,74 @@ def _no_gain(tuner: Tuner, rival: Model, name: str, before: Scores) -> Objection
 def _vouching(tuner: Tuner) -> Scores | None:
     """The head's cross-validation. It also speaks for a run that did no worse than that head."""
     judged = tuner.recipe.cross_validation
-    is_a_gain = judged and judged["gain"] >= 1 and not tuner.has_new_head
+    is_a_gain = judged and judged["gain"] >= SIGNIFICANT and not tuner.has_new_head
     return judged if tuner.is_head_only or is_a_gain else None
 
 
+def _is_a_gain(after: Scores, before: Scores, cross_validation: Scores | None) -> bool:
+    """To be surer of the same answers is none."""
+    if "accuracy" not in after:
+        return is_better(after, before)
+    holds_up = not cross_validation or cross_validation["accuracy"] > before["accuracy"]
+    return holds_up and after["accuracy"] > before["accuracy"]
+
+
 def _may_be_chance(tuner: Tuner, cross_validation: Scores | None) -> bool:
-    """Whether the gain is under a standard error. With no answer changed, it was in the loss."""
     if cross_validation:
-        return cross_validation["gain"] < 1
+        return cross_validation["gain"] < SIGNIFICANT
     before, after = tuner.first_merits, tuner.held_out_merits()
-    if before is None or after is None or np.array_equal(before, after):
-        return False
-    return paired_gain(before, after) < 1
+    return before is not None and after is not None and paired_gain(before, after) < SIGNIFICANT
+
+
+def _endangered(tuner: Tuner, cross_validation: Scores | None) -> list[int]:
+    """Rare classes that have suffered, or of which nothing can tell."""
+    if tuner.is_head_only and cross_validation:
+        has_suffered = cross_validation.get("gain_by_class", 0) < -1
+        return tuner.rare_classes(RARE_CLASS) if has_suffered else []
+    is_exempt = tuner.is_head_only or tuner.recipe.is_task_new
+    return [] if is_exempt else tuner.rare_classes(VERY_RARE_CLASS)
+
+
+def _loss_of_knowledge(
+    tuner: Tuner, name: str, cross_validation: Scores | None
+) -> Objection | None:
+    """What a model with a kept head risks."""
+    if rare := _endangered(tuner, cross_validation):
+        listed = first_few(class_names(tuner.first_model, rare))
+        cause = f"The classes {listed} have too few samples, beside the others, to be sure to last"
+        return Objection(cause, f"Give {ENOUGH} or more of each")
+    if _may_be_chance(tuner, cross_validation):
+        cause = f"On held-out data, the gain on {name} is so small that it may be chance"
+        return Objection(cause, _advice(tuner))
+    return None
 
 
 def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None:
     """To delivering `trained`: the tuner's weights as a file rounds them, or after a rehearsal,
     what is left of them."""
-    name, judged_on = original.label, tuner.held_out or tuner.samples
     cross_validation = _vouching(tuner)
-    if cross_validation:
-        judged_on = tuner.samples
+    judged_on = tuner.held_out if tuner.held_out and not cross_validation else tuner.samples
     if not (tuner.validation or tuner.has_new_head or tuner.is_resumed):
-        cause = f"The samples are too few to show whether training beat {name}"
-        return Objection(cause, "Give at least two of a class")
+        cause = f"The samples are too few to show whether training beat {original.label}"
+        return Objection(cause, "Give several of each class, and no copies")
 
     after = score_like(tuner, trained, judged_on)
-    for rival in map(rounded_model, _rivals(original, tuner)):
-        before = score_like(tuner, rival, judged_on)
+    for name, rival in _rivals(original, tuner).items():
+        before = score_like(tuner, rounded_model(rival), judged_on)
         # A resumed run may have begun by asking for its last epoch.
         if not (tuner.recipe.keeps_best or is_plainly_worse(after, before, judged_on.count)):
             return None
-        holds_up = not cross_validation or cross_validation.get("accuracy", 0) >= before.get(
-            "accuracy", 0
-        )
-        if not (holds_up and _is_a_gain(tuner, trained, rival, after, before)):
-            return _no_gain(tuner, rival, name, before)
-    if tuner.validation and not _has_learned(tuner, tuner.validation, after):
-        shown = {name: (cross_validation or after)[name] for name in after}
+        is_blank = tuner.has_new_head and rival is tuner.first_model
+        if not (
+            is_better(after, before) if is_blank else _is_a_gain(after, before, cross_validation)
+        ):
+            return _no_gain(tuner, rounded_model(rival), name, before)
+    if tuner.validation and not _has_learned(tuner, tuner.validation, trained):
         return Objection(
-            f"With {format_metrics(shown)} on held-out data, the trained model is not "
-            "clearly better than a guess that ignores the inputs",
+            "On held-out data, the trained model is not clearly better than a guess that ignores "
+            "the inputs",
             "Check that each label belongs to its sample, or add more samples",
         )
-    is_compared = not (tuner.has_new_head or tuner.recipe.absent_classes)
-    if is_compared and _may_be_chance(tuner, cross_validation):
-        cause = f"On held-out data, the gain on {name} is so small that it may be chance"
-        return Objection(cause, _advice(tuner))
-    return None
+    if tuner.has_new_head or tuner.recipe.absent_classes:
+        return None
+    return _loss_of_knowledge(tuner, original.label, cross_validation)

@@ -6,7 +6,7 @@ import numpy as np
 
 from circlet.ir import Array
 from circlet.training.recipe import linear_fit
-from circlet.training.recipe.head_start import LinearHead, Values
+from circlet.training.recipe.head_start import LinearHead, Values, blank_classes
 from circlet.training.recipe.hold_out import has_one_label, has_quantities, paired_gain
 from circlet.training.recipe.linear_fit import Linear, Penalty, Rows
 from circlet.training.recipe.main_run import Starts
@@ -33,11 +33,16 @@ class Solved(NamedTuple):
 
 def _cross_validation(rows: Rows, scores: Array) -> dict[str, float]:
     merits = rows.merits(scores)
-    gain = paired_gain(rows.merits(rows.scores), merits)
+    before = rows.merits(rows.scores)
+    found = {"gain": paired_gain(before, merits), "samples": len(rows)}
     if rows.link == "identity":
-        return {"loss": -float(merits.mean()), "gain": gain}
-    loss = float(rows.errors(scores)[0].mean())
-    return {"loss": loss, "accuracy": float(merits.mean()), "gain": gain}
+        return found | {"loss": -float(merits.mean())}
+    labels = (
+        rows.targets.argmax(1) if rows.link == "softmax" else np.int64(rows.targets[:, 0] > 0.5)
+    )
+    sizes = np.bincount(labels)[labels]
+    found["gain_by_class"] = paired_gain(before / sizes, merits / sizes)
+    return found | {"loss": float(rows.errors(scores)[0].mean()), "accuracy": float(merits.mean())}
 
 
 def _is_task_new(rows: Rows) -> bool:
@@ -51,18 +56,21 @@ def _is_task_new(rows: Rows) -> bool:
     )
 
 
-def solve(linear: LinearHead, data: Data, training: Array, flops: float) -> Solved:
-    """On the `training` rows of the data."""
+def solve(linear: LinearHead, data: Data, distinct: Array, training: Array, flops: float) -> Solved:
+    """On those of the `distinct` rows that are among the `training` ones."""
     has_bias, seed = linear.bias is not None, linear.runner.spec.settings.seed
-    is_few = len(training) < data.samples <= min(FEW_SAMPLES, linear.most_rows(flops))
+    blank = blank_classes(linear.head)
+    trains = np.isin(distinct, training)
+    is_few = not trains.all() and len(distinct) <= min(FEW_SAMPLES, linear.most_rows(flops))
     is_few &= has_one_label(data.tasks) or has_quantities(data.tasks)
-    rows = linear.rows(data, np.arange(data.samples) if is_few else training, flops)
-    own = rows[training] if is_few else rows
+    rows = linear.rows(data, distinct if is_few else distinct[trains], flops)
+    own = rows[trains] if is_few else rows
     penalty, judged = linear_fit.choose_penalty(own, has_bias, flops, seed), None
     if is_few:
         judged = _cross_validation(rows, linear_fit.out_of_fold(rows, penalty, has_bias, seed))
     fitted = linear_fit.fit(own, penalty, has_bias)
-    is_task_new = _is_task_new(own)
+    is_grown = blank.any() and not blank.all()
+    is_task_new = not is_grown and _is_task_new(own)
     kept, share = (0.0, SHARPNESS) if is_task_new else (1 - SHARE, SHARE)
     start = Linear(kept + share * fitted.trust, share * fitted.matrix, share * fitted.bias)
     start = fitted if is_task_new and linear.link == "identity" else start
@@ -72,6 +80,8 @@ def solve(linear: LinearHead, data: Data, training: Array, flops: float) -> Solv
     return Solved(starts, penalty, judged, is_task_new, float(needed / length) if length else 0.0)
 
 
-def solve_for_all(linear: LinearHead, data: Data, penalty: Penalty, flops: float) -> Values:
-    rows = linear.rows(data, np.arange(data.samples), flops)
+def solve_for_all(
+    linear: LinearHead, data: Data, distinct: Array, penalty: Penalty, flops: float
+) -> Values:
+    rows = linear.rows(data, distinct, flops)
     return linear.values(linear_fit.fit(rows, penalty, linear.bias is not None), rows)

@@ -13,12 +13,13 @@ import numpy as np
 from circlet.analysis.head import Head, find_head
 from circlet.compiler import Task
 from circlet.data.samples import Arrays
-from circlet.ir import FLOAT32, Array, Graph, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Model, Tensor
 from circlet.ir.storage import real_values
 from circlet.ops import traits_of
 from circlet.support.errors import BudgetError, NumericalError, UnsupportedError
 from circlet.training.fit.feeds import ArrayFeed
 from circlet.training.optimizers import Adam
+from circlet.training.recipe.coverage import ENOUGH
 from circlet.training.recipe.hold_out import ROWS_AT_ONCE
 from circlet.training.recipe.linear_fit import Linear, Link, Rows, most_rows
 from circlet.training.recipe.rates import brief_run
@@ -45,12 +46,15 @@ LEAST_BYTES, MOST_BYTES = 4 << 20, 256 << 20
 STEPPED_RATE = 1e-2
 
 
-def head_in_training(spec: StepSpec) -> Head | None:
+def head_of(model: Model) -> Head | None:
     with contextlib.suppress(UnsupportedError):
-        head, trained = find_head(spec.model, spec.model.graph), spec.trained.tensors
-        if all(each.weight in trained for each in head.constants if each.role != "filler"):
-            return head
+        return find_head(model, model.graph)
     return None
+
+
+def trains_whole(head: Head, spec: StepSpec) -> bool:
+    learned = (each.weight for each in head.constants if each.role != "filler")
+    return all(weight in spec.trained.tensors for weight in learned)
 
 
 def blank_classes(head: Head | None) -> Array:
@@ -144,15 +148,17 @@ class LinearHead(NamedTuple):
         return np.concatenate(features), np.concatenate(targets)
 
     def _weights(self, targets: Array) -> Array:
-        """How much was recorded of a new class says little of how common it is."""
+        """How much was recorded of a new or rare class says little of how common it is."""
         builder, blank = self.runner.spec.objective.builder, blank_classes(self.head)
         if self.link != "softmax":
             return np.ones(len(targets), FLOAT32)
         by_class = np.ones(self.head.classes)
         if builder.weighting.class_weights is not None:
             by_class = builder.weighting.class_table(self.head.classes)
-        elif blank.any():
-            by_class = np.maximum(targets.sum(0), 1) ** (-0.5 if blank.all() else -1)
+        else:
+            counts = np.maximum(targets.sum(0), 1)
+            is_uneven = blank.any() or counts.min() < ENOUGH
+            by_class = counts ** (-0.5 if blank.all() else -1 if is_uneven else 0)
         weights = targets @ by_class
         return np.asarray(weights / (weights.mean() or 1), FLOAT32)
 

@@ -1,6 +1,7 @@
 """The samples that a recipe is judged on, and how a model does on each."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from circlet.data.samples import Arrays
 from circlet.data.splits import classes_of, held_out_mask
 from circlet.ir import Array
 from circlet.support.errors import DataError
+from circlet.training.recipe.effort import MANY_SAMPLES
+from circlet.training.recipe.twins import first_twins
 from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored
@@ -71,13 +74,27 @@ def paired_gain(before: Array, after: Array) -> float:
     return float(changes.sum() / np.linalg.norm(changes)) if changes.any() else 0.0
 
 
-def held_rows(samples: Arrays, data: Scored, seed: int) -> Array:
-    """Each class gives its share. There may be none."""
-    tasks, share = data.tasks, min(SHARE, MOST / samples.count)
+class Holding(NamedTuple):
+    distinct: Array
+    """The rows that are no twin of an earlier one."""
+    held: Array
+    """Each class gives its share of those. There may be none."""
+    twins: Array
+    """Of the held rows. They must not train either."""
+
+
+def choose_holding(samples: Arrays, data: Scored, seed: int) -> Holding:
+    tasks, count = data.tasks, samples.count
     classes = all_labels(data) if has_one_label(tasks) else classes_of(samples)
-    try:
-        rows = np.flatnonzero(held_out_mask(classes, share, seed, LONGEST_RUN))
-    except DataError:
-        return np.empty(0, np.int64)
     group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size
-    return rows[: len(rows) // group * group]
+    is_searched = count <= MANY_SAMPLES and group == 1
+    firsts = first_twins(data, classes) if is_searched else np.arange(count)
+    distinct = np.unique(firsts)
+    try:
+        held = distinct[
+            held_out_mask(classes[distinct], min(SHARE, MOST / count), seed, LONGEST_RUN)
+        ]
+    except DataError:
+        held = distinct[:0]
+    held = held[: len(held) // group * group]
+    return Holding(distinct, held, np.setdiff1d(np.flatnonzero(np.isin(firsts, held)), held))

@@ -5,7 +5,7 @@ It corrects the scores that the layer gave before, so a new layer and a kept one
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -166,6 +166,12 @@ class _Solver:
         ones = np.full((len(rows), 1), self._has_bias)
         design = np.hstack([self._turned * scales, ones]).astype(FLOAT32)
         earlier, weights = penalty.trust * rows.scores, rows.weights[:, None]
+        offset = np.zeros(earlier.shape[1])
+        if rows.link == "identity":  # an offset is no sign of overfitting, and may dwarf the rest
+            residuals = rows.targets.astype(np.float64) - earlier
+            offset = residuals.mean(0) * self._has_bias
+            rows = replace(rows, targets=(residuals - offset).astype(FLOAT32))
+            earlier = np.zeros_like(earlier)
 
         def objective(matrix: Array) -> tuple[float, Array]:
             losses, gradients = rows.errors(earlier + design @ matrix)
@@ -174,7 +180,9 @@ class _Solver:
 
         solved = _minimized(objective, np.zeros((design.shape[1], rows.scores.shape[1]), FLOAT32))
         matrix = ((self._axes * scales) @ solved[:-1]).astype(FLOAT32)
-        return Linear(penalty.trust, matrix, solved[-1] - self._mean @ matrix)
+        return Linear(
+            penalty.trust, matrix, (offset + solved[-1] - self._mean @ matrix).astype(FLOAT32)
+        )
 
 
 def fit(rows: Rows, penalty: Penalty, has_bias: bool) -> Linear:

@@ -1,7 +1,7 @@
 """The run that follows a recipe, and which of its weights count as the best."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -51,15 +51,9 @@ class WaryBest(BestWeights):
     alone did, or clearly worse than an earlier epoch.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        held_out: Scored,
-        deciding_epochs: Container[int | None],
-        is_task_new: bool,
-    ) -> None:
+    def __init__(self, runner: Runner, held_out: Scored, recipe: Recipe, prefers_run: bool) -> None:
         super().__init__(runner, held_out)
-        self._deciding_epochs, self._is_task_new = deciding_epochs, is_task_new
+        self._recipe, self._prefers_run = recipe, prefers_run
         self._first_scores = self._scores
         self.last: dict[str, Array] | None = None
         """The weights that `restore` replaced."""
@@ -71,12 +65,15 @@ class WaryBest(BestWeights):
             return is_better(scores, self._first_scores)
         accuracy, loss = _gain(scores, self._scores, self._held_out.samples)
         gain = accuracy if any(name.startswith("accuracy") for name in scores) else loss
-        is_head_only = self.best.epoch == 0
-        if epoch not in self._deciding_epochs:
-            return gain > CLEAR if is_head_only else is_better(scores, self._scores)
-        if is_head_only and not self._is_task_new and self._held_out.samples < FEW:
-            return gain > CLEAR
-        return gain > (-1 if is_head_only else -CLEAR)
+        is_deciding = epoch in (self._recipe.all_data_after, self._recipe.epochs)
+        if self.best.epoch:
+            return gain > -CLEAR if is_deciding else is_better(scores, self._scores)
+        if self._recipe.rare_classes:
+            return False
+        if is_deciding and self._prefers_run:
+            return gain > -CLEAR
+        is_blind = not self._recipe.is_task_new and self._held_out.samples < FEW
+        return gain > (-1 if is_deciding and not is_blind else CLEAR)
 
     def _still_stands(self, scores: Scores) -> bool:
         return True  # the recipe names the samples

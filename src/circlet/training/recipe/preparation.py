@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from circlet.data import Dataset, Split
 from circlet.data.samples import as_arrays
 from circlet.data.splits import split
@@ -17,13 +15,14 @@ from circlet.ir import Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import BudgetError, DataError, named_errors
 from circlet.training.fit.run_folder import saved_setup
-from circlet.training.optimizers import RelativeAdam
+from circlet.training.optimizers import SGD, RelativeAdam
 from circlet.training.recipe.absence import RATE, Absence, epochs_for
+from circlet.training.recipe.coverage import absent_classes
 from circlet.training.recipe.effort import batch_size_for
+from circlet.training.recipe.head_start import blank_classes, head_of
 from circlet.training.recipe.hold_out import SHARE
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.recipe.tuner import Tuner, Wishes
-from circlet.training.rehearsal import absent_classes
 from circlet.training.settings import AUTO, DEFAULT, Settings, arguments_of
 
 log = logging.getLogger("circlet")
@@ -76,7 +75,7 @@ class Preparation:
         wants_share = self._wants_share(recipe)
         training, validation = self._parts(wants_share)
         tuner = self._first_tuner(training)
-        absent = recipe.absent_classes if recipe else self._absent(tuner, training)
+        absent = recipe.absent_classes if recipe else self._absent(tuner)
         if not absent:
             tuner.hold_out(validation, recipe, wants_share)
             return tuner, None
@@ -133,14 +132,27 @@ class Preparation:
         except BudgetError:
             if not _is_open(settings, "trainable"):
                 raise
-        return self._taking(replace(settings, trainable=AUTO), training, searches=True)
+        return self._with_fewer_weights(settings, training)
 
-    def _absent(self, tuner: Tuner, training: Split) -> list[int]:
-        if tuner.has_new_head or len(tuner.losses) > 1:
-            return []
-        found = absent_classes(self.original, self.start, *training, tuner.losses[0])
-        blank = np.flatnonzero(tuner.blank_classes)
-        absent = [each for each in found if each not in blank]
+    def _with_fewer_weights(self, settings: Settings, training: Split) -> Tuner:
+        def taking(trainable: str) -> Tuner:
+            return self._taking(replace(settings, trainable=trainable), training, searches=True)
+
+        if not blank_classes(head_of(self.start)).any():
+            return taking(AUTO)
+        # A new head has to train whole, or some classes would never be answered.
+        try:
+            taking("last:1")
+        except BudgetError:
+            if not _is_open(settings, "optimizer", "weight_decay"):
+                raise
+            settings = replace(settings, optimizer=SGD())
+            taking("last:1")
+        tuner = taking(AUTO)
+        return tuner if tuner.trains_whole_head else taking("last:1")
+
+    def _absent(self, tuner: Tuner) -> list[int]:
+        absent = absent_classes(tuner.data, tuner.blank_classes) if tuner.samples.targets else []
         if absent and self.wishes.keep_best is False:
             log.warning(
                 "The data lacks %d of the model's classes, so it may forget them", len(absent)

@@ -22,6 +22,8 @@ FACTOR = math.sqrt(10)
 MOST_TRIALS = 5
 BOLDEST_PLACE = 2
 """Counted in steps from the first rate. A higher one has to be clearly better."""
+HIGHEST_RELATIVE_RATE = 0.1
+"""A brief run may thrive above it, but a long one collapses."""
 CLIFF = 2
 """A rate keeps its distance from one whose loss is so many times the best."""
 WARMUP_SHARE = 0.2
@@ -110,9 +112,7 @@ def _boldest(losses: Mapping[int, float], tolerance: float) -> tuple[int, float]
     tied = [place for place, loss in losses.items() if loss <= limit]
     place = max((each for each in tied if each <= BOLDEST_PLACE), default=min(tied))
     following = losses.get(place + 1)
-    if following is None:
-        return place, 0.0
-    if following > CLIFF * limit:
+    if following is None or following > CLIFF * limit:
         return place, -0.25
     if place >= BOLDEST_PLACE:
         return place, 0.0
@@ -128,11 +128,13 @@ def search(
     """It climbs until both sides are worse. Losses that differ by the share `tolerance` tie."""
     losses: dict[int, float] = {}
     rate_at, factor = partial(_rate_at, optimizer), first_rate(optimizer)[1]
+    highest = HIGHEST_RELATIVE_RATE if isinstance(optimizer, RelativeAdam) else math.inf
     best, further, untried = 0, 0.0, [0]
     while untried and len(losses) < most_trials:
         losses[untried[0]] = loss_at(rate_at(untried[0]))
         best, further = _boldest(losses, tolerance)
-        untried = [place for place in (best + 1, best - 1) if place not in losses]
+        beside = (place for place in (best + 1, best - 1) if rate_at(place) <= highest)
+        untried = [place for place in beside if place not in losses]
     tried = [[rate_at(place), losses[place]] for place in sorted(losses)]
     return Found(float(f"{rate_at(best) * factor**further:.2g}"), tried)
 

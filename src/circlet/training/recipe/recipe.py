@@ -28,11 +28,15 @@ class Recipe:
     """Of a solved head."""
     cross_validation: dict[str, float] | None = None
     """Of a solved head on few samples: its "loss" and any "accuracy" on all of them, each unseen,
-    and its "gain" on the original, in standard errors."""
+    and its "gain" on the original in standard errors, also with all classes counting alike."""
     trials: list[list[float]] = field(default_factory=list)
     """Pairs of a rate and the held-out loss after a brief run at it."""
     held_rows: list[int] = field(default_factory=list)
     """The samples that the recipe itself set aside."""
+    twin_rows: list[int] = field(default_factory=list)
+    """Near copies of those, which are left out with them."""
+    rare_classes: list[int] = field(default_factory=list)
+    """Known ones that the held-out samples cannot watch over, so that only the head may change."""
     all_data_after: int | None = None
     """The epoch after which those samples train too."""
 

@@ -89,7 +89,9 @@ def sentences(entries: Entries) -> list[str]:
     if head_start:
         said.append(HEAD_STARTS[head_start])
     if judged:
-        scores = format_metrics({name: judged[name] for name in judged if name != "gain"})
+        scores = format_metrics(
+            {name: judged[name] for name in ("loss", "accuracy") if name in judged}
+        )
         said.append(f"That alone has {scores} in cross-validation.")
     if trials:
         said.append(trials_sentence(trials))

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from circlet.training.fit.loop import BestWeights, History, is_better
 from circlet.training.fit.resumption import data_digest, weights_digest
 from circlet.training.fit.run_folder import CheckpointFolder
 from circlet.training.optimizers import RateSchedule, RelativeAdam
-from circlet.training.recipe import head_fit, head_start, hold_out, rates
+from circlet.training.recipe import coverage, head_fit, head_start, hold_out, rates
 from circlet.training.recipe.effort import FINISHING_SHARE, MANY_SAMPLES, WARMUP_SHARE, Effort
 from circlet.training.recipe.head_start import LinearHead, Values
 from circlet.training.recipe.linear_fit import Penalty
@@ -64,11 +65,20 @@ class Tuner(Trainer):
         self.is_resumed = is_resumed
         self.first_model = self._runner.spec.model
         self.samples = as_arrays(self._runner.spec.interface, *training)
-        self._head = head_start.head_in_training(self._decide(self.samples).spec)
-        self.blank_classes = head_start.blank_classes(self._head)
+        spec, head = self._decide(self.samples).spec, head_start.head_of(self.first_model)
+        self._head = head if head and head_start.trains_whole(head, spec) else None
+        self.blank_classes = head_start.blank_classes(head)
         self.has_new_head = bool(self.blank_classes.all())
         self._take_training()
         self._effort = Effort.of(self.plan, self.settings.batch_size, self.data.samples)
+
+    @property
+    def trains_whole_head(self) -> bool:
+        return self._head is not None
+
+    @cached_property
+    def _holding(self) -> hold_out.Holding:
+        return hold_out.choose_holding(self.samples, self.data, self.settings.seed)
 
     def _take_training(self) -> None:
         runner = self._runner
@@ -78,7 +88,8 @@ class Tuner(Trainer):
         self._feed = ArrayFeed(runner, self.data, self.samples, True, self.wishes.augment)
 
     def _take_held_out(self) -> None:
-        self._feed.rows = np.setdiff1d(self._feed.rows, np.array(self.recipe.held_rows, np.int64))
+        left_out = np.array([*self.recipe.held_rows, *self.recipe.twin_rows], np.int64)
+        self._feed.rows = np.setdiff1d(self._feed.rows, left_out)
         if self.held_out:
             with named_errors("the validation data"):
                 self.validation = take_data(self._runner.spec.objective, self.held_out)
@@ -90,12 +101,14 @@ class Tuner(Trainer):
         if recipe:
             self._adopt(recipe, is_a_share)
         else:
-            rows = self._rows_to_hold() if self.searches and not validation else []
             epochs = self._effort.epochs if self._epochs is None else self._epochs
             warmup, keeps_best = wishes.warmup or 0.0, wishes.keep_best is not False
-            self.recipe = Recipe(
-                epochs, wishes.schedule, warmup, keeps_best, is_a_share, held_rows=rows
-            )
+            self.recipe = Recipe(epochs, wishes.schedule, warmup, keeps_best, is_a_share)
+            if self.searches and not validation:
+                _, held, twins = self._holding
+                self.recipe = replace(
+                    self.recipe, held_rows=held.tolist(), twin_rows=twins.tolist()
+                )
         RateSchedule(self.recipe.schedule, self.recipe.warmup, self.recipe.epochs)  # checks them
         if validation:
             self.held_out = as_arrays(runner.spec.interface, *validation)
@@ -120,14 +133,10 @@ class Tuner(Trainer):
     def held_out_merits(self) -> Array | None:
         return hold_out.merits(self._runner, self.validation) if self.validation else None
 
-    def _rows_to_hold(self) -> list[int]:
-        rows = hold_out.held_rows(self.samples, self.data, self.settings.seed)
-        return [int(row) for row in rows]
-
     def _adopt(self, recipe: Recipe, is_a_share: bool) -> None:
         wishes = self.wishes
         if recipe.all_data_after == 0:
-            recipe = replace(recipe, held_rows=[])
+            recipe = replace(recipe, held_rows=[], twin_rows=[])
         elif self._epochs not in (None, recipe.epochs):
             self._rewinds_to, recipe = recipe.all_data_after, replace(recipe, all_data_after=None)
         self.recipe = replace(
@@ -150,17 +159,27 @@ class Tuner(Trainer):
         announce("Fitting the last layer")
         self._fit_head()
         wishes, epochs = self.wishes, self.recipe.epochs
-        trials = self._try_rates(folder, announce)
-        if self._epochs is None and self._starts and not self.validation:
-            epochs = 0  # nothing could tell whether more than the head should train
+        is_at_risk = self._starts and self.recipe.keeps_best and not self.recipe.is_task_new
+        rare = self.rare_classes(coverage.RARE_CLASS) if is_at_risk else []
+        # Then nothing could tell whether more than the head should train.
+        if self._epochs is None and self._starts and (rare or not self.validation):
+            epochs = 0
+        trials = self._try_rates(folder, announce) if epochs else []
         self.recipe = replace(
             self.recipe,
             epochs=epochs,
             schedule=wishes.schedule or "cosine",
             warmup=round(WARMUP_SHARE * epochs, 1) if wishes.warmup is None else wishes.warmup,
             trials=trials,
+            rare_classes=rare,
             all_data_after=self._all_data_after(epochs),
         )
+
+    def distinct_labels(self) -> Array:
+        return np.asarray(hold_out.all_labels(self.data)[self._holding.distinct])
+
+    def rare_classes(self, factor: int) -> list[int]:
+        return coverage.rare_classes(self.data, self.validation, self.blank_classes, factor)
 
     def _all_data_after(self, epochs: int) -> int | None:
         if not self.recipe.held_rows or self.wishes.patience:
@@ -183,7 +202,9 @@ class Tuner(Trainer):
             self.recipe = replace(self.recipe, head_start=how, is_task_new=True)
 
     def _solve_head(self, linear: LinearHead) -> None:
-        solved = head_fit.solve(linear, self.data, self._feed.rows, self._effort.head_flops)
+        solved = head_fit.solve(
+            linear, self.data, self._holding.distinct, self._feed.rows, self._effort.head_flops
+        )
         judged, head_only = solved.cross_validation, solved.starts.head_only
         self.recipe = replace(self.recipe, is_task_new=self.has_new_head or solved.is_task_new)
         if self.has_new_head or (judged["gain"] > 0 if judged else self._is_a_gain(head_only)):
@@ -253,14 +274,19 @@ class Tuner(Trainer):
         parts += [runner.settings_in_effect(), repr(self.wishes.augment)]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
+    @property
+    def _is_regularized(self) -> bool:
+        """Whether the caller asked for something that a solved head knows nothing of."""
+        decays = getattr(self.settings.optimizer, "weight_decay", 0)
+        return bool(self.wishes.augment or self.settings.label_smoothing or decays)
+
     def _keeper(self) -> BestWeights | None:
         recipe, wishes = self.recipe, self.wishes
         is_ranked = recipe.keeps_best or wishes.patience or recipe.all_data_after
         if not (self.validation and is_ranked):
             return None
-        if recipe.held_rows:
-            deciding_epochs = (recipe.all_data_after, recipe.epochs)
-            return WaryBest(self._runner, self.validation, deciding_epochs, recipe.is_task_new)
+        if recipe.held_rows or recipe.rare_classes:
+            return WaryBest(self._runner, self.validation, recipe, self._is_regularized)
         return BestWeights(self._runner, self.validation)
 
     def follow(
@@ -318,4 +344,6 @@ class Tuner(Trainer):
         assert self._linear and self.recipe.penalty
         self._runner.state.start_over()
         penalty = Penalty(*self.recipe.penalty)
-        return head_fit.solve_for_all(self._linear, self.data, penalty, self._effort.head_flops)
+        return head_fit.solve_for_all(
+            self._linear, self.data, self._holding.distinct, penalty, self._effort.head_flops
+        )

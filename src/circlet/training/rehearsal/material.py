@@ -1,7 +1,8 @@
-"""Which classes are absent, and all that it takes to rehearse them."""
+"""All that it takes to rehearse the classes that are absent."""
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,21 +66,6 @@ def _old_classes(original: Model, examples: Examples) -> int:
     return min(max(score_count(original.graph), 2), examples.classes)
 
 
-def _absent(original: Model, examples: Examples) -> tuple[int, ...]:
-    old = np.arange(_old_classes(original, examples))
-    return tuple(np.setdiff1d(old, examples.labels).tolist())
-
-
-def absent_classes(
-    original: Model, start: Model, x: Any, y: Any, loss: str | None = None
-) -> tuple[int, ...]:
-    """The classes of `original` that have no sample; none unless it gives a sample one class.
-
-    `start` is the same model or one with added classes, not one whose head was replaced.
-    """
-    return _absent(original, Examples(start, x, y, loss))
-
-
 def _affordable(scorer: Scorer, examples: Examples, classes: int) -> int:
     model_flops = scorer.slope_flops()
     # A pass without the weights' gradients is two thirds of a training step.
@@ -104,16 +90,17 @@ def rehearse(
     start: Model,
     x: Any,
     y: Any,
+    absent: Sequence[int],
     *,
     seed: int = 0,
     threads: int | None = None,
     memory: int | None = None,
 ) -> Rehearsal:
-    """For data with `absent_classes`. Raises CannotRehearse if nothing can stand in for them."""
+    """`start` is the original, or that with added classes. Raises CannotRehearse if nothing can
+    stand in for the `absent` ones."""
     _check_input(original)
     examples = Examples.of_classifier(start, x, y)
-    absent, old_classes = _absent(original, examples), _old_classes(original, examples)
-    assert absent
+    old_classes = _old_classes(original, examples)
     if FEWEST_PER_CLASS * len(absent) > MOST_SAMPLES:
         raise CannotRehearse(f"at most {MOST_SAMPLES // FEWEST_PER_CLASS} classes can be rehearsed")
     try:
@@ -134,5 +121,5 @@ def rehearse(
     targets = np.zeros((len(taught.x), examples.classes), FLOAT32)
     targets[:, :old_classes] = softmax(taught.logits)
     targets = targets[:, -score_count(start.graph) :]
-    gauge = Gauge(absent, probes, witnesses, logits)
-    return Rehearsal(absent, taught.x, targets, start, gauge, threads, memory)
+    gauge = Gauge(tuple(absent), probes, witnesses, logits)
+    return Rehearsal(tuple(absent), taught.x, targets, start, gauge, threads, memory)

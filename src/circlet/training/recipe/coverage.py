@@ -1,0 +1,51 @@
+"""Which of the classes that a model knows are missing from its data, or rare in it."""
+
+import numpy as np
+
+from circlet.ir import Array
+from circlet.training.recipe.hold_out import all_labels, has_one_label
+from circlet.training.step.targets import CROSS_ENTROPIES
+from circlet.training.streaming import Scored
+
+ENOUGH = 10
+"""Of a class, so that a fifth of them can show whether it is kept."""
+RARE_CLASS, VERY_RARE_CLASS = 5, 10
+"""How many times as large the largest class is."""
+
+
+def class_counts(data: Scored, output: int = 0) -> Array | None:
+    """None unless the output's targets mark classes."""
+    loss, counts = data.tasks.terms[output].loss, np.zeros(1)
+    if loss not in CROSS_ENTROPIES:
+        return None
+    if has_one_label(data.tasks):  # smoothed labels give every class a little
+        return np.bincount(all_labels(data), minlength=max(data.tasks.targets[0].classes, 2))
+    for chunk in data.chunks():
+        marks = chunk.targets[output]
+        if loss != "cross_entropy" and not np.isin(marks, (0, 1)).all():
+            return None
+        counts = counts + chunk.tasks.targets[output].class_counts(marks)
+    return counts
+
+
+def absent_classes(data: Scored, blank: Array) -> list[int]:
+    """Of the first output that lacks any. A lone sample among many protects its class no better
+    than none. `blank` marks the classes that the head has yet to learn."""
+    for output in range(len(data.tasks.terms)):
+        counts = class_counts(data, output)
+        if counts is None:
+            continue
+        is_outnumbered = has_one_label(data.tasks) and counts.max() >= VERY_RARE_CLASS
+        if (absent := ((counts == 0) | (is_outnumbered & (counts == 1))) & ~blank).any():
+            return [int(each) for each in np.flatnonzero(absent)]
+    return []
+
+
+def rare_classes(data: Scored, held_out: Scored | None, blank: Array, factor: int) -> list[int]:
+    """Known ones that another outnumbers by that factor, and that held-out data hardly holds."""
+    counts = class_counts(data) if has_one_label(data.tasks) else None
+    if counts is None:
+        return []
+    watched = class_counts(held_out) if held_out else None
+    is_rare = (counts > 0) & (counts < ENOUGH) & (factor * counts <= counts.max()) & ~blank
+    return [int(c) for c in np.flatnonzero(is_rare) if watched is None or watched[c] < 2]
