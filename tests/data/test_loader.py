@@ -190,7 +190,7 @@ def test_names_keep_their_order_from_training_to_evaluation(tmp_path):
     assert run_json("eval", model, data)["accuracy"] > 0.9
     np.savez(data, x=x, y=np.where(x[:, 5] > 1, "bee", names))
     assert "'bee'" in run("eval", model, data, status=1).stderr
-    run("train", model, data, "-o", model, "--add-classes", "1")
+    run("train", model, data, "-o", model, "--add-classes", "1", "--no-keep-best")
     assert circlet.load(model).class_names == ("<b>ant", "Möwe", "zebra", "bee")
 
     circlet.save(
