@@ -30,7 +30,9 @@ from circlet.training.fit.resumption import run_settings
 from circlet.training.fit.run_folder import explaining_divergence, folder_path, saved_setup
 from circlet.training.optimizers import Optimizer
 from circlet.training.recipe.absence import Absence
-from circlet.training.recipe.guard import Objection, is_plainly_worse, objection
+from circlet.training.recipe.chance import is_plainly_worse
+from circlet.training.recipe.choosing import Choosing
+from circlet.training.recipe.guard import Objection, objection
 from circlet.training.recipe.preparation import Preparation
 from circlet.training.recipe.summary import Entries as Entries
 from circlet.training.recipe.summary import entries_of
@@ -213,7 +215,8 @@ def finetune(
     with named_errors(f"{files.data}, {scored_on} data" if files.data else f"{scored_on} data"):
         before = tuner.evaluate(*scored)
     observers = [each for each in callbacks if isinstance(each, Observer)]
-    tuner.choose(files.checkpoint, partial(_announce, observers))
+    if not tuner.is_resumed:
+        Choosing(tuner, files.checkpoint, partial(_announce, observers)).run()
 
     entries = entries_of(tuner, _with_saved_seed(settings, files.checkpoint))
     page = None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from circlet.support.files import atomic_write
 from circlet.support.text import first_few
 from circlet.training.fit.run_folder import CheckpointFolder
 from circlet.training.recipe.guard import Objection, class_names, objection
-from circlet.training.recipe.hold_out import has_one_label
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.rehearsal import CannotRehearse, Rehearsal, rehearse, retreat
 from circlet.training.trainer import score_like
@@ -40,19 +40,21 @@ class Absence:
 
     @classmethod
     def of(
-        cls, classes: list[int], original: Model, tuner: Tuner, training: Split, seed: int
+        cls,
+        classes: list[int],
+        original: Model,
+        start: Model,
+        training: Split | None,
+        **options: Any,
     ) -> "Absence":
-        start, memory = tuner.first_model, tuner.settings.memory
+        """`training` is None unless each sample has one label. `options` are `rehearse`'s."""
         names = class_names(start, classes)
-        if not has_one_label(tuner.data.tasks):
+        if training is None:
             return cls(names, None, "the model does not give each sample just one class")
         try:
-            made = rehearse(
-                original, start, *training, classes, seed=seed, threads=tuner.threads, memory=memory
-            )
+            return cls(names, rehearse(original, start, *training, classes, **options))
         except CannotRehearse as error:
             return cls(names, None, str(error))
-        return cls(names, made)
 
     def kept_in(self, folder: Path, is_resumed: bool) -> "Absence":
         """A run must go on with the very samples that it began with, on any machine."""

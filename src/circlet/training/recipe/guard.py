@@ -1,89 +1,40 @@
 """Whether a trained model is better than the one that it would replace, and not by chance."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from circlet.ir import Array, Model
+from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
 from circlet.support.text import first_few, format_metrics
-from circlet.training.fit.loop import accuracy_gain, is_better
+from circlet.training.fit.loop import is_better
 from circlet.training.metrics import ALL
+from circlet.training.recipe.chance import (
+    RARE,
+    RARE_IF_FLAWLESS,
+    RARE_IN_FOLDS,
+    SIGNIFICANT,
+    Scores,
+    beats_guessing,
+    beats_the_mean,
+    chance_of,
+    is_plainly_worse,
+)
 from circlet.training.recipe.coverage import ENOUGH, RARE_CLASS, VERY_RARE_CLASS
 from circlet.training.recipe.hold_out import (
     all_labels,
     has_one_label,
-    has_quantities,
     paired_gain,
-    pieces,
 )
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Scored
 from circlet.training.trainer import score_like
 
-Scores = Mapping[str, float]
-
-CONVINCING = 4.0
-"""The logarithm of a likelihood ratio that chance reaches less than once in fifty times."""
-RARE, RARE_IF_FLAWLESS, RARE_IN_FOLDS = 1e-4, 0.02, 1e-7
-"""How unlikely chance must be to reach an accuracy. That is the best of many, and the folds of a
-cross-validation are not independent."""
-SIGNIFICANT = 1.645
-"""Standard errors. Chance goes further once in twenty times."""
-PLAIN_ERRORS = 3
-PLAIN_RISE = 0.1
 ENOUGH_TO_CONDEMN = 30
 """Fewer held-out samples cannot show that a new head has learned nothing."""
-
-
-def is_plainly_worse(new: Scores, old: Scores, samples: int) -> bool:
-    """Whether the accuracy fell by more than chance explains; or without one, the loss rose."""
-    names = [name for name in new if name.startswith("accuracy")]
-    if not names:
-        return new["loss"] > old["loss"] + PLAIN_RISE * abs(old["loss"])
-    variance = sum(each[name] * (1 - each[name]) for name in names for each in (new, old))
-    return -accuracy_gain(new, old) > PLAIN_ERRORS * math.sqrt(variance / samples)
-
-
-def _chance_of(right: int, samples: int, share: float) -> float:
-    """Of at least so many right answers, if each is right with that probability."""
-    counts = np.arange(1, samples + 1)
-    steps = np.log((samples - counts + 1) / counts * share / (1 - share))
-    logs = samples * math.log1p(-share) + np.concatenate([[0], np.cumsum(steps)])
-    return float(np.exp(logs[right:]).sum())
-
-
-def _beats_guessing(
-    training: Scored, labels: Array, accuracy: float, loss: float, rare: float = RARE
-) -> bool:
-    """Whether the inputs tell a model more than the labels' frequencies do.
-
-    Where labels have nothing to do with the inputs, a good model scores badly and a ruined one
-    better, so that a gain alone proves nothing.
-    """
-    counts = np.bincount(np.concatenate([all_labels(training), labels]))
-    if np.count_nonzero(counts) == 1:
-        return True
-    evidence = -np.log(counts[labels] / counts.sum()).sum() - loss * len(labels)
-    usual = max(float(np.mean(labels == counts.argmax())), counts.max() / counts.sum())
-    chance = _chance_of(round(accuracy * len(labels)), len(labels), usual) if usual < 1 else 1.0
-    return bool(evidence > CONVINCING or chance < (RARE_IF_FLAWLESS if accuracy == 1 else rare))
-
-
-def _beats_the_mean(data: Scored, mean_loss: float) -> bool:
-    """The same for quantities, under the squared error."""
-    if not has_quantities(data.tasks) or data.samples < 2:
-        return True
-    sums, squares = 0.0, 0.0
-    for piece in pieces(data):
-        targets = piece.targets[0].astype(np.float64)
-        sums, squares = sums + targets.sum(0), squares + np.square(targets).sum(0)
-    variance = np.mean(squares - np.square(sums) / data.samples) / (data.samples - 1)
-    is_constant = variance <= 1e-9 * np.mean(squares) / data.samples
-    return bool(is_constant or mean_loss < variance * math.exp(-2 * CONVINCING / data.samples))
 
 
 def _has_learned(tuner: Tuner, held_out: Scored, trained: Model) -> bool:
@@ -93,10 +44,10 @@ def _has_learned(tuner: Tuner, held_out: Scored, trained: Model) -> bool:
     judged = tuner.recipe.cross_validation
     is_tuned = bool(tuner.recipe.trials)  # a short run at a given rate may only be on its way
     if not has_one_label(held_out.tasks):
-        if judged and _beats_the_mean(tuner.data, judged["loss"]):
+        if judged and beats_the_mean(tuner.data, judged["loss"]):
             return True
-        return not (is_tuned and tuner.samples.targets) or _beats_the_mean(held_out, loss)
-    if judged and _beats_guessing(
+        return not (is_tuned and tuner.samples.targets) or beats_the_mean(held_out, loss)
+    if judged and beats_guessing(
         tuner.data, tuner.distinct_labels(), judged["accuracy"], judged["loss"], RARE_IN_FOLDS
     ):
         return True
@@ -105,7 +56,7 @@ def _has_learned(tuner: Tuner, held_out: Scored, trained: Model) -> bool:
         return True
     own = held_out if tuner.recipe.absent_classes else tuner.data  # without made-up samples
     is_judged_anew = not (judged and tuner.is_head_only)
-    if is_judged_anew and _beats_guessing(own, all_labels(held_out), scores["accuracy"], loss):
+    if is_judged_anew and beats_guessing(own, all_labels(held_out), scores["accuracy"], loss):
         return True
     return not (tuner.has_new_head or tuner.recipe.absent_classes) and _were_known(tuner)
 
@@ -120,7 +71,7 @@ def _were_known(tuner: Tuner) -> bool:
     # Each class counts as often as the smallest, so that always giving one answer gains nothing.
     count = int(support[is_old].min() * is_old.sum())
     right = math.floor(np.mean(scores["recall"][is_old]) * count + 1e-9)
-    chance = _chance_of(right, count, 1 / int(is_old.sum()))
+    chance = chance_of(right, count, 1 / int(is_old.sum()))
     return chance < (RARE_IF_FLAWLESS if right == count else RARE)
 
 

@@ -20,7 +20,7 @@ from circlet.training.recipe.absence import RATE, Absence, epochs_for
 from circlet.training.recipe.coverage import absent_classes
 from circlet.training.recipe.effort import batch_size_for
 from circlet.training.recipe.head_start import blank_classes, head_of
-from circlet.training.recipe.hold_out import SHARE
+from circlet.training.recipe.hold_out import SHARE, has_one_label
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.recipe.tuner import Tuner, Wishes
 from circlet.training.settings import AUTO, DEFAULT, Settings, arguments_of
@@ -82,7 +82,10 @@ class Preparation:
 
         if not wants_share:
             training, validation = self._parts(wants_share=True)
-        absence = Absence.of(absent, self.original, tuner, training, self._seed)
+        labelled = training if has_one_label(tuner.data.tasks) else None
+        del tuner  # its arena would count against the budget
+        options = {"seed": self._seed, "threads": self.threads, "memory": self.settings.memory}
+        absence = Absence.of(absent, self.original, self.start, labelled, **options)
         absence = absence.kept_in(self.folder, bool(recipe)) if self.folder else absence
         if absence.rehearsal:
             training = Split(*absence.rehearsal.joined(*training))

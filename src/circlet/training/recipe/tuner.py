@@ -1,12 +1,10 @@
-"""A Trainer that chooses what is left open, and follows the recipe that results."""
+"""A Trainer that holds its data, sets some of it aside, and follows a recipe."""
 
 import contextlib
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,19 +14,18 @@ from circlet.data.samples import Arrays, as_arrays
 from circlet.data.splits import rows_of
 from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
-from circlet.support.errors import named_errors
+from circlet.support.errors import NumericalError, named_errors
 from circlet.training.fit.callbacks import Callback
 from circlet.training.fit.feeds import ArrayFeed
 from circlet.training.fit.loop import BestWeights, History, is_better
-from circlet.training.fit.resumption import data_digest, weights_digest
-from circlet.training.fit.run_folder import CheckpointFolder
 from circlet.training.optimizers import RateSchedule, RelativeAdam
 from circlet.training.recipe import coverage, head_fit, head_start, hold_out, rates
-from circlet.training.recipe.effort import FINISHING_SHARE, MANY_SAMPLES, WARMUP_SHARE, Effort
+from circlet.training.recipe.effort import Effort
 from circlet.training.recipe.head_start import LinearHead, Values
 from circlet.training.recipe.linear_fit import Penalty
-from circlet.training.recipe.main_run import MainRun, Starts, WaryBest, loss_error
+from circlet.training.recipe.main_run import MainRun, Starts, WaryBest
 from circlet.training.recipe.recipe import Recipe
+from circlet.training.step.runner import Runner
 from circlet.training.streaming import Data, take_data
 from circlet.training.trainer import Trainer
 
@@ -46,7 +43,7 @@ class Wishes:
 
 
 class Tuner(Trainer):
-    """Call `take`, `hold_out`, `choose`, `follow` and `finish`, in that order."""
+    """Call `take` and `hold_out`, let `Choosing` fill in the recipe, `follow` it, and `finish`."""
 
     recipe: Recipe
     held_out: Arrays | None = None
@@ -54,42 +51,46 @@ class Tuner(Trainer):
     """The same samples, as the loss takes them."""
     first_merits: Array | None = None
     """The original's on each of them."""
-    _starts: Starts | None = None
+    starts: Starts | None = None
     _rewinds_to: int | None = None
 
     def take(
         self, training: Split, wishes: Wishes, epochs: int | None, searches: bool, is_resumed: bool
     ) -> None:
         """It `searches` for a rate unless it is given one."""
-        self.wishes, self._epochs, self.searches = wishes, epochs, searches
+        self.wishes, self.given_epochs, self.searches = wishes, epochs, searches
         self.is_resumed = is_resumed
         self.first_model = self._runner.spec.model
         self.samples = as_arrays(self._runner.spec.interface, *training)
         spec, head = self._decide(self.samples).spec, head_start.head_of(self.first_model)
-        self._head = head if head and head_start.trains_whole(head, spec) else None
+        self.head = head if head and head_start.trains_whole(head, spec) else None
         self.blank_classes = head_start.blank_classes(head)
         self.has_new_head = bool(self.blank_classes.all())
         self._take_training()
-        self._effort = Effort.of(self.plan, self.settings.batch_size, self.data.samples)
+        self.effort = Effort.of(self.plan, self.settings.batch_size, self.data.samples)
+
+    @property
+    def runner(self) -> Runner:
+        return self._runner
 
     @property
     def trains_whole_head(self) -> bool:
-        return self._head is not None
+        return self.head is not None
 
     @cached_property
-    def _holding(self) -> hold_out.Holding:
+    def holding(self) -> hold_out.Holding:
         return hold_out.choose_holding(self.samples, self.data, self.settings.seed)
 
     def _take_training(self) -> None:
         runner = self._runner
         self.data = take_data(runner.spec.objective, self.samples)
         runner.prepare(self.data, None)
-        self._linear = self._head and LinearHead.of(runner, self._head, self.data.tasks)
-        self._feed = ArrayFeed(runner, self.data, self.samples, True, self.wishes.augment)
+        self.linear = self.head and LinearHead.of(runner, self.head, self.data.tasks)
+        self.feed = ArrayFeed(runner, self.data, self.samples, True, self.wishes.augment)
 
     def _take_held_out(self) -> None:
         left_out = np.array([*self.recipe.held_rows, *self.recipe.twin_rows], np.int64)
-        self._feed.rows = np.setdiff1d(self._feed.rows, left_out)
+        self.feed.rows = np.setdiff1d(self.feed.rows, left_out)
         if self.held_out:
             with named_errors("the validation data"):
                 self.validation = take_data(self._runner.spec.objective, self.held_out)
@@ -101,11 +102,11 @@ class Tuner(Trainer):
         if recipe:
             self._adopt(recipe, is_a_share)
         else:
-            epochs = self._effort.epochs if self._epochs is None else self._epochs
+            epochs = self.effort.epochs if self.given_epochs is None else self.given_epochs
             warmup, keeps_best = wishes.warmup or 0.0, wishes.keep_best is not False
             self.recipe = Recipe(epochs, wishes.schedule, warmup, keeps_best, is_a_share)
             if self.searches and not validation:
-                _, held, twins = self._holding
+                _, held, twins = self.holding
                 self.recipe = replace(
                     self.recipe, held_rows=held.tolist(), twin_rows=twins.tolist()
                 )
@@ -137,142 +138,32 @@ class Tuner(Trainer):
         wishes = self.wishes
         if recipe.all_data_after == 0:
             recipe = replace(recipe, held_rows=[], twin_rows=[])
-        elif self._epochs not in (None, recipe.epochs):
+        elif self.given_epochs not in (None, recipe.epochs):
             self._rewinds_to, recipe = recipe.all_data_after, replace(recipe, all_data_after=None)
         self.recipe = replace(
             recipe,
-            epochs=recipe.epochs if self._epochs is None else self._epochs,
+            epochs=recipe.epochs if self.given_epochs is None else self.given_epochs,
             schedule=wishes.schedule or recipe.schedule,
             warmup=recipe.warmup if wishes.warmup is None else wishes.warmup,
             keeps_best=recipe.keeps_best if wishes.keep_best is None else wishes.keep_best,
             sets_share_aside=is_a_share,
         )
 
-    def choose(self, folder: Path | None, announce: Callable[[str], None]) -> None:
-        """The weights are the original ones again afterwards."""
-        if self.is_resumed:
-            return
-        if not self.searches:
-            if self.has_new_head and self._epochs is None and self.learning_rate:
-                self._fit_head()
-            return
-        announce("Fitting the last layer")
-        self._fit_head()
-        wishes, epochs = self.wishes, self.recipe.epochs
-        is_at_risk = self._starts and self.recipe.keeps_best and not self.recipe.is_task_new
-        rare = self.rare_classes(coverage.RARE_CLASS) if is_at_risk else []
-        # Then nothing could tell whether more than the head should train.
-        if self._epochs is None and self._starts and (rare or not self.validation):
-            epochs = 0
-        trials = self._try_rates(folder, announce) if epochs else []
-        self.recipe = replace(
-            self.recipe,
-            epochs=epochs,
-            schedule=wishes.schedule or "cosine",
-            warmup=round(WARMUP_SHARE * epochs, 1) if wishes.warmup is None else wishes.warmup,
-            trials=trials,
-            rare_classes=rare,
-            all_data_after=self._all_data_after(epochs),
-        )
-
     def distinct_labels(self) -> Array:
-        return np.asarray(hold_out.all_labels(self.data)[self._holding.distinct])
+        return np.asarray(hold_out.all_labels(self.data)[self.holding.distinct])
 
     def rare_classes(self, factor: int) -> list[int]:
         return coverage.rare_classes(self.data, self.validation, self.blank_classes, factor)
 
-    def _all_data_after(self, epochs: int) -> int | None:
-        if not self.recipe.held_rows or self.wishes.patience:
-            return None
-        if not self.recipe.keeps_best:
-            return 0
-        finishing = int(FINISHING_SHARE * epochs)
-        return epochs - finishing if finishing and self.data.samples <= MANY_SAMPLES else None
-
-    def _fit_head(self) -> None:
-        if self._linear:
-            self._solve_head(self._linear)
-        elif self._head and self.has_new_head:
-            # Without a budget the frozen layers' results are kept, which makes steps cheap.
-            steps = self._effort.trial_steps * (3 if self.settings.memory else 12)
-            rows = self._feed.rows
-            if values := head_start.stepped(self._runner, self._head, self.samples, rows, steps):
-                self._starts = Starts(values, values)
-            how = "stepped" if values else None
-            self.recipe = replace(self.recipe, head_start=how, is_task_new=True)
-
-    def _solve_head(self, linear: LinearHead) -> None:
-        solved = head_fit.solve(
-            linear, self.data, self._holding.distinct, self._feed.rows, self._effort.head_flops
+    def set_blank_size(self, size: float) -> None:
+        """It is part of the step, so the data has to be taken anew."""
+        assert isinstance(self.settings.optimizer, RelativeAdam)
+        optimizer = replace(self.settings.optimizer, blank_size=size)
+        self._go_on_with(
+            self._runner.spec.with_settings(replace(self.settings, optimizer=optimizer))
         )
-        judged, head_only = solved.cross_validation, solved.starts.head_only
-        self.recipe = replace(self.recipe, is_task_new=self.has_new_head or solved.is_task_new)
-        if self.has_new_head or (judged["gain"] > 0 if judged else self._is_a_gain(head_only)):
-            self._starts = solved.starts
-            self.recipe = replace(
-                self.recipe, head_start="solved", penalty=[*solved.penalty], cross_validation=judged
-            )
-        self._step_new_head_by(solved.weight_size)
-
-    def _step_new_head_by(self, size: float) -> None:
-        """How large its weights must be depends on the features, so only now is it known."""
-        optimizer = self.settings.optimizer
-        if self.has_new_head and isinstance(optimizer, RelativeAdam) and self.searches:
-            optimizer = replace(optimizer, blank_size=optimizer.blank_size or float(f"{size:.2g}"))
-            settings = replace(self.settings, optimizer=optimizer)
-            self._go_on_with(self._runner.spec.with_settings(settings))
-            self._take_training()
-            self._take_held_out()
-
-    def _is_a_gain(self, values: Values) -> bool:
-        runner, data = self._runner, self.validation or self.data
-        before = runner.evaluate(data)
-        runner.state.hold(values)
-        try:
-            after = runner.evaluate(data)
-        finally:
-            runner.state.start_over()
-        return is_better(after, before) or after["loss"] < before["loss"]
-
-    def _try_rates(self, folder: Path | None, announce: Callable[[str], None]) -> list[list[float]]:
-        runner, held_out = self._runner, self.validation
-        if held_out is None:
-            return []
-        start = self._starts.of_run if self._starts else {}
-        trials = rates.Trials(runner, self._feed, held_out, start, self._effort.trial_steps)
-        journal = rates.Journal(folder, self._search_key() if folder else "")
-
-        def loss_at(rate: float) -> float:
-            if rate not in journal.losses:
-                announce(f"Trying a rate of {rate:g}")
-                journal.add(rate, trials.loss_at(rate))
-            return journal.losses[rate]
-
-        with CheckpointFolder(folder) if folder else contextlib.nullcontext():
-            found = self._search(loss_at, held_out.samples)
-        runner.set_learning_rate(found.rate)
-        return found.trials
-
-    def _search(self, loss_at: Callable[[float], float], held_out: int) -> rates.Found:
-        optimizer, tolerance = self.settings.optimizer, loss_error(held_out)
-        if self.recipe.is_task_new:
-            return rates.search(optimizer, loss_at, tolerance)
-        # Only a relative rate has a value that is safe for any network.
-        is_noisy = self._linear and held_out < rates.TRUSTED_SAMPLES
-        if is_noisy and isinstance(optimizer, RelativeAdam):
-            return rates.cautious_search(optimizer, loss_at, tolerance)
-        return rates.search(optimizer, loss_at)
-
-    def _search_key(self) -> str:
-        """Of all that a trial's loss depends on."""
-        import hashlib
-
-        runner = self._runner
-        assert self.validation
-        parts: list[Any] = [data_digest(self.data), data_digest(self.validation)]
-        parts += [weights_digest(runner.state), runner.spec.checkpoint_spec.fingerprints]
-        parts += [runner.settings_in_effect(), repr(self.wishes.augment)]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        self._take_training()
+        self._take_held_out()
 
     @property
     def _is_regularized(self) -> bool:
@@ -304,7 +195,7 @@ class Tuner(Trainer):
         is_scheduled = recipe.schedule is not None or recipe.warmup
         self._run = MainRun(
             runner,
-            self._feed,
+            self.feed,
             watched,
             recipe.epochs,
             True,
@@ -314,7 +205,7 @@ class Tuner(Trainer):
             recipe.keeps_best,
             self._keeper(),
             recipe,
-            self._starts,
+            self.starts,
             self._rewinds_to,
         )
         if folder is None:
@@ -334,16 +225,17 @@ class Tuner(Trainer):
             return False
         judged, scores = stored_copies(runner.state.model_values), runner.evaluate(self.validation)
         runner.state.hold(final or self._head_for_all_data())
-        after = runner.evaluate(self.validation)
-        if is_better(scores, after) and scores["loss"] < after["loss"]:
-            runner.state.hold(judged)
-            return False
-        return True
+        with contextlib.suppress(NumericalError):
+            after = runner.evaluate(self.validation)
+            if after["loss"] <= scores["loss"] or not is_better(scores, after):
+                return True
+        runner.state.hold(judged)
+        return False
 
     def _head_for_all_data(self) -> Values:
-        assert self._linear and self.recipe.penalty
+        assert self.linear and self.recipe.penalty
         self._runner.state.start_over()
         penalty = Penalty(*self.recipe.penalty)
         return head_fit.solve_for_all(
-            self._linear, self.data, self._holding.distinct, penalty, self._effort.head_flops
+            self.linear, self.data, self.holding.distinct, penalty, self.effort.head_flops
         )

@@ -6,6 +6,7 @@ from circlet.ir import Array
 from circlet.training.streaming import Scored
 
 SKETCH = 64
+ROUNDING = 1e-12
 NEAR = 0.1
 """As a share of the usual distance within a class."""
 FEWEST_VALUES = 8
@@ -31,16 +32,23 @@ def _sketches(data: Scored) -> tuple[Array, int]:
     return np.concatenate(found), 0 if factors is None else len(factors)
 
 
+def _firsts_within(points: Array, radius: float) -> Array:
+    firsts, squares = np.full(len(points), -1), np.square(points).sum(1)
+    for row, point in enumerate(points):
+        if firsts[row] < 0:
+            distances = squares[row:] + squares[row] - 2 * points[row:] @ point
+            is_twin = distances <= radius**2 + ROUNDING * squares[row]
+            firsts[row:][is_twin & (firsts[row:] < 0)] = firsts[row] = row
+    return firsts
+
+
 def first_twins(data: Scored, classes: Array) -> Array:
     """For each sample, the first of its class that is much the same. That is mostly itself."""
     sketches, values = _sketches(data)
     firsts, rng = np.arange(len(classes)), np.random.default_rng(0)
     for label in np.unique(classes):
-        left = np.flatnonzero(classes == label)
-        usual = np.median(np.linalg.norm(sketches[left] - sketches[rng.permutation(left)], axis=1))
-        radius = NEAR * usual if values >= FEWEST_VALUES else 0.0
-        while len(left):
-            is_twin = np.linalg.norm(sketches[left] - sketches[left[0]], axis=1) <= radius
-            is_twin[0] = True
-            firsts[left[is_twin]], left = left[0], left[~is_twin]
+        rows = np.flatnonzero(classes == label)
+        own = sketches[rows] - np.median(sketches[rows], axis=0)
+        usual = np.median(np.linalg.norm(own - rng.permutation(own), axis=1))
+        firsts[rows] = rows[_firsts_within(own, NEAR * usual if values >= FEWEST_VALUES else 0.0)]
     return firsts
