@@ -4,7 +4,7 @@ This one finder serves every format. It only says where the classes are; `tools.
 `formats.onnx.head` resize what it found.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -94,8 +94,12 @@ def _axis_after(node: Node, x: Tensor, axis: int) -> int | None:
         moved = axis_after(node, axis)
     elif traits.reduces:
         moved = _after_reduction(node, axis)
-    elif traits.is_elementwise or traits.is_softmax or (traits.pools and axis == -1):
+    elif traits.is_elementwise or traits.is_softmax:
         moved = axis
+    elif traits.pools or traits.resizes:
+        moved = axis if axis == -1 else None
+    elif _picks_positions(node):
+        moved = None if node.attrs.get("axis", 0) % x.rank == axis % x.rank else axis
     elif _pads_or_slices(node) and out.rank == x.rank:
         starts = node.operands[1].data
         is_whole = starts is not None and len(starts) == x.rank and not starts[axis].any()
@@ -111,13 +115,30 @@ def _pads_or_slices(node: Node) -> bool:
     return traits.movement in ("pad", "cut") and is_fixed
 
 
+def _picks_positions(node: Node) -> bool:
+    """As a resize does that is spelled out."""
+    if traits_of(node.op).movement != "gather" or "axis" not in node.attrs:
+        return False
+    indices = node.operands[1]
+    return indices.is_constant and indices.rank == 1
+
+
+def _values_after(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
+    """What depends on their values. A resize's size may depend on only their shapes."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not (traits_of(node.op).reads_shape or found.isdisjoint(node.operands)):
+            found.update(node.outputs)
+    return found
+
+
 def _may_follow_head(node: Node) -> bool:
     """A new head gives zeros, and gradients must reach it from there."""
     traits = traits_of(node.op)
     is_neutral = traits.changes_layout or traits.widens or _pads_or_slices(node)
     is_activation = traits.is_softmax or traits.squashes or node.op in CLAMPS
     has_slope = traits.has_slope_at_zero or traits.pools or traits.arithmetic is not None
-    return is_neutral or is_activation or has_slope
+    return is_neutral or is_activation or has_slope or traits.resizes or _picks_positions(node)
 
 
 def _matrix_axis(node: Node) -> int | None:
@@ -137,12 +158,12 @@ class _Search:
     def __init__(self, model: Model, graph: Graph) -> None:
         self._label, self._graph = model.label, graph
         self._parameters: Mapping[str, Tensor] = model.parameters
-        self._varying = graph.downstream_of(graph.inputs)
+        self._varying = _values_after(graph, graph.inputs)
 
     def head(self) -> Head:
         layer, path = self._last_layer()
-        after = self._graph.downstream_of(layer.outputs)
-        tail = [node for node in self._graph.nodes if not after.isdisjoint(node.operands)]
+        after = _values_after(self._graph, layer.outputs)
+        tail = [n for n in self._graph.nodes if n is not layer and not after.isdisjoint(n.outputs)]
         axes, statistics = self._follow_classes(layer, tail, path)
         constants = self._layer_constants(layer)
         for node in tail:
@@ -171,7 +192,7 @@ class _Search:
         node = self._graph.producers.get(self._graph.outputs[0])
         while node and _may_follow_head(node):
             data = self._data(node)
-            # Scores meet each other only in a spelled-out log-softmax or pooling.
+            # Scores meet each other only in a spelled-out log-softmax, pooling or resize.
             may_meet = traits_of(node.op).arithmetic in ("shift", "bound")
             if not data or (len(data) > 1 and not may_meet):
                 break

@@ -53,7 +53,7 @@ def interpolate(g: Builder, x: Tensor, positions: Array, axis: int) -> Tensor:
     return g.add(g.mul(lower, g.constant(1 - fractions)), g.mul(upper, g.constant(fractions)))
 
 
-@composite("RESIZE_BILINEAR", works_along=(1, 2, 3), scaling="same")
+@composite("RESIZE_BILINEAR", works_along=(1, 2, 3), resizes=True, scaling="same")
 def resize_bilinear(
     g: Builder,
     x: Tensor,
@@ -70,7 +70,7 @@ def resize_bilinear(
     return x
 
 
-@composite("RESIZE_NEAREST_NEIGHBOR", works_along=(1, 2, 3), selects=True)
+@composite("RESIZE_NEAREST_NEIGHBOR", works_along=(1, 2, 3), resizes=True, selects=True)
 def resize_nearest_neighbor(
     g: Builder,
     x: Tensor,

@@ -66,6 +66,8 @@ class Traits:
     """It combines the values along the axes that an input names."""
     pools: bool = False
     """It gives the mean or the largest of each channel's values under a window."""
+    resizes: bool = False
+    """It gives each channel of an image at another height and width."""
     axis_inputs: tuple[int, ...] = ()
     """The constant inputs that name the axes it works along. It treats all others alike."""
     per_axis_inputs: tuple[int, ...] = ()

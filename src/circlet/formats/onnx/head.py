@@ -19,6 +19,8 @@ from circlet.ops.registry import require
 from circlet.support.errors import ModelError, UnsupportedError
 
 AXES_AS_INPUT_SINCE = 18
+RESIZE_SIZES = 3
+"""The position of that input."""
 
 
 class _Slot(NamedTuple):
@@ -82,6 +84,31 @@ class HeadEditor:
                 target[other] = 0 if other in copied else -1
             del node.attribute[:]  # allowzero
         return np.array(target, np.int64)
+
+    def _restate_sizes(self, node: NodeProto, axis: int, classes: int) -> None:
+        """A Resize's sizes, where they count the classes too."""
+        old = node.input[RESIZE_SIZES] if len(node.input) > RESIZE_SIZES else ""
+        if not old or not self._import.values[old].size:
+            return
+        rank = len(self._shape(node.output[0]))
+        listed = next((each.ints for each in node.attribute if each.name == "axes"), range(rank))
+        is_class_axis = np.array(listed) % rank == axis
+        if not is_class_axis.any():
+            return
+        new = node.input[RESIZE_SIZES] = self._unused_name(f"{node.output[0]}/sizes")
+        is_computed = old not in protos.stored_tensors(self._graph)
+        if is_computed and any(tensor.unknown_axes for tensor in self._model.inputs):
+            # The other sizes are known only when the model runs.
+            mask, count = (self._unused_name(f"{new}/{part}") for part in ("mask", "classes"))
+            self._store(mask, is_class_axis)
+            self._store(count, np.array([classes], np.int64))
+            choice = helper.make_node("Where", [mask, count, old], [new])
+            self._graph.node.insert(list(self._graph.node).index(node), choice)
+            return
+        sizes = self._import.emitter.integers(self._import.values[old], "sizes")
+        self._store(new, np.where(is_class_axis, classes, sizes).astype(np.int64))
+        for name in protos.remove_unused(self._graph, {old}):
+            self._apart.pop(name, None)
 
     def _store(self, name: str, values: Array) -> None:
         protos.add_initializer(self._proto, name, values)
@@ -152,6 +179,9 @@ class HeadEditor:
             else:
                 node.input[position] = name
                 self._store(name, values)
+        for node in list(self._graph.node):
+            if protos.is_standard(node, "Resize") and node.output[0] in axes:
+                self._restate_sizes(node, axes[node.output[0]], classes)
         self._redeclare(axes, classes)
         return self._imported_again(axes[self._graph.output[0].name], classes)
 
