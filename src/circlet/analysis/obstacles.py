@@ -13,6 +13,11 @@ ADVICE = {
     ("WHILE", "IF"): "export the model with its loops unrolled and its branches fixed",
     ("CUSTOM:",): "Flex operators need TensorFlow, so convert with builtin operators only",
 }
+# The one operator into which an accelerator's compiler packs a network.
+COMPILED_FOR = {
+    "CUSTOM:edgetpu-custom-op": ("for an Edge TPU", "edgetpu_compiler", "_edgetpu"),
+    "CUSTOM:ethos-u": ("by Vela for an Ethos-U", "vela", "_vela"),
+}
 
 
 def _has_sound_scales(tensor: Tensor) -> bool:
@@ -62,6 +67,13 @@ def find_obstacles(graph: Graph) -> list[str]:
 
 def describe_obstacles(obstacles: Sequence[str]) -> str:
     kinds = {obstacle.split()[0].partition("Flex")[0] for obstacle in obstacles}
+    for op, (how, compiler, suffix) in COMPILED_FOR.items():
+        if op in kinds:
+            return (
+                f"it was compiled {how}, so its layers and weights are in a form that only that "
+                f"chip reads; use the file that was given to {compiler}, usually named without "
+                f"{suffix!r}, and compile the result again"
+            )
     advice = [text for names, text in ADVICE.items() if kinds.intersection(names)]
     if any(" on int16" in obstacle or " on INT4" in obstacle for obstacle in obstacles):
         advice.append("of the quantized types only int8 and uint8 run; the others load and save")

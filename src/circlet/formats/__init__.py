@@ -18,6 +18,7 @@ from circlet.support.files import PathLike, atomic_write, check_spares, check_wr
 __all__ = ["check_savable", "format_for", "load", "save", "save_stripped"]
 
 ZIP = b"PK\x03\x04"
+ORT_IDENTIFIER = b"ORTM"
 # Protobuf has no magic number. ONNX starts with its IR version, then a later field of the model.
 ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 OTHER_FILES = {
@@ -57,6 +58,12 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
         raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
     except ModelError as error:
         raise type(error)(f"cannot read the nnpackage {path}: {error}") from None
+    if content[4:8] == ORT_IDENTIFIER:
+        raise UnsupportedError(
+            f"{path} is in onnxruntime's own .ort format; use the .onnx file that it was made "
+            "from, and convert the result with "
+            "`python -m onnxruntime.tools.convert_onnx_models_to_ort`"
+        )
     if content[4:8] not in circle.IDENTIFIERS.values():
         if ONNX_START.match(content):
             if signature is not None:
