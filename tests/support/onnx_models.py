@@ -5,6 +5,9 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper
 
+import circlet
+from support.oracles import assert_close
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
@@ -36,6 +39,34 @@ def run_onnxruntime(model, *inputs):
     session = onnxruntime.InferenceSession(source, options)
     names = [value.name for value in session.get_inputs()]
     return session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def assert_runs_trains_and_saves(path, inputs, trained, oracle=None, tolerance=2e-5):
+    """Exactly the `trained` initializers move, and onnxruntime agrees before and after."""
+
+    def agreed_output(model, source):
+        expected = run_onnxruntime(source, *inputs)
+        for ours, theirs in zip(
+            circlet.Session(model, threads=1).run(*inputs), expected, strict=True
+        ):
+            assert_close(ours, theirs.astype(np.float32), tolerance=tolerance)
+        return expected[0].astype(np.float32)
+
+    model, out = circlet.load(path), path.with_name("trained.onnx")
+    before = agreed_output(model, oracle or path)
+    target = before + normal(*before.shape, seed=5)
+    trainer = circlet.Trainer(
+        model, loss="mse", optimizer=circlet.Adam(0.003), batch_size=len(before), threads=1
+    )
+    for _ in range(4):
+        trainer.step(list(inputs), target)
+    circlet.save(trainer.model, out)
+    after = agreed_output(trainer.model, out)
+    assert np.square(after - target).mean() < np.square(before - target).mean()
+    old, new = initializers(onnx.load(path)), initializers(saved := onnx.load(out))
+    assert {name for name in new if (old[name] != new[name]).any()} == set(trained)
+    assert all(old[name].dtype == new[name].dtype for name in new)
+    return saved
 
 
 def initializers(proto):

@@ -14,11 +14,15 @@ from circlet.ir import FLOAT16, FLOAT32, INT32, Array, Node, Quantization, Tenso
 from circlet.ir.graph import Names
 from circlet.ir.tensor import Imported, is_stored
 from circlet.ops import traits_of
+from circlet.ops.builder import Builder
+from circlet.ops.reference import evaluate
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
+from circlet.support import limits
 from circlet.support.errors import UnsupportedError
 
 LARGEST_FOLDED = 1 << 16
+FLOAT64 = np.dtype(np.float64)
 
 Operand = Tensor | float
 """A number stands for a scalar of the other operand's type."""
@@ -68,6 +72,9 @@ class Emitter(Tracer):
         return self.constant(wide, INT32)
 
     def op_all(self, op: str, *inputs: Tensor | None, **attrs: Any) -> tuple[Tensor, ...]:
+        operands = [x for x in inputs if x]
+        if any(x.dtype == FLOAT64 for x in operands) and all(map(_can_fold, operands)):
+            return self._folded_in_float64(op, inputs, attrs)
         outputs = super().op_all(op, *inputs, **attrs)
         node = self.nodes[-1]
         self._record(node)
@@ -102,6 +109,22 @@ class Emitter(Tracer):
     def _folded(self, tensor: Tensor) -> Tensor:
         values = self.value(tensor) if tensor.size <= LARGEST_FOLDED else None
         return tensor if values is None else self.constant(values, tensor.dtype)
+
+    def _folded_in_float64(
+        self, op: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
+    ) -> tuple[Tensor, ...]:
+        """No kernel takes float64, so the operator is traced in float32 and evaluated wider."""
+        wide = {x: self.known(x, "operand") for x in inputs if x and x.dtype == FLOAT64}
+        with np.errstate(over="ignore"):
+            twins = {x: constant(values, FLOAT32) for x, values in wide.items()}
+        g = Builder()
+        outputs = g.emit_all(op, [x and twins.get(x, x) for x in inputs], attrs)
+        for tensor in outputs:
+            limits.check_table(*tensor.shape)
+        self.constants_read.update(x for x in inputs if x)
+        feeds = {twins[x]: values for x, values in wide.items()}
+        results = evaluate(g.graph((), outputs), feeds, FLOAT64)
+        return tuple(self.constant(values, values.dtype) for values in results)
 
     def value(self, tensor: Tensor) -> Array | None:
         if tensor.is_constant:
@@ -181,6 +204,8 @@ class Emitter(Tracer):
             self.constants_read.add(x)
             with np.errstate(all="ignore"):
                 return self.constant(x.data.astype(dtype))
+        if dtype == FLOAT64 and (number := self.scalar(x)) is not None:
+            return self.constant(np.full(x.shape, number), dtype)
         if dtype.kind == "f" and dtype != FLOAT32:
             raise UnsupportedError(f"it computes in {dtype}")
         return self.op("CAST", x, in_data_type=x.dtype, out_data_type=dtype)

@@ -24,6 +24,7 @@ from circlet.formats.onnx.document import (
     document_of,
 )
 from circlet.formats.onnx.importer import NONSENSE, Importer, opsets_of
+from circlet.formats.onnx.order import sort_nodes
 from circlet.formats.onnx.protos import Dimension
 from circlet.formats.onnx.qdq.patch import activation_scales
 from circlet.ir import Graph, Model, Node, Shape, Source, Tensor
@@ -49,6 +50,20 @@ def _sample_axes(tensor: Tensor, samples: int) -> list[int]:
     return [axis for axis, size in enumerate(tensor.shape) if size and size % samples == 0]
 
 
+def _takes_from_own_sample(gather: Node, probe: Importer, samples: int) -> bool:
+    """Whether it is x[rows, columns] on a flattened x, and each row picks alike from its own."""
+    flat, indices = gather.operands
+    x, positions = flat, probe.emitter.value(indices)
+    while reshaped := probe.emitter.operands_of(x, "RESHAPE"):
+        x = reshaped[0]
+    if positions is None or gather.attrs["axis"] != 0:
+        return False
+    if not x.shape[:1] == indices.shape[:1] == (samples,):
+        return False
+    owners, columns = np.divmod(positions.reshape(samples, -1), flat.shape[0] // samples)
+    return bool((np.arange(samples) == owners.T).all() and (columns == columns[0]).all())
+
+
 def _axes_worked_along(node: Node, probe: Importer, samples: int) -> list[int]:
     """Axes of the output along which the operator mixes or moves values, yet keeps the size."""
     traits = traits_of(node.op)
@@ -62,7 +77,8 @@ def _axes_worked_along(node: Node, probe: Importer, samples: int) -> list[int]:
         x, indices = node.operands
         first = node.attrs["axis"]
         is_across = first in _sample_axes(x, samples)
-        return list(range(first, first + indices.rank)) if is_across else []
+        if is_across and not _takes_from_own_sample(node, probe, samples):
+            return list(range(first, first + indices.rank))
     return []
 
 
@@ -132,7 +148,8 @@ def read(content: Content, path: str, mapped: bool | None = None) -> Model:
     try:
         proto, apart = _parsed(content, path)
         _check(proto)
-        data_files = weight_data.bring_in(proto, apart, Path(path).parent, mapped)
+        sort_nodes(proto)
+        data_files = weight_data.bring_in(proto, apart, Path(path), mapped)
         return model_from(proto, apart, path, data_files)
     except ModelError as error:
         raise type(error)(f"cannot load {path}: {error}") from None

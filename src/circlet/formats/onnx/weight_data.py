@@ -173,12 +173,27 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _file_inside(folder: Path, tensor: TensorProto) -> Path:
+def _is_cached_with(model_path: Path, link: Path) -> bool:
+    """Whether both are links from a snapshot in Hugging Face's cache to that repository's blobs."""
+    blobs = Path(os.path.realpath(model_path)).parent
+    folder = Path(os.path.realpath(model_path.parent))
+    return (
+        blobs.name == "blobs"
+        and folder.is_relative_to(blobs.with_name("snapshots"))
+        and Path(os.path.realpath(link.parent)).is_relative_to(folder)
+        and Path(os.path.realpath(link)).parent == blobs
+    )
+
+
+def _file_inside(model_path: Path, tensor: TensorProto) -> Path:
+    folder = model_path.parent
     location, subject = _entries(tensor).get("location"), f"tensor {tensor.name!r}"
     if not isinstance(location, str) or not location or "\0" in location:
         raise ModelError(f"{subject} names no file for its external data")
     path = Path(os.path.realpath(folder / location))
-    if Path(location).is_absolute() or not path.is_relative_to(os.path.realpath(folder)):
+    is_inside = path.is_relative_to(os.path.realpath(folder))
+    is_its_own = is_inside or _is_cached_with(model_path, folder / location)
+    if Path(location).is_absolute() or not is_its_own:
         raise ModelError(
             f"{subject} keeps its data in {location!r}, which is outside the model's folder; "
             "copy the file there"
@@ -208,7 +223,9 @@ def _part_for(tensor: TensorProto, content: Array, path: Path) -> Array:
     return content[offset : offset + length]
 
 
-def bring_in(model: ModelProto, apart: Apart, folder: Path, mapped: bool | None) -> tuple[str, ...]:
+def bring_in(
+    model: ModelProto, apart: Apart, model_path: Path, mapped: bool | None
+) -> tuple[str, ...]:
     """Find all external data. Large weights, and those whose file is absent, are put `apart`.
 
     The `external_data` entries of what was found stay, to mark what goes out again. Returns the
@@ -218,7 +235,7 @@ def bring_in(model: ModelProto, apart: Apart, folder: Path, mapped: bool | None)
     names = {id(tensor): name for name, tensor in stored.items()}
     for tensor in all_tensors(model):
         if tensor.data_location == TensorProto.EXTERNAL:
-            outside.append((tensor, _file_inside(folder, tensor)))
+            outside.append((tensor, _file_inside(model_path, tensor)))
         else:
             tensor.ClearField("external_data")
     try:
@@ -244,7 +261,8 @@ def bring_in(model: ModelProto, apart: Apart, folder: Path, mapped: bool | None)
         else:
             tensor.raw_data = b"".join(byte_blocks(data))
     if unexpected := sorted(each for each in absent if not each.endswith(OFFLINE_SUFFIX)):
-        log.warning("%s is missing, so the weights in it are offline", folder / unexpected[0])
+        missing = model_path.parent / unexpected[0]
+        log.warning("%s is missing, so the weights in it are offline", missing)
     return tuple(map(str, contents))
 
 
