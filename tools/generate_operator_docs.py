@@ -9,6 +9,7 @@ from circlet.formats.circle.schema import OPERATOR_CODES
 from circlet.ir import FLOAT32, Graph, Model, Tensor, constant
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops import COMPOSITES, PRIMITIVES, Builder
+from circlet.ops.custom import UsersComposite
 from circlet.ops.registry import Composite
 from circlet.passes.expansion import expand
 
@@ -41,13 +42,15 @@ These {count} operators run natively. [ONNX operators](onnx.md) are translated i
   although LiteRT ignores or refuses them.
 - `ERF` and `SOFTPLUS` are Circlet's own. They, and in TFLite those marked "Circle only", are
   [spelled out](formats.md#converting) when a model is saved.
-- `WHILE`, `IF`, Flex operators and unregistered custom operators load and save, but do not run.
+- `WHILE`, `IF`, Flex operators and other custom operators that nobody has registered load and save,
+  but do not run.
 """
 
 FAMILY_TITLES = {
     "activation": "Activations",
     "depthwise": "Convolution",
     "logic": "Comparisons and logic",
+    "mediapipe": "MediaPipe",
     "movement": "Layout",
     "quantized": "Narrow types",
     "reduction": "Reductions",
@@ -109,6 +112,8 @@ def _as_ranges(numbers: list[int]) -> str:
 
 def note_on(op: str, record: Composite) -> str:
     words = (record.decompose.__doc__ or "").replace("|", r"\|").split()
+    if op.startswith("CUSTOM:"):
+        return " ".join(words)
     if op not in OPERATOR_CODES:
         words.insert(0, "Circlet's own.")
     elif OPERATOR_CODES[op] < 0:
@@ -118,7 +123,7 @@ def note_on(op: str, record: Composite) -> str:
 
 def render() -> str:
     differentiable = differentiable_operators()
-    built_in = sorted(op for op in COMPOSITES if not op.startswith("CUSTOM:"))
+    built_in = sorted(op for op, each in COMPOSITES.items() if not isinstance(each, UsersComposite))
     families = defaultdict(list)
     for op in built_in:
         record = COMPOSITES[op]

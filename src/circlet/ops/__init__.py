@@ -13,6 +13,7 @@ from circlet.ops import (
     depthwise,  # noqa: F401
     indexing,  # noqa: F401
     logic,  # noqa: F401
+    mediapipe,  # noqa: F401
     movement,  # noqa: F401
     normalization,  # noqa: F401
     pooling,  # noqa: F401

@@ -9,7 +9,7 @@ import flatbuffers
 import numpy as np
 from circle_schema import circle
 
-from circlet.formats.circle import flatbuffer, schema
+from circlet.formats.circle import custom_options, schema
 from circlet.formats.circle.document import Document, NodeOrigin, TensorOrigin, indices, text
 from circlet.formats.circle.patch import has_new_scales
 from circlet.formats.circle.versions import required_version
@@ -235,7 +235,7 @@ def _set_options(record: Any, node: Node) -> None:
         record.builtinOptions = schema.options_from(table, {**node.attrs, **counts})
         record.builtinOptionsType = schema.OPTIONS_TAGS[table]
     elif node.op.startswith(CUSTOM_PREFIX) and node.attrs:
-        record.customOptions = flatbuffer.encode(node)
+        record.customOptions = custom_options.encode(node)
 
 
 def _packed(root: Any, identifier: bytes) -> memoryview:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from circlet.analysis.layers import model_of
-from circlet.formats.circle import flatbuffer, schema
+from circlet.formats.circle import custom_options, schema
 from circlet.formats.circle.document import (
     Document,
     NodeOrigin,
@@ -329,5 +329,5 @@ def _read_node(root: Any, subgraph: int, record: Any, tensors: list[Tensor]) -> 
     if op in schema.OUTPUT_TYPE_OPTIONS and outputs:  # converters often leave the option out
         attrs[schema.OUTPUT_TYPE_OPTIONS[op]] = outputs[0].dtype
     if op.startswith("CUSTOM:"):
-        attrs = flatbuffer.decode(record.customOptions)
+        attrs = custom_options.decode(op, record.customOptions, inputs, outputs)
     return Node(op, inputs, outputs, attrs, NodeOrigin(subgraph, record, op, attrs))
