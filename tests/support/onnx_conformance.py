@@ -40,7 +40,7 @@ STRUCTURAL_INPUTS = {
 class Outcome(NamedTuple):
     name: str
     verdict: str
-    """One of passed, refused and wrong."""
+    """One of passed, refused, undropped and wrong."""
     claimed: bool
     detail: str = ""
 
@@ -118,6 +118,9 @@ def run_case(case, folder):
     except Exception as error:
         return Outcome(case.name, "wrong", claimed, repr(error))
     mismatch = _mismatch(case, results)
+    if mismatch and case.name.startswith("test_training_dropout"):
+        is_identity = np.array_equal(results[0], data[0]) and all(map(np.all, results[1:]))
+        return Outcome(case.name, "undropped" if is_identity else "wrong", claimed, mismatch)
     return Outcome(case.name, "wrong" if mismatch else "passed", claimed, mismatch)
 
 

@@ -147,3 +147,37 @@ def test_links_from_elsewhere_do_not_reach_the_blobs(cached, tmp_path):
         (tmp_path / "elsewhere" / name).symlink_to(cached.with_name(name).resolve())
     with pytest.raises(circlet.ModelError, match="outside the model's folder"):
         circlet.load(tmp_path / "elsewhere/model.onnx")
+
+
+def normalized(normalization, dropout, opset=17, outputs="float[N, 4] y"):
+    text = f"""(float[N, 4] x) => ({outputs}) {{
+        on = Constant <value = bool {{1}}> ()
+        copy = Identity(variance)
+        h = MatMul(x, w)
+        {normalization} (h, scale, shift, mean, copy)
+        y, mask = {dropout}
+    }}"""
+    weights = {"w": (4, 4), "scale": (4,), "shift": (4,), "mean": (4,)}
+    return build(text, opset, **weights, variance=np.float32([1, 2, 3, 4]), rate=np.float32(0.5))
+
+
+TRAINING = "n, new_mean, new_variance = BatchNormalization <training_mode = 1>"
+
+
+@pytest.mark.parametrize(
+    ("opset", "normalization"), [(17, TRAINING), (12, "n, m, v, sm, sv = BatchNormalization")]
+)
+def test_an_export_in_training_mode_becomes_one_in_evaluation_mode(
+    opset, normalization, tmp_path, caplog
+):
+    path = write(tmp_path, normalized(normalization, "Dropout(n, rate, on)", opset))
+    oracle = normalized("n = BatchNormalization", "Dropout(n)", opset)
+    saved = assert_runs_trains_and_saves(path, [X], {"w", "scale", "shift"}, oracle)
+    onnx.checker.check_model(saved, full_check=True)
+    assert "exported in training mode" in caplog.text
+
+
+def test_updated_statistics_that_are_read_are_refused(tmp_path):
+    proto = normalized(TRAINING, "Dropout(n)", outputs="float[N, 4] y, float[4] new_mean")
+    with pytest.raises(circlet.UnsupportedError, match="training mode"):
+        circlet.Session(circlet.load(write(tmp_path, proto))).run(X)

@@ -5,6 +5,7 @@ the prime then divides a size, the samples lie along that axis.
 """
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from circlet.formats.onnx.document import (
     document_from,
     document_of,
 )
+from circlet.formats.onnx.evaluation_mode import switch_to_evaluation
 from circlet.formats.onnx.importer import NONSENSE, Importer, opsets_of
 from circlet.formats.onnx.order import sort_nodes
 from circlet.formats.onnx.protos import Dimension
@@ -38,6 +40,8 @@ from circlet.support.errors import ModelError, UnsupportedError
 OLDEST_OPSET = 7
 # None is 1, which would broadcast where other sizes do not.
 PLACEHOLDERS = (8, 32, 64, 224, 256, 3, 2, 16, 128, 512, 1024, 16000)
+
+log = logging.getLogger("circlet")
 
 
 def unused_prime(graph: Graph) -> int:
@@ -150,6 +154,12 @@ def read(content: Content, path: str, mapped: bool | None = None) -> Model:
         _check(proto)
         sort_nodes(proto)
         data_files = weight_data.bring_in(proto, apart, Path(path), mapped)
+        if switch_to_evaluation(proto.graph, apart):
+            log.warning(
+                "%s was exported in training mode; it runs, trains and is saved in evaluation "
+                "mode, with its stored statistics and no dropout",
+                path,
+            )
         return model_from(proto, apart, path, data_files)
     except ModelError as error:
         raise type(error)(f"cannot load {path}: {error}") from None
