@@ -17,6 +17,8 @@ def build(text, opset=17, **weights):
     """`text` is "(inputs) => (outputs) { nodes }". A weight is an array, or a shape to fill."""
     header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
     proto = onnx.parser.parse_model(f"{header} graph {text}")
+    for domain in sorted({node.domain for node in proto.graph.node} - {"", "local"}):
+        proto.opset_import.add(domain=domain, version=1)
     for seed, (name, given) in enumerate(weights.items(), 1):
         values = normal(*given, seed=seed) / 2 if isinstance(given, tuple) else np.asarray(given)
         proto.graph.initializer.append(numpy_helper.from_array(values, name))

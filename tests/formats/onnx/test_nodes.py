@@ -37,4 +37,5 @@ def test_the_listed_cases_pass(outcomes):
 
 def test_the_manual_names_every_operator():
     manual = (DOCS / "onnx.md").read_text()
-    assert [name for name in TRANSLATIONS if f"`{name}`" not in manual] == []
+    names = [name.rpartition(".")[2] for name in TRANSLATIONS]
+    assert [name for name in names if f"`{name}`" not in manual] == []

@@ -27,7 +27,7 @@ FLOAT64 = np.dtype(np.float64)
 Operand = Tensor | float
 """A number stands for a scalar of the other operand's type."""
 
-Function = Callable[..., Tensor | Sequence[Tensor]]
+Function = Callable[..., Tensor | Sequence[Tensor | None]]
 _Function = TypeVar("_Function", bound=Function)
 
 
@@ -321,7 +321,7 @@ class Translation:
 
     def apply(
         self, e: Emitter, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
-    ) -> Sequence[Tensor]:
+    ) -> Sequence[Tensor | None]:
         # A later opset may add an attribute, and ignoring it would change the numbers.
         if unknown := sorted(set(attributes) - self._attributes):
             raise UnsupportedError(f"its attribute {unknown[0]} is not supported")
@@ -330,6 +330,7 @@ class Translation:
 
 
 TRANSLATIONS: dict[str, Translation] = {}
+"""Outside the standard domain, an operator's name starts with its domain and a dot."""
 
 
 def translates(*op_types: str) -> Callable[[_Function], _Function]:

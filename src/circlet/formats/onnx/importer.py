@@ -33,6 +33,8 @@ Schema = Any
 """An OpSchema. Its type stubs lack the functions."""
 
 DEEPEST_CALL = 48
+# onnxruntime writes these into the standard domain, whatever the opset.
+IN_EVERY_OPSET = ("LayerNormalization", "SimplifiedLayerNormalization")
 # What NumPy, protobuf and ONNX's own checks raise on a node that makes no sense.
 NONSENSE = (
     *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError),
@@ -49,6 +51,11 @@ class Function(NamedTuple):
 
 def domain_of(name: str) -> str:
     return "" if name in STANDARD_DOMAINS else name
+
+
+def full_name(node: NodeProto) -> str:
+    domain = domain_of(node.domain)
+    return f"{domain}.{node.op_type}" if domain else node.op_type
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -283,12 +290,12 @@ class Importer:
         self._check(node, opsets)
         if depth == 0 and node.output[0] in self._group_norms:
             self._fix_if_neutral(*inputs[1:])
-        if node.domain in protos.STANDARD_DOMAINS and node.op_type in TRANSLATIONS:
-            self.emitter.opset = opsets[""]
+        if translation := TRANSLATIONS.get(full_name(node)):
+            self.emitter.opset = opsets.get("", 0)
             self.emitter.output_count = max(
                 (index + 1 for index, name in enumerate(node.output) if name), default=0
             )
-            return TRANSLATIONS[node.op_type].apply(self.emitter, inputs, attributes)
+            return translation.apply(self.emitter, inputs, attributes)
         function = standard_function(node, inputs, opsets)
         if function is None:
             raise UnsupportedError("ONNX gives no definition for these inputs")
@@ -303,7 +310,8 @@ class Importer:
     def _check(self, node: NodeProto, opsets: Opsets) -> None:
         """Count the inputs and outputs, and check the attributes' names and types."""
         schema = schema_of(node, opsets)
-        require(schema, f"opset {opsets.get('')} has no such operator")
+        is_onnxruntimes = node.domain == "com.microsoft" or node.op_type in IN_EVERY_OPSET
+        require(schema or is_onnxruntimes, f"opset {opsets.get('')} has no such operator")
         # Files go on using deprecated operators, and runtimes go on running them.
         if schema and not schema.deprecated and not any(protos.subgraphs(node)):
             context = onnx.checker.C.CheckerContext()
@@ -344,7 +352,7 @@ class Importer:
 
     def _is_known(self, node: NodeProto, opsets: Opsets) -> bool:
         return (
-            (node.domain in protos.STANDARD_DOMAINS and node.op_type in TRANSLATIONS)
+            full_name(node) in TRANSLATIONS
             or (node.domain, node.op_type, node.overload) in self._functions
             or self._is_custom(node)
             or is_qdq(node)
@@ -353,8 +361,7 @@ class Importer:
         )
 
     def _obstacle(self, node: NodeProto, reason: str = "") -> str:
-        domain = domain_of(node.domain)
-        name = f"{domain}.{node.op_type}" if domain else node.op_type
+        name = full_name(node)
         if advice := other_form(node):
             return f"{name} ({advice})"
         return f"{name} ({reason})" if self._is_known(node, self._opsets) else name
