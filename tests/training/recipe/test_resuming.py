@@ -64,7 +64,7 @@ def test_no_trial_is_run_twice(tmp_path, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             outcome("all layers", callbacks=[stop], checkpoint=tmp_path)
     result = outcome("all layers", checkpoint=tmp_path)[1]
-    assert sorted(tried) == [rate for rate, _ in result.recipe["trials"]["value"]]
+    assert sorted(filter(None, tried)) == [rate for rate, _ in result.recipe["trials"]["value"]]
     assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors"}
 
 

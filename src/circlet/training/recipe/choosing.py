@@ -15,6 +15,7 @@ from circlet.training.recipe import head_fit, head_start, rates
 from circlet.training.recipe.coverage import RARE_CLASS
 from circlet.training.recipe.effort import FINISHING_SHARE, MANY_SAMPLES, WARMUP_SHARE
 from circlet.training.recipe.head_start import LinearHead, Values
+from circlet.training.recipe.hold_out import calibrated_loss
 from circlet.training.recipe.main_run import Starts, loss_error
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Data
@@ -100,6 +101,8 @@ class Choosing:
         tuner, folder = self.tuner, self.folder
         start = tuner.starts.of_run if tuner.starts else {}
         trials = rates.Trials(tuner.runner, tuner.feed, held_out, start, tuner.effort.trial_steps)
+        if tuner.recipe.is_task_new:
+            trials = trials._replace(judge=calibrated_loss)
         journal = rates.Journal(folder, self._key(held_out) if folder else "")
 
         def loss_at(rate: float) -> float:
@@ -116,7 +119,12 @@ class Choosing:
     def _search(self, loss_at: Callable[[float], float], held_out: int) -> rates.Found:
         optimizer, tolerance = self.tuner.settings.optimizer, loss_error(held_out)
         if self.tuner.recipe.is_task_new:
-            return rates.search(optimizer, loss_at, tolerance)
+            found = rates.search(optimizer, loss_at, tolerance)
+            lowest = min(loss for _, loss in found.trials)
+            if not self.tuner.starts or lowest < (1 - tolerance) * loss_at(0.0):
+                return found
+            self._note(is_head_enough=True)
+            return rates.gentler(optimizer, found)
         # Only a relative rate has a value that is safe for any network.
         is_noisy = self.tuner.linear and held_out < rates.TRUSTED_SAMPLES
         if is_noisy and isinstance(optimizer, RelativeAdam):

@@ -19,6 +19,9 @@ SHARE, MOST = 0.2, 1000
 LONGEST_RUN = 8
 """Neighbours are often windows of one recording, and would vouch for each other if split up."""
 ROWS_AT_ONCE = 64
+SHARPNESSES = np.geomspace(0.5, 8, 13)
+LEAST_PROBABILITY = 1e-4
+"""A quantized one may be 0."""
 
 
 def pieces(data: Scored) -> Iterator[Batch]:
@@ -66,6 +69,22 @@ def merits(runner: Runner, data: Scored) -> Array | None:
             answers = scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold
             found.append(np.float64(answers == labels_of(piece)))
     return np.concatenate(found)
+
+
+def calibrated_loss(runner: Runner, data: Scored) -> float:
+    """The loss at the best temperature, where there is one label among several. A head that only
+    grows surer of the same answers gains nothing by it."""
+    if not has_one_label(data.tasks) or data.tasks.targets[0].classes == 1:
+        return float(runner.evaluate(data)["loss"])
+    sums = np.zeros(len(SHARPNESSES))
+    for piece in pieces(data):
+        scores = runner.engine.run(piece.tasks.evaluate, piece.arrays)[0][0].astype(np.float64)
+        if piece.tasks.predictions[0].squashing:
+            scores = np.log(np.maximum(scores, LEAST_PROBABILITY))
+        logits = np.multiply.outer(SHARPNESSES, scores)
+        own = logits[:, np.arange(piece.samples), labels_of(piece)]
+        sums += (np.logaddexp.reduce(logits, axis=2) - own).sum(1)
+    return float(sums.min() / data.samples)
 
 
 def paired_gain(before: Array, after: Array) -> float:

@@ -72,6 +72,10 @@ class WaryBest(BestWeights):
             return False
         if is_deciding and self._prefers_run:
             return gain > -CLEAR
+        if is_deciding and self._recipe.is_task_new:
+            if self._recipe.is_head_enough:
+                return gain > 1 or (gain >= 0 and loss >= 0)
+            return gain > 0 or (gain > -1 and loss > -1)
         is_blind = not self._recipe.is_task_new and self._held_out.samples < FEW
         return gain > (-1 if is_deciding and not is_blind else CLEAR)
 

@@ -22,8 +22,8 @@ FACTOR = math.sqrt(10)
 MOST_TRIALS = 5
 BOLDEST_PLACE = 2
 """Counted in steps from the first rate. A higher one has to be clearly better."""
-HIGHEST_RELATIVE_RATE = 0.1
-"""A brief run may thrive above it, but a long one collapses."""
+RELATIVE_RATES = (3e-4, 0.1)
+"""Below these little is learned. Above them a brief run may thrive, but a long one collapses."""
 CLIFF = 2
 """A rate keeps its distance from one whose loss is so many times the best."""
 WARMUP_SHARE = 0.2
@@ -69,6 +69,10 @@ def brief_run(
         feed.update(order[step * size :][:size], step, factor)
 
 
+def _plain_loss(runner: Runner, data: Scored) -> float:
+    return float(runner.evaluate(data)["loss"])
+
+
 class Trials(NamedTuple):
     runner: Runner
     feed: ArrayFeed
@@ -77,13 +81,15 @@ class Trials(NamedTuple):
     """What differs from the model's own weights."""
     steps: int
     is_scheduled: bool = True
+    judge: Callable[[Runner, Scored], float] = _plain_loss
 
     def loss_at(self, rate: float) -> float:
         """On the held-out samples. The state is a new one's again afterwards."""
         self.runner.state.hold(self.start)
         try:
-            brief_run(self.runner, self.feed, self.steps, rate, self.is_scheduled)
-            return float(self.runner.evaluate(self.held_out)["loss"])
+            if rate:
+                brief_run(self.runner, self.feed, self.steps, rate, self.is_scheduled)
+            return self.judge(self.runner, self.held_out)
         except NumericalError:
             return math.inf
         finally:
@@ -128,12 +134,12 @@ def search(
     """It climbs until both sides are worse. Losses that differ by the share `tolerance` tie."""
     losses: dict[int, float] = {}
     rate_at, factor = partial(_rate_at, optimizer), first_rate(optimizer)[1]
-    highest = HIGHEST_RELATIVE_RATE if isinstance(optimizer, RelativeAdam) else math.inf
+    lowest, highest = RELATIVE_RATES if isinstance(optimizer, RelativeAdam) else (0, math.inf)
     best, further, untried = 0, 0.0, [0]
     while untried and len(losses) < most_trials:
         losses[untried[0]] = loss_at(rate_at(untried[0]))
         best, further = _boldest(losses, tolerance)
-        beside = (place for place in (best + 1, best - 1) if rate_at(place) <= highest)
+        beside = (place for place in (best + 1, best - 1) if lowest <= rate_at(place) <= highest)
         untried = [place for place in beside if place not in losses]
     tried = [[rate_at(place), losses[place]] for place in sorted(losses)]
     return Found(float(f"{rate_at(best) * factor**further:.2g}"), tried)
@@ -152,3 +158,11 @@ def cautious_search(
     elif losses[first] > margin * losses[higher]:
         rate = float(f"{math.sqrt(first * higher):.2g}")
     return Found(rate, [list(pair) for pair in losses.items()])
+
+
+def gentler(optimizer: Optimizer, found: Found) -> Found:
+    """For features that no trial improved. A long run at a low rate still may."""
+    if not isinstance(optimizer, RelativeAdam):
+        return found
+    rate = min(max(found.rate, _rate_at(optimizer, -1)), _rate_at(optimizer, 0))
+    return found._replace(rate=rate)
