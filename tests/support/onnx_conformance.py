@@ -96,6 +96,9 @@ def _prepared(case):
 def _mismatch(case, results):
     for result, expected in zip(results, map(_as_array, case.data_sets[0][1]), strict=True):
         expected = np.asarray(expected)
+        if (result.dtype, expected.dtype) == (np.float32, np.float16):
+            with np.errstate(over="ignore"):
+                result = result.astype(np.float16)
         if (result.shape, result.dtype) != (expected.shape, expected.dtype):
             return f"{result.dtype}{result.shape} instead of {expected.dtype}{expected.shape}"
         if expected.dtype.kind != "f":

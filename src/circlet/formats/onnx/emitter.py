@@ -58,6 +58,7 @@ class Emitter(Tracer):
         self.output_count = 1
         """Of the ONNX node in hand, up to the last output that it names."""
         self.unique_name = Names(reserved_names, separator="_").claim
+        self._widened: dict[Tensor, Tensor] = {}
 
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
         tensor = constant(values, dtype, self.unique_name(name or f"{self.label}/constant"))
@@ -204,11 +205,19 @@ class Emitter(Tracer):
             self.constants_read.add(x)
             with np.errstate(all="ignore"):
                 return self.constant(x.data.astype(dtype))
+        if dtype == FLOAT16:
+            return self.cast(x, FLOAT32)
         if dtype == FLOAT64 and (number := self.scalar(x)) is not None:
             return self.constant(np.full(x.shape, number), dtype)
         if dtype.kind == "f" and dtype != FLOAT32:
             raise UnsupportedError(f"it computes in {dtype}")
         return self.op("CAST", x, in_data_type=x.dtype, out_data_type=dtype)
+
+    def widened(self, x: Tensor) -> Tensor:
+        """A float16 constant in float32, and any other tensor as it is."""
+        if x.dtype == FLOAT16 and x not in self._widened:
+            self._widened[x] = self.cast(x, FLOAT32)
+        return self._widened.get(x, x)
 
     def reshape(self, x: Tensor, shape: Iterable[int]) -> Tensor:
         sizes = tuple(shape)

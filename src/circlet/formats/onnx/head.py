@@ -64,7 +64,8 @@ class HeadEditor:
         if keep:
             kept = widen(self._import.emitter.known(old, "head"), old.quantization)
             values[tuple(slice(size) for size in old.shape)] = kept
-        return values
+        is_half = self._import.is_float16_in_file(slot.node.input[slot.position])
+        return values.astype(np.float16) if is_half else values
 
     def _new_target(self, node: NodeProto, axis: int, classes: int) -> Array | None:
         """A Reshape's target, unless the one that it has leaves the number of classes open."""
@@ -228,6 +229,8 @@ def with_pooled_head(
     proto, apart = trained_parts(model, "given a head")
     graph, g = proto.graph, _Appender(proto)
     x, old_outputs = graph.output[0].name, {value.name for value in graph.output}
+    if graph.output[0].type.tensor_type.elem_type == TensorProto.FLOAT16:
+        x = g.node("Cast", x, to=TensorProto.FLOAT)
     if mask:
         kept = g.node("Cast", mask, to=TensorProto.FLOAT)
         kept = g.node("Reshape", kept, g.constant("shape", np.array([0, 0, 1], np.int64)))

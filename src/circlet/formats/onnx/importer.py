@@ -20,7 +20,7 @@ from circlet.formats.onnx.operators.reduction import is_neutral
 from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nodes
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized, other_form
-from circlet.ir import Graph, Quantization, Tensor
+from circlet.ir import FLOAT16, Graph, Quantization, Tensor
 from circlet.ir.dtypes import dtype_named
 from circlet.ops import COMPOSITES
 from circlet.ops.registry import require
@@ -199,6 +199,17 @@ class Importer:
         """The graph with quantized operators. It can be taken only once."""
         return fuse_quantized(self.graph, self.emitter.unique_name)
 
+    def is_float16_in_file(self, name: str) -> bool:
+        """Of a weight as some node reads it. The translation has it in float32 by then."""
+        graph = self._proto.graph
+        producers = {output: node for node in graph.node if node.input for output in node.output}
+        while node := producers.pop(name, None):
+            if protos.is_standard(node, "Cast"):
+                return bool(protos.attribute(node, "to", 0) == onnx.TensorProto.FLOAT16)
+            name = node.input[1 if protos.is_standard(node, "CastLike") else 0]
+        declared = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+        return declared.get(name) == onnx.TensorProto.FLOAT16 or self.values[name].dtype == FLOAT16
+
     def _needed_nodes(self) -> list[NodeProto]:
         needed, kept = {value.name for value in self._proto.graph.output} - {""}, []
         for node in reversed(self._proto.graph.node):
@@ -290,6 +301,9 @@ class Importer:
         self._check(node, opsets)
         if depth == 0 and node.output[0] in self._group_norms:
             self._fix_if_neutral(*inputs[1:])
+        # A table stays as it lies, and only the rows that are picked get wider.
+        if not protos.is_standard(node, "Cast", "CastLike", "Gather", "Identity"):
+            inputs = [x and self.emitter.widened(x) for x in inputs]
         if translation := TRANSLATIONS.get(full_name(node)):
             self.emitter.opset = opsets.get("", 0)
             self.emitter.output_count = max(
@@ -401,7 +415,7 @@ class Importer:
         if dtype is None or dimensions is None:
             return None
         sizes = [each if isinstance(each, int) else symbols.get(each, -1) for each in dimensions]
-        return None if -1 in sizes else Tensor(name, tuple(sizes), dtype)
+        return None if -1 in sizes else Tensor(name, tuple(sizes), protos.computed_type(dtype))
 
     def _add_opaque(self, node: NodeProto, obstacle: str) -> bool:
         found = {name: self._declared(name) for name in node.output if name}

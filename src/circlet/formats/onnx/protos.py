@@ -8,7 +8,7 @@ import onnx
 from google.protobuf import message  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from circlet.ir import Array, Shape
+from circlet.ir import FLOAT16, FLOAT32, Array, Shape
 from circlet.ir.dtypes import DType, dtype_named, numpy_types, storage_of
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
@@ -31,6 +31,11 @@ def dtype_of(code: int) -> np.dtype[Any]:
     if not code or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not a tensor type")
     raise UnsupportedError(f"the type {TensorProto.DataType.Name(code).lower()} is not supported")
+
+
+def computed_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Float16 is only stored. All that a file computes in it is float32 here."""
+    return FLOAT32 if dtype == FLOAT16 else dtype
 
 
 def storage_type(code: int) -> DType:

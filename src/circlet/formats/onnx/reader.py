@@ -217,7 +217,7 @@ class _Signature:
         for value, dimensions in zip(self._values, self._dimensions, strict=True):
             shape = tuple(sizes[each] if isinstance(each, str) else each for each in dimensions)
             unknown = tuple(axis for axis, each in enumerate(dimensions) if isinstance(each, str))
-            dtype = protos.dtype_of(value.type.tensor_type.elem_type)
+            dtype = protos.computed_type(protos.dtype_of(value.type.tensor_type.elem_type))
             limits.check_declared(value.name, shape, dtype.itemsize)
             inputs.append(Tensor(value.name, shape, dtype, unknown_axes=unknown))
         return Importer(self._document, inputs)

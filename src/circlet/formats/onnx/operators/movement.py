@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from circlet.formats.onnx.emitter import Emitter, along, axis_in, translates
+from circlet.formats.onnx.emitter import LARGEST_FOLDED, Emitter, along, axis_in, translates
 from circlet.formats.onnx.protos import array_of, dtype_of
 from circlet.ir import FLOAT32, INT32, Tensor
 from circlet.ops.builder import broadcast_shape
@@ -281,6 +281,8 @@ def constant_of_shape(e: Emitter, shape: Tensor, *, value: TensorProto | None = 
     sizes = e.integers(shape, "shape")
     if 0 in sizes:
         return e.constant(np.zeros(sizes, fill.dtype))
+    if math.prod(sizes) > LARGEST_FOLDED:  # a kernel fills it, and none takes float16
+        return e.broadcast(e.widened(e.constant(fill)), sizes)
     return e.broadcast(e.constant(fill), sizes)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from circlet.formats.onnx.emitter import Emitter, axis_in, translates
 from circlet.formats.onnx.operators.elementwise import power
 from circlet.formats.onnx.operators.movement import listed
-from circlet.ir import INT64, Tensor
+from circlet.ir import FLOAT16, INT64, Tensor
 from circlet.ops.registry import require
 from circlet.support import limits
 from circlet.support.errors import UnsupportedError
@@ -180,9 +180,14 @@ def instance_normalization(
 ) -> Tensor:
     y, _, _ = _standardized(e, x, range(2, x.rank), epsilon)
     factors, offsets = _per_channel(e, scale, x), _per_channel(e, shift, x)
-    if scale.role == shift.role == "fixed" and is_neutral(e, scale, shift):
+    if _is_fixed(e, scale) and _is_fixed(e, shift) and is_neutral(e, scale, shift):
         return y  # so that a scale and shift after it count as the normalization's own
     return _scale_and_shift(e, y, factors, offsets)
+
+
+def _is_fixed(e: Emitter, tensor: Tensor) -> bool:
+    halves = [x for x in e.operands_of(tensor, "DEQUANTIZE") if x.dtype == FLOAT16]
+    return any(x.role == "fixed" for x in (tensor, *halves))
 
 
 def is_neutral(e: Emitter, scale: Tensor, shift: Tensor) -> bool:
