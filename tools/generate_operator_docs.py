@@ -57,6 +57,7 @@ FAMILY_TITLES = {
     "resize": "Resizing and mirroring",
     "slicing": "Slices and blocks",
     "softmax": "Activations",
+    "spectra": "Fourier transforms",
     "unary": "Functions of one value",
 }
 
@@ -92,6 +93,8 @@ def _only(op: str, model: Model) -> Model:
     """The model up to its operator `op`."""
     graph = model.graph
     outputs = next(node.outputs for node in graph.nodes if node.op == op)
+    if COMPOSITES[op].gives_complex:  # which only runs with what reads it
+        return model
     return Model(Graph(graph.inputs, outputs, graph.nodes), {})
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from circlet.analysis.quantized import is_quantized, layer_fault
 from circlet.ir import Graph, Node, Tensor, is_byte
-from circlet.ops.registry import COMPOSITES, PRIMITIVES
+from circlet.ops.registry import COMPOSITES, PRIMITIVES, traits_of
 
 ADVICE = {
     ("WHILE", "IF"): "export the model with its loops unrolled and its branches fixed",
@@ -31,10 +31,22 @@ def _has_sound_scales(tensor: Tensor) -> bool:
     return bool((stays_finite & is_positive & is_inside).all())
 
 
+def _runs_in_parts(graph: Graph, node: Node, tensor: Tensor) -> bool:
+    """Whether it is a complex tensor that the node can treat as two real ones."""
+    if tensor.dtype != np.complex64 or tensor in graph.inputs or tensor in graph.outputs:
+        return False
+    traits = traits_of(node.op)
+    if tensor in node.outputs:
+        return traits.gives_complex or traits.rearranges
+    only_moves = traits.rearranges and all(t.dtype == tensor.dtype for t in node.outputs)
+    return traits.reads_complex or traits.reads_shape or only_moves
+
+
 def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
     if node.op not in COMPOSITES and node.op not in PRIMITIVES:
         return node.op
-    for tensor in (*node.operands, *node.outputs):
+    in_parts = {t for t in (*node.operands, *node.outputs) if _runs_in_parts(graph, node, t)}
+    for tensor in (t for t in (*node.operands, *node.outputs) if t not in in_parts):
         if tensor.is_state and not graph.sole_consumer(tensor):
             return f"{node.op} sharing its state"
         if tensor.packed:
@@ -44,7 +56,7 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
             return f"{node.op} on {tensor.dtype}"
         if is_quantized(node) and is_byte(tensor) and not _has_sound_scales(tensor):
             return f"{node.op} with an impossible scale or zero point"
-    for tensor in (*node.outputs, *node.operands[:1]):
+    for tensor in (t for t in (*node.outputs, *node.operands[:1]) if t not in in_parts):
         if tensor in varying and not (tensor.storage.is_word or is_byte(tensor)):
             return f"{node.op} on {tensor.dtype}"
         if tensor in varying and tensor.quantization and tensor.quantization.scale.size > 1:

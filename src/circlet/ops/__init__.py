@@ -24,6 +24,7 @@ from circlet.ops import (
     resize,  # noqa: F401
     slicing,  # noqa: F401
     softmax,  # noqa: F401
+    spectra,  # noqa: F401
     unary,  # noqa: F401
     update,  # noqa: F401
 )

@@ -57,6 +57,8 @@ class Traits:
     """The input at whose zero it may have no finite value or slope."""
     reads_shape: bool = False
     """Only its input's shape matters."""
+    reads_complex: bool = False
+    """It makes real numbers of complex ones."""
 
     # Its axes.
     movement: Movement | None = None
@@ -84,6 +86,8 @@ class Traits:
     """It turns probabilities or other bounded values into scores of any sign."""
     selects: bool = False
     """Each value that it gives is the largest or nearest of some of its input's."""
+    gives_complex: bool = False
+    """It makes complex numbers of real ones."""
     widens: bool = False
     """It gives its input's values in a wider type."""
     arithmetic: Literal["shift", "scale", "bound"] | None = None

@@ -18,6 +18,7 @@ _IN_NEITHER = (
     *("RELU_N1_TO_1", "RELU_0_TO_1", "REVERSE_SEQUENCE", "CONV_3D", "SCATTER_ND", "SIGN", "ATAN2"),
     *("LOCAL_RESPONSE_NORMALIZATION", "BIDIRECTIONAL_SEQUENCE_LSTM", "RNN"),
     *("UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN", "CUSTOM:FlexErf"),
+    *("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG"),
 )
 
 # A minimax fit of P in erf(x) = tanh(x * P(x^2)), lowest power first. Beyond the limit, erf is 1
