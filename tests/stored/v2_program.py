@@ -28,3 +28,7 @@ circlet.Trainer(original, optimizer=circlet.RelativeAdam(0.01))
 
 np.save("levels.npy", np.full((2, 8, 8, 3), 255, np.uint8))
 assert (circlet.load_data("levels.npy", pixels="0..1").train.x == 1).all()
+
+x, y = circlet.load_data(data).train
+assert circlet.evaluate(original, x, y, ignore_label=255) == circlet.evaluate(original, x, y)
+circlet.Trainer(original, ignore_label=255)

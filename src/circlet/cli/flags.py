@@ -227,6 +227,7 @@ class StepFlags:
     label_smoothing: Annotated[float | None, _step(HELP["label_smoothing"])] = None
     class_weights: Annotated[str | None, _step(HELP["class_weights"], metavar="1,2.5")] = None
     loss_weights: Annotated[str | None, _step(HELP["loss_weights"], metavar="1,0.1")] = None
+    ignore_label: Annotated[int | None, _step(HELP["ignore_label"], metavar="N")] = None
     trainable: Annotated[str | None, _step(HELP["trainable"])] = None
     memory: Annotated[str | None, _step(HELP["memory"], metavar="SIZE")] = None
     fused_update: Annotated[bool, _step(HELP["fused_update"], "--fused-update")] = False

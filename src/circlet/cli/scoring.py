@@ -11,6 +11,7 @@ from circlet.cli import flags
 from circlet.cli.flags import DataFlags, with_groups
 from circlet.cli.output import show_json, show_table
 from circlet.support.text import first_few, format_bytes, format_metric, show
+from circlet.tools.choices import HELP
 from circlet.tools.inspect import summarize
 from circlet.tools.scoring import OutputScores, save_outputs, score
 
@@ -122,6 +123,9 @@ def evaluate(
     data: flags.DataPath,
     reading: DataFlags,
     loss: flags.Loss = None,
+    ignore_label: Annotated[
+        int | None, typer.Option(metavar="N", help=HELP["ignore_label"])
+    ] = None,
     top_k: Annotated[
         list[int] | None,
         typer.Option(
@@ -136,7 +140,8 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data: on its test part, if it has one."""
     loaded = circlet.load(model, signature=signature)
-    found = score(loaded, data, reading.parsed(), flags.loss_setting(loss), top_k or (), threads)
+    losses = flags.loss_setting(loss)
+    found = score(loaded, data, reading.parsed(), losses, top_k or (), threads, ignore_label)
     if as_json:
         show_json(found.as_json())
         return

@@ -72,6 +72,12 @@ def rows_of(whole: Arrays, rows: Array) -> Arrays:
     return replace(whole, inputs=inputs, targets=[_rows_of(y, rows) for y in whole.targets])
 
 
+def split_of(whole: Arrays, rows: Array) -> Split:
+    part = rows_of(whole, rows)
+    x, y = (arrays[0] if len(arrays) == 1 else arrays for arrays in (part.inputs, part.targets))
+    return Split(x, y)
+
+
 def _split_arrays(whole: Arrays, share: float, seed: int) -> tuple[Arrays, Arrays]:
     mask = held_out_mask(classes_of(whole), share, whole_number("seed", seed, 0))
     return rows_of(whole, np.flatnonzero(~mask)), rows_of(whole, np.flatnonzero(mask))

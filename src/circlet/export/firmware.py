@@ -18,6 +18,7 @@ from circlet.kernels import Axis, InstructionSet, Target, coalesce, constants
 from circlet.kernels.library import C_SOURCES, ffi
 from circlet.passes.variables import in_file_layout
 from circlet.support.errors import SettingsError, UnsupportedError, setting
+from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.losses import BALANCED
 from circlet.training.step.plan import plan_step, planner_for
 from circlet.training.step.spec import StepSpec
@@ -82,6 +83,17 @@ class Firmware:
                 f"an export's arena holds up to 1 GiB, not {self.plan.arena_bytes:,} B"
             )
         tasks = spec.planned_tasks()
+        if tasks.ignores and len(tasks.terms) > 1:
+            raise UnsupportedError(
+                "an export can ignore labels only in a model with one output: it sees a sample at "
+                "a time, and cannot know how many labels of each output the batch will keep"
+            )
+        if (
+            tasks.ignores
+            and tasks.terms[0].loss == "cross_entropy"
+            and not tasks.terms[0].takes_indices
+        ):
+            raise UnsupportedError("an export can ignore class indices, but not probabilities")
         predicting = tasks.predict_within_batch
         self.train, self.predict = (planner.program(task, 1) for task in (tasks.train, predicting))
         self.target, self.layout = target, spec.layout
@@ -133,6 +145,9 @@ class Firmware:
         macro = f"{self.prefix}_{argument.name.upper()}"
         kind = f"{argument.c_type}{list(argument.shape)}"
         kind += ", each 0 or 1" if argument.is_flag else ", 0 to 1" * argument.is_probability
+        if argument.ignored is not None:
+            labels = dict.fromkeys(map(str, (argument.ignored, IGNORED)))
+            kind += f"; {' or '.join(labels)} leaves a position out"
         lines = [f"/* {plain(argument.tensor.name)}: {kind} */"]
         lines.append(f"#define {macro}_COUNT {argument.count}")
         if (scales := argument.tensor.quantization) and argument.dtype.itemsize == 1:
@@ -169,6 +184,7 @@ class Firmware:
             "page_bytes": device.PAGE_BYTES,
             "batch_size": settings.batch_size,
             "samples": signature.samples,
+            "labels_per_sample": signature.labels_per_sample,
             "group": signature.samples * signature.copies,
             "tensors": len(self.layout.tensors),
             "moments": len(self.spec.checkpoint_spec.moments),

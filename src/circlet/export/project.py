@@ -30,6 +30,7 @@ from circlet.training.settings import (
     resolve_settings,
     shows_settings,
 )
+from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.plan import Plan
 from circlet.training.streaming import Data, take_data
 
@@ -78,10 +79,11 @@ def data_records(signature: Signature, data: Data, order: Array) -> Iterator[byt
 
 
 def noise_records(signature: Signature) -> Iterator[bytes]:
-    """Integers and flags are 0, which any table or classifier has."""
+    """Integers and flags are 0, which any table or classifier has; an ignored 0 becomes 1."""
     rng, arguments = np.random.default_rng(0), [*signature.inputs, *signature.targets]
     arrays = [
         rng.uniform(size=(NOISE_CALLS, each.count)) * (each.dtype != np.int32 and not each.is_flag)
+        + (each.ignored == 0)
         for each in arguments
     ]
     yield _records(arguments, arrays, NOISE_CALLS)
@@ -91,13 +93,18 @@ def example_fields(signature: Signature, prefix: str) -> dict[str, object]:
     arguments = [*signature.inputs, *signature.targets]
     members = [f"    {a.c_type} {a.name}[{prefix}_{a.name.upper()}_COUNT];" for a in arguments]
     passed = [f"sample.{a.name}{'[0]' if a.is_by_value else ''}" for a in arguments]
-    is_classifier = len(signature.outputs) == 1 and signature.targets[0].is_by_value
+    target = signature.targets[0]
+    is_classifier = len(signature.outputs) == 1 and target.is_by_value
     return {
         "sample_members": "\n".join(members),
         "sample_bytes": _record_type(arguments).itemsize,
         "sample_inputs": ", ".join(passed[: len(signature.inputs)]),
         "sample_arguments": ", ".join(passed),
         "is_classifier": int(is_classifier),
+        "ignores": int(target.ignored is not None),
+        "ignored_label": IGNORED if target.ignored is None else target.ignored,
+        "target_name": target.name,
+        "target_count": target.count,
     }
 
 
@@ -223,6 +230,11 @@ def _data_files(firmware: Firmware, data: Pair | None, validation: Pair | None) 
             continue
         with named_errors(f"the data for {name}"):
             taken = take_data(spec.objective, as_arrays(spec.interface, *pair))
+            if taken.tasks.ignores and not spec.planned_tasks().ignores:
+                raise DataError(
+                    f"it has labels of {IGNORED}, and the training data has none; to export a step "
+                    f"that takes them, give {setting('ignore_label', IGNORED)}"
+                )
             if taken.all_tasks != [spec.planned_tasks()]:
                 raise DataError("an export takes class indices, and samples of the planned shapes")
         order = np.arange(taken.samples)

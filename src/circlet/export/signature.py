@@ -11,6 +11,7 @@ from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
 from circlet.export.flash import Tables
 from circlet.ir import BOOL, FLOAT32, Shape, Tensor, is_byte
+from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.objective import StepTasks
 
 C_TYPES = {"float32": "float", "int32": "int32_t", "int8": "int8_t", "uint8": "uint8_t"}
@@ -26,6 +27,9 @@ class Argument:
     """Of what one call takes or gives."""
     is_label: bool = False
     is_probability: bool = False
+    ignored: int | None = None
+    """The label that is left out, as IGNORED then is too."""
+    classes: int = 0
 
     @property
     def is_flag(self) -> bool:
@@ -52,6 +56,10 @@ class Argument:
         """The call that checks it and puts it into the arena."""
         source = f"&{self.name}" if self.is_by_value else self.name
         common = f"at(arena, {place}), {source}, {self.count}, {copies}"
+        if self.ignored is not None and self.is_label:
+            return f"take_labels({common}, {self.classes}, {self.ignored}, &kept)"
+        if self.ignored is not None:
+            return f"take_marks({common}, {self.ignored}, &kept)"
         if port.kind == "indices":
             lowest = "INT32_MIN" if port.bounds[0] == -(2**31) else port.bounds[0]
             return f"take_indices({common}, {lowest}, {port.bounds[1]})"
@@ -105,6 +113,13 @@ class Signature:
         for index, term in enumerate(tasks.terms):
             if term.loss == "binary_cross_entropy":
                 self.targets[index] = replace(self.targets[index], is_probability=True)
+        self.labels_per_sample = 1
+        """What a sample adds to the divisor of a batch's mean, unless some are ignored."""
+        if tasks.ignores:
+            (target,), (layout,) = self.targets, tasks.targets
+            ignored = IGNORED if layout.ignore_label is None else layout.ignore_label
+            self.targets = [replace(target, ignored=ignored, classes=layout.classes)]
+            self.labels_per_sample = target.count // self.samples
         self.outputs = [
             argument("output", i, len(outputs), t, results[i]) for i, t in enumerate(outputs)
         ]

@@ -39,6 +39,7 @@ from circlet.training.recipe.summary import entries_of
 from circlet.training.recipe.summary import sentences as sentences
 from circlet.training.recipe.summary import settings_among as settings_among
 from circlet.training.recipe.tuner import Tuner, Wishes
+from circlet.training.recipe.unlabelled import without_unlabelled
 from circlet.training.settings import Settings, Trainable, resolve_settings
 from circlet.training.step.losses import ClassWeights
 from circlet.training.step.plan import Plan as Plan
@@ -127,6 +128,7 @@ def finetune(
     label_smoothing: float | None = None,
     class_weights: ClassWeights | None = None,
     loss_weights: Sequence[float] | None = None,
+    ignore_label: int | None = None,
     trainable: Trainable | None = None,
     memory: int | str | None = None,
     fused_update: bool | None = None,
@@ -189,6 +191,7 @@ def finetune(
         label_smoothing=label_smoothing,
         class_weights=class_weights,
         loss_weights=loss_weights,
+        ignore_label=ignore_label,
         trainable=trainable,
         memory=memory,
         fused_update=fused_update,
@@ -202,6 +205,7 @@ def finetune(
 
     dataset = labelled_data(data, start, reading)
     start = head.named(start, dataset)
+    dataset = without_unlabelled(dataset, start, settings)
     augment = Augment(flip, shift, noise) if flip is not None or shift or noise else None
     wishes = Wishes(schedule, warmup, patience, keep_best, augment, validation_split)
     test = dataset.for_testing()

@@ -21,6 +21,7 @@ from circlet.tools.inputs import (
 )
 from circlet.training.recipe.board_rate import board_rate
 from circlet.training.recipe.summary import trials_sentence
+from circlet.training.recipe.unlabelled import without_unlabelled
 from circlet.training.resolution import plan, resolve
 from circlet.training.settings import DEFAULT, resolve_settings
 from circlet.training.step.plan import Plan as Plan
@@ -60,9 +61,11 @@ def _rate(
 ) -> float | None:
     """The one that is given or stored, or else the best of a few trials."""
     more = {name: keywords.get(name) for name in ("epochs", "input_shapes")}
-    settings, training = resolve_settings(model, **step, **more), data.for_training()
+    settings = resolve_settings(model, **step, **more)
     if settings.sources["lr"] != DEFAULT or missing_weights(model.graph):
         return settings.optimizer.lr
+    data = without_unlabelled(data, model, settings)
+    training = data.for_training()
     spec = resolve(model, settings, training, export_target(keywords.get("target", "host")))
     found = board_rate(spec, training, data.for_validation())
     if found is None:

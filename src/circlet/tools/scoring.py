@@ -46,13 +46,14 @@ def score(
     loss: str | Sequence[str] | None = None,
     top_k: Sequence[int] = (),
     threads: int | None = None,
+    ignore_label: int | None = None,
 ) -> Evaluation:
     """Every metric, on the data's test part if it has one."""
     data = labelled_data(path, model, reading)
     split = data.for_evaluation()
     metrics = [*(f"top_{k}" for k in top_k), ALL]
     with named_errors(path):
-        scores = evaluate(model, *split, loss, threads, metrics=metrics)
+        scores = evaluate(model, *split, loss, threads, metrics=metrics, ignore_label=ignore_label)
     named = replace(model, card=model.card.with_class_names(data.class_names))
     return Evaluation(scores, scores_by_output(named, scores))
 

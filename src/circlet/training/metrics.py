@@ -18,10 +18,11 @@ from circlet.runtime.engine import FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.support.errors import BudgetError, SettingsError
+from circlet.training.step.ignoring import IGNORED, has_ignored, normal_ignore_label, with_factors
 from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
 from circlet.training.step.objective import Batch, Objective, StepTasks, TaskBuilder
 from circlet.training.step.targets import Targets
-from circlet.training.streaming import Scored, take_scored
+from circlet.training.streaming import Scored, kept_counts, take_scored
 
 Metrics = str | Sequence[str] | None
 
@@ -132,6 +133,9 @@ class Choices(Tally):
         scores = self._layout.as_rows(outputs)
         is_indices = targets.dtype.kind != "f"
         truth = targets.ravel() if is_indices else self._layout.as_rows(targets).argmax(1)
+        if has_ignored(targets):
+            is_kept = (truth if is_indices else self._layout.as_rows(targets)[:, 0]) != IGNORED
+            scores, truth = scores[is_kept], truth[is_kept]
         self._count_answers(truth, scores.argmax(1))
         if self._ks:
             ranks = _ranks(scores, truth)
@@ -184,7 +188,10 @@ class YesOrNo(Choices):
         return super().gives(name) and top_k_of(name) is None
 
     def add(self, outputs: Array, targets: Array) -> None:
-        self._count_answers(targets.ravel() > 0.5, outputs.ravel() > self._threshold)
+        targets, outputs = targets.ravel(), outputs.ravel()
+        if has_ignored(targets):
+            targets, outputs = targets[targets != IGNORED], outputs[targets != IGNORED]
+        self._count_answers(targets > 0.5, outputs > self._threshold)
 
 
 class Labels(Tally):
@@ -200,10 +207,11 @@ class Labels(Tally):
         return name in ("accuracy", "confusion", *PER_CLASS)
 
     def add(self, outputs: Array, targets: Array) -> None:
-        truth = self._layout.as_rows(targets) > 0.5
+        marks = self._layout.as_rows(targets)
+        truth, is_kept = marks > 0.5, marks != IGNORED
         answers = self._layout.as_rows(outputs) > self._threshold
         for row, column in np.ndindex(2, 2):
-            in_cell = (truth == bool(row)) & (answers == bool(column))
+            in_cell = (truth == bool(row)) & (answers == bool(column)) & is_kept
             self._tables[:, row, column] += np.count_nonzero(in_cell, axis=0)
 
     def results(self) -> dict[str, Any]:
@@ -213,13 +221,19 @@ class Labels(Tally):
         return {"accuracy": accuracy, "confusion": tables, **per_label}
 
 
+def _mark_one_class(rows: Array) -> bool:
+    """But for those that are ignored whole."""
+    is_ignored = rows == IGNORED
+    is_one = ((rows > 0.5).sum(1) == 1) & ~is_ignored.any(1)
+    return bool((is_one | is_ignored.all(1)).all())
+
+
 def _picks_one_class(data: Scored, index: int) -> bool:
     """Whether an output chooses among classes, as opposed to answering yes or no for each."""
     tasks = data.tasks
     loss, layout = tasks.terms[index].loss, tasks.targets[index]
     if loss == "binary_cross_entropy" and layout.classes > 1:
-        marked = ((layout.as_rows(chunk.targets[index]) > 0.5).sum(1) for chunk in data.chunks())
-        return all((counts == 1).all() for counts in marked)
+        return all(_mark_one_class(layout.as_rows(each.targets[index])) for each in data.chunks())
     return loss == "cross_entropy" or tasks.predictions[index].squashing in PROBABILITIES
 
 
@@ -258,6 +272,15 @@ def _parts(data: Scored) -> Iterator[Batch]:
             yield chunk.rows(start, start + stride)
 
 
+def _mended(part: Batch, kept: Sequence[int], samples: int) -> tuple[Sequence[Array], float]:
+    """With the factors by which the mean over the samples becomes that over the kept labels."""
+    factors = [
+        taken[0].size * samples / count if term.ignores else 1.0
+        for term, taken, count in zip(part.tasks.terms, part.targets, kept, strict=True)
+    ]
+    return with_factors(part.arrays, factors)
+
+
 def evaluate_data(engine: Engine, data: Scored, metrics: Metrics = None) -> dict[str, Any]:
     """With several outputs, all metrics but the loss are numbered: "accuracy_0"."""
     names = checked_names(metrics)
@@ -265,10 +288,11 @@ def evaluate_data(engine: Engine, data: Scored, metrics: Metrics = None) -> dict
     tallies = [_tally_for(data, index, asked) for index in range(len(data.tasks.terms))]
     _check_given(names, tallies, data.tasks)
 
-    total_loss = 0.0
+    total_loss, kept = 0.0, kept_counts(data) if data.tasks.ignores else None
     for part in _parts(data):
-        outputs, loss = engine.run(part.tasks.evaluate, part.arrays)
-        total_loss += loss
+        arrays, factor = _mended(part, kept, data.samples) if kept else (part.arrays, 1.0)
+        outputs, loss = engine.run(part.tasks.evaluate, arrays)
+        total_loss += loss * factor
         for tally, output, targets in zip(tallies, outputs, part.targets, strict=True):
             if tally.names:
                 tally.add(output, targets)
@@ -291,28 +315,39 @@ def evaluate(
     *,
     loss_weights: Sequence[float] | None = None,
     metrics: Metrics = None,
+    ignore_label: int | None = None,
 ) -> dict[str, Any]:
     """A model's mean loss, a classifier's accuracy, and any other `metrics`, such as "top_5"."""
     interface = Interface(model)
     samples = as_arrays(interface, x, y)
-    return evaluate_within(None, interface, samples, loss, threads, loss_weights, metrics)
+    objective = scoring_objective(interface, loss, loss_weights, ignore_label)
+    return evaluate_within(None, objective, samples, threads, metrics)
+
+
+def scoring_objective(
+    interface: Interface,
+    loss: str | Sequence[str] | None,
+    loss_weights: Sequence[float] | None,
+    ignore_label: int | None,
+) -> Objective:
+    """One in which nothing trains."""
+    weighting = Weighting(
+        loss_weights=None if loss_weights is None else weight_list("loss_weights", loss_weights),
+        ignore_label=None if ignore_label is None else normal_ignore_label(ignore_label),
+    )
+    builder = TaskBuilder(interface, Variables(), StateLayout(), None, weighting)
+    return Objective.named(builder, loss)
 
 
 def evaluate_within(
     memory: int | None,
-    interface: Interface,
+    objective: Objective,
     samples: Samples,
-    loss: str | Sequence[str] | None,
     threads: int | None,
-    loss_weights: Sequence[float] | None,
     metrics: Metrics,
 ) -> dict[str, Any]:
     """In that many bytes, or as few more as will do."""
-    weights = None if loss_weights is None else weight_list("loss_weights", loss_weights)
-    weighting = Weighting(loss_weights=weights)
-    builder = TaskBuilder(interface, Variables(), StateLayout(), None, weighting)
-    objective = Objective.named(builder, loss)
-    require_weights(interface.model)
+    require_weights(objective.interface.model)
     data = take_scored(objective, samples)
     planner = Planner(host_target(threads), PLANNED_BATCH, memory=memory)
     for tasks in data.all_tasks if memory else ():

@@ -20,6 +20,7 @@ from circlet.training.settings import (
     resolve_settings,
     shows_settings,
 )
+from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.losses import balanced_weights
 from circlet.training.step.plan import Plan, plan_step, planner_for
 from circlet.training.step.spec import StepSpec, specify
@@ -65,7 +66,10 @@ def resolve(
         return spec
     arrays = as_arrays(spec.interface, *sample)
     spec = decided_by(spec, arrays, target or host_target())
-    return spec.with_example(take_data(spec.objective, arrays).tasks)
+    tasks = take_data(spec.objective, arrays).tasks
+    if tasks.ignores and settings.ignore_label is None:  # so that the planned step takes them too
+        spec = spec.with_settings(replace(spec.settings, ignore_label=IGNORED))
+    return spec.with_example(tasks)
 
 
 def require_choice(spec: StepSpec) -> None:

@@ -17,6 +17,7 @@ from circlet.ir import Model, StoredSettings
 from circlet.support.arguments import finite_number, whole_number
 from circlet.support.errors import SettingsError, setting
 from circlet.training.optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, optimizer_class
+from circlet.training.step.ignoring import IGNORED, normal_ignore_label
 from circlet.training.step.losses import BALANCED, ClassWeights, normal_class_weights, weight_list
 
 REDUCTIONS = ("mean", "sum")
@@ -119,6 +120,11 @@ class Settings:
     loss_weights: tuple[float, ...] | None = _setting(
         None, "One for each output.", partial(weight_list, "loss_weights")
     )
+    ignore_label: int | None = _setting(
+        None,
+        f"A label to leave out of the loss and the metrics, as {IGNORED} always is.",
+        normal_ignore_label,
+    )
     input_shapes: Mapping[str, Sequence[int]] | None = _setting(
         None, "The largest shapes of inputs with unknown sizes, by name."
     )
@@ -163,6 +169,7 @@ class SettingArguments(TypedDict, total=False):
     label_smoothing: float | None
     class_weights: ClassWeights | None
     loss_weights: Sequence[float] | None
+    ignore_label: int | None
     input_shapes: Mapping[str, Sequence[int]] | None
     seed: int | None
 

@@ -12,6 +12,7 @@ from circlet.data.spool import CHUNK_BYTES
 from circlet.ir import FLOAT32, Array
 from circlet.runtime.interface import Interface
 from circlet.support.errors import DataError, RowError
+from circlet.training.step.ignoring import kept_count
 from circlet.training.step.objective import Batch, Objective, StepTasks
 
 
@@ -93,10 +94,16 @@ class StreamedBatches:
     def __init__(self, objective: Objective, batches: Batches) -> None:
         self._batches = batches.repeatable()
         self._objective = objective = objective.for_labels(self._batches)
+        self._survey()
+        if _ignores_in_part(self):
+            self._objective = objective.expecting_ignored()
+            self._survey()
+
+    def _survey(self) -> None:
         self.samples = 0
         found: dict[StepTasks, None] = {}
         for chunk in self.chunks():
-            objective.check_values(chunk)
+            self._objective.check_values(chunk)
             self.samples += chunk.samples
             found[chunk.tasks] = None
         if not found:
@@ -109,12 +116,28 @@ class StreamedBatches:
             yield self._objective.take(batch)
 
 
+def _ignores_in_part(data: Scored) -> bool:
+    """A mean over the kept labels needs tasks for them in every chunk."""
+    return len({tasks.ignores for tasks in data.all_tasks}) > 1
+
+
+def kept_counts(data: Scored) -> list[int]:
+    """How many of each output's labels are not ignored."""
+    counts = np.sum([list(map(kept_count, chunk.targets)) for chunk in data.chunks()], 0).tolist()
+    for count, term, targets in zip(counts, data.tasks.terms, data.tasks.targets, strict=True):
+        if term.ignores and not count:
+            raise DataError(f"every label of {targets.label} is one to ignore")
+    return list(counts)
+
+
 def take_data(objective: Objective, samples: Arrays) -> Data:
     """All of a data set, with its values checked. For itself, it decides any open loss."""
     objective = objective.for_labels(label_pieces(objective.interface, samples))
     if samples.is_large:
         streamed = Streamed(objective, samples)
         streamed.check_values()
+        if _ignores_in_part(streamed):
+            return take_data(objective.expecting_ignored(), samples)
         return streamed
     batch = objective.take(samples)
     objective.check_values(batch)

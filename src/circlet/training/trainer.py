@@ -35,7 +35,7 @@ from circlet.training.fit.resumption import (
     with_run_settings,
 )
 from circlet.training.fit.run_folder import folder_path, read_file_or_folder
-from circlet.training.metrics import Metrics, evaluate_within
+from circlet.training.metrics import Metrics, evaluate_within, scoring_objective
 from circlet.training.optimizers import RateSchedule
 from circlet.training.resolution import decided_by, resolve
 from circlet.training.select.selection import terms_of
@@ -352,7 +352,8 @@ def score_like(
     interface = Interface(model)
     samples = as_samples(interface, x, y)
     trainer._release_memory()
-    scores = evaluate_within(memory, interface, samples, losses, trainer.threads, weights, asked)
+    objective = scoring_objective(interface, losses, weights, settings.ignore_label)
+    scores = evaluate_within(memory, objective, samples, trainer.threads, asked)
     for tensor in model.graph.tensors:
         release(tensor.data)
     if settings.reduction == "sum":

@@ -214,7 +214,7 @@ def data_digest(data: Data) -> str:
     """The same whether the data is streamed or held whole."""
     import hashlib
 
-    digests = [hashlib.sha256() for _ in data.tasks.train.graph.inputs]
+    digests = [hashlib.sha256() for _ in (*data.tasks.samples, *data.tasks.terms)]
     for chunk in data.chunks():
         for digest, array in zip(digests, chunk.arrays, strict=True):
             digest.update(array.data)

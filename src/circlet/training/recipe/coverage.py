@@ -4,6 +4,7 @@ import numpy as np
 
 from circlet.ir import Array
 from circlet.training.recipe.hold_out import all_labels, has_one_label
+from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.targets import CROSS_ENTROPIES
 from circlet.training.streaming import Scored
 
@@ -22,7 +23,7 @@ def class_counts(data: Scored, output: int = 0) -> Array | None:
         return np.bincount(all_labels(data), minlength=max(data.tasks.targets[0].classes, 2))
     for chunk in data.chunks():
         marks = chunk.targets[output]
-        if loss != "cross_entropy" and not np.isin(marks, (0, 1)).all():
+        if loss != "cross_entropy" and not np.isin(marks, (0, 1, IGNORED)).all():
             return None
         counts = counts + chunk.tasks.targets[output].class_counts(marks)
     return counts
@@ -36,7 +37,8 @@ def absent_classes(data: Scored, blank: Array) -> list[int]:
         if counts is None:
             continue
         is_outnumbered = has_one_label(data.tasks) and counts.max() >= VERY_RARE_CLASS
-        if (absent := ((counts == 0) | (is_outnumbered & (counts == 1))) & ~blank).any():
+        is_wanted = ~blank & (np.arange(len(counts)) != data.tasks.targets[output].ignored_class)
+        if (absent := ((counts == 0) | (is_outnumbered & (counts == 1))) & is_wanted).any():
             return [int(each) for each in np.flatnonzero(absent)]
     return []
 

@@ -106,6 +106,8 @@ class LinearHead(NamedTuple):
         is_plain &= not head.is_clamped and [each.role for each in others] in ([], ["bias"])
         is_one_row = head.layer.output.size == group * head.classes
         is_one_row &= group == 1 or tasks.forward.can_pad
+        if tasks.ignores and link == "logistic" and head.classes > 1:
+            return None  # a sample may have only some of its labels
         if not (link and is_plain and is_one_row and matrix in forms):
             return None
         backbone = _backbone(tasks, matrix.name)

@@ -9,6 +9,7 @@ from circlet.compiler import Task
 from circlet.ir import FLOAT32, Array, Graph, Tensor
 from circlet.ops import traits_of
 from circlet.runtime.engine import Engine
+from circlet.training.step.objective import LossTerm
 from circlet.training.streaming import Data
 
 MAX_FEATURE_BYTES = 256 << 20
@@ -57,11 +58,12 @@ class Features(NamedTuple):
 
     task: Task
     arrays: list[Array]
+    terms: tuple[LossTerm, ...]
 
 
 def compute_features(engine: Engine, data: Data, halves: Halves | None) -> Features | None:
     """None if there is no backbone, or its features are too large to keep or not finite."""
-    if halves is None:
+    if halves is None or (len(data.tasks.terms) > 1 and data.tasks.ignores):
         return None
     if data.samples * sum(t.nbytes for t in halves.head.graph.inputs) > MAX_FEATURE_BYTES:
         return None
@@ -75,9 +77,9 @@ def compute_features(engine: Engine, data: Data, halves: Halves | None) -> Featu
             return None
         parts = [*features, *(chunk.arrays[index] for index in halves.passed_on)]
         if chunk is data:
-            return Features(halves.head, parts)
+            return Features(halves.head, parts, data.tasks.terms)
         kept = kept or [np.empty((data.samples, *part.shape[1:]), part.dtype) for part in parts]
         for whole, part in zip(kept, parts, strict=True):
             whole[done : done + chunk.samples] = part
         done += chunk.samples
-    return Features(halves.head, kept)
+    return Features(halves.head, kept, data.tasks.terms)

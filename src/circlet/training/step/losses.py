@@ -228,6 +228,7 @@ class Weighting:
     label_smoothing: float = 0.0
     class_weights: Any = None
     loss_weights: tuple[float, ...] | None = None
+    ignore_label: int | None = None
 
     def check(self, outputs: int) -> None:
         if self.loss_weights and len(self.loss_weights) != outputs:
@@ -239,6 +240,10 @@ class Weighting:
             raise SettingsError(f"{setting('class_weights')} need a model with one output")
 
     def check_losses(self, names: list[str]) -> None:
+        if self.ignore_label is not None and not set(names).intersection(CROSS_ENTROPIES):
+            raise SettingsError(
+                f"{setting('ignore_label')} needs a cross-entropy, not {', '.join(names)}"
+            )
         is_wanted = self.label_smoothing or self.class_weights is not None
         if is_wanted and not set(names).intersection(CROSS_ENTROPIES):
             raise SettingsError(

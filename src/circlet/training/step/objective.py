@@ -20,6 +20,7 @@ from circlet.runtime.engine import CACHED_PROGRAMS
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
 from circlet.support.errors import DataError, SettingsError, UnsupportedError
 from circlet.training.step import losses
+from circlet.training.step.ignoring import has_ignored, split_labels
 from circlet.training.step.losses import Weighting
 from circlet.training.step.targets import (
     CROSS_ENTROPIES,
@@ -38,6 +39,12 @@ class LossTerm(NamedTuple):
 
     loss: str
     takes_indices: bool
+    ignores: bool = False
+    """Whether its targets may hold IGNORED."""
+
+
+def ignoring(terms: Iterable[LossTerm]) -> tuple[LossTerm, ...]:
+    return tuple(term._replace(ignores=term.loss in CROSS_ENTROPIES) for term in terms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +58,10 @@ class StepTasks:
     train: Task
     evaluate: Task
     predictions: list[Prediction]
+
+    @functools.cached_property
+    def ignores(self) -> bool:
+        return any(term.ignores for term in self.terms)
 
     @functools.cached_property
     def predict_within_batch(self) -> Task:
@@ -95,7 +106,9 @@ class Batch(NamedTuple):
 class _Shaped:
     """The objective for one set of input shapes."""
 
-    def __init__(self, interface: Interface, samples: Shapes, whole: Forward) -> None:
+    def __init__(
+        self, interface: Interface, samples: Shapes, whole: Forward, ignore_label: int | None
+    ) -> None:
         forward = whole.real_part()
         graph = forward.graph
         self.samples, self.whole_forward, self.forward = samples, whole, forward
@@ -119,7 +132,7 @@ class _Shaped:
             has_batch_axis = sample != prediction.output.shape
             classes = losses.class_count(prediction) if sample else 1
             self.targets.append(
-                Targets(label, sample, classes, prediction.class_axis, has_batch_axis)
+                Targets(label, sample, classes, prediction.class_axis, has_batch_axis, ignore_label)
             )
 
     def with_implied(self, names: Losses) -> Losses:
@@ -137,8 +150,10 @@ def _usable_axis(axis: int | None, sample: Shape) -> int | None:
     return None if is_one_row else axis
 
 
-def _shaped(interface: Interface, variables: Variables, samples: Shapes) -> _Shaped:
-    return _Shaped(interface, samples, interface.forward(samples, variables))
+def _shaped(
+    interface: Interface, variables: Variables, ignore_label: int | None, samples: Shapes
+) -> _Shaped:
+    return _Shaped(interface, samples, interface.forward(samples, variables), ignore_label)
 
 
 class TaskBuilder:
@@ -155,7 +170,7 @@ class TaskBuilder:
         weighting.check(len(interface.real_outputs))
         self.interface, self.weighting = interface, weighting
         self._state, self._update = state, update
-        shaped = functools.partial(_shaped, interface, variables)
+        shaped = functools.partial(_shaped, interface, variables, weighting.ignore_label)
         self.shaped = functools.lru_cache(CACHED_PROGRAMS)(shaped)
 
     def tasks(self, samples: Shapes, terms: tuple[LossTerm, ...]) -> StepTasks:
@@ -164,12 +179,17 @@ class TaskBuilder:
             shaped.tasks[terms] = self._build_tasks(shaped, terms)
         return shaped.tasks[terms]
 
-    def _total(self, g: Builder, values: list[Tensor]) -> Tensor:
+    def _total(self, g: Builder, values: list[Tensor], mending: Tensor | None) -> Tensor:
         """Each sample's loss, from the values for each output."""
         file_batch, factors = self.interface.file_batch_size, self.weighting.loss_weights
         parts = [
             g.mean(g.reshape(each, (file_batch, each.size // file_batch)), [1]) for each in values
         ]
+        if mending:
+            columns = (
+                g.slices(mending, [range(file_batch), range(i, i + 1)]) for i in range(len(parts))
+            )
+            parts = list(map(g.mul, parts, columns))
         return functools.reduce(g.add, map(g.affine, parts, factors) if factors else parts)
 
     def _build_tasks(self, shaped: _Shaped, terms: tuple[LossTerm, ...]) -> StepTasks:
@@ -184,30 +204,40 @@ class TaskBuilder:
             output = prediction.output
             rows = output.size // targets.classes
             if term.takes_indices:
-                limits[len(inputs)] = targets.classes
+                if not term.ignores:
+                    limits[len(inputs)] = targets.classes
                 inputs.append(Tensor("labels", (rows, 1), INT32))
             elif term.loss == "cross_entropy":
                 inputs.append(Tensor("labels", (rows, targets.classes)))
             else:
                 inputs.append(Tensor("targets", output.shape))
-            values = losses.LOSSES[term.loss](g, prediction, inputs[-1])
+            labels, kept = inputs[-1], None
+            if term.ignores and (term.takes_indices or term.loss != "cross_entropy"):
+                labels, kept = split_labels(g, labels, targets.classes)
+            values = losses.LOSSES[term.loss](g, prediction, labels)
             if values.size % file_batch_size:
                 raise SettingsError(f"the loss {term.loss!r} must give values for each sample")
             if targets.sample != output.shape:
                 losses.check_is_per_sample(term.loss, prediction)
-            plain.append(values)
-            weighted.append(
-                self.weighting.in_training(
-                    g, term.loss, prediction, inputs[-1], values, targets.classes
-                )
+            trained = self.weighting.in_training(
+                g, term.loss, prediction, labels, values, targets.classes
             )
+            if kept:
+                kept = g.reshape(kept, values.shape)
+                values, trained = g.keep(values, kept), g.keep(trained, kept)
+            plain.append(values)
+            weighted.append(trained)
 
-        graph = g.graph(inputs, [self._total(g, weighted)])
+        mending = None
+        if len(terms) > 1 and any(term.ignores for term in terms):  # see `with_factors`
+            mending = Tensor("factors", (file_batch_size, len(terms)))
+            inputs.append(mending)
+        graph = g.graph(inputs, [self._total(g, weighted, mending)])
         if set(graph.tensors).isdisjoint(self._state.tensors) and self._state.tensors:
             raise SettingsError(
                 "none of the selected weights affects the loss, so nothing would train"
             )
-        scored = g.graph(inputs, [*forward.outputs, self._total(g, plain)])
+        scored = g.graph(inputs, [*forward.outputs, self._total(g, plain, mending)])
         scoring = Task(graph, file_batch_size, self._state, has_loss=True, index_limits=limits)
         return StepTasks(
             shaped.samples,
@@ -228,6 +258,8 @@ class Objective:
         self, builder: TaskBuilder, losses: Losses, evidence: Sequence[Evidence | None] = ()
     ) -> None:
         self.builder, self.interface = builder, builder.interface
+        self.expects_ignored = builder.weighting.ignore_label is not None
+        """Otherwise only a batch that holds ignored labels gets tasks for them."""
         self.losses = losses
         """None where labels have to decide; see `for_labels`."""
         self._evidence = list(evidence) or [None] * len(losses)
@@ -245,6 +277,11 @@ class Objective:
     def on(self, builder: TaskBuilder) -> "Objective":
         """The same losses, with another builder for the same model."""
         return Objective(builder, self.losses, self._evidence)
+
+    def expecting_ignored(self) -> "Objective":
+        objective = self.on(self.builder)
+        objective.expects_ignored = True
+        return objective
 
     def for_labels(self, pieces: Iterable[Arrays]) -> "Objective":
         """With the open losses as all these pieces of the data call for, if there are any."""
@@ -283,7 +320,8 @@ class Objective:
         outputs, found = self.interface.real_outputs, []
         for array, output, targets, name in zip(given, outputs, shaped.targets, names, strict=True):
             if is_byte(output) and array.dtype == output.dtype and targets.fits_output(array):
-                are_labels = name in CROSS_ENTROPIES if name else np.isin(array, (0, 1)).all()
+                marks = (0, 1, targets.ignore_label or 0)
+                are_labels = name in CROSS_ENTROPIES if name else np.isin(array, marks).all()
                 array = array if are_labels else widen(array, output.quantization)
             found.append(array)
         return found
@@ -305,7 +343,15 @@ class Objective:
         check_lengths(inputs + taken, self.interface.input_labels + self.interface.target_labels)
         if is_whole:
             self.interface.check_count(shaped.forward, len(inputs[0]))
-        return Batch(inputs + taken, self.builder.tasks(shaped.samples, tuple(terms)))
+        labels = [
+            array for array, name in zip(taken, names, strict=True) if name in CROSS_ENTROPIES
+        ]
+        if not (self.expects_ignored or any(map(has_ignored, labels))):
+            return Batch(inputs + taken, self.builder.tasks(shaped.samples, tuple(terms)))
+        for array, targets in zip(taken, shaped.targets, strict=True):
+            if array.dtype == np.int64:  # the runner would not refuse them
+                targets.check_range(array)
+        return Batch(inputs + taken, self.builder.tasks(shaped.samples, ignoring(terms)))
 
     def _inputs_as_targets(self, inputs: list[Array], shaped: _Shaped) -> list[Array]:
         sizes = [math.prod(targets.sample) for targets in shaped.targets]

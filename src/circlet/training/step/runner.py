@@ -17,11 +17,30 @@ from circlet.support.errors import DataError
 from circlet.training.metrics import Metrics, evaluate_data
 from circlet.training.state import State, copies, views_by_name
 from circlet.training.step.features import Features, compute_features, split_task
-from circlet.training.step.objective import Batch, StepTasks
+from circlet.training.step.ignoring import kept_count, with_factors
+from circlet.training.step.objective import Batch, LossTerm, StepTasks
 from circlet.training.step.plan import check_batch_size, check_budget, planner_for, reserve
 from circlet.training.step.spec import StepSpec
 from circlet.training.step.targets import CROSS_ENTROPIES
-from circlet.training.streaming import Data, Scored
+from circlet.training.streaming import Data, Scored, kept_counts
+
+
+def _kept_shares(
+    terms: Sequence[LossTerm], arrays: Sequence[Array], order: Array | None
+) -> list[float]:
+    """Of each output's labels in a step."""
+    shares = []
+    for term, taken in zip(terms, arrays[-len(terms) :], strict=True):
+        labels = taken if order is None else taken[order]
+        shares.append(kept_count(labels) / labels.size if term.ignores else 1.0)
+    return shares
+
+
+def _unmended(batch: Batch) -> Sequence[Array]:
+    """The arrays for a run in which the size of the gradients does not matter."""
+    if not batch.tasks.ignores:
+        return batch.arrays
+    return with_factors(batch.arrays, [1.0] * len(batch.tasks.terms))[0]
 
 
 class Runner:
@@ -88,6 +107,9 @@ class Runner:
     def prepare(self, data: Data, held_out: Scored | None) -> None:
         """Check that all the steps of an epoch, and the scoring after it, can run."""
         check_batch_size(self.spec, data.tasks)
+        for each in (data, held_out):
+            if each and each.tasks.ignores:
+                kept_counts(each)  # refuses data without any
         for tasks in data.all_tasks:
             self.reserve(tasks, *(held_out.all_tasks if held_out else ()))
         self.spec = self.spec.with_example(data.tasks)
@@ -112,7 +134,7 @@ class Runner:
         skips_no_check = not objective.awaits_evidence and all(
             t.takes_indices or t.loss not in CROSS_ENTROPIES for t in batch.tasks.terms
         )
-        if y is not None and skips_no_check:
+        if y is not None and skips_no_check and not batch.tasks.ignores:
             executable = self.engine.executable(batch.tasks.train, batch.samples)
             self._shortcut = Shortcut.find(executable, given, batch.arrays)
         return loss
@@ -124,15 +146,18 @@ class Runner:
         samples: int,
         order: Array | None = None,
         rate_factor: float = 1.0,
+        loss_factor: float = 1.0,
     ) -> int:
         settings = self.spec.settings
-        scale = 1 / samples if settings.reduction == "mean" else 1.0
+        scale = loss_factor / samples if settings.reduction == "mean" else 1.0
         if settings.clip_norm:
             executable.clip_gradients(self.spec.layout.weights.size, settings.clip_norm)
         rate = settings.optimizer.lr * rate_factor
         return executable.run(arrays, samples, order, scale, rate, self.state.progress.counters)
 
-    def _loss_of(self, executable: Executable, status: int) -> float:
+    def _loss_of(self, executable: Executable, status: int | None) -> float:
+        if status is None:
+            return 0.0
         if status:
             is_partial = self.spec.rule.is_fused and status == constants.CIRCLET_BAD_GRADIENT
             outcome = (
@@ -141,11 +166,42 @@ class Runner:
             executable.check(status, f", so {outcome}; try a lower learning rate")
         return executable.loss
 
+    def _run_ignoring(
+        self,
+        executable: Executable,
+        terms: Sequence[LossTerm],
+        arrays: Sequence[Array],
+        order: Array | None,
+        rate_factor: float,
+    ) -> int | None:
+        """None if every label is ignored. Then there is no step, in which moments would act."""
+        counters, averages = self.state.progress.counters, self.spec.settings.reduction == "mean"
+        done, loss_sum = counters.position, counters.loss_sum
+        samples = len(arrays[0] if order is None else order)
+        shares, status = _kept_shares(terms, arrays, order), None
+        if any(shares):
+            factors = [1 / share if share and averages else 1.0 for share in shares]
+            arrays, factor = with_factors(arrays, factors, order)
+            status = self._run(executable, arrays, samples, order, rate_factor, factor)
+        if order is None or status:
+            return status
+        counters.position = done + samples
+        if averages:
+            # An epoch's loss is the mean of its steps', and a skipped one must not lower it.
+            loss = loss_sum / max(done, 1) if status is None else executable.loss
+            counters.loss_sum = (loss_sum or loss * done) + loss * samples
+        return status
+
     def update(
         self, batch: Batch, samples: int, order: Array | None = None, rate_factor: float = 1.0
     ) -> float:
         executable = self.engine.executable(batch.tasks.train, samples)
-        if status := self._run(executable, batch.arrays, samples, order, rate_factor):
+        if batch.tasks.ignores:
+            terms = batch.tasks.terms
+            status = self._run_ignoring(executable, terms, batch.arrays, order, rate_factor)
+        else:
+            status = self._run(executable, batch.arrays, samples, order, rate_factor)
+        if status:
             self.spec.objective.check_values(batch)
         loss = self._loss_of(executable, status)
         self.spec = self.spec.with_example(batch.tasks)
@@ -158,12 +214,16 @@ class Runner:
 
     def update_from(self, features: Features, rows: Array, rate_factor: float) -> float:
         executable = self.engine.executable(features.task, len(rows))
-        status = self._run(executable, features.arrays, len(rows), rows, rate_factor)
+        _, arrays, terms = features
+        if any(term.ignores for term in terms):
+            status = self._run_ignoring(executable, terms, arrays, rows, rate_factor)
+        else:
+            status = self._run(executable, arrays, len(rows), rows, rate_factor)
         return self._loss_of(executable, status)
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         """Summed over the batch. For plain SGD only, whose update at a rate of 0 does nothing."""
-        self.engine.run(batch.tasks.train, batch.arrays)
+        self.engine.run(batch.tasks.train, _unmended(batch))
         summed = self.engine.gradients(batch.tasks.train, batch.samples)
         return copies(views_by_name(self.spec.layout, summed))
 
@@ -172,7 +232,7 @@ class Runner:
         executable = self.engine.executable(batch.tasks.train, batch.samples)
 
         def step() -> None:
-            self._loss_of(executable, self._run(executable, batch.arrays, batch.samples))
+            self._loss_of(executable, self._run(executable, _unmended(batch), batch.samples))
 
         with self.state.undone_afterwards():
             step()  # warms the caches

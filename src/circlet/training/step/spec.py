@@ -14,7 +14,7 @@ from circlet.training.optimizers import RelativeAdam
 from circlet.training.select.selection import Trained, least_trainable, select
 from circlet.training.settings import AUTO, Settings
 from circlet.training.step.losses import BALANCED, LOSSES, Weighting
-from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder
+from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder, ignoring
 
 NEEDS_DATA = {
     "trainable": "trainable='auto' chooses from the data, and has seen none yet; call "
@@ -80,7 +80,8 @@ class StepSpec:
                 "the model ends in neither a softmax nor a sigmoid, and there are no labels to go "
                 f"by; name the loss ({setting('loss', ...)}): {', '.join(LOSSES)}"
             )
-        return builder.tasks(shapes, _index_terms(losses))
+        terms = _index_terms(losses)
+        return builder.tasks(shapes, ignoring(terms) if self.objective.expects_ignored else terms)
 
     def with_example(self, tasks: StepTasks) -> "StepSpec":
         if self.interface.has_bounded_axes or self.example == (tasks.samples, tasks.terms):
@@ -117,7 +118,12 @@ def specify(
     rule = replace(settings.optimizer.rule(averaged_over), is_fused=settings.fused_update)
     if isinstance(settings.optimizer, RelativeAdam):
         rule = replace(rule, by_tensor=trained.channel_attrs(settings.optimizer.blank_size))
-    weighting = Weighting(settings.label_smoothing, settings.class_weights, settings.loss_weights)
+    weighting = Weighting(
+        settings.label_smoothing,
+        settings.class_weights,
+        settings.loss_weights,
+        settings.ignore_label,
+    )
 
     parts = (trained, rule, weighting)
     if like and parts == (like.trained, like.rule, like.objective.builder.weighting):

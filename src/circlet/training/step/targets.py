@@ -10,6 +10,7 @@ from circlet.ir import FLOAT32, Array, Shape
 from circlet.runtime import arrays
 from circlet.runtime.interface import as_batch
 from circlet.support.errors import DataError, SettingsError, setting
+from circlet.training.step.ignoring import IGNORED, has_ignored, kept_count
 
 CROSS_ENTROPIES = ("cross_entropy", "binary_cross_entropy")
 
@@ -26,8 +27,15 @@ class Targets:
     """Takes the caller's targets for one output."""
 
     def __init__(
-        self, label: str, sample: Shape, classes: int, class_axis: int | None, has_batch_axis: bool
+        self,
+        label: str,
+        sample: Shape,
+        classes: int,
+        class_axis: int | None,
+        has_batch_axis: bool,
+        ignore_label: int | None = None,
     ) -> None:
+        self.ignore_label = ignore_label
         self.label = label
         self.sample = sample
         self.classes = classes
@@ -48,9 +56,24 @@ class Targets:
     def class_counts(self, taken: Array) -> Array:
         """How often each class is marked. A single output has two: no and yes."""
         if taken.dtype.kind != "f":
-            return np.bincount(taken.ravel(), minlength=self.classes)
+            kept = taken[taken != IGNORED] if has_ignored(taken) else taken.ravel()
+            return np.bincount(kept, minlength=self.classes)
+        count = taken.size
+        if has_ignored(taken):
+            count, taken = kept_count(taken), taken.clip(min=0)
         marked: Array = self.as_rows(taken).sum(0, np.float64)
-        return marked if self.classes > 1 else np.array([taken.size - marked[0], marked[0]])
+        return marked if self.classes > 1 else np.array([count - marked[0], marked[0]])
+
+    @property
+    def ignored_class(self) -> int | None:
+        """The label to ignore, if the model could also give it as an answer."""
+        return self.ignore_label if self.ignore_label in range(max(self.classes, 2)) else None
+
+    def marked(self, labels: Array) -> Array:
+        """With IGNORED in the place of the caller's own label for that."""
+        if self.ignore_label in (None, IGNORED):
+            return labels
+        return np.where(labels == self.ignore_label, np.int8(IGNORED), labels)
 
     def fits_output(self, array: Array) -> bool:
         return as_batch(array, self.sample, self._has_batch_axis) is not None
@@ -72,7 +95,10 @@ class Targets:
         return int(np.count_nonzero(marks.reshape(-1, *self.sample).sum(self._axis) != 1))
 
     def take(self, array: Array, loss: str) -> Array:
-        """Contiguous int64 class indices [N, rows], or float32 in the output's shape."""
+        """Contiguous int64 class indices [N, rows], or float32 in the output's shape.
+
+        For a cross-entropy, either may hold IGNORED.
+        """
         if loss == "cross_entropy" and self.classes < 2:
             raise SettingsError(
                 "cross-entropy needs at least two classes, but the output has one value; name the "
@@ -90,8 +116,10 @@ class Targets:
         indices = self._take_indices(indices.reshape(len(indices), math.prod(self._index_shape)))
         if loss == "cross_entropy":
             return indices
-        self.check_range(indices)
+        self.check_range(indices, may_ignore=loss in CROSS_ENTROPIES)
         one_hot: Array = indices[..., None] == np.arange(self.classes)
+        if has_ignored(indices):
+            one_hot = np.where(indices[..., None] == IGNORED, np.int8(IGNORED), one_hot)
         if self._axis != -1:
             one_hot = one_hot.reshape(len(indices), *self._index_shape, self.classes)
             one_hot = np.moveaxis(one_hot, -1, self._axis)
@@ -111,8 +139,14 @@ class Targets:
         return f"{self.label} has shape {shape}, but {loss} on this output takes {expected}"
 
     def _take_values(self, values: Array, loss: str) -> Array:
+        is_binary = loss == "binary_cross_entropy"
+        if is_binary:
+            self._refuse_to_ignore_a_class()
+            values = self.marked(values)
         if loss in CROSS_ENTROPIES and values.size:
             outside = (values < 0) | (values > 1)
+            if is_binary and outside.any():
+                outside &= values != IGNORED
             self._refuse(
                 values,
                 outside,
@@ -128,23 +162,35 @@ class Targets:
         rows = self.as_rows(values)
         indices: Array = rows.argmax(1)
         if np.count_nonzero(rows) > len(rows) or (rows[np.arange(len(rows)), indices] != 1).any():
+            self._refuse_to_ignore_a_class()
             return values
-        return indices.astype(np.int64, copy=False).reshape(len(values), -1)
+        return self.marked(indices.astype(np.int64, copy=False).reshape(len(values), -1))
+
+    def _refuse_to_ignore_a_class(self) -> None:
+        if self.ignored_class is not None:
+            raise DataError(
+                f"{setting('ignore_label', self.ignore_label)} is one of the model's classes, "
+                f"which only class indices can leave out, and {self.label} holds probabilities"
+            )
 
     def _take_indices(self, indices: Array) -> Array:
         if indices.dtype.kind == "f":
             arrays.check_finite(indices, self.label)
             self._refuse(indices, indices != np.rint(indices), "a class index is a whole number")
-            self.check_range(indices)
-        return np.require(indices, np.int64, ["C", "A"])
+            self.check_range(self.marked(indices))
+        return self.marked(np.require(indices, np.int64, ["C", "A"]))
 
-    def check_range(self, indices: Array) -> None:
+    def check_range(self, indices: Array, may_ignore: bool = True) -> None:
+        outside = (indices < 0) | (indices >= self.classes)
+        if may_ignore and outside.any():
+            outside &= indices != IGNORED
         new_head = setting("classes", ..., python="circlet.replace_head, or finetune's classes=...")
         self._refuse(
             indices,
-            (indices < 0) | (indices >= self.classes),
+            outside,
             f"the model has {self.classes} classes, 0 to {self.classes - 1}; for another number, "
-            f"replace its head ({new_head})",
+            f"replace its head ({new_head}); if the label marks what to leave out, say so "
+            f"({setting('ignore_label', ...)})",
         )
 
     def _refuse(self, values: Array, is_wrong: Array, reason: str) -> None:
@@ -199,11 +245,24 @@ def _few_values(array: Array) -> frozenset[float]:
     return frozenset(map(float, (low, high, array.flat[is_between.argmax()])))
 
 
+def _without_ignored(array: Array, targets: Targets) -> Array:
+    """A kept value stands in for each ignored one. Among quantities, -100 is just a number."""
+    if targets.ignore_label is None and not has_ignored(array):
+        return array
+    is_kept = targets.marked(array) != IGNORED
+    kept = array[is_kept]
+    if targets.ignore_label is None and not np.isin(kept, (0, 1)).all():
+        return array
+    return np.where(is_kept, array, kept.max()) if kept.size else kept
+
+
 def evidence_of(array: Array, targets: Targets) -> Evidence:
     """Targets that fit nothing give none; taking them says what is wrong."""
     if not targets.fits_output(array):
         is_whole = array.dtype.kind != "f" or bool((array == np.rint(array)).all())
         return Evidence(are_indices=is_whole or targets.fits_indices(array))
+    if targets.ignored_class is None:
+        array = _without_ignored(array, targets)
     if not array.size or not np.isfinite(array).all():
         return Evidence()
     values, rows = _few_values(array), array.size // targets.classes

@@ -10,7 +10,7 @@
 
 /* The arena starts with this, then has the weights and each moment as STATE_COUNT floats. */
 typedef struct {
-    uint32_t tag, step, pending;
+    uint32_t tag, step, pending; /* samples; or where some may be ignored, the kept labels */
     float learning_rate;
     unsigned char weights[8]; /* a pointer, as bytes so that the arena needs no more alignment */
 } control;
@@ -82,6 +82,36 @@ OUTLINE int take_indices(void *to, const int32_t *from, size_t count, size_t cop
     return take_bytes(to, from, count * sizeof *from, copies);
 }
 
+/* These two also count the labels that are kept. The step knows the others as IGNORED. */
+#define IGNORED (-100)
+
+OUTLINE int take_labels(void *to, const int32_t *from, size_t count, size_t copies, int32_t classes,
+                        int32_t ignored, uint32_t *kept) {
+    int32_t *labels = (int32_t *)to;
+    *kept = 0;
+    for (size_t i = 0; from && i < count; i++) {
+        labels[i] = from[i] == ignored ? IGNORED : from[i];
+        if (labels[i] == IGNORED) continue;
+        if (labels[i] < 0 || labels[i] >= classes) return 0;
+        ++*kept;
+    }
+    return from && take_bytes(labels + count, labels, count * sizeof *labels, copies - 1);
+}
+
+OUTLINE int take_marks(void *to, const float *from, size_t count, size_t copies, int32_t ignored,
+                       uint32_t *kept) {
+    float *marks = (float *)to;
+    if (!from || !are_finite(from, count)) return 0;
+    *kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        marks[i] = from[i] == (float)ignored ? (float)IGNORED : from[i];
+        if (marks[i] == (float)IGNORED) continue;
+        if (marks[i] < 0.0f || marks[i] > 1.0f) return 0;
+        ++*kept;
+    }
+    return take_floats(marks + count, marks, count, copies - 1);
+}
+
 OUTLINE int take_reals(void *to, const float *from, size_t count, size_t copies, float scale,
                        int32_t zero_point, int32_t lowest, int32_t rounds_as_onnx) {
     uint8_t *bytes = (uint8_t *)to;
@@ -106,13 +136,18 @@ API(status) API(init)(void *arena, const void *weights) {
 }
 
 /* Runs the sample in the arena as far as its loss. Until then nothing that lasts has changed. */
-static API(status) run_forward(void *arena, float *loss) {
+static API(status) run_forward(void *arena, uint32_t kept, float share, float *loss) {
     float *shares = (float *)at(arena, SAMPLE_SHARES), total = 0.0f;
-    for (int i = 0; i < GROUP_SIZE; i++) shares[i] = i < MODEL(SAMPLES_PER_CALL) ? 1.0f : 0.0f;
+    for (int i = 0; i < GROUP_SIZE; i++) shares[i] = i < MODEL(SAMPLES_PER_CALL) ? share : 0.0f;
     if (!run(arena, forward_calls, FAULT)) return MODEL(BAD_INPUT);
     for (int i = 0; i < MODEL(SAMPLES_PER_CALL); i++) total += ((float *)at(arena, LOSSES))[i];
     if (!is_finite(total)) return MODEL(BAD_LOSS);
-    if (loss) *loss = total / MODEL(SAMPLES_PER_CALL);
+    if (loss) *loss = total * LABELS_PER_SAMPLE / (float)kept;
+    return MODEL(OK);
+}
+
+static API(status) skip_sample(float *loss) {
+    if (loss) *loss = 0.0f;
     return MODEL(OK);
 }
 
@@ -128,19 +163,23 @@ static int run_update(void *arena, const kernel_call *calls, int32_t fault) {
 }
 
 #if MODEL(FUSED_UPDATE)
-static API(status) learn_sample(void *arena, float *loss) {
-    const API(status) status = run_forward(arena, loss);
+static API(status) learn_sample(void *arena, uint32_t kept, float *loss) {
+    const uint32_t all = MODEL(SAMPLES_PER_CALL) * LABELS_PER_SAMPLE;
+    API(status) status;
+    if (!kept) return skip_sample(loss);
+    status = run_forward(arena, kept, AVERAGES ? (float)all / (float)kept : 1.0f, loss);
     if (status != MODEL(OK)) return status;
     return run_update(arena, backward_calls, FAULT) ? MODEL(OK) : MODEL(BAD_GRADIENT);
 }
 #else
-static API(status) learn_sample(void *arena, float *loss) {
+static API(status) learn_sample(void *arena, uint32_t kept, float *loss) {
     control *now = (control *)arena;
     API(status) status;
+    if (!kept) return skip_sample(loss);
     *(int32_t *)at(arena, ACCUMULATE) = now->pending > 0;
-    if ((status = run_forward(arena, loss)) != MODEL(OK)) return status;
+    if ((status = run_forward(arena, kept, 1.0f, loss)) != MODEL(OK)) return status;
     run(arena, backward_calls, NONE);
-    now->pending += MODEL(SAMPLES_PER_CALL);
+    now->pending += kept;
     return MODEL(OK);
 }
 
@@ -150,8 +189,8 @@ API(status) API(update)(void *arena) {
     if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
     if (!now->pending) return MODEL(EMPTY_BATCH);
     gradients = (float *)at(arena, GRADIENTS);
-    squares =
-        scale_gradients(gradients, LEARNED_COUNT, AVERAGES ? 1.0f / (float)now->pending : 1.0f);
+    squares = scale_gradients(gradients, LEARNED_COUNT,
+                              AVERAGES ? LABELS_PER_SAMPLE / (float)now->pending : 1.0f);
     now->pending = 0;
     if (!admit_gradients(gradients, LEARNED_COUNT, squares, CLIP_NORM, now->learning_rate)) {
         return MODEL(BAD_GRADIENT);

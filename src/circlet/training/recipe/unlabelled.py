@@ -1,0 +1,48 @@
+"""Dropping the samples of which every label is ignored.
+
+They teach nothing, and a recipe counts, holds out and judges by samples.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from circlet.data import Dataset, Split
+from circlet.data.samples import as_arrays
+from circlet.data.splits import split_of
+from circlet.ir import Array, Model
+from circlet.runtime.interface import Interface
+from circlet.support.errors import named_errors
+from circlet.training.metrics import scoring_objective
+from circlet.training.settings import Settings
+from circlet.training.step.ignoring import IGNORED, has_ignored
+from circlet.training.step.objective import Batch
+from circlet.training.streaming import take_data
+
+
+def _may_hold_ignored(y: Any) -> bool:
+    arrays = y.values() if isinstance(y, Mapping) else y if isinstance(y, list) else [y]
+    return any(each.dtype.kind in "fi" and has_ignored(each) for each in map(np.asarray, arrays))
+
+
+def _is_labelled(batch: Batch) -> Array:
+    found = np.zeros(batch.samples, bool)
+    for term, taken in zip(batch.tasks.terms, batch.targets, strict=True):
+        found |= (taken != IGNORED).reshape(batch.samples, -1).any(1) if term.ignores else True
+    return found
+
+
+def without_unlabelled(data: Dataset, model: Model, settings: Settings) -> Dataset:
+    def labelled(part: Split) -> Split:
+        if part.y is None or (settings.ignore_label is None and not _may_hold_ignored(part.y)):
+            return part
+        interface = Interface(model)
+        objective = scoring_objective(interface, settings.loss, None, settings.ignore_label)
+        with named_errors(data.path):
+            samples = as_arrays(interface, *part)
+            chunks = take_data(objective, samples).chunks()
+            is_labelled = np.concatenate([_is_labelled(chunk) for chunk in chunks])
+        return part if is_labelled.all() else split_of(samples, np.flatnonzero(is_labelled))
+
+    return data.mapped(labelled)
