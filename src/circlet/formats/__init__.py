@@ -1,12 +1,13 @@
 """Model files: loading by content and saving by extension."""
 
+import errno
 import importlib.util
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
-from circlet.formats import circle
+from circlet.formats import circle, task_bundle
 from circlet.formats.one import nnpackage
 from circlet.formats.weights.skeleton import Stripped, Weights, bind
 from circlet.ir import Model
@@ -15,7 +16,7 @@ from circlet.ir.model import check_is_model, files_of, require_weights
 from circlet.support.errors import ModelError, OutputError, SettingsError, UnsupportedError
 from circlet.support.files import PathLike, atomic_write, check_spares, check_writable
 
-__all__ = ["check_savable", "format_for", "load", "save", "save_stripped"]
+__all__ = ["check_savable", "format_for", "load", "path_to_reload", "save", "save_stripped"]
 
 ZIP = b"PK\x03\x04"
 ORT_IDENTIFIER = b"ORTM"
@@ -38,6 +39,7 @@ def load(
 ) -> Model:
     """Load a Circle, TFLite or ONNX model, or an nnpackage. The content decides, not the name.
 
+    A model in a MediaPipe bundle has a path such as `hands.task/hand_detector.tflite`.
     `weights` must complete a skeleton. `mapped` says whether files are mapped or read; by default
     the large ones are mapped.
     """
@@ -53,11 +55,9 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"expected the path of a model, not a {type(path).__name__}")
     try:
-        content, package = _read(Path(path), mapped)
+        content, package, bundle = _read_model(Path(path), mapped)
     except OSError as error:
         raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
-    except ModelError as error:
-        raise type(error)(f"cannot read the nnpackage {path}: {error}") from None
     if content[4:8] == ORT_IDENTIFIER:
         raise UnsupportedError(
             f"{path} is in onnxruntime's own .ort format; use the .onnx file that it was made "
@@ -73,16 +73,35 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
 
             return onnx.with_stored_card(onnx.read(content, str(path), mapped))
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
-    model = circle.with_stored_card(circle.read(content, str(path), signature))
+    folder = None if package or bundle else Path(path).parent
+    model = circle.with_stored_card(circle.read(content, str(path), signature, folder, mapped))
     assert model.source is not None
     release(content)
-    source = replace(model.source, package=package, companions=package.paths if package else ())
+    companions = package.paths if package else model.source.companions
+    source = replace(model.source, package=package, bundle=bundle, companions=companions)
     return replace(model, source=source)
 
 
 def _require_onnx(path: PathLike) -> None:
     if importlib.util.find_spec("onnx") is None:
         raise UnsupportedError(f"{path} needs the onnx package: pip install 'circlet[onnx]'")
+
+
+def _read_model(
+    path: Path, mapped: bool | None
+) -> tuple[Content, nnpackage.Package | None, task_bundle.Bundle | None]:
+    """The model's bytes, and what held them. The path may lead on into a bundle."""
+    file = next((parent for parent in path.parents if parent.is_file()), path)
+    member = "/".join(path.relative_to(file).parts)
+    try:
+        content, package = _read(file, mapped)
+    except ModelError as error:
+        raise type(error)(f"cannot read the nnpackage {file}: {error}") from None
+    if not package and (found := task_bundle.read(content, file, member, mapped)):
+        return found[0], None, found[1]
+    if member:
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+    return content, package, None
 
 
 def _read(path: Path, mapped: bool | None) -> tuple[Content, nnpackage.Package | None]:
@@ -108,7 +127,7 @@ def _guess(content: Content) -> str:
 
 
 def _container_for(path: PathLike) -> str:
-    """For an nnpackage "folder" or "zip"; else the format of the model file."""
+    """For an nnpackage "folder" or "zip", for a bundle "task"; else the model's format."""
     suffix = Path(path).suffix.lower()
     if suffix in nnpackage.FOLDER_SUFFIXES or nnpackage.is_package_folder(path):
         if Path(path).exists() and not nnpackage.is_package_folder(path):
@@ -116,7 +135,7 @@ def _container_for(path: PathLike) -> str:
         return "folder"
     if suffix == ".onnx":
         _require_onnx(path)
-    elif suffix[1:] not in (*circle.IDENTIFIERS, "zip"):
+    elif suffix[1:] not in (*circle.IDENTIFIERS, "zip", "task"):
         raise OutputError(
             f"cannot tell which format to write to {path}: use .tflite, .circle, .onnx, or for "
             "an nnpackage .nnpackage (a folder) or .zip"
@@ -134,12 +153,22 @@ def _package_of(model: Model) -> tuple[nnpackage.Package, str]:
 def format_for(model: Model, path: PathLike) -> str:
     """The format in which `save` would write the model there: circle, tflite or onnx."""
     container = _container_for(path)
+    if container == "task":
+        return "tflite"
     return _package_of(model)[1] if container in ("folder", "zip") else container
 
 
-def _encode(model: Model, container: str) -> circle.Pieces:
-    is_package = container in ("folder", "zip")
-    return circle.encode_in_pieces(model, _package_of(model)[1] if is_package else container)
+def _bundle_of(model: Model, path: PathLike) -> task_bundle.Bundle:
+    bundle: task_bundle.Bundle | None = model.source.bundle if model.source else None
+    if bundle is None:
+        raise OutputError(
+            f"cannot write {path}: {model.label} was not loaded from a bundle; use .tflite"
+        )
+    return bundle
+
+
+def _encode(model: Model, path: PathLike) -> circle.Pieces:
+    return circle.encode_in_pieces(model, format_for(model, path))
 
 
 def save(model: Model, path: PathLike) -> None:
@@ -152,7 +181,10 @@ def save(model: Model, path: PathLike) -> None:
 
         onnx.save(model, path)
         return
-    content = _encode(model, container)
+    if container == "task":
+        task_bundle.write(path, _bundle_of(model, path), _encode(model, path))
+        return
+    content = _encode(model, path)
     if container in ("folder", "zip"):
         package, kind = _package_of(model)
         write = nnpackage.write_folder if container == "folder" else nnpackage.write_archive
@@ -160,6 +192,12 @@ def save(model: Model, path: PathLike) -> None:
         return
     with atomic_write(path) as file:
         content.write_to(file)
+
+
+def path_to_reload(model: Model, path: PathLike) -> Path:
+    """What `load` takes to find the model that was saved there. A bundle holds others too."""
+    route = _bundle_of(model, path).route if _container_for(path) == "task" else ()
+    return Path(path, *route)
 
 
 def save_stripped(model: Model, path: PathLike, weights_path: PathLike) -> list[str]:
@@ -183,4 +221,6 @@ def check_savable(model: Model, path: PathLike) -> None:
         onnx.check_savable(model, path)
         return
     check_writable(Path(path) / nnpackage.MANIFEST if nnpackage.is_package_folder(path) else path)
-    _encode(model, container)
+    if container == "task":
+        _bundle_of(model, path)
+    _encode(model, path)

@@ -49,6 +49,8 @@ class Source:
     """As it was loaded."""
     new_head: Literal["replaced", "added"] | None = None
     """Set once all that the file says of its classes is about another head."""
+    bundle: Any = None
+    """The MediaPipe bundle that held it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,6 +107,7 @@ def files_of(model: Model, is_replaced: bool = False) -> dict[str, tuple[str, ..
     files = {f"data of {model.label}": companions_of(model)}
     if model.source and not is_replaced:
         path, package = model.source.path, model.source.package
+        path = model.source.bundle.path if model.source.bundle else path
         files["model"] = (path, f"{path}/{package.model_name}") if package else (path,)
     return files
 

@@ -10,7 +10,7 @@ from typing import Any
 from circlet.data import Dataset
 from circlet.data.augmentation import Augment
 from circlet.data.loader import Numbers
-from circlet.formats import load, save
+from circlet.formats import load, path_to_reload, save
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
@@ -319,4 +319,4 @@ def _delivered(model: Model, files: RunFiles) -> Model:
     if files.output is None:
         return rounded_model(model)
     write_or_rescue(partial(save, model), files.output)
-    return load(files.output, signature=signatures_of(model)[1])
+    return load(path_to_reload(model, files.output), signature=signatures_of(model)[1])

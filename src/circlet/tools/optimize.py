@@ -163,7 +163,7 @@ def count_operators(model: Model) -> dict[str, int]:
 
 def source_bytes(model: Model) -> int:
     if document := document_of(model):
-        return len(document.content)
+        return len(document.content) + sum(document.data_files.values())
     return os.path.getsize(model.source.path) if model.source else 0  # noqa: PTH202
 
 

@@ -34,6 +34,8 @@ class Document:
     """Its Circle+ settings, with the operators in order and any that do not exist left out."""
     rebound: Mapping[Place, Tensor] = field(default_factory=dict)
     """Constants that were taken offline or bound since. They count as if loaded so."""
+    data_files: Mapping[str, int] = field(default_factory=dict)
+    """The size of each file that holds external buffers, by its path."""
 
     def tensor_at(self, place: Place) -> Tensor:
         """Of a loaded subgraph."""

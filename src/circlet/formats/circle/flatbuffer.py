@@ -24,8 +24,8 @@ STRING_REUSE = 64
 """Writers may store equal strings once."""
 OVERUSED = "it refers to more data than its size allows"
 
-# Newer TFLite converters write lists of external buffers even when there are none.
 EXTERNAL_BUFFER_SLOTS = (8, 9)
+"""Of the Model table, in TFLite alone: the lists of files, and of the buffers in them."""
 DATA_FORMAT_SLOT = 5
 
 
@@ -56,6 +56,11 @@ def model_table(content: Any) -> Any:
     model = _ModelTable()
     model.Init(content, circle.Model.Model.GetRootAs(content)._tab.Pos)
     return model
+
+
+def strict_model_table(content: Content) -> Any:
+    """For reading strings from a file that may be damaged."""
+    return model_table(np.frombuffer(content, np.uint8).view(_StrictBytes))
 
 
 def _check_tables(model: Any, size: int) -> None:
@@ -90,7 +95,7 @@ def _check_vectors(root: Any, size: int) -> None:
 def unpack(content: Content) -> Any:
     """The Model table, with arrays that are views of `content`."""
     try:
-        model = model_table(np.frombuffer(content, np.uint8).view(_StrictBytes))
+        model = strict_model_table(content)
         _check_tables(model, len(content))
         root = circle.Model.ModelT.InitFromObj(model)
     except (struct.error, IndexError, TypeError, ValueError, OverflowError):
@@ -120,8 +125,10 @@ def _has_unknown_field(name: str, table: Any) -> bool:
     slots = (struct.unpack_from("<H", table.Bytes, vtable)[0] - 4) // 2
     for slot in range(_known_slots(name), slots):
         offset = table.Offset(4 + 2 * slot)
-        may_be_empty = name == "Model" and slot in EXTERNAL_BUFFER_SLOTS
-        if offset and not (may_be_empty and table.VectorLen(offset) == 0):
+        is_external = name == "Model" and slot in EXTERNAL_BUFFER_SLOTS
+        is_tflite = table.Bytes[4:8] == schema.IDENTIFIERS["tflite"]
+        # A load takes TFLite's external buffers in, so that their lists are no loss.
+        if offset and not (is_external and (is_tflite or table.VectorLen(offset) == 0)):
             return True
     return False
 

@@ -294,7 +294,7 @@ def patch_weights(document: Document, updates: Updates) -> Pieces | None:
     """The patched file; or None if tensors that share bytes now differ, or one needs more."""
     if document.rebound or any(tensor.is_offline for tensor in updates.values()):
         return None
-    if _has_impossible_axis(document):
+    if document.data_files or _has_impossible_axis(document):
         return None
     writes: dict[int, list[Array]] = defaultdict(list)
     for (subgraph, index), tensor in updates.items():

@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from circlet.analysis.layers import model_of
-from circlet.formats.circle import custom_options, schema
+from circlet.formats.circle import custom_options, external_buffers, schema
 from circlet.formats.circle.document import (
     Document,
     NodeOrigin,
@@ -101,7 +102,14 @@ class Inliner:
         return Node("RESHAPE", (source, constant(source.shape, INT32, name)), (output,))
 
 
-def read(content: Content, path: str, signature: str | None = None) -> Model:
+def read(
+    content: Content,
+    path: str,
+    signature: str | None = None,
+    folder: Path | None = None,
+    mapped: bool | None = None,
+) -> Model:
+    """`folder` is where any external buffers lie."""
     try:
         root = unpack(content)
     except UnsupportedError as error:
@@ -112,6 +120,7 @@ def read(content: Content, path: str, signature: str | None = None) -> Model:
         require(root.subgraphs, "it has no graph")
         buffers = [_buffer_bytes(content, record) for record in root.buffers or ()] or [None]
         _check_references(root, buffers)
+        data_files = external_buffers.take_in(content, root, buffers, folder, mapped)
         main, signature = choose_subgraph(root, signature, path)
         reader = _SubgraphReader(root, buffers)
         graph, operator_numbers = reader.inlined(main)
@@ -123,8 +132,8 @@ def read(content: Content, path: str, signature: str | None = None) -> Model:
         raise ModelError(f"{path} is damaged: {error}") from None
     format_name = "circle" if document.is_circle else "tflite"
     model = with_stored_settings(model_of(graph), settings) if settings else model_of(graph)
-    document = replace(document, settings=stored_settings(model))
-    source = Source(path, format_name, document)
+    document = replace(document, settings=stored_settings(model), data_files=data_files)
+    source = Source(path, format_name, document, companions=tuple(data_files))
     return replace(model, source=source)
 
 

@@ -169,6 +169,8 @@ def write(model: Model, format_name: str, updates: Updates) -> Pieces:
         )
     if document and document.has_inlined:
         log.info("The composites of %s are written as their decompositions", model.label)
+    if document and document.data_files:
+        log.info("The external buffers of %s are written into the model file", model.label)
     if document and document.is_circle and is_channels_first(document.content):
         log.warning("Left out the retired channels-first mark; the layout itself is unchanged")
     encoder = Encoder(document, format_name)
