@@ -131,3 +131,11 @@ def test_a_mark_that_is_never_set_is_asked_for():
     x, y = blobs(80, classes=3)
     result = circlet.finetune(untrained(last="LOGISTIC"), (x, np.eye(4)[y]))
     assert "lacks the classes '3'" in result.refusal
+
+
+def test_a_gain_that_only_earlier_layers_make_is_shown_on_all_samples():
+    """A fifth of these would hold too few of the original's mistakes."""
+    (x, y), (x_test, y_test) = blobs(80, shift=0.8), blobs(800, seed=1, shift=0.8)
+    result = circlet.finetune(deployed(), (x, y), trainable="layer:1", threads=1)
+    assert result.recipe["cross_validation"]["value"]["samples"] == 80
+    assert accuracy(result.model, x_test, y_test) > accuracy(deployed(), x_test, y_test) + 0.05

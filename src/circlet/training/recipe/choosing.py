@@ -2,21 +2,25 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from circlet.support.errors import NumericalError
 from circlet.training.fit.loop import is_better
 from circlet.training.fit.resumption import data_digest, weights_digest
 from circlet.training.fit.run_folder import CheckpointFolder
 from circlet.training.optimizers import RelativeAdam
 from circlet.training.recipe import head_fit, head_start, rates
 from circlet.training.recipe.coverage import RARE_CLASS
-from circlet.training.recipe.effort import FINISHING_SHARE, MANY_SAMPLES, WARMUP_SHARE
+from circlet.training.recipe.effort import FINISHING_SHARE, FREE_FLOPS, MANY_SAMPLES, WARMUP_SHARE
 from circlet.training.recipe.head_start import LinearHead, Values
-from circlet.training.recipe.hold_out import calibrated_loss
+from circlet.training.recipe.hold_out import SHARE, calibrated_loss, has_one_label, has_quantities
+from circlet.training.recipe.linear_fit import FOLDS
 from circlet.training.recipe.main_run import Starts, loss_error
+from circlet.training.recipe.run_folds import cross_validate_run
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Data
 
@@ -52,6 +56,21 @@ class Choosing:
         )
         if epochs and tuner.validation:
             self._try_rates(tuner.validation)
+        if recipe.held_rows and recipe.keeps_best and not tuner.starts:
+            self._cross_validate_run()
+
+    def _cross_validate_run(self) -> None:
+        tuner, distinct = self.tuner, self.tuner.holding.distinct
+        steps = math.ceil(
+            tuner.recipe.epochs * (1 - SHARE) * len(distinct) / tuner.settings.batch_size
+        )
+        is_cheap = FOLDS * steps * tuner.effort.step_flops <= FREE_FLOPS
+        tasks = tuner.data.tasks
+        is_comparable = (has_one_label(tasks) or has_quantities(tasks)) and tasks.forward.can_pad
+        if is_cheap and is_comparable and len(distinct) <= head_fit.FEW_SAMPLES:
+            self.announce("Cross-validating the run")
+            with contextlib.suppress(NumericalError):
+                self._note(cross_validation=cross_validate_run(tuner, distinct, steps))
 
     def _all_data_after(self, epochs: int) -> int | None:
         tuner, finishing = self.tuner, int(FINISHING_SHARE * epochs)

@@ -26,6 +26,7 @@ class Effort(NamedTuple):
     epochs: int
     trial_steps: int
     head_flops: float
+    step_flops: float
 
     @classmethod
     def of(cls, plan: Plan, batch_size: int, samples: int) -> "Effort":
@@ -36,4 +37,4 @@ class Effort(NamedTuple):
         stretch = min(max(math.floor(2 * stretch) / 2, 1), MOST_STRETCH)
         epochs = min(round(EPOCHS * stretch), max(ENOUGH_SAMPLES // samples, LEAST_EPOCHS))
         trial_steps = min(max(round(0.8 * TRIAL_EPOCHS * stretch * steps), 8), MOST_TRIAL_STEPS)
-        return cls(epochs, trial_steps, max(FREE_FLOPS / 8, steps * step))
+        return cls(epochs, trial_steps, max(FREE_FLOPS / 8, steps * step), step)

@@ -111,7 +111,7 @@ def _no_gain(tuner: Tuner, rival: Model, name: str, before: Scores) -> Objection
 
 
 def _vouching(tuner: Tuner) -> Scores | None:
-    """The head's cross-validation. It also speaks for a run that did no worse than that head."""
+    """A head's cross-validation also speaks for a run that did no worse than that head."""
     judged = tuner.recipe.cross_validation
     is_a_gain = judged and judged["gain"] >= SIGNIFICANT and not tuner.has_new_head
     return judged if tuner.is_head_only or is_a_gain else None

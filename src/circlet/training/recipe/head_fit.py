@@ -49,8 +49,10 @@ def _is_task_new(rows: Rows) -> bool:
     """Whether the original's answers have little to do with the targets."""
     scores, targets = (each - each.mean(0) for each in (rows.scores, rows.targets))
     if rows.link == "softmax":
-        chance = rows.targets.mean(0).max()
-        return bool(rows.merits(rows.scores).mean() - chance <= KNOWN * (1 - chance))
+        counts = rows.targets.sum(0)
+        recalls = (rows.merits(rows.scores) @ rows.targets)[counts > 0] / counts[counts > 0]
+        chance = 1 / len(recalls)
+        return bool(recalls.mean() - chance <= KNOWN * (1 - chance))
     return bool(
         np.vdot(scores, targets) <= KNOWN * np.linalg.norm(scores) * np.linalg.norm(targets)
     )

@@ -93,6 +93,15 @@ def paired_gain(before: Array, after: Array) -> float:
     return float(changes.sum() / np.linalg.norm(changes)) if changes.any() else 0.0
 
 
+def folds(classes: Array, count: int, rng: "np.random.Generator") -> list[Array]:
+    """Masks, each with its share of every class, in runs of neighbours."""
+    usual = np.median(np.unique(classes, return_counts=True)[1])
+    run = int(np.clip(usual // count, 1, LONGEST_RUN))
+    places = np.argsort(np.argsort(classes, kind="stable"))
+    fold_of = (places + rng.integers(run)) // run % count
+    return [fold_of == fold for fold in np.unique(fold_of)]
+
+
 class Holding(NamedTuple):
     distinct: Array
     """The rows that are no twin of an earlier one."""

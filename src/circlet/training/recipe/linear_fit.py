@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from circlet.ir import FLOAT32, Array
-from circlet.training.recipe.hold_out import LONGEST_RUN
+from circlet.training.recipe.hold_out import folds
 
 Link = Literal["softmax", "logistic", "identity"]
 
@@ -202,13 +202,8 @@ def most_rows(features: int, classes: int, flops: float, memory: int) -> int:
 
 
 def _folds(rows: Rows, rng: "np.random.Generator") -> list[Array]:
-    """Masks, each with its share of every class, in runs of neighbours."""
     classes = rows.targets.argmax(1) if rows.link == "softmax" else np.zeros(len(rows), np.int64)
-    usual = np.median(np.unique(classes, return_counts=True)[1])
-    run = int(np.clip(usual // FOLDS, 1, LONGEST_RUN))
-    places = np.argsort(np.argsort(classes, kind="stable"))
-    fold_of = (places + rng.integers(run)) // run % FOLDS
-    return [fold_of == fold for fold in np.unique(fold_of)]
+    return folds(classes, FOLDS, rng)
 
 
 def out_of_fold(rows: Rows, penalty: Penalty, has_bias: bool, seed: int) -> Array:
@@ -230,8 +225,8 @@ def choose_penalty(rows: Rows, has_bias: bool, flops: float, seed: int) -> Penal
     count = min(
         max(int(fits / USUAL_PENALTIES), 1), math.ceil(ROWS_TO_JUDGE_BY * FOLDS / len(rows))
     )
-    folds = _folds(rows, np.random.default_rng(seed))[:count]
-    pairs = [(_Solver(rows[~fold], has_bias), rows[fold]) for fold in folds]
+    masks = _folds(rows, np.random.default_rng(seed))[:count]
+    pairs = [(_Solver(rows[~fold], has_bias), rows[fold]) for fold in masks]
     losses: dict[Penalty, float] = {}
 
     def loss(penalty: Penalty) -> float:

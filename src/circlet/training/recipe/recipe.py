@@ -27,8 +27,8 @@ class Recipe:
     penalty: list[float] | None = None
     """Of a solved head."""
     cross_validation: dict[str, float] | None = None
-    """Of a solved head on few samples: its "loss" and any "accuracy" on all of them, each unseen,
-    and its "gain" on the original in standard errors, also with all classes counting alike."""
+    """On few samples, of a solved head or else of the run: the "loss" and any "accuracy", and the
+    "gain" on the original in standard errors, also with all classes counting alike."""
     trials: list[list[float]] = field(default_factory=list)
     """Pairs of a rate and the held-out loss after a brief run at it."""
     is_head_enough: bool = False

@@ -92,7 +92,8 @@ def sentences(entries: Entries) -> list[str]:
         scores = format_metrics(
             {name: judged[name] for name in ("loss", "accuracy") if name in judged}
         )
-        said.append(f"That alone has {scores} in cross-validation.")
+        subject = "That alone" if head_start else "Such a run"
+        said.append(f"{subject} has {scores} in cross-validation.")
     if trials:
         said.append(trials_sentence(trials))
     if all_data_after:
