@@ -29,6 +29,7 @@ def halved(proto, keep_io_types=True):
     return convert_float_to_float16(copy, keep_io_types=keep_io_types, disable_shape_infer=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_each_layer_is_its_float32_self_on_rounded_weights(name, tmp_path):
     case = CASES[name]

@@ -124,6 +124,7 @@ CASES = {
         {"w": (8, 8), "b": (24,)},
     ),
 }
+QUICK = ("bias_gelu", "skip_norm", "embeddings_and_attention", "multi_head_causal_mask")
 
 
 def model_of(inputs, nodes, weights):
@@ -136,7 +137,10 @@ def model_of(inputs, nodes, weights):
     return build(f"({declared}) => (float[] y) {{ {body} }}", 14, **weights)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
+)
 def test_it_runs_trains_and_saves_in_place(name, tmp_path):
     inputs, _, weights = CASES[name]
     proto = model_of(*CASES[name])

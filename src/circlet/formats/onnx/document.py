@@ -123,6 +123,11 @@ def document_from(proto: ModelProto, apart: Apart) -> Document:
     quantized, outside = find_quantized_weights(proto.graph, stored), frozenset(apart) & set(stored)
     unrounded = {name: stored[name] for name in quantized.tensors if stored[name].dtype == FLOAT32}
     stored |= quantized.tensors
+    for name, attribute in protos.all_weight_attributes(proto.graph).items():
+        if name in stored:
+            raise ModelError(f"{name!r} is defined twice")
+        values = np.array(attribute.floats, FLOAT32)
+        stored[name] = Tensor(name, values.shape, FLOAT32, values, origin=Imported(values, True))
     return Document(proto, stored, outside, scale_owners=quantized.owners, unrounded=unrounded)
 
 
@@ -152,6 +157,9 @@ def _node_structure(node: NodeProto, document: Document) -> list[Any]:
     is_stored_tensor = any(name in document.stored for name in node.output)
     attributes = () if is_stored_tensor else node.attribute
     options = {each.name: each.SerializeToString(deterministic=True).hex() for each in attributes}
+    options |= {
+        each.name: str(len(each.floats)) for each in protos.weight_attributes(node).values()
+    }
     return [node.domain, node.op_type, list(node.input), list(node.output), options]
 
 

@@ -289,6 +289,9 @@ class Importer:
         if body := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(Function(body, body.attribute_proto), node, inputs, opsets, depth)
         attributes = {each.name: protos.attribute_value(each) for each in node.attribute}
+        if depth == 0:
+            weights = protos.weight_attributes(node)
+            attributes |= {each.name: values[name] for name, each in weights.items()}
         if self._is_custom(node):
             return self.emitter.op_all(f"CUSTOM:{node.op_type}", *inputs, **attributes)
         if protos.is_standard(node, "If") and inputs[0]:

@@ -150,6 +150,22 @@ def stored_tensors(graph: GraphProto) -> dict[str, TensorProto]:
     return found
 
 
+def weight_attributes(node: NodeProto) -> dict[str, AttributeProto]:
+    """Linear models hold their weights in attributes. These get names, as tensors have."""
+    if node.domain != "ai.onnx.ml" or node.op_type not in ("LinearClassifier", "LinearRegressor"):
+        return {}
+    return {
+        f"{output}.{attribute.name}": attribute
+        for output in node.output[-1:]
+        for attribute in node.attribute
+        if attribute.name in ("coefficients", "intercepts") and attribute.floats
+    }
+
+
+def all_weight_attributes(graph: GraphProto) -> dict[str, AttributeProto]:
+    return {name: each for node in graph.node for name, each in weight_attributes(node).items()}
+
+
 def data_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
     """Old files list their initializers among the inputs."""
     initialized = {tensor.name for tensor in graph.initializer}

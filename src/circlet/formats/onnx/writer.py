@@ -65,7 +65,13 @@ def trained_parts(model: Model, purpose: str = PURPOSE) -> tuple[ModelProto, Apa
     tensors = {name: rounded(each) for name, each in current_tensors(model, document).items()}
     patch = ScalePatch(document, model.graph, tensors)
     store = Store(tensor.nbytes for tensor in document.unrounded.values())
+    attributes = protos.all_weight_attributes(proto.graph)
     for name, tensor in patch.tensors.items():
+        if name in attributes:
+            if tensor.data is None:
+                raise OutputError(f"{name!r} is an attribute of its node, and cannot be offline")
+            attributes[name].floats[:] = tensor.data.tolist()
+            continue
         if tensor.quantization and messages[name].data_type == TensorProto.FLOAT:
             tensor = _as_float(tensor, document, store)
         if name in document.apart or _has_changed(tensor):
