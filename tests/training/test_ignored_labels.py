@@ -203,6 +203,39 @@ def test_finetune_drops_unlabelled_samples(ignored):
     assert result.after == pytest.approx(clean.after, 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("names", "ignored", "is_loaded"),
+    [("ab", -100, False), ("ab", -100, True), ("ab", 255, False), ("12", -1, False)],
+)
+def test_an_ignored_label_among_names_is_no_class(tmp_path, names, ignored, is_loaded):
+    x = np.random.default_rng(0).normal(size=(30, 6)).astype(np.float32)
+    is_kept, y = np.arange(30) % 3 > 0, (x[:, 0] > 0).astype(int)
+    path = tmp_path / "d.npz"
+    np.savez(path, x=x, y=np.where(is_kept, np.take(list(names), y), str(ignored)))
+    options = {"classes": 2, "epochs": 1, "lr": 0.1, "keep_best": False, "threads": 1}
+    data, label = (
+        circlet.load_data(path) if is_loaded else path,
+        None if ignored == -100 else ignored,
+    )
+    result = circlet.finetune(mlp(), data, ignore_label=label, **options)
+    assert result.model.class_names == tuple(names)
+    clean = circlet.finetune(mlp(), (x[is_kept], y[is_kept]), **options)
+    assert result.after == pytest.approx(clean.after, 1e-4)
+
+
+def test_the_models_answers_order_the_names_beside_ignored_labels(tmp_path):
+    model, x = mlp(outputs=2), np.random.default_rng(0).normal(size=(300, 6)).astype(np.float32)
+    scores = circlet.Session(model).run(x)[0]
+    trainer = circlet.Trainer(model, optimizer=circlet.Adam(0.05))
+    y = (scores[:, 0] > np.median(scores[:, 0])).astype(int)
+    trainer.fit(x, y, epochs=10)
+    y[::3] = -100
+    np.savez(tmp_path / "d.npz", x=x, y=np.where(y < 0, "-100", np.where(y, "a", "b")))
+    data = circlet.load_data(tmp_path / "d.npz", trainer.model)
+    assert data.class_names == ("b", "a")
+    np.testing.assert_array_equal(data.train.y, y)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ignored", [255, 0])
 def test_the_commands(tmp_path, ignored):

@@ -8,7 +8,7 @@ import numpy as np
 
 from circlet.analysis.head import find_head
 from circlet.analysis.logits import score_count, with_logits
-from circlet.data.dataset import Dataset
+from circlet.data.dataset import IGNORED, Dataset
 from circlet.data.spool import read_rows, rows_per_chunk
 from circlet.formats.class_names import class_count
 from circlet.ir import Array, Model
@@ -48,7 +48,9 @@ def _class_indices(y: object, classes: int) -> Array | None:
         return None
     rows = y.reshape(len(y), -1)
     if rows.shape[1] == 1:
-        return rows[:, 0].astype(np.int64) if np.isin(rows, range(classes)).all() else None
+        return (
+            rows[:, 0].astype(np.int64) if np.isin(rows, [IGNORED, *range(classes)]).all() else None
+        )
     is_one_hot = rows.shape[1] == classes and (np.count_nonzero(rows, 1) == 1).all()
     return np.asarray(rows.argmax(1)) if is_one_hot else None
 
@@ -73,6 +75,7 @@ class Probe(NamedTuple):
         if data.is_order_assumed:  # nothing says yet which labels are the learned ones
             learned[:] = learned.any()
         rows = np.random.default_rng(0).permutation(len(y))
+        rows = rows[y[rows] != IGNORED]
         rows = rows[learned[y[rows]]]
         rows = rows[np.argsort(y[rows], kind="stable")]
         classes = len(np.unique(y[rows]))

@@ -11,6 +11,9 @@ from circlet.support.errors import DataError, setting
 
 log = logging.getLogger("circlet")
 
+IGNORED = -100
+"""A label that cross-entropies always leave out. The caller's own such label becomes this one."""
+
 
 class Split(NamedTuple):
     x: Array | list[Array]

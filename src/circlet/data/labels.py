@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from circlet.data.answers import (
     learned_classes,
     shows_skill,
 )
-from circlet.data.dataset import Dataset, Split
+from circlet.data.dataset import IGNORED, Dataset, Split
 from circlet.data.names import listed
 from circlet.data.readers.named_arrays import as_text
 from circlet.formats.class_names import checked_names, class_count, name_key
@@ -164,7 +165,11 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     labels = [as_text(np.asarray(p.y)) for p in data.parts if _is_text(p.y)]
     spellings = [text for each in labels for text in np.unique(each).tolist()]
     by_key = {name_key(text): text.strip() for text in reversed(spellings)}
+    if str(IGNORED) not in (known or ()):
+        by_key.pop(str(IGNORED), None)
     found = [by_key[key] for key in sorted(by_key)]
+    if not found and spellings:
+        raise DataError(f"every label of {data.path} is one to ignore")
     if "" in found:
         raise DataError(f"{data.path} has an empty label")
     is_named = by_key.keys() <= set(map(name_key, known or ())) or _are_numbers(known)
@@ -180,6 +185,7 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     else:
         names, places = _placed(found, known, data.path)
     indices = dict(zip(map(name_key, found), places, strict=True))
+    indices.setdefault(str(IGNORED), IGNORED)
     if is_assumed and count not in (None, len(found)):
         raise DataError(
             f"{data.path} has {len(found)} labels ({listed(found)}), but the model has {count} "
@@ -206,12 +212,12 @@ def _renumbered(data: Dataset, own: tuple[str, ...], known: tuple[str, ...]) -> 
         if part.y is None:
             return part
         y = np.asarray(part.y)
-        if y.size != len(y) or not np.isin(y, range(len(own))).all():
+        if y.size != len(y) or not np.isin(y, [IGNORED, *range(len(own))]).all():
             raise DataError(
                 f"{data.path} lists its classes in another order than the model, so its labels "
                 f"must be indices from 0 to {len(own) - 1}"
             )
-        return Split(part.x, table[y.astype(np.int64)])
+        return Split(part.x, np.where(y == IGNORED, IGNORED, table[y.astype(np.int64).clip(min=0)]))
 
     is_same = np.array_equal(table, range(len(own)))
     return replace(data if is_same else data.mapped(moved), class_names=names)
@@ -248,9 +254,33 @@ def known_names(model: Model | None, given: Sequence[str] | None) -> tuple[str, 
     return names
 
 
-def with_indices(data: Dataset, model: Model | None, known: tuple[str, ...] | None) -> Dataset:
-    """With class indices for labels. Names that nothing puts in order are sorted."""
-    data = _with_indices(data, known, class_count(model) if model else None)
+def _marked(part: Split, ignore_label: int) -> Split:
+    """With IGNORED for that label, where each sample has one, so that it becomes no class."""
+    y = part.y
+    if not isinstance(y, np.ndarray) or not y.ndim or y.size != len(y):
+        return part
+    if _is_text(y):
+        y = as_text(y)
+        return Split(part.x, np.where(np.char.strip(y) == str(ignore_label), str(IGNORED), y))
+    if y.dtype.kind not in "iu":
+        return part
+    return Split(part.x, np.where(y == ignore_label, IGNORED, y.astype(np.int64)))
+
+
+def with_indices(
+    data: Dataset,
+    model: Model | None,
+    known: tuple[str, ...] | None,
+    ignore_label: int | None = None,
+) -> Dataset:
+    """With class indices for labels. Names that nothing puts in order are sorted.
+
+    An `ignore_label` among the model's indices means that class, so it is numbered like any other.
+    """
+    count = class_count(model) if model else None
+    if ignore_label is not None and ignore_label not in range(max(count or 0, 2)):
+        data = data.mapped(partial(_marked, ignore_label=ignore_label))
+    data = _with_indices(data, known, count)
     if model:
         check_not_autoencoder(data, model)
     return data

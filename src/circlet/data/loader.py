@@ -103,7 +103,11 @@ def load_data(
 
 
 def read_data(
-    path: PathLike, model: Model | None, reading: Reading, labels: LabelUse = "needed"
+    path: PathLike,
+    model: Model | None,
+    reading: Reading,
+    labels: LabelUse = "needed",
+    ignore_label: int | None = None,
 ) -> Dataset:
     known = known_names(model, reading.class_names)
     if not isinstance(path, str | os.PathLike):
@@ -113,10 +117,16 @@ def read_data(
             data = _read(Path(path), model, reading, known or (), labels)
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
-    return fitted(data, model, reading, labels)
+    return fitted(data, model, reading, labels, ignore_label)
 
 
-def fitted(data: Dataset, model: Model | None, reading: Reading, labels: LabelUse) -> Dataset:
+def fitted(
+    data: Dataset,
+    model: Model | None,
+    reading: Reading,
+    labels: LabelUse,
+    ignore_label: int | None = None,
+) -> Dataset:
     """With the model's scaling and class indices. Labels that are not needed may be left out."""
 
     def with_labels(step: Callable[[], Dataset]) -> Dataset:
@@ -130,7 +140,7 @@ def fitted(data: Dataset, model: Model | None, reading: Reading, labels: LabelUs
             return replace(data.without_labels(), class_names=None, is_order_assumed=False)
 
     known = known_names(model, reading.class_names)
-    data = with_labels(lambda: with_indices(data, model, known))
+    data = with_labels(lambda: with_indices(data, model, known, ignore_label))
     data = with_scaling(data, model, reading.scaling())
     if model:
         warn_of_ranges(data.parts[0], model)

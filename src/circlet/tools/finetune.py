@@ -203,7 +203,7 @@ def finetune(
         settings = run_settings(start, settings, files.checkpoint)
     files.check(original, start)
 
-    dataset = labelled_data(data, start, reading)
+    dataset = labelled_data(data, start, reading, ignore_label=settings.ignore_label)
     start = head.named(start, dataset)
     dataset = without_unlabelled(dataset, start, settings)
     augment = Augment(flip, shift, noise) if flip is not None or shift or noise else None

@@ -13,6 +13,7 @@ import numpy as np
 
 from circlet.analysis.logits import score_count
 from circlet.data import Dataset, Split
+from circlet.data.dataset import IGNORED
 from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.loader import LabelUse, fitted, read_data
 from circlet.data.loader import Reading as Reading
@@ -84,11 +85,17 @@ def path_of(given: object) -> Path | None:
     return Path(given) if isinstance(given, str | os.PathLike) else None
 
 
-def labelled_data(given: Any, model: Model, reading: Reading, needs_labels: bool = True) -> Dataset:
+def labelled_data(
+    given: Any,
+    model: Model,
+    reading: Reading,
+    needs_labels: bool = True,
+    ignore_label: int | None = None,
+) -> Dataset:
     """A path, a Dataset or a pair (x, y), with the model's class indices for labels."""
     labels: LabelUse = "needed" if needs_labels else "optional"
     if path_of(given):
-        return read_data(given, model, reading, labels)
+        return read_data(given, model, reading, labels, ignore_label)
     drops_labels = reading.label == "none"
     for name, value in vars(reading).items():
         if value is not None and name != "class_names" and not (name == "label" and drops_labels):
@@ -96,7 +103,9 @@ def labelled_data(given: Any, model: Model, reading: Reading, needs_labels: bool
     if isinstance(given, Dataset):
         _check_columns(given, model)
         data = _before_numbering(given)
-        return fitted(data.without_labels() if drops_labels else data, model, reading, labels)
+        return fitted(
+            data.without_labels() if drops_labels else data, model, reading, labels, ignore_label
+        )
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise DataError(
             "expected the path of some data, a data set from load_data, or a pair (x, y), not "
@@ -106,7 +115,8 @@ def labelled_data(given: Any, model: Model, reading: Reading, needs_labels: bool
     with named_errors("training data"):
         training = as_split(Interface(model), x, None if drops_labels else y)
     known = known_names(model, reading.class_names)
-    return in_models_order(with_indices(Dataset("the data", training, None), model, known), model)
+    data = with_indices(Dataset("the data", training, None), model, known, ignore_label)
+    return in_models_order(data, model)
 
 
 def _check_columns(data: Dataset, model: Model) -> None:
@@ -132,8 +142,14 @@ def _before_numbering(data: Dataset) -> Dataset:
     if not data.is_order_assumed:
         return replace(data, are_labels_typed=data.are_labels_typed and not data.class_names)
     names = np.array(data.class_names)
-    named = data.mapped(lambda part: part if part.y is None else Split(part.x, names[part.y]))
-    return replace(named, class_names=None, is_order_assumed=False)
+
+    def named(part: Split) -> Split:
+        if part.y is None:
+            return part
+        y = np.asarray(part.y)
+        return Split(part.x, np.where(y == IGNORED, str(IGNORED), names[y.clip(min=0)]))
+
+    return replace(data.mapped(named), class_names=None, is_order_assumed=False)
 
 
 def _data_files(path: Path) -> list[Path]:

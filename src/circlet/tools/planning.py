@@ -52,7 +52,10 @@ def plan_step(
     model = head.applied(model)
     if plot:
         check_output(plot, model, data)
-    training = labelled_data(data, model, reading).for_training() if data else None
+    training = None
+    if data:
+        dataset = labelled_data(data, model, reading, ignore_label=step.get("ignore_label"))
+        training = dataset.for_training()
     return plan(model, data=training, **keywords, **_trainer_arguments(model, step))
 
 
@@ -90,7 +93,7 @@ def export_step(
     for earlier in exported_files(output):
         check_output(earlier, model, data, weights=[weights])
     if data:
-        dataset = labelled_data(data, model, reading)
+        dataset = labelled_data(data, model, reading, ignore_label=step.get("ignore_label"))
         model = head.named(model, dataset)
         keywords["data"] = dataset.for_training()
         keywords["validation"] = dataset.for_evaluation() if dataset.test else None

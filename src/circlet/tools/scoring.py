@@ -49,7 +49,7 @@ def score(
     ignore_label: int | None = None,
 ) -> Evaluation:
     """Every metric, on the data's test part if it has one."""
-    data = labelled_data(path, model, reading)
+    data = labelled_data(path, model, reading, ignore_label=ignore_label)
     split = data.for_evaluation()
     metrics = [*(f"top_{k}" for k in top_k), ALL]
     with named_errors(path):

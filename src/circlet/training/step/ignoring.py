@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from circlet.data.dataset import IGNORED as IGNORED
 from circlet.ir import FLOAT32, INT32, Array, Tensor
 from circlet.ops import Builder
 from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError
 
-IGNORED = -100
-"""It always is, and stands for the caller's own such label once the targets are taken."""
 LARGEST_LABEL = 1 << 24
 """Float32 holds all up to here."""
 
