@@ -22,6 +22,7 @@ from onnx import helper, numpy_helper
 import circlet
 from circlet.analysis.layers import model_of
 from circlet.cli.main import app
+from circlet.training.recipe.tuner import Tuner
 from circlet.ir import Graph, Node, Quantization, Tensor
 
 MIB = 1 << 20
@@ -135,14 +136,14 @@ def saving_lora(path: Path) -> dict[str, float]:
 
 def command(path: Path, trainable: str) -> dict[str, float]:
     """How far the peak after the last epoch lies above the peak until then."""
-    fit, peaks = circlet.Trainer.fit, []
+    follow, peaks = Tuner.follow, []
 
-    def measured_fit(*arguments, **settings):
-        history = fit(*arguments, **settings)
+    def measured(*arguments):
+        history = follow(*arguments)
         peaks.append(status("VmHWM"))
         return history
 
-    circlet.Trainer.fit = measured_fit
+    Tuner.follow = measured
     flags = f"--loss mse --optimizer sgd --epochs 1 --threads 1 --trainable {trainable} --json"
     flags += " --lr 0.001 --no-keep-best"
     files = [path, path.with_name("d.npz"), "-o", path.with_stem("o")]

@@ -15,7 +15,10 @@ from circlet.tools.choices import BALANCED, HELP, LOSSES
 from circlet.tools.inputs import Head, Reading
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A .tflite, .circle or .onnx file, or an nnpackage.")
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="A .tflite, .circle or .onnx file, an nnpackage or a .task."
+    ),
 ]
 DataPath = Annotated[
     Path,
