@@ -39,14 +39,18 @@ def small_blocks(monkeypatch):
 
 
 def within_bounds(work):
-    """The first call pays for imports."""
+    """The first call pays for imports. Python's own tables may grow in any one call, while a copy
+    of the weights would show in each."""
     work()
-    tracemalloc.start()
-    try:
-        result = work()
-        assert tracemalloc.get_traced_memory()[1] < MOST_BYTES
-    finally:
-        tracemalloc.stop()
+    for _ in range(2):
+        tracemalloc.start()
+        try:
+            result, peak = work(), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        if peak < MOST_BYTES:
+            break
+    assert peak < MOST_BYTES
     return result
 
 

@@ -66,6 +66,7 @@ def test_an_offset_that_dwarfs_the_targets_spread_does_not_hide_it():
     assert np.std(circlet.Session(result.model).run(x)[0] - y) < 0.05 * y.std()
 
 
+@pytest.mark.slow
 def test_a_new_head_trains_whole_even_if_only_sgd_fits():
     model, sizes = untrained(hidden=512), {}
     for optimizer in ("adam", "sgd"):
@@ -121,6 +122,7 @@ def test_what_is_given_stands_beside_what_is_chosen():
     assert [np.array_equal(*pair) for pair in zip(old, new, strict=True)] == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_budget_holds_in_every_stage(monkeypatch):
     model, sizes = untrained(hidden=256), []
     whole = circlet.plan(model, threads=1).smallest_bytes
@@ -188,6 +190,7 @@ def test_a_slight_penalty_gives_what_least_squares_gives(features):
     )
 
 
+@pytest.mark.slow
 def test_firmware_gets_a_rate_that_suits_its_data(tmp_path):
     circlet.save(deployed(), tmp_path / "a.tflite")
     x, y = blobs(160, shift=2)

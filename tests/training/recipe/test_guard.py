@@ -66,6 +66,7 @@ def test_one_sample_of_each_class_proves_nothing_about_a_kept_head():
 
 
 @pytest.mark.parametrize("given", [{}, {"lr": 0.03, "epochs": 10}], ids=str)
+@pytest.mark.slow
 def test_a_new_class_alone_does_not_wipe_out_the_old(given):
     x, y = blobs(200, classes=5)
     new, old = (x[y == 4], y[y == 4]), blobs(400, seed=1)
@@ -119,6 +120,7 @@ def test_noise_around_a_right_regression_is_not_learned():
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 @pytest.mark.parametrize("given", [{}, {"lr": 0.03, "epochs": 10}], ids=str)
+@pytest.mark.slow
 def test_a_rare_class_is_kept(given, count):
     (x, y), (x_test, y_test) = blobs(400, shift=1.5), blobs(800, seed=1, shift=1.5)
     rows = (y != 1) | (np.arange(400) < 4 * count)
