@@ -22,8 +22,8 @@ from onnx import helper, numpy_helper
 import circlet
 from circlet.analysis.layers import model_of
 from circlet.cli.main import app
-from circlet.training.recipe.tuner import Tuner
 from circlet.ir import Graph, Node, Quantization, Tensor
+from circlet.training.recipe.tuner import Tuner
 
 MIB = 1 << 20
 ITEM_BYTES = {"int8.tflite": 1, "qdq.onnx": 1, "float16.tflite": 2}
