@@ -78,6 +78,7 @@ def test_keep_best_holds_a_new_head_to_the_old_one(deployed, tmp_path):
     assert not (tmp_path / "b.tflite").exists()
 
 
+@pytest.mark.slow
 def test_names_reach_the_device_and_come_back(deployed, tmp_path):
     model, names = deployed[0], ["--class-names", ",".join(NAMES)]
     run("export-c", model, "-o", tmp_path / "c", *names)

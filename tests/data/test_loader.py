@@ -172,6 +172,7 @@ def test_data_far_from_a_quantized_inputs_range(tmp_path, caplog, scale, warns):
     assert ("scale=" in caplog.text) == warns
 
 
+@pytest.mark.slow
 def test_names_keep_their_order_from_training_to_evaluation(tmp_path):
     x = labelled(mlp(), 90)[0]
     names = np.array(["zebra", "<b>ant", "Möwe", "cow"])[x[:, :3].argmax(1)]

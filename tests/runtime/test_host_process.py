@@ -112,6 +112,7 @@ def test_a_small_models_file_may_be_overwritten_while_it_trains(tmp_path):
     assert_same_weights(saved.get_weights(), stepped(cnn(), batch, 1).get_weights())
 
 
+@pytest.mark.slow
 def test_the_output_may_be_the_input(tmp_path):
     x, y = labelled(cnn(), 8)
     np.savez(tmp_path / "data.npz", x=x, y=y)
@@ -121,6 +122,7 @@ def test_the_output_may_be_the_input(tmp_path):
     assert (tmp_path / "a.tflite").read_bytes() == (tmp_path / "b.tflite").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_thread_pool_is_clean_under_thread_sanitizer(tmp_path):
     host = Path(circlet.__file__).parent / "kernels/c/host"
     sources = [TESTS / "support/pool_stress.c", host / "thread_pool.c"]

@@ -95,6 +95,7 @@ def test_sigkill_at_many_moments(expected_file, tmp_path):
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGHUP, -1)]
 )
+@pytest.mark.slow
 def test_a_request_to_stop_saves_first(expected_file, number, status, tmp_path):
     process = start_and_await_a_checkpoint(tmp_path / "run")
     process.send_signal(number)
@@ -149,6 +150,7 @@ def test_a_failure_at_every_file_operation(tmp_path, monkeypatch):
     assert failing > 20
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_in_the_middle_of_a_file(expected_file, tmp_path):
     command = (*TRAIN, "--lr", 0.003, "-o", "out.tflite")
     run(*command)

@@ -274,6 +274,7 @@ def test_the_file_of_ultralytics(name, spell, tmp_path):
     assert first == (name, spell(values | {"names": {0: "a", 1: "b"}}).encode())
 
 
+@pytest.mark.slow
 def test_damage_anywhere_in_the_metadata_or_archive_is_survived(tmp_path, caplog):
     path = described(tmp_path)
     content, rng = path.read_bytes(), np.random.default_rng(0)

@@ -119,6 +119,7 @@ def test_a_stored_version_1_checkpoint_still_loads():
     assert trainer.get_optimizer_state()["step"] == 2
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_anywhere_is_found(tmp_path):
     path, trainer = tmp_path / "a", stepped(mlp(), steps=1)
     stepped(mlp()).save_checkpoint(path)

@@ -102,6 +102,7 @@ def test_merged_biases_are_told_apart_by_name_or_reported(same_names, tmp_path, 
     assert ("keeps its old values" in caplog.text) != same_names
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_signature(two_signatures, tmp_path):
     data, chosen = tmp_path / "data.npz", ("--signature", "features")
     features = run_signature(two_signatures, "features")

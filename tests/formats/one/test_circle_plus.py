@@ -186,6 +186,7 @@ def test_the_list_follows_renumbered_operators(listed, expected, tmp_path):
     assert list(circlet.Trainer(saved).get_weights()) == list(circlet.Trainer(model).get_weights())
 
 
+@pytest.mark.slow
 def test_the_commands_store_show_and_use_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     circlet.save(cnn(), "plain.circle")
