@@ -85,7 +85,7 @@ def test_a_full_disk_is_an_error():
 def test_no_color(files, no_color):
     reader, writer = pty.openpty()
     environment = os.environ | {"TERM": "xterm-256color", "NO_COLOR": no_color}
-    arguments = command_line(*TRAIN, "--epochs", 1)
+    arguments = command_line(*TRAIN, "--epochs", 1, "--no-keep-best")
     subprocess.run(arguments, stdout=writer, stderr=writer, env=environment, check=True)
     os.close(writer)
     shown = os.read(reader, 1 << 16)

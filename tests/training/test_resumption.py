@@ -86,7 +86,7 @@ def test_sigkill_at_many_moments(expected_file, tmp_path):
         assert "damaged" not in process.communicate()[1]
         steps.append(saved_step(folder))
     assert steps == sorted(steps)
-    assert len({step for step in steps if step % 38}) >= 5, "too few kills fell within an epoch"
+    assert len({step for step in steps if step % 30}) >= 5, "too few kills fell within an epoch"
     run(*TRAIN, "-o", "out.tflite", "--checkpoint", folder)
     assert (tmp_path / "out.tflite").read_bytes() == expected_file
     assert len(list(folder.iterdir())) == 2

@@ -31,10 +31,11 @@ from circlet.training.fit.loop import BestWeights, Fitting, History
 from circlet.training.fit.resumption import (
     Resumption,
     read_fitting,
+    read_into_trainer,
     run_settings,
     with_run_settings,
 )
-from circlet.training.fit.run_folder import folder_path, read_file_or_folder
+from circlet.training.fit.run_folder import folder_path
 from circlet.training.metrics import Metrics, evaluate_within, scoring_objective
 from circlet.training.optimizers import RateSchedule
 from circlet.training.resolution import decided_by, resolve
@@ -333,7 +334,7 @@ class Trainer:
                 trainable = run_settings(spec.model, spec.settings, Path(path)).trainable
                 spec = spec.with_settings(replace(spec.settings, trainable=trainable))
                 spec.require("trainable")
-            spec, snapshot = read_fitting(spec, partial(read_file_or_folder, path))
+            spec, snapshot = read_fitting(spec, partial(read_into_trainer, path))
             self._go_on_with(spec).state.restore(snapshot, spec.settings.seed)
 
 

@@ -82,3 +82,10 @@ def test_more_epochs_are_judged_on_samples_that_they_have_not_learned(tmp_path):
     more = outcome("all layers", checkpoint=tmp_path, epochs=13)[1]
     assert not more.has_learned_held_out
     assert more.history["val_loss"] == pytest.approx([first.after["loss"]], rel=0.03)
+
+
+def test_a_default_trainer_loads_the_run(tmp_path):
+    expected = outcome("last epoch", checkpoint=tmp_path)[0]
+    trainer = circlet.Trainer(deployed())
+    trainer.load_checkpoint(tmp_path)
+    assert_same_weights(trainer.get_weights(), expected)

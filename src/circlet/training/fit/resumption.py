@@ -20,7 +20,9 @@ from circlet.ir.storage import real_values, with_values
 from circlet.quant.ranges import NAME as RANGES
 from circlet.quant.rounding import rounded
 from circlet.support.errors import CheckpointError, OutputError, SettingsError
-from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
+from circlet.support.files import PathLike
+from circlet.training.fit.run_folder import CheckpointFolder, read_file_or_folder, saved_setup
+from circlet.training.optimizers import Adam, RelativeAdam
 from circlet.training.select.selection import VERSION_1, select, terms_of, trained_tensors
 from circlet.training.settings import Settings, Trainable, with_saved_settings
 from circlet.training.state import State
@@ -82,6 +84,20 @@ def read_fitting(
             if names[0] != names[1]:
                 return older, read(older.checkpoint_spec)
         raise
+
+
+def read_into_trainer(path: PathLike, spec: CheckpointSpec) -> Snapshot:
+    """The optimizer that a recipe chooses has the moments of a Trainer's default one."""
+    try:
+        return read_file_or_folder(path, spec)
+    except CheckpointError:
+        saved = saved_setup(Path(path))
+        if not saved or (saved.settings.get("optimizer"), spec.optimizer) != (
+            RelativeAdam.name,
+            Adam.name,
+        ):
+            raise
+    return read_file_or_folder(path, replace(spec, optimizer=RelativeAdam.name))
 
 
 def _other_weights(folder: Path) -> CheckpointError:
