@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from circlet.training.step.ignoring import IGNORED, has_ignored, normal_ignore_l
 from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
 from circlet.training.step.objective import Batch, Objective, StepTasks, TaskBuilder
 from circlet.training.step.targets import Targets
-from circlet.training.streaming import Scored, kept_counts, take_scored
+from circlet.training.streaming import Scored, kept_counts, pieces, take_scored
 
 Metrics = str | Sequence[str] | None
 
@@ -265,13 +265,6 @@ def _check_given(names: Sequence[str], tallies: Sequence[Tally], tasks: StepTask
         )
 
 
-def _parts(data: Scored) -> Iterator[Batch]:
-    stride = FILE_BATCHES_PER_CALL * data.tasks.evaluate.file_batch_size
-    for chunk in data.chunks():
-        for start in range(0, chunk.samples, stride):
-            yield chunk.rows(start, start + stride)
-
-
 def _mended(part: Batch, kept: Sequence[int], samples: int) -> tuple[Sequence[Array], float]:
     """With the factors by which the mean over the samples becomes that over the kept labels."""
     factors = [
@@ -289,7 +282,7 @@ def evaluate_data(engine: Engine, data: Scored, metrics: Metrics = None) -> dict
     _check_given(names, tallies, data.tasks)
 
     total_loss, kept = 0.0, kept_counts(data) if data.tasks.ignores else None
-    for part in _parts(data):
+    for part in pieces(data, FILE_BATCHES_PER_CALL):
         arrays, factor = _mended(part, kept, data.samples) if kept else (part.arrays, 1.0)
         outputs, loss = engine.run(part.tasks.evaluate, arrays)
         total_loss += loss * factor

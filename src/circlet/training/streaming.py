@@ -88,6 +88,13 @@ class Scored(Protocol):
     def chunks(self) -> Iterator[Batch]: ...
 
 
+def pieces(data: Scored, file_batches: int = 64) -> Iterator[Batch]:
+    stride = file_batches * data.tasks.evaluate.file_batch_size
+    for chunk in data.chunks():
+        for start in range(0, chunk.samples, stride):
+            yield chunk.rows(start, start + stride)
+
+
 class StreamedBatches:
     """The caller's batches, standing in for a Batch of all the validation data."""
 

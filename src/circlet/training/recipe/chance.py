@@ -10,9 +10,8 @@ from circlet.training.fit.loop import accuracy_gain
 from circlet.training.recipe.hold_out import (
     all_labels,
     has_quantities,
-    pieces,
 )
-from circlet.training.streaming import Scored
+from circlet.training.streaming import Scored, pieces
 
 Scores = Mapping[str, float]
 

@@ -166,7 +166,8 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
 
     after = score_like(tuner, trained, judged_on)
     for name, rival in _rivals(original, tuner).items():
-        before = score_like(tuner, rounded_model(rival), judged_on)
+        as_saved = rounded_model(rival)
+        before = score_like(tuner, as_saved, judged_on)
         # A resumed run may have begun by asking for its last epoch.
         if not (tuner.recipe.keeps_best or is_plainly_worse(after, before, judged_on.count)):
             return None
@@ -174,7 +175,7 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
         if not (
             is_better(after, before) if is_blank else _is_a_gain(after, before, cross_validation)
         ):
-            return _no_gain(tuner, rounded_model(rival), name, before)
+            return _no_gain(tuner, as_saved, name, before)
     if tuner.validation and not _has_learned(tuner, tuner.validation, trained):
         return Objection(
             "On held-out data, the trained model is not clearly better than a guess that ignores "

@@ -1,6 +1,5 @@
 """The samples that a recipe is judged on, and how a model does on each."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from circlet.training.recipe.effort import MANY_SAMPLES
 from circlet.training.recipe.twins import first_twins
 from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.step.runner import Runner
-from circlet.training.streaming import Scored
+from circlet.training.streaming import Scored, pieces
 
 SHARE, MOST = 0.2, 1000
 LONGEST_RUN = 8
@@ -22,13 +21,6 @@ ROWS_AT_ONCE = 64
 SHARPNESSES = np.geomspace(0.5, 8, 13)
 LEAST_PROBABILITY = 1e-4
 """A quantized one may be 0."""
-
-
-def pieces(data: Scored) -> Iterator[Batch]:
-    stride = ROWS_AT_ONCE * data.tasks.evaluate.file_batch_size
-    for chunk in data.chunks():
-        for start in range(0, chunk.samples, stride):
-            yield chunk.rows(start, start + stride)
 
 
 def has_one_label(tasks: StepTasks) -> bool:

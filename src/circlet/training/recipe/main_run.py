@@ -9,11 +9,11 @@ from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
 from circlet.training.fit.feeds import ArrayFeed
 from circlet.training.fit.loop import BestWeights, Fitting, History, accuracy_gain, is_better
+from circlet.training.recipe.chance import Scores
 from circlet.training.recipe.recipe import KEY, Recipe
 from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored
 
-Scores = Mapping[str, float]
 LOSS_ERROR = 0.5
 """The standard error of a difference in loss, times the root of the samples, as a share."""
 FEW = 15
