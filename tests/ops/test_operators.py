@@ -28,7 +28,10 @@ def cotangents_for(outputs):
 
 
 def test_every_operator_has_a_case():
-    assert {case.op for case in CASES} == set(COMPOSITES) - {"QUANTIZE"}  # tested in tests/quant
+    assert {case.op for case in CASES} == set(COMPOSITES) - {
+        "QUANTIZE",
+        "NEXT_STATE",
+    }  # tested apart
 
 
 @each_case

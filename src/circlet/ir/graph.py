@@ -9,6 +9,9 @@ from typing import Any
 from circlet.ir.tensor import Origin, Tensor
 from circlet.support.errors import ModelError
 
+NEXT_STATE = "NEXT_STATE"
+"""The operator whose second input the next call reads in the place of its first."""
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -75,13 +78,19 @@ class Graph:
         return reached
 
     def pruned(self) -> "Graph":
-        """Without the nodes that no output needs."""
+        """Without the nodes that no output needs, in this call or a later one."""
         needed = set(self.outputs)
-        kept = []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                kept.append(node)
-                needed.update(node.operands)
+        handed_on = [node for node in self.nodes if node.op == NEXT_STATE]
+        while True:
+            kept = []
+            for node in reversed(self.nodes):
+                if not needed.isdisjoint(node.outputs):
+                    kept.append(node)
+                    needed.update(node.operands)
+            later = {node.output for node in handed_on if node.inputs[0] in needed}
+            if later <= needed:
+                break
+            needed |= later
         return Graph(self.inputs, self.outputs, tuple(reversed(kept)))
 
     def with_tensors(self, replacements: Mapping[Tensor, Tensor]) -> "Graph":

@@ -25,6 +25,7 @@ from circlet.ops import (
     slicing,  # noqa: F401
     softmax,  # noqa: F401
     spectra,  # noqa: F401
+    state,  # noqa: F401
     unary,  # noqa: F401
     update,  # noqa: F401
 )

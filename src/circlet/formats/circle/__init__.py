@@ -3,7 +3,7 @@
 import logging
 
 from circlet.formats.cards import entry
-from circlet.formats.circle.adaptation import adapt
+from circlet.formats.circle.adaptation import adapt, as_written
 from circlet.formats.circle.card import has_stale_forms, with_stored_card
 from circlet.formats.circle.document import document_of, signatures_of
 from circlet.formats.circle.flatbuffer import find_unknown_fields
@@ -57,7 +57,7 @@ def encode_in_pieces(model: Model, format_name: str) -> Pieces:
         patched = patch_weights(document, updates)
         if patched is not None:
             return patched
-    return write(adapt(model, format_name), format_name, updates)
+    return write(as_written(model, format_name), format_name, updates)
 
 
 def can_gain_tensors(model: Model) -> bool:

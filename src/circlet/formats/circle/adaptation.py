@@ -14,6 +14,7 @@ from circlet.formats.circle.quantized_forms import (
     with_imported_forms,
     with_litert_forms,
 )
+from circlet.formats.circle.resources import with_variables
 from circlet.formats.circle.runtimes import SPELLINGS
 from circlet.ir import FLOAT16, FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.blocks import Store, release
@@ -295,6 +296,12 @@ def spelled_out(graph: Graph, format_name: str, lacking: Collection[str]) -> Gra
     for node in graph.nodes:
         adapter.add(node)
     return replace(graph, nodes=tuple(adapter.nodes))
+
+
+def as_written(model: Model, format_name: str) -> Model:
+    """The adapted model with its resource variables, in which form it can no longer run."""
+    adapted = adapt(model, format_name)
+    return replace(adapted, graph=with_variables(document_of(model), adapted.graph))
 
 
 def adapt(model: Model, format_name: str) -> Model:

@@ -4,10 +4,10 @@ import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from circlet.formats.circle import schema
-from circlet.ir import Array, Model, StoredSettings, Tensor
+from circlet.ir import Array, Model, Node, StoredSettings, Tensor
 from circlet.ir.blocks import Content
 from circlet.ir.tensor import Origin
 from circlet.support.errors import SettingsError, setting
@@ -16,6 +16,25 @@ Place = tuple[int, int]
 """The index of a subgraph, and of a tensor in it."""
 
 log = logging.getLogger("circlet")
+
+
+class Variable(NamedTuple):
+    """A resource variable's nodes, as the file has them."""
+
+    handle: Node
+    read: Node | None
+    assign: Node | None
+    weight: Place | None
+    """For one that is never assigned: where the initializing subgraph has its values."""
+
+
+class Resources(NamedTuple):
+    """What a load took out of a graph with resource variables."""
+
+    calls: tuple[Node, ...]
+    initializers: tuple[int, ...]
+    """The subgraphs that those call once."""
+    variables: Mapping[tuple[str, str], Variable]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +55,12 @@ class Document:
     """Constants that were taken offline or bound since. They count as if loaded so."""
     data_files: Mapping[str, int] = field(default_factory=dict)
     """The size of each file that holds external buffers, by its path."""
+    resources: Resources | None = None
+
+    @property
+    def initializers(self) -> tuple[int, ...]:
+        """They are among the loaded subgraphs, but stay in the file."""
+        return self.resources.initializers if self.resources else ()
 
     def tensor_at(self, place: Place) -> Tensor:
         """Of a loaded subgraph."""
@@ -48,11 +73,12 @@ class Document:
     def has_other_subgraphs(self) -> bool:
         """Whether any is still needed once composites are inlined."""
         entry_points = {0, *(entry.subgraphIndex for entry in self.root.signatureDefs or ())}
-        return len(self.loaded) < len(self.root.subgraphs) or entry_points != {self.main}
+        absorbed = len(self.loaded) - len(self.initializers)
+        return absorbed < len(self.root.subgraphs) or entry_points != {self.main}
 
     @property
     def has_inlined(self) -> bool:
-        return len(self.loaded) > 1
+        return len(self.loaded) > 1 + len(self.initializers)
 
     @property
     def is_circle(self) -> bool:

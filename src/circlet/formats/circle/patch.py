@@ -4,7 +4,7 @@ import io
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import IO, Any
 
@@ -224,6 +224,26 @@ def _twin_of(record: Any, candidates: list[Tensor]) -> Tensor | None:
     return None
 
 
+def _rescaled_reads(
+    document: Document, changed: Sequence[Tensor]
+) -> Iterator[tuple[Place, Tensor]]:
+    """Every subgraph that reads a quantized variable states its scales again."""
+    scaled = {origin_of(tensor).place: tensor for tensor in changed if tensor.quantization}
+    if not (document.resources and scaled):
+        return
+    variables = document.resources.variables.items()
+    weights = {key: scaled.get(each.weight) for key, each in variables if each.weight}
+    for number, subgraph in enumerate(document.root.subgraphs):
+        handles: dict[int, Tensor | None] = {}
+        for record in subgraph.operators or ():
+            options, outputs = record.builtinOptions, indices(record.outputs)[:1]
+            if hasattr(options, "sharedName"):
+                key = (text(options.container), text(options.sharedName))
+                handles |= dict.fromkeys(outputs, weights.get(key))
+            elif len(inputs := indices(record.inputs)) == 1 and (weight := handles.get(inputs[0])):
+                yield from (((number, index), replace(weight, data=None)) for index in outputs)
+
+
 def find_updates(document: Document, graph: Graph) -> Updates:
     stored = [tensor for tensor in graph.tensors if is_stored_constant(document, tensor)]
     changed = [t for t in stored if not _same_values(t, _as_loaded(document, t))]
@@ -236,8 +256,10 @@ def find_updates(document: Document, graph: Graph) -> Updates:
     if not changed:
         return updates
 
+    updates.update(_rescaled_reads(document, changed))
     sharers = defaultdict(list)
-    for tensor in stored:
+    # Other signatures read a variable itself, so their constants are no copies of it.
+    for tensor in (t for t in stored if origin_of(t).subgraph not in document.initializers):
         if (data := _as_loaded(document, tensor).data) is not None:
             sharers[address(data)].append(tensor)
     is_changed = set(changed)

@@ -4,16 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from circlet.analysis.layers import model_of
-from circlet.formats.circle import custom_options, external_buffers, schema
+from circlet.formats.circle import custom_options, external_buffers, resources, schema
 from circlet.formats.circle.document import (
     Document,
     NodeOrigin,
+    Resources,
     TensorOrigin,
     choose_subgraph,
     indices,
@@ -124,8 +126,11 @@ def read(
         main, signature = choose_subgraph(root, signature, path)
         reader = _SubgraphReader(root, buffers)
         graph, operator_numbers = reader.inlined(main)
-        document = Document(content, root, buffers, main, reader.tensors, signature)
-        settings = _read_settings(document, operator_numbers)
+        graph, places, taken_out = reader.without_variables(graph, main)
+        document = Document(
+            content, root, buffers, main, reader.tensors, signature, resources=taken_out
+        )
+        settings = _read_settings(document, [operator_numbers[place] for place in places])
     except UnsupportedError as error:
         raise UnsupportedError(f"cannot load {path}: {error}") from None
     except ModelError as error:
@@ -180,7 +185,17 @@ class _SubgraphReader:
         numbers = [index for index, group in enumerate(groups) for _ in group]
         return replace(graph, nodes=nodes), numbers
 
-    def graph(self, number: int) -> Graph:
+    def without_variables(
+        self, graph: Graph, number: int
+    ) -> tuple[Graph, Sequence[int], Resources | None]:
+        called = resources.initializers_of(self._root, number)
+        initializers = [each for each in called if each not in self._graphs]
+        for each in initializers:
+            resources.separate_first_values(self._root, each)
+        read = partial(self.graph, has_outputs=False)
+        return resources.without_variables(graph, initializers, read, self.tensors, self._names)
+
+    def graph(self, number: int, has_outputs: bool = True) -> Graph:
         if number in self._graphs:
             return self._graphs[number]
         subgraph = _item(self._root.subgraphs, number, "subgraph")
@@ -188,7 +203,7 @@ class _SubgraphReader:
         nodes = [_read_node(self._root, number, op, tensors) for op in subgraph.operators or ()]
         inputs = tuple(tensors[index] for index in indices(subgraph.inputs))
         outputs = tuple(tensors[index] for index in indices(subgraph.outputs))
-        require(outputs, "its graph has no outputs")
+        require(outputs or not has_outputs, "its graph has no outputs")
         require(len(set(inputs)) == len(inputs), "it lists an input twice")
         graph = self._graphs[number] = Graph(inputs, outputs, tuple(nodes))
         graph.verify()

@@ -121,8 +121,8 @@ def _metadata(encoder: Encoder, model: Model, before: Records, after: Records) -
         raise UnsupportedError(
             f"Circle+ settings describe the first subgraph, not signature {document.signature!r}"
         )
-    if document and document.has_inlined and settings:
-        is_new = True  # the file numbered its operators with the composites whole
+    if document and (document.has_inlined or document.resources) and settings:
+        is_new = True  # the file had its operators in another order, or its composites whole
     old = (document.root.metadata if document else None) or []
     stale = [e.name for e in old if model.restructured and e.name in STRUCTURE_TABLES]
     if stale:

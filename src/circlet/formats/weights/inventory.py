@@ -158,6 +158,9 @@ class Inventory:
     def _file_name(self, name: str) -> str:
         """With several subgraphs, it must not depend on the one that was loaded."""
         if self._circle and self.has_other_subgraphs:
+            place = place_of(self.own[name]) if name in self.own else None
+            if place and place[0] in self._circle.initializers:  # all signatures read a variable
+                return _qualified(place[0], name)
             return _qualified(self._circle.main, name)
         return name
 

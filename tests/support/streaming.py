@@ -1,0 +1,156 @@
+"""TFLite files with resource variables, and their stock runtime call by call."""
+
+import flatbuffers
+import numpy as np
+from circle_schema import circle
+
+from circlet.formats.circle import schema
+from support.circle_files import record
+from support.oracles import litert
+from support.signatures import add_code, signature
+
+
+class File:
+    """Tensors are their indices in the latest subgraph."""
+
+    def __init__(self, seed=0):
+        self.rng = np.random.default_rng(seed)
+        self.root = record("Model", version=3, buffers=[record("Buffer")], operatorCodes=[])
+        self.root.subgraphs = []
+
+    def subgraph(self, initializer=None):
+        self.graph = record("SubGraph", tensors=[], operators=[], inputs=[], outputs=[])
+        self.root.subgraphs.append(self.graph)
+        if initializer is not None:
+            self.op("CALL_ONCE", [], None, "CallOnceOptions", initSubgraphIndex=initializer)
+        return self.graph
+
+    def tensor(self, what, kind="FLOAT32", grid=None):
+        """`what` is a shape, or a constant's values."""
+        name = f"t{len(self.root.subgraphs)}_{len(self.graph.tensors)}"
+        made = record("Tensor", name=name, type=getattr(circle.TensorType.TensorType, kind))
+        made.shape = list(getattr(what, "shape", what))
+        if isinstance(what, np.ndarray):
+            made.buffer = len(self.root.buffers)
+            self.root.buffers.append(record("Buffer", data=np.frombuffer(what.tobytes(), np.uint8)))
+        if grid:
+            scales = {"scale": [grid[0]], "zeroPoint": [grid[1]]}
+            made.quantization = record("QuantizationParameters", **scales)
+        self.graph.tensors.append(made)
+        return len(self.graph.tensors) - 1
+
+    def weight(self, *shape):
+        return self.tensor(self.rng.normal(0, 0.4, shape).astype(np.float32))
+
+    def op(self, name, inputs, output, options=None, **fields):
+        outputs = [] if output is None else [output]
+        code = add_code(self.root, name)
+        made = record("Operator", opcodeIndex=code, inputs=inputs, outputs=outputs)
+        if options := options or schema.OPTIONS.get(name):
+            made.builtinOptionsType = schema.OPTIONS_TAGS[options]
+            made.builtinOptions = record(options, **fields)
+        self.graph.operators.append(made)
+        return output
+
+    def handle(self, name):
+        handle = self.tensor([], "RESOURCE")
+        return self.op("VAR_HANDLE", [], handle, "VarHandleOptions", container="", sharedName=name)
+
+    def read(self, name, *form):
+        return self.op("READ_VARIABLE", [self.handle(name)], self.tensor(*form))
+
+    def assign(self, name, value):
+        self.op("ASSIGN_VARIABLE", [self.handle(name), value], None)
+
+    def write(self, path):
+        builder = flatbuffers.Builder()
+        builder.Finish(self.root.Pack(builder), b"TFL3")
+        path.write_bytes(builder.Output())
+        return path
+
+
+def weights_in_variables(path, initialized=True):
+    """Two dense layers, whose biases and an optimizer's slot start from one tensor of zeros."""
+    f = File()
+    main = f.subgraph(2)
+    y = f.tensor([1, 6])
+    main.inputs = [y]
+    for layer in "12":
+        operands = [y, f.read(f"w{layer}", [6, 6]), f.read(f"b{layer}", [6])]
+        y = f.op("FULLY_CONNECTED", operands, f.tensor([1, 6]))
+        y = f.op("TANH", [y], f.tensor([1, 6])) if layer == "1" else y
+    main.outputs = [y]
+    other = f.subgraph(2)
+    other.inputs = [f.tensor([1, 6])]
+    other.outputs = [f.op("ADD", [other.inputs[0], f.read("slot", [6])], f.tensor([1, 6]))]
+    f.subgraph()
+    zeros = f.tensor(np.zeros(6, np.float32))
+    for name in ("b1", "slot", "b2"):
+        f.assign(name, zeros)
+    for name in ("w1", "w2") if initialized else ():
+        f.assign(name, f.weight(6, 6))
+    f.root.signatureDefs = [signature("infer", f.root, 0), signature("slot", f.root, 1)]
+    return f.write(path)
+
+
+def int8_weight_in_a_variable(path):
+    f = File()
+    main = f.subgraph(1)
+    main.inputs = [f.tensor([1, 6])]
+    weights = f.op("DEQUANTIZE", [f.read("w", [6, 6], "INT8", (0.01, 0))], f.tensor([6, 6]))
+    main.outputs = [f.op("FULLY_CONNECTED", [*main.inputs, weights, -1], f.tensor([1, 6]))]
+    f.subgraph()
+    f.assign("w", f.tensor(f.rng.integers(-127, 128, (6, 6), np.int8), "INT8", (0.01, 0)))
+    return f.write(path)
+
+
+def recurrent_cell(path, batch=1):
+    """h = tanh([h, x] W + b) from a state that is not zero, and a softmax over 3 classes."""
+    f = File()
+    main = f.subgraph(1)
+    main.inputs = [f.tensor([batch, 4])]
+    both = [f.read("h", [batch, 5]), *main.inputs]
+    joined = f.op("CONCATENATION", both, f.tensor([batch, 9]), axis=1)
+    total = f.op("FULLY_CONNECTED", [joined, f.weight(5, 9), f.weight(5)], f.tensor([batch, 5]))
+    f.assign("h", f.op("TANH", [total], f.tensor([batch, 5])))
+    operands = [f.read("h", [batch, 5]), f.weight(3, 5), f.weight(3)]
+    logits = f.op("FULLY_CONNECTED", operands, f.tensor([batch, 3]))
+    main.outputs = [f.op("SOFTMAX", [logits], f.tensor([batch, 3]), beta=1.0)]
+    f.subgraph()
+    f.assign("h", f.weight(batch, 5))
+    return f.write(path)
+
+
+def int8_delay_line(path):
+    """A dense layer, a buffer of its last three results, and a dense layer on all four."""
+    f, grid = File(), (0.03, -10)
+
+    def dense(x, scale, shape, out):
+        weights = f.tensor(f.rng.integers(-127, 128, shape, np.int8), "INT8", (0.004, 0))
+        bias = f.tensor(np.zeros(shape[0], np.int32), "INT32", (0.004 * scale, 0))
+        return f.op("FULLY_CONNECTED", [x, weights, bias], f.tensor([1, shape[0]], "INT8", out))
+
+    main = f.subgraph(1)
+    main.inputs = [f.tensor([1, 4], "INT8", (0.03, 0))]
+    parts = [f.read("past", [1, 18], "INT8", grid), dense(*main.inputs, 0.03, (6, 4), grid)]
+    window = f.op("CONCATENATION", parts, f.tensor([1, 24], "INT8", grid), axis=1)
+    ends = [f.tensor(np.int32(each), "INT32") for each in ([0, 6], [1, 18])]
+    f.assign("past", f.op("SLICE", [window, *ends], f.tensor([1, 18], "INT8", grid)))
+    main.outputs = [dense(window, grid[0], (2, 24), (0.05, 0))]
+    f.subgraph()
+    f.assign("past", f.tensor(f.rng.integers(-50, 50, (1, 18), np.int8), "INT8", grid))
+    return f.write(path)
+
+
+def call_by_call(path, recordings):
+    """LiteRT's first output for [recording, chunk, ...], with a new interpreter for each."""
+    results = []
+    for recording in recordings:
+        interpreter = litert(path)
+        given, made = interpreter.get_input_details()[0], interpreter.get_output_details()[0]
+        results.append([])
+        for chunk in recording:
+            interpreter.set_tensor(given["index"], chunk.reshape(given["shape"]))
+            interpreter.invoke()
+            results[-1].append(interpreter.get_tensor(made["index"])[0])
+    return np.array(results)
