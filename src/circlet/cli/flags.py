@@ -231,6 +231,7 @@ class StepFlags:
     class_weights: Annotated[str | None, _step(HELP["class_weights"], metavar="1,2.5")] = None
     loss_weights: Annotated[str | None, _step(HELP["loss_weights"], metavar="1,0.1")] = None
     ignore_label: Annotated[int | None, _step(HELP["ignore_label"], metavar="N")] = None
+    outputs: Annotated[str | None, _step(HELP["outputs"], metavar="NAME,...")] = None
     trainable: Annotated[str | None, _step(HELP["trainable"])] = None
     memory: Annotated[str | None, _step(HELP["memory"], metavar="SIZE")] = None
     fused_update: Annotated[bool, _step(HELP["fused_update"], "--fused-update")] = False
@@ -240,6 +241,7 @@ class StepFlags:
         """As keywords of `circlet.finetune`."""
         keywords = vars(self) | {
             "loss": loss_setting(self.loss),
+            "outputs": names_of(self.outputs),
             "fused_update": self.fused_update or None,
             "loss_weights": numbers_of("--loss-weights", self.loss_weights),
         }

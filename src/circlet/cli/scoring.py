@@ -126,6 +126,7 @@ def evaluate(
     ignore_label: Annotated[
         int | None, typer.Option(metavar="N", help=HELP["ignore_label"])
     ] = None,
+    outputs: Annotated[str | None, typer.Option(metavar="NAME,...", help=HELP["outputs"])] = None,
     top_k: Annotated[
         list[int] | None,
         typer.Option(
@@ -140,8 +141,8 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data: on its test part, if it has one."""
     loaded = circlet.load(model, signature=signature)
-    losses = flags.loss_setting(loss)
-    found = score(loaded, data, reading.parsed(), losses, top_k or (), threads, ignore_label)
+    losses, names = flags.loss_setting(loss), flags.names_of(outputs)
+    found = score(loaded, data, reading.parsed(), losses, top_k or (), threads, ignore_label, names)
     if as_json:
         show_json(found.as_json())
         return

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from circlet.analysis.tail import network_of
 from circlet.data.dataset import Dataset
 from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.names import Skipped, listed
@@ -109,6 +110,7 @@ def read_data(
     labels: LabelUse = "needed",
     ignore_label: int | None = None,
 ) -> Dataset:
+    model = model and network_of(model)
     known = known_names(model, reading.class_names)
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"expected the path of some data, not a {type(path).__name__}")

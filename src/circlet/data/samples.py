@@ -6,7 +6,7 @@ takes them, since what is right depends on the loss.
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,6 +83,16 @@ class Batches:
         except TypeError:  # a DataLoader over a stream
             self.total = 0
 
+    def left_out(self) -> frozenset[str]:
+        """The outputs for which the first batch has None."""
+        batch = self._first_given()
+        is_pair = isinstance(batch, list | tuple) and len(batch) == 2
+        return outputs_left_out(self._interface, None, batch[1] if is_pair else None)
+
+    def use(self, interface: Interface) -> None:
+        """For the same model, with other outputs left out."""
+        self._interface = interface
+
     @property
     def is_repeatable(self) -> bool:
         return not isinstance(self._source, Iterator)
@@ -110,6 +120,9 @@ class Batches:
 
     def first(self) -> Arrays:
         """It is not used up."""
+        return self._arrays(0, self._first_given())
+
+    def _first_given(self) -> Any:
         iterator = iter(self._started or self._source)
         if (batch := next(iterator, None)) is None:
             raise DataError(NO_BATCHES)
@@ -117,7 +130,7 @@ class Batches:
             self._source = itertools.chain([batch], iterator)
         elif not self.total:
             self._started = itertools.chain([batch], iterator)
-        return self._arrays(0, batch)
+        return batch
 
     def preview(self, may_start: bool) -> Iterator[Arrays]:
         """All of a list, the start of a loader, and one batch of what may not come again."""
@@ -133,23 +146,64 @@ Samples = Arrays | Batches
 """A data set for one model. The rows of `Arrays` can be read in any order."""
 
 
+def outputs_left_out(interface: Interface, x: Any, y: Any) -> frozenset[str]:
+    """The names of those whose target is None. What has passed the door leaves out no others."""
+    offered = interface.offered_outputs
+    if isinstance(x, Arrays):
+        return interface.left_out
+    if len(offered) < 2:
+        return frozenset()
+    if isinstance(x, Batches):
+        return x.left_out()
+    if not isinstance(y, list | tuple | Mapping) or len(y) != len(offered):
+        return frozenset()
+    pairs = zip(offered, one_each(y, offered, "output"), strict=True)
+    names = frozenset(output.name for output, target in pairs if target is None)
+    if len(names) == len(offered):
+        raise DataError("every target is None, so there is no loss")
+    return names
+
+
+def _with_gaps(interface: Interface, targets: list[Array]) -> list[Array | None]:
+    """As a caller gives them, with None for each output that is left out."""
+    filled: list[Array | None] = list(targets)
+    for index, output in enumerate(interface.offered_outputs):
+        if output.name in interface.left_out:
+            filled.insert(index, None)
+    return filled
+
+
+def _given_targets(interface: Interface, y: Any) -> list[Any]:
+    """Without the None of each output that is left out."""
+    offered = interface.offered_outputs
+    given = one_each(y, offered, "output")
+    if len(offered) == 1:
+        return given
+    for output, target in zip(offered, given, strict=True):
+        if (target is None) != (output.name in interface.left_out):
+            raise DataError(
+                f"the target for {output.name!r} must be None in all of the data, or in none of it"
+            )
+    return [target for target in given if target is not None]
+
+
 def as_arrays(interface: Interface, x: Any, y: Any = None, role: str | None = None) -> Arrays:
     """From a lone array, a list of them or a dict by name, for the inputs and for the targets.
 
     `role` names a `y` that holds something else than labels, and so cannot be left out.
     """
     if isinstance(x, Arrays):  # it may have been made for another model
-        return replace(
-            as_arrays(interface, x.inputs, x.targets or None), leading_target=x.leading_target
-        )
+        y = _with_gaps(interface, x.targets) if x.targets else None
+        return replace(as_arrays(interface, x.inputs, y), leading_target=x.leading_target)
     inputs = interface.shape_inputs(x)
     if y is None and role is None:
         return Arrays(inputs, [])
     outputs = interface.real_outputs
-    given = zip(one_each(y, outputs, "output"), interface.target_labels, strict=True)
+    given = zip(_given_targets(interface, y), interface.target_labels, strict=True)
     targets = [as_numbers(value, role or label) for value, label in given]
     if len(outputs) > 1 and isinstance(y, Mapping):
-        return Arrays(inputs, targets, [output.name for output in outputs].index(next(iter(y))))
+        leading = next(name for name in y if name not in interface.left_out)
+        return Arrays(inputs, targets, [output.name for output in outputs].index(leading))
     return Arrays(inputs, targets)
 
 
@@ -197,6 +251,17 @@ def as_samples(interface: Interface, x: Any, y: Any = None) -> Samples:
     if isinstance(x, Batches):
         return x
     return Batches(interface, x) if y is None and _is_batches(x) else as_arrays(interface, x, y)
+
+
+def as_samples_for(
+    interface: Interface, x: Any, y: Any, leaving_out: Callable[[frozenset[str]], Interface]
+) -> Samples:
+    """As `as_samples`, for the interface that goes without the outputs whose target is None."""
+    given = Batches(interface, x) if y is None and _is_batches(x) else x
+    interface = leaving_out(outputs_left_out(interface, given, y))
+    if isinstance(given, Batches) and given is not x:
+        given.use(interface)
+    return as_samples(interface, given, y)
 
 
 def _are_inputs(interface: Interface, given: Any) -> bool:

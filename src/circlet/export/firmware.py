@@ -94,11 +94,11 @@ class Firmware:
             and not tasks.terms[0].takes_indices
         ):
             raise UnsupportedError("an export can ignore class indices, but not probabilities")
-        predicting = tasks.predict_within_batch
+        predicting = spec.predict_within_batch(tasks)
         self.train, self.predict = (planner.program(task, 1) for task in (tasks.train, predicting))
         self.target, self.layout = target, spec.layout
-        model, results = spec.model, predicting.graph.outputs
-        self.signature = Signature(model.inputs, model.outputs, tasks, results)
+        ends = spec.model.inputs, spec.interface.real_outputs, spec.predicted.model.outputs
+        self.signature = Signature(*ends, tasks, predicting.graph.outputs)
         self.block = WeightsBlock([self.train, self.predict], self.plan.weight_bytes)
 
         self.state_start = self.target.control_bytes

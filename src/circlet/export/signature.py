@@ -10,7 +10,7 @@ import numpy as np
 from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
 from circlet.export.flash import Tables
-from circlet.ir import BOOL, FLOAT32, Shape, Tensor, is_byte
+from circlet.ir import BOOL, FLOAT32, Shape, Tensor
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.objective import StepTasks
 
@@ -77,10 +77,12 @@ class Signature:
     def __init__(
         self,
         inputs: Sequence[Tensor],
+        reals: Sequence[Tensor],
         outputs: Sequence[Tensor],
         tasks: StepTasks,
         results: Sequence[Tensor],
     ) -> None:
+        """The `reals` have targets, and the `outputs` are what a prediction gives."""
         file_batch = tasks.train.file_batch_size
         self.samples = 1 if tasks.forward.can_pad else file_batch
         self.copies = file_batch // self.samples
@@ -99,7 +101,6 @@ class Signature:
 
         data = tasks.train.graph.inputs
         self.inputs = [argument("input", i, len(inputs), t, data[i]) for i, t in enumerate(inputs)]
-        reals = [tensor for tensor in outputs if tensor.dtype == FLOAT32 or is_byte(tensor)]
         self.targets = [
             argument(
                 "label" if term.takes_indices else "target",

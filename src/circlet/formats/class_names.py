@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from circlet.analysis.logits import endings, score_count
+from circlet.analysis.tail import without_tail
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.support.errors import SettingsError
@@ -52,7 +53,8 @@ def fitting_names(
     """From another tool's list, which has a name for each score, and may repeat or omit some."""
     count = class_count(model)
     if len(listed) == 1 and count == 2 and score_count(model.graph) == 1:
-        if endings(model.graph)[model.outputs[0]] != "squashed":
+        graph = without_tail(model.graph)
+        if endings(graph)[graph.outputs[0]] != "squashed":
             return None  # it may name a quantity
         listed = ["", *listed]
     if len(listed) != count:

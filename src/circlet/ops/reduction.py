@@ -159,7 +159,7 @@ def _define_reduction(name: str, reduce: Callable[..., Tensor], **traits: Any) -
 
 
 def _define_search(name: str, function: str) -> None:
-    @composite(name, chooses=True, scaling="own")
+    @composite(name, chooses=True, seeks_least=function == "minimum", scaling="own")
     def decompose(
         g: Builder, x: Tensor, axis: Tensor, *, output_type: np.dtype[Any] = INT32
     ) -> Tensor:

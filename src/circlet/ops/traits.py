@@ -101,6 +101,10 @@ class Traits:
     """It turns logits into probabilities."""
     chooses: bool = False
     """It gives the index of the best score."""
+    seeks_least: bool = False
+    """To it, the lowest score is the best."""
+    shortlists: bool = False
+    """It keeps a few of its candidates, by their scores."""
     applies_activation: bool = False
     """Every runtime applies a clamp that is fused into it."""
 

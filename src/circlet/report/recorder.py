@@ -4,17 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from circlet.data.samples import as_samples
 from circlet.ir import Model
 from circlet.report.json_log import writable_path
 from circlet.report.run import Evaluation, RunRecord, StepLog
-from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError
 from circlet.support.files import PathLike, atomic_write
 from circlet.training.fit.callbacks import Callback
 from circlet.training.metrics import ALL, checked_class_names, scores_by_output
-from circlet.training.trainer import Trainer, score_like
+from circlet.training.trainer import Trainer, interface_like, score_like
 
 History = Mapping[str, Sequence[float]]
 
@@ -41,7 +39,7 @@ class Report(Callback):
         self._trainer, self._scored_on = trainer, str(scored_on)
         self._class_names = checked_class_names(class_names)
         self._first_model = trainer.model
-        self._samples = as_samples(Interface(self._first_model), x, y).repeatable()
+        self._samples = trainer._samples(x, y).repeatable()
         self._before = self._score()
         self._steps = StepLog()
 
@@ -98,7 +96,8 @@ class Report(Callback):
             scores = trainer.evaluate(self._samples, metrics=ALL)
         else:
             scores = score_like(trainer, model, self._samples, metrics=ALL)
-        outputs = scores_by_output(model or self._first_model, scores, self._class_names)
+        interface = interface_like(trainer, model or self._first_model)
+        outputs = scores_by_output(interface, scores, self._class_names)
         return Evaluation(scores, outputs)
 
     def _settings(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """How batches of any size map onto the shapes that a model file declares."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.obstacles import describe_obstacles, find_obstacles
+from circlet.analysis.tail import is_real
 from circlet.compiler.graph.vmap import samples_are_independent
-from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor, is_byte
+from circlet.ir import Array, Graph, Model, Shape, Tensor, is_byte
 from circlet.ir.dtypes import from_words
 from circlet.ir.model import check_is_model
 from circlet.ops import Builder
@@ -21,10 +22,6 @@ from circlet.runtime import arrays
 from circlet.support.errors import DataError, ModelError, SettingsError, UnsupportedError, setting
 
 Shapes = tuple[Shape, ...]
-
-
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.dtype == FLOAT32 or is_byte(tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +40,9 @@ class Forward:
         translator = Translator(g, Simulation())
         return g.graph(self.graph.inputs, [translator.real(each) for each in self.graph.outputs])
 
-    def real_part(self) -> "Forward":
+    def real_part(self, left_out: Collection[int] = ()) -> "Forward":
         """Without the integer and bool outputs, and with the quantized ones as floats."""
-        kept = [i for i, tensor in enumerate(self.graph.outputs) if _is_real(tensor)]
+        kept = [i for i, t in enumerate(self.graph.outputs) if is_real(t) and i not in left_out]
         if not kept:
             raise UnsupportedError("the model has no float output, so it has no gradient")
         whole = self.with_real_outputs()
@@ -60,7 +57,12 @@ class Interface:
     one run is one sample.
     """
 
-    def __init__(self, model: Model, bounds: Mapping[str, Sequence[int]] | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        bounds: Mapping[str, Sequence[int]] | None = None,
+        left_out: frozenset[str] = frozenset(),
+    ) -> None:
         check_is_model(model)
         if obstacles := find_obstacles(model.graph):
             raise UnsupportedError(f"{model.label} cannot run: {describe_obstacles(obstacles)}")
@@ -72,8 +74,11 @@ class Interface:
         self.file_batch_size = max(math.prod(firsts.pop()), 1) if has_batch else 1
         self.input_samples = tuple(self._sample_shape(tensor) for tensor in model.inputs)
         self.input_labels = [f"input {tensor.name!r}" for tensor in model.inputs]
-        self.real_outputs = outputs = [tensor for tensor in model.outputs if _is_real(tensor)]
-        """The outputs that can have a loss or a cotangent."""
+        self.offered_outputs = [tensor for tensor in model.outputs if is_real(tensor)]
+        """Those that can have a loss or a cotangent."""
+        self.left_out = left_out
+        """The names of those for which the data has None."""
+        self.real_outputs = outputs = [t for t in self.offered_outputs if t.name not in left_out]
         self.target_labels = [
             "y" if len(outputs) == 1 else f"y for output {tensor.name!r}" for tensor in outputs
         ]
@@ -138,7 +143,7 @@ class Interface:
                 if self.file_batch_size > 1 and tensor.shape[:1] != (self.file_batch_size,):
                     raise ModelError(f"{tensor.name!r} is {tensor.shape}, not as declared")
             for declared, tensor in zip(self.model.outputs, graph.outputs, strict=True):
-                if _is_real(declared) != _is_real(tensor):
+                if is_real(declared) != is_real(tensor):
                     raise ModelError(f"{declared.name!r} is {tensor.dtype}, not as declared")
         except ModelError as error:
             if samples == self.input_samples:

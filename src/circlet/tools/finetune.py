@@ -22,7 +22,7 @@ from circlet.support.errors import SettingsError, named_errors, setting
 from circlet.support.files import PathLike, write_or_rescue
 from circlet.support.text import format_metrics
 from circlet.tools.biases import with_head_and_biases
-from circlet.tools.inputs import Head, Reading, labelled_data, path_of
+from circlet.tools.inputs import Head, Reading, labelled_data, path_of, without_missing_targets
 from circlet.tools.run_files import RunFiles, path_to_write
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
 from circlet.training.fit.loop import History
@@ -42,6 +42,7 @@ from circlet.training.recipe.tuner import Tuner, Wishes
 from circlet.training.recipe.unlabelled import without_unlabelled
 from circlet.training.settings import Settings, Trainable, resolve_settings
 from circlet.training.step.losses import ClassWeights
+from circlet.training.step.outputs import for_kept_outputs, say_where_it_ends, training_interface
 from circlet.training.step.plan import Plan as Plan
 from circlet.training.trainer import score_like
 
@@ -129,6 +130,7 @@ def finetune(
     class_weights: ClassWeights | None = None,
     loss_weights: Sequence[float] | None = None,
     ignore_label: int | None = None,
+    outputs: Sequence[str] | None = None,
     trainable: Trainable | None = None,
     memory: int | str | None = None,
     fused_update: bool | None = None,
@@ -179,6 +181,12 @@ def finetune(
         path_to_write("log", log),
     )
     start = with_head_and_biases(original, head.applied, trainable, files.checkpoint)
+    kept, data = without_missing_targets(start, outputs, data)
+    if kept is not outputs:
+        offered = training_interface(start, outputs).offered_outputs
+        left_out = frozenset(each.name for each in offered).difference(kept or ())
+        interface = training_interface(start, outputs, left_out=left_out)
+        loss, loss_weights = (for_kept_outputs(interface, each) for each in (loss, loss_weights))
     settings = resolve_settings(
         start,
         batch_size=batch_size,
@@ -192,6 +200,7 @@ def finetune(
         class_weights=class_weights,
         loss_weights=loss_weights,
         ignore_label=ignore_label,
+        outputs=kept,
         trainable=trainable,
         memory=memory,
         fused_update=fused_update,
@@ -203,7 +212,10 @@ def finetune(
         settings = run_settings(start, settings, files.checkpoint)
     files.check(original, start)
 
-    dataset = labelled_data(data, start, reading, ignore_label=settings.ignore_label)
+    say_where_it_ends(start, settings.outputs)
+    dataset = labelled_data(
+        data, start, reading, ignore_label=settings.ignore_label, outputs=settings.outputs
+    )
     start = head.named(start, dataset)
     dataset = without_unlabelled(dataset, start, settings)
     augment = Augment(flip, shift, noise) if flip is not None or shift or noise else None

@@ -4,7 +4,7 @@ Nothing that a tool writes may replace one of these.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.logits import score_count
+from circlet.analysis.tail import Names, network_of
 from circlet.data import Dataset, Split
 from circlet.data.dataset import IGNORED
 from circlet.data.labels import in_models_order, known_names, with_indices
@@ -20,9 +21,9 @@ from circlet.data.loader import Reading as Reading
 from circlet.data.names import listed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
 from circlet.data.readers.photos import is_photo_by_name
-from circlet.data.samples import as_split
+from circlet.data.samples import as_split, outputs_left_out
 from circlet.data.scaling import card_for
-from circlet.formats.class_names import name_key, with_class_names
+from circlet.formats.class_names import class_count, name_key, with_class_names
 from circlet.ir import Model
 from circlet.ir.model import files_of
 from circlet.runtime.interface import Interface
@@ -30,6 +31,7 @@ from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_spares
 from circlet.tools.heads import add_head, replace_head
+from circlet.training.step.outputs import normal_outputs, training_interface
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,10 @@ class Head:
                 "classes; list them in its order, and then the new ones, with "
                 f"{setting('class_names', ...)}"
             )
-        return replace(model, card=data.completing(model.card))
+        card = data.completing(model.card)
+        if card.class_names and len(card.class_names) != class_count(model):  # of other outputs
+            card = card.with_class_names(model.class_names)
+        return replace(model, card=card)
 
 
 def with_given_names(model: Model, names: Sequence[str] | None) -> Model:
@@ -85,14 +90,39 @@ def path_of(given: object) -> Path | None:
     return Path(given) if isinstance(given, str | os.PathLike) else None
 
 
+def network_for_data(model: Model, outputs: Names) -> Model:
+    """The model's class names are not those of outputs with another number of classes."""
+    network = network_of(model, None if outputs is None else normal_outputs(outputs))
+    if outputs is None or class_count(network) == class_count(model):
+        return network
+    return replace(network, card=model.card.with_class_names(None))
+
+
+def without_missing_targets(model: Model, outputs: Names, data: Any) -> tuple[Names, Any]:
+    """A pair (x, y) with None for some outputs becomes the names of the others, and their data."""
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        return outputs, data
+    interface = training_interface(model, outputs)
+    (x, y), left_out = data, outputs_left_out(interface, *data)
+    if not left_out:
+        return outputs, data
+    kept = [each.name for each in interface.offered_outputs if each.name not in left_out]
+    if isinstance(y, Mapping):
+        return kept, (x, {name: target for name, target in y.items() if target is not None})
+    targets = [target for target in y if target is not None]
+    return kept, (x, targets if len(kept) > 1 else targets[0])
+
+
 def labelled_data(
     given: Any,
     model: Model,
     reading: Reading,
     needs_labels: bool = True,
     ignore_label: int | None = None,
+    outputs: Names = None,
 ) -> Dataset:
     """A path, a Dataset or a pair (x, y), with the model's class indices for labels."""
+    model = network_for_data(model, outputs)
     labels: LabelUse = "needed" if needs_labels else "optional"
     if path_of(given):
         return read_data(given, model, reading, labels, ignore_label)

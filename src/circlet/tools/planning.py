@@ -38,6 +38,11 @@ def _trainer_arguments(model: Model, step: Mapping[str, Any]) -> dict[str, Any]:
     return others | {"optimizer": optimizer}
 
 
+def _labelled(data: Path, model: Model, reading: Reading, step: Mapping[str, Any]) -> Dataset:
+    keywords = {name: step.get(name) for name in ("ignore_label", "outputs")}
+    return labelled_data(data, model, reading, True, **keywords)
+
+
 def plan_step(
     model: Model,
     step: Mapping[str, Any],
@@ -54,7 +59,7 @@ def plan_step(
         check_output(plot, model, data)
     training = None
     if data:
-        dataset = labelled_data(data, model, reading, ignore_label=step.get("ignore_label"))
+        dataset = _labelled(data, model, reading, step)
         training = dataset.for_training()
     return plan(model, data=training, **keywords, **_trainer_arguments(model, step))
 
@@ -93,7 +98,7 @@ def export_step(
     for earlier in exported_files(output):
         check_output(earlier, model, data, weights=[weights])
     if data:
-        dataset = labelled_data(data, model, reading, ignore_label=step.get("ignore_label"))
+        dataset = _labelled(data, model, reading, step)
         model = head.named(model, dataset)
         keywords["data"] = dataset.for_training()
         keywords["validation"] = dataset.for_evaluation() if dataset.test else None

@@ -15,6 +15,7 @@ from circlet.support.files import atomic_write, check_writable
 from circlet.tools.inputs import Reading, check_output, labelled_data
 from circlet.training.metrics import ALL, evaluate, numbered, scalars, scores_by_output
 from circlet.training.metrics import OutputScores as OutputScores
+from circlet.training.step.outputs import training_interface
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,24 @@ def score(
     top_k: Sequence[int] = (),
     threads: int | None = None,
     ignore_label: int | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> Evaluation:
     """Every metric, on the data's test part if it has one."""
-    data = labelled_data(path, model, reading, ignore_label=ignore_label)
+    data = labelled_data(path, model, reading, ignore_label=ignore_label, outputs=outputs)
     split = data.for_evaluation()
     metrics = [*(f"top_{k}" for k in top_k), ALL]
     with named_errors(path):
-        scores = evaluate(model, *split, loss, threads, metrics=metrics, ignore_label=ignore_label)
+        scores = evaluate(
+            model,
+            *split,
+            loss,
+            threads,
+            metrics=metrics,
+            ignore_label=ignore_label,
+            outputs=outputs,
+        )
     named = replace(model, card=model.card.with_class_names(data.class_names))
-    return Evaluation(scores, scores_by_output(named, scores))
+    return Evaluation(scores, scores_by_output(training_interface(named, outputs), scores))
 
 
 def save_outputs(

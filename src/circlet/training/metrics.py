@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import StateLayout
-from circlet.data.samples import Samples, as_arrays
+from circlet.data.samples import Samples, as_arrays, outputs_left_out
 from circlet.ir import Array, Model
 from circlet.ir.model import require_weights
 from circlet.kernels import host_target
@@ -21,6 +21,7 @@ from circlet.support.errors import BudgetError, SettingsError
 from circlet.training.step.ignoring import IGNORED, has_ignored, normal_ignore_label, with_factors
 from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
 from circlet.training.step.objective import Batch, Objective, StepTasks, TaskBuilder
+from circlet.training.step.outputs import for_kept_outputs, training_interface
 from circlet.training.step.targets import Targets
 from circlet.training.streaming import Scored, kept_counts, pieces, take_scored
 
@@ -309,9 +310,12 @@ def evaluate(
     loss_weights: Sequence[float] | None = None,
     metrics: Metrics = None,
     ignore_label: int | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """A model's mean loss, a classifier's accuracy, and any other `metrics`, such as "top_5"."""
-    interface = Interface(model)
+    interface = training_interface(model, outputs)
+    if left_out := outputs_left_out(interface, x, y):
+        interface = Interface(interface.model, left_out=left_out)
     samples = as_arrays(interface, x, y)
     objective = scoring_objective(interface, loss, loss_weights, ignore_label)
     return evaluate_within(None, objective, samples, threads, metrics)
@@ -324,8 +328,9 @@ def scoring_objective(
     ignore_label: int | None,
 ) -> Objective:
     """One in which nothing trains."""
+    factors = None if loss_weights is None else weight_list("loss_weights", loss_weights)
     weighting = Weighting(
-        loss_weights=None if loss_weights is None else weight_list("loss_weights", loss_weights),
+        loss_weights=for_kept_outputs(interface, factors),
         ignore_label=None if ignore_label is None else normal_ignore_label(ignore_label),
     )
     builder = TaskBuilder(interface, Variables(), StateLayout(), None, weighting)
@@ -374,10 +379,10 @@ def checked_class_names(names: Any) -> list[str] | None:
 
 
 def scores_by_output(
-    model: Model, scores: Mapping[str, Any], class_names: Sequence[str] | None = None
+    interface: Interface, scores: Mapping[str, Any], class_names: Sequence[str] | None = None
 ) -> list[OutputScores]:
     """Names, by default the model's, go to the one output with that many classes."""
-    outputs = Interface(model).real_outputs
+    model, outputs = interface.model, interface.real_outputs
     groups: list[dict[str, Any]] = [{} for _ in outputs]
     for key, value in scores.items():
         if key not in OF_THE_WHOLE:

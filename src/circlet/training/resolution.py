@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from circlet.data.samples import Arrays, Samples, as_arrays
+from circlet.data.samples import Arrays, Samples, as_arrays, outputs_left_out
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.kernels import Target, host_target
@@ -64,6 +64,7 @@ def resolve(
     spec = specify(model, settings)
     if sample is None:
         return spec
+    spec = spec.leaving_out(outputs_left_out(spec.interface, *sample))
     arrays = as_arrays(spec.interface, *sample)
     spec = decided_by(spec, arrays, target or host_target())
     tasks = take_data(spec.objective, arrays).tasks

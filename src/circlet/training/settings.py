@@ -19,6 +19,7 @@ from circlet.support.errors import SettingsError, setting
 from circlet.training.optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, optimizer_class
 from circlet.training.step.ignoring import IGNORED, normal_ignore_label
 from circlet.training.step.losses import BALANCED, ClassWeights, normal_class_weights, weight_list
+from circlet.training.step.outputs import normal_outputs
 
 REDUCTIONS = ("mean", "sum")
 Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.PathLike[str]
@@ -125,6 +126,12 @@ class Settings:
         f"A label to leave out of the loss and the metrics, as {IGNORED} always is.",
         normal_ignore_label,
     )
+    outputs: tuple[str, ...] | None = _setting(
+        None,
+        "The tensors that the targets are for. By default, the model's outputs, or what its tail "
+        "reads.",
+        normal_outputs,
+    )
     input_shapes: Mapping[str, Sequence[int]] | None = _setting(
         None, "The largest shapes of inputs with unknown sizes, by name."
     )
@@ -170,6 +177,7 @@ class SettingArguments(TypedDict, total=False):
     class_weights: ClassWeights | None
     loss_weights: Sequence[float] | None
     ignore_label: int | None
+    outputs: Sequence[str] | None
     input_shapes: Mapping[str, Sequence[int]] | None
     seed: int | None
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from circlet.data.augmentation import Hook
-from circlet.data.samples import Samples, as_arrays, as_samples
+from circlet.data.samples import Samples, as_arrays, as_samples, as_samples_for, outputs_left_out
 from circlet.data.splits import with_validation
 from circlet.formats.checkpoints import write_checkpoint
 from circlet.formats.weights import bind
@@ -34,6 +34,7 @@ from circlet.training.fit.resumption import (
     read_into_trainer,
     run_settings,
     with_run_settings,
+    with_saved_outputs,
 )
 from circlet.training.fit.run_folder import folder_path
 from circlet.training.metrics import Metrics, evaluate_within, scoring_objective
@@ -48,6 +49,7 @@ from circlet.training.settings import (
     shows_settings,
 )
 from circlet.training.state import copies
+from circlet.training.step.outputs import training_interface
 from circlet.training.step.plan import Plan, check_budget, plan_step, planner_for
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec
@@ -118,6 +120,12 @@ class Trainer:
     def _decide(self, sample: Samples, may_start: bool = True) -> Runner:
         return self._go_on_with(decided_by(self._runner.spec, sample, self._target, may_start))
 
+    def _leaving_out(self, names: frozenset[str]) -> Interface:
+        return self._go_on_with(self._runner.spec.leaving_out(names)).spec.interface
+
+    def _samples(self, x: Any, y: Any) -> Samples:
+        return as_samples_for(self._runner.spec.interface, x, y, self._leaving_out)
+
     @contextlib.contextmanager
     def _keeping_spec_on_failure(self) -> Iterator[None]:
         """A call that fails before its first step has not changed what trains, or how."""
@@ -178,13 +186,16 @@ class Trainer:
     def prepare(self, x: Any, y: Any = None) -> None:
         """Check the data as `fit` does, and let it decide what the settings leave to it."""
         with self._lock, self._keeping_spec_on_failure():
-            samples = as_samples(self._runner.spec.interface, x, y)
+            samples = self._samples(x, y)
             take_fitting_data(self._decide(samples, may_start=False), samples, None, False, None)
 
     def step(self, x: Any, y: Any = None) -> float:
         """Update the weights once, from all the samples given. Returns the loss from before."""
         with self._lock:
             runner = self._runner
+            if len(runner.spec.interface.offered_outputs) > 1:
+                self._leaving_out(outputs_left_out(runner.spec.interface, x, y))
+                runner = self._runner
             if not runner.spec.assumed:
                 return runner.step(x, y)
             runner.spec.require("class_weights")
@@ -195,6 +206,7 @@ class Trainer:
         """Time each kernel over `steps` steps on the first batch of the data. Nothing changes."""
         steps = whole_number("steps", steps, 1)
         with self._lock:
+            self._leaving_out(outputs_left_out(self._chosen.spec.interface, x, y))
             spec = self._chosen.spec
             data = take_data(spec.objective, as_arrays(spec.interface, x, y))
             rows = np.arange(min(spec.settings.batch_size, data.samples))
@@ -241,8 +253,8 @@ class Trainer:
         with self._lock, self._keeping_spec_on_failure():
             if folder:
                 self._held = with_run_settings(self._runner, folder)
+            samples = self._samples(x, y)
             interface, seed = self._runner.spec.interface, self.settings.seed
-            samples = as_samples(interface, x, y)
             samples, validation = with_validation(interface, samples, validation, seed)
             check_feed(samples, epochs, augment)
             runner, shuffle = self._decide(samples, may_start=epochs > 0), bool(shuffle)
@@ -275,8 +287,8 @@ class Trainer:
     def evaluate(self, x: Any, y: Any = None, *, metrics: Metrics = None) -> dict[str, Any]:
         """As `circlet.evaluate`, with the current weights."""
         with self._lock:
-            spec = self._runner.spec
-            scored = take_scored(spec.objective, as_samples(spec.interface, x, y))
+            samples = self._samples(x, y)
+            scored = take_scored(self._runner.spec.objective, samples)
             return self._runner.evaluate(scored, metrics)
 
     def get_weights(self) -> dict[str, Array]:
@@ -329,13 +341,19 @@ class Trainer:
     def load_checkpoint(self, path: PathLike) -> None:
         """Load a checkpoint of any format, or the newest sound one of a folder; all or nothing."""
         with self._lock, self._keeping_spec_on_failure():
-            spec = self._runner.spec
+            spec = with_saved_outputs(self._runner.spec, Path(path))
             if "trainable" in spec.assumed:  # the checkpoint brings the choice back
                 trainable = run_settings(spec.model, spec.settings, Path(path)).trainable
                 spec = spec.with_settings(replace(spec.settings, trainable=trainable))
                 spec.require("trainable")
             spec, snapshot = read_fitting(spec, partial(read_into_trainer, path))
             self._go_on_with(spec).state.restore(snapshot, spec.settings.seed)
+
+
+def interface_like(trainer: Trainer, model: Model) -> Interface:
+    """For another model, with the outputs that the trainer has targets for."""
+    spec = trainer._spec()
+    return training_interface(model, spec.settings.outputs, left_out=spec.interface.left_out)
 
 
 def score_like(
@@ -350,7 +368,7 @@ def score_like(
     largest = max((tensor.size for tensor in model.parameters.values()), default=0)
     taken = plan.state_bytes + plan.weight_bytes + largest * FLOAT32.itemsize
     memory = max(plan.ram_bytes - taken, SPARE_BYTES)
-    interface = Interface(model)
+    interface = interface_like(trainer, model)
     samples = as_samples(interface, x, y)
     trainer._release_memory()
     objective = scoring_objective(interface, losses, weights, settings.ignore_label)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlet.analysis.tail import Names
 from circlet.formats.checkpoints import Best, CheckpointSpec, Run, Setup, Snapshot
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.blocks import byte_blocks, holds_everywhere
@@ -24,8 +25,9 @@ from circlet.support.files import PathLike
 from circlet.training.fit.run_folder import CheckpointFolder, read_file_or_folder, saved_setup
 from circlet.training.optimizers import Adam, RelativeAdam
 from circlet.training.select.selection import VERSION_1, select, terms_of, trained_tensors
-from circlet.training.settings import Settings, Trainable, with_saved_settings
+from circlet.training.settings import CHECKPOINT, Settings, Trainable, with_saved_settings
 from circlet.training.state import State
+from circlet.training.step.outputs import normal_outputs
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec
 from circlet.training.streaming import Data
@@ -47,17 +49,31 @@ def run_settings(model: Model, settings: Settings, source: Path) -> Settings:
     try:
         settings = with_saved_settings(model, settings, saved.settings)
         for trainable in (settings.trainable, as_in_version_1(model, settings.trainable)):
-            if _fits(model, trainable, saved):
+            if _fits(model, trainable, settings.outputs, saved):
                 return replace(settings, trainable=trainable)
     except SettingsError:
         pass  # it is some other model's run, and loading it will say so
     return settings
 
 
-def _fits(model: Model, trainable: Trainable, saved: Setup) -> bool:
+def with_saved_outputs(spec: StepSpec, source: Path) -> StepSpec:
+    """A checkpoint brings back the outputs that it trained against, unless others are named."""
+    saved = saved_setup(source) if spec.settings.outputs is None else None
+    if saved is None or saved.settings.get("outputs") is None:
+        return spec
+    try:
+        outputs = normal_outputs(saved.settings["outputs"])
+        sources = {**spec.settings.sources, "outputs": CHECKPOINT}
+        return spec.with_settings(replace(spec.settings, outputs=outputs, sources=sources))
+    except SettingsError:
+        return spec  # it is some other model's, and loading it will say so
+
+
+def _fits(model: Model, trainable: Trainable, outputs: Names, saved: Setup) -> bool:
     def names(terms: Trainable) -> list[str]:
         try:
-            return [tensor.name for tensor in trained_tensors(select(model, terms, checks=False))]
+            selection = select(model, terms, checks=False, outputs=outputs)
+            return [tensor.name for tensor in trained_tensors(selection)]
         except SettingsError:
             return []
 
@@ -162,6 +178,10 @@ class Resumption:
             # The same command must still be accepted once the run has moved on from these weights.
             run = replace(run, start=run.start or held, joined=held)
 
+        if snapshot.settings.get("outputs") != spec.settings.as_dict()["outputs"]:
+            raise CheckpointError(
+                f"{folder.path} belongs to a run against other outputs; use another folder"
+            )
         if _has_work_left(snapshot, run, epochs, folder.path):
             own = {"shuffle": shuffle, "seed": spec.settings.seed}
             _warn_of_changes(snapshot, runner.settings_in_effect() | own)

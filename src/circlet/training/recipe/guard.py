@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlet.analysis.tail import network_of
 from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
@@ -80,7 +81,8 @@ def _rivals(original: Model, tuner: Tuner) -> dict[str, Model]:
     start, name = tuner.first_model, original.label
     if not tuner.has_new_head:
         return {name: start}
-    shapes = [[tensor.shape for tensor in model.outputs] for model in (original, start)]
+    networks = (network_of(model, tuner.settings.outputs) for model in (original, start))
+    shapes = [[tensor.shape for tensor in network.outputs] for network in networks]
     return ({name: original} if shapes[0] == shapes[1] else {}) | {"the blank head": start}
 
 

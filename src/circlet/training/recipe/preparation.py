@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from circlet.analysis.tail import network_of
 from circlet.data import Dataset, Split
 from circlet.data.samples import as_arrays
 from circlet.data.splits import split
@@ -24,6 +25,7 @@ from circlet.training.recipe.hold_out import SHARE, has_one_label
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.recipe.tuner import Tuner, Wishes
 from circlet.training.settings import AUTO, DEFAULT, Settings, arguments_of
+from circlet.training.step.outputs import training_interface
 
 log = logging.getLogger("circlet")
 
@@ -85,7 +87,10 @@ class Preparation:
         labelled = training if has_one_label(tuner.data.tasks) else None
         del tuner  # its arena would count against the budget
         options = {"seed": self._seed, "threads": self.threads, "memory": self.settings.memory}
-        absence = Absence.of(absent, self.original, self.start, labelled, **options)
+        original, start = (
+            network_of(m, self.settings.outputs) for m in (self.original, self.start)
+        )
+        absence = Absence.of(absent, original, start, labelled, **options)
         absence = absence.kept_in(self.folder, bool(recipe)) if self.folder else absence
         if absence.rehearsal:
             training = Split(*absence.rehearsal.joined(*training))
@@ -127,7 +132,7 @@ class Preparation:
         settings = self.settings
         if not self._chooses_rate:
             return self._taking(settings, training, searches=False)
-        interface = Interface(self.start)
+        interface = training_interface(self.start, settings.outputs)
         with self._naming_data():
             settings = _for_a_search(settings, interface, as_arrays(interface, *training).count)
         try:
@@ -141,7 +146,7 @@ class Preparation:
         def taking(trainable: str) -> Tuner:
             return self._taking(replace(settings, trainable=trainable), training, searches=True)
 
-        if not blank_classes(head_of(self.start)).any():
+        if not blank_classes(head_of(network_of(self.start, settings.outputs))).any():
             return taking(AUTO)
         # A new head has to train whole, or some classes would never be answered.
         try:

@@ -62,7 +62,8 @@ class Tuner(Trainer):
         self.is_resumed = is_resumed
         self.first_model = self._runner.spec.model
         self.samples = as_arrays(self._runner.spec.interface, *training)
-        spec, head = self._decide(self.samples).spec, head_start.head_of(self.first_model)
+        spec = self._decide(self.samples).spec
+        head = head_start.head_of(spec.network)
         self.head = head if head and head_start.trains_whole(head, spec) else None
         self.blank_classes = head_start.blank_classes(head)
         self.has_new_head = bool(self.blank_classes.all())

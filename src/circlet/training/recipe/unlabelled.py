@@ -12,12 +12,12 @@ from circlet.data import Dataset, Split
 from circlet.data.samples import as_arrays
 from circlet.data.splits import split_of
 from circlet.ir import Array, Model
-from circlet.runtime.interface import Interface
 from circlet.support.errors import named_errors
 from circlet.training.metrics import scoring_objective
 from circlet.training.settings import Settings
 from circlet.training.step.ignoring import IGNORED, has_ignored
 from circlet.training.step.objective import Batch
+from circlet.training.step.outputs import training_interface
 from circlet.training.streaming import take_data
 
 
@@ -37,7 +37,7 @@ def without_unlabelled(data: Dataset, model: Model, settings: Settings) -> Datas
     def labelled(part: Split) -> Split:
         if part.y is None or (settings.ignore_label is None and not _may_hold_ignored(part.y)):
             return part
-        interface = Interface(model)
+        interface = training_interface(model, settings.outputs)
         objective = scoring_objective(interface, settings.loss, None, settings.ignore_label)
         with named_errors(data.path):
             samples = as_arrays(interface, *part)

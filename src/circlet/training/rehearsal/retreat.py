@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.head import ClassConstant, find_head
+from circlet.analysis.tail import network_of
 from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.storage import real_values
 from circlet.quant.rounding import rounded_model
@@ -22,6 +23,11 @@ SHARES_BESIDE_NEW_CLASSES = (0.5, 0.15, 0.0)
 HANDICAPS = (0.0, *np.geomspace(0.1, 30, 40))
 """What may be taken off the biases of the added classes."""
 ROWS_TO_JUDGE_BY = 200
+
+
+def _network(rehearsal: Rehearsal, model: Model) -> Model:
+    """It ends where the one that was rehearsed does."""
+    return network_of(model, [output.name for output in rehearsal.start.outputs])
 
 
 def _head_constants(model: Model) -> list[ClassConstant]:
@@ -61,7 +67,7 @@ def _handicapped(model: Model, bias: str, handicaps: Array) -> Model:
 
 
 def _logits(rehearsal: Rehearsal, model: Model, examples: Examples, rows: Array) -> list[Array]:
-    scorer = rehearsal.scorer(model)
+    scorer = rehearsal.scorer(_network(rehearsal, model))
     return [rehearsal.gauge.logits(scorer), scorer.logits(examples.pieces(rows))]
 
 
@@ -72,10 +78,11 @@ def retreat(
 
     It is rounded as its file would be. Whether it has learned enough is for the caller to judge.
     """
-    examples = Examples.of_classifier(tuned, x, y)
+    network = _network(rehearsal, tuned)
+    examples = Examples.of_classifier(network, x, y)
     rows = examples.some_rows(ROWS_TO_JUDGE_BY)
     is_added = np.arange(examples.classes) >= rehearsal.gauge.old_classes
-    head = _head_constants(tuned) if is_added.any() else []
+    head = _head_constants(network) if is_added.any() else []
     bias = head[-1].weight.name if head and head[-1].role == "bias" else None
     trials = np.outer(HANDICAPS if bias else [0], is_added).astype(FLOAT32)
     best, best_score = None, -1.0
@@ -88,6 +95,6 @@ def retreat(
         if score > best_score:
             changed = rounded_model(_handicapped(model, bias, handicaps) if bias else model)
             # Rounding or a clamp may keep a bias from doing what it should.
-            if rehearsal.forgotten(changed) <= limit:
+            if rehearsal.forgotten(_network(rehearsal, changed)) <= limit:
                 best, best_score = changed, score
     return best

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.analysis.layers import find_layers
+from circlet.analysis.tail import layers_before
 from circlet.ir import Array
 from circlet.kernels import Target, host_target
 from circlet.passes.variables import find_use
@@ -68,7 +68,7 @@ class _Chooser:
     def __init__(self, spec: StepSpec, target: Target, sample: Batch) -> None:
         self._spec, self._target, self._sample = spec, target, sample
         self._model = spec.model
-        self._layers = find_layers(self._model.graph)
+        self._layers = layers_before(self._model.graph, spec.settings.outputs)
         self.units = [unit for index in range(len(self._layers)) for unit in self._units_of(index)]
         self.head = [unit for unit in self.units if unit.layer == len(self._layers)]
 
@@ -192,4 +192,5 @@ def choose_trainable(spec: StepSpec, target: Target, data: Data) -> tuple[str, .
     chosen = chooser.extended(head, ranked)
     # Room that is too small for the next run of channels may still hold many biases.
     biases = [unit for unit in ranked if unit.part == BIAS and unit not in chosen]
-    return _terms(chooser.extended(chosen, biases)) or (least_trainable(spec.model),)
+    least = least_trainable(spec.model, spec.settings.outputs)
+    return _terms(chooser.extended(chosen, biases)) or (least,)

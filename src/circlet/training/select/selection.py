@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from circlet.analysis.layers import Layer, find_layers, operator_weights, version_1_layers
+from circlet.analysis.layers import Layer, operator_weights, version_1_layers
+from circlet.analysis.tail import Names, layers_before, without_tail
 from circlet.compiler import StateLayout
 from circlet.ir import FLOAT32, Array, Model, Quantization, Tensor
 from circlet.ir.blocks import Store, block_indices
@@ -209,25 +210,28 @@ def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
     raise SettingsError(f"{setting('trainable')} is {trainable!r}; {_help(model)}")
 
 
-def least_trainable(model: Model) -> str:
+def least_trainable(model: Model, outputs: Names = None) -> str:
     """What "auto" stands for until there is data to choose from."""
-    has_bias = any("bias" in layer.roles.values() for layer in find_layers(model.graph)[-1:])
+    last = layers_before(model.graph, outputs)[-1:]
+    has_bias = any("bias" in layer.roles.values() for layer in last)
     return "last:1@bias" if has_bias else "last:1"
 
 
-def _selector_for(model: Model, is_version_1: bool) -> _Selector:
+def _selector_for(model: Model, is_version_1: bool, outputs: Names) -> _Selector:
     if not is_version_1:
-        return _Selector(model, find_layers(model.graph))
+        return _Selector(model, layers_before(model.graph, outputs))
     layers = version_1_layers(model.graph)
     parameters = {tensor.name: tensor for layer in layers for tensor in layer.roles}
     return _Selector(replace(model, parameters=parameters), layers)
 
 
-def select(model: Model, trainable: Trainable, checks: bool = True) -> Selection:
-    """What the terms select between them, in the model's order."""
+def select(
+    model: Model, trainable: Trainable, checks: bool = True, outputs: Names = None
+) -> Selection:
+    """What the terms select between them, in the model's order. None lies beyond the `outputs`."""
     terms = terms_of(model, trainable)
     is_version_1 = terms[:1] == [VERSION_1]
-    selector, terms = _selector_for(model, is_version_1), terms[is_version_1:]
+    selector, terms = _selector_for(model, is_version_1, outputs), terms[is_version_1:]
     if not terms:
         raise SettingsError(
             f"{setting('trainable')} (given, or stored in the model) is empty, so nothing would "
@@ -235,6 +239,9 @@ def select(model: Model, trainable: Trainable, checks: bool = True) -> Selection
         )
     for term in terms:
         selector.add(term)
+    if outputs is not None:
+        used = set(without_tail(model.graph, outputs).tensors)
+        selector.chosen = {t: adapter for t, adapter in selector.chosen.items() if t in used}
     if not selector.chosen:
         are_operators = all(isinstance(term, int) for term in terms)
         cause = "operators {} have no weights" if are_operators else "terms {} leave no weights"

@@ -22,6 +22,7 @@ from circlet.support.errors import DataError, SettingsError, UnsupportedError
 from circlet.training.step import losses
 from circlet.training.step.ignoring import has_ignored, split_labels
 from circlet.training.step.losses import Weighting
+from circlet.training.step.outputs import for_kept_outputs
 from circlet.training.step.targets import (
     CROSS_ENTROPIES,
     Evidence,
@@ -50,9 +51,8 @@ def ignoring(terms: Iterable[LossTerm]) -> tuple[LossTerm, ...]:
 @dataclass(frozen=True, eq=False)
 class StepTasks:
     samples: Shapes
-    whole_forward: Forward
     forward: Forward
-    """Its real outputs only."""
+    """With only the outputs that have a loss."""
     terms: tuple[LossTerm, ...]
     targets: list[Targets]
     train: Task
@@ -62,15 +62,6 @@ class StepTasks:
     @functools.cached_property
     def ignores(self) -> bool:
         return any(term.ignores for term in self.terms)
-
-    @functools.cached_property
-    def predict_within_batch(self) -> Task:
-        """A board may predict between two samples of a batch, whose gradients must survive it."""
-        train = self.train
-        forward = self.whole_forward.with_real_outputs()
-        return Task(
-            forward, train.file_batch_size, train.state, reserved_bytes=train.gradient_bytes
-        )
 
 
 class Batch(NamedTuple):
@@ -109,9 +100,10 @@ class _Shaped:
     def __init__(
         self, interface: Interface, samples: Shapes, whole: Forward, ignore_label: int | None
     ) -> None:
-        forward = whole.real_part()
+        names = (output.name for output in interface.model.outputs)
+        forward = whole.real_part([i for i, name in enumerate(names) if name in interface.left_out])
         graph = forward.graph
-        self.samples, self.whole_forward, self.forward = samples, whole, forward
+        self.samples, self.forward = samples, forward
         axes = class_axes(interface.model.graph)
         self.predictions = [
             prediction_of(graph, output, _usable_axis(axes.get(declared), sample))
@@ -241,7 +233,6 @@ class TaskBuilder:
         scoring = Task(graph, file_batch_size, self._state, has_loss=True, index_limits=limits)
         return StepTasks(
             shaped.samples,
-            shaped.whole_forward,
             shaped.forward,
             terms,
             shaped.targets,
@@ -269,6 +260,7 @@ class Objective:
     def named(cls, builder: TaskBuilder, loss: str | Sequence[str] | None) -> "Objective":
         """With the losses that the caller names, or else those that the model implies."""
         interface = builder.interface
+        loss = for_kept_outputs(interface, loss)
         names = tuple(losses.named_losses(loss, len(interface.real_outputs)))
         if interface.has_bounded_axes:
             names = builder.shaped(interface.planned_samples).with_implied(names)

@@ -228,7 +228,7 @@ def planner_for(spec: StepSpec, target: Target) -> Planner:
 def _beside_training(spec: StepSpec, target: Target, tasks: StepTasks) -> list[Task]:
     """The other tasks that share the arena."""
     if target.streams_samples:
-        return [tasks.predict_within_batch]
+        return [spec.predict_within_batch(tasks)]
     return [tasks.evaluate, spec.predictor.task_for(tasks.samples)[1]]
 
 

@@ -95,7 +95,7 @@ class Runner:
         """Quantized outputs have the scales that the state's model would give them."""
         moved = self.spec.trained.quantizations(self.state.ranges)
         results = self.spec.predictor.run(self.engine, inputs)
-        for index, output in enumerate(self.spec.model.graph.outputs):
+        for index, output in enumerate(self.spec.predicted.model.outputs):
             if output.quantization and results[index].dtype == FLOAT32:
                 current = replace(output, quantization=moved.get(output.name, output.quantization))
                 results[index] = quantized_like(results[index], current)
@@ -255,4 +255,6 @@ class Runner:
         """With the losses that the labels chose, and the seed that a checkpoint brought."""
         losses = list(self.spec.objective.losses)
         loss = losses[0] if len(losses) == 1 else losses
+        if self.spec.interface.left_out:  # only some outputs have one
+            loss = self.spec.settings.as_dict()["loss"]
         return self.spec.settings.as_dict() | {"loss": loss, "seed": self.state.progress.seed}

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from circlet.compiler import StateLayout, UpdateRule
+from circlet.analysis.obstacles import find_obstacles
+from circlet.analysis.tail import without_tail
+from circlet.compiler import StateLayout, Task, UpdateRule
 from circlet.formats.checkpoints import CheckpointSpec
 from circlet.ir import Model
 from circlet.runtime.interface import Interface, Shapes
@@ -15,6 +17,7 @@ from circlet.training.select.selection import Trained, least_trainable, select
 from circlet.training.settings import AUTO, Settings
 from circlet.training.step.losses import BALANCED, LOSSES, Weighting
 from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder, ignoring
+from circlet.training.step.outputs import for_kept_outputs, training_interface
 
 NEEDS_DATA = {
     "trainable": "trainable='auto' chooses from the data, and has seen none yet; call "
@@ -34,6 +37,8 @@ class StepSpec:
     """The variables, and their layout in the state."""
     rule: UpdateRule
     objective: Objective
+    predicted: Interface
+    """What a prediction runs: the whole model if it can, or else its network."""
     predictor: Predictor
     checkpoint_spec: CheckpointSpec
     """What a checkpoint must fit."""
@@ -43,6 +48,24 @@ class StepSpec:
     @property
     def interface(self) -> Interface:
         return self.objective.interface
+
+    @property
+    def network(self) -> Model:
+        """The model without its tail."""
+        return self.interface.model
+
+    @cached_property
+    def _board_predictions(self) -> dict[StepTasks, Task]:
+        return {}
+
+    def predict_within_batch(self, tasks: StepTasks) -> Task:
+        """A board may predict between two samples of a batch, whose gradients must survive it."""
+        if tasks not in self._board_predictions:
+            forward, task = self.predictor.task_for(tasks.samples)
+            self._board_predictions[tasks] = replace(
+                task, graph=forward.with_real_outputs(), reserved_bytes=tasks.train.gradient_bytes
+            )
+        return self._board_predictions[tasks]
 
     @property
     def layout(self) -> StateLayout:
@@ -91,28 +114,60 @@ class StepSpec:
     def with_settings(self, settings: Settings, is_trial: bool = False) -> "StepSpec":
         return specify(self.model, settings, self, is_trial)
 
+    def leaving_out(self, names: frozenset[str]) -> "StepSpec":
+        """For data that has None for these outputs. The weights in training stay the same."""
+        if names == self.interface.left_out:
+            return self
+        if getattr(self.settings.optimizer, "weight_decay", 0):
+            kept = [each.name for each in self.interface.offered_outputs if each.name not in names]
+            used = set(without_tail(self.model.graph, kept).tensors)
+            if not used.issuperset(self.trained.variables.weights):
+                raise SettingsError(
+                    f"weight decay would shrink the weights that only {min(names)!r} needs, whose "
+                    f"target is None; name the other outputs with {setting('outputs', ...)}"
+                )
+        return specify(self.model, self.settings, self, left_out=names)
+
 
 def _index_terms(losses: Iterable[str | None]) -> tuple[LossTerm, ...]:
     return tuple(LossTerm(str(name), name == "cross_entropy") for name in losses)
 
 
 def _trained(model: Model, settings: Settings, like: StepSpec | None, is_trial: bool) -> Trained:
-    if like and like.model is model and like.settings.trainable == settings.trainable:
+    trainable, outputs = settings.trainable, settings.outputs
+    is_same_network = like and like.model is model and like.settings.outputs == outputs
+    if like and is_same_network and like.settings.trainable == trainable:
         return like.trained
-    if settings.trainable == AUTO:
-        return Trained(model, select(model, least_trainable(model), checks=False))
-    return Trained(model, select(model, settings.trainable, checks=not is_trial))
+    if trainable == AUTO:
+        return Trained(model, select(model, least_trainable(model, outputs), False, outputs))
+    return Trained(model, select(model, trainable, not is_trial, outputs))
+
+
+def _predicting(model: Model, settings: Settings, network: Interface) -> Interface:
+    """Predictions go through the tail, if it can run."""
+    if network.model is model or find_obstacles(model.graph):
+        return network
+    whole = Interface(model, settings.input_shapes)
+    return whole if whole.file_batch_size == network.file_batch_size else network
 
 
 def specify(
-    model: Model, settings: Settings, like: StepSpec | None = None, is_trial: bool = False
+    model: Model,
+    settings: Settings,
+    like: StepSpec | None = None,
+    is_trial: bool = False,
+    left_out: frozenset[str] | None = None,
 ) -> StepSpec:
     """The spec, as far as the model and the settings decide it.
 
     It keeps what data has told `like`, and shares every part of that which is the same. A trial is
     only planned or measured, so its weights are not checked.
     """
-    interface = Interface(model, settings.input_shapes)
+    if like and like.settings.outputs != settings.outputs:
+        like = None
+    if left_out is None:
+        left_out = like.interface.left_out if like else frozenset()
+    interface = training_interface(model, settings.outputs, settings.input_shapes, left_out)
     trained = _trained(model, settings, like, is_trial)
     averaged_over = settings.batch_size if settings.reduction == "mean" else 1
     rule = replace(settings.optimizer.rule(averaged_over), is_fused=settings.fused_update)
@@ -121,16 +176,19 @@ def specify(
     weighting = Weighting(
         settings.label_smoothing,
         settings.class_weights,
-        settings.loss_weights,
+        for_kept_outputs(interface, settings.loss_weights),
         settings.ignore_label,
     )
 
+    if like and like.interface.left_out != left_out:
+        like = None
     parts = (trained, rule, weighting)
     if like and parts == (like.trained, like.rule, like.objective.builder.weighting):
-        builder, predictor = like.objective.builder, like.predictor
+        builder, predicted, predictor = like.objective.builder, like.predicted, like.predictor
     else:
         builder = TaskBuilder(interface, trained.variables, trained.layout, rule, weighting)
-        predictor = Predictor(interface, trained.variables, trained.layout)
+        predicted = _predicting(model, settings, interface)
+        predictor = Predictor(predicted, trained.variables, trained.layout)
     if like and settings.loss == like.settings.loss:
         objective, example = like.objective.on(builder), like.example
     else:
@@ -144,4 +202,6 @@ def specify(
         ranges=trained.ranges,
         channels=trained.channels,
     )
-    return StepSpec(model, settings, trained, rule, objective, predictor, checkpoint_spec, example)
+    return StepSpec(
+        model, settings, trained, rule, objective, predicted, predictor, checkpoint_spec, example
+    )

@@ -1,0 +1,49 @@
+"""Which outputs have a loss: those that the settings name, and that the data has targets for."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from circlet.analysis.tail import Names, checked_network
+from circlet.ir import Model
+from circlet.runtime.interface import Interface
+from circlet.support.errors import SettingsError, setting
+
+log = logging.getLogger("circlet")
+
+
+def normal_outputs(given: Any) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else given
+    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not is_list or not names or len(set(names)) < len(names):
+        raise SettingsError(
+            f"{setting('outputs')} must be a list of different tensors' names, not {given!r}"
+        )
+    return tuple(names)
+
+
+def training_interface(
+    model: Model,
+    outputs: Names = None,
+    bounds: Mapping[str, Sequence[int]] | None = None,
+    left_out: frozenset[str] = frozenset(),
+) -> Interface:
+    """That of the model's network, which ends in the tensors that targets are compared with."""
+    names = None if outputs is None else normal_outputs(outputs)
+    return Interface(checked_network(model, names), bounds, left_out)
+
+
+def say_where_it_ends(model: Model, outputs: Names) -> None:
+    ends = checked_network(model, outputs).outputs
+    if outputs is None and not set(ends) <= set(model.outputs):
+        names = ", ".join(f"{tensor.name!r} {list(tensor.shape)}" for tensor in ends)
+        log.info("The targets are for %s. What follows that is kept as it is", names)
+
+
+def for_kept_outputs(interface: Interface, given: Any) -> Any:
+    """A setting with an entry for each output, without those of the outputs that are left out."""
+    offered = interface.offered_outputs
+    if not isinstance(given, list | tuple) or len(given) != len(offered):
+        return given
+    pairs = zip(offered, given, strict=True)
+    return tuple(entry for output, entry in pairs if output.name not in interface.left_out)
