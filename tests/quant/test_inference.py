@@ -92,7 +92,8 @@ def test_inputs_that_could_be_misread_are_refused():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"dtype": np.dtype(np.int16)}, "on int16.*only int8 and uint8 run"),
+        ({"dtype": np.dtype(np.int16)}, "or zero point"),
+        ({"dtype": np.dtype(np.uint16)}, "on uint16"),
         ({"quantization": Quantization(np.float32([0]), np.int64([0]))}, "impossible scale"),
         ({"quantization": Quantization(np.float32([np.nan]), np.int64([0]))}, "impossible scale"),
         ({"quantization": Quantization(np.float32([1]), np.int64([300]))}, "or zero point"),

@@ -17,7 +17,9 @@ SAME_SCALE = (
 FIXED = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
 
 
-def _grid(values):
+def _grid(values, dtype):
+    if dtype == np.int16:
+        return max(np.abs(values).max(), 1e-3) / 32767, 0
     low, high = min(values.min(), 0), max(values.max(), 1e-3)
     scale = (high - low) / 255
     return scale, round(-128 - low / scale)
@@ -42,16 +44,16 @@ def _symmetric(tensor, axis):
     return replace(tensor, dtype=data.dtype, data=data, quantization=scales)
 
 
-def quantize(model, dtype=np.int8, per_channel=True):
+def quantize(model, dtype=np.int8, per_channel=True, bias_type=np.int32):
     """With ranges that suit standard normal inputs."""
     graph, dtype = model.graph, np.dtype(dtype)
     varying = [t for t in graph.tensors if not t.is_constant]
     every = replace(model, graph=replace(graph, outputs=tuple(varying)))
     values = Float64Model(every, []).run(random_batch(model.inputs, 16))
-    grids = {tensor: _grid(array) for tensor, array in zip(varying, values, strict=True)}
+    grids = {tensor: _grid(array, dtype) for tensor, array in zip(varying, values, strict=True)}
     for node in graph.nodes:
         if node.op in FIXED:
-            grids[node.output] = FIXED[node.op]
+            grids[node.output] = (2**-15, 0) if dtype == np.int16 else FIXED[node.op]
     for node in [*graph.nodes, *graph.nodes]:
         if node.op in SAME_SCALE:
             tied = [t for t in (*node.operands, *node.outputs) if t in grids]
@@ -60,16 +62,16 @@ def quantize(model, dtype=np.int8, per_channel=True):
     for node in graph.nodes:
         reals = [t for t in node.operands if t.is_constant and t.dtype == np.float32]
         if node.op not in LAYERS:
-            changes |= {t: _on_grid(t, _grid(t.data), dtype) for t in reals}
+            changes |= {t: _on_grid(t, _grid(t.data, dtype), dtype) for t in reals}
             continue
         weights, *bias = reals
         if dtype == np.uint8:
-            changes[weights] = _on_grid(weights, _grid(weights.data), dtype)
+            changes[weights] = _on_grid(weights, _grid(weights.data, dtype), dtype)
         else:
             changes[weights] = _symmetric(weights, LAYERS[node.op] if per_channel else None)
         scale = changes[weights].quantization.scale * changes[node.inputs[0]].quantization.scale
         for tensor in bias:
-            data = np.rint(tensor.data / scale).astype(np.int32)
+            data = np.rint(tensor.data / scale).astype(bias_type)
             scales = Quantization(scale, np.zeros(scale.size, np.int64))
             changes[tensor] = replace(tensor, dtype=data.dtype, data=data, quantization=scales)
     return model_of(graph.with_tensors(changes))

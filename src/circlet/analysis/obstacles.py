@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.analysis.quantized import is_quantized, layer_fault
-from circlet.ir import Graph, Node, Tensor, is_byte
+from circlet.ir import Graph, Node, Tensor, has_grid, is_wide
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, traits_of
 
 ADVICE = {
@@ -24,6 +24,8 @@ def _has_sound_scales(tensor: Tensor) -> bool:
     assert tensor.quantization is not None
     scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
     limits = np.iinfo(tensor.dtype)
+    if is_wide(tensor) and zero_point.any():
+        return False
     # Converters give a channel of zero weights the scale 0.
     is_positive = scale >= (0 if tensor.is_constant else np.finfo(scale.dtype).tiny)
     is_inside = (limits.min <= zero_point) & (zero_point <= limits.max)
@@ -52,16 +54,17 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
         if tensor.packed:
             return f"{node.op} on {tensor.packed.name} data"
         is_long = tensor.is_constant and tensor.dtype.itemsize == 8 and is_quantized(node)
+        is_long = is_long and not any(map(is_wide, node.operands))
         if tensor.dtype.kind == "c" or (tensor.quantization and (tensor.is_state or is_long)):
             return f"{node.op} on {tensor.dtype}"
-        if is_quantized(node) and is_byte(tensor) and not _has_sound_scales(tensor):
+        if is_quantized(node) and has_grid(tensor) and not _has_sound_scales(tensor):
             return f"{node.op} with an impossible scale or zero point"
     for tensor in (t for t in (*node.outputs, *node.operands[:1]) if t not in in_parts):
-        if tensor in varying and not (tensor.storage.is_word or is_byte(tensor)):
+        if tensor in varying and not (tensor.storage.is_word or has_grid(tensor)):
             return f"{node.op} on {tensor.dtype}"
         if tensor in varying and tensor.quantization and tensor.quantization.scale.size > 1:
             return f"{node.op} on activations with a scale for each channel"
-    for tensor in node.operands if any(map(is_byte, node.outputs)) else ():
+    for tensor in node.operands if any(map(has_grid, node.outputs)) else ():
         if tensor.dtype in (np.int8, np.uint8) and not tensor.quantization:
             return f"{node.op} on {tensor.dtype} without a scale"
     fault = layer_fault(node)
@@ -87,8 +90,8 @@ def describe_obstacles(obstacles: Sequence[str]) -> str:
                 f"{suffix!r}, and compile the result again"
             )
     advice = [text for names, text in ADVICE.items() if kinds.intersection(names)]
-    if any(" on int16" in obstacle or " on INT4" in obstacle for obstacle in obstacles):
-        advice.append("of the quantized types only int8 and uint8 run; the others load and save")
+    if any(" on INT4" in obstacle for obstacle in obstacles):
+        advice.append("only int8, uint8 and int16 run; other quantized types load and save")
     if any(kind.startswith("CUSTOM:") and kind != "CUSTOM:" for kind in kinds):
         advice.append("define a custom operator with circlet.register_op")
     return "; ".join([f"these operators are not supported: {', '.join(obstacles)}", *advice])

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from circlet.ir import Graph, Node, Tensor, is_byte
+from circlet.ir import Graph, Node, Tensor, has_grid
 from circlet.ops import traits_of
 from circlet.ops.registry import layer_operands
 
 
 def is_quantized(node: Node) -> bool:
     """Whether it computes a quantized tensor, or reads one as its data."""
-    if any(map(is_byte, node.outputs)):
+    if any(map(has_grid, node.outputs)):
         return True
-    return any(is_byte(t) and not t.is_constant for t in node.operands)
+    return any(has_grid(t) and not t.is_constant for t in node.operands)
 
 
 def is_quantized_graph(graph: Graph) -> bool:
     varying = graph.downstream_of(graph.inputs)
-    return any(map(is_byte, varying))
+    return any(map(has_grid, varying))
 
 
 def single_scale(tensor: Tensor) -> tuple[float, int] | None:

@@ -26,7 +26,7 @@ from circlet.data.preprocessing import (
     spelled,
 )
 from circlet.data.spool import read_rows, rows_per_chunk
-from circlet.ir import Array, InputCard, Model, Scaling, Tensor, is_byte
+from circlet.ir import Array, InputCard, Model, Scaling, Tensor, has_grid
 from circlet.support.errors import DataError, setting
 
 CHUNKS_LOOKED_AT = 4
@@ -98,7 +98,7 @@ def _is_raw(values: Array, card: InputCard) -> bool | None:
 
 def _are_codes(values: Array, card: InputCard, tensor: Tensor) -> bool:
     """Bytes of the input's own type are, unless they are more like the card's raw data."""
-    if not is_byte(tensor) or not tensor.quantization or values.dtype != tensor.dtype:
+    if not has_grid(tensor) or not tensor.quantization or values.dtype != tensor.dtype:
         return False
     if not card.scaling or card.raw_mean is None:
         return True

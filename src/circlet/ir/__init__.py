@@ -6,6 +6,7 @@ from circlet.ir.dtypes import (
     FLOAT16,
     FLOAT32,
     INT8,
+    INT16,
     INT32,
     INT64,
     UINT8,
@@ -20,8 +21,10 @@ from circlet.ir.tensor import (
     Shape,
     Tensor,
     constant,
+    has_grid,
     is_byte,
     is_integer,
+    is_wide,
     run_time_bytes,
 )
 
@@ -30,6 +33,7 @@ __all__ = [
     "FLOAT16",
     "FLOAT32",
     "INT8",
+    "INT16",
     "INT32",
     "INT64",
     "UINT8",
@@ -48,7 +52,9 @@ __all__ = [
     "StoredSettings",
     "Tensor",
     "constant",
+    "has_grid",
     "is_byte",
     "is_integer",
+    "is_wide",
     "run_time_bytes",
 ]

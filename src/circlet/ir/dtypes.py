@@ -18,6 +18,7 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
+INT16 = np.dtype(np.int16)
 INT8 = np.dtype(np.int8)
 UINT8 = np.dtype(np.uint8)
 BOOL = np.dtype(bool)
@@ -26,7 +27,7 @@ WORD_BYTES = 4
 EXACT_IN_FLOAT = (-(2**24) + 1, 2**24 - 1)
 
 Kind = Literal["float", "int", "uint", "bool", "complex", "opaque"]
-Holding = Literal["word", "steps", "narrow"]
+Holding = Literal["word", "steps", "reals", "narrow"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class DType:
     """Without one, a tensor's data is raw bytes."""
     held: Holding | None = None
     """How kernels get it: as a "word"; as the "steps" of a quantized tensor, which they read and
-    write; as a "narrow" weight, which they only read; or not at all."""
+    write; as the float32 "reals" that wider steps stand for;
+    as a "narrow" weight, which they only read; or not at all."""
     block: int = 1
     """How many values share a scale that is stored among them."""
     circle: int | None = None
@@ -61,7 +63,7 @@ class DType:
     def run_time_type(self) -> np.dtype[Any]:
         if self.is_narrow:
             return self.numpy or UINT8
-        return INT32 if self.kind in ("int", "uint") else FLOAT32
+        return INT32 if self.kind in ("int", "uint") and self.held != "reals" else FLOAT32
 
     def stored_bytes(self, count: int) -> int:
         blocks = -(-count // self.block)
@@ -101,8 +103,9 @@ DTYPES = (
 
 _BY_NAME = {each.name: each for each in DTYPES}
 _BY_NUMPY = {each.numpy: each for each in DTYPES if each.numpy is not None}
+_HELD_WITH_SCALES: dict[np.dtype[Any], Holding] = {INT8: "steps", UINT8: "steps", INT16: "reals"}
 _WITH_SCALES = {
-    numpy: replace(each, held="steps" if each.bits == 8 else None)
+    numpy: replace(each, held=_HELD_WITH_SCALES.get(numpy))
     for numpy, each in _BY_NUMPY.items()
     if each.kind in ("int", "uint")
 }

@@ -133,6 +133,16 @@ def is_byte(tensor: Tensor) -> bool:
     return tensor.storage.held == "steps"
 
 
+def is_wide(tensor: Tensor) -> bool:
+    """Whether it holds reals, quantized to int16. Kernels get them as float32."""
+    return tensor.storage.held == "reals"
+
+
+def has_grid(tensor: Tensor) -> bool:
+    """Whether it is quantized to a type that activations may have."""
+    return is_byte(tensor) or is_wide(tensor)
+
+
 def run_time_bytes(tensor: Tensor) -> int:
     """Rounded up to whole words."""
     size = tensor.storage.run_time_bytes(tensor.size)

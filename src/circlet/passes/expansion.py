@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from circlet.analysis.obstacles import describe_obstacles, find_obstacles
 from circlet.analysis.quantized import is_quantized, is_quantized_graph
-from circlet.ir import Graph, Model, Node, Shape, Tensor
+from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, is_wide
 from circlet.ir.storage import stand_in
 from circlet.ops.builder import Builder
 from circlet.ops.registry import require
 from circlet.quant.integer.elementwise import as_declared
 from circlet.quant.lowering import Simulation, Translator
 from circlet.quant.rounding import rounded_graph
+from circlet.quant.simulation import on_own_grid
 from circlet.support.errors import ModelError, UnsupportedError
 
 
@@ -33,6 +34,12 @@ def expand(
     values = {tensor: stand_in(tensor) for tensor in graph.tensors}
     values.update(replacements or {})
     g = Builder(start)
+    graph_inputs = [values[tensor] for tensor in graph.inputs]
+    for index, tensor in enumerate(graph.inputs):
+        if is_wide(given := graph_inputs[index]):
+            g.scope = tensor.name
+            graph_inputs[index] = replace(given, dtype=FLOAT32, quantization=None)
+            values[tensor] = on_own_grid(g, graph_inputs[index], tensor)
     translator = Translator(g, simulation or Simulation())
     for node in graph.pruned().nodes:
         g.scope = node.output.name
@@ -47,7 +54,7 @@ def expand(
             raise type(error)(f"{node.describe()}: {error}") from None
         values.update(zip(node.outputs, outputs, strict=True))
     results = [as_declared(g, values[tensor], tensor) for tensor in graph.outputs]
-    return g.graph([values[tensor] for tensor in graph.inputs], results)
+    return g.graph(graph_inputs, results)
 
 
 def graph_for_shapes(model: Model, shapes: tuple[Shape, ...]) -> Graph:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circlet.ir import FLOAT32, INT8, Array, Node, Quantization, Tensor
+from circlet.ir import FLOAT32, INT8, INT16, Array, Node, Quantization, Tensor
 from circlet.ops import traits_of
 from circlet.ops.activation import CLAMPS
 from circlet.ops.registry import Primitive
 from circlet.support.errors import UnsupportedError
 
 LOWEST, HIGHEST = -128, 127
+WIDE_LOWEST, WIDE_HIGHEST = -(2**15), 2**15 - 1
 UNSIGNED_OFFSET = 128
 LARGEST_EXPONENT = 30
 LARGEST_VALUE = 1e9
@@ -54,11 +55,11 @@ def nearest_even(steps: Array) -> Array:
 
 
 def _within_reach(steps: Array) -> Array:
-    return np.asarray(np.clip(np.nan_to_num(steps, nan=-math.inf), -512, 512))
+    return np.asarray(np.clip(np.nan_to_num(steps, nan=-math.inf), -(2**17), 2**17))
 
 
 class Grid(NamedTuple):
-    """The int8 values that a tensor may take, and what they stand for."""
+    """The int8 or int16 values that a tensor may take, and what they stand for."""
 
     scale: float
     zero_point: int
@@ -72,13 +73,23 @@ class Grid(NamedTuple):
         offset = UNSIGNED_OFFSET if tensor.dtype == np.uint8 else 0
         zero_point = int(tensor.quantization.zero_point[0]) - offset
         scale, rounds_as_onnx = tensor.quantization.scale[0], tensor.quantization.rounds_as_onnx
-        return cls(float(scale), zero_point, rounds_as_onnx=rounds_as_onnx)
+        ends = (WIDE_LOWEST, WIDE_HIGHEST) if tensor.dtype == INT16 else (LOWEST, HIGHEST)
+        return cls(float(scale), zero_point, *ends, rounds_as_onnx)
+
+    @classmethod
+    def wide(cls, reach: float) -> "Grid":
+        """The int16 values from `-reach` on. Runtimes take no zero point for them."""
+        return cls(reach / -WIDE_LOWEST, 0, WIDE_LOWEST, WIDE_HIGHEST)
 
     @classmethod
     def prescribed(cls, op: str) -> "Grid | None":
         """The one that runtimes demand of the operator's output."""
         found = traits_of(op).output_grid
         return cls(*found) if found else None
+
+    @property
+    def is_wide(self) -> bool:
+        return self.highest > HIGHEST
 
     @property
     def quantization(self) -> Quantization:
@@ -94,7 +105,8 @@ class Grid(NamedTuple):
         return self._replace(lowest=int(ends[0]), highest=int(ends[1]))
 
     def limit(self, steps: Array) -> Array:
-        return np.asarray(np.clip(steps + self.zero_point, self.lowest, self.highest), INT8)
+        values = np.clip(steps + self.zero_point, self.lowest, self.highest)
+        return np.asarray(values, INT16 if self.is_wide else INT8)
 
     def quantize(self, reals: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -129,7 +141,7 @@ def real_limits(tensor: Tensor) -> list[Array]:
 def quantized_like(reals: Array, tensor: Tensor) -> Array:
     """In the tensor's own type."""
     steps = Grid.of(tensor).quantize(reals)
-    return steps if tensor.dtype == INT8 else steps.view(np.uint8) ^ UNSIGNED_OFFSET
+    return steps if tensor.dtype == steps.dtype else steps.view(np.uint8) ^ UNSIGNED_OFFSET
 
 
 class Int8Primitive(Primitive):

@@ -1,7 +1,7 @@
 """Choosing how a quantized operator runs: in integers, through float32, or simulated.
 
 It is simulated once any input that its file declares as quantized arrives as float32: a weight in
-training, or something computed from one.
+training, or something computed from one. An int16 result is always simulated.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from circlet.analysis.quantized import quantized_operands
-from circlet.ir import FLOAT32, Graph, Node, Quantization, Tensor, is_byte
+from circlet.ir import FLOAT32, Graph, Node, Quantization, Tensor, has_grid, is_byte, is_wide
 from circlet.ops import traits_of
 from circlet.ops.builder import Builder
 from circlet.ops.quantized import dequantize
@@ -19,7 +19,7 @@ from circlet.quant.fixed_point import LARGEST_VALUE, Grid
 from circlet.quant.integer.elementwise import as_signed
 from circlet.quant.integer.operators import integer_form
 from circlet.quant.rounding import bias_scale
-from circlet.quant.simulation import range_of
+from circlet.quant.simulation import on_own_grid
 
 
 def _around_pole(
@@ -82,33 +82,39 @@ class Translator:
         self._rearranged.add(result)
         return result
 
+    def _is_simulated(self, x: Tensor, declared: Tensor) -> bool:
+        if is_wide(declared) and not declared.is_constant:  # it is float32 in any case
+            return declared.name in self._simulation.changing
+        return declared.quantization is not None and x.dtype == FLOAT32
+
     def emit(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         if traits_of(node.op).changes_layout and self._is_frozen(inputs[0]):
             return (self._rearrange_frozen(node, inputs),)
         pairs = [
             (x, declared) for x, declared in zip(inputs, node.inputs, strict=True) if x and declared
         ]
-        is_simulated = any(declared.quantization and x.dtype == FLOAT32 for x, declared in pairs)
+        is_simulated = any(self._is_simulated(x, declared) for x, declared in pairs)
         if not is_simulated and (exact := self._in_integers(node, inputs)):
             return exact
         attrs = {} if node.op == "QUANTIZE" else node.attrs
         results = self.in_float(node, self._reals(node, inputs), attrs)
         if node.op == "QUANTIZE" and node.output.name in self._simulation.changing:
             is_simulated = True
-        finish = self._simulated if is_simulated else self._quantized
-        return (
-            tuple(
-                finish(node, result, declared) if is_byte(declared) else result
-                for result, declared in zip(results, node.outputs, strict=False)
-            )
-            + results[len(node.outputs) :]
-        )
+        finished = list(results)
+        for index, (result, declared) in enumerate(zip(results, node.outputs, strict=False)):
+            if is_byte(declared) and not is_simulated:
+                finished[index] = self._g.emit("quantize", result, grid=Grid.of(declared))
+            elif has_grid(declared):
+                finished[index] = self._simulated(node, result, declared)
+        return tuple(finished)
 
     def in_float(
         self, node: Node, reals: Sequence[Tensor | None], attrs: Mapping[str, Any]
     ) -> tuple[Tensor, ...]:
         pole = pole_of(node)
-        if pole is None or node.output.name not in self._simulation.changing:
+        if pole is None or not (
+            is_wide(node.output) or node.output.name in self._simulation.changing
+        ):
             return self._g.emit_all(node.op, reals, attrs)
         return (_around_pole(self._g, node.op, reals, attrs, pole),)
 
@@ -140,19 +146,17 @@ class Translator:
             reals.append(given and self.real(given))
         return reals
 
-    def _quantized(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
-        return self._g.emit("quantize", result, grid=Grid.of(declared))
-
     def _simulated(self, node: Node, result: Tensor, declared: Tensor) -> Tensor:
         simulation, name, traits = self._simulation, declared.name, traits_of(node.op)
         if traits.keeps_values and name not in simulation.owners:
             return result
         row = simulation.rows.get(name)
-        widens = () if row is None else simulation.widening.get(row, ())
-        ranges = self._g.constant([range_of(declared)]) if row is None else simulation.ranges
+        if row is None:
+            return on_own_grid(self._g, result, declared, is_clamp=not traits.output_grid)
+        widens = simulation.widening.get(row, ())
         is_clamp = not widens and not traits.output_grid
-        attrs = {"row": row or 0, "widens": widens, "is_clamp": is_clamp}
-        return self._g.emit("fake_quantize", result, ranges, **attrs)
+        attrs = {"row": row, "widens": widens, "is_clamp": is_clamp, "is_wide": is_wide(declared)}
+        return self._g.emit("fake_quantize", result, simulation.ranges, **attrs)
 
 
 def _with_unique_names(graph: Graph) -> Graph:

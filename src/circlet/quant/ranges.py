@@ -14,7 +14,18 @@ import numpy as np
 
 from circlet.analysis.axes import producer_before_layout
 from circlet.analysis.quantized import quantized_operands
-from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor, constant, is_byte
+from circlet.ir import (
+    FLOAT32,
+    INT16,
+    Array,
+    Graph,
+    Model,
+    Quantization,
+    Tensor,
+    constant,
+    has_grid,
+    is_wide,
+)
 from circlet.ir.storage import holds_reals, real_pieces
 from circlet.ops import traits_of
 from circlet.ops.activation import CLAMPS
@@ -41,8 +52,8 @@ class ScaleGroups:
         self.followers: set[Tensor] = set()
         """The outputs that take their scale from an input."""
         for node in (node for node in graph.nodes if not traits_of(node.op).rescales):
-            for output in filter(is_byte, node.outputs):
-                for tensor in filter(is_byte, node.operands):
+            for output in filter(has_grid, node.outputs):
+                for tensor in filter(has_grid, node.operands):
                     if Grid.of(tensor) == Grid.of(output):
                         self._parent[self.of(output)] = self.of(tensor)
                         self.followers.add(output)
@@ -55,14 +66,14 @@ class ScaleGroups:
 
     def is_prescribed(self, tensor: Tensor) -> bool:
         producer = self._graph.producers.get(tensor)
-        if producer and producer.op == "QUANTIZE" and not is_byte(producer.operands[0]):
+        if producer and producer.op == "QUANTIZE" and not has_grid(producer.operands[0]):
             # The function ran in float32, and its range is as fixed as ever.
             producer = producer_before_layout(self._graph, producer.operands[0])
         return producer is not None and bool(traits_of(producer.op).output_grid)
 
 
 def quantization_for(bounds: Array, dtype: np.dtype[np.generic]) -> Quantization:
-    grid = grid_for(bounds)
+    grid = grid_for(bounds, dtype == INT16)
     offset = UNSIGNED_OFFSET if dtype == np.uint8 else 0
     return grid._replace(zero_point=grid.zero_point + offset).quantization
 
@@ -111,7 +122,7 @@ class Ranges:
         self._groups = groups = ScaleGroups(graph)
         changing = graph.downstream_of(trained) & graph.downstream_of(graph.inputs)
         self._members: dict[Tensor, list[Tensor]] = defaultdict(list)
-        for tensor in filter(is_byte, graph.pruned().tensors):
+        for tensor in filter(has_grid, graph.pruned().tensors):
             self._members[groups.of(tensor)].append(tensor)
         for group, members in list(self._members.items()):
             if any(t not in changing or groups.is_prescribed(t) for t in members):
@@ -154,8 +165,8 @@ class Ranges:
         moved: dict[str, Quantization] = {}
         for members in self._members.values():
             rows = self._rows_of(members)
-            bounds = values[rows].max(0)
-            if grid_for(bounds) != grid_for(first[rows].max(0)):
+            bounds, wide = values[rows].max(0), is_wide(members[0])
+            if grid_for(bounds, wide) != grid_for(first[rows].max(0), wide):
                 moved |= {t.name: quantization_for(bounds, t.dtype) for t in members}
         return moved
 

@@ -8,17 +8,19 @@ Runtimes take a quantized layer's bias to have the scale of its input times that
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from circlet.analysis.axes import axis_after
 from circlet.analysis.quantized import quantized_operands, single_scale
-from circlet.ir import FLOAT32, Array, Quantization, Tensor
+from circlet.ir import FLOAT32, INT64, Array, Quantization, Tensor, is_wide
 from circlet.ir.blocks import Store, extremes
 from circlet.ir.graph import Graph, Node
 from circlet.ir.model import Model
 from circlet.ir.storage import has_moved, stored_values, widen
 from circlet.ops import traits_of
+from circlet.quant.fixed_point import WIDE_LOWEST
 from circlet.support.errors import OutputError
 
 SYMMETRIC_SLACK, SLACK = 0.49, 0.005
@@ -27,8 +29,8 @@ zero point, the two ends share half a step."""
 SMALLEST_REACH = 63
 """Some quantizers use only 7 bits, since their runtime's products would overflow with 8."""
 
-LARGEST_BIAS = 2**30
-"""Leaves half of the accumulator to the products."""
+LARGEST_BIAS, LARGEST_LONG_BIAS = 2**30, 2**46
+"""Leaves half of the accumulator to the products. LiteRT rescales only 48 bits of an int64."""
 BLANK_FACTOR = 2**-10
 """All-zero weights get the scale at which a step of the bias is this much of the output's."""
 
@@ -38,7 +40,8 @@ def step_limits(tensor: Tensor) -> tuple[int, int]:
     assert tensor.quantization is not None
     limits = np.iinfo(tensor.dtype)
     is_symmetric = limits.min < 0 and not tensor.quantization.zero_point.any()
-    return -limits.max if is_symmetric else limits.min, limits.max
+    highest = min(limits.max, LARGEST_LONG_BIAS)
+    return -highest if is_symmetric else limits.min, highest
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,7 +200,21 @@ def pinned_weights(graph: Graph) -> set[Tensor]:
     return pinned
 
 
-def _with_room_for(bias: Array, weights: Tensor, x: Tensor, output: Tensor) -> Tensor:
+def _scale_without_overflow(
+    weights: Tensor, across: tuple[int, ...], x: Tensor, output: Tensor
+) -> Array:
+    """Products with int16 can overflow a sum of 32 bits. From this scale on they do not, either
+    for any input, or for any result within twice the output's range."""
+    assert x.quantization and output.quantization
+    magnitudes = np.abs(widen(stored_values(weights), weights.quantization))
+    sums = magnitudes.sum(across, np.float64).ravel()
+    ratio = float(output.quantization.scale[0]) / float(x.quantization.scale[0])
+    return np.asarray(np.minimum(sums, ratio) * -WIDE_LOWEST / LARGEST_BIAS)
+
+
+def _with_room_for(
+    bias: Array, sum_type: np.dtype[Any], weights: Tensor, x: Tensor, output: Tensor
+) -> Tensor:
     """Weights on a scale that lets their bias be stored, and precisely."""
     old, steps = weights.quantization, stored_values(weights)
     assert old and x.quantization and output.quantization
@@ -209,7 +226,10 @@ def _with_room_for(bias: Array, weights: Tensor, x: Tensor, output: Tensor) -> T
     blank_scale = BLANK_FACTOR * float(output.quantization.scale[0]) / input_scale
     scale = np.where(has_values, old.scale, blank_scale)
     largest = np.abs(bias).ravel() if per_channel else np.abs(bias).max(initial=0)
-    scale = np.maximum(scale, largest.astype(np.float64) / (input_scale * LARGEST_BIAS))
+    room = LARGEST_LONG_BIAS if sum_type == INT64 else LARGEST_BIAS
+    scale = np.maximum(scale, largest.astype(np.float64) / (input_scale * room))
+    if is_wide(x) and sum_type != INT64:
+        scale = np.maximum(scale, _scale_without_overflow(weights, across, x, output))
     new = replace(old, scale=scale.astype(FLOAT32))
     if np.array_equal(new.scale, old.scale):
         return weights
@@ -253,7 +273,7 @@ def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
             biases[node] = real_bias(x, weights, bias)
             fitted = changes.get(weights, weights)
             if weights not in pinned:
-                fitted = _with_room_for(biases[node], fitted, x, node.output)
+                fitted = _with_room_for(biases[node], bias.dtype, fitted, x, node.output)
             changes[weights] = fitted
 
     nodes, taken = [], set()

@@ -1,6 +1,7 @@
 """What quantization does to float32 tensors, with gradients that pass through rounding.
 
-A range is (-lowest, highest). `ranges` is a matrix with one in each row.
+A range is (-lowest, highest). `ranges` is a matrix with one in each row. It has 256 values, or
+65,536 if it `is_wide`. A wide one is symmetric, so its farther end counts for both.
 """
 
 import functools
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from circlet.ir import FLOAT16, FLOAT32, Array, Node, Shape, Tensor, is_byte
+from circlet.ir import FLOAT16, FLOAT32, Array, Node, Shape, Tensor, has_grid, is_wide
 from circlet.kernels import KernelCall, Operand, Operands, pieces
 from circlet.ops.activation import Mask, bits_between
 from circlet.ops.builder import Builder
@@ -29,19 +30,27 @@ SMALLEST_SCALE = 1e-30
 
 def range_of(tensor: Tensor) -> Array:
     grid = Grid.of(tensor)
-    steps = np.array([grid.zero_point - LOWEST, HIGHEST - grid.zero_point], FLOAT32)
+    steps = np.array([grid.zero_point - grid.lowest, grid.highest - grid.zero_point], FLOAT32)
     return np.asarray(steps * FLOAT32.type(grid.scale))
 
 
-def grid_for(bounds: Array) -> Grid:
+def grid_for(bounds: Array, is_wide: bool = False) -> Grid:
+    if is_wide:
+        return Grid.wide(float(FLOAT32.type(max(bounds.max(), SMALLEST_SPAN))))
     scale = FLOAT32.type(max(bounds.sum(), SMALLEST_SPAN)) / FLOAT32.type(STEPS)
     return Grid(float(scale), LOWEST + int(np.rint(bounds[0] / scale)))
 
 
+def on_own_grid(g: Builder, x: Tensor, declared: Tensor, is_clamp: bool = True) -> Tensor:
+    """Float32 values, rounded to the fixed grid that the file gives `declared`."""
+    attrs = {"row": 0, "widens": (), "is_clamp": is_clamp, "is_wide": is_wide(declared)}
+    return g.emit("fake_quantize", x, g.constant([range_of(declared)]), **attrs)
+
+
 def _ends(node: Node, ranges: Array) -> tuple[float, float, float]:
     """The scale of the node's range, and its lowest and highest value in steps of that."""
-    grid = grid_for(ranges[node.attrs["row"]].astype(FLOAT32))
-    return grid.scale, LOWEST - grid.zero_point, HIGHEST - grid.zero_point
+    grid = grid_for(ranges[node.attrs["row"]].astype(FLOAT32), node.attrs["is_wide"])
+    return grid.scale, grid.lowest - grid.zero_point, grid.highest - grid.zero_point
 
 
 def _clipping_bounds(node: Node, ranges: Array) -> tuple[float, float]:
@@ -54,12 +63,13 @@ def _range_call(node: Node, epilogue: Epilogue, units: int) -> KernelCall:
     x, ranges, *dy = node.operands
     row = Operand(ranges, 2 * node.attrs["row"])
     operands: Operands = {"x": x, "range": row, "dy": dy[0] if dy else None, "out": epilogue.output}
-    return KernelCall(node.op, "circlet_ranges", {"count": x.size}, operands, units, 8 * x.size)
+    params = {"count": x.size, "is_wide": node.attrs["is_wide"]}
+    return KernelCall(node.op, "circlet_ranges", params, operands, units, 8 * x.size)
 
 
 @primitive("fake_quantize")
 class FakeQuantize(Flat):
-    """(values, ranges): the nearest of 256 values that span the range in `row`.
+    """(values, ranges): the nearest of the values that span the range in `row`.
 
     With `is_clamp` the range is part of the function, so clipped values get no gradient. Otherwise
     they do, and the rows in `widens` get theirs.
@@ -72,14 +82,14 @@ class FakeQuantize(Flat):
         return np.asarray(np.rint(np.clip(arrays[0] / scale, lowest, highest)) * scale)
 
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
-        (x, ranges), row = node.operands, node.attrs["row"]
+        (x, ranges), which = node.operands, {key: node.attrs[key] for key in ("row", "is_wide")}
         if index == 0 and node.attrs["is_clamp"]:
-            return g.emit("pass_masked", dy, g.emit("mask_in_range", x, ranges, row=row))
+            return g.emit("pass_masked", dy, g.emit("mask_in_range", x, ranges, **which))
         if index == 0:
             return dy
         if not node.attrs["widens"]:
             return None
-        gradient = g.emit("range_gradient", x, ranges, dy, row=row)
+        gradient = g.emit("range_gradient", x, ranges, dy, **which)
         return _in_rows(g, gradient, node.attrs["widens"], ranges.shape[0])
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
@@ -160,7 +170,8 @@ class RoundWeights(Primitive):
         low, high = (ends(weights, (0, 2), initial=0, keepdims=True) for ends in (np.min, np.max))
         limits = arrays[1].T[:, None, :, None]
         scale = WeightGrid((0, 2), node.attrs["is_symmetric"], *limits).fitted(low, high)
-        steps = np.minimum(np.rint(weights / scale), np.rint(low / scale) + STEPS)
+        last = np.rint(low / scale) + np.rint(limits[2] - limits[1])
+        steps = np.minimum(np.rint(weights / scale), last)
         return np.asarray(steps * scale).reshape(arrays[0].shape)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
@@ -186,7 +197,7 @@ def as_if_stored(
     """A weight as saving would round it. The master has the stored axes in `order`."""
     if stored.dtype == FLOAT16:
         rounded = g.emit("round_to_half", master)
-    elif not is_byte(stored):
+    elif not has_grid(stored):
         return master
     elif keeps_scale:
         rounded = _on_own_scale(g, master, stored)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import BOOL, FLOAT32, Array, Shape, Tensor, is_byte
+from circlet.ir import BOOL, FLOAT32, Array, Shape, Tensor, has_grid, is_wide
 from circlet.ir.dtypes import integer_bounds
+from circlet.ir.storage import widen
 from circlet.support.errors import DataError, RowError
 
 ELEMENTS_PER_SCAN = 1 << 20
@@ -56,14 +57,14 @@ def as_float32(array: Array) -> Array:
 
 def as_type_of(array: Array, tensor: Tensor, what: str) -> Array:
     """Contiguous data for an input: int64 for integers, bytes as they are, and else float32."""
-    if is_byte(tensor) and array.dtype.kind != "f":
+    if has_grid(tensor) and array.dtype.kind != "f":
         if array.dtype != tensor.dtype:
             raise DataError(
                 f"{what} is {array.dtype}, but takes real values as floats, or {tensor.dtype} "
                 "values that are quantized already; say which by converting it with astype"
             )
-        return np.ascontiguousarray(array)
-    if tensor.dtype == FLOAT32 or is_byte(tensor):
+        return np.ascontiguousarray(widen(array, tensor.quantization) if is_wide(tensor) else array)
+    if tensor.dtype == FLOAT32 or has_grid(tensor):
         return as_float32(array)
     lowest, highest = (0, 1) if tensor.dtype == BOOL else integer_bounds(tensor.dtype)
     is_right = (array >= lowest) & (array <= highest)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from circlet.compiler import StateLayout, Task
-from circlet.ir import FLOAT32, Array, Model, Shape, is_byte
+from circlet.ir import FLOAT32, Array, Model, Shape, is_byte, is_wide
 from circlet.ir.model import missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.passes.variables import Variables
+from circlet.quant.fixed_point import quantized_like
 from circlet.runtime.arrays import check_finite
 from circlet.runtime.engine import CACHED_PROGRAMS, FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.executable import Shortcut
@@ -70,6 +71,7 @@ class Session:
         self._predictor = Predictor(interface, Variables(), StateLayout())
         self._engine = Engine(Planner(host_target(threads), PLANNED_BATCH))
         self._is_skeleton = bool(missing_weights(model.graph))
+        self._wide_outputs = [(i, t) for i, t in enumerate(model.outputs) if is_wide(t)]
         self._lock = threading.Lock()
         if not interface.has_free_axes:
             self._predictor.task_for(interface.input_samples)  # a model that cannot run says so now
@@ -79,4 +81,7 @@ class Session:
         with self._lock:
             if self._is_skeleton:
                 require_weights(self.model)
-            return self._predictor.run(self._engine, inputs)
+            results = self._predictor.run(self._engine, inputs)
+        for index, output in self._wide_outputs:
+            results[index] = quantized_like(results[index], output)
+        return results

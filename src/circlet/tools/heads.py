@@ -13,6 +13,7 @@ from circlet.ir import (
     FLOAT32,
     INT8,
     INT32,
+    INT64,
     Array,
     Graph,
     Model,
@@ -20,6 +21,7 @@ from circlet.ir import (
     Quantization,
     Tensor,
     constant,
+    is_wide,
 )
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import along_axis, real_values, stored_values, with_values
@@ -36,8 +38,9 @@ BIAS_BEFORE_RELU = 0.1
 MAX_HEAD_WEIGHTS = 2**29
 
 FIRST_LOGITS = Grid(1 / 16, 0)
+FIRST_WIDE_LOGITS = Grid.wide(8)
 FIRST_WEIGHT_SCALE = 1e-3
-"""Both hold only until training fits others."""
+"""These hold only until training fits others."""
 
 
 def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
@@ -157,9 +160,9 @@ def add_head(model: Model, classes: int) -> Model:
     whole_number("classes", classes, 1)
     expand(model.graph)  # so that a model that cannot train says so first
     features = model.outputs[0]
-    if features.rank < 2 or not (features.dtype == FLOAT32 or features.dtype == INT8):
+    if features.rank < 2 or not (features.dtype in (FLOAT32, INT8) or is_wide(features)):
         raise UnsupportedError(
-            f"a head needs float32 or int8 features for each sample, not {features}"
+            f"a head needs float32, int8 or int16 features for each sample, not {features}"
         )
     is_onnx = _is_onnx(model)
     usual = 1 if is_onnx and features.rank > 3 else -1
@@ -213,10 +216,13 @@ def _with_head(graph: Graph, classes: int, axes: list[int], mask: Tensor | None)
         shares = Grid.prescribed("SOFTMAX")
         assert shares
         grids = {logits: FIRST_LOGITS, scores: shares, pooled: Grid.of(features)}
-        as_int8 = {x: replace(x, dtype=INT8, quantization=g.quantization) for x, g in grids.items()}
-        changes = as_int8 | changes
+        if is_wide(features):
+            grids |= {logits: FIRST_WIDE_LOGITS, scores: Grid.wide(1)}
+        for x, grid in grids.items():
+            changes.setdefault(x, replace(x, dtype=features.dtype, quantization=grid.quantization))
+        bias_type = INT64 if is_wide(features) else INT32
         changes[weights] = _stored_as(weights, INT8, scale)
-        changes[bias] = _stored_as(bias, INT32, bias_scale(features, changes[weights]))
+        changes[bias] = _stored_as(bias, bias_type, bias_scale(features, changes[weights]))
     return Graph(graph.inputs, (scores,), tuple(t.nodes)).with_tensors(changes).pruned()
 
 

@@ -353,7 +353,7 @@ typedef struct {
 } circlet_quantize;
 
 typedef struct {
-    int32_t count, copies, copy_stride;
+    int32_t count, copies, copy_stride, is_wide;
     float speed, largest_share, first_share;
 } circlet_ranges;
 

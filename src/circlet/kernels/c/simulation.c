@@ -1,4 +1,4 @@
-/* The effect of int8 on a tensor that trains in float32, and on its gradient.
+/* The effect of int8 or int16 on a tensor that trains in float32, and on its gradient.
  * A range is the two floats (-lowest, highest), neither of them negative. */
 #include "mask.h"
 #include "params.h"
@@ -7,18 +7,26 @@
 /* In steps: a value on an end of its range is not clipped, whatever its last bits. */
 #define CIRCLET_RANGE_MARGIN 0.01f
 
-/* The 256 values of a range are `step` times the whole numbers from `first` on. */
+/* The values of a range are `step` times the whole numbers from `first` to `steps` above it. */
 typedef struct {
-    float step;
+    float step, steps;
     vec first;
 } range_grid;
 
-CIRCLET_INLINE range_grid grid_of(const void *operand) {
+CIRCLET_INLINE float larger(float a, float b) { return a > b ? a : b; }
+
+CIRCLET_INLINE range_grid grid_of(const void *params, const void *operand) {
     const float *range = (const float *)operand;
-    const float span = range[0] + range[1];
     range_grid grid;
-    grid.step = (span > CIRCLET_SMALLEST_SPAN ? span : CIRCLET_SMALLEST_SPAN) / 255.0f;
-    grid.first = v_round(v_splat(-range[0] / grid.step));
+    if (((const circlet_ranges *)params)->is_wide) { /* int16 has no zero point */
+        grid.steps = 65535.0f;
+        grid.step = larger(larger(range[0], range[1]), CIRCLET_SMALLEST_SPAN) / 32768.0f;
+        grid.first = v_splat(-32768.0f);
+    } else {
+        grid.steps = 255.0f;
+        grid.step = larger(range[0] + range[1], CIRCLET_SMALLEST_SPAN) / grid.steps;
+        grid.first = v_round(v_splat(-range[0] / grid.step));
+    }
     return grid;
 }
 
@@ -30,9 +38,9 @@ CIRCLET_INLINE vec grid_value(range_grid grid, float steps) {
 /* A unit is CIRCLET_PIECE values. */
 CIRCLET_KERNEL(fake_quantize) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_ranges *)params)->count);
-    const range_grid grid = grid_of(operands[CIRCLET_RANGED_RANGE]);
+    const range_grid grid = grid_of(params, operands[CIRCLET_RANGED_RANGE]);
     const vec scale = v_splat(grid.step), inverse = v_splat(1.0f / grid.step);
-    const vec last = v_add(grid.first, v_splat(255.0f));
+    const vec last = v_add(grid.first, v_splat(grid.steps));
     (void)scratch;
     for (int32_t i = begin * CIRCLET_PIECE; i < stop; i += LANES) {
         const int count = min_int(LANES, stop - i);
@@ -46,19 +54,19 @@ CIRCLET_KERNEL(fake_quantize) {
 /* Gives a bit for each value that the range does not clip. A unit is CIRCLET_PIECE. */
 CIRCLET_KERNEL(mask_in_range) {
     const int32_t stop = min_int(end * CIRCLET_PIECE, ((const circlet_ranges *)params)->count);
-    const range_grid grid = grid_of(operands[CIRCLET_RANGED_RANGE]);
+    const range_grid grid = grid_of(params, operands[CIRCLET_RANGED_RANGE]);
     (void)scratch;
     write_mask((const float *)operands[CIRCLET_RANGED_X], (uint32_t *)operands[CIRCLET_RANGED_OUT],
                begin * CIRCLET_PIECE, stop, grid_value(grid, -CIRCLET_RANGE_MARGIN),
-               grid_value(grid, 255 + CIRCLET_RANGE_MARGIN));
+               grid_value(grid, grid.steps + CIRCLET_RANGE_MARGIN));
 }
 
 /* There is one unit. */
 CIRCLET_KERNEL(range_gradient) {
     const int32_t size = ((const circlet_ranges *)params)->count;
-    const range_grid grid = grid_of(operands[CIRCLET_RANGED_RANGE]);
+    const range_grid grid = grid_of(params, operands[CIRCLET_RANGED_RANGE]);
     const vec low = grid_value(grid, -CIRCLET_RANGE_MARGIN);
-    const vec high = grid_value(grid, 255 + CIRCLET_RANGE_MARGIN);
+    const vec high = grid_value(grid, grid.steps + CIRCLET_RANGE_MARGIN);
     vec below = v_zero(), above = v_zero();
     (void)begin, (void)end, (void)scratch;
     for (int32_t i = 0; i < size; i += LANES) {
@@ -102,8 +110,6 @@ CIRCLET_KERNEL(widen_ranges) {
     }
 }
 
-CIRCLET_INLINE float larger(float a, float b) { return a > b ? a : b; }
-
 /* Weights as saving will store them: on their file's scale, or the least one that holds them. */
 CIRCLET_KERNEL(round_weights) {
     const circlet_round_weights p = *(const circlet_round_weights *)params;
@@ -127,7 +133,7 @@ CIRCLET_KERNEL(round_weights) {
         needed = p.is_symmetric ? larger(low / limits[1], high / limits[2])
                                 : (high - low) / (limits[2] - limits[1]);
         scale = v_splat(larger(needed, limits[0]));
-        last = v_add(v_round(v_div(v_splat(low), scale)), v_splat(255.0f));
+        last = v_add(v_round(v_div(v_splat(low), scale)), v_round(v_splat(limits[2] - limits[1])));
         for (ptrdiff_t row = 0; row < p.outer * stride; row += stride) {
             for (int32_t i = 0; i < p.inner; i += LANES) {
                 const int count = min_int(LANES, p.inner - i);

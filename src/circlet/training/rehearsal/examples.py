@@ -9,7 +9,7 @@ from circlet.analysis.logits import score_count
 from circlet.compiler import StateLayout
 from circlet.data.samples import as_arrays
 from circlet.data.spool import CHUNK_BYTES, read_rows
-from circlet.ir import FLOAT32, Array, Model, Shape, is_byte
+from circlet.ir import FLOAT32, Array, Model, Shape, has_grid
 from circlet.ir.storage import widen
 from circlet.passes.variables import Variables
 from circlet.runtime.interface import Interface
@@ -51,7 +51,7 @@ class Examples:
 
     def read(self, rows: Array) -> Array:
         values = read_rows(self._x, rows)
-        if is_byte(self._input) and values.dtype == self._input.dtype:
+        if has_grid(self._input) and values.dtype == self._input.dtype:
             return widen(values, self._input.quantization)
         return values.astype(FLOAT32)
 

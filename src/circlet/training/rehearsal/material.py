@@ -10,7 +10,7 @@ import numpy as np
 
 from circlet.analysis.logits import score_count
 from circlet.data.spool import CHUNK_BYTES, spooled
-from circlet.ir import FLOAT32, Array, Model, is_byte
+from circlet.ir import FLOAT32, Array, Model, has_grid
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import BudgetError, UnsupportedError
 from circlet.training.rehearsal.examples import Examples, pieces_of
@@ -79,7 +79,7 @@ def _affordable(scorer: Scorer, examples: Examples, classes: int) -> int:
 
 def _check_input(model: Model) -> None:
     for each in model.inputs:
-        if not (each.dtype == FLOAT32 or (is_byte(each) and each.quantization)):
+        if not (each.dtype == FLOAT32 or (has_grid(each) and each.quantization)):
             raise CannotRehearse("the model takes whole numbers, which have no gradient")
     if len(model.inputs) > 1:
         raise CannotRehearse("the model has several inputs")
