@@ -7,10 +7,13 @@ import numpy as np
 
 from circlet.analysis.quantized import is_quantized, layer_fault
 from circlet.ir import Graph, Node, Tensor, has_grid, is_wide
+from circlet.ir.state import is_variable
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, traits_of
 
 ADVICE = {
     ("WHILE", "IF"): "export the model with its loops unrolled and its branches fixed",
+    ("variables",): "a weight in a variable needs its values in the file, not in a checkpoint that "
+    "a signature restores; convert the model with those values loaded",
     ("CUSTOM:",): "Flex operators need TensorFlow, so convert with builtin operators only",
 }
 # The one operator into which an accelerator's compiler packs a network.
@@ -46,16 +49,17 @@ def _runs_in_parts(graph: Graph, node: Node, tensor: Tensor) -> bool:
 
 def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
     if node.op not in COMPOSITES and node.op not in PRIMITIVES:
-        return node.op
+        return str(node.attrs.get("obstacle", node.op))
     in_parts = {t for t in (*node.operands, *node.outputs) if _runs_in_parts(graph, node, t)}
     for tensor in (t for t in (*node.operands, *node.outputs) if t not in in_parts):
-        if tensor.is_state and not graph.sole_consumer(tensor):
+        is_own_state = tensor.is_state and not is_variable(graph, tensor)
+        if is_own_state and not graph.sole_consumer(tensor):
             return f"{node.op} sharing its state"
         if tensor.packed:
             return f"{node.op} on {tensor.packed.name} data"
         is_long = tensor.is_constant and tensor.dtype.itemsize == 8 and is_quantized(node)
         is_long = is_long and not any(map(is_wide, node.operands))
-        if tensor.dtype.kind == "c" or (tensor.quantization and (tensor.is_state or is_long)):
+        if tensor.dtype.kind == "c" or (tensor.quantization and (is_own_state or is_long)):
             return f"{node.op} on {tensor.dtype}"
         if is_quantized(node) and has_grid(tensor) and not _has_sound_scales(tensor):
             return f"{node.op} with an impossible scale or zero point"

@@ -33,6 +33,11 @@ class Carried(NamedTuple):
         return Tensor(before.name, before.shape, before.dtype, values, None, before.quantization)
 
 
+def is_variable(graph: Graph, tensor: Tensor) -> bool:
+    """As opposed to the state of one recurrent operator."""
+    return any(node.op == NEXT_STATE for node in graph.consumers.get(tensor, ()))
+
+
 def state_in_variables(graph: Graph) -> list[Carried]:
     return [
         Carried(node.operands[0], node.operands[1], node.attrs["first"])

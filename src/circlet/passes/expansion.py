@@ -6,6 +6,7 @@ from dataclasses import replace
 from circlet.analysis.obstacles import describe_obstacles, find_obstacles
 from circlet.analysis.quantized import is_quantized, is_quantized_graph
 from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, is_wide
+from circlet.ir.state import state_in_variables
 from circlet.ir.storage import stand_in
 from circlet.ops.builder import Builder
 from circlet.ops.registry import require
@@ -32,6 +33,7 @@ def expand(
     if is_quantized_graph(graph):
         graph = rounded_graph(graph, except_for=replacements or ())
     values = {tensor: stand_in(tensor) for tensor in graph.tensors}
+    values.update({each.before: each.at_first() for each in state_in_variables(graph)})
     values.update(replacements or {})
     g = Builder(start)
     graph_inputs = [values[tensor] for tensor in graph.inputs]

@@ -366,7 +366,8 @@ def expand_quantized(graph: Graph, variables: Variables, rewrite: Rewrite) -> Gr
     graph = replace(graph, nodes=tuple(kept))
 
     def primitives(graph: Graph, simulation: Simulation) -> Graph:
-        changing = frozenset(tensor.name for tensor in graph.downstream_of(replacements))
+        carried = [tensor for tensor in graph.inputs if tensor.name in simulation.changing]
+        changing = frozenset(t.name for t in graph.downstream_of([*replacements, *carried]))
         return expand(graph, replacements, replace(simulation, changing=changing), g.nodes)
 
     plain = primitives(graph, simulation)  # an invalid model is reported in its own terms

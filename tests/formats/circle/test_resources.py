@@ -70,3 +70,16 @@ def test_state_survives_a_rewrite(tmp_path, make):
     circlet.save(circlet.load(tmp_path / "b.circle"), saved := tmp_path / "c.tflite")
     x = np.random.default_rng(0).normal(0, 3, (1, 5, 4)).astype(model.inputs[0].dtype)
     assert_close(streaming.call_by_call(saved, x), streaming.call_by_call(path, x))
+
+
+@pytest.mark.parametrize("make", [streaming.recurrent_cell, streaming.int8_delay_line])
+def test_each_sample_starts_from_the_files_first_state(tmp_path, make):
+    model = circlet.load(path := make(tmp_path / "a.tflite"))
+    x = np.random.default_rng(0).normal(0, 3, (3, 1, 4)).astype(model.inputs[0].dtype)
+    assert_close(circlet.Session(model).run(x[:, 0])[0], streaming.call_by_call(path, x)[:, 0])
+
+
+def test_a_file_without_initial_values_says_so(tmp_path):
+    path = streaming.weights_in_variables(tmp_path / "a.tflite", initialized=False)
+    with pytest.raises(circlet.UnsupportedError, match=r"without initial values \('w1', 'w2'\)"):
+        circlet.Trainer(circlet.load(path, signature="infer"))
