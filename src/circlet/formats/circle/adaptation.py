@@ -153,6 +153,15 @@ def _runtimes_apply_activation(node: Node) -> bool:
     return node.attrs[ACTIVATION] in FUSABLE_ACTIVATIONS
 
 
+def _check_transform_lengths(node: Node) -> None:
+    lengths = node.operands[1].data if node.op == "RFFT2D" else None
+    if lengths is not None and (lengths & (lengths - 1)).any():
+        raise UnsupportedError(
+            f"{node.describe()} has the length {lengths.max()}, but LiteRT's Fourier transform "
+            "takes only powers of two; save the model as .onnx"
+        )
+
+
 class _Adapter:
     def __init__(
         self, graph: Graph, format_name: str, is_imported: bool, lacking: Collection[str] = ()
@@ -162,6 +171,8 @@ class _Adapter:
         self.nodes: list[Node] = []
 
     def add(self, node: Node) -> None:
+        if self.is_imported:
+            _check_transform_lengths(node)
         if node.op not in COMPOSITES or not node.outputs:
             self.nodes.append(node)
         elif node.op in SPELLINGS and self._lacks(node.op):

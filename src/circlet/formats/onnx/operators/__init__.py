@@ -14,6 +14,8 @@ from circlet.formats.onnx.operators import (  # noqa: F401
     recurrent,
     reduction,
     resize,
+    sampling,
+    spectra,
     windows,
 )
 
