@@ -2,13 +2,14 @@
 
 from circlet.compiler.options import Batching, CompileOptions, choose_batching
 from circlet.compiler.pipeline import compile_task
-from circlet.compiler.program import Address, Call, Port, Program
+from circlet.compiler.program import Address, Call, LoopCall, Port, Program
 from circlet.compiler.task import StateLayout, Task, UpdateRule
 
 __all__ = [
     "Address",
     "Batching",
     "Call",
+    "LoopCall",
     "CompileOptions",
     "Port",
     "Program",

@@ -1,11 +1,13 @@
 """The choices that turn one task into different Programs, and choosing the batching by cost."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from circlet.compiler.task import Task
-from circlet.ir import WORD_BYTES, run_time_bytes
+from circlet.ir import WORD_BYTES, Graph, Tensor, run_time_bytes
+from circlet.ir.loop import is_loop
 from circlet.kernels import Target
 from circlet.ops import PRIMITIVES, MemoryPolicy
 
@@ -60,21 +62,30 @@ class _Sizes(NamedTuple):
     nodes: int
 
 
+def _stored(graph: Graph, data: Iterable[Tensor]) -> tuple[list[int], int]:
+    """The bytes of each result that takes memory of its own, and how many are computed in all."""
+    varying, sizes, count = graph.downstream_of(data), [], 0
+    for node in (node for node in graph.nodes if node.output in varying):
+        if is_loop(node):
+            body, steps = node.attrs["body"], node.attrs["steps"]
+            each_step, _ = _stored(body, body.inputs)
+            sizes += [steps * size for size in each_step]
+            count += steps * len(body.nodes)
+        elif not (PRIMITIVES[node.op].is_view or PRIMITIVES[node.op].in_place):
+            sizes.append(run_time_bytes(node.output))
+            count += 1
+    return sizes, count
+
+
 def _measure(task: Task) -> _Sizes:
     graph = task.graph
-    varying = graph.downstream_of(graph.inputs)
-    stored = [
-        node.output
-        for node in graph.nodes
-        if node.output in varying
-        and not (PRIMITIVES[node.op].is_view or PRIMITIVES[node.op].in_place)
-    ]
-    sizes = [run_time_bytes(tensor) for tensor in (*graph.inputs, *stored)] or [0]
+    stored, count = _stored(graph, graph.inputs)
+    sizes = [*map(run_time_bytes, graph.inputs), *stored] or [0]
     frozen = sum(WORD_BYTES * tensor.size for tensor in graph.tensors if tensor.is_constant)
     trainable = WORD_BYTES * task.state.count
     if not task.differentiates:
-        return _Sizes(2 * max(sizes), frozen + trainable, 0, len(stored))
-    return _Sizes(sum(sizes) + 2 * max(sizes), 2 * (frozen + trainable), trainable, 3 * len(stored))
+        return _Sizes(2 * max(sizes), frozen + trainable, 0, count)
+    return _Sizes(sum(sizes) + 2 * max(sizes), 2 * (frozen + trainable), trainable, 3 * count)
 
 
 def _traffic(working_set: float, cache: float) -> float:

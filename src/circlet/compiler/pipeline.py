@@ -12,6 +12,7 @@ from circlet.compiler.graph.saved_activations import compact_saved_activations
 from circlet.compiler.graph.step import (
     StepGraph,
     append_backward_pass,
+    arrange_loops,
     legalize,
     stack_micro_batch,
 )
@@ -28,7 +29,8 @@ from circlet.ir.printer import graph_text
 from circlet.support.errors import SettingsError
 
 STAGES: Mapping[str, Callable[[Any], Any]] = {
-    "vmap": stack_micro_batch,  # StepGraph to StepGraph, as are the next three
+    "vmap": stack_micro_batch,  # StepGraph to StepGraph, as are the next four
+    "loops": arrange_loops,
     "autodiff": append_backward_pass,
     "save": compact_saved_activations,
     "legalize": legalize,

@@ -1,5 +1,6 @@
 """What the compiler's stages give, as text in the manner of a graph's."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,8 @@ from dataclasses import replace
 from circlet.compiler.graph.phases import FusedNode, Phases, lies_in_file
 from circlet.compiler.graph.step import StepGraph
 from circlet.compiler.memory.placement import Lifetimes, live_bytes
-from circlet.compiler.program import Address, Call, Program
+from circlet.compiler.program import Address, Call, LoopCall, Program
+from circlet.compiler.schedule.loops import LoopOp
 from circlet.compiler.schedule.lowering import Schedule
 from circlet.ir import Tensor
 from circlet.ir.printer import Printer, graph_text, type_text, value_text
@@ -32,7 +34,7 @@ def _print_fused(printer: Printer, fused: FusedNode) -> None:
         parts.append(f"+{'between' if e.gate else 'clamp'}{value_text(e.bounds)}")
     if e.accumulate and node.op != "accumulate":
         parts.append("+accumulate")
-    printer.node(replace(node, outputs=(e.output,)), *parts, layer=node.output.name)
+    printer.node(replace(node, outputs=fused.outputs), *parts, layer=node.output.name)
 
 
 def _phases_text(phases: Phases) -> str:
@@ -61,17 +63,23 @@ def _print_ops(printer: Printer, lifetimes: Lifetimes) -> None:
     for time, op in enumerate(lifetimes.ops):
         printer.layer(op.layer)
         call = f"{op.name}({printer.read_all(op.reads)})"
-        result = f"update {printer.read(op.updates)}" if op.updates else printer.write(op.output)
+        result = f"update {printer.read(op.updates)}" if op.updates else ""
+        result = result or ", ".join(map(printer.write, op.outputs))
         remarks = ["again"] if op in done else []
         done.add(op)
-        if output := lifetimes.outputs.get(time):
-            if output in holds:
-                remarks.append(f"overwrites {printer.read(holds[output])}")
-            holds[output] = op.output
+        for tensor, buffer in lifetimes.outputs[time].items():
+            if buffer in holds:
+                remarks.append(f"overwrites {printer.read(holds[buffer])}")
+            holds[buffer] = tensor
         remarks.append(f"{live[min(time + 1, len(live) - 1)]} B live")
         if freed[time]:
             remarks.append(f"frees {printer.read_all(freed[time])}")
         printer.line("; ".join([f"{result} = {call}", *remarks]))
+        if isinstance(op, LoopOp):
+            with printer.indented(f"{op.steps} times"):
+                for tensor, placement in op.placements.items():
+                    printer.line(f"{printer.write(tensor)} lies in {printer.read(placement.whole)}")
+                _print_ops(printer, op.body)
 
 
 def _schedule_text(schedule: Schedule) -> str:
@@ -89,15 +97,20 @@ def _schedule_text(schedule: Schedule) -> str:
 
 
 def _address_text(address: Address) -> str:
+    moves = "".join(f"{stride:+}*i{at}" for at, stride in enumerate(address.strides) if stride)
     if address.region == "constant":
-        return f"constant{address.constant}+{address.offset}"
-    return f"{address.region}+{address.offset}{'*' if address.worker_stride else ''}"
+        return f"constant{address.constant}+{address.offset}{moves}"
+    return f"{address.region}+{address.offset}{moves}{'*' if address.worker_stride else ''}"
 
 
-def _print_calls(printer: Printer, title: str, calls: Sequence[Call]) -> None:
-    printer.section(title)
-    for call in calls:
+def _print_calls(printer: Printer, calls: Sequence[Call]) -> None:
+    remaining = iter(calls)
+    for call in remaining:
         printer.layer(call.layer)
+        if isinstance(call, LoopCall):
+            with printer.indented(f"for i{call.depth} in {call.kernel.units}"):
+                _print_calls(printer, list(itertools.islice(remaining, call.length)))
+            continue
         named = [
             *zip(operand_names(call.kernel.kernel), call.operands, strict=False),
             ("scratch", call.scratch),
@@ -119,8 +132,13 @@ def _program_text(program: Program) -> str:
     printer.section("ports")
     for port in program.ports:
         printer.line(f"{port.kind} at {_address_text(port.address)}, {port.sample_bytes} B each")
-    _print_calls(printer, "each step", program.prepare)
-    _print_calls(printer, "each micro-batch", program.body)
-    _print_calls(printer, "gather", program.gather)
-    _print_calls(printer, "update", program.update)
+    entries = {
+        "each step": program.prepare,
+        "each micro-batch": program.body,
+        "gather": program.gather,
+        "update": program.update,
+    }
+    for title, calls in entries.items():
+        printer.section(title)
+        _print_calls(printer, calls)
     return printer.text()

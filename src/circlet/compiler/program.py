@@ -23,6 +23,8 @@ class Address(NamedTuple):
     """Bytes from one worker's copy to the next; 0 where the workers share one."""
     constant: int = 0
     """Which of the Program's constants, in that region."""
+    strides: tuple[int, ...] = ()
+    """Bytes from one step to the next, in the loops around the call. The outermost is first."""
 
     def moved(self, distance: int) -> "Address":
         return self._replace(offset=self.offset + distance)
@@ -40,6 +42,29 @@ class Call:
     bytes_touched: int
     shares: Sequence[tuple[int, int]] = ()
     """Each task's units, where they are not equal shares in order."""
+    repeats: int = 1
+    """How often the loops around it run it."""
+
+    @property
+    def flops(self) -> int:
+        return self.repeats * self.kernel.flops
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopCall(Call):
+    """Runs the calls that follow it, `length` in all, once for each of its kernel's units."""
+
+    length: int
+    depth: int
+    """How many loops are around it."""
+
+    def strides(self, following: Sequence[Call]) -> list[list[int]]:
+        """For each operand of each call of its body."""
+
+        def stride(address: Address | None) -> int:
+            return address.strides[self.depth] if address and address.strides[self.depth :] else 0
+
+        return [list(map(stride, call.operands)) for call in following[: self.length]]
 
 
 @dataclass(frozen=True)

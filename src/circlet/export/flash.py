@@ -1,13 +1,12 @@
 """What an exported step keeps in flash: one block of weights, and its kernel calls as C tables."""
 
-import itertools
 import struct
 import textwrap
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from circlet.compiler import Address, Call, Program
+from circlet.compiler import Address, Call, LoopCall, Program
 from circlet.compiler.constants import ConstantFolder, recipes_of
 from circlet.export.c_text import plain, struct_initializer
 from circlet.ir import Array, Graph, Tensor, run_time_bytes
@@ -89,7 +88,9 @@ class Tables:
         self._starts = {"state": state_start, "workspace": workspace_start}
         self._params: dict[tuple[str, str], str] = {}
         self._tables: list[str] = []
+        self._strides: list[str] = []
         self.calls: list[Call] = []
+        self.stride_rows = 0
 
     def place(self, program: Program, address: Address | None) -> str:
         if address is None:
@@ -107,11 +108,23 @@ class Tables:
         fields = f"kernel_{kernel.kernel}, &{params}, {kernel.units}, {scratch}"
         return _wrapped(f"{{{fields}, {{{', '.join(operands)}}}}},", "    ")
 
+    def _loop_row(self, loop: LoopCall, following: Sequence[Call]) -> str:
+        name = f"strides_{len(self._strides)}"
+        rows = [", ".join(map(str, row or [0])) for row in loop.strides(following) or [[]]]
+        values = ", ".join(f"{{{{{row}}}}}" for row in rows)
+        self._strides.append(_wrapped(f"static const circlet_strides {name}[] = {{{values}}};"))
+        self.stride_rows += len(rows)
+        return f"    {{NULL, {name}, {loop.kernel.units}, {loop.length}, {{NONE}}}}, /* a loop */"
+
     def add(self, name: str, purpose: str, program: Program, calls: Sequence[Call]) -> None:
         lines = [f"/* {purpose} */", f"static const kernel_call {name}[] = {{"]
-        for layer, group in itertools.groupby(calls, lambda call: call.layer):
-            lines.append(f"    /* {plain(layer)} */")
-            lines += [self._row(program, call) for call in group]
+        for at, call in enumerate(calls):
+            if at == 0 or call.layer != calls[at - 1].layer:
+                lines.append(f"    /* {plain(call.layer)} */")
+            if isinstance(call, LoopCall):
+                lines.append(self._loop_row(call, calls[at + 1 :]))
+            else:
+                lines.append(self._row(program, call))
         self._tables.append("\n".join([*lines, "    {NULL, NULL, 0, NONE, {NONE}},", "};"]))
         self.calls += calls
 
@@ -133,4 +146,4 @@ class Tables:
             _wrapped(f"static const {struct} {name} = {values};")
             for (struct, values), name in self._params.items()
         ]
-        return "\n\n".join(["\n".join(params), *self._tables])
+        return "\n\n".join([f"#define HAS_LOOPS {int(bool(self._strides))}", "\n".join([*params, *self._strides]), *self._tables])

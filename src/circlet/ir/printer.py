@@ -4,13 +4,15 @@ Names repeat and can be long, so tensors are numbered in the order in which they
 is shown as Python literals, whose escapes keep it from steering a terminal.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from circlet.ir.graph import Graph, Node
+from circlet.ir.loop import Loop, is_loop
 from circlet.ir.tensor import Tensor
 from circlet.support.text import printable
 
@@ -71,6 +73,7 @@ class Printer:
         self._numbers: dict[Tensor, int] = {}
         self._title = ""
         self._layer: str | None = None
+        self._indent = "  "
 
     def text(self) -> str:
         return "".join(f"{printable(line)}\n" for line in self._lines)
@@ -79,7 +82,14 @@ class Printer:
         if self._title:
             self._lines.append(f"{self._title}:")
             self._title = ""
-        self._lines.append(f"  {text}")
+        self._lines.append(f"{self._indent}{text}")
+
+    @contextlib.contextmanager
+    def indented(self, heading: str) -> Iterator[None]:
+        self.line(f"{heading}:")
+        self._indent += "  "
+        yield
+        self._indent = self._indent[2:]
 
     def section(self, title: str) -> None:
         """Its title is printed with its first line, if it gets one."""
@@ -120,7 +130,16 @@ class Printer:
             self.layer(node.output.name if layer is None else layer)
         call = f"{node.op}({self.read_all(node.inputs)})"
         results = ", ".join(map(self.write, node.outputs))
-        self.line(" ".join([results, "=", call, *attribute_texts(node.attrs), *remarks]))
+        attrs = {name: value for name, value in node.attrs.items() if name != "body"}
+        self.line(" ".join([results, "=", call, *attribute_texts(attrs), *remarks]))
+        if is_loop(node):
+            self._body(Loop.of(node).body)
+
+    def _body(self, body: Graph) -> None:
+        with self.indented(f"each step, from {', '.join(map(self.write, body.inputs))}"):
+            for node in body.nodes:
+                self.node(node)
+            self.line(f"gives {self.read_all(body.outputs)}")
 
     def outputs(self, tensors: Iterable[Tensor]) -> None:
         self.section("outputs")

@@ -49,6 +49,13 @@ class Builder:
         self.nodes.append(node)
         return node.outputs
 
+    def take_back(self, start: int) -> list[Node]:
+        """Remove the nodes from that position on, and give them."""
+        taken = self.nodes[start:]
+        del self.nodes[start:]
+        self._known.forget_from(start)
+        return taken
+
     def producer(self, tensor: Tensor) -> Node | None:
         return self._known.producer(tensor)
 

@@ -1,11 +1,12 @@
 """Running a graph in NumPy: the oracle for tests, and the constant folder's engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from circlet.ir import FLOAT32, Array, Graph, Node, Tensor
+from circlet.ir.loop import is_loop
 from circlet.ir.storage import stored_values
 from circlet.ops.registry import PRIMITIVES
 from circlet.support import limits
@@ -30,8 +31,27 @@ def evaluate(
         return np.asarray(array, precision if tensor.dtype == FLOAT32 else tensor.dtype)
 
     for node in graph.nodes:
-        values[node.output] = evaluate_node(node, [value_of(tensor) for tensor in node.operands])
+        arrays = [value_of(tensor) for tensor in node.operands]
+        if is_loop(node):
+            values.update(zip(node.outputs, _evaluate_loop(node, arrays, precision), strict=True))
+        else:
+            values[node.output] = evaluate_node(node, arrays)
     return [value_of(tensor) for tensor in graph.outputs]
+
+
+def _evaluate_loop(node: Node, arrays: Sequence[Array], precision: DTypeLike) -> list[Array]:
+    body, carried, read = (node.attrs[name] for name in ("body", "carries", "sequences"))
+    axes, order = node.attrs["axes"], -1 if node.attrs["backward"] else 1
+    carries, captured = list(arrays[:carried]), arrays[carried + read :]
+    results = []
+    for time in range(node.attrs["steps"])[::order]:
+        parts = [np.take(arrays[carried + i], time, axes[i]) for i in range(read)]
+        feeds = dict(zip(body.inputs, [*carries, *parts, *captured], strict=True))
+        outputs = evaluate(body, feeds, precision)
+        carries = outputs[:carried]
+        results.append(outputs[carried:])
+    columns = zip(*results[::order], strict=True)
+    return [*carries, *map(np.stack, columns, axes[read:])]
 
 
 class KnownValues:
@@ -48,6 +68,8 @@ class KnownValues:
 
     def _catch_up(self) -> None:
         for node in self._nodes[self._seen :]:
+            if is_loop(node):  # however long it is, only kernels run it
+                continue
             self._producers[node.output] = node
             unknown = [x for x in node.operands if x.data is None and x not in self._recipes]
             if not unknown:
@@ -55,6 +77,10 @@ class KnownValues:
             elif all(x.is_offline or x in self._waiting for x in unknown):
                 self._waiting[node.output] = self._waiting.get(unknown[0], unknown[0])
         self._seen = len(self._nodes)
+
+    def forget_from(self, position: int) -> None:
+        """The list has been cut there."""
+        self._seen = min(self._seen, position)
 
     def producer(self, tensor: Tensor) -> Node | None:
         self._catch_up()

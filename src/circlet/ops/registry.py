@@ -1,7 +1,7 @@
 """The two kinds of operator record, and the tables that hold them."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from circlet.ops.builder import Builder
 
 Fusion = Literal["bias", "addend", "clamp", "gate", "accumulate"]
+Roots = Mapping[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class MemoryPolicy:
     """How much of a matrix a product packs at a time."""
     shares_kernels: bool = True
     """Among threads, each of which needs scratch."""
+    packs_for_loops: bool = True
+    """A loop's matrices are packed once before it, and not in each step."""
+    cuts_loops: bool = False
+    """Into segments, of which the backward pass computes one at a time again."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ class Epilogue:
 
 
 class Primitive:
-    """An operator that the compiler knows all about. It has one output.
+    """An operator that the compiler knows all about. It has one output, unless it is a loop.
 
     Axes in attributes count from the end, and leading axes are a batch, so that most primitives
     run on a stack of samples as they stand.
@@ -229,6 +234,15 @@ def composite(name: str, **traits: Any) -> Callable[[_Function], _Function]:
 def traits_of(op: str) -> Traits:
     """An operator that Circlet does not know has none."""
     return PRIMITIVES[op].traits if op in PRIMITIVES else COMPOSITES.get(op, _NO_TRAITS)
+
+
+def find_roots(nodes: Iterable[Node]) -> dict[Tensor, Tensor]:
+    """For each view, the tensor that owns its bytes."""
+    roots: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        if PRIMITIVES[node.op].is_view:
+            roots[node.output] = roots.get(node.operands[0], node.operands[0])
+    return roots
 
 
 def operators_with(test: Callable[[Traits], object]) -> tuple[str, ...]:

@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.ir import INT32, Array, Graph, Node, Shape, Tensor, constant
+from circlet.ir.loop import like
 from circlet.ir.storage import real_values, stand_in
 from circlet.ops.builder import Builder
+from circlet.ops.loops import Axes, Results, Step, traced_loop
 from circlet.ops.registry import COMPOSITES, require
 from circlet.support.errors import ModelError, UnsupportedError
 
@@ -117,6 +119,37 @@ class Tracer:
         """For outputs that are known already: nothing is inferred or checked. Gives the first."""
         self.nodes.append(make_node(op, inputs, outputs, attrs))
         return self.nodes[-1].output
+
+    def scan(
+        self,
+        step: Step,
+        carries: Sequence[Tensor],
+        sequences: Sequence[Tensor],
+        steps: int,
+        backward: bool = False,
+        axes: Axes = 0,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """As `loops.scan`, for a step that adds whole nodes. They become the body of a SCAN."""
+
+        def trace(befores: list[Tensor], parts: list[Tensor]) -> tuple[Sequence[Node], Results]:
+            start = len(self.nodes)
+            self._enter_loop([*befores, *parts])
+            results = step(befores, parts)
+            body = self.nodes[start:]
+            del self.nodes[start:]
+            return body, results
+
+        closed = traced_loop(trace, carries, sequences, steps, backward, axes, "").closed("SCAN")
+        if not closed:
+            return [], []
+        *invariant, loop = closed
+        self.nodes += invariant
+        outputs = self.op_all("SCAN", *loop.inputs, **loop.attrs)
+        return list(outputs[: len(carries)]), list(outputs[len(carries) :])
+
+    def _enter_loop(self, changing: Sequence[Tensor]) -> None:
+        """These stand for what differs from step to step."""
+        self._twins.update({tensor: like(tensor) for tensor in changing})
 
     def reshape(self, x: Tensor, shape: Iterable[int]) -> Tensor:
         sizes = tuple(shape)

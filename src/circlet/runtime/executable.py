@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.compiler import Address, Call, Port, Program
+from circlet.compiler import Address, Call, LoopCall, Port, Program
 from circlet.ir import FLOAT32, Array
 from circlet.kernels.library import ffi, lib
 from circlet.support import limits
@@ -135,8 +135,17 @@ class Executable:
         return ffi.cast("void *", base + address.offset + worker * address.worker_stride)
 
     def _entry(self, calls: Sequence[Call], worker: int = 0) -> dict[str, Any]:
-        bound = [self._call(call, worker) for call in calls]
+        bound = [
+            self._loop(call, calls[at + 1 :])
+            if isinstance(call, LoopCall)
+            else self._call(call, worker)
+            for at, call in enumerate(calls)
+        ]
         return {"calls": self._new("circlet_call[]", bound), "count": len(bound)}
+
+    def _loop(self, loop: LoopCall, following: Sequence[Call]) -> dict[str, Any]:
+        strides = self._new(f"int32_t[][{lib.CIRCLET_MAX_OPERANDS}]", loop.strides(following))
+        return {"params": strides, "units": loop.kernel.units, "tasks": loop.length}
 
     def _call(self, call: Call, worker: int) -> dict[str, Any]:
         kernel = call.kernel
@@ -265,7 +274,8 @@ def _bound_calls(executable: Executable) -> Iterator[tuple[Call, Any, int]]:
     entries += [(program.gather, native.gather, 1), (program.update, native.update, 1)]
     for calls, entry, workers in entries:
         for index, call in enumerate(calls):
-            yield call, entry.calls[index], workers
+            if not isinstance(call, LoopCall):
+                yield call, entry.calls[index], workers
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ MAX_TENSOR_BYTES = 1 << 40
 MAX_TENSORS = 2_000_000
 MAX_OPERATORS = 500_000
 MAX_PRIMITIVES = 2_000_000
+MAX_STEPS = 1_000_000
+"""Of one loop."""
 MAX_PIECES = 1 << 16
 """Of one operator that is spelled with a node for each part, tap or channel."""
 # Kernels index with int32, and need some room above the last element.

@@ -2,10 +2,12 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from circlet.ir import FLOAT32, Graph, Tensor
+from circlet.compiler.loops.gradient import Shares, loop_gradients
+from circlet.ir import FLOAT32, Graph, Node, Tensor
+from circlet.ir.loop import is_loop
 from circlet.ops import PRIMITIVES, Builder
 
 
@@ -24,9 +26,9 @@ class _Sums:
     unrolled loop grow with the square of its length.
     """
 
-    def __init__(self, g: Builder, seeds: Mapping[Tensor, Tensor]) -> None:
+    def __init__(self, g: Builder) -> None:
         self._g = g
-        self._totals = dict(seeds)
+        self._totals: dict[Tensor, Tensor] = {}
         self._pieces: dict[Tensor, dict[int, list[_Piece]]] = defaultdict(lambda: defaultdict(list))
 
     def add(self, tensor: Tensor, share: Tensor) -> None:
@@ -64,22 +66,41 @@ class _Sums:
         )
 
 
+def _add_shares(g: Builder, node: Node, wanted: Collection[Tensor], sums: _Sums) -> None:
+    dy = sums.total(node.output)
+    if dy is None:
+        return
+    # Weights come last among the inputs. Their gradients go first, to free saved activations.
+    for index, tensor in reversed(list(enumerate(node.operands))):
+        share = PRIMITIVES[node.op].gradient(g, node, index, dy) if tensor in wanted else None
+        if share is not None:
+            assert share.shape == tensor.shape, f"{node.describe()} gave {share} for {tensor}"
+            sums.add(tensor, share)
+
+
+def _backpropagate(g: Builder, seeds: Shares, wrt: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """Only those of `wrt` that get a gradient are in the result."""
+    forward = Graph((), (), tuple(g.nodes))
+    wanted = {tensor for tensor in forward.downstream_of(wrt) if tensor.dtype == FLOAT32}
+    sums = _Sums(g)
+    for tensor, seed in seeds:
+        sums.add(tensor, seed)
+    for position, node in reversed(list(enumerate(forward.nodes))):
+        g.scope = node.output.name
+        if not is_loop(node):
+            _add_shares(g, node, wanted, sums)
+            continue
+        dys = {tensor: dy for tensor in node.outputs if (dy := sums.total(tensor))}
+        if dys and not wanted.isdisjoint(node.inputs):
+            g.nodes[position], shares = loop_gradients(g, node, dys, wanted, _backpropagate)
+            for tensor, share in shares:
+                sums.add(tensor, share)
+    return {tensor: total for tensor in wrt if (total := sums.total(tensor))}
+
+
 def differentiate(
     g: Builder, seeds: Mapping[Tensor, Tensor], wrt: Sequence[Tensor]
 ) -> list[Tensor]:
     """Emit the gradients of `wrt`, given those of some tensors that `g` has computed."""
-    forward = Graph((), (), tuple(g.nodes))
-    wanted = {tensor for tensor in forward.downstream_of(wrt) if tensor.dtype == FLOAT32}
-    sums = _Sums(g, seeds)
-    for node in reversed(forward.nodes):
-        g.scope = node.output.name
-        dy = sums.total(node.output)
-        if dy is None:
-            continue
-        # Weights come last among the inputs. Their gradients go first, to free saved activations.
-        for index, tensor in reversed(list(enumerate(node.operands))):
-            share = PRIMITIVES[node.op].gradient(g, node, index, dy) if tensor in wanted else None
-            if share is not None:
-                assert share.shape == tensor.shape, f"{node.describe()} gave {share} for {tensor}"
-                sums.add(tensor, share)
-    return [sums.total(tensor) or g.full(tensor.shape, 0.0) for tensor in wrt]
+    found = _backpropagate(g, list(seeds.items()), wrt)
+    return [found.get(tensor) or g.full(tensor.shape, 0.0) for tensor in wrt]

@@ -13,7 +13,7 @@ from circlet.ir import Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Epilogue
 
 
-def _extend(fused: FusedNode, value: Tensor, follower: Node, flag: Tensor) -> Epilogue | None:
+def _extend(fused: FusedNode, value: Tensor, follower: Node, flag: Tensor | None) -> Epilogue | None:
     """The epilogue that also does `follower`, which reads the kernel's result as `value`."""
     e, can = fused.epilogue, PRIMITIVES[fused.node.op].fusions(fused.node)
     if e.bounds or e.accumulate or follower.output.size != value.size:
@@ -37,7 +37,7 @@ def _extend(fused: FusedNode, value: Tensor, follower: Node, flag: Tensor) -> Ep
     return None
 
 
-def _grow(graph: Graph, fused: FusedNode, free: set[Node], flag: Tensor) -> FusedNode:
+def _grow(graph: Graph, fused: FusedNode, free: set[Node], flag: Tensor | None) -> FusedNode:
     """With as many followers as its kernel can do; they leave `free`."""
     node = fused.node
     if not PRIMITIVES[node.op].fusions(node):
@@ -55,11 +55,11 @@ def _grow(graph: Graph, fused: FusedNode, free: set[Node], flag: Tensor) -> Fuse
     return fused
 
 
-def _fuse_phase(graph: Graph, phase: Sequence[FusedNode], flag: Tensor) -> list[FusedNode]:
+def _fuse_phase(graph: Graph, phase: Sequence[FusedNode], flag: Tensor | None) -> list[FusedNode]:
     free = {node for node, _ in phase}
     # Backwards, so that of two kernels that feed an addition the later one does it.
     grown = [_grow(graph, alone, free, flag) for alone in reversed(phase)]
-    written_at = {node.output: position for position, (node, _) in enumerate(phase)}
+    written_at = {t: position for position, (node, _) in enumerate(phase) for t in node.outputs}
 
     def position(fused: FusedNode) -> float:
         """Its node's place, unless the epilogue must wait for something."""
@@ -67,6 +67,11 @@ def _fuse_phase(graph: Graph, phase: Sequence[FusedNode], flag: Tensor) -> list[
         return max([written_at[fused.node.output], *ready])
 
     return sorted((fused for fused in reversed(grown) if fused.node in free), key=position)
+
+
+def fuse_nodes(body: Graph) -> list[FusedNode]:
+    """For a loop's body, which has one phase and accumulates no gradient of the state."""
+    return _fuse_phase(body, [FusedNode(node, Epilogue(node.output)) for node in body.nodes], None)
 
 
 def fuse(phases: Phases) -> Phases:

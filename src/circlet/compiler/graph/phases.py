@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from circlet.compiler.graph.step import StepGraph
+from circlet.compiler.graph.step import StepGraph, loop_results
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Epilogue
 
@@ -27,6 +27,10 @@ class FusedNode(NamedTuple):
     def extra_reads(self) -> list[Tensor]:
         e = self.epilogue
         return [tensor for tensor in (e.bias, e.addend, e.gate, e.accumulate) if tensor]
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.epilogue.output, *self.node.outputs[1:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,13 +90,14 @@ def split_phases(step: StepGraph) -> Phases:
     """Where no copies of frozen weights are kept, work on them joins that on the other weights."""
     graph = step.graph
     accumulated = [node.output for node in graph.nodes if node.op == "accumulate"]
-    changing = graph.downstream_of([*graph.inputs, *accumulated, *step.task.state.tensors])
+    each_time = [*graph.inputs, *accumulated, *loop_results(graph)]
+    changing = graph.downstream_of([*each_time, *step.task.state.tensors])
     if not (step.options.policy.keeps_copies or step.options.target.has_flash):
         deferred = _deferred(graph, [node for node in graph.nodes if node.output not in changing])
         changing.update(node.output for node in deferred)
     # Only a worker can report a fault.
     checked = [node.output for node in graph.nodes if node.output in changing and can_fault(node)]
-    varying = graph.downstream_of([*graph.inputs, *accumulated, *checked])
+    varying = graph.downstream_of([*each_time, *checked])
 
     flag = Tensor("accumulate", (), INT32)
     on_constants: list[Node] = []

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import replace
 
-from circlet.compiler.graph.step import StepGraph, find_roots
+from circlet.compiler.graph.step import StepGraph
 from circlet.ir import Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Builder
 from circlet.ops.pooling import MAX_CHOICES
+from circlet.ops.registry import find_roots
 
 SMALLEST_WORTHWHILE = 64
 """In values."""
@@ -63,7 +64,10 @@ def _with_early_masks(graph: Graph) -> Graph:
             masks[node.operands[0]].append(node)
         else:
             nodes.append(node)
-    return replace(graph, nodes=tuple(n for node in nodes for n in (node, *masks[node.output])))
+    ordered = []
+    for node in nodes:
+        ordered += [node, *(mask for tensor in node.outputs for mask in masks[tensor])]
+    return replace(graph, nodes=tuple(ordered))
 
 
 def _with_compact_forms(graph: Graph, forward: Collection[Node]) -> Graph:

@@ -1,16 +1,16 @@
 """The graph of one step, and the stages that build it from a task's forward pass."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from circlet.compiler.graph.autodiff import differentiate
 from circlet.compiler.graph.vmap import vmap
+from circlet.compiler.loops.arrangement import arranged
 from circlet.compiler.options import CompileOptions
 from circlet.compiler.task import Task
 from circlet.ir import Graph, Node, Tensor
+from circlet.ir.loop import Loop, has_loops, is_loop, needed_nodes
 from circlet.ops import PRIMITIVES, Builder, Context
-
-Roots = Mapping[Tensor, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,15 +38,6 @@ class StepGraph:
         return self.graph.outputs[: -1 - len(self.gradients)] if self.losses else self.graph.outputs
 
 
-def find_roots(nodes: Iterable[Node]) -> dict[Tensor, Tensor]:
-    """For each view, the tensor that owns its bytes."""
-    roots: dict[Tensor, Tensor] = {}
-    for node in nodes:
-        if PRIMITIVES[node.op].is_view:
-            roots[node.output] = roots.get(node.operands[0], node.operands[0])
-    return roots
-
-
 def _quantizing_on_entry(graph: Graph) -> Graph:
     """An input that is only quantized needs no room as floats: its port can do that."""
     entering = {
@@ -72,6 +63,12 @@ def stack_micro_batch(step: StepGraph) -> StepGraph:
     return replace(step, options=options, graph=_quantizing_on_entry(graph))
 
 
+def arrange_loops(step: StepGraph) -> StepGraph:
+    if not has_loops(step.graph):
+        return step
+    return replace(step, graph=arranged(step.graph, step.options.policy.cuts_loops))
+
+
 def append_backward_pass(step: StepGraph) -> StepGraph:
     task, forward = step.task, step.graph
     if not task.has_loss:
@@ -88,21 +85,29 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
             g.scope = weight.name
             kept.append(gradient if task.fuses_update else g.emit("accumulate", gradient))
         outputs += gradients[len(weights) :]
+    results = (*outputs, losses, *kept)
+    nodes = tuple(needed_nodes(g.nodes, results))
+    computed = {tensor for node in g.nodes[: len(forward.nodes)] for tensor in node.outputs}
     return replace(
         step,
-        graph=g.graph([*forward.inputs, sample_weights], [*outputs, losses, *kept]),
+        graph=Graph((*forward.inputs, sample_weights), results, nodes),
         sample_weights=sample_weights,
         losses=losses,
         gradients=tuple(kept),
-        forward=frozenset(forward.nodes),
+        forward=frozenset(node for node in nodes if node.output in computed),
     )
+
+
+def loop_results(graph: Graph) -> list[Tensor]:
+    """A loop always runs with the micro-batch, whatever it reads."""
+    return [tensor for node in graph.nodes if is_loop(node) for tensor in node.outputs]
 
 
 def legalize(step: StepGraph) -> StepGraph:
     """Tensors keep their identity. Nodes on constants stay as they are, for the folder."""
     graph, rounds = step.graph, step.options.batching.rounds
     context = Context(step.options.worker_target, step.options.policy)
-    varying = graph.downstream_of(graph.inputs)
+    varying = graph.downstream_of([*graph.inputs, *loop_results(graph)])
     trained = graph.downstream_of(step.task.state.tensors) - varying
     frozen = frozenset(graph.tensors) - varying - trained
     if context.policy.keeps_copies:
@@ -111,8 +116,18 @@ def legalize(step: StepGraph) -> StepGraph:
     elif context.target.has_flash:
         context = replace(context, frozen=frozen)
     g = Builder()
-    for node in graph.nodes:
+    _legalize_nodes(g, graph.nodes, frozen, context)
+    return replace(step, graph=g.graph(graph.inputs, graph.outputs))
+
+
+def _legalize_nodes(
+    g: Builder, nodes: Sequence[Node], frozen: Collection[Tensor], context: Context
+) -> None:
+    for node in nodes:
         g.scope = node.output.name
+        if is_loop(node):
+            _legalize_loop(g, Loop.of(node), context)
+            continue
         runs = node.output not in frozen and node.output.size > 0
         result = PRIMITIVES[node.op].legalize(g, node, context) if runs else None
         if result is None:
@@ -120,4 +135,11 @@ def legalize(step: StepGraph) -> StepGraph:
         else:
             assert result is g.nodes[-1].output and result.shape == node.output.shape
             g.nodes[-1] = replace(g.nodes[-1], outputs=node.outputs)
-    return replace(step, graph=g.graph(graph.inputs, graph.outputs))
+
+
+def _legalize_loop(g: Builder, loop: Loop, context: Context) -> None:
+    """Each step reads the captured tensors unchanged, so what is made of them leaves the loop."""
+    reused = frozenset(loop.captured if context.policy.packs_for_loops else ())
+    start, inside = len(g.nodes), replace(context, reused=reused, rounds=loop.steps)
+    _legalize_nodes(g, loop.nodes, (), inside)
+    g.nodes += replace(loop, nodes=g.take_back(start)).closed("scan")

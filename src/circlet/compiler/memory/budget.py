@@ -7,10 +7,11 @@ works.
 
 import bisect
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from circlet.compiler.loops.arrangement import has_long_loops
 from circlet.compiler.memory.layout import lay_out
 from circlet.compiler.options import Batching, CompileOptions
 from circlet.compiler.pipeline import run_stages
@@ -25,7 +26,13 @@ POLICIES = (
     MemoryPolicy(),
     MemoryPolicy(keeps_copies=False),
     MemoryPolicy(keeps_copies=False, uses_winograd=False, panel_bytes=8192),
-    MemoryPolicy(keeps_copies=False, uses_winograd=False, panel_bytes=256, shares_kernels=False),
+    MemoryPolicy(
+        keeps_copies=False,
+        uses_winograd=False,
+        panel_bytes=256,
+        shares_kernels=False,
+        packs_for_loops=False,
+    ),
 )
 LIMIT_RATIO = 0.96
 LIMITS = 128
@@ -77,6 +84,11 @@ class _Limits:
         return [schedule for index in (0, *nearby) if (schedule := self._at(index))]
 
 
+def _policies(task: Task, plain: Sequence[MemoryPolicy] = POLICIES) -> list[MemoryPolicy]:
+    ways = (False, True) if has_long_loops(task.graph) else (False,)
+    return [replace(policy, cuts_loops=cuts) for policy in plain for cuts in ways]
+
+
 def _schedule(
     task: Task, total: int, file_batches: int, workers: int, policy: MemoryPolicy, target: Target
 ) -> Schedule:
@@ -90,7 +102,7 @@ def _schedule(
 
 def smallest_program(task: Task, file_batches: int, target: Target) -> Program:
     programs: list[Program] = []
-    for policy in POLICIES:
+    for policy in _policies(task):
         lowest = _Limits(_schedule(task, file_batches, 1, 1, policy, target)).lowest()
         lowest.sort(key=lambda schedule: (schedule.peak_bytes, len(schedule.body)))
         programs += map(lay_out, lowest[:2])
@@ -150,7 +162,7 @@ def fits_readily(task: Task, file_batches: int, target: Target, budget: Budget) 
     """If so, `fastest_program` finds one. It tries only the two leanest policies."""
     search = _BudgetSearch(task, file_batches, target, budget)
     if budget.ram_bytes > task.gradient_bytes:
-        for policy in POLICIES[-2:]:
+        for policy in _policies(task, POLICIES[-2:]):
             if search.best is None:
                 search.explore(1, policy, widest=1)
     return search.best is not None
@@ -169,7 +181,7 @@ def fastest_program(
     most_workers = min(target.threads, file_batches)
     at_once = preferred.workers * preferred.micro_batch // task.file_batch_size
     for workers in [most_workers >> halvings for halvings in range(most_workers.bit_length())]:
-        for policy in POLICIES:
+        for policy in _policies(task):
             if search.explore(workers, policy, widest=max(at_once // workers, 1)):
                 break
     if (

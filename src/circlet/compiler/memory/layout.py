@@ -10,16 +10,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from circlet.compiler.graph.phases import FusedNode
-from circlet.compiler.graph.step import Roots, StepGraph
+from circlet.compiler.graph.step import StepGraph
 from circlet.compiler.memory.placement import Block, Footprint, Kind, Lifetimes, place
-from circlet.compiler.program import Address, Call, Port, PortKind, Program
+from circlet.compiler.program import Address, Call, LoopCall, Port, PortKind, Program
 from circlet.compiler.schedule.lowering import Schedule
-from circlet.compiler.schedule.ops import lower_nodes, scratch_stride, task_count
+from circlet.compiler.schedule.loops import LoopOp, lower_nodes
+from circlet.compiler.schedule.ops import scratch_stride, task_count
 from circlet.compiler.task import StateLayout, Task
 from circlet.ir import INT32, WORD_BYTES, Graph, Node, Tensor, is_byte, is_integer
 from circlet.ir.dtypes import integer_bounds
-from circlet.kernels import Operand, Target, align, constants
+from circlet.kernels import KernelCall, Operand, Target, align, constants
 from circlet.ops import Builder, Context, Epilogue
+from circlet.ops.registry import Roots
 from circlet.support.errors import UnsupportedError
 from circlet.support.limits import MAX_ELEMENTS
 
@@ -53,7 +55,9 @@ class _AddressMap:
     """Every tensor's latest address. One that has none is a constant."""
 
     def __init__(self, roots: Roots) -> None:
-        self.roots = roots
+        self.roots = dict(roots)
+        self._depth = 0
+        """Of the loops around the calls in hand."""
         self.addresses: dict[Tensor, Address] = {}
         self.constants: list[Tensor] = []
 
@@ -79,8 +83,8 @@ class _AddressMap:
         calls: list[list[Call]] = []
         follows_shared = False
         for time, op in enumerate(lifetimes.ops):
-            if output := lifetimes.outputs.get(time):
-                self.addresses[op.output] = base.moved(output.offset)
+            for tensor, buffer in lifetimes.outputs[time].items():
+                self.addresses[tensor] = base.moved(buffer.offset)
             scratch = lifetimes.scratch.get(time)
             share = op.bytes_touched // max(len(op.kernels), 1)
             calls.append(
@@ -99,8 +103,24 @@ class _AddressMap:
                     for kernel in op.kernels
                 ]
             )
+            if isinstance(op, LoopOp):
+                calls[-1] += self._loop(op, base.moved(scratch.offset if scratch else 0), target)
             follows_shared = any(call.tasks > 1 for call in calls[-1])
         return calls
+
+    def _loop(self, op: LoopOp, scratch: Address, target: Target) -> list[Call]:
+        depth = self._depth
+        for tensor, placement in op.placements.items():
+            whole = self.address(placement.whole).moved(placement.start)
+            outer = (*whole.strides, *[0] * (depth - len(whole.strides)))
+            self.addresses[tensor] = whole._replace(strides=(*outer, placement.stride))
+        self.roots.update(op.roots)
+        self._depth += 1
+        body = _joined(self.assign(op.body, scratch, target))
+        self._depth -= 1
+        counter = KernelCall("loop", "", {}, {}, units=op.steps)
+        head = LoopCall(counter, (), None, 0, 1, op.layer, 0, length=len(body), depth=depth)
+        return [head, *(replace(call, repeats=call.repeats * op.steps) for call in body)]
 
 
 def _ports(step: StepGraph, memory: _AddressMap, samples: int) -> list[Port]:

@@ -49,20 +49,21 @@ class Lifetimes:
     ) -> None:
         self.ops = ops
         self.given: dict[Tensor, Buffer] = {}
-        self.outputs: dict[int, Buffer] = {}
+        self.outputs: dict[int, dict[Tensor, Buffer]] = {}
         """By time, as is the scratch."""
         self.scratch: dict[int, Buffer] = {}
         self.contents: dict[Buffer, Tensor | None] = {}
         """Every buffer, with the last tensor that it holds."""
 
         latest = {tensor: _Result(tensor, -1) for tensor in given}
-        inputs, results = list(latest.values()), {}
+        inputs = list(latest.values())
+        results: list[list[_Result]] = []
         for time, op in enumerate(ops):
             for tensor in op.reads:
                 if tensor in latest:
                     latest[tensor].last_read = time
-            if op.output not in placed:
-                results[time] = latest[op.output] = _Result(op.output, time)
+            results.append([_Result(tensor, time) for tensor in op.outputs if tensor not in placed])
+            latest.update({result.tensor: result for result in results[time]})
         for tensor in kept:
             if tensor in latest:
                 latest[tensor].last_read = len(ops)
@@ -74,20 +75,20 @@ class Lifetimes:
             self.contents[buffer] = result.tensor
         self._assign(results)
 
-    def _assign(self, results: dict[int, _Result]) -> None:
+    def _assign(self, results: Sequence[Sequence[_Result]]) -> None:
         holder = dict(self.given)
         for time, op in enumerate(self.ops):
             if op.scratch_bytes:
                 self.scratch[time] = Buffer(op.scratch_bytes, time, time)
                 self.contents[self.scratch[time]] = None
-            if time not in results:
-                continue
-            inputs = (holder[tensor] for tensor in op.may_overwrite if tensor in holder)
-            spent = next((buffer for buffer in inputs if buffer.last == time), None)
-            buffer = spent or Buffer(run_time_bytes(op.output), time, time)
-            buffer.last = results[time].last_read
-            self.outputs[time] = holder[op.output] = buffer
-            self.contents[buffer] = op.output
+            self.outputs[time] = {}
+            for result in results[time]:
+                inputs = (holder[tensor] for tensor in op.may_overwrite if tensor in holder)
+                spent = next((buffer for buffer in inputs if buffer.last == time), None)
+                buffer = spent or Buffer(run_time_bytes(result.tensor), time, time)
+                buffer.last = result.last_read
+                self.outputs[time][result.tensor] = holder[result.tensor] = buffer
+                self.contents[buffer] = result.tensor
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from circlet.compiler.graph.phases import Phases, can_fault
-from circlet.compiler.graph.step import Roots, StepGraph, find_roots
+from circlet.compiler.graph.step import StepGraph
 from circlet.compiler.memory.placement import Lifetimes, live_bytes
+from circlet.compiler.schedule.loops import lower_nodes
 from circlet.compiler.schedule.ops import (
     BYTES_PER_CYCLE,
     Op,
     call_cycles,
-    lower_nodes,
     shared_cycles,
 )
 from circlet.ir import INT32, Node, Tensor
 from circlet.kernels import Operand
 from circlet.ops import PRIMITIVES, Context
+from circlet.ops.registry import Roots, find_roots
 from circlet.ops.update import Update
 
 
@@ -76,7 +77,7 @@ class Schedule:
     @property
     def ops_until_loss(self) -> int:
         loss = self.loss
-        return next((time + 1 for time, op in enumerate(self.body) if op.output is loss), 0)
+        return next((time + 1 for time, op in enumerate(self.body) if loss in op.outputs), 0)
 
     def prepared_lifetimes(self) -> Lifetimes:
         wanted = [*(tensor for op in self.body for tensor in op.reads), *self.kept]
@@ -108,7 +109,7 @@ class Schedule:
 
 
 def _flops(ops: Sequence[Op]) -> int:
-    return sum(kernel.flops for op in ops for kernel in op.kernels)
+    return sum(op.flops for op in ops)
 
 
 def _controls(phases: Phases) -> Controls:
@@ -136,7 +137,7 @@ def _fused_updates(step: StepGraph, roots: Roots, controls: Controls) -> list[Op
         kernels = record.fused_calls(rule.op, rule.attrs, first, gradient, scalars, controls.fault)
         touched = weight.nbytes * 2 * (1 + step.task.state_vectors)
         cycles = sum(call_cycles(kernel, touched / 2, step.options.target) for kernel in kernels)
-        nothing = Tensor(weight.name, (0,))
+        nothing = (Tensor(weight.name, (0,)),)
         name, reads = kernels[-1].kernel, (gradient,)
         ops.append(Op(name, "optimizer", reads, nothing, kernels, touched, cycles, updates=weight))
     return ops

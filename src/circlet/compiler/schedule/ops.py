@@ -1,14 +1,14 @@
 """Nodes as scheduling sees them: kernel calls, the bytes that they touch, and their time."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from circlet.compiler.graph.phases import FusedNode
-from circlet.compiler.graph.step import Roots
 from circlet.ir import Tensor, run_time_bytes
 from circlet.kernels import KernelCall, Target, align
 from circlet.ops import PRIMITIVES, Context
+from circlet.ops.registry import Roots
 
 BYTES_PER_CYCLE = 24
 CYCLES_PER_CALL = 100
@@ -52,7 +52,8 @@ class Op:
     layer: str
     reads: tuple[Tensor, ...]
     """Each once, and none a view."""
-    output: Tensor
+    outputs: tuple[Tensor, ...]
+    """Only a loop has several."""
     kernels: Sequence[KernelCall]
     bytes_touched: int
     cycles: float
@@ -63,6 +64,14 @@ class Op:
     """The reads whose bytes can take the output."""
     updates: Tensor | None = None
     """The weight that it changes."""
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def flops(self) -> int:
+        return sum(kernel.flops for kernel in self.kernels)
 
 
 def scratch_stride(kernel: KernelCall, target: Target) -> int:
@@ -80,7 +89,7 @@ def _may_overwrite(fused: FusedNode, kernels: Sequence[KernelCall], roots: Roots
     return [tensor for tensor in laid_out_alike if reads.count(tensor) == 1]
 
 
-def _op(fused: FusedNode, roots: Roots, context: Context) -> Op:
+def lower_node(fused: FusedNode, roots: Roots, context: Context) -> Op:
     node, output, target = fused.node, fused.epilogue.output, context.target
     kernels = PRIMITIVES[node.op].lower(node, fused.epilogue, context) if output.size else []
     reads = tuple(dict.fromkeys(roots.get(t, t) for t in (*node.operands, *fused.extra_reads)))
@@ -92,14 +101,10 @@ def _op(fused: FusedNode, roots: Roots, context: Context) -> Op:
         node.op,
         node.output.name,
         reads,
-        output,
+        (output,),
         kernels,
         touched,
         cycles=sum(call_cycles(k, (touched + revisited) / len(kernels), target) for k in kernels),
         scratch_bytes=scratch * target.threads,
         may_overwrite=tuple(t for t in overwritable if run_time_bytes(t) == run_time_bytes(output)),
     )
-
-
-def lower_nodes(nodes: Iterable[FusedNode], roots: Roots, context: Context) -> list[Op]:
-    return [_op(fused, roots, context) for fused in nodes if not PRIMITIVES[fused.node.op].is_view]

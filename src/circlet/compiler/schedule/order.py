@@ -29,7 +29,7 @@ def _freeing_first(
 ) -> list[Op]:
     """An op that frees as many bytes as it takes runs as soon as it can. One that writes a
     `placed` output waits for the first `forward`, so that a bad loss leaves no trace."""
-    made = {op.output for op in ops}
+    made = {tensor for op in ops for tensor in op.outputs}
     readers: dict[Tensor, list[Op]] = defaultdict(list)
     for op in ops:
         for tensor in made.intersection(op.reads):
@@ -42,7 +42,8 @@ def _freeing_first(
         if op.output in placed and forward and ops[forward - 1] not in ordered:
             return False
         freed = sum(run_time_bytes(t) for t in op.reads if reads_left[t] == 1 and t not in kept)
-        return freed >= max(0 if op.output in placed else run_time_bytes(op.output), 1)
+        taken = sum(run_time_bytes(tensor) for tensor in op.outputs if tensor not in placed)
+        return freed >= max(taken, 1)
 
     for next_in_line in ops:
         pending = [next_in_line]
@@ -52,9 +53,9 @@ def _freeing_first(
                 continue
             ordered[op] = None
             reads_left.subtract(op.reads)
-            for reader in readers[op.output]:
+            for reader in (reader for tensor in op.outputs for reader in readers[tensor]):
                 unready[reader] -= 1
-            touched = [op.output, *(tensor for tensor in op.reads if reads_left[tensor] == 1)]
+            touched = [*op.outputs, *(tensor for tensor in op.reads if reads_left[tensor] == 1)]
             nearby = [reader for tensor in touched for reader in readers[tensor]]
             pending += [op for op in nearby if not unready[op] and pays(op)]
     return list(ordered)
@@ -67,7 +68,7 @@ def with_body(schedule: Schedule, ops: Sequence[Op]) -> Schedule:
     updates = {op.updates: op for op in schedule.body if op.updates}
     if not updates:
         return replace(schedule, body=others)
-    written = {op.output: time for time, op in enumerate(others)}
+    written = {tensor: time for time, op in enumerate(others) for tensor in op.outputs}
     last_read = {tensor: time for time, op in enumerate(others) for tensor in op.reads}
     following = defaultdict(list)
     for weight in schedule.step.task.state.tensors:

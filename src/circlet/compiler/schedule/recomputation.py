@@ -42,18 +42,18 @@ class _Absent:
     def cycles_around(self, neighbours: Iterable[Tensor]) -> float:
         return sum(self._cycles[group] for group in self._groups(neighbours))
 
-    def add(self, op: Op, neighbours: Sequence[Tensor]) -> None:
+    def add(self, tensor: Tensor, op: Op, neighbours: Sequence[Tensor]) -> None:
         index = len(self._parent)
         self._cycles.append(op.cycles + self.cycles_around(neighbours))
         self._parent.append(index)
         for group in self._groups(neighbours):
             self._parent[group] = index
-        self._member[op.output] = index
+        self._member[tensor] = index
 
-    def discard(self, op: Op) -> None:
-        if op.output in self._member:
-            self._cycles[self._group(op.output)] -= op.cycles
-            del self._member[op.output]
+    def discard(self, tensor: Tensor, op: Op) -> None:
+        if tensor in self._member:
+            self._cycles[self._group(tensor)] -= op.cycles
+            del self._member[tensor]
 
 
 class Recomputer:
@@ -62,10 +62,10 @@ class Recomputer:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, step = schedule, schedule.step
         self.ops = ops = schedule.body
-        results, placed = {op.output for op in ops}, schedule.placed
+        results, placed = {t for op in ops for t in op.outputs}, schedule.placed
         lasting = {*schedule.given, *(schedule.kept & results)}
         repeatable = results - step.graph.downstream_of(filter(None, [step.sample_weights]))
-        self.makers = {op.output: op for op in ops if op.output not in placed}
+        self.makers = {t: op for op in ops for t in op.outputs if t not in placed}
         self.sizes = {t: run_time_bytes(t) for t in self.makers if t not in lasting}
         self.lasting_bytes = sum(map(run_time_bytes, lasting))
         self.repeatable = {tensor for tensor in self.sizes if tensor in repeatable}
@@ -82,9 +82,9 @@ class Recomputer:
         for time, op in reversed(list(enumerate(ops))):
             for tensor in self.reads[op]:
                 self.uses[tensor].append(time)
-                if op.output in self.repeatable:
-                    self.neighbours[tensor].append(op.output)
-                    self.neighbours[op.output].append(tensor)
+                for output in filter(self.repeatable.__contains__, op.outputs):
+                    self.neighbours[tensor].append(output)
+                    self.neighbours[output].append(tensor)
 
     def within(self, limit: int) -> Schedule | None:
         """A schedule that keeps at most `limit` bytes alive, if one is found."""
@@ -142,7 +142,11 @@ class _Play:
 
     def _perform(self, op: Op, time: int) -> bool:
         step = self._step
-        size = step.sizes.get(op.output, 0)
+        outputs = [tensor for tensor in op.outputs if tensor in step.sizes]
+        # A loop that runs again writes all its results anew, so it needs none of the old ones.
+        for tensor in filter(self._present.__contains__, outputs):
+            self._drop(tensor)
+        size = sum(step.sizes[tensor] for tensor in outputs)
         inputs = [t for t in op.may_overwrite if size and t in step.sizes and self._wanted[t] == 1]
         overwritten = next((tensor for tensor in inputs if not self._uses[tensor]), None)
         while op.scratch_bytes + (0 if overwritten else size) > self._room:
@@ -156,12 +160,12 @@ class _Play:
 
         self.performed.append(op)
         self.cycles += op.cycles
-        if op.output in step.sizes:
-            self._present[op.output] = None
-            self._room -= size
-            self._absent.discard(op)
+        self._room -= size
+        for tensor in outputs:
+            self._present[tensor] = None
+            self._absent.discard(tensor, op)
         self._wanted.subtract(step.reads[op])
-        for tensor in (*step.reads[op], op.output):
+        for tensor in (*step.reads[op], *op.outputs):
             is_spent = tensor is overwritten or not (self._wanted[tensor] or self._uses.get(tensor))
             if is_spent and tensor in self._present:
                 self._drop(tensor)
@@ -191,7 +195,7 @@ class _Play:
         del self._present[tensor]
         self._room += self._step.sizes[tensor]
         if tensor in self._step.repeatable:
-            self._absent.add(self._step.makers[tensor], self._step.neighbours[tensor])
+            self._absent.add(tensor, self._step.makers[tensor], self._step.neighbours[tensor])
 
 
 def recompute(schedule: Schedule) -> Schedule:

@@ -100,6 +100,10 @@ class Emitter(Tracer):
         self.label = name
         return super().op_all("RESHAPE", x, self.indices(x.shape), name=name, new_shape=x.shape)[0]
 
+    def _enter_loop(self, changing: Sequence[Tensor]) -> None:
+        super()._enter_loop(changing)
+        self.varying.update(changing)
+
     def _record(self, node: Node) -> None:
         for tensor in node.outputs:
             tensor.name = self.unique_name(f"{self.label}/{node.op}")

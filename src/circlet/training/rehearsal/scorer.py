@@ -66,7 +66,7 @@ class Scorer:
         """The work of `slopes` for one sample. A budget that it cannot keep is an error here."""
         self._engine.planner.reserve(self._backward, [self._forward])
         program = Planner(host_target(1), 1).program(self._backward, 1)
-        return sum(call.kernel.flops for call in program.body) / program.micro_batch
+        return sum(call.flops for call in program.body) / program.micro_batch
 
     def logits(self, pieces: Iterable[Array]) -> Array:
         """[sample, class], for all the pieces."""

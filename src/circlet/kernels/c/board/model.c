@@ -27,17 +27,33 @@ static void *at(const void *arena, int32_t place) {
     return (char *)weights - place;
 }
 
-/* Returns 0 as soon as a kernel raises the flag at `fault`. */
-static int run(void *arena, const kernel_call *call, int32_t fault) {
-    int32_t *raised = (int32_t *)at(arena, fault);
-    if (raised) *raised = 0;
-    for (; call->kernel; call++) {
+/* Runs the rows from `row` to `end` or to the table's end. Returns 0 once `raised` is set. */
+static int run_rows(void *arena, const kernel_call *table, int32_t row, int32_t end,
+                    const loop_step *around, const int32_t *raised) {
+    for (; (!HAS_LOOPS || row < end) && table[row].params; row++) {
+        const kernel_call *call = &table[row];
         void *operands[CIRCLET_MAX_OPERANDS];
+        if (HAS_LOOPS && !call->kernel) {
+            loop_step step = {around, (const circlet_strides *)call->params, row + 1, 0};
+            row += call->scratch;
+            for (; step.index < call->units; step.index++) {
+                if (!run_rows(arena, table, step.first_call, row + 1, &step, raised)) return 0;
+            }
+            continue;
+        }
         for (int i = 0; i < CIRCLET_MAX_OPERANDS; i++) operands[i] = at(arena, call->operands[i]);
+        if (HAS_LOOPS) move_operands(operands, around, row);
         call->kernel(call->params, operands, 0, call->units, (float *)at(arena, call->scratch));
         if (raised && *raised) return 0;
     }
     return 1;
+}
+
+/* Returns 0 as soon as a kernel raises the flag at `fault`. */
+static int run(void *arena, const kernel_call *table, int32_t fault) {
+    int32_t *raised = (int32_t *)at(arena, fault);
+    if (raised) *raised = 0;
+    return run_rows(arena, table, 0, INT32_MAX, NULL, raised);
 }
 
 static int are_finite(const float *values, size_t count) {

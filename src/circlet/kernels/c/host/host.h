@@ -12,6 +12,8 @@ const char *circlet_instruction_set(int32_t index);
 /* Null if there is no such kernel or instruction set. */
 circlet_kernel circlet_find_kernel(const char *instruction_set, const char *name);
 
+/* One without a kernel is a loop: it runs the next `tasks` calls `units` times. Its `params` are
+ * their circlet_strides. */
 typedef struct {
     circlet_kernel kernel;
     const void *params;

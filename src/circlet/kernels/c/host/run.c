@@ -4,6 +4,7 @@
 #include <string.h>
 
 #define CIRCLET_NORM_IN_DOUBLE
+#include "../loop_steps.h"
 #include "../rounding.h"
 #include "../step_end.h"
 #include "float_mode.h"
@@ -29,23 +30,49 @@ static void run_share(void *context, int32_t task, int32_t thread) {
     call->kernel(call->params, call->operands, begin, end, (float *)scratch);
 }
 
-/* Returns how many calls ran before one raised `fault`, which may be null. */
-static int32_t run_entry(const circlet_program *program, circlet_entry entry,
-                         const int32_t *fault) {
-    for (circlet_call *call = entry.calls; call < entry.calls + entry.count; call++) {
+static void run_call(const circlet_program *program, circlet_call *call) {
+    if (call->tasks == 1) {
+        call->kernel(call->params, call->operands, 0, call->units, (float *)call->scratch);
+    } else {
+        pool_run(run_share, call, call->tasks, program->threads);
+    }
+}
+
+/* Runs the calls from `first` to `end`. Returns the one that raised `fault`, or else `end`. */
+static int32_t run_calls(const circlet_program *program, circlet_call *calls, int32_t first,
+                         int32_t end, const loop_step *around, const int32_t *fault) {
+    for (int32_t at = first; at < end; at++) {
+        circlet_call *call = &calls[at];
+        if (!call->kernel) {
+            loop_step step = {around, call->params, at + 1, 0};
+            at += call->tasks;
+            for (; step.index < call->units; step.index++) {
+                int32_t stop = run_calls(program, calls, step.first_call, at + 1, &step, fault);
+                if (stop <= at) return stop;
+            }
+            continue;
+        }
         double started = program->profiles ? seconds_now() : 0;
-        if (call->tasks == 1) {
-            call->kernel(call->params, call->operands, 0, call->units, (float *)call->scratch);
+        if (around) {
+            circlet_call moved = *call;
+            move_operands(moved.operands, around, at);
+            run_call(program, &moved);
         } else {
-            pool_run(run_share, call, call->tasks, program->threads);
+            run_call(program, call);
         }
         if (program->profiles) {
             call->seconds += seconds_now() - started;
             call->runs++;
         }
-        if (fault && *fault) return (int32_t)(call - entry.calls);
+        if (fault && *fault) return at;
     }
-    return entry.count;
+    return end;
+}
+
+/* Returns how many calls came before the one that raised `fault`, which may be null. */
+static int32_t run_entry(const circlet_program *program, circlet_entry entry,
+                         const int32_t *fault) {
+    return run_calls(program, entry.calls, 0, entry.count, NULL, fault);
 }
 
 /* Only an exponent of all ones carries into the sign bit. Compilers vectorize this form. */

@@ -1,0 +1,1 @@
+"""What the compiler does to loops before it lowers them."""

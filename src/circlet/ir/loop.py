@@ -1,0 +1,172 @@
+"""Counted loops: nodes that run a body once for each step.
+
+In a graph, a loop is closed. Its body reads nothing but the body's own inputs, and everything from
+outside is an input of the node, so weights stay tensors of the main graph and rewrites need not
+look inside. `Loop` is the open form, in which the body reads outer tensors directly.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from circlet.ir.graph import Graph, Node
+from circlet.ir.tensor import Shape, Tensor
+
+
+class Carry(NamedTuple):
+    """A value that each step hands to the next. `first` and `last` lie outside the loop."""
+
+    first: Tensor
+    before: Tensor
+    after: Tensor
+    last: Tensor
+
+
+class Series(NamedTuple):
+    """An outer tensor that has a part for each step. The part lacks the axis of the steps."""
+
+    whole: Tensor
+    part: Tensor
+    axis: int = 0
+
+
+def is_loop(node: Node) -> bool:
+    return isinstance(node.attrs.get("body"), Graph)
+
+
+def like(tensor: Tensor, shape: Shape | None = None, name: str | None = None) -> Tensor:
+    """A new tensor of the same type, without values."""
+    return Tensor(
+        tensor.name if name is None else name,
+        tensor.shape if shape is None else shape,
+        tensor.dtype,
+        quantization=tensor.quantization,
+        packed=tensor.packed,
+    )
+
+
+def sequence_of(whole: Tensor, axis: int = 0) -> Series:
+    return Series(whole, like(whole, whole.shape[:axis] + whole.shape[axis + 1 :]), axis)
+
+
+def stack_of(part: Tensor, steps: int, axis: int = 0, name: str | None = None) -> Series:
+    return Series(like(part, (*part.shape[:axis], steps, *part.shape[axis:]), name), part, axis)
+
+
+@dataclass(frozen=True)
+class Loop:
+    steps: int
+    carries: Sequence[Carry]
+    sequences: Sequence[Series]
+    """What the steps read."""
+    stacks: Sequence[Series]
+    """What they write."""
+    nodes: Sequence[Node]
+    backward: bool = False
+    """The steps run from the last to the first. Each still has the parts of its own index."""
+    recomputes: bool = False
+    """Its gradient computes each step again from the carries, and saves nothing else."""
+
+    @classmethod
+    def of(cls, node: Node) -> "Loop":
+        """The body's own tensors are new each time, so the result may stand beside the node."""
+        attrs, inputs, outputs = node.attrs, node.operands, node.outputs
+        carried, given = attrs["carries"], attrs["carries"] + attrs["sequences"]
+        body: Graph = attrs["body"]
+        renewed = {tensor: replace(tensor) for tensor in body.tensors}
+        captured = dict(zip(body.inputs[given:], inputs[given:], strict=True))
+        body = body.with_tensors(renewed | captured)
+        read_axes, written_axes = attrs["axes"][: given - carried], attrs["axes"][given - carried :]
+        return cls(
+            attrs["steps"],
+            list(map(Carry, inputs[:carried], body.inputs, body.outputs, outputs)),
+            list(map(Series, inputs[carried:], body.inputs[carried:], read_axes)),
+            list(map(Series, outputs[carried:], body.outputs[carried:], written_axes)),
+            body.nodes,
+            attrs["backward"],
+            attrs["recomputes"],
+        )
+
+    @property
+    def body(self) -> Graph:
+        """Its inputs are what changes from step to step."""
+        inputs = *(c.before for c in self.carries), *(s.part for s in self.sequences)
+        outputs = *(c.after for c in self.carries), *(s.part for s in self.stacks)
+        return Graph(inputs, outputs, tuple(self.nodes))
+
+    @property
+    def captured(self) -> list[Tensor]:
+        """The outer tensors that every step reads whole."""
+        body = self.body
+        return [t for t in body.tensors[len(body.inputs) :] if t not in body.producers]
+
+    def reached_from(self, sources: Iterable[Tensor]) -> set[Tensor]:
+        """The sources, and what depends on them in the body, if only by way of earlier steps."""
+        body, reached = self.body, set(sources)
+        reached.update(series.part for series in self.sequences if series.whole in reached)
+        reached.update(carry.before for carry in self.carries if carry.first in reached)
+        while True:
+            reached = body.downstream_of(reached)
+            handed_on = {carry.before for carry in self.carries if carry.after in reached}
+            if handed_on <= reached:
+                return reached
+            reached |= handed_on
+
+    def step(
+        self, carries: Sequence[Tensor], parts: Sequence[Tensor]
+    ) -> tuple[Sequence[Node], list[Tensor], list[Tensor]]:
+        """A copy of the body for these values: its nodes, the next carries, and its results."""
+        body = self.body
+        renewed = {tensor: replace(tensor) for tensor in body.producers}
+        body = body.with_tensors(renewed | dict(zip(body.inputs, [*carries, *parts], strict=True)))
+        return body.nodes, list(body.outputs[: len(carries)]), list(body.outputs[len(carries) :])
+
+    def closed(self, op: str) -> list[Node]:
+        """The nodes that are the same in every step, and then the loop as a node."""
+        body = self.body.pruned()
+        changing = body.downstream_of(body.inputs)
+        invariant = [node for node in body.nodes if node.output not in changing]
+        loop = replace(self, nodes=[node for node in body.nodes if node.output in changing])
+        stand_ins = {tensor: like(tensor) for tensor in loop.captured}
+        body = loop.body.with_tensors(stand_ins)
+        attrs: dict[str, Any] = {
+            "body": replace(body, inputs=(*body.inputs, *stand_ins.values())),
+            "steps": self.steps,
+            "carries": len(self.carries),
+            "sequences": len(self.sequences),
+            "axes": tuple(series.axis for series in (*self.sequences, *self.stacks)),
+            "backward": self.backward,
+            "recomputes": self.recomputes,
+        }
+        inputs = *(c.first for c in self.carries), *(s.whole for s in self.sequences), *stand_ins
+        outputs = *(c.last for c in self.carries), *(s.whole for s in self.stacks)
+        return [*invariant, Node(op, inputs, outputs, attrs)] if outputs else []
+
+
+def has_loops(graph: Graph) -> bool:
+    return any(map(is_loop, graph.nodes))
+
+
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> list[Node]:
+    """As `Graph.pruned`, but a loop also loses the results and carries that nothing needs."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            parts = _trimmed(Loop.of(node), needed).closed(node.op) if is_loop(node) else [node]
+            kept += reversed(parts)
+            needed.update(tensor for part in parts for tensor in part.operands)
+    return kept[::-1]
+
+
+def _trimmed(loop: Loop, needed: set[Tensor]) -> Loop:
+    stacks = [series for series in loop.stacks if series.whole in needed]
+    carries = [carry for carry in loop.carries if carry.last in needed]
+    while True:
+        results = [*(carry.after for carry in carries), *(series.part for series in stacks)]
+        nodes = needed_nodes(loop.nodes, results)
+        read = {*results, *(tensor for node in nodes for tensor in node.operands)}
+        wanted = [carry for carry in loop.carries if carry.last in needed or carry.before in read]
+        if len(wanted) == len(carries):
+            sequences = [series for series in loop.sequences if series.part in read]
+            return replace(loop, carries=carries, sequences=sequences, stacks=stacks, nodes=nodes)
+        carries = wanted

@@ -1,0 +1,159 @@
+"""Loops with a fixed count: the `scan` primitive, and SCAN, whose body has Circle's operators.
+
+The compiler stacks, differentiates and lowers a scan by doing so to its body.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from circlet.ir import Graph, Node, Tensor
+from circlet.ir.loop import Carry, Loop, Series, like, sequence_of, stack_of
+from circlet.kernels import strides_of
+from circlet.ops.builder import Builder
+from circlet.ops.movement import Gathering
+from circlet.ops.registry import PRIMITIVES, Primitive, composite, primitive, require
+from circlet.support import limits
+
+Results = tuple[Sequence[Tensor], Sequence[Tensor]]
+Step = Callable[[list[Tensor], list[Tensor]], Results]
+"""From the carries and this step's part of each sequence, the next carries and the results."""
+Axes = int | Sequence[int]
+"""Where the steps run: in all sequences and stacks, or in each, the sequences first."""
+
+
+@primitive("scan")
+class Scan(Primitive):
+    def can_fault(self, node: Node) -> bool:
+        return any(PRIMITIVES[inner.op].can_fault(inner) for inner in node.attrs["body"].nodes)
+
+
+@primitive("copy")
+class Copy(Gathering):
+    """Puts a value where a loop keeps it."""
+
+    def view(self, node: Node) -> tuple[int, list[int]]:
+        return 0, strides_of(node.output.shape)
+
+
+def traced_loop(
+    trace: Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Node], Results]],
+    carries: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    steps: int,
+    backward: bool,
+    axes: Axes,
+    name: str,
+) -> Loop:
+    """`trace` runs a step on stand-ins, and gives the nodes that it made too."""
+    require(steps > 0, f"a loop cannot have {steps} steps")
+    limits.check_count(steps, limits.MAX_STEPS, "steps in a loop")
+
+    def axis(position: int) -> int:
+        return axes if isinstance(axes, int) else axes[position]
+
+    read = [sequence_of(whole, axis(position)) for position, whole in enumerate(sequences)]
+    for whole, _, along in read:
+        fits = whole.shape[along : along + 1] == (steps,)
+        require(fits, f"a sequence of shape {whole.shape} does not have {steps} steps")
+    befores = [like(first) for first in carries]
+    nodes, (afters, results) = trace(befores, [series.part for series in read])
+    require(len(afters) == len(befores), "a step must hand on as many values as it takes")
+    for before, after in zip(befores, afters, strict=True):
+        is_alike = (before.shape, before.dtype) == (after.shape, after.dtype)
+        require(is_alike, f"a step turns {before} into {after}; it must keep its shape and type")
+    lasts = [like(after, name=name) for after in afters]
+    written = [
+        stack_of(part, steps, axis(position), name)
+        for position, part in enumerate(results, len(read))
+    ]
+    for series in written:
+        limits.check_runnable(series.whole.shape)
+    carried = list(map(Carry, carries, befores, afters, lasts))
+    return Loop(steps, carried, read, written, nodes, backward)
+
+
+def scan(
+    g: Builder,
+    step: Step,
+    carries: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    steps: int,
+    backward: bool = False,
+    axes: Axes = 0,
+    recomputes: bool = False,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The last carries, and each result's stack. `step` emits into `g`, and may read any tensor."""
+
+    def trace(befores: list[Tensor], parts: list[Tensor]) -> tuple[Sequence[Node], Results]:
+        start = len(g.nodes)
+        results = step(befores, parts)
+        return g.take_back(start), results
+
+    scope = g.scope
+    loop = traced_loop(trace, carries, sequences, steps, backward, axes, scope)
+    g.scope = scope
+    if steps == 1:
+        return _only_step(g, loop)
+    g.nodes += replace(loop, recomputes=recomputes).closed("scan")
+    return [carry.last for carry in loop.carries], [series.whole for series in loop.stacks]
+
+
+def _only_step(g: Builder, loop: Loop) -> tuple[list[Tensor], list[Tensor]]:
+    parts = [g.reshape(series.whole, series.part.shape) for series in loop.sequences]
+    nodes, afters, results = loop.step([carry.first for carry in loop.carries], parts)
+    g.nodes += nodes
+    pairs = zip(results, loop.stacks, strict=True)
+    return afters, [g.reshape(result, series.whole.shape) for result, series in pairs]
+
+
+def steps_first(g: Builder, series: Series) -> Tensor:
+    others = [axis for axis in range(series.whole.rank) if axis != series.axis]
+    return g.transpose(series.whole, [series.axis, *others])
+
+
+def scan_body(
+    g: Builder,
+    emit: Callable[[Sequence[Node], dict[Tensor, Tensor]], None],
+    inputs: Sequence[Tensor],
+    *,
+    body: Graph,
+    steps: int,
+    carries: int,
+    sequences: int,
+    axes: Sequence[int],
+    backward: bool,
+) -> list[Tensor]:
+    """A SCAN as primitives. `emit` decomposes nodes, and adds their results to the values."""
+    given = carries + sequences
+
+    def step(befores: list[Tensor], parts: list[Tensor]) -> Results:
+        values = dict(zip(body.inputs, [*befores, *parts, *inputs[given:]], strict=True))
+        emit(body.nodes, values)
+        results = [values[tensor] for tensor in body.outputs]
+        return results[:carries], results[carries:]
+
+    lasts, stacks = scan(g, step, inputs[:carries], inputs[carries:given], steps, backward, axes)
+    return [*lasts, *stacks]
+
+
+@composite("SCAN")
+def scan_(
+    g: Builder,
+    *inputs: Tensor,
+    body: Graph | None = None,
+    steps: int = 0,
+    carries: int = 0,
+    sequences: int = 0,
+    axes: Sequence[int] = (),
+    backward: bool = False,
+) -> list[Tensor]:
+    """Circlet's own form of a counted loop. No file holds it under this name."""
+    assert body is not None
+
+    def emit(nodes: Sequence[Node], values: dict[Tensor, Tensor]) -> None:
+        for node in nodes:
+            results = g.emit_all(node.op, [x and values[x] for x in node.inputs], node.attrs)
+            values.update(zip(node.outputs, results, strict=True))
+
+    counts = {"steps": steps, "carries": carries, "sequences": sequences}
+    return scan_body(g, emit, inputs, body=body, axes=axes, backward=backward, **counts)
