@@ -49,6 +49,12 @@ class Net:
             output.name = f"{name}:{index}"
         return outputs[0]
 
+    def scan(self, *arguments, **keywords):
+        lasts, stacks = self._tracer.scan(*arguments, **keywords)
+        for index, output in enumerate([*lasts, *stacks]):
+            output.name = f"scan{len(self.nodes)}.{len(self.constants)}:{index}"
+        return lasts, stacks
+
     def dense(self, x, units, bias=True, **attrs):
         weights = self.weight(units, x.shape[-1])
         return self.op("FULLY_CONNECTED", x, weights, self.weight(units) if bias else None, **attrs)

@@ -2,6 +2,8 @@
 
 import random
 
+import numpy as np
+
 from support.net import Net
 
 ACTIVATIONS = ["NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
@@ -20,6 +22,13 @@ class RandomNet(Net):
 
     def size(self, largest):
         return self.random.randint(1, largest)
+
+    def grow(self, count, first):
+        growers = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        self.values.append(first)
+        for _ in range(count or self.size(16)):
+            small = [value for value in self.values if value.size <= 4000] or self.values[:1]
+            self.values.append(self.pick(growers)(self.pick([small[-1], self.pick(small)])))
 
     def window(self):
         return {
@@ -96,13 +105,53 @@ class RandomNet(Net):
         return self.reshape(x, *self.pick([(n, w, h, c), (n, 1, h * w, c), (n, h, c, w)]))
 
 
-def random_model(seed):
-    net = RandomNet(seed)
-    growers = [getattr(net, name) for name in dir(net) if name.startswith("add_")]
-    net.values.append(net.add_conv(net.values[0]))
-    for _ in range(net.size(16)):
-        small = [value for value in net.values if value.size <= 4000] or net.values[:1]
-        net.values.append(net.pick(growers)(net.pick([small[-1], net.pick(small)])))
+class LoopingNet(RandomNet):
+    """Also grows by loops over an axis, whose bodies grow in the same way."""
+
+    depth = 0
+
+    def add_loop(self, x):
+        if self.depth == 2 or x.size > 600:
+            return self.add_unary(x)
+        steps, axis = self.pick([1, 2, 3, 5, 13, 18]), self.pick([0, 1, 4])
+        shape = [*x.shape[:axis], 1, *x.shape[axis:]]
+        pace = self.weight(*[1] * axis, steps, *[1] * (4 - axis))
+        sequence = self.op("MUL", self.reshape(x, *shape), pace)
+        firsts = [self.pick([x, self.constant(np.zeros(x.shape))]) for _ in range(self.size(3))]
+        outer = self.values
+
+        def step(carries, parts):
+            self.values = [x, *carries, *parts]
+            self.depth += 1
+            self.grow(self.size(5), self.add_dense(parts[0]))
+            self.depth -= 1
+            mixed = [self.mixed(carry, self.pick(self.values[-2:])) for carry in carries]
+            # Carries may also stay, or change places.
+            afters = [mixed[0], *(self.pick([each, each, *carries]) for each in mixed[1:])]
+            return afters, [self.pick(afters), self.pick([self.values[-1], *carries, *parts])]
+
+        backward = self.pick([False, True])
+        lasts, stacks = self.scan(step, firsts, [sequence], steps, backward, axis)
+        self.values = outer
+        spread = self.pick(stacks)
+        weighted = self.op("MUL", spread, self.weight(*pace.shape))
+        summed = self.op("MEAN", weighted, self.ints([axis]))
+        return self.pick([lasts[0], self.mixed(lasts[0], summed), self.mixed(lasts[-1], summed)])
+
+    def mixed(self, kept, news):
+        """Of the first one's shape, and bounded, so that no loop blows rounding up."""
+        if news.shape != kept.shape:
+            news = self.op("MEAN", news, self.ints([1, 2, 3]), keep_dims=True)
+        halved = self.op("MUL", kept, self.constant(0.5))
+        return self.op("TANH", self.op("ADD", halved, self.op("MUL", news, self.constant(0.3))))
+
+
+def random_model(seed, loops=False):
+    net = LoopingNet(seed) if loops else RandomNet(seed)
+    first = net.add_conv(net.values[0])
+    if loops:
+        first = net.add_loop(net.pool("AVERAGE", net.dense(first, 5, keep_num_dims=True)))
+    net.grow(None, first)
     read = {tensor for node in net.nodes for tensor in node.inputs}
     ends = [value for value in net.values[len(net.inputs) :] if value not in read]
     return net.model(*ends, *net.random.sample(net.values, net.pick([0, 0, 1])))

@@ -1,7 +1,7 @@
 """Telling a model's learned weights from its other constants."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from circlet.analysis import fixed_transforms as fixed
 from circlet.analysis.axes import axis_after, rearranged_input
 from circlet.ir import Graph, Model, Node, Source, Tensor
+from circlet.ir.loop import with_bodies_inlined
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ir.tensor import is_made_by_importer
 from circlet.ops import traits_of
@@ -423,13 +424,15 @@ def version_1_layers(graph: Graph) -> list[Layer]:
     marked = graph.with_tensors(declared)
     nodes = dict(zip(marked.nodes, graph.nodes, strict=True))
     tensors = {new: old for old, new in declared.items()}
+    inlined, loops = with_bodies_inlined(marked)
+    layers = [_outside(layer, loops) for layer in _Version1Search(inlined).layers]
     return [
         Layer(
             nodes[layer.node],
             {tensors.get(weight, weight): role for weight, role in layer.roles.items()},
             [(nodes[node], tensors.get(weight, weight)) for node, weight in layer.uses],
         )
-        for layer in _Version1Search(marked).layers
+        for layer in layers
     ]
 
 
@@ -442,13 +445,20 @@ class _Found(NamedTuple):
 _FOUND: weakref.WeakKeyDictionary[Graph, _Found] = weakref.WeakKeyDictionary()
 
 
+def _outside(layer: Layer, loops: Mapping[Node, Node]) -> Layer:
+    """What lies in a loop's body is, to the graph, part of that one operator."""
+    uses = [(loops.get(node, node), weight) for node, weight in layer.uses]
+    return Layer(loops.get(layer.node, layer.node), layer.roles, uses)
+
+
 def _found(graph: Graph) -> _Found:
     if graph not in _FOUND:
-        search = _Search(graph)
+        inlined, loops = with_bodies_inlined(graph)
+        search = _Search(inlined)
         if search.frozen and not search.layers:
             # A model's only layer may well start as an identity.
-            search = _Search(graph, fixed.PLAIN_KINDS)
-        layers = [layer for layer in search.layers if layer.roles]
+            search = _Search(inlined, fixed.PLAIN_KINDS)
+        layers = [_outside(layer, loops) for layer in search.layers if layer.roles]
         _FOUND[graph] = _Found(layers, search.frozen, search.before)
     return _FOUND[graph]
 

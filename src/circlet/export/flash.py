@@ -146,4 +146,10 @@ class Tables:
             _wrapped(f"static const {struct} {name} = {values};")
             for (struct, values), name in self._params.items()
         ]
-        return "\n\n".join([f"#define HAS_LOOPS {int(bool(self._strides))}", "\n".join([*params, *self._strides]), *self._tables])
+        return "\n\n".join(
+            [
+                f"#define HAS_LOOPS {int(bool(self._strides))}",
+                "\n".join([*params, *self._strides]),
+                *self._tables,
+            ]
+        )

@@ -143,8 +143,36 @@ class Loop:
         return [*invariant, Node(op, inputs, outputs, attrs)] if outputs else []
 
 
+def with_bodies_inlined(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
+    """For analyses: each body stands once in its loop's place. Also gives, for each node that is
+    not the graph's own, the graph's loop that it belongs to."""
+    nodes, loops = [], {}
+    varying = graph.downstream_of(graph.inputs)
+    for node in graph.nodes:
+        inner = _inlined(node, varying) if is_loop(node) else []
+        loops.update(dict.fromkeys(inner, node))
+        nodes += inner or [node]
+    return (replace(graph, nodes=tuple(nodes)) if loops else graph), loops
+
+
+def _inlined(node: Node, varying: set[Tensor]) -> list[Node]:
+    loop = Loop.of(node)
+    data = tuple(tensor for tensor in node.operands if tensor in varying)
+    nodes = [Node("carry", (c.first, *data), (c.before,)) for c in loop.carries]
+    nodes += [Node("UNPACK", (s.whole,), (s.part,), {"axis": s.axis}) for s in loop.sequences]
+    inside = loop.reached_from([*varying, *(carry.before for carry in loop.carries)])
+    for inner in loop.nodes:
+        nodes += _inlined(inner, inside) if is_loop(inner) else [inner]
+    nodes += [Node("carry", (c.after, *data), (c.last,)) for c in loop.carries]
+    return nodes + [Node("PACK", (s.part,), (s.whole,), {"axis": s.axis}) for s in loop.stacks]
+
+
 def has_loops(graph: Graph) -> bool:
     return any(map(is_loop, graph.nodes))
+
+
+def loop_results(graph: Graph) -> list[Tensor]:
+    return [tensor for node in graph.nodes if is_loop(node) for tensor in node.outputs]
 
 
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> list[Node]:

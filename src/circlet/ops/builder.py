@@ -1,5 +1,6 @@
 """Building graphs of primitives, with shapes inferred as nodes are added."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -165,6 +166,10 @@ class Builder:
         """x[start:stop:step] along one axis."""
         sizes = x.shape[axis:]
         return self.slices(x, [range(sizes[0])[start:stop:step], *map(range, sizes[1:])])
+
+    def split(self, x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+        ends = itertools.accumulate(sizes)
+        return [self.slice(x, axis, end - size, end) for size, end in zip(sizes, ends, strict=True)]
 
     def reverse(self, x: Tensor, axis: int) -> Tensor:
         return self.slice(x, axis, None, None, -1)

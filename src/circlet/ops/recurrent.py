@@ -1,9 +1,10 @@
-"""Recurrent layers, unrolled over time.
+"""Circle's recurrent layers, each a loop over a cell's steps.
 
-The gates' weights are joined into one matrix. One product then applies the input weights to the
-whole sequence, and each step needs a single product more, for its state.
+The gates' weights are joined into one matrix for the input and one for the state. The compiler
+takes the input's product out of the loop.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ import numpy as np
 from circlet.ir import Shape, Tensor
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder
+from circlet.ops.cells import Cell, Function, Gate, GruCell, LstmCell, RnnCell
 from circlet.ops.dense import finish_layer, matmul
+from circlet.ops.loops import Results, scan
 from circlet.ops.normalization import standardize
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import composite, require
@@ -20,12 +23,21 @@ from circlet.ops.traits import Role
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
 
-MAX_STEPS = 10_000
 LAYER_NORM_EPSILON = 1e-8  # fixed in LiteRT's kernel
 
 Operands = Sequence[Tensor | None]
-State = tuple[Tensor, ...]
-"""What one step hands to the next. The first tensor is the step's output."""
+
+
+class Projection(NamedTuple):
+    """What a step's inputs add to the gates."""
+
+    matrices: Sequence[Tensor]
+    bias: Tensor | None
+
+    def apply(self, g: Builder, inputs: Sequence[Tensor]) -> Tensor:
+        pairs = zip(inputs, self.matrices, strict=True)
+        total = functools.reduce(g.add, (matmul(g, x, w, transpose_b=True) for x, w in pairs))
+        return finish_layer(g, total, self.bias, "NONE")
 
 
 class Timeline(NamedTuple):
@@ -40,49 +52,49 @@ class Timeline(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, time_major: bool) -> "Timeline":
         require(x.rank == 3 and x.size, f"input {x.shape} is not a batch of sequences")
-        timeline = cls(x, -3 if time_major else -2)
-        if timeline.steps > MAX_STEPS:
-            raise UnsupportedError(
-                f"it has {timeline.steps:,} time steps, and at most {MAX_STEPS:,} can be unrolled; "
-                "cut the sequences into shorter ones"
-            )
-        return timeline
-
-    @property
-    def steps(self) -> int:
-        return self.x.shape[self.axis]
+        return cls(x, 0 if time_major else 1)
 
     def initial(self, g: Builder, state: Tensor | None, width: int) -> Tensor:
-        """A state tensor, shaped like one step of the sequence."""
+        """A state tensor, with a row for each sequence."""
         if state is None:
             raise ModelError("its state is missing")
-        shape = [*self.x.shape[:-1], width]
-        shape[self.axis] = 1
-        batch = shape[0] * shape[1]
+        batch = self.x.shape[1 - self.axis]
         fits = state.size == batch * width
         require(fits, f"state {state.shape} does not fit {batch} sequence(s) and {width} units")
-        return g.reshape(state, shape)
+        return g.reshape(state, (batch, width))
 
-    def project(self, g: Builder, weights: Operands, auxiliary: Operands, units: int) -> Tensor:
-        """What the input adds to each gate, for all steps at once."""
-        matrix = _joined(g, weights, (units, self.x.shape[-1]), "input weights")
-        y = matmul(g, self.x, matrix, transpose_b=True)
+    def projection(
+        self, g: Builder, weights: Operands, auxiliary: Operands, units: int, bias: Tensor | None
+    ) -> Projection:
+        matrices = [_joined(g, weights, (units, self.x.shape[-1]), "input weights")]
         if self.auxiliary is None:
             require(not any(auxiliary), "it has auxiliary weights that nothing feeds")
-            return y
-        matrix = _joined(g, auxiliary, (units, self.auxiliary.shape[-1]), "auxiliary weights")
-        return g.add(y, matmul(g, self.auxiliary, matrix, transpose_b=True))
+        else:
+            shape = (units, self.auxiliary.shape[-1])
+            matrices.append(_joined(g, auxiliary, shape, "auxiliary weights"))
+        return Projection(matrices, bias)
 
-    def unroll(
-        self, g: Builder, projected: Tensor, state: State, step: Callable[[Tensor, State], State]
-    ) -> list[Tensor]:
-        """The output of every step, in the order of time."""
-        order = -1 if self.backward else 1
-        outputs = []
-        for time in range(self.steps)[::order]:
-            state = step(g.slice(projected, self.axis, time, time + 1), state)
-            outputs.append(state[0])
-        return outputs[::order]
+    def run(
+        self, g: Builder, projection: Projection, cell: Cell, states: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The output of every step, in the order of time, and the last states."""
+
+        def step(before: list[Tensor], inputs: list[Tensor]) -> Results:
+            after = cell.step(g, projection.apply(g, inputs), before)
+            return after, after[:1]
+
+        sequences = [x for x in (self.x, self.auxiliary) if x]
+        steps = self.x.shape[self.axis]
+        lasts, (outputs,) = scan(g, step, states, sequences, steps, self.backward, self.axis)
+        return outputs, lasts
+
+
+def _dense(g: Builder, matrix: Tensor, bias: Tensor | None = None) -> Function:
+    return lambda x: finish_layer(g, matmul(g, x, matrix, transpose_b=True), bias, "NONE")
+
+
+def _activation(g: Builder, name: str) -> Function:
+    return lambda x: activate(g, x, name)
 
 
 def _weights(g: Builder, tensor: Tensor | None, shape: Shape, meaning: str) -> Tensor:
@@ -100,10 +112,6 @@ def _rows(matrix: Tensor | None, meaning: str) -> int:
     if matrix is None or matrix.rank != 2 or not matrix.size:
         raise ModelError(f"its {meaning} are missing or not a matrix")
     return matrix.shape[0]
-
-
-def _split(g: Builder, x: Tensor, units: int) -> list[Tensor]:
-    return [g.slice(x, -1, start, start + units) for start in range(0, x.shape[-1], units)]
 
 
 def _filled(operands: Operands, count: int) -> list[Tensor | None]:
@@ -145,15 +153,10 @@ def _rnn(
     weights, recurrent, bias, state = operands
     units = _rows(weights, "input weights")
     matrix = _weights(g, recurrent, (units, units), "recurrent weights")
-    projected = timeline.project(g, [weights], [auxiliary], units)
-    projected = g.add(projected, _weights(g, bias, (units,), "biases"))
-
-    def step(from_input: Tensor, previous: State) -> State:
-        total = g.add(matmul(g, previous[0], matrix, transpose_b=True), from_input)
-        return (activate(g, total, activation),)
-
-    outputs = timeline.unroll(g, projected, (timeline.initial(g, state, units),), step)
-    return g.concatenate(outputs, timeline.axis)
+    bias = _weights(g, bias, (units,), "biases")
+    projection = timeline.projection(g, [weights], [auxiliary], units, bias)
+    cell = RnnCell(_dense(g, matrix), _activation(g, activation))
+    return timeline.run(g, projection, cell, [timeline.initial(g, state, units)])[0]
 
 
 @composite("RNN", roles=_roles([1, 2], [3]))
@@ -176,7 +179,7 @@ def sequence_rnn(
     time_major: bool = False,
     fused_activation_function: str = "NONE",
 ) -> Tensor:
-    """The state starts at zero for each sample. At most 10,000 steps."""
+    """The state starts at zero for each sample."""
     timeline = Timeline.of(x, time_major)
     return _rnn(g, timeline, _filled(operands, 4), None, fused_activation_function)
 
@@ -200,7 +203,7 @@ def bidirectional_rnn(
     merge_outputs: bool = False,
     fused_activation_function: str = "NONE",
 ) -> list[Tensor]:
-    """The state starts at zero for each sample. At most 10,000 steps."""
+    """The state starts at zero for each sample."""
     *layers, second, forward_auxiliary, backward_auxiliary = _filled(operands, 11)
     forward, backward = _both_directions(x, second, forward_auxiliary is not None, time_major)
     if second:
@@ -239,6 +242,7 @@ class LstmOperands(NamedTuple):
 
 
 INPUT_GATE, FORGET_GATE, CELL_GATE, OUTPUT_GATE = range(4)
+GATES: tuple[Gate, ...] = ("input", "forget", "cell", "output")
 
 
 class Lstm:
@@ -288,42 +292,37 @@ class Lstm:
     def run(self, timeline: Timeline) -> Tensor:
         g, operands, first = self.g, self.operands, self.gates.start
         weights, auxiliary = operands.weights[first:], operands.auxiliary[first:]
-        projected = timeline.project(g, weights, auxiliary, self.units)
-        if not self.norm_scales:
-            projected = g.add(projected, g.concatenate(list(self.biases.values()), 0))
+        bias = None if self.norm_scales else g.concatenate(list(self.biases.values()), 0)
+        projection = timeline.projection(g, weights, auxiliary, self.units, bias)
         output = timeline.initial(g, operands.states[0], self.width)
-        cell = timeline.initial(g, operands.states[1], self.units)
-        outputs = timeline.unroll(g, projected, (output, cell), self._step)
-        return g.concatenate(outputs, timeline.axis)
+        memory = timeline.initial(g, operands.states[1], self.units)
+        return timeline.run(g, projection, self._cell(), [output, memory])[0]
 
-    def _step(self, from_input: Tensor, previous: State) -> State:
-        g, (output, cell) = self.g, previous
-        joined = g.add(matmul(g, output, self.recurrent, transpose_b=True), from_input)
-        sums = dict(zip(self.gates, _split(g, joined, self.units), strict=True))
+    def _cell(self) -> LstmCell:
+        return LstmCell(
+            order=GATES[self.gates.start :],
+            recur=_dense(self.g, self.recurrent),
+            activations={GATES[gate]: functools.partial(self._gate, gate) for gate in self.gates},
+            activate_memory=_activation(self.g, self.options.activation),
+            peepholes={GATES[gate]: weights for gate, weights in self.peepholes.items()},
+            finish_memory=lambda memory: self._clip(memory, self.options.cell_clip),
+            finish_output=self._project,
+        )
 
-        kept = self._gate(FORGET_GATE, sums, cell)
-        admitted = self._gate(INPUT_GATE, sums, cell) if INPUT_GATE in sums else None
-        news = g.mul(admitted or g.affine(kept, -1, 1), self._gate(CELL_GATE, sums, cell))
-        cell = self._clip(g.add(g.mul(kept, cell), news), self.options.cell_clip)
-
-        shown = self._gate(OUTPUT_GATE, sums, cell)
-        output = g.mul(shown, activate(g, cell, self.options.activation))
-        if self.projection:
-            output = matmul(g, output, self.projection, transpose_b=True)
-            output = finish_layer(g, output, self.operands.projection_bias, "NONE")
-            output = self._clip(output, self.options.projection_clip)
-        return output, cell
-
-    def _gate(self, gate: int, sums: dict[int, Tensor], cell: Tensor) -> Tensor:
-        g, x = self.g, sums[gate]
-        if gate in self.peepholes:
-            x = g.add(x, g.mul(cell, self.peepholes[gate]))
+    def _gate(self, gate: int, x: Tensor) -> Tensor:
+        g = self.g
         if self.norm_scales:
             x = standardize(g, x, [-1], LAYER_NORM_EPSILON)
             x = g.add(g.mul(x, self.norm_scales[gate]), self.biases[gate])
         if gate == CELL_GATE:
             return activate(g, x, self.options.activation)
         return g.emit("logistic", x)
+
+    def _project(self, output: Tensor) -> Tensor:
+        if self.projection is None:
+            return output
+        output = _dense(self.g, self.projection, self.operands.projection_bias)(output)
+        return self._clip(output, self.options.projection_clip)
 
     def _clip(self, x: Tensor, limit: float) -> Tensor:
         return self.g.clamp(x, -limit, limit) if limit else x
@@ -375,7 +374,7 @@ def sequence_lstm(
     proj_clip: float = 0.0,
     time_major: bool = False,
 ) -> Tensor:
-    """The state starts at zero for each sample. Needs an activation. At most 10,000 steps."""
+    """The state starts at zero for each sample. Needs an activation."""
     options = LstmOptions(fused_activation_function, cell_clip, proj_clip)
     return _one_way_lstm(g, operands, options).run(Timeline.of(x, time_major))
 
@@ -391,7 +390,7 @@ def bidirectional_lstm(
     merge_outputs: bool = False,
     time_major: bool = True,
 ) -> list[Tensor]:
-    """The state starts at zero for each sample. Needs an activation. At most 10,000 steps."""
+    """The state starts at zero for each sample. Needs an activation."""
     options = LstmOptions(fused_activation_function, cell_clip, proj_clip)
     inputs = [x, *_filled(operands, 47)]
     layers = [
@@ -421,26 +420,26 @@ def gru(
     fused_activation_function: str = "NONE",
     return_sequences: bool = False,
 ) -> Tensor:
-    """Time is the first axis whatever `time_major` says, as in ONE. At most 10,000 steps."""
+    """Time is the first axis whatever `time_major` says, as in ONE."""
     if fused_activation_function not in ("NONE", "TANH"):
         raise UnsupportedError(f"ONE gives no meaning to {fused_activation_function} in a GRU")
     weights, bias, recurrent, recurrent_bias, state = _filled(operands, 5)
     timeline = Timeline.of(x, time_major=True)
     units, rest = divmod(_rows(weights, "input weights"), 3)
     require(not rest, "its input weights do not hold three gates")
-    projected = finish_layer(g, timeline.project(g, [weights], [], 3 * units), bias, "NONE")
-    matrix = _weights(g, recurrent, (3 * units, units), "recurrent weights")
-
-    def step(from_input: Tensor, previous: State) -> State:
-        (output,) = previous
-        from_state = matmul(g, output, matrix, transpose_b=True)
-        from_state = finish_layer(g, from_state, recurrent_bias, "NONE")
-        input_update, input_reset, input_news = _split(g, from_input, units)
-        state_update, state_reset, state_news = _split(g, from_state, units)
-        kept = g.emit("logistic", g.add(input_update, state_update))
-        reset = g.emit("logistic", g.add(input_reset, state_reset))
-        news = g.emit("tanh", g.add(input_news, g.mul(reset, state_news)))
-        return (g.add(g.mul(kept, output), g.mul(g.affine(kept, -1, 1), news)),)
-
-    outputs = timeline.unroll(g, projected, (timeline.initial(g, state, units),), step)
-    return g.concatenate(outputs, timeline.axis) if return_sequences else outputs[-1]
+    projection = timeline.projection(g, [weights], [], 3 * units, bias)
+    sizes = [2 * units, units]
+    matrices = g.split(_weights(g, recurrent, (3 * units, units), "recurrent weights"), sizes, 0)
+    biases: Operands = [None, None]
+    if recurrent_bias and recurrent_bias.size:
+        require(recurrent_bias.size == 3 * units, f"bias {recurrent_bias.shape} does not fit")
+        biases = g.split(g.reshape(layer_weights(g, recurrent_bias), (3 * units,)), sizes, 0)
+    cell = GruCell(
+        recur_to_gates=_dense(g, matrices[0], biases[0]),
+        recur_to_candidate=_dense(g, matrices[1], biases[1]),
+        activate_gates=lambda x: g.emit("logistic", x),
+        activate_candidate=lambda x: g.emit("tanh", x),
+        resets_after=True,
+    )
+    outputs, (last,) = timeline.run(g, projection, cell, [timeline.initial(g, state, units)])
+    return outputs if return_sequences else g.reshape(last, (1, *last.shape))

@@ -50,9 +50,11 @@ static void write_integer(int64_t value) { fwrite(&value, sizeof value, 1, stdou
 static void read_call(circlet_call *call) {
     const char *instruction_set = read_pointer();
     const char *name = read_pointer();
-    call->kernel = circlet_find_kernel(instruction_set, name);
-    if (!call->kernel) fprintf(stderr, "driver: looked for %s in %s\n", name, instruction_set);
-    require(call->kernel != NULL, "there is no such kernel");
+    if (name) { /* a loop has none */
+        call->kernel = circlet_find_kernel(instruction_set, name);
+        if (!call->kernel) fprintf(stderr, "driver: looked for %s in %s\n", name, instruction_set);
+        require(call->kernel != NULL, "there is no such kernel");
+    }
     call->params = read_pointer();
     int64_t operand_count = read_integer();
     require(operand_count <= CIRCLET_MAX_OPERANDS, "too many operands");

@@ -4,11 +4,13 @@ import struct
 
 import numpy as np
 
-from circlet.kernels.library import ffi
+from circlet.compiler import LoopCall
+from circlet.kernels.library import ffi, lib
 from circlet.runtime.executable import port_kind
 from support.arm.image import Image
 
 NULL = -1
+STRIDES = f"int32_t[][{lib.CIRCLET_MAX_OPERANDS}]"
 
 
 class Request:
@@ -57,8 +59,13 @@ class Request:
 
     def _add_entry(self, calls, worker=0):
         self._add(len(calls))
-        for call in calls:
+        for at, call in enumerate(calls):
             kernel = call.kernel
+            if isinstance(call, LoopCall):
+                strides = ffi.new(STRIDES, call.strides(calls[at + 1 :]))
+                self._add(NULL, NULL, self.image.add(ffi.buffer(strides)), 0, NULL, 0)
+                self._add(kernel.units, call.length)
+                continue
             for name in (kernel.isa or self._program.target.isa.name, kernel.kernel):
                 self._add(self.image.add(name.encode() + b"\0"))
             # Their fields are all 32 bits wide, so this machine's bytes are also Arm's.

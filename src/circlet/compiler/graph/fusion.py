@@ -13,7 +13,9 @@ from circlet.ir import Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Epilogue
 
 
-def _extend(fused: FusedNode, value: Tensor, follower: Node, flag: Tensor | None) -> Epilogue | None:
+def _extend(
+    fused: FusedNode, value: Tensor, follower: Node, flag: Tensor | None
+) -> Epilogue | None:
     """The epilogue that also does `follower`, which reads the kernel's result as `value`."""
     e, can = fused.epilogue, PRIMITIVES[fused.node.op].fusions(fused.node)
     if e.bounds or e.accumulate or follower.output.size != value.size:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from circlet.compiler.graph.step import StepGraph, loop_results
+from circlet.compiler.graph.step import StepGraph
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
+from circlet.ir.loop import loop_results
 from circlet.ops import PRIMITIVES, Epilogue
 
 # What turns a frozen weight into the form that its layer reads.
@@ -90,6 +91,7 @@ def split_phases(step: StepGraph) -> Phases:
     """Where no copies of frozen weights are kept, work on them joins that on the other weights."""
     graph = step.graph
     accumulated = [node.output for node in graph.nodes if node.op == "accumulate"]
+    # A loop always runs with the micro-batch, whatever it reads.
     each_time = [*graph.inputs, *accumulated, *loop_results(graph)]
     changing = graph.downstream_of([*each_time, *step.task.state.tensors])
     if not (step.options.policy.keeps_copies or step.options.target.has_flash):

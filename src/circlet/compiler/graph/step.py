@@ -9,7 +9,7 @@ from circlet.compiler.loops.arrangement import arranged
 from circlet.compiler.options import CompileOptions
 from circlet.compiler.task import Task
 from circlet.ir import Graph, Node, Tensor
-from circlet.ir.loop import Loop, has_loops, is_loop, needed_nodes
+from circlet.ir.loop import Loop, has_loops, is_loop, loop_results, needed_nodes
 from circlet.ops import PRIMITIVES, Builder, Context
 
 
@@ -96,11 +96,6 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
         gradients=tuple(kept),
         forward=frozenset(node for node in nodes if node.output in computed),
     )
-
-
-def loop_results(graph: Graph) -> list[Tensor]:
-    """A loop always runs with the micro-batch, whatever it reads."""
-    return [tensor for node in graph.nodes if is_loop(node) for tensor in node.outputs]
 
 
 def legalize(step: StepGraph) -> StepGraph:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from circlet.compiler.graph.vmap import Stacking
 from circlet.ir import Graph, Node, Tensor
-from circlet.ir.loop import Loop, Series, is_loop, needed_nodes, stack_of
+from circlet.ir.loop import Loop, Series, is_loop, loop_results, needed_nodes, stack_of
 from circlet.ops import PRIMITIVES, Builder
 from circlet.ops.loops import Results, scan, steps_first
 
@@ -59,8 +59,8 @@ def _emit_whole(g: Builder, loop: Loop, in_segments: bool) -> None:
 def _hoistable(loop: Loop) -> list[Node]:
     """The layers that no carry reaches, what they read, and the arithmetic that finishes them."""
     body = loop.body
-    carried = body.downstream_of(carry.before for carry in loop.carries)
-    free = [node for node in body.nodes if node.output not in carried and not is_loop(node)]
+    carried = body.downstream_of([*(carry.before for carry in loop.carries), *loop_results(body)])
+    free = [node for node in body.nodes if node.output not in carried]
     results: set[Tensor] = set()
     for node in free:
         record = PRIMITIVES[node.op]

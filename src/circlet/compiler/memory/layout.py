@@ -13,8 +13,8 @@ from circlet.compiler.graph.phases import FusedNode
 from circlet.compiler.graph.step import StepGraph
 from circlet.compiler.memory.placement import Block, Footprint, Kind, Lifetimes, place
 from circlet.compiler.program import Address, Call, LoopCall, Port, PortKind, Program
-from circlet.compiler.schedule.lowering import Schedule
 from circlet.compiler.schedule.loops import LoopOp, lower_nodes
+from circlet.compiler.schedule.lowering import Schedule
 from circlet.compiler.schedule.ops import scratch_stride, task_count
 from circlet.compiler.task import StateLayout, Task
 from circlet.ir import INT32, WORD_BYTES, Graph, Node, Tensor, is_byte, is_integer

@@ -8,7 +8,6 @@ from circlet.formats.onnx.emitter import TRANSLATIONS, Emitter, translates
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.elementwise import clamp
 from circlet.ir import Tensor
-from circlet.ops.recurrent import MAX_STEPS
 from circlet.ops.registry import require
 from circlet.support import limits
 from circlet.support.errors import UnsupportedError
@@ -110,7 +109,7 @@ def _activations(
 
 def _still_running(e: Emitter, lengths: Tensor | None, steps: int) -> list[Tensor | None]:
     """For each time step, which sequences have not ended. None means all."""
-    limits.check_count(steps, MAX_STEPS, "time steps")
+    limits.check_count(steps, 10_000, "time steps")
     known = e.value(lengths) if lengths else None
     if lengths is None or (known is not None and (known == steps).all()):
         return [None] * steps
