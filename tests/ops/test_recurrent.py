@@ -142,8 +142,8 @@ def test_forms_that_litert_miscomputes_are_refused(build):
 
 
 def test_too_many_steps_are_refused():
-    with pytest.raises(UnsupportedError, match="10,001 time steps"):
-        rnn(Net(), (1, 10_001, 2), 3)
+    with pytest.raises(UnsupportedError, match="1,000,001 steps"):
+        rnn(Net(), (1, 1_000_001, 2), 3)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ static void *at(const void *arena, int32_t place) {
 }
 
 /* Runs the rows from `row` to `end` or to the table's end. Returns 0 once `raised` is set. */
-static int run_rows(void *arena, const kernel_call *table, int32_t row, int32_t end,
+static int run_table(void *arena, const kernel_call *table, int32_t row, int32_t end,
                     const loop_step *around, const int32_t *raised) {
     for (; (!HAS_LOOPS || row < end) && table[row].params; row++) {
         const kernel_call *call = &table[row];
@@ -37,7 +37,7 @@ static int run_rows(void *arena, const kernel_call *table, int32_t row, int32_t 
             loop_step step = {around, (const circlet_strides *)call->params, row + 1, 0};
             row += call->scratch;
             for (; step.index < call->units; step.index++) {
-                if (!run_rows(arena, table, step.first_call, row + 1, &step, raised)) return 0;
+                if (!run_table(arena, table, step.first_call, row + 1, &step, raised)) return 0;
             }
             continue;
         }
@@ -53,7 +53,7 @@ static int run_rows(void *arena, const kernel_call *table, int32_t row, int32_t 
 static int run(void *arena, const kernel_call *table, int32_t fault) {
     int32_t *raised = (int32_t *)at(arena, fault);
     if (raised) *raised = 0;
-    return run_rows(arena, table, 0, INT32_MAX, NULL, raised);
+    return run_table(arena, table, 0, INT32_MAX, NULL, raised);
 }
 
 static int are_finite(const float *values, size_t count) {
