@@ -7,6 +7,7 @@ import numpy as np
 
 from circlet.analysis.quantized import is_quantized, layer_fault
 from circlet.ir import Graph, Node, Tensor, has_grid, is_wide
+from circlet.ir.loop import CARRY, with_bodies_inlined
 from circlet.ir.state import is_variable
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, traits_of
 
@@ -48,7 +49,7 @@ def _runs_in_parts(graph: Graph, node: Node, tensor: Tensor) -> bool:
 
 
 def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
-    if node.op not in COMPOSITES and node.op not in PRIMITIVES:
+    if node.op not in COMPOSITES and node.op not in PRIMITIVES and node.op != CARRY:
         return str(node.attrs.get("obstacle", node.op))
     in_parts = {t for t in (*node.operands, *node.outputs) if _runs_in_parts(graph, node, t)}
     for tensor in (t for t in (*node.operands, *node.outputs) if t not in in_parts):
@@ -77,6 +78,7 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
 
 def find_obstacles(graph: Graph) -> list[str]:
     """Everything that keeps the graph from running, each kind once, with its count."""
+    graph, _ = with_bodies_inlined(graph.pruned())
     varying = graph.downstream_of(graph.inputs)
     found = Counter(
         filter(None, (_obstacle(graph, node, varying) for node in graph.pruned().nodes))

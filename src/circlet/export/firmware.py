@@ -119,7 +119,8 @@ class Firmware:
     @property
     def table_bytes(self) -> int:
         params = sum(map(ffi.sizeof, self.tables.struct_names))
-        return int(params + CALL_BYTES * len(self.tables.calls))
+        strides = 4 * constants.CIRCLET_MAX_OPERANDS * self.tables.stride_rows
+        return int(params + strides + CALL_BYTES * len(self.tables.calls))
 
     @property
     def checkpoint_bytes(self) -> int:

@@ -38,7 +38,8 @@ class Node:
         return f"{self.op} {self.output.name!r}" if self.outputs else self.op
 
 
-@dataclass(frozen=True, eq=False)
+# Nodes are merged where their attributes read alike, so a loop's body must read as itself alone.
+@dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from circlet.ir.graph import Graph, Node
 from circlet.ir.tensor import Shape, Tensor
 
+CARRY = "carry"
+"""Where a body is inlined, the node by which a carry enters or leaves it."""
+
 
 class Carry(NamedTuple):
     """A value that each step hands to the next. `first` and `last` lie outside the loop."""
@@ -158,12 +161,12 @@ def with_bodies_inlined(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
 def _inlined(node: Node, varying: set[Tensor]) -> list[Node]:
     loop = Loop.of(node)
     data = tuple(tensor for tensor in node.operands if tensor in varying)
-    nodes = [Node("carry", (c.first, *data), (c.before,)) for c in loop.carries]
+    nodes = [Node(CARRY, (c.first, *data), (c.before,)) for c in loop.carries]
     nodes += [Node("UNPACK", (s.whole,), (s.part,), {"axis": s.axis}) for s in loop.sequences]
     inside = loop.reached_from([*varying, *(carry.before for carry in loop.carries)])
     for inner in loop.nodes:
         nodes += _inlined(inner, inside) if is_loop(inner) else [inner]
-    nodes += [Node("carry", (c.after, *data), (c.last,)) for c in loop.carries]
+    nodes += [Node(CARRY, (c.after, *data), (c.last,)) for c in loop.carries]
     return nodes + [Node("PACK", (s.part,), (s.whole,), {"axis": s.axis}) for s in loop.stacks]
 
 

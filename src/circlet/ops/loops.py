@@ -147,7 +147,7 @@ def scan_(
     axes: Sequence[int] = (),
     backward: bool = False,
 ) -> list[Tensor]:
-    """Circlet's own form of a counted loop. No file holds it under this name."""
+    """A loop with a fixed count, of at most 1,000,000 steps."""
     assert body is not None
 
     def emit(nodes: Sequence[Node], values: dict[Tensor, Tensor]) -> None:

@@ -175,6 +175,8 @@ def _correlation(a: Array, b: Array) -> float:
 
 def _plain(value: Any) -> Any:
     """An option as a file stores it, so that a save and a load do not change the digest."""
+    if isinstance(value, Graph):
+        return _structure(value)
     if isinstance(value, np.dtype | type):
         return np.dtype(value).name
     return np.float32(value).tobytes().hex() if isinstance(value, float) else value

@@ -23,6 +23,7 @@ from circlet.ir.storage import holds_reals, stored_values
 from circlet.ops import COMPOSITES, operators_with
 from circlet.ops.activation import ACTIVATION, FUSABLE_ACTIVATIONS
 from circlet.ops.tracing import Tracer, folded_values, make_node
+from circlet.ops.unrolling import unrolled
 from circlet.support.errors import ModelError, UnsupportedError, setting
 
 # A larger result is stored only if it takes no more room than what it is made from.
@@ -324,8 +325,9 @@ def adapt(model: Model, format_name: str) -> Model:
     is_imported = source is not None and document is None
     if is_imported:
         _check_all_translated(model)
-        graph = fold_constants(with_imported_forms(_with_fixed_shapes(model)))
+        graph = fold_constants(with_imported_forms(unrolled(_with_fixed_shapes(model))))
         is_restructured = True
+    graph = unrolled(graph)
     if format_name == "tflite" and has_onert_forms(graph, bool(document and document.is_circle)):
         graph, is_restructured = with_litert_forms(graph), True
     adapter = _Adapter(graph, format_name, is_imported)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.compiler import Task
-from circlet.ir import FLOAT32, Array, Graph, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Node, Tensor
+from circlet.ir.loop import is_loop
 from circlet.ops import traits_of
 from circlet.runtime.engine import Engine
 from circlet.training.step.objective import LossTerm
@@ -22,12 +23,16 @@ class Halves(NamedTuple):
     """The arrays that the head reads too, after the features."""
 
 
+def _is_layer(node: Node) -> bool:
+    return is_loop(node) or traits_of(node.op).linear is not None
+
+
 def split_task(task: Task) -> Halves | None:
     """None unless some layer depends on the data but on no weight in training."""
     graph = task.graph
     trained = graph.downstream_of(task.state.tensors)
     untrained = graph.downstream_of(graph.inputs) - trained
-    layers = [n.output for n in graph.nodes if traits_of(n.op).linear and n.output in untrained]
+    layers = [t for n in graph.nodes if _is_layer(n) for t in n.outputs if t in untrained]
     if not layers or task.file_batch_size != 1:
         return None
     # Whatever else the head needs, such as a mask, it computes from the data itself.

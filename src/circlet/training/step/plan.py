@@ -179,9 +179,9 @@ class Plan:
 def _layer_costs(program: Program, micro_batches: int) -> tuple[LayerCost, ...]:
     flops: Counter[str] = Counter()
     for call in (*program.prepare, *program.gather, *program.update):
-        flops[call.layer] += call.kernel.flops
+        flops[call.layer] += call.flops
     for call in program.body:
-        flops[call.layer] += micro_batches * call.kernel.flops
+        flops[call.layer] += micro_batches * call.flops
     held: Counter[str] = Counter()
     for block in program.footprint.fullest():
         held[block.layer] += program.workers * block.buffer.size
