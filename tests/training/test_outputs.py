@@ -150,3 +150,21 @@ def test_commands_take_outputs(tmp_path):
     run("plan", model, "--data", data, *named)
     run("export-c", model, "-o", tmp_path / "c", "--data", data, *named)
     assert circlet.finetune(model, (x, [y, None]), threads=1).after["accuracy"] > 0.9
+
+
+def test_batches_without_a_label_to_keep_are_refused():
+    trainer = circlet.Trainer(classifier(), threads=1)
+    with pytest.raises(circlet.DataError, match="every label of every batch"):
+        trainer.fit([(X, np.full(12, -100))] * 2, epochs=1)
+
+
+@pytest.mark.slow
+def test_quantize_scores_without_an_ignored_label(tmp_path):
+    labels = np.where(np.arange(12) % 4, LABELS, 255)
+    model, data, out = (tmp_path / name for name in ("m.tflite", "d.npz", "out.tflite"))
+    circlet.save(classifier(), model)
+    np.savez(data, x=X, y=labels)
+    report = run_json("quantize", model, data, "-o", out, "--float-io", "--ignore-label", 255)
+    for path, when in ((model, "before"), (out, "after")):
+        is_right = run_litert(path, [X])[0].argmax(1) == labels
+        assert_close(report[when]["accuracy"], is_right[labels != 255].mean())

@@ -5,14 +5,16 @@ This one finder serves every format. It only says where the classes are; `tools.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from circlet.analysis.axes import after_reshape, axis_after
+from circlet.analysis.label_tables import label_lookups
+from circlet.analysis.tail import without_tail
 from circlet.ir import Graph, Model, Node, Shape, Tensor
 from circlet.ir.tensor import is_made_by_importer, is_stored
 from circlet.ops.activation import CLAMPS, activation_of
-from circlet.ops.registry import traits_of
+from circlet.ops.registry import COMPOSITES, traits_of
 from circlet.support.errors import UnsupportedError, setting
 
 Axes = dict[Tensor, int]
@@ -51,6 +53,7 @@ class Head:
 
 def find_head(model: Model, graph: Graph) -> Head:
     """`graph` is the model's own, or another translation of its file."""
+    graph = without_tail(graph)
     if len(graph.outputs) != 1:
         raise UnsupportedError(
             f"{model.label} has {len(graph.outputs)} outputs; a head can be replaced only in a "
@@ -60,6 +63,52 @@ def find_head(model: Model, graph: Graph) -> Head:
     if head.is_clamped and not any(each.role == "bias" for each in head.constants):
         raise UnsupportedError("the head has a ReLU and no bias, so new classes could not learn")
     return head
+
+
+def through_tail(model: Model, graph: Graph, classes: int, rewrites_labels: bool = False) -> Head:
+    """The head, with the tail's tensors that count the classes too, if that can take `classes`."""
+    head, network = find_head(model, graph), set(without_tail(graph).nodes)
+    axes, lookups = dict(head.axes), label_lookups(graph)
+    after = _values_after(graph, head.layer.outputs)
+    for node in graph.pruned().nodes:
+        if node in network or after.isdisjoint(node.outputs):
+            continue
+        scores = [tensor for tensor in node.operands if tensor in axes]
+        if not scores:  # the classes are chosen by now
+            fits = rewrites_labels if node in lookups else _passes_choice_on(node)
+        elif _chooses_class(node, axes[scores[0]]):
+            fits = classes >= max(2, node.output.shape[-1] if len(node.outputs) > 1 else 0)
+        else:
+            moved = _axis_after(node, scores[0], axes[scores[0]]) if node.op in COMPOSITES else None
+            fits = moved is not None and _has_no_table(graph, node)
+            axes[node.output] = moved or -1
+        if not fits:
+            raise UnsupportedError(
+                f"{model.label} cannot get a head for {classes} classes: after its last layer, "
+                f"{node.describe()} is made for the {head.classes} that it has"
+            )
+    return replace(head, axes=axes)
+
+
+def _chooses_class(node: Node, axis: int) -> bool:
+    traits, x = traits_of(node.op), node.operands[0]
+    if traits.shortlists:
+        return traits.works_along == (axis,)
+    listed = _integers(node.operands[1]) if traits.chooses else None
+    return listed is not None and listed[0] % x.rank - x.rank == axis
+
+
+def _has_no_table(graph: Graph, node: Node) -> bool:
+    varying = graph.downstream_of(graph.inputs)
+    is_listed = (tensor.size > 1 for tensor in node.operands if tensor not in varying)
+    return not (traits_of(node.op).is_elementwise and any(is_listed))
+
+
+def _passes_choice_on(node: Node) -> bool:
+    """Arithmetic on a class's index, or a test of it, would count on the old classes."""
+    traits = traits_of(node.op)
+    is_lookup = traits.movement == "gather"
+    return (bool(traits.movement) and not is_lookup) or traits.selects or node.op == "CAST"
 
 
 def _after_reshape(axis: int, old: Shape, new: Shape) -> int | None:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from circlet.analysis.axes import axis_after, axis_along
 from circlet.analysis.layers import stored_weight
+from circlet.analysis.probabilities import Kind
 from circlet.analysis.tail import without_tail
 from circlet.ir import Graph, Node, Tensor
 from circlet.ops import COMPOSITES, PRIMITIVES, traits_of
@@ -157,7 +158,7 @@ class Prediction(NamedTuple):
 
     output: Tensor
     squashing: str | None
-    """The primitive, "softmax" or "logistic"; or "averaged softmax" for a mean of softmaxes."""
+    """The primitive, "softmax" or "logistic"; or else a `Kind` of probabilities."""
     logits: Tensor
     """The output itself where the squashing cannot be undone."""
     class_axis: int | None
@@ -183,6 +184,20 @@ def prediction_of(graph: Graph, output: Tensor, channel_axis: int | None) -> Pre
         channel_axis = axis_along(moves, -1) if is_reordered else -1
     rearrangements = moves if is_reordered else ()
     return Prediction(output, node.op, node.operands[0], channel_axis, rearrangements)
+
+
+def as_probabilities(graph: Graph, prediction: Prediction, kind: Kind | None) -> Prediction:
+    """For an output that shows no squashing, but has been found to be of that kind."""
+    if kind in ("normalized logistic", "paired logistic"):
+        before = replace(graph, outputs=(prediction.output,)).pruned()
+        squashings = [node for node in before.nodes if traits_of(node.op).squashes]
+        size = prediction.output.size // (2 if kind == "paired logistic" else 1)
+        after = before.downstream_of(squashings[-1].outputs) if squashings else set()
+        is_last = not any(traits_of(n.op).linear and n.output in after for n in before.nodes)
+        if squashings and is_last and squashings[-1].output.size == size:
+            return Prediction(prediction.output, kind, squashings[-1].operands[0], -1)
+        kind = "averaged softmax"
+    return prediction._replace(squashing=kind)
 
 
 def _passes_scores_on(node: Node) -> bool:

@@ -22,6 +22,8 @@ from circlet.support.errors import ModelError, SettingsError, UnsupportedError, 
 
 Names = Sequence[str] | None
 """Of the tensors to train against. None leaves them to be found."""
+MAY_HOLD_WEIGHTS = "may_hold_weights"
+"""An importer's note on a node that it could not translate."""
 
 
 def is_real(tensor: Tensor) -> bool:
@@ -106,6 +108,18 @@ class _Search:
     def _feeds(self, source: Tensor, tensor: Tensor) -> bool:
         return source in self._before([tensor], lambda _: False)
 
+    def _whole_of(self, output: Tensor) -> Tensor:
+        """The scores that a label is chosen from, if the output shows only some. All must learn."""
+        tensor = output
+        while (node := self.graph.producers.get(tensor)) and traits_of(node.op).movement:
+            tensor, *others = node.operands
+            if not self.varying.isdisjoint(others):
+                break
+            is_compared = any(traits_of(each.op).chooses for each in self.graph.consumers[tensor])
+            if is_compared and tensor.size > output.size:
+                return tensor
+        return output
+
     def ends(self) -> list[Tensor]:
         outputs = self.graph.outputs
         reals = [tensor for tensor in outputs if is_real(tensor)]
@@ -118,6 +132,7 @@ class _Search:
             return reals
         # Beside a tail there may be constants, such as the version of the file's interface.
         kept = [tensor for tensor in reals if tensor in self.varying and tensor not in tails]
+        kept = list(dict.fromkeys(map(self._whole_of, kept)))
         wanted = [tensor for tensor in tails if is_real(tensor) or not kept]
         ends = [*kept, *self._entrances(wanted, kept)]
         left_out = self._before(tails, self._is_end) - self._before(ends, lambda _: False)
@@ -151,17 +166,22 @@ class _Search:
         scores = [tensor for tensor in inner if not self._are_probabilities(tensor)]
         for output in self.graph.outputs if scores else ():
             cause = self.blocked.get(output)
-            if cause is None or is_sampling(cause.op) or not self.chosen.isdisjoint(cause.operands):
+            if cause is None or is_sampling(cause.op) or self._follows_decision(cause):
                 continue
             keeps_size = is_real(output) and any(end.size == output.size for end in scores)
             if keeps_size or self._may_be_layer(cause):
                 return f"{cause.op} may be part of the network"
         return None
 
+    def _follows_decision(self, node: Node) -> bool:
+        """Whether it reads the result of a choice or a threshold."""
+        read = self.learned.intersection(node.operands)
+        return not self.chosen.isdisjoint(read) or not self.direct.issuperset(read)
+
     def _may_be_layer(self, node: Node) -> bool:
         tables = [t for t in node.operands if t.is_constant and holds_reals(t) and t.size > 1]
         data = [tensor for tensor in node.operands if tensor in self.varying]
-        return len(data) == 1 and bool(tables or node.attrs.get("holds_reals"))
+        return len(data) == 1 and bool(tables or node.attrs.get(MAY_HOLD_WEIGHTS))
 
 
 _Cut = tuple[Graph | None, str | None]

@@ -132,13 +132,16 @@ def quantize(
     ] = Options.float_io,
     samples: Annotated[int, typer.Option(help="How many to calibrate on.")] = Options.samples,
     seed: Annotated[int, typer.Option(help="Chooses those samples.")] = Options.seed,
+    ignore_label: Annotated[
+        int | None, typer.Option(metavar="N", help="A label to leave out of the scores.")
+    ] = None,
     input_shape: flags.InputShapes = None,
     threads: flags.Threads = None,
     signature: flags.Signature = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Write an int8 model, calibrated on data, and show its size and accuracy."""
-    chosen = Options(float_io, samples, seed, threads)
+    chosen = Options(float_io, samples, seed, threads, ignore_label)
     shapes = flags.input_shapes_setting(input_shape)
     loaded = circlet.with_input_shapes(circlet.load(model, signature=signature), shapes)
     report = save_quantized(loaded, data, output, reading.parsed(), chosen)

@@ -103,7 +103,7 @@ def _is_text(y: object) -> bool:
 
 def _are_numbers(names: Sequence[str] | None) -> bool:
     """Such as 10, 20 and 30, which labels then mean instead of indices."""
-    if not names or not all(map(INDEX.fullmatch, names)):
+    if not names or not all(INDEX.fullmatch(name.removeprefix("-")) for name in names):
         return False
     return list(map(int, names)) != list(range(len(names)))
 
@@ -111,6 +111,28 @@ def _are_numbers(names: Sequence[str] | None) -> bool:
 def _as_names(part: Split) -> Split:
     is_whole = isinstance(part.y, np.ndarray) and part.y.dtype.kind == "i"
     return Split(part.x, np.asarray(part.y).astype(str)) if is_whole else part
+
+
+def _with_looked_up(data: Dataset, known: Sequence[str]) -> Dataset:
+    """For a model that gives numbers of its own for labels, arrays hold those, if they can."""
+    given = [part.y for part in data.parts if part.y is not None]
+    arrays = [y for y in given if isinstance(y, np.ndarray) and y.dtype.kind in "iuf" and y.ndim]
+    if data.class_names or not given or len(arrays) < len(given):
+        return data
+    if any(
+        y.size != len(y) and (y.dtype.kind == "f" or y.shape[1:] == (len(known),)) for y in arrays
+    ):
+        return data  # one-hot rows, or probabilities
+    found = set(np.unique(np.concatenate([np.unique(y) for y in arrays])).tolist()) - {IGNORED}
+    are_whole = all(float(each).is_integer() for each in found)
+    are_indices = found <= set(range(len(known))) and not found <= set(map(int, known))
+    if are_indices or not are_whole:
+        return data
+
+    def named(part: Split) -> Split:
+        return part if part.y is None else _as_names(Split(part.x, np.asarray(part.y, np.int64)))
+
+    return data.mapped(named)
 
 
 def _synonyms(name: str) -> set[str]:
@@ -131,6 +153,8 @@ def _places_among(known: Sequence[str], found: Sequence[str], path: str) -> dict
     for name in found:
         key = name_key(name)
         matches = exact[name] or alike[key] or loose[key.replace("_", " ")] or numbers.get(name, [])
+        # A class that was just added has only its index for a name, which an old one may have too.
+        matches = [index for index in matches if known[index] != str(index)] or matches
         if len(matches) > 1:
             raise DataError(
                 f"{path} has the label {name!r}, which could be any of the model's classes "
@@ -280,6 +304,8 @@ def with_indices(
     count = class_count(model) if model else None
     if ignore_label is not None and ignore_label not in range(max(count or 0, 2)):
         data = data.mapped(partial(_marked, ignore_label=ignore_label))
+    if known and model and model.source and model.source.gives_labels and _are_numbers(known):
+        data = _with_looked_up(data, known)
     data = _with_indices(data, known, count)
     if model:
         check_not_autoencoder(data, model)

@@ -16,6 +16,7 @@ from circlet.fleet.recipe import count_of, train_round
 from circlet.fleet.scoring import classes_in, parts_of, score
 from circlet.ir import Model
 from circlet.support.errors import CircletError, DataError, named_errors, spelling_settings
+from circlet.training.recipe.unlabelled import without_unlabelled
 from circlet.training.settings import Settings, arguments_of
 from circlet.training.trainer import Trainer
 
@@ -38,7 +39,9 @@ class Job(NamedTuple):
 Work = Callable[[Job], RecordDict]
 
 
-def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[str, Any]) -> Dataset:
+def _load_data(
+    node_config: Mapping[str, Any], model: Model, scaling: Mapping[str, Any], settings: Settings
+) -> Dataset:
     with failing_as(Failure.NO_DATA):
         path = path_setting(node_config, "data", "node")
     reading = {
@@ -48,11 +51,12 @@ def _load_data(node_config: Mapping[str, Any], model: Model, scaling: Mapping[st
     }
     options: dict[str, Any] = {**reading, **scaling}
     with failing_as(Failure.READING):
-        data = read_data(path, model, Reading(**options), labels="sorted")
+        data = read_data(path, model, Reading(**options), "sorted", settings.ignore_label)
     # Each device sees only its own labels, so they would not agree on an order.
     if data.is_order_assumed or (model.class_names and data.class_names != model.class_names):
         raise Failed(Failure.CLASSES) from DataError(f"{path} has the labels {data.class_names}")
-    return data
+    with failing_as(Failure.OTHER, bad_data=Failure.MISFIT):
+        return without_unlabelled(data, model, settings)
 
 
 def _forget_optimizer(state: RecordDict) -> None:
@@ -180,7 +184,7 @@ def _carry_out(message: Message, context: Context, work: Work) -> RecordDict:
             raise Failed(Failure.NO_PAYLOAD)
         model, settings = payload.unpack()
     node_config = without_blanks(context.node_config)
-    data = _load_data(node_config, model, payload.scaling)
+    data = _load_data(node_config, model, payload.scaling, settings)
     with failing_as(Failure.SETUP):
         trainer = _trainer_for(message.content, model, settings, node_config)
     with failing_as(Failure.OTHER, bad_data=Failure.MISFIT):

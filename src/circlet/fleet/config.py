@@ -28,7 +28,7 @@ HEAD_KEYS = ("classes", "keep-classes", "add-head", "class-names")
 TRAINING_KEYS = (
     *("loss", "batch-size", "reduction", "trainable", "seed"),
     *("optimizer", "lr", "momentum", "beta1", "beta2", "eps", "weight-decay"),
-    *("fused-update", "clip-norm", "label-smoothing", "class-weights"),
+    *("fused-update", "clip-norm", "label-smoothing", "class-weights", "ignore-label"),
 )
 SCALING_KEYS = ("scale", "mean", "std", "pixels")
 DEVICE_KEYS = ("data", "label", "skip", "decimal", "encoding", "memory", "threads")

@@ -8,6 +8,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
+from circlet.analysis.tail import network_of
 from circlet.fleet.config import (
     HELD_OUT_SHARE,
     STRATEGY_OPTIONS,
@@ -148,7 +149,7 @@ def _for_run(
             "Devices use %(optimizer)s, at a rate of %(lr)g and batch %(batch_size)d", settings
         )
     # A new head of the same size must also beat the one that it replaces.
-    old, new = ([tensor.shape for tensor in model.outputs] for model in (original, start))
+    old, new = ([tensor.shape for tensor in network_of(each).outputs] for each in (original, start))
     is_rival = shared.held_out and config.has_new_head and old == new
     return payload.for_run(settings, recipe, shared.held_out, original if is_rival else None)
 

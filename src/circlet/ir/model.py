@@ -51,6 +51,8 @@ class Source:
     """Set once all that the file says of its classes is about another head."""
     bundle: Any = None
     """The MediaPipe bundle that held it."""
+    gives_labels: bool = False
+    """Whether its tail looks up a label for each class, such as 3, 7 and 9."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

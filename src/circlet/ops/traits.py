@@ -105,6 +105,8 @@ class Traits:
     """To it, the lowest score is the best."""
     shortlists: bool = False
     """It keeps a few of its candidates, by their scores."""
+    fills_up: bool = False
+    """In its file the data decides how many rows it gives. Here rows of -1 follow those."""
     applies_activation: bool = False
     """Every runtime applies a clamp that is fused into it."""
 

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from circlet.analysis.label_tables import label_lookups, looked_up_labels
 from circlet.formats.cards import entry, metadata_tables, model_metadata, properties
 from circlet.formats.cards.metadata_tables import Table
 from circlet.formats.circle.document import Document, document_of
 from circlet.formats.circle.patch import appended_files
+from circlet.formats.class_names import class_count
 from circlet.ir import Card, Model
 from circlet.support.errors import ModelError
 
@@ -26,6 +28,11 @@ def _decoded(raw: bytes) -> str:
 def encoded(text: str | bytes) -> bytes:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
+
+
+def _labels(model: Model) -> tuple[str, ...] | None:
+    has_lookups = bool(label_lookups(model.graph))
+    return looked_up_labels(model.graph, class_count(model)) if has_lookups else None
 
 
 @dataclass
@@ -71,7 +78,8 @@ class Records:
             others = [values for values, _ in self.ultralytics_files().values()]
             others.append(self.onnx_properties())
             cards += [properties.read(model, values, problems) for values in others]
-        return entry.merged(*cards)
+        card = entry.merged(*cards)
+        return card if card.class_names else card.with_class_names(_labels(model))
 
 
 def _entries(document: Document) -> dict[str, bytes]:
@@ -99,6 +107,8 @@ def _subgraph(model: Model) -> int:
 def with_stored_card(model: Model) -> Model:
     document = document_of(model)
     assert document is not None
+    if model.source and _labels(model):
+        model = replace(model, source=replace(model.source, gives_labels=True))
     records = Records(_entries(document))
     problems: list[str] = []
     labels = model_metadata.label_file(records.metadata([]) or {}, document.main)

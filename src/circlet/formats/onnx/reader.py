@@ -15,6 +15,7 @@ import onnx
 from onnx import ModelProto
 
 from circlet.analysis.layers import model_of
+from circlet.analysis.tail import without_tail
 from circlet.formats.onnx import protos, weight_data
 from circlet.formats.onnx.document import (
     FORMAT,
@@ -109,6 +110,8 @@ def _differs_by_sample(tensor: Tensor, samples: int, probe: Importer) -> bool:
 def keeps_samples_apart(probe: Importer, sources: list[Tensor], samples: int) -> bool:
     """Whether each of the `samples` rows of `sources` alone decides that row of each output."""
     graph = probe.graph
+    if any(traits_of(node.op).fills_up for node in graph.nodes):
+        graph = without_tail(graph)  # a list of all images' boxes has no axis of samples
     reached = graph.downstream_of(sources)
     for node in graph.nodes:
         if node.outputs[0] not in reached:

@@ -12,7 +12,7 @@ import numpy as np
 
 from circlet import formats
 from circlet.data import Split
-from circlet.data.samples import as_arrays
+from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Model
 from circlet.ir.storage import widen
 from circlet.runtime.interface import Interface
@@ -30,6 +30,8 @@ from circlet.tools.optimize import FORMATS, as_written, source_bytes
 from circlet.tools.quantize.calibration import Selection, groups_at_once
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
 from circlet.training.metrics import evaluate
+from circlet.training.step.ignoring import IGNORED
+from circlet.training.step.outputs import training_interface
 
 log = logging.getLogger("circlet")
 
@@ -88,33 +90,50 @@ def _differences(
     ]
 
 
-def _float_scores(model: Model, split: Split, threads: int | None) -> Metrics:
+def _scores(model: Model, x: Any, y: Any, options: Options) -> Metrics:
+    return evaluate(model, x, y, threads=options.threads, ignore_label=options.ignore_label)
+
+
+def _labelled_share(part: Arrays, ignore_label: int | None) -> float:
+    """What a piece of the data weighs in the scores of all."""
+    if len(part.targets) != 1 or part.targets[0].dtype.kind == "f":
+        return part.count
+    is_ignored = np.isin(
+        part.targets[0], [IGNORED, IGNORED if ignore_label is None else ignore_label]
+    )
+    return part.count * (1 - float(is_ignored.mean()))
+
+
+def _float_scores(model: Model, split: Split, options: Options) -> Metrics:
     """Calibration needs no labels, so those made for another head need not stop it."""
     try:
-        return evaluate(model, *split, threads=threads)
+        return _scores(model, *split, options)
     except (DataError, SettingsError, UnsupportedError) as error:
         log.warning("The labels are not used: %s", error)
         return {}
 
 
-def _int8_scores(model: Model, split: Split, threads: int | None) -> Metrics:
+def _int8_scores(model: Model, split: Split, options: Options) -> Metrics:
     """Integer data, such as pixels, holds real values here, and an int8 input would refuse it."""
-    interface = Interface(model)
+    interface = training_interface(model)
     source = as_arrays(interface, *split)
     is_quantized = [tensor.quantization is not None for tensor in model.inputs]
     if all(array.dtype.kind == "f" for array in itertools.compress(source.inputs, is_quantized)):
-        return evaluate(model, source, threads=threads)
+        return _scores(model, source, None, options)
     count, group = source.count, interface.file_batch_size
     elements = sum(array.size for array in source.inputs)
     stride = math.ceil(CONVERTED_ELEMENTS * count / elements / group) * group
     totals: Metrics = defaultdict(float)
+    whole = 0.0
     for start in range(0, count, stride):
         part = source.read(slice(start, start + stride))
         pairs = zip(part.inputs, is_quantized, strict=True)
         reals = [array.astype(FLOAT32) if converts else array for array, converts in pairs]
-        for name, value in evaluate(model, replace(part, inputs=reals), threads=threads).items():
-            totals[name] += value * part.count / count
-    return dict(totals)
+        if share := _labelled_share(part, options.ignore_label):
+            whole += share
+            for name, value in _scores(model, replace(part, inputs=reals), None, options).items():
+                totals[name] += value * share
+    return {name: total / whole for name, total in totals.items()}
 
 
 def _format_for(model: Model, path: PathLike) -> str:
@@ -134,7 +153,7 @@ def save_quantized(
 ) -> Quantized:
     """Calibrates on the training part and scores on the test part; either stands in for both."""
     check_output(path, model, data_path, is_model=True)
-    data = labelled_data(data_path, model, reading, needs_labels=False)
+    data = labelled_data(data_path, model, reading, False, options.ignore_label)
     model = Head().named(model, data)
     check_quantizable(model)
     format_name, interface = _format_for(model, path), Interface(model)
@@ -149,8 +168,8 @@ def save_quantized(
             compared.check_every_row()
     result, left = quantize_on(model, calibrating, options, format_name)
     written, content = as_written(result, format_name)
-    before = {} if scored.y is None else _float_scores(model, scored, options.threads)
-    after = _int8_scores(written, scored, options.threads) if before else {}
+    before = {} if scored.y is None else _float_scores(model, scored, options)
+    after = _int8_scores(written, scored, options) if before else {}
     report = Quantized(
         {"bytes": source_bytes(model), **before},
         {"bytes": len(content), **after},

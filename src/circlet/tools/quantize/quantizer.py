@@ -28,6 +28,7 @@ from circlet.tools.optimize import rewrite, target_format
 from circlet.tools.quantize.calibration import Bounds, Selection, calibrate
 from circlet.tools.quantize.conversion import SharedScales, in_int8
 from circlet.tools.quantize.coverage import float_nodes, small_valued_tensors, unbounded_tensors
+from circlet.training.step.ignoring import normal_ignore_label
 
 HYBRID_OPTION = "asymmetric_quantize_inputs"
 SPELLED_LAST = frozenset({"GELU"})
@@ -154,10 +155,14 @@ class Options:
     samples: int = 500
     seed: int = 0
     threads: int | None = None
+    ignore_label: int | None = None
+    """For the scores before and after."""
 
     def __post_init__(self) -> None:
         whole_number("samples", self.samples, 1)
         whole_number("seed", self.seed, 0)
+        if self.ignore_label is not None:
+            normal_ignore_label(self.ignore_label)
 
 
 class FloatOperator(NamedTuple):

@@ -121,10 +121,14 @@ class BatchFeed:
     def steps(self) -> Iterator[Step]:
         state = self._runner.state
         state.start_epoch(state.progress.epoch, 0)
+        first_step = state.progress.counters.step
         for index, given in enumerate(self._batches):
             yield Step(index, index + 1, partial(self._update, given, index))
         if not state.progress.counters.position:
             raise DataError(NO_BATCHES)
+        if state.progress.counters.step == first_step:
+            state.start_epoch(state.progress.epoch, 0)
+            raise DataError("every label of every batch is one to ignore, so there is no loss")
 
 
 Feed = ArrayFeed | BatchFeed

@@ -24,7 +24,8 @@ GROUPS = 5
 HUBER_DELTA = 1.0
 PROBABILITY_FLOOR = 1e-7
 TINY_PROBABILITY = 1e-20
-PROBABILITIES = ("softmax", "averaged softmax")
+PROBABILITIES = ("softmax", "averaged softmax", "normalized logistic", "paired logistic")
+"""Those that add up to 1."""
 
 ClassWeights = str | Sequence[float] | Mapping[int, float]
 BALANCED = "balanced"
@@ -100,6 +101,12 @@ def _classes_last(g: Builder, x: Tensor, axis: int) -> Tensor:
     return g.transpose(x, order)
 
 
+def _paired_logits(g: Builder, prediction: Prediction, share: float) -> Tensor:
+    """The one logit as one for no and one for yes."""
+    column = g.reshape(prediction.logits, (*prediction.output.shape[:-1], 1))
+    return g.mul(column, g.constant([-share, share]))
+
+
 def cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
     logits = prediction.output
     if prediction.squashing == "softmax":
@@ -109,7 +116,12 @@ def cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
                 "cannot find them; end the model at the softmax"
             )
         logits = _ordered_logits(g, prediction)
-    elif prediction.squashing == "averaged softmax":
+    elif prediction.squashing == "paired logistic":
+        logits = _paired_logits(g, prediction, 0.5)
+    elif prediction.squashing == "normalized logistic":
+        scores = g.reshape(prediction.logits, logits.shape)
+        logits = g.affine(g.emit("softplus", g.affine(scores, -1)), -1)
+    elif prediction.squashing in ("averaged softmax", "averaged logistic"):
         logits = g.emit("log", g.clamp(logits, TINY_PROBABILITY))
     if (axis := prediction.class_axis or -1) != -1:
         if target.dtype == FLOAT32:
@@ -121,7 +133,9 @@ def cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
 
 
 def binary_cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
-    if prediction.squashing in PROBABILITIES:
+    if prediction.squashing == "paired logistic":
+        logits = _paired_logits(g, prediction, 1.0)
+    elif prediction.squashing in ("softmax", "averaged softmax", "averaged logistic"):
         p = g.clamp(prediction.output, PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
         logits = g.sub(g.emit("log", p), g.emit("log", g.affine(p, -1, 1)))
     else:
@@ -149,7 +163,9 @@ LOSSES: dict[str, Callable[[Builder, Prediction, Tensor], Tensor]] = {
     loss.__name__: loss for loss in (cross_entropy, binary_cross_entropy, mse, mae, huber)
 }
 BUILT_IN = tuple(LOSSES)
-IMPLIED_BY = dict.fromkeys(PROBABILITIES, "cross_entropy") | {"logistic": "binary_cross_entropy"}
+IMPLIED_BY = dict.fromkeys(PROBABILITIES, "cross_entropy") | dict.fromkeys(
+    ("logistic", "normalized logistic"), "binary_cross_entropy"
+)
 
 
 def named_losses(setting: str | Sequence[str] | None, outputs: int) -> list[str | None]:

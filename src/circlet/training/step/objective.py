@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlet.analysis.logits import Prediction, class_axes, endings, prediction_of
+from circlet.analysis.logits import Prediction, as_probabilities, class_axes, endings, prediction_of
+from circlet.analysis.probabilities import kind_of_probabilities
 from circlet.compiler import StateLayout, Task, UpdateRule
 from circlet.data.samples import Arrays
-from circlet.ir import INT32, Array, Shape, Tensor, is_byte
+from circlet.ir import INT32, Array, Graph, Shape, Tensor, is_byte
 from circlet.ir.storage import widen
 from circlet.ops import Builder
 from circlet.passes.variables import Variables
@@ -111,6 +112,10 @@ class _Shaped:
                 interface.real_outputs, graph.outputs, forward.output_samples, strict=True
             )
         ]
+        self.predictions = [
+            _with_kind(interface.model.graph, declared, graph, prediction)
+            for declared, prediction in zip(interface.real_outputs, self.predictions, strict=True)
+        ]
         found = endings(interface.model.graph)
         self.endings = [found[output] for output in interface.real_outputs]
         self.tasks: dict[tuple[LossTerm, ...], StepTasks] = {}
@@ -131,6 +136,14 @@ class _Shaped:
         """A final softmax or sigmoid implies the loss that is left open."""
         implied = (losses.IMPLIED_BY.get(each.squashing or "") for each in self.predictions)
         return tuple(name or other for name, other in zip(names, implied, strict=True))
+
+
+def _with_kind(model: Graph, declared: Tensor, graph: Graph, prediction: Prediction) -> Prediction:
+    """Probabilities are no logits, even where no softmax or sigmoid comes last."""
+    if prediction.squashing:
+        return prediction
+    kind = kind_of_probabilities(model, declared, prediction.class_axis)
+    return as_probabilities(graph, prediction, kind)
 
 
 def _usable_axis(axis: int | None, sample: Shape) -> int | None:

@@ -78,8 +78,8 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> Sequence[Tensor]:
-    if classlabels_strings:
-        raise UnsupportedError("its labels are strings")
+    """A label that is text is given as its place."""
+    classlabels_ints = classlabels_ints or range(len(classlabels_strings))
     if post_transform not in ("NONE", "SOFTMAX", "LOGISTIC"):
         raise UnsupportedError(f"its post_transform {post_transform} is not supported")
     if (intercepts.size if isinstance(intercepts, Tensor) else len(intercepts)) == 1:

@@ -146,7 +146,25 @@ def mean(e: Emitter, *operands: Tensor) -> Tensor:
 
 @translates("Reciprocal")
 def reciprocal(e: Emitter, x: Tensor) -> Tensor:
-    return e.div(1, x)
+    scores = _logits_behind(e, x)
+    return e.op("LOGISTIC", scores) if scores else e.div(1, x)
+
+
+def _beside(e: Emitter, x: Tensor, op: str, number: float) -> Tensor | None:
+    """The other operand, if that operator made `x` from it and the number."""
+    operands = e.operands_of(x, op)
+    for other, fixed in (operands, operands[::-1]) if operands else ():
+        if other.shape == x.shape and e.scalar(fixed) == number:
+            return other
+    return None
+
+
+def _logits_behind(e: Emitter, x: Tensor) -> Tensor | None:
+    """The z of 1 + exp(-z). Spelled out, a sigmoid overflows, and its gradient is no number."""
+    powers = e.operands_of(_beside(e, x, "ADD", 1), "EXP")
+    if not powers:
+        return None
+    return next(iter(e.operands_of(powers[0], "NEG")), None) or _beside(e, powers[0], "MUL", -1)
 
 
 def power(e: Emitter, x: Tensor, exponent: float) -> Tensor:
