@@ -95,7 +95,8 @@ def test_new_firmware_loads_the_slots_that_an_int8_board_wrote(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "trainable"), [("onnx-cnn", None), ("spectrum", "release:0.1,all")]
+    ("kind", "trainable"),
+    [("onnx-cnn", None), ("onnx-lstm", None), ("spectrum", "release:0.1,all")],
 )
 def test_new_firmware_loads_the_slot_of_an_onnx_model(kind, trainable, tmp_path):
     model = circlet.load(STORED / KINDS[kind][0])
@@ -151,7 +152,7 @@ def test_a_new_checkpoint_belongs_to_the_file_and_not_its_translation(kind, form
     assert_holds_stored_state(second, kind)
 
 
-@pytest.mark.parametrize("kind", ["onnx-cnn", "onnx-lstm", "transformer"])
+@pytest.mark.parametrize("kind", ["onnx-cnn", "transformer"])
 def test_an_old_checkpoint_outlives_the_translation_but_fits_no_other_weights(kind, tmp_path):
     path = STORED / KINDS[kind][0]
     trainer = trainer_for(kind, translated_otherwise(circlet.load(path)))

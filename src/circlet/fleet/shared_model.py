@@ -59,7 +59,7 @@ class SharedModel:
         )
         # A checkpoint's own fingerprint leaves out the weights in training, which may be all.
         # The first of these is the source file's, which a new run records.
-        self._starts = [each.frozen for each in replace(ours, trained=()).fingerprints]
+        self._starts = [each.frozen for each in replace(ours, trained=()).all_fingerprints]
         self._names = list(self.weights)
         aggregator.restore(BLANK, self._names)
         self.rounds = 0

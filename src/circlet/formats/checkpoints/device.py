@@ -38,7 +38,7 @@ def fingerprints(spec: CheckpointSpec) -> list[bytes]:
 
     trained = [tensor.shape for tensor in spec.stored]
     shares = [f"{channels.start}:{channels.stop}]" for channels in spec.channels]
-    described = ([*digests, trained, shares] for digests in spec.fingerprints)
+    described = ([*digests, trained, shares] for digests in spec.all_fingerprints)
     texts = (json.dumps(each, separators=(",", ":")) for each in described)
     return [hashlib.sha256(text.encode()).digest()[:8] for text in texts]
 

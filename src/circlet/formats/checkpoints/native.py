@@ -162,7 +162,8 @@ def decode(content: Content, spec: CheckpointSpec) -> Snapshot:
     record = _read_record(content)
     _check_record(record)
     theirs = [Fingerprint(each.get("graph"), each.get("frozen")) for each in record["model"]]
-    is_same_graph = any(a.graph == b.graph for a in theirs for b in spec.fingerprints)
+    ours = spec.all_fingerprints if record["version"] == 1 else spec.fingerprints
+    is_same_graph = any(a.graph == b.graph for a in theirs for b in ours)
     expected = {tensor.name: (tensor.shape, FLOAT32) for tensor in spec.stored}
     moments = _read_groups(content)
     groups = dict(moments)
@@ -172,7 +173,7 @@ def decode(content: Content, spec: CheckpointSpec) -> Snapshot:
         if not (may_be_ours and spec.is_retranslated_from(weights)):
             raise CheckpointError("it is another model's: the operators or shapes differ")
     spec.check_trained(weights)
-    if is_same_graph and not any(each in spec.fingerprints for each in theirs):
+    if is_same_graph and not any(each in ours for each in theirs):
         raise CheckpointError("it is another model's: the frozen weights differ")
     spec.check_optimizer(record["optimizer"], moments, must_match=True)
     for kind, group in groups.items():

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from circlet.ir import Array, Graph, Model, Node, Tensor
 from circlet.ir.blocks import byte_blocks, holds_everywhere
+from circlet.ir.loop import has_loops
 from circlet.ir.storage import holds_reals, real_pieces, real_values, stored_values
 from circlet.ops import COMPOSITES
 from circlet.quant.ranges import IMPLIED
@@ -121,10 +122,17 @@ class CheckpointSpec:
 
     @cached_property
     def fingerprints(self) -> tuple[Fingerprint, ...]:
-        """The source file's comes first. For ONNX that of its translation follows, which is the one
-        that version 1 stored, and that a conversion to another format may share."""
+        """The source file's comes first. For ONNX that of its translation follows, which a
+        conversion to another format may share."""
         kinds = (_of_onnx_file, _of_graph)
         return tuple(filter(None, (kind(self.model, self.trained) for kind in kinds)))
+
+    @cached_property
+    def all_fingerprints(self) -> tuple[Fingerprint, ...]:
+        """The last is the one that version 1 stored. It can take long, so only readers ask."""
+        if len(self.fingerprints) == 1 or not has_loops(self.model.graph):
+            return self.fingerprints
+        return (*self.fingerprints, _of_unrolled_translation(self.model, self.trained))
 
     def is_retranslated_from(self, weights: Mapping[str, Array]) -> bool:
         """Whether a checkpoint that knows only an earlier translation is plainly this file's.
@@ -217,6 +225,16 @@ def _of_graph(model: Model, trained: Collection[Tensor]) -> Fingerprint:
     in_training = set(trained)
     frozen = (t for t in model.graph.tensors if t.is_constant and t not in in_training)
     return _fingerprint(_structure(model.graph), frozen)
+
+
+def _of_unrolled_translation(model: Model, trained: Collection[Tensor]) -> Fingerprint:
+    from circlet.formats.onnx.operators.recurrent import as_in_version_1
+    from circlet.formats.onnx.reader import specialize
+
+    with as_in_version_1():
+        graph = specialize(model, tuple(tensor.shape for tensor in model.inputs))
+    names = {tensor.name for tensor in trained}
+    return _of_graph(replace(model, graph=graph), [t for t in graph.tensors if t.name in names])
 
 
 def _of_onnx_file(model: Model, trained: Collection[Tensor]) -> Fingerprint | None:

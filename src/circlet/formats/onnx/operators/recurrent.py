@@ -1,20 +1,21 @@
-"""RNN, GRU and LSTM, unrolled over time."""
+"""RNN, GRU and LSTM, each a loop over a cell's steps."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+
+import numpy as np
 
 from circlet.formats.onnx.emitter import TRANSLATIONS, Emitter, translates
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.elementwise import clamp
 from circlet.ir import Tensor
+from circlet.ops.cells import Cell, Function, Gate, GruCell, LstmCell, RnnCell
+from circlet.ops.loops import Results
 from circlet.ops.registry import require
-from circlet.support import limits
 from circlet.support.errors import UnsupportedError
-
-Activation = Callable[[Tensor], Tensor]
-Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
-"""From one time step's projected input and the states, the next states. The first is the output."""
 
 ACTIVATION_OPTIONS = {
     **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
@@ -22,10 +23,24 @@ ACTIVATION_OPTIONS = {
     "HardSigmoid": ("alpha", "beta"),
 }
 BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+LSTM_GATES: tuple[Gate, ...] = ("input", "output", "forget", "cell")
+
+MOST_STEPS_IN_VERSION_1 = 10_000
+_MOST_UNROLLED = ContextVar("most_unrolled", default=1)
+
+
+@contextlib.contextmanager
+def as_in_version_1() -> Iterator[None]:
+    """Checkpoints of that version know a model by a translation in which layers are unrolled."""
+    token = _MOST_UNROLLED.set(MOST_STEPS_IN_VERSION_1)
+    try:
+        yield
+    finally:
+        _MOST_UNROLLED.reset(token)
 
 
 @dataclass(frozen=True)
-class Cell:
+class Direction:
     """What one direction of a layer computes with."""
 
     e: Emitter
@@ -33,71 +48,52 @@ class Cell:
     bias: Tensor | None
     """The one that belongs to the recurrence."""
     peepholes: Tensor | None
-    activations: Sequence[Activation]
+    activations: Sequence[Function]
     clip: float | None
 
-    def activate(self, index: int, x: Tensor) -> Tensor:
-        if self.clip is not None:
-            x = clamp(self.e, x, -self.clip, self.clip)
-        return self.activations[index](x)
+    def recur(self, hidden: Tensor) -> Tensor:
+        return dense(self.e, hidden, self.recurrence, self.bias)
+
+    def clipped(self, index: int) -> Function:
+        """That activation, after the clip."""
+        activate, clip = self.activations[index], self.clip
+        return activate if clip is None else lambda x: activate(clamp(self.e, x, -clip, clip))
 
 
-def _rnn_step(cell: Cell) -> Step:
-    def step(projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        recurred = dense(cell.e, states[0], cell.recurrence, cell.bias)
-        return [cell.activate(0, cell.e.add(projected, recurred))]
-
-    return step
+def _rnn_cell(layer: Direction) -> Cell:
+    return RnnCell(layer.recur, layer.clipped(0))
 
 
-def _gru_step(cell: Cell, linear_before_reset: bool) -> Step:
-    e, units = cell.e, cell.recurrence.shape[1]
+def _gru_cell(layer: Direction, linear_before_reset: bool) -> Cell:
+    e, units = layer.e, layer.recurrence.shape[1]
     sizes = [2 * units, units]
-    gate_weights, new_weights = e.split(cell.recurrence, sizes, 0)
-    gate_bias, new_bias = e.split(cell.bias, sizes, 0) if cell.bias else (None, None)
-
-    def step(projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        (hidden,) = states
-        to_gates, to_new = e.split(projected, sizes, 1)
-        gates = cell.activate(0, e.add(to_gates, dense(e, hidden, gate_weights, gate_bias)))
-        update, reset = e.split_evenly(gates, 2, 1)
-        if linear_before_reset:
-            recurred = e.mul(reset, dense(e, hidden, new_weights, new_bias))
-        else:
-            recurred = dense(e, e.mul(reset, hidden), new_weights, new_bias)
-        new = cell.activate(1, e.add(to_new, recurred))
-        return [e.add(new, e.mul(update, e.sub(hidden, new)))]
-
-    return step
+    gate_weights, new_weights = e.split(layer.recurrence, sizes, 0)
+    gate_bias, new_bias = e.split(layer.bias, sizes, 0) if layer.bias else (None, None)
+    return GruCell(
+        recur_to_gates=lambda hidden: dense(e, hidden, gate_weights, gate_bias),
+        recur_to_candidate=lambda hidden: dense(e, hidden, new_weights, new_bias),
+        activate_gates=layer.clipped(0),
+        activate_candidate=layer.clipped(1),
+        resets_after=linear_before_reset,
+    )
 
 
-def _lstm_step(cell: Cell, input_forget: bool) -> Step:
-    e = cell.e
-    peepholes = e.split_evenly(cell.peepholes, 3, 0) if cell.peepholes else []
-
-    def gate(index: int, sums: Sequence[Tensor], memory: Tensor) -> Tensor:
-        total = e.add(sums[index], e.mul(peepholes[index], memory)) if peepholes else sums[index]
-        return cell.activate(0, total)
-
-    def step(projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        hidden, memory = states
-        total = e.add(projected, dense(e, hidden, cell.recurrence, cell.bias))
-        sums = e.split_evenly(total, 4, 1)  # input, output, forget, candidate
-        admit = gate(0, sums, memory)
-        retain = e.sub(1, admit) if input_forget else gate(2, sums, memory)
-        memory = e.add(e.mul(retain, memory), e.mul(admit, cell.activate(1, sums[3])))
-        return [e.mul(gate(1, sums, memory), cell.activations[2](memory)), memory]
-
-    return step
+def _lstm_cell(layer: Direction, input_forget: bool) -> Cell:
+    peepholes = layer.e.split_evenly(layer.peepholes, 3, 0) if layer.peepholes else []
+    activations = {gate: layer.clipped(int(gate == "cell")) for gate in LSTM_GATES}
+    if input_forget:
+        del activations["forget"]
+    by_gate = dict(zip(LSTM_GATES, peepholes, strict=False))
+    return LstmCell(LSTM_GATES, layer.recur, activations, layer.activations[2], by_gate)
 
 
 def _activations(
     e: Emitter, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
-) -> list[Activation]:
+) -> list[Function]:
     """Each function that has an option takes the next value from that option's list."""
     spellings = {name.lower(): name for name in ACTIVATION_OPTIONS}
     remaining = {"alpha": list(alphas), "beta": list(betas)}
-    functions: list[Activation] = []
+    functions: list[Function] = []
     for given in names:
         if not (name := spellings.get(given.lower())):
             raise UnsupportedError(f"its activation {given} is not supported")
@@ -107,35 +103,70 @@ def _activations(
     return functions
 
 
-def _still_running(e: Emitter, lengths: Tensor | None, steps: int) -> list[Tensor | None]:
-    """For each time step, which sequences have not ended. None means all."""
-    limits.check_count(steps, 10_000, "time steps")
-    known = e.value(lengths) if lengths else None
-    if lengths is None or (known is not None and (known == steps).all()):
-        return [None] * steps
-    column = e.unsqueeze(lengths, 1)
-    return [e.binary("GREATER", column, time) for time in range(steps)]
+def _step(
+    e: Emitter, cell: Cell, projected: Tensor, running: Tensor | None, states: Sequence[Tensor]
+) -> Results:
+    """A sequence that has ended gives zeros, and keeps its states."""
+    new = cell.step(e, projected, states)
+    if running is None:
+        return new, new[:1]
+    output = e.select(running, new[0], 0)
+    return [e.select(running, *pair) for pair in zip(new, states, strict=True)], [output]
 
 
-def _unroll(
-    e: Emitter,
-    step: Step,
-    inputs: Sequence[tuple[Tensor, Tensor | None]],
-    states: list[Tensor],
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The output of each step, and the last states."""
-    outputs = []
-    for projected, running in inputs:
-        new = step(projected, states)
-        outputs.append(e.select(running, new[0], 0) if running else new[0])
-        if running:
-            new = [e.select(running, *pair) for pair in zip(new, states, strict=True)]
-        states = new
-    return outputs, states
+class _Looped:
+    """Runs a layer's directions over `x`, which has time first. `lengths` is a column."""
+
+    def __init__(self, e: Emitter, x: Tensor, lengths: Tensor | None) -> None:
+        self._e, self._sequences = e, [x]
+        if lengths:
+            times = e.constant(np.arange(x.shape[0]).reshape(-1, 1, 1), lengths.dtype)
+            self._sequences.append(e.binary("GREATER", lengths, times))
+
+    def read_through(self, project: Function) -> None:
+        self._project = project
+
+    def run(self, cell: Cell, states: list[Tensor], backward: bool) -> tuple[Tensor, list[Tensor]]:
+        """The output of each step, and the last states."""
+
+        def step(before: list[Tensor], parts: list[Tensor]) -> Results:
+            running = parts[1] if len(parts) > 1 else None
+            return _step(self._e, cell, self._project(parts[0]), running, before)
+
+        steps = self._sequences[0].shape[0]
+        lasts, (outputs,) = self._e.scan(step, states, self._sequences, steps, backward)
+        return outputs, lasts
+
+
+class _Unrolled:
+    """The same without a loop."""
+
+    def __init__(self, e: Emitter, x: Tensor, lengths: Tensor | None) -> None:
+        self._e, self._x = e, x
+        self._running = [lengths and e.binary("GREATER", lengths, t) for t in range(x.shape[0])]
+
+    def read_through(self, project: Function) -> None:
+        self._projected = self._e.unstack(project(self._x))
+
+    def run(self, cell: Cell, states: list[Tensor], backward: bool) -> tuple[Tensor, list[Tensor]]:
+        order, outputs = -1 if backward else 1, []
+        for projected, running in list(zip(self._projected, self._running, strict=True))[::order]:
+            after, (output,) = _step(self._e, cell, projected, running, states)
+            states = list(after)
+            outputs.append(output)
+        return self._e.stack(outputs[::order], 0), states
+
+
+def _timeline(e: Emitter, x: Tensor, lengths: Tensor | None) -> _Looped | _Unrolled:
+    steps, known = x.shape[0], e.value(lengths) if lengths else None
+    require(steps, "its sequences are empty")
+    are_whole = lengths is None or (known is not None and (known == steps).all())
+    column = e.unsqueeze(lengths, 1) if lengths and not are_whole else None
+    return (_Looped if steps > _MOST_UNROLLED.get() else _Unrolled)(e, x, column)
 
 
 def _layer(
-    make_step: Callable[..., Step],
+    make_cell: Callable[..., Cell],
     default_activations: Sequence[str],
     state_count: int,
     e: Emitter,
@@ -173,7 +204,7 @@ def _layer(
         return e.reshape(e.take(tensor, {0: range(index, index + 1)}), tensor.shape[1:])
 
     x = time_major(x)
-    running = _still_running(e, lengths, x.shape[0])
+    timeline = _timeline(e, x, lengths)
     zeros = e.broadcast(e.constant(0, x.dtype), (count, x.shape[1], units))
     initial = [time_major(t) if t else zeros for t in (initial_hidden, initial_memory)]
     names = activations or [*default_activations] * count
@@ -184,7 +215,7 @@ def _layer(
     sequences, finals = [], []
     for index, is_backward in enumerate(BACKWARD[direction]):
         halves = e.split_evenly(of_direction(biases, index), 2, 0) if biases else (None, None)
-        cell = Cell(
+        layer = Direction(
             e,
             of_direction(recurrence, index),
             halves[1],
@@ -192,18 +223,17 @@ def _layer(
             functions[index * len(default_activations) :],
             clip,
         )
-        projected = e.unstack(dense(e, x, of_direction(weights, index), halves[0]))
-        order = slice(None, None, -1 if is_backward else 1)
-        inputs = list(zip(projected, running, strict=True))[order]
+        matrix = of_direction(weights, index)
+        timeline.read_through(functools.partial(dense, e, weights=matrix, bias=halves[0]))
         states = [of_direction(tensor, index) for tensor in initial[:state_count]]
-        outputs, states = _unroll(e, make_step(cell, *switches), inputs, states)
-        sequences.append(e.stack(outputs[order], 0))
-        finals.append(states)
+        outputs, lasts = timeline.run(make_cell(layer, *switches), states, is_backward)
+        sequences.append(outputs)
+        finals.append(lasts)
     sequence = e.stack(sequences, 1)
     last_states = [time_major(e.stack(states, 0)) for states in zip(*finals, strict=True)]
     return [e.move_axis(sequence, 2, 0) if layout else sequence, *last_states]
 
 
-translates("RNN")(functools.partial(_layer, _rnn_step, ["Tanh"], 1))
-translates("GRU")(functools.partial(_layer, _gru_step, ["Sigmoid", "Tanh"], 1))
-translates("LSTM")(functools.partial(_layer, _lstm_step, ["Sigmoid", "Tanh", "Tanh"], 2))
+translates("RNN")(functools.partial(_layer, _rnn_cell, ["Tanh"], 1))
+translates("GRU")(functools.partial(_layer, _gru_cell, ["Sigmoid", "Tanh"], 1))
+translates("LSTM")(functools.partial(_layer, _lstm_cell, ["Sigmoid", "Tanh", "Tanh"], 2))
