@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.analysis.quantized import is_quantized, layer_fault
+from circlet.analysis.quantized_lstm import is_integer_lstm
 from circlet.ir import Graph, Node, Tensor, has_grid, is_wide
 from circlet.ir.loop import CARRY, with_bodies_inlined
 from circlet.ir.state import is_variable
@@ -60,7 +61,8 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
             return f"{node.op} on {tensor.packed.name} data"
         is_long = tensor.is_constant and tensor.dtype.itemsize == 8 and is_quantized(node)
         is_long = is_long and not any(map(is_wide, node.operands))
-        if tensor.dtype.kind == "c" or (tensor.quantization and (is_own_state or is_long)):
+        has_unknown_state = is_own_state and not is_integer_lstm(node)
+        if tensor.dtype.kind == "c" or (tensor.quantization and (has_unknown_state or is_long)):
             return f"{node.op} on {tensor.dtype}"
         if is_quantized(node) and has_grid(tensor) and not _has_sound_scales(tensor):
             return f"{node.op} with an impossible scale or zero point"

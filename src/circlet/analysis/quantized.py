@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from circlet.analysis import quantized_lstm
 from circlet.ir import Graph, Node, Tensor, has_grid
 from circlet.ops import traits_of
 from circlet.ops.registry import layer_operands
@@ -33,6 +34,8 @@ def _declared_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | Non
 
 def layer_fault(node: Node) -> str | None:
     """How a layer with quantized data and weights departs from what runtimes compute."""
+    if quantized_lstm.is_integer_lstm(node):
+        return quantized_lstm.lstm_fault(node)
     x, weights, bias = _declared_operands(node) or (None, None, None)
     if not (x and weights and weights.quantization):
         return None
@@ -52,3 +55,12 @@ def layer_fault(node: Node) -> str | None:
 def quantized_operands(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
     """The data, weights and bias of a sound layer that computes in integers."""
     return None if layer_fault(node) else _declared_operands(node)
+
+
+def biased_products(node: Node) -> dict[int, tuple[Tensor, Tensor]]:
+    """By the position of each bias of a sound layer, the data and the weights that it goes with."""
+    if quantized_lstm.is_integer_lstm(node) and not layer_fault(node):
+        return quantized_lstm.biased_products(node)
+    x, weights, bias = quantized_operands(node) or (None, None, None)
+    positions = traits_of(node.op).layer_inputs
+    return {positions.bias: (x, weights)} if x and weights and bias and positions else {}

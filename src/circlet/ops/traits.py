@@ -28,7 +28,7 @@ Scaling = Literal[
     "own",  # its output may have any
     "either",  # as "own", but where a file gives it its input's, a runtime may count on that
 ]
-IntegerForm = Literal["layer", "arithmetic", "pool", "mean", "rescale", "table", "pad"]
+IntegerForm = Literal["layer", "arithmetic", "pool", "mean", "rescale", "table", "pad", "lstm"]
 
 NONNEGATIVE = (0.0, math.inf)
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from circlet.analysis.quantized import quantized_operands
+from circlet.analysis.quantized import biased_products, quantized_operands
+from circlet.analysis.quantized_lstm import is_integer_lstm
 from circlet.ir import FLOAT32, Graph, Node, Quantization, Tensor, has_grid, is_byte, is_wide
 from circlet.ops import traits_of
 from circlet.ops.builder import Builder
@@ -19,6 +20,7 @@ from circlet.quant.fixed_point import LARGEST_VALUE, Grid
 from circlet.quant.integer.elementwise import as_signed
 from circlet.quant.integer.operators import integer_form
 from circlet.quant.rounding import bias_scale
+from circlet.quant.simulated_lstm import SimulatedLstm
 from circlet.quant.simulation import on_own_grid
 
 
@@ -85,7 +87,7 @@ class Translator:
     def _is_simulated(self, x: Tensor, declared: Tensor) -> bool:
         if is_wide(declared) and not declared.is_constant:  # it is float32 in any case
             return declared.name in self._simulation.changing
-        return declared.quantization is not None and x.dtype == FLOAT32
+        return declared.quantization is not None and x.dtype == FLOAT32 and not declared.is_state
 
     def emit(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         if traits_of(node.op).changes_layout and self._is_frozen(inputs[0]):
@@ -97,7 +99,10 @@ class Translator:
         if not is_simulated and (exact := self._in_integers(node, inputs)):
             return exact
         attrs = {} if node.op == "QUANTIZE" else node.attrs
-        results = self.in_float(node, self._reals(node, inputs), attrs)
+        reals = self._reals(node, inputs)
+        results = self.in_float(node, reals, attrs)
+        if is_integer_lstm(node):  # the float operator has served to check the shapes
+            results = (SimulatedLstm(self._g, node, reals).run(),)
         if node.op == "QUANTIZE" and node.output.name in self._simulation.changing:
             is_simulated = True
         finished = list(results)
@@ -130,7 +135,7 @@ class Translator:
         shadow = Builder(self._g.nodes if any(x and self._g.producer(x) for x in twins) else ())
         shadow.emit_all(node.op, twins, node.attrs)
         is_data = [x is not None and is_byte(x) for x in inputs]
-        if not any(is_data[:2]):
+        if not any(is_data[:2]) or (is_integer_lstm(node) and not is_data[0]):
             return ()
         if quantized_operands(node) and not (is_data[0] and self._is_frozen(inputs[1])):
             return ()
@@ -138,11 +143,10 @@ class Translator:
         return (result,) if isinstance(result, Tensor) else tuple(result or ())
 
     def _reals(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
-        x, weights, bias = quantized_operands(node) or (None, None, None)
-        reals = []
-        for given in inputs:
-            if x and weights and bias and given is bias and bias.is_constant:
-                given = replace(bias, quantization=bias_scale(x, weights))
+        products, reals = biased_products(node), []
+        for index, given in enumerate(inputs):
+            if index in products and given and given is node.inputs[index] and given.is_constant:
+                given = replace(given, quantization=bias_scale(*products[index]))
             reals.append(given and self.real(given))
         return reals
 

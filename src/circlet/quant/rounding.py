@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.axes import axis_after
-from circlet.analysis.quantized import quantized_operands, single_scale
+from circlet.analysis.quantized import biased_products, single_scale
 from circlet.ir import FLOAT32, INT64, Array, Quantization, Tensor, is_wide
 from circlet.ir.blocks import Store, extremes
 from circlet.ir.graph import Graph, Node
@@ -258,35 +258,34 @@ def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
     pinned = pinned_weights(graph)
     store = Store(tensor.nbytes for tensor in masters)
     changes = {tensor: rounded(tensor, tensor in pinned, store) for tensor in masters}
-    behind, layers = rearranged_weights(graph), {}
-    for node in graph.nodes:
-        if found := quantized_operands(node):
-            layers[node] = (found[0], behind.get(found[1], found[1]), found[2])
-    biases = {}
-    for node, (x, weights, bias) in layers.items():
-        if bias is None or not bias.is_constant:
-            continue
+    behind, biases = rearranged_weights(graph), {}
+    products = {
+        (node, index): (x, behind.get(weights, weights), bias)
+        for node in graph.nodes
+        for index, (x, weights) in biased_products(node).items()
+        if (bias := node.inputs[index]) and bias.is_constant
+    }
+    for (node, index), (x, weights, bias) in products.items():
         if weights in except_for or bias in except_for:
             changes.pop(bias, None)  # it is used as real numbers
-            continue
-        if weights.is_constant and (has_moved(weights) or has_moved(bias)):
-            biases[node] = real_bias(x, weights, bias)
+        elif weights.is_constant and (has_moved(weights) or has_moved(bias)):
+            biases[node, index] = values = real_bias(x, weights, bias)
             fitted = changes.get(weights, weights)
             if weights not in pinned:
-                fitted = _with_room_for(biases[node], bias.dtype, fitted, x, node.output)
+                fitted = _with_room_for(values, bias.dtype, fitted, x, node.output)
             changes[weights] = fitted
 
-    nodes, taken = [], set()
-    for node in graph.nodes:
-        if node in biases:
-            x, weights, bias = layers[node]
-            assert bias is not None
-            stored = _stored_bias(bias, biases[node], bias_scale(x, changes[weights]))
-            if bias in taken or any(reader not in biases for reader in graph.consumers[bias]):
-                stored = replace(stored, name=f"{node.output.name}/bias", origin=None)
-            taken.add(bias)
-            node = replace(node, inputs=tuple(stored if t is bias else t for t in node.inputs))
-        nodes.append(node)
+    inputs: dict[Node, list[Tensor | None]] = {node: list(node.inputs) for node, _ in biases}
+    taken = set()
+    for (node, index), values in biases.items():
+        x, weights, bias = products[node, index]
+        stored = _stored_bias(bias, values, bias_scale(x, changes[weights]))
+        if bias in taken or any(reader not in inputs for reader in graph.consumers[bias]):
+            suffix = index if len(biased_products(node)) > 1 else ""
+            stored = replace(stored, name=f"{node.output.name}/bias{suffix}", origin=None)
+        taken.add(bias)
+        inputs[node][index] = stored
+    nodes = (replace(n, inputs=tuple(inputs[n])) if n in inputs else n for n in graph.nodes)
     return with_carried_scales(replace(graph, nodes=tuple(nodes)).with_tensors(changes))
 
 

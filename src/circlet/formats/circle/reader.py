@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from circlet.analysis.layers import model_of
+from circlet.analysis.quantized import single_scale
+from circlet.analysis.quantized_lstm import INTERMEDIATES
 from circlet.formats.circle import custom_options, external_buffers, resources, schema
 from circlet.formats.circle.document import (
     Document,
@@ -40,6 +42,7 @@ from circlet.ir import (
 from circlet.ir.blocks import Content
 from circlet.ir.dtypes import DType, dtype_named
 from circlet.ir.graph import Names
+from circlet.ops import traits_of
 from circlet.ops.registry import COMPOSITES, require
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
@@ -352,6 +355,9 @@ def _read_node(root: Any, subgraph: int, record: Any, tensors: list[Tensor]) -> 
     require(outputs or op not in COMPOSITES, f"a {op} has no output")
     if op in schema.OUTPUT_TYPE_OPTIONS and outputs:  # converters often leave the option out
         attrs[schema.OUTPUT_TYPE_OPTIONS[op]] = outputs[0].dtype
+    if traits_of(op).integer_form == "lstm" and inputs and inputs[0] and inputs[0].quantization:
+        scales = (single_scale(tensors[index]) for index in indices(record.intermediates))
+        attrs[INTERMEDIATES] = tuple(each or (0.0, 0) for each in scales)
     if op.startswith("CUSTOM:"):
         attrs = custom_options.decode(op, record.customOptions, inputs, outputs)
     return Node(op, inputs, outputs, attrs, NodeOrigin(subgraph, record, op, attrs))

@@ -21,6 +21,7 @@ from circlet.quant.fixed_point import UNSIGNED_OFFSET, Grid
 from circlet.quant.integer import pooling  # noqa: F401
 from circlet.quant.integer.elementwise import BYTES, look_up, regrid
 from circlet.quant.integer.layers import emit_layer
+from circlet.quant.integer.lstm import integer_lstm
 
 Inputs = Sequence[Tensor | None]
 Exact = Callable[[Builder, Node, Inputs], Tensor | Sequence[Tensor] | None]
@@ -166,6 +167,7 @@ FORMS: dict[IntegerForm, Exact] = {
     "rescale": _rescaled,
     "table": _tabulated,
     "pad": _padded,
+    "lstm": integer_lstm,
 }
 
 
