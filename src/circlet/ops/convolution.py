@@ -8,7 +8,7 @@ import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import Axis, InstructionSet
-from circlet.ops import winograd
+from circlet.ops import narrow, winograd
 from circlet.ops.builder import Builder
 from circlet.ops.dense import finish_layer, matmul
 from circlet.ops.product import Loops, emit_product
@@ -59,6 +59,8 @@ def _dense(axes: list[Axis], operand: str, innermost: int) -> list[Axis]:
 
 def _by_winograd(g: Builder, node: Node, context: Context, backward: bool) -> Tensor | None:
     (x, filters), shape = node.operands, node.output.shape
+    if context.target.has_flash and narrow.narrow_weight(g, filters):
+        return None  # transformed, the filters would take up to sixteen times the flash
     reuse = math.inf if filters in context.frozen else context.rounds
     size = winograd.choose_tile(node, shape, filters.shape, reuse, context)
     if size is None:

@@ -10,6 +10,7 @@ from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, Operands
 from circlet.ops.builder import Builder
 from circlet.ops.dense import finish_layer
+from circlet.ops.narrow_depthwise import with_narrow_filter
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
 from circlet.ops.traits import Traits
@@ -72,6 +73,9 @@ class Depthwise(OnImages):
             return g.emit("depthwise_input_gradient", dy, filters, **node.attrs)
         return g.emit("depthwise_filter_gradient", x, dy, **node.attrs)
 
+    def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
+        return with_narrow_filter(g, node, context)
+
     def fusions(self, node: Node) -> frozenset[Fusion]:
         return ALL_FUSIONS
 
@@ -97,6 +101,9 @@ class DepthwiseInputGradient(OnImages):
         for ky, kx, view in window.views(padded):
             view += dy * filters[ky, kx]
         return window.unpadded(padded)
+
+    def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
+        return with_narrow_filter(g, node, context)
 
     def fusions(self, node: Node) -> frozenset[Fusion]:
         return ALL_FUSIONS

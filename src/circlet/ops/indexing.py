@@ -9,17 +9,25 @@ import numpy as np
 
 from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
 from circlet.kernels import Axis, KernelCall, coalesce, constants, strides_of
+from circlet.ops import narrow
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
+from circlet.ops.product import visited
 from circlet.ops.quantized import dequantize
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
+from circlet.ops.stored import form_of, widened
 from circlet.support.errors import UnsupportedError
 
 
-def _params(table: Shape, indices: Shape) -> dict[str, Any]:
+def _batch_axes(table: Shape, indices: Shape) -> list[Axis]:
+    """Their `a` steps the table, and their `b` the indices."""
     batch = broadcast_shape(table[:-3], indices[:-1])
     in_table = strides_of(table, (*batch, *table[-3:]))
     in_indices = strides_of(indices, (*batch, indices[-1]))
-    axes = coalesce(map(Axis, batch, in_table, in_indices), constants.CIRCLET_PRODUCT_AXES)
+    return list(map(Axis, batch, in_table, in_indices))
+
+
+def _params(table: Shape, indices: Shape) -> dict[str, Any]:
+    axes = coalesce(_batch_axes(table, indices), constants.CIRCLET_PRODUCT_AXES)
     if len(axes) > constants.CIRCLET_PRODUCT_AXES:
         raise UnsupportedError("a look-up broadcasts over too many separate axes")
     sizes = dict(zip(("outer", "rows", "inner"), table[-3:], strict=True))
@@ -63,6 +71,15 @@ class Gather(Primitive):
     def can_fault(self, node: Node) -> bool:
         return True
 
+    def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
+        """A narrow table is never widened whole, whatever room there is."""
+        table, indices = node.operands
+        weight = narrow.narrow_weight(g, table)
+        walk = weight and _over_stored(weight, table.shape, indices.shape)
+        if not (weight and walk):
+            return None
+        return g.emit("narrow_gather", indices, *weight.operands, shape=node.output.shape, **walk)
+
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         table, indices = node.operands
         operands = {
@@ -77,6 +94,56 @@ class Gather(Primitive):
                 "gather", "circlet_gather", _params(table.shape, indices.shape), operands, rows
             )
         ]
+
+
+def _over_stored(
+    weight: narrow.NarrowWeight, table: Shape, indices: Shape
+) -> dict[str, Any] | None:
+    """The attributes of a `narrow_gather`, if the kernel can walk the stored values so."""
+    outer, rows, inner = table[-3:]
+    batch = [Axis(size, a=b, b=a) for size, a, b, _ in _batch_axes(table, indices)]
+    nests = [*batch, Axis(outer, b=rows * inner)], [Axis(rows, b=inner)], [Axis(inner, b=1)]
+    if (found := weight.locate(0, *nests)) is None:
+        return None
+    offset, (lists, down, along) = found
+    row = coalesce((axis for axis, _ in down), at_least=1)
+    walk = {
+        "lists": coalesce((axis for axis, _ in lists), constants.CIRCLET_MAX_AXES),
+        "inner": narrow.with_scale_strides(along, constants.CIRCLET_PRODUCT_AXES),
+    }
+    sizes = len(walk["lists"]), len(row), len(walk["inner"])
+    if sizes != (constants.CIRCLET_MAX_AXES, 1, constants.CIRCLET_PRODUCT_AXES):
+        return None
+    return {**walk, "offset": offset, "rows": rows, "row_stride": row[0].b, "count": indices[-1]}
+
+
+@primitive("narrow_gather")
+class NarrowGather(Primitive):
+    """(indices, a frozen table as it is stored, its scales if it has any). Gives float32 rows."""
+
+    def shape(self, node: Node) -> Shape:
+        return tuple(node.attrs["shape"])
+
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return FLOAT32
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        attrs, table = node.attrs, widened(node.operands[1], arrays[1]).ravel()
+        listed = np.add.outer(visited(attrs["lists"], "a"), np.arange(attrs["count"]))
+        starts = visited(attrs["lists"], "b")[:, None] + attrs["offset"]
+        starts = starts + arrays[0].ravel()[listed].astype(np.intp) * attrs["row_stride"]
+        rows = table[np.add.outer(starts, visited(attrs["inner"], "b"))]
+        return np.asarray(rows.reshape(node.output.shape))
+
+    def can_fault(self, node: Node) -> bool:
+        return True
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        params = {**node.attrs, "form": form_of(node.operands[1])}
+        rows = math.prod(params.pop("shape")[:-1])
+        operands = dict(zip(("indices", "table", "scales"), node.operands, strict=False))
+        placed = {**operands, "out": epilogue.output, "fault": context.fault}
+        return [KernelCall(node.op, "circlet_narrow_gather", params, placed, rows)]
 
 
 @primitive("scatter")
@@ -152,7 +219,8 @@ def _flat_indices(g: Builder, indices: Tensor, shape: Shape) -> Tensor:
 @composite("GATHER_ND", movement="gather")
 def gather_nd(g: Builder, x: Tensor, indices: Tensor) -> Tensor:
     flat, depth = _flat_indices(g, indices, x.shape), indices.shape[-1]
-    return g.take(g.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), flat, 0)
+    rows = g.reshape(_table(g, x), (math.prod(x.shape[:depth]), *x.shape[depth:]))
+    return g.take(rows, flat, 0)
 
 
 @composite("SCATTER_ND")

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from circlet.ir import WORD_BYTES, Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, WORD_BYTES, Array, Node, Shape, Tensor
 from circlet.kernels import Axis, InstructionSet, KernelCall, Operand, Target, coalesce, constants
+from circlet.ops import narrow
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Fusion, MemoryPolicy, Primitive, primitive
 from circlet.support.errors import UnsupportedError
@@ -21,6 +23,10 @@ ROWS_WORTH_PACKING = 48
 """With this many rows, a panel is read often enough to repay making it contiguous."""
 ROWS_THAT_HIDE_PACKING = 192
 """With this many, packing costs too little to be worth keeping a packed copy."""
+LARGEST_WIDENED = 64 * 1024
+"""In values. Beyond it, a float32 copy of a narrow weight is no faster than the weight itself."""
+ONE_LANE_PANEL_BYTES = 4096
+"""For a widened panel, where every byte of RAM counts."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Loops:
     bias_batch_stride: int = 0
     b_panel_stride: int | None = None
     """Set when b is packed in panels already."""
+    column_scale_stride: int = 0
+    """For a narrow b. The scale strides of the depth are the `c` of its axes."""
 
     @property
     def rows(self) -> int:
@@ -57,12 +65,12 @@ def _kernel_axes(axes: Sequence[Axis]) -> list[Axis]:
     return merged
 
 
-def _offsets(axes: Sequence[Axis], operand: str) -> Array:
+def visited(axes: Sequence[Axis], operand: str) -> Array:
     """Every offset that `axes` visit in one operand, in order."""
-    visited = np.zeros(1, np.intp)
+    offsets = np.zeros(1, np.intp)
     for axis in axes:
-        visited = np.add.outer(visited, np.arange(axis.size) * getattr(axis, operand)).ravel()
-    return visited
+        offsets = np.add.outer(offsets, np.arange(axis.size) * getattr(axis, operand)).ravel()
+    return offsets
 
 
 def _even_part(total: int, limit: int, multiple: int = 1) -> int:
@@ -100,12 +108,50 @@ def emit_product(
     `takes_bias` says that the columns are the output's last axis.
     """
     loops, isa = pieces[0], context.target.isa.suited_to(pieces[0].columns)
+    # A constant `a` means a transform of the weights, whose result is the copy.
+    if not a.is_constant and (weight := narrow.narrow_weight(g, b)):
+        stored = [found for piece in pieces if (found := _over_stored(piece, weight))]
+        if len(stored) == len(pieces) and not _prefers_copy(b, stored, context):
+            attrs = {"pieces": tuple(stored), "shape": shape, "takes_bias": takes_bias}
+            return g.emit("narrow_product", a, *weight.operands, **attrs)
     lasts = b in context.frozen or (b in context.reused and loops.rows < ROWS_THAT_HIDE_PACKING)
     is_one_matrix = len(pieces) == 1 and not any(axis.b for axis in coalesce(loops.batch))
     if lasts and is_one_matrix and _must_pack(loops, isa) and _count(loops.depth):
         b, loops = _prepack(g, b, loops, panel_width(loops.columns, isa))
         pieces = [loops]
     return g.emit("product", a, b, pieces=tuple(pieces), shape=shape, takes_bias=takes_bias)
+
+
+def _over_stored(loops: Loops, weight: narrow.NarrowWeight) -> Loops | None:
+    """The same product with the stored values as its b, if the kernel can walk them so."""
+    across = Axis(loops.columns, b=loops.b_column_stride, c=1)
+    found = weight.locate(loops.offsets[1], loops.batch, loops.depth, [across])
+    if found is None:
+        return None
+    offset, (batch, depth, columns) = found
+    *bands, (column, scale_stride) = columns or [narrow.Located(Axis(1, b=1), 0)]
+    if bands and batch:
+        return None
+    stored = replace(
+        loops,
+        batch=coalesce(axis for axis, _ in (*batch, *bands)),
+        depth=narrow.with_scale_strides(depth),
+        columns=column.size,
+        b_column_stride=column.b,
+        column_scale_stride=scale_stride,
+        offsets=(loops.offsets[0], offset, loops.offsets[2]),
+        bias_batch_stride=column.size if bands else loops.bias_batch_stride,
+    )
+    fits = max(len(stored.batch), len(stored.depth)) <= constants.CIRCLET_PRODUCT_AXES
+    return stored if fits and not (scale_stride and stored.depth[-1].c) else None
+
+
+def _prefers_copy(b: Tensor, stored: Sequence[Loops], context: Context) -> bool:
+    """Whether a float32 copy of a narrow b is faster, and the plan has room for it."""
+    if not narrow.may_copy(context):
+        return False
+    is_scattered = all(1 not in (each.b_column_stride, each.depth[-1].b) for each in stored)
+    return is_scattered or b.size <= LARGEST_WIDENED
 
 
 def _prepack(g: Builder, b: Tensor, loops: Loops, width: int) -> tuple[Tensor, Loops]:
@@ -140,7 +186,7 @@ class Pack(Primitive):
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         flat, attrs = arrays[0].ravel(), node.attrs
-        depth = _offsets(attrs["depth"], "b") + attrs["offset"]
+        depth = visited(attrs["depth"], "b") + attrs["offset"]
         panels = np.zeros(node.output.shape, flat.dtype)
         for index, panel in enumerate(panels):
             first = index * attrs["panel_width"]
@@ -173,10 +219,10 @@ class Product(Primitive):
             if loops.b_panel_stride is not None:
                 panel, within = np.divmod(columns, arrays[1].shape[-1])
                 b_columns = panel * loops.b_panel_stride + within
-            in_a = np.add.outer(_offsets(loops.row, "a"), _offsets(loops.depth, "a"))
-            in_b = np.add.outer(_offsets(loops.depth, "b"), b_columns)
-            in_out = np.add.outer(_offsets(loops.row, "c"), columns)
-            starts = np.stack([_offsets(loops.batch, operand) for operand in "abc"], 1)
+            in_a = np.add.outer(visited(loops.row, "a"), visited(loops.depth, "a"))
+            in_b = np.add.outer(visited(loops.depth, "b"), b_columns)
+            in_out = np.add.outer(visited(loops.row, "c"), columns)
+            starts = np.stack([visited(loops.batch, operand) for operand in "abc"], 1)
             for a_start, b_start, out_start in starts + loops.offsets:
                 out[in_out + out_start] = a[in_a + a_start] @ b[in_b + b_start]
         return out.reshape(node.output.shape)
@@ -190,14 +236,37 @@ class Product(Primitive):
         return [_call(node, loops, epilogue, context) for loops in pieces]
 
 
+@primitive("narrow_product")
+class NarrowProduct(Product):
+    """(a, a frozen weight as it is stored, its scales if it has any)."""
+
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return FLOAT32
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        b = narrow.widened_flat(node.operands[1], arrays[1], like=arrays[0])
+        return super().evaluate(node, arrays[0], b)
+
+    def fusions(self, node: Node) -> frozenset[Fusion]:
+        return super().fusions(node) - {"accumulate"}
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        calls = []
+        for loops in (loops for loops in node.attrs["pieces"] if loops.rows):
+            call = _call(node, loops, epilogue, context, widens=True)
+            strides = {"offset": loops.offsets[1], "column_scale_stride": loops.column_scale_stride}
+            calls.append(narrow.reading_stored(call, node.operands[1:], strides))
+        return calls
+
+
 def _depth_block(
-    depth: Sequence[Axis], width: int, isa: InstructionSet, panel_bytes: int
+    depth: Sequence[Axis], width: int, isa: InstructionSet, panel_bytes: int | None
 ) -> tuple[int, int]:
     """How many runs, and how many steps of each, one pass over the rows takes."""
     runs, steps = max(_count(depth[:-1]), 1), depth[-1].size
-    limit = (
-        min(panel_bytes // (WORD_BYTES * width), MAX_BLOCK_DEPTH) if isa.lanes > 1 else runs * steps
-    )
+    limit = runs * steps
+    if panel_bytes is not None:
+        limit = min(panel_bytes // (WORD_BYTES * width), MAX_BLOCK_DEPTH)
     if steps > limit:
         return 1, _even_part(steps, limit, isa.lanes if limit >= isa.lanes else 1)
     return _even_part(runs, min(limit // steps, isa.block_runs)), steps
@@ -235,22 +304,33 @@ def _output_block(
     return block_rows, block_panels
 
 
-def _call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> KernelCall:
+def _call(
+    node: Node, loops: Loops, epilogue: Epilogue, context: Context, widens: bool = False
+) -> KernelCall:
     isa, terms = context.target.isa.suited_to(loops.columns), _count(loops.depth)
     target, panel_bytes = replace(context.target, isa=isa), context.policy.panel_bytes
     width = panel_width(loops.columns, isa)
     depth = _kernel_axes(loops.depth) if terms else [Axis(0), Axis(1), Axis(1)]
     is_scattered = isa.lanes > 1 and abs(depth[-1].b) > 2 * width and terms > FEW_TERMS
     pays = is_scattered and loops.rows >= ROWS_WORTH_PACKING and panel_bytes >= PANEL_BYTES
-    packs = _must_pack(loops, isa) or pays
+    packs = _must_pack(loops, isa) or pays or widens
     if packs and WORD_BYTES * width * FEW_TERMS > panel_bytes:
         width = isa.lanes
-    block_runs, block_steps = _depth_block(depth, width, isa, panel_bytes if packs else PANEL_BYTES)
+    if widens:  # less than a square of vectors would be transposed value by value
+        panel_bytes = max(panel_bytes, WORD_BYTES * isa.lanes**2)
+    room: int | None = panel_bytes if packs else PANEL_BYTES
+    if isa.lanes == 1:
+        room = min(panel_bytes, ONE_LANE_PANEL_BYTES) if packs else None
+    block_runs, block_steps = _depth_block(depth, width, isa, room)
     block_depth = block_runs * block_steps
+    passes = max(math.ceil(_count(depth[:-1]) / block_runs), 1)
+    passes *= math.ceil(depth[-1].size / block_steps)
     # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
     # by rows all the same: the thread that computes a row is then the one that updates it.
     by_columns = (packs or loops.rows < loops.columns) and not epilogue.accumulate
     block_rows, block_panels = _output_block(loops, width, block_depth, by_columns, target)
+    if widens and isa.lanes == 1 and passes == 1 and loops.rows > block_rows:
+        block_panels = 1  # so that a panel, once widened, serves all the blocks of rows
     params = {
         "batch": _kernel_axes(loops.batch),
         "row": _kernel_axes(loops.row),
@@ -269,7 +349,7 @@ def _call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> Ker
         "block_steps": block_steps,
         "epilogue": epilogue.params(),
     }
-    a, b = map(Operand, node.operands, loops.offsets)
+    a, b = map(Operand, node.operands[:2], loops.offsets)
     batches = _count(loops.batch)
     blocks = math.ceil(loops.rows / block_rows) * math.ceil(loops.columns / (width * block_panels))
     return KernelCall(
@@ -281,6 +361,5 @@ def _call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> Ker
         flops=2 * batches * loops.rows * loops.columns * terms,
         scratch_bytes=WORD_BYTES * width * block_depth if packs else 0,
         isa=isa.name,
-        passes=max(math.ceil(_count(depth[:-1]) / block_runs), 1)
-        * math.ceil(depth[-1].size / block_steps),
+        passes=passes,
     )

@@ -1,16 +1,16 @@
 """Between float32 and the narrower types that files store."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT16, FLOAT32, Array, Node, Tensor, constant
-from circlet.ir.storage import holds_reals, widen
+from circlet.ir import FLOAT32, INT8, Array, Node, Tensor
+from circlet.ir.storage import holds_reals
 from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
+from circlet.ops.stored import form_of, scales_of, type_code, widened
 from circlet.support.errors import UnsupportedError
 
 
@@ -20,25 +20,24 @@ class Dequantize(Primitive):
         return FLOAT32
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        return widen(arrays[0], node.operands[0].quantization)
+        return widened(node.operands[0], arrays[0])
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return True
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        x, struct = node.operands[0], "circlet_dequantize"
-        operands, params = {"x": x, "out": epilogue.output}, {"count": x.size}
-        if x.dtype == FLOAT16:
-            return [
-                KernelCall("widen_halves", struct, params, operands, pieces(x.size), 32 * x.size)
-            ]
-        assert x.quantization is not None
-        scale, zero_point = x.quantization.scale, x.quantization.zero_point
-        run = math.prod(x.shape[x.quantization.axis + 1 :]) if scale.size > 1 else x.size
-        params |= {"run": run, "channels": scale.size}
-        operands["scales"] = constant(scale, FLOAT32, x.name)
-        operands["zero_points"] = constant(zero_point, FLOAT32, x.name)
-        return [KernelCall(node.op, struct, params, operands, pieces(x.size), 2 * x.size)]
+        x, grid = node.operands[0], node.operands[0].quantization
+        operands, units = epilogue.plain_operands(node, "x"), pieces(x.size)
+        # Activations have a kernel of their own, so that most exports link no other.
+        if x.dtype == INT8 and grid and grid.scale.size == 1 and not x.is_constant:
+            steps = {"scale": grid.scale.item(), "zero_point": float(grid.zero_point.item())}
+            params = {"count": x.size, **steps}
+            return [KernelCall(node.op, "circlet_dequantize", params, operands, units, 2 * x.size)]
+        if type_code(x) is None:
+            return super().lower(node, epilogue, context)
+        params, scaled = {"count": x.size, "form": form_of(x)}, {**operands, "scales": scales_of(x)}
+        kernel = "narrow_widen"
+        return [KernelCall(kernel, f"circlet_{kernel}", params, scaled, units, 2 * x.size)]
 
     def only_rounds(self, node: Node) -> bool:
         return True

@@ -1,12 +1,5 @@
 /* Depthwise convolution, and the gradient of its filter. */
-#include "epilogue.h"
-#include "window.h"
-
-#if LANES == 1
-#include "depthwise_one_lane.h"
-#else
-#include "depthwise_vectors.h"
-#endif
+#include "depthwise.h"
 
 /* a is the input and b the filter. A unit is an output row. */
 CIRCLET_KERNEL(depthwise) {

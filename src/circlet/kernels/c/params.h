@@ -46,13 +46,33 @@ typedef circlet_epilogue_operands circlet_accumulate_operands, circlet_depthwise
     circlet_depthwise_filter_gradient_operands, circlet_product_operands, circlet_reduce_operands,
     circlet_winograd_join_operands;
 
+/* Where b is narrow, its scales take the place of the flag. Floats have none. */
+typedef enum {
+    CIRCLET_NARROW_A,
+    CIRCLET_NARROW_B,
+    CIRCLET_NARROW_OUT,
+    CIRCLET_NARROW_BIAS,
+    CIRCLET_NARROW_ADDEND,
+    CIRCLET_NARROW_GATE,
+    CIRCLET_NARROW_SCALES
+} circlet_narrow_operands;
+typedef circlet_narrow_operands circlet_narrow_depthwise_operands, circlet_narrow_product_operands;
+
+typedef enum {
+    CIRCLET_NARROW_GATHER_TABLE,
+    CIRCLET_NARROW_GATHER_INDICES,
+    CIRCLET_NARROW_GATHER_OUT,
+    CIRCLET_NARROW_GATHER_FAULT,
+    CIRCLET_NARROW_GATHER_SCALES
+} circlet_narrow_gather_operands;
+
 /* A copy without an x fills. */
 typedef enum { CIRCLET_UNARY_X, CIRCLET_UNARY_OUT } circlet_unary_operands;
 typedef circlet_unary_operands circlet_copy_operands, circlet_copy_bytes_operands,
     circlet_fold_operands, circlet_int8_mean_operands, circlet_int8_pool_operands,
     circlet_mask_operands, circlet_max_pool_operands, circlet_max_pool_choice_operands,
     circlet_pack_operands, circlet_quantize_operands, circlet_running_sum_operands,
-    circlet_softmax_operands, circlet_widen_halves_operands, circlet_winograd_split_operands;
+    circlet_softmax_operands, circlet_dequantize_operands, circlet_winograd_split_operands;
 
 /* A function of one value has it as both a and b. Only integer_map has a fault flag. */
 typedef enum {
@@ -63,13 +83,8 @@ typedef enum {
 } circlet_map_operands;
 typedef circlet_map_operands circlet_int8_map_operands, circlet_integer_map_operands;
 
-/* The zero points are floats. */
-typedef enum {
-    CIRCLET_DEQUANTIZE_X,
-    CIRCLET_DEQUANTIZE_OUT,
-    CIRCLET_DEQUANTIZE_SCALES,
-    CIRCLET_DEQUANTIZE_ZERO_POINTS
-} circlet_dequantize_operands;
+typedef enum { CIRCLET_WHOLE_X, CIRCLET_WHOLE_OUT, CIRCLET_WHOLE_SCALES } circlet_whole_operands;
+typedef circlet_whole_operands circlet_narrow_widen_operands;
 
 typedef enum {
     CIRCLET_GATHER_TABLE,
@@ -277,6 +292,44 @@ typedef struct {
     int32_t tables; /* how many [rows, inner] the table has */
 } circlet_gather;
 
+/* The types in which kernels read a frozen weight, named as in ir/dtypes.py. */
+enum {
+    CIRCLET_STORED_FLOAT16,
+    CIRCLET_STORED_BFLOAT16,
+    CIRCLET_STORED_INT8, /* from here on they have scales */
+    CIRCLET_STORED_UINT8
+};
+
+/* A weight as its file has it. Its values take turns among `channels` scales, `run` at a time.
+ * Any zero points follow the scales, as floats. A "scale stride" is how far a step along some axis
+ * moves among the scales. */
+typedef struct {
+    int32_t type, run, channels, has_zero_points;
+} circlet_narrow;
+
+/* The c of the last depth axis is its scale stride. b starts at `offset`, and is always packed. */
+typedef struct {
+    circlet_product product;
+    circlet_narrow form;
+    int32_t offset, column_scale_stride;
+} circlet_narrow_product;
+
+/* The filter starts at `offset`. A unit is `strip` channels. */
+typedef struct {
+    circlet_depthwise depthwise;
+    circlet_narrow form;
+    int32_t offset, channel_stride, channel_scale_stride, strip;
+} circlet_narrow_depthwise;
+
+/* out[list, count, inner]. Each axis's b steps the table, which starts at `offset`. A list's a
+ * steps the indices, and the c of the last inner axis is its scale stride. */
+typedef struct {
+    circlet_axis lists[CIRCLET_MAX_AXES];
+    circlet_axis inner[CIRCLET_PRODUCT_AXES];
+    circlet_narrow form;
+    int32_t offset, rows, row_stride, count;
+} circlet_narrow_gather;
+
 /* A strided copy of 32-bit words from a to c, or a fill where a is null.
  * A unit is the last two axes, or up to `band` rows of them. */
 typedef struct {
@@ -368,10 +421,15 @@ typedef struct {
     float low, high;
 } circlet_mask;
 
-/* Values take turns among `channels` scales, `run` at a time. */
 typedef struct {
-    int32_t count, run, channels;
+    int32_t count;
+    float scale, zero_point;
 } circlet_dequantize;
+
+typedef struct {
+    int32_t count;
+    circlet_narrow form;
+} circlet_narrow_widen;
 
 typedef struct {
     int32_t count, copies, copy_stride;

@@ -14,6 +14,10 @@
 #include "../integer.c"
 #include "../map.c"
 #include "../mask.c"
+#include "../narrow_depthwise.c"
+#include "../narrow_gather.c"
+#include "../narrow_product.c"
+#include "../narrow_widen.c"
 #include "../pool.c"
 #include "../product.c"
 #include "../reduce.c"
@@ -53,6 +57,10 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(max_pool_choice),
     ENTRY(max_pool_gradient),
     ENTRY(max_pool_route),
+    ENTRY(narrow_depthwise),
+    ENTRY(narrow_gather),
+    ENTRY(narrow_product),
+    ENTRY(narrow_widen),
     ENTRY(pack),
     ENTRY(pass_masked),
     ENTRY(product),
@@ -65,7 +73,6 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(scatter),
     ENTRY(sgd),
     ENTRY(softmax),
-    ENTRY(widen_halves),
     ENTRY(widen_ranges),
     ENTRY(winograd_join),
     ENTRY(winograd_split),

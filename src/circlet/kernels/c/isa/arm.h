@@ -34,6 +34,15 @@ CIRCLET_INLINE uint32_t v_mask_bits(vmask mask) {
     return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
 }
 
+CIRCLET_INLINE ivec v_load_bytes(const int8_t *from, int count) {
+    uint32_t word;
+    if (count != LANES) return load_bytes_by_lane(from, count);
+    memcpy(&word, from, sizeof word);
+    return (ivec)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(word)))));
+}
+
+CIRCLET_INLINE ivec i_load_shorts(const uint16_t *from) { return (ivec)vmovl_u16(vld1_u16(from)); }
+
 CIRCLET_INLINE ivec i_max(ivec a, ivec b) { return (ivec)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 CIRCLET_INLINE ivec i_min(ivec a, ivec b) { return (ivec)vminq_s32((int32x4_t)a, (int32x4_t)b); }
 

@@ -59,6 +59,18 @@ CIRCLET_INLINE ivec v_load_bytes(const int8_t *from, int count) {
     return load_bytes_by_lane(from, count);
 }
 
+CIRCLET_INLINE ivec i_load_shorts(const uint16_t *from) {
+    return (ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+
+/* Every CPU with AVX2 and FMA has F16C, but not every compiler can ask a CPU about it. */
+#define LOADS_FLOAT16
+CIRCLET_INLINE vec v_load_float16(const uint16_t *from) {
+    vec value;
+    __asm__("vcvtph2ps %1, %0" : "=x"(value) : "x"(_mm_loadu_si128((const __m128i *)from)));
+    return value;
+}
+
 CIRCLET_INLINE void v_store_bytes(int8_t *to, ivec value, int count) {
     if (count == LANES) {
         const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),

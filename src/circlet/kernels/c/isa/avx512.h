@@ -51,6 +51,15 @@ CIRCLET_INLINE ivec v_load_bytes(const int8_t *from, int count) {
                                           : _mm_maskz_loadu_epi8(v_first_lanes(count), from));
 }
 
+CIRCLET_INLINE ivec i_load_shorts(const uint16_t *from) {
+    return (ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
+}
+
+#define LOADS_FLOAT16
+CIRCLET_INLINE vec v_load_float16(const uint16_t *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
+}
+
 CIRCLET_INLINE void v_store_bytes(int8_t *to, ivec value, int count) {
     const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)value);
     if (count == LANES) {

@@ -20,10 +20,6 @@ CIRCLET_INLINE vec fma_by_lane(vec a, vec b, vec c) {
     return c;
 }
 
-CIRCLET_INLINE ivec v_load_bytes(const int8_t *from, int count) {
-    return load_bytes_by_lane(from, count);
-}
-
 CIRCLET_INLINE void v_store_bytes(int8_t *to, ivec value, int count) {
     store_bytes_by_lane(to, value, count);
 }

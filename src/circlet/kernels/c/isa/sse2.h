@@ -15,6 +15,18 @@ CIRCLET_INLINE void v_transpose(vec *rows) {
     _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
 }
 
+CIRCLET_INLINE ivec v_load_bytes(const int8_t *from, int count) {
+    int32_t word;
+    if (count != LANES) return load_bytes_by_lane(from, count);
+    memcpy(&word, from, sizeof word);
+    const __m128i bytes = _mm_cvtsi32_si128(word), pairs = _mm_unpacklo_epi8(bytes, bytes);
+    return (ivec)_mm_unpacklo_epi16(pairs, pairs) >> 24;
+}
+
+CIRCLET_INLINE ivec i_load_shorts(const uint16_t *from) {
+    return (ivec)_mm_unpacklo_epi16(_mm_loadl_epi64((const __m128i *)from), _mm_setzero_si128());
+}
+
 CIRCLET_INLINE ivec i_max(ivec a, ivec b) { return (ivec)v_select(a < b, (vec)b, (vec)a); }
 CIRCLET_INLINE ivec i_min(ivec a, ivec b) { return (ivec)v_select(a < b, (vec)a, (vec)b); }
 

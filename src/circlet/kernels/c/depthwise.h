@@ -1,0 +1,14 @@
+/* The loops of the depthwise convolution, wherever its filter comes from. */
+#ifndef CIRCLET_DEPTHWISE_H
+#define CIRCLET_DEPTHWISE_H
+
+#include "epilogue.h"
+#include "window.h"
+
+#if LANES == 1
+#include "depthwise_one_lane.h"
+#else
+#include "depthwise_vectors.h"
+#endif
+
+#endif
