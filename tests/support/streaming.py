@@ -1,7 +1,9 @@
-"""TFLite files with resource variables, and their stock runtime call by call."""
+"""Streaming models, and their stock runtimes call by call."""
 
 import flatbuffers
 import numpy as np
+import onnx
+import pytest
 from circle_schema import circle
 
 from circlet.formats.circle import schema
@@ -142,8 +144,10 @@ def int8_delay_line(path):
     return f.write(path)
 
 
-def call_by_call(path, recordings):
-    """LiteRT's first output for [recording, chunk, ...], with a new interpreter for each."""
+def call_by_call(path, recordings, whole=False):
+    """LiteRT's first output for [recording, chunk, ...], with a new interpreter for each.
+
+    Unless it is wanted `whole`, it loses the file's batch of 1."""
     results = []
     for recording in recordings:
         interpreter = litert(path)
@@ -152,5 +156,47 @@ def call_by_call(path, recordings):
         for chunk in recording:
             interpreter.set_tensor(given["index"], chunk.reshape(given["shape"]))
             interpreter.invoke()
-            results[-1].append(interpreter.get_tensor(made["index"])[0])
+            results[-1].append(interpreter.get_tensor(made["index"])[slice(None) if whole else 0])
     return np.array(results)
+
+
+def explicit_lstm(path, names=("a", "b", "p", "q"), batch="n"):
+    """An ONNX LSTM of one step whose h and c, each [1, batch, 5], go out and come back in."""
+    rng, node = np.random.default_rng(0), onnx.helper.make_node
+    h, c, next_h, next_c = names
+    nodes = [
+        node("Unsqueeze", ["x", "zero"], ["steps"]),
+        node("LSTM", ["steps", "w", "r", "bias", "", h, c], ["all", next_h, next_c], hidden_size=5),
+        node("Squeeze", [next_h, "zero"], ["last"]),
+        node("Gemm", ["last", "v", "shift"], ["logits"]),
+        node("Softmax", ["logits"], ["y"]),
+    ]
+    shapes = {"w": (1, 20, 4), "r": (1, 20, 5), "bias": (1, 40), "v": (5, 3), "shift": (3,)}
+    constants = {name: rng.normal(0, 0.5, shape).astype("f4") for name, shape in shapes.items()}
+    inputs = {"x": [batch, 4], h: [1, batch, 5], c: [1, batch, 5]}
+    outputs = {"y": [batch, 3], next_c: [1, batch, 5], next_h: [1, batch, 5]}
+    return write_onnx(path, nodes, inputs, outputs, constants | {"zero": np.int64([0])})
+
+
+def write_onnx(path, nodes, inputs, outputs, constants):
+    ends = (
+        [onnx.helper.make_tensor_value_info(name, 1, shape) for name, shape in each.items()]
+        for each in (inputs, outputs)
+    )
+    stored = [onnx.numpy_helper.from_array(values, name) for name, values in constants.items()]
+    graph = onnx.helper.make_graph(nodes, "streaming", *ends, stored)
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
+    return path
+
+
+def onnx_call_by_call(path, recordings, state_shape, pairs, **fixed):
+    """onnxruntime's first output for [recording, chunk, ...], and its outputs after the last."""
+    session = pytest.importorskip("onnxruntime").InferenceSession(str(path))
+    names = [each.name for each in session.get_outputs()]
+    state, results = dict.fromkeys(pairs, np.zeros(state_shape, np.float32)), []
+    for chunk in recordings.swapaxes(0, 1):
+        outputs = session.run(None, {session.get_inputs()[0].name: chunk, **state, **fixed})
+        state = {before: outputs[names.index(after)] for before, after in pairs.items()}
+        results.append(outputs[0])
+    return np.stack(results, 1), outputs

@@ -13,6 +13,7 @@ from functools import partial
 from circlet.analysis.axes import rearranged_input
 from circlet.analysis.layers import Layer, find_layers
 from circlet.analysis.obstacles import describe_obstacles, find_obstacles
+from circlet.analysis.state import state_outputs, with_outputs
 from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, is_byte
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import holds_reals
@@ -226,7 +227,7 @@ def _cut(graph: Graph, names: Names) -> _Cut:
         search = _Search(graph)
         ends = search.ends() or ends
         doubt = search.doubt(ends)
-    cut = None if ends == list(graph.outputs) else replace(graph, outputs=tuple(ends)).pruned()
+    cut = None if ends == list(graph.outputs) else with_outputs(graph, ends)
     if cut:
         _CUTS[cut] = {None: (None, None)}
     known[key] = cut, doubt
@@ -262,6 +263,13 @@ def network_of(model: Model, names: Names = None) -> Model:
         source = replace(source, specialize=partial(_specialized, source.specialize, ends))
     parameters = {name: weight for name, weight in model.parameters.items() if weight in used}
     return replace(model, graph=graph, parameters=parameters, source=source)
+
+
+def without_state_outputs(graph: Graph) -> Graph:
+    """A streaming network with only the outputs that are its results."""
+    state = state_outputs(graph)
+    names = [tensor.name for tensor in graph.outputs if tensor not in state and is_real(tensor)]
+    return without_tail(graph, names) if state and names else graph
 
 
 def checked_network(model: Model, names: Names = None) -> Model:

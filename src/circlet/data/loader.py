@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from circlet.analysis.tail import network_of
+from circlet.analysis.state import state_outputs
+from circlet.analysis.tail import network_of, without_state_outputs
 from circlet.data.dataset import Dataset
 from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.names import Skipped, listed
@@ -111,15 +112,34 @@ def read_data(
     ignore_label: int | None = None,
 ) -> Dataset:
     model = model and network_of(model)
+    data = _as_stored(path, model, reading, labels)
+    return fitted(data, model and for_targets_of(data, model), reading, labels, ignore_label)
+
+
+def for_targets_of(data: Dataset, network: Model) -> Model:
+    """Without the outputs that hand on its state, unless the data has targets for them too."""
+    results = without_state_outputs(network.graph).outputs
+    counts = [len(part.y) for part in data.parts if isinstance(part.y, list | dict)]
+    if len(results) == len(network.outputs) or max(counts, default=1) > len(results):
+        return network
+    return network_of(network, [tensor.name for tensor in results])
+
+
+def network_for_file(path: PathLike, network: Model, reading: Reading) -> Model:
+    if not state_outputs(network.graph):
+        return network
+    return for_targets_of(_as_stored(path, network, reading, "optional"), network)
+
+
+def _as_stored(path: PathLike, model: Model | None, reading: Reading, labels: LabelUse) -> Dataset:
     known = known_names(model, reading.class_names)
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"expected the path of some data, not a {type(path).__name__}")
     try:
         with open_unchanging(path) if Path(path).is_file() else contextlib.nullcontext():
-            data = _read(Path(path), model, reading, known or (), labels)
+            return _read(Path(path), model, reading, known or (), labels)
     except OSError as error:
         raise DataError(f"cannot read the data {path}: {error.strerror or error}") from error
-    return fitted(data, model, reading, labels, ignore_label)
 
 
 def fitted(

@@ -155,6 +155,7 @@ def outputs_left_out(interface: Interface, x: Any, y: Any) -> frozenset[str]:
         return frozenset()
     if isinstance(x, Batches):
         return x.left_out()
+    y = interface.stream.with_gaps(y, offered, interface.stream.handed_on)
     if not isinstance(y, list | tuple | Mapping) or len(y) != len(offered):
         return frozenset()
     pairs = zip(offered, one_each(y, offered, "output"), strict=True)
@@ -176,6 +177,7 @@ def _with_gaps(interface: Interface, targets: list[Array]) -> list[Array | None]
 def _given_targets(interface: Interface, y: Any) -> list[Any]:
     """Without the None of each output that is left out."""
     offered = interface.offered_outputs
+    y = interface.stream.with_gaps(y, offered, interface.stream.handed_on)
     given = one_each(y, offered, "output")
     if len(offered) == 1:
         return given
@@ -201,6 +203,7 @@ def as_arrays(interface: Interface, x: Any, y: Any = None, role: str | None = No
     outputs = interface.real_outputs
     given = zip(_given_targets(interface, y), interface.target_labels, strict=True)
     targets = [as_numbers(value, role or label) for value, label in given]
+    targets = [interface.shape_target(*pair, inputs) for pair in zip(outputs, targets, strict=True)]
     if len(outputs) > 1 and isinstance(y, Mapping):
         leading = next(name for name in y if name not in interface.left_out)
         return Arrays(inputs, targets, [output.name for output in outputs].index(leading))

@@ -5,8 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir.dtypes import Array
-from circlet.ir.graph import NEXT_STATE, Graph
+from circlet.ir.graph import NEXT_STATE, Graph, Node
+from circlet.ir.loop import like
 from circlet.ir.tensor import Tensor
+
+GIVES_STATE = "gives_state"
+"""The attribute that lists the inputs whose last values a recurrent operator gives as well."""
 
 
 class Carried(NamedTuple):
@@ -39,8 +43,19 @@ def is_variable(graph: Graph, tensor: Tensor) -> bool:
 
 
 def state_in_variables(graph: Graph) -> list[Carried]:
+    """A NEXT_STATE's result is its second input again, and stands for that among the outputs."""
     return [
-        Carried(node.operands[0], node.operands[1], node.attrs["first"])
+        Carried(
+            node.operands[0],
+            node.output if node.output in graph.outputs else node.operands[1],
+            node.attrs["first"],
+        )
         for node in graph.nodes
         if node.op == NEXT_STATE
     ]
+
+
+def next_state(before: Tensor, after: Tensor) -> Node:
+    """For state that starts at zero."""
+    result = like(after, name=f"{before.name}/next")
+    return Node(NEXT_STATE, (before, after), (result,), {"first": None})

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.ir import BOOL, FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant, is_integer
+from circlet.ir.state import GIVES_STATE
 from circlet.ir.storage import offline_error
 from circlet.ops.reference import KnownValues
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, require
@@ -22,6 +23,8 @@ class Builder:
         self._known = KnownValues(self.nodes)
         self.scope = ""
         """Names the tensors that are emitted: the layer that they belong to."""
+        self.last_states: dict[Tensor, Tensor] = {}
+        """For each state that a recurrent layer started from, the one that it ended in."""
 
     def graph(self, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Graph:
         return Graph(tuple(inputs), tuple(outputs), tuple(self.nodes)).pruned()
@@ -37,7 +40,9 @@ class Builder:
             for tensor in inputs:
                 if tensor and not tensor.is_constant:
                     limits.check_runnable(tensor.shape)
-            return COMPOSITES[op].apply(self, inputs, attrs)
+            results = COMPOSITES[op].apply(self, inputs, attrs)
+            states = (inputs[index] for index in attrs.get(GIVES_STATE, ()))
+            return (*results, *(self._last_state(state) for state in states if state))
         record = PRIMITIVES[op]
         node = Node(op, tuple(inputs), (), attrs)
         dtype = record.dtype(node)
@@ -56,6 +61,13 @@ class Builder:
         del self.nodes[start:]
         self._known.forget_from(start)
         return taken
+
+    def _last_state(self, state: Tensor) -> Tensor:
+        for first, last in self.last_states.items():
+            node = self.producer(first)
+            if first is state or (node and node.op == "reshape" and node.inputs[0] is state):
+                return self.reshape(last, state.shape)
+        raise UnsupportedError(f"its state {state.name!r} cannot be carried from call to call")
 
     def producer(self, tensor: Tensor) -> Node | None:
         return self._known.producer(tensor)

@@ -86,6 +86,7 @@ class Timeline(NamedTuple):
         sequences = [x for x in (self.x, self.auxiliary) if x]
         steps = self.x.shape[self.axis]
         lasts, (outputs,) = scan(g, step, states, sequences, steps, self.backward, self.axis)
+        g.last_states.update(zip(states, lasts, strict=True))
         return outputs, lasts
 
 

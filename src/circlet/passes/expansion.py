@@ -33,7 +33,8 @@ def expand(
     if is_quantized_graph(graph):
         graph = rounded_graph(graph, except_for=replacements or ())
     values = {tensor: stand_in(tensor) for tensor in graph.tensors}
-    values.update({each.before: each.at_first() for each in state_in_variables(graph)})
+    hidden = (each for each in state_in_variables(graph) if each.before.is_state)
+    values.update({each.before: each.at_first() for each in hidden})
     values.update(replacements or {})
     g = Builder(start)
     graph_inputs = [values[tensor] for tensor in graph.inputs]

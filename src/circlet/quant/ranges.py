@@ -14,6 +14,7 @@ import numpy as np
 
 from circlet.analysis.axes import producer_before_layout
 from circlet.analysis.quantized import quantized_operands
+from circlet.analysis.state import state_of
 from circlet.ir import (
     FLOAT32,
     INT16,
@@ -91,7 +92,7 @@ def _is_an_activation(tensor: Tensor) -> bool:
 def _before_layers(graph: Graph) -> set[Tensor]:
     """The tensors whose values reach a layer."""
     varying = graph.downstream_of(graph.inputs)
-    reaching: set[Tensor] = set()
+    reaching = {each.after for each in state_of(graph)}  # in the next call
     for node in reversed(graph.nodes):
         roles = traits_of(node.op).roles
         is_layer = any(x and x not in varying for i, x in enumerate(node.inputs) if i in roles)

@@ -1,5 +1,6 @@
 """How batches of any size map onto the shapes that a model file declares."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +16,11 @@ from circlet.ir import Array, Graph, Model, Shape, Tensor, is_byte
 from circlet.ir.dtypes import from_words
 from circlet.ir.model import check_is_model
 from circlet.ops import Builder
-from circlet.passes.driver import primitives_for
 from circlet.passes.variables import Variables
 from circlet.quant.lowering import Simulation, Translator
 from circlet.runtime import arrays
+from circlet.runtime.stream import ScoredAtEnd, Stream, chunk_count, stacked
+from circlet.runtime.streaming_graph import chunk_primitives, recording_primitives
 from circlet.support.errors import DataError, ModelError, SettingsError, UnsupportedError, setting
 
 Shapes = tuple[Shape, ...]
@@ -54,7 +56,7 @@ class Interface:
     """A model sees a file batch at a time: `file_batch_size` samples, which is usually 1.
 
     If its inputs and outputs share no first axis, or its inputs are vectors, whatever it takes in
-    one run is one sample.
+    one run is one sample. A streaming model's sample may be a recording; see `Stream`.
     """
 
     def __init__(
@@ -69,10 +71,12 @@ class Interface:
         self.model = model
         if not model.inputs:
             raise UnsupportedError(f"{model.label} has no inputs")
-        firsts = {tensor.shape[:1] for tensor in (*model.inputs, *model.outputs)}
-        has_batch = len(firsts) == 1 and any(tensor.rank > 1 for tensor in model.inputs)
+        self.stream = Stream(model)
+        self._inputs = inputs = self.stream.inputs
+        firsts = {tensor.shape[:1] for tensor in (*inputs, *self.stream.outputs)}
+        has_batch = len(firsts) == 1 and any(tensor.rank > 1 for tensor in inputs)
         self.file_batch_size = max(math.prod(firsts.pop()), 1) if has_batch else 1
-        self.input_samples = tuple(self._sample_shape(tensor) for tensor in model.inputs)
+        self.input_samples = tuple(self._sample_shape(tensor) for tensor in inputs)
         self.input_labels = [f"input {tensor.name!r}" for tensor in model.inputs]
         self.offered_outputs = [tensor for tensor in model.outputs if is_real(tensor)]
         """Those that can have a loss or a cotangent."""
@@ -94,8 +98,13 @@ class Interface:
         checked = {}
         for name, given in bounds.items():
             index, shape = names.index(name), np.asarray(given)
-            tensor, sample = self.model.inputs[index], self.input_samples[index]
+            tensor, sample = self._inputs[index], self.input_samples[index]
             hidden = tensor.rank - len(sample)
+            if shape.ndim == 1 and shape.dtype.kind == "i" and (shape > 0).all():
+                if recording := self._recording(index, shape[hidden:].tolist()):
+                    checked[index] = recording
+                    continue
+                shape = np.array(self.stream.held_shape(self.model.inputs[index], shape.tolist()))
             fixed = [axis for axis in range(hidden, tensor.rank) if axis not in tensor.unknown_axes]
             is_shape = (
                 shape.shape == (tensor.rank,) and shape.dtype.kind == "i" and (shape > 0).all()
@@ -118,25 +127,46 @@ class Interface:
     @property
     def has_free_axes(self) -> bool:
         """Whether the data decides more than the batch size."""
-        return any(axis for tensor in self.model.inputs for axis in tensor.unknown_axes)
+        return any(axis for tensor in self._inputs for axis in tensor.unknown_axes)
 
     @cached_property
     def has_bounded_axes(self) -> bool:
         """Whether no sample can be larger than those planned for."""
-        inputs = enumerate(self.model.inputs)
+        inputs = enumerate(self._inputs)
         return all(index in self._bounds or not any(t.unknown_axes) for index, t in inputs)
+
+    def _recording(self, index: int, sample: Sequence[int]) -> Shape | None:
+        shape = self.stream.recording_shape(index, tuple(sample), len(self.input_samples[index]))
+        return shape if shape and shape[0] > 1 else None
+
+    def chunks_in(self, samples: Shapes) -> int:
+        return chunk_count(samples, self.input_samples)
+
+    def _primitives(self, samples: Shapes, variables: Variables) -> Graph:
+        shapes, recorded = [], []
+        for tensor, sample, chunk in zip(self._inputs, samples, self.input_samples, strict=True):
+            is_recorded = len(sample) > len(chunk)
+            shapes.append(tensor.shape[: tensor.rank - len(chunk)] + sample[is_recorded:])
+            recorded.append(is_recorded)
+        if not any(recorded):
+            return chunk_primitives(self.stream, shapes, variables)
+        return recording_primitives(
+            self.stream,
+            shapes,
+            variables,
+            batch=self.file_batch_size,
+            steps=self.chunks_in(samples),
+            recorded=list(itertools.compress(self.model.inputs, recorded)),
+            at_end=samples.outputs if isinstance(samples, ScoredAtEnd) else (),
+        )
 
     def _sample_shape(self, tensor: Tensor) -> Shape:
         return tensor.shape[1:] if tensor.shape[:1] == (self.file_batch_size,) else tensor.shape
 
     def forward(self, samples: Shapes, variables: Variables) -> Forward:
         """`variables` stand in for the weights that are read from the state."""
-        pairs = zip(self.model.inputs, samples, strict=True)
-        shapes = tuple(
-            tensor.shape[: tensor.rank - len(sample)] + sample for tensor, sample in pairs
-        )
         try:
-            graph = primitives_for(self.model, shapes, variables)
+            graph = self._primitives(samples, variables)
             for tensor in (*graph.inputs, *graph.outputs):
                 if not (tensor.storage.is_word or is_byte(tensor)):
                     raise UnsupportedError(f"{tensor.name!r} is {tensor.dtype}, which cannot run")
@@ -154,10 +184,53 @@ class Interface:
 
     def shape_inputs(self, values: Any) -> list[Array]:
         """The caller's inputs as [sample, ...], still in the caller's types and memory."""
-        given = arrays.one_each(values, self.model.graph.inputs, "input")
-        batch = [self._shape_input(index, value) for index, value in enumerate(given)]
+        inputs, stream = self.model.graph.inputs, self.stream
+        if stream.has_state:
+            given = arrays.one_each(stream.with_gaps(values, inputs, stream.given), inputs, "input")
+            batch = self._shape_streams(given)
+        else:
+            given = arrays.one_each(values, inputs, "input")
+            batch = [self._shape_input(index, value) for index, value in enumerate(given)]
         check_lengths(batch, self.input_labels)
         return batch
+
+    def _shape_streams(self, given: Sequence[Any]) -> list[Array]:
+        """State that is left out has its first value. One number, such as a rate, is for all."""
+        stream, shaped, for_all = self.stream, [], []
+        for index, (tensor, value) in enumerate(zip(self.model.inputs, given, strict=True)):
+            if value is None and tensor in stream.given:
+                shaped.append(stream.first_state(tensor, self.input_samples[index]))
+            else:
+                value = arrays.as_numbers(value, self.input_labels[index])
+                array = stream.samples_first(tensor, value) if tensor in stream.given else value
+                shaped.append(self._shape_recordings(index, array))
+            for_all.append(value is None or value.ndim == 0)
+        counts = (len(array) for array, each in zip(shaped, for_all, strict=True) if not each)
+        count = max(counts, default=1)
+        return [
+            _repeated(array, count) if is_for_all else array
+            for array, is_for_all in zip(shaped, for_all, strict=True)
+        ]
+
+    def _shape_recordings(self, index: int, array: Array) -> Array:
+        rank, bound = len(self.input_samples[index]), self._bounds.get(index)
+        shape = self.stream.recording_shape(index, array.shape[1:], rank) if array.ndim else None
+        if shape is None or shape[0] == 1:
+            is_stack_of_one = shape and array.ndim > len(shape)
+            return self._shape_input(index, array[:, 0] if is_stack_of_one else array)
+        if bound and any(np.greater(shape[-len(bound) :], bound)):
+            label = self.input_labels[index]
+            raise DataError(f"{label} has samples of shape {shape}, above input_shapes' {bound}")
+        return array.reshape(len(array), *shape)
+
+    def shape_target(self, output: Tensor, target: Array, inputs: Sequence[Array]) -> Array:
+        """A streaming model's, with its samples and then any chunks along the first axes."""
+        if not self.stream.has_state:
+            return target
+        if output in self.stream.handed_on:
+            return self.stream.samples_first(output, target)
+        declared = self.stream.outputs[self.model.outputs.index(output)]
+        return stacked(target, self._sample_shape(declared), self.chunks_in(sample_shapes(inputs)))
 
     def convert_inputs(self, batch: Sequence[Array]) -> list[Array]:
         """What `shape_inputs` gave, contiguous and in the types that the runner reads."""
@@ -167,7 +240,7 @@ class Interface:
         return self.convert_inputs(self.shape_inputs(values))
 
     def _shape_input(self, index: int, value: Any) -> Array:
-        tensor, label = self.model.graph.inputs[index], self.input_labels[index]
+        tensor, label = self._inputs[index], self.input_labels[index]
         array, sample = arrays.as_numbers(value, label), self.input_samples[index]
         if array.shape[1:] == sample and array.ndim:
             return array
@@ -182,9 +255,10 @@ class Interface:
             raise DataError(
                 f"{label} has shape {array.shape}, but the model takes "
                 f"{arrays.describe_batch(shown)}{arrays.mismatch_hint(array.shape, sample)}"
+                f"{self.stream.recording_hint(index, shown)}"
             )
         bound = self._bounds.get(index, sample)
-        if any(size > limit for size, limit in zip(sample, bound, strict=True)):
+        if any(size > limit for size, limit in zip(sample[::-1], bound[::-1], strict=False)):
             raise DataError(f"{label} has samples of shape {sample}, above input_shapes' {bound}")
         return batch
 
@@ -206,6 +280,11 @@ class Interface:
                 rows = len(result) * tensor.shape[0] // self.file_batch_size
                 shaped.append(result.reshape(rows, *tensor.shape[1:]))
         return shaped
+
+
+def _repeated(rows: Array, count: int) -> Array:
+    shape = (count, *rows.shape[1:])
+    return np.broadcast_to(rows, shape) if len(rows) == 1 else np.resize(rows, shape)
 
 
 def as_batch(array: Array, sample: Shape, has_batch_axis: bool) -> Array | None:

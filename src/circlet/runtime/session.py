@@ -16,6 +16,8 @@ from circlet.runtime.arrays import check_finite
 from circlet.runtime.engine import CACHED_PROGRAMS, FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.executable import Shortcut
 from circlet.runtime.interface import Forward, Interface, Shapes, sample_shapes
+from circlet.runtime.stateful import Memory
+from circlet.support.arguments import check_switches
 from circlet.support.errors import DataError
 
 PLANNED_BATCH = 64
@@ -54,8 +56,11 @@ class Predictor:
                 check_finite(array, label)
             raise
         outputs = self._interface.shape_results(results, forward.graph.outputs)
+        stream = self._interface.stream
+        outputs = list(map(stream.as_in_file, stream.model.graph.outputs, outputs))
+        is_moved = stream.axes and len(batch[0]) > 1
         as_written = (t.dtype == FLOAT32 or is_byte(t) for t in forward.graph.outputs)
-        if len(batch[0]) <= FILE_BATCHES_PER_CALL and all(as_written):
+        if len(batch[0]) <= FILE_BATCHES_PER_CALL and all(as_written) and not is_moved:
             self._shortcut = None  # an interrupt must not leave it beside other shapes
             self._output_forms = [(array.shape, array.dtype) for array in outputs]
             self._shortcut = Shortcut.find(engine.executable(task, len(batch[0])), inputs, batch)
@@ -63,11 +68,17 @@ class Predictor:
 
 
 class Session:
-    """Runs a model on batches of any size."""
+    """Runs a model on batches of any size.
 
-    def __init__(self, model: Model, threads: int | None = None) -> None:
+    Each sample starts from the model's first state. If `stateful`, each row is a stream instead,
+    which goes on from where the last call left it.
+    """
+
+    def __init__(self, model: Model, threads: int | None = None, *, stateful: bool = False) -> None:
+        check_switches(stateful=stateful)
         self.model = model
-        interface = Interface(model)
+        self._memory = Memory(model) if stateful else None
+        interface = self._memory.interface if self._memory else Interface(model)
         self._predictor = Predictor(interface, Variables(), StateLayout())
         self._engine = Engine(Planner(host_target(threads), PLANNED_BATCH))
         self._is_skeleton = bool(missing_weights(model.graph))
@@ -81,7 +92,16 @@ class Session:
         with self._lock:
             if self._is_skeleton:
                 require_weights(self.model)
-            results = self._predictor.run(self._engine, inputs)
+            if memory := self._memory:
+                results = memory.step(functools.partial(self._predictor.run, self._engine), inputs)
+            else:
+                results = self._predictor.run(self._engine, inputs)
         for index, output in self._wide_outputs:
             results[index] = quantized_like(results[index], output)
         return results
+
+    def reset(self) -> None:
+        """The next call starts from the model's first state."""
+        with self._lock:
+            if self._memory:
+                self._memory.reset()

@@ -181,7 +181,7 @@ def finetune(
         path_to_write("log", log),
     )
     start = with_head_and_biases(original, head.applied, trainable, files.checkpoint)
-    kept, data = without_missing_targets(start, outputs, data)
+    kept, data = without_missing_targets(start, outputs, data, reading)
     if kept is not outputs:
         offered = training_interface(start, outputs).offered_outputs
         left_out = frozenset(each.name for each in offered).difference(kept or ())

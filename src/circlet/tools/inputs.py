@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.logits import score_count
-from circlet.analysis.tail import Names, network_of
+from circlet.analysis.state import state_outputs
+from circlet.analysis.tail import Names, is_real, network_of
 from circlet.data import Dataset, Split
 from circlet.data.dataset import IGNORED
 from circlet.data.labels import in_models_order, known_names, with_indices
-from circlet.data.loader import LabelUse, fitted, read_data
+from circlet.data.loader import LabelUse, fitted, for_targets_of, network_for_file, read_data
 from circlet.data.loader import Reading as Reading
 from circlet.data.names import listed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
@@ -98,14 +99,29 @@ def network_for_data(model: Model, outputs: Names) -> Model:
     return replace(network, card=model.card.with_class_names(None))
 
 
-def without_missing_targets(model: Model, outputs: Names, data: Any) -> tuple[Names, Any]:
-    """A pair (x, y) with None for some outputs becomes the names of the others, and their data."""
+def _outputs_with_targets(network: Model, data: Any, reading: Reading) -> list[str]:
+    if isinstance(data, Dataset):
+        network = for_targets_of(data, network)
+    elif path_of(data):
+        network = network_for_file(data, network, reading)
+    return [tensor.name for tensor in network.outputs if is_real(tensor)]
+
+
+def without_missing_targets(
+    model: Model, outputs: Names, data: Any, reading: Reading
+) -> tuple[Names, Any]:
+    """A pair (x, y) with None for some outputs becomes the names of the others, and their data.
+
+    A streaming model's outputs are always named, since its state may have targets or not."""
+    network = network_of(model)
+    has_state = outputs is None and bool(state_outputs(network.graph))
     if not (isinstance(data, tuple | list) and len(data) == 2):
-        return outputs, data
+        return _outputs_with_targets(network, data, reading) if has_state else outputs, data
     interface = training_interface(model, outputs)
     (x, y), left_out = data, outputs_left_out(interface, *data)
-    if not left_out:
+    if not (left_out or has_state) or y is None:
         return outputs, data
+    y = interface.stream.with_gaps(y, interface.offered_outputs, interface.stream.handed_on)
     kept = [each.name for each in interface.offered_outputs if each.name not in left_out]
     if isinstance(y, Mapping):
         return kept, (x, {name: target for name, target in y.items() if target is not None})

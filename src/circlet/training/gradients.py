@@ -69,7 +69,10 @@ def vjp(
         copy_into(held[weight.name], real_values(weight))
     results, _ = engine.run(task, batch)
     shaped = interface.shape_results(results, [forward.graph.inputs[i] for i in wanted_inputs])
-    gradients = {input_names[i]: array for i, array in zip(wanted_inputs, shaped, strict=True)}
+    gradients = {
+        input_names[i]: interface.stream.as_in_file(model.inputs[i], array)
+        for i, array in zip(wanted_inputs, shaped, strict=True)
+    }
     gradients |= copies(views_by_name(layout, engine.gradients(task, len(batch[0]))))
     return {name: gradients[name] for name in names}
 

@@ -12,6 +12,7 @@ from circlet.analysis.logits import score_count
 from circlet.data.spool import CHUNK_BYTES, spooled
 from circlet.ir import FLOAT32, Array, Model, has_grid
 from circlet.quant.rounding import rounded_model
+from circlet.runtime.interface import Interface
 from circlet.support.errors import BudgetError, UnsupportedError
 from circlet.training.rehearsal.examples import Examples, pieces_of
 from circlet.training.rehearsal.forgetting import Gauge
@@ -100,6 +101,8 @@ def rehearse(
     stand in for the `absent` ones."""
     _check_input(original)
     examples = Examples.of_classifier(start, x, y)
+    if Interface(original).chunks_in((examples.shape,)) > 1:
+        raise CannotRehearse("the samples are recordings of several chunks")
     old_classes = _old_classes(original, examples)
     if FEWEST_PER_CLASS * len(absent) > MOST_SAMPLES:
         raise CannotRehearse(f"at most {MOST_SAMPLES // FEWEST_PER_CLASS} classes can be rehearsed")

@@ -24,6 +24,7 @@ from circlet.training.step import losses
 from circlet.training.step.ignoring import has_ignored, split_labels
 from circlet.training.step.losses import Weighting
 from circlet.training.step.outputs import for_kept_outputs
+from circlet.training.step.recordings import scored_as
 from circlet.training.step.targets import (
     CROSS_ENTROPIES,
     Evidence,
@@ -178,6 +179,11 @@ class TaskBuilder:
         shaped = functools.partial(_shaped, interface, variables, weighting.ignore_label)
         self.shaped = functools.lru_cache(CACHED_PROGRAMS)(shaped)
 
+    def shaped_for(self, inputs: Sequence[Array], targets: Sequence[Array]) -> _Shaped:
+        """The targets of recordings say whether an output is scored at each chunk or at the end."""
+        shaped = self.shaped(sample_shapes(inputs))
+        return self.shaped(scored_as(self.interface, shaped.samples, shaped.targets, targets))
+
     def tasks(self, samples: Shapes, terms: tuple[LossTerm, ...]) -> StepTasks:
         shaped = self.shaped(samples)
         if terms not in shaped.tasks:
@@ -295,7 +301,7 @@ class Objective:
         names, shaped = self.losses, None
         seen: dict[int, Evidence] = {}
         for piece in pieces:
-            shaped = self.builder.shaped(sample_shapes(piece.inputs))
+            shaped = self.builder.shaped_for(piece.inputs, piece.targets)
             names = shaped.with_implied(names)
             seen = {i: seen.get(i, Evidence()) for i, name in enumerate(names) if name is None}
             if not piece.targets:
@@ -334,7 +340,7 @@ class Objective:
     def take(self, samples: Arrays, is_whole: bool = True, is_augmented: bool = False) -> Batch:
         """Labels that were augmented, as by mixing, need not look like those that chose a loss."""
         inputs = self.interface.convert_inputs(samples.inputs)
-        shaped = self.builder.shaped(sample_shapes(inputs))
+        shaped = self.builder.shaped_for(inputs, samples.targets)
         names = [name or "mse" for name in self.losses]
         given = samples.targets or self._inputs_as_targets(inputs, shaped)
         taken, terms = [], []

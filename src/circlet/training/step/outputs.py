@@ -2,12 +2,16 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from circlet.analysis.tail import Names, checked_network
+from circlet.analysis.state import state_outputs
+from circlet.analysis.tail import Names, checked_network, is_real
 from circlet.ir import Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import SettingsError, setting
+
+if TYPE_CHECKING:
+    from circlet.training.settings import Settings
 
 log = logging.getLogger("circlet")
 
@@ -31,6 +35,16 @@ def training_interface(
     """That of the model's network, which ends in the tensors that targets are compared with."""
     names = None if outputs is None else normal_outputs(outputs)
     return Interface(checked_network(model, names), bounds, left_out)
+
+
+def unscored_state(model: Model, settings: "Settings") -> frozenset[str]:
+    """Until data has targets for it, or a setting has an entry, state has no loss."""
+    network = checked_network(model, settings.outputs)
+    reals = [tensor for tensor in network.outputs if is_real(tensor)]
+    state = frozenset(tensor.name for tensor in state_outputs(network.graph) if tensor in reals)
+    lists = [each for each in (settings.loss, settings.loss_weights) if isinstance(each, tuple)]
+    is_asked_for = settings.outputs is not None or len(reals) in (len(state), *map(len, lists))
+    return frozenset() if is_asked_for else state
 
 
 def say_where_it_ends(model: Model, outputs: Names) -> None:

@@ -17,7 +17,7 @@ from circlet.training.select.selection import Trained, least_trainable, select
 from circlet.training.settings import AUTO, Settings
 from circlet.training.step.losses import BALANCED, LOSSES, Weighting
 from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder, ignoring
-from circlet.training.step.outputs import for_kept_outputs, training_interface
+from circlet.training.step.outputs import for_kept_outputs, training_interface, unscored_state
 
 NEEDS_DATA = {
     "trainable": "trainable='auto' chooses from the data, and has seen none yet; call "
@@ -107,7 +107,9 @@ class StepSpec:
         return builder.tasks(shapes, ignoring(terms) if self.objective.expects_ignored else terms)
 
     def with_example(self, tasks: StepTasks) -> "StepSpec":
-        if self.interface.has_bounded_axes or self.example == (tasks.samples, tasks.terms):
+        is_recording = self.interface.chunks_in(tasks.samples) > 1
+        is_bounded = self.interface.has_bounded_axes and not is_recording
+        if is_bounded or self.example == (tasks.samples, tasks.terms):
             return self
         return replace(self, example=(tasks.samples, tasks.terms))
 
@@ -166,7 +168,7 @@ def specify(
     if like and like.settings.outputs != settings.outputs:
         like = None
     if left_out is None:
-        left_out = like.interface.left_out if like else frozenset()
+        left_out = like.interface.left_out if like else unscored_state(model, settings)
     interface = training_interface(model, settings.outputs, settings.input_shapes, left_out)
     trained = _trained(model, settings, like, is_trial)
     averaged_over = settings.batch_size if settings.reduction == "mean" else 1

@@ -75,6 +75,12 @@ class Targets:
             return labels
         return np.where(labels == self.ignore_label, np.int8(IGNORED), labels)
 
+    def of_one_chunk(self) -> "Targets":
+        """For an output that has a recording's chunks along its first axis."""
+        axis = None if self._axis_is_assumed or len(self.sample) < 2 else self._axis
+        classes = self.classes if len(self.sample) > 1 else 1
+        return Targets(self.label, self.sample[1:], classes, axis, True, self.ignore_label)
+
     def fits_output(self, array: Array) -> bool:
         return as_batch(array, self.sample, self._has_batch_axis) is not None
 
