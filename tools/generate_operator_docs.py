@@ -49,6 +49,7 @@ These {count} operators run natively. [ONNX operators](onnx.md) are translated i
 FAMILY_TITLES = {
     "activation": "Activations",
     "depthwise": "Convolution",
+    "dynamic_range": "Narrow types",
     "logic": "Comparisons and logic",
     "mediapipe": "MediaPipe",
     "movement": "Layout",
@@ -82,7 +83,7 @@ def differentiable_operators() -> set[str]:
     sys.path.insert(0, str(ROOT / "tests"))
     from support.cases import CASES
 
-    found = {"QUANTIZE"}  # straight through
+    found = {"QUANTIZE", "DYNAMIC_QUANTIZE"}  # straight through
     for case in CASES:
         if case.op not in found and passes_gradient(_only(case.op, case.model())):
             found.add(case.op)

@@ -28,10 +28,8 @@ def cotangents_for(outputs):
 
 
 def test_every_operator_has_a_case():
-    assert {case.op for case in CASES} == set(COMPOSITES) - {
-        "QUANTIZE",
-        "NEXT_STATE",
-    }  # tested apart
+    tested_apart = {"QUANTIZE", "DYNAMIC_QUANTIZE", "NEXT_STATE"}
+    assert {case.op for case in CASES} == set(COMPOSITES) - tested_apart
 
 
 @each_case

@@ -11,6 +11,7 @@ from circlet.ops import (
     convolution,  # noqa: F401
     dense,  # noqa: F401
     depthwise,  # noqa: F401
+    dynamic_range,  # noqa: F401
     indexing,  # noqa: F401
     logic,  # noqa: F401
     mediapipe,  # noqa: F401

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
+from onnxruntime.quantization import QuantType
 
 import circlet
 from circlet.ir.storage import real_values
@@ -248,19 +248,14 @@ def test_ties_round_to_even_and_integer_ends_keep_their_type(tmp_path):
 OTHER_SCHEMES = {
     "int16 only loads and saves": {"activation_type": QuantType.QInt16},
     "int4 only loads and saves": {"weight_type": QuantType.QInt4},
-    "QLinearConv.*QDQ form": {"quant_format": QuantFormat.QOperator},
-    "DynamicQuantizeLinear.*QDQ form": None,
 }
 
 
 @pytest.mark.parametrize("message", OTHER_SCHEMES)
 def test_other_schemes_load_save_and_say_why_they_cannot_run(message, tmp_path):
     text = "(float[N,3,8,8] x) => (float[N,2,6,6] y) { c = Conv(x, w, b)  y = Relu(c) }"
-    proto, path = build(text, w=(2, 3, 3, 3), b=(2,)), tmp_path / "dynamic.onnx"
-    if OTHER_SCHEMES[message] is None:
-        quantize_dynamic(write(tmp_path, proto), path)
-    else:
-        path = quantized(tmp_path, proto, X[:4], **OTHER_SCHEMES[message])
+    proto = build(text, w=(2, 3, 3, 3), b=(2,))
+    path = quantized(tmp_path, proto, X[:4], **OTHER_SCHEMES[message])
     model = circlet.load(path)
     circlet.save(model, tmp_path / "saved.onnx")
     assert onnx.load(tmp_path / "saved.onnx") == onnx.load(path)

@@ -252,6 +252,11 @@ def gru(
     return t.op("PACK", *(states if return_sequences else states[-1:]), axis=0)
 
 
+def unrounded(t: Tracer, x: Tensor) -> Tensor:
+    """Spelled with ROUND, dynamic quantization would stop the gradients of the saved file."""
+    return t.op("RESHAPE", x, t.constant(x.shape, INT32), new_shape=x.shape)
+
+
 SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "ERF": erf,
     "SOFTPLUS": softplus,
@@ -264,4 +269,5 @@ SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "RMS_NORM": rms_norm,
     "ROPE": rope,
     "GRU": gru,
+    "DYNAMIC_QUANTIZE": unrounded,
 }

@@ -13,6 +13,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.integer.spelling import Spelling, spell_as_qdq
 from circlet.formats.onnx.qdq.scales import find_quantized_weights
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.tensor import Imported, is_stored
@@ -78,7 +79,7 @@ def neutral_constants(graph: GraphProto, stored: Mapping[str, Tensor]) -> list[T
 @dataclass(frozen=True, eq=False)
 class Document:
     proto: ModelProto
-    """Never changed."""
+    """Never changed. Its operators on integers are spelled in QDQ form."""
     stored: Mapping[str, Tensor]
     """The file's constants by name, with the values that they were loaded or bound with."""
     apart: frozenset[str] = frozenset()
@@ -89,6 +90,8 @@ class Document:
     """By the output of a quantizing or dequantizing node, the constant whose scale it holds."""
     unrounded: Mapping[str, Tensor] = field(default_factory=dict)
     """The float constants that are quantized in `stored`, as the file has them."""
+    spelling: Spelling = field(default_factory=Spelling)
+    """The way back from `proto` to the file's own operators."""
 
     def with_constants(self, tensors: Iterable[Tensor]) -> "Document":
         # A rewrite may have left a name on another tensor, but then nothing is saved from here.
@@ -112,11 +115,13 @@ def _stored_tensor(name: str, proto: TensorProto, apart: Apart) -> Tensor:
 
 
 def document_from(proto: ModelProto, apart: Apart) -> Document:
+    """It takes over `proto`."""
     if proto.graph.sparse_initializer:
         raise UnsupportedError("sparse initializers are not supported")
-    tensors = protos.stored_tensors(proto.graph)
-    if not all(isinstance(name, str) for name in tensors):
+    if not all(isinstance(name, str) for name in protos.stored_tensors(proto.graph)):
         raise ModelError("a tensor's name is not text")
+    spelling = spell_as_qdq(proto, apart)
+    tensors = protos.stored_tensors(proto.graph)
     stored = {name: _stored_tensor(name, each, apart) for name, each in tensors.items()}
     for tensor in neutral_constants(proto.graph, stored):
         tensor.role = "neutral"
@@ -128,7 +133,14 @@ def document_from(proto: ModelProto, apart: Apart) -> Document:
             raise ModelError(f"{name!r} is defined twice")
         values = np.array(attribute.floats, FLOAT32)
         stored[name] = Tensor(name, values.shape, FLOAT32, values, origin=Imported(values, True))
-    return Document(proto, stored, outside, scale_owners=quantized.owners, unrounded=unrounded)
+    return Document(
+        proto,
+        stored,
+        outside,
+        scale_owners=quantized.owners,
+        unrounded=unrounded,
+        spelling=spelling,
+    )
 
 
 def document_of(model: Model, purpose: str) -> Document:

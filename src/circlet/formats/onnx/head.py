@@ -189,6 +189,7 @@ class HeadEditor:
     def _imported_again(self, axis: int, classes: int) -> Model:
         expected = list(self._model.outputs[0].shape)
         expected[axis] = classes
+        self._document.spelling.fold(self._proto, self._apart)
         try:
             model = model_from(
                 self._proto, self._apart, self._model.label, companions_of(self._model)

@@ -14,12 +14,13 @@ from circlet.analysis.obstacles import describe_obstacles
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
+from circlet.formats.onnx.integer.forms import DYNAMIC, why_it_cannot_run
 from circlet.formats.onnx.operators import TRANSLATIONS
 from circlet.formats.onnx.operators.movement import sequence_at, split_to_sequence
 from circlet.formats.onnx.operators.reduction import is_neutral
 from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nodes
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
-from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized, other_form
+from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
 from circlet.ir import FLOAT16, Graph, Quantization, Tensor
 from circlet.ir.dtypes import dtype_named
 from circlet.ops import COMPOSITES
@@ -282,9 +283,9 @@ class Importer:
         opsets: Opsets,
         depth: int,
     ) -> Sequence[Tensor | None]:
-        if reason := other_form(node):
+        if reason := why_it_cannot_run(node):
             raise UnsupportedError(reason)
-        if is_qdq(node):
+        if is_qdq(node) or protos.is_standard(node, DYNAMIC):
             raise UnsupportedError("it quantizes inside a function or a branch")
         if body := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(Function(body, body.attribute_proto), node, inputs, opsets, depth)
@@ -379,7 +380,7 @@ class Importer:
 
     def _obstacle(self, node: NodeProto, reason: str = "") -> str:
         name = full_name(node)
-        if advice := other_form(node):
+        if advice := why_it_cannot_run(node):
             return f"{name} ({advice})"
         return f"{name} ({reason})" if self._is_known(node, self._opsets) else name
 

@@ -78,6 +78,7 @@ def trained_parts(model: Model, purpose: str = PURPOSE) -> tuple[ModelProto, Apa
             protos.clear_data(messages[name])
             apart[name] = None if tensor.data is None else bytes_of(tensor.data)
     patch.apply(proto, apart)
+    document.spelling.fold(proto, apart)
     return proto, apart
 
 

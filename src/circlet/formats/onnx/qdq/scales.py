@@ -27,6 +27,10 @@ BYTE_TYPES = (INT8, UINT8)
 DEEPEST_CONSTANT = 16
 
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+KEEPING_STEPS = (*RESHAPING, "Identity", "Transpose", "MaxPool", "Slice", "Split", "Gather")
+"""They may stand between a QuantizeLinear and its DequantizeLinear."""
+SCALE_TOLERANCE = 1e-5
+"""Quantizers round the product of two scales in different ways."""
 
 State = Literal["unrounded", "steps", "reals"]
 Axes = tuple[int, ...] | None
@@ -222,6 +226,8 @@ class _Search:
                     pending.append((node.output[0], "reals" if state == "steps" else "steps", axes))
                 elif is_data and protos.is_standard(node, "Identity", "Transpose", *RESHAPING):
                     pending.append((node.output[0], state, _axes_after(node, axes)))
+                elif is_data and state == "steps" and protos.is_standard(node, "Gather"):
+                    pending.append((node.output[0], state, None))
                 elif state != "reals":
                     return None
         return found

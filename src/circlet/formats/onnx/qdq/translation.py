@@ -17,9 +17,12 @@ from circlet.analysis.axes import producer_before_layout
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
+from circlet.formats.onnx.integer.forms import DYNAMIC
+from circlet.formats.onnx.qdq.dynamic import DynamicRanges
 from circlet.formats.onnx.qdq.scales import (
+    KEEPING_STEPS,
     QUANTIZE,
-    RESHAPING,
+    SCALE_TOLERANCE,
     ScaleReader,
     add_scale_users,
     check_is_byte,
@@ -39,22 +42,8 @@ from circlet.quant.ranges import IMPLIED
 from circlet.quant.rounding import bias_scale, carried_scales
 from circlet.support.errors import UnsupportedError
 
-KEEPING_STEPS = (*RESHAPING, "Identity", "Transpose", "MaxPool", "Slice", "Split", "Gather")
-"""They may stand between a QuantizeLinear and its DequantizeLinear."""
-INTEGER_OPERATORS = ("QLinear", "QGemm", "QAttention", "ConvInteger", "MatMulInteger")
-
 Inputs = list[Tensor | None]
 Results = Sequence[Tensor | None]
-
-SCALE_TOLERANCE = 1e-5
-"""Quantizers round the product of two scales in different ways."""
-
-
-def other_form(node: NodeProto) -> str | None:
-    """Why a node of another form of quantization cannot run."""
-    if node.op_type.startswith(("DynamicQuantize", *INTEGER_OPERATORS)):
-        return "only static quantization in QDQ form runs; use quantize_static with QuantFormat.QDQ"
-    return None
 
 
 class QdqTranslator:
@@ -64,6 +53,7 @@ class QdqTranslator:
         self._scales = ScaleReader(document.proto.graph, document.stored)
         self._in_file: dict[Tensor, Quantization] = {}
         self._reals: dict[Tensor, Tensor] = {}
+        self._dynamic = DynamicRanges(e)
 
     def _real(self, x: Tensor) -> Tensor:
         if x not in self._reals:
@@ -74,8 +64,14 @@ class QdqTranslator:
         self, node: NodeProto, given: Inputs, in_float: Callable[[Inputs], Results]
     ) -> Results:
         """Any node of the main graph. `in_float` translates those of other kinds."""
+        if self._dynamic.is_among(given):
+            return [self._dynamic.read(node, given)]
+        if protos.is_standard(node, "Gather") and self._is_table(given[0]):
+            return in_float(given)  # it stays as it lies, and only the rows picked get wider
         inputs = [self._real(x) if x and x.quantization and is_stored(x) else x for x in given]
         x = inputs[0] if inputs else None
+        if protos.is_standard(node, DYNAMIC) and x:
+            return self._dynamic.quantize(self._e.widened(x))
         if is_qdq(node) and x:
             if node.output[0] in self._document.scale_owners:
                 return [x]
@@ -90,6 +86,9 @@ class QdqTranslator:
         is_copy = node.op_type == "Cast"
         results = [self._real(x)] if is_copy else in_float([self._real(x), *inputs[1:]])
         return [result and self._quantized_like(result, x) for result in results]
+
+    def _is_table(self, x: Tensor | None) -> bool:
+        return x is not None and is_byte(x) and is_stored(x)
 
     def _quantized_like(self, real: Tensor, model: Tensor) -> Tensor:
         assert model.quantization is not None

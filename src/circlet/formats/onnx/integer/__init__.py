@@ -1,0 +1,1 @@
+"""The QOperator and dynamic forms of quantization, which Circlet holds in QDQ form."""
