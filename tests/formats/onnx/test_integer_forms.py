@@ -325,3 +325,33 @@ def test_fused_attention_and_embeddings(form, tmp_path):
     tuned = trained(model, x)
     assert accuracy(assert_agrees(tuned, saved(tuned, tmp_path), x)) > 0.95
     assert operators(tmp_path / "saved.onnx") == operators(path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["dynamic", "dynamic_7_bit_columns"])
+@pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("bidirectional", 2)])
+def test_an_lstm_rounds_its_input_and_each_state(direction, count, form, tmp_path):
+    proto = build(
+        f"""(float[N,24,8] x) => (float[N,4] y) {{
+            t = Transpose<perm=[1,0,2]>(x)
+            all, last = LSTM<hidden_size=6, direction="{direction}">(t, w, r, b)
+            m = Transpose<perm=[1,0,2]>(last)  f = Flatten(m)  y = MatMul(f, head)
+        }}""",
+        w=(count, 24, 8),
+        r=(count, 24, 6),
+        b=(count, 48),
+        head=(6 * count, 4),
+    )
+    proto.graph.node[1].output[0] = ""
+    x = X.reshape(-1, 24, 8)
+    path = in_form(tmp_path, proto, x, form)
+    assert "DynamicQuantizeLSTM" in operators(path)
+    model = circlet.load(path)
+    differences = np.abs(run(model, x) - assert_agrees(model, path, x))
+    assert np.median(differences) < 1e-5  # without the rounding, none would be
+    assert onnx.load(saved(trained(model, x, 0, 1), tmp_path)) == onnx.load(path)
+    tuned = trained(model, x, epochs=30)
+    assert accuracy(assert_agrees(tuned, saved(tuned, tmp_path), x)) > 0.9
+    old, new = (initializers(onnx.load(each)) for each in (path, tmp_path / "saved.onnx"))
+    assert all((old[name] != new[name]).any() for name in ("w_quantized", "r_quantized"))
+    assert operators(tmp_path / "saved.onnx") == operators(path)

@@ -9,6 +9,8 @@ from circlet.formats.onnx import protos
 
 MICROSOFT = "com.microsoft"
 DYNAMIC = "DynamicQuantizeLinear"
+ROUNDING_LSTM = "LSTM that rounds its state"
+"""No file has it."""
 
 
 class Steps(NamedTuple):
@@ -23,6 +25,10 @@ class Steps(NamedTuple):
     @property
     def positions(self) -> tuple[int, int, int]:
         return self.values, self.scale, self.zero_point
+
+
+class Gates(Steps):
+    """An LSTM's transposed weights, with a scale for each direction or each column of those."""
 
 
 class Rounded(NamedTuple):
@@ -87,6 +93,11 @@ MICROSOFT_FORMS = {
     "QGemm": Form("Gemm", (Steps(0, 1, 2), Steps(3, 4, 5, "columns of B"), Sums(6)), (7, 8)),
     "DynamicQuantizeMatMul": Form("MatMul", (Rounded(0), Steps(1, 2, 3)), added=4),
     "MatMulIntegerToFloat": Form("MatMul", (Steps(0, 2, 4), Steps(1, 3, 5)), added=6),
+    "DynamicQuantizeLSTM": Form(
+        ROUNDING_LSTM,
+        (Rounded(0), Gates(1, 8, 9), Gates(2, 10, 11), 3, 4, 5, 6, 7),
+        domain=MICROSOFT,
+    ),
     "QAttention": Form("Attention", (Steps(0, 3, 6), Steps(1, 4, 7), 2, 5, 8), domain=MICROSOFT),
     "QEmbedLayerNormalization": Form(
         "EmbedLayerNormalization", (0, 1, *_EMBEDDINGS, 7), domain=MICROSOFT

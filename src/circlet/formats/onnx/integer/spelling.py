@@ -5,16 +5,19 @@ All between, such as training, new scales and new heads, then sees QDQ nodes onl
 
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
 from circlet.formats.onnx import protos
-from circlet.formats.onnx.integer.forms import DYNAMIC, Rounded, Steps, Sums, channel_axis
+from circlet.formats.onnx.integer.forms import DYNAMIC, Gates, Rounded, Steps, Sums, channel_axis
 from circlet.formats.onnx.integer.sites import LATER_SCALES, Site, find_sites
 from circlet.formats.onnx.order import sort_nodes
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, QUANTIZE, SCALE_TOLERANCE
 from circlet.ir import FLOAT32, INT32, Array
+from circlet.ir.storage import bytes_of
+from circlet.ops.registry import require
 from circlet.support.errors import OutputError
 
 Apart = MutableMapping[str, Array | None]
@@ -31,6 +34,7 @@ class _Constants:
         self._proto, self._apart = proto, apart
         self.messages = protos.stored_tensors(proto.graph)
         self._taken = protos.names_in(proto.graph)
+        self._rows: dict[str, list[str]] = {}
 
     def new_name(self, wanted: str) -> str:
         return protos.claim_name(wanted, self._taken)
@@ -53,6 +57,25 @@ class _Constants:
         protos.add_initializer(self._proto, name, values)
         self.messages[name] = self._proto.graph.initializer[-1]
         return name
+
+    def rows(self, name: str) -> list[str]:
+        """A new tensor for each index of the first axis. Only scales lose that axis."""
+        values = self.values(name)
+        if name not in self._rows and values is not None:
+            rows = (values[i : i + 1] if values.ndim > 2 else values[i] for i in range(len(values)))
+            self._rows[name] = [self.add(f"{name}/{i}", row) for i, row in enumerate(rows)]
+        return self._rows.get(name, [])
+
+    def join(self, name: str, rows: Iterable[str]) -> None:
+        """The other way round."""
+        parts = [values for values in map(self.values, rows) if values is not None]
+        before = self.values(name)
+        if before is None or len(parts) != len(before):
+            raise OutputError(f"{name!r} has scales along two axes, and cannot be offline")
+        joined = np.stack(parts).reshape(before.shape)
+        if not np.array_equal(joined, before):
+            protos.clear_data(self.messages[name])
+            self._apart[name] = bytes_of(joined)
 
     def are_equal(self, first: str, second: str) -> bool:
         a, b = self.values(first), self.values(second)
@@ -112,18 +135,16 @@ class _Speller:
         self.operator = ""
 
     def _name(self, part: str) -> str:
-        return self._constants.new_name(f"{self._result}/{part}")
+        return self._constants.new_name(f"{self._result or self._node.op_type}/{part}")
 
-    def _add(self, op_type: str, inputs: list[str], outputs: list[str], domain: str = "") -> str:
+    def _add(self, op_type: str, inputs: list[str], outputs: list[str], **options: Any) -> str:
         while inputs and not inputs[-1]:
             inputs = inputs[:-1]
-        self.nodes.append(helper.make_node(op_type, inputs, outputs, domain=domain))
-        return outputs[0]
+        self.nodes.append(helper.make_node(op_type, inputs, outputs, **options))
+        return next(filter(None, outputs))
 
     def _dequantized(self, inputs: list[str], axis: int = -1) -> str:
-        output = self._add(DEQUANTIZE, inputs, [self._name("dequantized")])
-        self.nodes[-1].attribute.append(helper.make_attribute("axis", axis))
-        return output
+        return self._add(DEQUANTIZE, inputs, [self._name("dequantized")], axis=axis)
 
     def _as_vector(self, name: str) -> str:
         """A scale that follows a layer has the shape in which it broadcasts."""
@@ -143,10 +164,29 @@ class _Speller:
         inputs = [values, self._scales[-1], self._as_vector(zero_point)]
         return self._dequantized(inputs, channel_axis(self._node, steps))
 
+    def _gates(self, gates: Gates) -> str:
+        """A tensor has scales along one axis only, so each direction may need its own."""
+        names = [self._site.inputs.get(each, "") for each in gates.positions]
+        shape = self._constants.shape(names[1]) or ()
+        if len(shape) < 2 or shape[0] == 1:
+            real = self._steps(gates._replace(axis=0) if len(shape) < 2 else gates)
+        else:
+            rows = list(map(self._constants.rows, names))
+            require(
+                rows[0] and len(set(map(len, rows))) == 1,
+                f"the scales of {names[0]!r} do not fit it",
+            )
+            directions = zip(*rows, strict=True)
+            parts = [self._dequantized(list(inputs)) for inputs in directions]
+            real = self._add("Concat", parts, [self._name("directions")], axis=0)
+        return self._add("Transpose", [real], [self._name("transposed")], perm=[0, 2, 1])
+
     def _operand(self, operand: int | Steps | Rounded | Sums) -> str:
         name = self._site.inputs.get(operand if isinstance(operand, int) else operand.values, "")
         if isinstance(operand, int) or not name:
             return name
+        if isinstance(operand, Gates):
+            return self._gates(operand)
         if isinstance(operand, Steps):
             return self._steps(operand)
         if isinstance(operand, Rounded):
@@ -166,7 +206,7 @@ class _Speller:
         bias = "" if form.added is None else given.get(form.added, "")
         is_last = not (bias or any(grid[:1]))
         outputs = [self._result if is_last else self._name("real"), *node.output[1:]]
-        self.operator = self._add(form.op_type, inputs, outputs, form.domain)
+        self.operator = self._add(form.op_type, inputs, outputs, domain=form.domain)
         self.nodes[-1].name = node.name
         attributes = self.nodes[-1].attribute
         attributes.extend(each for each in node.attribute if each.name not in INTEGER_ATTRIBUTES)
@@ -269,12 +309,23 @@ class _Folder:
         is_as_before = product.size == before.size and np.allclose(product, before.ravel(), ULPS, 0)
         return old if is_as_before else self._constants.add(old, product)
 
+    def _gates(self, site: Site, gates: Gates, real: str) -> dict[int, str]:
+        node = self._producers[real]
+        if node.op_type == DEQUANTIZE:
+            return dict(zip(gates.positions, _padded(node), strict=True))
+        directions = (_padded(self._producers[name]) for name in node.input)
+        for position, *rows in zip(gates.positions, *directions, strict=True):
+            self._constants.join(site.inputs[position], rows)
+        return {}
+
     def _current_inputs(self, each: _Spelled, result: str) -> dict[int, str]:
         form, operator = each.site.form, self._producers[each.operator]
         inputs, scales = {}, []
         for operand, name in zip(form.operands, operator.input, strict=False):
             if isinstance(operand, int):
                 inputs[operand] = name
+            elif name and isinstance(operand, Gates):
+                inputs |= self._gates(each.site, operand, self._producers[name].input[0])
             elif name and isinstance(operand, Steps):
                 self._gone.add(name)
                 found = _padded(self._producers[name])
@@ -282,7 +333,7 @@ class _Folder:
                 scales.append(found[1])
             elif name and isinstance(operand, Sums):
                 inputs[operand.values] = self._bias(name, [*scales, "", ""])
-        last = self._producers[result]
+        last = self._producers[result or each.operator]
         if last is not operator and form.result:
             inputs |= zip(form.result, _padded(last)[1:], strict=True)
         elif last is not operator and form.added is not None:

@@ -4,11 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from circlet.formats.onnx.emitter import TRANSLATIONS, Emitter, translates
+from circlet.formats.onnx.integer.forms import MICROSOFT, ROUNDING_LSTM
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.elementwise import clamp
 from circlet.ir import Tensor
@@ -78,13 +79,22 @@ def _gru_cell(layer: Direction, linear_before_reset: bool) -> Cell:
     )
 
 
-def _lstm_cell(layer: Direction, input_forget: bool) -> Cell:
+def _lstm_cell(layer: Direction, input_forget: bool) -> LstmCell:
     peepholes = layer.e.split_evenly(layer.peepholes, 3, 0) if layer.peepholes else []
     activations = {gate: layer.clipped(int(gate == "cell")) for gate in LSTM_GATES}
     if input_forget:
         del activations["forget"]
     by_gate = dict(zip(LSTM_GATES, peepholes, strict=False))
     return LstmCell(LSTM_GATES, layer.recur, activations, layer.activations[2], by_gate)
+
+
+def _rounding_lstm_cell(layer: Direction, input_forget: bool) -> Cell:
+    """DynamicQuantizeLSTM rounds each state on its own range."""
+
+    def recur(hidden: Tensor) -> Tensor:
+        return layer.recur(layer.e.op("DYNAMIC_QUANTIZE", hidden))
+
+    return replace(_lstm_cell(layer, input_forget), recur=recur)
 
 
 def _activations(
@@ -237,3 +247,6 @@ def _layer(
 translates("RNN")(functools.partial(_layer, _rnn_cell, ["Tanh"], 1))
 translates("GRU")(functools.partial(_layer, _gru_cell, ["Sigmoid", "Tanh"], 1))
 translates("LSTM")(functools.partial(_layer, _lstm_cell, ["Sigmoid", "Tanh", "Tanh"], 2))
+translates(f"{MICROSOFT}.{ROUNDING_LSTM}")(
+    functools.partial(_layer, _rounding_lstm_cell, ["Sigmoid", "Tanh", "Tanh"], 2)
+)
