@@ -123,6 +123,15 @@ typedef circlet_unpool_operands circlet_max_pool_gradient_operands;
 typedef enum { CIRCLET_ROUTE_DY, CIRCLET_ROUTE_CHOICES, CIRCLET_ROUTE_OUT } circlet_route_operands;
 typedef circlet_route_operands circlet_max_pool_route_operands;
 
+typedef enum {
+    CIRCLET_LSTM_X,
+    CIRCLET_LSTM_WEIGHTS,
+    CIRCLET_LSTM_RECURRENT,
+    CIRCLET_LSTM_BIASES,
+    CIRCLET_LSTM_OUT
+} circlet_lstm_operands;
+typedef circlet_lstm_operands circlet_int8_lstm_operands;
+
 /* Only the gradient has a dy. */
 typedef enum {
     CIRCLET_RANGED_X,
@@ -388,6 +397,14 @@ typedef struct {
     circlet_factor factor;
     circlet_int8_output output;
 } circlet_int8_mean;
+
+/* The gates are input, forget, cell and output; the first may be left out. A cell is an int16 with
+ * `cell_point` bits after the point. */
+typedef struct {
+    int32_t steps, features, cells, first_gate, input_zero_point, zero_point;
+    int32_t cell_point, lowest_cell, highest_cell;
+    circlet_factor input_factors[4], state_factors[4], output_factor;
+} circlet_int8_lstm;
 
 /* The factors are those of a, b and the result. ONNX's sums and products add `offset`. */
 typedef struct {

@@ -9,6 +9,7 @@
 #include "../gather.c"
 #include "../int8_depthwise.c"
 #include "../int8_layer.c"
+#include "../int8_lstm.c"
 #include "../int8_map.c"
 #include "../int8_pool.c"
 #include "../integer.c"
@@ -45,6 +46,7 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(gather_gradients),
     ENTRY(int8_depthwise),
     ENTRY(int8_layer),
+    ENTRY(int8_lstm),
     ENTRY(int8_map),
     ENTRY(int8_mean),
     ENTRY(int8_pool),
