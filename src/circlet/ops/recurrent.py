@@ -348,7 +348,7 @@ TWO_WAY_LSTM_ROLES = _lstm_roles(1) | _lstm_roles(18) | _roles(range(40, 48), []
 INT16_STATE = "its int8 form needs int16 state"
 
 
-@composite("LSTM", roles=ONE_WAY_LSTM_ROLES, stays_float=INT16_STATE)
+@composite("LSTM", roles=ONE_WAY_LSTM_ROLES, stays_float=INT16_STATE, integer_form="lstm")
 def lstm(
     g: Builder,
     x: Tensor,
@@ -365,7 +365,12 @@ def lstm(
     return _single_step(g, x, _one_way_lstm(g, operands, options).run)
 
 
-@composite("UNIDIRECTIONAL_SEQUENCE_LSTM", roles=ONE_WAY_LSTM_ROLES, stays_float=INT16_STATE)
+@composite(
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    roles=ONE_WAY_LSTM_ROLES,
+    stays_float=INT16_STATE,
+    integer_form="lstm",
+)
 def sequence_lstm(
     g: Builder,
     x: Tensor,

@@ -12,7 +12,7 @@ from circlet.analysis.logits import Prediction, as_probabilities, class_axes, en
 from circlet.analysis.probabilities import kind_of_probabilities
 from circlet.compiler import StateLayout, Task, UpdateRule
 from circlet.data.samples import Arrays
-from circlet.ir import INT32, Array, Graph, Shape, Tensor, is_byte
+from circlet.ir import INT32, Array, Graph, Shape, Tensor, has_grid
 from circlet.ir.storage import widen
 from circlet.ops import Builder
 from circlet.passes.variables import Variables
@@ -330,7 +330,7 @@ class Objective:
         """As real values, where they are in the type and steps of a quantized output."""
         outputs, found = self.interface.real_outputs, []
         for array, output, targets, name in zip(given, outputs, shaped.targets, names, strict=True):
-            if is_byte(output) and array.dtype == output.dtype and targets.fits_output(array):
+            if has_grid(output) and array.dtype == output.dtype and targets.fits_output(array):
                 marks = (0, 1, targets.ignore_label or 0)
                 are_labels = name in CROSS_ENTROPIES if name else np.isin(array, marks).all()
                 array = array if are_labels else widen(array, output.quantization)
