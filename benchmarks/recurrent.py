@@ -76,7 +76,9 @@ def measure(op: str, steps: int, folder: Path, torch_python: str, threads: int) 
     np.savez(problem, x=x, labels=labels, **before)
     subprocess.run([torch_python, PEER, problem, result, str(threads)], check=True)
     theirs = np.load(result)
-    gap = max(np.abs(before[n] - after[n] - theirs[n]).max() / np.abs(theirs[n]).max() for n in after)
+    gap = max(
+        np.abs(before[n] - after[n] - theirs[n]).max() / np.abs(theirs[n]).max() for n in after
+    )
     ours, peer = 1e3 * np.median(seconds), 1e3 * theirs["seconds"]
     return f"| {op} | {steps:,} | {first:.2f} | {ours:.1f} | {peer:.1f} | {gap:.0e} |"
 

@@ -28,7 +28,7 @@ def cotangents_for(outputs):
 
 
 def test_every_operator_has_a_case():
-    tested_apart = {"QUANTIZE", "DYNAMIC_QUANTIZE", "NEXT_STATE"}
+    tested_apart = {"CHECK", "QUANTIZE", "DYNAMIC_QUANTIZE", "NEXT_STATE"}
     assert {case.op for case in CASES} == set(COMPOSITES) - tested_apart
 
 

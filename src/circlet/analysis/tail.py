@@ -220,11 +220,12 @@ def _cut(graph: Graph, names: Names) -> _Cut:
     key, known = None if names is None else tuple(names), _CUTS.setdefault(graph, {})
     if key in known:
         return known[key]
-    ends, doubt = list(graph.outputs), None
+    # A decoder's keys and values are for its next run, and have no targets.
+    ends, doubt = [tensor for tensor in graph.outputs if tensor.role != "cache"], None
     if names is not None:
         ends = _named(graph, names)
     elif _may_have_tail(graph):
-        search = _Search(graph)
+        search = _Search(replace(graph, outputs=tuple(ends)))
         ends = search.ends() or ends
         doubt = search.doubt(ends)
     cut = None if ends == list(graph.outputs) else with_outputs(graph, ends)

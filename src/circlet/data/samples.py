@@ -16,6 +16,7 @@ from circlet.data.dataset import Split
 from circlet.data.spool import read_rows
 from circlet.ir import FLOAT32, Array
 from circlet.runtime.arrays import as_numbers, one_each
+from circlet.runtime.caches import own_targets
 from circlet.runtime.interface import Interface
 from circlet.support.errors import DataError, named_errors
 
@@ -178,6 +179,7 @@ def _given_targets(interface: Interface, y: Any) -> list[Any]:
     """Without the None of each output that is left out."""
     offered = interface.offered_outputs
     y = interface.stream.with_gaps(y, offered, interface.stream.handed_on)
+    y = own_targets(interface.model, [output.name for output in offered], y)
     given = one_each(y, offered, "output")
     if len(offered) == 1:
         return given

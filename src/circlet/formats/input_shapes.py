@@ -52,6 +52,9 @@ def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Mode
     check_is_model(model)
     if not isinstance(shapes, Mapping):
         raise SettingsError(f"expected shapes by input name, not a {type(shapes).__name__}")
+    cache = model.source.cache if model.source else None
+    if cache and cache.with_past and (cache.pasts & shapes.keys()) - {x.name for x in model.inputs}:
+        model = cache.with_past(model)
     names = [tensor.name for tensor in model.inputs]
     if strangers := [name for name in shapes if name not in names]:
         listed = ", ".join(map(repr, names))

@@ -33,6 +33,24 @@ class StoredSettings:
     version: int = 0
 
 
+@dataclass(frozen=True)
+class Cache:
+    """A decoder's keys and values, by their names in the file.
+
+    The model has an empty past, and leaves out the inputs that are about it.
+    """
+
+    file_inputs: tuple[str, ...]
+    file_outputs: tuple[str, ...]
+    pasts: frozenset[str]
+    switch: str | None
+    """The input that says whether there is a past."""
+    presents: frozenset[str]
+    """The outputs that are the next run's past."""
+    with_past: "Callable[[Model], Model] | None" = None
+    """Gives the model that takes the pasts as inputs."""
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     path: str
@@ -51,6 +69,7 @@ class Source:
     """Set once all that the file says of its classes is about another head."""
     bundle: Any = None
     """The MediaPipe bundle that held it."""
+    cache: Cache | None = None
     gives_labels: bool = False
     """Whether its tail looks up a label for each class, such as 3, 7 and 9."""
 

@@ -43,6 +43,8 @@ class KernelCall:
     """Where it is not the Target's own."""
     passes: int = 1
     """How often it goes over its output, which holds partial results in between."""
+    problem: str = ""
+    """What it means if this call faults, where its operator knows better than the kernel."""
 
     @functools.cached_property
     def ordered_operands(self) -> list[Tensor | Operand | None]:

@@ -8,6 +8,7 @@ A family's primitives lie in its file too. Importing this package registers them
 from circlet.ops import (
     activation,  # noqa: F401
     arithmetic,  # noqa: F401
+    checks,  # noqa: F401
     convolution,  # noqa: F401
     dense,  # noqa: F401
     depthwise,  # noqa: F401

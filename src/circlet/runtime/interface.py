@@ -18,7 +18,7 @@ from circlet.ir.model import check_is_model
 from circlet.ops import Builder
 from circlet.passes.variables import Variables
 from circlet.quant.lowering import Simulation, Translator
-from circlet.runtime import arrays
+from circlet.runtime import arrays, caches
 from circlet.runtime.stream import ScoredAtEnd, Stream, chunk_count, stacked
 from circlet.runtime.streaming_graph import chunk_primitives, recording_primitives
 from circlet.support.errors import DataError, ModelError, SettingsError, UnsupportedError, setting
@@ -185,6 +185,7 @@ class Interface:
     def shape_inputs(self, values: Any) -> list[Array]:
         """The caller's inputs as [sample, ...], still in the caller's types and memory."""
         inputs, stream = self.model.graph.inputs, self.stream
+        values = caches.own_inputs(self.model, values)
         if stream.has_state:
             given = arrays.one_each(stream.with_gaps(values, inputs, stream.given), inputs, "input")
             batch = self._shape_streams(given)

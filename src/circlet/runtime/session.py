@@ -13,6 +13,7 @@ from circlet.kernels import host_target
 from circlet.passes.variables import Variables
 from circlet.quant.fixed_point import quantized_like
 from circlet.runtime.arrays import check_finite
+from circlet.runtime.caches import check_has_no_past, has_unexpected_past, with_past
 from circlet.runtime.engine import CACHED_PROGRAMS, FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.executable import Shortcut
 from circlet.runtime.interface import Forward, Interface, Shapes, sample_shapes
@@ -76,7 +77,9 @@ class Session:
 
     def __init__(self, model: Model, threads: int | None = None, *, stateful: bool = False) -> None:
         check_switches(stateful=stateful)
-        self.model = model
+        self.model, self._threads = model, threads
+        if stateful:
+            check_has_no_past(model)
         self._memory = Memory(model) if stateful else None
         interface = self._memory.interface if self._memory else Interface(model)
         self._predictor = Predictor(interface, Variables(), StateLayout())
@@ -87,8 +90,14 @@ class Session:
         if not interface.has_free_axes:
             self._predictor.task_for(interface.input_samples)  # a model that cannot run says so now
 
+    @functools.cached_property
+    def _with_past(self) -> "Session":
+        return Session(with_past(self.model), self._threads)
+
     def run(self, *inputs: Any) -> list[Array]:
         """One array per output, given one per input with the samples along the first axis."""
+        if has_unexpected_past(self.model, inputs[0] if len(inputs) == 1 else inputs):
+            return self._with_past.run(*inputs)
         with self._lock:
             if self._is_skeleton:
                 require_weights(self.model)

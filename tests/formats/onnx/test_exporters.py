@@ -54,6 +54,7 @@ def test_a_learned_instance_norm_between_reshapes_still_trains(tmp_path):
         "SplitToSequence <axis = -2> (x, sizes)",
         "SplitToSequence <axis = 1> (x)",
         "SplitToSequence <axis = 1, keepdims = 0> (x)",
+        "SplitToSequence <axis = 1, keepdims = 0> (x, one)",
     ],
 )
 @pytest.mark.parametrize("position", [1, -1])
@@ -62,6 +63,7 @@ def test_a_split_through_a_sequence_matches_onnxruntime(tmp_path, split, positio
     proto = build(
         f"(float[N, 5, 2] x) => (float[{axes}] y) {{ parts = {split} y = SequenceAt(parts, at) }}",
         each=np.int64(2),
+        one=np.int64(1),
         sizes=np.int64([1, 3, 1]),
         at=np.int64(position),
     )
@@ -70,11 +72,18 @@ def test_a_split_through_a_sequence_matches_onnxruntime(tmp_path, split, positio
     np.testing.assert_array_equal(output, run_onnxruntime(proto, x)[0], strict=True)
 
 
-def test_other_uses_of_a_sequence_are_refused(tmp_path):
+@pytest.mark.parametrize("split", ["(x)", "(x, each)"])
+def test_a_sequence_can_be_edited_and_joined(tmp_path, split):
     proto = build(
-        """(float[2, 3] x) => (float[2, 3] y) {
-            parts = SplitToSequence(x) y = ConcatFromSequence <axis = 0> (parts)
-        }"""
+        f"""(float[3, 2] x) => (float[A, B] y) {{
+            parts = SplitToSequence {split} first = SequenceAt(parts, zero)
+            twice = Add(first, first)
+            more = SequenceInsert(parts, twice, last) fewer = SequenceErase(more, zero)
+            y = ConcatFromSequence <axis = 0> (fewer)
+        }}""",
+        each=np.int64(2),
+        zero=np.int64(0),
+        last=np.int64(-1),
     )
-    with pytest.raises(circlet.UnsupportedError, match="ConcatFromSequence"):
-        circlet.Session(circlet.load(write(tmp_path, proto)))
+    (output,) = circlet.Session(circlet.load(write(tmp_path, proto))).run(x := normal(3, 2))
+    np.testing.assert_array_equal(output, run_onnxruntime(proto, x)[0], strict=True)

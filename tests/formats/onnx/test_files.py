@@ -189,7 +189,7 @@ def test_unsupported_operators_load_and_are_all_named(tmp_path):
         y = local.Mystery(c)
     }"""
     model = circlet.load(write(tmp_path, build(text)))
-    with pytest.raises(circlet.UnsupportedError, match=r"Det.*If.*local\.Mystery"):
+    with pytest.raises(circlet.UnsupportedError, match=r"Det.*local\.Mystery"):
         circlet.Session(model)
 
 

@@ -257,6 +257,13 @@ def unrounded(t: Tracer, x: Tensor) -> Tensor:
     return t.op("RESHAPE", x, t.constant(x.shape, INT32), new_shape=x.shape)
 
 
+def check(t: Tracer, x: Tensor, condition: Tensor, *, problem: str) -> Tensor:
+    """A runtime stops at an index out of range."""
+    fails = t.op("LOGICAL_NOT", t.reshape(condition, ()))
+    index = t.op("CAST", fails, in_data_type=fails.dtype, out_data_type=INT32)
+    return t.op("GATHER", t.reshape(x, (1, *x.shape)), index, axis=0)
+
+
 SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "ERF": erf,
     "SOFTPLUS": softplus,
@@ -269,5 +276,6 @@ SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "RMS_NORM": rms_norm,
     "ROPE": rope,
     "GRU": gru,
+    "CHECK": check,
     "DYNAMIC_QUANTIZE": unrounded,
 }

@@ -4,8 +4,9 @@ A freshly initialized normalization holds the same values, so the file must also
 were no parameters of the exported module.
 """
 
+import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -88,6 +89,8 @@ class Document:
     """The constants, other than parameters, whose values decided the translation."""
     scale_owners: Mapping[str, str] = field(default_factory=dict)
     """By the output of a quantizing or dequantizing node, the constant whose scale it holds."""
+    copies: Mapping[str, str | None] = field(default_factory=dict)
+    """The weights that only a merged decoder's side with a cache reads, and their originals."""
     unrounded: Mapping[str, Tensor] = field(default_factory=dict)
     """The float constants that are quantized in `stored`, as the file has them."""
     spelling: Spelling = field(default_factory=Spelling)
@@ -162,13 +165,40 @@ def document_of(model: Model, purpose: str) -> Document:
 def current_tensors(model: Model, document: Document) -> dict[str, Tensor]:
     """The file's constants, with the values that training has given them."""
     held = {tensor.name: tensor for tensor in model.graph.tensors if is_stored(tensor)}
-    return {**document.stored, **held}
+    tensors = {**document.stored, **held}
+    for name, original in document.copies.items():
+        if original in held and name not in held:
+            tensors[name] = replace(held[original], name=name, origin=tensors[name].origin)
+    return tensors
 
 
-def _node_structure(node: NodeProto, document: Document) -> list[Any]:
-    is_stored_tensor = any(name in document.stored for name in node.output)
+def _holds_weights(graph: GraphProto) -> bool:
+    own = protos.own_tensors(graph).values()
+    return any(map(protos.can_be_inner_weight, own)) or bool(protos.inner_weights(graph))
+
+
+def _inner_structure(graph: GraphProto) -> list[Any]:
+    own = protos.own_tensors(graph)
+    weights = {name for name, tensor in own.items() if protos.can_be_inner_weight(tensor)}
+    others = (tensor for tensor in graph.initializer if tensor.name not in weights)
+    return [
+        [value.name for value in graph.input],
+        [tensor.SerializeToString(deterministic=True).hex() for tensor in others],
+        [_node_structure(node, weights) for node in graph.node],
+        [value.name for value in graph.output],
+    ]
+
+
+def _node_structure(node: NodeProto, stored: Collection[str]) -> list[Any]:
+    is_stored_tensor = any(name in stored for name in node.output)
     attributes = () if is_stored_tensor else node.attribute
     options = {each.name: each.SerializeToString(deterministic=True).hex() for each in attributes}
+    # The graphs that hold weights are listed without their values, as the main graph is.
+    options |= {
+        each.name: json.dumps(_inner_structure(each.g))
+        for each in attributes
+        if each.HasField("g") and _holds_weights(each.g)
+    }
     options |= {
         each.name: str(len(each.floats)) for each in protos.weight_attributes(node).values()
     }
@@ -182,7 +212,7 @@ def structure_of(document: Document) -> list[Any]:
         {entry.domain: entry.version for entry in proto.opset_import},
         [[value.name, protos.declared_dimensions(value)] for value in protos.data_inputs(graph)],
         {name: list(tensor.dims) for name, tensor in protos.stored_tensors(graph).items()},
-        [_node_structure(node, document) for node in graph.node],
-        [[_node_structure(node, document) for node in each.node] for each in proto.functions],
+        [_node_structure(node, document.stored) for node in graph.node],
+        [[_node_structure(node, document.stored) for node in f.node] for f in proto.functions],
         [value.name for value in graph.output],
     ]

@@ -11,18 +11,18 @@ import onnx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
 from circlet.analysis.obstacles import describe_obstacles
-from circlet.formats.onnx import protos
+from circlet.formats.onnx import caches, protos
+from circlet.formats.onnx.control import ControlFlow
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.integer.forms import DYNAMIC, why_it_cannot_run
 from circlet.formats.onnx.operators import TRANSLATIONS
-from circlet.formats.onnx.operators.movement import sequence_at, split_to_sequence
 from circlet.formats.onnx.operators.reduction import is_neutral
 from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nodes
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
+from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
 from circlet.ir import FLOAT16, Graph, Quantization, Tensor
-from circlet.ir.dtypes import dtype_named
 from circlet.ops import COMPOSITES
 from circlet.ops.registry import require
 from circlet.support import limits
@@ -36,6 +36,7 @@ Schema = Any
 DEEPEST_CALL = 48
 # onnxruntime writes these into the standard domain, whatever the opset.
 IN_EVERY_OPSET = ("LayerNormalization", "SimplifiedLayerNormalization")
+TAKE_SEQUENCES = (*SEQUENCE_OPERATORS, "Loop", "Identity")
 # What NumPy, protobuf and ONNX's own checks raise on a node that makes no sense.
 NONSENSE = (
     *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError),
@@ -148,6 +149,12 @@ def _look_up(values: Values, name: str) -> Tensor:
     return tensor
 
 
+def _passed_on(values: Values, name: str) -> Tensor:
+    """As `_look_up`, where a sequence will do too."""
+    found = values.get(name)
+    return found if isinstance(found, TensorList) else _look_up(values, name)
+
+
 def _group_norms(nodes: Sequence[NodeProto], stored: Mapping[str, Tensor]) -> set[str]:
     """The outputs of the instance normalizations that work on channels reshaped into groups."""
     reshapes = [node for node in nodes if protos.is_standard(node, "Reshape")]
@@ -176,18 +183,24 @@ class Importer:
         document: Document,
         inputs: Sequence[Tensor],
         moved_scales: Mapping[str, Quantization] | None = None,
+        largest_table: int | None = None,
     ) -> None:
+        """`largest_table` bounds the constants that are computed, for sizes that are only tried."""
         proto, stored = document.proto, document.stored
-        self._proto, self._inputs = proto, inputs
+        self._proto, self._inputs = proto, caches.completed(proto.graph, inputs)
+        self._largest_table = largest_table
         self._opsets = opsets_of(proto.opset_import)
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
-        self._sequences: dict[Tensor, list[Tensor]] = {}
+        self._inner_weights = protos.inner_weights(proto.graph)
+        self._inner_stored = {id(each): stored[name] for name, each in self._inner_weights.items()}
+        """By the identity of their messages, which `_inner_weights` keeps alive."""
         self._visited = 0
         self.obstacles: list[str] = []
-        self.values: dict[str, Tensor] = {**stored, **{tensor.name: tensor for tensor in inputs}}
+        self.values: dict[str, Tensor] = {**stored, **{x.name: x for x in self._inputs}}
         """By their names in the file."""
         names = [*self.values, *(name for node in proto.graph.node for name in node.output)]
         self.emitter = Emitter(inputs, names)
+        self.control = ControlFlow(self.emitter)
         self._qdq = QdqTranslator(self.emitter, document, moved_scales or {})
         nodes = [node for node in self._needed_nodes() if node.output[0] not in stored]
         self._group_norms = _group_norms(nodes, stored)
@@ -240,40 +253,34 @@ class Importer:
             self._visited += 1
             limits.check_count(self._visited, limits.MAX_OPERATORS, "operators or more")
             with _blaming(node):
-                if self._is_sequence_step(node, values):
-                    self._run_sequence_step(node, values, opsets)
-                    continue
-                inputs = [_look_up(values, name) if name else None for name in node.input]
-                if depth and any(x and x.quantization for x in inputs):
-                    raise UnsupportedError("a branch of it reads quantized integers")
-                plain = partial(self._translate, node, values=values, opsets=opsets, depth=depth)
-                results = plain(inputs) if depth else self._qdq.translate(node, inputs, plain)
+                results = self._results(node, values, opsets, depth)
+                own = values.maps[0] if isinstance(values, ChainMap) else values
                 for index, name in enumerate(node.output):
                     result = results[index] if index < len(results) else None
                     require(result or not name, f"it has no output {index}")
-                    require(name not in values, f"{name!r} is defined twice")
+                    require(name not in own, f"{name!r} is defined twice")
                     if name and result:
+                        self._check_table(result)
                         values[name] = result
 
-    def _is_sequence_step(self, node: NodeProto, values: Values) -> bool:
-        if protos.is_standard(node, "SequenceAt"):
-            return values.get(node.input[0]) in self._sequences
-        return protos.is_standard(node, "SplitToSequence")
+    def _check_table(self, tensor: Tensor) -> None:
+        if self._largest_table is not None and tensor not in self.emitter.varying:
+            require(tensor.size <= self._largest_table, f"it makes a table of {tensor.shape}")
 
-    def _run_sequence_step(self, node: NodeProto, values: Values, opsets: Opsets) -> None:
-        self._check(node, opsets)
-        name = node.output[0]
-        require(name not in values, f"{name!r} is defined twice")
-        if node.op_type == "SequenceAt":
-            parts, position = self._sequences[values[node.input[0]]], node.input[1]
-            values[name] = sequence_at(self.emitter, parts, _look_up(values, position))
-            return
-        inputs = [_look_up(values, each) for each in node.input if each]
-        attributes = {each.name: protos.attribute_value(each) for each in node.attribute}
-        parts = split_to_sequence(self.emitter, *inputs, **attributes)
-        # Its type makes every other operator refuse it.
-        values[name] = Tensor(name, (), packed=dtype_named("sequence"))
-        self._sequences[values[name]] = parts
+    def _results(
+        self, node: NodeProto, values: Values, opsets: Opsets, depth: int
+    ) -> Sequence[Tensor | None]:
+        takes_sequences = protos.is_standard(node, *TAKE_SEQUENCES)
+        look_up = _passed_on if takes_sequences else _look_up
+        inputs = [look_up(values, name) if name else None for name in node.input]
+        if depth and any(x and x.quantization for x in inputs):
+            raise UnsupportedError("a branch of it reads quantized integers")
+        if protos.is_standard(node, *SEQUENCE_OPERATORS):
+            self._check(node, opsets)
+            attributes = {each.name: protos.attribute_value(each) for each in node.attribute}
+            return [SEQUENCE_OPERATORS[node.op_type](self.emitter, *inputs, **attributes)]
+        plain = partial(self._translate, node, values=values, opsets=opsets, depth=depth)
+        return plain(inputs) if depth else self._qdq.translate(node, inputs, plain)
 
     def _translate(
         self,
@@ -295,11 +302,9 @@ class Importer:
             attributes |= {each.name: values[name] for name, each in weights.items()}
         if self._is_custom(node):
             return self.emitter.op_all(f"CUSTOM:{node.op_type}", *inputs, **attributes)
-        if protos.is_standard(node, "If") and inputs[0]:
-            # Exporters branch on shapes, which are known here.
-            is_true = self.emitter.known(inputs[0], "condition").item()
-            branch = attributes["then_branch" if is_true else "else_branch"]
-            return self._inline(branch, values, opsets, depth)
+        if protos.is_standard(node, *ControlFlow.OPERATORS):
+            inline = partial(self._inline, outer=values, opsets=opsets, depth=depth)
+            return self.control.translate(node, inputs, inline, opsets.get("", 0))
         if not self._is_known(node, opsets):
             raise UnsupportedError(f"it needs {node.op_type}")
         self._check(node, opsets)
@@ -308,6 +313,8 @@ class Importer:
         # A table stays as it lies, and only the rows that are picked get wider.
         if not protos.is_standard(node, "Cast", "CastLike", "Gather", "Identity"):
             inputs = [x and self.emitter.widened(x) for x in inputs]
+        if counted := self.control.counted(node, inputs):
+            return [counted]
         if translation := TRANSLATIONS.get(full_name(node)):
             self.emitter.opset = opsets.get("", 0)
             self.emitter.output_count = max(
@@ -357,12 +364,25 @@ class Importer:
         return [values.get(name) for name in body.output]
 
     def _inline(
-        self, branch: onnx.GraphProto, outer: Values, opsets: Opsets, depth: int
+        self,
+        graph: onnx.GraphProto,
+        inputs: Sequence[Tensor],
+        nodes: Sequence[NodeProto],
+        outer: Values,
+        opsets: Opsets,
+        depth: int,
     ) -> list[Tensor]:
-        own = {t.name: self.emitter.constant(protos.array_of(t)) for t in branch.initializer}
+        messages = protos.own_tensors(graph)
+        found = {name: self._inner_stored.get(id(each)) for name, each in messages.items()}
+        weights = {name: tensor for name, tensor in found.items() if tensor}
+        others = (each for each in graph.initializer if each.name not in weights)
+        own = {each.name: self.emitter.constant(protos.array_of(each)) for each in others}
+        own |= weights
+        own.update(zip((value.name for value in graph.input), inputs, strict=False))
         values = ChainMap(own, outer)
-        self._run(branch.node, values, opsets, depth + 1)
-        return [_look_up(values, value.name) for value in branch.output]
+        computed = (node for node in nodes if weights.keys().isdisjoint(node.output))
+        self._run(computed, values, opsets, depth + 1)
+        return [_passed_on(values, value.name) for value in graph.output]
 
     def _is_custom(self, node: NodeProto) -> bool:
         is_foreign = node.domain not in protos.STANDARD_DOMAINS
@@ -374,7 +394,7 @@ class Importer:
             or (node.domain, node.op_type, node.overload) in self._functions
             or self._is_custom(node)
             or is_qdq(node)
-            or protos.is_standard(node, "SplitToSequence")
+            or protos.is_standard(node, *SEQUENCE_OPERATORS, *ControlFlow.OPERATORS)
             or has_body(schema_of(node, opsets))
         )
 
@@ -440,4 +460,8 @@ class Importer:
             outputs.append(
                 tensor if tensor.name == value.name else self.emitter.alias(tensor, value.name)
             )
+        cache = caches.find_cache(self._proto.graph)
+        for tensor in outputs:
+            if cache and tensor.name in cache.presents and not tensor.is_constant:
+                tensor.role = "cache"
         return outputs

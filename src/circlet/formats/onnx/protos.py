@@ -10,6 +10,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 
 from circlet.ir import FLOAT16, FLOAT32, Array, Shape
 from circlet.ir.dtypes import DType, dtype_named, numpy_types, storage_of
+from circlet.ir.graph import Names
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
 
@@ -139,8 +140,8 @@ def is_standard(node: NodeProto, *op_types: str) -> bool:
     return node.domain in STANDARD_DOMAINS and node.op_type in op_types
 
 
-def stored_tensors(graph: GraphProto) -> dict[str, TensorProto]:
-    """The tensors that can be weights: initializers, and those that Constant nodes hold."""
+def own_tensors(graph: GraphProto) -> dict[str, TensorProto]:
+    """Its initializers and what its Constant nodes hold, without those of branches and bodies."""
     found = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if is_standard(node, "Constant") and len(node.output) == len(node.attribute) == 1:
@@ -148,6 +149,30 @@ def stored_tensors(graph: GraphProto) -> dict[str, TensorProto]:
             if attribute.name == "value" and attribute.HasField("t"):
                 found[node.output[0]] = attribute.t
     return found
+
+
+def can_be_inner_weight(tensor: TensorProto) -> bool:
+    return tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16) and bool(tensor.dims)
+
+
+def inner_weights(graph: GraphProto) -> dict[str, TensorProto]:
+    """The real arrays in branches and bodies. A name that repeats gets a number: w, w#2."""
+    inner = [each for node in nested_nodes(graph.node) for each in subgraphs(node)]
+    if not inner:
+        return {}
+    outer = [entry.name for entry in (*graph.input, *graph.initializer)]
+    names = Names([*outer, *(name for node in graph.node for name in node.output)])
+    return {
+        names.claim(name): tensor
+        for each in inner
+        for name, tensor in own_tensors(each).items()
+        if can_be_inner_weight(tensor)
+    }
+
+
+def stored_tensors(graph: GraphProto) -> dict[str, TensorProto]:
+    """The tensors that can be weights."""
+    return own_tensors(graph) | inner_weights(graph)
 
 
 def weight_attributes(node: NodeProto) -> dict[str, AttributeProto]:

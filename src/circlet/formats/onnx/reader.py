@@ -6,7 +6,7 @@ the prime then divides a size, the samples lie along that axis.
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from onnx import ModelProto
 from circlet.analysis.layers import model_of
 from circlet.analysis.tail import without_tail
 from circlet.formats.onnx import protos, weight_data
+from circlet.formats.onnx.caches import find_cache, weights_of_cached_side
 from circlet.formats.onnx.document import (
     FORMAT,
     Apart,
@@ -30,8 +31,10 @@ from circlet.formats.onnx.importer import NONSENSE, Importer, opsets_of
 from circlet.formats.onnx.order import sort_nodes
 from circlet.formats.onnx.protos import Dimension
 from circlet.formats.onnx.qdq.patch import activation_scales
+from circlet.formats.onnx.symbols import Relations
 from circlet.ir import Graph, Model, Node, Shape, Source, Tensor
 from circlet.ir.blocks import Content, Store
+from circlet.ir.loop import Loop, is_loop
 from circlet.ir.tensor import is_stored
 from circlet.ops import traits_of
 from circlet.ops.registry import require
@@ -41,6 +44,8 @@ from circlet.support.errors import ModelError, UnsupportedError
 OLDEST_OPSET = 7
 # None is 1, which would broadcast where other sizes do not.
 PLACEHOLDERS = (8, 32, 64, 224, 256, 3, 2, 16, 128, 512, 1024, 16000)
+LARGEST_TRIED_TABLE = 1 << 24
+"""A mask has the square of a size, so a large placeholder could take gigabytes to fail."""
 
 log = logging.getLogger("circlet")
 
@@ -72,6 +77,8 @@ def _takes_from_own_sample(gather: Node, probe: Importer, samples: int) -> bool:
 def _axes_worked_along(node: Node, probe: Importer, samples: int) -> list[int]:
     """Axes of the output along which the operator mixes or moves values, yet keeps the size."""
     traits = traits_of(node.op)
+    if is_loop(node):
+        return list(range(limits.MAX_RANK)) if node.attrs["steps"] % samples == 0 else []
     if traits.works_along:
         return [axis % node.output.rank for axis in traits.works_along]
     if traits.axis_inputs and not (traits.reduces or traits.movement == "cut"):
@@ -107,13 +114,26 @@ def _differs_by_sample(tensor: Tensor, samples: int, probe: Importer) -> bool:
     return bool(_sample_axes(tensor, samples)) and _blocks_differ(tensor, samples, probe)
 
 
+def _with_bodies(
+    nodes: Sequence[Node], reached: set[Tensor], varying: set[Tensor]
+) -> Iterator[Node]:
+    """The nodes, and after each loop those of its body, whose tensors then join the sets."""
+    for node in nodes:
+        yield node
+        if is_loop(node):
+            loop = Loop.of(node)
+            reached |= loop.reached_from(reached)
+            varying |= loop.body.downstream_of(loop.body.inputs)
+            yield from _with_bodies(loop.nodes, reached, varying)
+
+
 def keeps_samples_apart(probe: Importer, sources: list[Tensor], samples: int) -> bool:
     """Whether each of the `samples` rows of `sources` alone decides that row of each output."""
     graph = probe.graph
     if any(traits_of(node.op).fills_up for node in graph.nodes):
         graph = without_tail(graph)  # a list of all images' boxes has no axis of samples
-    reached = graph.downstream_of(sources)
-    for node in graph.nodes:
+    reached, varying = graph.downstream_of(sources), set(probe.emitter.varying)
+    for node in _with_bodies(graph.nodes, reached, varying):
         if node.outputs[0] not in reached:
             continue
         for tensor in node.outputs:
@@ -122,7 +142,7 @@ def keeps_samples_apart(probe: Importer, sources: list[Tensor], samples: int) ->
                 return False
             if axes[0] in _axes_worked_along(node, probe, samples):
                 return False
-        constants = (tensor for tensor in node.operands if tensor not in probe.emitter.varying)
+        constants = (tensor for tensor in node.operands if tensor not in varying)
         if any(_differs_by_sample(tensor, samples, probe) for tensor in constants):
             return False
     return all(tensor.shape[:1] == (samples,) for tensor in graph.outputs)
@@ -204,18 +224,24 @@ def _dimensions(value: onnx.ValueInfoProto) -> list[Dimension]:
 
 
 class _Signature:
-    """The inputs that a file declares."""
+    """The inputs that a file declares, without a decoder's cache unless that is to be `open`."""
 
-    def __init__(self, document: Document) -> None:
-        self._document = document
-        self._values = protos.data_inputs(document.proto.graph)
-        self._dimensions = [_dimensions(value) for value in self._values]
+    def __init__(self, document: Document, is_open: bool = False) -> None:
+        self._document, graph = document, document.proto.graph
+        cache = find_cache(graph)
+        self._empty = cache.pasts if cache and not is_open else frozenset()
+        left_out = {*self._empty, cache.switch} if cache else set()
+        values = protos.data_inputs(graph)
+        declared = {value.name: _dimensions(value) for value in values}
+        self._values = [value for value in values if value.name not in left_out]
+        self._dimensions = [declared[value.name] for value in self._values]
         self.symbols = {
             each for shape in self._dimensions for each in shape if isinstance(each, str)
         }
         self.leading = self.symbols & {shape[0] for shape in self._dimensions if shape}
+        self._relations = Relations(graph)
 
-    def imported(self, sizes: Mapping[str, int]) -> Importer:
+    def imported(self, sizes: Mapping[str, int], largest_table: int | None = None) -> Importer:
         inputs = []
         for value, dimensions in zip(self._values, self._dimensions, strict=True):
             shape = tuple(sizes[each] if isinstance(each, str) else each for each in dimensions)
@@ -223,19 +249,41 @@ class _Signature:
             dtype = protos.computed_type(protos.dtype_of(value.type.tensor_type.elem_type))
             limits.check_declared(value.name, shape, dtype.itemsize)
             inputs.append(Tensor(value.name, shape, dtype, unknown_axes=unknown))
-        return Importer(self._document, inputs)
+        return Importer(self._document, inputs, largest_table=largest_table)
+
+    def _attempts(self, fixed: Mapping[str, int]) -> Iterator[dict[str, int]]:
+        for size in PLACEHOLDERS if self.symbols - set(fixed) else PLACEHOLDERS[:1]:
+            alike = {**dict.fromkeys(self.symbols, size), **fixed}
+            solved = self._relations.solved(alike, size, self._empty) | dict(fixed)
+            # Formulas are only names, which a graph need not keep to.
+            if not self._relations.has_past and solved != alike:
+                yield alike
+            yield solved
 
     def first_that_fits(self, fixed: Mapping[str, int]) -> tuple[Importer, dict[str, int]]:
-        """The import with a placeholder for all other symbols, and the sizes that it used."""
-        errors = []
-        for size in PLACEHOLDERS if self.symbols - set(fixed) else PLACEHOLDERS[:1]:
-            sizes = {**dict.fromkeys(self.symbols, size), **fixed}
+        """The import with a placeholder for all other symbols, and the sizes that it used.
+
+        Sizes that fit both sides of every If come first, so that the model has all the weights.
+        """
+        errors: list[ModelError] = []
+        partly: tuple[Importer, dict[str, int]] | None = None
+        sizes_stored = (tensor.size for tensor in self._document.stored.values())
+        largest = max([LARGEST_TRIED_TABLE, *sizes_stored])
+        for sizes in self._attempts(fixed):
             try:
-                return self.imported(sizes), sizes
+                importer = self.imported(sizes, largest if errors or partly else None)
             except UnsupportedError:
+                if partly:
+                    continue
                 raise
             except ModelError as error:
                 errors.append(error)
+                continue
+            if all(isinstance(each, UnsupportedError) for each in importer.control.misfits):
+                return importer, sizes
+            partly = partly or (importer, sizes)
+        if partly:
+            return partly
         if len(errors) == 1:
             raise errors[0]
         raise ModelError(
@@ -270,8 +318,8 @@ def _import_whole(signature: _Signature) -> Importer:
     return importer
 
 
-def import_with_placeholders(document: Document) -> Importer:
-    signature = _Signature(document)
+def import_with_placeholders(document: Document, with_past: bool = False) -> Importer:
+    signature = _Signature(document, with_past)
     if not signature.leading:
         return signature.first_that_fits({})[0]
     try:
@@ -295,6 +343,7 @@ def _with_unknown_outputs(graph: Graph, declared: Sequence[onnx.ValueInfoProto])
 
 def model_from(proto: ModelProto, apart: Apart, path: str, data_files: tuple[str, ...]) -> Model:
     document = document_from(proto, apart)
+    document = replace(document, copies=weights_of_cached_side(proto.graph, document.stored))
     importer = import_with_placeholders(document)
     graph = importer.fused_graph()
     is_open = any(tensor.unknown_axes for tensor in graph.inputs)
@@ -304,7 +353,20 @@ def model_from(proto: ModelProto, apart: Apart, path: str, data_files: tuple[str
     source = Source(
         path, FORMAT, document, specialize=specialize if is_open else None, companions=data_files
     )
+    if cache := find_cache(proto.graph):
+        source = replace(source, cache=replace(cache, with_past=with_past))
     return replace(model, source=source)
+
+
+def with_past(model: Model) -> Model:
+    """The decoder that takes its past as inputs, on the model's current weights."""
+    document = document_of(model, "given a past")
+    current = replace(document, stored=current_tensors(model, document))
+    sizes = import_with_placeholders(current, with_past=True).graph.inputs
+    graph = Importer(current, sizes, activation_scales(model.graph)).fused_graph()
+    opened = model_of(_with_unknown_outputs(graph, document.proto.graph.output))
+    assert model.source is not None
+    return replace(opened, source=replace(model.source, specialize=specialize), card=model.card)
 
 
 def specialize(model: Model, shapes: tuple[Shape, ...]) -> Graph:

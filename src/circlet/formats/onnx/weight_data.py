@@ -40,12 +40,14 @@ TICKET_BYTES = 16
 GRAPH = 7
 NODE, INITIALIZER = 1, 5
 ATTRIBUTE = 5
-TENSOR = 5
+TENSOR, SUBGRAPH = 5, 6
 FLOAT_DATA, RAW_DATA = 4, 9
 
 Route = Mapping[int, Any]
 """The fields to go into, each with the route from there. A tensor has an empty one."""
-TO_WEIGHTS: Route = {GRAPH: {INITIALIZER: {}, NODE: {ATTRIBUTE: {TENSOR: {}}}}}
+IN_GRAPH: dict[int, Route] = {INITIALIZER: {}}
+IN_GRAPH[NODE] = {ATTRIBUTE: {TENSOR: {}, SUBGRAPH: IN_GRAPH}}
+TO_WEIGHTS: Route = {GRAPH: IN_GRAPH}
 Parts = list[bytes | memoryview]
 
 VARINT, DELIMITED = 0, 2

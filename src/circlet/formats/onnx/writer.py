@@ -18,7 +18,7 @@ from circlet.ir.blocks import Store, byte_blocks
 from circlet.ir.storage import bytes_of, real_pieces, same_bytes
 from circlet.ir.tensor import Imported, is_made_by_importer
 from circlet.quant.rounding import rounded, rounded_graph
-from circlet.support.errors import OutputError
+from circlet.support.errors import OutputError, UnsupportedError
 from circlet.support.files import PathLike, atomic_write, check_writable, is_mount_point, sync
 
 PURPOSE = "saved as .onnx"
@@ -113,9 +113,22 @@ def _place_data(
     return inside, outside
 
 
+def _check_both_sides_learn(model: Model, document: Document) -> None:
+    strangers = [name for name, original in document.copies.items() if original is None]
+    cache = model.source.cache if model.source else None
+    if not (strangers and cache and cache.with_past):
+        return
+    if own := [name for name in strangers if name in cache.with_past(model).parameters]:
+        raise UnsupportedError(
+            f"{model.label} cannot be {PURPOSE}: only the side with a cache reads {own[0]!r}, so "
+            "the two sides would differ after training; export the decoder without merging"
+        )
+
+
 def check_savable(model: Model, path: PathLike) -> None:
     document = document_of(model, PURPOSE)
     check_writable(path)
+    _check_both_sides_learn(model, document)
     sizes = {name: t.nbytes for name, t in document.stored.items() if t.data is not None}
     has_data_file = any(tensor.external_data for tensor in protos.all_tensors(document.proto))
     if is_mount_point(path) and (has_data_file or _is_too_large(document.proto, sizes)):

@@ -105,7 +105,7 @@ def split_(
     return e.split(x, sizes, axis)
 
 
-def _positions(start: int, end: int, step: int, size: int) -> range:
+def slice_positions(start: int, end: int, step: int, size: int) -> range:
     require(step, "its step is 0")
     start, end = (bound + size if bound < 0 else bound for bound in (start, end))
     if step > 0:
@@ -131,7 +131,7 @@ def slice_(
     chosen = listed(e, given_axes, axes, "axes") or range(len(firsts))
     steps = listed(e, given_steps, None, "steps") or [1] * len(firsts)
     ranges = {
-        axis_in(axis, x.rank): _positions(start, end, step, x.shape[axis])
+        axis_in(axis, x.rank): slice_positions(start, end, step, x.shape[axis])
         for axis, start, end, step in zip(chosen, firsts, lasts, steps, strict=True)
     }
     return e.take(x, ranges)
@@ -243,7 +243,8 @@ def split_to_sequence(
         sizes = [min(sizes[0], total - start) for start in range(0, total, sizes[0])]
     require(min(sizes) >= 0 and sum(sizes) == total, f"parts {sizes} do not add up to {total}")
     parts = e.split(x, sizes, axis)
-    if split or keepdims:
+    # ONNX ignores keepdims beside a size. onnxruntime does not, and PyTorch counts on that.
+    if keepdims or (split and (split.rank or sizes[:1] != [1])):
         return parts
     return [e.reshape(part, x.shape[:axis] + x.shape[axis + 1 :]) for part in parts]
 

@@ -1,0 +1,146 @@
+"""If: on constants, on an input such as a sample rate, and on the data."""
+
+import numpy as np
+import onnx
+import pytest
+
+import circlet
+from support.onnx_flow import (
+    assert_gradients_match,
+    assert_runs_alike,
+    held,
+    literal,
+    trained_and_saved,
+)
+from support.onnx_models import build, normal, run_onnxruntime, write
+from support.oracles import assert_close
+
+HIGH, LOW = np.array(16000), np.array(8000)
+
+
+def by_rate(rate="rate", last="Identity", inputs="float[2, 4] x, int64 rate"):
+    """Both sides call their weights w and b, and hold them in both ways."""
+    return build(
+        f"""({inputs}) => (float[2, 3] y) {{
+            is_high = Equal({rate}, high)
+            y = If(is_high) <
+                then_branch = a () => (float[2, 3] z) <{literal("w", 4, 3, seed=1)}> {{
+                    {held("b", 3, seed=2)} p = MatMul(x, w) s = Add(p, b) z = {last}(s)
+                }},
+                else_branch = b () => (float[2, 3] z) <{literal("b", 3, seed=3)}> {{
+                    {held("w", 4, 3, seed=4)} p = MatMul(x, w) s = Add(p, b) z = {last}(s)
+                }}>
+        }}""",
+        high=HIGH,
+    )
+
+
+def test_the_weights_of_a_fixed_side_train(tmp_path):
+    model = circlet.load(path := write(tmp_path, by_rate("high", inputs="float[2, 4] x")))
+    assert trained_and_saved(model, path, [normal(2, 4)]) == set(model.parameters) == {"w", "b"}
+
+
+@pytest.mark.parametrize(("rate", "moved"), [(HIGH, {"w", "b"}), (LOW, {"w#2", "b#2"})])
+def test_only_the_side_that_an_input_takes_trains(rate, moved, tmp_path):
+    proto, x = by_rate(), normal(2, 4)
+    model = circlet.load(path := write(tmp_path, proto))
+    assert_runs_alike(model, proto, x, rate)
+    assert_gradients_match(model, proto, x, rate)
+    assert trained_and_saved(model, path, [x, rate]) == moved
+
+
+def test_a_softmax_in_both_sides_stays_last(tmp_path):
+    proto = by_rate(last="Softmax")
+    model = circlet.load(write(tmp_path, proto))
+    assert model.graph.nodes[-1].op == "SOFTMAX"
+    assert_runs_alike(model, proto, normal(2, 4), LOW)
+
+
+def test_each_sample_takes_its_side_and_the_other_leaks_nothing(tmp_path):
+    proto = build(
+        """(float[1, 2] x, int64[1] i) => (float[1, 2] y) {
+            h = MatMul(x, w)
+            least = ReduceMin <keepdims = 0> (h)
+            is_positive = Greater(least, zero)
+            y = If(is_positive) <
+                then_branch = a () => (float[1, 2] z) {
+                    l = Log(h) r = Sqrt(h) s = Mul(l, r) m = MatMul(s, u) g = Gather(table, i)
+                    z = Add(m, g)
+                },
+                else_branch = b () => (float[1, 2] z) { n = Neg(h) e = Exp(n) z = MatMul(e, v) }>
+        }""",
+        w=np.float32([[1, 0.1], [0.2, 1]]),
+        u=(2, 2),
+        v=(2, 2),
+        table=(3, 2),
+        zero=np.float32(0),
+    )
+    model = circlet.load(write(tmp_path, proto))
+    x, i = np.float32([[1, 2], [-1, -2], [0, 0]]), np.int64([1, 99, -99])
+    samples = [(x[n : n + 1], i[n : n + 1]) for n in range(3)]
+    expected = np.concatenate([run_onnxruntime(proto, *sample)[0] for sample in samples])
+    assert_close(circlet.Session(model).run(x, i)[0], expected)
+    for sample in samples:
+        assert_gradients_match(model, proto, *sample)
+
+
+def two_frame_sizes():
+    """As in Silero's detector, one side fits fewer lengths than the other."""
+    return build(
+        f"""(float[1, T] x, int64 rate) => (float[1, 2] y) {{
+            is_high = Equal(rate, high)
+            y = If(is_high) <
+                then_branch = a () => (float[1, 2] z) <{literal("w", 4, 2)}> {{
+                    frames = Reshape(x, fours) p = MatMul(frames, w) z = ReduceMean <axes = [0]> (p)
+                }},
+                else_branch = b () => (float[1, 2] z) <{literal("v", 32, 2)}> {{
+                    z = MatMul(x, v)
+                }}>
+        }}""",
+        high=HIGH,
+        fours=np.int64([-1, 4]),
+    )
+
+
+def test_a_side_that_does_not_fit_stops_only_the_data_that_takes_it(tmp_path):
+    proto, x = two_frame_sizes(), normal(1, 12)
+    model = circlet.load(path := write(tmp_path, proto))
+    assert set(model.parameters) == {"w", "v"}
+    assert_runs_alike(model, proto, x, HIGH)
+    assert_runs_alike(model, proto, normal(1, 32), LOW)
+    assert trained_and_saved(model, path, [x, HIGH]) == {"w"}
+    problem = "the value of 'rate' makes If 'y' take its second side, which cannot run"
+    with pytest.raises(circlet.DataError, match=problem):
+        circlet.Session(model).run(x, LOW)
+    with pytest.raises(circlet.DataError, match=problem):
+        circlet.Trainer(model, loss="mse").step([x, LOW], normal(1, 2))
+
+
+def test_sides_of_different_shapes_are_refused(tmp_path):
+    proto = build(
+        """(float[2, 4] x, bool c) => (float[A, B] y) {
+            y = If(c) <then_branch = a () => (float[2, 4] z) { z = Neg(x) },
+                       else_branch = b () => (float[4, 2] z) { z = Transpose(x) }>
+        }"""
+    )
+    with pytest.raises(circlet.UnsupportedError, match=r"\(2, 4\) and float32 \(4, 2\)"):
+        circlet.Session(circlet.load(write(tmp_path, proto)))
+
+
+def test_inner_weights_may_lie_in_a_data_file(tmp_path):
+    proto, x, path = by_rate(), normal(2, 4), tmp_path / "model.onnx"
+    for tensor in circlet.formats.onnx.protos.inner_weights(proto.graph).values():
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor), tensor.name)
+        )
+    onnx.save(proto, path, save_as_external_data=True, size_threshold=0, location="weights")
+    assert trained_and_saved(circlet.load(path), path, [x, LOW]) == {"w#2", "b#2"}
+
+
+def test_a_side_that_does_not_fit_still_stops_a_converted_model(tmp_path):
+    proto, x = two_frame_sizes(), normal(1, 12)
+    model = circlet.with_input_shapes(circlet.load(write(tmp_path, proto)), {"x": x.shape})
+    circlet.save(model, path := tmp_path / "model.tflite")
+    assert_runs_alike(converted := circlet.load(path), proto, x, HIGH)
+    with pytest.raises(circlet.DataError, match="index outside"):
+        circlet.Session(converted).run(x, LOW)

@@ -1,0 +1,169 @@
+"""Decoders with a cache of keys and values, and other sizes that depend on each other."""
+
+import numpy as np
+import onnx
+import pytest
+
+import circlet
+from support.onnx_flow import assert_runs_alike, literal
+from support.onnx_models import build, normal, run_onnxruntime, write
+from support.oracles import assert_close
+
+
+def attention(keys, y="y", present="present", weights=("q", "k")):
+    return f"""
+        e = Gather(table, ids) queries = MatMul(e, {weights[0]}) new = MatMul(e, {weights[1]})
+        {present} = {keys}
+        turned = Transpose <perm = [0, 2, 1]> ({present})
+        scores = MatMul(queries, turned)
+        row = Unsqueeze(attention_mask, second) real = Cast <to = 1> (row) penalty = Log(real)
+        masked = Add(scores, penalty) p = Softmax(masked) {y} = MatMul(p, {present})"""
+
+
+def with_symbols(proto, **symbols):
+    for value in (*proto.graph.input, *proto.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in symbols:
+                dim.dim_param = symbols[dim.dim_param]
+    return proto
+
+
+def decoder(length="S", total="T", past="past"):
+    proto = build(
+        f"""(int64[N, {length}] ids, float[N, P, 4] {past}, int64[N, T] attention_mask)
+            => (float[N, {length}, 4] y, float[N, T, 4] present) {{
+            {attention(f"Concat <axis = 1> ({past}, new)")}
+        }}""",
+        table=(9, 4),
+        q=(4, 4),
+        k=(4, 4),
+        second=np.int64([1]),
+    )
+    return with_symbols(proto, T=total)
+
+
+def merged(with_cache="", without=""):
+    """As Optimum joins the two decoders. Each side may hold weights of its own."""
+    outputs = "(float[N, S, 4] z, float[N, T, 4] all)"
+    shared = {} if without else {"q": (4, 4)}
+    return build(
+        f"""(int64[N, S] ids, float[N, P, 4] past, int64[N, T] attention_mask,
+             bool[1] use_cache_branch) => (float[N, S, 4] y, float[N, T, 4] present) {{
+            y, present = If(use_cache_branch) <
+                then_branch = a () => {outputs} {with_cache} {{
+                    {attention("Concat <axis = 1> (past, new)", "z", "all")}
+                }},
+                else_branch = b () => {outputs} {without} {{
+                    {attention("Identity(new)", "z", "all")}
+                }}>
+        }}""",
+        table=(9, 4),
+        k=(4, 4),
+        second=np.int64([1]),
+        **shared,
+    )
+
+
+def feed(new, past):
+    mask = np.ones((2, past + new), np.int64)
+    mask[1, 1:2] = 0
+    return np.arange(2 * new).reshape(2, new) % 9, normal(2, past, 4), mask
+
+
+def trained(model, new=3):
+    ids, _, mask = feed(new, 0)
+    trainer = circlet.Trainer(model, loss="mse", optimizer=circlet.Adam(0.05), threads=1)
+    losses = [trainer.step([ids, mask], np.ones((2, new, 4), np.float32)) for _ in range(3)]
+    assert losses[-1] < losses[0]
+    return trainer.model
+
+
+@pytest.mark.parametrize(
+    ("length", "total"), [("S", "T"), ("S", "P + S"), (1, "T"), (1, "past_sequence_length + 1")]
+)
+def test_a_decoder_runs_with_a_past_and_without(length, total, tmp_path):
+    proto, new = decoder(length, total), 3 if length == "S" else 1
+    model = circlet.load(write(tmp_path, proto))
+    assert [tensor.name for tensor in model.inputs] == ["ids", "attention_mask"]
+    ids, empty, mask = feed(new, 0)
+    expected = run_onnxruntime(proto, ids, empty, mask)
+    for ours, theirs in zip(circlet.Session(model).run(ids, mask), expected, strict=True):
+        assert_close(ours, theirs)
+    assert_runs_alike(model, proto, ids, empty, mask)
+    assert_runs_alike(model, proto, *feed(new, 4))
+
+
+def test_training_needs_no_past_and_no_target_for_the_present(tmp_path):
+    model = trained(circlet.load(write(tmp_path, decoder())))
+    circlet.save(model, path := tmp_path / "trained.onnx")
+    assert onnx.load(path).graph.input == decoder().graph.input
+    assert_runs_alike(model, path, *feed(2, 3))
+
+
+def test_training_takes_an_empty_past_but_no_other(tmp_path):
+    model, y = circlet.load(write(tmp_path, decoder())), normal(2, 3, 4)
+    ids, _, mask = feed(3, 0)
+    losses = [circlet.Trainer(model, loss="mse").step(x, y) for x in ([ids, mask], feed(3, 0))]
+    assert losses[0] == losses[1]
+    with pytest.raises(circlet.DataError, match="'past' is not empty"):
+        circlet.Trainer(model, loss="mse").step(feed(3, 2), y)
+
+
+def test_naming_the_shape_of_a_past_makes_it_an_input(tmp_path):
+    model = circlet.load(write(tmp_path, proto := decoder()))
+    shapes = {"ids": (1, 2), "past": (1, 3, 4), "attention_mask": (1, 5)}
+    fixed = circlet.with_input_shapes(model, shapes)
+    assert {tensor.name: tensor.shape for tensor in fixed.inputs} == shapes
+    assert_runs_alike(fixed, proto, *feed(2, 3))
+
+
+def test_what_is_not_called_a_past_stays_an_input(tmp_path):
+    model = circlet.load(write(tmp_path, proto := decoder(past="memory")))
+    assert [tensor.shape[1] for tensor in model.inputs] == [8, 8, 16]
+    assert_runs_alike(model, proto, *feed(2, 3))
+
+
+def test_a_formula_gives_a_size(tmp_path):
+    proto = build(
+        """(float[N, A] x, float[N, B] z) => (float[N, B] y) {
+            twice = Concat <axis = 1> (x, x) y = Add(twice, z)
+        }"""
+    )
+    model = circlet.load(write(tmp_path, with_symbols(proto, B="2*A")))
+    assert [tensor.shape for tensor in model.inputs] == [(1, 8), (1, 16)]
+
+
+def test_no_size_is_tried_that_makes_a_huge_table(tmp_path, monkeypatch):
+    proto = build(
+        """(float[N, T] x) => (float[N, 7] y) {
+            shape = Shape(x) length = Gather(shape, one) r = Range(zero, length, one)
+            column = Unsqueeze(r, second) square = Mul(column, r) wrapped = Mod(square, one)
+            picked = Gather <axis = 1> (x, wrapped) y = MatMul(picked, w)
+        }""",
+        zero=np.int64(0),
+        one=np.int64(1),
+        second=np.int64([1]),
+        w=(7, 7),
+    )
+    monkeypatch.setattr(circlet.support.limits, "machine_bytes", lambda: 1 << 27)
+    with pytest.raises(circlet.ModelError, match="none of those tried fits"):
+        circlet.load(write(tmp_path, proto))
+
+
+@pytest.mark.parametrize("own", ["", f"<{literal('q', 4, 4)}>"], ids=["shared", "repeated"])
+def test_both_sides_of_a_merged_decoder_learn(own, tmp_path):
+    model = trained(circlet.load(write(tmp_path, merged(own, own))))
+    circlet.save(model, path := tmp_path / "trained.onnx")
+    ids, _, mask = feed(3, 0)
+    first = (ids, normal(2, 1, 4), mask, np.array([False]))
+    assert_runs_alike(model, path, *first)
+    assert_runs_alike(model, path, *feed(2, 3), np.array([True]))
+    with_cache = run_onnxruntime(path, *feed(3, 0), np.array([True]))
+    assert_close(with_cache[0], run_onnxruntime(path, *first)[0])
+
+
+def test_a_merged_decoder_is_not_saved_with_one_side_untrained(tmp_path):
+    sides = (f"<{literal('q', 4, 4, seed=seed)}>" for seed in (1, 2))
+    model = circlet.load(write(tmp_path, merged(*sides)))
+    with pytest.raises(circlet.UnsupportedError, match="only the side with a cache reads 'q'"):
+        circlet.save(model, tmp_path / "trained.onnx")
