@@ -14,7 +14,7 @@ from circlet.analysis.axes import rearranged_input
 from circlet.analysis.layers import Layer, find_layers
 from circlet.analysis.obstacles import describe_obstacles, find_obstacles
 from circlet.analysis.state import state_outputs, with_outputs
-from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, is_byte
+from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, has_grid
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import holds_reals
 from circlet.ops import COMPOSITES, traits_of
@@ -28,7 +28,7 @@ MAY_HOLD_WEIGHTS = "may_hold_weights"
 
 
 def is_real(tensor: Tensor) -> bool:
-    return tensor.dtype == FLOAT32 or is_byte(tensor)
+    return tensor.dtype == FLOAT32 or has_grid(tensor)
 
 
 def _values_read(node: Node) -> list[Tensor]:
