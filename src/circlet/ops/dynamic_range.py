@@ -47,7 +47,7 @@ class RoundToOwnRange(Primitive):
         return g.reshape(g.mul(steps, scale), shape)
 
 
-@composite("DYNAMIC_QUANTIZE", stays_float="it is a conversion itself")
+@composite("DYNAMIC_QUANTIZE", ignores_order=True, stays_float="it is a conversion itself")
 def dynamic_quantize(g: Builder, x: Tensor) -> Tensor:
     """Float32 values, rounded to 256 steps over the tensor's own range. The gradient passes
     straight through. See [dynamic quantization](onnx.md#dynamic-quantization)."""

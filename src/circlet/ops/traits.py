@@ -64,6 +64,8 @@ class Traits:
     movement: Movement | None = None
     """How it moves data, if it computes nothing."""
     is_elementwise: bool = False
+    ignores_order: bool = False
+    """It is elementwise but for statistics of the whole tensor, which no transpose changes."""
     reduces: bool = False
     """It combines the values along the axes that an input names."""
     pools: bool = False

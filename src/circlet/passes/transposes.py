@@ -31,7 +31,8 @@ def data_positions(node: Node) -> Sequence[int]:
     traits = traits_of(node.op)
     if traits.axis_inputs or traits.per_axis_inputs:
         return [traits.data_input]
-    return range(len(node.inputs) if traits.is_elementwise or node.op == "CONCATENATION" else 0)
+    takes_any_order = traits.is_elementwise or traits.ignores_order
+    return range(len(node.inputs) if takes_any_order or node.op == "CONCATENATION" else 0)
 
 
 def working_rank(e: Editor, node: Node) -> int | None:

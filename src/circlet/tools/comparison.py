@@ -84,6 +84,12 @@ class Comparison:
         )
 
 
+def _without_dynamic_rounding(graph: Graph) -> Graph:
+    """As Circle and TFLite files hold it. DEQUANTIZE leaves float32 as it is."""
+    nodes = (replace(n, op="DEQUANTIZE") if n.op == "DYNAMIC_QUANTIZE" else n for n in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
+
+
 class _Runner:
     """A graph compiled for one set of input shapes, with its logits as further outputs."""
 
@@ -93,7 +99,7 @@ class _Runner:
         if not graph.inputs:
             raise UnsupportedError("it has no inputs")
         # Another format's way of rounding is no fault of a rewrite.
-        graph, self.logits = with_logits(with_litert_rounding(graph))
+        graph, self.logits = with_logits(with_litert_rounding(_without_dynamic_rounding(graph)))
         pairs = zip(graph.inputs, shapes, strict=True)
         self.graph = expand(graph, {t: replace(t, shape=s, unknown_axes=()) for t, s in pairs})
         for tensor in (*self.graph.inputs, *self.graph.outputs):

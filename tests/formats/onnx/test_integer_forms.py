@@ -178,7 +178,7 @@ def test_checkpoints_skeletons_and_conversion(form, tmp_path):
     bound = saved(circlet.load(skeleton, weights), tmp_path)
     np.testing.assert_array_equal(one_by_one(bound, X), expected)
 
-    circlet.save(first.model, tmp_path / "model.tflite")
+    circlet.save(circlet.optimize(first.model), tmp_path / "model.tflite")
     (in_litert,) = run_litert(tmp_path / "model.tflite", [X[:1]])
     assert np.abs(in_litert - expected[:1]).max() <= SOME_STEPS * np.abs(expected).max()
 
