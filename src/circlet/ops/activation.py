@@ -8,7 +8,7 @@ import numpy as np
 from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
 from circlet.kernels import KernelCall, Operands, pieces
 from circlet.ops.builder import Builder
-from circlet.ops.elementwise import define, times
+from circlet.ops.elementwise import GradientRule, define, times
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive
 from circlet.ops.traits import NONNEGATIVE, Traits
 from circlet.ops.unary import erf
@@ -36,12 +36,8 @@ def _clamp_gradient(g: Builder, node: Node, dy: Tensor) -> Tensor:
     return g.emit("pass_between", dy, node.output, **node.attrs)
 
 
-def _tanh_gradient(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return g.mul(dy, g.affine(g.mul(node.output, node.output), -1, 1))
-
-
-def _logistic_gradient(g: Builder, node: Node, dy: Tensor) -> Tensor:
-    return g.mul(dy, g.mul(node.output, g.affine(node.output, -1, 1)))
+def _from_output(slope: str) -> GradientRule:
+    return lambda g, node, dy: g.emit(slope, dy, node.output)
 
 
 def _elu_gradient(g: Builder, node: Node, dy: Tensor) -> Tensor:
@@ -63,11 +59,13 @@ define(
     None,
 )
 define("clamp", lambda x, alpha, beta: np.clip(x, alpha, beta), _clamp_gradient)
-define("tanh", np.tanh, _tanh_gradient)
+define("tanh", np.tanh, _from_output("tanh_gradient"))
+define("tanh_gradient", lambda dy, y: dy * (1 - y * y))
+define("logistic_gradient", lambda dy, y: dy * y * (1 - y))
 define(
     "logistic",
     lambda x: np.exp(-np.logaddexp(0, -x)),
-    _logistic_gradient,
+    _from_output("logistic_gradient"),
     traits=Traits(is_elementwise=True, squashes=True),
 )
 define("softplus", lambda x: np.logaddexp(0, x), times("logistic"))

@@ -107,6 +107,8 @@ CIRCLET_INLINE vec apply(const int function, vec a, vec b, vec alpha, vec beta) 
         FUNCTION(FLOOR, round_down(a));
         FUNCTION(ROUND, v_round(a));
         FUNCTION(ROUND_TO_HALF, round_to_half(a));
+        FUNCTION(TANH_GRADIENT, v_mul(a, v_sub(v_splat(1.0f), v_mul(b, b))));
+        FUNCTION(LOGISTIC_GRADIENT, v_mul(a, v_mul(b, v_sub(v_splat(1.0f), b))));
         FUNCTION(EXP, v_exp(a));
         FUNCTION(LOG, v_log(a));
         FUNCTION(TANH, v_tanh(a));

@@ -18,6 +18,11 @@ CIRCLET_INLINE void map_units(const circlet_map *p, void *const *operands, int32
         const float *b = (const float *)operands[CIRCLET_MAP_B] + row.b;
         float *out = (float *)operands[CIRCLET_MAP_OUT] + row.c;
         int32_t at = piece * CIRCLET_PIECE, stop = min_int(at + CIRCLET_PIECE, inner.size);
+        if (LANES > 1 && inner.a && inner.b) { /* whole vectors need no masks */
+            for (; at + LANES <= stop; at += LANES) {
+                v_store(out + at, apply(function, v_load(a + at), v_load(b + at), alpha, beta));
+            }
+        }
         for (; at < stop; at += LANES) {
             int count = min_int(LANES, stop - at);
             vec left = load_or_splat(a, at, inner.a, count);
@@ -45,6 +50,10 @@ CIRCLET_KERNEL(map) {
         SPECIALIZE(CIRCLET_PASS_BETWEEN);
         SPECIALIZE(CIRCLET_AFFINE);
         SPECIALIZE(CIRCLET_CLAMP);
+        SPECIALIZE(CIRCLET_TANH);
+        SPECIALIZE(CIRCLET_TANH_GRADIENT);
+        SPECIALIZE(CIRCLET_LOGISTIC);
+        SPECIALIZE(CIRCLET_LOGISTIC_GRADIENT);
         SPECIALIZE(CIRCLET_GELU);
         SPECIALIZE(CIRCLET_GELU_GRADIENT);
 #endif

@@ -262,6 +262,8 @@ enum {
     CIRCLET_FLOOR,
     CIRCLET_ROUND,
     CIRCLET_ROUND_TO_HALF,
+    CIRCLET_TANH_GRADIENT, /* these two: a times the slope where the function gave b */
+    CIRCLET_LOGISTIC_GRADIENT,
     CIRCLET_EXP, /* from here on they are costly */
     CIRCLET_LOG,
     CIRCLET_TANH,
