@@ -7,6 +7,7 @@ from pathlib import Path
 
 from circlet.formats.circle.schema import OPERATOR_CODES
 from circlet.ir import FLOAT32, Graph, Model, Tensor, constant
+from circlet.ir.loop import has_loops
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops import COMPOSITES, PRIMITIVES, Builder
 from circlet.ops.custom import UsersComposite
@@ -68,6 +69,8 @@ def passes_gradient(model: Model) -> bool:
     stored = [t for t in model.graph.tensors if t.is_constant and holds_reals(t)]
     widened = {tensor: constant(real_values(tensor)) for tensor in stored}
     graph = expand(model.graph, widened)
+    if has_loops(graph):
+        return True  # as its body does
     reached = {tensor for tensor in (*graph.inputs, *widened.values()) if tensor.dtype == FLOAT32}
     g = Builder(graph.nodes)
     for node in (node for node in graph.nodes if node.output.dtype == FLOAT32):
@@ -84,6 +87,7 @@ def differentiable_operators() -> set[str]:
     from support.cases import CASES
 
     found = {"QUANTIZE", "DYNAMIC_QUANTIZE"}  # straight through
+    found.add("SCAN")  # as its body does
     for case in CASES:
         if case.op not in found and passes_gradient(_only(case.op, case.model())):
             found.add(case.op)
