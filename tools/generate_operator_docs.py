@@ -1,5 +1,6 @@
 """Writes docs/operators.md from the operator registry."""
 
+import contextlib
 import inspect
 import sys
 from collections import defaultdict
@@ -13,6 +14,7 @@ from circlet.ops import COMPOSITES, PRIMITIVES, Builder
 from circlet.ops.custom import UsersComposite
 from circlet.ops.registry import Composite
 from circlet.passes.expansion import expand
+from circlet.support.errors import UnsupportedError
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "operators.md"
@@ -57,6 +59,7 @@ FAMILY_TITLES = {
     "quantized": "Narrow types",
     "reduction": "Reductions",
     "resize": "Resizing and mirroring",
+    "shortlists": "Top-k and suppression",
     "slicing": "Slices and blocks",
     "softmax": "Activations",
     "spectra": "Fourier transforms",
@@ -76,8 +79,9 @@ def passes_gradient(model: Model) -> bool:
     for node in (node for node in graph.nodes if node.output.dtype == FLOAT32):
         dy = Tensor("dy", node.output.shape)
         live = [index for index, tensor in enumerate(node.inputs) if tensor in reached]
-        if any(PRIMITIVES[node.op].gradient(g, node, index, dy) for index in live):
-            reached.add(node.output)
+        with contextlib.suppress(UnsupportedError):  # it refuses to give one
+            if any(PRIMITIVES[node.op].gradient(g, node, index, dy) for index in live):
+                reached.add(node.output)
     return not reached.isdisjoint(graph.outputs)
 
 

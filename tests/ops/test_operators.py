@@ -15,7 +15,8 @@ each_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
 def differentiable_constants(case, model):
-    return [] if case.op in ("PADV2", "RANGE") else list(real_constants(model))
+    has_only_settings = case.op in ("PADV2", "RANGE", "NON_MAX_SUPPRESSION_V5")
+    return [] if has_only_settings else list(real_constants(model))
 
 
 def real(arrays):
@@ -28,7 +29,14 @@ def cotangents_for(outputs):
 
 
 def test_every_operator_has_a_case():
-    tested_apart = {"CHECK", "QUANTIZE", "DYNAMIC_QUANTIZE", "NEXT_STATE"}
+    tested_apart = {
+        "CHECK",
+        "QUANTIZE",
+        "DYNAMIC_QUANTIZE",
+        "NEXT_STATE",
+        "SCAN",
+        "ONNX_NON_MAX_SUPPRESSION",
+    }
     assert {case.op for case in CASES} == set(COMPOSITES) - tested_apart
 
 

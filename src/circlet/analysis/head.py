@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from circlet.analysis.axes import after_reshape, axis_after
-from circlet.analysis.label_tables import label_lookups
 from circlet.analysis.tail import without_tail
 from circlet.ir import Graph, Model, Node, Shape, Tensor
 from circlet.ir.tensor import is_made_by_importer, is_stored
@@ -65,17 +64,20 @@ def find_head(model: Model, graph: Graph) -> Head:
     return head
 
 
-def through_tail(model: Model, graph: Graph, classes: int, rewrites_labels: bool = False) -> Head:
-    """The head, with the tail's tensors that count the classes too, if that can take `classes`."""
+def through_tail(model: Model, graph: Graph, classes: int, labels: Iterable[Tensor] = ()) -> Head:
+    """The head, with the tail's tensors that count the classes too, if that can take `classes`.
+
+    `labels` are the results of the look-ups whose lists the caller rewrites.
+    """
     head, network = find_head(model, graph), set(without_tail(graph).nodes)
-    axes, lookups = dict(head.axes), label_lookups(graph)
+    axes, lookups = dict(head.axes), set(replace(graph, outputs=tuple(labels)).pruned().nodes)
     after = _values_after(graph, head.layer.outputs)
     for node in graph.pruned().nodes:
         if node in network or after.isdisjoint(node.outputs):
             continue
         scores = [tensor for tensor in node.operands if tensor in axes]
         if not scores:  # the classes are chosen by now
-            fits = rewrites_labels if node in lookups else _passes_choice_on(node)
+            fits = node in lookups or _passes_choice_on(node)
         elif _chooses_class(node, axes[scores[0]]):
             fits = classes >= max(2, node.output.shape[-1] if len(node.outputs) > 1 else 0)
         else:

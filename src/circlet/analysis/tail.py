@@ -181,8 +181,10 @@ class _Search:
 
     def _may_be_layer(self, node: Node) -> bool:
         tables = [t for t in node.operands if t.is_constant and holds_reals(t) and t.size > 1]
-        data = [tensor for tensor in node.operands if tensor in self.varying]
-        return len(data) == 1 and bool(tables or node.attrs.get(MAY_HOLD_WEIGHTS))
+        if any(name.endswith("subgraph_index") for name in node.attrs):
+            return True  # a loop or a branch, with weights of its own
+        data = self.varying.intersection(self.learned, node.operands)
+        return len(data) <= 1 and bool(tables or node.attrs.get(MAY_HOLD_WEIGHTS))
 
 
 _Cut = tuple[Graph | None, str | None]

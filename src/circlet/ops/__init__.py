@@ -24,6 +24,7 @@ from circlet.ops import (
     recurrent,  # noqa: F401
     reduction,  # noqa: F401
     resize,  # noqa: F401
+    shortlists,  # noqa: F401
     slicing,  # noqa: F401
     softmax,  # noqa: F401
     spectra,  # noqa: F401

@@ -6,9 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from circlet.analysis.head import Head, find_head
+from circlet.analysis.head import Head, through_tail
 from circlet.analysis.layers import with_graph
 from circlet.analysis.logits import class_axes
+from circlet.analysis.tail import without_tail
 from circlet.ir import (
     FLOAT32,
     INT8,
@@ -62,19 +63,20 @@ def _with_card(
     source = new.source
     if source and old.source:
         how = "added" if old.source.new_head == "added" else how
-        source = replace(source, card=old.source.card, new_head=how)
+        gives_labels = old.source.gives_labels and how == "replaced"
+        source = replace(source, card=old.source.card, new_head=how, gives_labels=gives_labels)
     return replace(new, card=old.card.with_class_names(names), source=source)
 
 
 def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
-    expand(model.graph)  # so that a model that cannot train says so first
+    expand(without_tail(model.graph))  # so that a model that cannot train says so first
     if _is_onnx(model) and not model.restructured:
         from circlet.formats.onnx.head import HeadEditor
 
         editor = HeadEditor(model)
-        head = find_head(model, editor.graph)
+        head = through_tail(model, editor.graph, classes, editor.labels)
         return editor.resized(head, classes, _starting_values(head, classes, keep), keep)
-    head = find_head(model, model.graph)
+    head = through_tail(model, model.graph, classes)
     starts = _starting_values(head, classes, keep)
     return with_graph(model, _resized_graph(model.graph, head, classes, starts, keep))
 

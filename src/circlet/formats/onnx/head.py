@@ -7,8 +7,10 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from circlet.analysis.head import ClassConstant, Head
+from circlet.analysis.tail import without_tail
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import document_from
+from circlet.formats.onnx.labels import label_lists, write_labels
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, steps_of
 from circlet.formats.onnx.reader import import_with_placeholders, model_from
 from circlet.formats.onnx.writer import trained_parts
@@ -42,6 +44,9 @@ class HeadEditor:
         self._import = import_with_placeholders(self._document)
         self.graph = self._import.graph
         """The translation in which to find the head. Its tensors lead back to the file's values."""
+        found = (self._import.values.get(each.output) for each in label_lists(self._graph))
+        self.labels = list(filter(None, found))
+        """The tensors in it that lists of labels give."""
 
     def _shape(self, name: str) -> Shape:
         return self._import.values[name].shape
@@ -153,8 +158,13 @@ class HeadEditor:
 
         # Each new constant goes straight to its reader, in the layout that the reader takes.
         changes: list[tuple[_Slot, str, Array]] = []
+        attributes = protos.all_weight_attributes(self._graph)
         for constant in head.constants:
-            if constant.role != "filler":
+            if attribute := attributes.get(constant.weight.name):  # a row for each class
+                new = [starts[constant.role]] * (len(attribute.floats) // head.classes * classes)
+                kept_values = list(attribute.floats) if keep else []
+                attribute.floats[:] = kept_values + new[len(kept_values) :]
+            elif constant.role != "filler":
                 slot = self._slot(constant)
                 values = self._new_values(slot, classes, starts[constant.role], keep)
                 changes.append((slot, constant.weight.name, values))
@@ -184,17 +194,18 @@ class HeadEditor:
             if protos.is_standard(node, "Resize") and node.output[0] in axes:
                 self._restate_sizes(node, axes[node.output[0]], classes)
         self._redeclare(axes, classes)
-        return self._imported_again(axes[self._graph.output[0].name], classes)
+        write_labels(self._proto, head.classes, [str(index) for index in range(classes)])
+        return self._imported_again(head.axes[without_tail(self.graph).outputs[0]], classes)
 
     def _imported_again(self, axis: int, classes: int) -> Model:
-        expected = list(self._model.outputs[0].shape)
+        expected = list(without_tail(self._model.graph).outputs[0].shape)
         expected[axis] = classes
         self._document.spelling.fold(self._proto, self._apart)
         try:
             model = model_from(
                 self._proto, self._apart, self._model.label, companions_of(self._model)
             )
-            shape = model.outputs[0].shape
+            shape = without_tail(model.graph).outputs[0].shape
             require(list(shape) == expected, f"they give the shape {shape}")
         except ModelError as error:
             raise UnsupportedError(f"the nodes after the head need its old size: {error}") from None

@@ -11,10 +11,11 @@ import onnx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
 from circlet.analysis.obstacles import describe_obstacles
-from circlet.formats.onnx import caches, protos
+from circlet.formats.onnx import caches, labels, protos
 from circlet.formats.onnx.control import ControlFlow
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
+from circlet.formats.onnx.filled_rows import with_marked_rows
 from circlet.formats.onnx.integer.forms import DYNAMIC, why_it_cannot_run
 from circlet.formats.onnx.operators import TRANSLATIONS
 from circlet.formats.onnx.operators.reduction import is_neutral
@@ -22,6 +23,7 @@ from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nod
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
 from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
+from circlet.formats.onnx.untranslated import may_be_tail, notes_on
 from circlet.ir import FLOAT16, Graph, Quantization, Tensor
 from circlet.ops import COMPOSITES
 from circlet.ops.registry import require
@@ -200,6 +202,11 @@ class Importer:
         """By their names in the file."""
         names = [*self.values, *(name for node in proto.graph.node for name in node.output)]
         self.emitter = Emitter(inputs, names)
+        self._texts = labels.text_values(proto.graph)
+        for name, count in labels.text_tables(proto.graph).items():
+            self.values[name] = self.emitter.constant(range(count), "int64")
+        self._shapeless: set[str] = set()
+        """Values of a tail whose sizes the data decides. Nothing that reads them is translated."""
         self.control = ControlFlow(self.emitter)
         self._qdq = QdqTranslator(self.emitter, document, moved_scales or {})
         nodes = [node for node in self._needed_nodes() if node.output[0] not in stored]
@@ -236,6 +243,9 @@ class Importer:
         self.emitter.label = next(filter(None, node.output))
         older = len(self.emitter.nodes)
         try:
+            if not self._shapeless.isdisjoint(protos.names_read(node)):
+                self._add_opaque(node, f"{full_name(node)} (the data decides its input's shape)")
+                return
             self._run([node], self.values, self._opsets, depth=0)
         except UnsupportedError as error:
             self.obstacles.append(self._obstacle(node, str(error)))
@@ -290,6 +300,8 @@ class Importer:
         opsets: Opsets,
         depth: int,
     ) -> Sequence[Tensor | None]:
+        if protos.is_standard(node, "Cast") and node.output[0] in self._texts:
+            return inputs
         if reason := why_it_cannot_run(node):
             raise UnsupportedError(reason)
         if is_qdq(node) or protos.is_standard(node, DYNAMIC):
@@ -446,17 +458,22 @@ class Importer:
         if is_qdq(node) and node.input[0] in self.values:
             found = {node.output[0]: self._qdq.opaque_output(node, self.values[node.input[0]])}
         outputs = {name: tensor for name, tensor in found.items() if tensor}
-        if len(outputs) < len(found):
+        is_shapeless = len(outputs) < len(found)
+        if is_shapeless and not may_be_tail(self._proto.graph, node):
             return False
+        for name in found.keys() - outputs.keys():
+            self._shapeless.add(name)
+        outputs = {name: outputs.get(name) or Tensor(name, ()) for name in found}
         inputs = [self.values[name] for name in protos.names_read(node) if name in self.values]
         self.emitter.opaque(f"ONNX:{obstacle}", inputs, list(outputs.values()))
+        self.emitter.nodes[-1].attrs = notes_on(node, is_shapeless)
         self.values.update(outputs)
         return True
 
     def _outputs(self) -> list[Tensor]:
-        outputs = []
-        for value in self._proto.graph.output:
-            tensor = _look_up(self.values, value.name)
+        outputs, declared = [], self._proto.graph.output
+        found = with_marked_rows(self.emitter, [_look_up(self.values, v.name) for v in declared])
+        for value, tensor in zip(declared, found, strict=True):
             outputs.append(
                 tensor if tensor.name == value.name else self.emitter.alias(tensor, value.name)
             )

@@ -25,6 +25,8 @@ ENCODERS = {
 
 class LabelList(NamedTuple):
     holder: AttributeProto | TensorProto
+    output: str
+    """The value that holds the labels."""
     keys: AttributeProto | None = None
     """The class of each entry, if the file lists those too."""
 
@@ -85,19 +87,23 @@ def label_lists(graph: GraphProto) -> Iterator[LabelList]:
     stored, choices = protos.stored_tensors(graph), set[str]()
     for node in graph.node:
         attributes = {each.name: each for each in node.attribute}
+        if not node.output:
+            continue
         if protos.is_standard(node, "ArgMax", "TopK"):
             choices.update(node.output[-1:])
         elif protos.is_standard(node, "Cast", *PASSING_ON) and choices.intersection(node.input[:1]):
             choices.update(node.output)
         elif _is_lookup(node) and node.input[1] in choices and _is_list(stored.get(node.input[0])):
-            yield LabelList(stored[node.input[0]])
+            yield LabelList(stored[node.input[0]], node.output[0])
         elif node.domain == ML and node.op_type in ("ZipMap", "LinearClassifier"):
             listed = (each for each in node.attribute if each.name.startswith("classlabels_"))
-            yield from (LabelList(each) for each in listed if each.ints or each.strings)
+            yield from (
+                LabelList(each, node.output[0]) for each in listed if each.ints or each.strings
+            )
         elif node.domain == ML and node.op_type in ENCODERS and choices.intersection(node.input):
             keys, values = ENCODERS[node.op_type]
             for name in attributes.keys() & values if keys in attributes else ():
-                yield LabelList(attributes[name], attributes[keys])
+                yield LabelList(attributes[name], node.output[0], attributes[keys])
 
 
 def stated_labels(graph: GraphProto, classes: int) -> tuple[str, ...] | None:

@@ -341,6 +341,24 @@ typedef struct {
     int32_t offset, rows, row_stride, count;
 } circlet_narrow_gather;
 
+/* The places of the `kept` largest in each row of `count`. */
+typedef enum { CIRCLET_TOP_K_X, CIRCLET_TOP_K_OUT } circlet_top_k_operands;
+typedef struct {
+    int32_t count, kept, reads_integers;
+} circlet_top_k;
+
+/* From boxes[batch, count, 4] and scores[batch, lists, count] to out[batch, lists, kept, 2]. */
+typedef enum {
+    CIRCLET_SUPPRESS_BOXES,
+    CIRCLET_SUPPRESS_SCORES,
+    CIRCLET_SUPPRESS_LIMITS, /* the most overlap, the least score, and a soft suppression's sigma */
+    CIRCLET_SUPPRESS_OUT
+} circlet_suppress_operands;
+typedef struct {
+    int32_t lists, count, kept;
+    int32_t keeps_least_score, drops_most_overlap; /* what happens right at a limit */
+} circlet_suppress;
+
 /* A strided copy of 32-bit words from a to c, or a fill where a is null.
  * A unit is the last two axes, or up to `band` rows of them. */
 typedef struct {

@@ -10,11 +10,13 @@ from circlet.formats.onnx.operators import (  # noqa: F401
     dense,
     elementwise,
     fused,
+    lookups,
     movement,
     recurrent,
     reduction,
     resize,
     sampling,
+    shortlists,
     spectra,
     windows,
 )

@@ -22,6 +22,7 @@
 #include "../pool.c"
 #include "../product.c"
 #include "../reduce.c"
+#include "../shortlist.c"
 #include "../simulation.c"
 #include "../softmax.c"
 #include "../update.c"
@@ -75,6 +76,8 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(scatter),
     ENTRY(sgd),
     ENTRY(softmax),
+    ENTRY(suppress),
+    ENTRY(top_k),
     ENTRY(widen_ranges),
     ENTRY(winograd_join),
     ENTRY(winograd_split),

@@ -1,0 +1,113 @@
+/* Keeping the best few of many candidates: by their scores alone, or without overlapping boxes. */
+#include "loops.h"
+
+typedef struct {
+    const float *reals;
+    const int32_t *integers;
+} ranked_row;
+
+/* Of equal values the earlier wins, and a NaN loses to any number. */
+static int ranks_lower(const ranked_row row, int32_t i, int32_t j) {
+    if (row.integers)
+        return row.integers[i] == row.integers[j] ? i > j : row.integers[i] < row.integers[j];
+    const float a = row.reals[i], b = row.reals[j];
+    if (a < b || a > b) return a < b;
+    return (a != a) == (b != b) ? i > j : a != a;
+}
+
+/* The heap has its lowest at the top. `entry` takes the place of the one at `place`. */
+static void sift_down(const ranked_row row, int32_t *heap, int32_t size, int32_t place,
+                      int32_t entry) {
+    while (place < size / 2) {
+        int32_t child = 2 * place + 1;
+        if (child + 1 < size && ranks_lower(row, heap[child + 1], heap[child])) child++;
+        if (!ranks_lower(row, heap[child], entry)) break;
+        heap[place] = heap[child];
+        place = child;
+    }
+    heap[place] = entry;
+}
+
+/* A unit is a row. */
+CIRCLET_KERNEL(top_k) {
+    const circlet_top_k *p = (const circlet_top_k *)params;
+    const int32_t kept = p->kept;
+    (void)scratch;
+    for (ptrdiff_t unit = begin; unit < end; unit++) {
+        int32_t *heap = (int32_t *)operands[CIRCLET_TOP_K_OUT] + unit * kept;
+        ranked_row row = {NULL, NULL};
+        if (p->reads_integers) {
+            row.integers = (const int32_t *)operands[CIRCLET_TOP_K_X] + unit * p->count;
+        } else {
+            row.reals = (const float *)operands[CIRCLET_TOP_K_X] + unit * p->count;
+        }
+        for (int32_t i = kept - 1; i >= 0; i--) sift_down(row, heap, kept, i, i);
+        for (int32_t i = kept; i < p->count; i++) {
+            if (ranks_lower(row, heap[0], i)) sift_down(row, heap, kept, 0, i);
+        }
+        for (int32_t size = kept - 1; size > 0; size--) {
+            const int32_t lowest = heap[0];
+            sift_down(row, heap, size, 0, heap[size]);
+            heap[size] = lowest;
+        }
+    }
+}
+
+static float lesser(float a, float b) { return a < b ? a : b; }
+static float greater(float a, float b) { return a > b ? a : b; }
+
+/* The intersection over the union. A box is two opposite corners, in either order. */
+static float overlap_of(const float *a, const float *b) {
+    float area_a = 1, area_b = 1, shared = 1;
+    for (int axis = 0; axis < 2; axis++) {
+        const float low_a = lesser(a[axis], a[axis + 2]), high_a = greater(a[axis], a[axis + 2]);
+        const float low_b = lesser(b[axis], b[axis + 2]), high_b = greater(b[axis], b[axis + 2]);
+        area_a *= high_a - low_a;
+        area_b *= high_b - low_b;
+        shared *= greater(lesser(high_a, high_b) - greater(low_a, low_b), 0);
+    }
+    return shared > 0 ? shared / (area_a + area_b - shared) : 0;
+}
+
+/* A unit is one list of scores. The scratch holds the candidates that are left, in their order. */
+CIRCLET_KERNEL(suppress) {
+    const circlet_suppress *p = (const circlet_suppress *)params;
+    const float *limits = (const float *)operands[CIRCLET_SUPPRESS_LIMITS];
+    const float most_overlap = limits[0], least_score = limits[1], sigma = limits[2];
+    float *places = scratch, *left = scratch + p->count;
+    for (ptrdiff_t unit = begin; unit < end; unit++) {
+        const float *boxes =
+            (const float *)operands[CIRCLET_SUPPRESS_BOXES] + unit / p->lists * p->count * 4;
+        const float *scores = (const float *)operands[CIRCLET_SUPPRESS_SCORES] + unit * p->count;
+        float *out = (float *)operands[CIRCLET_SUPPRESS_OUT] + unit * p->kept * 2;
+        int32_t count = 0;
+        for (int32_t i = 0; i < p->count; i++) {
+            if (scores[i] > least_score || (p->keeps_least_score && scores[i] == least_score)) {
+                places[count] = (float)i;
+                left[count++] = scores[i];
+            }
+        }
+        for (int32_t k = 0; k < p->kept; k++, out += 2) {
+            int32_t best = 0, staying = 0;
+            for (int32_t i = 1; i < count; i++) best = left[i] > left[best] ? i : best;
+            out[0] = count ? places[best] : -1;
+            out[1] = count ? left[best] : 0;
+            for (int32_t i = 0; i < count; i++) {
+                const float overlap =
+                    overlap_of(boxes + (ptrdiff_t)out[0] * 4, boxes + (ptrdiff_t)places[i] * 4);
+                float score = left[i];
+                if (i == best || overlap > most_overlap) continue;
+                if (p->drops_most_overlap && overlap == most_overlap) continue;
+                if (sigma > 0 && overlap > 0) {
+                    float factor;
+                    v_store_n(&factor, v_exp(v_splat(-0.5f / sigma * overlap * overlap)), 1);
+                    score *= factor;
+                    if (score <= least_score) continue;
+                }
+                places[staying] = places[i];
+                left[staying++] = score;
+            }
+            count = staying;
+        }
+    }
+}
