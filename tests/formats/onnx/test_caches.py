@@ -167,3 +167,19 @@ def test_a_merged_decoder_is_not_saved_with_one_side_untrained(tmp_path):
     model = circlet.load(write(tmp_path, merged(*sides)))
     with pytest.raises(circlet.UnsupportedError, match="only the side with a cache reads 'q'"):
         circlet.save(model, tmp_path / "trained.onnx")
+
+
+def test_a_state_has_the_batch_of_the_data_under_any_name(tmp_path):
+    proto = build(
+        """(float[A, 3] x, float[1, B, 2] state) => (float[C, 2] y, float[1, D, 2] state_out) {
+            steps = Unsqueeze(x, first)
+            all, state_out = GRU <hidden_size = 2> (steps, w, r, "", "", state)
+            y = Squeeze(state_out, first)
+        }""",
+        first=np.int64([0]),
+        w=(1, 6, 3),
+        r=(1, 6, 2),
+    )
+    model = circlet.load(write(tmp_path, proto))
+    assert model.inputs[0].shape[0] == model.inputs[1].shape[1]
+    assert_runs_alike(model, proto, normal(3, 3), normal(1, 3, 2))

@@ -161,7 +161,7 @@ def _end_alike(t: Tracer, first: Node, second: Node) -> bool:
     traits = traits_of(first.op)
     if first.op != second.op or len(first.inputs) != len(second.inputs):
         return False
-    if not (traits.squashes or traits.is_softmax or traits.changes_layout):
+    if not (traits.squashes or traits.is_softmax or traits.changes_layout or traits.reduces):
         return False
     if first.attrs != second.attrs or first.operands[0].shape != second.operands[0].shape:
         return False

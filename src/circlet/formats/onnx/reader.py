@@ -4,6 +4,7 @@ The graph is imported with that axis at a prime size that no other axis is a mul
 the prime then divides a size, the samples lie along that axis.
 """
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -291,6 +292,23 @@ class _Signature:
             "tried fits; give them fixed values in the file)"
         )
 
+    def tied_to_batch(self, single: Importer, sizes: Mapping[str, int]) -> Importer | None:
+        """The import for a batch that a recurrent state shares under another name, or under none.
+
+        One sample was then spread over the state's placeholder, and the first output shows it.
+        """
+        others = {each[1] for each in self._dimensions if each[1:] and isinstance(each[0], int)}
+        hidden = {sizes[each] for each in others - self.leading if isinstance(each, str)}
+        if len(hidden) != 1 or single.graph.outputs[0].shape[:1] != tuple(hidden):
+            return None
+        (batch,) = hidden
+        try:
+            self.imported({**sizes, **dict.fromkeys(self.leading, batch + 1)})
+        except ModelError:
+            with contextlib.suppress(ModelError):
+                return self.imported({**sizes, **dict.fromkeys(self.leading, batch)})
+        return None
+
     def is_batched(self, single: Importer, sizes: Mapping[str, int]) -> bool:
         """Whether the leading symbols count independent samples."""
         if single.obstacles:
@@ -328,6 +346,8 @@ def import_with_placeholders(document: Document, with_past: bool = False) -> Imp
         raise
     except ModelError:
         return _import_whole(signature)
+    if tied := signature.tied_to_batch(single, sizes):
+        return tied
     return single if signature.is_batched(single, sizes) else _import_whole(signature)
 
 
