@@ -144,3 +144,23 @@ def test_a_side_that_does_not_fit_still_stops_a_converted_model(tmp_path):
     assert_runs_alike(converted := circlet.load(path), proto, x, HIGH)
     with pytest.raises(circlet.DataError, match="index outside"):
         circlet.Session(converted).run(x, LOW)
+
+
+def test_a_recording_passes_a_side_that_alone_fits(tmp_path):
+    proto = build(
+        """(float[1, 4] x, float[1, 4] state, int64 rate)
+            => (float[1, 4] y, float[1, 4] state_out) {
+            is_high = Equal(rate, high)
+            state_out = If(is_high) <
+                then_branch = a () => (float[1, 4] z) { p = MatMul(x, w) z = Add(p, state) },
+                else_branch = b () => (float[1, 4] z) { z = Reshape(x, three) }>
+            y = Tanh(state_out)
+        }""",
+        high=HIGH,
+        three=np.int64([3]),
+        w=(4, 4),
+    )
+    model, x = circlet.load(write(tmp_path, proto)), normal(3, 5, 4)
+    expected = np.tanh(np.cumsum(np.float64(x) @ model.parameters["w"].data, 1))
+    loss = circlet.Trainer(model, loss="mse", threads=1).step({"x": x, "rate": HIGH}, 0 * x)
+    assert_close(loss, np.square(expected).mean())

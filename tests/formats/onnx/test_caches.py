@@ -183,3 +183,27 @@ def test_a_state_has_the_batch_of_the_data_under_any_name(tmp_path):
     model = circlet.load(write(tmp_path, proto))
     assert model.inputs[0].shape[0] == model.inputs[1].shape[1]
     assert_runs_alike(model, proto, normal(3, 3), normal(1, 3, 2))
+
+
+@pytest.mark.parametrize("is_projected", [False, True])
+def test_fused_attention_takes_a_past(is_projected, tmp_path):
+    options = "<num_heads = 2, unidirectional = 1>"
+    if is_projected:
+        pasts = [normal(2, 2, 3, 2, seed=seed) for seed in (1, 2)]
+        text = f"""(float[N, S, 4] x, float[N, 2, P, 2] past_k, float[N, 2, P, 2] past_v)
+            => (float[N, S, 4] y, float[N, 2, T, 2] k, float[N, 2, T, 2] v) {{
+            q = MatMul(x, u)
+            y, k, v = com.microsoft.MultiHeadAttention {options}
+                (q, x, x, b, "", "", past_k, past_v)
+        }}"""
+    else:
+        pasts = [normal(2, 1, 2, 3, 2)]
+        text = f"""(float[N, S, 4] x, float[2, N, 2, P, 2] past)
+            => (float[N, S, 4] y, float[2, N, 2, T, 2] present) {{
+            y, present = com.microsoft.Attention {options} (x, w, b, "", past)
+        }}"""
+    proto, x = build(text, u=(4, 4), w=(4, 12), b=(12,)), normal(pasts[0].shape[-4], 2, 4)
+    model = circlet.load(write(tmp_path, proto))
+    assert [tensor.name for tensor in model.inputs] == ["x"]
+    assert_runs_alike(model, proto, x, *pasts)
+    assert_runs_alike(model, proto, x, *(past[..., :0, :] for past in pasts))

@@ -164,7 +164,6 @@ def test_what_onnxruntimes_optimizer_writes(tmp_path):
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        (attention(mask=MASK, past=normal(3, 2, 2, 4, 4)), "without a cache"),
         (attention(", do_rotary = 1"), "do_rotary"),
         (attention(", later = 1"), "its attribute later"),
         (attention(mask=MASK[:, :4]), "a mask of shape"),

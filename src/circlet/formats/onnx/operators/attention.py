@@ -1,4 +1,4 @@
-"""onnxruntime's fused attention, without a cache of earlier keys and values."""
+"""onnxruntime's fused attention."""
 
 from collections.abc import Sequence
 
@@ -47,8 +47,9 @@ def _attend(
     scale: float,
     penalty: float,
     is_causal: bool,
+    past: int = 0,
 ) -> Tensor:
-    """The operands are by head, and the result has its heads joined."""
+    """The operands are by head, and the result has its heads joined. `past` keys are old ones."""
     batch, heads, queries, depth = query.shape
     keys = key.shape[2]
     scores = e.op("BATCH_MATMUL", query, e.move_axis(key, -2, -1))
@@ -58,18 +59,18 @@ def _attend(
     if mask:
         scores = e.add(scores, e.select(_is_visible(e, mask, batch, queries, keys), 0, penalty))
     if is_causal and queries > 1:
-        if keys != queries:
+        if keys != past + queries:
             raise UnsupportedError("it is unidirectional, with more or fewer keys than queries")
         limits.check_table(queries, keys)
-        future = np.triu(np.full((queries, keys), LOWEST, np.float32), 1)
+        future = np.triu(np.full((queries, keys), LOWEST, np.float32), past + 1)
         scores = e.add(scores, e.constant(future))
     mixed = e.op("BATCH_MATMUL", e.op("SOFTMAX", scores, beta=1.0), value)
     return e.reshape(e.transpose(mixed, (0, 2, 1, 3)), (batch, queries, heads * value.shape[-1]))
 
 
-def _refuse_past(*inputs: Tensor | None) -> None:
+def _refuse_shared_buffer(*inputs: Tensor | None) -> None:
     if any(inputs):
-        raise UnsupportedError("it reads past keys and values; export the model without a cache")
+        raise UnsupportedError("its past and present share a buffer of a fixed length")
 
 
 @translates("com.microsoft.Attention")
@@ -92,15 +93,18 @@ def attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> Sequence[Tensor]:
-    _refuse_past(past, past_length)
+    _refuse_shared_buffer(past_length)
     if do_rotary:
         raise UnsupportedError("its attribute do_rotary is not supported")
     joined = dense(e, x, e.transpose(weights, (1, 0)), bias)
     parts = e.split(joined, qkv_hidden_sizes or [joined.shape[-1] // 3] * 3, 2)
     query, key, value = (_by_head(e, part, num_heads) for part in parts)
-    y = _attend(
-        e, query, key, value, mask, score_bias, scale, mask_filter_value, unidirectional == 1
-    )
+    if past and past.size:
+        key, value = (
+            e.concatenate(pair, 2) for pair in zip(e.unstack(past), (key, value), strict=True)
+        )
+    is_causal, old = unidirectional == 1, key.shape[2] - query.shape[2]
+    y = _attend(e, query, key, value, mask, score_bias, scale, mask_filter_value, is_causal, old)
     return [y] if e.output_count == 1 else [y, e.stack([key, value], 0)]
 
 
@@ -113,13 +117,15 @@ def multi_head_attention(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     score_bias: Tensor | None = None,
-    *past: Tensor | None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    *buffering: Tensor | None,
     num_heads: int,
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> Sequence[Tensor]:
-    _refuse_past(*past)
+    _refuse_shared_buffer(*buffering)
     if key is None or value is None:
         raise UnsupportedError("its queries, keys and values are packed, as only GPUs take them")
     if e.output_count > 3:
@@ -134,7 +140,8 @@ def multi_head_attention(
         x if x.rank == 4 else _by_head(e, biased(e, x, shift), num_heads)
         for x, shift in zip((query, key, value), biases, strict=True)
     )
-    y = _attend(
-        e, query, key, value, mask, score_bias, scale, mask_filter_value, unidirectional == 1
-    )
+    is_causal, old = unidirectional == 1, past_key.shape[2] if past_key else 0
+    if past_key and past_value:
+        key, value = e.concatenate([past_key, key], 2), e.concatenate([past_value, value], 2)
+    y = _attend(e, query, key, value, mask, score_bias, scale, mask_filter_value, is_causal, old)
     return y, key, value
