@@ -33,7 +33,7 @@ def _shifted_down(values: Array, bits: int) -> Array:
 
 def _times(a: Array, b: Array | float) -> Array:
     """`b` is a fraction: in steps, or as a real number."""
-    steps = round(b * 2**15) if isinstance(b, float) else b
+    steps: Any = round(b * 2**15) if isinstance(b, float) else b
     return np.asarray((a * steps + 2**14) >> 15)
 
 
@@ -135,7 +135,7 @@ def _gate_factors(x: Tensor, weights: Sequence[Tensor | None]) -> tuple[tuple[in
 def integer_lstm(g: Builder, node: Node, given: Sequence[Tensor | None]) -> Tensor | None:
     inputs, x = [*given, *[None] * form.NORM_SCALES.stop], given[0]
     extras = (*form.PEEPHOLES, *form.NORM_SCALES, form.PROJECTION)
-    states = [state and g.value(state) for state in inputs[form.OUTPUT_STATE : form.CELL_STATE + 1]]
+    states = [g.value(each) for each in inputs[form.OUTPUT_STATE : form.CELL_STATE + 1] if each]
     if any(inputs[index] for index in extras) or any(s is None or s.any() for s in states):
         return None
     assert x is not None

@@ -16,7 +16,7 @@ from circlet.support.errors import UnsupportedError
 
 A = -0.75
 """The slope in Keys' cubic filter."""
-FILTERS = {
+FILTERS: dict[str, list[list[float]]] = {
     "linear": [[-1, 1], [1, 0]],
     "cubic": [[A, A + 2, -A - 2, -A], [-2 * A, -A - 3, 2 * A + 3, A], [A, 0, -A, 0], [0, 1, 0, 0]],
 }
