@@ -32,7 +32,9 @@ MODELS = {
 }
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture(
+    params=["residual", *(pytest.param(n, marks=pytest.mark.slow) for n in list(MODELS)[1:])]
+)
 def model(request):
     return MODELS[request.param]()
 

@@ -25,9 +25,13 @@ IN_FLOAT = {
     "everything": {"coupled": True, "peepholes": True, "width": CELLS, "norm": True},
 }
 FORMS = IN_INTEGERS | IN_FLOAT
-SEQUENCES = set(FORMS) - {"one step"}  # which gives the recurrent weights nothing to learn
-TRAINED = ["plain", "everything"]
-TRAINED += [pytest.param(name, marks=pytest.mark.slow) for name in sorted(SEQUENCES - set(TRAINED))]
+# One step gives the recurrent weights nothing to learn.
+SEQUENCES = [name for name in FORMS if name != "one step"]
+
+
+def first_is_quick(names):
+    first, *others = names
+    return [first, *(pytest.param(name, marks=pytest.mark.slow) for name in others)]
 
 
 def loaded(name, folder, groups=20):
@@ -43,7 +47,7 @@ def assert_near(ours, theirs):
     assert distances.mean() < 0.2
 
 
-@pytest.mark.parametrize("name", IN_INTEGERS)
+@pytest.mark.parametrize("name", first_is_quick(IN_INTEGERS))
 def test_the_integer_kernel_equals_literts(name, tmp_path):
     path, model, x = loaded(name, tmp_path)
     expected = run_litert(path, [x])[0]
@@ -51,13 +55,13 @@ def test_the_integer_kernel_equals_literts(name, tmp_path):
     np.testing.assert_array_equal(Float64Model(model, []).run([x])[0], expected)
 
 
-@pytest.mark.parametrize("name", IN_FLOAT)
+@pytest.mark.parametrize("name", first_is_quick(IN_FLOAT))
 def test_the_other_forms_are_within_rounding(name, tmp_path):
     path, model, x = loaded(name, tmp_path)
     assert_near(circlet.Session(model).run(x)[0], run_litert(path, [x])[0])
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", first_is_quick(SEQUENCES))
 def test_the_saved_file_has_what_was_learned(name, tmp_path):
     path, model, x = loaded(name, tmp_path, groups=4)
     before = reals_of(run_litert(path, [x])[0], model.outputs[0])
@@ -75,7 +79,7 @@ def test_the_saved_file_has_what_was_learned(name, tmp_path):
     assert all((saved[name].data != old.data).any() for name, old in model.parameters.items())
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", first_is_quick(SEQUENCES))
 def test_steps_at_no_rate_leave_the_file_as_it_was(name, tmp_path):
     path, model, x = loaded(name, tmp_path, groups=2)
     trainer = circlet.Trainer(model, loss="mse", optimizer=circlet.Adam(0), threads=1)

@@ -91,6 +91,7 @@ def sampler(mode, padding, align_corners):
     return one_node(f"GridSample <{options}> (x, grid)", shapes, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "padding", "align_corners"), SAMPLINGS)
 def test_grid_sample(mode, padding, align_corners, tmp_path):
     proto = sampler(mode, padding, align_corners)
