@@ -10,6 +10,7 @@ from circlet.analysis.quantized_lstm import is_integer_lstm
 from circlet.ir import Graph, Node, Tensor, has_grid, is_wide
 from circlet.ir.loop import CARRY, with_bodies_inlined
 from circlet.ir.state import is_variable
+from circlet.ir.tensor import is_packed_weight
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, traits_of
 
 ADVICE = {
@@ -49,6 +50,11 @@ def _runs_in_parts(graph: Graph, node: Node, tensor: Tensor) -> bool:
     return traits.reads_complex or traits.reads_shape or only_moves
 
 
+def _widens_packed(node: Node, tensor: Tensor) -> bool:
+    is_conversion = traits_of(node.op).widens or node.op == "CAST"
+    return is_conversion and is_packed_weight(tensor) and node.output.dtype == np.float32
+
+
 def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
     if node.op not in COMPOSITES and node.op not in PRIMITIVES and node.op != CARRY:
         return str(node.attrs.get("obstacle", node.op))
@@ -57,7 +63,7 @@ def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:
         is_own_state = tensor.is_state and not is_variable(graph, tensor)
         if is_own_state and not graph.sole_consumer(tensor):
             return f"{node.op} sharing its state"
-        if tensor.packed:
+        if tensor.packed and not _widens_packed(node, tensor):
             return f"{node.op} on {tensor.packed.name} data"
         is_long = tensor.is_constant and tensor.dtype.itemsize == 8 and is_quantized(node)
         is_long = is_long and not any(map(is_wide, node.operands))

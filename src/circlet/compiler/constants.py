@@ -52,4 +52,6 @@ def _evaluate(graph: Graph) -> dict[Tensor, Array]:
     results = {
         t: values[t] if t.storage.is_narrow else to_words(values[t], t.name) for t in graph.outputs
     }
+    # Raw bytes may lie at an odd address, where kernels cannot read pairs of them.
+    results |= {t: results[t].view(np.uint16) for t in results if t.packed and t.packed.bits == 16}
     return {tensor: np.require(array, requirements=["C", "A"]) for tensor, array in results.items()}

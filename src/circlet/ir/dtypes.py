@@ -1,7 +1,7 @@
 """The storage types, one record each.
 
 At run time most values are one 32-bit word: a float32, an int32, or for a bool the float 0 or 1.
-Only quantized bytes and float16 weights stay narrower.
+Only quantized bytes and 16-bit float weights stay narrower.
 """
 
 from dataclasses import dataclass, replace
@@ -93,7 +93,9 @@ DTYPES = (
     _plain("uint64", "uint", "word", circle=12, onnx=13, onnxifi=13, safetensors="U64"),
     _plain("complex64", "complex", circle=8, onnx=14, onnxifi=14),
     _plain("complex128", "complex", circle=11, onnx=15, onnxifi=15),
-    DType("bfloat16", 16, "float", circle=18, onnx=16, onnxifi=16, safetensors="BF16"),
+    DType(
+        "bfloat16", 16, "float", held="narrow", circle=18, onnx=16, onnxifi=16, safetensors="BF16"
+    ),
     DType("int4", 4, "int", circle=17, onnx=22),
     DType("uint4", 4, "uint", circle=-1, onnx=21),
     DType("ggml_q4_0", 16 + 32 * 4, "int", block=32, circle=-2),

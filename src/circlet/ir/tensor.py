@@ -97,6 +97,8 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
+        if self.packed and self.packed.is_narrow:
+            return self.packed.stored_bytes(self.size)
         return self.size * self.dtype.itemsize
 
     def descriptor(self) -> TensorDescriptor:
@@ -141,6 +143,13 @@ def is_wide(tensor: Tensor) -> bool:
 def has_grid(tensor: Tensor) -> bool:
     """Whether it is quantized to a type that activations may have."""
     return is_byte(tensor) or is_wide(tensor)
+
+
+def is_packed_weight(tensor: Tensor) -> bool:
+    """Whether it is a whole constant of a type that NumPy lacks and kernels widen: bfloat16."""
+    if tensor.packed is None or tensor.data is None or not tensor.packed.is_narrow:
+        return False
+    return tensor.data.nbytes == tensor.packed.stored_bytes(tensor.size)
 
 
 def run_time_bytes(tensor: Tensor) -> int:

@@ -115,7 +115,7 @@ def select(g: Builder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
 @composite("CAST", is_elementwise=True)
 def cast(g: Builder, x: Tensor, *, out_data_type: np.dtype[Any] = FLOAT32) -> Tensor:
     """Between float32, bool and the integers. A value that the new type cannot hold is an error."""
-    if x.dtype.kind == "f" and x.dtype != FLOAT32 and x.is_constant:
+    if x.storage.kind == "float" and x.dtype != FLOAT32 and x.is_constant:
         x = g.emit("dequantize", x)
     if not x.storage.is_word or not storage_of(np.dtype(out_data_type)).is_word:
         raise UnsupportedError(f"a cast from {x.dtype} to {out_data_type} is not supported")

@@ -21,6 +21,8 @@ from circlet.ops.stored import channels_of, form_of, scales_of, type_code, widen
 
 SMALLEST = 64
 """In values. A copy of fewer is smaller than the parameters that would describe them."""
+LARGEST_COPIED = 64 * 1024
+"""In values. Beyond it, a float32 copy is no faster to read than the narrow weight itself."""
 
 
 class Located(NamedTuple):
@@ -154,3 +156,7 @@ def narrow_weight(g: Builder, tensor: Tensor) -> NarrowWeight | None:
 def may_copy(context: Context) -> bool:
     """Whether there is room for a float32 copy of a narrow weight. Flash never has."""
     return context.policy.keeps_copies and not context.target.has_flash
+
+
+def prefers_copy(weight: Tensor, context: Context) -> bool:
+    return may_copy(context) and weight.size <= LARGEST_COPIED

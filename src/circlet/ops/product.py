@@ -23,8 +23,6 @@ ROWS_WORTH_PACKING = 48
 """With this many rows, a panel is read often enough to repay making it contiguous."""
 ROWS_THAT_HIDE_PACKING = 192
 """With this many, packing costs too little to be worth keeping a packed copy."""
-LARGEST_WIDENED = 64 * 1024
-"""In values. Beyond it, a float32 copy of a narrow weight is no faster than the weight itself."""
 ONE_LANE_PANEL_BYTES = 4096
 """For a widened panel, where every byte of RAM counts."""
 
@@ -148,10 +146,8 @@ def _over_stored(loops: Loops, weight: narrow.NarrowWeight) -> Loops | None:
 
 def _prefers_copy(b: Tensor, stored: Sequence[Loops], context: Context) -> bool:
     """Whether a float32 copy of a narrow b is faster, and the plan has room for it."""
-    if not narrow.may_copy(context):
-        return False
     is_scattered = all(1 not in (each.b_column_stride, each.depth[-1].b) for each in stored)
-    return is_scattered or b.size <= LARGEST_WIDENED
+    return narrow.may_copy(context) if is_scattered else narrow.prefers_copy(b, context)
 
 
 def _prepack(g: Builder, b: Tensor, loops: Loops, width: int) -> tuple[Tensor, Loops]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from circlet.ir import FLOAT32, INT8, Array, Node, Tensor
 from circlet.ir.storage import holds_reals
+from circlet.ir.tensor import is_packed_weight
 from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
@@ -47,7 +48,7 @@ class Dequantize(Primitive):
 def dequantize(g: Builder, x: Tensor) -> Tensor:
     if x.dtype == FLOAT32:  # a weight in training is its float master already
         return x
-    require(holds_reals(x), f"{x.name!r} is {x.dtype} without a scale")
+    require(holds_reals(x) or is_packed_weight(x), f"{x.name!r} is {x.dtype} without a scale")
     return g.emit("dequantize", x)
 
 

@@ -51,4 +51,6 @@ def scales_of(stored: Tensor) -> Tensor | None:
 
 def widened(stored: Tensor, values: Array) -> Array:
     """What the kernels make of the tensor's `values`."""
+    if stored.packed:  # bfloat16 is the upper half of a float32
+        return (values.view(np.uint16).astype(np.uint32) << 16).view(FLOAT32).reshape(stored.shape)
     return widen(values, stored.quantization)

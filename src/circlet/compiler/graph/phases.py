@@ -7,7 +7,8 @@ from typing import NamedTuple
 from circlet.compiler.graph.step import StepGraph
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
 from circlet.ir.loop import loop_results
-from circlet.ops import PRIMITIVES, Epilogue
+from circlet.ops import PRIMITIVES, Context, Epilogue
+from circlet.ops.narrow import prefers_copy
 
 # What turns a frozen weight into the form that its layer reads.
 DEFERRABLE = {
@@ -66,7 +67,7 @@ def can_fault(node: Node) -> bool:
 
 def _can_defer(graph: Graph, node: Node) -> bool:
     if node.op == "dequantize":
-        has_kernel = node.operands[0].storage.is_narrow and node.operands[0].dtype.kind != "u"
+        has_kernel = node.operands[0].storage.is_narrow
     elif node.op == "int8_table":
         has_kernel = True
     else:
@@ -87,6 +88,26 @@ def _deferred(graph: Graph, on_constants: list[Node]) -> set[Node]:
     return deferred
 
 
+def _widened_to_compose(step: StepGraph, changing: set[Tensor], varying: set[Tensor]) -> set[Node]:
+    """What widens a frozen weight only to add a trained change to it, such as LoRA's.
+
+    The sum takes that room in the workspace anyway, so a lasting copy would gain nothing.
+    """
+    graph, context = step.graph, Context(step.options.target, step.options.policy)
+    return {
+        node
+        for node in graph.nodes
+        if node.op == "dequantize"
+        and node.output not in changing
+        and _can_defer(graph, node)
+        and not prefers_copy(node.output, context)
+        and all(
+            reader.output in changing and reader.output not in varying
+            for reader in graph.consumers.get(node.output, ())
+        )
+    }
+
+
 def split_phases(step: StepGraph) -> Phases:
     """Where no copies of frozen weights are kept, work on them joins that on the other weights."""
     graph = step.graph
@@ -96,7 +117,9 @@ def split_phases(step: StepGraph) -> Phases:
     changing = graph.downstream_of([*each_time, *step.task.state.tensors])
     if not (step.options.policy.keeps_copies or step.options.target.has_flash):
         deferred = _deferred(graph, [node for node in graph.nodes if node.output not in changing])
-        changing.update(node.output for node in deferred)
+    else:
+        deferred = _widened_to_compose(step, changing, graph.downstream_of(each_time))
+    changing.update(node.output for node in deferred)
     # Only a worker can report a fault.
     checked = [node.output for node in graph.nodes if node.output in changing and can_fault(node)]
     varying = graph.downstream_of([*each_time, *checked])

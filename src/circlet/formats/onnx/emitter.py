@@ -42,7 +42,8 @@ def _could_train(tensor: Tensor) -> bool:
 
 
 def _can_fold(tensor: Tensor) -> bool:
-    return tensor.is_constant and not _could_train(tensor) and tensor.quantization is None
+    is_plain = tensor.quantization is None and tensor.packed is None
+    return tensor.is_constant and not _could_train(tensor) and is_plain
 
 
 class Emitter(Tracer):
@@ -222,6 +223,12 @@ class Emitter(Tracer):
         if x.dtype == FLOAT16 and x not in self._widened:
             self._widened[x] = self.cast(x, FLOAT32)
         return self._widened.get(x, x)
+
+    def unpacked(self, x: Tensor) -> Tensor:
+        """A bfloat16 constant in float32, and any other tensor as it is."""
+        if x.packed and x not in self._widened:
+            self._widened[x] = self.op("DEQUANTIZE", x)
+        return self._widened[x] if x.packed else x
 
     def reshape(self, x: Tensor, shape: Iterable[int]) -> Tensor:
         sizes = tuple(shape)
