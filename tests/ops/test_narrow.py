@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import circlet
+from circlet.export.project import STACK_BYTES
 from circlet.ir import FLOAT16, Quantization, Tensor, constant
 from circlet.kernels import Axis
 from circlet.ops import Builder, narrow
 from circlet.ops.product import visited
 from support.arm.marks import on_every_isa
-from support.firmware import assert_follows_host
+from support.firmware import assert_follows_host, figure
 from support.net import Net
 from support.oracles import Float64Model, assert_close
 
@@ -255,4 +256,6 @@ def test_flash_holds_narrow_weights_and_only_then_the_code_for_them(tmp_path):
 def test_an_export_follows_the_host(target, form, tmp_path):
     model, _ = model_and_twin(backbone, form)
     settings = {"loss": "cross_entropy", "trainable": bias_of(model), "batch_size": 2}
-    assert_follows_host(model, *data_for(model), tmp_path, target, **settings)
+    flags = ["CFLAGS=-O0"] * (target == "cortex-m4")
+    output = assert_follows_host(model, *data_for(model), tmp_path, target, *flags, **settings)
+    assert target != "cortex-m4" or figure(output, "stack") <= STACK_BYTES["one lane"]
