@@ -14,7 +14,7 @@ WORDS, WIDTH = 1100, 64
 TIED = f"""(int32[1, 5] ids) => (float[1, 5, {WORDS}] y) {{
     %s
     rows = Gather(wide, ids)
-    shifted = Add(rows, bias)
+    shifted = Add(rows, shift)
     turned = Transpose(wide)
     y = MatMul(shifted, turned)
 }}"""
@@ -30,9 +30,9 @@ def tied_model(form):
         text = TIED % "wide = DequantizeLinear <axis = 0> (table, scales, zeros)"
         steps = np.uint8(np.clip(table * 30 + 128, 0, 255))
         scales, zeros = np.abs(normal(WORDS)) / 30, np.uint8(120 + np.arange(WORDS) % 16)
-        return build(text, table=steps, scales=scales, zeros=zeros, bias=(WIDTH,))
+        return build(text, table=steps, scales=scales, zeros=zeros, shift=(WIDTH,))
     stored = np.float16(table) if form == "float16" else upper_halves(table)
-    proto = build(TIED % "wide = Cast <to = 1> (table)", table=stored, bias=(WIDTH,))
+    proto = build(TIED % "wide = Cast <to = 1> (table)", table=stored, shift=(WIDTH,))
     if form == "bfloat16":
         proto.graph.initializer[0].data_type = onnx.TensorProto.BFLOAT16
     return proto
@@ -44,7 +44,7 @@ def test_an_onnx_table_that_is_also_a_layer(form, tmp_path):
     model, (before,) = circlet.load(write(tmp_path, proto)), run_onnxruntime(proto, ids)
     assert_close(circlet.Session(model, threads=1).run(ids)[0], before)
 
-    settings = {"loss": "mse", "trainable": "bias", "batch_size": 1, "threads": 1}
+    settings = {"loss": "mse", "trainable": "shift", "batch_size": 1, "threads": 1}
     plan = circlet.plan(model, **settings)
     assert plan.prepared_bytes == 0
     assert plan.smallest_bytes < WORDS * WIDTH * 2

@@ -25,6 +25,7 @@ from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
 from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
 from circlet.formats.onnx.untranslated import may_be_tail, notes_on
 from circlet.ir import FLOAT16, Graph, Quantization, Tensor
+from circlet.ir.tensor import is_packed_weight
 from circlet.ops import COMPOSITES
 from circlet.ops.registry import require
 from circlet.support import limits
@@ -231,6 +232,13 @@ class Importer:
         declared = {value.name: value.type.tensor_type.elem_type for value in graph.input}
         return declared.get(name) == onnx.TensorProto.FLOAT16 or self.values[name].dtype == FLOAT16
 
+    def _operand(self, values: Values, name: str) -> Tensor:
+        """As `_look_up`, where a bfloat16 weight will do too."""
+        found = values.get(name)
+        if isinstance(found, Tensor) and is_packed_weight(found):
+            return self.emitter.unpacked(found)
+        return _look_up(values, name)
+
     def _needed_nodes(self) -> list[NodeProto]:
         needed, kept = {value.name for value in self._proto.graph.output} - {""}, []
         for node in reversed(self._proto.graph.node):
@@ -281,7 +289,7 @@ class Importer:
         self, node: NodeProto, values: Values, opsets: Opsets, depth: int
     ) -> Sequence[Tensor | None]:
         takes_sequences = protos.is_standard(node, *TAKE_SEQUENCES)
-        look_up = _passed_on if takes_sequences else _look_up
+        look_up = _passed_on if takes_sequences else self._operand
         inputs = [look_up(values, name) if name else None for name in node.input]
         if depth and any(x and x.quantization for x in inputs):
             raise UnsupportedError("a branch of it reads quantized integers")
