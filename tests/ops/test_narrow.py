@@ -165,6 +165,7 @@ def test_every_float16_is_widened_exactly(isa):
     np.testing.assert_array_equal(np.signbit(rows), np.signbit(halves))
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_a_located_walk_visits_the_same_values(data):
     shape = data.draw(st.permutations([2, 4, 3, 6]))
@@ -224,6 +225,7 @@ def data_for(model):
     return batch_for(model, 6)[0], np.arange(6) % 5
 
 
+@pytest.mark.slow
 def test_the_smallest_budget_trains_as_float32_does():
     model, twin = model_and_twin(backbone, "int8 by first axis")
     settings = {"loss": "cross_entropy", "batch_size": 6, "optimizer": circlet.SGD(0.1)}
@@ -259,3 +261,21 @@ def test_an_export_follows_the_host(target, form, tmp_path):
     flags = ["CFLAGS=-O0"] * (target == "cortex-m4")
     output = assert_follows_host(model, *data_for(model), tmp_path, target, *flags, **settings)
     assert target != "cortex-m4" or figure(output, "stack") <= STACK_BYTES["one lane"]
+
+
+def test_a_loop_reads_a_narrow_weight_from_outside(read_as_stored):
+    def recurrent(net):
+        weight, first = net.weight(20, 20), net.input(1, 20)
+
+        def step(carries, slices):
+            return [net.op("TANH", net.op("FULLY_CONNECTED", carries[0], weight, None))], []
+
+        return net._tracer.scan(step, [first], [], 3)[0][0]
+
+    model, twin = model_and_twin(recurrent, "int8 by first axis")
+    exact, inputs = Float64Model(twin, []), batch_for(model, 2)
+    assert_close(circlet.Session(model, threads=1).run(*inputs)[0], exact.run(inputs)[0])
+    assert read_as_stored
+    gradients = exact.vjp(inputs, inputs)
+    for name, actual in circlet.vjp(model, inputs, inputs, list(gradients), 1).items():
+        assert_close(actual, gradients[name])
