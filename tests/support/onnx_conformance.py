@@ -33,10 +33,12 @@ STRUCTURAL_INPUTS = {
     "DFT": (1, 2),
     "STFT": (1, 3),
     "MelWeightMatrix": (0, 1, 2, 3, 4),
+    "NonMaxSuppression": (2,),
     "Pad": (1, 3),
     "Range": (0, 1, 2),
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
+    "TopK": (1,),
 }
 
 
@@ -108,6 +110,8 @@ def _expected(case):
 def _mismatch(case, results):
     for result, expected in zip(results, _expected(case), strict=True):
         expected = np.asarray(expected)
+        if "nonmaxsuppression" in case.name and (result[len(expected) :] == -1).all():
+            result = result[: len(expected)]  # without the rows that fill it up
         if (result.dtype, expected.dtype) == (np.float32, np.float16):
             with np.errstate(over="ignore"):
                 result = result.astype(np.float16)
