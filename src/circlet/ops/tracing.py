@@ -113,6 +113,10 @@ class Tracer:
         self.add_node(op, inputs, outputs, **attrs)
         return outputs
 
+    def repeat(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        """What the node gives for other inputs."""
+        return self.op_all(node.op, *inputs, **node.attrs)
+
     def add_node(
         self, op: str, inputs: Iterable[Tensor | None], outputs: Iterable[Tensor], /, **attrs: Any
     ) -> Tensor:

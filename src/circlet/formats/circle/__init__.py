@@ -57,7 +57,7 @@ def encode_in_pieces(model: Model, format_name: str) -> Pieces:
         patched = patch_weights(document, updates)
         if patched is not None:
             return patched
-    return write(as_written(model, format_name), format_name, updates)
+    return write(as_written(model, format_name, updates), format_name, updates)
 
 
 def can_gain_tensors(model: Model) -> bool:
@@ -66,7 +66,8 @@ def can_gain_tensors(model: Model) -> bool:
     if document is None or model.restructured:
         return document is not None
     has_tables = any(entry.name in STRUCTURE_TABLES for entry in document.root.metadata or ())
-    return not (has_tables or document.has_inlined or find_unknown_fields(document.content))
+    has_calls = document.has_inlined or document.flow is not None
+    return not (has_tables or has_calls or find_unknown_fields(document.content))
 
 
 def shared_with_other_subgraphs(model: Model) -> set[Tensor]:

@@ -3,12 +3,15 @@
 import logging
 from collections.abc import Collection, Container
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from circlet.analysis.obstacles import describe_obstacles
 from circlet.formats.circle import schema
 from circlet.formats.circle.document import document_of
+from circlet.formats.circle.flow import as_in_file, can_keep_flow
+from circlet.formats.circle.patch import Updates
 from circlet.formats.circle.quantized_forms import (
     has_onert_forms,
     with_imported_forms,
@@ -16,6 +19,7 @@ from circlet.formats.circle.quantized_forms import (
 )
 from circlet.formats.circle.resources import with_variables
 from circlet.formats.circle.runtimes import SPELLINGS
+from circlet.formats.circle.while_loops import with_translated_sizes, with_while_loops
 from circlet.ir import FLOAT16, FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.blocks import Store, release
 from circlet.ir.graph import Names
@@ -310,10 +314,17 @@ def spelled_out(graph: Graph, format_name: str, lacking: Collection[str]) -> Gra
     return replace(graph, nodes=tuple(adapter.nodes))
 
 
-def as_written(model: Model, format_name: str) -> Model:
-    """The adapted model with its resource variables, in which form it can no longer run."""
-    adapted = adapt(model, format_name)
-    return replace(adapted, graph=with_variables(document_of(model), adapted.graph))
+def as_written(model: Model, format_name: str, updates: Updates) -> Model:
+    """The adapted model with its loops and resource variables, in which form it cannot run."""
+    document, adapted = document_of(model), None
+    if document and can_keep_flow(document, model, updates):
+        adapted = adapt(as_in_file(model, updates), format_name)
+    elif document and document.flow:
+        model = replace(model, graph=with_translated_sizes(model), restructured=True)
+    adapted = adapted or adapt(model, format_name)
+    in_format = partial(spelled_out, format_name=format_name, lacking=())
+    graph = with_while_loops(adapted.graph, in_format)
+    return replace(adapted, graph=with_variables(document, graph))
 
 
 def adapt(model: Model, format_name: str) -> Model:
@@ -327,7 +338,8 @@ def adapt(model: Model, format_name: str) -> Model:
         _check_all_translated(model)
         graph = fold_constants(with_imported_forms(unrolled(_with_fixed_shapes(model))))
         is_restructured = True
-    graph = unrolled(graph)
+    if not (document and document.flow):  # a runtime that ran the file has loops
+        graph = unrolled(graph)
     if format_name == "tflite" and has_onert_forms(graph, bool(document and document.is_circle)):
         graph, is_restructured = with_litert_forms(graph), True
     adapter = _Adapter(graph, format_name, is_imported)

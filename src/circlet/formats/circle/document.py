@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from circlet.formats.circle import schema
-from circlet.ir import Array, Model, Node, StoredSettings, Tensor
+from circlet.ir import Array, Graph, Model, Node, StoredSettings, Tensor
 from circlet.ir.blocks import Content
 from circlet.ir.tensor import Origin
 from circlet.support.errors import SettingsError, setting
@@ -37,6 +37,21 @@ class Resources(NamedTuple):
     variables: Mapping[tuple[str, str], Variable]
 
 
+class Flow(NamedTuple):
+    """What a load took out of a graph with loops or branches."""
+
+    graph: Graph
+    """With its WHILE and IF."""
+    subgraphs: Mapping[int, Graph]
+    """Those that they call."""
+    numbers: frozenset[int]
+    """Of those, and of the decompositions in them."""
+    places: tuple[int, ...]
+    """For each node of the translation, that of `graph` which it came from."""
+    fits_any_shapes: bool
+    """Whether the translation holds for all the inputs that the file takes."""
+
+
 @dataclass(frozen=True, eq=False)
 class Document:
     content: Content
@@ -47,7 +62,7 @@ class Document:
     main: int
     """The subgraph that the model's graph was read from."""
     loaded: Mapping[int, list[Tensor]]
-    """The tensors, as loaded, of that subgraph and of the decompositions inlined into it."""
+    """The tensors, as loaded, of that subgraph and of those that were inlined into it."""
     signature: str | None = None
     settings: StoredSettings | None = None
     """Its Circle+ settings, with the operators in order and any that do not exist left out."""
@@ -56,6 +71,7 @@ class Document:
     data_files: Mapping[str, int] = field(default_factory=dict)
     """The size of each file that holds external buffers, by its path."""
     resources: Resources | None = None
+    flow: Flow | None = None
 
     @property
     def initializers(self) -> tuple[int, ...]:
@@ -71,14 +87,16 @@ class Document:
 
     @property
     def has_other_subgraphs(self) -> bool:
-        """Whether any is still needed once composites are inlined."""
+        """Whether any is still needed once composites, loops and branches are inlined."""
         entry_points = {0, *(entry.subgraphIndex for entry in self.root.signatureDefs or ())}
         absorbed = len(self.loaded) - len(self.initializers)
         return absorbed < len(self.root.subgraphs) or entry_points != {self.main}
 
     @property
     def has_inlined(self) -> bool:
-        return len(self.loaded) > 1 + len(self.initializers)
+        """Of composites."""
+        called = len(self.flow.numbers) if self.flow else 0
+        return len(self.loaded) > 1 + len(self.initializers) + called
 
     @property
     def is_circle(self) -> bool:

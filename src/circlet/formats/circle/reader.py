@@ -13,7 +13,7 @@ import numpy as np
 from circlet.analysis.layers import model_of
 from circlet.analysis.quantized import single_scale
 from circlet.analysis.quantized_lstm import INTERMEDIATES
-from circlet.formats.circle import custom_options, external_buffers, resources, schema
+from circlet.formats.circle import custom_options, external_buffers, flow, resources, schema
 from circlet.formats.circle.document import (
     Document,
     NodeOrigin,
@@ -130,10 +130,11 @@ def read(
         reader = _SubgraphReader(root, buffers)
         graph, operator_numbers = reader.inlined(main)
         graph, places, taken_out = reader.without_variables(graph, main)
+        graph, sources, control = flow.without_flow(graph, reader.called, reader.tensors)
         document = Document(
-            content, root, buffers, main, reader.tensors, signature, resources=taken_out
+            content, root, buffers, main, reader.tensors, signature, resources=taken_out, flow=control
         )
-        settings = _read_settings(document, [operator_numbers[place] for place in places])
+        settings = _read_settings(document, [operator_numbers[places[each]] for each in sources])
     except UnsupportedError as error:
         raise UnsupportedError(f"cannot load {path}: {error}") from None
     except ModelError as error:
@@ -142,6 +143,8 @@ def read(
     model = with_stored_settings(model_of(graph), settings) if settings else model_of(graph)
     document = replace(document, settings=stored_settings(model), data_files=data_files)
     source = Source(path, format_name, document, companions=tuple(data_files))
+    if control and not control.fits_any_shapes:
+        source = replace(source, specialize=flow.specialize)
     return replace(model, source=source)
 
 
@@ -187,6 +190,9 @@ class _SubgraphReader:
         nodes = tuple(node for group in groups for node in group)
         numbers = [index for index, group in enumerate(groups) for _ in group]
         return replace(graph, nodes=nodes), numbers
+
+    def called(self, number: int) -> Graph:
+        return self.inlined(number)[0]
 
     def without_variables(
         self, graph: Graph, number: int

@@ -3,13 +3,14 @@
 import copy
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from circlet.formats.circle import schema, versions
 from circlet.formats.circle.card import Records, encoded, source_records, updated_records
+from circlet.formats.circle.control import CALLS
 from circlet.formats.circle.document import (
     Document,
     TensorOrigin,
@@ -21,9 +22,10 @@ from circlet.formats.circle.document import (
 from circlet.formats.circle.encoder import Encoder, intermediates, pack
 from circlet.formats.circle.flatbuffer import find_unknown_fields, is_channels_first
 from circlet.formats.circle.patch import Pieces, Updates, appended_files
+from circlet.formats.circle.while_loops import SUBGRAPHS
 from circlet.formats.one import circle_plus
 from circlet.formats.one.circle_plus import stored_settings
-from circlet.ir import Array, Model, Tensor
+from circlet.ir import Array, Graph, Model, Tensor
 from circlet.ir.model import missing_weights
 from circlet.support.errors import UnsupportedError
 
@@ -64,16 +66,30 @@ def tensor_table(model: Model) -> list[Tensor]:
     return sorted(dict.fromkeys(tensors), key=position)
 
 
-def _main_subgraph(encoder: Encoder, model: Model, tensors: list[Tensor]) -> Any:
-    graph = model.graph
+def _subgraph(
+    encoder: Encoder, graph: Graph, tensors: Sequence[Tensor], is_renumbered: bool, all_records: list[Any]
+) -> Any:
+    """The subgraphs of its new loops are appended to `all_records`."""
     positions = {tensor: index for index, tensor in enumerate(tensors)}
     record = schema.new_record("SubGraph")
     record.name = "main"
-    record.tensors = [encoder.tensor(tensor, model.restructured) for tensor in tensors]
+    record.tensors = [encoder.tensor(tensor, is_renumbered) for tensor in tensors]
     record.operators = [encoder.operator(node, positions, record.tensors) for node in graph.nodes]
     record.inputs = [positions[tensor] for tensor in graph.inputs]
     record.outputs = [positions[tensor] for tensor in graph.outputs]
+    for node, operator in zip(graph.nodes, record.operators, strict=True):
+        if SUBGRAPHS in node.attrs:
+            _add_loop(encoder, node.attrs[SUBGRAPHS], operator, all_records)
     return record
+
+
+def _add_loop(encoder: Encoder, graphs: Sequence[Graph], operator: Any, records: list[Any]) -> None:
+    cond, body = (_subgraph(encoder, graph, graph.tensors, True, records) for graph in graphs)
+    cond.name, body.name = f"while_cond_{len(records)}", f"while_body_{len(records)}"
+    numbers = {"cond_subgraph_index": len(records), "body_subgraph_index": len(records) + 1}
+    operator.builtinOptions = schema.options_from("WhileOptions", numbers)
+    operator.builtinOptionsType = schema.OPTIONS_TAGS["WhileOptions"]
+    records += [cond, body]
 
 
 def _other_subgraph(encoder: Encoder, source: Any, number: int, updates: Updates) -> Any:
@@ -90,10 +106,16 @@ def _other_subgraph(encoder: Encoder, source: Any, number: int, updates: Updates
     return record
 
 
-def _subgraphs(encoder: Encoder, document: Document, main: Any, updates: Updates) -> list[Any]:
-    sources = document.root.subgraphs
-    if not document.has_other_subgraphs:
-        sources = sources[:1]  # all others were inlined, and nothing calls them any more
+def _staying(document: Document, graph: Graph) -> list[Any]:
+    """The file's subgraphs; or only the first, if nothing calls the others any more."""
+    is_calling = any(node.op in CALLS and SUBGRAPHS not in node.attrs for node in graph.nodes)
+    sources: list[Any] = document.root.subgraphs
+    return sources if document.has_other_subgraphs or is_calling else sources[:1]
+
+
+def _subgraphs(
+    encoder: Encoder, document: Document, sources: list[Any], main: Any, updates: Updates
+) -> list[Any]:
     records = []
     for number, source in enumerate(sources):
         is_main = number == document.main
@@ -121,7 +143,7 @@ def _metadata(encoder: Encoder, model: Model, before: Records, after: Records) -
         raise UnsupportedError(
             f"Circle+ settings describe the first subgraph, not signature {document.signature!r}"
         )
-    if document and (document.has_inlined or document.resources) and settings:
+    if document and (document.has_inlined or document.resources or document.flow) and settings:
         is_new = True  # the file had its operators in another order, or its composites whole
     old = (document.root.metadata if document else None) or []
     stale = [e.name for e in old if model.restructured and e.name in STRUCTURE_TABLES]
@@ -175,7 +197,9 @@ def write(model: Model, format_name: str, updates: Updates) -> Pieces:
         log.warning("Left out the retired channels-first mark; the layout itself is unchanged")
     encoder = Encoder(document, format_name)
     tensors = tensor_table(model)
-    main = _main_subgraph(encoder, model, tensors)
+    sources = _staying(document, model.graph) if document else [None]
+    records = list(sources)
+    main = _subgraph(encoder, model.graph, tensors, model.restructured, records)
     root = schema.new_record("Model")
     root.version = schema.VERSIONS[format_name]
     root.description = "Circlet"
@@ -183,11 +207,12 @@ def write(model: Model, format_name: str, updates: Updates) -> Pieces:
     if document:
         old = document.root
         root.description = old.description
-        root.subgraphs = _subgraphs(encoder, document, main, updates)
+        root.subgraphs = _subgraphs(encoder, document, sources, main, updates)
         root.metadataBuffer = list(map(encoder.source_buffer, indices(old.metadataBuffer))) or None
         old_indices = [_source_index(tensor, document) for tensor in tensors]
         kept = {index: now for now, index in enumerate(old_indices) if index is not None}
         root.signatureDefs = renumbered_signatures(document, main, kept) or None
+    root.subgraphs += records[len(sources) :]
     root.operatorCodes = encoder.code_records()
     before = source_records(model)
     after = updated_records(model, before, format_name)

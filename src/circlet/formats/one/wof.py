@@ -29,7 +29,7 @@ def tensors_by_index(model: Model, format_name: str | None = None) -> list[Tenso
     """As the model's file lists them; by default, the file in its own format."""
     format_name = format_name or (model.source.format if model.source else "circle")
     document = document_of(model)
-    if format_name == "onnx" or (document and document.has_other_subgraphs):
+    if format_name == "onnx" or (document and (document.has_other_subgraphs or document.flow)):
         raise UnsupportedError(
             "a .wof file belongs to a Circle or TFLite model of one subgraph; use .safetensors "
             f"for {model.label}"
