@@ -210,6 +210,6 @@ def _replayed(
 ) -> list[Tensor]:
     values = dict(zip(old, new, strict=True))
     for node in graph.nodes:
-        outputs = t.op_all(node.op, *(x and values.get(x, x) for x in node.inputs), **node.attrs)
+        outputs = t.repeat(node, [x and values.get(x, x) for x in node.inputs])
         values.update(zip(node.outputs, outputs, strict=True))
     return [values.get(tensor, tensor) for tensor in graph.outputs]

@@ -23,7 +23,7 @@ def rows_at(t: Tracer, x: Tensor, rows: Array) -> Tensor:
     if strides not in ({1}, {-1}) or not flat.size:
         return t.op("GATHER", x, t.constant(rows, INT32), axis=0)
     if flat.size < x.shape[0]:
-        begin, size = [flat.min(), *[0] * (x.rank - 1)], [flat.size, *x.shape[1:]]
+        begin, size = [flat.min(), *[0] * (x.rank - 1)], [flat.size, *[-1] * (x.rank - 1)]
         x = t.op("SLICE", x, t.constant(begin, INT32), t.constant(size, INT32))
     if strides == {-1}:
         x = t.op("REVERSE_V2", x, t.constant([0], INT32))
