@@ -4,6 +4,7 @@ import numpy as np
 
 from circlet.analysis import quantized_lstm
 from circlet.ir import Graph, Node, Tensor, has_grid
+from circlet.ir.loop import Loop, is_loop
 from circlet.ops import traits_of
 from circlet.ops.registry import layer_operands
 
@@ -17,7 +18,11 @@ def is_quantized(node: Node) -> bool:
 
 def is_quantized_graph(graph: Graph) -> bool:
     varying = graph.downstream_of(graph.inputs)
-    return any(map(has_grid, varying))
+    return any(map(has_grid, varying)) or any(map(is_quantized_loop, graph.nodes))
+
+
+def is_quantized_loop(node: Node) -> bool:
+    return is_loop(node) and is_quantized_graph(Loop.of(node).body)
 
 
 def single_scale(tensor: Tensor) -> tuple[float, int] | None:

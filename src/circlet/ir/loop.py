@@ -5,7 +5,7 @@ outside is an input of the node, so weights stay tensors of the main graph and r
 look inside. `Loop` is the open form, in which the body reads outer tensors directly.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -168,6 +168,44 @@ def _inlined(node: Node, varying: set[Tensor]) -> list[Node]:
         nodes += _inlined(inner, inside) if is_loop(inner) else [inner]
     nodes += [Node(CARRY, (c.after, *data), (c.last,)) for c in loop.carries]
     return nodes + [Node("PACK", (s.part,), (s.whole,), {"axis": s.axis}) for s in loop.stacks]
+
+
+def reached_with_bodies(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
+    """As `Graph.downstream_of`, with copies of the tensors in bodies that depend on a source."""
+    reached = graph.downstream_of(sources)
+    for loop in map(Loop.of, filter(is_loop, graph.nodes)):
+        reached |= reached_with_bodies(loop.body, loop.reached_from(reached))
+    return reached
+
+
+class OpenLoops:
+    """For a rewrite that treats the nodes of bodies as it does the graph's own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes, self._loops = graph.nodes, dict[Node, Loop]()
+        self.flat = replace(graph, nodes=tuple(self._opened(graph.nodes)))
+        """Each loop comes after the nodes of its body."""
+
+    def _opened(self, nodes: Iterable[Node]) -> Iterator[Node]:
+        for node in nodes:
+            if is_loop(node):
+                loop = self._loops[node] = Loop.of(node)
+                yield from self._opened(loop.nodes)
+            yield node
+
+    def nodes_with(self, changed: Mapping[Node, Node]) -> tuple[Node, ...]:
+        """The graph's nodes, after some of the flat graph's were exchanged."""
+        return tuple(self._closed(self._nodes, changed))
+
+    def _closed(self, nodes: Iterable[Node], changed: Mapping[Node, Node]) -> Iterator[Node]:
+        for node in nodes:
+            loop = self._loops.get(node)
+            inner = list(self._closed(loop.nodes, changed)) if loop else []
+            if loop and inner != list(loop.nodes):
+                closed = replace(loop, nodes=inner).closed(node.op)
+                yield from (replace(each, trains=node.trains) for each in closed)
+            else:
+                yield changed.get(node, node)
 
 
 def has_loops(graph: Graph) -> bool:

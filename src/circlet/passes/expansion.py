@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from circlet.analysis.obstacles import describe_obstacles, find_obstacles
-from circlet.analysis.quantized import is_quantized, is_quantized_graph
+from circlet.analysis.quantized import is_quantized, is_quantized_graph, is_quantized_loop
 from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, is_wide
+from circlet.ir.loop import Loop
 from circlet.ir.state import state_in_variables
 from circlet.ir.storage import stand_in
 from circlet.ops.builder import Builder
+from circlet.ops.loops import Results, scan
 from circlet.ops.registry import require
 from circlet.quant.integer.elementwise import as_declared
 from circlet.quant.lowering import Simulation, Translator
@@ -43,12 +45,21 @@ def expand(
             g.scope = tensor.name
             graph_inputs[index] = replace(given, dtype=FLOAT32, quantization=None)
             values[tensor] = on_own_grid(g, graph_inputs[index], tensor)
-    translator = Translator(g, simulation or Simulation())
-    for node in graph.pruned().nodes:
+    _emit(g, Translator(g, simulation or Simulation()), graph.pruned().nodes, values)
+    results = [as_declared(g, values[tensor], tensor) for tensor in graph.outputs]
+    return g.graph(graph_inputs, results)
+
+
+def _emit(
+    g: Builder, translator: Translator, nodes: Iterable[Node], values: dict[Tensor, Tensor]
+) -> None:
+    for node in nodes:
         g.scope = node.output.name
         inputs = [tensor and values.get(tensor, tensor) for tensor in node.inputs]
         try:
-            if is_quantized(node):
+            if is_quantized_loop(node):
+                outputs = _quantized_loop(g, translator, Loop.of(node), values)
+            elif is_quantized(node):
                 outputs = translator.emit(node, inputs)
             else:
                 outputs = translator.in_float(node, inputs, node.attrs)
@@ -56,8 +67,26 @@ def expand(
         except ModelError as error:
             raise type(error)(f"{node.describe()}: {error}") from None
         values.update(zip(node.outputs, outputs, strict=True))
-    results = [as_declared(g, values[tensor], tensor) for tensor in graph.outputs]
-    return g.graph(graph_inputs, results)
+
+
+def _quantized_loop(
+    g: Builder, translator: Translator, loop: Loop, values: dict[Tensor, Tensor]
+) -> tuple[Tensor, ...]:
+    """The body rounds as its file says. What enters and leaves a step does so as real numbers."""
+    body = loop.body
+
+    def step(befores: list[Tensor], parts: list[Tensor]) -> Results:
+        inner = translator.for_body()
+        values.update(zip(body.inputs, [*befores, *parts], strict=True))
+        _emit(g, inner, body.nodes, values)
+        results = [inner.real(values[tensor]) for tensor in body.outputs]
+        return results[: len(befores)], results[len(befores) :]
+
+    firsts = [translator.real(values[carry.first]) for carry in loop.carries]
+    wholes = [translator.real(values[series.whole]) for series in loop.sequences]
+    axes = [series.axis for series in (*loop.sequences, *loop.stacks)]
+    lasts, stacks = scan(g, step, firsts, wholes, loop.steps, loop.backward, axes)
+    return (*lasts, *stacks)
 
 
 def graph_for_shapes(model: Model, shapes: tuple[Shape, ...]) -> Graph:

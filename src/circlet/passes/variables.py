@@ -17,6 +17,7 @@ import numpy as np
 from circlet.analysis.axes import axis_after
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ir.blocks import Index
+from circlet.ir.loop import reached_with_bodies
 from circlet.ir.storage import real_part, real_values, stand_in
 from circlet.ops import Builder, traits_of
 from circlet.ops.activation import ACTIVATION, activation_of
@@ -367,7 +368,7 @@ def expand_quantized(graph: Graph, variables: Variables, rewrite: Rewrite) -> Gr
 
     def primitives(graph: Graph, simulation: Simulation) -> Graph:
         carried = [tensor for tensor in graph.inputs if tensor.name in simulation.changing]
-        changing = frozenset(t.name for t in graph.downstream_of([*replacements, *carried]))
+        changing = frozenset(t.name for t in reached_with_bodies(graph, [*replacements, *carried]))
         return expand(graph, replacements, replace(simulation, changing=changing), g.nodes)
 
     plain = primitives(graph, simulation)  # an invalid model is reported in its own terms

@@ -60,6 +60,13 @@ class Translator:
         self._real: dict[Tensor, Tensor] = {}
         self._rearranged: set[Tensor] = set()
 
+    def for_body(self) -> "Translator":
+        """What it works out in a loop's body is not there after the loop."""
+        inner = Translator(self._g, self._simulation)
+        inner._signed, inner._real = dict(self._signed), dict(self._real)
+        inner._rearranged = set(self._rearranged)
+        return inner
+
     def signed(self, x: Tensor) -> Tensor:
         if x not in self._signed:
             self._signed[x] = as_signed(self._g, x) if is_byte(x) else x

@@ -17,6 +17,7 @@ from circlet.analysis.quantized import biased_products, single_scale
 from circlet.ir import FLOAT32, INT64, Array, Quantization, Tensor, is_wide
 from circlet.ir.blocks import Store, extremes
 from circlet.ir.graph import Graph, Node
+from circlet.ir.loop import OpenLoops, is_loop
 from circlet.ir.model import Model
 from circlet.ir.storage import has_moved, stored_values, widen
 from circlet.ops import traits_of
@@ -190,7 +191,7 @@ def real_bias(x: Tensor, weights: Tensor, bias: Tensor) -> Array:
 def pinned_weights(graph: Graph) -> set[Tensor]:
     """Those that must keep their scale: like an embedding, they reach an activation unrescaled."""
     behind, pinned = rearranged_weights(graph), set()
-    for node in graph.nodes:
+    for node in OpenLoops(graph).flat.nodes:
         if traits_of(node.op).layer_inputs or behind.keys() & node.outputs:
             continue
         for tensor in node.operands:
@@ -258,10 +259,10 @@ def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
     pinned = pinned_weights(graph)
     store = Store(tensor.nbytes for tensor in masters)
     changes = {tensor: rounded(tensor, tensor in pinned, store) for tensor in masters}
-    behind, biases = rearranged_weights(graph), {}
+    behind, biases, loops = rearranged_weights(graph), {}, OpenLoops(graph)
     products = {
         (node, index): (x, behind.get(weights, weights), bias)
-        for node in graph.nodes
+        for node in loops.flat.nodes
         for index, (x, weights) in biased_products(node).items()
         if (bias := node.inputs[index]) and bias.is_constant
     }
@@ -280,13 +281,14 @@ def rounded_graph(graph: Graph, except_for: Collection[Tensor] = ()) -> Graph:
     for (node, index), values in biases.items():
         x, weights, bias = products[node, index]
         stored = _stored_bias(bias, values, bias_scale(x, changes[weights]))
-        if bias in taken or any(reader not in inputs for reader in graph.consumers[bias]):
+        readers = (each for each in loops.flat.consumers[bias] if not is_loop(each))
+        if bias in taken or any(reader not in inputs for reader in readers):
             suffix = index if len(biased_products(node)) > 1 else ""
             stored = replace(stored, name=f"{node.output.name}/bias{suffix}", origin=None)
         taken.add(bias)
         inputs[node][index] = stored
-    nodes = (replace(n, inputs=tuple(inputs[n])) if n in inputs else n for n in graph.nodes)
-    return with_carried_scales(replace(graph, nodes=tuple(nodes)).with_tensors(changes))
+    nodes = loops.nodes_with({n: replace(n, inputs=tuple(new)) for n, new in inputs.items()})
+    return with_carried_scales(replace(graph, nodes=nodes).with_tensors(changes))
 
 
 def rounded_model(model: Model) -> Model:

@@ -224,5 +224,5 @@ def test_one_message_names_all_that_cannot_run_inside_composites_too(tmp_path):
         root.subgraphs[0].operators[1].opcodeIndex = add_code(root, "IF")
 
     model = circlet.load(edited_file(mlp(outputs=6), tmp_path / "a.tflite", edit))
-    with pytest.raises(circlet.UnsupportedError, match="CUSTOM:FlexErf, WHILE, IF"):
+    with pytest.raises(circlet.UnsupportedError, match=r"CUSTOM:FlexErf, WHILE \(.*\), IF"):
         circlet.Session(model).run(*random_batch(model.inputs, 1))

@@ -1,12 +1,14 @@
 """Circle and TFLite, which share all but a few details of one schema."""
 
 import logging
+from dataclasses import replace
 
 from circlet.formats.cards import entry
 from circlet.formats.circle.adaptation import adapt, as_written
 from circlet.formats.circle.card import has_stale_forms, with_stored_card
 from circlet.formats.circle.document import document_of, signatures_of
 from circlet.formats.circle.flatbuffer import find_unknown_fields
+from circlet.formats.circle.flow import has_outgrown_flow
 from circlet.formats.circle.patch import Pieces, find_updates, patch_weights, shared_constants
 from circlet.formats.circle.reader import read
 from circlet.formats.circle.schema import IDENTIFIERS
@@ -41,6 +43,8 @@ def encode_in_pieces(model: Model, format_name: str) -> Pieces:
     model = rounded_model(model)
     graph, source, document = model.graph, model.source, document_of(model)
     updates = find_updates(document, graph) if document else {}
+    if document and has_outgrown_flow(document, model, updates):
+        model = replace(model, restructured=True)
     is_same_file = source and source.format == format_name and not model.restructured
     has_new_card = entry.has_changed(model) or bool(updates and has_stale_forms(model))
     if document and has_new_card and is_same_file and find_unknown_fields(document.content):

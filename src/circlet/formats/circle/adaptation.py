@@ -10,7 +10,7 @@ import numpy as np
 from circlet.analysis.obstacles import describe_obstacles
 from circlet.formats.circle import schema
 from circlet.formats.circle.document import document_of
-from circlet.formats.circle.flow import as_in_file, can_keep_flow
+from circlet.formats.circle.flow import as_in_file
 from circlet.formats.circle.patch import Updates
 from circlet.formats.circle.quantized_forms import (
     has_onert_forms,
@@ -316,12 +316,13 @@ def spelled_out(graph: Graph, format_name: str, lacking: Collection[str]) -> Gra
 
 def as_written(model: Model, format_name: str, updates: Updates) -> Model:
     """The adapted model with its loops and resource variables, in which form it cannot run."""
-    document, adapted = document_of(model), None
-    if document and can_keep_flow(document, model, updates):
-        adapted = adapt(as_in_file(model, updates), format_name)
-    elif document and document.flow:
-        model = replace(model, graph=with_translated_sizes(model), restructured=True)
-    adapted = adapted or adapt(model, format_name)
+    document = document_of(model)
+    if document and document.flow:
+        if model.restructured or document.has_inlined:
+            model = replace(model, graph=with_translated_sizes(model), restructured=True)
+        else:
+            model = as_in_file(model, updates)
+    adapted = adapt(model, format_name)
     in_format = partial(spelled_out, format_name=format_name, lacking=())
     graph = with_while_loops(adapted.graph, in_format)
     return replace(adapted, graph=with_variables(document, graph))

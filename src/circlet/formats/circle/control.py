@@ -132,8 +132,12 @@ class _Translator:
     def _while(
         self, node: Node, cond: Graph, body: Graph, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
-        counts = {len(each) for each in (inputs, node.outputs, body.inputs, body.outputs)}
+        counts = set(map(len, (inputs, node.outputs, cond.inputs, body.inputs, body.outputs)))
         require(len(counts) == 1 and len(cond.outputs) == 1, "its subgraphs do not fit its tensors")
+        (enters,) = self._call(cond, inputs)
+        if (known := self.t.value(enters)) is not None and not known.any():
+            return list(inputs)
+        body, openings = positions.with_buffers_in_steps(body, cond)
         t, kept = self.t, {i for i, x in enumerate(body.inputs) if body.outputs[i] is x}
 
         def carried(values: Sequence[Tensor]) -> list[Tensor]:
@@ -147,7 +151,8 @@ class _Translator:
             finally:
                 self._step = outer
 
-        initial = carried(inputs)
+        rounded = {i: t.repeat(opening, [inputs[i]])[0] for i, opening in openings.items()}
+        initial = carried([rounded.get(i, x) for i, x in enumerate(inputs)])
         if any(is_blank(x) for i, x in enumerate(initial) if i not in kept):
             # A first step, which nothing will read, shows what the lists are to hold.
             afters = self._call(body, initial)
@@ -155,7 +160,6 @@ class _Translator:
                 tensor_lists.zeros(t, after.shape, after) if is_blank(x) > is_blank(after) else x
                 for x, after in zip(initial, afters, strict=True)
             ]
-        (enters,) = self._call(cond, initial)
         return counted_loop(t, step, initial, enters=enters, kept=kept)[0]
 
     def as_output(self, x: Tensor, declared: Tensor) -> Tensor:

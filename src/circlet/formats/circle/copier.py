@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from circlet.ir import FLOAT32, Node, Tensor, has_grid
+from circlet.ir.loop import like
 from circlet.ops import COMPOSITES, traits_of
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer, float_twin
@@ -12,10 +13,17 @@ from circlet.support.errors import ModelError, UnsupportedError
 
 
 class Copier(Tracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._reals: dict[Tensor, Tensor] = {}
+
     def _twin(self, tensor: Tensor) -> Tensor:
         if tensor not in self._twins:
             self._twins[tensor] = float_twin(tensor)
         return self._twins[tensor]
+
+    def _enter_loop(self, changing: Sequence[Tensor]) -> None:
+        self._twins.update({tensor: float_twin(like(tensor)) for tensor in changing})
 
     def op_all(
         self, op: str, *inputs: Tensor | None, name: str = "", **attrs: Any
@@ -33,7 +41,9 @@ class Copier(Tracer):
         if node.op not in COMPOSITES:
             raise UnsupportedError(f"it contains {node.op}")
         try:
-            twins = self._shadow.emit_all(node.op, [x and self._twin(x) for x in inputs], node.attrs)
+            twins = self._shadow.emit_all(
+                node.op, [x and self._twin(x) for x in inputs], node.attrs
+            )
             require(len(twins) == len(node.outputs), f"it must have {len(twins)} output(s)")
         except ModelError as error:
             raise type(error)(f"{node.describe()}: {error}") from None
@@ -59,16 +69,20 @@ class Copier(Tracer):
     def as_real(self, x: Tensor) -> Tensor:
         if not has_grid(x):
             return x
+        if x in self._reals:
+            return self._reals[x]
         return self.add_node("DEQUANTIZE", [x], [Tensor(x.name, x.shape, FLOAT32)])
 
     def on_grid_of(self, declared: Tensor, x: Tensor) -> Tensor:
         """Undoes `as_real` exactly."""
         if not has_grid(declared) or has_grid(x):
             return x
-        return self.add_node("QUANTIZE", [x], [resized(declared, x)])
+        steps = self.add_node("QUANTIZE", [x], [resized(declared, x)])
+        self._reals[steps] = x
+        return steps
 
 
-def resized(declared: Tensor, like: Tensor) -> Tensor:
+def resized(declared: Tensor, other: Tensor) -> Tensor:
     """A new tensor. Some files declare no shape for what a loop or a branch computes."""
-    unknown = declared.unknown_axes if declared.rank == like.rank else ()
-    return replace(declared, shape=like.shape, unknown_axes=unknown)
+    unknown = declared.unknown_axes if declared.rank == other.rank else ()
+    return replace(declared, shape=other.shape, unknown_axes=unknown)

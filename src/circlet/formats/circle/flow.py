@@ -129,7 +129,7 @@ def specialize(model: Model, shapes: tuple[Shape, ...]) -> Graph:
     """The model's graph for other input shapes, with the weights that it has now."""
     flow = _flow_of(model)
     try:
-        graph, places = translated(flow.graph, flow.subgraphs, shapes)
+        graph, _ = translated(flow.graph, flow.subgraphs, shapes)
     except UntranslatedError as error:
         raise UnsupportedError(f"{error.node.describe()}: {error}") from None
     trained = {place_of(x) for node in model.graph.nodes if node.trains for x in node.operands}
@@ -139,18 +139,18 @@ def specialize(model: Model, shapes: tuple[Shape, ...]) -> Graph:
     return _with_updates(graph, current)
 
 
-def can_keep_flow(document: Document, model: Model, updates: Updates) -> bool:
-    """Whether the file's own loops and branches still say what the model does."""
+def has_outgrown_flow(document: Document, model: Model, updates: Updates) -> bool:
+    """Whether, with the same nodes, the model does other things than its file's graph can say."""
     flow = document.flow
-    if flow is None or model.restructured or document.has_inlined:
+    if flow is None:
         return False
     if [x.unknown_axes for x in model.inputs] != [x.unknown_axes for x in flow.graph.inputs]:
-        return False
+        return True
     # What crosses into a subgraph has its range stated on both sides.
     controls = filter(is_control, flow.graph.nodes)
     crossing = {place_of(x) for node in controls for x in (*node.operands, *node.outputs)}
     crossing.update(place_of(x) for each in flow.subgraphs.values() for x in each.outputs)
-    return not any(
+    return any(
         place in crossing and x.quantization and not _keeps_grid(document.tensor_at(place), x)
         for place, x in updates.items()
         if place[0] in document.loaded
@@ -166,7 +166,7 @@ def _keeps_grid(old: Tensor, new: Tensor) -> bool:
 def as_in_file(model: Model, updates: Updates) -> Model:
     """The model with its file's own graph, in which form it can no longer run."""
     flow = _flow_of(model)
-    pairs = zip(model.graph.nodes, flow.places, strict=True)
+    pairs = zip(model.graph.nodes, flow.places, strict=False)
     trained = {place for node, place in pairs if node.trains}
     nodes = (replace(n, trains=place in trained) for place, n in enumerate(flow.graph.nodes))
     return replace(model, graph=_with_updates(replace(flow.graph, nodes=tuple(nodes)), updates))

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from circlet.analysis.quantized import single_scale
 from circlet.formats.circle.copier import Copier
 from circlet.formats.control_flow.body import AnyStep
 from circlet.ir import INT32, Array, Graph, Node, Tensor
@@ -36,6 +37,8 @@ def with_block(t: Copier, x: Tensor, block: Tensor, starts: Sequence[int], axis:
 
 
 def _write(step: AnyStep, t: Copier, x: Tensor, row: Tensor, position: Tensor, axis: int) -> Tensor:
+    if single_scale(x) != single_scale(row):
+        raise UnsupportedError("its steps write rows of another scale")
     value = t.op("SQUEEZE", t.as_real(row), squeeze_dims=(axis,))
     return t.on_grid_of(x, step.write(t.as_real(x), value, position, axis))
 
@@ -71,6 +74,28 @@ def splices(graph: Graph) -> dict[Node, tuple[Node, Node]]:
         if len(head.operands) == len(tail.operands) == 3 and head.inputs[0] is tail.inputs[0]:
             found[node] = head, tail
     return found
+
+
+def with_buffers_in_steps(body: Graph, cond: Graph) -> tuple[Graph, dict[int, Node]]:
+    """An int8 body quantizes its whole buffer, writes a row, and dequantizes it again.
+
+    Gives the body without that, and by each such carry's position, the node that quantizes it."""
+    inputs, outputs, openings = list(body.inputs), list(body.outputs), {}
+    writers = {node: cuts[0].inputs[0] for node, cuts in splices(body).items()}
+    writers |= {node: node.inputs[0] for node in body.nodes if node.op == UPDATE and node.inputs}
+    for index, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True)):
+        opening, closing = body.sole_consumer(before), body.producers.get(after)
+        if not (opening and closing and (opening.op, closing.op) == ("QUANTIZE", "DEQUANTIZE")):
+            continue
+        if cond.consumers.get(cond.inputs[index]) or not closing.operands:
+            continue
+        writer = body.producers.get(closing.operands[0])
+        is_written = writer is not None and writers.get(writer) is opening.output
+        if is_written and single_scale(opening.output) == single_scale(closing.operands[0]):
+            inputs[index], outputs[index] = opening.output, closing.operands[0]
+            openings[index] = opening
+    nodes = tuple(node for node in body.nodes if node not in openings.values())
+    return Graph(tuple(inputs), tuple(outputs), nodes), openings
 
 
 def _spliced_row(shape: Sequence[int], *bounds: Array) -> Array:

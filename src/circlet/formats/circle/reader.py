@@ -132,7 +132,14 @@ def read(
         graph, places, taken_out = reader.without_variables(graph, main)
         graph, sources, control = flow.without_flow(graph, reader.called, reader.tensors)
         document = Document(
-            content, root, buffers, main, reader.tensors, signature, resources=taken_out, flow=control
+            content,
+            root,
+            buffers,
+            main,
+            reader.tensors,
+            signature,
+            resources=taken_out,
+            flow=control,
         )
         settings = _read_settings(document, [operator_numbers[places[each]] for each in sources])
     except UnsupportedError as error:

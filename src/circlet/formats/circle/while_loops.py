@@ -113,7 +113,9 @@ class _Writer:
         shape = self._integer(stack.shape)
         if stack.unknown_axes:
             sizes = [
-                self._size_like(loop, stack, axis) if axis in stack.unknown_axes else self._integer(n)
+                self._size_like(loop, stack, axis)
+                if axis in stack.unknown_axes
+                else self._integer(n)
                 for axis, n in enumerate(stack.shape)
             ]
             shape = self._indices(stack.rank)
@@ -140,7 +142,9 @@ class _Writer:
         axes = [None] * len(loop.carries) + [series.axis for series in loop.sequences]
         swaps, probes = {}, []
         inner = [*loop.body.inputs, *passed]
-        for x, source, axis in zip(inner, [*outer, *passed], axes + [None] * len(passed), strict=True):
+        for x, source, axis in zip(
+            inner, [*outer, *passed], axes + [None] * len(passed), strict=True
+        ):
             kept = [each for each in range(source.rank) if each != axis]
             unknown = tuple(i for i, each in enumerate(kept) if each in source.unknown_axes)
             shape = tuple(source.shape[each] for each in kept)

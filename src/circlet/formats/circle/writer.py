@@ -67,7 +67,11 @@ def tensor_table(model: Model) -> list[Tensor]:
 
 
 def _subgraph(
-    encoder: Encoder, graph: Graph, tensors: Sequence[Tensor], is_renumbered: bool, all_records: list[Any]
+    encoder: Encoder,
+    graph: Graph,
+    tensors: Sequence[Tensor],
+    is_renumbered: bool,
+    all_records: list[Any],
 ) -> Any:
     """The subgraphs of its new loops are appended to `all_records`."""
     positions = {tensor: index for index, tensor in enumerate(tensors)}
