@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from circlet.analysis.obstacles import describe_obstacles, find_obstacles
 from circlet.analysis.quantized import is_quantized, is_quantized_graph, is_quantized_loop
-from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, is_wide
+from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, is_byte, is_wide
 from circlet.ir.loop import Loop
 from circlet.ir.state import state_in_variables
 from circlet.ir.storage import stand_in
 from circlet.ops.builder import Builder
 from circlet.ops.loops import Results, scan
 from circlet.ops.registry import require
+from circlet.quant.fixed_point import Grid
 from circlet.quant.integer.elementwise import as_declared
 from circlet.quant.lowering import Simulation, Translator
 from circlet.quant.rounding import rounded_graph
@@ -74,16 +75,20 @@ def _quantized_loop(
 ) -> tuple[Tensor, ...]:
     """The body rounds as its file says. What enters and leaves a step does so as real numbers."""
     body = loop.body
+    outer = [values[carry.first] for carry in loop.carries]
+    outer += [values[series.whole] for series in loop.sequences]
 
     def step(befores: list[Tensor], parts: list[Tensor]) -> Results:
         inner = translator.for_body()
-        values.update(zip(body.inputs, [*befores, *parts], strict=True))
+        given = zip([*befores, *parts], outer, strict=True)
+        steps = [g.emit("quantize", x, grid=Grid.of(of)) if is_byte(of) else x for x, of in given]
+        values.update(zip(body.inputs, steps, strict=True))
         _emit(g, inner, body.nodes, values)
         results = [inner.real(values[tensor]) for tensor in body.outputs]
         return results[: len(befores)], results[len(befores) :]
 
-    firsts = [translator.real(values[carry.first]) for carry in loop.carries]
-    wholes = [translator.real(values[series.whole]) for series in loop.sequences]
+    reals = list(map(translator.real, outer))
+    firsts, wholes = reals[: len(loop.carries)], reals[len(loop.carries) :]
     axes = [series.axis for series in (*loop.sequences, *loop.stacks)]
     lasts, stacks = scan(g, step, firsts, wholes, loop.steps, loop.backward, axes)
     return (*lasts, *stacks)

@@ -109,9 +109,9 @@ class _Translator:
             raise UnsupportedError(f"it contains a {node.op} that keeps a state")
         if node.op == positions.UPDATE and (len(inputs), len(node.outputs)) == (3, 1):
             return [positions.update_slice(t, step, *_present(inputs))]
-        if step and None not in inputs and len(node.outputs) == 1:
-            if result := positions.counted_slice(t, step, node, _present(inputs)):
-                return [result]
+        is_plain = None not in inputs and len(node.outputs) == 1
+        if step and is_plain and (part := positions.counted_slice(t, step, node, _present(inputs))):
+            return [part]
         return t.repeat(node, inputs)
 
     def _if(
