@@ -218,7 +218,7 @@ def loop_results(graph: Graph) -> list[Tensor]:
 
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> list[Node]:
     """As `Graph.pruned`, but a loop also loses the results and carries that nothing needs."""
-    needed, kept = set(outputs), []
+    needed, kept = set(outputs), list[Node]()
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
             parts = _trimmed(Loop.of(node), needed).closed(node.op) if is_loop(node) else [node]

@@ -216,8 +216,8 @@ def translated(
         values.update(zip(node.outputs, results, strict=True))
         places |= dict.fromkeys(t.nodes[start:], place)
 
-    ends = (tuple(values.get(x, x) for x in each) for each in (graph.inputs, graph.outputs))
-    result = _needed(Graph(*ends, tuple(t.nodes)))
+    ends = [tuple(values.get(x, x) for x in each) for each in (graph.inputs, graph.outputs)]
+    result = _needed(Graph(ends[0], ends[1], tuple(t.nodes)))
     own.update(x for each in (graph, *subgraphs.values()) for x in each.tensors)
     kept_names = Names(x for x in result.tensors if x in own)
     _name_new_tensors(result, own.__contains__, kept_names)

@@ -9,6 +9,7 @@ import numpy as np
 from circlet.formats.control_flow.moves import move_axis, rows_at, varying
 from circlet.formats.control_flow.schedule import Schedule
 from circlet.ir import INT32, Array, Graph, Node, Tensor
+from circlet.ops.loops import Results
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
 from circlet.support.errors import UnsupportedError
@@ -182,7 +183,7 @@ class TracedBody:
         graph = self._graph([*(self._nexts[carry] for carry in carries), *results])
         sliced = [x for x in graph.tensors if x in counted or x in self._reads]
 
-        def step(now: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[list[Tensor], ...]:
+        def step(now: Sequence[Tensor], slices: Sequence[Tensor]) -> Results:
             outputs = _replayed(t, graph, [*carries, *sliced], [*now, *slices])
             return outputs[: len(carries)], outputs[len(carries) :]
 
