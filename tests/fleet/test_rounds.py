@@ -38,6 +38,15 @@ def test_a_round_of_full_batch_sgd_is_one_central_step(tmp_path):
     assert all(np.abs(result[name] - first[name]).max() > 1e-2 for name in first)
 
 
+def test_an_ignored_label_counts_for_nothing(tmp_path):
+    fleet = Fleet(tmp_path)
+    parts = [labelled(fleet.model, size, size) for size in (9, 20)]
+    for x, y in parts:
+        fleet.add(np.concatenate([x, x[:4]]), np.concatenate([y, np.full(4, 255)]))
+    expected = central_step(weights_of(fleet.model), parts, FULL_BATCH["lr"])
+    assert_near(fleet.run(ignore_label=255, **FULL_BATCH), expected)
+
+
 def test_the_model_travels_once_and_then_only_what_trains(tmp_path):
     fleet = Fleet(tmp_path)
     fleet.add_random(8, 8)

@@ -306,10 +306,11 @@ def detection(
     boxes = _decoded(g, g.reshape(offsets, offsets.shape[1:]), anchors, reals[2:])
     scores = g.slice(g.reshape(scores, scores.shape[1:]), -1, -num_classes, None)  # no background
     limits = [g.scalar(each) for each in (nms_iou_threshold, nms_score_threshold, 0)]
-    choose, number = _by_best_class, max_classes_per_detection
     if use_regular_nms:
-        choose, number = _class_by_class, detections_per_class
-    places, labels, values = choose(g, boxes, scores, limits, max_detections, number)
+        found = _class_by_class(g, boxes, scores, limits, max_detections, detections_per_class)
+    else:
+        found = _by_best_class(g, boxes, scores, limits, max_detections, max_classes_per_detection)
+    places, labels, values = found
 
     is_found, total = _is_found(g, places), max_detections * max_classes_per_detection
     slots = 1 if use_regular_nms else max_classes_per_detection

@@ -28,7 +28,7 @@ def _axis_after(node: Node, output: Tensor, x: Tensor, rows: _Rows) -> int | Non
         return None
     if traits.movement == "gather":
         table, indices = node.operands[:2]
-        axis = node.attrs.get("axis", 0) % table.rank
+        axis = int(node.attrs.get("axis", 0)) % table.rank
         if x is indices:
             return axis + rows.axis
         if rows.axis == axis:
