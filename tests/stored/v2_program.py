@@ -32,3 +32,7 @@ assert (circlet.load_data("levels.npy", pixels="0..1").train.x == 1).all()
 x, y = circlet.load_data(data).train
 assert circlet.evaluate(original, x, y, ignore_label=255) == circlet.evaluate(original, x, y)
 circlet.Trainer(original, ignore_label=255)
+
+session = circlet.Session(original, stateful=True)
+session.run(x[:2])
+session.reset()

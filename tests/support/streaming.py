@@ -123,7 +123,7 @@ def recurrent_cell(path, batch=1):
     return f.write(path)
 
 
-def int8_delay_line(path):
+def int8_delay_line(path, ends_in_uint8=False):
     """A dense layer, a buffer of its last three results, and a dense layer on all four."""
     f, grid = File(), (0.03, -10)
 
@@ -139,6 +139,9 @@ def int8_delay_line(path):
     ends = [f.tensor(np.int32(each), "INT32") for each in ([0, 6], [1, 18])]
     f.assign("past", f.op("SLICE", [window, *ends], f.tensor([1, 18], "INT8", grid)))
     main.outputs = [dense(window, grid[0], (2, 24), (0.05, 0))]
+    if ends_in_uint8:
+        shares = f.op("SOFTMAX", main.outputs, f.tensor([1, 2], "INT8", (1 / 256, -128)), beta=1.0)
+        main.outputs = [f.op("QUANTIZE", [shares], f.tensor([1, 2], "UINT8", (1 / 256, 0)))]
     f.subgraph()
     f.assign("past", f.tensor(f.rng.integers(-50, 50, (1, 18), np.int8), "INT8", grid))
     return f.write(path)

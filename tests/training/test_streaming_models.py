@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circlet
-from support import streaming
+from support import firmware, streaming
 from support.cases import CASES
 from support.oracles import assert_close, slope_along
 from support.streaming import call_by_call, explicit_lstm, onnx_call_by_call, recurrent_cell
@@ -175,3 +175,46 @@ def test_finetune_learns_from_a_file_of_recordings(tmp_path, name, options):
     else:
         scores = call_by_call(saved, x[300:])
     assert np.mean(scores[:, -1].argmax(1) == labels[300:]) > 0.75
+
+
+@pytest.mark.slow
+def test_uint8_probabilities_keep_their_scale(tmp_path):
+    path = streaming.int8_delay_line(tmp_path / "a.tflite", ends_in_uint8=True)
+    x = np.random.default_rng(0).normal(size=(200, 3, 4)).astype(np.float32)
+    result = circlet.finetune(path, (x, (x[:, 0, 0] > 0).astype(int)), epochs=2, threads=1)
+    scales = result.model.outputs[0].quantization
+    assert result.improved
+    assert (scales.scale[0], scales.zero_point[0]) == (1 / 256, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(4, 6), (4,)])
+def test_exported_c_takes_whole_recordings(tmp_path, shape):
+    path = recurrent_cell(tmp_path / "m.tflite")
+    labels = np.random.default_rng(1).integers(3, size=shape)
+    (folder := tmp_path / "c").mkdir()
+    library = firmware.Library(circlet.load(path), folder, data=(X, labels))
+    device, expected = library.started(), call_by_call(path, X[:1])[0]
+    expected = expected if len(shape) > 1 else expected[-1]
+    scores = np.zeros_like(expected)
+    assert device.predict(X[0], scores) == firmware.OK
+    assert_close(scores, expected)
+    trainer = circlet.Trainer(circlet.load(path), threads=1)
+    for _ in range(3):
+        assert_close(device.learn(X, labels.astype(np.int32)), trainer.step(X, labels))
+
+
+@pytest.mark.slow
+def test_calibration_needs_the_state(tmp_path):
+    with pytest.raises(circlet.UnsupportedError, match="keeps state in variables"):
+        circlet.quantize(circlet.load(recurrent_cell(tmp_path / "m.tflite")), X[:, 0])
+    model = circlet.load(explicit_lstm(tmp_path / "m.onnx", batch=2))
+    with pytest.raises(circlet.DataError, match="with the state that it meets"):
+        circlet.quantize(model, X[:, 0])
+    _, c, h = circlet.Session(model, 1).run(X[:, :3])
+    runs = (
+        circlet.Session(m, 1).run(X[:, 3], h, c)
+        for m in (model, circlet.quantize(model, [X[:, 3], h, c], float_io=True))
+    )
+    for exact, rounded in zip(*runs, strict=True):
+        assert_close(rounded, exact, 0.05)

@@ -148,11 +148,20 @@ class Ranges:
     def _rows_of(self, members: list[Tensor]) -> list[int]:
         return [self._rows[tensor] for tensor in members if tensor in self._rows]
 
+    def _converts_prescribed(self, graph: Graph, tensor: Tensor) -> bool:
+        """As the uint8 form of an int8 sigmoid does. Programs compare its bytes with thresholds."""
+        node = graph.producers.get(tensor)
+        if node is None or node.op != "QUANTIZE":
+            return False
+        source = producer_before_layout(graph, node.operands[0])
+        return source is not None and self._groups.is_prescribed(source.output)
+
     def _widening(self, graph: Graph) -> dict[int, tuple[int, ...]]:
         inner = _before_layers(graph.pruned())
         widening: dict[int, tuple[int, ...]] = {}
         for members in self._members.values():
-            if inner.isdisjoint(members) and not _is_an_activation(members[0]):
+            is_fixed = _is_an_activation(members[0]) or self._converts_prescribed(graph, members[0])
+            if inner.isdisjoint(members) and not is_fixed:
                 rows = tuple(self._rows_of(members))
                 widening |= dict.fromkeys(rows, rows)
         return widening

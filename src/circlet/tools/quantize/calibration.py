@@ -10,9 +10,9 @@ from circlet.data.samples import Arrays
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.storage import real_values
 from circlet.runtime import arrays
-from circlet.runtime.interface import Interface
+from circlet.runtime.interface import Interface, sample_shapes
 from circlet.runtime.session import Session
-from circlet.support.errors import RowError
+from circlet.support.errors import DataError, RowError
 
 SCANNED_BYTES = 256 << 20
 """In larger data, only the rows that are used are checked."""
@@ -24,11 +24,23 @@ BYTES_AT_ONCE = 16 << 20
 MOST_GROUPS_AT_ONCE = 16
 
 
+def _check_single_calls(interface: Interface, inputs: list[Array]) -> None:
+    """State that is left out is one row, repeated. It says nothing of the state's range."""
+    pairs = zip(interface.model.inputs, inputs, strict=True)
+    lacks_state = any(t in interface.stream.given and not x.strides[0] for t, x in pairs)
+    if lacks_state or interface.chunks_in(sample_shapes(inputs)) > 1:
+        raise DataError(
+            "a streaming model is calibrated on single chunks, each with the state that it meets; "
+            "collect those with a stateful Session"
+        )
+
+
 class Selection:
     """Up to `count` samples, all checked by the time that the constructor returns."""
 
     def __init__(self, interface: Interface, source: Arrays, count: int, seed: int) -> None:
         self._interface, self._inputs = interface, source.inputs
+        _check_single_calls(interface, source.inputs)
         available, group = len(self._inputs[0]), interface.file_batch_size
         self.count = min(count, available)
         chosen = np.sort(np.random.default_rng(seed).choice(available, self.count, replace=False))
@@ -71,6 +83,12 @@ def groups_at_once(model: Model) -> int:
     return min(max(BYTES_AT_ONCE // max(activation_bytes, 1), 1), MOST_GROUPS_AT_ONCE)
 
 
+def _in_groups(interface: Interface, array: Array, tensor: Tensor) -> Array:
+    axis = interface.stream.axes.get(tensor)
+    groups = array.reshape(-1, tensor.shape[axis or 0], *array.shape[1:])
+    return groups.swapaxes(1, axis + 2)[:, 0] if axis else groups
+
+
 def calibrate(model: Model, samples: Selection, threads: int | None) -> Bounds:
     graph = model.graph
     reals = [tensor for tensor in graph.tensors if tensor.dtype == FLOAT32]
@@ -80,13 +98,12 @@ def calibrate(model: Model, samples: Selection, threads: int | None) -> Bounds:
     probe = replace(model, graph=replace(graph, outputs=outputs))
     session, interface = Session(probe, threads), Interface(probe)
     # If an inner tensor has another first axis, a batch of the model is one sample of the probe.
-    is_regrouped = interface.file_batch_size != Interface(model).file_batch_size
+    own = Interface(model)
+    is_regrouped = interface.file_batch_size != own.file_batch_size
     for batch in samples.batches(groups_at_once(model)):
         if is_regrouped:
             pairs = zip(batch, graph.inputs, strict=True)
-            batch = [
-                array.reshape(-1, tensor.shape[0], *array.shape[1:]) for array, tensor in pairs
-            ]
+            batch = [_in_groups(own, array, tensor) for array, tensor in pairs]
         results = session.run(*batch)
         for tensor, values in zip((*graph.inputs, *outputs), (*batch, *results), strict=True):
             if tensor in bounds:

@@ -17,13 +17,14 @@ from circlet.formats.circle.runtimes import RUNTIMES, SPELLINGS
 from circlet.ir import FLOAT32, INT32, INT64, Graph, Model, Node, Tensor, constant
 from circlet.ir.graph import Names
 from circlet.ir.model import check_is_model, require_weights
+from circlet.ir.state import state_in_variables
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops.tracing import make_node
 from circlet.passes.deployment import with_outputs_apart, with_safe_sharing
 from circlet.passes.driver import PASSES
 from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
-from circlet.support.errors import ModelError
+from circlet.support.errors import ModelError, UnsupportedError
 from circlet.tools.optimize import rewrite, target_format
 from circlet.tools.quantize.calibration import Bounds, Selection, calibrate
 from circlet.tools.quantize.conversion import SharedScales, in_int8
@@ -47,6 +48,11 @@ def check_quantizable(model: Model) -> None:
                 f"{model.label} is quantized already ({tensor.name!r} is {tensor.dtype}); "
                 "quantize the float model that it was made from"
             )
+    if state_in_variables(model.graph):
+        raise UnsupportedError(
+            f"{model.label} keeps state in variables, which cannot be calibrated; quantize it with "
+            "the converter that made it"
+        )
 
 
 def _widened(tensor: Tensor) -> Tensor:
