@@ -6,7 +6,7 @@ import pytest
 import circlet
 from support import firmware
 from support.int8_lstm import CELLS, FEATURES, STEPS, int8_lstm_file
-from support.oracles import Float64Model, run_litert
+from support.oracles import Float64Model, litert, run_litert
 from support.quantized import random_steps, reals_of
 
 IN_INTEGERS = {
@@ -86,6 +86,19 @@ def test_steps_at_no_rate_leave_the_file_as_it_was(name, tmp_path):
     trainer.step(x, np.full(trainer.predict(x)[0].shape, 5, np.float32))
     circlet.save(trainer.model, tmp_path / "after.tflite")
     assert (tmp_path / "after.tflite").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("name", first_is_quick(["one step", "plain", "projection"]))
+def test_a_stateful_session_follows_litert_call_by_call(name, tmp_path):
+    path, model, x = loaded(name, tmp_path, groups=5)
+    session, interpreter = circlet.Session(model, stateful=True), litert(path)
+    ours, theirs = [], []
+    for part in np.split(x, 5):
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], part)
+        interpreter.invoke()
+        theirs.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]))
+        ours.append(session.run(part)[0])
+    assert_near(np.stack(ours), np.stack(theirs))
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ class Translator:
         reals = self._reals(node, inputs)
         results = self.in_float(node, reals, attrs)
         if is_integer_lstm(node):  # the float operator has served to check the shapes
-            results = (SimulatedLstm(self._g, node, reals).run(),)
+            results = SimulatedLstm(self._g, node, reals).run()
         if node.op == "QUANTIZE" and node.output.name in self._simulation.changing:
             is_simulated = True
         finished = list(results)

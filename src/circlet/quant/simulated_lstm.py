@@ -5,6 +5,7 @@ from functools import partial
 
 from circlet.analysis import quantized_lstm as form
 from circlet.ir import Node, Tensor
+from circlet.ir.state import GIVES_STATE
 from circlet.ops.builder import Builder
 from circlet.ops.cells import Gate, LstmCell
 from circlet.ops.dense import matmul
@@ -50,7 +51,8 @@ class SimulatedLstm:
         ]
         return g.concatenate(parts, -1)
 
-    def run(self) -> Tensor:
+    def run(self) -> tuple[Tensor, ...]:
+        """The output, and the last states that the node gives."""
         g, x, recurrent = self._g, self._inputs[0], self._joined(self._by_gate(form.RECURRENT))
         cell = LstmCell(
             order=tuple(self._weights),
@@ -68,11 +70,17 @@ class SimulatedLstm:
 
         axis = 0 if self._node.attrs.get("time_major") else 1
         batch = x.shape[0 if x.rank == 2 else 1 - axis]
-        states = [self._inputs[index] for index in (form.OUTPUT_STATE, form.CELL_STATE)]
+        places = (form.OUTPUT_STATE, form.CELL_STATE)
+        states = [self._inputs[index] for index in places]
         states = [g.reshape(state, (batch, state.size // batch)) for state in states]
         if x.rank == 2:
-            return cell.step(g, self._from_input(x), states)[0]
-        return scan(g, step, states, [self._from_input(x)], x.shape[axis], axes=axis)[1][0]
+            lasts, (output,) = step(states, [self._from_input(x)])
+        else:
+            lasts, (output,) = scan(
+                g, step, states, [self._from_input(x)], x.shape[axis], axes=axis
+            )
+        given = self._node.attrs.get(GIVES_STATE, ())
+        return output, *(g.reshape(lasts[places.index(i)], self._inputs[i].shape) for i in given)
 
     def _activated(self, gate: Gate, sums: Tensor) -> Tensor:
         g, scale = self._g, self._scales[gate]
