@@ -70,9 +70,10 @@ class Tensor:
     """The storage type, if NumPy has none for it. `data` is then raw bytes."""
     is_state: bool = False
     """A recurrent operator's state. It starts at zero for each sample."""
-    role: Literal["weight", "bias", "fixed", "neutral"] | None = None
+    role: Literal["weight", "bias", "fixed", "neutral", "cache"] | None = None
     """What a constant is, where its importer knows better than a search of the graph. The ones and
-    zeros of a normalization without weights are "neutral"."""
+    zeros of a normalization without weights are "neutral". An output that holds a decoder's keys or
+    values is "cache"."""
     origin: Origin | None = None
     axis_order: tuple[int, ...] | None = None
     """For a weight in training that is held transposed: the file's axis that each axis is."""

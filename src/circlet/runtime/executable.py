@@ -204,7 +204,7 @@ class Executable:
         failed = next(worker for worker in workers if worker.status == lib.CIRCLET_FAULT)
         call = self.program.body[failed.faulty_call]
         if call.kernel.problem:
-            return call.kernel.problem
+            return str(call.kernel.problem)
         params = call.kernel.params
         if "rows" in params:
             return f"the data leads to an index outside 0 to {params['rows'] - 1} in {call.layer!r}"

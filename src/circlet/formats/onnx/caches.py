@@ -139,7 +139,7 @@ def completed(graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _sizes_of_symbols(graph: GraphProto, given: Mapping[str, Tensor]) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for value in graph.input:
         if value.name in given:
             pairs = zip(
@@ -170,13 +170,17 @@ def weights_of_cached_side(
             alike[tensor.shape, tensor.dtype.name].append(name)
 
     def original(copy: Tensor) -> str | None:
-        others = alike[copy.shape, copy.dtype.name] if copy.data is not None else []
-        equal = [name for name in others if np.array_equal(reals[name].data, copy.data)]
+        others = alike[copy.shape, copy.dtype.name]
+        equal = [name for name in others if _are_equal(reals[name], copy)]
         if len(equal) > 1:  # as the scales of new normalizations are
             equal = [name for name in equal if _stem(name) == _stem(copy.name)]
         return equal[0] if len(equal) == 1 else None
 
     return {name: original(tensor) for name, tensor in reals.items() if name in names}
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return a.data is not None and b.data is not None and np.array_equal(a.data, b.data)
 
 
 def _stem(name: str) -> str:
