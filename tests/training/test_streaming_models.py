@@ -155,7 +155,8 @@ def test_state_may_be_given_with_a_target_or_without(tmp_path):
     ("name", "options"),
     [
         ("m.tflite", {"trainable": "lora:2"}),
-        ("m.onnx", {}),
+        ("m.onnx", {"classes": 2}),
+        ("m.onnx", {"add_head": 2}),
     ],
 )
 def test_finetune_learns_from_a_file_of_recordings(tmp_path, name, options):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from circlet.analysis.axes import after_reshape, axis_after
-from circlet.analysis.tail import without_tail
+from circlet.analysis.tail import without_state_outputs, without_tail
 from circlet.ir import Graph, Model, Node, Shape, Tensor
 from circlet.ir.tensor import is_made_by_importer, is_stored
 from circlet.ops.activation import CLAMPS, activation_of
@@ -52,7 +52,7 @@ class Head:
 
 def find_head(model: Model, graph: Graph) -> Head:
     """`graph` is the model's own, or another translation of its file."""
-    graph = without_tail(graph)
+    graph = without_state_outputs(without_tail(graph))
     if len(graph.outputs) != 1:
         raise UnsupportedError(
             f"{model.label} has {len(graph.outputs)} outputs; a head can be replaced only in a "

@@ -127,6 +127,8 @@ class Stream:
         """State as the caller lays it out, in Circlet's layout."""
         if array.ndim != tensor.rank:
             return array
+        # Exporters leave sizes of an output open that its input fixes.
+        tensor = next((each.before for each in self.given.values() if each.after is tensor), tensor)
         shape, own = self._single.get(tensor, tensor.shape), self.axes.get(tensor)
         for axis in range(1, tensor.rank):
             others = (a for a in range(tensor.rank) if a != axis and a not in tensor.unknown_axes)

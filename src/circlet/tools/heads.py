@@ -9,6 +9,7 @@ import numpy as np
 from circlet.analysis.head import Head, through_tail
 from circlet.analysis.layers import with_graph
 from circlet.analysis.logits import class_axes
+from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import without_tail
 from circlet.ir import (
     FLOAT32,
@@ -156,7 +157,7 @@ def _with_new_sizes(node: Node, out: Tensor, axis: int) -> Node:
 def add_head(model: Model, classes: int) -> Model:
     """A model that gives `classes` probabilities from the mean of its first output's features.
 
-    The new layer starts from zero. Any other outputs are dropped.
+    The new layer starts from zero. Any other outputs are dropped, unless they hand on state.
     """
     check_is_model(model)
     whole_number("classes", classes, 1)
@@ -225,7 +226,8 @@ def _with_head(graph: Graph, classes: int, axes: list[int], mask: Tensor | None)
         bias_type = INT64 if is_wide(features) else INT32
         changes[weights] = _stored_as(weights, INT8, scale)
         changes[bias] = _stored_as(bias, bias_type, bias_scale(features, changes[weights]))
-    return Graph(graph.inputs, (scores,), tuple(t.nodes)).with_tensors(changes).pruned()
+    outputs = (scores, *state_outputs(graph))
+    return Graph(graph.inputs, outputs, tuple(t.nodes)).with_tensors(changes).pruned()
 
 
 def _stored_as(zeros: Tensor, dtype: np.dtype[np.generic], scale: Quantization) -> Tensor:

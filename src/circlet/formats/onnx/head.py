@@ -1,5 +1,6 @@
 """Replacing or adding a classifier's head in the ONNX graph, so that it still saves as .onnx."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,14 +8,15 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from circlet.analysis.head import ClassConstant, Head
-from circlet.analysis.tail import without_tail
+from circlet.analysis.state import state_outputs
+from circlet.analysis.tail import without_state_outputs, without_tail
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import document_from
 from circlet.formats.onnx.labels import label_lists, write_labels
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, steps_of
 from circlet.formats.onnx.reader import import_with_placeholders, model_from
 from circlet.formats.onnx.writer import trained_parts
-from circlet.ir import Array, Model, Quantization, Shape, Tensor
+from circlet.ir import Array, Graph, Model, Quantization, Shape, Tensor
 from circlet.ir.model import companions_of
 from circlet.ir.storage import widen
 from circlet.ops.registry import require
@@ -195,21 +197,25 @@ class HeadEditor:
                 self._restate_sizes(node, axes[node.output[0]], classes)
         self._redeclare(axes, classes)
         write_labels(self._proto, head.classes, [str(index) for index in range(classes)])
-        return self._imported_again(head.axes[without_tail(self.graph).outputs[0]], classes)
+        return self._imported_again(head.axes[_scores(self.graph)], classes)
 
     def _imported_again(self, axis: int, classes: int) -> Model:
-        expected = list(without_tail(self._model.graph).outputs[0].shape)
+        expected = list(_scores(self._model.graph).shape)
         expected[axis] = classes
         self._document.spelling.fold(self._proto, self._apart)
         try:
             model = model_from(
                 self._proto, self._apart, self._model.label, companions_of(self._model)
             )
-            shape = without_tail(model.graph).outputs[0].shape
+            shape = _scores(model.graph).shape
             require(list(shape) == expected, f"they give the shape {shape}")
         except ModelError as error:
             raise UnsupportedError(f"the nodes after the head need its old size: {error}") from None
         return model
+
+
+def _scores(graph: Graph) -> Tensor:
+    return without_state_outputs(without_tail(graph)).outputs[0]
 
 
 class _Appender:
@@ -257,8 +263,10 @@ def with_pooled_head(
     declared = helper.make_tensor_value_info(scores, TensorProto.FLOAT, [None, classes])
     for batch in graph.output[0].type.tensor_type.shape.dim[:1]:
         declared.type.tensor_type.shape.dim[0].CopyFrom(batch)
+    names = {tensor.name for tensor in state_outputs(model.graph)}
+    state = [copy.deepcopy(value) for value in graph.output if value.name in names]
     del graph.output[:]
-    graph.output.append(declared)
+    graph.output.extend([declared, *state])
     for name in protos.remove_unused(graph, old_outputs):
         apart.pop(name, None)
     return model_from(proto, apart, model.label, companions_of(model))

@@ -81,7 +81,10 @@ def _rivals(original: Model, tuner: Tuner) -> dict[str, Model]:
     start, name = tuner.first_model, original.label
     if not tuner.has_new_head:
         return {name: start}
-    networks = (network_of(model, tuner.settings.outputs) for model in (original, start))
+    names = tuner.settings.outputs
+    # The output of an added head is not among the original's tensors.
+    own = names if {t.name for t in original.graph.tensors}.issuperset(names or ()) else None
+    networks = network_of(original, own), network_of(start, names)
     shapes = [[tensor.shape for tensor in network.outputs] for network in networks]
     return ({name: original} if shapes[0] == shapes[1] else {}) | {"the blank head": start}
 
