@@ -45,8 +45,9 @@ These {count} operators run natively. [ONNX operators](onnx.md) are translated i
   although LiteRT ignores or refuses them.
 - `ERF` and `SOFTPLUS` are Circlet's own. They, and in TFLite those marked "Circle only", are
   [spelled out](formats.md#converting) when a model is saved.
-- `WHILE`, `IF`, Flex operators and other custom operators that nobody has registered load and save,
-  but do not run.
+- `WHILE`, `IF` and Flex tensor lists are [translated](formats.md#loops-and-branches) when a file is
+  loaded. Other Flex operators, and custom ones that nobody has registered, load and save but do
+  not run.
 """
 
 FAMILY_TITLES = {

@@ -18,7 +18,7 @@ def test_loops_custom_and_flex_operators_are_named_with_advice():
     x = net.input(1, 3)
     for op in ("WHILE", "IF", "CUSTOM:FlexErf", "CUSTOM:Mine"):
         net.nodes.append(Node(op, (x,), (x := Tensor(op, (1, 3)),)))
-    advice = "WHILE, IF, CUSTOM:FlexErf, CUSTOM:Mine; .*unrolled.*Flex.*register_op"
+    advice = "WHILE, IF, CUSTOM:FlexErf, CUSTOM:Mine; .*fixed count.*sides.*Flex.*register_op"
     with pytest.raises(circlet.UnsupportedError, match=advice):
         circlet.Session(net.model())
 

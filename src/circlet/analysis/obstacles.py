@@ -14,10 +14,13 @@ from circlet.ir.tensor import is_packed_weight
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, traits_of
 
 ADVICE = {
-    ("WHILE", "IF"): "export the model with its loops unrolled and its branches fixed",
+    ("WHILE",): "a loop runs if its number of steps follows from constants and shapes, so give it "
+    "a fixed count and mask the steps that are too many",
+    ("IF",): "a branch runs if both of its sides do, and give tensors of one shape",
     ("variables",): "a weight in a variable needs its values in the file, not in a checkpoint that "
     "a signature restores; convert the model with those values loaded",
-    ("CUSTOM:",): "Flex operators need TensorFlow, so convert with builtin operators only",
+    ("CUSTOM:",): "Flex operators other than tensor lists need TensorFlow, so convert with builtin "
+    "operators only",
 }
 # The one operator into which an accelerator's compiler packs a network.
 COMPILED_FOR = {

@@ -63,6 +63,7 @@ def _structure(graph: Graph) -> Iterator[Any]:
     numbers = {tensor: number for number, tensor in enumerate(graph.tensors)}
     for node in graph.nodes:
         yield node.op, [x and numbers[x] for x in node.inputs], node.attrs.get("steps")
+        yield list(map(place_of, node.operands))
         made = (x.data for x in node.operands if x.origin is None)
         yield [(data.shape, data.tobytes()) for data in made if data is not None]
         if is_loop(node):

@@ -112,6 +112,7 @@ def _spliced_row(shape: Sequence[int], *bounds: Array) -> Array:
 
 
 def splice(t: Copier, step: AnyStep, x: Tensor, row: Tensor, bounds: Sequence[Tensor]) -> Tensor:
+    require(x.rank and all(each.size == x.rank for each in bounds), "its slices are unsound")
     if row.shape != (1, *x.shape[1:]):
         raise UnsupportedError("its steps write more than one row each")
     return _write(step, t, x, row, step.positions(bounds, partial(_spliced_row, x.shape)), 0)
@@ -119,7 +120,9 @@ def splice(t: Copier, step: AnyStep, x: Tensor, row: Tensor, bounds: Sequence[Te
 
 def _slice_positions(axis: int, whole: int, begin: Array, sizes: Array) -> Array:
     start, size = int(begin[axis]), int(sizes[axis])
-    return np.arange(start, whole if size == -1 else start + size)
+    stop = whole if size == -1 else start + size
+    require(0 <= start <= stop <= whole, f"a slice leaves an axis of size {whole}")
+    return np.arange(start, stop)
 
 
 def _strided_positions(
