@@ -27,6 +27,7 @@ from circlet.ir import (
     has_grid,
     is_wide,
 )
+from circlet.ir.loop import is_loop
 from circlet.ir.storage import holds_reals, real_pieces
 from circlet.ops import traits_of
 from circlet.ops.activation import CLAMPS
@@ -96,7 +97,8 @@ def _before_layers(graph: Graph) -> set[Tensor]:
     for node in reversed(graph.nodes):
         roles = traits_of(node.op).roles
         is_layer = any(x and x not in varying for i, x in enumerate(node.inputs) if i in roles)
-        if is_layer or not reaching.isdisjoint(node.outputs):
+        # A loop's body states the scales of its sequences again, so those cannot move.
+        if is_layer or is_loop(node) or not reaching.isdisjoint(node.outputs):
             reaching.update(node.operands)
     return reaching
 
