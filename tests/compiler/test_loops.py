@@ -17,8 +17,7 @@ from support.oracles import Float64Model, assert_close, held_bytes, run_litert, 
 from support.random_graphs import random_model
 
 
-def check_against_numpy(seed, groups, batching, cuts):
-    model = random_model(seed, loops=True)
+def check_against_numpy(model, seed, groups, batching, cuts):
     exact = Float64Model(model)
     inputs = random_batch(model.inputs, groups, seed)
     cotangents = random_batch(model.outputs, groups, seed + 1)
@@ -60,7 +59,8 @@ def seeds(quick, slow):
 def test_random_loops(seed):
     pick = random.Random(seed).randint
     batching = Batching(pick(1, 3), pick(1, 2), pick(1, 2))
-    check_against_numpy(seed, pick(1, 5), batching, cuts=seed % 2 == 0)
+    model = random_model(seed, loops=True)
+    check_against_numpy(model, seed, pick(1, 5), batching, cuts=seed % 2 == 0)
     check_against_differences(seed)
 
 
@@ -142,6 +142,24 @@ def test_a_fault_in_a_late_step_stops_the_run():
     assert_close(session.run(np.int32([[0, 1, 1, 2, 3]]))[0][0], table.data[[0, 1, 1, 2, 3]].sum(0))
     with pytest.raises(circlet.DataError, match="index outside 0 to 3"):
         session.run(np.int32([[0, 1, 1, 4, 3]]))
+
+
+@pytest.mark.parametrize("op", ["GATHER", "SCATTER_ND"])
+def test_indices_by_step_meet_values_by_sample(op):
+    """Out of the loop, one operand has an axis of steps, and the other one of samples."""
+    net = Net()
+    x, order = net.input(1, 4, 3), net.ints([[[0], [3], [1], [1]], [[2], [0], [3], [1]]] * 2)
+    table = net.dense(net.reshape(x, 4, 3), 3)
+
+    def step(carries, parts):
+        if op == "GATHER":
+            rows = net.reshape(net.op(op, table, parts[0]), 4, 3)
+        else:
+            rows = net.op(op, parts[0], table, net.ints([4, 3]))
+        return [net.op("TANH", net.op("ADD", net.dense(rows, 3), carries[0]))], []
+
+    (last,), _ = net.scan(step, [net.constant(np.zeros((4, 3)))], [order], 4)
+    check_against_numpy(net.model(net.reshape(last, 1, 12)), 0, 4, Batching(4, 1, 1), cuts=False)
 
 
 def test_a_saved_loop_runs_in_litert(tmp_path):

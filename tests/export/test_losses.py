@@ -135,3 +135,14 @@ def test_the_code_for_boston_is_under_10_kb(corpus, tmp_path):
     model = circlet.load(corpus / "onert-micro/boston.circle")
     circlet.export_c(model, tmp_path, target="cortex-m4", loss="mse")
     assert int(re.search(r"\d+", c.make(tmp_path, "size"))[0]) < 10_000
+
+
+def test_training_and_prediction_share_their_tables(tmp_path):
+    model = cnn()
+    quantized = circlet.quantize(model, labelled(model, 8)[0])
+    circlet.export_c(quantized, tmp_path, target="cortex-m4", name="net", trainable="last:1")
+    text = (tmp_path / "net.c").read_text()
+    names = ("predict", "forward")
+    tables = [re.search(rf"{name}_calls\[\] = {{(.*?)^}};", text, re.S | re.M)[1] for name in names]
+    predicting, training = (set(re.findall(r"FLASH\(\d+\)", table)) for table in tables)
+    assert len(training) > 5 and training <= predicting

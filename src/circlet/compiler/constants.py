@@ -1,6 +1,6 @@
 """The constant folder."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -11,9 +11,11 @@ from circlet.ir.storage import stored_values
 from circlet.ops.reference import evaluate_node
 
 
-def recipes_of(graph: Graph) -> dict[Tensor, Hashable]:
+def recipes_of(
+    graph: Graph, known: Mapping[Tensor, Hashable] | None = None
+) -> dict[Tensor, Hashable]:
     """How each computed tensor comes from the constants. Equal recipes give equal values."""
-    recipes: dict[Tensor, Hashable] = {}
+    recipes = dict(known or {})
     for node in graph.nodes:
         operands = tuple(recipes.get(tensor, tensor) for tensor in node.operands)
         recipes[node.output] = (node.op, repr(node.attrs), operands)

@@ -23,7 +23,10 @@ LINE_WIDTH = 100
 
 def _identities(graph: Graph) -> list[Hashable]:
     """Equal for two constants only if their values are, whatever weights are bound."""
-    recipes = recipes_of(graph)
+    # Each Program has tables of its own, such as a layer's multipliers. No file can bind those.
+    tables = [t for t in graph.tensors if t.origin is None and t.quantization is None]
+    values = {t: (t.dtype, t.shape, t.data.tobytes()) for t in tables if t.data is not None}
+    recipes = recipes_of(graph, values)
     return [recipes.get(tensor, tensor) for tensor in graph.outputs]
 
 

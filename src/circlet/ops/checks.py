@@ -17,15 +17,6 @@ class Checked(Gather):
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor:
         return g.unbroadcast(dy, node.operands[0].shape)
 
-    def vmap(
-        self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
-    ) -> Tensor:
-        # Both get the same number of leading axes, so that a stack of stacks lines up.
-        table, index = inputs
-        index = g.reshape(index, (*index.shape, 1, 1))
-        table, index = g.align_stacked([table, index], stacked)
-        return g.emit(node.op, table, g.reshape(index, index.shape[:-2]), **node.attrs)
-
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return not varies[1]
 

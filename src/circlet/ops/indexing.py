@@ -40,6 +40,12 @@ def _positions(table: Shape, indices: Array) -> tuple[Array, ...]:
     return (*(axis[..., None] for axis in leading), indices[..., None, :])
 
 
+def _with_leading_axes(g: Builder, node: Node, x: Tensor, is_stack: bool, own: int) -> Tensor:
+    """A stack's axis must come before all of the node's leading ones, not broadcast with them."""
+    missing = node.output.rank - 3 - (x.rank - 1 - own)
+    return g.reshape(x, (x.shape[0], *[1] * missing, *x.shape[1:])) if is_stack else x
+
+
 @primitive("gather")
 class Gather(Primitive):
     """table[..., outer, row, inner] at indices[..., count]. The leading axes broadcast."""
@@ -60,7 +66,9 @@ class Gather(Primitive):
     def vmap(
         self, g: Builder, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
     ) -> Tensor:
-        return g.emit(node.op, *inputs)
+        table = _with_leading_axes(g, node, inputs[0], stacked[0], own=3)
+        indices = _with_leading_axes(g, node, inputs[1], stacked[1], own=1)
+        return g.emit(node.op, table, indices, **node.attrs)
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         batch, outer, count, _ = node.output.shape
@@ -169,7 +177,8 @@ class Scatter(Primitive):
     ) -> Tensor:
         count = inputs[stacked.index(True)].shape[0]
         rows = g.broadcast(inputs[0], (count, *node.operands[0].shape))
-        return g.emit(node.op, rows, inputs[1], shape=(count, *node.output.shape))
+        indices = _with_leading_axes(g, node, inputs[1], stacked[1], own=1)
+        return g.emit(node.op, rows, indices, shape=(count, *node.output.shape))
 
     def can_fault(self, node: Node) -> bool:
         return True
