@@ -92,7 +92,7 @@ def differentiable_operators() -> set[str]:
     from support.cases import CASES
 
     found = {"QUANTIZE", "DYNAMIC_QUANTIZE"}  # straight through
-    found.add("SCAN")  # as its body does
+    found |= {"SCAN", "NEXT_STATE"}  # as the body does, and from call to call
     for case in CASES:
         if case.op not in found and passes_gradient(_only(case.op, case.model())):
             found.add(case.op)

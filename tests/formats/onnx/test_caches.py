@@ -70,6 +70,15 @@ def feed(new, past):
     return np.arange(2 * new).reshape(2, new) % 9, normal(2, past, 4), mask
 
 
+def test_a_past_that_is_first_joined_with_nothing_is_a_past(tmp_path):
+    proto = decoder()
+    join = next(node for node in proto.graph.node if node.op_type == "Concat")
+    join.input[0] = "whole"
+    proto.graph.node.insert(0, onnx.helper.make_node("Concat", ["past"], ["whole"], axis=1))
+    model = circlet.load(write(tmp_path, proto))
+    assert [tensor.name for tensor in model.inputs] == ["ids", "attention_mask"]
+
+
 def trained(model, new=3):
     ids, _, mask = feed(new, 0)
     trainer = circlet.Trainer(model, loss="mse", optimizer=circlet.Adam(0.05), threads=1)

@@ -33,7 +33,9 @@ def appends(graph: GraphProto) -> Iterator[tuple[str, int, Sequence[str]]]:
     copies: dict[str, str] = {}
     for node in protos.nested_nodes(graph.node):
         sources = [copies.get(name, name) for name in node.input]
-        if protos.is_standard(node, "Identity", "Cast") and sources and node.output:
+        # A cache that starts empty is traced as a Concat of the past alone.
+        is_copy = protos.is_standard(node, "Identity", "Cast", "Concat") and len(sources) == 1
+        if is_copy and node.output:
             copies[node.output[0]] = sources[0]
         elif protos.is_standard(node, "Concat") and len(sources) > 1:
             yield sources[0], protos.attribute(node, "axis", 0), node.output
