@@ -38,6 +38,8 @@ class Quantization:
     axis: int = 0
     rounds_as_onnx: bool = False
     """Values get onto these steps as in onnxruntime: scaled in float32, with ties to even."""
+    blank_reach: int | None = None
+    """Of all-zero weights, the largest code that they may come to use, if not their type's."""
 
 
 class Origin:

@@ -69,7 +69,7 @@ class WeightGrid:
         if tensor.data is not None:
             low, high = extremes(tensor.data, across)
             is_blank = (low == zero_point) & (high == zero_point)
-            reach = max(-int(low.min()), int(high.max()))
+            reach = max(-int(low.min()), int(high.max())) or old.blank_reach or 0
             if is_symmetric and tensor.dtype.itemsize == 1 and reach >= SMALLEST_REACH:
                 lowest, highest = -reach, min(reach, highest)
         slack = np.where(is_blank, 0, SYMMETRIC_SLACK if is_symmetric else SLACK)

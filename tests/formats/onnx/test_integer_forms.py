@@ -152,6 +152,32 @@ def test_a_wider_head_keeps_the_old_scores_and_learns_by_lora(network, form, tmp
     assert accuracy(assert_agrees(tuned, saved(tuned, tmp_path), x)) > 0.9
 
 
+@pytest.mark.parametrize(
+    ("form", "reach"),
+    [
+        ("dynamic_7_bit_columns", 63),
+        pytest.param("dynamic", 127, marks=pytest.mark.slow),
+        pytest.param(QuantFormat.QDQ, 63, marks=pytest.mark.slow),
+        pytest.param(QuantFormat.QOperator, 63, marks=pytest.mark.slow),
+    ],
+)
+def test_a_new_head_keeps_the_bits_of_the_file(form, reach, tmp_path):
+    if form in DYNAMIC:
+        path = in_form(tmp_path, mlp(), X, form)
+    else:
+        options = {"activation_type": QuantType.QUInt8, "reduce_range": True}
+        path = quantized(tmp_path, mlp(), X[:16], form, **options)
+    fresh = circlet.replace_head(circlet.load(path), 6)
+    for model in (fresh, circlet.load(saved(fresh, tmp_path))):
+        tuned = trained(model, X, trainable="last:1")
+        result = saved(tuned, tmp_path)
+        (head,) = (
+            a for a in initializers(onnx.load(result)).values() if 6 in a.shape[:2] * (a.ndim > 1)
+        )
+        assert np.abs(head).max() == reach
+        assert_agrees(tuned, result, X)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["dynamic", "static"])
 def test_finetune_adds_a_head(form, tmp_path):

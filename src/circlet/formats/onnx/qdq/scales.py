@@ -15,11 +15,11 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from circlet.formats.onnx import protos
 from circlet.ir import FLOAT32, INT8, INT32, UINT8, Array, Quantization, Shape, Tensor
-from circlet.ir.blocks import Store
+from circlet.ir.blocks import Store, extremes
 from circlet.ir.dtypes import DType, storage_of
 from circlet.ir.tensor import Imported, Origin
 from circlet.ops.registry import require
-from circlet.quant.rounding import LARGEST_BIAS, product_scale
+from circlet.quant.rounding import LARGEST_BIAS, SMALLEST_REACH, product_scale
 from circlet.support.errors import ModelError, UnsupportedError
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -278,6 +278,28 @@ def _axes_after(node: NodeProto, axes: Axes) -> Axes:
     return tuple(axes[axis] for axis in order) if sorted(order) == [*range(len(axes))] else None
 
 
+def _with_reach_for_blanks(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A new head is all zeros, so only the other weights show whether the file keeps to 7 bits.
+
+    Without VNNI, onnxruntime's products saturate with 8. So 7 it is, too, where there are none."""
+    reaches = {}
+    for name, tensor in tensors.items():
+        is_symmetric = tensor.quantization and not tensor.quantization.zero_point.any()
+        if tensor.dtype == INT8 and is_symmetric and tensor.rank > 1 and tensor.data is not None:
+            ends = extremes(tensor.data) if tensor.size else ()
+            reaches[name] = max((abs(int(end.item())) for end in ends), default=0)
+    used = set(reaches.values()) - {0}
+    if used and min(used) > SMALLEST_REACH + 1:
+        return dict(tensors)
+    marked = dict(tensors)
+    for name, reach in reaches.items():
+        if not reach and (old := tensors[name].quantization):
+            marked[name] = replace(
+                tensors[name], quantization=replace(old, blank_reach=SMALLEST_REACH)
+            )
+    return marked
+
+
 def find_quantized_weights(graph: GraphProto, stored: Mapping[str, Tensor]) -> QuantizedWeights:
     if not any(map(is_qdq, graph.node)):
         return QuantizedWeights()
@@ -288,4 +310,4 @@ def find_quantized_weights(graph: GraphProto, stored: Mapping[str, Tensor]) -> Q
         if protos.is_standard(node, "Conv", "Gemm") and len(node.input) == 3:
             with contextlib.suppress(ModelError):  # the translation of the node says why
                 search.visit_layer(node)
-    return search.result
+    return replace(search.result, tensors=_with_reach_for_blanks(search.result.tensors))
