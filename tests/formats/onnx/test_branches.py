@@ -164,3 +164,47 @@ def test_a_recording_passes_a_side_that_alone_fits(tmp_path):
     expected = np.tanh(np.cumsum(np.float64(x) @ model.parameters["w"].data, 1))
     loss = circlet.Trainer(model, loss="mse", threads=1).step({"x": x, "rate": HIGH}, 0 * x)
     assert_close(loss, np.square(expected).mean())
+
+
+def repeated(name, first, nodes):
+    """A loop of three steps, which make `{name}_next` from `{name}_last`."""
+    return f"""{name} = Loop(three, yes, {first}) <body = body
+        (int64 {name}_t, bool {name}_go, float[1, 2] {name}_last)
+        => (bool {name}_on, float[1, 2] {name}_next) {{ {name}_on = Identity({name}_go) {nodes} }}>"""
+
+
+STEPS = {
+    "logarithm": "m = MatMul(z_last, u) l = Log(m) z_next = Add(z_last, l)",
+    "division": "m = MatMul(h, u) z_next = Div(m, z_last)",
+    "overflow": "m = Add(z_last, bias) s = MatMul(m, u) p = Pow(s, four) z_next = Mul(p, p)",
+    "nested": repeated(
+        "z_next", "z_last", "m = MatMul(z_next_last, u) r = Log(m) z_next_next = Softplus(r)"
+    ),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_loop_in_the_other_side_leaks_nothing(step, tmp_path):
+    proto = build(
+        f"""(float[1, 2] x) => (float[1, 2] y) {{
+            h = MatMul(x, w)
+            least = ReduceMin <keepdims = 0> (h)
+            is_positive = Greater(least, zero)
+            y = If(is_positive) <
+                then_branch = a () => (float[1, 2] z) {{ {repeated("z", "h", STEPS[step])} }},
+                else_branch = b () => (float[1, 2] z) {{ z = MatMul(h, v) }}>
+        }}""",
+        w=np.float32([[1, 0.1], [0.2, 1]]),
+        u=np.float32([[1, 0.3], [0.5, 1]]),
+        v=(2, 2),
+        bias=np.float32([3, 3]),
+        zero=np.float32(0),
+        four=np.float32(4),
+        three=np.int64(3),
+        yes=np.array(True),
+    )
+    model = circlet.load(write(tmp_path, proto))
+    assert any(node.op == "SCAN" for node in model.graph.nodes)
+    for x in np.float32([[[-1, -2]], [[1, 2]]])[: 1 if step == "overflow" else 2]:
+        assert_runs_alike(model, proto, x)
+        assert_gradients_match(model, proto, x)

@@ -5,10 +5,12 @@ so that it can neither fault nor put a NaN into a gradient.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from circlet.formats.control_flow.moves import varying
 from circlet.ir import BOOL, FLOAT32, Graph, Node, Tensor
+from circlet.ir.loop import Loop, is_loop
 from circlet.ops import traits_of
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
@@ -88,7 +90,8 @@ class _Guard:
     def _comes_in(self, x: Tensor) -> bool:
         return x in self._varying and x not in self._own and x.size > 0
 
-    def _rewire(self, guarded: Callable[[Node, int, Tensor], Tensor]) -> None:
+    def _rewire(self, rewire: Callable[[Node], None]) -> None:
+        """What `rewire` emits comes to stand before the node."""
         t, moved = self._t, set(self._side.nodes)
         # Guards keep shapes and types, so all that was inferred still holds.
         start = next((i for i, node in enumerate(t.nodes) if node in moved), len(t.nodes))
@@ -96,8 +99,7 @@ class _Guard:
         del t.nodes[start:]
         for node in later:
             if node in moved:
-                inputs = enumerate(node.inputs)
-                node.inputs = tuple(x and guarded(node, index, x) for index, x in inputs)
+                rewire(node)
             t.nodes.append(node)
 
     def make_harmless(self) -> None:
@@ -114,7 +116,23 @@ class _Guard:
                 made[x, fill] = t.op("SELECT_V2", self._taken, x, t.constant(fill, x.dtype))
             return made[x, fill]
 
-        self._rewire(guarded)
+        def rewire(node: Node) -> None:
+            if is_loop(node):
+                self._make_body_harmless(node)
+            else:
+                inputs = enumerate(node.inputs)
+                node.inputs = tuple(x and guarded(node, index, x) for index, x in inputs)
+
+        self._rewire(rewire)
+
+    def _make_body_harmless(self, node: Node) -> None:
+        """Each step is a side of its own. Its carries come in too, so they cannot grow."""
+        t, loop, start = self._t, Loop.of(node), len(self._t.nodes)
+        t.nodes += loop.nodes
+        _Guard(t, self._taken, _Traced(list(loop.nodes), (), None)).make_harmless()
+        *invariant, closed = replace(loop, nodes=t.nodes[start:]).closed(node.op)
+        t.nodes[start:] = invariant
+        node.inputs, node.attrs = closed.inputs, closed.attrs
 
     def only_if_taken(self, problem: str) -> list[Tensor]:
         """The check comes first, where it does not hide from analyses what the results are."""
@@ -125,7 +143,10 @@ class _Guard:
                 made[x] = self._t.op("CHECK", x, self._taken, problem=problem)
             return made[x]
 
-        self._rewire(lambda node, index, x: checked(x) if self._comes_in(x) else x)
+        def rewire(node: Node) -> None:
+            node.inputs = tuple(checked(x) if x and self._comes_in(x) else x for x in node.inputs)
+
+        self._rewire(rewire)
         behind = Graph((), (), tuple(self._t.nodes)).downstream_of(made.values())
         return [x if x in behind else checked(x) for x in self._side.results]
 
