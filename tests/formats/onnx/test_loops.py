@@ -273,3 +273,58 @@ def test_a_first_axis_that_a_loop_mixes_is_no_batch(axis, mixing, tmp_path):
     )
     with pytest.raises(circlet.UnsupportedError, match="not a batch of independent samples"):
         circlet.load(write(tmp_path, proto))
+
+
+def along_first_axis(nodes, steps="three", more=""):
+    return build(
+        f"""(float[N, 4] x) => (float[N, 4] y) {{
+            shape = Shape(x) rows = Gather(shape, zero) start = MatMul(x, r) {more}
+            y = Loop({steps}, yes, start) <body = body (int64 t, bool go, {STATE})
+                => (bool on, float[N, 4] next) {{ on = Identity(go) {nodes} }}>
+        }}""",
+        **NUMBERS,
+        three=np.int64(3),
+        r=(4, 4),
+    )
+
+
+MIXING = {
+    "a softmax": along_first_axis("next = Softmax <axis = 0> (h)"),
+    "a mean": along_first_axis("m = ReduceMean <axes = [0]> (h) next = Mul(h, m)"),
+    "a running sum": along_first_axis("next = CumSum(h, zero)"),
+    "a row for each step": along_first_axis("row = Gather(x, t) next = Add(h, row)", "rows"),
+    "a step for each row": along_first_axis("next = Tanh(h)", "rows"),
+    "a step less": along_first_axis("next = Tanh(h)", "fewer", "fewer = Sub(rows, one)"),
+    "a step more": along_first_axis("next = Tanh(h)", "extra", "extra = Add(rows, one)"),
+    "an inner loop": along_first_axis(
+        """next = Loop(two, yes, h) <body = inner (int64 i, bool g, float[N, 4] a)
+            => (bool o, float[N, 4] b) { o = Identity(g) b = CumSum(a, zero) }>"""
+    ),
+    "a scan over the rows": build(
+        """(float[N, 4] x) => (float[N, 4] y) {
+            last, y = Scan(start, x) <num_scan_inputs = 1, body = body (float[4] h, float[4] row)
+                => (float[4] next, float[4] out) { next = Add(h, row) out = Mul(next, w) }>
+        }""",
+        start=(4,),
+        w=(4,),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_first_axis_that_a_loop_works_along_is_no_batch(name, tmp_path):
+    with pytest.raises(circlet.UnsupportedError, match="not a batch of independent samples"):
+        circlet.load(write(tmp_path, MIXING[name]))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "m = MatMul(h, r) next = Softmax <axis = 1> (m)",
+        "a = Concat <axis = 1> (h, h, h, h, h) m = ReduceMax <axes = [1]> (a) next = Sub(h, m)",
+    ],
+)
+def test_one_that_it_leaves_alone_is(nodes, tmp_path):
+    """Neither the count of steps nor a size in the body may be taken for the samples."""
+    proto = along_first_axis(nodes)
+    assert_runs_alike(circlet.load(write(tmp_path, proto)), proto, normal(5, 4))

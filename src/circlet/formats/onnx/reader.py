@@ -35,7 +35,7 @@ from circlet.formats.onnx.qdq.patch import activation_scales
 from circlet.formats.onnx.symbols import Relations
 from circlet.ir import Graph, Model, Node, Shape, Source, Tensor
 from circlet.ir.blocks import Content, Store
-from circlet.ir.loop import Loop, is_loop
+from circlet.ir.loop import Loop, OpenLoops, is_loop
 from circlet.ir.tensor import is_stored
 from circlet.ops import traits_of
 from circlet.ops.registry import require
@@ -51,8 +51,13 @@ LARGEST_TRIED_TABLE = 1 << 24
 log = logging.getLogger("circlet")
 
 
+def _step_counts(graph: Graph) -> set[int]:
+    return {node.attrs["steps"] for node in OpenLoops(graph).flat.nodes if is_loop(node)}
+
+
 def unused_prime(graph: Graph) -> int:
-    sizes = {size for tensor in graph.tensors for size in tensor.shape if size}
+    tensors = OpenLoops(graph).flat.tensors
+    sizes = {size for tensor in tensors for size in tensor.shape if size} | _step_counts(graph)
     primes = (n for n in itertools.count(3) if all(n % factor for factor in range(2, n)))
     return next(prime for prime in primes if all(size % prime for size in sizes))
 
@@ -318,6 +323,8 @@ class _Signature:
             probe = self.imported({**sizes, **dict.fromkeys(self.leading, samples)})
         except ModelError:
             return True  # the 1 is baked in, so single samples are all that it can mean
+        if not _step_counts(probe.graph) <= _step_counts(single.graph):
+            return False  # the first axis decides how long a loop runs
         sources = [tensor for tensor in probe.graph.inputs if 0 in tensor.unknown_axes]
         return keeps_samples_apart(probe, sources, samples)
 
