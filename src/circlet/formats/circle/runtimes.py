@@ -3,13 +3,16 @@
 LiteRT runs all that the runtimes here lack. A spelling keeps the weights as the same tensors.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
+from circlet.ops.cells import GruCell
 from circlet.ops.normalization import GPT_NEOX
 from circlet.ops.tracing import Tracer
 from circlet.support.errors import UnsupportedError, setting
@@ -214,14 +217,44 @@ def rope(t: Tracer, x: Tensor, sines: Tensor, cosines: Tensor, *, mode: int) -> 
     return t.op("ADD", t.op("MUL", x, cosines), t.op("MUL", turned, sines))
 
 
-def _gru_step(t: Tracer, from_input: Tensor, from_state: Tensor, state: Tensor) -> Tensor:
-    input_update, input_reset, input_news = _split(t, from_input, 3)
-    state_update, state_reset, state_news = _split(t, from_state, 3)
-    kept = t.op("LOGISTIC", t.op("ADD", input_update, state_update))
-    reset = t.op("LOGISTIC", t.op("ADD", input_reset, state_reset))
-    news = t.op("TANH", t.op("ADD", input_news, t.op("MUL", reset, state_news)))
-    replaced = t.op("SUB", _scalar(t, 1), kept)
-    return t.op("ADD", t.op("MUL", kept, state), t.op("MUL", replaced, news))
+class _Operators(NamedTuple):
+    """A cell's arithmetic, in operators that every runtime has."""
+
+    t: Tracer
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike) -> Tensor:
+        return self.t.constant(values, dtype)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.t.op("ADD", a, b)
+
+    def sub(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.t.op("SUB", a, b)
+
+    def mul(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.t.op("MUL", a, b)
+
+    def split(self, x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+        operands = (x, self.constant(sizes, INT32), self.constant(axis, INT32))
+        return list(self.t.op_all("SPLIT_V", *operands, num_splits=len(sizes)))
+
+
+def _gru_cell(t: Tracer, recurrent: Tensor, bias: Tensor | None) -> GruCell:
+    units = recurrent.shape[1]
+
+    @functools.cache
+    def recurred(state: Tensor) -> list[Tensor]:
+        """One product serves the gates and the candidate, so that its weights stay whole."""
+        product = t.op("FULLY_CONNECTED", state, recurrent, bias)
+        return _Operators(t).split(product, [2 * units, units], 1)
+
+    return GruCell(
+        recur_to_gates=lambda state: recurred(state)[0],
+        recur_to_candidate=lambda state: recurred(state)[1],
+        activate_gates=lambda x: t.op("LOGISTIC", x),
+        activate_candidate=lambda x: t.op("TANH", x),
+        resets_after=True,
+    )
 
 
 def gru(
@@ -244,10 +277,9 @@ def gru(
         state = t.constant(np.zeros(state_shape), FLOAT32)
     state, recurrent = t.reshape(state, state_shape), _as_float(t, recurrent)
     projected = t.op("FULLY_CONNECTED", x, _as_float(t, weights), bias, keep_num_dims=True)
-    states = []
+    cell, states = _gru_cell(t, recurrent, recurrent_bias), []
     for from_input in t.op_all("UNPACK", projected, axis=0):
-        from_state = t.op("FULLY_CONNECTED", state, recurrent, recurrent_bias)
-        state = _gru_step(t, from_input, from_state, state)
+        (state,) = cell.step(_Operators(t), from_input, [state])
         states.append(state)
     return t.op("PACK", *(states if return_sequences else states[-1:]), axis=0)
 
