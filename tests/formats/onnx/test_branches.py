@@ -170,7 +170,8 @@ def repeated(name, first, nodes):
     """A loop of three steps, which make `{name}_next` from `{name}_last`."""
     return f"""{name} = Loop(three, yes, {first}) <body = body
         (int64 {name}_t, bool {name}_go, float[1, 2] {name}_last)
-        => (bool {name}_on, float[1, 2] {name}_next) {{ {name}_on = Identity({name}_go) {nodes} }}>"""
+        => (bool {name}_on, float[1, 2] {name}_next)
+        {{ {name}_on = Identity({name}_go) {nodes} }}>"""
 
 
 STEPS = {
