@@ -13,7 +13,8 @@ import typer.main
 import circlet
 from circlet.cli.main import app
 from support import firmware as c
-from support.oracles import assert_close
+from support.net import random_batch
+from support.oracles import assert_close, run_litert
 
 STORED = Path(__file__).with_name("stored")
 MODEL = STORED / "v1.circle"
@@ -34,6 +35,16 @@ def test_a_stored_checkpoint_loads_whole(name):
 def test_a_stored_skeleton_and_its_weights():
     model = circlet.load(STORED / "v1-skeleton.circle", STORED / "v1-weights.safetensors")
     assert_close(circlet.Session(model).run(EXPECTED["x"])[0], EXPECTED["outputs"])
+
+
+def test_a_stored_skeleton_with_a_loop_and_its_weights(tmp_path):
+    folder = STORED / "v1-loop"
+    model = circlet.load(folder / "skeleton.tflite", folder / "weights.safetensors")
+    circlet.save(model, tmp_path / "bound.tflite")
+    x = random_batch(model.inputs, 1)
+    expected = run_litert(folder / "whole.tflite", x)[0]
+    assert_close(circlet.Session(model).run(*x)[0], expected)
+    assert_close(run_litert(tmp_path / "bound.tflite", x)[0], expected)
 
 
 def test_new_firmware_loads_a_stored_device_checkpoint(tmp_path):

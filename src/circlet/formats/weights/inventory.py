@@ -183,6 +183,20 @@ class Inventory:
         for number, subgraph in self._others.items():
             for tensor in subgraph.constants:
                 found[_qualified(number, tensor.name)] = inlined.get(place_of(tensor), tensor)
+        return found | self._by_called_subgraph(inlined)
+
+    def _by_called_subgraph(self, own: Mapping[Place | None, Tensor]) -> dict[str, Tensor]:
+        """Version 1 named each weight of a file with loops or branches by its subgraph."""
+        document, found = self._circle, {}
+        if document is None or document.flow is None:
+            return {}
+        for number in (document.main, *document.flow.numbers):
+            for index, tensor in enumerate(read_subgraph(document, number)[1]):
+                if tensor.is_constant:
+                    place = number, index
+                    found[_qualified(number, tensor.name)] = own.get(place) or document.tensor_at(
+                        place
+                    )
         return found
 
     def find(self, name: str) -> Tensor | None:
