@@ -14,7 +14,7 @@ from support import firmware
 from support.cases.recurrent import lstm
 from support.net import Net, random_batch
 from support.oracles import Float64Model, assert_close, held_bytes, run_litert, slope_along
-from support.random_graphs import random_model
+from support.random_graphs import random_model, random_streaming_model
 
 
 def check_against_numpy(model, seed, groups, batching, cuts):
@@ -100,6 +100,44 @@ def test_random_loops_as_exported_c(seed, tmp_path):
     if seed >= 3:
         settings["memory"] = circlet.plan(model, target=target, **settings).smallest_bytes
     firmware.assert_follows_host(model, x, y, tmp_path, target, **settings)
+
+
+def recordings(model, count, chunks, seed):
+    rng, (x, _), (y, _) = np.random.default_rng(seed), model.inputs, model.outputs
+    return [np.float32(rng.normal(size=(count, chunks, *t.shape[1:]))) for t in (x, y)]
+
+
+@seeds(1, 10)
+def test_random_state_through_recordings(seed):
+    model = random_streaming_model(seed)
+    exact, (x, y) = Float64Model(model), recordings(model, 2, 14, seed)
+    start, rng = exact.weights, np.random.default_rng(seed)
+    ways = {name: rng.normal(size=weights.shape) for name, weights in start.items()}
+
+    def loss(distance):
+        exact.weights = {name: start[name] + distance * ways[name] for name in start}
+        state, errors = np.zeros((len(x), *model.inputs[1].shape[1:])), []
+        for chunk, target in zip(x.swapaxes(0, 1), y.swapaxes(0, 1), strict=True):
+            output, state = exact.run([chunk, state])
+            errors.append(output - target)
+        return np.mean(np.square(errors))
+
+    options = {"loss": "mse", "optimizer": circlet.SGD(1.0), "batch_size": 2, "threads": 1}
+    if seed % 2:
+        options["memory"] = circlet.plan(model, data=(x, y), **options).smallest_bytes
+    trainer = circlet.Trainer(model, **options)
+    assert_close(trainer.step(x, y), loss(0.0))
+    slope = sum(((start[n] - w) * ways[n]).sum() for n, w in trainer.get_weights().items())
+    assert_close(slope, slope_along(loss, 0.0, 1.0, 1e-8), 1e-4, scale=max(abs(slope), 1))
+
+
+@seeds(0, 3)
+def test_random_state_as_exported_c(seed, tmp_path):
+    model, target = random_streaming_model(seed), ("generic", "host", "cortex-m4")[seed]
+    settings = {"loss": "mse", "optimizer": circlet.SGD(0.05), "batch_size": 2}
+    firmware.assert_follows_host(
+        model, *recordings(model, 6, 5, seed), tmp_path, target, **settings
+    )
 
 
 def classifier(steps):

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 
+from circlet.formats.control_flow.branches import either
 from support.net import Net
 
 ACTIVATIONS = ["NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
@@ -106,7 +107,7 @@ class RandomNet(Net):
 
 
 class LoopingNet(RandomNet):
-    """Also grows by loops over an axis, whose bodies grow in the same way."""
+    """Also grows by loops over an axis and by branches, whose insides grow in the same way."""
 
     depth = 0
 
@@ -138,12 +139,41 @@ class LoopingNet(RandomNet):
         summed = self.op("MEAN", weighted, self.ints([axis]))
         return self.pick([lasts[0], self.mixed(lasts[0], summed), self.mixed(lasts[-1], summed)])
 
+    def add_branch(self, x):
+        outer = self.values
+        mean = self.op("MEAN", x, self.ints([0, 1, 2, 3]))
+        # No mean comes so close to this that rounding could choose the side.
+        holds = self.op("GREATER", mean, self.constant(0.0123))
+
+        def side():
+            self.values = [x]
+            self.grow(self.size(3), self.add_dense(x))
+            return [self.mixed(x, self.values[-1])]
+
+        (result,), _ = either(self._tracer, holds, side, side, "a choice")
+        self.values, result.name = outer, f"choice{len(self.nodes)}"
+        return result
+
     def mixed(self, kept, news):
         """Of the first one's shape, and bounded, so that no loop blows rounding up."""
         if news.shape != kept.shape:
             news = self.op("MEAN", news, self.ints([1, 2, 3]), keep_dims=True)
         halved = self.op("MUL", kept, self.constant(0.5))
         return self.op("TANH", self.op("ADD", halved, self.op("MUL", news, self.constant(0.3))))
+
+
+def random_streaming_model(seed):
+    """Its second input and output are state."""
+    net = LoopingNet(seed)
+    net.inputs.clear()
+    x, state = net.input(1, 2, 3, 4), net.input(1, 2, 3, 5)
+    net.values = [x, state]
+    joined = net.op("ADD", net.dense(x, 5, keep_num_dims=True), net.conv(state, 5))
+    net.grow(net.size(6), joined)
+    after = net.mixed(joined, net.values[-1])
+    y = net.dense(net.reshape(net.mixed(after, state), 1, 30), 3)
+    state.name, after.name = "state_in", "state_out"
+    return net.model(y, after)
 
 
 def random_model(seed, loops=False):
