@@ -90,6 +90,13 @@ class Emitter(Tracer):
         self._record(self.nodes[-1])
         return result
 
+    def repeat_on_steps(self, node: Node, steps: Mapping[Tensor, Tensor], like: Tensor) -> Tensor:
+        """A node that only moves floats, for the quantized tensors that hold those."""
+        result = Tensor("", node.output.shape, like.dtype, quantization=like.quantization)
+        self.add_node(node.op, [x and steps.get(x, x) for x in node.inputs], [result], **node.attrs)
+        self._record(self.nodes[-1])
+        return result
+
     def opaque(self, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Add a node that cannot run. Nothing is known about its values."""
         self.add_node(op, inputs, outputs)

@@ -7,7 +7,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.integer.forms import DYNAMIC, Form, Steps, form_of
-from circlet.formats.onnx.qdq.scales import KEEPING_STEPS, QUANTIZE, is_qdq
+from circlet.formats.onnx.qdq.scales import COPYING_STEPS, KEEPING_STEPS, QUANTIZE, is_qdq
 
 LATER_SCALES = (4, 5)
 SOFTMAX_ON_ONE_AXIS_SINCE = 13
@@ -159,7 +159,7 @@ class _Finder:
             grid = site.inputs[site.form.result[0]], site.inputs.get(site.form.result[1], "")
         elif is_qdq(node) and node.op_type == QUANTIZE:
             grid = _grid_of(node)
-        elif node.input and protos.is_standard(node, *KEEPING_STEPS):
+        elif node.input and protos.is_standard(node, *KEEPING_STEPS, *COPYING_STEPS):
             grid = self._grids.get(node.input[0])
         if grid:
             is_split = node.op_type == "Split"

@@ -27,8 +27,13 @@ BYTE_TYPES = (INT8, UINT8)
 DEEPEST_CONSTANT = 16
 
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-KEEPING_STEPS = (*RESHAPING, "Identity", "Transpose", "MaxPool", "Slice", "Split", "Gather")
+KEEPING_STEPS = (*RESHAPING, "Identity", "Transpose", "MaxPool", "Slice", "Split")
 """They may stand between a QuantizeLinear and its DequantizeLinear."""
+COPYING_STEPS = (
+    *("Concat", "Tile", "Expand", "DepthToSpace", "SpaceToDepth"),
+    *("Gather", "GatherND", "GatherElements"),
+)
+"""So may these. Nothing would fuse their float forms, so they are translated on bytes."""
 SCALE_TOLERANCE = 1e-5
 """Quantizers round the product of two scales in different ways."""
 

@@ -20,6 +20,7 @@ from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.integer.forms import DYNAMIC
 from circlet.formats.onnx.qdq.dynamic import DynamicRanges
 from circlet.formats.onnx.qdq.scales import (
+    COPYING_STEPS,
     KEEPING_STEPS,
     QUANTIZE,
     SCALE_TOLERANCE,
@@ -44,6 +45,7 @@ from circlet.support.errors import UnsupportedError
 
 Inputs = list[Tensor | None]
 Results = Sequence[Tensor | None]
+ON_INTEGERS = "it computes on quantized integers without DequantizeLinear"
 
 
 class QdqTranslator:
@@ -81,11 +83,46 @@ class QdqTranslator:
             return in_float(inputs)
         if x and x.quantization and protos.is_standard(node, "Shape", "Size"):
             return in_float([self._real(x)])
+        if protos.is_standard(node, *COPYING_STEPS):
+            return [self._copied(node, inputs, in_float)]
         if not (x and x in self._in_file and _may_read_steps(node, x)):
-            raise UnsupportedError("it computes on quantized integers without DequantizeLinear")
+            raise UnsupportedError(ON_INTEGERS)
         is_copy = node.op_type == "Cast"
         results = [self._real(x)] if is_copy else in_float([self._real(x), *inputs[1:]])
         return [result and self._quantized_like(result, x) for result in results]
+
+    def _on_grid_of(self, part: Tensor | None, like: Tensor) -> Tensor:
+        """Plain bytes that are constant mean what those beside them do."""
+        require(part and part.dtype == like.dtype, "its inputs differ in type")
+        assert part
+        grid = self._in_file[like]
+        if part not in self._in_file and part not in self._e.varying:
+            return self._constant(self._e.known(part, "input"), grid)
+        if part not in self._in_file or not same_scales(self._in_file[part], grid):
+            raise UnsupportedError("it joins quantized integers that have different scales")
+        return part
+
+    def _copied(
+        self, node: NodeProto, inputs: Inputs, in_float: Callable[[Inputs], Results]
+    ) -> Tensor:
+        """The result shares its inputs' scale, so training cannot set them apart."""
+        count = len(inputs) if node.op_type == "Concat" else 1
+        like = next((x for x in inputs[:count] if x in self._in_file), None)
+        if like is None or self._in_file[like].scale.size > 1:
+            raise UnsupportedError(ON_INTEGERS)
+        parts = [self._on_grid_of(part, like) for part in inputs[:count]]
+        steps = {self._real(part): part for part in parts}
+        start = len(self._e.nodes)
+        (result,) = in_float([*map(self._real, parts), *inputs[count:]])
+        for each in self._e.nodes[start:]:
+            if not steps.keys().isdisjoint(each.inputs):
+                if not traits_of(each.op).keeps_values:
+                    raise UnsupportedError(ON_INTEGERS)
+                steps[each.output] = self._e.repeat_on_steps(each, steps, like)
+        if result not in steps:
+            raise UnsupportedError(ON_INTEGERS)
+        self._in_file[steps[result]] = self._in_file[like]
+        return steps[result]
 
     def _is_table(self, x: Tensor | None) -> bool:
         return x is not None and is_byte(x) and is_stored(x)
