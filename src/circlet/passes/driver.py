@@ -11,6 +11,7 @@ from circlet.ir.model import learned_scalars
 from circlet.passes import chains, cleanup, fusion, pads, patterns, transposes
 from circlet.passes.editor import Editor, Goal, Pass, with_checked_sizes
 from circlet.passes.expansion import graph_for_shapes
+from circlet.passes.noise import with_noise
 from circlet.passes.variables import Variables, expand_quantized, with_rounded_variables
 
 PASSES: list[Pass] = [
@@ -95,7 +96,7 @@ def primitives_for(model: Model, shapes: tuple[Shape, ...], variables: Variables
     `variables` stand in for the weights in training. They have no data, so no pass can merge or
     fold them, and each keeps its identity.
     """
-    graph = graph_for_shapes(model, shapes)
+    graph = with_noise(graph_for_shapes(model, shapes))
     if is_quantized_graph(graph):
         return expand_quantized(
             graph, variables, partial(_with_fewer_moves, learned_scalars(model))

@@ -16,6 +16,7 @@ from circlet.ir import Array, Graph, Model, Shape, Tensor, is_byte
 from circlet.ir.dtypes import from_words
 from circlet.ir.model import check_is_model
 from circlet.ops import Builder
+from circlet.passes.noise import with_noise
 from circlet.passes.variables import Variables
 from circlet.quant.lowering import Simulation, Translator
 from circlet.runtime import arrays, caches
@@ -64,9 +65,11 @@ class Interface:
         model: Model,
         bounds: Mapping[str, Sequence[int]] | None = None,
         left_out: frozenset[str] = frozenset(),
+        draws: bool = False,
     ) -> None:
+        """`draws` says that the caller supplies the noise for any sampling."""
         check_is_model(model)
-        if obstacles := find_obstacles(model.graph):
+        if obstacles := find_obstacles(with_noise(model.graph) if draws else model.graph):
             raise UnsupportedError(f"{model.label} cannot run: {describe_obstacles(obstacles)}")
         self.model = model
         if not model.inputs:

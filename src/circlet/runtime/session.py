@@ -17,6 +17,7 @@ from circlet.runtime.caches import check_has_no_past, has_unexpected_past, with_
 from circlet.runtime.engine import CACHED_PROGRAMS, FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.executable import Shortcut
 from circlet.runtime.interface import Forward, Interface, Shapes, sample_shapes
+from circlet.runtime.noise import fresh_noise, with_noise_inputs
 from circlet.runtime.stateful import Memory
 from circlet.support.arguments import check_switches
 from circlet.support.errors import DataError
@@ -29,7 +30,8 @@ def _inference_task(
     interface: Interface, variables: Variables, state: StateLayout, samples: Shapes
 ) -> tuple[Forward, Task]:
     forward = interface.forward(samples, variables)
-    return forward, Task(forward.graph, interface.file_batch_size, state)
+    graph = with_noise_inputs(forward.graph, interface.file_batch_size)
+    return forward, Task(graph, interface.file_batch_size, state)
 
 
 class Predictor:
@@ -50,8 +52,9 @@ class Predictor:
         batch = self._interface.take_inputs(inputs[0] if len(inputs) == 1 else inputs)
         forward, task = self.task_for(sample_shapes(batch))
         self._interface.check_count(forward, len(batch[0]))
+        noise = fresh_noise(task, batch)
         try:
-            results, _ = engine.run(task, batch)
+            results, _ = engine.run(task, [*batch, *noise])
         except DataError:
             for array, label in zip(batch, self._interface.input_labels, strict=True):
                 check_finite(array, label)
@@ -61,7 +64,7 @@ class Predictor:
         outputs = list(map(stream.as_in_file, stream.model.graph.outputs, outputs))
         is_moved = stream.axes and len(batch[0]) > 1
         as_written = (t.dtype == FLOAT32 or is_byte(t) for t in forward.graph.outputs)
-        if len(batch[0]) <= FILE_BATCHES_PER_CALL and all(as_written) and not is_moved:
+        if len(batch[0]) <= FILE_BATCHES_PER_CALL and all(as_written) and not (is_moved or noise):
             self._shortcut = None  # an interrupt must not leave it beside other shapes
             self._output_forms = [(array.shape, array.dtype) for array in outputs]
             self._shortcut = Shortcut.find(engine.executable(task, len(batch[0])), inputs, batch)
@@ -81,7 +84,7 @@ class Session:
         if stateful:
             check_has_no_past(model)
         self._memory = Memory(model) if stateful else None
-        interface = self._memory.interface if self._memory else Interface(model)
+        interface = self._memory.interface if self._memory else Interface(model, draws=True)
         self._predictor = Predictor(interface, Variables(), StateLayout())
         self._engine = Engine(Planner(host_target(threads), PLANNED_BATCH))
         self._is_skeleton = bool(missing_weights(model.graph))

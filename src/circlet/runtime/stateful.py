@@ -30,8 +30,8 @@ class Memory:
     """The state of each stream. `interface` takes and gives all of it."""
 
     def __init__(self, model: Model) -> None:
-        self._own = Interface(model).stream
-        self.interface = Interface(_with_state_outside(model))
+        self._own = Interface(model, draws=True).stream
+        self.interface = Interface(_with_state_outside(model), draws=True)
         graph = self.interface.model.graph
         self._places = {
             graph.inputs.index(before): graph.outputs.index(each.after)

@@ -15,6 +15,7 @@ from circlet.ops.registry import require
 from circlet.ops.tracing import make_node
 from circlet.passes.driver import primitives_for
 from circlet.passes.expansion import graph_for_shapes
+from circlet.passes.noise import noise_in
 from circlet.passes.variables import Variables
 from circlet.quant.fixed_point import Grid
 from circlet.quant.integer.elementwise import as_declared
@@ -146,6 +147,10 @@ def recording_primitives(
             stacks[chunk] = g.reshape(_swapped(g, inputs[-1]), (steps, *chunk.shape))
         else:
             inputs.append(next(data))
+
+    noise = noise_in(call)
+    stacks |= {each: replace(each, shape=(steps, *each.shape)) for each in noise}
+    call = replace(call, inputs=(*noise, *call.inputs))
 
     links = []
     for each, after in zip(state, call.outputs[-len(state) :], strict=True):

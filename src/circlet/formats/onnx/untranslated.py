@@ -6,12 +6,16 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from circlet.analysis.tail import MAY_HOLD_WEIGHTS
 from circlet.formats.onnx import protos
+from circlet.ops.sampling import SIZE_IS_UNKNOWN, is_sampling
 
 WHOLE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
 
 
 def notes_on(node: NodeProto, is_shapeless: bool) -> dict[str, Any]:
     """Trees and support vectors lie in attributes. Without a shape, nothing rules a layer out."""
+    if is_sampling(f"ONNX:{node.op_type}") and node.domain in protos.STANDARD_DOMAINS:
+        attributes = {each.name: protos.attribute_value(each) for each in node.attribute}
+        return {**attributes, SIZE_IS_UNKNOWN: is_shapeless}
     has_tables = any(len(each.floats) > 1 or each.HasField("t") for each in node.attribute)
     has_tables = has_tables or any(protos.subgraphs(node))
     return {MAY_HOLD_WEIGHTS: True} if has_tables or is_shapeless else {}
