@@ -143,3 +143,30 @@ def test_a_policy_learns_from_observations_and_actions(tmp_path):
     assert after > before + 0.25
     ours = np.mean(circlet.Session(tuned, threads=1).run(x[1000:])[0][:, 0] == y[1000:])
     assert abs(ours - after) < 2 * slack(2000)
+
+
+def test_targets_are_for_the_action_and_not_for_the_mean_inside_it(tmp_path):
+    text = """(float[N, T, 4] x) => (float[N, T, 2] action) {
+        mean = MatMul(x, w) sigma = Exp(log_sigma) n = RandomNormalLike(mean)
+        spread = Mul(n, sigma) drawn = Add(mean, spread) action = Div(drawn, three)
+    }"""
+    proto = build(text, w=(4, 2), log_sigma=np.float32([-6, -6]), three=np.float32(3))
+    x, y = normal(6, 5, 4), normal(6, 5, 4) @ normal(4, 2)
+    model = circlet.load(write(tmp_path, proto))
+    trainer = circlet.Trainer(model, optimizer=circlet.SGD(4.0), threads=1)
+    trainer.fit(x, y, 100)
+    circlet.save(trainer.model, tmp_path / "out.onnx")
+    assert np.abs(run_onnxruntime(tmp_path / "out.onnx", x)[0] - y).max() < 0.02
+
+
+def test_labels_are_for_the_logits_where_the_only_real_output_is_state(tmp_path):
+    text = """(float[1, 4] x, float[1, 4] state_in) => (int64[1, 1] action, float[1, 4] state_out) {
+        new = MatMul(x, u) sum = Add(new, state_in) state_out = Tanh(sum)
+        logits = MatMul(state_out, w) action = Multinomial<dtype = 7>(logits)
+    }"""
+    model = circlet.load(write(tmp_path, build(text, u=(4, 4), w=(4, 3))))
+    x = normal(200, 4)
+    y = x[:, :3].argmax(1)
+    trainer = circlet.Trainer(model, optimizer=circlet.Adam(0.05), threads=1)
+    trainer.fit(x, y, 30)
+    assert np.mean(circlet.Session(trainer.model, threads=1).run(x)[0][:, 0] == y) > 0.7

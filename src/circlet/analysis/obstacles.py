@@ -27,6 +27,11 @@ COMPILED_FOR = {
     "CUSTOM:edgetpu-custom-op": ("for an Edge TPU", "edgetpu_compiler", "_edgetpu"),
     "CUSTOM:ethos-u": ("by Vela for an Ethos-U", "vela", "_vela"),
 }
+# Whole models in one operator, by the start of its name.
+NOT_NETWORKS = {
+    "ONNX:ai.onnx.ml.TreeEnsemble": "a tree ensemble",
+    "ONNX:ai.onnx.ml.SVM": "a support vector machine",
+}
 
 
 def _has_sound_scales(tensor: Tensor) -> bool:
@@ -97,7 +102,20 @@ def find_obstacles(graph: Graph) -> list[str]:
     return [name if count == 1 else f"{name} ({count} times)" for name, count in found.items()]
 
 
+def fitted_otherwise(obstacles: Sequence[str]) -> str | None:
+    """The one cause worth naming, if the model is no network."""
+    for prefix, kind in NOT_NETWORKS.items():
+        if any(obstacle.startswith(prefix) for obstacle in obstacles):
+            return (
+                f"it predicts with {kind}, which gradient descent does not train; fit it again "
+                "with the library that made it"
+            )
+    return None
+
+
 def describe_obstacles(obstacles: Sequence[str]) -> str:
+    if cause := fitted_otherwise(obstacles):
+        return cause
     kinds = {obstacle.split()[0].partition("Flex")[0] for obstacle in obstacles}
     for op, (how, compiler, suffix) in COMPILED_FOR.items():
         if op in kinds:

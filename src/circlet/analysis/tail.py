@@ -12,7 +12,8 @@ from functools import partial
 
 from circlet.analysis.axes import rearranged_input
 from circlet.analysis.layers import Layer, find_layers
-from circlet.analysis.obstacles import describe_obstacles, find_obstacles
+from circlet.analysis.mean_action import without_noise
+from circlet.analysis.obstacles import describe_obstacles, find_obstacles, fitted_otherwise
 from circlet.analysis.state import state_outputs, with_outputs
 from circlet.ir import FLOAT32, Graph, Model, Node, Shape, Tensor, has_grid
 from circlet.ir.model import check_is_model
@@ -134,7 +135,8 @@ class _Search:
         # Beside a tail there may be constants, such as the version of the file's interface.
         kept = [tensor for tensor in reals if tensor in self.varying and tensor not in tails]
         kept = list(dict.fromkeys(map(self._whole_of, kept)))
-        wanted = [tensor for tensor in tails if is_real(tensor) or not kept]
+        has_result = not set(kept) <= set(state_outputs(self.graph))
+        wanted = [tensor for tensor in tails if is_real(tensor) or not has_result]
         ends = [*kept, *self._entrances(wanted, kept)]
         left_out = self._before(tails, self._is_end) - self._before(ends, lambda _: False)
         if any(self._is_stranded_layer(tensor) for tensor in left_out):
@@ -224,13 +226,19 @@ def _cut(graph: Graph, names: Names) -> _Cut:
         return known[key]
     # A decoder's keys and values are for its next run, and have no targets.
     ends, doubt = [tensor for tensor in graph.outputs if tensor.role != "cache"], None
+    network = graph
     if names is not None:
-        ends = _named(graph, names)
+        ends, network = _named(graph, names), without_noise(graph)
     elif _may_have_tail(graph):
         search = _Search(replace(graph, outputs=tuple(ends)))
-        ends = search.ends() or ends
+        found = search.ends()
+        if not set(found) <= set(ends) and (network := without_noise(graph)) is not graph:
+            search = _Search(replace(network, outputs=tuple(ends)))
+            found = [tensor for tensor in search.ends() if tensor in search.varying]
+        ends = found or ends
         doubt = search.doubt(ends)
-    cut = None if ends == list(graph.outputs) else with_outputs(graph, ends)
+    is_whole = network is graph and ends == list(graph.outputs)
+    cut = None if is_whole else with_outputs(network, ends)
     if cut:
         _CUTS[cut] = {None: (None, None)}
     known[key] = cut, doubt
@@ -281,7 +289,10 @@ def checked_network(model: Model, names: Names = None) -> Model:
     if doubt := _cut(model.graph, names)[1]:
         ends = [tensor.name for tensor in network.outputs]
         shown = setting("outputs", ",".join(ends), python=f"outputs={ends}")
-        if obstacles := find_obstacles(model.graph):
+        obstacles = find_obstacles(model.graph)
+        if cause := fitted_otherwise(obstacles):
+            raise UnsupportedError(f"{model.label} cannot train: {cause}")
+        if obstacles:
             doubt = f"{describe_obstacles(obstacles)}. {doubt}"
         raise UnsupportedError(
             f"{model.label} cannot train as it is: {doubt}; if the targets are meant for what "
