@@ -68,19 +68,22 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def as_flag(name: str, value: object) -> str | None:
+def as_flag(name: str, value: object, command: str | None = None) -> str | None:
     """A keyword as its flag. One that no command has stays a keyword."""
     flag = "--" + FLAGS_BY_KEYWORD.get(name, name).replace("_", "-")
     if flag not in _flags():
         return None
+    if name == "input_shapes" and command and flag not in _flags(command):
+        flag = f"{PROGRAM} convert {flag}"  # which writes a file that this command can take
     if value is False:
         return f"--no-{flag[2:]}"
     return flag if value is None or value is ... or value is True else f"{flag} {value}"
 
 
 @functools.cache
-def _flags() -> set[str]:
-    commands = typer.main.get_group(app).commands.values()
+def _flags(only: str | None = None) -> set[str]:
+    by_name = typer.main.get_group(app).commands
+    commands = [command for name, command in by_name.items() if only in (None, name)]
     return {flag for command in commands for each in command.params for flag in each.opts}
 
 
@@ -98,7 +101,8 @@ def _options(
     ] = False,
 ) -> None:
     """Train the model you already deployed, on the device it runs on."""
-    context.with_resource(spelling_settings(as_flag))
+    spelling = functools.partial(as_flag, command=context.invoked_subcommand)
+    context.with_resource(spelling_settings(spelling))
     context.with_resource(showing_notes())
 
 
