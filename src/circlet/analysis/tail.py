@@ -122,14 +122,15 @@ class _Search:
                 return tensor
         return output
 
+    def _is_tail(self, output: Tensor) -> bool:
+        if cause := self.blocked.get(output):
+            return output in self.learned or is_sampling(cause.op)
+        return output in self.learned and output not in self.direct
+
     def ends(self) -> list[Tensor]:
         outputs = self.graph.outputs
         reals = [tensor for tensor in outputs if is_real(tensor)]
-        tails = [
-            tensor
-            for tensor in outputs
-            if tensor in self.learned and (tensor in self.blocked or tensor not in self.direct)
-        ]
+        tails = list(filter(self._is_tail, outputs))
         if not tails:
             return reals
         # Beside a tail there may be constants, such as the version of the file's interface.
