@@ -178,6 +178,9 @@ def reached_with_bodies(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
     return reached
 
 
+Exchanges = Mapping[Node, Node | list[Node]]
+
+
 class OpenLoops:
     """For a rewrite that treats the nodes of bodies as it does the graph's own."""
 
@@ -193,11 +196,11 @@ class OpenLoops:
                 yield from self._opened(loop.nodes)
             yield node
 
-    def nodes_with(self, changed: Mapping[Node, Node]) -> tuple[Node, ...]:
+    def nodes_with(self, changed: Exchanges) -> tuple[Node, ...]:
         """The graph's nodes, after some of the flat graph's were exchanged."""
         return tuple(self._closed(self._nodes, changed))
 
-    def _closed(self, nodes: Iterable[Node], changed: Mapping[Node, Node]) -> Iterator[Node]:
+    def _closed(self, nodes: Iterable[Node], changed: Exchanges) -> Iterator[Node]:
         for node in nodes:
             loop = self._loops.get(node)
             inner = list(self._closed(loop.nodes, changed)) if loop else []
@@ -205,7 +208,8 @@ class OpenLoops:
                 closed = replace(loop, nodes=inner).closed(node.op)
                 yield from (replace(each, trains=node.trains) for each in closed)
             else:
-                yield changed.get(node, node)
+                new = changed.get(node, node)
+                yield from new if isinstance(new, list) else [new]
 
 
 def has_loops(graph: Graph) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 from circlet.analysis.axes import axis_after
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ir.blocks import Index
-from circlet.ir.loop import reached_with_bodies
+from circlet.ir.loop import OpenLoops, is_loop, reached_with_bodies
 from circlet.ir.storage import real_part, real_values, stand_in
 from circlet.ops import Builder, traits_of
 from circlet.ops.activation import ACTIVATION, activation_of
@@ -84,18 +84,29 @@ def _is_plain_layer(node: Node, operand: Tensor) -> bool:
     return traits.linear == "product" or node.operands[0].shape[-1] == operand.shape[-1]
 
 
+def _captured_as(node: Node, tensor: Tensor) -> Tensor | None:
+    """The tensor's place in a loop's body, if every step reads it whole and in no other way."""
+    if not is_loop(node) or node.inputs.count(tensor) > 1:
+        return None
+    body: Graph = node.attrs["body"]
+    index = node.inputs.index(tensor)
+    return body.inputs[index] if index >= node.attrs["carries"] + node.attrs["sequences"] else None
+
+
 def find_use(graph: Graph, weight: Tensor) -> tuple[Use, list[Node]] | None:
     """The layers that read a weight, if nothing else does and they all read it alike."""
     own: Axes = tuple(None if size == 1 else axis for axis, size in enumerate(weight.shape))
-    pending, uses, layers = [(weight, own)], set(), []
+    pending, uses, layers = [(graph, weight, own)], set(), []
     while pending:
-        tensor, axes = pending.pop()
-        for node in graph.consumers.get(tensor, ()):
+        within, tensor, axes = pending.pop()
+        for node in within.consumers.get(tensor, ()):
             if _is_plain_layer(node, tensor):
                 uses.add(Use(node.op, tensor.shape, axes))
                 layers.append(node)
+            elif inner := _captured_as(node, tensor):
+                pending.append((node.attrs["body"], inner, axes))
             elif node.inputs[0] is tensor and (moved := _axes_after(node, axes)) is not None:
-                pending.append((node.output, moved))
+                pending.append((within, node.output, moved))
             else:
                 return None
     return (uses.pop(), layers) if len(uses) == 1 else None
@@ -290,14 +301,18 @@ def in_file_layout(variable: Tensor, values: Array) -> Array:
 
 
 def _with_adapters(graph: Graph, variables: Variables) -> Graph:
-    split: dict[Node, list[Node]] = {}
-    for adapter in (each for each in variables.weights.values() if isinstance(each, Adapter)):
-        found = find_use(graph, adapter.weight)
+    # A weight that only the tail reads is not in the graph, and stays as it is.
+    read = (each for weight, each in variables.weights.items() if weight in graph.consumers)
+    adapters = [each for each in read if isinstance(each, Adapter)]
+    if not adapters:
+        return Graph(graph.inputs, graph.outputs, graph.nodes)
+    loops, split = OpenLoops(graph), dict[Node, list[Node]]()
+    for adapter in adapters:
+        found = find_use(loops.flat, adapter.weight)
         if found is None or found[0] != adapter.use:
             raise UnsupportedError(f"at these shapes {adapter.weight.name!r} can only train whole")
         split |= {layer: adapter.split(layer) for layer in found[1]}
-    nodes = tuple(new for node in graph.nodes for new in split.get(node, [node]))
-    return Graph(graph.inputs, graph.outputs, nodes)
+    return Graph(graph.inputs, graph.outputs, loops.nodes_with(split))
 
 
 def with_variables(graph: Graph, variables: Variables) -> Graph:

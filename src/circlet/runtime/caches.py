@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache as once
 from typing import Any
 
@@ -65,8 +66,8 @@ def own_inputs(model: Model, values: Any) -> Any:
     names, used = [tensor.name for tensor in model.inputs], _pasts_in_use(cache, given)
     if used and used[0] not in names:
         raise DataError(
-            f"{used[0]!r} is not empty, but only a Session takes a past; give whole sequences, or "
-            "fix the past's shape with with_input_shapes"
+            f"{used[0]!r} is not empty, but only a Session or a Trainer takes a past; give whole "
+            "sequences, or fix the past's shape with with_input_shapes"
         )
     if not used and not cache.pasts.isdisjoint(names):
         raise DataError("the shapes of this model's past were fixed, so it must be given one")
@@ -112,3 +113,50 @@ def with_past(model: Model) -> Model:
     assert cache is not None
     assert cache.with_past is not None
     return cache.with_past(model)
+
+
+def _scores_present(model: Model) -> bool:
+    return all(tensor.role != "cache" for tensor in model.outputs)
+
+
+def _with_scored_present(model: Model) -> Model:
+    plain = {t: replace(t, role=None) for t in model.outputs if t.role == "cache"}
+    return replace(model, graph=model.graph.with_tensors(plain)) if plain else model
+
+
+def with_whole_cache(model: Model) -> Model:
+    """The decoder with its past among the inputs, and a loss for its present."""
+    cache = _cache_of(model)
+    lacks_past = cache and not cache.pasts <= {tensor.name for tensor in model.inputs}
+    return _with_scored_present(with_past(model) if lacks_past else model)
+
+
+def with_cache_like(model: Model, other: Model) -> Model:
+    """With the past as an input, and a loss for the present, where the other decoder has those."""
+    cache = _cache_of(model)
+    if cache is None or _cache_of(other) is None:
+        return model
+    if cache.pasts & ({x.name for x in other.inputs} - {x.name for x in model.inputs}):
+        model = with_past(model)
+    return _with_scored_present(model) if _scores_present(other) else model
+
+
+def as_settings_ask(model: Model, *settings: Any) -> Model:
+    """A setting with an entry for each of the file's outputs gives the present a loss."""
+    counts = {len(each) for each in settings if isinstance(each, list | tuple)}
+    return _with_scored_present(model) if len(model.outputs) in counts else model
+
+
+def as_data_asks(model: Model, x: Any, y: Any) -> Model:
+    """The decoder that takes the past in `x`, and has a loss for the present's targets in `y`."""
+    cache = _cache_of(model)
+    if cache is None:
+        return model
+    is_scored = _scores_present(model)
+    given = _by_name(cache.file_outputs, y) or {}
+    targets = [given.get(name) for name in cache.presents]
+    # A lone output's targets may come as a list of samples.
+    has_targets = all(t is not None and as_numbers(t, "y").ndim >= 3 for t in targets)
+    if has_unexpected_past(model, x):
+        model = with_past(model)
+    return _with_scored_present(model) if is_scored or has_targets else model

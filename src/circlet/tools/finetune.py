@@ -26,7 +26,7 @@ from circlet.tools.inputs import Head, Reading, labelled_data, path_of, without_
 from circlet.tools.run_files import RunFiles, path_to_write
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
 from circlet.training.fit.loop import History
-from circlet.training.fit.resumption import run_settings
+from circlet.training.fit.resumption import as_run_began, run_settings
 from circlet.training.fit.run_folder import explaining_divergence, folder_path, saved_setup
 from circlet.training.optimizers import Optimizer
 from circlet.training.recipe.absence import Absence
@@ -180,6 +180,8 @@ def finetune(
         path_to_write("report", report),
         path_to_write("log", log),
     )
+    if files.checkpoint:
+        original = as_run_began(original, files.checkpoint)
     start = with_head_and_biases(original, head.applied, trainable, files.checkpoint)
     kept, data = without_missing_targets(start, outputs, data, reading)
     if kept is not outputs:

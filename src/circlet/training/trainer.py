@@ -20,6 +20,7 @@ from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.blocks import release
 from circlet.ir.model import check_is_model, missing_weights, require_weights
 from circlet.kernels import host_target
+from circlet.runtime.caches import as_data_asks, as_settings_ask, with_cache_like
 from circlet.runtime.executable import KernelTime
 from circlet.runtime.interface import Interface
 from circlet.support.arguments import check_switches, whole_number
@@ -52,7 +53,7 @@ from circlet.training.state import copies
 from circlet.training.step.outputs import training_interface
 from circlet.training.step.plan import Plan, check_budget, plan_step, planner_for
 from circlet.training.step.runner import Runner
-from circlet.training.step.spec import StepSpec
+from circlet.training.step.spec import StepSpec, specify
 from circlet.training.streaming import take_data, take_scored
 
 SPARE_BYTES = 4 << 20
@@ -88,6 +89,8 @@ class Trainer:
             check_budget(spec, planner_for(spec, self._target))
 
     def _started(self, model: Model, settings: Settings) -> Runner | _Skeleton:
+        if settings.outputs is None:
+            model = as_settings_ask(model, settings.loss, settings.loss_weights)
         if missing_weights(model.graph):
             return _Skeleton(model, settings)
         return Runner.start(resolve(model, settings), self._target)
@@ -123,7 +126,13 @@ class Trainer:
     def _leaving_out(self, names: frozenset[str]) -> Interface:
         return self._go_on_with(self._runner.spec.leaving_out(names)).spec.interface
 
+    def _taking_cache(self, x: Any, y: Any) -> Runner:
+        spec = self._runner.spec
+        model = as_data_asks(spec.model, x, y if spec.settings.outputs is None else None)
+        return self._go_on_with(spec if model is spec.model else specify(model, spec.settings))
+
     def _samples(self, x: Any, y: Any) -> Samples:
+        self._taking_cache(x, y)
         return as_samples_for(self._runner.spec.interface, x, y, self._leaving_out)
 
     @contextlib.contextmanager
@@ -192,7 +201,7 @@ class Trainer:
     def step(self, x: Any, y: Any = None) -> float:
         """Update the weights once, from all the samples given. Returns the loss from before."""
         with self._lock:
-            runner = self._runner
+            runner = self._taking_cache(x, y)
             if len(runner.spec.interface.offered_outputs) > 1:
                 self._leaving_out(outputs_left_out(runner.spec.interface, x, y))
                 runner = self._runner
@@ -353,6 +362,7 @@ class Trainer:
 def interface_like(trainer: Trainer, model: Model) -> Interface:
     """For another model, with the outputs that the trainer has targets for."""
     spec = trainer._spec()
+    model = with_cache_like(model, spec.model)
     return training_interface(model, spec.settings.outputs, left_out=spec.interface.left_out)
 
 

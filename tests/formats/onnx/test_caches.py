@@ -109,13 +109,27 @@ def test_training_needs_no_past_and_no_target_for_the_present(tmp_path):
     assert_runs_alike(model, path, *feed(2, 3))
 
 
-def test_training_takes_an_empty_past_but_no_other(tmp_path):
+def test_training_takes_a_past_whether_empty_or_not(tmp_path):
     model, y = circlet.load(write(tmp_path, decoder())), normal(2, 3, 4)
     ids, _, mask = feed(3, 0)
     losses = [circlet.Trainer(model, loss="mse").step(x, y) for x in ([ids, mask], feed(3, 0))]
     assert losses[0] == losses[1]
-    with pytest.raises(circlet.DataError, match="'past' is not empty"):
-        circlet.Trainer(model, loss="mse").step(feed(3, 2), y)
+    expected = np.square(run_onnxruntime(decoder(), *feed(3, 2))[0] - y).mean()
+    assert_close(circlet.Trainer(model, loss="mse").step(feed(3, 2), y), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "share"),
+    [
+        ({"loss": "mse"}, 1),
+        ({"loss": ["mse", "mse"]}, 1),
+        ({"loss": "mse", "loss_weights": [1, 3]}, 3),
+    ],
+)
+def test_targets_for_the_present_give_it_a_loss(settings, share, tmp_path):
+    model, x = circlet.load(write(tmp_path, decoder())), feed(3, 2)
+    y, present = run_onnxruntime(decoder(), *x)
+    assert_close(circlet.Trainer(model, **settings).step(x, [y + 1, present + 2]), 1 + 4 * share)
 
 
 def test_naming_the_shape_of_a_past_makes_it_an_input(tmp_path):

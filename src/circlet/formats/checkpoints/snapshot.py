@@ -10,7 +10,6 @@ import numpy as np
 
 from circlet.ir import Array, Graph, Model, Node, Tensor
 from circlet.ir.blocks import byte_blocks, holds_everywhere
-from circlet.ir.loop import has_loops
 from circlet.ir.storage import holds_reals, real_pieces, real_values, stored_values
 from circlet.ops import COMPOSITES
 from circlet.quant.ranges import IMPLIED
@@ -130,9 +129,9 @@ class CheckpointSpec:
     @cached_property
     def all_fingerprints(self) -> tuple[Fingerprint, ...]:
         """The last is the one that version 1 stored. It can take long, so only readers ask."""
-        if len(self.fingerprints) == 1 or not has_loops(self.model.graph):
-            return self.fingerprints
-        return (*self.fingerprints, _of_unrolled_translation(self.model, self.trained))
+        is_translated = len(self.fingerprints) > 1
+        older = _of_version_1(self.model, self.trained) if is_translated else None
+        return (*self.fingerprints, older) if older else self.fingerprints
 
     def is_retranslated_from(self, weights: Mapping[str, Array]) -> bool:
         """Whether a checkpoint that knows only an earlier translation is plainly this file's.
@@ -227,12 +226,12 @@ def _of_graph(model: Model, trained: Collection[Tensor]) -> Fingerprint:
     return _fingerprint(_structure(model.graph), frozen)
 
 
-def _of_unrolled_translation(model: Model, trained: Collection[Tensor]) -> Fingerprint:
-    from circlet.formats.onnx.operators.recurrent import as_in_version_1
-    from circlet.formats.onnx.reader import specialize
+def _of_version_1(model: Model, trained: Collection[Tensor]) -> Fingerprint | None:
+    from circlet.formats.onnx.reader import version_1_graph
 
-    with as_in_version_1():
-        graph = specialize(model, tuple(tensor.shape for tensor in model.inputs))
+    graph = version_1_graph(model)
+    if graph is None:
+        return None
     names = {tensor.name for tensor in trained}
     return _of_graph(replace(model, graph=graph), [t for t in graph.tensors if t.name in names])
 

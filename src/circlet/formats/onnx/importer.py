@@ -24,6 +24,7 @@ from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
 from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
 from circlet.formats.onnx.untranslated import may_be_tail, notes_on
+from circlet.formats.onnx.version_1 import is_version_1
 from circlet.ir import FLOAT16, Graph, Quantization, Tensor
 from circlet.ir.tensor import is_packed_weight
 from circlet.ops import COMPOSITES
@@ -194,7 +195,7 @@ class Importer:
         self._largest_table = largest_table
         self._opsets = opsets_of(proto.opset_import)
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
-        self._inner_weights = protos.inner_weights(proto.graph)
+        self._inner_weights = {} if is_version_1() else protos.inner_weights(proto.graph)
         self._inner_stored = {id(each): stored[name] for name, each in self._inner_weights.items()}
         """By the identity of their messages, which `_inner_weights` keeps alive."""
         self._visited = 0

@@ -33,9 +33,10 @@ from circlet.formats.onnx.order import sort_nodes
 from circlet.formats.onnx.protos import Dimension
 from circlet.formats.onnx.qdq.patch import activation_scales
 from circlet.formats.onnx.symbols import Relations
+from circlet.formats.onnx.version_1 import as_in_version_1, has_changed_operators
 from circlet.ir import Graph, Model, Node, Shape, Source, Tensor
 from circlet.ir.blocks import Content, Store
-from circlet.ir.loop import Loop, OpenLoops, is_loop
+from circlet.ir.loop import Loop, OpenLoops, has_loops, is_loop
 from circlet.ir.tensor import is_stored
 from circlet.ops import traits_of
 from circlet.ops.registry import require
@@ -403,3 +404,23 @@ def specialize(model: Model, shapes: tuple[Shape, ...]) -> Graph:
     inputs = [replace(x, shape=shape, quantization=None, origin=None) for x, shape in pairs]
     current = replace(document, stored=current_tensors(model, document))
     return Importer(current, inputs, activation_scales(model.graph)).fused_graph()
+
+
+def version_1_graph(model: Model) -> Graph | None:
+    """The model as release 0.1.0 translated it; None if that is no other than today."""
+    source = model.source
+    if source is None or source.format != FORMAT or model.restructured:
+        return None
+    names = {tensor.name for tensor in model.inputs}
+    lacks_past = source.cache is not None and not source.cache.pasts <= names
+    if not (
+        lacks_past or has_loops(model.graph) or has_changed_operators(source.document.proto.graph)
+    ):
+        return None
+    try:
+        with as_in_version_1():
+            if lacks_past:
+                return with_past(model).graph
+            return specialize(model, tuple(tensor.shape for tensor in model.inputs))
+    except ModelError:
+        return None  # that release could not load it

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from circlet.formats.onnx.emitter import Emitter, axis_in
 from circlet.formats.onnx.operators.movement import gather, sequence_at, split_to_sequence
+from circlet.formats.onnx.version_1 import is_version_1
 from circlet.ir import Tensor
 from circlet.ir.dtypes import dtype_named
 from circlet.ops.registry import require
@@ -72,6 +73,8 @@ def _construct(e: Emitter, *parts: Tensor) -> Tensor:
 def _split(
     e: Emitter, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Tensor:
+    if split and is_version_1():
+        keepdims = 1
     parts = split_to_sequence(e, x, split, axis=axis, keepdims=keepdims)
     along = axis_in(axis, x.rank)
 

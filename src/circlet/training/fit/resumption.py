@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.analysis.tail import Names
+from circlet.analysis.tail import Names, is_real
 from circlet.formats.checkpoints import Best, CheckpointSpec, Run, Setup, Snapshot
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.blocks import byte_blocks, holds_everywhere
 from circlet.ir.storage import real_values, with_values
 from circlet.quant.ranges import NAME as RANGES
 from circlet.quant.rounding import rounded
+from circlet.runtime.caches import with_whole_cache
 from circlet.support.errors import CheckpointError, OutputError, SettingsError
 from circlet.support.files import PathLike
 from circlet.training.fit.run_folder import CheckpointFolder, read_file_or_folder, saved_setup
@@ -41,6 +42,25 @@ def as_in_version_1(model: Model, trainable: Trainable) -> tuple[str | int, ...]
     return tuple(terms) if terms[:1] == [VERSION_1] else (VERSION_1, *terms)
 
 
+def as_run_began(model: Model, folder: Path) -> Model:
+    """Release 0.1.0 gave a decoder its past as an input, and its keys and values a loss."""
+    saved = saved_setup(folder) if model.source and model.source.cache else None
+    return with_whole_cache(model) if saved and _began_in_version_1(saved) else model
+
+
+def _began_in_version_1(saved: Setup) -> bool:
+    terms = saved.settings.get("trainable")
+    return saved.version == 1 or (isinstance(terms, list) and terms[:1] == [VERSION_1])
+
+
+def _has_same_outputs(snapshot: Snapshot, spec: StepSpec) -> bool:
+    """Version 1 named none, and meant all."""
+    if "outputs" not in snapshot.settings:
+        reals = tuple(tensor.name for tensor in spec.model.outputs if is_real(tensor))
+        return spec.settings.outputs in (None, reals)
+    return bool(snapshot.settings["outputs"] == spec.settings.as_dict()["outputs"])
+
+
 def run_settings(model: Model, settings: Settings, source: Path) -> Settings:
     """Those with which a saved run goes on, whatever the defaults have become since it began."""
     saved = saved_setup(source)
@@ -48,7 +68,10 @@ def run_settings(model: Model, settings: Settings, source: Path) -> Settings:
         return settings
     try:
         settings = with_saved_settings(model, settings, saved.settings)
-        for trainable in (settings.trainable, as_in_version_1(model, settings.trainable)):
+        readings = [settings.trainable, as_in_version_1(model, settings.trainable)]
+        # A decoder's run must go on saying that it began with that release.
+        is_marked = model.source and model.source.cache and _began_in_version_1(saved)
+        for trainable in readings[1:] if is_marked else readings:
             if _fits(model, trainable, settings.outputs, saved):
                 return replace(settings, trainable=trainable)
     except SettingsError:
@@ -178,7 +201,7 @@ class Resumption:
             # The same command must still be accepted once the run has moved on from these weights.
             run = replace(run, start=run.start or held, joined=held)
 
-        if snapshot.settings.get("outputs") != spec.settings.as_dict()["outputs"]:
+        if not _has_same_outputs(snapshot, spec):
             raise CheckpointError(
                 f"{folder.path} belongs to a run against other outputs; use another folder"
             )

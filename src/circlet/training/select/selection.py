@@ -16,7 +16,7 @@ import numpy as np
 from circlet.analysis.layers import Layer, operator_weights, version_1_layers
 from circlet.analysis.tail import Names, layers_before, without_tail
 from circlet.compiler import StateLayout
-from circlet.ir import FLOAT32, Array, Model, Quantization, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor
 from circlet.ir.blocks import Store, block_indices
 from circlet.ir.storage import holds_reals, real_values
 from circlet.passes.variables import (
@@ -63,8 +63,9 @@ def _is_blank(tensor: Tensor) -> bool:
 
 
 class _Selector:
-    def __init__(self, model: Model, layers: list[Layer]) -> None:
-        self.model = model
+    def __init__(self, model: Model, layers: list[Layer], counted: Graph | None = None) -> None:
+        """`counted` is the graph that the layers lie in, if it is not the model's."""
+        self.model, self._counted = model, counted or model.graph
         self.candidates = real_constants(model)
         self.layers = layers
         self.chosen: Selection = {}
@@ -74,7 +75,7 @@ class _Selector:
 
     @cached_property
     def _by_operator(self) -> list[list[Tensor]]:
-        return operator_weights(self.model.graph, self.layers)
+        return operator_weights(self._counted, self.layers)
 
     def add(self, term: str | int) -> None:
         if isinstance(term, int):
@@ -217,12 +218,29 @@ def least_trainable(model: Model, outputs: Names = None) -> str:
     return "last:1@bias" if has_bias else "last:1"
 
 
+def _version_1_graph(model: Model) -> Graph:
+    if model.source is None or model.source.format != "onnx":
+        return model.graph
+    from circlet.formats.onnx.reader import version_1_graph
+
+    return version_1_graph(model) or model.graph
+
+
+def _with_own_weights(layer: Layer, own: Mapping[str, Tensor]) -> Layer:
+    roles = {own[t.name]: role for t, role in layer.roles.items() if t.name in own}
+    return Layer(layer.node, roles, [(n, own[t.name]) for n, t in layer.uses if t.name in own])
+
+
 def _selector_for(model: Model, is_version_1: bool, outputs: Names) -> _Selector:
     if not is_version_1:
         return _Selector(model, layers_before(model.graph, outputs))
-    layers = version_1_layers(model.graph)
+    graph = _version_1_graph(model)
+    layers = version_1_layers(graph)
+    if graph is not model.graph:
+        own = real_constants(model)
+        layers = [_with_own_weights(layer, own) for layer in layers]
     parameters = {tensor.name: tensor for layer in layers for tensor in layer.roles}
-    return _Selector(replace(model, parameters=parameters), layers)
+    return _Selector(replace(model, parameters=parameters), layers, graph)
 
 
 def select(

@@ -1,9 +1,7 @@
 """RNN, GRU and LSTM, each a loop over a cell's steps."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +10,7 @@ from circlet.formats.onnx.emitter import TRANSLATIONS, Emitter, translates
 from circlet.formats.onnx.integer.forms import MICROSOFT, ROUNDING_LSTM
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.elementwise import clamp
+from circlet.formats.onnx.version_1 import MOST_UNROLLED, is_version_1
 from circlet.ir import Tensor
 from circlet.ops.cells import Cell, Function, Gate, GruCell, LstmCell, RnnCell
 from circlet.ops.loops import Results
@@ -25,19 +24,6 @@ ACTIVATION_OPTIONS = {
 }
 BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 LSTM_GATES: tuple[Gate, ...] = ("input", "output", "forget", "cell")
-
-MOST_STEPS_IN_VERSION_1 = 10_000
-_MOST_UNROLLED = ContextVar("most_unrolled", default=1)
-
-
-@contextlib.contextmanager
-def as_in_version_1() -> Iterator[None]:
-    """Checkpoints of that version know a model by a translation in which layers are unrolled."""
-    token = _MOST_UNROLLED.set(MOST_STEPS_IN_VERSION_1)
-    try:
-        yield
-    finally:
-        _MOST_UNROLLED.reset(token)
 
 
 @dataclass(frozen=True)
@@ -172,7 +158,8 @@ def _timeline(e: Emitter, x: Tensor, lengths: Tensor | None) -> _Looped | _Unrol
     require(steps, "its sequences are empty")
     are_whole = lengths is None or (known is not None and (known == steps).all())
     column = e.unsqueeze(lengths, 1) if lengths and not are_whole else None
-    return (_Looped if steps > _MOST_UNROLLED.get() else _Unrolled)(e, x, column)
+    most_unrolled = MOST_UNROLLED if is_version_1() else 1
+    return (_Looped if steps > most_unrolled else _Unrolled)(e, x, column)
 
 
 def _layer(
