@@ -129,7 +129,7 @@ def test_training_takes_a_past_whether_empty_or_not(tmp_path):
 def test_targets_for_the_present_give_it_a_loss(settings, share, tmp_path):
     model, x = circlet.load(write(tmp_path, decoder())), feed(3, 2)
     y, present = run_onnxruntime(decoder(), *x)
-    assert_close(circlet.Trainer(model, **settings).step(x, [y + 1, present + 2]), 1 + 4 * share)
+    assert_close(circlet.Trainer(model, **settings).step(x, [y + 1, present + 2]), 1.0 + 4 * share)
 
 
 def test_naming_the_shape_of_a_past_makes_it_an_input(tmp_path):
