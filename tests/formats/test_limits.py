@@ -153,7 +153,7 @@ def test_an_output_of_another_type_than_declared_is_refused(tmp_path):
     model = net.model(y, net.op("TANH", y))
     path = with_tensor(tmp_path / "a.tflite", -1, model, type=circle.TensorType.TensorType.INT32)
     with pytest.raises(circlet.ModelError, match="not as declared"):
-        circlet.Trainer(circlet.load(path), loss="mse")
+        circlet.Session(circlet.load(path)).run(np.zeros((1, 3), np.float32))
 
 
 def deep_tflite(folder, layers):

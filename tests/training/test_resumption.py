@@ -421,7 +421,7 @@ def test_a_dangling_link_is_damage_but_missing_permission_is_not(tmp_path, monke
     newest = checkpoints(tmp_path)[-1]
     (tmp_path / "checkpoint-00000099.safetensors").symlink_to("gone")
     assert saved_step(tmp_path) == 3
-    fail_to_read(monkeypatch, newest, errno.EACCES, 1)
+    fail_to_read(monkeypatch, newest, errno.EACCES, 100)
     with pytest.raises(circlet.CheckpointError, match=r"Permission denied$"):
         saved_step(tmp_path)
 
