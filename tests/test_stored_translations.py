@@ -69,3 +69,16 @@ def test_the_terms_of_the_release_choose_its_weights(kind):
 @pytest.mark.parametrize("terms", ["lora:2", "all@0.5", "last:2", "last:2@0.5", "bias"])
 def test_plain_terms_choose_the_same_of_a_recurrent_layer(terms):
     assert list(trainer_for("lstm", terms).get_weights()) == facts("lstm")["selections"][terms]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_file", [True, False])
+def test_a_new_run_on_a_past_and_a_present_ends_as_in_the_release(is_file, tmp_path):
+    path = STORED / "past" / "data.npz"
+    arrays = list(np.load(path).values())
+    data = path if is_file else (arrays[:2], arrays[2:])
+    settings = {"loss": "mse", "lr": 0.001, "epochs": 4, "keep_best": False, "threads": 1}
+    circlet.finetune(path.with_name("model.onnx"), data, output=tmp_path / "a.onnx", **settings)
+    expected = initializers(onnx.load(path.with_name("finished.onnx")))
+    for name, array in initializers(onnx.load(tmp_path / "a.onnx")).items():
+        assert_close(array, expected[name], 1e-5)

@@ -1,7 +1,7 @@
 """Data that is given as a decoder's file takes it, with a past and with targets for the present."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache as once
 from typing import Any
@@ -139,6 +139,14 @@ def with_cache_like(model: Model, other: Model) -> Model:
     if cache.pasts & ({x.name for x in other.inputs} - {x.name for x in model.inputs}):
         model = with_past(model)
     return _with_scored_present(model) if _scores_present(other) else model
+
+
+def as_names_ask(model: Model, names: Collection[str]) -> Model:
+    """With a loss for the present if all of it is named, and then with the past if that is too."""
+    cache = _cache_of(model)
+    if cache is None or not cache.presents or not cache.presents.issubset(names):
+        return model
+    return with_whole_cache(model) if cache.pasts.issubset(names) else _with_scored_present(model)
 
 
 def as_settings_ask(model: Model, *settings: Any) -> Model:

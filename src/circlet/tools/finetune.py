@@ -22,7 +22,14 @@ from circlet.support.errors import SettingsError, named_errors, setting
 from circlet.support.files import PathLike, write_or_rescue
 from circlet.support.text import format_metrics
 from circlet.tools.biases import with_head_and_biases
-from circlet.tools.inputs import Head, Reading, labelled_data, path_of, without_missing_targets
+from circlet.tools.inputs import (
+    Head,
+    Reading,
+    labelled_data,
+    path_of,
+    with_cache_for,
+    without_missing_targets,
+)
 from circlet.tools.run_files import RunFiles, path_to_write
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
 from circlet.training.fit.loop import History
@@ -182,6 +189,7 @@ def finetune(
     )
     if files.checkpoint:
         original = as_run_began(original, files.checkpoint)
+    original = with_cache_for(original, outputs, data)
     start = with_head_and_biases(original, head.applied, trainable, files.checkpoint)
     kept, data = without_missing_targets(start, outputs, data, reading)
     if kept is not outputs:

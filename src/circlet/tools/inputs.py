@@ -4,6 +4,7 @@ Nothing that a tool writes may replace one of these.
 """
 
 import os
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from circlet.data.scaling import card_for
 from circlet.formats.class_names import class_count, name_key, with_class_names
 from circlet.ir import Model
 from circlet.ir.model import files_of
+from circlet.runtime.caches import as_data_asks, as_names_ask
 from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, named_errors, setting
@@ -89,6 +91,25 @@ def with_given_scaling(model: Model, reading: Reading) -> Model:
 def path_of(given: object) -> Path | None:
     """None for anything but a path."""
     return Path(given) if isinstance(given, str | os.PathLike) else None
+
+
+def with_cache_for(model: Model, outputs: Names, data: Any) -> Model:
+    """A decoder leaves its past and present out of training, unless the data has them."""
+    if model.source is None or model.source.cache is None:
+        return model
+    if isinstance(data, tuple | list) and len(data) == 2:
+        model = as_data_asks(model, data[0], data[1] if outputs is None else None)
+    if outputs is not None:
+        return as_names_ask(model, normal_outputs(outputs))
+    path = path_of(data)
+    if path is None or path.suffix.lower() != ".npz":
+        return model
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+    except (OSError, zipfile.BadZipFile):
+        return model  # reading it will say why
+    return as_names_ask(model, names)
 
 
 def network_for_data(model: Model, outputs: Names) -> Model:
