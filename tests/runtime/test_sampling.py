@@ -86,8 +86,9 @@ def test_classes_and_flags_follow_their_probabilities(tmp_path):
 
 
 def test_noise_follows_sizes_that_are_computed(tmp_path):
-    text = """(float[N, T] x) => (float[N, T] y) {
-        n = RandomNormalLike(x) y = Add(x, n)
+    text = """(float[N, T] x) => (float[] y) {
+        sizes = Shape(x) same = Abs(sizes) like = Reshape(x, same)
+        n = RandomNormalLike(like) y = Add(x, n)
     }"""
     (y,) = session(tmp_path, text).run(np.zeros((COUNT, 3), np.float32))
     assert_uniform(normal_cdf(y))

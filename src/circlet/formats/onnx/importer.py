@@ -23,7 +23,7 @@ from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nod
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
 from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
-from circlet.formats.onnx.untranslated import may_be_tail, notes_on
+from circlet.formats.onnx.untranslated import may_be_tail, notes_on, sampled_output
 from circlet.formats.onnx.version_1 import is_version_1
 from circlet.ir import FLOAT16, Graph, Quantization, Tensor
 from circlet.ir.tensor import is_packed_weight
@@ -466,6 +466,8 @@ class Importer:
         found = {name: self._declared(name) for name in node.output if name}
         if is_qdq(node) and node.input[0] in self.values:
             found = {node.output[0]: self._qdq.opaque_output(node, self.values[node.input[0]])}
+        if self._shapeless.isdisjoint(node.input) and (drawn := sampled_output(node, self.values)):
+            found = {node.output[0]: drawn}
         outputs = {name: tensor for name, tensor in found.items() if tensor}
         is_shapeless = len(outputs) < len(found)
         if is_shapeless and not may_be_tail(self._proto.graph, node):

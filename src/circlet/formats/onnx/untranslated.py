@@ -1,24 +1,43 @@
 """What can be told about a node that has no translation, and so might be part of a tail."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from onnx import GraphProto, NodeProto, TensorProto
 
 from circlet.analysis.tail import MAY_HOLD_WEIGHTS
 from circlet.formats.onnx import protos
+from circlet.ir import INT32, Tensor
 from circlet.ops.sampling import SIZE_IS_UNKNOWN, is_sampling
 
 WHOLE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
 
 
+def _is_sampler(node: NodeProto) -> bool:
+    return is_sampling(f"ONNX:{node.op_type}") and node.domain in protos.STANDARD_DOMAINS
+
+
 def notes_on(node: NodeProto, is_shapeless: bool) -> dict[str, Any]:
     """Trees and support vectors lie in attributes. Without a shape, nothing rules a layer out."""
-    if is_sampling(f"ONNX:{node.op_type}") and node.domain in protos.STANDARD_DOMAINS:
+    if _is_sampler(node):
         attributes = {each.name: protos.attribute_value(each) for each in node.attribute}
         return {**attributes, SIZE_IS_UNKNOWN: is_shapeless}
     has_tables = any(len(each.floats) > 1 or each.HasField("t") for each in node.attribute)
     has_tables = has_tables or any(protos.subgraphs(node))
     return {MAY_HOLD_WEIGHTS: True} if has_tables or is_shapeless else {}
+
+
+def sampled_output(node: NodeProto, values: Mapping[str, Tensor]) -> Tensor | None:
+    """Of a sampler that follows its input, whose shape ONNX's own inference may have lost."""
+    if not _is_sampler(node) or len(node.input) != 1 or node.input[0] not in values:
+        return None
+    x = values[node.input[0]]
+    shape, dtype = x.shape, x.dtype
+    if node.op_type == "Multinomial":
+        shape, dtype = (*shape[:1], protos.attribute(node, "sample_size", 1)), INT32
+    dtype = protos.TYPES.get(protos.attribute(node, "dtype", 0), dtype)
+    is_sound = all(isinstance(size, int) and size >= 0 for size in shape)
+    return Tensor(node.output[0], shape, protos.computed_type(dtype)) if is_sound else None
 
 
 def may_be_tail(graph: GraphProto, first: NodeProto) -> bool:
