@@ -157,7 +157,8 @@ class _Selector:
         if term == "all":
             return list(self.model.parameters.values())
         if term == "bias":
-            return [tensor for tensor, role in self._roles.items() if role == "bias"]
+            biases = [tensor for tensor, role in self._roles.items() if role == "bias"]
+            return biases or self._matches(term)
         kind = term.partition(":")[0]
         if kind not in ("last", "layer") or kind == term or term in self.candidates:
             return self._matches(term)
@@ -243,6 +244,19 @@ def _selector_for(model: Model, is_version_1: bool, outputs: Names) -> _Selector
     return _Selector(replace(model, parameters=parameters), layers, graph)
 
 
+def _check_has_layers(model: Model, term: str | int) -> None:
+    """Without any, only a constant's name can select something."""
+    if model.parameters or isinstance(term, int):
+        return
+    kind = re.split("[:@]", term.strip())[0]
+    if kind in ("all", "bias", "last", "layer", "lora") and term not in real_constants(model):
+        raise SettingsError(
+            f"{model.label} has no layer with weights, so gradient descent has nothing to train; "
+            "if its constants are statistics, as in naive Bayes, fit it again with the library "
+            "that made it"
+        )
+
+
 def select(
     model: Model, trainable: Trainable, checks: bool = True, outputs: Names = None
 ) -> Selection:
@@ -256,6 +270,7 @@ def select(
             f"train; {_help(model)}"
         )
     for term in terms:
+        _check_has_layers(model, term)
         selector.add(term)
     if outputs is not None:
         used = set(without_tail(model.graph, outputs).tensors)
