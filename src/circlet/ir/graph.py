@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -98,9 +98,12 @@ class Graph:
         """The same graph with some tensors exchanged wherever they appear."""
 
         def swap(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-            return tuple(replacements.get(tensor, tensor) for tensor in tensors)
+            return tuple(map(replacements.get, tensors, tensors))
 
-        nodes = [replace(n, inputs=swap(n.inputs), outputs=swap(n.outputs)) for n in self.nodes]
+        nodes = [
+            Node(n.op, swap(n.inputs), swap(n.outputs), n.attrs, n.origin, n.trains)
+            for n in self.nodes
+        ]
         return Graph(swap(self.inputs), swap(self.outputs), tuple(nodes))
 
     def verify(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from circlet.ir.graph import Graph, Node
-from circlet.ir.tensor import Shape, Tensor
+from circlet.ir.tensor import Shape, Tensor, renewed
 
 CARRY = "carry"
 """Where a body is inlined, the node by which a carry enters or leaves it."""
@@ -76,9 +76,9 @@ class Loop:
         attrs, inputs, outputs = node.attrs, node.operands, node.outputs
         carried, given = attrs["carries"], attrs["carries"] + attrs["sequences"]
         body: Graph = attrs["body"]
-        renewed = {tensor: replace(tensor) for tensor in body.tensors}
+        own = {tensor: renewed(tensor) for tensor in body.tensors}
         captured = dict(zip(body.inputs[given:], inputs[given:], strict=True))
-        body = body.with_tensors(renewed | captured)
+        body = body.with_tensors(own | captured)
         read_axes, written_axes = attrs["axes"][: given - carried], attrs["axes"][given - carried :]
         return cls(
             attrs["steps"],
@@ -120,8 +120,8 @@ class Loop:
     ) -> tuple[Sequence[Node], list[Tensor], list[Tensor]]:
         """A copy of the body for these values: its nodes, the next carries, and its results."""
         body = self.body
-        renewed = {tensor: replace(tensor) for tensor in body.producers}
-        body = body.with_tensors(renewed | dict(zip(body.inputs, [*carries, *parts], strict=True)))
+        own = {tensor: renewed(tensor) for tensor in body.producers}
+        body = body.with_tensors(own | dict(zip(body.inputs, [*carries, *parts], strict=True)))
         return body.nodes, list(body.outputs[: len(carries)]), list(body.outputs[len(carries) :])
 
     def closed(self, op: str) -> list[Node]:

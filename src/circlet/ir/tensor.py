@@ -1,7 +1,8 @@
 """Tensors. They are compared by identity, and treated as constant once they are in a graph."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -122,6 +123,14 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {self.shape}, {self.storage.name})"
+
+
+_ALL_FIELDS = attrgetter(*(field.name for field in fields(Tensor)))
+
+
+def renewed(tensor: Tensor) -> Tensor:
+    """An equal tensor of its own. A loop's are renewed so often that `replace` is too slow."""
+    return Tensor(*_ALL_FIELDS(tensor))
 
 
 def constant(values: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
