@@ -45,7 +45,7 @@ STRUCTURAL_INPUTS = {
 class Outcome(NamedTuple):
     name: str
     verdict: str
-    """One of passed, refused, undropped and wrong."""
+    """One of passed, refused, undropped, drawn and wrong."""
     claimed: bool
     detail: str = ""
 
@@ -136,6 +136,12 @@ def run_case(case, folder):
         return Outcome(case.name, "refused", claimed, str(error).replace(str(path), "it"))
     except Exception as error:
         return Outcome(case.name, "wrong", claimed, repr(error))
+    if case.name.startswith("test_bernoulli"):
+        # The case holds one draw of its own. tests/runtime/test_sampling.py checks the shares.
+        (result,), (expected,) = results, _expected(case)
+        is_alike = (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        is_draw = is_alike and np.isin(result, (0, 1)).all()
+        return Outcome(case.name, "drawn" if is_draw else "wrong", claimed)
     mismatch = _mismatch(case, results)
     if mismatch and case.name.startswith("test_training_dropout"):
         is_identity = np.array_equal(results[0], data[0]) and all(map(np.all, results[1:]))
