@@ -80,9 +80,10 @@ def _quantized_loop(
 
     def step(befores: list[Tensor], parts: list[Tensor]) -> Results:
         inner = translator.for_body()
-        given = zip([*befores, *parts], outer, strict=True)
-        steps = [g.emit("quantize", x, grid=Grid.of(of)) if is_byte(of) else x for x, of in given]
-        values.update(zip(body.inputs, steps, strict=True))
+        for declared, x, source in zip(body.inputs, [*befores, *parts], outer, strict=True):
+            # A carry may start as bytes and yet learn, and no gradient passes through bytes.
+            is_frozen = is_byte(source) and not inner.needs_gradient(declared)
+            values[declared] = g.emit("quantize", x, grid=Grid.of(source)) if is_frozen else x
         _emit(g, inner, body.nodes, values)
         results = [inner.real(values[tensor]) for tensor in body.outputs]
         return results[: len(befores)], results[len(befores) :]

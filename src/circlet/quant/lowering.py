@@ -91,9 +91,12 @@ class Translator:
         self._rearranged.add(result)
         return result
 
+    def needs_gradient(self, declared: Tensor) -> bool:
+        return declared.name in self._simulation.changing
+
     def _is_simulated(self, x: Tensor, declared: Tensor) -> bool:
         if is_wide(declared) and not declared.is_constant:  # it is float32 in any case
-            return declared.name in self._simulation.changing
+            return self.needs_gradient(declared)
         return declared.quantization is not None and x.dtype == FLOAT32 and not declared.is_state
 
     def emit(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
