@@ -7,9 +7,11 @@ from circlet.ops.activation import CLAMPS, activation_of
 from circlet.ops.registry import layer_operands, pole_of
 from circlet.quant.fixed_point import LARGEST_VALUE
 from circlet.tools.quantize.calibration import Bounds
+from circlet.tools.quantize.exactness import exact_part
 
 WIDEST_LOGITS = 5000
 """A softmax's input is wider only where a mask was added, such as BERT's -10000."""
+LEADS_TO_IDS = "it leads to an integer, an index or a comparison, and must stay exact"
 
 
 def real_operands(node: Node) -> list[Tensor]:
@@ -106,6 +108,8 @@ def float_nodes(
     reasons = {
         node: why for node in on_reals if (why := _reason_for_float(node, runtime, *special))
     }
+    exact = exact_part(graph).nodes.difference(reasons)
+    reasons |= {node: LEADS_TO_IDS for node in on_reals if node in exact}
     spelled = [node for node in on_reals if node.op in lacking]
     reasons |= dict.fromkeys(spelled, f"{runtime.name} lacks it, so it is spelled out")
     stranded = _stranded_moves(graph, set(reasons))

@@ -28,7 +28,13 @@ from circlet.support.errors import ModelError, UnsupportedError
 from circlet.tools.optimize import rewrite, target_format
 from circlet.tools.quantize.calibration import Bounds, Selection, calibrate
 from circlet.tools.quantize.conversion import SharedScales, in_int8
-from circlet.tools.quantize.coverage import float_nodes, small_valued_tensors, unbounded_tensors
+from circlet.tools.quantize.coverage import (
+    LEADS_TO_IDS,
+    float_nodes,
+    small_valued_tensors,
+    unbounded_tensors,
+)
+from circlet.tools.quantize.exactness import exact_part
 from circlet.training.step.ignoring import normal_ignore_label
 
 HYBRID_OPTION = "asymmetric_quantize_inputs"
@@ -191,6 +197,7 @@ def _ends_that_stay_float(model: Model, bounds: Bounds) -> list[Tensor]:
     reasons |= dict.fromkeys(
         unbounded_tensors(graph, bounds), "its values are masked, or not finite"
     )
+    reasons |= dict.fromkeys(exact_part(graph).tensors, LEADS_TO_IDS)
     kept = [tensor for tensor in ends if tensor in reasons]
     for tensor in kept:
         log.warning("%r stays float32: %s", tensor.name, reasons[tensor])
