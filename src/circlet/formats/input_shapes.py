@@ -47,8 +47,25 @@ def _closed(graph: Graph, fixed_inputs: set[str]) -> Graph:
     return graph.with_tensors({tensor: replace(tensor, unknown_axes=()) for tensor in closing})
 
 
+def _with_followers(model: Model, given: dict[str, Shape]) -> tuple[tuple[Shape, ...], set[str]]:
+    """Each input's shape, and the names of those that have no open size left."""
+    following: dict[str, dict[int, int]] = {}
+    if given and model.source and model.source.format == "onnx":
+        from circlet.formats.onnx.following import following_sizes  # onnx is slow to import
+
+        following = following_sizes(model, given)
+    shapes, fixed = [], set(given)
+    for tensor in model.inputs:
+        sizes = following.get(tensor.name, {})
+        own = tuple(sizes.get(axis, size) for axis, size in enumerate(tensor.shape))
+        shapes.append(given.get(tensor.name, own))
+        if len(sizes) == len(tensor.unknown_axes):
+            fixed.add(tensor.name)
+    return tuple(shapes), fixed
+
+
 def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Model:
-    """The model with the unknown sizes of the named inputs fixed."""
+    """The model with the unknown sizes of the named inputs fixed, and those that follow."""
     check_is_model(model)
     if not isinstance(shapes, Mapping):
         raise SettingsError(f"expected shapes by input name, not a {type(shapes).__name__}")
@@ -59,20 +76,21 @@ def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Mode
     if strangers := [name for name in shapes if name not in names]:
         listed = ", ".join(map(repr, names))
         raise SettingsError(f"{model.label} has no input {strangers[0]!r}; it has {listed}")
-    wanted = tuple(
-        _checked_shape(tensor, shapes[tensor.name]) if tensor.name in shapes else tensor.shape
-        for tensor in model.inputs
-    )
+    checked = {x.name: _checked_shape(x, shapes[x.name]) for x in model.inputs if x.name in shapes}
     if not any(tensor.unknown_axes for tensor in model.inputs if tensor.name in shapes):
         return model
+    wanted, fixed = _with_followers(model, checked)
     source = model.source
     try:
         if source is None or source.specialize is None:
-            return with_graph(model, _closed(_inferred_anew(model.graph, wanted), set(shapes)))
+            return with_graph(model, _closed(_inferred_anew(model.graph, wanted), fixed))
         if model.restructured:
             raise UnsupportedError("it was rewritten for the shapes that it has now")
-        graph = _closed(source.specialize(model, wanted), set(shapes))
+        graph = _closed(source.specialize(model, wanted), fixed)
     except ModelError as error:
         given = ", ".join(f"{name} {shape}" for name, shape in zip(names, wanted, strict=True))
-        raise type(error)(f"{model.label} cannot take the inputs {given}: {error}") from None
+        left = ", ".join(repr(name) for name in names if name not in fixed)
+        advice = f"; give a shape for {left} too" if left else ""
+        message = f"{model.label} cannot take the inputs {given}: {error}{advice}"
+        raise type(error)(message) from None
     return replace(with_graph(model, graph), source=source, restructured=False)
