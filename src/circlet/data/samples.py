@@ -15,7 +15,7 @@ import numpy as np
 from circlet.data.dataset import Split
 from circlet.data.spool import read_rows
 from circlet.ir import FLOAT32, Array
-from circlet.runtime.arrays import as_numbers, one_each
+from circlet.runtime.arrays import ONE_LENGTH, as_numbers, one_each
 from circlet.runtime.caches import own_targets
 from circlet.runtime.interface import Interface
 from circlet.support.errors import DataError, named_errors
@@ -249,6 +249,21 @@ def _is_batches(given: Any) -> bool:
         is_pair = bool(given) and isinstance(given[0], list | tuple) and bool(given[0])
         return is_pair and not np.isscalar(given[0][0])
     return isinstance(given, Iterable)
+
+
+def check_not_batches(interface: Interface, given: Any) -> None:
+    """For what takes all of its data at once, as a pair (x, y)."""
+    if isinstance(given, tuple | list) and len(given) == 2:
+        are_pairs = all(isinstance(each, tuple | list) and len(each) == 2 for each in given)
+        is_batches = are_pairs and not _are_inputs(interface, given[0])
+        is_batches = is_batches and all(_are_inputs(interface, x) for x, _ in given)
+    else:
+        is_batches = _is_batches(given)
+    if is_batches:
+        raise DataError(
+            "the data is batches, but all samples are needed at once: join them into one pair "
+            f"(x, y), or give the batches to Trainer.fit. In a pair, {ONE_LENGTH}"
+        )
 
 
 def as_samples(interface: Interface, x: Any, y: Any = None) -> Samples:

@@ -11,6 +11,7 @@ from circlet.ir.storage import widen
 from circlet.support.errors import DataError, RowError
 
 ELEMENTS_PER_SCAN = 1 << 20
+ONE_LENGTH = "samples need one length, so pad the inputs, and give padded labels -100"
 
 
 def one_each(values: Any, tensors: Sequence[Tensor], kind: str) -> list[Any]:
@@ -34,15 +35,27 @@ def one_each(values: Any, tensors: Sequence[Tensor], kind: str) -> list[Any]:
     return list(values)
 
 
+def is_ragged(value: Any) -> bool:
+    """Whether it is a list, or an array of objects, of sequences that differ in length."""
+    is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim > 0
+    if not (is_objects or isinstance(value, list | tuple)):
+        return False
+    rows = (row for row in value if isinstance(row, list | tuple) or getattr(row, "ndim", 0))
+    return len(set(map(len, rows))) > 1
+
+
 def as_numbers(value: Any, what: str) -> Array:
     """A mapped file stays one, so that it can be streamed."""
     try:
         array = value if isinstance(value, np.memmap) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         is_pair = isinstance(value, tuple) and len(value) == 2
-        cause = "give x and y as two arguments" if is_pair else error
+        cause = ONE_LENGTH if is_ragged(value) else error
+        cause = "give x and y as two arguments" if is_pair else cause
         raise DataError(f"{what} is not an array of numbers: {cause}") from None
     if array.dtype.kind not in "fiub":
+        if is_ragged(array):
+            raise DataError(f"{what} is not an array of numbers: {ONE_LENGTH}")
         found = "None" if value is None else f"values of type {array.dtype}"
         raise DataError(f"{what} must hold real numbers, not {found}")
     return array

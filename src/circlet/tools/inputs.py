@@ -23,7 +23,7 @@ from circlet.data.loader import Reading as Reading
 from circlet.data.names import listed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
 from circlet.data.readers.photos import is_photo_by_name
-from circlet.data.samples import as_split, outputs_left_out
+from circlet.data.samples import as_split, check_not_batches, outputs_left_out
 from circlet.data.scaling import card_for
 from circlet.formats.class_names import class_count, name_key, with_class_names
 from circlet.ir import Model
@@ -173,6 +173,7 @@ def labelled_data(
         return fitted(
             data.without_labels() if drops_labels else data, model, reading, labels, ignore_label
         )
+    check_not_batches(Interface(model), given)
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise DataError(
             "expected the path of some data, a data set from load_data, or a pair (x, y), not "

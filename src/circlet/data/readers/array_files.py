@@ -20,6 +20,7 @@ from circlet.data.spool import converted, spooled
 from circlet.formats.weights import safetensors_file
 from circlet.ir import FLOAT32, Array, Model, Shape
 from circlet.ir.blocks import open_unchanging, private_copy, read_or_map, release
+from circlet.runtime.arrays import ONE_LENGTH
 from circlet.support.errors import DataError, ModelError, UnsupportedError, setting
 from circlet.support.files import PathLike
 from circlet.support.limits import MAX_TENSOR_BYTES, extent
@@ -38,6 +39,10 @@ HDF5_DAMAGE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 
 RAW_SUFFIXES = (".bin", ".raw")
 RAW_PREFIXES = {"train": TRAIN, "val": VALIDATION, "test": TEST}
+
+
+class _HoldsObjects(ValueError):
+    """They are pickled, and are never opened to see what they are."""
 
 
 class _Header(NamedTuple):
@@ -64,7 +69,7 @@ def _read_header(file: IO[bytes], end: int) -> _Header:
     except (tokenize.TokenError, SyntaxError, TypeError, IndexError, RecursionError):
         raise ValueError("the header of an array is not valid") from None
     if dtype.hasobject:
-        raise ValueError("it holds Python objects; save texts with .astype(str)")
+        raise _HoldsObjects("it holds Python objects")
     is_possible = min(shape, default=0) >= 0 and extent(shape) <= MAX_TENSOR_BYTES
     if not is_possible or not dtype.itemsize:
         raise ValueError(f"an array of {dtype} has the shape {shape}")
@@ -148,6 +153,11 @@ def read_numpy(path: Path, model: Model | None, label: str | None, skip: Skipped
         if label not in (None, "none"):
             raise DataError(f"{path} holds only inputs; name its folder, with {label}.npy in it")
         return Dataset(str(path), Split(_read_npy(path), None), None)
+    except _HoldsObjects:
+        raise DataError(
+            f"{path} holds Python objects, not plain arrays. If they are sequences: {ONE_LENGTH}. "
+            "If they are texts, save them with .astype(str)"
+        ) from None
     except ZIP_ERRORS as error:
         raise DataError(f"{path} is damaged, or holds more than plain arrays: {error}") from error
 
