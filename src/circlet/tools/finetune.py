@@ -22,10 +22,12 @@ from circlet.support.errors import SettingsError, named_errors, setting
 from circlet.support.files import PathLike, write_or_rescue
 from circlet.support.text import format_metrics
 from circlet.tools.biases import with_head_and_biases
+from circlet.tools.copied_labels import check_not_copied
 from circlet.tools.inputs import (
     Head,
     Reading,
     labelled_data,
+    network_for_data,
     path_of,
     with_cache_for,
     without_missing_targets,
@@ -227,6 +229,8 @@ def finetune(
         data, start, reading, ignore_label=settings.ignore_label, outputs=settings.outputs
     )
     start = head.named(start, dataset)
+    network = network_for_data(start, settings.outputs)
+    check_not_copied(dataset, network, settings.ignore_label, is_guarded=keep_best is not False)
     dataset = without_unlabelled(dataset, start, settings)
     augment = Augment(flip, shift, noise) if flip is not None or shift or noise else None
     wishes = Wishes(schedule, warmup, patience, keep_best, augment, validation_split)

@@ -11,11 +11,13 @@ from circlet.export.project import exported_files
 from circlet.ir import Model
 from circlet.ir.model import missing_weights
 from circlet.kernels.target import export_target
+from circlet.tools.copied_labels import check_not_copied
 from circlet.tools.inputs import (
     Head,
     Reading,
     check_output,
     labelled_data,
+    network_for_data,
     with_given_names,
     with_given_scaling,
 )
@@ -40,7 +42,9 @@ def _trainer_arguments(model: Model, step: Mapping[str, Any]) -> dict[str, Any]:
 
 def _labelled(data: Path, model: Model, reading: Reading, step: Mapping[str, Any]) -> Dataset:
     keywords = {name: step.get(name) for name in ("ignore_label", "outputs")}
-    return labelled_data(data, model, reading, True, **keywords)
+    found = labelled_data(data, model, reading, True, **keywords)
+    check_not_copied(found, network_for_data(model, keywords["outputs"]), keywords["ignore_label"])
+    return found
 
 
 def plan_step(
