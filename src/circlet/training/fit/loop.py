@@ -39,18 +39,21 @@ def is_better(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
 class BestWeights:
     """The weights that the trainer has at first are the ones to beat."""
 
-    def __init__(self, runner: Runner, held_out: Scored) -> None:
-        self._runner, self._held_out = runner, held_out
+    def __init__(self, runner: Runner, held_out: Scored, by_loss: bool = False) -> None:
+        self._runner, self._held_out, self._by_loss = runner, held_out, by_loss
         self._first = stored_copies(runner.state.model_values)
-        self._scores = runner.evaluate(held_out)
+        self._scores = self._ranked(runner.evaluate(held_out))
         self.best: Best | None = None
+
+    def _ranked(self, scores: Mapping[str, float]) -> dict[str, float]:
+        return {"loss": scores["loss"]} if self._by_loss else dict(scores)
 
     def _is_new_best(self, epoch: int, scores: Mapping[str, float]) -> bool:
         return is_better(scores, self._scores)
 
     def offer(self, epoch: int, scores: Mapping[str, float]) -> None:
-        if self._is_new_best(epoch, scores):
-            self._scores = dict(scores)
+        if self._is_new_best(epoch, self._ranked(scores)):
+            self._scores = self._ranked(scores)
             self.best = Best(epoch, stored_copies(self._runner.state.model_values))
 
     def _still_stands(self, scores: Mapping[str, float]) -> bool:
@@ -61,7 +64,7 @@ class BestWeights:
         current = stored_copies(self._runner.state.model_values)
         try:
             self._runner.state.hold(saved.model_values)
-            scores = self._runner.evaluate(self._held_out)
+            scores = self._ranked(self._runner.evaluate(self._held_out))
             if self._still_stands(scores):
                 self._scores, self.best = scores, saved
         finally:

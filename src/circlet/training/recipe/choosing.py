@@ -82,6 +82,8 @@ class Choosing:
 
     def _fit_head(self) -> None:
         tuner = self.tuner
+        if tuner.unseen_tokens:
+            return  # the best head for the data is one that never gives those
         self.announce("Fitting the last layer")
         self._note(is_task_new=tuner.has_new_head)
         if tuner.linear:
@@ -146,7 +148,8 @@ class Choosing:
             return rates.gentler(optimizer, found)
         # Only a relative rate has a value that is safe for any network.
         is_noisy = self.tuner.linear and held_out < rates.TRUSTED_SAMPLES
-        if is_noisy and isinstance(optimizer, RelativeAdam):
+        is_blind = is_noisy or self.tuner.unseen_tokens
+        if is_blind and isinstance(optimizer, RelativeAdam):
             return rates.cautious_search(optimizer, loss_at, tolerance)
         return rates.search(optimizer, loss_at)
 

@@ -1,8 +1,12 @@
 """Which of the classes that a model knows are missing from its data, or rare in it."""
 
+import math
+from collections.abc import Collection
+
 import numpy as np
 
-from circlet.ir import Array
+from circlet.analysis.vocabulary import is_vocabulary
+from circlet.ir import Array, Model
 from circlet.training.recipe.hold_out import all_labels, has_one_label
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.targets import CROSS_ENTROPIES
@@ -29,11 +33,29 @@ def class_counts(data: Scored, output: int = 0) -> Array | None:
     return counts
 
 
-def absent_classes(data: Scored, blank: Array) -> list[int]:
+def token_outputs(network: Model, data: Scored) -> list[int]:
+    """Those that predict, at every position, one of the tokens that the model takes."""
+    return [
+        output
+        for output, targets in enumerate(data.tasks.targets)
+        if data.tasks.terms[output].loss == "cross_entropy"
+        and math.prod(targets.sample) > targets.classes
+        and is_vocabulary(network.graph, targets.classes)
+    ]
+
+
+def unseen_tokens(data: Scored, output: int) -> int:
+    counts = class_counts(data, output)
+    assert counts is not None
+    is_wanted = np.arange(len(counts)) != data.tasks.targets[output].ignored_class
+    return int(np.count_nonzero((counts == 0) & is_wanted))
+
+
+def absent_classes(data: Scored, blank: Array, exempt: Collection[int] = ()) -> list[int]:
     """Of the first output that lacks any. A lone sample among many protects its class no better
-    than none. `blank` marks the classes that the head has yet to learn."""
+    than none. `blank` marks the classes that the head has yet to learn. `exempt` are outputs."""
     for output in range(len(data.tasks.terms)):
-        counts = class_counts(data, output)
+        counts = None if output in exempt else class_counts(data, output)
         if counts is None:
             continue
         is_outnumbered = has_one_label(data.tasks) and counts.max() >= VERY_RARE_CLASS

@@ -177,9 +177,13 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
         if not (tuner.recipe.keeps_best or is_plainly_worse(after, before, judged_on.count)):
             return None
         is_blank = tuner.has_new_head and rival is tuner.first_model
-        if not (
-            is_better(after, before) if is_blank else _is_a_gain(after, before, cross_validation)
-        ):
+        if tuner.is_language_model:
+            has_gained = is_better({"loss": after["loss"]}, {"loss": before["loss"]})
+        elif is_blank:
+            has_gained = is_better(after, before)
+        else:
+            has_gained = _is_a_gain(after, before, cross_validation)
+        if not has_gained:
             return _no_gain(tuner, as_saved, name, before)
     if tuner.validation and not _has_learned(tuner, tuner.validation, trained):
         return Objection(

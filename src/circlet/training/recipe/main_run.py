@@ -51,8 +51,15 @@ class WaryBest(BestWeights):
     alone did, or clearly worse than an earlier epoch.
     """
 
-    def __init__(self, runner: Runner, held_out: Scored, recipe: Recipe, prefers_run: bool) -> None:
-        super().__init__(runner, held_out)
+    def __init__(
+        self,
+        runner: Runner,
+        held_out: Scored,
+        recipe: Recipe,
+        prefers_run: bool,
+        by_loss: bool = False,
+    ) -> None:
+        super().__init__(runner, held_out, by_loss)
         self._recipe, self._prefers_run = recipe, prefers_run
         self._first_scores = self._scores
         self.last: dict[str, Array] | None = None

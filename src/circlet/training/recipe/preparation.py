@@ -160,7 +160,15 @@ class Preparation:
         return tuner if tuner.trains_whole_head else taking("last:1")
 
     def _absent(self, tuner: Tuner) -> list[int]:
-        absent = absent_classes(tuner.data, tuner.blank_classes) if tuner.samples.targets else []
+        if not tuner.samples.targets:
+            return []
+        if tuner.unseen_tokens:
+            log.warning(
+                "%s of the model's tokens are never a label in the data, so it may get worse at "
+                "text unlike the data",
+                f"{tuner.unseen_tokens:,}",
+            )
+        absent = absent_classes(tuner.data, tuner.blank_classes, tuner.token_outputs)
         if absent and self.wishes.keep_best is False:
             log.warning(
                 "The data lacks %d of the model's classes, so it may forget them", len(absent)

@@ -79,6 +79,21 @@ class Tuner(Trainer):
         return self.head is not None
 
     @cached_property
+    def token_outputs(self) -> list[int]:
+        return coverage.token_outputs(self._runner.spec.network, self.data)
+
+    @property
+    def is_language_model(self) -> bool:
+        """It is judged by its loss, since text is sampled from all of its scores."""
+        return len(self.token_outputs) == len(self.data.tasks.terms)
+
+    @cached_property
+    def unseen_tokens(self) -> int:
+        """How many tokens that the model knows are no label in the data."""
+        outputs = [] if self.has_new_head else self.token_outputs
+        return max((coverage.unseen_tokens(self.data, output) for output in outputs), default=0)
+
+    @cached_property
     def holding(self) -> hold_out.Holding:
         return hold_out.choose_holding(self.samples, self.data, self.settings.seed)
 
@@ -177,9 +192,10 @@ class Tuner(Trainer):
         is_ranked = recipe.keeps_best or wishes.patience or recipe.all_data_after
         if not (self.validation and is_ranked):
             return None
+        by_loss = self.is_language_model
         if recipe.held_rows or recipe.rare_classes:
-            return WaryBest(self._runner, self.validation, recipe, self._is_regularized)
-        return BestWeights(self._runner, self.validation)
+            return WaryBest(self._runner, self.validation, recipe, self._is_regularized, by_loss)
+        return BestWeights(self._runner, self.validation, by_loss)
 
     def follow(
         self, callbacks: Sequence[Callback], test: Split | None, folder: Path | None, seconds: float
