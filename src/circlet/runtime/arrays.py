@@ -40,7 +40,7 @@ def is_ragged(value: Any) -> bool:
     is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim > 0
     if not (is_objects or isinstance(value, list | tuple)):
         return False
-    rows = (row for row in value if isinstance(row, list | tuple) or getattr(row, "ndim", 0))
+    rows = (row for row in value if isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0)
     return len(set(map(len, rows))) > 1
 
 
