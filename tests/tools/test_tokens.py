@@ -185,3 +185,16 @@ def test_quantizing_keeps_ids_that_are_floats(tmp_path, features, float_io):
     assert relative_error(written.real_outputs()[0], expected) < 0.05
     (layer,) = (node for node in written.model.graph.nodes if node.op == "FULLY_CONNECTED")
     assert layer.inputs[1].dtype == np.int8
+
+
+def test_eval_takes_the_whole_numbers_that_quantizing_took(tmp_path):
+    net, rng = Net(), np.random.default_rng(0)
+    model = net.model(net.op("SOFTMAX", net.dense(net.input(1, 4), 3)))
+    x, y = rng.integers(-900, 900, (50, 4)), rng.integers(3, size=50)
+    written = Written(model, [x.astype(np.float32)], tmp_path)
+    np.savez(tmp_path / "counts.npz", x=x, y=y)
+    found = score(written.model, tmp_path / "counts.npz", Reading())
+    assert found.scores["accuracy"] == pytest.approx(np.mean(written.litert()[0].argmax(1) == y))
+    np.savez(tmp_path / "unclear.npz", x=x // 10, y=y)
+    with pytest.raises(circlet.DataError, match="say which"):
+        score(written.model, tmp_path / "unclear.npz", Reading())

@@ -27,6 +27,7 @@ from circlet.data.preprocessing import (
 )
 from circlet.data.spool import read_rows, rows_per_chunk
 from circlet.ir import Array, InputCard, Model, Scaling, Tensor, has_grid
+from circlet.ir.dtypes import integer_bounds
 from circlet.support.errors import DataError, setting
 
 CHUNKS_LOOKED_AT = 4
@@ -36,6 +37,8 @@ CLEAR_LEAD = 1.0
 """In nats for each value."""
 FARTHEST = 2.0
 """In standard deviations."""
+FITTING_SHARE = 0.99
+"""Calibration may have missed the most extreme values."""
 
 log = logging.getLogger("circlet")
 
@@ -105,6 +108,19 @@ def _are_codes(values: Array, card: InputCard, tensor: Tensor) -> bool:
     step = np.multiply(card.scaling.std, tensor.quantization.scale[0])
     mean = card.scaling.mean - step * tensor.quantization.zero_point[0]
     return _compared(values, card, scaling_of(card.scaling.scale, mean, step))[0] < 0
+
+
+def _are_counts(array: Array, tensor: Tensor) -> bool:
+    """Whether integers are real values for a quantized input: some are no code, and they fit it."""
+    is_other = (
+        array.dtype.kind in "iu" and array.dtype != tensor.dtype and array.ndim and array.size
+    )
+    if not (is_other and has_grid(tensor) and tensor.quantization):
+        return False
+    values, codes = _sample(array), np.array(integer_bounds(tensor.dtype))
+    low, high = (codes - tensor.quantization.zero_point[0]) * tensor.quantization.scale[0]
+    share = np.mean((values >= low - 1) & (values <= high + 1))
+    return bool(share >= FITTING_SHARE and (values.min() < codes[0] or values.max() > codes[1]))
 
 
 def with_pixels(card: InputCard, pixels: Scaling) -> InputCard:
@@ -251,4 +267,7 @@ def with_scaling(data: Dataset, model: Model | None, given: Given | None) -> Dat
         layout = picture_layout(model.inputs[0]) if model and data.source == "pictures" else None
         axis = layout and (-3 if layout.is_channels_first else -1)
         data = data.mapped(lambda split: scaled(split, scaling, axis))
+    elif model and _are_counts(first_input(data.for_evidence()), model.inputs[0]):
+        log.info("The integers cannot be the quantized input's codes, so they are its real values")
+        data = data.mapped(lambda split: scaled(split, Scaling(), None))
     return data.scaled_as(card) if scaling or given else data
