@@ -167,12 +167,22 @@ def beside_quantities(net, x):
     return net.op("CONCATENATION", embedded(net, ids), scaled, axis=1)
 
 
+def in_a_loop(net, x):
+    def step(carries, slices):
+        return [net.op("ADD", carries[0], embedded(net, slices[0]))], []
+
+    (total,), _ = net.scan(step, [net.constant(np.zeros((1, 8)))], [net.reshape(x, 4, 1)], 4)
+    return total
+
+
 def compared(net, x):
     return net.op("CAST", net.op("EQUAL", x, net.constant([7])), out_data_type=np.float32)
 
 
 @pytest.mark.parametrize("float_io", [False, True])
-@pytest.mark.parametrize("features", [embedded, with_arithmetic, beside_quantities, compared])
+@pytest.mark.parametrize(
+    "features", [embedded, with_arithmetic, beside_quantities, in_a_loop, compared]
+)
 def test_quantizing_keeps_ids_that_are_floats(tmp_path, features, float_io):
     net = Net()
     model = net.model(net.dense(features(net, net.input(1, 4)), 3))
