@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from circlet.analysis.axes import after_reshape, axis_after
-from circlet.analysis.tail import without_state_outputs, without_tail
+from circlet.analysis.obstacles import find_obstacles
+from circlet.analysis.state import state_outputs
+from circlet.analysis.tail import is_real, without_state_outputs, without_tail
 from circlet.ir import Graph, Model, Node, Shape, Tensor
 from circlet.ir.tensor import is_made_by_importer, is_stored
 from circlet.ops.activation import CLAMPS, activation_of
@@ -62,6 +64,24 @@ def find_head(model: Model, graph: Graph) -> Head:
     if head.is_clamped and not any(each.role == "bias" for each in head.constants):
         raise UnsupportedError("the head has a ReLU and no bias, so new classes could not learn")
     return head
+
+
+def first_result(graph: Graph) -> Tensor:
+    """What an added head reads: the first output that does not hand on state."""
+    state = state_outputs(graph)
+    return next((tensor for tensor in graph.outputs if tensor not in state), graph.outputs[0])
+
+
+def why_no_added_head(model: Model) -> str | None:
+    """If it is the model's tail that stands in the way."""
+    graph = model.graph
+    result, network = first_result(graph), without_tail(graph)
+    if network is graph or (is_real(result) and result.rank > 1 and not find_obstacles(graph)):
+        return None
+    return (
+        "it ends in labels, a choice or sampling, and not in features that a head could be added "
+        "to; train it with the classes that it has, or export it again with the new number"
+    )
 
 
 def through_tail(model: Model, graph: Graph, classes: int, labels: Iterable[Tensor] = ()) -> Head:
@@ -207,7 +227,7 @@ def _matrix_axis(node: Node) -> int | None:
 
 class _Search:
     def __init__(self, model: Model, graph: Graph) -> None:
-        self._label, self._graph = model.label, graph
+        self._model, self._label, self._graph = model, model.label, graph
         self._parameters: Mapping[str, Tensor] = model.parameters
         self._varying = _values_after(graph, graph.inputs)
 
@@ -227,11 +247,12 @@ class _Search:
         return is_bound or node.op in CLAMPS or activation_of(node) in CLAMPS
 
     def _no_head(self, node: Node | None) -> UnsupportedError:
+        add = setting("add_head", ..., python="circlet.add_head")
+        advice = why_no_added_head(self._model) or f"to give it a head, use {add}"
         return UnsupportedError(
             f"{self._label} does not end in a dense or 1x1 convolution layer that gives one score "
             f"per class; going back from its output, the first other operator is "
-            f"{node.describe() if node else 'the input'}; to give it a head, use "
-            f"{setting('add_head', ..., python='circlet.add_head')}"
+            f"{node.describe() if node else 'the input'}; {advice}"
         )
 
     def _data(self, node: Node) -> list[Tensor]:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from circlet.analysis.axes import axis_after, axis_along
 from circlet.analysis.layers import stored_weight
 from circlet.analysis.probabilities import Kind
-from circlet.analysis.tail import without_tail
+from circlet.analysis.tail import without_state_outputs, without_tail
 from circlet.ir import Graph, Node, Tensor
 from circlet.ops import COMPOSITES, PRIMITIVES, traits_of
 from circlet.ops.activation import activation_of
@@ -57,8 +57,8 @@ def class_axes(graph: Graph) -> dict[Tensor, int]:
 
 
 def score_count(graph: Graph) -> int:
-    """How many scores the first output gives for each sample, pixel or token."""
-    graph = without_tail(graph)
+    """How many scores the first result gives for each sample, pixel or token."""
+    graph = without_state_outputs(without_tail(graph))
     output = graph.outputs[0]
     return output.shape[class_axes(graph).get(output, -1)] if output.rank else 1
 

@@ -20,6 +20,7 @@ Kind = Literal[
     "normalized logistic",  # as sigmoids do that are divided by their sum
     "paired logistic",  # as [1 - p, p] does for one sigmoid
     "averaged logistic",  # each lies between 0 and 1 by itself
+    "rounded logistic",  # a quantized sigmoid, which runs as a table
 ]
 MOST_VALUES, FEWEST_VALUES = 1 << 24, 64
 SPREAD = 4.0
@@ -78,6 +79,9 @@ def _tried(graph: Graph, output: Tensor, axis: int) -> Kind | None:
     are_real = all(tensor.dtype == FLOAT32 or tensor.quantization for tensor in sources)
     if not (are_real and any(map(_may_squash, nodes)) and 0 < output.size <= MOST_VALUES):
         return None
+    acting = [node.op for node in nodes if not _keeps_values(node)]
+    if acting == ["LOGISTIC"] and all(tensor.quantization for tensor in sources):
+        return "rounded logistic"
     rng, kinds = np.random.default_rng(0), set[Kind | None]()
     has_squashing = any(traits_of(node.op).squashes for node in nodes)
     slack = OVERSHOOT if has_squashing else 1e-5
@@ -96,6 +100,11 @@ def _tried(graph: Graph, output: Tensor, axis: int) -> Kind | None:
         only_mixes = all(map(_mixes, nodes))
         return "averaged logistic" if has_squashing and only_mixes else None
     return kinds.pop() if len(kinds) == 1 else "averaged softmax"
+
+
+def _keeps_values(node: Node) -> bool:
+    traits = traits_of(node.op)
+    return traits.changes_layout or traits.widens or node.op == "QUANTIZE"
 
 
 def _mixes(node: Node) -> bool:

@@ -113,8 +113,10 @@ def _as_names(part: Split) -> Split:
     return Split(part.x, np.asarray(part.y).astype(str)) if is_whole else part
 
 
-def _with_looked_up(data: Dataset, known: Sequence[str]) -> Dataset:
-    """For a model that gives numbers of its own for labels, arrays hold those, if they can."""
+def _with_looked_up(data: Dataset, known: Sequence[str], gives_labels: bool) -> Dataset:
+    """For a model that gives numbers of its own for labels, arrays hold those, if they can.
+
+    For any other, they hold the numbers that name its classes only if they cannot be indices."""
     given = [part.y for part in data.parts if part.y is not None]
     arrays = [y for y in given if isinstance(y, np.ndarray) and y.dtype.kind in "iuf" and y.ndim]
     if data.class_names or not given or len(arrays) < len(given):
@@ -125,8 +127,15 @@ def _with_looked_up(data: Dataset, known: Sequence[str]) -> Dataset:
         return data  # one-hot rows, or probabilities
     found = set(np.unique(np.concatenate([np.unique(y) for y in arrays])).tolist()) - {IGNORED}
     are_whole = all(float(each).is_integer() for each in found)
-    are_indices = found <= set(range(len(known))) and not found <= set(map(int, known))
-    if are_indices or not are_whole:
+    fit_indices, fit_names = found <= set(range(len(known))), found <= set(map(int, known))
+    are_names = (fit_names or not fit_indices) if gives_labels else (fit_names and not fit_indices)
+    if fit_names and not are_names and not data.are_labels_typed:
+        log.warning(
+            "The labels are taken as indices from 0, although they are also among the classes' "
+            "names (%s); to mean the names, give them as text",
+            listed(known),
+        )
+    if not (are_names and are_whole):
         return data
 
     def named(part: Split) -> Split:
@@ -304,8 +313,8 @@ def with_indices(
     count = class_count(model) if model else None
     if ignore_label is not None and ignore_label not in range(max(count or 0, 2)):
         data = data.mapped(partial(_marked, ignore_label=ignore_label))
-    if known and model and model.source and model.source.gives_labels and _are_numbers(known):
-        data = _with_looked_up(data, known)
+    if known and model and _are_numbers(known):
+        data = _with_looked_up(data, known, bool(model.source and model.source.gives_labels))
     data = _with_indices(data, known, count)
     if model:
         check_not_autoencoder(data, model)

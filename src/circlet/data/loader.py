@@ -128,7 +128,15 @@ def for_targets_of(data: Dataset, network: Model) -> Model:
 def network_for_file(path: PathLike, network: Model, reading: Reading) -> Model:
     if not state_outputs(network.graph):
         return network
-    return for_targets_of(_as_stored(path, network, reading, "optional"), network)
+
+    def is_no_note(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    log.addFilter(is_no_note)  # the notes come when the data is read for use
+    try:
+        return for_targets_of(_as_stored(path, network, reading, "optional"), network)
+    finally:
+        log.removeFilter(is_no_note)
 
 
 def _as_stored(path: PathLike, model: Model | None, reading: Reading, labels: LabelUse) -> Dataset:

@@ -119,9 +119,17 @@ def _in_form_of(given: Any, arrays: list[Array]) -> Any:
 
 def split(x: Any, y: Any, share: float, seed: int = 0) -> tuple[Split, Split]:
     """The data as two pairs (x, y), of which the second has `share` of each class."""
-    whole = Arrays(_listed(x), [] if y is None else _listed(y))
+    inputs = _listed(x)
+    with_rows = [array for array in inputs if array.ndim]
+    whole = Arrays(with_rows or inputs, [] if y is None else _listed(y))
+
+    def inputs_of(part: Arrays) -> list[Array]:
+        """An input that is one number holds for both parts."""
+        rows = iter(part.inputs)
+        return [next(rows) if array.ndim else array for array in inputs]
+
     kept, held_out = (
-        Split(_in_form_of(x, part.inputs), _in_form_of(y, part.targets))
+        Split(_in_form_of(x, inputs_of(part)), _in_form_of(y, part.targets))
         for part in _split_arrays(whole, proper_fraction("share", share), seed)
     )
     return kept, held_out

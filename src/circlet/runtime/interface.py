@@ -181,9 +181,26 @@ class Interface:
         except ModelError as error:
             if samples == self.input_samples:
                 raise type(error)(f"{self.model.label} cannot run: {error}") from None
-            raise DataError(f"samples of shapes {samples} do not fit the model: {error}") from None
+            problem = f"samples of shapes {samples} do not fit the model: {error}"
+            raise DataError(problem + self._chunks_hint(samples)) from None
         outputs = tuple(self._sample_shape(tensor) for tensor in graph.outputs)
         return Forward(graph, outputs, samples_are_independent(graph, self.file_batch_size))
+
+    def _chunks_hint(self, samples: Shapes) -> str:
+        """Where the file leaves a chunk's length open, a flat recording is taken for one chunk."""
+        if not self.stream.state or self.chunks_in(samples) > 1:
+            return ""
+        for tensor, given, own in zip(self._inputs, samples, self.input_samples, strict=True):
+            hidden = tensor.rank - len(own)
+            if given != own:
+                free = [axis - hidden for axis in tensor.unknown_axes]
+                chunk = ["length" if axis in free else size for axis, size in enumerate(own)]
+                return (
+                    f". Each sample of {tensor.name!r} was taken as one chunk. The file does not "
+                    "fix a chunk's length, so cut recordings into the chunks that the model gets "
+                    f"when it is deployed: {arrays.describe_batch(['chunks', *chunk])}"
+                )
+        return ""
 
     def shape_inputs(self, values: Any) -> list[Array]:
         """The caller's inputs as [sample, ...], still in the caller's types and memory."""
@@ -191,24 +208,28 @@ class Interface:
         values = caches.own_inputs(self.model, values)
         if stream.has_state:
             given = arrays.one_each(stream.with_gaps(values, inputs, stream.given), inputs, "input")
-            batch = self._shape_streams(given)
         else:
             given = arrays.one_each(values, inputs, "input")
-            batch = [self._shape_input(index, value) for index, value in enumerate(given)]
+        is_plain = len(given) == 1 and not stream.has_state
+        batch = [self._shape_input(0, given[0])] if is_plain else self._shape_each(given)
         check_lengths(batch, self.input_labels)
         return batch
 
-    def _shape_streams(self, given: Sequence[Any]) -> list[Array]:
+    def _shape_each(self, given: Sequence[Any]) -> list[Array]:
         """State that is left out has its first value. One number, such as a rate, is for all."""
         stream, shaped, for_all = self.stream, [], []
         for index, (tensor, value) in enumerate(zip(self.model.inputs, given, strict=True)):
             if value is None and tensor in stream.given:
                 shaped.append(stream.first_state(tensor, self.input_samples[index]))
-            else:
-                value = arrays.as_numbers(value, self.input_labels[index])
-                array = stream.samples_first(tensor, value) if tensor in stream.given else value
-                shaped.append(self._shape_recordings(index, array))
-            for_all.append(value is None or value.ndim == 0)
+                for_all.append(True)
+                continue
+            array = arrays.as_numbers(value, self.input_labels[index])
+            for_all.append(array.ndim == 0)
+            if array.ndim == 0 and math.prod(self.input_samples[index]) == 1 < len(given):
+                array = array.reshape(1, *self.input_samples[index])
+            elif tensor in stream.given:
+                array = stream.samples_first(tensor, array)
+            shaped.append(self._shape_recordings(index, array))
         counts = (len(array) for array, each in zip(shaped, for_all, strict=True) if not each)
         count = max(counts, default=1)
         return [

@@ -121,7 +121,11 @@ class Stream:
     def recording_hint(self, index: int, chunk: Sequence[object]) -> str:
         if not self.state or self.model.graph.inputs[index] in self.given:
             return ""
-        return f"; recordings are {describe_batch(['chunks', *chunk])}"
+        hint, length = f"; recordings are {describe_batch(['chunks', *chunk])}", [*chunk, 1][0]
+        if not isinstance(length, int) or length == 1:
+            return hint
+        joined = describe_batch(["length", *chunk[1:]])
+        return f"{hint}, or {joined} with a length that is a multiple of {length}"
 
     def samples_first(self, tensor: Tensor, array: Array) -> Array:
         """State as the caller lays it out, in Circlet's layout."""

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from circlet.analysis.head import Head, through_tail
+from circlet.analysis.head import Head, first_result, through_tail, why_no_added_head
 from circlet.analysis.layers import with_graph
 from circlet.analysis.logits import class_axes
 from circlet.analysis.state import state_outputs
@@ -161,8 +161,11 @@ def add_head(model: Model, classes: int) -> Model:
     """
     check_is_model(model)
     whole_number("classes", classes, 1)
-    expand(model.graph)  # so that a model that cannot train says so first
-    features = model.outputs[0]
+    expand(without_tail(model.graph))  # so that a model that cannot train says so first
+    if reason := why_no_added_head(model):
+        raise UnsupportedError(f"{model.label} cannot get a further head: {reason}")
+    expand(model.graph)
+    features = first_result(model.graph)
     if features.rank < 2 or not (features.dtype in (FLOAT32, INT8) or is_wide(features)):
         raise UnsupportedError(
             f"a head needs float32, int8 or int16 features for each sample, not {features}"
@@ -204,7 +207,7 @@ def _pooled(t: Tracer, features: Tensor, axes: list[int], mask: Tensor | None) -
 
 
 def _with_head(graph: Graph, classes: int, axes: list[int], mask: Tensor | None) -> Graph:
-    t, features = Tracer(), graph.outputs[0]
+    t, features = Tracer(), first_result(graph)
     real = Tensor(features.name, features.shape)
     pooled = _pooled(t, features if mask else real, axes, mask)
     weights = t.constant(np.zeros((classes, pooled.shape[1])), FLOAT32, "head/weights")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlet.analysis.state import state_of
 from circlet.data.dataset import Dataset, Split
 from circlet.data.names import (
     TEST,
@@ -63,6 +64,8 @@ class _Archive:
     def __init__(self, entries: Mapping[str, Entry], path: str, model: Model | None) -> None:
         self._entries, self._path, self._names = entries, path, _names(list(entries))
         self._inputs, self._outputs = (model.inputs, model.outputs) if model else ([], [])
+        state = state_of(model.graph) if model else ()
+        self._state = {tensor for each in state for tensor in (each.before, each.after)}
 
     def _error(self, problem: str) -> DataError:
         return DataError(f"{self._path} holds {listed(self._entries) or 'nothing'}; {problem}")
@@ -105,6 +108,29 @@ class _Archive:
                 return numbered
         return []
 
+    def _inputs_among(self, keys: list[str]) -> list[str]:
+        """By convention, or after the inputs other than state. x may stand for one of those."""
+        usual = self._by_convention(keys, "x", self._inputs)
+        stems = {tensor: parsed(tensor.name).stem for tensor in self._inputs}
+        if len(usual) == len(stems) or not 1 < len(stems) == len(set(stems.values())):
+            return usual
+        named = {t: key for t, stem in stems.items() for key in self._called(keys, stem)}
+        unnamed = [key for key in usual if key not in named.values()]
+        if not named or (unnamed and len(usual) > 1):  # x0, x1 and so on
+            return usual
+        gives_state = not self._state.isdisjoint(named)
+        wanted = [tensor for tensor in self._inputs if gives_state or tensor not in self._state]
+        missing = [tensor for tensor in wanted if tensor not in named]
+        spare = [key for key in keys if key not in named.values()]
+        unnamed = unnamed or self._matching(spare, INPUT_NAME)
+        if len(missing) == len(unnamed) == 1 and missing[0] not in self._state:
+            named[missing.pop()] = unnamed[0]
+        if missing:
+            shown = listed(f"{t.name!r} {list(t.shape)}" for t in missing)
+            hint = "; give all of its state, or none" if self._state.intersection(missing) else ""
+            raise self._error(f"it has no array for the model's input {shown}{hint}")
+        return [named[tensor] for tensor in wanted]
+
     def _matching(self, keys: list[str], pattern: re.Pattern[str]) -> list[str]:
         return [key for key in keys if pattern.fullmatch(self._names[key].stem)]
 
@@ -125,14 +151,16 @@ class _Archive:
     def _in_part(self, keys: list[str], labels: list[str] | None) -> Keys:
         y = [key for key in labels or () if key in keys]
         others = [key for key in keys if key not in y]
-        x = self._by_convention(others, "x", self._inputs)
+        x = self._inputs_among(others)
         others = [key for key in others if key not in x]
         x = x or self._only(self._matching(others, INPUT_NAME), "inputs")
         if labels is None:
             others = [key for key in others if key not in x]
             y = self._by_convention(others, "y", self._outputs)
+            results = [tensor for tensor in self._outputs if tensor not in self._state]
+            y = y or self._by_convention(others, "y", results)
             named = self._matching(others, TARGET_NAME)
-            alike = [key for key in named if x and self._rows(key) == self._rows(x[0])]
+            alike = [key for key in named if x and self._rows(key) == self._rows(self._leading(x))]
             y = y or self._only(alike or named, "labels")
         return Keys(x or self._remaining([key for key in others if key not in y], y), y)
 
@@ -171,6 +199,19 @@ class _Archive:
     def _is_aligned(self, keys: Keys) -> bool:
         return len(set(map(self._rows, keys.x + keys.y))) == 1
 
+    def _shared_with(self, part: list[str], plain: list[str]) -> list[str]:
+        """An input that is one number, such as a sample rate, holds for every part."""
+        own = {self._names[key].stem for key in part}
+        inputs = {parsed(tensor.name).stem for tensor in self._inputs}
+        numbers = [key for key in plain if self._entries[key].shape == ()]
+        if own.isdisjoint(inputs | {"x"}):
+            return []
+        return [key for key in numbers if self._names[key].stem in inputs - own]
+
+    def _leading(self, keys: list[str]) -> str:
+        """The first input that has samples."""
+        return next(filter(self._shape, keys), keys[0])
+
     def parts(self, label: str | None) -> dict[str, Keys]:
         keys = list(self._entries)
         if label in (None, "none") and keys and self._matching(keys, POSITIONAL_NAME) == keys:
@@ -180,6 +221,8 @@ class _Archive:
             part: [key for key in keys if self._names[key].part == part]
             for part in (TRAIN, VALIDATION, TEST, None)
         }
+        for part in (TRAIN, VALIDATION, TEST):
+            groups[part] += self._shared_with(groups[part], groups[None])
         found = {part: self._in_part(groups[part], labels) for part in (TRAIN, VALIDATION, TEST)}
         if not (found[TRAIN].x and found[TRAIN].y):  # such as x with y_train
             stems = {self._names[key].stem for key in groups[TRAIN]}
@@ -190,8 +233,12 @@ class _Archive:
             names = [tensor.name for tensor in self._inputs]
             by_name = f"; or the inputs by name: {names}" if names else ""
             raise self._error(f"expected x and y, or x_train, y_train, x_test and y_test{by_name}")
-        first = next(iter(parts.values())).x[0]
-        return {part: each for part, each in parts.items() if self._is_like(each.x[0], first)}
+        first = self._leading(next(iter(parts.values())).x)
+        return {
+            part: each
+            for part, each in parts.items()
+            if self._is_like(self._leading(each.x), first)
+        }
 
     def _is_like(self, key: str, other: str) -> bool:
         """As val_loss is not like x_train."""
@@ -227,14 +274,16 @@ class _Archive:
         if part is not None and part not in parts:
             return f"is about {part} data, which has no inputs of its own; add x_{part}"
         x, y = parts.get(part or TRAIN) or next(iter(parts.values()))
-        rows = math.prod(self._rows(x[0]))
+        rows = math.prod(self._rows(self._leading(x)))
         is_large = self._entries[key].shape is None or math.prod(shape) >= rows
         is_statistic = stem.rpartition("_")[2] in ("mean", "std", "min", "max")
         if not y and needs_labels and is_large and not is_bookkeeping(stem) and not is_statistic:
             return f"could be the labels; say so with {setting('label', key)}"
         if STEERING_NAME.fullmatch(stem) and shape[:1] == (rows,):
             return "seems to weigh or divide the samples, which a data file cannot; apply it first"
-        is_like_x = len(shape) > 1 and shape[0] > 1 and shape[1:] == self._shape(x[0])[1:]
+        is_like_x = (
+            len(shape) > 1 and shape[0] > 1 and shape[1:] == self._shape(self._leading(x))[1:]
+        )
         if is_like_x and not is_statistic:
             return "could be more samples; join it to the others, call it x_val or x_test"
         return None
@@ -261,6 +310,9 @@ def from_archive(
 
     def read(keys: list[str]) -> Array | list[Array]:
         arrays = [entries[key].read() for key in keys]
+        for index, key in enumerate(keys):
+            if entries[key].shape == () and len(keys) > 1:  # a reader may have given it an axis
+                arrays[index] = arrays[index].reshape(())
         return arrays if len(arrays) > 1 else arrays[0]
 
     splits = {

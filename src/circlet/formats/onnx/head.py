@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from circlet.analysis.head import ClassConstant, Head
+from circlet.analysis.head import ClassConstant, Head, first_result
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import without_state_outputs, without_tail
 from circlet.formats.onnx import protos
@@ -74,9 +74,10 @@ class HeadEditor:
         is_half = self._import.is_float16_in_file(slot.node.input[slot.position])
         return values.astype(np.float16) if is_half else values
 
-    def _new_target(self, node: NodeProto, axis: int, classes: int) -> Array | None:
+    def _new_target(self, node: NodeProto, axes: Mapping[str, int], classes: int) -> Array | None:
         """A Reshape's target, unless the one that it has leaves the number of classes open."""
         target = self._import.emitter.integers(self._import.values[node.input[1]], "shape")
+        axis = axes[node.output[0]]
         if target[axis] <= 0:
             return None
         target[axis] = classes
@@ -86,6 +87,8 @@ class HeadEditor:
             old, new = self._shape(node.input[0]), self._shape(node.output[0])
             others = [other for other in range(len(target)) if other != axis]
             copied = [other for other in others if old[: other + 1] == new[: other + 1]]
+            # A single class looks like any other size of 1, but will not stay one.
+            copied = [other for other in copied if other != axes.get(node.input[0])]
             if len(others) - len(copied) > 1:
                 raise UnsupportedError(f"the shape of {node.output[0]!r} cannot be rewritten")
             for other in others:
@@ -173,7 +176,7 @@ class HeadEditor:
         weights = [name for _, name, _ in changes]
         for node in self._graph.node:
             if protos.is_standard(node, "Reshape") and (output := node.output[0]) in axes:
-                target = self._new_target(node, axes[output], classes)
+                target = self._new_target(node, axes, classes)
                 if target is not None:
                     name = self._unused_name(f"{output}/shape")
                     changes.append((_Slot(node, 1, axes[output]), name, target))
@@ -246,8 +249,10 @@ def with_pooled_head(
 ) -> Model:
     proto, apart = trained_parts(model, "given a head")
     graph, g = proto.graph, _Appender(proto)
-    x, old_outputs = graph.output[0].name, {value.name for value in graph.output}
-    if graph.output[0].type.tensor_type.elem_type == TensorProto.FLOAT16:
+    features = first_result(model.graph)
+    read = next((value for value in graph.output if value.name == features.name), graph.output[0])
+    x, old_outputs = read.name, {value.name for value in graph.output}
+    if read.type.tensor_type.elem_type == TensorProto.FLOAT16:
         x = g.node("Cast", x, to=TensorProto.FLOAT)
     if mask:
         kept = g.node("Cast", mask, to=TensorProto.FLOAT)
@@ -255,13 +260,13 @@ def with_pooled_head(
         x = g.node("Div", g.mean(g.node("Mul", x, kept), pooled), g.mean(kept, pooled))
     elif pooled:
         x = g.mean(x, pooled)
-    weights = g.constant("weights", np.zeros((classes, model.outputs[0].shape[axis]), np.float32))
+    weights = g.constant("weights", np.zeros((classes, features.shape[axis]), np.float32))
     bias = g.constant("bias", np.zeros(classes, np.float32))
     logits = g.node("Gemm", x, weights, bias, transB=1, name="logits")
     scores = g.node("Softmax", logits, axis=1, name="scores")
 
     declared = helper.make_tensor_value_info(scores, TensorProto.FLOAT, [None, classes])
-    for batch in graph.output[0].type.tensor_type.shape.dim[:1]:
+    for batch in read.type.tensor_type.shape.dim[:1]:
         declared.type.tensor_type.shape.dim[0].CopyFrom(batch)
     names = {tensor.name for tensor in state_outputs(model.graph)}
     state = [copy.deepcopy(value) for value in graph.output if value.name in names]

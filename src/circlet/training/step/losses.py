@@ -26,6 +26,7 @@ PROBABILITY_FLOOR = 1e-7
 TINY_PROBABILITY = 1e-20
 PROBABILITIES = ("softmax", "averaged softmax", "normalized logistic", "paired logistic")
 """Those that add up to 1."""
+WITHOUT_LOGITS = ("averaged softmax", "averaged logistic", "rounded logistic")
 
 ClassWeights = str | Sequence[float] | Mapping[int, float]
 BALANCED = "balanced"
@@ -121,7 +122,7 @@ def cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
     elif prediction.squashing == "normalized logistic":
         scores = g.reshape(prediction.logits, logits.shape)
         logits = g.affine(g.emit("softplus", g.affine(scores, -1)), -1)
-    elif prediction.squashing in ("averaged softmax", "averaged logistic"):
+    elif prediction.squashing in WITHOUT_LOGITS:
         logits = g.emit("log", g.clamp(logits, TINY_PROBABILITY))
     if (axis := prediction.class_axis or -1) != -1:
         if target.dtype == FLOAT32:
@@ -135,7 +136,7 @@ def cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
 def binary_cross_entropy(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
     if prediction.squashing == "paired logistic":
         logits = _paired_logits(g, prediction, 1.0)
-    elif prediction.squashing in ("softmax", "averaged softmax", "averaged logistic"):
+    elif prediction.squashing in ("softmax", *WITHOUT_LOGITS):
         p = g.clamp(prediction.output, PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
         logits = g.sub(g.emit("log", p), g.emit("log", g.affine(p, -1, 1)))
     else:
@@ -164,7 +165,7 @@ LOSSES: dict[str, Callable[[Builder, Prediction, Tensor], Tensor]] = {
 }
 BUILT_IN = tuple(LOSSES)
 IMPLIED_BY = dict.fromkeys(PROBABILITIES, "cross_entropy") | dict.fromkeys(
-    ("logistic", "normalized logistic"), "binary_cross_entropy"
+    ("logistic", "normalized logistic", "rounded logistic"), "binary_cross_entropy"
 )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis.logits import Ending
+from circlet.data.names import NAMES_SHOWN
 from circlet.ir import FLOAT32, Array, Shape
 from circlet.runtime import arrays
 from circlet.runtime.interface import as_batch
@@ -190,14 +191,27 @@ class Targets:
         outside = (indices < 0) | (indices >= self.classes)
         if may_ignore and outside.any():
             outside &= indices != IGNORED
+        if outside.any():
+            self._refuse(
+                indices,
+                outside,
+                f"the model has {self.classes} classes, 0 to {self.classes - 1}; "
+                f"{self._advice_for(indices)}; if the label marks what to leave out, say so "
+                f"({setting('ignore_label', ...)})",
+            )
+
+    def _advice_for(self, indices: Array) -> str:
+        """For labels out of range. A new head does not help those that are numbers of their own."""
+        found = [str(int(label)) for label in np.unique(indices) if label != IGNORED]
         new_head = setting("classes", ..., python="circlet.replace_head, or finetune's classes=...")
-        self._refuse(
-            indices,
-            outside,
-            f"the model has {self.classes} classes, 0 to {self.classes - 1}; for another number, "
-            f"replace its head ({new_head}); if the label marks what to leave out, say so "
-            f"({setting('ignore_label', ...)})",
-        )
+        resize = f"for another number, replace its head ({new_head})"
+        if len(found) > self.classes or self.classes < 2:
+            return resize
+        is_whole = len(found) == self.classes
+        shown = ",".join(found) if is_whole and len(found) <= NAMES_SHOWN else ...
+        names = setting("class_names", shown, python="finetune's class_names=...")
+        rename = f"if the labels name those classes, list them in the model's order ({names})"
+        return f"{rename}; {resize}"
 
     def _refuse(self, values: Array, is_wrong: Array, reason: str) -> None:
         if is_wrong.any():
