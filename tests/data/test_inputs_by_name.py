@@ -53,6 +53,13 @@ def test_state_may_be_left_out(tmp_path, name):
     assert_close(session.run(data.test.x)[0], expected[:2])
 
 
+def test_hdf5_holds_one_number(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "data.h5", "w") as file:
+        file.update(a=A, gain=2.0, y=Y)
+    data = circlet.load_data(tmp_path / "data.h5", circlet.load(with_setting(tmp_path)))
+    assert data.train.x[1].tolist() == 2.0
+
+
 def test_a_missing_input_is_named(tmp_path):
     with pytest.raises(circlet.DataError, match="no array for the model's input 'rate'"):
         read(tmp_path, circlet.load(with_state(tmp_path)), audio=A, y=Y)

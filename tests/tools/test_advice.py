@@ -1,10 +1,11 @@
-"""What a refusal advises must work, and the models that it used to be given for must be scored."""
+"""Streaming models, detectors and labelled tails in the tools: scores, and advice that works."""
 
 import numpy as np
 import pytest
 
 import circlet
 from circlet.analysis.logits import score_count
+from circlet.tools.scoring import Reading, score
 from support import streaming
 from support.onnx_models import build, normal, run_onnxruntime, write
 from support.oracles import assert_close
@@ -79,3 +80,35 @@ def test_flat_recordings_are_told_their_shape(tmp_path):
     model = circlet.load(write(tmp_path, build(text, w=(8, 5), v=(5, 3))))
     with pytest.raises(circlet.DataError, match=r"one chunk.*\(N, chunks, length\)"):
         circlet.Session(model, 1).run(normal(2, 12))
+
+
+def test_eval_leaves_state_out(tmp_path):
+    path, x = streaming.explicit_lstm(tmp_path / "m.onnx"), X.reshape(8, 5, 4)
+    y = x[..., :3].argmax(-1)
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    p, _ = streaming.onnx_call_by_call(path, x, (1, 8, 5), {"a": "p", "b": "q"})
+    found = score(circlet.load(path), tmp_path / "data.npz", Reading(), threads=1)
+    assert [output.name for output in found.outputs] == ["y"]
+    assert found.as_json()["accuracy"] == np.mean(p.argmax(-1) == y)
+    assert found.outputs[0].metrics["support"].tolist() == np.bincount(y.ravel()).tolist()
+
+
+@pytest.mark.slow
+def test_outputs_that_the_data_picked_are_chosen(tmp_path):
+    path = streaming.explicit_lstm(tmp_path / "m.onnx")
+    result = circlet.finetune(path, (X, X[:, :3].argmax(1)), lr=0.01, epochs=1, threads=1)
+    assert result.recipe["outputs"] == {"value": ["y"], "from": "chosen"}
+
+
+def test_a_detector_asks_for_targets_for_each_anchor(tmp_path):
+    text = """(float[1,4] x) => (int64[k,3] kept) {
+        b = MatMul(x, w) boxes = Reshape(b, box_shape) s = MatMul(x, v)
+        scores = Reshape(s, score_shape) kept = NonMaxSuppression(boxes, scores, most) }"""
+    shapes = {"box_shape": np.int64([1, 5, 4]), "score_shape": np.int64([1, 2, 5])}
+    path = write(tmp_path, build(text, w=(4, 20), v=(4, 10), most=np.int64([3]), **shapes))
+    np.savez(tmp_path / "data.npz", x=X, boxes=normal(40, 3, 4), labels=np.ones((40, 3), int))
+    for label in (None, "boxes,labels"):
+        with pytest.raises(circlet.DataError, match=r"for each anchor: \(N, 5, 4\) for 'boxes'"):
+            circlet.finetune(path, tmp_path / "data.npz", label=label, threads=1)
+    np.savez(tmp_path / "data.npz", x=X, y0=normal(40, 5, 4), y1=normal(40, 2, 5))
+    assert len(score(circlet.load(path), tmp_path / "data.npz", Reading(), threads=1).outputs) == 2

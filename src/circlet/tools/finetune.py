@@ -249,6 +249,8 @@ def finetune(
         Choosing(tuner, files.checkpoint, partial(_announce, observers)).run()
 
     entries = entries_of(tuner, _with_saved_seed(settings, files.checkpoint))
+    if outputs is None and entries["outputs"]["from"] == "argument":  # the data picked them
+        entries["outputs"]["from"] = "chosen"
     page = None
     if files.report:
         page = Report(files.report, tuner, *scored, scored_on=f"{scored_on} data")

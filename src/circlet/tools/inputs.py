@@ -33,6 +33,7 @@ from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_spares
+from circlet.tools.anchors import check_anchor_targets
 from circlet.tools.heads import add_head, replace_head
 from circlet.training.step.outputs import normal_outputs, training_interface
 
@@ -159,10 +160,13 @@ def labelled_data(
     outputs: Names = None,
 ) -> Dataset:
     """A path, a Dataset or a pair (x, y), with the model's class indices for labels."""
-    model = network_for_data(model, outputs)
+    whole, model = model, network_for_data(model, outputs)
     labels: LabelUse = "needed" if needs_labels else "optional"
     if path_of(given):
-        return read_data(given, model, reading, labels, ignore_label)
+        data = read_data(given, model, reading, labels, ignore_label)
+        if needs_labels and outputs is None:
+            check_anchor_targets(data, whole)
+        return data
     drops_labels = reading.label == "none"
     for name, value in vars(reading).items():
         if value is not None and name != "class_names" and not (name == "label" and drops_labels):

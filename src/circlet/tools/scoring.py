@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from circlet.data.loader import read_data
+from circlet.data.samples import outputs_left_out
 from circlet.ir import Model
 from circlet.runtime.session import Session
 from circlet.support.errors import OutputError, named_errors
@@ -67,7 +68,9 @@ def score(
             outputs=outputs,
         )
     named = replace(model, card=model.card.with_class_names(data.class_names))
-    return Evaluation(scores, scores_by_output(training_interface(named, outputs), scores))
+    left_out = outputs_left_out(training_interface(named, outputs), *split)
+    scored = training_interface(named, outputs, left_out=left_out)
+    return Evaluation(scores, scores_by_output(scored, scores))
 
 
 def save_outputs(

@@ -204,6 +204,8 @@ def _hdf5_array(dataset: Any) -> Array:
     if members := require_h5py().check_enum_dtype(dataset.dtype):
         names = {value: name for name, value in members.items()}
         return np.asarray(np.vectorize(names.__getitem__, [str])(dataset[()]))
+    if dataset.dtype.kind in "fiub" and dataset.shape == ():  # such as a sample rate
+        return np.array(dataset[()])
     if dataset.dtype.kind not in "fiub" or not dataset.shape:
         raise ValueError(f"{dataset.name} is not an array of numbers or texts")
     return converted(dataset)
