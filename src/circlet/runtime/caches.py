@@ -66,8 +66,8 @@ def own_inputs(model: Model, values: Any) -> Any:
     names, used = [tensor.name for tensor in model.inputs], _pasts_in_use(cache, given)
     if used and used[0] not in names:
         raise DataError(
-            f"{used[0]!r} is not empty, but only a Session or a Trainer takes a past; give whole "
-            "sequences, or fix the past's shape with with_input_shapes"
+            f"{used[0]!r} is not empty, but no past is taken here; give whole sequences, or "
+            "fix the past's shape with with_input_shapes"
         )
     if not used and not cache.pasts.isdisjoint(names):
         raise DataError("the shapes of this model's past were fixed, so it must be given one")

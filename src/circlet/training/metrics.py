@@ -11,9 +11,10 @@ import numpy as np
 from circlet.compiler import StateLayout
 from circlet.data.samples import Samples, as_arrays, outputs_left_out
 from circlet.ir import Array, Model
-from circlet.ir.model import require_weights
+from circlet.ir.model import check_is_model, require_weights
 from circlet.kernels import host_target
 from circlet.passes.variables import Variables
+from circlet.runtime.caches import as_data_asks, as_settings_ask
 from circlet.runtime.engine import FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import PLANNED_BATCH
@@ -313,6 +314,10 @@ def evaluate(
     outputs: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """A model's mean loss, a classifier's accuracy, and any other `metrics`, such as "top_5"."""
+    check_is_model(model)
+    if outputs is None:
+        model = as_settings_ask(model, loss, loss_weights)
+    model = as_data_asks(model, x, y if outputs is None else None)
     interface = training_interface(model, outputs)
     if left_out := outputs_left_out(interface, x, y):
         interface = Interface(interface.model, left_out=left_out)

@@ -116,6 +116,7 @@ def test_training_takes_a_past_whether_empty_or_not(tmp_path):
     assert losses[0] == losses[1]
     expected = np.square(run_onnxruntime(decoder(), *feed(3, 2))[0] - y).mean()
     assert_close(circlet.Trainer(model, loss="mse").step(feed(3, 2), y), expected)
+    assert_close(circlet.evaluate(model, feed(3, 2), y, loss="mse")["loss"], expected)
 
 
 @pytest.mark.parametrize(
