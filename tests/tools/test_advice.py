@@ -70,6 +70,15 @@ def test_labels_that_are_numbers_of_their_own(tmp_path):
     data = circlet.load_data(tmp_path / "data.npz", model, class_names=["5", "10", "40"])
     assert data.train.y.tolist() == places.tolist()
 
+    # Without the last class, 1 and 2 are either the first two names or the last two indices.
+    labels = np.minimum(places, 1) + 1
+    np.savez(tmp_path / "data.npz", x=X, y=labels)
+    with pytest.raises(circlet.DataError, match="give the names as text"):
+        circlet.load_data(tmp_path / "data.npz", model, class_names=["1", "2", "3"])
+    np.savez(tmp_path / "data.npz", x=X, y=labels.astype(str))
+    data = circlet.load_data(tmp_path / "data.npz", model, class_names=["1", "2", "3"])
+    assert data.train.y.tolist() == (labels - 1).tolist()
+
 
 def test_flat_recordings_are_told_their_shape(tmp_path):
     model = circlet.load(streaming.recurrent_cell(tmp_path / "m.tflite"))

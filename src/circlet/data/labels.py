@@ -129,11 +129,12 @@ def _with_looked_up(data: Dataset, known: Sequence[str], gives_labels: bool) -> 
     are_whole = all(float(each).is_integer() for each in found)
     fit_indices, fit_names = found <= set(range(len(known))), found <= set(map(int, known))
     are_names = (fit_names or not fit_indices) if gives_labels else (fit_names and not fit_indices)
-    if fit_names and not are_names and not data.are_labels_typed:
-        log.warning(
-            "The labels are taken as indices from 0, although they are also among the classes' "
-            "names (%s); to mean the names, give them as text",
-            listed(known),
+    # Names that are the indices in another order could never be told from them.
+    could_be_told = set(map(int, known)) != set(range(len(known)))
+    if found and fit_names and not are_names and could_be_told and not data.are_labels_typed:
+        raise DataError(
+            f"the labels of {data.path} could be indices from 0, or names of the classes "
+            f"({listed(known)}); give the names as text, as with y.astype(str)"
         )
     if not (are_names and are_whole):
         return data

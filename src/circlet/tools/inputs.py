@@ -4,7 +4,6 @@ Nothing that a tool writes may replace one of these.
 """
 
 import os
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -105,6 +104,8 @@ def with_cache_for(model: Model, outputs: Names, data: Any) -> Model:
     path = path_of(data)
     if path is None or path.suffix.lower() != ".npz":
         return model
+    import zipfile
+
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]

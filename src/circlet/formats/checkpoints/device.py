@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from circlet.formats.checkpoints.snapshot import WEIGHTS, CheckpointSpec, Snapshot
+from circlet.formats.checkpoints.snapshot import WEIGHTS, CheckpointSpec, Fingerprint, Snapshot
 from circlet.ir.blocks import Content, byte_blocks
 from circlet.support.errors import CheckpointError, DamagedCheckpointError
 
@@ -32,15 +32,18 @@ class Image(NamedTuple):
     values: memoryview
 
 
-def fingerprints(spec: CheckpointSpec) -> list[bytes]:
-    """An image is written with the first, and read with any."""
+def _digest(spec: CheckpointSpec, model: Fingerprint) -> bytes:
     import hashlib
 
     trained = [tensor.shape for tensor in spec.stored]
     shares = [f"{channels.start}:{channels.stop}]" for channels in spec.channels]
-    described = ([*digests, trained, shares] for digests in spec.all_fingerprints)
-    texts = (json.dumps(each, separators=(",", ":")) for each in described)
-    return [hashlib.sha256(text.encode()).digest()[:8] for text in texts]
+    text = json.dumps([*model, trained, shares], separators=(",", ":"))
+    return hashlib.sha256(text.encode()).digest()[:8]
+
+
+def fingerprints(spec: CheckpointSpec) -> list[bytes]:
+    """An image is written with the first, and read with any."""
+    return [_digest(spec, each) for each in spec.all_fingerprints]
 
 
 def image_bytes(count: int, moments: int) -> int:
@@ -53,7 +56,8 @@ def write(file: BinaryIO, snapshot: Snapshot, spec: CheckpointSpec) -> None:
     groups = [rows[kind] for kind in (WEIGHTS, *spec.moments)]
     count, moments = sum(tensor.size for tensor in spec.stored), len(spec.moments)
     step = min(snapshot.step, 2**32 - 1)
-    header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprints(spec)[0], count, moments)
+    fingerprint = _digest(spec, spec.fingerprints[0])
+    header = HEADER.pack(MAGIC, VERSION, 1, step, fingerprint, count, moments)
     checksum = 0
     for block in byte_blocks(header, *(group[t.name] for group in groups for t in spec.stored)):
         checksum = zlib.crc32(block, checksum)
