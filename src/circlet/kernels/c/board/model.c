@@ -29,7 +29,7 @@ static void *at(const void *arena, int32_t place) {
 
 /* Runs the rows from `row` to `end` or to the table's end. Returns 0 once `raised` is set. */
 static int run_table(void *arena, const kernel_call *table, int32_t row, int32_t end,
-                    const loop_step *around, const int32_t *raised) {
+                     const loop_step *around, const int32_t *raised) {
     for (; (!HAS_LOOPS || row < end) && table[row].params; row++) {
         const kernel_call *call = &table[row];
         void *operands[CIRCLET_MAX_OPERANDS];
