@@ -58,11 +58,17 @@ def outline(model, trained_layers):
     weights = list(dict.fromkeys(tensor for layer in layers for tensor in layer.roles))
     shapes = tuple(tensor.shape for tensor in model.inputs)
     variables = Variables({weight: make_variable(model.graph, weight) for weight in weights})
-    graph = primitives_for(model, shapes, variables)
+    return outline_of(primitives_for(model, shapes, variables))
+
+
+def outline_of(graph):
+    def attributes(node):
+        return repr({k: outline_of(v) if k == "body" else v for k, v in node.attrs.items()})
+
     numbers = {tensor: number for number, tensor in enumerate(graph.tensors)}
     return (
         [(tensor.shape, tensor.dtype, tensor.is_constant) for tensor in graph.tensors],
-        [(n.op, [numbers.get(x) for x in n.inputs], repr(n.attrs)) for n in graph.nodes],
+        [(n.op, [numbers.get(x) for x in n.inputs], attributes(n)) for n in graph.nodes],
     )
 
 
