@@ -95,6 +95,9 @@ def _prepared(case):
             model.graph.initializer.append(numpy_helper.from_array(array, value.name))
         else:
             data.append(_as_array(given))
+    if case.name.startswith("test_groupedmatmul_transB_empty_"):
+        # Their results are empty, so onnx leaves their inputs as whatever the memory held.
+        data = [np.zeros_like(array) for array in data]
     return model, data
 
 
