@@ -111,29 +111,9 @@ def steps_first(g: Builder, series: Series) -> Tensor:
     return g.transpose(series.whole, [series.axis, *others])
 
 
-def scan_body(
-    g: Builder,
-    emit: Callable[[Sequence[Node], dict[Tensor, Tensor]], None],
-    inputs: Sequence[Tensor],
-    *,
-    body: Graph,
-    steps: int,
-    carries: int,
-    sequences: int,
-    axes: Sequence[int],
-    backward: bool,
-) -> list[Tensor]:
-    """A SCAN as primitives. `emit` decomposes nodes, and adds their results to the values."""
-    given = carries + sequences
-
-    def step(befores: list[Tensor], parts: list[Tensor]) -> Results:
-        values = dict(zip(body.inputs, [*befores, *parts, *inputs[given:]], strict=True))
-        emit(body.nodes, values)
-        results = [values[tensor] for tensor in body.outputs]
-        return results[:carries], results[carries:]
-
-    lasts, stacks = scan(g, step, inputs[:carries], inputs[carries:given], steps, backward, axes)
-    return [*lasts, *stacks]
+def steps_at(g: Builder, x: Tensor, axis: int) -> Tensor:
+    """The reverse of `steps_first`."""
+    return g.transpose(x, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)])
 
 
 @composite("SCAN")
@@ -149,11 +129,15 @@ def scan_(
 ) -> list[Tensor]:
     """A loop with a fixed count, of at most 1,000,000 steps."""
     assert body is not None
+    given = carries + sequences
 
-    def emit(nodes: Sequence[Node], values: dict[Tensor, Tensor]) -> None:
-        for node in nodes:
-            results = g.emit_all(node.op, [x and values[x] for x in node.inputs], node.attrs)
-            values.update(zip(node.outputs, results, strict=True))
+    def step(befores: list[Tensor], parts: list[Tensor]) -> Results:
+        values = dict(zip(body.inputs, [*befores, *parts, *inputs[given:]], strict=True))
+        for node in body.nodes:
+            outputs = g.emit_all(node.op, [x and values[x] for x in node.inputs], node.attrs)
+            values.update(zip(node.outputs, outputs, strict=True))
+        results = [values[tensor] for tensor in body.outputs]
+        return results[:carries], results[carries:]
 
-    counts = {"steps": steps, "carries": carries, "sequences": sequences}
-    return scan_body(g, emit, inputs, body=body, axes=axes, backward=backward, **counts)
+    lasts, stacks = scan(g, step, inputs[:carries], inputs[carries:given], steps, backward, axes)
+    return [*lasts, *stacks]

@@ -8,7 +8,7 @@ from circlet.compiler.graph.vmap import Stacking
 from circlet.ir import Graph, Node, Tensor
 from circlet.ir.loop import Loop, Series, is_loop, loop_results, needed_nodes, stack_of
 from circlet.ops import PRIMITIVES, Builder
-from circlet.ops.loops import Results, scan, steps_first
+from circlet.ops.loops import Results, scan, steps_at, steps_first
 
 FEWEST_STEPS_TO_CUT = 12
 SAVED_PER_CARRIED = 4
@@ -37,9 +37,8 @@ def _arrange(g: Builder, nodes: Sequence[Node], in_segments: bool) -> None:
             _emit_segments(g, loop)
         else:
             _emit_whole(g, loop, in_segments)
-        for made, (whole, part, axis) in zip(loop.stacks, given.stacks, strict=True):
-            order = [*range(1, axis + 1), 0, *range(axis + 1, part.rank + 1)]
-            _give(g, g.transpose(made.whole, order), whole)
+        for made, (whole, _, axis) in zip(loop.stacks, given.stacks, strict=True):
+            _give(g, steps_at(g, made.whole, axis), whole)
 
 
 def _give(g: Builder, value: Tensor, wanted: Tensor) -> None:

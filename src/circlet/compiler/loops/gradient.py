@@ -7,7 +7,7 @@ from circlet.compiler.graph.vmap import Stacking
 from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ir.loop import Carry, Loop, Series, is_loop, like, sequence_of, stack_of
 from circlet.ops import PRIMITIVES, Builder
-from circlet.ops.loops import steps_first
+from circlet.ops.loops import steps_at, steps_first
 from circlet.ops.registry import find_roots
 
 Shares = list[tuple[Tensor, Tensor]]
@@ -111,8 +111,7 @@ def loop_gradients(
     g.nodes += reverse.closed("scan")
 
     for whole, part, axis in read:
-        order = [*range(1, axis + 1), 0, *range(axis + 1, whole.rank)]
-        shares.append((whole, g.transpose(gathered.whole(g, found[part]), order)))
+        shares.append((whole, steps_at(g, gathered.whole(g, found[part]), axis)))
     for user in users:
         g.scope = user.output.name
         stacks = {x: saved.whole(g, x) for x in user.operands if x in changing}
