@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.export.project import STACK_BYTES
+from circlet.export.fields import STACK_BYTES
 from support import firmware as c
 from support.corpus import recorded_models
 from support.net import Net, cnn, labelled, random_batch

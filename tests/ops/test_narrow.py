@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import circlet
-from circlet.export.project import STACK_BYTES
+from circlet.export.fields import STACK_BYTES
 from circlet.ir import FLOAT16, Quantization, Tensor, constant
 from circlet.kernels import Axis
 from circlet.ops import Builder, narrow

@@ -7,7 +7,7 @@ from typing import Any
 
 from circlet.data import Dataset
 from circlet.export import export_c
-from circlet.export.project import exported_files
+from circlet.export.folder import exported_files
 from circlet.ir import Model
 from circlet.ir.model import missing_weights
 from circlet.kernels.target import export_target

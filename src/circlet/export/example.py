@@ -1,0 +1,97 @@
+"""The example program's samples: their struct, and the files that hold them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from circlet.data.samples import as_arrays
+from circlet.export.firmware import Firmware
+from circlet.export.folder import Files
+from circlet.export.signature import Argument, Signature
+from circlet.ir import Array
+from circlet.quant.fixed_point import quantized_like
+from circlet.support.errors import DataError, named_errors, setting
+from circlet.training.step.ignoring import IGNORED
+from circlet.training.streaming import Data, take_data
+
+NOISE_CALLS = 8
+CALLS_AT_ONCE = 64
+
+
+Pair = tuple[Any, Any]
+
+
+def _record_type(arguments: Sequence[Argument]) -> np.dtype[np.void]:
+    """As C lays out the example's `sample`."""
+    fields = [(each.name, each.dtype, (each.count,)) for each in arguments]
+    return np.dtype(fields, align=True)
+
+
+def _records(arguments: Sequence[Argument], arrays: Sequence[Array], calls: int) -> bytes:
+    records = np.zeros(calls, _record_type(arguments))
+    for argument, array in zip(arguments, arrays, strict=True):
+        if argument.dtype.itemsize == 1 and array.dtype.kind == "f":
+            array = quantized_like(array, argument.tensor)
+        records[argument.name] = array.reshape(calls, -1)
+    return records.tobytes()
+
+
+def data_records(signature: Signature, data: Data, order: Array) -> Iterator[bytes]:
+    arguments, stride = [*signature.inputs, *signature.targets], CALLS_AT_ONCE * signature.samples
+    for start in range(0, len(order), stride):
+        batch, rows = data.pick(order[start : start + stride])
+        arrays = [array[rows] for array in batch.arrays]
+        yield _records(arguments, arrays, len(rows) // signature.samples)
+
+
+def noise_records(signature: Signature) -> Iterator[bytes]:
+    """Integers and flags are 0, which any table or classifier has; an ignored 0 becomes 1."""
+    rng, arguments = np.random.default_rng(0), [*signature.inputs, *signature.targets]
+    arrays = [
+        rng.uniform(size=(NOISE_CALLS, each.count)) * (each.dtype != np.int32 and not each.is_flag)
+        + (each.ignored == 0)
+        for each in arguments
+    ]
+    yield _records(arguments, arrays, NOISE_CALLS)
+
+
+def example_fields(signature: Signature, prefix: str) -> dict[str, object]:
+    arguments = [*signature.inputs, *signature.targets]
+    members = [f"    {a.c_type} {a.name}[{prefix}_{a.name.upper()}_COUNT];" for a in arguments]
+    passed = [f"sample.{a.name}{'[0]' if a.is_by_value else ''}" for a in arguments]
+    target = signature.targets[0]
+    is_classifier = len(signature.outputs) == 1 and target.is_by_value
+    return {
+        "sample_members": "\n".join(members),
+        "sample_bytes": _record_type(arguments).itemsize,
+        "sample_inputs": ", ".join(passed[: len(signature.inputs)]),
+        "sample_arguments": ", ".join(passed),
+        "is_classifier": int(is_classifier),
+        "ignores": int(target.ignored is not None),
+        "ignored_label": IGNORED if target.ignored is None else target.ignored,
+        "target_name": target.name,
+        "target_count": target.count,
+    }
+
+
+def data_files(firmware: Firmware, data: Pair | None, validation: Pair | None) -> Files:
+    signature, spec = firmware.signature, firmware.spec
+    files: Files = {"train.bin": noise_records(signature)}
+    for name, pair in (("train.bin", data), ("test.bin", validation)):
+        if pair is None:
+            continue
+        with named_errors(f"the data for {name}"):
+            taken = take_data(spec.objective, as_arrays(spec.interface, *pair))
+            if taken.tasks.ignores and not spec.planned_tasks().ignores:
+                raise DataError(
+                    f"it has labels of {IGNORED}, and the training data has none; to export a step "
+                    f"that takes them, give {setting('ignore_label', IGNORED)}"
+                )
+            if taken.all_tasks != [spec.planned_tasks()]:
+                raise DataError("an export takes class indices, and samples of the planned shapes")
+        order = np.arange(taken.samples)
+        if name == "train.bin" and signature.samples == 1:
+            np.random.default_rng(spec.settings.seed).shuffle(order)
+        files[name] = data_records(signature, taken, order)
+    return files
