@@ -42,6 +42,12 @@ static void multiply_stored(const circlet_int8_layer *p, void *const *operands,
             for (const int32_t *sum = sums; sum < sums + 2 * count; sum += 2, column++) {
                 const int32_t start = bias ? bias[column] : 0;
                 int32_t above = i_add(sum[0], start), below = i_add(sum[1], start);
+                if (p->gives_sums) {
+                    int32_t *out = (int32_t *)operands[CIRCLET_LAYER_OUT] + column;
+                    out[(ptrdiff_t)(first_row + row) * width] = above;
+                    out[(ptrdiff_t)(first_row + row + has_two) * width] = below;
+                    continue;
+                }
                 if (is_exact) {
                     above = rescale_exactly(above, table + 2 * column, 1);
                     below = has_two ? rescale_exactly(below, table + 2 * column, 1) : above;

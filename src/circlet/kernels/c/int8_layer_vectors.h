@@ -6,7 +6,8 @@ typedef struct {
     ivec bias;
     factor factor;
     const int32_t *exact;
-    int8_t *out;
+    void *out;
+    ptrdiff_t first;
     int count;
 } column_ending;
 
@@ -17,19 +18,27 @@ CIRCLET_INLINE column_ending ending_at(const circlet_int8_layer *p, void *const 
     column_ending e;
     e.bias = bias ? i_load(bias + column, count) : i_splat(0);
     e.exact = p->scales_exactly ? table + 2 * column : NULL;
-    e.factor =
-        e.exact ? factor_of(i_splat(0), i_splat(0)) : load_factor(table, p->columns, column, count);
-    e.out = (int8_t *)operands[CIRCLET_LAYER_OUT] + (ptrdiff_t)first_row * p->columns + column;
+    e.factor = e.exact || p->gives_sums ? factor_of(i_splat(0), i_splat(0))
+                                        : load_factor(table, p->columns, column, count);
+    e.out = operands[CIRCLET_LAYER_OUT];
+    e.first = (ptrdiff_t)first_row * p->columns + column;
     e.count = count;
     return e;
 }
 
 CIRCLET_INLINE void end_row(const column_ending *e, const circlet_int8_layer *p, int32_t row,
                             ivec sums) {
+    const ptrdiff_t at = e->first + row * p->columns;
+    if (p->gives_sums) {
+        int32_t lanes[LANES];
+        i_store(lanes, sums);
+        memcpy((int32_t *)e->out + at, lanes, e->count * sizeof *lanes);
+        return;
+    }
     sums = i_add(sums, e->bias);
     sums = e->exact ? rescale_exactly(sums, e->exact, e->count)
                     : steps_of(sums, &e->factor, &p->output);
-    store_result(e->out + row * p->columns, sums, &p->output, e->count);
+    store_result((int8_t *)e->out + at, sums, &p->output, e->count);
 }
 
 /* Two patches times a few filters, as they lie in the file. Surplus ones repeat the last. */

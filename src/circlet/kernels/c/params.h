@@ -402,6 +402,7 @@ typedef struct {
     int32_t columns, groups, input_zero_point, filter_zero_point;
     int32_t depth, patch_stride, block_rows; /* a patch's values, its room, and patches per unit */
     int32_t is_packed, is_pointwise, scales_exactly;
+    int32_t gives_sums; /* as int32, so there is no bias and there are no factors */
     circlet_int8_output output;
 } circlet_int8_layer;
 

@@ -1,15 +1,15 @@
 """Convolution, depthwise convolution and dense layers on int8.
 
-The operands are the data, the filters, the table of factors, and perhaps an int32 bias.
+The operands are the data, the filters, the table of factors, and perhaps an int32 bias. A
+convolution without the last two gives its int32 sums.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import InstructionSet, KernelCall, constants
 from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
@@ -62,6 +62,10 @@ class Int8Pack(Primitive):
         return whole.view(INT32).reshape(panels, width, pairs).transpose(0, 2, 1)
 
 
+def gives_sums(node: Node) -> bool:
+    return len(node.operands) == 2
+
+
 class Int8Layer(Int8Primitive, OnImages):
     """With `window`, `columns`, `groups`, `filter_zero_point` and `exact`."""
 
@@ -72,13 +76,22 @@ class Int8Layer(Int8Primitive, OnImages):
         window: Window = node.attrs["window"]
         return window.output_shape(node.operands[0].shape, node.attrs["columns"])
 
+    def dtype(self, node: Node) -> np.dtype[Any]:
+        return INT32 if gives_sums(node) else super().dtype(node)
+
+    def quantization(self, node: Node) -> Quantization | None:
+        return None if gives_sums(node) else super().quantization(node)
+
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        x, filters, table, *bias = arrays
+        x, filters, *terms = arrays
         centred = x.astype(np.float64) - Grid.of(node.operands[0]).zero_point
         if self.twin == "depthwise":
             centred = centred.repeat(node.attrs["columns"] // x.shape[-1], -1)
         weights = filters.astype(np.float64) - node.attrs["filter_zero_point"]
         sums = PRIMITIVES[self.twin].evaluate(node, centred, weights).astype(np.int64)
+        if not terms:
+            return sums.astype(INT32)
+        table, *bias = terms
         sums = (sums + (bias[0] if bias else 0)).astype(INT32)
         grid: Grid = node.attrs["grid"]
         if node.attrs["exact"]:
@@ -88,19 +101,19 @@ class Int8Layer(Int8Primitive, OnImages):
     def _call(
         self, node: Node, out: Tensor, isa: InstructionSet, units: int, **more: int
     ) -> KernelCall:
-        x, filters, table, *bias = node.operands
+        x, filters, *terms = node.operands
         attrs, (down, across) = node.attrs, node.attrs["window"]
         params = {
             "window": attrs["window"].params(x.shape),
             "input_zero_point": Grid.of(x).zero_point,
             "output": attrs["grid"].params(),
             "scales_exactly": int(attrs["exact"]),
+            "gives_sums": int(gives_sums(node)),
             **{name: attrs[name] for name in ("columns", "groups", "filter_zero_point")},
             **more,
         }
-        operands = {"x": x, "filters": filters, "out": out, "factors": table}
-        if bias:
-            operands["bias"] = bias[0]
+        operands = {"x": x, "filters": filters, "out": out}
+        operands.update(zip(("factors", "bias"), terms, strict=False))
         flops = 2 * out.size * more.get("depth", down.taps * across.taps)
         halves = more["block_rows"] * more["patch_stride"] + 2 * isa.lanes if more else 0
         struct = "circlet_int8_layer"
@@ -172,19 +185,9 @@ class Int8Depthwise(Int8Layer):
         return [self._call(node, epilogue.output, isa, math.prod(node.output.shape[:-2]))]
 
 
-def emit_layer(
-    g: Builder,
-    op: str,
-    operands: Sequence[Tensor | None],
-    filter_scales: Array,
-    **attrs: Any,
-) -> Tensor:
-    x, filters, bias = operands
-    assert x and filters
-    grid: Grid = attrs["grid"]
+def factor_table(g: Builder, x: Tensor, filter_scales: Array, grid: Grid, is_exact: bool) -> Tensor:
+    """For frozen filters, given a scale for each of them."""
     scales: Array = filter_scales.astype(FLOAT32 if grid.rounds_as_onnx else np.float64)
     with np.errstate(over="ignore"):  # a file's scales may be anything
-        reals = Grid.of(x).scale * scales / grid.scale
-    each = g.constant(np.broadcast_to(reals, attrs["columns"]), np.float64)
-    table = g.emit("int8_factors", each, exact=attrs["exact"], rounds_as_onnx=grid.rounds_as_onnx)
-    return g.emit(op, *filter(None, (x, filters, table, bias)), **attrs)
+        reals = g.constant(Grid.of(x).scale * scales / grid.scale, np.float64)
+    return g.emit("int8_factors", reals, exact=is_exact, rounds_as_onnx=grid.rounds_as_onnx)

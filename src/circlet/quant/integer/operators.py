@@ -20,7 +20,7 @@ from circlet.ops.window import Slide, Window
 from circlet.quant.fixed_point import UNSIGNED_OFFSET, Grid
 from circlet.quant.integer import pooling  # noqa: F401
 from circlet.quant.integer.elementwise import BYTES, look_up, regrid
-from circlet.quant.integer.layers import emit_layer
+from circlet.quant.integer.layers import factor_table
 from circlet.quant.integer.lstm import integer_lstm
 
 Inputs = Sequence[Tensor | None]
@@ -41,40 +41,55 @@ def _window(node: Node, x: Tensor, taps: Sequence[int]) -> Window:
     return Window.over(x.shape, taps, strides, node.attrs.get("padding", "SAME"), dilations)
 
 
-def _layer(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
-    x, filters, bias = (*inputs, None)[:3]
-    assert x and filters
-    stored, traits = node.operands[1], traits_of(node.op)
-    is_dense, is_depthwise = traits.linear == "product", traits.linear == "depthwise"
-    scales, channel_axis = stored.quantization, traits.channel_axis or 0
-    bias = bias if bias and bias.size else None
-    if scales is None or (bias and bias.dtype != INT32):
-        return None
-    if (scales.scale.size > 1 and scales.axis != channel_axis) or np.ptp(scales.zero_point):
-        return None
-    columns, grid = filters.shape[channel_axis], _grid(node)
-    attrs = {"columns": columns, "grid": grid, "filter_zero_point": Grid.of(stored).zero_point}
-    attrs |= {"groups": 1, "exact": is_dense and not grid.rounds_as_onnx}
-    if is_dense:
+def rescales_exactly(node: Node) -> bool:
+    """LiteRT's dense layers alone scale in double precision."""
+    return traits_of(node.op).linear == "product" and not Grid.of(node.output).rounds_as_onnx
+
+
+def has_integer_terms(node: Node) -> bool:
+    """Whether the kernels take the layer's bias and its weights' zero points."""
+    _, stored, bias = (*node.inputs, None)[:3]
+    scales = stored.quantization if stored else None
+    if scales is None or (bias and bias.size and bias.dtype != INT32):
+        return False
+    fits = scales.scale.size == 1 or scales.axis == traits_of(node.op).channel_axis
+    return fits and not np.ptp(scales.zero_point)
+
+
+def integer_layer(g: Builder, node: Node, x: Tensor, filters: Tensor, *terms: Tensor) -> Tensor:
+    """The layer, or some of its channels. The `terms` are the factors and the bias."""
+    traits = traits_of(node.op)
+    columns = filters.shape[traits.channel_axis or 0]
+    attrs = {"columns": columns, "grid": _grid(node), "groups": 1}
+    attrs["filter_zero_point"] = Grid.of(node.operands[1]).zero_point
+    attrs["exact"] = bool(terms) and rescales_exactly(node)
+    if traits.linear == "product":
         features, rows = filters.shape[1], x.size // filters.shape[1]
         kept = x.shape[:-1] if node.attrs.get("keep_num_dims") else (rows,)
-        operands = (
-            g.reshape(x, (rows, 1, 1, features)),
-            g.reshape(filters, (columns, 1, 1, features)),
-        )
+        x = g.reshape(x, (rows, 1, 1, features))
+        filters = g.reshape(filters, (columns, 1, 1, features))
         window = Window(Slide(1, 1), Slide(1, 1))
-        y = emit_layer(g, "int8_layer", (*operands, bias), scales.scale, window=window, **attrs)
+        y = g.emit("int8_layer", x, filters, *terms, window=window, **attrs)
         return g.reshape(y, (*kept, columns))
     x, attrs["window"] = _window(node, x, filters.shape[1:3]).absorbing_pad(
         g, x, Grid.of(x).zero_point
     )
-    if is_depthwise and x.shape[-1] > 1:
-        operands = (x, g.reshape(filters, filters.shape[1:]))
-        return emit_layer(g, "int8_depthwise", (*operands, bias), scales.scale, **attrs)
-    if is_depthwise:  # on one channel it is a plain convolution, which vectorizes better
+    if traits.linear == "depthwise" and x.shape[-1] > 1:
+        return g.emit("int8_depthwise", x, g.reshape(filters, filters.shape[1:]), *terms, **attrs)
+    if traits.linear == "depthwise":  # on one channel it is a convolution, which vectorizes better
         filters = g.transpose(filters, (3, 1, 2, 0))
     attrs["groups"] = x.shape[-1] // filters.shape[-1]
-    return emit_layer(g, "int8_layer", (x, filters, bias), scales.scale, **attrs)
+    return g.emit("int8_layer", x, filters, *terms, **attrs)
+
+
+def _layer(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
+    x, filters, bias = (*inputs, None)[:3]
+    stored = node.operands[1].quantization
+    if not (x and filters and stored and has_integer_terms(node)):
+        return None
+    scales = np.broadcast_to(stored.scale, filters.shape[traits_of(node.op).channel_axis or 0])
+    table = factor_table(g, x, scales, _grid(node), rescales_exactly(node))
+    return integer_layer(g, node, x, filters, table, *([bias] if bias and bias.size else []))
 
 
 def _arithmetic(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
