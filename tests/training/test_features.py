@@ -1,5 +1,6 @@
 """Computing a frozen backbone's features once."""
 
+import numpy as np
 import pytest
 
 import circlet
@@ -7,6 +8,7 @@ from circlet.runtime.executable import Executable
 from circlet.training.step import features
 from support.net import Net, cnn, labelled
 from support.oracles import assert_close
+from support.quantized import quantize, random_steps
 
 
 def branching():
@@ -41,3 +43,26 @@ def test_a_frozen_backbone_runs_once_and_gives_the_same_training(make, monkeypat
     assert history["loss"] == pytest.approx(expected_history["loss"], rel=1e-5)
     for name in expected:
         assert_close(weights[name], expected[name])
+
+
+def test_the_features_of_an_int8_backbone_are_kept_as_bytes(monkeypatch):
+    model, kept = quantize(cnn()), []
+    (x,), y = random_steps(model.inputs, 40), np.arange(40) % 4
+
+    def keeping(*arguments):
+        kept.append(features.compute_features(*arguments))
+        return kept[-1]
+
+    def fit():
+        trainer = circlet.Trainer(model, trainable="last:1", batch_size=8, threads=1)
+        trainer.fit(x, y, epochs=3)
+        return trainer.get_weights()
+
+    monkeypatch.setattr("circlet.training.step.runner.compute_features", keeping)
+    weights = fit()
+    cut = kept[0].task.graph.inputs[0]
+    assert cut.dtype == np.int8 and kept[0].arrays[0].nbytes == 40 * cut.size
+    monkeypatch.setattr(features, "MAX_FEATURE_BYTES", 0)
+    for name, expected in fit().items():
+        assert_close(weights[name], expected)
+    assert kept[-1] is None
