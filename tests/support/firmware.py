@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import circlet
+from circlet.kernels.boards import BOARDS
 
 STRICT = "-Wall -Wextra -pedantic -Werror"
 SANITIZED = f"-O0 {STRICT} -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -17,11 +18,13 @@ PACKAGES = {
     "g++": "g++",
     "arm-none-eabi-gcc": "gcc-arm-none-eabi libnewlib-arm-none-eabi",
     "qemu-system-arm": "qemu-system-arm",
+    "riscv64-unknown-elf-gcc": "gcc-riscv64-unknown-elf picolibc-riscv64-unknown-elf",
+    "qemu-system-riscv32": "qemu-system-misc",
     "aarch64-linux-gnu-gcc": "gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
     "qemu-aarch64": "qemu-user",
 }
 TOOLS = {
-    "cortex-m4": ("arm-none-eabi-gcc", "qemu-system-arm"),
+    **{n: (f"{b.toolchain.prefix}gcc", b.toolchain.emulator) for n, b in BOARDS.items()},
     "aarch64": ("aarch64-linux-gnu-gcc", "qemu-aarch64"),
 }
 (

@@ -60,6 +60,7 @@ def example_fields(signature: Signature, prefix: str) -> dict[str, object]:
     arguments = [*signature.inputs, *signature.targets]
     members = [f"    {a.c_type} {a.name}[{prefix}_{a.name.upper()}_COUNT];" for a in arguments]
     passed = [f"sample.{a.name}{'[0]' if a.is_by_value else ''}" for a in arguments]
+    outputs = [f"    float {a.name}[{prefix}_{a.name.upper()}_COUNT];" for a in signature.outputs]
     target = signature.targets[0]
     is_classifier = len(signature.outputs) == 1 and target.is_by_value
     return {
@@ -67,6 +68,8 @@ def example_fields(signature: Signature, prefix: str) -> dict[str, object]:
         "sample_bytes": _record_type(arguments).itemsize,
         "sample_inputs": ", ".join(passed[: len(signature.inputs)]),
         "sample_arguments": ", ".join(passed),
+        "predicted_members": "\n".join(outputs),
+        "predicted_outputs": ", ".join(f"predicted.{a.name}" for a in signature.outputs),
         "is_classifier": int(is_classifier),
         "ignores": int(target.ignored is not None),
         "ignored_label": IGNORED if target.ignored is None else target.ignored,

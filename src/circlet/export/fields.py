@@ -14,7 +14,6 @@ STACK_BYTES = {"one lane": 1536, "vectors": 24 * 1024}
 KERNEL_CODE_BYTES = 40 * 1024
 """All kernels together on a Cortex-M4, with the parts of libm that they use."""
 BOARD_RAM, BOARD_FLASH = 256 * 1024, 1024 * 1024
-LARGEST_BOARD_MEMORY = 4 << 20
 EXAMPLE_RAM, EXAMPLE_FLASH = 16 * 1024, 64 * 1024
 """What the example program takes besides the model, with its stack, heap and stdio."""
 
@@ -31,15 +30,15 @@ def _shell_word(text: str) -> str:
 
 def project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[str, object]:
     plan, settings = firmware.plan, firmware.spec.settings
-    outputs = WORD_BYTES * firmware.signature.outputs[0].count
+    outputs = WORD_BYTES * sum(output.count for output in firmware.signature.outputs)
     ram = plan.arena_bytes + sample_bytes + outputs + EXAMPLE_RAM
     if missing_weights(firmware.spec.model.graph):
         ram += firmware.block.size  # the example reads them from a file
     flash = firmware.block.size + firmware.table_bytes + KERNEL_CODE_BYTES + EXAMPLE_FLASH
-    if target == "cortex-m4" and max(ram, flash) > LARGEST_BOARD_MEMORY:
+    board = firmware.target.board
+    if board and (ram > board.machine.ram.size or flash > board.machine.flash.size):
         log.warning(
-            "The example needs more than the 4 MiB of RAM or flash that QEMU's board has; "
-            "%s or %s may make it fit",
+            "The example needs more RAM or flash than QEMU's board has; %s or %s may make it fit",
             setting("memory", ...),
             setting("trainable", ...),
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from string import Template
 
+from circlet.export.board import board_fields
 from circlet.export.example import example_fields
 from circlet.export.fields import project_fields
 from circlet.export.firmware import Firmware
@@ -26,14 +27,15 @@ def project_files(firmware: Firmware, target: str) -> Files:
     name, fields = firmware.name, firmware.fields()
     fields |= example_fields(firmware.signature, firmware.prefix)
     fields |= project_fields(firmware, target, int(str(fields["sample_bytes"])))
-    is_board = target == "cortex-m4"
+    if board := firmware.target.board:
+        fields |= board_fields(board)
     templates = {
         f"{name}.h": "model.h",
         f"{name}.c": "model.c",
         f"{name}_checkpoint.c": "checkpoint.c",
-        "Makefile": "Makefile.board" if is_board else "Makefile",
+        "Makefile": "Makefile.board" if board else "Makefile",
         **{file: file for file in ("main.c", "CMakeLists.txt", "README.md")},
-        **({file: file for file in ("board.c", "board.ld")} if is_board else {}),
+        **({file: file for file in ("board.c", "board.ld")} if board else {}),
     }
     files = {file: _filled(template, fields) for file, template in templates.items()}
     files |= {f"kernels/{file}": [text.encode()] for file, text in firmware.sources.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
+from circlet.kernels.boards import BOARDS, Board
 from circlet.kernels.library import C_SOURCES, lib, usable_instruction_sets
 from circlet.support.errors import SettingsError, setting
 from circlet.support.limits import system_text, usable_cores
@@ -72,6 +73,7 @@ class Target:
     """Frozen weights are prepared ahead of time, and the copies take no RAM."""
     has_fixed_arena: bool = False
     """One block holds the step count, the state and the workspace, and it cannot grow."""
+    board: Board | None = None
 
     @property
     def control_bytes(self) -> int:
@@ -79,7 +81,7 @@ class Target:
         return max(24, self.alignment) if self.has_fixed_arena else 0
 
 
-EXPORT_TARGETS = ("host", "aarch64", "generic", "cortex-m4")
+EXPORT_TARGETS = ("host", "aarch64", "generic", *BOARDS)
 
 
 def export_target(name: object) -> Target:
@@ -90,8 +92,11 @@ def export_target(name: object) -> Target:
         machine = replace(host, isa=replace(host.isa, narrower=None))
     elif name == "aarch64":
         machine = Target(INSTRUCTION_SETS["neon"], alignment=16)
-    else:
+    elif name == "generic":
         machine = Target(INSTRUCTION_SETS["generic"], alignment=4)
+    else:
+        board = BOARDS[str(name)]
+        machine = Target(INSTRUCTION_SETS[board.isa], alignment=4, board=board)
     return replace(
         machine, runs_here=False, streams_samples=True, has_flash=True, has_fixed_arena=True
     )
