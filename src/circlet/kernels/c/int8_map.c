@@ -19,11 +19,12 @@ CIRCLET_INLINE ivec as_in_onnxruntime(ivec a, ivec b, const circlet_int8_map *p,
     const ivec left = a - p->zero_points[0], right = b - p->zero_points[1];
     vec result = v_splat(p->offset);
     if (p->function == CIRCLET_SUB) {
-        result = v_sub(v_mul(v_to_floats(left), first), v_mul(v_to_floats(right), second));
+        result =
+            v_sub(v_mul_exact(v_to_floats(left), first), v_mul_exact(v_to_floats(right), second));
         return nearest_even(v_div(result, last));
     }
     if (p->function == CIRCLET_MUL) {
-        result = v_add(v_mul(v_to_floats(left * right), last), result);
+        result = v_add(v_mul_exact(v_to_floats(left * right), last), result);
     } else {
         result = multiply_add(b + UNSIGNED_OFFSET, second, result);
         result = multiply_add(a + UNSIGNED_OFFSET, first, result);

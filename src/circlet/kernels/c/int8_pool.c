@@ -44,7 +44,7 @@ CIRCLET_KERNEL(int8_pool) {
                     const ivec values = v_load_bytes(in + at + c, count);
                     if (in_reals) {
                         const vec steps = v_to_floats(values - zero_point);
-                        real_total = v_add(real_total, v_mul(steps, v_splat(p.scale)));
+                        real_total = v_add(real_total, v_mul_exact(steps, v_splat(p.scale)));
                     } else {
                         total = p.averages ? total + values : i_max(total, values);
                     }

@@ -44,6 +44,13 @@ CIRCLET_INLINE void v_store_n(float *to, vec value, int count) {
     }
 }
 
+/* A product that is rounded before it is added to, even where a project's flags let the compiler
+ * fuse the two. For results that must be another runtime's to the bit. */
+CIRCLET_INLINE vec v_mul_exact(vec a, vec b) {
+    const volatile vec product = v_mul(a, b);
+    return product;
+}
+
 CIRCLET_INLINE vec v_clamp(vec value, vec low, vec high) { return v_min(high, v_max(low, value)); }
 
 /* `value` where low < gate < high, else 0. */

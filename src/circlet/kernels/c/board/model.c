@@ -6,6 +6,7 @@
 
 #include "../rounding.h"
 #include "../step_end.h"
+#include "fence.h"
 #include "outline.h"
 
 /* The arena starts with this, then has the weights and each moment as STATE_COUNT floats. */
@@ -16,11 +17,13 @@ typedef struct {
 } control;
 
 OUTLINE int is_ready(const void *arena) {
+    fence(arena);
     return arena && (uintptr_t)arena % 4 == 0 && ((const control *)arena)->tag == CODE_TAG;
 }
 
 static void *at(const void *arena, int32_t place) {
     const char *weights;
+    fence(arena);
     if (place == NONE) return NULL;
     if (place > 0) return (char *)arena + place;
     memcpy(&weights, ((const control *)arena)->weights, sizeof weights);
@@ -44,6 +47,7 @@ static int run_table(void *arena, const kernel_call *table, int32_t row, int32_t
         for (int i = 0; i < CIRCLET_MAX_OPERANDS; i++) operands[i] = at(arena, call->operands[i]);
         if (HAS_LOOPS) move_operands(operands, around, row);
         call->kernel(call->params, operands, 0, call->units, (float *)at(arena, call->scratch));
+        fence(arena);
         if (raised && *raised) return 0;
     }
     return 1;
@@ -141,6 +145,7 @@ OUTLINE int take_reals(void *to, const float *from, size_t count, size_t copies,
 API(status) API(init)(void *arena, const void *weights) {
     control *now = (control *)arena;
     uint32_t start[2];
+    fence(arena);
     if (!arena || !weights || ((uintptr_t)arena | (uintptr_t)weights) % 4)
         return MODEL(BAD_ARGUMENT);
     memcpy(start, weights, sizeof start);
