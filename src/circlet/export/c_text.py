@@ -23,11 +23,20 @@ TAKEN = {
     *("edit_cache", "rebuild_cache", "package_source"),
 }
 """They would clash with the project's files, functions or CMake targets, or a system header."""
+TAKEN_BY_FRAMEWORKS = re.compile(
+    r"arduino.*|zephyr|esp|config|sdkconfig|autoconf|app|sys|k|z|device|init|version|toolchain"
+    r"|wire|spi|stream|server|client|serial|variant|binary|freertos|log|heap|hal|soc|driver"
+)
+"""A library's header, macros or functions would clash with those of a framework."""
 
 
-def checked_name(name: Any) -> str:
+def _is_taken(name: str, library: bool) -> bool:
+    return name in TAKEN or (library and TAKEN_BY_FRAMEWORKS.fullmatch(name) is not None)
+
+
+def checked_name(name: Any, library: bool) -> str:
     is_valid = isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name)
-    if not is_valid or len(name) > LONGEST_NAME or name in TAKEN:
+    if not is_valid or len(name) > LONGEST_NAME or _is_taken(name, library):
         raise SettingsError(
             f"the name must be a lower-case C identifier of up to {LONGEST_NAME} characters that "
             f"nothing else in the project uses, such as 'keywords'; not {name!r}"
@@ -35,9 +44,9 @@ def checked_name(name: Any) -> str:
     return str(name)
 
 
-def name_from(text: str) -> str:
+def name_from(text: str, library: bool) -> str:
     words = re.findall(r"[a-z0-9]+", text.lower())
-    if not words or words[0][0].isdigit() or "_".join(words) in TAKEN:
+    if not words or words[0][0].isdigit() or _is_taken("_".join(words), library):
         words.insert(0, "model")
     return "_".join(words)[:LONGEST_NAME].rstrip("_")
 

@@ -1,47 +1,26 @@
-"""Which files an export has, and their text."""
+"""Which files an exported project has, and their text."""
 
-import itertools
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from string import Template
+from collections.abc import Mapping
 
 from circlet.export.board import board_fields
 from circlet.export.example import example_fields
 from circlet.export.fields import project_fields
 from circlet.export.firmware import Firmware
-from circlet.export.flash import as_c_lines
 from circlet.export.folder import Files
-from circlet.ir.model import missing_weights
+from circlet.export.model_files import code_texts, filled, readme, weights_files
 
 
-class _CTemplate(Template):
-    delimiter = "@"  # Makefiles need the dollar sign
+def export_fields(firmware: Firmware, target: str) -> dict[str, object]:
+    fields = firmware.fields() | example_fields(firmware.signature, firmware.prefix)
+    return fields | project_fields(firmware, target, int(str(fields["sample_bytes"])))
 
 
-def _filled(template: str, fields: Mapping[str, object]) -> Iterable[bytes]:
-    text = (Path(__file__).with_name("templates") / f"{template}.in").read_text("utf-8")
-    return [_CTemplate(text).substitute(fields).encode()]
-
-
-def project_files(firmware: Firmware, target: str) -> Files:
-    name, fields = firmware.name, firmware.fields()
-    fields |= example_fields(firmware.signature, firmware.prefix)
-    fields |= project_fields(firmware, target, int(str(fields["sample_bytes"])))
+def project_files(firmware: Firmware, fields: Mapping[str, object]) -> Files:
+    templates = {file: file for file in ("Makefile", "main.c", "CMakeLists.txt")}
     if board := firmware.target.board:
-        fields |= board_fields(board)
-    templates = {
-        f"{name}.h": "model.h",
-        f"{name}.c": "model.c",
-        f"{name}_checkpoint.c": "checkpoint.c",
-        "Makefile": "Makefile.board" if board else "Makefile",
-        **{file: file for file in ("main.c", "CMakeLists.txt", "README.md")},
-        **({file: file for file in ("board.c", "board.ld")} if board else {}),
-    }
-    files = {file: _filled(template, fields) for file, template in templates.items()}
-    files |= {f"kernels/{file}": [text.encode()] for file, text in firmware.sources.items()}
-    if not missing_weights(firmware.spec.model.graph):
-        content = firmware.weights()
-        lines = (line.encode() for line in as_c_lines(content))
-        files[f"{name}_weights.c"] = itertools.chain(_filled("weights.c", fields), lines, [b"};\n"])
-        files[f"{name}_weights.bin"] = [content.tobytes()]
-    return files
+        fields = {**fields, **board_fields(board)}
+        templates |= {"Makefile": "Makefile.board", "board.c": "board.c", "board.ld": "board.ld"}
+    files = {file: filled(template, fields) for file, template in templates.items()}
+    files["README.md"] = readme("README.use.md", fields)
+    files |= {file: [text.encode()] for file, text in code_texts(firmware, fields).items()}
+    return files | weights_files(firmware, fields)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from circlet.support.files import PathLike, atomic_folder, atomic_write
 
 MANIFEST = ".circlet-export"
 """The digest of each file that the last export wrote."""
+INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
+"""A path that cannot leave the folder, whatever became of the manifest."""
 
 
 Files = dict[str, Iterable[bytes]]
@@ -28,10 +31,17 @@ def _untouched(folder: Path) -> set[str]:
         listed = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return set()
-    present = [*folder.glob("*"), *folder.glob("kernels/*"), *folder.glob("kernels/*/*")]
-    names = {path.relative_to(folder).as_posix(): path for path in present if path.is_file()}
     known = listed if isinstance(listed, dict) else {}
-    return {name for name, path in names.items() if name in known and known[name] == _digest(path)}
+    present = [name for name in known if INSIDE.fullmatch(name) and (folder / name).is_file()]
+    return {name for name in present if known[name] == _digest(folder / name)}
+
+
+def _remove(folder: Path, name: str) -> None:
+    """With the folders that it leaves empty."""
+    (folder / name).unlink()
+    with contextlib.suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (folder / parent).rmdir()
 
 
 def exported_files(folder: Path) -> list[Path]:
@@ -69,4 +79,4 @@ def write_folder(path: PathLike, files: Mapping[str, Iterable[bytes]]) -> None:
                 digests[name] = digest.hexdigest()
             manifest.write(json.dumps(digests, indent=1).encode())
         for stale in ours - files.keys():
-            (folder / stale).unlink()
+            _remove(folder, stale)

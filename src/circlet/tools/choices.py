@@ -1,5 +1,6 @@
 """What the tools' settings may be, and are by default, for a front end to list."""
 
+from circlet.export.library import default_target
 from circlet.kernels import host_target
 from circlet.kernels.target import EXPORT_TARGETS
 from circlet.passes.driver import PASSES
@@ -31,5 +32,6 @@ __all__ = [
     "HELP",
     "LOSSES",
     "PASS_SUMMARIES",
+    "default_target",
     "host_target",
 ]
