@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
+from circlet.ir import FLOAT32, INT8, INT32, Array, Node, Shape, Tensor, is_integer
 from circlet.kernels import KernelCall, Operands, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.elementwise import GradientRule, define, times
@@ -156,7 +156,8 @@ def gelu(g: Builder, x: Tensor, *, approximate: bool = False) -> Tensor:
 def _call(node: Node, operands: Operands) -> KernelCall:
     count = node.operands[0].size
     params = {"count": count, **node.attrs}
-    return KernelCall(node.op, "circlet_mask", params, operands, pieces(count), count)
+    kernel = "int8_mask" if node.operands[0].dtype == INT8 else node.op
+    return KernelCall(kernel, "circlet_mask", params, operands, pieces(count), count)
 
 
 def bits_between(values: Array, low: float, high: float) -> Array:

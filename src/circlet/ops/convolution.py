@@ -59,7 +59,7 @@ def _dense(axes: list[Axis], operand: str, innermost: int) -> list[Axis]:
 
 def _by_winograd(g: Builder, node: Node, context: Context, backward: bool) -> Tensor | None:
     (x, filters), shape = node.operands, node.output.shape
-    if context.target.has_flash and narrow.narrow_weight(g, filters):
+    if context.target.has_flash and narrow.narrow_weight(g, filters, context):
         return None  # transformed, the filters would take up to sixteen times the flash
     reuse = math.inf if filters in context.frozen else context.rounds
     size = winograd.choose_tile(node, shape, filters.shape, reuse, context)

@@ -82,7 +82,7 @@ class Gather(Primitive):
     def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
         """A narrow table is never widened whole, whatever room there is."""
         table, indices = node.operands
-        weight = narrow.narrow_weight(g, table)
+        weight = narrow.narrow_weight(g, table, context)
         walk = weight and _over_stored(weight, table.shape, indices.shape)
         if not (weight and walk):
             return None
@@ -136,7 +136,7 @@ class NarrowGather(Primitive):
         return FLOAT32
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        attrs, table = node.attrs, widened(node.operands[1], arrays[1]).ravel()
+        attrs, table = node.attrs, widened(node.operands[1], *arrays[1:]).ravel()
         listed = np.add.outer(visited(attrs["lists"], "a"), np.arange(attrs["count"]))
         starts = visited(attrs["lists"], "b")[:, None] + attrs["offset"]
         starts = starts + arrays[0].ravel()[listed].astype(np.intp) * attrs["row_stride"]

@@ -1,4 +1,4 @@
-"""Frozen weights of a narrow type, which kernels read where the file has them.
+"""Weights of a narrow type, which kernels read where they lie: in the file, or as trained codes.
 
 A layer's operand is float32: a weight that was widened, and perhaps reshaped, transposed or sliced.
 `narrow_weight` sees through that, and gives the stored values' strides. The layer's kernel then
@@ -34,9 +34,10 @@ class Located(NamedTuple):
 
 @dataclass(frozen=True)
 class NarrowWeight:
-    """Where each value of a float32 tensor lies in the constant that it comes from."""
+    """Where each value of a float32 tensor lies in the weight that it comes from."""
 
     stored: Tensor
+    scales: Tensor | None
     offset: int
     digits: Sequence[Axis]
     """The tensor's values in order, as loops: `b` steps the stored values, and `c` the scales."""
@@ -44,8 +45,7 @@ class NarrowWeight:
     @property
     def operands(self) -> tuple[Tensor, ...]:
         """The values, and their scales if they have any."""
-        scales = scales_of(self.stored)
-        return (self.stored, scales) if scales else (self.stored,)
+        return (self.stored, self.scales) if self.scales else (self.stored,)
 
     def _pieces(self, axis: Axis) -> list[tuple[Axis, int, int]] | None:
         """`axis` cut so that each piece steps one digit: with that digit, and how far it steps."""
@@ -113,9 +113,9 @@ def reading_stored(
     )
 
 
-def widened_flat(stored: Tensor, values: Array, like: Array) -> Array:
+def widened_flat(stored: Tensor, like: Array, *arrays: Array) -> Array:
     """For the NumPy meanings: all values in the file's order, in the precision of `like`."""
-    return widened(stored, values).ravel().astype(np.result_type(like.dtype, FLOAT32), copy=False)
+    return widened(stored, *arrays).ravel().astype(np.result_type(like.dtype, FLOAT32), copy=False)
 
 
 def _way_back(g: Builder, tensor: Tensor) -> tuple[Tensor, list[Node]]:
@@ -130,17 +130,20 @@ def _way_back(g: Builder, tensor: Tensor) -> tuple[Tensor, list[Node]]:
     return tensor, nodes
 
 
-def narrow_weight(g: Builder, tensor: Tensor) -> NarrowWeight | None:
-    """None unless the tensor only rearranges a constant of a type that kernels can widen."""
+def narrow_weight(g: Builder, tensor: Tensor, context: Context) -> NarrowWeight | None:
+    """None unless the tensor only rearranges a weight of a type that kernels can widen."""
     stored, nodes = _way_back(g, tensor)
-    is_weight = stored.is_constant and type_code(stored) is not None and stored.size >= SMALLEST
-    if not (is_weight and tensor.dtype == FLOAT32 and tensor.size):
+    is_weight = stored.is_constant or stored in context.steady
+    is_narrow = is_weight and type_code(stored) is not None and stored.size >= SMALLEST
+    if not (is_narrow and tensor.dtype == FLOAT32 and tensor.size):
         return None
     channels, run = channels_of(stored)
     if channels > 1 and not isinstance(PRIMITIVES[nodes[0].op], Dequantize):
         return None  # moved bytes do not take the axis of their scales along
     turns = Axis(stored.size // (channels * run), b=channels * run)
-    weight = NarrowWeight(stored, 0, coalesce([turns, Axis(channels, b=run, c=1), Axis(run, b=1)]))
+    digits = coalesce([turns, Axis(channels, b=run, c=1), Axis(run, b=1)])
+    trained = nodes[0].operands[1:] if isinstance(PRIMITIVES[nodes[0].op], Dequantize) else ()
+    weight = NarrowWeight(stored, trained[0] if trained else scales_of(stored), 0, digits)
     for node in nodes:
         if not isinstance(record := PRIMITIVES[node.op], Gathering):
             continue

@@ -22,7 +22,7 @@ FEWEST_CHANNELS = 4
 def with_narrow_filter(g: Builder, node: Node, context: Context) -> Tensor | None:
     """Where there is room, a float32 copy is small, and faster."""
     x, filters = node.operands
-    weight = None if narrow.may_copy(context) else narrow.narrow_weight(g, filters)
+    weight = None if narrow.may_copy(context) else narrow.narrow_weight(g, filters, context)
     if weight is None:
         return None
     strides = zip(filters.shape, strides_of(filters.shape), strict=True)
@@ -39,7 +39,7 @@ def with_narrow_filter(g: Builder, node: Node, context: Context) -> Tensor | Non
 
 @primitive("narrow_depthwise")
 class NarrowDepthwise(Primitive):
-    """(images, a frozen filter as it is stored, its scales if it has any).
+    """(images, a filter as it is stored, its scales if it has any).
 
     It means what its `twin` does with the filter that `offset` and `axes` pick.
     """
@@ -55,7 +55,7 @@ class NarrowDepthwise(Primitive):
         return Node(node.attrs["twin"], (node.operands[0], filters), node.outputs, node.attrs)
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        twin, flat = self._twin(node), narrow.widened_flat(node.operands[1], arrays[1], arrays[0])
+        twin, flat = self._twin(node), narrow.widened_flat(node.operands[1], *arrays)
         filters = flat[node.attrs["offset"] + visited(node.attrs["axes"], "b")]
         shaped = filters.reshape(twin.operands[1].shape)
         return PRIMITIVES[twin.op].evaluate(twin, arrays[0], shaped)

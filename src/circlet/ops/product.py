@@ -107,7 +107,7 @@ def emit_product(
     """
     loops, isa = pieces[0], context.target.isa.suited_to(pieces[0].columns)
     # A constant `a` means a transform of the weights, whose result is the copy.
-    if not a.is_constant and (weight := narrow.narrow_weight(g, b)):
+    if not a.is_constant and (weight := narrow.narrow_weight(g, b, context)):
         stored = [found for piece in pieces if (found := _over_stored(piece, weight))]
         if len(stored) == len(pieces) and not _prefers_copy(b, stored, context):
             attrs = {"pieces": tuple(stored), "shape": shape, "takes_bias": takes_bias}
@@ -234,13 +234,13 @@ class Product(Primitive):
 
 @primitive("narrow_product")
 class NarrowProduct(Product):
-    """(a, a frozen weight as it is stored, its scales if it has any)."""
+    """(a, a weight as it is stored, its scales if it has any)."""
 
     def dtype(self, node: Node) -> np.dtype[Any]:
         return FLOAT32
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        b = narrow.widened_flat(node.operands[1], arrays[1], like=arrays[0])
+        b = narrow.widened_flat(node.operands[1], *arrays)
         return super().evaluate(node, arrays[0], b)
 
     def fusions(self, node: Node) -> frozenset[Fusion]:

@@ -17,26 +17,29 @@ from circlet.support.errors import UnsupportedError
 
 @primitive("dequantize")
 class Dequantize(Primitive):
+    """(values, and perhaps the scales that training has given them, as `scales_of` lists them)."""
+
     def dtype(self, node: Node) -> np.dtype[Any]:
         return FLOAT32
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        return widened(node.operands[0], arrays[0])
+        return widened(node.operands[0], *arrays)
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return True
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        x, grid = node.operands[0], node.operands[0].quantization
-        operands, units = epilogue.plain_operands(node, "x"), pieces(x.size)
+        (x, *trained), grid = node.operands, node.operands[0].quantization
+        operands, units = {"x": x, "out": epilogue.output}, pieces(x.size)
         # Activations have a kernel of their own, so that most exports link no other.
-        if x.dtype == INT8 and grid and grid.scale.size == 1 and not x.is_constant:
+        if x.dtype == INT8 and grid and grid.scale.size == 1 and not (x.is_constant or trained):
             steps = {"scale": grid.scale.item(), "zero_point": float(grid.zero_point.item())}
             params = {"count": x.size, **steps}
             return [KernelCall(node.op, "circlet_dequantize", params, operands, units, 2 * x.size)]
         if type_code(x) is None:
             return super().lower(node, epilogue, context)
-        params, scaled = {"count": x.size, "form": form_of(x)}, {**operands, "scales": scales_of(x)}
+        params = {"count": x.size, "form": form_of(x)}
+        scaled = {**operands, "scales": trained[0] if trained else scales_of(x)}
         kernel = "narrow_widen"
         return [KernelCall(kernel, f"circlet_{kernel}", params, scaled, units, 2 * x.size)]
 

@@ -48,6 +48,8 @@ class Context:
     """Tensors that never change: work on them is done once, when weights are bound."""
     reused: frozenset[Tensor] = frozenset()
     """Tensors that several micro-batches read unchanged: work on them is done once per step."""
+    steady: frozenset[Tensor] = frozenset()
+    """All that do not depend on the data: weights, and what is computed from them alone."""
     rounds: int = 1
     """How many micro-batches each worker runs in a step."""
     fault: Tensor | None = None

@@ -1,6 +1,7 @@
 """How kernels are told the type and the scales of a narrow weight. See `circlet_narrow`."""
 
 import math
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -49,8 +50,11 @@ def scales_of(stored: Tensor) -> Tensor | None:
     return _SCALES[grid]
 
 
-def widened(stored: Tensor, values: Array) -> Array:
-    """What the kernels make of the tensor's `values`."""
+def widened(stored: Tensor, values: Array, scales: Array | None = None) -> Array:
+    """What the kernels make of the tensor's `values`. `scales` replace the tensor's own."""
     if stored.packed:  # bfloat16 is the upper half of a float32
         return (values.view(np.uint16).astype(np.uint32) << 16).view(FLOAT32).reshape(stored.shape)
-    return widen(values, stored.quantization)
+    grid = stored.quantization
+    if grid and scales is not None:
+        grid = replace(grid, scale=scales.ravel()[: grid.scale.size].astype(FLOAT32))
+    return widen(values, grid)

@@ -46,8 +46,9 @@ def expand(
             g.scope = tensor.name
             graph_inputs[index] = replace(given, dtype=FLOAT32, quantization=None)
             values[tensor] = on_own_grid(g, graph_inputs[index], tensor)
-    _emit(g, Translator(g, simulation or Simulation()), graph.pruned().nodes, values)
-    results = [as_declared(g, values[tensor], tensor) for tensor in graph.outputs]
+    translator = Translator(g, simulation or Simulation())
+    _emit(g, translator, graph.pruned().nodes, values)
+    results = [as_declared(g, translator.with_gradient(values[t]), t) for t in graph.outputs]
     return g.graph(graph_inputs, results)
 
 

@@ -26,8 +26,9 @@ from circlet.ops.quantized import dequantize
 from circlet.ops.tracing import Tracer, make_node
 from circlet.passes.expansion import expand
 from circlet.quant.lowering import Simulation, rewritten_with_ranges
-from circlet.quant.rounding import pinned_weights, rounded_graph
-from circlet.quant.simulation import as_if_stored
+from circlet.quant.masters import as_if_stored, takes_codes, through_codes
+from circlet.quant.ranges import before_layers
+from circlet.quant.rounding import WeightGrid, pinned_weights, rounded_graph
 from circlet.support.errors import UnsupportedError
 
 Axes = tuple[int | None, ...]
@@ -203,8 +204,17 @@ class SomeChannels(Adapter):
         return block
 
     def composed(self, g: Builder, frozen: Tensor) -> Tensor:
-        variable, axis = self.variables[0], self._axis - frozen.rank
-        own = g.transpose(variable, np.argsort(variable.axis_order or ()).tolist())
+        return self.joined(g, frozen, self.variables[0])
+
+    def own_grid(self) -> WeightGrid:
+        """In the variable's layout."""
+        order = self.use.storage_order(self.weight.rank)
+        return WeightGrid.of(self.weight).part(self._axis, self.channels).transposed(order)
+
+    def joined(self, g: Builder, frozen: Tensor, values: Tensor) -> Tensor:
+        """The whole weight, with `values` for the variable."""
+        axis = self._axis - frozen.rank
+        own = g.transpose(values, np.argsort(self.variables[0].axis_order or ()).tolist())
         before = g.slice(frozen, axis, 0, self.channels.start)
         after = g.slice(frozen, axis, self.channels.stop, None)
         return g.concatenate([part for part in (before, own, after) if part.size], axis)
@@ -337,6 +347,19 @@ def _as_saved(g: Builder, weight: Tensor, variable: Tensor | Adapter, is_pinned:
     return as_if_stored(g, variable, weight, variable.axis_order or unchanged, is_pinned)
 
 
+def _from_codes(g: Builder, weight: Tensor, variable: Tensor | Adapter) -> Tensor:
+    """As `_as_saved`, for integer layers. Channels that do not train are left as they lie."""
+    g.scope, grid = weight.name, WeightGrid.of(weight)
+    if isinstance(variable, Tensor):
+        order = variable.axis_order or range(weight.rank)
+        return through_codes(g, variable, weight, grid.transposed(order))
+    frozen = dequantize(g, stand_in(weight))
+    if isinstance(variable, SomeChannels):
+        own = through_codes(g, variable.variables[0], weight, variable.own_grid())
+        return variable.joined(g, frozen, own)
+    return through_codes(g, variable.composed(g, frozen), weight, grid)
+
+
 def with_rounded_variables(
     graph: Graph, variables: Variables
 ) -> tuple[Graph, Callable[[Graph], Graph]]:
@@ -360,7 +383,10 @@ def _masters(g: Builder, graph: Graph, variables: Variables) -> dict[Tensor, Ten
     """What stands in for each weight in training, or for its transpose."""
     replacements, pinned = {}, pinned_weights(graph)
     for weight, variable in variables.weights.items():
-        values = _as_saved(g, weight, variable, weight in pinned)
+        if takes_codes(weight) and weight not in pinned:
+            values = _from_codes(g, weight, variable)
+        else:
+            values = _as_saved(g, weight, variable, weight in pinned)
         reader = graph.sole_consumer(weight)
         order = variable.axis_order if isinstance(variable, Tensor) else None
         if order and reader and _transposes_to(reader.operands[-1], order):
@@ -384,7 +410,13 @@ def expand_quantized(graph: Graph, variables: Variables, rewrite: Rewrite) -> Gr
     def primitives(graph: Graph, simulation: Simulation) -> Graph:
         carried = [tensor for tensor in graph.inputs if tensor.name in simulation.changing]
         changing = frozenset(t.name for t in reached_with_bodies(graph, [*replacements, *carried]))
-        return expand(graph, replacements, replace(simulation, changing=changing), g.nodes)
+        simulation = replace(simulation, changing=changing)
+        if not carried:  # or the graph will become a loop's body
+            varying = (t.name for t in graph.downstream_of(graph.inputs))
+            in_integers = changing.intersection(varying)
+            inner = in_integers.intersection(t.name for t in before_layers(graph))
+            simulation = replace(simulation, in_integers=in_integers, inner=inner)
+        return expand(graph, replacements, simulation, g.nodes)
 
     plain = primitives(graph, simulation)  # an invalid model is reported in its own terms
     if not any(node.op == "TRANSPOSE" for node in graph.nodes):

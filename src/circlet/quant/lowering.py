@@ -1,7 +1,8 @@
 """Choosing how a quantized operator runs: in integers, through float32, or simulated.
 
-It is simulated once any input that its file declares as quantized arrives as float32: a weight in
-training, or something computed from one. An int16 result is always simulated.
+Results stay bytes whatever trains, and `stand_ins` lead the gradients past them. The exceptions are
+simulated: they are float32, with values that lie on their grid. Those are the results of the last
+layers and all after them, whose ranges may widen; what learns inside a loop; and all int16 results.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +20,11 @@ from circlet.ops.tracing import float_twin
 from circlet.quant.fixed_point import LARGEST_VALUE, Grid
 from circlet.quant.integer.elementwise import as_signed
 from circlet.quant.integer.operators import integer_form
+from circlet.quant.learning_layer import LearningLayer, takes_integers
 from circlet.quant.rounding import bias_scale
 from circlet.quant.simulated_lstm import SimulatedLstm
 from circlet.quant.simulation import on_own_grid
+from circlet.quant.stand_ins import with_stand_in, without_clamp
 
 
 def _around_pole(
@@ -38,6 +41,10 @@ def _around_pole(
     return g.emit("straight_through", finite, g.mul(smooth, g.affine(is_zero, -1, 1)))
 
 
+def _float_attrs(node: Node) -> Mapping[str, Any]:
+    return {} if node.op == "QUANTIZE" else node.attrs
+
+
 @dataclass(frozen=True, eq=False)
 class Simulation:
     """The ranges in the state. Any other tensor has the one that its file gives it."""
@@ -51,6 +58,10 @@ class Simulation:
     """For each row that training may widen, all the rows that must widen with it."""
     changing: frozenset[str] = frozenset()
     """All that depend on a weight in training, so that gradients must pass through them."""
+    in_integers: frozenset[str] = frozenset()
+    """Those of them that are computed in integers where they can be."""
+    inner: frozenset[str] = frozenset()
+    """Those of these whose values reach a layer. They stay bytes."""
 
 
 class Translator:
@@ -59,12 +70,15 @@ class Translator:
         self._signed: dict[Tensor, Tensor] = {}
         self._real: dict[Tensor, Tensor] = {}
         self._rearranged: set[Tensor] = set()
+        self._learning: dict[Tensor, Tensor] = {}
+        """For bytes that depend on a weight in training, the real values that have a gradient."""
 
     def for_body(self) -> "Translator":
         """What it works out in a loop's body is not there after the loop."""
-        inner = Translator(self._g, self._simulation)
+        simulation = replace(self._simulation, in_integers=frozenset(), inner=frozenset())
+        inner = Translator(self._g, simulation)
         inner._signed, inner._real = dict(self._signed), dict(self._real)
-        inner._rearranged = set(self._rearranged)
+        inner._rearranged, inner._learning = set(self._rearranged), dict(self._learning)
         return inner
 
     def signed(self, x: Tensor) -> Tensor:
@@ -72,9 +86,13 @@ class Translator:
             self._signed[x] = as_signed(self._g, x) if is_byte(x) else x
         return self._signed[x]
 
+    def with_gradient(self, x: Tensor) -> Tensor:
+        """Bytes that need one are given as real values."""
+        return self._learning.get(x, x)
+
     def real(self, x: Tensor) -> Tensor:
-        if x.quantization is None:
-            return x
+        if x.quantization is None or x in self._learning:
+            return self.with_gradient(x)
         if x not in self._real:
             self._real[x] = dequantize(self._g, x if x.is_constant else self.signed(x))
         return self._real[x]
@@ -97,20 +115,25 @@ class Translator:
     def _is_simulated(self, x: Tensor, declared: Tensor) -> bool:
         if is_wide(declared) and not declared.is_constant:  # it is float32 in any case
             return self.needs_gradient(declared)
-        return declared.quantization is not None and x.dtype == FLOAT32 and not declared.is_state
+        is_real = self.with_gradient(x).dtype == FLOAT32
+        return declared.quantization is not None and is_real and not declared.is_state
 
     def emit(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         if traits_of(node.op).changes_layout and self._is_frozen(inputs[0]):
             return (self._rearrange_frozen(node, inputs),)
+        read = [each for each in node.outputs if each.name in self._simulation.inner]
+        if read and all(map(is_byte, node.outputs)) and not is_integer_lstm(node):
+            return self._in_bytes(node, inputs)
         pairs = [
             (x, declared) for x, declared in zip(inputs, node.inputs, strict=True) if x and declared
         ]
         is_simulated = any(self._is_simulated(x, declared) for x, declared in pairs)
         if not is_simulated and (exact := self._in_integers(node, inputs)):
             return exact
-        attrs = {} if node.op == "QUANTIZE" else node.attrs
         reals = self._reals(node, inputs)
-        results = self.in_float(node, reals, attrs)
+        results = self.in_float(node, reals, _float_attrs(node))
+        if layer := self._learning_layer(node, inputs, reals):
+            results = (layer.in_reals(),)
         if is_integer_lstm(node):  # the float operator has served to check the shapes
             results = SimulatedLstm(self._g, node, reals).run()
         if node.op == "QUANTIZE" and node.output.name in self._simulation.changing:
@@ -122,6 +145,48 @@ class Translator:
             elif has_grid(declared):
                 finished[index] = self._simulated(node, result, declared)
         return tuple(finished)
+
+    def _as_bytes(self, x: Tensor | None, declared: Tensor | None) -> Tensor | None:
+        """A simulated activation goes back to bytes. Any other input stays as it is."""
+        if not (x and declared and x.dtype == FLOAT32 and is_byte(declared)):
+            return x
+        if declared.name not in self._simulation.inner:
+            return x
+        steps = self._g.emit("quantize", x, grid=Grid.of(declared))
+        self._learning[steps] = x
+        return steps
+
+    def _learning_layer(
+        self, node: Node, inputs: Sequence[Tensor | None], reals: Sequence[Tensor | None]
+    ) -> LearningLayer | None:
+        if node.output.name not in self._simulation.in_integers or not takes_integers(node):
+            return None
+        x = self._as_bytes(inputs[0], node.inputs[0])
+        if x is None or not is_byte(x):
+            return None
+        is_last = node.output.name not in self._simulation.inner
+        return LearningLayer.of(self._g, node, self.signed(x), reals, is_last)
+
+    def _in_bytes(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        g, inputs = self._g, list(map(self._as_bytes, inputs, node.inputs))
+        reals, attrs = self._reals(node, inputs), _float_attrs(node)
+        stand_ins = self.in_float(node, reals, without_clamp(attrs))
+        pairs = zip(inputs, node.inputs, strict=True)
+        trains = any(x and own and own.quantization and x.dtype == FLOAT32 for x, own in pairs)
+        exact = () if trains else self._in_integers(node, inputs)
+        if not exact and (layer := self._learning_layer(node, inputs, reals)):
+            exact, stand_ins = (layer.in_bytes(),), (layer.stand_in(),)
+        if not exact:
+            # Widened apart from the stand-in's inputs, so that the backward pass saves no floats.
+            pairs = zip(inputs, reals, strict=True)
+            apart = [dequantize(g, x) if x in self._learning and x else real for x, real in pairs]
+            results = zip(self.in_float(node, apart, attrs), node.outputs, strict=True)
+            exact = tuple(g.emit("quantize", x, grid=Grid.of(declared)) for x, declared in results)
+        # A result may be its input, which needs a gradient of its own.
+        exact = tuple(g.emit("reshape", x, shape=x.shape) if x in inputs else x for x in exact)
+        for declared, steps, stand_in in zip(node.outputs, exact, stand_ins, strict=True):
+            self._learning[steps] = with_stand_in(g, node, declared, steps, stand_in)
+        return exact
 
     def in_float(
         self, node: Node, reals: Sequence[Tensor | None], attrs: Mapping[str, Any]

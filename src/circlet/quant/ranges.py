@@ -90,7 +90,7 @@ def _is_an_activation(tensor: Tensor) -> bool:
     )
 
 
-def _before_layers(graph: Graph) -> set[Tensor]:
+def before_layers(graph: Graph) -> set[Tensor]:
     """The tensors whose values reach a layer."""
     varying = graph.downstream_of(graph.inputs)
     reaching = {each.after for each in state_of(graph)}  # in the next call
@@ -159,7 +159,7 @@ class Ranges:
         return source is not None and self._groups.is_prescribed(source.output)
 
     def _widening(self, graph: Graph) -> dict[int, tuple[int, ...]]:
-        inner = _before_layers(graph.pruned())
+        inner = before_layers(graph.pruned())
         widening: dict[int, tuple[int, ...]] = {}
         for members in self._members.values():
             is_fixed = _is_an_activation(members[0]) or self._converts_prescribed(graph, members[0])

@@ -24,9 +24,11 @@ from circlet.ops import traits_of
 from circlet.quant.fixed_point import WIDE_LOWEST
 from circlet.support.errors import OutputError
 
-SYMMETRIC_SLACK, SLACK = 0.49, 0.005
-"""How many steps a value may lie beyond the last code, which must still be nearest to it. With a
-zero point, the two ends share half a step."""
+SLACK, SHARED_SLACK = 0.49, 0.005
+"""How many steps a value may lie beyond the last code, which must still be nearest to it. Where the
+zero point may move, the two ends share half a step."""
+LEAST_ROOM = 32
+"""A zero point with fewer steps on one side moves, or values there would coarsen all the rest."""
 SMALLEST_REACH = 63
 """Some quantizers use only 7 bits, since their runtime's products would overflow with 8."""
 
@@ -51,11 +53,11 @@ class WeightGrid:
 
     across: tuple[int, ...]
     """The axes that share a scale."""
-    is_symmetric: bool
+    keeps_zero_point: bool
     least_scale: Array
     below: Array
     above: Array
-    """How far the values may reach, in steps. If not symmetric, only their distance counts."""
+    """How far the values may reach, in steps. If the zero point moves, only their span counts."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "WeightGrid":
@@ -72,18 +74,27 @@ class WeightGrid:
             reach = max(-int(low.min()), int(high.max())) or old.blank_reach or 0
             if is_symmetric and tensor.dtype.itemsize == 1 and reach >= SMALLEST_REACH:
                 lowest, highest = -reach, min(reach, highest)
-        slack = np.where(is_blank, 0, SYMMETRIC_SLACK if is_symmetric else SLACK)
+        below, above = lowest - zero_point, highest - zero_point
+        keeps = is_symmetric or bool(np.minimum(-below, above).min() >= LEAST_ROOM)
+        slack = np.where(is_blank, 0, SLACK if keeps else SHARED_SLACK)
         least_scale = np.where(is_blank, FLOAT32.type(0), scale)
-        return cls(across, is_symmetric, least_scale, lowest - slack, highest + slack)
+        return cls(across, keeps, least_scale, below - slack, above + slack)
 
     def transposed(self, order: Sequence[int]) -> "WeightGrid":
         across = tuple(new for new, old in enumerate(order) if old in self.across)
         arrays = (np.transpose(each, order) for each in (self.least_scale, self.below, self.above))
-        return WeightGrid(across, self.is_symmetric, *arrays)
+        return WeightGrid(across, self.keeps_zero_point, *arrays)
+
+    def part(self, axis: int, channels: range) -> "WeightGrid":
+        """For a stretch of one axis."""
+        if axis in self.across:
+            return self
+        arrays = (each.take(channels, axis) for each in (self.least_scale, self.below, self.above))
+        return WeightGrid(self.across, self.keeps_zero_point, *arrays)
 
     def fitted(self, low: Array, high: Array) -> Array:
         """The scales for values between these bounds, which include 0."""
-        if self.is_symmetric:
+        if self.keeps_zero_point:
             needed = np.maximum(low / self.below, high / self.above)
         else:
             needed = (high - low) / (self.above - self.below)
@@ -102,7 +113,7 @@ def quantized(tensor: Tensor, master: Array, store: Store) -> Tensor:
         scale = np.where(scale >= smallest, scale, fallback)
 
     limits, zero_point = np.iinfo(tensor.dtype), old.zero_point.reshape(scale.shape)
-    if not grid.is_symmetric:
+    if not grid.keeps_zero_point:
         zero_point = np.minimum(zero_point, limits.max - np.rint(high / scale))
         zero_point = np.maximum(zero_point, limits.min - np.rint(low / scale))
 

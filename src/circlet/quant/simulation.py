@@ -5,27 +5,23 @@ A range is (-lowest, highest). `ranges` is a matrix with one in each row. It has
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from circlet.ir import FLOAT16, FLOAT32, Array, Node, Shape, Tensor, has_grid, is_wide
+from circlet.ir import FLOAT32, Array, Node, Shape, Tensor, is_wide
 from circlet.kernels import KernelCall, Operand, Operands, pieces
 from circlet.ops.activation import Mask, bits_between
 from circlet.ops.builder import Builder
-from circlet.ops.elementwise import define
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 from circlet.quant.fixed_point import HIGHEST, LOWEST, Grid
 from circlet.quant.integer.elementwise import Flat
-from circlet.quant.rounding import WeightGrid, step_limits
 
 STEPS = HIGHEST - LOWEST
 SMALLEST_SPAN = 1e-6
 """As in params.h."""
 MARGIN = 0.01
 """As in simulation.c."""
-SMALLEST_SCALE = 1e-30
 
 
 def range_of(tensor: Tensor) -> Array:
@@ -130,77 +126,3 @@ class RangeGradient(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         return [_range_call(node, epilogue, 1)]
-
-
-@primitive("straight_through")
-class StraightThrough(Primitive):
-    """(rounded, exact): the first's values, with the gradient going to the second."""
-
-    is_view = True
-
-    def evaluate(self, node: Node, *arrays: Array) -> Array:
-        return arrays[0]
-
-    def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
-        return dy if index == 1 else None
-
-    def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
-        return True
-
-
-define("round_to_half", lambda x: x.astype(np.float16).astype(x.dtype), None)
-
-
-def _on_own_scale(g: Builder, master: Tensor, stored: Tensor) -> Tensor:
-    assert stored.quantization is not None
-    scale = g.scalar(float(stored.quantization.scale[0]))
-    ends = (float(end - stored.quantization.zero_point[0]) for end in step_limits(stored))
-    return g.mul(g.clamp(g.emit("round", g.div(master, scale)), *ends), scale)
-
-
-@primitive("round_weights")
-class RoundWeights(Primitive):
-    """(weights, limits): on the scales that `WeightGrid.fitted` gives them. The weights are seen as
-    [outer, channels, inner], and `limits` has a grid's three numbers for each channel."""
-
-    in_place = True
-
-    def evaluate(self, node: Node, *arrays: Array) -> Array:
-        weights = arrays[0].reshape(node.attrs["outer"], len(arrays[1]), -1)
-        low, high = (ends(weights, (0, 2), initial=0, keepdims=True) for ends in (np.min, np.max))
-        limits = arrays[1].T[:, None, :, None]
-        scale = WeightGrid((0, 2), node.attrs["is_symmetric"], *limits).fitted(low, high)
-        last = np.rint(low / scale) + np.rint(limits[2] - limits[1])
-        steps = np.minimum(np.rint(weights / scale), last)
-        return np.asarray(steps * scale).reshape(arrays[0].shape)
-
-    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        (weights, limits), outer = node.operands, node.attrs["outer"]
-        channels = limits.shape[0]
-        params = {**node.attrs, "channels": channels, "inner": weights.size // (outer * channels)}
-        operands = {"values": weights, "limits": limits, "out": epilogue.output}
-        struct, flops = "circlet_round_weights", 8 * weights.size
-        return [KernelCall(node.op, struct, params, operands, channels, flops)]
-
-
-def _on_grid(g: Builder, master: Tensor, grid: WeightGrid) -> Tensor:
-    axis = next((axis for axis in range(master.rank) if axis not in grid.across), 0)
-    columns = (np.maximum(grid.least_scale, SMALLEST_SCALE), grid.below, grid.above)
-    limits = g.constant(np.stack([np.ravel(column) for column in columns], 1))
-    outer = math.prod(master.shape[:axis])
-    return g.emit("round_weights", master, limits, outer=outer, is_symmetric=grid.is_symmetric)
-
-
-def as_if_stored(
-    g: Builder, master: Tensor, stored: Tensor, order: Sequence[int], keeps_scale: bool
-) -> Tensor:
-    """A weight as saving would round it. The master has the stored axes in `order`."""
-    if stored.dtype == FLOAT16:
-        rounded = g.emit("round_to_half", master)
-    elif not has_grid(stored):
-        return master
-    elif keeps_scale:
-        rounded = _on_own_scale(g, master, stored)
-    else:
-        rounded = _on_grid(g, master, WeightGrid.of(stored).transposed(order))
-    return g.emit("straight_through", rounded, master)

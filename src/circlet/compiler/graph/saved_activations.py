@@ -12,6 +12,7 @@ from circlet.ops.registry import find_roots
 
 SMALLEST_WORTHWHILE = 64
 """In values."""
+MASKS = ("mask", "mask_in_range")
 
 
 def _replaceable_operand(node: Node) -> int | None:
@@ -60,7 +61,7 @@ def _with_early_masks(graph: Graph) -> Graph:
     masks: dict[Tensor, list[Node]] = defaultdict(list)
     nodes = []
     for node in graph.nodes:
-        if node.op == "mask_in_range" and node.operands[0] in graph.producers:
+        if node.op in MASKS and node.operands[0] in graph.producers:
             masks[node.operands[0]].append(node)
         else:
             nodes.append(node)
@@ -95,6 +96,6 @@ def _with_compact_forms(graph: Graph, forward: Collection[Node]) -> Graph:
 def compact_saved_activations(step: StepGraph) -> StepGraph:
     if step.losses is None:
         return step
-    masks = (node for node in step.graph.nodes if node.op == "mask_in_range")
+    masks = (node for node in step.graph.nodes if node.op in MASKS)
     graph = _with_compact_forms(_with_early_masks(step.graph), step.forward.union(masks))
     return replace(step, graph=graph)

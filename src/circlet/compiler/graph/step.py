@@ -4,12 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from circlet.compiler.graph.autodiff import differentiate
+from circlet.compiler.graph.stand_ins import delayed, without_stand_ins
 from circlet.compiler.graph.vmap import vmap
 from circlet.compiler.loops.arrangement import arranged
 from circlet.compiler.options import CompileOptions
 from circlet.compiler.task import Task
 from circlet.ir import Graph, Node, Tensor
-from circlet.ir.loop import Loop, has_loops, is_loop, loop_results, needed_nodes
+from circlet.ir.loop import Loop, has_loops, is_loop, loop_results
 from circlet.ops import PRIMITIVES, Builder, Context
 
 
@@ -53,6 +54,9 @@ def _quantizing_on_entry(graph: Graph) -> Graph:
 def stack_micro_batch(step: StepGraph) -> StepGraph:
     """If some node cannot take a stack, each micro-batch is one file batch, and there are more."""
     options, (file_batches, _, rounds) = step.options, step.options.batching
+    if not step.task.differentiates:
+        nodes = without_stand_ins(step.graph.nodes, step.graph.outputs)
+        step = replace(step, graph=replace(step.graph, nodes=tuple(nodes)))
     graph = vmap(step.graph, file_batches)
     if graph is None:
         graph, batching = (
@@ -86,15 +90,17 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
             kept.append(gradient if task.fuses_update else g.emit("accumulate", gradient))
         outputs += gradients[len(weights) :]
     results = (*outputs, losses, *kept)
-    nodes = tuple(needed_nodes(g.nodes, results))
     computed = {tensor for node in g.nodes[: len(forward.nodes)] for tensor in node.outputs}
+    nodes = without_stand_ins(g.nodes, results)
+    early = frozenset(Graph((), forward.outputs, tuple(nodes)).pruned().nodes)
+    late = {node for node in nodes if node.output in computed and node not in early}
     return replace(
         step,
-        graph=Graph((*forward.inputs, sample_weights), results, nodes),
+        graph=Graph((*forward.inputs, sample_weights), results, tuple(delayed(nodes, late))),
         sample_weights=sample_weights,
         losses=losses,
         gradients=tuple(kept),
-        forward=frozenset(node for node in nodes if node.output in computed),
+        forward=early,
     )
 
 
@@ -105,6 +111,7 @@ def legalize(step: StepGraph) -> StepGraph:
     varying = graph.downstream_of([*graph.inputs, *loop_results(graph)])
     trained = graph.downstream_of(step.task.state.tensors) - varying
     frozen = frozenset(graph.tensors) - varying - trained
+    context = replace(context, steady=frozen | trained)
     if context.policy.keeps_copies:
         reused = frozenset(trained if rounds > 1 else ())
         context = replace(context, frozen=frozen, reused=reused, rounds=rounds)

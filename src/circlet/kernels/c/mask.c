@@ -23,3 +23,29 @@ CIRCLET_KERNEL(pass_masked) {
         v_store_n(out + i, v_select(passes, v_load_n(values + i, count), v_zero()), count);
     }
 }
+
+/* As `mask`, for int8 values. The bounds are whole numbers. */
+CIRCLET_KERNEL(int8_mask) {
+    const circlet_mask p = *(const circlet_mask *)params;
+    const int32_t stop = min_int(end * CIRCLET_PIECE, p.count);
+    const int8_t *values = (const int8_t *)operands[CIRCLET_UNARY_X];
+    (void)scratch;
+    for (int32_t first = begin * CIRCLET_PIECE; first < stop; first += WORD_BITS) {
+        const int count = min_int(WORD_BITS, stop - first);
+        uint32_t word = 0;
+#if LANES == 1 /* a core may have no floats */
+        const int32_t lowest = (int32_t)p.low + 1;
+        const uint32_t between = (uint32_t)((int32_t)p.high - lowest);
+        UNROLL for (int bit = count - 1; bit >= 0; bit--)
+            word = 2 * word + ((uint32_t)(values[first + bit] - lowest) < between);
+#else
+        for (int bit = 0; bit < count; bit += LANES) {
+            const vec x =
+                v_to_floats(v_load_bytes(values + first + bit, min_int(LANES, count - bit)));
+            word |= v_mask_bits(v_both(v_less(v_splat(p.low), x), v_less(x, v_splat(p.high))))
+                    << bit;
+        }
+#endif
+        ((uint32_t *)operands[CIRCLET_UNARY_OUT])[first / WORD_BITS] = word;
+    }
+}

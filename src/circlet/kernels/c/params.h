@@ -72,7 +72,8 @@ typedef circlet_unary_operands circlet_copy_operands, circlet_copy_bytes_operand
     circlet_fold_operands, circlet_int8_mean_operands, circlet_int8_pool_operands,
     circlet_mask_operands, circlet_max_pool_operands, circlet_max_pool_choice_operands,
     circlet_pack_operands, circlet_quantize_operands, circlet_running_sum_operands,
-    circlet_softmax_operands, circlet_dequantize_operands, circlet_winograd_split_operands;
+    circlet_softmax_operands, circlet_dequantize_operands, circlet_winograd_split_operands,
+    circlet_int8_mask_operands, circlet_int8_pack_operands;
 
 /* A function of one value has it as both a and b. Only integer_map has a fault flag. */
 typedef enum {
@@ -145,7 +146,18 @@ typedef circlet_ranged_operands circlet_fake_quantize_operands, circlet_mask_in_
 /* For each channel, `limits` has its least scale and how many steps it may reach below and above.
  */
 typedef enum { CIRCLET_GRID_VALUES, CIRCLET_GRID_LIMITS, CIRCLET_GRID_OUT } circlet_grid_operands;
-typedef circlet_grid_operands circlet_round_weights_operands;
+typedef circlet_grid_operands circlet_round_weights_operands, circlet_weight_scales_operands;
+
+typedef enum {
+    CIRCLET_CODING_VALUES,
+    CIRCLET_CODING_SCALES,
+    CIRCLET_CODING_OUT
+} circlet_coding_operands;
+typedef circlet_coding_operands circlet_weight_codes_operands;
+
+/* The bias is real, and may be left out for the factors. */
+typedef enum { CIRCLET_TERMS_SCALES, CIRCLET_TERMS_BIAS, CIRCLET_TERMS_OUT } circlet_terms_operands;
+typedef circlet_terms_operands circlet_int8_bias_operands, circlet_int8_trained_factors_operands;
 
 /* Only the gradient has a dy. */
 typedef enum {
@@ -450,8 +462,20 @@ typedef struct {
 
 /* The weights are [outer, channels, inner], with a scale for each channel. A unit is a channel. */
 typedef struct {
-    int32_t outer, channels, inner, is_symmetric;
+    int32_t outer, channels, inner, keeps_zero_point;
+    int32_t zero_point; /* of the codes */
 } circlet_round_weights;
+
+/* The scales are one for each channel, or with a stride of 0 one for all. A bias of 1 needs a
+ * weight scale of `scale_for_bias` at least. */
+typedef struct {
+    int32_t channels, scale_stride, is_exact, rounds_as_onnx;
+    float input_scale, output_scale, scale_for_bias;
+} circlet_int8_terms;
+
+typedef struct {
+    int32_t columns, depth, width, zero_point;
+} circlet_int8_pack;
 
 /* Flat kernels; a unit is CIRCLET_PIECE elements. */
 typedef struct {

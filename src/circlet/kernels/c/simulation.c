@@ -109,37 +109,3 @@ CIRCLET_KERNEL(widen_ranges) {
         }
     }
 }
-
-/* Weights as saving will store them: on their file's scale, or the least one that holds them. */
-CIRCLET_KERNEL(round_weights) {
-    const circlet_round_weights p = *(const circlet_round_weights *)params;
-    const ptrdiff_t stride = (ptrdiff_t)p.channels * p.inner;
-    (void)scratch;
-    for (ptrdiff_t channel = begin; channel < end; channel++) {
-        const float *limits = (const float *)operands[CIRCLET_GRID_LIMITS] + 3 * channel;
-        const float *values = (const float *)operands[CIRCLET_GRID_VALUES] + channel * p.inner;
-        float *out = (float *)operands[CIRCLET_GRID_OUT] + channel * p.inner;
-        vec lows = v_zero(), highs = v_zero(), scale, last;
-        float low, high, needed;
-        for (ptrdiff_t row = 0; row < p.outer * stride; row += stride) {
-            for (int32_t i = 0; i < p.inner; i += LANES) {
-                const vec value = v_load_n(values + row + i, min_int(LANES, p.inner - i));
-                lows = v_min(lows, value);
-                highs = v_max(highs, value);
-            }
-        }
-        low = -v_max_lanes(v_sub(v_zero(), lows));
-        high = v_max_lanes(highs);
-        needed = p.is_symmetric ? larger(low / limits[1], high / limits[2])
-                                : (high - low) / (limits[2] - limits[1]);
-        scale = v_splat(larger(needed, limits[0]));
-        last = v_add(v_round(v_div(v_splat(low), scale)), v_round(v_splat(limits[2] - limits[1])));
-        for (ptrdiff_t row = 0; row < p.outer * stride; row += stride) {
-            for (int32_t i = 0; i < p.inner; i += LANES) {
-                const int count = min_int(LANES, p.inner - i);
-                const vec steps = v_round(v_div(v_load_n(values + row + i, count), scale));
-                v_store_n(out + row + i, v_mul(v_min(steps, last), scale), count);
-            }
-        }
-    }
-}

@@ -61,6 +61,12 @@ class Int8Pack(Primitive):
         )
         return whole.view(INT32).reshape(panels, width, pairs).transpose(0, 2, 1)
 
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        filters, operands = node.operands[0], epilogue.plain_operands(node, "x")
+        params = {"columns": filters.shape[0], "depth": math.prod(filters.shape[1:]), **node.attrs}
+        panels, flops = node.output.shape[0], 16 * filters.size
+        return [KernelCall(node.op, "circlet_int8_pack", params, operands, panels, flops)]
+
 
 def gives_sums(node: Node) -> bool:
     return len(node.operands) == 2
@@ -135,9 +141,8 @@ class Convolution(Int8Layer):
         x, filters, *rest = node.operands
         columns, isa = node.attrs["columns"], context.target.isa.suited_to(node.attrs["columns"])
         is_small = 2 * filters.size <= context.policy.panel_bytes
-        may_copy = filters.is_constant or g.producer(filters) is not None
         pays = isa.lanes > 1 and node.output.size >= ROWS_WORTH_PACKING * columns
-        if not (pays and may_copy and node.attrs["groups"] == 1):
+        if not (pays and node.attrs["groups"] == 1):
             return None
         if not (context.policy.keeps_copies or is_small):
             return None

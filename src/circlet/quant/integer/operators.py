@@ -154,14 +154,14 @@ def _tabulated(g: Builder, node: Node, inputs: Inputs) -> Tensor:
     return look_up(g, x, grid.quantize(results), grid.quantization, function=node.op)
 
 
-def _share_one_grid(node: Node) -> bool:
+def share_one_grid(node: Node) -> bool:
     quantized = [tensor for tensor in (*node.operands, *node.outputs) if tensor.quantization]
     is_plain = all(t.quantization and t.quantization.scale.size == 1 for t in quantized)
     return is_plain and len(set(map(Grid.of, quantized))) == 1
 
 
 def _moved(g: Builder, node: Node, inputs: Inputs) -> Sequence[Tensor] | None:
-    if not _share_one_grid(node) or activation_of(node) != "NONE":
+    if not share_one_grid(node) or activation_of(node) != "NONE":
         return None
     return g.emit_all(node.op, inputs, node.attrs)
 
@@ -169,7 +169,7 @@ def _moved(g: Builder, node: Node, inputs: Inputs) -> Sequence[Tensor] | None:
 def _padded(g: Builder, node: Node, inputs: Inputs) -> Tensor | None:
     x, amounts, fill = (*inputs, None)[:3]
     assert x is not None
-    if not _share_one_grid(node):
+    if not share_one_grid(node):
         return None
     return g.emit("PADV2", x, amounts, fill or g.constant(Grid.of(x).zero_point, INT8))
 

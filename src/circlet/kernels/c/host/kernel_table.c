@@ -12,6 +12,7 @@
 #include "../int8_lstm.c"
 #include "../int8_map.c"
 #include "../int8_pool.c"
+#include "../int8_terms.c"
 #include "../integer.c"
 #include "../map.c"
 #include "../mask.c"
@@ -26,6 +27,7 @@
 #include "../simulation.c"
 #include "../softmax.c"
 #include "../update.c"
+#include "../weight_grid.c"
 #include "../winograd.c"
 
 #define ENTRY(name) {#name, kernel_##name}
@@ -45,13 +47,17 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(fold),
     ENTRY(gather),
     ENTRY(gather_gradients),
+    ENTRY(int8_bias),
     ENTRY(int8_depthwise),
     ENTRY(int8_layer),
     ENTRY(int8_lstm),
     ENTRY(int8_map),
+    ENTRY(int8_mask),
     ENTRY(int8_mean),
+    ENTRY(int8_pack),
     ENTRY(int8_pool),
     ENTRY(int8_table),
+    ENTRY(int8_trained_factors),
     ENTRY(integer_map),
     ENTRY(map),
     ENTRY(mask),
@@ -78,6 +84,8 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(softmax),
     ENTRY(suppress),
     ENTRY(top_k),
+    ENTRY(weight_codes),
+    ENTRY(weight_scales),
     ENTRY(widen_ranges),
     ENTRY(winograd_join),
     ENTRY(winograd_split),
