@@ -140,6 +140,8 @@ _head = _flags_under("Classes")
 _step = _flags_under("The step")
 _run = _flags_under("The run")
 
+Masters = Annotated[str | None, _step(HELP["masters"], metavar="TYPE")]
+
 
 @dataclass(frozen=True)
 class ScalingFlags:

@@ -24,6 +24,7 @@ def plan(
     reading: DataFlags,
     head: HeadFlags,
     step: StepFlags,
+    masters: flags.Masters = None,
     input_shape: flags.InputShapes = None,
     threads: flags.Threads = None,
     epochs: Annotated[int | None, typer.Option(hidden=True)] = None,  # so train's flags all work
@@ -47,7 +48,7 @@ def plan(
     new_head = head.parsed()
     planned = plan_step(
         circlet.load(model, signature=signature),
-        step.parsed(),
+        step.parsed() | {"masters": masters},
         head=new_head,
         data=data,
         reading=reading.parsed(),
@@ -107,6 +108,7 @@ def export_c(
     reading: DataFlags,
     head: HeadFlags,
     step: StepFlags,
+    masters: flags.Masters = None,
     target: Annotated[
         str, typer.Option(help=f"One of {', '.join(choices.EXPORT_TARGETS)}.")
     ] = "host",
@@ -134,7 +136,7 @@ def export_c(
     planned = export_step(
         circlet.load(model, weights, signature=signature),
         output,
-        step.parsed(),
+        step.parsed() | {"masters": masters},
         head=new_head,
         data=data,
         reading=reading.parsed(),
@@ -148,7 +150,7 @@ def export_c(
         show_json({"output": str(output), "target": target, **planned.as_dict()})
     else:
         arena = f"{planned.arena_bytes:,} bytes ({format_bytes(planned.arena_bytes)})"
-        show(f"Training {planned.weight_bytes // 4:,} weights on {target}, in an arena of {arena}")
+        show(f"Training {planned.weight_count:,} weights on {target}, in an arena of {arena}")
         show(f"Wrote {output}; see its README.md, or try `make run` there")
 
 

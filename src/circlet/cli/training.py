@@ -137,7 +137,7 @@ class _RunTable(Observer):
     def on_start(
         self, recipe: Entries, plan: Plan, before: Mapping[str, float], scored_on: str
     ) -> None:
-        count, arena = plan.weight_bytes // 4, format_bytes(plan.arena_bytes)
+        count, arena = plan.weight_count, format_bytes(plan.arena_bytes)
         show(f"Training {count:,} weights, in an arena of {arena}")
         show_table(
             ("", name, f"({ORIGINS[entry['from']]})", str(entry["value"]))

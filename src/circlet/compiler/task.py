@@ -4,7 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from circlet.ir import WORD_BYTES, Graph, Tensor
+from circlet.ir import WORD_BYTES, Graph, Tensor, is_byte, run_time_bytes
+
+FLOATS_ALIGNMENT = 4
+"""In words, after the codes."""
 
 
 @dataclass(frozen=True)
@@ -25,28 +28,49 @@ class Slot(NamedTuple):
     name: str
     tensors: tuple[Tensor, ...]
     start: int
+    """Among the gradients."""
     size: int
     rule: UpdateRule | None = None
     """None stands for the task's optimizer, whose moments belong to this slot too."""
 
 
 class StateLayout:
-    """Where each slot's tensors lie in one flat vector. Moments and gradients follow suit."""
+    """Where each slot's tensors lie in one flat vector. Moments and gradients follow suit.
+
+    Only codes differ: they take a byte each in the state, and a float among the gradients. A state
+    with codes has no moments."""
 
     def __init__(
         self,
         weights: Iterable[Tensor] = (),
         ranges: Tensor | None = None,
         widening: Mapping[str, Any] | None = None,
+        code_attrs: Mapping[Tensor, Mapping[str, Any]] | None = None,
     ) -> None:
         self.offsets: dict[Tensor, int] = {}
-        self.count = 0
-        self.weights = self._add_slot("weights", tuple(weights))
+        """Of each tensor's gradient, in floats."""
+        self.places: dict[Tensor, int] = {}
+        """Of its values in the state, in words."""
+        self.count = self.words = 0
+        self.learned = tuple(weights)
+        """All that the optimizer updates. Their gradients are the first `learned_count`."""
+        self.code_attrs = code_attrs or {}
+        stepping = UpdateRule("sgd_codes", {}, by_tensor=self.code_attrs)
+        self.codes = self._add_slot("codes", tuple(filter(is_byte, self.learned)), stepping)
+        """The weights that train as int8."""
+        self.words += -self.words % FLOATS_ALIGNMENT
+        self.weights = self._add_slot("weights", tuple(t for t in self.learned if not is_byte(t)))
+        self.learned_count = self.count
         rule = UpdateRule("widen_ranges", widening or {})
         self.ranges = self._add_slot("ranges", (ranges,) if ranges else (), rule)
         """Of a quantized model's activations."""
-        self.slots = [slot for slot in (self.weights, self.ranges) if slot.tensors]
-        self.tensors = tuple(tensor for slot in self.slots for tensor in slot.tensors)
+        self.slots = [slot for slot in (self.codes, self.weights, self.ranges) if slot.tensors]
+        self.tensors = (*self.learned, *self.ranges.tensors)
+
+    @property
+    def vector_bytes(self) -> int:
+        """Of the values, or of one moment."""
+        return WORD_BYTES * self.words
 
     def _add_slot(
         self, name: str, tensors: tuple[Tensor, ...], rule: UpdateRule | None = None
@@ -54,8 +78,9 @@ class StateLayout:
         start = self.count
         # Sizes with more factors of two go first, which aligns most tensors with no gaps.
         for tensor in sorted(tensors, key=lambda t: -min(t.size & -t.size, 16)):
-            self.offsets[tensor] = self.count
+            self.offsets[tensor], self.places[tensor] = self.count, self.words
             self.count += tensor.size
+            self.words += run_time_bytes(tensor) // WORD_BYTES
         return Slot(name, tensors, start, self.count - start, rule)
 
 
@@ -94,11 +119,15 @@ class Task:
         found: list[tuple[Slot, UpdateRule]] = []
         for slot in self.state.slots if self.update else ():
             rule = slot.rule or self.update
-            assert rule
+            assert rule and self.update
+            if slot is self.state.codes:
+                rule = replace(rule, attrs={"weight_decay": self.update.attrs["weight_decay"]})
             if rule.by_tensor is None:
                 found.append((slot, rule))
                 continue
             for tensor, attrs in rule.by_tensor.items():
+                if slot is self.state.codes:
+                    attrs = {**attrs, "first": self.state.offsets[tensor]}
                 part = Slot(tensor.name, (tensor,), self.state.offsets[tensor], tensor.size)
                 found.append((part, replace(rule, attrs={**rule.attrs, **attrs})))
         return found

@@ -57,7 +57,7 @@ def project_fields(firmware: Firmware, target: str, sample_bytes: int) -> dict[s
         "epochs": settings.epochs,
         "optimizer": settings.optimizer.name,
         "losses_named": c_text.plain(", ".join(map(str, firmware.spec.objective.losses))),
-        "weight_count": f"{plan.weight_bytes // WORD_BYTES:,}",
+        "weight_count": f"{plan.weight_count:,}",
         "table_bytes": firmware.table_bytes,
         "kernel_code_bytes": KERNEL_CODE_BYTES,
         "stack_bytes": STACK_BYTES["one lane" if firmware.target.isa.lanes == 1 else "vectors"],

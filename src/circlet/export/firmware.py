@@ -6,17 +6,15 @@ import zlib
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-import numpy as np
-
 from circlet.export.c_text import float_literal, plain, string_literal
 from circlet.export.card_macros import card_macros
 from circlet.export.flash import MAX_BYTES, Tables, WeightsBlock
 from circlet.export.signature import Argument, Signature
+from circlet.export.state_tables import StateTables
 from circlet.formats.checkpoints import device
-from circlet.ir import Array, Tensor
-from circlet.kernels import Axis, InstructionSet, Target, coalesce, constants
+from circlet.ir import Array
+from circlet.kernels import InstructionSet, Target, constants
 from circlet.kernels.library import C_SOURCES, ffi
-from circlet.passes.variables import in_file_layout
 from circlet.support.errors import SettingsError, UnsupportedError, setting
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.losses import BALANCED
@@ -62,12 +60,6 @@ def _enabling_features(isa: InstructionSet) -> tuple[str, str]:
     return before, "#ifdef __clang__\n#pragma clang attribute pop\n#endif\n"
 
 
-def _axes(variable: Tensor) -> list[Axis]:
-    """The loops that walk a variable's values in the order of its file."""
-    view = in_file_layout(variable, np.empty(variable.size, np.int8))
-    return coalesce(map(Axis, view.shape, view.strides), at_least=1)
-
-
 class Firmware:
     def __init__(self, spec: StepSpec, target: Target, name: str) -> None:
         self.spec, self.name, self.prefix = spec, name, name.upper()
@@ -99,7 +91,8 @@ class Firmware:
         self.target, self.layout = target, spec.layout
         ends = spec.model.inputs, spec.interface.real_outputs, spec.predicted.model.outputs
         self.signature = Signature(*ends, tasks, predicting.graph.outputs)
-        self.block = WeightsBlock([self.train, self.predict], self.plan.weight_bytes)
+        self.block = WeightsBlock([self.train, self.predict])
+        self.state_tables = StateTables(spec, self.block)
 
         self.state_start = self.target.control_bytes
         self.tables = tables = Tables(self.block, self.state_start, planner.state_bytes)
@@ -129,18 +122,12 @@ class Firmware:
     @cached_property
     def code_tag(self) -> int:
         """Ties a block of weights to the code that it was laid out for."""
-        layout = [(tensor.shape, self.layout.offsets[tensor]) for tensor in self.layout.tensors]
+        layout = [tensor.shape for tensor in self.layout.tensors], self.state_tables.fields()
         return zlib.crc32(f"{self.tables.text()}{layout}{self.block.size}".encode())
 
     def weights(self) -> Array:
-        spec = self.spec
-        first = np.empty(self.layout.count, np.float32)
-        variables = {variable.name: variable for variable in self.layout.tensors}
-        for name, values in spec.trained.first_values(spec.settings.seed):
-            variable = variables[name]
-            stored = first[self.layout.offsets[variable] :][: variable.size]
-            in_file_layout(variable, stored)[...] = values
-        return self.block.content(self.code_tag, device.fingerprints(spec.checkpoint_spec), first)
+        fingerprints = device.fingerprints(self.spec.checkpoint_spec)
+        return self.block.content(self.code_tag, fingerprints, self.state_tables.first_floats())
 
     def _describe(self, argument: Argument) -> str:
         macro = f"{self.prefix}_{argument.name.upper()}"
@@ -156,23 +143,11 @@ class Firmware:
             lines.append(f"#define {macro}_ZERO_POINT ({scales.zero_point[0]})")
         return "\n".join(lines)
 
-    def _tensor_rows(self) -> tuple[str, int]:
-        loops = {variable: _axes(variable) for variable in self.layout.tensors}
-        rank, rows = max(map(len, loops.values())), []
-        for variable, axes in loops.items():
-            pairs = ", ".join(f"{{{axis.size}, {axis.a}}}" for axis in coalesce(axes, rank))
-            offset = self.layout.offsets[variable]
-            rows.append(
-                f"    {{{offset}, {variable.size}, {{{pairs}}}}}, /* {plain(variable.name)} */"
-            )
-        return "\n".join(rows), rank
-
     def fields(self) -> dict[str, object]:
         signature, tables, train = self.signature, self.tables, self.train
         settings, learned = self.spec.settings, [*signature.inputs, *signature.targets]
         ports = {port.kind: port.address for port in train.ports}
         before, after = _enabling_features(self.target.isa)
-        tensor_rows, rank = self._tensor_rows()
         predict_parameters = [each.parameter() for each in signature.inputs]
         predict_parameters += [each.parameter(is_written=True) for each in signature.outputs]
         return {
@@ -207,12 +182,11 @@ class Firmware:
             "includes": "\n".join(f'#include "kernels/{name}"' for name in self.kernel_files),
             "tables": tables.text(),
             "code_tag": f"{self.code_tag:#010x}u",
-            "first_weights": self.block.first_weights,
             "state": self.state_start,
             "count": self.layout.count,
-            "learned": self.layout.weights.size,
-            "rank": rank,
-            "tensor_rows": tensor_rows,
+            "learned": self.layout.learned_count,
+            "seed": f"{settings.seed % 2**32}u",
+            **self.state_tables.fields(),
             "tensor_names": "\n".join(
                 f"    {string_literal(t.name)}," for t in self.layout.tensors
             ),

@@ -2,7 +2,7 @@
 
 import struct
 import textwrap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from circlet.compiler import Address, Call, LoopCall, Program
 from circlet.compiler.constants import ConstantFolder, recipes_of
 from circlet.export.c_text import plain, struct_initializer
 from circlet.ir import Array, Graph, Tensor, run_time_bytes
-from circlet.ir.storage import bytes_of
+from circlet.ir.storage import bytes_of, stored_values
 from circlet.kernels import align, constants
 from circlet.support.errors import UnsupportedError
 
@@ -30,41 +30,58 @@ def _identities(graph: Graph) -> list[Hashable]:
     return [recipes.get(tensor, tensor) for tensor in graph.outputs]
 
 
+def _identity(constant: Tensor) -> Hashable:
+    return _identities(Graph((), (constant,), ()))[0]
+
+
 class WeightsBlock:
     """The layout follows from shapes, so a skeleton has the same one.
 
-    | magic | the code's tag | the model's two fingerprints | first weights | constants |
+    | magic | the code's tag | the model's two fingerprints | constants | first weights |
     """
 
-    def __init__(self, programs: Sequence[Program], weight_bytes: int) -> None:
-        self._programs = programs
-        self.first_weights = align(HEADER.size, programs[0].target.alignment)
-        self.size = self.first_weights + weight_bytes
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self._programs, self._alignment = programs, programs[0].target.alignment
+        self.size = HEADER.size
         self._offsets: dict[Program, list[int]] = {}
-        placed: dict[Hashable, int] = {}
+        self._placed: dict[Hashable, int] = {}
+        self._included: dict[int, Tensor] = {}
+        placed = self._placed
         for program in programs:
             identities = _identities(program.constants)
             for identity, tensor in zip(identities, program.constants.outputs, strict=True):
                 if identity not in placed:
-                    placed[identity] = self._add(tensor, program.target.alignment)
+                    placed[identity] = self.reserve(run_time_bytes(tensor))
             self._offsets[program] = [placed[identity] for identity in identities]
+
+    def reserve(self, size: int) -> int:
+        start = align(self.size, self._alignment) if size % self._alignment == 0 else self.size
+        self.size = start + size
         if self.size > MAX_BYTES:
             raise UnsupportedError(f"an export holds up to 1 GiB of weights, not {self.size:,} B")
-
-    def _add(self, tensor: Tensor, alignment: int) -> int:
-        size = run_time_bytes(tensor)
-        start = align(self.size, alignment) if size % alignment == 0 else self.size
-        self.size = start + size
         return start
+
+    def holds(self, constant: Tensor) -> bool:
+        return _identity(constant) in self._placed
+
+    def include(self, constant: Tensor) -> int:
+        """Its offset. One that a Program reads takes no more room."""
+        if not self.holds(constant):
+            offset = self._placed[_identity(constant)] = self.reserve(run_time_bytes(constant))
+            self._included[offset] = constant
+        return self._placed[_identity(constant)]
 
     def offset(self, program: Program, constant: int) -> int:
         return self._offsets[program][constant]
 
-    def content(self, code_tag: int, fingerprints: Sequence[bytes], first_weights: Array) -> Array:
+    def content(
+        self, code_tag: int, fingerprints: Sequence[bytes], reserved: Iterable[tuple[int, Array]]
+    ) -> Array:
         block, folder = np.zeros(self.size, np.uint8), ConstantFolder()
         packed = HEADER.pack(MAGIC, code_tag, fingerprints[0], fingerprints[-1])
         header = np.frombuffer(packed, np.uint8)
-        parts = [(0, header), (self.first_weights, first_weights)]
+        parts = [(0, header), *reserved]
+        parts += ((offset, stored_values(tensor)) for offset, tensor in self._included.items())
         for program in self._programs:
             parts += zip(self._offsets[program], folder.fold(program.constants), strict=True)
         for offset, values in parts:

@@ -1,8 +1,8 @@
 """Gradient accumulation and the rules that update the state's slots.
 
 `gradients` is [copies, stride]: each worker's gradients, `count` of them, then padding.
-`state` is [vectors, count]: the values, then each of the optimizer's moments.
-`scalars` is (learning rate, step).
+`state` is [vectors, words]: the values, then each of the optimizer's moments.
+`scalars` is (learning rate, step, the bits of the step's noise).
 """
 
 import math
@@ -14,6 +14,10 @@ import numpy as np
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, constants, pieces
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
+from circlet.ops.stored import form_of, scales_of
+
+SCALARS = 3
+"""The words of a `circlet_scalars`."""
 
 
 @primitive("accumulate")
@@ -52,7 +56,8 @@ class GatherGradients(Primitive):
 class Update(Primitive):
     """(state, gradients, scalars) to the next state, in place, after `gather_gradients`.
 
-    It updates one slot: the `count` values from `start` on.
+    It updates one slot: the `count` values from the word `place` on, whose gradients begin at
+    `start`.
     """
 
     def advance(self, node: Node, state: Array, gradient: Array, rate: float, step: float) -> Array:
@@ -79,18 +84,19 @@ class Update(Primitive):
         return [self.call(op, attrs, first, Operand(gradient), scalars)]
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        state, gradients, (rate, step) = arrays
-        slot = slice(node.attrs["start"], node.attrs["start"] + node.attrs["count"])
+        state, gradients, (rate, step, _) = arrays
+        start, place, count = (node.attrs[name] for name in ("start", "place", "count"))
+        slot, total = slice(place, place + count), gradients[:, start : start + count].sum(0)
         result = state.copy()
-        result[:, slot] = self.advance(node, state[:, slot], gradients[:, slot].sum(0), rate, step)
+        result[:, slot] = self.advance(node, state[:, slot], total, rate, step)
         return result
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         state, gradients, scalars = node.operands
         attrs = dict(node.attrs, copies=gradients.shape[0], copy_stride=gradients.shape[1])
-        start = attrs.pop("start")
+        start, place = attrs.pop("start"), attrs.pop("place")
         return [
-            self.call(node.op, attrs, Operand(state, start), Operand(gradients, start), scalars)
+            self.call(node.op, attrs, Operand(state, place), Operand(gradients, start), scalars)
         ]
 
 
@@ -141,6 +147,25 @@ class Sgd(OptimizerUpdate):
             return np.stack([weights - rate * gradient])
         velocity = node.attrs["momentum"] * state[1] + gradient
         return np.stack([weights - rate * velocity, velocity])
+
+
+@primitive("sgd_codes")
+class SgdCodes(OptimizerUpdate):
+    """Its slot is one int8 `variable`, whose codes stay within `limits`. Each step is rounded to
+    whole codes at random. `first` is the first weight's index in the noise."""
+
+    flops_per_weight = 20
+
+    def call(
+        self, op: str, attrs: Mapping[str, Any], first: Operand, gradient: Operand, scalars: Tensor
+    ) -> KernelCall:
+        variable, count = attrs["variable"], attrs["count"]
+        params = {name: attrs[name] for name in ("count", "first", "weight_decay")}
+        params["form"] = form_of(variable)
+        operands = {"scalars": scalars, "gradients": gradient, "weights": first}
+        operands |= {"scales": scales_of(variable), "limits": attrs["limits"]}
+        flops = self.flops_per_weight * count
+        return KernelCall(op, f"circlet_{op}", params, operands, pieces(count), flops)
 
 
 @primitive("adam")

@@ -25,6 +25,7 @@ from circlet.ops.dense import matmul
 from circlet.ops.quantized import dequantize
 from circlet.ops.tracing import Tracer, make_node
 from circlet.passes.expansion import expand
+from circlet.quant.codes import as_codes, grid_of_part
 from circlet.quant.lowering import Simulation, rewritten_with_ranges
 from circlet.quant.masters import as_if_stored, takes_codes, through_codes
 from circlet.quant.ranges import before_layers
@@ -166,32 +167,40 @@ class Adapter:
 @dataclass(frozen=True, eq=False)
 class SomeChannels(Adapter):
     channels: range
+    holds_codes: bool = False
+    """Its variable is int8, on the file's scales."""
 
     @property
-    def _axis(self) -> int:
+    def axis(self) -> int:
         axis = self.use.axes[self.use.channel_axis]
         assert axis is not None
         return axis
 
     @property
     def _index(self) -> tuple[slice, ...]:
-        return (*[slice(None)] * self._axis, slice(self.channels.start, self.channels.stop))
+        return (*[slice(None)] * self.axis, slice(self.channels.start, self.channels.stop))
 
     @cached_property
     def parts(self) -> tuple[Tensor, ...]:
         name = f"{self.weight.name}[{self.channels.start}:{self.channels.stop}]"
-        return (Tensor(name, _resized(self.weight.shape, self._axis, len(self.channels))),)
+        return (Tensor(name, _resized(self.weight.shape, self.axis, len(self.channels))),)
 
     @cached_property
     def variables(self) -> tuple[Tensor, ...]:
         part, order = self.parts[0], self.use.storage_order(self.weight.rank)
-        return (Tensor(part.name, tuple(part.shape[axis] for axis in order), axis_order=order),)
+        variable = Tensor(part.name, tuple(part.shape[axis] for axis in order), axis_order=order)
+        if self.holds_codes:
+            variable = as_codes(variable, grid_of_part(self.weight, self.axis, self.channels))
+        return (variable,)
+
+    def own_values(self) -> Array:
+        return real_values(self.weight)[self._index]
 
     def first_values(self, rng: "np.random.Generator") -> list[Array]:
-        return [real_values(self.weight)[self._index]]
+        return [self.own_values()]
 
     def merged(self, index: Index, *values: Array) -> Array:
-        block, axis, own = real_part(self.weight, index), self._axis, self.channels
+        block, axis, own = real_part(self.weight, index), self.axis, self.channels
         start, stop = max(index[axis].start, own.start), min(index[axis].stop, own.stop)
         if start < stop:
             trained = (
@@ -204,16 +213,16 @@ class SomeChannels(Adapter):
         return block
 
     def composed(self, g: Builder, frozen: Tensor) -> Tensor:
-        return self.joined(g, frozen, self.variables[0])
+        return self.joined(g, frozen, dequantize(g, self.variables[0]))
 
     def own_grid(self) -> WeightGrid:
         """In the variable's layout."""
         order = self.use.storage_order(self.weight.rank)
-        return WeightGrid.of(self.weight).part(self._axis, self.channels).transposed(order)
+        return WeightGrid.of(self.weight).part(self.axis, self.channels).transposed(order)
 
     def joined(self, g: Builder, frozen: Tensor, values: Tensor) -> Tensor:
         """The whole weight, with `values` for the variable."""
-        axis = self._axis - frozen.rank
+        axis = self.axis - frozen.rank
         own = g.transpose(values, np.argsort(self.variables[0].axis_order or ()).tolist())
         before = g.slice(frozen, axis, 0, self.channels.start)
         after = g.slice(frozen, axis, self.channels.stop, None)
@@ -338,12 +347,22 @@ def with_variables(graph: Graph, variables: Variables) -> Graph:
     return Graph(replaced.inputs, replaced.outputs, (*turns, *replaced.nodes)).pruned()
 
 
+def _holds_codes(variable: Tensor | Adapter) -> bool:
+    """Then it needs no rounding: they are the ones that will be saved."""
+    held = variable.variables[0] if isinstance(variable, Adapter) else variable
+    return held.quantization is not None
+
+
 def _as_saved(g: Builder, weight: Tensor, variable: Tensor | Adapter, is_pinned: bool) -> Tensor:
     """A weight in training as saving would round it; in the variable's layout, if it has one."""
     g.scope, unchanged = weight.name, tuple(range(weight.rank))
     if isinstance(variable, Adapter):
         master = variable.composed(g, dequantize(g, stand_in(weight)))
+        if _holds_codes(variable):
+            return master
         return as_if_stored(g, master, weight, unchanged, is_pinned)
+    if _holds_codes(variable):
+        return dequantize(g, variable)
     return as_if_stored(g, variable, weight, variable.axis_order or unchanged, is_pinned)
 
 
@@ -383,7 +402,7 @@ def _masters(g: Builder, graph: Graph, variables: Variables) -> dict[Tensor, Ten
     """What stands in for each weight in training, or for its transpose."""
     replacements, pinned = {}, pinned_weights(graph)
     for weight, variable in variables.weights.items():
-        if takes_codes(weight) and weight not in pinned:
+        if takes_codes(weight) and weight not in pinned and not _holds_codes(variable):
             values = _from_codes(g, weight, variable)
         else:
             values = _as_saved(g, weight, variable, weight in pinned)

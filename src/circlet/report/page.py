@@ -114,7 +114,7 @@ def _speed_rows(run: RunRecord) -> list[tuple[str, str]]:
     if steps.count:
         rows.append((f"The run, {_counted(steps.count, 'step')}", _duration(steps.seconds)))
     rows += [
-        ("Weights in training", f"{plan.weight_bytes // 4:,}"),
+        ("Weights in training", f"{plan.weight_count:,}"),
         ("FLOPs of a step", f"{plan.flops:,}"),
         ("Micro-batches", f"of {plan.micro_batch}, {plan.lanes} at a time"),
         ("Kernels", f"{host_target().isa.name}, {_counted(run.threads, 'thread')}"),

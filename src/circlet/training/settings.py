@@ -16,12 +16,13 @@ from circlet.formats.one.training_config import read_training_config
 from circlet.ir import Model, StoredSettings
 from circlet.support.arguments import finite_number, whole_number
 from circlet.support.errors import SettingsError, setting
-from circlet.training.optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, optimizer_class
+from circlet.training.optimizers import OPTIMIZERS, SGD, Adam, AdamW, Optimizer, optimizer_class
 from circlet.training.step.ignoring import IGNORED, normal_ignore_label
 from circlet.training.step.losses import BALANCED, ClassWeights, normal_class_weights, weight_list
 from circlet.training.step.outputs import normal_outputs
 
 REDUCTIONS = ("mean", "sum")
+MASTERS = ("float32", "int8")
 Trainable = str | Sequence[str | int] | Mapping[str | int, str | float] | os.PathLike[str]
 AUTO = "auto"
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -70,6 +71,12 @@ def _reduction(given: Any) -> Any:
 def _fused_update(given: Any) -> bool:
     if not isinstance(given, bool):
         raise SettingsError(f"{setting('fused_update')} must be True or False, not {given!r}")
+    return given
+
+
+def _masters(given: Any) -> Any:
+    if not isinstance(given, str) or given not in MASTERS:
+        raise SettingsError(f"{setting('masters')} must be 'float32' or 'int8', not {given!r}")
     return given
 
 
@@ -135,6 +142,11 @@ class Settings:
     input_shapes: Mapping[str, Sequence[int]] | None = _setting(
         None, "The largest shapes of inputs with unknown sizes, by name."
     )
+    masters: str = _setting(
+        "float32",
+        "With int8, SGD updates a quantized model's weights in place, in a byte each.",
+        _masters,
+    )
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Where each entry of `as_dict` came from: "argument", "model", "checkpoint" or "default"."""
 
@@ -180,6 +192,7 @@ class SettingArguments(TypedDict, total=False):
     outputs: Sequence[str] | None
     input_shapes: Mapping[str, Sequence[int]] | None
     seed: int | None
+    masters: str | None
 
 
 def shows_settings(function: Function) -> Function:
@@ -228,6 +241,16 @@ def _check_fused(chosen: dict[str, Any], given: Mapping[str, Any]) -> None:
         )
 
 
+def _check_has_no_moments(optimizer: Optimizer, given: Mapping[str, Any]) -> None:
+    if optimizer.rule(1).moments:
+        has = "momentum" if isinstance(optimizer, SGD) else optimizer.name
+        origin = "" if given.keys() & {"optimizer", "momentum"} else " (set by Circle+)"
+        raise SettingsError(
+            f"{setting('masters', 'int8')} needs {setting('optimizer', 'sgd')} without momentum: "
+            f"the float moments of {has}{origin} would take more RAM than it saves"
+        )
+
+
 def resolve_settings(model: Model, **given: Any) -> Settings:
     """`given` may hold single settings of the optimizer, such as lr, beside its name."""
     given = {name: value for name, value in given.items() if value is not None}
@@ -236,7 +259,8 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
     stored = {k: v for k, v in _from_file(stored_settings(model)).items() if v is not None}
     chosen = stored | given
 
-    kind = optimizer_class(chosen.pop("optimizer", Settings.optimizer.name))
+    has_codes = _masters(chosen.get("masters", Settings.masters)) == "int8"
+    kind = optimizer_class(chosen.pop("optimizer", (SGD if has_codes else Settings.optimizer).name))
     if kind is Adam and "weight_decay" in given:
         kind = AdamW
     own = {entry.name for entry in fields(kind)}
@@ -251,6 +275,8 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
     }
     _check_fused(normal, given)
     optimizer = kind(**{name: value for name, value in chosen.items() if name in own})
+    if has_codes:
+        _check_has_no_moments(optimizer, given)
     settings = Settings(optimizer=optimizer, **normal)
     if settings.trainable == AUTO and settings.memory is None:
         raise SettingsError(

@@ -1,6 +1,7 @@
 """What training changes: the slots of the state, and the progress."""
 
 import contextlib
+import logging
 import signal
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +11,12 @@ import numpy as np
 
 from circlet.compiler import StateLayout
 from circlet.formats.checkpoints import Snapshot
-from circlet.ir import FLOAT32, Array, Model, Tensor
+from circlet.ir import FLOAT32, INT8, Array, Model, Tensor
 from circlet.ir.blocks import copy_into, holds_everywhere
+from circlet.ir.storage import widen
 from circlet.kernels.library import ffi
 from circlet.passes.variables import in_file_layout
+from circlet.quant.codes import grid_in_file_layout, nearest_steps
 from circlet.runtime import arrays
 from circlet.runtime.executable import Arena
 from circlet.support.arguments import whole_number
@@ -26,17 +29,21 @@ MAX_STEP = 2**62
 Views = dict[str, Array]
 """A slot's tensors by name, each in the file's layout."""
 
+log = logging.getLogger("circlet")
+
 
 def _views(layout: StateLayout, variables: Iterable[Tensor], vector: Array) -> Views:
-    return {
-        variable.name: in_file_layout(variable, vector[layout.offsets[variable] :][: variable.size])
-        for variable in variables
-    }
+    """Of a vector of the state. Those of codes are int8."""
+    flat = {t: vector[layout.places[t] :].view(t.dtype)[: t.size] for t in variables}
+    return {variable.name: in_file_layout(variable, values) for variable, values in flat.items()}
 
 
 def views_by_name(layout: StateLayout, vector: Array) -> Views:
-    """Each weight's part of a vector of weights, moments or gradients."""
-    return _views(layout, layout.weights.tensors, vector)
+    """Each weight's part of a vector with a float for each value, as the gradients are."""
+    return {
+        variable.name: in_file_layout(variable, vector[layout.offsets[variable] :][: variable.size])
+        for variable in layout.learned
+    }
 
 
 @contextlib.contextmanager
@@ -66,6 +73,10 @@ def copies(views: Mapping[str, Array]) -> dict[str, Array]:
 def assign(views: Mapping[str, Array], values: Mapping[str, Array]) -> None:
     for name, array in values.items():
         copy_into(views[name], array)
+
+
+def _fitting(theirs: Views, ours: Views) -> Views:
+    return {n: theirs[n] for n in ours.keys() & theirs.keys() if theirs[n].shape == ours[n].shape}
 
 
 def _checked(given: Any, slot: Views, what: str) -> dict[str, Array]:
@@ -102,7 +113,7 @@ class Progress:
         self.epoch = epoch
         """Epochs finished."""
         self.epoch_data = epoch_data
-        self.counters = ffi.new("circlet_progress *", [step, position, loss_sum])
+        self.counters = ffi.new("circlet_progress *", [step, position, loss_sum, seed % 2**32])
 
 
 class State:
@@ -110,26 +121,50 @@ class State:
 
     def __init__(self, spec: StepSpec, memory: Array | None = None) -> None:
         self._trained, layout, moments = spec.trained, spec.layout, spec.rule.moments
-        shape = (1 + len(moments), layout.count)
+        shape = (1 + len(moments), layout.words)
         if memory is None:
             memory = Arena(shape[0] * shape[1] * FLOAT32.itemsize).state
         self._vectors = memory.view(FLOAT32).reshape(shape)
         first, *others = self._vectors
-        self.weights = views_by_name(layout, first)
+        self._held = _views(layout, layout.learned, first)
+        self._codes = {variable.name: variable for variable in layout.codes.tensors}
         self.moments = {
-            name: views_by_name(layout, vector)
+            name: _views(layout, layout.learned, vector)
             for name, vector in zip(moments, others, strict=True)
         }
         self.ranges = _views(layout, layout.ranges.tensors, first)
         """Of a quantized model's activations. It is one table, or empty."""
-        self.model_values = self.weights | self.ranges
-        """All that a saved model depends on."""
         self.progress = Progress(spec.settings.seed)
         self._hold_first_values()
 
+    @property
+    def weights(self) -> Views:
+        """Their real values, to read. Those of codes are copies."""
+        grids = {name: grid_in_file_layout(variable) for name, variable in self._codes.items()}
+        return self._held | {name: widen(self._held[name], grids[name]) for name in grids}
+
+    @property
+    def model_values(self) -> Views:
+        """All that a saved model depends on."""
+        return self.weights | self.ranges
+
+    def _put(self, model_values: Mapping[str, Array]) -> None:
+        """Real values become the nearest codes, where the state holds codes."""
+        for name, values in model_values.items():
+            view = self._held[name] if name in self._held else self.ranges[name]
+            copy_into(view, self._nearest_codes(name, values) if name in self._codes else values)
+
+    def _nearest_codes(self, name: str, values: Array) -> Array:
+        variable = self._codes[name]
+        steps = nearest_steps(values, grid_in_file_layout(variable))
+        codes = np.clip(steps, *self._trained.code_limits[variable])
+        if beyond := np.count_nonzero(codes != steps):
+            log.warning("%d values of %r lie beyond its int8 scales, and saturate", beyond, name)
+        return np.asarray(codes, INT8)
+
     def _hold_first_values(self) -> None:
         for name, values in self._trained.first_values(self.progress.seed):
-            copy_into(self.model_values[name], values)
+            self._put({name: values})
 
     def start_over(self) -> None:
         """As if it had never trained."""
@@ -152,22 +187,20 @@ class State:
         self.progress = Progress(seed, step, epoch, epoch_data=data_tag)
 
     def set_weights(self, given: Any, what: str = "weight") -> None:
-        assign(self.weights, _checked(given, self.weights, what))
+        self._put(_checked(given, self._held, what))
 
     def hold(self, model_values: Mapping[str, Array]) -> None:
         """Take values that are sure to fit."""
         with _uninterrupted():
-            assign(self.model_values, model_values)
+            self._put(model_values)
 
     def take_over(self, other: "State") -> None:
         """From a state of another layout, as far as it has the same weights and moments."""
-        pairs = [(self.weights, other.weights)]
-        pairs += [(slot, other.moments.get(name, {})) for name, slot in self.moments.items()]
-        if self.weights.keys() == other.weights.keys():
-            pairs.append((self.ranges, other.ranges))
-        for ours, theirs in pairs:
-            common = ours.keys() & theirs.keys()
-            assign(ours, {n: theirs[n] for n in common if theirs[n].shape == ours[n].shape})
+        self._put(_fitting(other.weights, self._held))
+        for name, slot in self.moments.items():
+            assign(slot, _fitting(other.moments.get(name, {}), slot))
+        if self._held.keys() == other.weights.keys():
+            assign(self.ranges, _fitting(other.ranges, self.ranges))
         self.progress = other.progress
 
     @contextlib.contextmanager
@@ -181,7 +214,7 @@ class State:
             self.progress = progress
 
     def snapshot(self, settings: Mapping[str, Any]) -> Snapshot:
-        """It holds views, and no copies."""
+        """It holds views, and copies only of codes."""
         progress, counters = self.progress, self.progress.counters
         return Snapshot(
             self.weights,
@@ -207,7 +240,7 @@ class State:
             snapshot.loss_sum,
         )
         with _uninterrupted():
-            assign(self.model_values, snapshot.model_values)
+            self._put(snapshot.model_values)
             for name, slot in self.moments.items():
                 assign(slot, snapshot.moments[name])
             self.progress = progress

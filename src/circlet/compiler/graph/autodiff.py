@@ -70,6 +70,9 @@ def _add_shares(g: Builder, node: Node, wanted: Collection[Tensor], sums: _Sums)
     dy = sums.total(node.output)
     if dy is None:
         return
+    if node.op == "dequantize" and node.operands[0] in wanted:
+        sums.add(node.operands[0], dy)  # the gradient of codes is that of their real values
+        return
     # Weights come last among the inputs. Their gradients go first, to free saved activations.
     for index, tensor in reversed(list(enumerate(node.operands))):
         share = PRIMITIVES[node.op].gradient(g, node, index, dy) if tensor in wanted else None
@@ -82,6 +85,7 @@ def _backpropagate(g: Builder, seeds: Shares, wrt: Sequence[Tensor]) -> dict[Ten
     """Only those of `wrt` that get a gradient are in the result."""
     forward = Graph((), (), tuple(g.nodes))
     wanted = {tensor for tensor in forward.downstream_of(wrt) if tensor.dtype == FLOAT32}
+    wanted.update(tensor for tensor in wrt if tensor.quantization)  # weights that train as codes
     sums = _Sums(g)
     for tensor, seed in seeds:
         sums.add(tensor, seed)

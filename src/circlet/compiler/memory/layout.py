@@ -22,6 +22,7 @@ from circlet.ir.dtypes import integer_bounds
 from circlet.kernels import KernelCall, Operand, Target, align, constants
 from circlet.ops import Builder, Context, Epilogue
 from circlet.ops.registry import Roots
+from circlet.ops.update import SCALARS
 from circlet.support.errors import UnsupportedError
 from circlet.support.limits import MAX_ELEMENTS
 
@@ -35,11 +36,11 @@ def _update_shares(state: StateLayout, units: int, threads: int) -> list[tuple[i
     Threads that share a kernel divide each weight by its rows. If they divided the flat state
     instead, every weight and gradient would travel between their caches in every step.
     """
-    weights = sorted(state.weights.tensors, key=state.offsets.__getitem__)
+    weights = sorted(state.learned, key=state.offsets.__getitem__)
     starts = [state.offsets[weight] for weight in weights]
 
     def owner(unit: int) -> int:
-        middle = min(int((unit + 0.5) * constants.CIRCLET_PIECE), state.weights.size - 1)
+        middle = min(int((unit + 0.5) * constants.CIRCLET_PIECE), state.learned_count - 1)
         index = bisect.bisect_right(starts, middle) - 1
         return (middle - starts[index]) * threads // weights[index].size
 
@@ -165,16 +166,17 @@ def _update_graph(task: Task, workers: int, alignment: int) -> _UpdateGraph:
     if count > MAX_ELEMENTS:
         raise UnsupportedError(f"{count:,} weights would train, but at most {MAX_ELEMENTS:,} can")
     gradients = Tensor("gradients", (workers, align(WORD_BYTES * count, alignment) // WORD_BYTES))
-    state = Tensor("state", (task.state_vectors, count))
-    scalars = Tensor("scalars", (2,))
+    state = Tensor("state", (task.state_vectors, task.state.words))
+    scalars = Tensor("scalars", (SCALARS,))
     g = Builder()
     g.scope = "optimizer"
-    squares = g.sum(g.emit("gather_gradients", gradients, count=task.state.weights.size), [0])
+    squares = g.sum(g.emit("gather_gradients", gradients, count=task.state.learned_count), [0])
     states = [state]
     for slot, rule in task.updates:
         # Not emitted, since the state as a whole may be larger than a kernel could index.
         inputs, result = (states[-1], gradients, scalars), Tensor(g.scope, state.shape)
-        attrs = {**rule.attrs, "start": slot.start, "count": slot.size}
+        place = min(task.state.places[tensor] for tensor in slot.tensors)
+        attrs = {**rule.attrs, "start": slot.start, "place": place, "count": slot.size}
         g.nodes.append(Node(rule.op, inputs, (result,), attrs))
         states.append(result)
     graph = g.graph([gradients, state, scalars], [squares, *states[1:]])
@@ -233,7 +235,7 @@ def lay_out(schedule: Schedule) -> Program:
     target, workers = options.target, options.batching.workers
     memory = _AddressMap(schedule.roots)
     offsets = [task.state.offsets[weight] for weight in task.state.tensors]
-    memory.pin(task.state.tensors, offsets, Address("state", 0))
+    memory.pin(task.state.places, task.state.places.values(), Address("state", 0))
     memory.addresses[controls.state] = Address("state", 0)
     ending = _Ending(task, workers, target, memory) if controls.accumulate else None
     if ending:

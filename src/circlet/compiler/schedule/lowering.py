@@ -18,7 +18,7 @@ from circlet.ir import INT32, Node, Tensor
 from circlet.kernels import Operand
 from circlet.ops import PRIMITIVES, Context
 from circlet.ops.registry import Roots, find_roots
-from circlet.ops.update import Update
+from circlet.ops.update import SCALARS, Update
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,10 @@ def _flops(ops: Sequence[Op]) -> int:
 
 def _controls(phases: Phases) -> Controls:
     task = phases.step.task
-    state = Tensor("state", (task.state_vectors, task.state.count))
+    state = Tensor("state", (task.state_vectors, task.state.words))
     fault = Tensor("fault", (), INT32)
     if task.fuses_update:
-        return Controls(state, None, fault, Tensor("scalars", (2,)))
+        return Controls(state, None, fault, Tensor("scalars", (SCALARS,)))
     accumulate = phases.accumulate if phases.step.gradients else None
     needs_fault = any(can_fault(node) for node, _ in phases.on_data)
     return Controls(state, accumulate, fault if needs_fault else None, None)
@@ -132,7 +132,7 @@ def _fused_updates(step: StepGraph, roots: Roots, controls: Controls) -> list[Op
     ops = []
     for weight, viewed in zip(task.state.tensors, step.gradients, strict=True):
         gradient, rule = roots.get(viewed, viewed), rules[weight]
-        first, record = Operand(controls.state, task.state.offsets[weight]), PRIMITIVES[rule.op]
+        first, record = Operand(controls.state, task.state.places[weight]), PRIMITIVES[rule.op]
         assert isinstance(record, Update)
         kernels = record.fused_calls(rule.op, rule.attrs, first, gradient, scalars, controls.fault)
         touched = weight.nbytes * 2 * (1 + step.task.state_vectors)

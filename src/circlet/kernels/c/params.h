@@ -190,6 +190,16 @@ typedef enum {
 typedef circlet_update_operands circlet_adam_operands, circlet_relative_adam_operands,
     circlet_sgd_operands;
 
+/* The limits are two int32: the lowest and the highest code. */
+typedef enum {
+    CIRCLET_CODES_SCALARS,
+    CIRCLET_CODES_GRADIENTS,
+    CIRCLET_CODES_WEIGHTS,
+    CIRCLET_CODES_SCALES,
+    CIRCLET_CODES_LIMITS
+} circlet_codes_operands;
+typedef circlet_codes_operands circlet_sgd_codes_operands;
+
 /* `inherited` has the first ranges after a new head, and zeros for all others. */
 typedef enum {
     CIRCLET_WIDEN_SCALARS,
@@ -502,6 +512,13 @@ typedef struct {
     float momentum, weight_decay;
 } circlet_sgd;
 
+/* One int8 tensor. Its weights take the step's noise from the word `first` on. */
+typedef struct {
+    int32_t count, first;
+    float weight_decay;
+    circlet_narrow form;
+} circlet_sgd_codes;
+
 /* Rates are 1 - beta, which float32 holds more exactly than beta. */
 typedef struct {
     int32_t count;
@@ -522,7 +539,8 @@ typedef struct {
 /* The run-time values of an update. */
 typedef struct {
     float learning_rate;
-    float step; /* counted from 1 */
+    float step;     /* counted from 1 */
+    uint32_t noise; /* the key of this step's random bits */
 } circlet_scalars;
 
 #endif

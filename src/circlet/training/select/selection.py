@@ -4,7 +4,7 @@ import difflib
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -16,9 +16,10 @@ import numpy as np
 from circlet.analysis.layers import Layer, operator_weights, version_1_layers
 from circlet.analysis.tail import Names, layers_before, without_tail
 from circlet.compiler import StateLayout
-from circlet.ir import FLOAT32, Array, Graph, Model, Quantization, Tensor
+from circlet.ir import FLOAT32, INT32, Array, Graph, Model, Quantization, Tensor, constant
 from circlet.ir.blocks import Store, block_indices
 from circlet.ir.storage import holds_reals, real_values
+from circlet.kernels import Operand
 from circlet.passes.variables import (
     Adapter,
     LowRank,
@@ -27,6 +28,7 @@ from circlet.passes.variables import (
     find_use,
     make_variable,
 )
+from circlet.quant.codes import as_codes, code_limits
 from circlet.quant.ranges import Ranges, with_quantizations
 from circlet.support.errors import SettingsError, setting
 from circlet.training.select.channels import channel_attrs
@@ -290,8 +292,26 @@ def trained_tensors(selection: Selection) -> list[Tensor]:
     return [tensor for each in parts for tensor in each]
 
 
+def _variable(
+    graph: Graph, weight: Tensor, adapter: Adapter | None, holds_codes: bool
+) -> Tensor | Adapter:
+    if isinstance(adapter, SomeChannels) and holds_codes:
+        return replace(adapter, holds_codes=True)
+    if holds_codes and weight.quantization:
+        return as_codes(make_variable(graph, weight), weight.quantization)
+    return adapter or make_variable(graph, weight)
+
+
+def _code_attrs(limits: Mapping[Tensor, tuple[int, int]]) -> dict[Tensor, dict[str, Any]]:
+    """The limits share one table, so that an export's layout does not depend on their values."""
+    table = constant(list(limits.values()), INT32, "limits of codes")
+    rows = enumerate(limits)
+    return {each: {"variable": each, "limits": Operand(table, 2 * row)} for row, each in rows}
+
+
 class Trained:
-    def __init__(self, model: Model, selection: Selection) -> None:
+    def __init__(self, model: Model, selection: Selection, coded: Collection[Tensor] = ()) -> None:
+        """The `coded` weights train as int8."""
         self._model, self._selection = model, selection
         variables: dict[Tensor, Tensor | Adapter] = {}
         self.tensors = tuple(trained_tensors(selection))
@@ -300,13 +320,18 @@ class Trained:
         )
         """Of each weight that trains only some."""
         in_state: list[Tensor] = []
+        self.code_limits: dict[Tensor, tuple[int, int]] = {}
+        """The lowest and highest code of each int8 variable."""
         for weight, adapter in selection.items():
-            variable = variables[weight] = adapter or make_variable(model.graph, weight)
+            variable = variables[weight] = _variable(model.graph, weight, adapter, weight in coded)
             in_state += variable.variables if isinstance(variable, Adapter) else (variable,)
+            if weight in coded:
+                self.code_limits[in_state[-1]] = code_limits(weight)
         self._ranges = Ranges(model.graph, selection)
         self.variables = Variables(variables, self._ranges.simulation)
         self.ranges = self._ranges.tensor
-        self.layout = StateLayout(in_state, self.ranges, self._ranges.update_attrs)
+        widening, stepping = self._ranges.update_attrs, _code_attrs(self.code_limits)
+        self.layout = StateLayout(in_state, self.ranges, widening, stepping)
 
     def channel_attrs(self, blank_size: float) -> dict[Tensor, dict[str, Any]]:
         """For each variable, what an update by channels needs to know."""

@@ -13,7 +13,7 @@ from circlet.analysis.layers import find_layers
 from circlet.compiler import Program, Task
 from circlet.compiler.memory.placement import Footprint
 from circlet.compiler.pipeline import dump
-from circlet.ir import FLOAT32, WORD_BYTES, Graph, Model
+from circlet.ir import Graph, Model
 from circlet.kernels import Target
 from circlet.runtime.engine import Planner
 from circlet.support.errors import (
@@ -136,6 +136,8 @@ class Plan:
     """Of one step."""
     repeated_flops: int
     """The part of them that computes results again, to save memory."""
+    weight_count: int
+    """How many values train."""
     layers: tuple[LayerCost, ...] = field(repr=False, compare=False)
     """Those with the most work first."""
     _footprint: Footprint = field(repr=False, compare=False)
@@ -197,8 +199,8 @@ def plan_of(planner: Planner, task: Task, others: Sequence[Task], loaded: Graph)
     if planner.target.has_fixed_arena:
         workspace_bytes = max(planner.program(each, 1).workspace_bytes for each in (task, *others))
     return Plan(
-        weight_bytes=WORD_BYTES * task.state.count,
-        optimizer_bytes=planner.state_bytes - WORD_BYTES * task.state.count,
+        weight_bytes=task.state.vector_bytes,
+        optimizer_bytes=planner.state_bytes - task.state.vector_bytes,
         gradient_bytes=live["gradients"],
         activation_bytes=workspace_bytes - live["gradients"] - live["scratch"],
         scratch_bytes=live["scratch"],
@@ -210,6 +212,7 @@ def plan_of(planner: Planner, task: Task, others: Sequence[Task], loaded: Graph)
         lanes=program.workers,
         flops=sum(layer.flops for layer in layers),
         repeated_flops=micro_batches * program.repeated_flops,
+        weight_count=task.state.count,
         layers=layers,
         _footprint=program.footprint,
         _find_smallest=functools.partial(planner.smallest_bytes, [task, *others]),
@@ -218,8 +221,7 @@ def plan_of(planner: Planner, task: Task, others: Sequence[Task], loaded: Graph)
 
 
 def planner_for(spec: StepSpec, target: Target) -> Planner:
-    values = spec.layout.count * (1 + len(spec.rule.moments))
-    state_bytes = target.control_bytes + values * FLOAT32.itemsize
+    state_bytes = target.control_bytes + spec.layout.vector_bytes * (1 + len(spec.rule.moments))
     if target.has_fixed_arena:
         state_bytes += -state_bytes % target.alignment  # the workspace follows at once
     return Planner(target, spec.settings.batch_size, state_bytes, spec.settings.memory)

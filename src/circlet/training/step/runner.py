@@ -151,7 +151,7 @@ class Runner:
         settings = self.spec.settings
         scale = loss_factor / samples if settings.reduction == "mean" else 1.0
         if settings.clip_norm:
-            executable.clip_gradients(self.spec.layout.weights.size, settings.clip_norm)
+            executable.clip_gradients(self.spec.layout.learned_count, settings.clip_norm)
         rate = settings.optimizer.lr * rate_factor
         return executable.run(arrays, samples, order, scale, rate, self.state.progress.counters)
 

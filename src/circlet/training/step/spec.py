@@ -13,6 +13,7 @@ from circlet.runtime.interface import Interface, Shapes
 from circlet.runtime.session import Predictor
 from circlet.support.errors import SettingsError, setting
 from circlet.training.optimizers import RelativeAdam
+from circlet.training.select.masters import held_as_codes, with_current_codes
 from circlet.training.select.selection import Trained, least_trainable, select
 from circlet.training.settings import AUTO, Settings
 from circlet.training.step.losses import BALANCED, LOSSES, Weighting
@@ -138,11 +139,15 @@ def _index_terms(losses: Iterable[str | None]) -> tuple[LossTerm, ...]:
 def _trained(model: Model, settings: Settings, like: StepSpec | None, is_trial: bool) -> Trained:
     trainable, outputs = settings.trainable, settings.outputs
     is_same_network = like and like.model is model and like.settings.outputs == outputs
-    if like and is_same_network and like.settings.trainable == trainable:
+    choice = (trainable, settings.masters)
+    if like and is_same_network and (like.settings.trainable, like.settings.masters) == choice:
         return like.trained
     if trainable == AUTO:
-        return Trained(model, select(model, least_trainable(model, outputs), False, outputs))
-    return Trained(model, select(model, trainable, not is_trial, outputs))
+        selection = select(model, least_trainable(model, outputs), False, outputs)
+    else:
+        selection = select(model, trainable, not is_trial, outputs)
+    coded = held_as_codes(model, selection) if settings.masters == "int8" else ()
+    return Trained(model, selection, coded)
 
 
 def _predicting(model: Model, settings: Settings, network: Interface) -> Interface:
@@ -165,6 +170,8 @@ def specify(
     It keeps what data has told `like`, and shares every part of that which is the same. A trial is
     only planned or measured, so its weights are not checked.
     """
+    if settings.masters == "int8":
+        model = with_current_codes(model)
     if like and like.settings.outputs != settings.outputs:
         like = None
     if left_out is None:

@@ -4,12 +4,13 @@
  * API(x) is NAME_x, and MODEL(X) is the constant NAME_X of its header. */
 #include <string.h>
 
+#include "../noise.h"
 #include "../rounding.h"
 #include "../step_end.h"
 #include "fence.h"
 #include "outline.h"
 
-/* The arena starts with this, then has the weights and each moment as STATE_COUNT floats. */
+/* The arena starts with this, then has the weights and each moment in STATE_WORDS words. */
 typedef struct {
     uint32_t tag, step, pending; /* samples; or where some may be ignored, the kept labels */
     float learning_rate;
@@ -71,6 +72,8 @@ static int are_finite(const float *values, size_t count) {
 OUTLINE void copy_floats(float *to, const float *from, size_t count) {
     for (size_t i = 0; i < count; i++) to[i] = from[i];
 }
+
+#include "tensors.h"
 
 /* Each of these checks an argument, and puts that many copies of it into the arena. */
 
@@ -178,6 +181,7 @@ static int run_update(void *arena, const kernel_call *calls, int32_t fault) {
     const uint32_t step = now->step + (now->step < UINT32_MAX);
     scalars->learning_rate = now->learning_rate;
     scalars->step = (float)step;
+    if (HAS_CODES) scalars->noise = noise_of_step(SEED, step);
     if (!run(arena, calls, fault)) return 0;
     now->step = step;
     return 1;
@@ -230,14 +234,14 @@ API(status) API(reset_gradients)(void *arena) {
 API(status) API(reset_optimizer)(void *arena) {
     if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
     for (ptrdiff_t moment = 1; moment <= MODEL(MOMENTS); moment++) {
-        memset((float *)at(arena, STATE) + moment * STATE_COUNT, 0, STATE_COUNT * sizeof(float));
+        memset((float *)at(arena, STATE) + moment * STATE_WORDS, 0, STATE_WORDS * sizeof(float));
     }
     return API(set_step)(arena, 0);
 }
 
 API(status) API(reset_weights)(void *arena) {
     if (!is_ready(arena)) return MODEL(BAD_ARGUMENT);
-    copy_floats((float *)at(arena, STATE), (const float *)at(arena, FIRST_WEIGHTS), STATE_COUNT);
+    for (int tensor = 0; tensor < MODEL(TENSORS); tensor++) reset_tensor(arena, tensor);
     API(reset_gradients)(arena);
     return API(reset_optimizer)(arena);
 }
@@ -276,19 +280,10 @@ static int is_inside(const void *arena, int part, int tensor, size_t first, size
            count <= size - first;
 }
 
-static float *value_at(const void *arena, int part, int tensor, size_t index) {
-    float *value = (float *)at(arena, STATE) + (size_t)part * STATE_COUNT + tensors[tensor].offset;
-    for (int axis = TENSOR_RANK - 1; axis >= 0; axis--) {
-        value += index % tensors[tensor].axes[axis].size * tensors[tensor].axes[axis].stride;
-        index /= tensors[tensor].axes[axis].size;
-    }
-    return value;
-}
-
 API(status)
 API(read)(const void *arena, int part, int tensor, size_t first, size_t count, float *values) {
     if (!values || !is_inside(arena, part, tensor, first, count)) return MODEL(BAD_ARGUMENT);
-    for (size_t i = 0; i < count; i++) values[i] = *value_at(arena, part, tensor, first + i);
+    for (size_t i = 0; i < count; i++) values[i] = get_value(arena, part, tensor, first + i);
     return MODEL(OK);
 }
 
@@ -299,6 +294,6 @@ API(write)(void *arena, int part, int tensor, size_t first, size_t count, const 
     for (size_t i = 0; part == MODEL(SECOND_MOMENT) && i < count; i++) {
         if (values[i] < 0.0f) return MODEL(BAD_INPUT);
     }
-    for (size_t i = 0; i < count; i++) *value_at(arena, part, tensor, first + i) = values[i];
+    for (size_t i = 0; i < count; i++) put_value(arena, part, tensor, first + i, values[i]);
     return MODEL(OK);
 }

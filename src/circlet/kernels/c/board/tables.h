@@ -14,9 +14,21 @@ typedef struct {
     int32_t units, scratch, operands[CIRCLET_MAX_OPERANDS];
 } kernel_call;
 
-/* A tensor's first float, its size, and the loops that walk it in the order of its file. */
+/* First values that are a file's codes. They lie from `start` on, in runs of `length` that are
+ * `stride` apart. `limits` has the lowest and highest code, or is NONE if the arena holds floats.
+ */
 typedef struct {
-    uint32_t offset, size;
+    int32_t scales, limits;
+    uint32_t start, length, stride;
+    circlet_narrow form;
+} stored_codes;
+
+/* A tensor's first word in the state, its size, its first values, and the loops that walk it in the
+ * order of its file. Unless they are `stored`, the first values are floats in the state's order. */
+typedef struct {
+    uint32_t place, size;
+    int32_t first;
+    const stored_codes *stored;
     struct {
         uint32_t size, stride;
     } axes[TENSOR_RANK];

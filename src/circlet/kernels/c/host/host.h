@@ -78,6 +78,7 @@ typedef struct {
     int64_t step;
     int64_t position; /* this and the loss count only batches that have an `order` */
     double loss_sum;
+    int64_t seed; /* of the update's noise; its low 32 bits count */
 } circlet_progress;
 
 enum { CIRCLET_OK, CIRCLET_BAD_DATA, CIRCLET_FAULT, CIRCLET_BAD_LOSS, CIRCLET_BAD_GRADIENT };

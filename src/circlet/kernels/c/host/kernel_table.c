@@ -23,6 +23,7 @@
 #include "../pool.c"
 #include "../product.c"
 #include "../reduce.c"
+#include "../sgd_codes.c"
 #include "../shortlist.c"
 #include "../simulation.c"
 #include "../softmax.c"
@@ -81,6 +82,7 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(running_sum),
     ENTRY(scatter),
     ENTRY(sgd),
+    ENTRY(sgd_codes),
     ENTRY(softmax),
     ENTRY(suppress),
     ENTRY(top_k),

@@ -5,6 +5,7 @@
 
 #define CIRCLET_NORM_IN_DOUBLE
 #include "../loop_steps.h"
+#include "../noise.h"
 #include "../rounding.h"
 #include "../step_end.h"
 #include "float_mode.h"
@@ -212,8 +213,9 @@ int32_t circlet_run(circlet_program *program, int64_t samples, const int64_t *or
     batch b = {program, samples, order, scale};
     const float_mode callers_mode = get_float_mode();
     set_float_mode(KERNEL_FLOAT_MODE);
-    const float step = progress ? (float)(progress->step + 1) : 0.0f;
-    int32_t status = run_batch(&b, (circlet_scalars){learning_rate, step});
+    const int64_t step = progress ? progress->step + 1 : 0, seed = progress ? progress->seed : 0;
+    const uint32_t noise = noise_of_step((uint32_t)seed, (uint32_t)step);
+    int32_t status = run_batch(&b, (circlet_scalars){learning_rate, (float)step, noise});
     set_float_mode(callers_mode);
     if (status == CIRCLET_OK && progress) {
         progress->step++;
