@@ -14,6 +14,7 @@ from circlet.compiler.graph.step import (
     append_backward_pass,
     arrange_loops,
     legalize,
+    run_in_bands,
     stack_micro_batch,
 )
 from circlet.compiler.memory.layout import lay_out
@@ -29,10 +30,11 @@ from circlet.ir.printer import graph_text
 from circlet.support.errors import SettingsError
 
 STAGES: Mapping[str, Callable[[Any], Any]] = {
-    "vmap": stack_micro_batch,  # StepGraph to StepGraph, as are the next four
+    "vmap": stack_micro_batch,  # StepGraph to StepGraph, as are the next five
     "loops": arrange_loops,
     "autodiff": append_backward_pass,
     "save": compact_saved_activations,
+    "bands": run_in_bands,
     "legalize": legalize,
     "split": split_phases,  # StepGraph to Phases
     "fuse": fuse,

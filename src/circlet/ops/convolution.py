@@ -15,7 +15,7 @@ from circlet.ops.product import Loops, emit_product
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Primitive, composite, primitive, require
 from circlet.ops.traits import Traits
-from circlet.ops.window import OnImages, Phase, Window
+from circlet.ops.window import EachImage, OnImages, Phase, Window
 
 
 def _in_groups(images: Array, groups: int) -> Array:
@@ -73,6 +73,7 @@ class Conv(OnImages):
     """(images, filters), with `window` and `groups`."""
 
     traits = Traits(linear="convolution")
+    pads_a_copy = True
 
     def shape(self, node: Node) -> Shape:
         x, filters = node.operands
@@ -121,7 +122,7 @@ def _margin(phases: list[Phase], size: int) -> tuple[int, int]:
 
 
 @primitive("conv_input_gradient")
-class ConvInputGradient(OnImages):
+class ConvInputGradient(EachImage):
     """(the output's gradient, filters). It is also the transposed convolution."""
 
     traits = Traits(linear="convolution")

@@ -12,6 +12,7 @@ from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.product import Loops, emit_product
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Primitive, composite, primitive, require
+from circlet.ops.rows import Rows, RowsRead
 from circlet.ops.traits import Traits
 from circlet.support.errors import UnsupportedError
 
@@ -77,6 +78,10 @@ class Matmul(Primitive):
             for x, is_varying in zip(node.operands, varies, strict=True)
             if is_varying
         )
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        shares_b = node.operands[1].rank == 2 and not node.attrs["transpose_a"]
+        return [Rows(axis), None] if shares_b and axis < -1 else None
 
     def legalize(self, g: Builder, node: Node, context: Context) -> Tensor:
         (a, b), shape = node.operands, node.output.shape

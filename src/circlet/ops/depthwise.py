@@ -14,7 +14,7 @@ from circlet.ops.narrow_depthwise import with_narrow_filter
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
 from circlet.ops.traits import Traits
-from circlet.ops.window import OnImages, Window
+from circlet.ops.window import EachImage, OnImages, Window
 
 ALL_FUSIONS: frozenset[Fusion] = frozenset({"bias", "addend", "clamp", "gate"})
 
@@ -86,7 +86,7 @@ class Depthwise(OnImages):
 
 
 @primitive("depthwise_input_gradient")
-class DepthwiseInputGradient(OnImages):
+class DepthwiseInputGradient(EachImage):
     """(the output's gradient, filters)."""
 
     def shape(self, node: Node) -> Shape:

@@ -6,7 +6,9 @@ The compiler stacks, differentiates and lowers a scan by doing so to its body.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from circlet.ir import Graph, Node, Tensor
+import numpy as np
+
+from circlet.ir import Array, Graph, Node, Shape, Tensor
 from circlet.ir.loop import Carry, Loop, Series, like, sequence_of, stack_of
 from circlet.kernels import strides_of
 from circlet.ops.builder import Builder
@@ -33,6 +35,23 @@ class Copy(Gathering):
 
     def view(self, node: Node) -> tuple[int, list[int]]:
         return 0, strides_of(node.output.shape)
+
+
+@primitive("strided")
+class Strided(Gathering):
+    """The values at `offset` and `strides`, which may overlap. A loop's body reads those of its
+    sequences where they lie, if it can."""
+
+    def shape(self, node: Node) -> Shape:
+        return tuple(node.attrs["shape"])
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        offset, strides = self.view(node)
+        positions = offset + np.tensordot(strides, np.indices(node.output.shape), 1)
+        return np.asarray(arrays[0].ravel()[positions])
+
+    def view(self, node: Node) -> tuple[int, list[int]]:
+        return node.attrs["offset"], list(node.attrs["strides"])
 
 
 def traced_loop(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from circlet.kernels import Axis, KernelCall, Operand, coalesce, constants, stri
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
+from circlet.ops.rows import Band, Rows, RowsRead, same_rows
 from circlet.ops.traits import Traits
 from circlet.support import limits
 from circlet.support.errors import UnsupportedError
@@ -51,6 +52,16 @@ class Reshape(Primitive):
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return True
 
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        old, new = node.operands[0].shape, node.output.shape
+        for source in range(-len(old), 0):
+            if old[source] == new[axis] and math.prod(old[:source]) == math.prod(new[:axis]):
+                return [Rows(source)]
+        return None
+
+    def band_attrs(self, node: Node, band: Band) -> Mapping[str, Any]:
+        return {"shape": band.shape}
+
 
 @primitive("stop_gradient")
 class StopGradient(Primitive):
@@ -64,6 +75,9 @@ class StopGradient(Primitive):
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return True
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return same_rows(node, axis)
 
 
 @composite("RESHAPE", movement="reshape", keeps_nonnegative=True)
@@ -227,6 +241,9 @@ class Transpose(Gathering):
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return node.attrs["permutation"][0] == 0 and node.output.shape[0] % samples == 0
 
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return [Rows(node.attrs["permutation"][axis] - node.output.rank)]
+
     def view(self, node: Node) -> tuple[int, list[int]]:
         strides = strides_of(node.operands[0].shape)
         return 0, [strides[axis] for axis in node.attrs["permutation"]]
@@ -254,6 +271,12 @@ class Broadcast(Gathering):
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         x = node.operands[0]
         return x.rank == node.output.rank and x.shape[0] % samples == 0
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return same_rows(node, axis)
+
+    def band_attrs(self, node: Node, band: Band) -> Mapping[str, Any]:
+        return {"shape": band.shape}
 
     def view(self, node: Node) -> tuple[int, list[int]]:
         return 0, strides_of(node.operands[0].shape, node.output.shape)
@@ -296,6 +319,15 @@ class Slice(Gathering):
         whole = node.operands[0].shape
         return _ranges(node, whole)[0] == range(whole[0]) and whole[0] % samples == 0
 
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        taken = _ranges(node, node.operands[0].shape)[axis]
+        return [Rows(axis, taken.step, before=-taken.start)] if taken.step > 0 else None
+
+    def band_attrs(self, node: Node, band: Band) -> Mapping[str, Any]:
+        ranges = _ranges(node, node.operands[0].shape)
+        ranges[band.axis] = range(0, band.input_shape[band.axis], ranges[band.axis].step)
+        return {"ranges": tuple(ranges[1:])}
+
     def view(self, node: Node) -> tuple[int, list[int]]:
         whole = node.operands[0].shape
         return _sliced_view(_ranges(node, whole), whole)
@@ -336,6 +368,14 @@ class Pad(Movement):
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return _margins(node)[0] == (0, 0) and node.output.shape[0] % samples == 0
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return [Rows(axis, before=_margins(node)[axis][0])]
+
+    def band_attrs(self, node: Node, band: Band) -> Mapping[str, Any]:
+        margins = _margins(node)
+        margins[band.axis] = band.before, band.after
+        return {**node.attrs, "amounts": tuple(margins)}
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x, shape, margins = node.operands[0], node.output.shape, _margins(node)
@@ -380,6 +420,9 @@ class Concatenate(Movement):
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return math.prod(node.output.shape[: node.attrs["axis"]]) % samples == 0
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return None if axis == node.attrs["axis"] else same_rows(node, axis)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         corner = [0] * node.output.rank

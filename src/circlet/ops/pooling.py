@@ -12,7 +12,7 @@ from circlet.kernels import KernelCall, Operands
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, composite, primitive
-from circlet.ops.window import OnImages, Window
+from circlet.ops.window import EachImage, OnImages, Window
 from circlet.support import limits
 
 MAX_CHOICES = 128
@@ -53,7 +53,7 @@ class MaxPool(OnImages):
 
 
 @primitive("max_pool_gradient")
-class MaxPoolGradient(OnImages):
+class MaxPoolGradient(EachImage):
     """(images, the output's gradient). Of equal maxima, the first takes it all."""
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:

@@ -11,6 +11,7 @@ from circlet.ir.tensor import is_packed_weight
 from circlet.kernels import KernelCall, pieces
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
+from circlet.ops.rows import RowsRead, same_rows
 from circlet.ops.stored import form_of, scales_of, type_code, widened
 from circlet.support.errors import UnsupportedError
 
@@ -27,6 +28,9 @@ class Dequantize(Primitive):
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return True
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return same_rows(node, axis)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         (x, *trained), grid = node.operands, node.operands[0].quantization

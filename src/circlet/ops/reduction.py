@@ -13,6 +13,7 @@ from circlet.kernels import KernelCall, constants
 from circlet.ops.builder import Builder, axis_from_end
 from circlet.ops.logic import truth
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
+from circlet.ops.rows import RowsRead, same_rows
 from circlet.support import limits
 
 
@@ -40,6 +41,9 @@ class AlongAxes(Primitive):
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return _extents(node)[0] % samples == 0
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return same_rows(node, axis) if axis < node.attrs["first"] else None
 
     def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
         """Integers go through the float kernels, within the range where those are exact."""

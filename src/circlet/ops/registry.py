@@ -10,6 +10,7 @@ import numpy as np
 
 from circlet.ir import FLOAT32, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, Operands, Target
+from circlet.ops.rows import Band, RowsRead, same_rows
 from circlet.ops.traits import Traits
 from circlet.support.errors import ModelError, UnsupportedError
 
@@ -35,6 +36,8 @@ class MemoryPolicy:
     """A loop's matrices are packed once before it, and not in each step."""
     cuts_loops: bool = False
     """Into segments, of which the backward pass computes one at a time again."""
+    band_limit: int | None = None
+    """The bytes that layers without a gradient should keep to, by running in bands of rows."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,17 @@ class Primitive:
         """Whether block i of the output depends on block i alone of each input that `varies`,
         when their elements are cut into `samples` equal blocks."""
         return False
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        """What a band of the output's rows needs, if they run along that axis from the end.
+
+        None means that it cannot be computed in such bands.
+        """
+        return same_rows(node, axis) if self.traits.is_elementwise else None
+
+    def band_attrs(self, node: Node, band: Band) -> Mapping[str, Any]:
+        """The attributes of the node that computes one band."""
+        return node.attrs
 
     def only_rounds(self, node: Node) -> bool:
         """Whether the output is the first input, on a grid or taken from one."""

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Primitive, require
+from circlet.ops.rows import Band, Rows, RowsRead, rows_of_first
 
 MAX_OVERHANG = 4096
 """By how much a window may exceed its input."""
@@ -183,8 +184,29 @@ class Window(NamedTuple):
         }
 
 
-class OnImages(Primitive):
+class EachImage(Primitive):
     """A primitive that treats each image of its first input alone."""
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return not any(varies[1:]) and math.prod(node.output.shape[:-3]) % samples == 0
+
+
+class OnImages(EachImage):
+    """Each pixel of its output comes from those of the first input under its `window`."""
+
+    pads_a_copy: ClassVar[bool] = False
+    """Its kernel knows no edges, so it reads a padded copy of the images."""
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        if axis not in (-3, -2):
+            return None
+        slide: Slide = node.attrs["window"][axis + 3]
+        if max(slide.before, slide.after) >= slide.reach:
+            return None  # a band might read nothing but padding
+        return rows_of_first(node, Rows(axis, slide.stride, slide.reach, slide.before))
+
+    def band_attrs(self, node: Node, band: Band) -> Mapping[str, Any]:
+        slides, size = list(node.attrs["window"]), band.input_shape[band.axis]
+        whole = slides[band.axis + 3]
+        slides[band.axis + 3] = whole._replace(size=size, before=band.before, after=band.after)
+        return {**node.attrs, "window": Window(*slides)}

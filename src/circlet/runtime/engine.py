@@ -100,8 +100,11 @@ class Planner:
         return error
 
     def smallest_bytes(self, tasks: Sequence[Task]) -> int:
-        programs = (self._smallest(task, self._file_batches(task), self.target) for task in tasks)
-        return self.state_bytes + max(program.ram_bytes for program in programs)
+        needed = 0
+        for task in tasks:
+            program = self._smallest(task, self._file_batches(task), self.target, needed)
+            needed = max(needed, program.ram_bytes)
+        return self.state_bytes + needed
 
     def fits_readily(self, task: Task) -> bool:
         """A quick test, which may turn down a task that only just fits."""

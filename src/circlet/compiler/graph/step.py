@@ -1,8 +1,10 @@
 """The graph of one step, and the stages that build it from a task's forward pass."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
+from circlet.compiler.bands.choice import BandChoice
+from circlet.compiler.bands.rewrite import banded
 from circlet.compiler.graph.autodiff import differentiate
 from circlet.compiler.graph.stand_ins import delayed, without_stand_ins
 from circlet.compiler.graph.vmap import vmap
@@ -104,6 +106,21 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
     )
 
 
+def band_choice(step: StepGraph) -> BandChoice:
+    task, graph = step.task, step.graph
+    if not task.differentiates:
+        return BandChoice(graph, ())
+    learning = [*task.state.tensors, *(graph.inputs[index] for index in task.input_gradients)]
+    return BandChoice(graph, [*learning, *filter(None, [step.sample_weights])])
+
+
+def run_in_bands(step: StepGraph) -> StepGraph:
+    limit = step.options.policy.band_limit
+    if limit is None:
+        return step
+    return replace(step, graph=banded(step.graph, band_choice(step).within(limit)))
+
+
 def legalize(step: StepGraph) -> StepGraph:
     """Tensors keep their identity. Nodes on constants stay as they are, for the folder."""
     graph, rounds = step.graph, step.options.batching.rounds
@@ -144,4 +161,20 @@ def _legalize_loop(g: Builder, loop: Loop, context: Context) -> None:
     reused = frozenset(loop.captured if context.policy.packs_for_loops else ())
     start, inside = len(g.nodes), replace(context, reused=reused, rounds=loop.steps)
     _legalize_nodes(g, loop.nodes, (), inside)
-    g.nodes += replace(loop, nodes=g.take_back(start)).closed("scan")
+    g.nodes += _without_repeats(replace(loop, nodes=g.take_back(start))).closed("scan")
+
+
+def _without_repeats(loop: Loop) -> Loop:
+    """A body may run a layer several times, as bands do. One copy of its weights serves them."""
+    body = loop.body
+    own = body.downstream_of(body.inputs).union(body.outputs)
+    firsts: dict[Hashable, Tensor] = {}
+    repeats: dict[Tensor, Tensor] = {}
+    for node in (node for node in body.nodes if own.isdisjoint(node.outputs)):
+        key = node.op, repr(node.attrs), *(repeats.get(x, x) for x in node.operands)
+        if not is_loop(node) and firsts.setdefault(key, node.output) is not node.output:
+            repeats[node.output] = firsts[key]
+    if not repeats:
+        return loop
+    kept = replace(body, nodes=tuple(node for node in body.nodes if node.output not in repeats))
+    return replace(loop, nodes=kept.with_tensors(repeats).nodes)

@@ -1,16 +1,18 @@
 """Finding the fastest Program that fits in some memory, and the smallest there is.
 
 Every candidate comes from a fixed set that does not depend on the budget: a memory policy, a
-batching, and one of a series of limits for recomputation. So every budget from the smallest up
-works.
+batching, and one each of a series of limits for bands and for recomputation. So every budget from
+the smallest up works.
 """
 
 import bisect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
+from circlet.compiler.bands.choice import BandChoice, has_frozen_windows
+from circlet.compiler.graph.step import band_choice
 from circlet.compiler.loops.arrangement import has_long_loops
 from circlet.compiler.memory.layout import lay_out
 from circlet.compiler.options import Batching, CompileOptions
@@ -34,6 +36,11 @@ POLICIES = (
         packs_for_loops=False,
     ),
 )
+LEAN_POLICIES = POLICIES[-2:]
+"""Only these are tried with bands, and with one file batch at a time."""
+BAND_TRIES = 4
+BAND_DOUBT = 1.6
+"""How many times what their sizes suggest layers may take, with scratch and padded copies."""
 LIMIT_RATIO = 0.96
 LIMITS = 128
 NEARBY_LIMITS = 3
@@ -100,13 +107,37 @@ def _schedule(
     return schedule
 
 
-def smallest_program(task: Task, file_batches: int, target: Target) -> Program:
-    programs: list[Program] = []
-    for policy in _policies(task):
+@lru_cache(4)
+def _band_choice(task: Task, cuts_loops: bool, target: Target) -> BandChoice:
+    options = CompileOptions(target, Batching(1, 1, 1), MemoryPolicy(cuts_loops=cuts_loops))
+    return band_choice(run_stages(task, options, until="save"))
+
+
+def _band_limits(task: Task, policy: MemoryPolicy, target: Target, room: int) -> list[int]:
+    """From the highest down. There are none if the layers that could be banded have `room`."""
+    if not has_frozen_windows(task):
+        return []
+    choice = _band_choice(task, policy.cuts_loops, target)
+    return choice.limits if BAND_DOUBT * choice.plain_peak > room else []
+
+
+def smallest_program(task: Task, file_batches: int, target: Target, enough: int = 0) -> Program:
+    """Bands are not tried if it takes only `enough` bytes without them."""
+
+    def smallest_with(policy: MemoryPolicy) -> list[Program]:
         lowest = _Limits(_schedule(task, file_batches, 1, 1, policy, target)).lowest()
         lowest.sort(key=lambda schedule: (schedule.peak_bytes, len(schedule.body)))
-        programs += map(lay_out, lowest[:2])
-    return min(programs, key=lambda program: (program.ram_bytes, program.cycles))
+        return list(map(lay_out, lowest[:2]))
+
+    def size(program: Program) -> tuple[int, float]:
+        return program.ram_bytes, program.cycles
+
+    best = min((each for policy in _policies(task) for each in smallest_with(policy)), key=size)
+    room = best.footprint.worker_stride
+    for policy in _policies(task, LEAN_POLICIES) if best.ram_bytes > enough else ():
+        for limit in _band_limits(task, policy, target, room)[-1:]:
+            best = min(best, *smallest_with(replace(policy, band_limit=limit)), key=size)
+    return best
 
 
 class _BudgetSearch:
@@ -118,6 +149,8 @@ class _BudgetSearch:
             budget,
         )
         self.best: Program | None = None
+        self._rooms: dict[MemoryPolicy, int] = {}
+        """What one worker may hold, under each policy with which it holds more."""
 
     def _offer(self, program: Program) -> bool:
         fits = self._budget.spare(program) >= 0
@@ -139,6 +172,8 @@ class _BudgetSearch:
         if not self._offer(single):
             if limit > 0:
                 self._recompute(schedule, limit)
+            if limit > 0 and workers == 1:
+                self._rooms[policy] = limit
             return False
 
         def is_too_wide(file_batches: int) -> bool:
@@ -149,6 +184,25 @@ class _BudgetSearch:
         sure = min(limit // worker_bytes, widest)
         sizes = range(max(sure, 2), widest + 1)
         return bisect.bisect_left(sizes, True, key=is_too_wide) == len(sizes)
+
+    def explore_bands(self) -> None:
+        """After `explore`, unless that found a Program which computes nothing twice."""
+        for policy in _policies(self._task, LEAN_POLICIES):
+            if policy in self._rooms and (self.best is None or self.best.options.limit):
+                self._band(policy, self._rooms[policy])
+
+    def _band(self, policy: MemoryPolicy, room: int) -> None:
+        limits = _band_limits(self._task, policy, self._target, room)
+        if not limits or limits[-1] > BAND_DOUBT * room:
+            return
+        tried: list[Schedule] = []
+        for limit in ([each for each in limits if each <= room] or limits[-1:])[:BAND_TRIES]:
+            tried.append(schedule := self._schedule(1, 1, replace(policy, band_limit=limit)))
+            if schedule.peak_bytes <= room and self._offer(lay_out(schedule)):
+                return
+            if len(tried) > 1 and schedule.peak_bytes == tried[-2].peak_bytes:
+                break  # the peak is elsewhere
+        self._recompute(tried[-1], room)
 
     def _recompute(self, plain: Schedule, limit: int) -> None:
         for schedule in _Limits(plain).down_from(limit):
@@ -162,9 +216,11 @@ def fits_readily(task: Task, file_batches: int, target: Target, budget: Budget) 
     """If so, `fastest_program` finds one. It tries only the two leanest policies."""
     search = _BudgetSearch(task, file_batches, target, budget)
     if budget.ram_bytes > task.gradient_bytes:
-        for policy in _policies(task, POLICIES[-2:]):
+        for policy in _policies(task, LEAN_POLICIES):
             if search.best is None:
                 search.explore(1, policy, widest=1)
+        if search.best is None:
+            search.explore_bands()
     return search.best is not None
 
 
@@ -184,6 +240,7 @@ def fastest_program(
         for policy in _policies(task):
             if search.explore(workers, policy, widest=max(at_once // workers, 1)):
                 break
+    search.explore_bands()
     if (
         search.best is None
         and budget.spare(smallest := smallest_program(task, file_batches, target)) >= 0

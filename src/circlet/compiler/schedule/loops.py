@@ -1,9 +1,11 @@
 """Lowering nodes of which some are loops. A loop is one op, whose body works in its scratch.
 
 The body reads and writes its parts of sequences and stacks where they lie. A carry lies where its
-last value will, and a step's result takes its place as soon as nothing else reads it.
+last value will, and a step's result takes its place as soon as nothing else reads it. So do the
+runs of values that a body takes from a sequence's part, and those that it joins into a stack's.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,9 +13,12 @@ from circlet.compiler.graph.fusion import fuse_nodes
 from circlet.compiler.graph.phases import FusedNode
 from circlet.compiler.memory.placement import Lifetimes, place
 from circlet.compiler.schedule.ops import Op, lower_node
-from circlet.ir import Node, Tensor, run_time_bytes
+from circlet.ir import Graph, Node, Shape, Tensor, run_time_bytes
 from circlet.ir.loop import Loop, is_loop, like
+from circlet.kernels import strides_of
 from circlet.ops import PRIMITIVES, Context, Epilogue
+from circlet.ops.loops import Strided
+from circlet.ops.movement import Concatenate
 from circlet.ops.registry import Roots, find_roots
 from circlet.support.errors import UnsupportedError
 
@@ -28,6 +33,13 @@ class Placement:
     start: int = 0
     stride: int = 0
     """In bytes, as is the start."""
+
+    def moved(self, distance: int) -> "Placement":
+        return replace(self, start=self.start + distance)
+
+
+Pitches = Mapping[Tensor, int]
+"""For sequences whose parts overlap or have gaps, the bytes from each to the next."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,9 +56,13 @@ class LoopOp(Op):
         return self.steps * sum(op.flops for op in self.body.ops)
 
 
-def lower_nodes(nodes: Iterable[FusedNode], roots: Roots, context: Context) -> list[Op]:
+def lower_nodes(
+    nodes: Iterable[FusedNode], roots: Roots, context: Context, pitches: Pitches | None = None
+) -> list[Op]:
     return [
-        (_lower_loop if is_loop(fused.node) else lower_node)(fused, roots, context)
+        _lower_loop(fused, roots, context, pitches or {})
+        if is_loop(fused.node)
+        else lower_node(fused, roots, context)
         for fused in nodes
         if not PRIMITIVES[fused.node.op].is_view
     ]
@@ -89,11 +105,11 @@ def _can_replace(before: Tensor, after: Tensor, ops: Sequence[Op]) -> bool:
     return not any(before in op.reads for op in ops[written + 1 :])
 
 
-def _placements(loop: Loop) -> dict[Tensor, Placement]:
+def _placements(loop: Loop, pitches: Pitches) -> dict[Tensor, Placement]:
     found = {carry.before: Placement(carry.last) for carry in loop.carries}
     for whole, part, axis in (*loop.sequences, *loop.stacks):
         assert axis == 0, "the steps have been moved to the front"
-        size = part.storage.run_time_bytes(part.size)
+        size = pitches.get(whole, part.storage.run_time_bytes(part.size))
         if size > MAX_STRIDE:
             raise UnsupportedError(f"one step of {whole.name!r} is larger than 2 GiB")
         start, stride = ((loop.steps - 1) * size, -size) if loop.backward else (0, size)
@@ -101,10 +117,70 @@ def _placements(loop: Loop) -> dict[Tensor, Placement]:
     return found
 
 
-def _lower_loop(fused: FusedNode, roots: Roots, context: Context) -> LoopOp:
+def _is_dense(shape: Shape, strides: Sequence[int]) -> bool:
+    steps = zip(shape, strides, strides_of(shape), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in steps)
+
+
+def _is_only_a_sequence(body: Graph, tensor: Tensor) -> bool:
+    def takes_parts(node: Node) -> bool:
+        if not is_loop(node):
+            return False
+        first, count = node.attrs["carries"], node.attrs["sequences"]
+        return tensor not in (*node.operands[:first], *node.operands[first + count :])
+
+    return tensor not in body.outputs and all(map(takes_parts, body.consumers[tensor]))
+
+
+class _InPlace:
+    """Gives places in the outer tensors to what a body would only copy from them, or to them."""
+
+    def __init__(self, loop: Loop, roots: Roots, placements: dict[Tensor, Placement]) -> None:
+        self._body, self._roots, self._placements = loop.body, roots, placements
+        self._read = {series.part for series in loop.sequences}
+        self._written = {series.part for series in loop.stacks}
+        self.pitches: dict[Tensor, int] = {}
+
+    def remaining(self, fused: FusedNode) -> list[FusedNode]:
+        """What is left to do of a node."""
+        node, record = fused.node, PRIMITIVES[fused.node.op]
+        if isinstance(record, Strided) and self._reads(node, *record.view(node)):
+            return []
+        joins_stack = isinstance(record, Concatenate) and node.output in self._written
+        if joins_stack and math.prod(node.output.shape[: node.attrs["axis"]]) == 1:
+            return self._joins(node)
+        return [fused]
+
+    def _reads(self, node: Node, offset: int, strides: Sequence[int]) -> bool:
+        source, view = self._roots.get(node.operands[0], node.operands[0]), node.output
+        if source not in self._read or view in self._placements:
+            return False
+        if not _is_dense(view.shape, strides):
+            has_dense_parts = _is_dense(view.shape[1:], strides[1:])
+            if not (has_dense_parts and _is_only_a_sequence(self._body, view)):
+                return False
+            self.pitches[view] = view.storage.run_time_bytes(strides[0])
+        self._placements[view] = self._placements[source].moved(view.storage.run_time_bytes(offset))
+        return True
+
+    def _joins(self, node: Node) -> list[FusedNode]:
+        at, copies = self._placements[node.output], []
+        for operand in node.operands:
+            piece = self._roots.get(operand, operand)
+            if piece in self._placements or piece not in self._body.producers:
+                copy = Node("copy", (operand,), (piece := like(operand),))
+                copies.append(FusedNode(copy, Epilogue(piece)))
+            self._placements[piece] = at
+            at = at.moved(piece.storage.run_time_bytes(piece.size))
+        return copies
+
+
+def _lower_loop(fused: FusedNode, roots: Roots, context: Context, pitches: Pitches) -> LoopOp:
     node, loop = fused.node, _with_own_results(Loop.of(fused.node))
-    inner_roots, placements = find_roots(loop.nodes), _placements(loop)
-    ops = lower_nodes(fuse_nodes(loop.body), inner_roots, context)
+    inner_roots, placements = find_roots(loop.nodes), _placements(loop, pitches)
+    in_place = _InPlace(loop, inner_roots, placements)
+    nodes = [left for each in fuse_nodes(loop.body) for left in in_place.remaining(each)]
+    ops = lower_nodes(nodes, inner_roots, context, in_place.pitches)
     handing_on = []
     for _, before, after, last in loop.carries:
         if after not in placements and _can_replace(before, after, ops):

@@ -11,6 +11,7 @@ from circlet.ir import FLOAT32, INT8, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import Axis, KernelCall, coalesce, constants, pieces, strides_of
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
+from circlet.ops.rows import Rows, RowsRead, rows_of_first, same_rows
 from circlet.quant.fixed_point import (
     UNSIGNED_OFFSET,
     Grid,
@@ -32,6 +33,9 @@ class Flat(Primitive):
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return not any(varies[1:])
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return rows_of_first(node, Rows(axis))
 
 
 @primitive("quantize")
@@ -181,6 +185,9 @@ class Arithmetic(Int8Primitive):
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return PRIMITIVES["add"].keeps_samples_apart(node, samples, varies)
+
+    def rows_read(self, node: Node, axis: int) -> RowsRead | None:
+        return same_rows(node, axis)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         out, operands = node.output, epilogue.plain_operands(node, "a", "b")
