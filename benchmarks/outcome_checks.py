@@ -77,17 +77,23 @@ def voice_autoencoder(folder: Path) -> Scenario:
     return Scenario(model, spectra("train"), spectra("test"))
 
 
-def mnist_cnn_clothes(folder: Path) -> Scenario:
+def clothes_pictures(part: str) -> tuple[Array, Array]:
+    """Fashion-MNIST's "train" or "t10k", as bytes, with the labels."""
+
     def read(name: str, header_size: int) -> Array:
         if not (FASHION / name).exists():
             raise Missing("it needs Debian's package dataset-fashion-mnist")
         content = gzip.decompress((FASHION / name).read_bytes())
         return np.frombuffer(content, np.uint8, offset=header_size)
 
+    pictures = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+    return pictures, read(f"{part}-labels-idx1-ubyte.gz", 8)
+
+
+def mnist_cnn_clothes(folder: Path) -> Scenario:
     def clothes(part: str, count: int) -> Part:
-        x = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)
-        y = read(f"{part}-labels-idx1-ubyte.gz", 8)
-        return as_part(x[:count] / 255, y[:count])
+        x, y = clothes_pictures(part)
+        return as_part(x[:count, None] / 255, y[:count])
 
     model = corpus_file("models/mnist_cnn.onnx")
     return Scenario(model, clothes("train", 2000), clothes("t10k", 2000), "--classes")
