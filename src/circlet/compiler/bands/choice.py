@@ -110,7 +110,7 @@ class BandChoice:
         roots, ends = find_roots(self._nodes), dict[Tensor, int]()
         for tensor, time in self._last_read.items():
             root = roots.get(tensor, tensor)
-            if root in self._data:
+            if root in self._data and root not in self._learning:
                 ends[root] = max(ends.get(root, time), time)
         alive = sum(run_time_bytes(x) for x in self._graph.inputs if x in ends)
         before, during = [], []
