@@ -29,7 +29,7 @@ from circlet.quant.codes import as_codes, grid_of_part
 from circlet.quant.lowering import Simulation, rewritten_with_ranges
 from circlet.quant.masters import as_if_stored, takes_codes, through_codes
 from circlet.quant.ranges import before_layers
-from circlet.quant.rounding import WeightGrid, pinned_weights, rounded_graph
+from circlet.quant.rounding import WeightGrid, pinned_weights, rounded, rounded_graph
 from circlet.support.errors import UnsupportedError
 
 Axes = tuple[int | None, ...]
@@ -372,7 +372,7 @@ def _from_codes(g: Builder, weight: Tensor, variable: Tensor | Adapter) -> Tenso
     if isinstance(variable, Tensor):
         order = variable.axis_order or range(weight.rank)
         return through_codes(g, variable, weight, grid.transposed(order))
-    frozen = dequantize(g, stand_in(weight))
+    frozen = dequantize(g, rounded(weight))
     if isinstance(variable, SomeChannels):
         own = through_codes(g, variable.variables[0], weight, variable.own_grid())
         return variable.joined(g, frozen, own)
@@ -385,15 +385,15 @@ def with_rounded_variables(
     """For a float graph: `with_variables`, and the function that expands it or a rewrite of it.
 
     Weights that the file stores in a narrower type are rounded on their way into the graph."""
-    g, weights, rounded = Builder(), dict(variables.weights), {}
+    g, weights, as_saved = Builder(), dict(variables.weights), {}
     pinned = pinned_weights(graph)
     for weight, variable in variables.weights.items():
         if weight.storage.is_narrow:
             values = _as_saved(g, weight, variable, weight in pinned)
             order = variable.axis_order if isinstance(variable, Tensor) else None
             weights[weight] = holder = Tensor(weight.name, values.shape, axis_order=order)
-            rounded[holder] = values
-    expanding = partial(expand, replacements=rounded, start=tuple(g.nodes))
+            as_saved[holder] = values
+    expanding = partial(expand, replacements=as_saved, start=tuple(g.nodes))
     graph = rounded_graph(graph, except_for=weights)
     return with_variables(graph, replace(variables, weights=weights)), expanding
 
