@@ -162,3 +162,29 @@ def test_a_new_class_costs_only_its_row(form):
     model = quantize(net.model(net.dense(net.input(1, 500), 39)), *form)
     plan = plan_for(circlet.replace_head(model, 40, keep=True), "last:1@0.975-1")
     assert plan.smallest_bytes < 4 * 4 * 500 + 1024  # the row, its gradient, and the input
+
+
+@pytest.mark.parametrize("way", ["state", "checkpoint", "run"])
+def test_inner_ranges_from_outside_are_followed(way, tmp_path):
+    """Checkpoints of version 1 hold such ranges."""
+    model = quantize(blocks())
+    x, y = labelled(model, 32)
+    trainer = trainer_for(model, "all", optimizer=circlet.SGD(0))
+    plain = trainer.evaluate(x, y)["loss"]
+    narrower = {"ranges": trainer.get_optimizer_state()["ranges"] / 4}
+
+    class Narrowing(circlet.Callback):
+        def on_step(self, *_):
+            trainer.set_optimizer_state(narrower)
+
+    trainer.fit(x, y, 1, checkpoint=tmp_path / "run", callbacks=[Narrowing()])
+    if way != "state":
+        trainer = trainer_for(model, "all", optimizer=circlet.SGD(0))
+    if way == "checkpoint":
+        trainer.load_checkpoint(tmp_path / "run")
+    if way == "run":
+        trainer.fit(x, y, 2, checkpoint=tmp_path / "run")
+    circlet.save(trainer.model, tmp_path / "a.tflite")
+    expected = run_litert(tmp_path / "a.tflite", [steps_of(x, model.inputs[0])])[1]
+    assert np.abs(trainer.predict(x)[1].astype(int) - expected).mean() < 1
+    assert abs(trainer.evaluate(x, y)["loss"] - plain) > 0.05

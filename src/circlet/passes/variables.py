@@ -430,7 +430,7 @@ def expand_quantized(graph: Graph, variables: Variables, rewrite: Rewrite) -> Gr
         carried = [tensor for tensor in graph.inputs if tensor.name in simulation.changing]
         changing = frozenset(t.name for t in reached_with_bodies(graph, [*replacements, *carried]))
         simulation = replace(simulation, changing=changing)
-        if not carried:  # or the graph will become a loop's body
+        if not (carried or simulation.reads_all_rows):  # what is carried, a loop will learn
             varying = (t.name for t in graph.downstream_of(graph.inputs))
             in_integers = changing.intersection(varying)
             inner = in_integers.intersection(t.name for t in before_layers(graph))

@@ -56,6 +56,8 @@ class Simulation:
     """The tensors with rows of their own. The others share the scale of one of these."""
     widening: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     """For each row that training may widen, all the rows that must widen with it."""
+    reads_all_rows: bool = False
+    """Integer kernels have the file's ranges built in, so with others everything is simulated."""
     changing: frozenset[str] = frozenset()
     """All that depend on a weight in training, so that gradients must pass through them."""
     in_integers: frozenset[str] = frozenset()
@@ -94,7 +96,9 @@ class Translator:
         if x.quantization is None or x in self._learning:
             return self.with_gradient(x)
         if x not in self._real:
-            self._real[x] = dequantize(self._g, x if x.is_constant else self.signed(x))
+            # A uint8 weight that an integer kernel reads is kept only in its signed form.
+            as_stored = x.is_constant and (x not in self._signed or x.quantization.scale.size > 1)
+            self._real[x] = dequantize(self._g, x if as_stored else self.signed(x))
         return self._real[x]
 
     def _is_frozen(self, x: Tensor | None) -> bool:
@@ -169,11 +173,11 @@ class Translator:
 
     def _in_bytes(self, node: Node, inputs: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         g, inputs = self._g, list(map(self._as_bytes, inputs, node.inputs))
-        reals, attrs = self._reals(node, inputs), _float_attrs(node)
-        stand_ins = self.in_float(node, reals, without_clamp(attrs))
         pairs = zip(inputs, node.inputs, strict=True)
         trains = any(x and own and own.quantization and x.dtype == FLOAT32 for x, own in pairs)
         exact = () if trains else self._in_integers(node, inputs)
+        reals, attrs = self._reals(node, inputs), _float_attrs(node)
+        stand_ins = self.in_float(node, reals, without_clamp(attrs))
         if not exact and (layer := self._learning_layer(node, inputs, reals)):
             exact, stand_ins = (layer.in_bytes(),), (layer.stand_in(),)
         if not exact:

@@ -171,6 +171,11 @@ class Ranges:
     def first_values(self) -> Array:
         return np.array([range_of(tensor) for tensor in self._owners], FLOAT32)
 
+    def has_moved_fixed_rows(self, values: Array) -> bool:
+        """As in checkpoints of version 1, when training moved every range."""
+        fixed = [row for row in self._rows.values() if row not in self.simulation.widening]
+        return not np.array_equal(values[fixed], self.first_values()[fixed])
+
     def quantizations(self, values: Array) -> dict[str, Quantization]:
         """By name, for the tensors whose range has moved."""
         first = self.first_values()

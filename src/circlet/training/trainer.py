@@ -34,6 +34,7 @@ from circlet.training.fit.resumption import (
     read_fitting,
     read_into_trainer,
     run_settings,
+    with_run_ranges,
     with_run_settings,
     with_saved_outputs,
 )
@@ -262,6 +263,7 @@ class Trainer:
         with self._lock, self._keeping_spec_on_failure():
             if folder:
                 self._held = with_run_settings(self._runner, folder)
+                self._held = with_run_ranges(self._runner, folder)
             samples = self._samples(x, y)
             interface, seed = self._runner.spec.interface, self.settings.seed
             samples, validation = with_validation(interface, samples, validation, seed)
@@ -327,7 +329,9 @@ class Trainer:
     def set_optimizer_state(self, state: Mapping[str, Any]) -> None:
         """Replace what `state` holds, in the form that `get_optimizer_state` gives."""
         with self._lock:
-            self._chosen.state.set_optimizer_state(state)
+            runner = self._chosen
+            runner.state.set_optimizer_state(state)
+            self._go_on_with(runner.spec.for_ranges(runner.state.ranges))
 
     def reset_optimizer(self) -> None:
         """Zero the moments and the step count."""
@@ -356,6 +360,7 @@ class Trainer:
                 spec = spec.with_settings(replace(spec.settings, trainable=trainable))
                 spec.require("trainable")
             spec, snapshot = read_fitting(spec, partial(read_into_trainer, path))
+            spec = spec.for_ranges(snapshot.ranges)
             self._go_on_with(spec).state.restore(snapshot, spec.settings.seed)
 
 

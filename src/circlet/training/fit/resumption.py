@@ -158,6 +158,15 @@ def with_run_settings(runner: Runner, folder: Path) -> Runner:
     return following
 
 
+def with_run_ranges(runner: Runner, folder: Path) -> Runner:
+    """One that computes with the ranges which the folder's run holds."""
+    spec = runner.spec
+    with contextlib.suppress(CheckpointError):  # entering the run will name the cause
+        if spec.trained.ranges and saved_setup(folder):
+            spec = spec.for_ranges(read_file_or_folder(folder, spec.checkpoint_spec).ranges)
+    return runner if spec is runner.spec else runner.continued(spec)
+
+
 class _Departure(NamedTuple):
     weights: str
     moments: str

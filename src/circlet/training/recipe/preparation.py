@@ -124,6 +124,8 @@ class Preparation:
 
     def _taking(self, settings: Settings, training: Split, searches: bool) -> Tuner:
         tuner = Tuner(self.start, threads=self.threads, **arguments_of(settings))
+        if self.folder:
+            tuner.expect_run_in(self.folder)
         with self._naming_data():
             tuner.take(training, self.wishes, self._epochs, searches, self._saved is not None)
         return tuner

@@ -18,6 +18,7 @@ from circlet.support.errors import NumericalError, named_errors
 from circlet.training.fit.callbacks import Callback
 from circlet.training.fit.feeds import ArrayFeed
 from circlet.training.fit.loop import BestWeights, History, is_better
+from circlet.training.fit.resumption import with_run_ranges
 from circlet.training.optimizers import RateSchedule, RelativeAdam
 from circlet.training.recipe import coverage, head_fit, head_start, hold_out, rates
 from circlet.training.recipe.effort import Effort
@@ -53,6 +54,9 @@ class Tuner(Trainer):
     """The original's on each of them."""
     starts: Starts | None = None
     _rewinds_to: int | None = None
+
+    def expect_run_in(self, folder: Path) -> None:
+        self._held = with_run_ranges(self._runner, folder)
 
     def take(
         self, training: Split, wishes: Wishes, epochs: int | None, searches: bool, is_resumed: bool

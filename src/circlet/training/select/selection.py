@@ -1,5 +1,6 @@
 """Which weights train and how much of each, and their way from a model and back into it."""
 
+import copy
 import difflib
 import logging
 import math
@@ -332,6 +333,18 @@ class Trained:
         self.ranges = self._ranges.tensor
         widening, stepping = self._ranges.update_attrs, _code_attrs(self.code_limits)
         self.layout = StateLayout(in_state, self.ranges, widening, stepping)
+
+    def for_ranges(self, table: Array | None) -> "Trained":
+        """This one, unless the state is to hold ranges that integer kernels would not follow."""
+        simulation = self.variables.simulation
+        if table is None or simulation.reads_all_rows:
+            return self
+        if not self._ranges.has_moved_fixed_rows(table):
+            return self
+        trained = copy.copy(self)
+        simulation = replace(simulation, reads_all_rows=True)
+        trained.variables = replace(self.variables, simulation=simulation)
+        return trained
 
     def channel_attrs(self, blank_size: float) -> dict[Tensor, dict[str, Any]]:
         """For each variable, what an update by channels needs to know."""

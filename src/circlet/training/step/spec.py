@@ -1,6 +1,6 @@
 """A step as a frozen value. A Trainer, a plan and an export are each built from one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,7 +8,7 @@ from circlet.analysis.obstacles import find_obstacles
 from circlet.analysis.tail import without_tail
 from circlet.compiler import StateLayout, Task, UpdateRule
 from circlet.formats.checkpoints import CheckpointSpec
-from circlet.ir import Model
+from circlet.ir import Array, Model
 from circlet.runtime.interface import Interface, Shapes
 from circlet.runtime.session import Predictor
 from circlet.support.errors import SettingsError, setting
@@ -117,6 +117,13 @@ class StepSpec:
     def with_settings(self, settings: Settings, is_trial: bool = False) -> "StepSpec":
         return specify(self.model, settings, self, is_trial)
 
+    def for_ranges(self, ranges: Mapping[str, Array]) -> "StepSpec":
+        """For a state with these ranges, which come from outside."""
+        trained = self.trained.for_ranges(next(iter(ranges.values()), None))
+        if trained is self.trained:
+            return self
+        return specify(self.model, self.settings, self, trained=trained)
+
     def leaving_out(self, names: frozenset[str]) -> "StepSpec":
         """For data that has None for these outputs. The weights in training stay the same."""
         if names == self.interface.left_out:
@@ -164,6 +171,7 @@ def specify(
     like: StepSpec | None = None,
     is_trial: bool = False,
     left_out: frozenset[str] | None = None,
+    trained: Trained | None = None,
 ) -> StepSpec:
     """The spec, as far as the model and the settings decide it.
 
@@ -177,7 +185,7 @@ def specify(
     if left_out is None:
         left_out = like.interface.left_out if like else unscored_state(model, settings)
     interface = training_interface(model, settings.outputs, settings.input_shapes, left_out)
-    trained = _trained(model, settings, like, is_trial)
+    trained = trained or _trained(model, settings, like, is_trial)
     averaged_over = settings.batch_size if settings.reduction == "mean" else 1
     rule = replace(settings.optimizer.rule(averaged_over), is_fused=settings.fused_update)
     if isinstance(settings.optimizer, RelativeAdam):
