@@ -68,11 +68,9 @@ int main(void) {
 
 
 def compiler_for(target):
-    if target not in BOARDS:
-        return ["gcc"]
-    board = BOARDS[target]
-    c.require(c.TOOLS[target][0])
-    return [c.TOOLS[target][0], *board.toolchain.flags.split(), *board.flags.split()]
+    compiler, board = c.TOOLS.get(target, ["gcc"])[0], BOARDS.get(target)
+    c.require(compiler)
+    return [compiler, *(f"{board.toolchain.flags} {board.flags}".split() if board else [])]
 
 
 def library_with(kernels, folder, target, monkeypatch):
@@ -109,7 +107,7 @@ def test_the_arena_may_have_any_type_when_all_is_optimized_together(tmp_path, co
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["host", *BOARDS])
+@pytest.mark.parametrize("target", ["host", "aarch64", *BOARDS])
 def test_no_kernel_reads_memory_as_a_second_type(tmp_path, target, monkeypatch):
     """Level 1 reports every cast between pointers to types that may not alias."""
     folder = library_with(ALL_KERNELS, tmp_path, target, monkeypatch)

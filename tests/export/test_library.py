@@ -12,6 +12,7 @@ import pytest
 import circlet
 from circlet.analysis.layers import model_of
 from support import firmware as c
+from support.command import run_json
 from support.net import cnn, labelled, mlp
 
 ARDUINO = """
@@ -52,20 +53,22 @@ def export(folder, name="net", model=None, **settings):
 
 
 def test_all_that_a_framework_compiles_or_finds_has_the_models_name(tmp_path):
-    export(tmp_path, library=True)
-    compiled = sorted(name for name in tree(tmp_path) if name.endswith((".c", ".cpp")))
+    model, folder = tmp_path / "net.tflite", tmp_path / "out"
+    circlet.save(mlp(), model)
+    assert (
+        run_json("export-c", model, "-o", folder, "--library", "--loss", "mse")["target"]
+        == "generic"
+    )
+    compiled = sorted(name for name in tree(folder) if name.endswith((".c", ".cpp")))
     assert compiled == ["src/net.c", "src/net_checkpoint.c", "src/net_weights.c"]
-    assert all(path.name.startswith("net") for path in (tmp_path / "src").iterdir())
+    assert all(path.name.startswith("net") for path in (folder / "src").iterdir())
     for listing in ("CMakeLists.txt", "zephyr/CMakeLists.txt"):
-        listed = re.findall(r"/(\w+\.c)\b", (tmp_path / listing).read_text())
+        listed = re.findall(r"/(\w+\.c)\b", (folder / listing).read_text())
         assert sorted({f"src/{name}" for name in listed}) == compiled
-    lines = (tmp_path / "library.properties").read_text().splitlines()
+    lines = (folder / "library.properties").read_text().splitlines()
     properties = dict(line.split("=", 1) for line in lines)
     assert properties.keys() >= {"version", "author", "maintainer", "sentence", "paragraph", "url"}
-    assert (
-        properties["name"] == json.loads((tmp_path / "library.json").read_text())["name"] == "net"
-    )
-    assert "`generic`" in (tmp_path / "README.md").read_text()
+    assert properties["name"] == json.loads((folder / "library.json").read_text())["name"] == "net"
 
 
 def test_a_folder_switches_between_the_two_forms(tmp_path):

@@ -59,6 +59,9 @@ EXAMPLES: dict[str, dict[str, str]] = {
             "export-c model.tflite -o firmware --target cortex-m4 \\\n"
             "--trainable last:1 --memory 64KiB"
         ),
+        "A library for your own firmware": (
+            "export-c model.tflite -o my_model --library --trainable last:1"
+        ),
     },
     "restore": {
         "From the two slots of an export that trained the last layer": (

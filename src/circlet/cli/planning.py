@@ -110,8 +110,18 @@ def export_c(
     step: StepFlags,
     masters: flags.Masters = None,
     target: Annotated[
-        str, typer.Option(help=f"One of {', '.join(choices.EXPORT_TARGETS)}.")
-    ] = "host",
+        str | None,
+        typer.Option(
+            help=f"One of {', '.join(choices.EXPORT_TARGETS)}. "
+            "By default host, or generic for a library."
+        ),
+    ] = None,
+    library: Annotated[
+        bool,
+        typer.Option(
+            "--library", help="Write a library for Arduino, PlatformIO, Zephyr, ESP-IDF and CMake."
+        ),
+    ] = False,
     name: Annotated[
         str | None,
         typer.Option(help="Names the files and functions. By default, the model's file does."),
@@ -133,6 +143,7 @@ def export_c(
 ) -> None:
     """Write a C project that trains the model, on a microcontroller or without Python."""
     new_head = head.parsed()
+    target = choices.default_target(library) if target is None else target
     planned = export_step(
         circlet.load(model, weights, signature=signature),
         output,
@@ -142,6 +153,7 @@ def export_c(
         reading=reading.parsed(),
         weights=weights,
         target=target,
+        library=library,
         name=name,
         input_shapes=flags.input_shapes_setting(input_shape),
         epochs=epochs,
@@ -151,7 +163,8 @@ def export_c(
     else:
         arena = f"{planned.arena_bytes:,} bytes ({format_bytes(planned.arena_bytes)})"
         show(f"Training {planned.weight_count:,} weights on {target}, in an arena of {arena}")
-        show(f"Wrote {output}; see its README.md, or try `make run` there")
+        advice = "" if library else ", or try `make run` there"
+        show(f"Wrote {output}; see its README.md{advice}")
 
 
 @with_groups

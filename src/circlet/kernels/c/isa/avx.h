@@ -1,4 +1,4 @@
-/* What AVX2 and AVX-512 share. Needs v_load_part, and X86_INTEGER to name integer intrinsics. */
+/* What AVX2 and AVX-512 share. Needs i_load_part, and X86_INTEGER to name integer intrinsics. */
 typedef uint64_t lvec __attribute__((vector_size(4 * LANES)));
 
 CIRCLET_INLINE vec v_fma(vec a, vec b, vec c) { return X86(fmadd)(a, b, c); }
@@ -6,7 +6,7 @@ CIRCLET_INLINE vec v_fma_exact(vec a, vec b, vec c) { return v_fma(a, b, c); }
 
 CIRCLET_INLINE ivec i_load(const int32_t *from, int count) {
     ivec value = {0};
-    if (count < LANES) return (ivec)v_load_part((const float *)from, count);
+    if (count < LANES) return i_load_part(from, count);
     memcpy(&value, from, (size_t)count * sizeof *from);
     return value;
 }

@@ -15,6 +15,10 @@ CIRCLET_INLINE vec v_load_part(const float *from, int count) {
     return _mm256_maskload_ps(from, (__m256i)v_first_lanes(count));
 }
 
+CIRCLET_INLINE ivec i_load_part(const int32_t *from, int count) {
+    return (ivec)_mm256_maskload_epi32(from, (__m256i)v_first_lanes(count));
+}
+
 /* In pieces, because a masked store is very slow on AMD cores. */
 CIRCLET_INLINE void v_store_part(float *to, vec value, int count) {
     __m128 rest = _mm256_castps256_ps128(value);

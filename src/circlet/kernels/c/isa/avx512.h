@@ -23,6 +23,10 @@ CIRCLET_INLINE vec v_load_part(const float *from, int count) {
     return _mm512_maskz_loadu_ps(v_first_lanes(count), from);
 }
 
+CIRCLET_INLINE ivec i_load_part(const int32_t *from, int count) {
+    return (ivec)_mm512_maskz_loadu_epi32(v_first_lanes(count), from);
+}
+
 CIRCLET_INLINE void v_store_part(float *to, vec value, int count) {
     _mm512_mask_storeu_ps(to, v_first_lanes(count), value);
 }
