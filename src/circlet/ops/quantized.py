@@ -26,6 +26,10 @@ class Dequantize(Primitive):
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         return widened(node.operands[0], *arrays)
 
+    def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
+        """For a weight that trains as codes. Its gradient is that of its real values."""
+        return dy if index == 0 else None
+
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         return True
 

@@ -70,9 +70,6 @@ def _add_shares(g: Builder, node: Node, wanted: Collection[Tensor], sums: _Sums)
     dy = sums.total(node.output)
     if dy is None:
         return
-    if node.op == "dequantize" and node.operands[0] in wanted:
-        sums.add(node.operands[0], dy)  # the gradient of codes is that of their real values
-        return
     # Weights come last among the inputs. Their gradients go first, to free saved activations.
     for index, tensor in reversed(list(enumerate(node.operands))):
         share = PRIMITIVES[node.op].gradient(g, node, index, dy) if tensor in wanted else None

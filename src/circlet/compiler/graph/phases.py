@@ -8,6 +8,7 @@ from circlet.compiler.graph.step import StepGraph
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
 from circlet.ir.loop import loop_results
 from circlet.ops import PRIMITIVES, Context, Epilogue
+from circlet.ops.movement import Gathering
 from circlet.ops.narrow import prefers_copy
 
 # What turns a frozen weight into the form that its layer reads.
@@ -52,12 +53,22 @@ def _takes_whole_rows(node: Node) -> bool:
     return node.output.shape[1:] == node.operands[0].shape[1:]
 
 
+def stretch_of(graph: Graph, tensor: Tensor) -> tuple[Tensor, int]:
+    """The tensor of which this one is a stretch, and the value at which that begins."""
+    start = 0
+    while node := graph.producers.get(tensor):
+        record = PRIMITIVES[node.op]
+        if isinstance(record, Gathering) and _takes_whole_rows(node):
+            start += record.view(node)[0]
+        elif not record.is_view:
+            break
+        tensor = node.operands[0]
+    return tensor, start
+
+
 def lies_in_file(graph: Graph, tensor: Tensor) -> bool:
     """Whether kernels can read a frozen tensor where its file has it."""
-    while (node := graph.producers.get(tensor)) and (
-        PRIMITIVES[node.op].is_view or _takes_whole_rows(node)
-    ):
-        tensor = node.operands[0]
+    tensor, _ = stretch_of(graph, tensor)
     return tensor.is_constant and (tensor.dtype in (FLOAT32, INT32) or tensor.storage.is_narrow)
 
 
