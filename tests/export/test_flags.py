@@ -112,6 +112,7 @@ def test_no_kernel_reads_memory_as_a_second_type(tmp_path, target, monkeypatch):
     """Level 1 reports every cast between pointers to types that may not alias."""
     folder = library_with(ALL_KERNELS, tmp_path, target, monkeypatch)
     flags = ["-O2", "-fsyntax-only", "-Wstrict-aliasing=1", "-Wcast-align=strict"]
+    flags += ["-Wshadow", "-Wdouble-promotion"]  # some frameworks make errors of these
     found = complaints(folder, *compiler_for(target), *flags, *folder.glob("net*.c"))
     lines = re.findall(r"(\bnet[\w/.]*:\d+):\d+: (?:warning|error|fatal).*\n(.*)", found)
     # The scratch is passed as floats but comes without a type, and x86's vectors may alias.

@@ -99,9 +99,9 @@ CIRCLET_KERNEL(suppress) {
                 if (i == best || overlap > most_overlap) continue;
                 if (p->drops_most_overlap && overlap == most_overlap) continue;
                 if (sigma > 0 && overlap > 0) {
-                    float factor;
-                    v_store_n(&factor, v_exp(v_splat(-0.5f / sigma * overlap * overlap)), 1);
-                    score *= factor;
+                    float weight;
+                    v_store_n(&weight, v_exp(v_splat(-0.5f / sigma * overlap * overlap)), 1);
+                    score *= weight;
                     if (score <= least_score) continue;
                 }
                 places[staying] = places[i];

@@ -27,10 +27,10 @@ static float exponentiate(float *terms, const float *logits, int32_t classes, fl
 }
 
 static void scaled_softmax(float *out, const float *logits, int32_t classes, float scale) {
-    vec factor = v_splat(scale / exponentiate(out, logits, classes, row_maximum(logits, classes)));
+    vec share = v_splat(scale / exponentiate(out, logits, classes, row_maximum(logits, classes)));
     for (int32_t c = 0; c < classes; c += LANES) {
         int count = min_int(LANES, classes - c);
-        v_store_n(out + c, v_mul(v_load_n(out + c, count), factor), count);
+        v_store_n(out + c, v_mul(v_load_n(out + c, count), share), count);
     }
 }
 

@@ -9,8 +9,8 @@
 #define NEAR 0.70710678f
 #define FAR 1.41421356f
 
-CIRCLET_INLINE vec plus_times(vec base, float factor, vec value) {
-    return v_fma(v_splat(factor), value, base);
+CIRCLET_INLINE vec plus_times(vec base, float weight, vec value) {
+    return v_fma(v_splat(weight), value, base);
 }
 
 /* Each of these three transforms one line of a tile, whose values lie `step` apart, in place. */
