@@ -121,6 +121,7 @@ _BOARDS = (
         ram_bytes=MIB,
         flash_bytes=2 * MIB,
         has_fpu=True,
+        isa="helium",
     ),
     Board(
         "rv32",

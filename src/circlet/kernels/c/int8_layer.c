@@ -94,20 +94,6 @@ static void gather_patches(int16_t *to, const circlet_int8_layer *p, const int8_
     }
 }
 
-/* LiteRT's dense layers alone scale in double precision. */
-CIRCLET_OUTLINE ivec rescale_exactly(ivec sums, const int32_t *table, int count) {
-    int32_t lanes[LANES];
-    i_store(lanes, sums);
-    for (int i = 0; i < count; i++) {
-        double steps;
-        memcpy(&steps, table + 2 * i, sizeof steps);
-        steps *= lanes[i];
-        const int32_t halves = steps > 512 ? 1024 : steps < -512 ? -1024 : (int32_t)(2 * steps);
-        lanes[i] = halves - halves / 2;
-    }
-    return i_load(lanes, LANES);
-}
-
 /* What the filters' zero point takes away from each of a patch's sums. */
 static int32_t zero_point_share(const circlet_int8_layer *p, const int16_t *patch) {
     uint32_t sum = 0;

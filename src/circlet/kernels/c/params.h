@@ -18,6 +18,7 @@
 #define CIRCLET_REDUCE_COLUMNS 64
 #define CIRCLET_INT8_ROWS 6
 #define CIRCLET_INT8_VECTORS 2
+#define CIRCLET_HELIUM_COLUMNS 16
 #define CIRCLET_SMALLEST_SPAN 1e-6f
 
 typedef void (*circlet_kernel)(const void *params, void *const *operands, int32_t begin,
@@ -111,6 +112,9 @@ typedef enum {
     CIRCLET_LAYER_FACTORS
 } circlet_layer_operands;
 typedef circlet_layer_operands circlet_int8_depthwise_operands, circlet_int8_layer_operands;
+typedef circlet_layer_operands circlet_helium_convolution_operands, circlet_helium_dense_operands,
+    circlet_helium_depthwise_operands, circlet_helium_nine_taps_operands,
+    circlet_helium_pointwise_operands;
 
 typedef enum { CIRCLET_LOOKUP_X, CIRCLET_LOOKUP_TABLE, CIRCLET_LOOKUP_OUT } circlet_lookup_operands;
 typedef circlet_lookup_operands circlet_int8_table_operands;
@@ -427,6 +431,11 @@ typedef struct {
     int32_t gives_sums; /* as int32, so there is no bias and there are no factors */
     circlet_int8_output output;
 } circlet_int8_layer;
+
+typedef struct {
+    circlet_int8_layer layer;
+    int32_t block_columns; /* of a unit: a multiple of CIRCLET_HELIUM_COLUMNS */
+} circlet_helium_layer;
 
 typedef struct {
     circlet_window window;

@@ -5,8 +5,14 @@
 #include "epilogue.h"
 #include "loops.h"
 
+/* As in isa/sets.json. A block lies on the stack, of which a microcontroller has little. */
+#ifdef HELIUM
+#define BLOCK_ROWS 24
+#define BLOCK_RUNS 8
+#else
 #define BLOCK_ROWS (LANES == 1 ? 16 : CIRCLET_MAX_BLOCK_ROWS)
 #define BLOCK_RUNS (LANES == 1 ? 8 : CIRCLET_MAX_BLOCK_RUNS)
+#endif
 
 /* One block of rows times one panel of columns, over one block of the depth. */
 typedef struct {

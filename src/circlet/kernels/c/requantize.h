@@ -62,6 +62,20 @@ CIRCLET_INLINE ivec steps_of(ivec sums, const factor *f, const circlet_int8_outp
     return rescale(sums, f);
 }
 
+/* LiteRT's dense layers alone scale in double precision. */
+static inline ivec rescale_exactly(ivec sums, const int32_t *table, int count) {
+    int32_t lanes[LANES];
+    i_store(lanes, sums);
+    for (int i = 0; i < count; i++) {
+        double steps;
+        memcpy(&steps, table + 2 * i, sizeof steps);
+        steps *= lanes[i];
+        const int32_t halves = steps > 512 ? 1024 : steps < -512 ? -1024 : (int32_t)(2 * steps);
+        lanes[i] = halves - halves / 2;
+    }
+    return i_load(lanes, LANES);
+}
+
 CIRCLET_INLINE void store_result(int8_t *to, ivec steps, const circlet_int8_output *p, int count) {
     const ivec limited = i_min(i_max(steps, i_splat(p->lowest - p->zero_point)),
                                i_splat(p->highest - p->zero_point));

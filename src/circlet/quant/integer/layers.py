@@ -16,6 +16,7 @@ from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primi
 from circlet.ops.traits import Traits
 from circlet.ops.window import OnImages, Window
 from circlet.quant.fixed_point import Grid, Int8Primitive, factor, float_factor, round_away
+from circlet.quant.integer import helium
 
 TILE_ROWS = constants.CIRCLET_INT8_ROWS
 BLOCK_BYTES = 16 * 1024
@@ -144,6 +145,8 @@ class Convolution(Int8Layer):
         pays = isa.lanes > 1 and node.output.size >= ROWS_WORTH_PACKING * columns
         if not (pays and node.attrs["groups"] == 1):
             return None
+        if helium.has_helium(context):  # it multiplies bytes as they lie
+            return None
         if not (context.policy.keeps_copies or is_small):
             return None
         width = min(constants.CIRCLET_INT8_VECTORS, math.ceil(columns / isa.lanes)) * isa.lanes
@@ -153,6 +156,9 @@ class Convolution(Int8Layer):
         return g.emit(node.op, x, packed, *rest, **node.attrs)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        if helium.has_helium(context):
+            general = self._call(node, epilogue.output, context.target.isa, 1)
+            return [helium.convolution_call(general, node, context)]
         (x, filters, *_), window, groups = node.operands, node.attrs["window"], node.attrs["groups"]
         columns, is_packed, target = node.attrs["columns"], filters.dtype == INT32, context.target
         depth = window.down.taps * window.across.taps * x.shape[-1] // groups
@@ -187,7 +193,8 @@ class Int8Depthwise(Int8Layer):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         isa = context.target.isa.suited_to(node.attrs["columns"])
-        return [self._call(node, epilogue.output, isa, math.prod(node.output.shape[:-2]))]
+        call = self._call(node, epilogue.output, isa, math.prod(node.output.shape[:-2]))
+        return [helium.depthwise_call(call, node, context) if helium.has_helium(context) else call]
 
 
 def factor_table(g: Builder, x: Tensor, filter_scales: Array, grid: Grid, is_exact: bool) -> Tensor:

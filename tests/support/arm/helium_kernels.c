@@ -1,0 +1,13 @@
+/* The kernels that only Helium has. */
+#include "kernel_table.h"
+
+#include "../helium_depthwise.c"
+#include "../helium_layer.c"
+#include "../helium_nine_taps.c"
+
+#define ENTRY(name) {#name, kernel_##name}
+
+const named_kernel own_kernels[] = {
+    ENTRY(helium_convolution), ENTRY(helium_dense),     ENTRY(helium_depthwise),
+    ENTRY(helium_nine_taps),   ENTRY(helium_pointwise), {NULL, NULL},
+};
