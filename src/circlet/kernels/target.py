@@ -36,9 +36,14 @@ class InstructionSet:
     note: str = ""
 
     @property
+    def is_helium(self) -> bool:
+        """It has kernels of its own for layers, which are made for little RAM and flash."""
+        return self.name == "helium"
+
+    @property
     def tile_vectors(self) -> int:
         """The width of the widest register tile of the product kernel."""
-        return 4 if self.registers == 32 else 3
+        return {32: 4, 16: 3, 8: 2}[self.registers]
 
     def suited_to(self, columns: int) -> "InstructionSet":
         """The set to use along an axis of that length: wide vectors would be half empty."""
@@ -49,6 +54,8 @@ class InstructionSet:
     def tile_rows(self, vectors: int) -> int:
         if self.lanes == 1:
             return 4
+        if self.is_helium:
+            return 3
         return min(8, (self.registers - 1 - vectors) // vectors)
 
 

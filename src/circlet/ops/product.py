@@ -23,8 +23,10 @@ ROWS_WORTH_PACKING = 48
 """With this many rows, a panel is read often enough to repay making it contiguous."""
 ROWS_THAT_HIDE_PACKING = 192
 """With this many, packing costs too little to be worth keeping a packed copy."""
-ONE_LANE_PANEL_BYTES = 4096
-"""For a widened panel, where every byte of RAM counts."""
+BOARD_PANEL_BYTES = 4096
+"""For a packed or widened panel, where every byte of RAM counts."""
+HELIUM_ROWS_WORTH_PACKING = 12
+HELIUM_STEPS_WORTH_DOTS = 8
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,16 @@ def _must_pack(loops: Loops, isa: InstructionSet) -> bool:
     return loops.b_column_stride != 1 or loops.columns % isa.lanes != 0
 
 
+def _packs_for_helium(loops: Loops, last: Axis, isa: InstructionSet, panel_bytes: int) -> bool:
+    """Its fastest tiles read a packed panel, and a lone row can take dot products without one."""
+    if loops.b_column_stride != 1 and last.a == last.b == 1:
+        if last.size >= HELIUM_STEPS_WORTH_DOTS * loops.rows**2:
+            return False
+    is_wide = loops.columns > isa.lanes and last.b != 2 * isa.lanes
+    pays = is_wide and loops.rows >= HELIUM_ROWS_WORTH_PACKING and panel_bytes >= BOARD_PANEL_BYTES
+    return _must_pack(loops, isa) or (pays and _count(loops.depth) > FEW_TERMS)
+
+
 def emit_product(
     g: Builder,
     context: Context,
@@ -114,6 +126,7 @@ def emit_product(
             return g.emit("narrow_product", a, *weight.operands, **attrs)
     lasts = b in context.frozen or (b in context.reused and loops.rows < ROWS_THAT_HIDE_PACKING)
     is_one_matrix = len(pieces) == 1 and not any(axis.b for axis in coalesce(loops.batch))
+    lasts = lasts and not isa.is_helium  # a copy would cost flash, and save little
     if lasts and is_one_matrix and _must_pack(loops, isa) and _count(loops.depth):
         b, loops = _prepack(g, b, loops, panel_width(loops.columns, isa))
         pieces = [loops]
@@ -310,13 +323,15 @@ def _call(
     is_scattered = isa.lanes > 1 and abs(depth[-1].b) > 2 * width and terms > FEW_TERMS
     pays = is_scattered and loops.rows >= ROWS_WORTH_PACKING and panel_bytes >= PANEL_BYTES
     packs = _must_pack(loops, isa) or pays or widens
+    if isa.is_helium and not widens:
+        packs = _packs_for_helium(loops, depth[-1], isa, panel_bytes)
     if packs and WORD_BYTES * width * FEW_TERMS > panel_bytes:
         width = isa.lanes
     if widens:  # less than a square of vectors would be transposed value by value
         panel_bytes = max(panel_bytes, WORD_BYTES * isa.lanes**2)
     room: int | None = panel_bytes if packs else PANEL_BYTES
-    if isa.lanes == 1:
-        room = min(panel_bytes, ONE_LANE_PANEL_BYTES) if packs else None
+    if isa.lanes == 1 or isa.is_helium:
+        room = min(panel_bytes, BOARD_PANEL_BYTES) if packs else None
     block_runs, block_steps = _depth_block(depth, width, isa, room)
     block_depth = block_runs * block_steps
     passes = max(math.ceil(_count(depth[:-1]) / block_runs), 1)

@@ -7,6 +7,8 @@
 
 #if LANES == 1
 #include "depthwise_one_lane.h"
+#elif defined(HELIUM)
+#include "depthwise_helium.h"
 #else
 #include "depthwise_vectors.h"
 #endif

@@ -4,6 +4,9 @@
 /* Copies from[step, column] to rows `width` apart, filled up with zeros to whole vectors. */
 CIRCLET_OUTLINE void pack_run(float *to, int32_t width, const float *from, int32_t steps,
                               ptrdiff_t step_stride, int32_t columns, ptrdiff_t column_stride) {
+#ifdef HELIUM
+    gather_run(to, width, from, steps, step_stride, columns, column_stride);
+#else
     if (column_stride == 1) {
         for (int32_t step = 0; step < steps; step++, to += width, from += step_stride) {
             for (int32_t c = 0; c < columns; c += LANES) {
@@ -17,6 +20,7 @@ CIRCLET_OUTLINE void pack_run(float *to, int32_t width, const float *from, int32
             for (int32_t c = 0; c < width; c++) to[c] = c < columns ? from[c * column_stride] : 0;
         }
     }
+#endif
 }
 
 /* In place, or copied to scratch. */

@@ -6,18 +6,19 @@
 #include "loops.h"
 
 /* As in isa/sets.json. A block lies on the stack, of which a microcontroller has little. */
-#ifdef HELIUM
-#define BLOCK_ROWS 24
-#define BLOCK_RUNS 8
-#else
 #define BLOCK_ROWS (LANES == 1 ? 16 : CIRCLET_MAX_BLOCK_ROWS)
-#define BLOCK_RUNS (LANES == 1 ? 8 : CIRCLET_MAX_BLOCK_RUNS)
-#endif
+#define BLOCK_RUNS (LANES == 1 || VECTOR_REGISTERS == 8 ? 8 : CIRCLET_MAX_BLOCK_RUNS)
 
 /* One block of rows times one panel of columns, over one block of the depth. */
 typedef struct {
     const float *a, *b, *bias;
+#ifdef HELIUM
+    const circlet_axis *row_axes;
+    cursor first_line;
+    int32_t first_index;
+#else
     int32_t a_rows[BLOCK_ROWS], out_rows[BLOCK_ROWS];
+#endif
     int32_t a_runs[BLOCK_RUNS], b_runs[BLOCK_RUNS];
     int32_t rows, columns, runs, steps, streams;
     ptrdiff_t a_step, b_step, b_column_stride, out_offset;
@@ -26,6 +27,8 @@ typedef struct {
 
 #if LANES == 1
 #include "product_one_lane.h"
+#elif defined(HELIUM)
+#include "product_helium.h"
 #else
 #include "product_vectors.h"
 #endif
@@ -34,6 +37,7 @@ typedef struct {
 typedef void panel_source(product_block *block, const circlet_product *p, void *b, ptrdiff_t first,
                           const int32_t *runs, float *scratch);
 
+#ifndef HELIUM
 static void locate_rows(product_block *block, const circlet_product *p, int32_t first) {
     const circlet_axis inner = p->row[2];
     cursor line = cursor_at(p->row, 2, first / inner.size);
@@ -47,6 +51,7 @@ static void locate_rows(product_block *block, const circlet_product *p, int32_t 
         row += count;
     }
 }
+#endif
 
 /* Partial sums wait in the output: only the first block adds operands, only the last clamps. */
 static epilogue epilogue_for_depth(epilogue whole, int is_first, int is_last) {

@@ -20,10 +20,6 @@ ROWS_WORTH_LISTS = 4
 """The kernel for nine taps computes one more pixel in each unit."""
 
 
-def has_helium(context: Context) -> bool:
-    return context.target.isa.name == "helium"
-
-
 def _room(context: Context) -> int:
     return min(SCRATCH_BYTES, context.policy.panel_bytes)
 

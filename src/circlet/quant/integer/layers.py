@@ -145,7 +145,7 @@ class Convolution(Int8Layer):
         pays = isa.lanes > 1 and node.output.size >= ROWS_WORTH_PACKING * columns
         if not (pays and node.attrs["groups"] == 1):
             return None
-        if helium.has_helium(context):  # it multiplies bytes as they lie
+        if context.target.isa.is_helium:  # it multiplies bytes as they lie
             return None
         if not (context.policy.keeps_copies or is_small):
             return None
@@ -156,7 +156,7 @@ class Convolution(Int8Layer):
         return g.emit(node.op, x, packed, *rest, **node.attrs)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        if helium.has_helium(context):
+        if context.target.isa.is_helium:
             general = self._call(node, epilogue.output, context.target.isa, 1)
             return [helium.convolution_call(general, node, context)]
         (x, filters, *_), window, groups = node.operands, node.attrs["window"], node.attrs["groups"]
@@ -194,7 +194,9 @@ class Int8Depthwise(Int8Layer):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         isa = context.target.isa.suited_to(node.attrs["columns"])
         call = self._call(node, epilogue.output, isa, math.prod(node.output.shape[:-2]))
-        return [helium.depthwise_call(call, node, context) if helium.has_helium(context) else call]
+        return [
+            helium.depthwise_call(call, node, context) if context.target.isa.is_helium else call
+        ]
 
 
 def factor_table(g: Builder, x: Tensor, filter_scales: Array, grid: Grid, is_exact: bool) -> Tensor:
