@@ -36,11 +36,12 @@ def kernel_files(kernels: Collection[str]) -> list[str]:
 
 def c_sources(files: Iterable[str], isa: InstructionSet) -> dict[str, str]:
     """By path, the text of these files, of the board's, and of the headers that they reach."""
-    unused = ("_vectors.h", "vector_math.h") if isa.lanes == 1 else ("_one_lane.h",)
+    unused = ["_vectors.h", "vector_math.h"] if isa.lanes == 1 else ["_one_lane.h"]
+    unused += [] if isa.is_helium else ["_helium.h"]
     pending, needed = [*files, *BOARD_FILES, f"isa/{isa.name}.h"], {}
     while pending:
         name = pending.pop()
-        if name not in needed and not name.endswith(unused):
+        if name not in needed and not name.endswith(tuple(unused)):
             needed[name] = (C_SOURCES / name).read_text("utf-8")
             for included in INCLUDE.findall(needed[name]):
                 pending.append(posixpath.normpath(f"{name}/../{included}"))

@@ -96,9 +96,9 @@ def _must_pack(loops: Loops, isa: InstructionSet) -> bool:
 
 def _packs_for_helium(loops: Loops, last: Axis, isa: InstructionSet, panel_bytes: int) -> bool:
     """Its fastest tiles read a packed panel, and a lone row can take dot products without one."""
-    if loops.b_column_stride != 1 and last.a == last.b == 1:
-        if last.size >= HELIUM_STEPS_WORTH_DOTS * loops.rows**2:
-            return False
+    is_dot = loops.b_column_stride != 1 and last.a == last.b == 1
+    if is_dot and last.size >= HELIUM_STEPS_WORTH_DOTS * loops.rows**2:
+        return False
     is_wide = loops.columns > isa.lanes and last.b != 2 * isa.lanes
     pays = is_wide and loops.rows >= HELIUM_ROWS_WORTH_PACKING and panel_bytes >= BOARD_PANEL_BYTES
     return _must_pack(loops, isa) or (pays and _count(loops.depth) > FEW_TERMS)

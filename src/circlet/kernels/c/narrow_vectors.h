@@ -8,7 +8,8 @@ CIRCLET_INLINE vec v_load_float16(const uint16_t *from) {
     /* Not by way of a denormal float, which would be flushed. */
     const vec small = v_mul(v_to_floats(size), v_splat(SMALLEST_FLOAT16));
     const ivec sign = i_shift_left(half ^ size, i_splat(16));
-    return (vec)(sign | (ivec)v_select(size < 0x400, small, (vec)large));
+    const ivec is_small = size < 0x400;
+    return (vec)(sign | (is_small & (ivec)small) | (~is_small & large));
 }
 #endif
 

@@ -90,11 +90,6 @@ CIRCLET_INLINE ivec i_load(const int32_t *from, int count) {
     return (ivec)(count == LANES ? vldrwq_s32(from) : vldrwq_z_s32(from, v_first_lanes(count)));
 }
 
-#define LOADS_FLOAT16
-CIRCLET_INLINE vec v_load_float16(const uint16_t *from) {
-    return (vec)vcvtbq_f32_f16((float16x8_t)vldrhq_u32(from));
-}
-
 CIRCLET_INLINE ivec i_load_shorts(const uint16_t *from) { return (ivec)vldrhq_u32(from); }
 CIRCLET_INLINE ivec i_max(ivec a, ivec b) { return (ivec)vmaxq_s32(WORDS(a), WORDS(b)); }
 CIRCLET_INLINE ivec i_min(ivec a, ivec b) { return (ivec)vminq_s32(WORDS(a), WORDS(b)); }
