@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from circlet.compiler.bands.stretch import Flow, Stretch, rows_read
@@ -101,7 +101,7 @@ class BandChoice:
         self._nodes = nodes = [node for node in graph.nodes if node.output in self._data]
         self._last_read = {x: time for time, node in enumerate(nodes) for x in node.operands}
         self._last_read |= dict.fromkeys(graph.outputs, len(nodes))
-        self._rows_read = cache(lambda node, axis: rows_read(node, axis, self._data))
+        self._rows_read = cache(partial(rows_read, data=self._data))
         self._live, self._plain = self._plain_bytes()
         self.plain_peak = max(self._plain, default=0)
 

@@ -9,7 +9,7 @@ import bisect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from circlet.compiler.bands.choice import BandChoice, has_frozen_windows
 from circlet.compiler.graph.step import band_choice
@@ -39,6 +39,7 @@ POLICIES = (
 LEAN_POLICIES = POLICIES[-2:]
 """Only these are tried with bands, and with one file batch at a time."""
 BAND_TRIES = 4
+NEARLY_LOWEST = 1.1
 BAND_DOUBT = 1.6
 """How many times what their sizes suggest layers may take, with scratch and padded copies."""
 LIMIT_RATIO = 0.96
@@ -107,18 +108,21 @@ def _schedule(
     return schedule
 
 
-@lru_cache(4)
-def _band_choice(task: Task, cuts_loops: bool, target: Target) -> BandChoice:
-    options = CompileOptions(target, Batching(1, 1, 1), MemoryPolicy(cuts_loops=cuts_loops))
-    return band_choice(run_stages(task, options, until="save"))
+class _BandLimits:
+    def __init__(self, task: Task, target: Target) -> None:
+        self._task, self._target = task, target
+        self._choices: dict[bool, BandChoice] = {}
 
-
-def _band_limits(task: Task, policy: MemoryPolicy, target: Target, room: int) -> list[int]:
-    """From the highest down. There are none if the layers that could be banded have `room`."""
-    if not has_frozen_windows(task):
-        return []
-    choice = _band_choice(task, policy.cuts_loops, target)
-    return choice.limits if BAND_DOUBT * choice.plain_peak > room else []
+    def beyond(self, room: float, policy: MemoryPolicy) -> list[int]:
+        """From the highest down. There are none if what could be banded takes only `room`."""
+        if not has_frozen_windows(self._task):
+            return []
+        if policy.cuts_loops not in self._choices:
+            options = CompileOptions(self._target, Batching(1, 1, 1), policy)
+            step = run_stages(self._task, options, until="save")
+            self._choices[policy.cuts_loops] = band_choice(step)
+        choice = self._choices[policy.cuts_loops]
+        return choice.limits if choice.plain_peak > room else []
 
 
 def smallest_program(task: Task, file_batches: int, target: Target, enough: int = 0) -> Program:
@@ -133,11 +137,27 @@ def smallest_program(task: Task, file_batches: int, target: Target, enough: int 
         return program.ram_bytes, program.cycles
 
     best = min((each for policy in _policies(task) for each in smallest_with(policy)), key=size)
-    room = best.footprint.worker_stride
+    bands, room = _BandLimits(task, target), best.footprint.worker_stride / BAND_DOUBT
     for policy in _policies(task, LEAN_POLICIES) if best.ram_bytes > enough else ():
-        for limit in _band_limits(task, policy, target, room)[-1:]:
+        for limit in bands.beyond(room, policy)[-1:]:
             best = min(best, *smallest_with(replace(policy, band_limit=limit)), key=size)
     return best
+
+
+def banded_bytes(task: Task, target: Target, room: int) -> int | None:
+    """The RAM that a Program takes in the cheapest bands that save nearly all that bands can.
+
+    None unless they lower its peak, and the layers that they are for take more than `room`.
+    """
+    policy = LEAN_POLICIES[0]
+    limits = _BandLimits(task, target).beyond(room, policy)
+    if not limits:
+        return None
+    policies = (replace(policy, band_limit=limit) for limit in (None, *limits))
+    schedules = [_schedule(task, 1, 1, 1, each, target) for each in policies]
+    lowest = min(schedule.peak_bytes for schedule in schedules)
+    chosen = next(each for each in schedules if each.peak_bytes <= NEARLY_LOWEST * lowest)
+    return None if chosen is schedules[0] else lay_out(chosen).ram_bytes
 
 
 class _BudgetSearch:
@@ -149,6 +169,7 @@ class _BudgetSearch:
             budget,
         )
         self.best: Program | None = None
+        self._bands = _BandLimits(task, target)
         self._rooms: dict[MemoryPolicy, int] = {}
         """What one worker may hold, under each policy with which it holds more."""
 
@@ -192,7 +213,7 @@ class _BudgetSearch:
                 self._band(policy, self._rooms[policy])
 
     def _band(self, policy: MemoryPolicy, room: int) -> None:
-        limits = _band_limits(self._task, policy, self._target, room)
+        limits = self._bands.beyond(room / BAND_DOUBT, policy)
         if not limits or limits[-1] > BAND_DOUBT * room:
             return
         tried: list[Schedule] = []
