@@ -5,7 +5,7 @@ import logging
 from circlet.data import load_data
 from circlet.data.augmentation import Augment
 from circlet.data.splits import split
-from circlet.export import export_c
+from circlet.export import export_c, plan
 from circlet.formats import load, save
 from circlet.formats.class_names import with_class_names
 from circlet.formats.input_shapes import with_input_shapes
@@ -37,7 +37,6 @@ from circlet.training.fit.callbacks import Callback
 from circlet.training.gradients import vjp
 from circlet.training.metrics import evaluate
 from circlet.training.optimizers import SGD, Adam, AdamW, OnertMicroAdam, RelativeAdam
-from circlet.training.resolution import plan
 from circlet.training.step.losses import register_loss
 from circlet.training.trainer import Trainer
 

@@ -52,6 +52,7 @@ def test_a_small_model_follows_the_host(tmp_path, target, is_int8):
     if is_int8:
         model = circlet.quantize(model, x)
     output = c.assert_follows_host(model, x, y, tmp_path, target, **settings)
+    assert c.figure(output, "stack") <= circlet.plan(model, target=target, **settings).stack_bytes
     predicting = c.figure(output, "instructions per prediction")
     assert 0 < predicting < c.figure(output, "instructions per sample")
     assert "resumed at step 3" in c.make(tmp_path, "run", "EPOCHS=1")

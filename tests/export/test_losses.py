@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.export.fields import STACK_BYTES
+from circlet.export.sizes import STACK_BYTES
 from support import firmware as c
 from support.corpus import recorded_models
 from support.net import Net, cnn, labelled, random_batch
@@ -31,7 +31,7 @@ def test_a_small_classifier_in_a_debug_build(tmp_path, target):
     data, settings = labelled(cnn(), 11), {"batch_size": 3, "reduction": "sum"}
     flags = ["CFLAGS=-O0"] * (target == "cortex-m4")
     output = c.assert_follows_host(cnn(), *data, tmp_path, target, *flags, **settings)
-    assert target == "generic" or c.figure(output, "stack") <= STACK_BYTES["one lane"]
+    assert target == "generic" or c.figure(output, "stack") <= STACK_BYTES["microcontroller"]
 
 
 @pytest.mark.slow
@@ -117,7 +117,7 @@ def test_the_float_keyword_model_trains_whole_on_the_board(corpus, tmp_path):
     settings = {"optimizer": "sgd", "fused_update": True, "memory": "232KiB"}
     limits = ("RAM_BYTES=256K", "FLASH_BYTES=1M")
     output = c.assert_follows_host(model, x, y, tmp_path, "cortex-m4", *limits, **settings)
-    assert c.figure(output, "stack") <= STACK_BYTES["one lane"]
+    assert c.figure(output, "stack") <= STACK_BYTES["microcontroller"]
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import circlet
-from circlet.export.fields import STACK_BYTES
+from circlet.export.sizes import STACK_BYTES
 from circlet.ir import FLOAT16, Quantization, Tensor, constant
 from circlet.kernels import Axis
 from circlet.ops import Builder, narrow
@@ -260,7 +260,7 @@ def test_an_export_follows_the_host(target, form, tmp_path):
     settings = {"loss": "cross_entropy", "trainable": bias_of(model), "batch_size": 2}
     flags = ["CFLAGS=-O0"] * (target == "cortex-m4")
     output = assert_follows_host(model, *data_for(model), tmp_path, target, *flags, **settings)
-    assert target != "cortex-m4" or figure(output, "stack") <= STACK_BYTES["one lane"]
+    assert target != "cortex-m4" or figure(output, "stack") <= STACK_BYTES["microcontroller"]
 
 
 def test_a_loop_reads_a_narrow_weight_from_outside(read_as_stored):

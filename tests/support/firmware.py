@@ -93,7 +93,7 @@ def assert_follows_host(model, x, y, folder, target, *arguments, flags=SANITIZED
     stated = macros(folder, "net")
     assert stated["ARENA_BYTES"] == plan.arena_bytes
     output = make(folder, "run", "EPOCHS=1", *arguments, flags=flags)
-    settings.pop("memory", None)
+    settings = {name: settings[name] for name in settings.keys() - {"memory", "flash"}}
     trainer = circlet.Trainer(model, threads=1, **settings)
     trainer.fit(x, y, epochs=0)
     expected = host_losses(trainer, x, y, stated["SAMPLES_PER_CALL"])

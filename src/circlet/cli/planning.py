@@ -17,6 +17,14 @@ from circlet.tools.planning import Plan, export_step, plan_step
 
 LAYERS_SHOWN = 5
 
+Flash = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="The most flash for an export's weights, code and checkpoints, as in 1MiB.",
+    ),
+]
+
 
 @with_groups
 def plan(
@@ -25,6 +33,7 @@ def plan(
     head: HeadFlags,
     step: StepFlags,
     masters: flags.Masters = None,
+    flash: Flash = None,
     input_shape: flags.InputShapes = None,
     threads: flags.Threads = None,
     epochs: Annotated[int | None, typer.Option(hidden=True)] = None,  # so train's flags all work
@@ -56,6 +65,7 @@ def plan(
         input_shapes=flags.input_shapes_setting(input_shape),
         threads=threads,
         target=target,
+        flash=flash,
     )
     dumped = None if dump is None else planned.dump(dump)
     if plot:
@@ -71,6 +81,28 @@ def plan(
             show(f"Wrote {plot}")
 
 
+def _show_sizes(sizes: dict[str, int]) -> None:
+    amounts = ((name, f"{size:,} B", format_bytes(size, up=True)) for name, size in sizes.items())
+    show_table(amounts, right=[1])
+    show()
+
+
+def _show_firmware(plan: Plan) -> None:
+    _show_sizes(
+        {
+            "The firmware's RAM": plan.total_ram_bytes,
+            "  arena": plan.arena_bytes,
+            "  stack, at most": plan.stack_bytes,
+            "  the C library's data, at most": plan.library_bytes,
+            "The firmware's flash": plan.flash_bytes,
+            "  weights": plan.flash_weight_bytes,
+            "  tables": plan.table_bytes,
+            "  code, at most": plan.code_bytes,
+            "  two checkpoint slots": 2 * plan.slot_bytes,
+        }
+    )
+
+
 def _show_plan(plan: Plan) -> None:
     sizes = {
         "Arena": plan.arena_bytes,
@@ -84,9 +116,9 @@ def _show_plan(plan: Plan) -> None:
         "RAM that a budget counts": plan.ram_bytes,
         "Smallest budget that works": plan.smallest_bytes,
     }
-    amounts = ((name, f"{size:,} B", format_bytes(size, up=True)) for name, size in sizes.items())
-    show_table(amounts, right=[1])
-    show()
+    _show_sizes(sizes)
+    if plan.flash_bytes:
+        _show_firmware(plan)
     repeated = f", {plan.repeated_flops:,} of them repeated" if plan.repeated_flops else ""
     show(f"A step takes {plan.flops:,} FLOPs{repeated}")
     show(f"Micro-batches of {plan.micro_batch}, {plan.lanes} at a time")
@@ -126,6 +158,7 @@ def export_c(
         str | None,
         typer.Option(help="Names the files and functions. By default, the model's file does."),
     ] = None,
+    flash: Flash = None,
     input_shape: flags.InputShapes = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="For the example program.")] = None,
     threads: Annotated[int | None, typer.Option(hidden=True)] = None,  # so train's flags all work
@@ -154,6 +187,7 @@ def export_c(
         weights=weights,
         target=target,
         library=library,
+        flash=flash,
         name=name,
         input_shapes=flags.input_shapes_setting(input_shape),
         epochs=epochs,
@@ -163,6 +197,8 @@ def export_c(
     else:
         arena = f"{planned.arena_bytes:,} bytes ({format_bytes(planned.arena_bytes)})"
         show(f"Training {planned.weight_count:,} weights on {target}, in an arena of {arena}")
+        show()
+        _show_firmware(planned)
         advice = "" if library else ", or try `make run` there"
         show(f"Wrote {output}; see its README.md{advice}")
 

@@ -1,11 +1,70 @@
-"""What fills the templates that put the example program on an emulated board."""
+"""Putting the example program on an emulated board: its memory, and what fills its templates."""
 
-from circlet.kernels.boards import Board
+import logging
+
+from circlet.export.firmware import Firmware
+from circlet.export.sizes import sized_plan
+from circlet.ir import run_time_bytes
+from circlet.ir.model import missing_weights
+from circlet.kernels.boards import KIB, Board
+from circlet.support.errors import setting
+from circlet.support.text import format_bytes
+from circlet.training.step.spec import StepSpec
+
+EXAMPLE_RAM, EXAMPLE_FLASH = 16 * KIB, 56 * KIB
+"""What the example program takes besides the model, with the stack, its heap and stdio."""
+
+log = logging.getLogger("circlet")
 
 
-def board_fields(board: Board) -> dict[str, object]:
+def example_ram_bytes(spec: StepSpec) -> int:
+    """Beside the arena. It holds a sample, and a prediction."""
+    tasks = spec.planned_tasks()
+    held = [*tasks.train.graph.inputs, *spec.predict_within_batch(tasks).graph.outputs]
+    return EXAMPLE_RAM + sum(map(run_time_bytes, held))
+
+
+def _linked_size(needed: int, asked: int | None, default: int, most: int) -> int:
+    """The budget if the example fits in that; else the board's size, doubled until it does."""
+    if asked and needed <= asked:
+        return min(asked, max(most, needed))
+    size = default
+    while size < needed:
+        size *= 2
+    return size
+
+
+def _memory_fields(
+    firmware: Firmware, board: Board, memory: int | None, flash: int | None
+) -> dict[str, object]:
+    plan, machine = sized_plan(firmware), board.machine
+    needed_ram = plan.arena_bytes + example_ram_bytes(firmware.spec)
+    if missing_weights(firmware.spec.model.graph):
+        needed_ram += plan.flash_weight_bytes  # the example reads them from a file
+    needed_flash = plan.flash_bytes + EXAMPLE_FLASH
+    ram = _linked_size(needed_ram, memory, board.ram_bytes, machine.ram.size)
+    flash = _linked_size(needed_flash, flash, board.flash_bytes, machine.flash.size)
+    if needed_ram > machine.ram.size or needed_flash - 2 * plan.slot_bytes > machine.flash.size:
+        log.warning(
+            "The example needs more RAM or flash than QEMU's board has; %s or %s may make it fit",
+            setting("memory", ...),
+            setting("trainable", ...),
+        )
+    else:
+        log.info(
+            "The example, with its sample and stdio, links in %s of RAM and %s of flash",
+            format_bytes(ram),
+            format_bytes(flash),
+        )
+    return {"board_ram": ram, "board_flash": flash}
+
+
+def board_fields(
+    firmware: Firmware, board: Board, memory: int | None, flash: int | None
+) -> dict[str, object]:
+    """`memory` and `flash` are the budgets that were given."""
     tools, machine = board.toolchain, board.machine
-    return {
+    return _memory_fields(firmware, board, memory, flash) | {
         "core": board.core,
         "tool_prefix": tools.prefix,
         "core_flags": f"{board.flags} {tools.flags}",

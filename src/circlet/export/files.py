@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from circlet.export.board import board_fields
 from circlet.export.example import example_fields
 from circlet.export.fields import project_fields
 from circlet.export.firmware import Firmware
@@ -12,13 +11,12 @@ from circlet.export.model_files import code_texts, filled, readme, weights_files
 
 def export_fields(firmware: Firmware, target: str) -> dict[str, object]:
     fields = firmware.fields() | example_fields(firmware.signature, firmware.prefix)
-    return fields | project_fields(firmware, target, int(str(fields["sample_bytes"])))
+    return fields | project_fields(firmware, target)
 
 
 def project_files(firmware: Firmware, fields: Mapping[str, object]) -> Files:
     templates = {file: file for file in ("Makefile", "main.c", "CMakeLists.txt")}
-    if board := firmware.target.board:
-        fields = {**fields, **board_fields(board)}
+    if firmware.target.board:
         templates |= {"Makefile": "Makefile.board", "board.c": "board.c", "board.ld": "board.ld"}
     files = {file: filled(template, fields) for file, template in templates.items()}
     files["README.md"] = readme("README.use.md", fields)

@@ -15,9 +15,8 @@ from circlet.formats.checkpoints import device
 from circlet.ir import Array
 from circlet.kernels import InstructionSet, Target, constants
 from circlet.kernels.library import C_SOURCES, ffi
-from circlet.support.errors import SettingsError, UnsupportedError, setting
+from circlet.support.errors import UnsupportedError
 from circlet.training.step.ignoring import IGNORED
-from circlet.training.step.losses import BALANCED
 from circlet.training.step.plan import plan_step, planner_for
 from circlet.training.step.spec import StepSpec
 
@@ -26,6 +25,8 @@ INCLUDE = re.compile(r'^#include "([\w./]+)"', re.MULTILINE)
 BOARD_FILES = ("board/tables.h", "board/model.c", "board/checkpoint.c")
 CALL_BYTES = 4 * (4 + constants.CIRCLET_MAX_OPERANDS)
 """Of a table's row, with 32-bit pointers."""
+TENSOR_BYTES = 72
+"""Of a weight's row without its loops, the record of its codes, and the pointer to its name."""
 
 
 def kernel_files(kernels: Collection[str]) -> list[str]:
@@ -64,11 +65,6 @@ def _enabling_features(isa: InstructionSet) -> tuple[str, str]:
 class Firmware:
     def __init__(self, spec: StepSpec, target: Target, name: str) -> None:
         self.spec, self.name, self.prefix = spec, name, name.upper()
-        if "class_weights" in spec.assumed:
-            raise SettingsError(
-                f"{setting('class_weights', BALANCED)} counts labels, so it needs data "
-                f"({setting('data', ...)})"
-            )
         planner = planner_for(spec, target)
         self.plan = plan_step(spec, planner)
         if self.plan.arena_bytes > MAX_BYTES:
@@ -114,7 +110,11 @@ class Firmware:
     def table_bytes(self) -> int:
         params = sum(map(ffi.sizeof, self.tables.struct_names))
         strides = 4 * constants.CIRCLET_MAX_OPERANDS * self.tables.stride_rows
-        return int(params + strides + CALL_BYTES * len(self.tables.calls))
+        rows = len(self.tables.calls) + self.tables.count  # each table has a row that ends it
+        rank = max(len(tensor.shape) for tensor in self.layout.tensors)
+        names = sum(len(tensor.name.encode()) for tensor in self.layout.tensors)
+        tensors = len(self.layout.tensors) * (TENSOR_BYTES + 8 * rank)
+        return int(params + strides + CALL_BYTES * rows + tensors + names)
 
     @property
     def checkpoint_bytes(self) -> int:

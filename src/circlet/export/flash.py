@@ -149,6 +149,10 @@ class Tables:
         self.calls += calls
 
     @property
+    def count(self) -> int:
+        return len(self._tables)
+
+    @property
     def struct_names(self) -> list[str]:
         return [struct for struct, _ in self._params]
 

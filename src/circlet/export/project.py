@@ -4,24 +4,24 @@ from pathlib import Path
 from typing import Unpack
 
 from circlet.export import c_text
+from circlet.export.board import board_fields
+from circlet.export.budgets import Budgets
 from circlet.export.example import Pair, data_files
 from circlet.export.files import export_fields, project_files
-from circlet.export.firmware import Firmware
 from circlet.export.folder import check_folder, write_folder
 from circlet.export.library import default_target, library_files
+from circlet.export.sizes import sized_plan
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
-from circlet.kernels.target import export_target
 from circlet.support.arguments import check_switches
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, SettingsError, setting
 from circlet.support.files import PathLike
-from circlet.training.resolution import require_choice, resolve
 from circlet.training.settings import (
     SettingArguments,
     checked_arguments,
-    resolve_settings,
     shows_settings,
 )
+from circlet.training.step.losses import BALANCED
 from circlet.training.step.plan import Plan
 
 
@@ -31,6 +31,7 @@ def export_c(
     path: PathLike,
     *,
     target: str | None = None,
+    flash: int | str | None = None,
     library: bool = False,
     name: str | None = None,
     epochs: int | None = None,
@@ -42,26 +43,33 @@ def export_c(
 
     `data`, `validation` and `epochs` are for the example program. With `library`, the folder is a
     library for Arduino, PlatformIO, Zephyr, ESP-IDF and CMake, which has no such program. The
-    `target` is "host" by default, and "generic" for a library.
+    `target` is "host" by default, and "generic" for a library. `flash` is a budget for the
+    weights, the tables, the code and both checkpoint slots.
     """
     check_is_model(model)
     check_switches(library=library)
     target = default_target(library) if target is None else target
     stem = Path(model.source.path).stem if model.source else ""
     name = c_text.name_from(stem, library) if name is None else c_text.checked_name(name, library)
-    settings = resolve_settings(model, epochs=epochs, **checked_arguments(given))
+    budgets = Budgets(target, flash, name)
+    settings = budgets.settings(model, epochs=epochs, **checked_arguments(given))
     check_folder(path)
     for pair in (data, validation):
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise DataError("data and validation must each be a pair (x, y)")
-    machine = export_target(target)
-    spec = resolve(model, settings, data, machine)
-    require_choice(spec)
-    firmware = Firmware(spec, machine, name)
+    spec = budgets.spec(model, settings, data)
+    if "class_weights" in spec.assumed:
+        raise SettingsError(
+            f"{setting('class_weights', BALANCED)} counts labels, so it needs data "
+            f"({setting('data', ...)})"
+        )
+    firmware = budgets.firmware(spec)
     fields = export_fields(firmware, target)
     if library:
         files = library_files(firmware, fields)
     else:
+        if board := firmware.target.board:
+            fields |= board_fields(firmware, board, settings.memory, budgets.flash)
         files = project_files(firmware, fields) | data_files(firmware, data, validation)
     write_folder(path, files)
-    return firmware.plan
+    return sized_plan(firmware)

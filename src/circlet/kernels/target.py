@@ -78,6 +78,8 @@ class Target:
     """Samples come one call at a time, and predictions may come between those of a batch."""
     has_flash: bool = False
     """Frozen weights are prepared ahead of time, and the copies take no RAM."""
+    spares_flash: bool = False
+    """No copy of a frozen weight is made only to be faster."""
     has_fixed_arena: bool = False
     """One block holds the step count, the state and the workspace, and it cannot grow."""
     board: Board | None = None

@@ -61,6 +61,8 @@ def _by_winograd(g: Builder, node: Node, context: Context, backward: bool) -> Te
     (x, filters), shape = node.operands, node.output.shape
     if context.target.has_flash and narrow.narrow_weight(g, filters, context):
         return None  # transformed, the filters would take up to sixteen times the flash
+    if context.target.spares_flash and filters in context.frozen:
+        return None
     reuse = math.inf if filters in context.frozen else context.rounds
     size = winograd.choose_tile(node, shape, filters.shape, reuse, context)
     if size is None:

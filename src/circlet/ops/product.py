@@ -124,7 +124,8 @@ def emit_product(
         if len(stored) == len(pieces) and not _prefers_copy(b, stored, context):
             attrs = {"pieces": tuple(stored), "shape": shape, "takes_bias": takes_bias}
             return g.emit("narrow_product", a, *weight.operands, **attrs)
-    lasts = b in context.frozen or (b in context.reused and loops.rows < ROWS_THAT_HIDE_PACKING)
+    is_prepared = b in context.frozen and not context.target.spares_flash
+    lasts = is_prepared or (b in context.reused and loops.rows < ROWS_THAT_HIDE_PACKING)
     is_one_matrix = len(pieces) == 1 and not any(axis.b for axis in coalesce(loops.batch))
     lasts = lasts and not isa.is_helium  # a copy would cost flash, and save little
     if lasts and is_one_matrix and _must_pack(loops, isa) and _count(loops.depth):

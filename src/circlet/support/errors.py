@@ -49,10 +49,12 @@ class SettingsError(CircletError):
 
 
 class BudgetError(SettingsError):
-    """A step does not fit the memory budget."""
+    """A step does not fit the budget of memory or flash."""
 
     smallest_bytes: int
     """The smallest budget that it would fit."""
+    advice = ""
+    """The sentence of the message that names other settings."""
 
 
 class NumericalError(CircletError):

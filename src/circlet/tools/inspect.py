@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from circlet.analysis.layers import find_layers, frozen_constants
+from circlet.export import plan
 from circlet.formats.cards.entry import as_plain
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model, Tensor
@@ -11,7 +12,6 @@ from circlet.ir.model import missing_weights
 from circlet.runtime.interface import Interface
 from circlet.support.errors import CircletError
 from circlet.tools.configure import configuration
-from circlet.training.resolution import plan
 
 
 def _describe(tensor: Tensor) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from circlet.data import Dataset
-from circlet.export import export_c
+from circlet.export import export_c, plan
+from circlet.export.budgets import Budgets
 from circlet.export.folder import exported_files
 from circlet.ir import Model
 from circlet.ir.model import missing_weights
-from circlet.kernels.target import export_target
 from circlet.tools.copied_labels import check_not_copied
 from circlet.tools.inputs import (
     Head,
@@ -24,7 +24,6 @@ from circlet.tools.inputs import (
 from circlet.training.recipe.board_rate import board_rate
 from circlet.training.recipe.summary import trials_sentence
 from circlet.training.recipe.unlabelled import without_unlabelled
-from circlet.training.resolution import plan, resolve
 from circlet.training.settings import DEFAULT, resolve_settings
 from circlet.training.step.plan import Plan as Plan
 
@@ -35,7 +34,7 @@ log = logging.getLogger("circlet")
 
 def _trainer_arguments(model: Model, step: Mapping[str, Any]) -> dict[str, Any]:
     """With an optimizer in the place of its single settings."""
-    optimizer = resolve_settings(model, **step).optimizer
+    optimizer = resolve_settings(model, has_budget=True, **step).optimizer
     others = {name: value for name, value in step.items() if name not in OF_THE_OPTIMIZER}
     return others | {"optimizer": optimizer}
 
@@ -73,12 +72,13 @@ def _rate(
 ) -> float | None:
     """The one that is given or stored, or else the best of a few trials."""
     more = {name: keywords.get(name) for name in ("epochs", "input_shapes")}
-    settings = resolve_settings(model, **step, **more)
+    budgets = Budgets(keywords.get("target", "host"), keywords.get("flash"))
+    settings = budgets.settings(model, **step, **more)
     if settings.sources["lr"] != DEFAULT or missing_weights(model.graph):
         return settings.optimizer.lr
     data = without_unlabelled(data, model, settings)
     training = data.for_training()
-    spec = resolve(model, settings, training, export_target(keywords.get("target", "host")))
+    spec = budgets.spec(model, settings, training)
     found = board_rate(spec, training, data.for_validation())
     if found is None:
         return None

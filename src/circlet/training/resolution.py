@@ -1,28 +1,21 @@
-"""From a model, its settings and a sample of the data to a StepSpec, and from there to a plan."""
+"""From a model, its settings and a sample of the data to a StepSpec."""
 
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from circlet.data.samples import Arrays, Samples, as_arrays, outputs_left_out
 from circlet.ir import Model
-from circlet.ir.model import check_is_model
 from circlet.kernels import Target, host_target
-from circlet.kernels.target import export_target
 from circlet.support.errors import SettingsError, setting
-from circlet.training.select.auto import choose_trainable
+from circlet.training.select.auto import MayTrain, choose_trainable
 from circlet.training.settings import (
     AUTO,
-    SettingArguments,
     Settings,
-    checked_arguments,
-    resolve_settings,
-    shows_settings,
 )
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.losses import balanced_weights
-from circlet.training.step.plan import Plan, plan_step, planner_for
 from circlet.training.step.spec import StepSpec, specify
 from circlet.training.streaming import Data, label_pieces, take_data
 
@@ -33,7 +26,13 @@ def _balanced(data: Data) -> tuple[float, ...]:
     return balanced_weights(np.asarray(counts))
 
 
-def decided_by(spec: StepSpec, sample: Samples, target: Target, may_start: bool = True) -> StepSpec:
+def decided_by(
+    spec: StepSpec,
+    sample: Samples,
+    target: Target,
+    may_start: bool = True,
+    may_train: MayTrain | None = None,
+) -> StepSpec:
     """The spec with what the data calls for in the place of its assumptions.
 
     Only whole arrays can balance the classes. Batches that may not come again are looked at only
@@ -47,7 +46,7 @@ def decided_by(spec: StepSpec, sample: Samples, target: Target, may_start: bool 
         return spec
     data, settings = take_data(spec.objective, sample.first()), spec.settings
     if "trainable" in spec.assumed:
-        settings = replace(settings, trainable=choose_trainable(spec, target, data))
+        settings = replace(settings, trainable=choose_trainable(spec, target, data, may_train))
     if balances:
         settings = replace(settings, class_weights=_balanced(data))
     return spec.with_settings(settings)
@@ -58,6 +57,7 @@ def resolve(
     settings: Settings,
     sample: tuple[Any, Any] | None = None,
     target: Target | None = None,
+    may_train: MayTrain | None = None,
 ) -> StepSpec:
     """A `sample` (x, y) decides the losses, the class weights, the shapes and `trainable="auto"`,
     as it would in `fit`. The last depends on the `target` too, which by default is this machine."""
@@ -66,7 +66,7 @@ def resolve(
         return spec
     spec = spec.leaving_out(outputs_left_out(spec.interface, *sample))
     arrays = as_arrays(spec.interface, *sample)
-    spec = decided_by(spec, arrays, target or host_target())
+    spec = decided_by(spec, arrays, target or host_target(), may_train=may_train)
     tasks = take_data(spec.objective, arrays).tasks
     if tasks.ignores and settings.ignore_label is None:  # so that the planned step takes them too
         spec = spec.with_settings(replace(spec.settings, ignore_label=IGNORED))
@@ -80,24 +80,3 @@ def require_choice(spec: StepSpec) -> None:
             f"{setting('trainable', AUTO)} chooses from the data, so it needs some "
             f"({setting('data', ...)})"
         )
-
-
-@shows_settings
-def plan(
-    model: Model,
-    *,
-    threads: int | None = None,
-    data: tuple[Any, Any] | None = None,
-    target: str | None = None,
-    **given: Unpack[SettingArguments],
-) -> Plan:
-    """What `Trainer(model, ...).plan` would be; or with a `target`, the plan of `export_c`.
-
-    It allocates no arena and needs no weights.
-    """
-    check_is_model(model)
-    settings = resolve_settings(model, **checked_arguments(given))
-    machine = host_target(threads) if target is None else export_target(target)
-    spec = resolve(model, settings, data, machine)
-    require_choice(spec)
-    return plan_step(spec, planner_for(spec, machine))

@@ -33,14 +33,14 @@ ARGUMENT, MODEL, DEFAULT, CHECKPOINT = "argument", "model", "default", "checkpoi
 STORED_NAMES = {"lr": "learning_rate", "beta1": "beta1", "beta2": "beta2", "eps": "epsilon"}
 
 
-def parse_size(value: Any) -> int:
+def parse_size(value: Any, name: str = "memory") -> int:
     """Bytes, from a number or a text such as "256KiB". KB means 1,024 too."""
     size: Any = value
     if isinstance(value, str) and len(value) < 40 and (match := SIZE.fullmatch(value)):
         size = Fraction(match[1]) * 1024 ** " kmg".index((match[2] or " ").lower())
     if not isinstance(size, Real) or isinstance(size, bool) or not 1 <= float(size) < 2**62:
         raise SettingsError(
-            f"{setting('memory')} must be a number of bytes, or like '256KiB', not {value!r}"
+            f"{setting(name)} must be a number of bytes, or like '256KiB', not {value!r}"
         )
     return int(float(size))
 
@@ -251,8 +251,9 @@ def _check_has_no_moments(optimizer: Optimizer, given: Mapping[str, Any]) -> Non
         )
 
 
-def resolve_settings(model: Model, **given: Any) -> Settings:
-    """`given` may hold single settings of the optimizer, such as lr, beside its name."""
+def resolve_settings(model: Model, has_budget: bool = False, **given: Any) -> Settings:
+    """`given` may hold single settings of the optimizer, such as lr, beside its name. An export
+    may have a budget that is none of the settings."""
     given = {name: value for name, value in given.items() if value is not None}
     if isinstance(optimizer := given.get("optimizer"), Optimizer):
         given = asdict(optimizer) | given | {"optimizer": optimizer.name}
@@ -278,7 +279,7 @@ def resolve_settings(model: Model, **given: Any) -> Settings:
     if has_codes:
         _check_has_no_moments(optimizer, given)
     settings = Settings(optimizer=optimizer, **normal)
-    if settings.trainable == AUTO and settings.memory is None:
+    if settings.trainable == AUTO and settings.memory is None and not has_budget:
         raise SettingsError(
             f"{setting('trainable', 'auto')} picks what fits a budget, so it needs "
             f"{setting('memory')}"

@@ -149,6 +149,8 @@ class Convolution(Int8Layer):
             return None
         if not (context.policy.keeps_copies or is_small):
             return None
+        if context.target.spares_flash and filters in context.frozen:
+            return None
         width = min(constants.CIRCLET_INT8_VECTORS, math.ceil(columns / isa.lanes)) * isa.lanes
         packed = g.emit(
             "int8_pack", filters, width=width, zero_point=node.attrs["filter_zero_point"]

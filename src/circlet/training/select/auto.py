@@ -6,7 +6,7 @@ other half's gradient asks. Noise cancels in that, which it would not in a gradi
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from circlet.kernels import Target, host_target
 from circlet.passes.variables import find_use
 from circlet.training.optimizers import SGD
 from circlet.training.select.selection import Trained, least_trainable
-from circlet.training.step.objective import Batch
+from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.step.plan import fits_readily
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec, specify
@@ -31,6 +31,9 @@ PARTS = 4
 WARM_UP_STEPS = 24
 """A new head is zero, and passes no gradient back until it has trained a little."""
 BIAS = -1
+
+MayTrain = Callable[[StepSpec, StepTasks], bool]
+"""Whether a spec keeps to its budgets, for the shapes and losses of those tasks."""
 
 
 class Unit(NamedTuple):
@@ -65,7 +68,10 @@ def _draw_sample(data: Data, seed: int) -> Batch:
 
 
 class _Chooser:
-    def __init__(self, spec: StepSpec, target: Target, sample: Batch) -> None:
+    def __init__(
+        self, spec: StepSpec, target: Target, sample: Batch, may_train: MayTrain | None
+    ) -> None:
+        self._may_train = may_train or (lambda trial, like: fits_readily(trial, target, like))
         self._spec, self._target, self._sample = spec, target, sample
         self._model = spec.model
         self._layers = layers_before(self._model.graph, spec.settings.outputs)
@@ -96,7 +102,7 @@ class _Chooser:
         return Batch(self._sample.arrays, spec.objective.builder.tasks(like.samples, like.terms))
 
     def fits(self, units: Sequence[Unit]) -> bool:
-        return fits_readily(self._spec_for(units), self._target, self._sample.tasks)
+        return self._may_train(self._spec_for(units), self._sample.tasks)
 
     def extended(self, chosen: list[Unit], ranked: list[Unit]) -> list[Unit]:
         """With as many of the first of `ranked` as fit."""
@@ -179,9 +185,12 @@ def _ranked(promises: dict[Unit, float]) -> list[Unit]:
     return sorted(ranks, key=lambda unit: -ranks[unit])
 
 
-def choose_trainable(spec: StepSpec, target: Target, data: Data) -> tuple[str, ...]:
-    """Terms for `trainable` that fit the spec's budget. Its own selection plays no part."""
-    chooser = _Chooser(spec, target, _draw_sample(data, spec.settings.seed))
+def choose_trainable(
+    spec: StepSpec, target: Target, data: Data, may_train: MayTrain | None = None
+) -> tuple[str, ...]:
+    """Terms for `trainable` that fit the spec's budget, or that pass `may_train` if that is given.
+    The spec's own selection plays no part."""
+    chooser = _Chooser(spec, target, _draw_sample(data, spec.settings.seed), may_train)
     if chooser.fits(chooser.units):
         return ("all",)
     head = chooser.head if chooser.fits(chooser.head) else []

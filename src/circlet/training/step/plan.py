@@ -143,6 +143,26 @@ class Plan:
     _footprint: Footprint = field(repr=False, compare=False)
     _find_smallest: Callable[[], int] = field(repr=False, compare=False)
     _dump: Callable[[str], str] = field(repr=False, compare=False)
+    stack_bytes: int = 0
+    """An upper bound. This and the sizes below are an export's, and otherwise 0."""
+    library_bytes: int = 0
+    """The C library's own data."""
+    flash_weight_bytes: int = 0
+    """Frozen weights with their prepared copies, and the first values of the others."""
+    table_bytes: int = 0
+    code_bytes: int = 0
+    """An upper bound."""
+    slot_bytes: int = 0
+    """Of each of the two checkpoint slots."""
+
+    @property
+    def total_ram_bytes(self) -> int:
+        return self.ram_bytes + self.stack_bytes + self.library_bytes
+
+    @property
+    def flash_bytes(self) -> int:
+        """What a budget of flash bounds."""
+        return self.flash_weight_bytes + self.table_bytes + self.code_bytes + 2 * self.slot_bytes
 
     @property
     def state_bytes(self) -> int:
@@ -163,6 +183,7 @@ class Plan:
 
     def as_dict(self) -> dict[str, Any]:
         totals = ["arena_bytes", "state_bytes", "workspace_bytes", "smallest_bytes"]
+        totals += ["total_ram_bytes", "flash_bytes"]
         names = totals + [entry.name for entry in fields(self) if entry.repr]
         return {name: getattr(self, name) for name in names} | {
             "layers": [asdict(layer) for layer in self.layers]
@@ -268,7 +289,10 @@ def reserve(spec: StepSpec, planner: Planner, tasks: StepTasks, *validation: Ste
         planner.reserve(tasks.train, [*others, *(each.evaluate for each in validation)])
     except BudgetError as error:
         would_fit = functools.partial(_would_fit, spec, planner.target, tasks)
-        raise _with_advice(error, spec.model, spec.settings, would_fit) from None
+        what_helps = advice(spec.model, spec.settings, would_fit)
+        advised = BudgetError(f"{error}. {what_helps}")
+        advised.smallest_bytes, advised.advice = error.smallest_bytes, what_helps
+        raise advised from None
 
 
 def fits_readily(spec: StepSpec, target: Target, like: StepTasks) -> bool:
@@ -294,6 +318,10 @@ def _other_optimizers(settings: Settings) -> Iterator[tuple[str, Settings]]:
         yield fused, replace(settings, fused_update=True, batch_size=1)
         if has_moments:
             yield f"{sgd} {fused}", replace(plain, fused_update=True, batch_size=1)
+    if settings.masters != "int8":
+        flags = [sgd] * has_moments + [fused] * (not settings.fused_update)
+        in_place = replace(plain, fused_update=True, batch_size=1, masters="int8")
+        yield " ".join([*flags, setting("masters", "int8")]), in_place
 
 
 def _fewer_weights(model: Model, settings: Settings) -> Iterator[tuple[str, Settings]]:
@@ -314,8 +342,8 @@ def _first_that_fits(options: Iterator[tuple[str, Settings]], fits: Fits) -> str
     return None
 
 
-def _with_advice(error: BudgetError, model: Model, settings: Settings, fits: Fits) -> BudgetError:
-    """The error, naming settings that were planned and found to fit."""
+def advice(model: Model, settings: Settings, fits: Fits) -> str:
+    """A sentence that names settings which were planned and found to fit."""
     kinds = (_other_optimizers(settings), _fewer_weights(model, settings))
     found = [flags for options in kinds if (flags := _first_that_fits(options, fits))]
     if not found:
@@ -323,12 +351,8 @@ def _with_advice(error: BudgetError, model: Model, settings: Settings, fits: Fit
         flags = _first_that_fits(plain, fits)
         found = [f"{setting('optimizer', 'sgd')} {flags}"] if flags else []
     if found:
-        advice = f"It would fit with {', or with '.join(found)}"
-    else:
-        advice = (
-            f"Neither freezing layers ({setting('trainable', ...)}) nor "
-            f"{setting('optimizer', 'sgd')} saves enough"
-        )
-    advised = BudgetError(f"{error}. {advice}")
-    advised.smallest_bytes = error.smallest_bytes
-    return advised
+        return f"It would fit with {', or with '.join(found)}"
+    return (
+        f"Neither freezing layers ({setting('trainable', ...)}) nor "
+        f"{setting('optimizer', 'sgd')} saves enough"
+    )
