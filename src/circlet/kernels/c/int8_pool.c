@@ -3,13 +3,15 @@
 #include "window.h"
 
 /* Ties go away from zero in the file's own type, whose values are `bias` higher. */
+CIRCLET_INLINE int32_t rounded_mean(int32_t sum, int32_t terms, int32_t bias) {
+    sum += terms * bias;
+    return (sum > 0 ? sum + terms / 2 : sum - terms / 2) / terms - bias;
+}
+
 CIRCLET_INLINE ivec rounded_means(ivec sums, int32_t terms, int32_t bias, int count) {
     int32_t lanes[LANES];
     i_store(lanes, sums);
-    for (int i = 0; i < count; i++) {
-        const int32_t sum = lanes[i] + terms * bias;
-        lanes[i] = (sum > 0 ? sum + terms / 2 : sum - terms / 2) / terms - bias;
-    }
+    for (int i = 0; i < count; i++) lanes[i] = rounded_mean(lanes[i], terms, bias);
     return i_load(lanes, LANES);
 }
 
@@ -18,6 +20,40 @@ CIRCLET_INLINE ivec real_means(vec sums, int32_t terms, const circlet_int8_pool 
     const vec steps = v_div(v_div(sums, v_splat((float)terms)), v_splat(p->scale));
     const int32_t zero_point = p->output.zero_point + UNSIGNED_OFFSET;
     return nearest_even(v_add(steps, v_splat((float)zero_point))) - UNSIGNED_OFFSET;
+}
+
+/* Without vectors, four channels share the loops over a window. */
+CIRCLET_INLINE void pool_four(int8_t *out, const int8_t *in, const window_taps *taps,
+                              const circlet_int8_pool *p, const int averages) {
+    int32_t totals[4];
+    const int32_t lowest = p->output.lowest, highest = p->output.highest;
+    const int32_t terms = taps->rows * taps->columns, bias = p->file_bias;
+    UNROLL for (int i = 0; i < 4; i++)
+        totals[i] = averages ? 0 : lowest;
+    for (int32_t row = 0; row < taps->rows; row++) {
+        const int8_t *tap = in + (taps->corner + row * taps->down);
+        for (int32_t left = taps->columns;; tap += taps->across) {
+            UNROLL for (int i = 0; i < 4; i++)
+                totals[i] = averages ? totals[i] + tap[i] : max_int(totals[i], tap[i]);
+            if (!--left) break;
+        }
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        if (averages) totals[i] = max_int(rounded_mean(totals[i], terms, bias), lowest);
+        out[i] = (int8_t)min_int(totals[i], highest);
+    }
+}
+
+/* Returns how many channels it has done. */
+CIRCLET_INLINE int32_t pool_in_fours(int8_t *out, const int8_t *in, const window_taps *taps,
+                                     const circlet_int8_pool *p) {
+    const int32_t channels = p->window.channels & ~3;
+    if (p->averages) {
+        for (int32_t c = 0; c < channels; c += 4) pool_four(out + c, in + c, taps, p, 1);
+    } else {
+        for (int32_t c = 0; c < channels; c += 4) pool_four(out + c, in + c, taps, p, 0);
+    }
+    return channels;
 }
 
 /* A unit is an output pixel. */
@@ -34,7 +70,13 @@ CIRCLET_KERNEL(int8_pool) {
         const window_rows rows = rows_under(w, y / w->out_height, y % w->out_height);
         const span inside = span_inside(left, 1, w->taps_across, w->in_width);
         const int32_t terms = (rows.taps.end - rows.taps.first) * (inside.end - inside.first);
-        for (int32_t c = 0; c < w->channels; c += LANES) {
+        int8_t *out = (int8_t *)operands[CIRCLET_UNARY_OUT] + (ptrdiff_t)unit * w->channels;
+        int32_t c = 0;
+        if (LANES == 1 && !in_reals) {
+            const window_taps taps = taps_under(w, &rows, unit % w->out_width);
+            c = pool_in_fours(out, in, &taps, &p);
+        }
+        for (; c < w->channels; c += LANES) {
             const int count = min_int(LANES, w->channels - c);
             ivec total = i_splat(p.averages ? 0 : INT8_MIN);
             vec real_total = v_zero();
@@ -55,8 +97,7 @@ CIRCLET_KERNEL(int8_pool) {
             } else if (p.averages) {
                 total = rounded_means(total, terms, p.file_bias, count);
             }
-            store_result((int8_t *)operands[CIRCLET_UNARY_OUT] + (ptrdiff_t)unit * w->channels + c,
-                         total - zero_point, &p.output, count);
+            store_result(out + c, total - zero_point, &p.output, count);
         }
     }
 }

@@ -19,6 +19,7 @@
 #define CIRCLET_INT8_ROWS 6
 #define CIRCLET_INT8_VECTORS 2
 #define CIRCLET_HELIUM_COLUMNS 16
+#define CIRCLET_TILE_FILTERS 32
 #define CIRCLET_SMALLEST_SPAN 1e-6f
 
 typedef void (*circlet_kernel)(const void *params, void *const *operands, int32_t begin,
@@ -84,6 +85,7 @@ typedef enum {
     CIRCLET_MAP_FAULT
 } circlet_map_operands;
 typedef circlet_map_operands circlet_int8_map_operands, circlet_integer_map_operands;
+typedef circlet_map_operands circlet_int8_add_runs_operands, circlet_int8_multiply_runs_operands;
 
 typedef enum { CIRCLET_WHOLE_X, CIRCLET_WHOLE_OUT, CIRCLET_WHOLE_SCALES } circlet_whole_operands;
 typedef circlet_whole_operands circlet_narrow_widen_operands;
@@ -115,6 +117,10 @@ typedef circlet_layer_operands circlet_int8_depthwise_operands, circlet_int8_lay
 typedef circlet_layer_operands circlet_helium_convolution_operands, circlet_helium_dense_operands,
     circlet_helium_depthwise_operands, circlet_helium_nine_taps_operands,
     circlet_helium_pointwise_operands;
+typedef circlet_layer_operands circlet_int8_cells_operands, circlet_int8_cells_onnx_operands,
+    circlet_int8_planes_operands, circlet_int8_planes_onnx_operands, circlet_int8_tiles_operands,
+    circlet_int8_tiles_double_operands, circlet_int8_tiles_onnx_operands,
+    circlet_int8_tiles_sums_operands;
 
 typedef enum { CIRCLET_LOOKUP_X, CIRCLET_LOOKUP_TABLE, CIRCLET_LOOKUP_OUT } circlet_lookup_operands;
 typedef circlet_lookup_operands circlet_int8_table_operands;
@@ -431,6 +437,12 @@ typedef struct {
     int32_t gives_sums; /* as int32, so there is no bias and there are no factors */
     circlet_int8_output output;
 } circlet_int8_layer;
+
+/* A depthwise layer in strips of `width` output columns, and in bands of so many output rows. */
+typedef struct {
+    circlet_int8_layer layer;
+    int32_t width, plane_rows, cell_rows;
+} circlet_int8_strips;
 
 typedef struct {
     circlet_int8_layer layer;

@@ -21,6 +21,7 @@ from circlet.quant.fixed_point import (
     nearest_even,
     rescale,
 )
+from circlet.quant.integer.one_lane import in_runs
 from circlet.support.errors import UnsupportedError
 
 HEADROOM_BITS = 20
@@ -205,4 +206,5 @@ class Arithmetic(Int8Primitive):
             "output": node.attrs["grid"].params(),
         }
         units = math.prod(axis.size for axis in axes[:-1]) * pieces(axes[-1].size)
-        return [KernelCall(node.op, "circlet_int8_map", params, operands, units, 40 * out.size)]
+        call = KernelCall(node.op, "circlet_int8_map", params, operands, units, 40 * out.size)
+        return [in_runs(call) if context.target.isa.lanes == 1 else call]

@@ -17,6 +17,7 @@ from circlet.ops.traits import Traits
 from circlet.ops.window import OnImages, Window
 from circlet.quant.fixed_point import Grid, Int8Primitive, factor, float_factor, round_away
 from circlet.quant.integer import helium
+from circlet.quant.integer.one_lane import in_strips, in_tiles
 
 TILE_ROWS = constants.CIRCLET_INT8_ROWS
 BLOCK_BYTES = 16 * 1024
@@ -183,7 +184,7 @@ class Convolution(Int8Layer):
             is_packed=int(is_packed),
             is_pointwise=int(is_pointwise and not any(map(any, window.margins))),
         )
-        return [call]
+        return [in_tiles(call, node, context.policy) if isa.lanes == 1 else call]
 
 
 @primitive("int8_depthwise")
@@ -196,9 +197,9 @@ class Int8Depthwise(Int8Layer):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         isa = context.target.isa.suited_to(node.attrs["columns"])
         call = self._call(node, epilogue.output, isa, math.prod(node.output.shape[:-2]))
-        return [
-            helium.depthwise_call(call, node, context) if context.target.isa.is_helium else call
-        ]
+        if isa.is_helium:
+            return [helium.depthwise_call(call, node, context)]
+        return [in_strips(call, node, context.policy) if isa.lanes == 1 else call]
 
 
 def factor_table(g: Builder, x: Tensor, filter_scales: Array, grid: Grid, is_exact: bool) -> Tensor:

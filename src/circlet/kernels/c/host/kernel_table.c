@@ -31,6 +31,12 @@
 #include "../weight_grid.c"
 #include "../winograd.c"
 
+#if LANES == 1
+#include "../int8_runs.c"
+#include "../int8_strips.c"
+#include "../int8_tiles.c"
+#endif
+
 #define ENTRY(name) {#name, kernel_##name}
 
 const named_kernel KERNEL_TABLE[] = {
@@ -91,5 +97,17 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(widen_ranges),
     ENTRY(winograd_join),
     ENTRY(winograd_split),
+#if LANES == 1
+    ENTRY(int8_add_runs),
+    ENTRY(int8_cells),
+    ENTRY(int8_cells_onnx),
+    ENTRY(int8_multiply_runs),
+    ENTRY(int8_planes),
+    ENTRY(int8_planes_onnx),
+    ENTRY(int8_tiles),
+    ENTRY(int8_tiles_double),
+    ENTRY(int8_tiles_onnx),
+    ENTRY(int8_tiles_sums),
+#endif
     {NULL, NULL},
 };
