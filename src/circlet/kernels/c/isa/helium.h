@@ -71,7 +71,7 @@ CIRCLET_INLINE uint32_t v_mask_bits(vmask mask) {
 
 CIRCLET_INLINE vmask v_bits_mask(uint32_t bits) {
     const uvec lane_bits = {1, 2, 4, 8};
-    return vcmpneq_n_u32((uint32x4_t)(lane_bits & bits), 0);
+    return vcmphiq_n_u32((uint32x4_t)(lane_bits & bits), 0); /* "not equal" crashes GCC 12 at -Og */
 }
 
 CIRCLET_INLINE ivec v_load_bytes(const int8_t *from, int count) {

@@ -4,7 +4,7 @@
 #else /* a debug build would take minutes */
 #define CIRCLET_INLINE static inline
 #endif
-#define CIRCLET_OUTLINE static __attribute__((noinline))
+#define CIRCLET_OUTLINE static __attribute__((noinline, unused))
 #define PREFETCH(address) __builtin_prefetch(address)
 #ifdef __clang__
 #define UNROLL _Pragma("unroll")
