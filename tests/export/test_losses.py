@@ -130,11 +130,12 @@ def test_the_keyword_example_in_short(corpus, tmp_path):
     assert scores.restored == pytest.approx(scores.on_board, abs=0.05)
 
 
-def test_the_code_for_boston_is_under_10_kb(corpus, tmp_path):
+def test_the_code_that_trains_boston_is_under_10_kb(corpus, tmp_path):
     c.require("arm-none-eabi-gcc")
     model = circlet.load(corpus / "onert-micro/boston.circle")
-    circlet.export_c(model, tmp_path, target="cortex-m4", loss="mse")
-    assert int(re.search(r"\d+", c.make(tmp_path, "size"))[0]) < 10_000
+    circlet.export_c(model, tmp_path, target="cortex-m4", name="net", loss="mse")
+    called = "CALLED=init predict add_sample update"
+    assert int(re.search(r"\d+", c.make(tmp_path, "size", called))[0]) < 10_000
 
 
 def test_training_and_prediction_share_their_tables(tmp_path):
@@ -142,7 +143,7 @@ def test_training_and_prediction_share_their_tables(tmp_path):
     quantized = circlet.quantize(model, labelled(model, 8)[0])
     circlet.export_c(quantized, tmp_path, target="cortex-m4", name="net", trainable="last:1")
     text = (tmp_path / "net.c").read_text()
-    names = ("predict", "forward")
+    names = ("prepare", "predict", "forward")
     tables = [re.search(rf"{name}_calls\[\] = {{(.*?)^}};", text, re.S | re.M)[1] for name in names]
-    predicting, training = (set(re.findall(r"FLASH\(\d+\)", table)) for table in tables)
-    assert len(training) > 5 and training <= predicting
+    preparing, predicting, training = (set(re.findall(r"FLASH\(\d+\)", table)) for table in tables)
+    assert len(training) > 5 and training <= preparing | predicting

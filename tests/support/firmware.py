@@ -40,7 +40,8 @@ TOOLS = {
     OTHER_MODEL,
     FLASH_ERROR,
     SLOTS_OVERLAP,
-) = range(12)
+    CANCELLED,
+) = range(13)
 PAGE = 256
 
 

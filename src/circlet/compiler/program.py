@@ -1,15 +1,16 @@
 """A compiled step, as plain data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from circlet.compiler.graph.phases import lies_in_file
 from circlet.compiler.memory.placement import Footprint
 from circlet.compiler.options import CompileOptions
-from circlet.ir import Graph, run_time_bytes
+from circlet.ir import Graph, Tensor, run_time_bytes
 from circlet.kernels import KernelCall, Target
+from circlet.ops.registry import Roots
 
 Region = Literal["state", "workspace", "constant"]
 PortKind = Literal["floats", "indices", "bytes", "weights", "output", "losses"]
@@ -82,6 +83,15 @@ class Port:
     rounds_as_onnx: bool = False
 
 
+class Effect(NamedTuple):
+    """What the calls for one node read, and where they leave its results."""
+
+    calls: range
+    """Counted through `body`, and on through `update` where that is fused."""
+    reads: tuple[Tensor, ...]
+    writes: Mapping[Tensor, Address]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A batch runs `prepare`, then `body` for each micro-batch, then `gather` and `update`.
@@ -112,6 +122,11 @@ class Program:
     gradient_squares: Address | None = None
     scalars: Address | None = None
     """The learning rate and the step count, which the update reads."""
+    effects: Sequence[Effect] = ()
+    """For a board, which may run a part alone. The first and the last have no calls: they stand
+    for filling the ports, and for reading them."""
+    roots: Roots = field(default_factory=dict)
+    """For a board, the result that each view looks at."""
 
     @property
     def target(self) -> Target:

@@ -103,6 +103,8 @@ class Task:
     """For each input of indices, the number of values that they may take."""
     reserved_bytes: int = 0
     """At the start of the workspace, where another task's gradients wait."""
+    prepared_room: float = 0
+    """The bytes in which what it makes of the weights alone outlasts a call, under any policy."""
 
     @property
     def fuses_update(self) -> bool:

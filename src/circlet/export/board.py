@@ -18,9 +18,10 @@ log = logging.getLogger("circlet")
 
 
 def example_ram_bytes(spec: StepSpec) -> int:
-    """Beside the arena. It holds a sample, and a prediction."""
+    """Beside the arena. It holds a sample's targets, and a prediction."""
     tasks = spec.planned_tasks()
-    held = [*tasks.train.graph.inputs, *spec.predict_within_batch(tasks).graph.outputs]
+    targets = tasks.train.graph.inputs[len(spec.model.inputs) :]
+    held = [*targets, *spec.predict_within_batch(tasks).graph.outputs]
     return EXAMPLE_RAM + sum(map(run_time_bytes, held))
 
 
@@ -39,6 +40,8 @@ def _memory_fields(
 ) -> dict[str, object]:
     plan, machine = sized_plan(firmware), board.machine
     needed_ram = plan.arena_bytes + example_ram_bytes(firmware.spec)
+    unbuffered = (a for a in firmware.signature.inputs if a.name not in firmware.buffers.by_name)
+    needed_ram += sum(each.count * each.dtype.itemsize for each in unbuffered)
     if missing_weights(firmware.spec.model.graph):
         needed_ram += plan.flash_weight_bytes  # the example reads them from a file
     needed_flash = plan.flash_bytes + EXAMPLE_FLASH
@@ -52,7 +55,7 @@ def _memory_fields(
         )
     else:
         log.info(
-            "The example, with its sample and stdio, links in %s of RAM and %s of flash",
+            "The example, with stdio, links in %s of RAM and %s of flash",
             format_bytes(ram),
             format_bytes(flash),
         )

@@ -10,7 +10,7 @@ from circlet.export.model_files import code_texts, filled, readme, weights_files
 
 
 def export_fields(firmware: Firmware, target: str) -> dict[str, object]:
-    fields = firmware.fields() | example_fields(firmware.signature, firmware.prefix)
+    fields = firmware.fields() | example_fields(firmware)
     return fields | project_fields(firmware, target)
 
 

@@ -6,25 +6,30 @@ import zlib
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
+import numpy as np
+
+from circlet.export.buffers import InputBuffers
 from circlet.export.c_text import float_literal, plain, string_literal
 from circlet.export.card_macros import card_macros
+from circlet.export.features import Features, Side
 from circlet.export.flash import MAX_BYTES, Tables, WeightsBlock
 from circlet.export.signature import Argument, Signature
 from circlet.export.state_tables import StateTables
 from circlet.formats.checkpoints import device
-from circlet.ir import Array
+from circlet.ir import WORD_BYTES, Array
 from circlet.kernels import InstructionSet, Target, constants
 from circlet.kernels.library import C_SOURCES, ffi
 from circlet.support.errors import UnsupportedError
 from circlet.training.step.ignoring import IGNORED
-from circlet.training.step.plan import plan_step, planner_for
+from circlet.training.step.plan import board_prediction, plan_step, planner_for
 from circlet.training.step.spec import StepSpec
 
 DEFINITION = re.compile(r"^CIRCLET_KERNEL\((\w+)\)", re.MULTILINE)
 INCLUDE = re.compile(r'^#include "([\w./]+)"', re.MULTILINE)
 BOARD_FILES = ("board/tables.h", "board/model.c", "board/checkpoint.c")
-CALL_BYTES = 4 * (4 + constants.CIRCLET_MAX_OPERANDS)
+CALL_BYTES = 4 * (5 + constants.CIRCLET_MAX_OPERANDS)
 """Of a table's row, with 32-bit pointers."""
+STRETCH_BYTES = 24
 TENSOR_BYTES = 72
 """Of a weight's row without its loops, the record of its codes, and the pointer to its name."""
 
@@ -83,17 +88,25 @@ class Firmware:
             and not tasks.terms[0].takes_indices
         ):
             raise UnsupportedError("an export can ignore class indices, but not probabilities")
-        predicting = spec.predict_within_batch(tasks)
+        predicting = board_prediction(spec, planner, tasks)
         self.train, self.predict = (planner.program(task, 1) for task in (tasks.train, predicting))
         self.target, self.layout = target, spec.layout
         ends = spec.model.inputs, spec.interface.real_outputs, spec.predicted.model.outputs
         self.signature = Signature(*ends, tasks, predicting.graph.outputs)
+        self.buffers = InputBuffers(self.signature, self.train, self.predict)
+        inputs = len(self.signature.inputs)
+        sides = Side(tasks.train, self.train, inputs), Side(predicting, self.predict, inputs)
+        self.features = Features(*sides, self.signature.copies)
         self.block = WeightsBlock([self.train, self.predict])
         self.state_tables = StateTables(spec, self.block)
+        self._features_tag = self.block.reserve(WORD_BYTES)
 
         self.state_start = self.target.control_bytes
         self.tables = tables = Tables(self.block, self.state_start, planner.state_bytes)
         train, until_loss = self.train, self.train.calls_until_loss
+        tables.add(
+            "prepare_calls", "Work on the weights alone.", self.predict, self.predict.prepare
+        )
         tables.add("predict_calls", "The model's outputs.", self.predict, self.predict.body)
         tables.add("forward_calls", "A sample's loss.", train, train.body[:until_loss])
         if spec.settings.fused_update:
@@ -114,7 +127,8 @@ class Firmware:
         rank = max(len(tensor.shape) for tensor in self.layout.tensors)
         names = sum(len(tensor.name.encode()) for tensor in self.layout.tensors)
         tensors = len(self.layout.tensors) * (TENSOR_BYTES + 8 * rank)
-        return int(params + strides + CALL_BYTES * rows + tensors + names)
+        routes = STRETCH_BYTES * self.features.stretch_count
+        return int(params + strides + CALL_BYTES * rows + tensors + names + routes)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -128,7 +142,10 @@ class Firmware:
 
     def weights(self) -> Array:
         fingerprints = device.fingerprints(self.spec.checkpoint_spec)
-        return self.block.content(self.code_tag, fingerprints, self.state_tables.first_floats())
+        tag = self._features_tag, np.array([self.features.tag()], "<u4")
+        return self.block.content(
+            self.code_tag, fingerprints, [*self.state_tables.first_floats(), tag]
+        )
 
     def _describe(self, argument: Argument) -> str:
         macro = f"{self.prefix}_{argument.name.upper()}"
@@ -144,13 +161,37 @@ class Firmware:
             lines.append(f"#define {macro}_ZERO_POINT ({scales.zero_point[0]})")
         return "\n".join(lines)
 
+    def _function_fields(self) -> dict[str, object]:
+        signature, tables, train, predict = self.signature, self.tables, self.train, self.predict
+        is_fused, in_training = self.spec.settings.fused_update, self.features.are_made_in_training
+        return {
+            **signature.fields(),
+            "train_function": "train" if is_fused else "add_sample",
+            "train_features_function": "train_features" if is_fused else "add_features",
+            "buffer_declarations": self.buffers.declarations(self.name),
+            "buffer_functions": self.buffers.definitions(self.name, tables),
+            "move_inputs": self.buffers.moving_lines(tables),
+            "take_to_predict": signature.taking_lines(
+                tables, predict, self.prefix, signature.inputs
+            ),
+            "take_to_train": signature.taking_lines(tables, train, self.prefix, signature.inputs),
+            "take_targets": signature.taking_lines(tables, train, self.prefix, signature.targets),
+            "give_outputs": signature.giving_lines(tables, predict),
+            "predict_fault": tables.place(predict, predict.fault),
+            "has_prepared": int(bool(predict.prepare)),
+            "routes": self.features.text(tables),
+            "features_bytes": self.features.size,
+            "features_tag": self._features_tag,
+            "features_calls": "forward_calls" if in_training else "predict_calls",
+            "features_fault": "FAULT" if in_training else "PREDICT_FAULT",
+            "take_to_features": f"inputs_for_{'training' if in_training else 'predicting'}",
+        }
+
     def fields(self) -> dict[str, object]:
         signature, tables, train = self.signature, self.tables, self.train
         settings, learned = self.spec.settings, [*signature.inputs, *signature.targets]
         ports = {port.kind: port.address for port in train.ports}
         before, after = _enabling_features(self.target.isa)
-        predict_parameters = [each.parameter() for each in signature.inputs]
-        predict_parameters += [each.parameter(is_written=True) for each in signature.outputs]
         return {
             "name": self.name,
             "NAME": self.prefix,
@@ -171,9 +212,7 @@ class Firmware:
             "clip_norm": float_literal(settings.clip_norm or 0.0),
             "arguments": "\n".join(map(self._describe, [*learned, *signature.outputs])),
             "card": card_macros(self.spec.model.card, signature.inputs, self.prefix),
-            "predict_parameters": ", ".join(predict_parameters),
-            "train_parameters": ", ".join(each.parameter() for each in learned),
-            "train_function": "train" if settings.fused_update else "add_sample",
+            **self._function_fields(),
             "isa": self.target.isa.name,
             "lanes": self.target.isa.lanes,
             "registers": self.target.isa.registers,
@@ -191,10 +230,6 @@ class Firmware:
             "tensor_names": "\n".join(
                 f"    {string_literal(t.name)}," for t in self.layout.tensors
             ),
-            "take_to_predict": signature.taking_lines(tables, self.predict, self.prefix, False),
-            "take_to_train": signature.taking_lines(tables, train, self.prefix, True),
-            "give_outputs": signature.giving_lines(tables, self.predict),
-            "predict_fault": tables.place(self.predict, self.predict.fault),
             **{name: tables.place(train, ports[name]) for name in ("weights", "losses")},
             **{
                 name: tables.place(train, getattr(train, name))

@@ -19,6 +19,8 @@ MAGIC = b"CLTW"
 WORDS_PER_LINE = 8
 MAX_BYTES = 1 << 30
 LINE_WIDTH = 100
+WORK_PER_SLICE = 64_000
+"""In flops and bytes touched, between two calls of the hook."""
 
 
 def _identities(graph: Graph) -> list[Hashable]:
@@ -38,6 +40,7 @@ class WeightsBlock:
     """The layout follows from shapes, so a skeleton has the same one.
 
     | magic | the code's tag | the model's two fingerprints | constants | first weights |
+    | the features' tag |
     """
 
     def __init__(self, programs: Sequence[Program]) -> None:
@@ -102,6 +105,11 @@ def _wrapped(text: str, indent: str = "") -> str:
     return "\n".join(indent + line.replace("\0", " ") for line in lines)
 
 
+def _slice(call: Call) -> int:
+    units, work = call.kernel.units, call.kernel.flops + call.bytes_touched
+    return max(min(units * WORK_PER_SLICE // max(work, 1), units), 1)
+
+
 class Tables:
     def __init__(self, block: WeightsBlock, state_start: int, workspace_start: int) -> None:
         self._block = block
@@ -125,7 +133,7 @@ class Tables:
         params = self._params.setdefault(key, f"{kernel.kernel}_{len(self._params)}")
         operands = [self.place(program, address) for address in call.operands]
         scratch = self.place(program, call.scratch)
-        fields = f"kernel_{kernel.kernel}, &{params}, {kernel.units}, {scratch}"
+        fields = f"kernel_{kernel.kernel}, &{params}, {kernel.units}, {_slice(call)}, {scratch}"
         return _wrapped(f"{{{fields}, {{{', '.join(operands)}}}}},", "    ")
 
     def _loop_row(self, loop: LoopCall, following: Sequence[Call]) -> str:
@@ -134,7 +142,8 @@ class Tables:
         values = ", ".join(f"{{{{{row}}}}}" for row in rows)
         self._strides.append(_wrapped(f"static const circlet_strides {name}[] = {{{values}}};"))
         self.stride_rows += len(rows)
-        return f"    {{NULL, {name}, {loop.kernel.units}, {loop.length}, {{NONE}}}}, /* a loop */"
+        fields = f"NULL, {name}, {loop.kernel.units}, 0, {loop.length}"
+        return f"    {{{fields}, {{NONE}}}}, /* a loop */"
 
     def add(self, name: str, purpose: str, program: Program, calls: Sequence[Call]) -> None:
         lines = [f"/* {purpose} */", f"static const kernel_call {name}[] = {{"]
@@ -145,7 +154,7 @@ class Tables:
                 lines.append(self._loop_row(call, calls[at + 1 :]))
             else:
                 lines.append(self._row(program, call))
-        self._tables.append("\n".join([*lines, "    {NULL, NULL, 0, NONE, {NONE}},", "};"]))
+        self._tables.append("\n".join([*lines, "    {NULL, NULL, 0, 0, NONE, {NONE}},", "};"]))
         self.calls += calls
 
     @property

@@ -57,9 +57,9 @@ class Argument:
         source = f"&{self.name}" if self.is_by_value else self.name
         common = f"at(arena, {place}), {source}, {self.count}, {copies}"
         if self.ignored is not None and self.is_label:
-            return f"take_labels({common}, {self.classes}, {self.ignored}, &kept)"
+            return f"take_labels({common}, {self.classes}, {self.ignored}, kept)"
         if self.ignored is not None:
-            return f"take_marks({common}, {self.ignored}, &kept)"
+            return f"take_marks({common}, {self.ignored}, kept)"
         if port.kind == "indices":
             lowest = "INT32_MIN" if port.bounds[0] == -(2**31) else port.bounds[0]
             return f"take_indices({common}, {lowest}, {port.bounds[1]})"
@@ -125,10 +125,22 @@ class Signature:
             argument("output", i, len(outputs), t, results[i]) for i, t in enumerate(outputs)
         ]
 
-    def taking_lines(self, tables: Tables, program: Program, prefix: str, trains: bool) -> str:
-        lines = []
-        arguments = [*self.inputs, *(self.targets if trains else [])]
-        for argument, port in zip(arguments, program.ports, strict=False):
+    def fields(self) -> dict[str, str]:
+        """The lists of parameters, and of their names."""
+        groups = {"input": self.inputs, "target": self.targets, "output": self.outputs}
+        fields = {}
+        for kind, group in groups.items():
+            parameters = (each.parameter(is_written=kind == "output") for each in group)
+            fields[f"{kind}_parameters"] = ", ".join(parameters)
+            fields[f"{kind}_names"] = ", ".join(each.name for each in group)
+        return fields
+
+    def taking_lines(
+        self, tables: Tables, program: Program, prefix: str, arguments: Sequence[Argument]
+    ) -> str:
+        lines, ports = [], dict(zip([*self.inputs, *self.targets], program.ports, strict=False))
+        for argument in arguments:
+            port = ports[argument]
             call = argument.taking(tables.place(program, port.address), port, self.copies)
             status = "BAD_INPUT" if argument in self.inputs else "BAD_TARGET"
             lines.append(f"    if (!{call}) return {prefix}_{status};")

@@ -7,9 +7,13 @@ from numbers import Integral
 from pathlib import Path
 
 from circlet.kernels.boards import BOARDS, Board
+from circlet.kernels.call import align
 from circlet.kernels.library import C_SOURCES, lib, usable_instruction_sets
 from circlet.support.errors import SettingsError, setting
 from circlet.support.limits import system_text, usable_cores
+
+CONTROL_BYTES = 44
+"""Of the struct in c/board/control.h."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class Target:
     @property
     def control_bytes(self) -> int:
         """What a fixed arena starts with: the step count and the like."""
-        return max(24, self.alignment) if self.has_fixed_arena else 0
+        return align(CONTROL_BYTES, self.alignment) if self.has_fixed_arena else 0
 
 
 EXPORT_TARGETS = ("host", "aarch64", "generic", *BOARDS)

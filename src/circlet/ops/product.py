@@ -14,6 +14,8 @@ from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Fusion, MemoryPolicy, Primitive, primitive
 from circlet.support.errors import UnsupportedError
 
+BOARD_UNIT_TERMS = 32_000
+"""Products in one unit. Firmware can feed its watchdog only between units."""
 PANEL_BYTES = MemoryPolicy.panel_bytes
 """How much of a panel one pass over the rows uses."""
 MAX_BLOCK_DEPTH = 512
@@ -299,7 +301,11 @@ def _output_block(
     block_rows = _even_part(
         loops.rows, min(budget // block_depth, target.isa.block_rows), tile_rows
     )
-    block_panels = _even_part(panels, budget // (block_rows * width))
+    most_panels = budget // (block_rows * width)
+    if target.streams_samples:
+        terms = block_rows * width * max(_count(loops.depth), 1)
+        most_panels = min(most_panels, max(BOARD_UNIT_TERMS // terms, 1))
+    block_panels = _even_part(panels, most_panels)
 
     row_blocks, column_blocks = math.ceil(loops.rows / block_rows), math.ceil(panels / block_panels)
     units = row_blocks if _rows_lead(loops) else _count(loops.batch) * row_blocks * column_blocks

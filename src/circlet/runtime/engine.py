@@ -73,7 +73,8 @@ class Planner:
         return self._fastest(task, fewer, self.target, budget) or full
 
     def _within_budget(self, task: Task, memory: int) -> Program | None:
-        caps = [None] if task.differentiates else [self.planned_workspace, None]
+        is_free = task.differentiates or task.prepared_room
+        caps = [None] if is_free else [self.planned_workspace, None]
         for cap in caps:
             budget = Budget(memory - self.state_bytes, cap)
             if program := self._fastest(task, self._file_batches(task), self.target, budget):
@@ -105,6 +106,9 @@ class Planner:
             program = self._smallest(task, self._file_batches(task), self.target, needed)
             needed = max(needed, program.ram_bytes)
         return self.state_bytes + needed
+
+    def fits(self, task: Task) -> bool:
+        return self.memory is None or self._within_budget(task, self.memory) is not None
 
     def fits_readily(self, task: Task) -> bool:
         """A quick test, which may turn down a task that only just fits."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -93,9 +93,13 @@ class _Estimate:
 
 
 class BandChoice:
-    """Nodes that depend on a tensor in `learning` stay whole, and their bytes do not count."""
+    """Nodes that depend on a tensor in `learning` stay whole, and their bytes do not count.
+    A tensor in `whole` may end a stretch, but never lies within one."""
 
-    def __init__(self, graph: Graph, learning: Iterable[Tensor]) -> None:
+    def __init__(
+        self, graph: Graph, learning: Iterable[Tensor], whole: Collection[Tensor] = ()
+    ) -> None:
+        self._whole = whole
         self._graph, self._data = graph, graph.downstream_of(graph.inputs)
         self._learning = graph.downstream_of(learning)
         self._nodes = nodes = [node for node in graph.nodes if node.output in self._data]
@@ -151,7 +155,8 @@ class BandChoice:
         for first in range(last, -1, -1):
             node = self._nodes[first]
             flow = flows.get(node.output)
-            escapes = first < last and self._last_read.get(node.output, 0) > last
+            is_wanted = self._last_read.get(node.output, 0) > last or node.output in self._whole
+            escapes = first < last and is_wanted
             if flow is None or escapes or node.output in self._learning:
                 return
             if (reads := self._rows_read(node, flow.axis)) is None:

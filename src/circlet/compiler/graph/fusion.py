@@ -2,12 +2,13 @@
 
 A kernel can add a bias, add one tensor of its result's size, and then clamp or gate, or else
 accumulate. A follower stays a node of its own if anything else reads the value between them, or if
-it runs in another phase.
+it runs in another phase, or if a board hands that value out as a feature.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from circlet.compiler.graph.cut import handed_out
 from circlet.compiler.graph.phases import FusedNode, Phases
 from circlet.ir import Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Epilogue
@@ -77,7 +78,8 @@ def fuse_nodes(body: Graph) -> list[FusedNode]:
 
 
 def fuse(phases: Phases) -> Phases:
-    graph, flag = phases.step.graph, phases.accumulate
+    step, flag = phases.step, phases.accumulate
+    graph = replace(step.graph, outputs=(*step.graph.outputs, *handed_out(step.task, step.options)))
     return replace(
         phases,
         on_weights=_fuse_phase(graph, phases.on_weights, flag),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from circlet.compiler.bands.choice import BandChoice
 from circlet.compiler.bands.rewrite import banded
 from circlet.compiler.graph.autodiff import differentiate
+from circlet.compiler.graph.cut import handed_out
 from circlet.compiler.graph.stand_ins import delayed, without_stand_ins
 from circlet.compiler.graph.vmap import vmap
 from circlet.compiler.loops.arrangement import arranged
@@ -107,11 +108,11 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
 
 
 def band_choice(step: StepGraph) -> BandChoice:
-    task, graph = step.task, step.graph
+    task, graph, features = step.task, step.graph, handed_out(step.task, step.options)
     if not task.differentiates:
-        return BandChoice(graph, ())
+        return BandChoice(graph, (), features)
     learning = [*task.state.tensors, *(graph.inputs[index] for index in task.input_gradients)]
-    return BandChoice(graph, [*learning, *filter(None, [step.sample_weights])])
+    return BandChoice(graph, [*learning, *filter(None, [step.sample_weights])], features)
 
 
 def run_in_bands(step: StepGraph) -> StepGraph:

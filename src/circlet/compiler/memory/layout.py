@@ -5,14 +5,14 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from circlet.compiler.graph.phases import FusedNode
 from circlet.compiler.graph.step import StepGraph
-from circlet.compiler.memory.placement import Block, Footprint, Kind, Lifetimes, place
-from circlet.compiler.program import Address, Call, LoopCall, Port, PortKind, Program
+from circlet.compiler.memory.placement import Block, Buffer, Footprint, Kind, Lifetimes, place
+from circlet.compiler.program import Address, Call, Effect, LoopCall, Port, PortKind, Program
 from circlet.compiler.schedule.loops import LoopOp, lower_nodes
 from circlet.compiler.schedule.lowering import Schedule
 from circlet.compiler.schedule.ops import scratch_stride, task_count
@@ -229,6 +229,21 @@ def _blocks(schedule: Schedule, worker: Lifetimes) -> list[Block]:
     return blocks
 
 
+def _effects(
+    schedule: Schedule, worker: Lifetimes, calls: Sequence[Sequence[Call]], base: Address
+) -> list[Effect]:
+    def addresses(buffers: Mapping[Tensor, Buffer]) -> dict[Tensor, Address]:
+        return {tensor: base.moved(buffer.offset) for tensor, buffer in buffers.items()}
+
+    effects = [Effect(range(0), (), addresses(worker.given))]
+    for time, op in enumerate(worker.ops):
+        start = effects[-1].calls.stop
+        own = range(start, start + len(calls[time]))
+        effects.append(Effect(own, op.reads, addresses(worker.outputs[time])))
+    end = effects[-1].calls.stop
+    return [*effects, Effect(range(end, end), tuple(schedule.kept), {})]
+
+
 def lay_out(schedule: Schedule) -> Program:
     step, body, controls = schedule.step, schedule.body, schedule.controls
     task, options = step.task, step.options
@@ -252,9 +267,8 @@ def lay_out(schedule: Schedule) -> Program:
     worker_stride = start_of(worker_bytes, worker_bytes)
 
     prepare = memory.assign(shared, Address("workspace", shared_start), target)
-    calls = memory.assign(
-        worker, Address("workspace", first_worker, worker_stride), options.worker_target
-    )
+    worker_base = Address("workspace", first_worker, worker_stride)
+    calls = memory.assign(worker, worker_base, options.worker_target)
     first_update = next((time for time, op in enumerate(body) if op.updates), len(body))
     samples = options.batching.file_batches * task.file_batch_size
     ports = _ports(step, memory, samples)
@@ -277,6 +291,9 @@ def lay_out(schedule: Schedule) -> Program:
         fault=memory.address(controls.fault) if controls.fault else None,
         scalars=memory.address(controls.scalars) if controls.scalars else None,
     )
+    if target.streams_samples:
+        effects = _effects(schedule, worker, calls, worker_base)
+        program = replace(program, effects=effects, roots=schedule.roots)
     if ending and controls.accumulate:
         return ending.attach(program, memory.address(controls.accumulate))
     return program

@@ -1,5 +1,6 @@
 """A step as a schedule: its nodes lowered to kernel calls, in the order in which they run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from circlet.compiler.schedule.ops import (
     call_cycles,
     shared_cycles,
 )
+from circlet.compiler.schedule.preparation import worth_keeping
 from circlet.ir import INT32, Node, Tensor
 from circlet.kernels import Operand
 from circlet.ops import PRIMITIVES, Context
@@ -149,10 +151,14 @@ def lower(phases: Phases) -> Schedule:
     roots = find_roots([*phases.on_constants, *(node for node, _ in (*early, *late))])
     on_weights = frozenset(epilogue.output for _, epilogue in early)
     updates = _fused_updates(step, roots, controls)
-    # Weights are prepared apart only if several micro-batches can share the copies.
-    if updates or target.streams_samples or not policy.keeps_copies:
+    # Weights are prepared apart only if several micro-batches or calls can share the copies.
+    shares_copies = policy.keeps_copies and not (updates or target.streams_samples)
+    room = step.task.prepared_room
+    if not (shares_copies or room):
         early, late = [], [*early, *late]
-    prepare = lower_nodes(early, roots, Context(target, policy))
+    ahead = lower_nodes(early, roots, Context(target, policy))
+    kept = worth_keeping(ahead, room or math.inf)
+    prepare = [op for op in ahead if op in kept]
     in_worker = Context(step.options.worker_target, policy, fault=controls.fault)
-    body = lower_nodes(late, roots, in_worker) + updates
+    body = [op for op in ahead if op not in kept] + lower_nodes(late, roots, in_worker) + updates
     return Schedule(step, phases.on_constants, prepare, body, controls, roots, on_weights)

@@ -15,6 +15,7 @@ from circlet.compiler.memory.placement import Footprint
 from circlet.compiler.pipeline import dump
 from circlet.ir import Graph, Model
 from circlet.kernels import Target
+from circlet.ops import PRIMITIVES
 from circlet.runtime.engine import Planner
 from circlet.support.errors import (
     BudgetError,
@@ -211,14 +212,16 @@ def _layer_costs(program: Program, micro_batches: int) -> tuple[LayerCost, ...]:
     return tuple(LayerCost(name, count, held[name]) for name, count in flops.most_common())
 
 
-def plan_of(planner: Planner, task: Task, others: Sequence[Task], loaded: Graph) -> Plan:
-    """A budget has to fit the `others` too."""
+def plan_of(
+    planner: Planner, task: Task, others: Sequence[Task], loaded: Graph, beside: Task | None = None
+) -> Plan:
+    """A budget has to fit the `others` too. A fixed arena has to hold the task `beside` it."""
     program = planner.program(task, planner.batch_size)
     micro_batches = math.ceil(planner.batch_size / program.micro_batch)
     layers, live = _layer_costs(program, micro_batches), program.footprint.at_peak()
     workspace_bytes = program.workspace_bytes
-    if planner.target.has_fixed_arena:
-        workspace_bytes = max(planner.program(each, 1).workspace_bytes for each in (task, *others))
+    if beside:
+        workspace_bytes = max(workspace_bytes, planner.program(beside, 1).workspace_bytes)
     return Plan(
         weight_bytes=task.state.vector_bytes,
         optimizer_bytes=planner.state_bytes - task.state.vector_bytes,
@@ -255,6 +258,23 @@ def _beside_training(spec: StepSpec, target: Target, tasks: StepTasks) -> list[T
     return [tasks.evaluate, spec.predictor.task_for(tasks.samples)[1]]
 
 
+def board_prediction(spec: StepSpec, planner: Planner, tasks: StepTasks) -> Task:
+    """From call to call it keeps what it makes of the trained weights, or as much as fits."""
+    plain, whole = spec.predict_within_batch(tasks), spec.predict_within_batch(tasks, math.inf)
+    graph = plain.graph
+    on_weights = graph.downstream_of(plain.state.tensors) - graph.downstream_of(graph.inputs)
+    if all(PRIMITIVES[node.op].is_view for node in graph.nodes if node.output in on_weights):
+        return plain
+    if planner.memory is None or planner.fits_readily(whole):
+        return whole
+    spare = planner.memory - planner.state_bytes - planner.program(plain, 1).workspace_bytes
+    for share in (1, 0.9):  # gaps between buffers may take a little of it
+        partial = spec.predict_within_batch(tasks, share * spare)
+        if spare and planner.fits(partial):
+            return partial
+    return plain
+
+
 def plan_step(spec: StepSpec, planner: Planner) -> Plan:
     if not spec.knows_shapes:
         raise SettingsError(
@@ -265,6 +285,9 @@ def plan_step(spec: StepSpec, planner: Planner) -> Plan:
     check_batch_size(spec, tasks)
     reserve(spec, planner, tasks)
     others = _beside_training(spec, planner.target, tasks)
+    if planner.target.streams_samples:
+        chosen = board_prediction(spec, planner, tasks)
+        return plan_of(planner, tasks.train, others, spec.model.graph, chosen)
     return plan_of(planner, tasks.train, others, spec.model.graph)
 
 

@@ -56,17 +56,21 @@ class StepSpec:
         return self.interface.model
 
     @cached_property
-    def _board_predictions(self) -> dict[StepTasks, Task]:
+    def _board_predictions(self) -> dict[tuple[StepTasks, float], Task]:
         return {}
 
-    def predict_within_batch(self, tasks: StepTasks) -> Task:
+    def predict_within_batch(self, tasks: StepTasks, prepared_room: float = 0) -> Task:
         """A board may predict between two samples of a batch, whose gradients must survive it."""
-        if tasks not in self._board_predictions:
+        key = tasks, prepared_room
+        if key not in self._board_predictions:
             forward, task = self.predictor.task_for(tasks.samples)
-            self._board_predictions[tasks] = replace(
-                task, graph=forward.with_real_outputs(), reserved_bytes=tasks.train.gradient_bytes
+            self._board_predictions[key] = replace(
+                task,
+                graph=forward.with_real_outputs(),
+                reserved_bytes=tasks.train.gradient_bytes,
+                prepared_room=prepared_room,
             )
-        return self._board_predictions[tasks]
+        return self._board_predictions[key]
 
     @property
     def layout(self) -> StateLayout:

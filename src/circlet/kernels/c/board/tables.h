@@ -11,8 +11,16 @@
 typedef struct {
     circlet_kernel kernel;
     const void *params;
-    int32_t units, scratch, operands[CIRCLET_MAX_OPERANDS];
+    int32_t units, slice; /* the hook is called after every `slice` units */
+    int32_t scratch, operands[CIRCLET_MAX_OPERANDS];
 } kernel_call;
+
+/* A route is a list of these, up to one with a negative row. Each runs some rows of a table. Then
+ * the result at `place`, if there is one, goes into a record of features or comes out of it. */
+typedef struct {
+    int32_t first, end, place;
+    uint32_t offset, bytes, is_float;
+} stretch;
 
 /* First values that are a file's codes. They lie from `start` on, in runs of `length` that are
  * `stride` apart. `limits` has the lowest and highest code, or is NONE if the arena holds floats.
