@@ -1,6 +1,9 @@
 """Writes export/code_sizes.json: the flash that each kernel takes on each board.
 
-Run it after a change to the kernels or the boards. Usage: python tools/measure_code.py [BOARD...]
+Usage: python tools/measure_code.py [PATTERN]
+
+Run it after a change to the kernels or the boards. With a regular expression, it measures only the
+kernels that match it and those that are new, and the code around them.
 """
 
 import json
@@ -9,13 +12,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import circlet
-from circlet.export.code_size import RUNTIME, SIZES_FILE, function_key
+from circlet.export.code_size import RUNTIME, SIZES_FILE, function_key, measured_sizes
 from circlet.export.firmware import DEFINITION
 from circlet.kernels import INSTRUCTION_SETS, constants
 from circlet.kernels.boards import BOARDS, Board
@@ -55,7 +59,7 @@ def _runtime_bytes(folder: Path, board: Board) -> int:
     return _linked_bytes(folder) - sum(map(int, counted_elsewhere))
 
 
-def _kernel_bytes(folder: Path, board: Board) -> dict[str, int]:
+def _kernel_bytes(folder: Path, board: Board, kept: Mapping[str, int]) -> dict[str, int]:
     """What each adds to the export in that folder, with the library routines that it brings."""
     without, isa = _linked_bytes(folder), INSTRUCTION_SETS[board.isa]
 
@@ -64,23 +68,29 @@ def _kernel_bytes(folder: Path, board: Board) -> dict[str, int]:
         (folder / "probe.c").write_text(probe)
         return _linked_bytes(folder, "probe.c") - without
 
-    sizes = {}
+    sizes: dict[str, int] = {}
     for file in sorted(C_SOURCES.glob("*.c")):
         for kernel in DEFINITION.findall(file.read_text("utf-8")):
             try:
-                sizes[kernel] = added(file.name, kernel)
+                sizes[kernel] = kept[kernel] if kernel in kept else added(file.name, kernel)
             except subprocess.CalledProcessError:
                 print(f"{board.name} has no {kernel}")
     for function in range(constants.CIRCLET_FLOOR_MOD + 1):
-        with_it = added("map.c", "map", 1 << function)
-        sizes[function_key(function)] = max(with_it - sizes["map"], 0)
+        key = function_key(function)
+        sizes[key] = (
+            kept[key]
+            if key in kept
+            else max(added("map.c", "map", 1 << function) - sizes["map"], 0)
+        )
     return sizes
 
 
-def measure(name: str, root: Path) -> dict[str, int]:
+def measure(name: str, root: Path, pattern: str) -> dict[str, int]:
+    known = measured_sizes().get(name, {})
+    kept = {kernel: size for kernel, size in known.items() if not re.search(pattern, kernel)}
     folders = sorted((root / name).iterdir())
     runtime = max(_runtime_bytes(folder, BOARDS[name]) for folder in folders)
-    return {RUNTIME: runtime, **_kernel_bytes(folders[0], BOARDS[name])}
+    return {RUNTIME: runtime, **_kernel_bytes(folders[0], BOARDS[name], kept)}
 
 
 def export_samples(name: str, root: Path) -> None:
@@ -99,13 +109,15 @@ def export_samples(name: str, root: Path) -> None:
         circlet.export_c(sample, root / name / str(index), target=name, name="net", **settings)
 
 
-def main(*names: str) -> None:
-    names, known = names or tuple(BOARDS), json.loads(SIZES_FILE.read_bytes())
+def main(pattern: str = "") -> None:
     with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(os.cpu_count()) as pool:
-        for name in names:
+        for name in BOARDS:
             export_samples(name, Path(root))
-        known |= zip(names, pool.map(lambda name: measure(name, Path(root)), names), strict=True)
-    lines = (f" {json.dumps(name)}: {json.dumps(sizes)}" for name, sizes in known.items())
+        found = list(pool.map(lambda name: measure(name, Path(root), pattern), BOARDS))
+    lines = (
+        f" {json.dumps(name)}: {json.dumps(sizes)}"
+        for name, sizes in zip(BOARDS, found, strict=True)
+    )
     SIZES_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
