@@ -24,7 +24,7 @@ def learned(device, trainer):
 
 
 @pytest.mark.parametrize("masters", ["float32", "int8"])
-@pytest.mark.parametrize("trainable", ["all", "layer:1"])
+@pytest.mark.parametrize("trainable", ["all", "all@0.25-0.5"])
 def test_flash_holds_a_byte_for_each_weight(masters, trainable, tmp_path):
     net = Net()
     model = quantize(net.model(net.dense(net.dense(net.input(1, 400), 200), 100)))

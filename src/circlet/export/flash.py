@@ -8,8 +8,9 @@ import numpy as np
 
 from circlet.compiler import Address, Call, LoopCall, Program
 from circlet.compiler.constants import ConstantFolder, recipes_of
+from circlet.compiler.graph.phases import lies_in_file, stretch_of
 from circlet.export.c_text import plain, struct_initializer
-from circlet.ir import Array, Graph, Tensor, run_time_bytes
+from circlet.ir import WORD_BYTES, Array, Graph, Tensor, run_time_bytes
 from circlet.ir.storage import bytes_of, stored_values
 from circlet.kernels import align, constants
 from circlet.support.errors import UnsupportedError
@@ -49,13 +50,25 @@ class WeightsBlock:
         self._offsets: dict[Program, list[int]] = {}
         self._placed: dict[Hashable, int] = {}
         self._included: dict[int, Tensor] = {}
-        placed = self._placed
-        for program in programs:
-            identities = _identities(program.constants)
-            for identity, tensor in zip(identities, program.constants.outputs, strict=True):
-                if identity not in placed:
-                    placed[identity] = self.reserve(run_time_bytes(tensor))
-            self._offsets[program] = [placed[identity] for identity in identities]
+        identities = {program: _identities(program.constants) for program in programs}
+        wanted = [
+            (program.constants, tensor, identity)
+            for program in programs
+            for tensor, identity in zip(program.constants.outputs, identities[program], strict=True)
+        ]
+        # Whole weights go first, so that their stretches can lie within them.
+        for graph, tensor, identity in sorted(wanted, key=lambda w: w[1] in w[0].producers):
+            if identity not in self._placed:
+                self._placed[identity] = self._offset_for(graph, tensor)
+        for program, own in identities.items():
+            self._offsets[program] = [self._placed[identity] for identity in own]
+
+    def _offset_for(self, graph: Graph, tensor: Tensor) -> int:
+        whole, start = stretch_of(graph, tensor)
+        distance = tensor.storage.run_time_bytes(start)
+        if lies_in_file(graph, tensor) and self.holds(whole) and distance % WORD_BYTES == 0:
+            return self.include(whole) + distance
+        return self.reserve(run_time_bytes(tensor))
 
     def reserve(self, size: int) -> int:
         start = align(self.size, self._alignment) if size % self._alignment == 0 else self.size
