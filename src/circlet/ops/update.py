@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
-from circlet.kernels import KernelCall, Operand, constants, pieces
+from circlet.kernels import KernelCall, Operand, Operands, constants, pieces
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 from circlet.ops.stored import form_of, scales_of
 
@@ -162,8 +162,13 @@ class SgdCodes(OptimizerUpdate):
         variable, count = attrs["variable"], attrs["count"]
         params = {name: attrs[name] for name in ("count", "first", "weight_decay")}
         params["form"] = form_of(variable)
-        operands = {"scalars": scalars, "gradients": gradient, "weights": first}
-        operands |= {"scales": scales_of(variable), "limits": attrs["limits"]}
+        operands: Operands = {
+            "scalars": scalars,
+            "gradients": gradient,
+            "weights": first,
+            "scales": scales_of(variable),
+            "limits": attrs["limits"],
+        }
         flops = self.flops_per_weight * count
         return KernelCall(op, f"circlet_{op}", params, operands, pieces(count), flops)
 
