@@ -37,8 +37,9 @@ Pair = tuple[Array, Array]
 class Task(NamedTuple):
     model: circlet.Model
     trainable: str
-    memory: str | None
+    memory: str
     """The budget on the board with int8 masters."""
+    schedules: tuple[str, ...]
     training: Pair
     validation: Pair
     test: Pair
@@ -69,7 +70,9 @@ def clothes() -> Task:
         return grey[..., None].repeat(3, -1), labels.astype(np.int64)
 
     parts = part("train", slice(2000)), part("train", slice(2000, 2500)), part("t10k", slice(2000))
-    return Task(_with_new_head("mcunet_vww_int8.tflite"), SPARSE, None, *parts)
+    return Task(
+        _with_new_head("mcunet_vww_int8.tflite"), SPARSE, "140KiB", ("constant", "cosine"), *parts
+    )
 
 
 def digits() -> Task:
@@ -79,7 +82,7 @@ def digits() -> Task:
     held, kept = np.split(np.random.default_rng(0).permutation(len(y)), [300])
     x = np.asarray(x, np.float32)
     parts = (x[kept], y[kept]), (x[held], y[held]), (np.asarray(test.x, np.float32), test.y)
-    return Task(_with_new_head("kws_dscnn_int8.tflite"), "all", "128KiB", *parts)
+    return Task(_with_new_head("kws_dscnn_int8.tflite"), "all", "128KiB", ("constant",), *parts)
 
 
 def _accuracy_in_litert(path: Path, x: Array, y: Array) -> float:
@@ -127,7 +130,7 @@ def _row(task: Task, settings: dict[str, Any], schedule: str, folder: Path) -> l
 def compare_accuracy(task: Task) -> None:
     print("| Trains | Masters | Smallest arena | Schedule | Rate | Test accuracy |")
     print("|---|---|---:|---|---:|---:|")
-    for schedule in ("constant", "cosine"):
+    for schedule in task.schedules:
         for settings in task.choices():
             with tempfile.TemporaryDirectory() as folder:
                 cells = _row(task, settings, schedule, Path(folder))

@@ -202,3 +202,13 @@ def test_refusals(form, settings, message):
     model = quantize(cnn(), form) if form else cnn()
     with pytest.raises(circlet.SettingsError, match=message):
         circlet.plan(model, **{"masters": "int8", **settings})
+
+
+@pytest.mark.slow
+def test_auto_counts_a_new_head_as_floats():
+    model, data = circlet.replace_head(quantize(cnn()), 40), learnable(32)
+    settings = {"masters": "int8", "fused_update": True, "target": "generic", "data": data}
+    head, whole = (circlet.plan(model, trainable=t, **settings) for t in ("last:1", "all"))
+    budget = whole.smallest_bytes - 200
+    chosen = circlet.plan(model, trainable="auto", memory=budget, **settings)
+    assert chosen.arena_bytes <= budget and chosen.weight_count >= head.weight_count

@@ -102,7 +102,11 @@ class _Chooser:
         return Batch(self._sample.arrays, spec.objective.builder.tasks(like.samples, like.terms))
 
     def fits(self, units: Sequence[Unit]) -> bool:
-        return self._may_train(self._spec_for(units), self._sample.tasks)
+        """With the model that will train: a head that has warmed up may be held otherwise."""
+        settings = replace(self._spec.settings, trainable=_terms(units))
+        return self._may_train(
+            self._spec.with_settings(settings, is_trial=True), self._sample.tasks
+        )
 
     def extended(self, chosen: list[Unit], ranked: list[Unit]) -> list[Unit]:
         """With as many of the first of `ranked` as fit."""
@@ -126,7 +130,7 @@ class _Chooser:
 
     def measure(self, units: Sequence[Unit]) -> dict[Unit, float]:
         """The promise per weight of those that fit by themselves, as many at once as fit."""
-        spec, target = self._to_run(units, optimizer=SGD(0), fused_update=False)
+        spec, target = self._to_run(units, optimizer=SGD(0), fused_update=False, masters="float32")
         if fits_readily(spec, target, self._sample.tasks):
             return self._promises(Runner.start(spec, target, is_trial=True), units)
         del spec

@@ -328,6 +328,8 @@ def fits_readily(spec: StepSpec, target: Target, like: StepTasks) -> bool:
 
 
 def _would_fit(spec: StepSpec, target: Target, like: StepTasks, settings: Settings) -> bool:
+    if settings.masters != spec.settings.masters and not target.has_fixed_arena:
+        return False  # `train` has no such flag
     return fits_readily(spec.with_settings(settings, is_trial=True), target, like)
 
 
