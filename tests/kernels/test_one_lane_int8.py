@@ -11,8 +11,8 @@ from circlet.ops.registry import PRIMITIVES, MemoryPolicy
 from circlet.ops.window import Slide, Window
 from circlet.quant.fixed_point import Grid
 from circlet.quant.integer import one_lane, operators  # noqa: F401
-from tests.support import firmware
-from tests.support.kernel_cases import assert_all_right, case_of, write_project
+from support import firmware
+from support.kernel_cases import assert_all_right, case_of, write_project
 
 POLICIES = (MemoryPolicy(), MemoryPolicy(panel_bytes=256))
 

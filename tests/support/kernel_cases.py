@@ -15,8 +15,8 @@ from circlet.kernels.call import operand_names
 from circlet.kernels.library import ffi
 from circlet.kernels.target import export_target
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue
-from tests.support import firmware
-from tests.support.net import Net
+from support import firmware
+from support.net import Net
 
 TARGET = export_target("generic")
 
