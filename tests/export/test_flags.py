@@ -11,12 +11,11 @@ import pytest
 import circlet
 from circlet.export import firmware
 from circlet.kernels.boards import BOARDS
-from circlet.kernels.library import C_SOURCES
 from circlet.kernels.target import INSTRUCTION_SETS
 from support import firmware as c
+from support.kernel_files import kernel_files_for
 from support.net import cnn, labelled, mlp
 
-ALL_KERNELS = sorted(path.name for path in C_SOURCES.glob("*.c"))
 ONE_OF_EACH_KIND = {(b.isa, b.toolchain, b.has_fpu): name for name, b in BOARDS.items()}
 BOLD = (
     "-std=gnu17 -O3 -flto -fstrict-aliasing -ffp-contract=fast -funsigned-char -fshort-enums "
@@ -110,20 +109,20 @@ def test_the_arena_may_have_any_type_when_all_is_optimized_together(tmp_path, co
 @pytest.mark.parametrize("target", ["host", "aarch64", *BOARDS])
 def test_no_kernel_reads_memory_as_a_second_type(tmp_path, target, monkeypatch):
     """Level 1 reports every cast between pointers to types that may not alias."""
-    folder = library_with(ALL_KERNELS, tmp_path, target, monkeypatch)
+    folder = library_with(kernel_files_for(target), tmp_path, target, monkeypatch)
     flags = ["-O2", "-fsyntax-only", "-Wstrict-aliasing=1", "-Wcast-align=strict"]
     flags += ["-Wshadow", "-Wdouble-promotion"]  # some frameworks make errors of these
     found = complaints(folder, *compiler_for(target), *flags, *folder.glob("net*.c"))
     lines = re.findall(r"(\bnet[\w/.]*:\d+):\d+: (?:warning|error|fatal).*\n(.*)", found)
     # The scratch is passed as floats but comes without a type, and x86's vectors may alias.
-    assert [line for line in lines if not re.search(r"\*\)scratch|\b__m\d", line[1])] == []
+    assert [line for line in lines if not re.search(r"\*\)\(?scratch|\b__m\d", line[1])] == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["generic", *BOARDS])
 def test_no_name_clashes_with_a_frameworks(tmp_path, target, monkeypatch):
     folder, compiler = (
-        library_with(ALL_KERNELS, tmp_path, target, monkeypatch),
+        library_with(kernel_files_for(target), tmp_path, target, monkeypatch),
         compiler_for(target),
     )
     forced = tmp_path / "forced.h"
@@ -143,8 +142,9 @@ def test_no_name_clashes_with_a_frameworks(tmp_path, target, monkeypatch):
 @pytest.mark.parametrize("target", [n for n in ONE_OF_EACH_KIND.values() if BOARDS[n].has_fpu])
 def test_no_flag_changes_how_an_integer_kernel_rounds(tmp_path, target, monkeypatch):
     isa = INSTRUCTION_SETS[BOARDS[target].isa]
-    rounding = [name for name in ALL_KERNELS if "requantize.h" in firmware.c_sources([name], isa)]
-    kernels = sorted({*rounding, *(name for name in ALL_KERNELS if name.startswith("int8_"))})
+    every = kernel_files_for(target)
+    rounding = [name for name in every if "requantize.h" in firmware.c_sources([name], isa)]
+    kernels = sorted({*rounding, *(name for name in every if name.startswith("int8_"))})
     folder = library_with(kernels, tmp_path, target, monkeypatch)
     start = (folder / "net.c").read_text().split("#define API")[0]
     lines = [f'#include "net_kernels/{name[:-2]}.inc"\n' for name in kernels]

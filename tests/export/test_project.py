@@ -13,6 +13,7 @@ import circlet
 from circlet.analysis.layers import model_of
 from support import firmware as c
 from support.command import run, run_json
+from support.kernel_files import kernel_files_for
 from support.net import cnn, labelled, mlp
 from support.quantized import quantize
 
@@ -54,11 +55,10 @@ def test_each_compiler_is_content_with_every_kernel(compiler, target, level, tmp
     c.require(compiler)
     circlet.export_c(mlp(), tmp_path, target=target, name="net", loss="mse")
     kernels = Path(circlet.__file__).parent / "kernels/c"
-    everything = [f'#include "{path}"\n' for path in sorted(kernels.glob("*.c"))]
+    paths = [kernels / name for name in kernel_files_for(target)]
+    everything = [f'#include "{path}"\n' for path in paths]
     text = (tmp_path / "net.c").read_text()
-    names = [
-        n for path in kernels.glob("*.c") for n in re.findall(r"KERNEL\((\w+)\)", path.read_text())
-    ]
+    names = [n for path in paths for n in re.findall(r"KERNEL\((\w+)\)", path.read_text())]
     text = re.sub(r'(#include "kernels/\w+\.[ch]"\n)+', "".join(everything), text, count=1)
     text = re.sub(r"#define CIRCLET_FUNCTIONS_USED.*", "", text)
     text += f"const circlet_kernel all[] = {{{', '.join(f'kernel_{n}' for n in names)}}};\n"

@@ -126,7 +126,7 @@ CIRCLET_KERNEL(helium_depthwise) {
     const int is_plain =
         p->columns == w->channels && p->columns >= SUM_COLUMNS && !p->filter_zero_point;
     int32_t *sums = (int32_t *)scratch, *starts = sums + p->block_rows * SUM_COLUMNS;
-    tap_block *blocks = (tap_block *)(void *)(starts + SUM_COLUMNS); /* a part of its own */
+    tap_block *blocks = (tap_block *)(scratch + (p->block_rows + 1) * SUM_COLUMNS);
     sixteen_channels job;
     sum_tile tile;
     job.down = w->dilation_down * w->in_width * w->channels;

@@ -24,14 +24,14 @@ CIRCLET_INLINE strip strip_at(const circlet_int8_strips *p, int32_t first) {
 
 /* The sums of these rows of a strip. Only whole rows follow each other in the output. */
 CIRCLET_INLINE void finish_band(sums_block *block, const int32_t *sums, const strip *s, span rows,
-                                finisher finish) {
+                                finisher ending) {
     const int32_t width = block->layer->window.out_width;
     const int32_t together = s->outputs == width ? rows.end - rows.first : 1;
     block->pixels = together * s->outputs;
     for (ptrdiff_t row = rows.first; row < rows.end; row += together) {
         block->sums = sums;
         block->at = (row * width + s->first) * block->layer->columns + block->first_channel;
-        finish(block);
+        ending(block);
         sums += block->pixels * block->channels;
     }
 }

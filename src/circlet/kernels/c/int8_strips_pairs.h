@@ -150,7 +150,7 @@ CIRCLET_INLINE void widen_filters(const cells_room *room, const circlet_int8_lay
 /* Four channels of one image's strip. */
 CIRCLET_INLINE void run_strip(const circlet_int8_strips *p, const cells_room *room,
                               const cell_source *image, const strip *s, int32_t first_row,
-                              sums_block *block, finisher finish) {
+                              sums_block *block, finisher ending) {
     const circlet_window *w = &p->layer.window;
     uint32_t *inside = room->cells + CELL_CHANNELS * room->pairs * s->inside.first;
     cells_job job;
@@ -168,12 +168,12 @@ CIRCLET_INLINE void run_strip(const circlet_int8_strips *p, const cells_room *ro
             job.sums_end += CELL_CHANNELS * s->outputs;
             (job.cells == 6 ? multiply_six_cells : multiply_cells)(&job);
         }
-        finish_band(block, room->sums, s, rows, finish);
+        finish_band(block, room->sums, s, rows, ending);
     }
 }
 
 CIRCLET_HELPER void run_cells(const circlet_int8_strips *p, void *const *operands, int32_t begin,
-                              int32_t end, float *scratch, finisher finish) {
+                              int32_t end, float *scratch, finisher ending) {
     const circlet_window *w = &p->layer.window;
     const int32_t pairs = (w->taps_down + 1) / 2, column_words = CELL_CHANNELS * pairs;
     const int32_t filter_words = CELL_CHANNELS + column_words * w->taps_across;
@@ -208,7 +208,7 @@ CIRCLET_HELPER void run_cells(const circlet_int8_strips *p, void *const *operand
             for (int32_t i = begin; i < end; i++) {
                 image.corner = (const int8_t *)operands[CIRCLET_LAYER_X] +
                                (i * w->in_height * row_size + corner + channel);
-                run_strip(p, &room, &image, &s, i * w->out_height, &block, finish);
+                run_strip(p, &room, &image, &s, i * w->out_height, &block, ending);
             }
         }
     }

@@ -116,7 +116,7 @@ CIRCLET_HELPER void widen_plane(int16_t *plane, const circlet_int8_layer *p, con
 
 /* The scratch holds the sums of `plane_rows` rows, the filter, and the plane. */
 CIRCLET_HELPER void run_planes(const circlet_int8_strips *p, void *const *operands, int32_t begin,
-                               int32_t end, float *scratch, finisher finish) {
+                               int32_t end, float *scratch, finisher ending) {
     const circlet_window *w = &p->layer.window;
     const int32_t columns = p->layer.columns, multiplier = columns / w->channels;
     const int32_t taps = w->taps_down * w->taps_across;
@@ -124,7 +124,7 @@ CIRCLET_HELPER void run_planes(const circlet_int8_strips *p, void *const *operan
     const ptrdiff_t image_size = (ptrdiff_t)w->in_height * w->in_width * w->channels;
     const int32_t *bias = (const int32_t *)operands[CIRCLET_LAYER_BIAS];
     int32_t *sums = (int32_t *)scratch;
-    int16_t *filter = (int16_t *)(sums + p->plane_rows * p->width), *plane = filter + taps;
+    int16_t *filter = (int16_t *)(scratch + p->plane_rows * p->width), *plane = filter + taps;
     plane_job job = {w, plane, filter, filter + taps, sums, 0, 0, 0, 0, 0};
     const plane_product multiply_plane = plane_product_for(w);
     sums_block block = {&p->layer, (const int32_t *)operands[CIRCLET_LAYER_FACTORS],
@@ -154,7 +154,7 @@ CIRCLET_HELPER void run_planes(const circlet_int8_strips *p, void *const *operan
                     widen_plane(plane, &p->layer, image + channel, &s, y * w->stride_down - w->top,
                                 (job.rows - 1) * w->stride_down + reach);
                     multiply_plane(&job);
-                    finish_band(&block, sums, &s, rows, finish);
+                    finish_band(&block, sums, &s, rows, ending);
                 }
             }
         }

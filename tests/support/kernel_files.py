@@ -1,0 +1,15 @@
+"""The files of kernels that an export for a target may hold."""
+
+from circlet.export.firmware import c_sources
+from circlet.kernels.library import C_SOURCES
+from circlet.kernels.target import export_target
+
+
+def kernel_files_for(target):
+    isa = export_target(target).isa
+    names = sorted(path.name for path in C_SOURCES.glob("*.c"))
+    if not isa.is_helium:
+        names = [name for name in names if not name.startswith("helium_")]
+    if isa.lanes > 1:
+        names = [name for name in names if "int8_core.h" not in c_sources([name], isa)]
+    return names
