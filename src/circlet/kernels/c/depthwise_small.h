@@ -147,12 +147,12 @@ static void dispatch_block(const pixel_block *block, int correlates) {
 typedef struct {
     span outputs, taps;
     int32_t input; /* under the first output's first valid tap */
-} stretch;
+} tap_stretch;
 
 #define MOST_STRETCHES (2 * MOST_TAPS + 1)
 
 /* Returns how many there are; or 0 if some output has no tap inside the image. */
-static int find_stretches(stretch *found, int32_t outputs, int32_t size, int32_t taps,
+static int find_stretches(tap_stretch *found, int32_t outputs, int32_t size, int32_t taps,
                           int32_t stride, int32_t dilation, int32_t before) {
     int count = 0;
     for (int32_t i = 0; i < outputs; count++) {
@@ -177,7 +177,7 @@ static int run_small_filter(const circlet_depthwise *p, void *const *operands, s
                             span channels, int correlates) {
     const circlet_window *w = &p->window;
     const int32_t band = max_int(BAND_FLOATS / (w->out_width * LANES), 1);
-    stretch down[MOST_STRETCHES], across[MOST_STRETCHES];
+    tap_stretch down[MOST_STRETCHES], across[MOST_STRETCHES];
     pixel_block block;
     if (w->taps_down > MOST_TAPS || w->taps_across > MOST_TAPS) return 0;
     const int columns = find_stretches(across, w->out_width, w->in_width, w->taps_across,
@@ -192,13 +192,13 @@ static int run_small_filter(const circlet_depthwise *p, void *const *operands, s
     block.channels = channels;
     for (int32_t row = rows.first; row < rows.end; row += block.height) {
         const int32_t image = row / w->out_height, y = row % w->out_height;
-        const stretch *s = down;
+        const tap_stretch *s = down;
         while (y >= s->outputs.end) s++;
         const int32_t in_y =
             image * w->in_height + s->input + (y - s->outputs.first) * w->stride_down;
         block.tap_rows = s->taps;
         block.height = min_int(min_int(band, rows.end - row), s->outputs.end - y);
-        for (const stretch *t = across; t < across + columns; t++) {
+        for (const tap_stretch *t = across; t < across + columns; t++) {
             block.tap_columns = t->taps;
             block.width = t->outputs.end - t->outputs.first;
             block.in = ((ptrdiff_t)in_y * w->in_width + t->input) * w->channels;
