@@ -108,6 +108,16 @@ def test_every_budget_from_the_smallest_up_works():
         assert within.arena_bytes <= memory
 
 
+@pytest.mark.slow
+def test_a_board_takes_bands_unasked_only_for_large_tensors():
+    def arena(rows, **budget):
+        model = quantize(backbone(rows))
+        return circlet.plan(model, target="cortex-m4", **budget, **SETTINGS).arena_bytes
+
+    assert arena(48) == arena(48, memory="1MiB")
+    assert arena(200) < 200 * 12 * 32 < arena(200, memory="1MiB")
+
+
 def test_layers_that_train_stay_whole():
     settings = SETTINGS | {"trainable": "all", "target": "cortex-m4"}
     plan = circlet.plan(backbone(), **settings)

@@ -5,6 +5,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from circlet.compiler.memory.budget import banded_bytes
 from circlet.export.board import EXAMPLE_FLASH, example_ram_bytes
 from circlet.export.firmware import Firmware
 from circlet.export.sizes import LIBRARY_RAM_BYTES, sized_plan, stack_bytes
@@ -22,6 +23,10 @@ from circlet.training.step.spec import StepSpec
 
 UNDECIDED_BYTES = 2048
 """Of flash, for what the data settles only after the choice of weights, such as class weights."""
+WHOLE_SHARE = 1 / 4
+"""Of a board's RAM. Frozen layers that would take more run in bands, even if they fit."""
+BAND_SLOWDOWN = 1.02
+"""The most that such bands may cost."""
 
 log = logging.getLogger("circlet")
 
@@ -100,7 +105,9 @@ class Budgets:
 
     def _within_boards_ram(self, board: Board, spec: StepSpec) -> Firmware:
         try:
-            return self._within_flash(self._with_default_memory(board, spec))
+            return self._in_cheap_bands(
+                board, self._within_flash(self._with_default_memory(board, spec))
+            )
         except BudgetError as error:
             smallest, what_helps = error.smallest_bytes, error.advice
         assert smallest is not None
@@ -117,6 +124,25 @@ class Budgets:
                 setting("memory", ...),
             )
         return firmware
+
+    def _in_cheap_bands(self, board: Board, whole: Firmware) -> Firmware:
+        """The rest of the firmware wants the board's RAM too, and bands are nearly free."""
+        spec, room = whole.spec, int(WHOLE_SHARE * board.ram_bytes)
+        tasks = spec.planned_tasks()
+        training = banded_bytes(tasks.train, whole.target, room)
+        predicting = training and banded_bytes(spec.predict_within_batch(tasks), whole.target, 0)
+        if not (training and predicting):
+            return whole
+        memory = whole.plan.state_bytes + max(training, predicting)
+        if memory >= whole.plan.arena_bytes:
+            return whole
+        try:
+            banded = self._within_flash(_with_memory(spec, memory))
+        except BudgetError:
+            return whole
+        pairs = (banded.train, whole.train), (banded.predict, whole.predict)
+        is_quick = all(new.cycles <= BAND_SLOWDOWN * old.cycles for new, old in pairs)
+        return banded if is_quick and _flash_bytes(banded) <= (self._flash_limit or 0) else whole
 
     def _within_flash(self, spec: StepSpec) -> Firmware:
         """The fastest if that fits, and otherwise the one that takes least."""
