@@ -65,10 +65,10 @@ def test_random_int8_stacks_keep_their_bits(seed):
     np.testing.assert_array_equal(cut, whole)
 
 
-def backbone(rows=48):
+def backbone(rows=48, taps=(1, 1)):
     net = Net()
     x = net.conv(net.input(1, rows, 12, 1), 8, activation="RELU6")
-    x = net.depthwise(net.conv(x, 32, (1, 1), activation="RELU6"), stride=(2, 2))
+    x = net.depthwise(net.conv(x, 32, taps, activation="RELU6"), stride=(2, 2))
     x = net.op("MEAN", net.conv(x, 4, (1, 1)), net.ints([1, 2]))
     return net.model(net.dense(x, CLASSES))
 
@@ -111,7 +111,7 @@ def test_every_budget_from_the_smallest_up_works():
 @pytest.mark.slow
 def test_a_board_takes_bands_unasked_only_for_large_tensors():
     def arena(rows, **budget):
-        model = quantize(backbone(rows))
+        model = quantize(backbone(rows, (3, 3)))
         return circlet.plan(model, target="cortex-m4", **budget, **SETTINGS).arena_bytes
 
     assert arena(48) == arena(48, memory="1MiB")

@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from circlet.compiler.memory.budget import banded_bytes
+from circlet.compiler.memory.budget import BAND_SLOWDOWN, banded_bytes
 from circlet.export.board import EXAMPLE_FLASH, example_ram_bytes
 from circlet.export.firmware import Firmware
 from circlet.export.sizes import LIBRARY_RAM_BYTES, sized_plan, stack_bytes
@@ -25,8 +25,6 @@ UNDECIDED_BYTES = 2048
 """Of flash, for what the data settles only after the choice of weights, such as class weights."""
 WHOLE_SHARE = 1 / 4
 """Of a board's RAM. Frozen layers that would take more run in bands, even if they fit."""
-BAND_SLOWDOWN = 1.02
-"""The most that such bands may cost."""
 
 log = logging.getLogger("circlet")
 
@@ -65,7 +63,7 @@ class Budgets:
     def firmware(self, spec: StepSpec) -> Firmware:
         board = self._board
         if board and spec.settings.memory is None:
-            firmware = self._within_boards_ram(board, spec)
+            firmware = self._in_cheap_bands(board, self._within_boards_ram(board, spec))
         else:
             firmware = self._within_flash(spec)
         needed = _flash_bytes(firmware)
@@ -105,9 +103,7 @@ class Budgets:
 
     def _within_boards_ram(self, board: Board, spec: StepSpec) -> Firmware:
         try:
-            return self._in_cheap_bands(
-                board, self._within_flash(self._with_default_memory(board, spec))
-            )
+            return self._within_flash(self._with_default_memory(board, spec))
         except BudgetError as error:
             smallest, what_helps = error.smallest_bytes, error.advice
         assert smallest is not None

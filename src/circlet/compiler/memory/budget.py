@@ -38,8 +38,10 @@ POLICIES = (
 )
 LEAN_POLICIES = POLICIES[-2:]
 """Only these are tried with bands, and with one file batch at a time."""
-BAND_TRIES = 4
+BAND_TRIES = 5
 NEARLY_LOWEST = 1.1
+BAND_SLOWDOWN = 1.02
+"""The most that bands may cost where no budget demands them."""
 BAND_DOUBT = 1.6
 """How many times what their sizes suggest layers may take, with scratch and padded copies."""
 LIMIT_RATIO = 0.96
@@ -145,7 +147,7 @@ def smallest_program(task: Task, file_batches: int, target: Target, enough: int 
 
 
 def banded_bytes(task: Task, target: Target, room: int) -> int | None:
-    """The RAM that a Program takes in the cheapest bands that save nearly all that bands can.
+    """The RAM that a Program takes in bands that cost little, and save nearly all that such can.
 
     None unless they lower its peak, and the layers that they are for take more than `room`.
     """
@@ -155,6 +157,7 @@ def banded_bytes(task: Task, target: Target, room: int) -> int | None:
         return None
     policies = (replace(policy, band_limit=limit) for limit in (None, *limits))
     schedules = [_schedule(task, 1, 1, 1, each, target) for each in policies]
+    schedules = [each for each in schedules if each.cycles <= BAND_SLOWDOWN * schedules[0].cycles]
     lowest = min(schedule.peak_bytes for schedule in schedules)
     chosen = next(each for each in schedules if each.peak_bytes <= NEARLY_LOWEST * lowest)
     return None if chosen is schedules[0] else lay_out(chosen).ram_bytes
@@ -217,7 +220,9 @@ class _BudgetSearch:
         if not limits or limits[-1] > BAND_DOUBT * room:
             return
         tried: list[Schedule] = []
-        for limit in ([each for each in limits if each <= room] or limits[-1:])[:BAND_TRIES]:
+        # Sizes may also suggest too much, so the last limit above the room is tried first.
+        first = max(sum(limit > room for limit in limits) - 1, 0)
+        for limit in limits[first : first + BAND_TRIES]:
             tried.append(schedule := self._schedule(1, 1, replace(policy, band_limit=limit)))
             if schedule.peak_bytes <= room and self._offer(lay_out(schedule)):
                 return
