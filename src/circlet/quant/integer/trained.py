@@ -44,7 +44,7 @@ class LayerTerm(Primitive):
             "scale_for_bias": self._scale_for_bias(node),
         }
         operands = dict(zip(("scales", "bias"), node.operands, strict=False), out=epilogue.output)
-        return [KernelCall(node.op, "circlet_int8_terms", params, operands, 1, 64 * channels)]
+        return [KernelCall(node.op, "circlet_int8_terms", params, operands, 1, 16 * channels)]
 
 
 @primitive("int8_bias")
