@@ -12,4 +12,6 @@ def kernel_files_for(target):
         names = [name for name in names if not name.startswith("helium_")]
     if isa.lanes > 1:
         names = [name for name in names if "int8_core.h" not in c_sources([name], isa)]
+    else:
+        names.remove("int8_layer.c")
     return names

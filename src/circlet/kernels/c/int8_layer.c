@@ -1,20 +1,15 @@
-/* Convolutions and dense layers on int8. The patches of a few output pixels are gathered into the
- * scratch as int16, less their zero point, and multiplied by the filters. */
+/* Convolutions and dense layers on int8, with vectors. The patches of a few output pixels are
+ * gathered into the scratch as int16, less their zero point, and multiplied by the filters. */
 #include "requantize.h"
 #include "window.h"
 
-/* With vectors it may write up to HALVES - 1 values too many; the scratch has room for that. */
+/* It may write up to HALVES - 1 values too many; the scratch has room for that. */
 CIRCLET_INLINE void widen_run(int16_t *to, const int8_t *from, int32_t size, int32_t zero_point) {
-#if LANES == 1
-    UNROLL for (int32_t i = 0; i < size; i++)
-        to[i] = (int16_t)(from[i] - zero_point);
-#else
     for (int32_t i = 0; i < size; i += HALVES) {
         hvec values =
             (hvec)i_widen_bytes(from + i, min_int(HALVES, size - i)) - (int16_t)zero_point;
         memcpy(to + i, &values, sizeof values);
     }
-#endif
 }
 
 CIRCLET_INLINE void clear_run(int16_t *to, int32_t size) {
@@ -62,7 +57,7 @@ CIRCLET_INLINE void gather_inner(int16_t *to, const circlet_int8_layer *p, const
 static void gather_patches(int16_t *to, const circlet_int8_layer *p, const int8_t *in,
                            int32_t first, int32_t count) {
     const circlet_window *w = &p->window;
-    const int is_plain = LANES > 1 && p->groups == 1 && w->dilation_across == 1;
+    const int is_plain = p->groups == 1 && w->dilation_across == 1;
     const ptrdiff_t size = (ptrdiff_t)w->images * w->in_height * w->in_width * w->channels;
     const span inner =
         span_inside(-w->left, w->stride_across, w->out_width, w->in_width - w->taps_across + 1);
@@ -101,11 +96,7 @@ static int32_t zero_point_share(const circlet_int8_layer *p, const int16_t *patc
     return (int32_t)sum;
 }
 
-#if LANES == 1
-#include "int8_layer_one_lane.h"
-#else
 #include "int8_layer_vectors.h"
-#endif
 
 /* A unit is a block of output pixels, for one group of channels. */
 CIRCLET_KERNEL(int8_layer) {
@@ -119,12 +110,10 @@ CIRCLET_KERNEL(int8_layer) {
         const span columns = {group * each, (group + 1) * each};
         const int8_t *in = (const int8_t *)operands[CIRCLET_LAYER_X];
         gather_patches(patches, p, in + group * (w->channels / p->groups), first, rows);
-#if LANES > 1
         if (p->is_packed) {
             multiply_packed(p, operands, patches, first, rows);
             continue;
         }
-#endif
         multiply_stored(p, operands, patches, first, rows, columns);
     }
 }

@@ -167,9 +167,9 @@ class Convolution(Int8Layer):
         depth = window.down.taps * window.across.taps * x.shape[-1] // groups
         isa = target.isa.suited_to(columns if is_packed else math.ceil(depth / 2))
         tile = TILE_ROWS if is_packed else 2
-        stride = _round_up(depth, 2 if is_packed else 2 * isa.lanes if isa.lanes > 1 else 1)
+        stride = _round_up(depth, 2 if is_packed else 2 * isa.lanes)
         pixels = node.output.size // columns
-        room = min(BLOCK_BYTES, context.policy.panel_bytes) if isa.lanes > 1 else 0
+        room = min(BLOCK_BYTES, context.policy.panel_bytes)
         most = min(room // (2 * stride), MOST_BLOCK_ROWS, _round_up(pixels / target.threads, tile))
         rows = max(most // tile, 1) * tile if is_packed or pixels > 1 else 1
         is_pointwise = groups == 1 and all(s.outputs == s.size and s.taps == 1 for s in window)

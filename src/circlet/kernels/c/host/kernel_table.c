@@ -8,7 +8,6 @@
 #include "../fold.c"
 #include "../gather.c"
 #include "../int8_depthwise.c"
-#include "../int8_layer.c"
 #include "../int8_lstm.c"
 #include "../int8_map.c"
 #include "../int8_pool.c"
@@ -35,6 +34,8 @@
 #include "../int8_runs.c"
 #include "../int8_strips.c"
 #include "../int8_tiles.c"
+#else
+#include "../int8_layer.c"
 #endif
 
 #define ENTRY(name) {#name, kernel_##name}
@@ -56,7 +57,6 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(gather_gradients),
     ENTRY(int8_bias),
     ENTRY(int8_depthwise),
-    ENTRY(int8_layer),
     ENTRY(int8_lstm),
     ENTRY(int8_map),
     ENTRY(int8_mask),
@@ -108,6 +108,8 @@ const named_kernel KERNEL_TABLE[] = {
     ENTRY(int8_tiles_double),
     ENTRY(int8_tiles_onnx),
     ENTRY(int8_tiles_sums),
+#else
+    ENTRY(int8_layer),
 #endif
     {NULL, NULL},
 };
