@@ -49,8 +49,7 @@ def test_a_stored_skeleton_with_a_loop_and_its_weights(tmp_path):
 
 def test_new_firmware_loads_a_stored_device_checkpoint(tmp_path):
     library = c.Library(circlet.load(MODEL), tmp_path, trainable="last:2")
-    device, flash = library.started(), c.Flash.blank(library)
-    flash.slots[0] = np.fromfile(STORED / "v1.device", np.uint8)
+    device, flash = library.started(), c.Flash.holding(library, STORED / "v1.device")
     assert device.load(flash) == c.OK
     for key, array in device.tensors().items():
         np.testing.assert_array_equal(array, EXPECTED[f"weight/{key}"].ravel())

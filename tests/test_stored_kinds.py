@@ -16,7 +16,7 @@ from circlet.ir import Node, Tensor
 from support import firmware as c
 from support.command import run
 from support.onnx_models import initializers, with_initializers, write
-from support.oracles import assert_close
+from support.oracles import assert_close, run_litert
 
 STORED = Path(__file__).with_name("stored") / "v1-kinds"
 KINDS = {
@@ -83,15 +83,27 @@ def test_a_slot_restores_the_model_that_the_release_saved(kind):
         assert_close(outputs, expected["outputs"])
 
 
-def test_new_firmware_loads_the_slots_that_an_int8_board_wrote(tmp_path):
-    library = c.Library(circlet.load(STORED / "int8.tflite"), tmp_path)
-    slots = np.fromfile(STORED / "int8-board.device", np.uint8).reshape(2, -1)
-    device, expected = library.started(), np.load(STORED / "int8-board.npz")
-    assert device.load(c.Flash(slots)) == c.OK
-    held = {f"{part}/{n}": a for part in range(3) for n, a in device.tensors(part).items()}
-    assert list(held) == list(expected)
-    for key, array in held.items():
-        np.testing.assert_array_equal(array, expected[key])
+def test_the_slots_of_an_int8_board_that_moved_inner_ranges_go_through_the_host(tmp_path):
+    library = c.Library(circlet.load(STORED / "int8.tflite"), tmp_path / "old", level="-O0")
+    slots, expected = STORED / "int8-board.device", np.load(STORED / "int8-board.npz")
+    device, flash = library.started(), c.Flash(np.fromfile(slots, np.uint8).reshape(2, -1))
+    assert device.load(flash) == c.NEEDS_RESTORE
+    assert device.state() == library.started().state()
+
+    trainer = library.trainer()
+    trainer.load_checkpoint(slots)
+    for name, array in trainer.get_weights().items():
+        np.testing.assert_array_equal(array.ravel(), expected[f"0/{name}"])
+    run("restore", STORED / "int8.tflite", slots, "-o", tmp_path / "new.tflite")
+    library = c.Library(circlet.load(tmp_path / "new.tflite"), tmp_path / "new", level="-O0")
+    device, scores = library.started(), np.zeros(3, np.float32)
+    for name, array in device.tensors().items():
+        assert_close(array, expected[f"0/{name}"], 0.01)
+    for x in np.random.default_rng(0).integers(-99, 99, (8, 6, 6, 2), np.int8):
+        assert device.predict(x, scores) == c.OK
+        (stock,) = run_litert(tmp_path / "new.tflite", [x[None]])
+        np.testing.assert_allclose(scores, (stock[0] + 128.0) / 256, atol=2 / 256)
+    assert device.load(flash) == c.OK
 
 
 @pytest.mark.parametrize(
@@ -101,8 +113,7 @@ def test_new_firmware_loads_the_slots_that_an_int8_board_wrote(tmp_path):
 def test_new_firmware_loads_the_slot_of_an_onnx_model(kind, trainable, tmp_path):
     model = circlet.load(STORED / KINDS[kind][0])
     library = c.Library(model, tmp_path, loss="cross_entropy", trainable=trainable)
-    device, flash = library.started(), c.Flash.blank(library)
-    flash.slots[0] = np.fromfile(STORED / f"{kind}.device", np.uint8)
+    device, flash = library.started(), c.Flash.holding(library, STORED / f"{kind}.device")
     assert device.load(flash) == c.OK
     for name, array in device.tensors().items():
         np.testing.assert_array_equal(

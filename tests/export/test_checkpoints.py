@@ -22,6 +22,10 @@ TEARS = {
 }
 
 
+# The header, the classes, four records with the head's keys, two moments, and three CRCs.
+USED = 64 + 4 * 4 + 4 * 24 + 8 * 4 + 4 * 103 + 2 * 4 * 103 + 3 * 4
+
+
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     return c.Library(mlp(last="SOFTMAX"), tmp_path_factory.mktemp("mlp"))
@@ -33,6 +37,17 @@ def after_saves(library, count):
         device.learn(*labelled(library.model, 2, seed))
         assert device.save(flash) == c.OK
     return device, flash
+
+
+def rewritten(image, *offsets):
+    """With all ones in these words of its header, and with CRCs that match."""
+    for offset in offsets:
+        image[offset : offset + 4] = 0xFF
+    start = checksum = 0
+    for end in (64, USED - 2 * 4 * 103 - 8, USED - 4):
+        checksum, start = zlib.crc32(image[start:end].tobytes(), checksum), end + 4
+        image[end:start] = list(struct.pack("<I", checksum))
+    return image
 
 
 def restarted(library, slots, status=c.OK):
@@ -67,8 +82,7 @@ def test_a_power_cut_at_every_write_and_erase(library, earlier_saves, tear):
 def test_a_flipped_bit_falls_back_to_the_older_slot(library):
     older = after_saves(library, 1)[0].state()
     _, flash = after_saves(library, 2)
-    used = 32 + 4 * 3 * 103 + 4
-    for offset in [*range(40), *range(40, used, 37), used - 1]:
+    for offset in [*range(120), *range(120, USED, 37), USED - 1]:
         slots = flash.slots.copy()
         slots[1, offset] ^= 0x10
         assert restarted(library, slots) == older
@@ -78,17 +92,18 @@ def test_a_slot_that_cannot_be_read_is_not_the_first_to_be_erased(library):
     device, flash = after_saves(library, 1)
     old, failing = device.state(), c.Flash(flash.slots, 2, TEARS["first half"])
     failing.unreadable = lambda slot, offset: slot == 0
-    assert library.started().load(failing) == device.save(failing) == c.FLASH_ERROR
+    assert library.started().load(failing) == c.NO_CHECKPOINT
+    assert device.save(failing) == c.FLASH_ERROR
     assert restarted(library, failing.slots) == old
 
 
-# The image takes 1280 bytes.
+# The image takes 1536 bytes.
 OVERLAPS = {
-    "back to back": ((0, 1280), 1024),
-    "the other way round": ((1280, 0), 1024),
+    "back to back": ((0, 1536), 1024),
+    "the other way round": ((1536, 0), 1024),
     "with a gap": ((0, 1792), 1024),
     "in one sector": ((0, 2048), 4096),
-    "one page in both": ((0, 1024), 256),
+    "one page in both": ((0, 1280), 256),
     "at one address": ((0, 0), 256),
 }
 
@@ -119,7 +134,7 @@ def test_an_overlap_in_memory_that_needs_no_erase(library):
             self.slots[slot][offset : offset + c.PAGE] = 0xFF
             return super()._write(_, slot, offset, page)
 
-    device, flash = library.started(), Ram(library, (0, 1024), 1)
+    device, flash = library.started(), Ram(library, (0, 1280), 1)
     assert [device.save(flash) for _ in range(3)] == [c.SLOTS_OVERLAP] * 3
 
 
@@ -146,12 +161,11 @@ def test_a_checkpoint_that_an_overlap_hits_is_replaced_and_then_kept(
 
 def test_an_overlap_that_hits_another_exports_checkpoint_is_reported(library):
     flash = c.SectorFlash(library, *OVERLAPS["back to back"])
-    flash.slots[0][:] = after_saves(library, 1)[1].slots[0]
-    flash.slots[0][16] ^= 1  # the fingerprint
+    flash.slots[0][:] = rewritten(after_saves(library, 1)[1].slots[0], 16, 36)  # both digests
     assert library.started().save(flash) == c.SLOTS_OVERLAP
 
 
-@pytest.mark.parametrize(("sector", "size"), [(256, 1280), (1024, 2048), (4096, 4096), (528, 1584)])
+@pytest.mark.parametrize(("sector", "size"), [(256, 1536), (1024, 2048), (4096, 4096), (528, 1584)])
 @pytest.mark.parametrize("slot", [0, 1])
 def test_slots_rounded_by_the_macro_work_also_after_an_overlap(
     library, tmp_path, sector, size, slot
@@ -165,10 +179,11 @@ def test_slots_rounded_by_the_macro_work_also_after_an_overlap(
     device, sound = after_saves(library, 1)
     old = c.SectorFlash(library, *OVERLAPS["back to back"])
     old.slots[slot][:] = sound.slots[0]
+    device.learn(*labelled(library.model, 2))
     assert device.save(old) == c.SLOTS_OVERLAP
     flash = c.SectorFlash(library, (0, size), sector)
-    if size > 1280:
-        flash.chip[:2560] = old.chip[:2560]
+    if size > 1584:
+        flash.chip[:3072] = old.chip[:3072]
     for seed in range(3):
         device.learn(*labelled(library.model, 2, seed))
         assert device.save(flash) == c.OK
@@ -177,9 +192,8 @@ def test_slots_rounded_by_the_macro_work_also_after_an_overlap(
 
 def test_sequence_numbers_wrap_around(library, tmp_path):
     device, flash = after_saves(library, 1)
-    image, end = flash.slots[0], 32 + 4 * 3 * 103
-    image[8:12] = 0xFF
-    image[end : end + 4] = list(struct.pack("<I", zlib.crc32(image[:end].tobytes())))
+    rewritten(flash.slots[0], 8)
+    assert restarted(library, flash.slots) == device.state()
     device.learn(*labelled(library.model, 2))
     assert device.save(flash) == c.OK
     assert restarted(library, flash.slots) == device.state()
@@ -258,3 +272,90 @@ def test_restore_after_a_firmware_with_other_settings(library, tmp_path, trainab
     restored = circlet.restore(library.model, tmp_path / "dump.bin", trainable)
     for name, values in device.tensors().items():
         np.testing.assert_array_equal(restored.parameters[name].data.ravel(), values)
+
+
+def test_a_save_that_would_change_nothing_only_reads(library):
+    device, flash = after_saves(library, 2)
+    for options in (0, c.WITHOUT_MOMENTS):
+        assert device.save_as(flash, options) == c.OK
+        flash.changes, again = 0, library.started()
+        assert again.load(flash) == c.OK
+        for each in (device, again):
+            assert each.save_as(flash, options) == each.save_as(flash, options | c.ON_TRIAL) == c.OK
+        assert flash.changes == 0
+    assert again.state() == (0, device.state()[1][:4] + library.started().state()[1][4:])
+
+    changes = (lambda: device.set_step(9), lambda: device.write(2, 3, 3, 1, np.float32([7])))
+    for change in changes:
+        assert device.save(flash) == change() == device.save(flash) == c.OK
+        assert restarted(library, flash.slots) == device.state()
+    assert device.save_as(flash, 4) == c.BAD_ARGUMENT
+
+
+def test_the_host_leaves_a_trial_out_as_the_device_does(library, tmp_path, caplog):
+    (device, flash), dump = after_saves(library, 2), tmp_path / "dump.bin"
+
+    def restored(**keywords):
+        flash.slots.tofile(dump)
+        tensors = circlet.restore(library.model, dump, **keywords).parameters.values()
+        return [tensor.data.tobytes() for tensor in tensors]
+
+    old = device.state()
+    with pytest.raises(circlet.CheckpointError, match="no state on trial"):
+        restored(trial=True)
+    device.learn(*labelled(library.model, 2, 7))
+    assert device.save_as(flash, c.ON_TRIAL) == c.OK
+    assert restarted(library, flash.slots) == old
+    assert (restored(), restored(trial=True)) == (old[1][:4], device.state()[1][:4])
+    assert "never confirmed" in caplog.text
+    assert device.confirm(flash) == c.OK
+    assert restored() == device.state()[1][:4]
+
+    assert device.erase(flash) == c.OK
+    assert (flash.slots == 0xFF).all() and device.state() == library.started().state()
+    assert device.save_as(flash, c.ON_TRIAL) == c.OK
+    with pytest.raises(circlet.CheckpointError, match="only a state on trial"):
+        restored()
+
+
+def test_a_read_that_fails_twice_is_tried_again(library):
+    (device, flash), again = after_saves(library, 2), library.started()
+    failures = iter([True, True])
+    flash.unreadable = lambda slot, offset: (slot, offset) == (1, 256) and next(failures, False)
+    assert (again.load(flash), again.state()) == (c.OK, device.state())
+
+
+def test_a_checkpoint_that_a_load_missed_is_not_saved_over(library):
+    (device, flash), again = after_saves(library, 1), library.started()
+    flash.unreadable, flash.changes = lambda slot, offset: True, 0
+    assert again.load(flash) == c.NO_CHECKPOINT
+    flash.unreadable = lambda slot, offset: False
+    assert (again.save(flash), flash.changes) == (c.NOT_LOADED, 0)
+    assert (again.load(flash), again.state()) == (c.OK, device.state())
+    assert again.save(flash) == c.OK
+
+
+@pytest.mark.parametrize("saves", [1, 2])
+@pytest.mark.parametrize("action", ["save", "roll_back"])
+def test_the_good_slot_is_spared_while_nothing_can_be_read(library, saves, action):
+    device, flash = after_saves(library, saves)
+    old, flash.unreadable = device.state(), lambda slot, offset: True
+    device.learn(*labelled(library.model, 2))
+    assert getattr(device, action)(flash) == c.FLASH_ERROR
+    device.save_as(flash, c.ON_TRIAL)
+    assert restarted(library, flash.slots) == old
+
+
+def test_memory_that_an_erase_leaves_as_it_is_does_not_count_as_erased(library):
+    class Lazy(c.Flash):
+        def _erase(self, _, slot):
+            return 0
+
+    device, flash = after_saves(library, 1)
+    assert device.erase(Lazy(flash.slots)) == c.FLASH_ERROR
+
+
+@pytest.mark.parametrize("page_bytes", [0, 1.5, 1 << 20])
+def test_an_impossible_page_is_refused(tmp_path, page_bytes):
+    with pytest.raises(circlet.SettingsError, match="page_bytes"):
+        circlet.export_c(mlp(), tmp_path, loss="mse", page_bytes=page_bytes)

@@ -5,7 +5,7 @@ import io
 import zipfile
 import zlib
 
-from circlet.formats.checkpoints import device, native
+from circlet.formats.checkpoints import device_image, native
 from fuzzing.mutation import damage_bytes, damage_json, other_integers
 
 METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
@@ -70,7 +70,12 @@ def damage_checkpoint(content, rng):
 
 
 def damage_device_image(content, rng):
-    damaged = damage_bytes(content, rng).ljust(device.HEADER.size, device.ERASED)
-    *_, count, moments = device.HEADER.unpack_from(damaged)
-    end = device.HEADER.size + 4 * count * (1 + moments)
-    return damaged[:end] + device.CRC.pack(zlib.crc32(damaged[:end])) + damaged[end + 4 :]
+    damaged = bytearray(damage_bytes(content, rng).ljust(device_image.RECORDS_START, b"\xff"))
+    first = device_image.HEADER.unpack_from(damaged)
+    more = device_image.MORE_HEADER.unpack_from(damaged, device_image.HEADER.size)
+    header, start, checksum = device_image.Header(*first, *more), 0, 0
+    header_bytes = device_image.RECORDS_START - 4
+    for size in (header_bytes, header.record_bytes, 4 * header.values * header.moments):
+        checksum, start = zlib.crc32(damaged[start : start + size], checksum), start + size + 4
+        damaged[start - 4 : start] = device_image.CRC.pack(checksum)
+    return bytes(damaged)

@@ -41,7 +41,12 @@ TOOLS = {
     FLASH_ERROR,
     SLOTS_OVERLAP,
     CANCELLED,
-) = range(13)
+    NO_TRIAL,
+    NEEDS_RESTORE,
+    SATURATED,
+    NOT_LOADED,
+) = range(17)
+ON_TRIAL, WITHOUT_MOMENTS = 1, 2
 PAGE = 256
 
 
@@ -114,11 +119,11 @@ def _argument(value):
 class Library:
     """An export as a shared library."""
 
-    def __init__(self, model, folder, target="generic", **settings):
+    def __init__(self, model, folder, target="generic", level="-O1", **settings):
         self.model, self.folder, self.settings = model, folder, settings
         self.plan = circlet.export_c(model, folder, target=target, name="net", **settings)
         sources = sorted(path.name for path in folder.glob("net*.c"))
-        flags = f"-std=c99 -O1 -fno-strict-aliasing {STRICT} -shared -fPIC -o net.so".split()
+        flags = f"-std=c99 {level} -fno-strict-aliasing {STRICT} -shared -fPIC -o net.so".split()
         call(folder, "cc", *flags, *sources, "-lm")
         self.code, self.macros = ctypes.CDLL(str(folder / "net.so")), macros(folder, "net")
         self.code.net_tensor_name.restype = ctypes.c_char_p
@@ -158,6 +163,15 @@ class Device:
         parts = range(1 + self.library.macros["MOMENTS"])
         return self.step(), [a.tobytes() for part in parts for a in self.tensors(part).values()]
 
+    def take(self, trainer):
+        """The trainer's whole state."""
+        state = trainer.get_optimizer_state()
+        weights = trainer.get_weights() | {k: state.pop(k) for k in ["ranges"] if k in state}
+        assert self.set_step(state.pop("step")) == OK
+        for part, arrays in enumerate([weights, *state.values()]):
+            for index, array in enumerate(arrays.values()):
+                assert self.write(part, index, 0, array.size, np.ascontiguousarray(array)) == OK
+
     def learn(self, x, y):
         """One step; returns its mean loss."""
         losses = np.zeros((len(x), 1), np.float32)
@@ -190,11 +204,22 @@ class Flash:
     def blank(cls, library):
         return cls(np.full((2, library.macros["CHECKPOINT_BYTES"]), 0xFF))
 
+    @classmethod
+    def holding(cls, library, path):
+        """With that file in slot 0."""
+        flash, image = cls.blank(library), np.fromfile(path, np.uint8)
+        flash.slots[0, : image.size] = image
+        return flash
+
     def _read(self, _, slot, offset, page):
-        if self.unreadable(slot, offset):
+        content = self._from_start(slot)[offset : offset + PAGE].tobytes()
+        if self.unreadable(slot, offset) or len(content) < PAGE:
             return 1
-        ctypes.memmove(page, self.slots[slot][offset : offset + PAGE].tobytes(), PAGE)
+        ctypes.memmove(page, content, PAGE)
         return 0
+
+    def _from_start(self, slot):
+        return self.slots[slot]
 
     def _change(self, part, result):
         self.changes += 1
@@ -217,11 +242,14 @@ class Flash:
 class SectorFlash(Flash):
     """Slots at these addresses of one chip. An erase clears each sector that a slot touches."""
 
-    def __init__(self, library, starts, sector):
+    def __init__(self, library, starts, sector, room=0):
         super().__init__([])
         self.starts, self.sector, size = starts, sector, library.macros["CHECKPOINT_BYTES"]
-        self.chip = np.full(max(starts) + size + sector, 0xFF, np.uint8)
+        self.chip = np.full(room or max(starts) + size + sector, 0xFF, np.uint8)
         self.slots = [self.chip[start : start + size] for start in starts]
+
+    def _from_start(self, slot):
+        return self.chip[self.starts[slot] :]
 
     def _erase(self, _, slot):
         start, end = self.starts[slot], self.starts[slot] + len(self.slots[slot])

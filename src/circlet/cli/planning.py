@@ -159,6 +159,9 @@ def export_c(
         typer.Option(help="Names the files and functions. By default, the model's file does."),
     ] = None,
     flash: Flash = None,
+    page_bytes: Annotated[
+        int, typer.Option(min=1, help="What each read and write of a checkpoint slot covers.")
+    ] = 256,
     input_shape: flags.InputShapes = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="For the example program.")] = None,
     threads: Annotated[int | None, typer.Option(hidden=True)] = None,  # so train's flags all work
@@ -189,6 +192,7 @@ def export_c(
         library=library,
         flash=flash,
         name=name,
+        page_bytes=page_bytes,
         input_shapes=flags.input_shapes_setting(input_shape),
         epochs=epochs,
     )
@@ -216,6 +220,9 @@ def restore(
     class_names: Annotated[
         str | None, typer.Option(metavar="A,B,C", help="As the export had them.")
     ] = None,
+    trial: Annotated[
+        bool, typer.Option("--trial", help="Take the state on trial, not the confirmed one.")
+    ] = False,
     weights: flags.Weights = None,
     signature: flags.Signature = None,
     as_json: flags.AsJson = False,
@@ -223,7 +230,9 @@ def restore(
     """Turn a checkpoint of exported C into a model file. Give the export's settings."""
     start = head.parsed().applied(circlet.load(model, weights, signature=signature))
     start, names = with_given_scaling(start, scaling.parsed()), names_of(class_names)
-    save_restored(start, slots, output, trainable=trainable, class_names=names, weights=weights)
+    save_restored(
+        start, slots, output, trainable=trainable, class_names=names, weights=weights, trial=trial
+    )
     if as_json:
         show_json({"output": str(output)})
     else:

@@ -9,6 +9,7 @@ from circlet.compiler.memory.budget import BAND_SLOWDOWN, banded_bytes
 from circlet.export.board import EXAMPLE_FLASH, example_ram_bytes
 from circlet.export.firmware import Firmware
 from circlet.export.sizes import LIBRARY_RAM_BYTES, sized_plan, stack_bytes
+from circlet.export.slots import PAGE_BYTES
 from circlet.ir import Model
 from circlet.kernels.boards import Board
 from circlet.kernels.target import export_target
@@ -45,8 +46,14 @@ class Budgets:
     """A budget that was given is kept, or the export is refused. A board's own is kept if it can
     be, with room for the example program; otherwise the plan is the smallest, with a warning."""
 
-    def __init__(self, target: str, flash: int | str | None, name: str = "model") -> None:
-        self.target, self._name = export_target(target), name
+    def __init__(
+        self,
+        target: str,
+        flash: int | str | None,
+        name: str = "model",
+        page_bytes: int = PAGE_BYTES,
+    ) -> None:
+        self.target, self._name, self._page_bytes = export_target(target), name, page_bytes
         self._board = board = self.target.board
         self.flash = None if flash is None else parse_size(flash, "flash")
         self._flash_limit = self.flash or (board.flash_bytes - EXAMPLE_FLASH if board else None)
@@ -142,14 +149,18 @@ class Budgets:
 
     def _within_flash(self, spec: StepSpec) -> Firmware:
         """The fastest if that fits, and otherwise the one that takes least."""
-        fastest = Firmware(spec, self.target, self._name)
+        fastest = Firmware(spec, self.target, self._name, self._page_bytes)
         choices, has_copies = (
             [fastest],
             fastest.train.prepared_bytes or fastest.predict.prepared_bytes,
         )
         if has_copies and self._flash_limit and _flash_bytes(fastest) > self._flash_limit:
             with contextlib.suppress(BudgetError):  # what is not prepared needs scratch
-                choices.append(Firmware(spec, replace(self.target, spares_flash=True), self._name))
+                choices.append(
+                    Firmware(
+                        spec, replace(self.target, spares_flash=True), self._name, self._page_bytes
+                    )
+                )
         return min(choices, key=_flash_bytes)
 
     def _flash_advice(self, firmware: Firmware, limit: int) -> str:

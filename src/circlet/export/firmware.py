@@ -14,6 +14,7 @@ from circlet.export.card_macros import card_macros
 from circlet.export.features import Features, Side
 from circlet.export.flash import MAX_BYTES, Tables, WeightsBlock
 from circlet.export.signature import Argument, Signature
+from circlet.export.slots import PAGE_BYTES, Slots
 from circlet.export.state_tables import StateTables
 from circlet.formats.checkpoints import device
 from circlet.ir import WORD_BYTES, Array
@@ -68,7 +69,9 @@ def _enabling_features(isa: InstructionSet) -> tuple[str, str]:
 
 
 class Firmware:
-    def __init__(self, spec: StepSpec, target: Target, name: str) -> None:
+    def __init__(
+        self, spec: StepSpec, target: Target, name: str, page_bytes: int = PAGE_BYTES
+    ) -> None:
         self.spec, self.name, self.prefix = spec, name, name.upper()
         planner = planner_for(spec, target)
         self.plan = plan_step(spec, planner)
@@ -100,6 +103,7 @@ class Firmware:
         self.block = WeightsBlock([self.train, self.predict])
         self.state_tables = StateTables(spec, self.block)
         self._features_tag = self.block.reserve(WORD_BYTES)
+        self.slots = Slots(spec.checkpoint_spec, self.block, page_bytes)
 
         self.state_start = self.target.control_bytes
         self.tables = tables = Tables(self.block, self.state_start, planner.state_bytes)
@@ -128,11 +132,12 @@ class Firmware:
         names = sum(len(tensor.name.encode()) for tensor in self.layout.tensors)
         tensors = len(self.layout.tensors) * (TENSOR_BYTES + 8 * rank)
         routes = STRETCH_BYTES * self.features.stretch_count
-        return int(params + strides + CALL_BYTES * rows + tensors + names + routes)
+        others = tensors + names + routes + self.slots.table_bytes
+        return int(params + strides + CALL_BYTES * rows + others)
 
     @property
     def checkpoint_bytes(self) -> int:
-        return device.image_bytes(self.layout.count, len(self.spec.checkpoint_spec.moments))
+        return self.slots.slot_bytes
 
     @cached_property
     def code_tag(self) -> int:
@@ -143,9 +148,8 @@ class Firmware:
     def weights(self) -> Array:
         fingerprints = device.fingerprints(self.spec.checkpoint_spec)
         tag = self._features_tag, np.array([self.features.tag()], "<u4")
-        return self.block.content(
-            self.code_tag, fingerprints, [*self.state_tables.first_floats(), tag]
-        )
+        reserved = [*self.state_tables.first_floats(), tag, self.slots.digests()]
+        return self.block.content(self.code_tag, fingerprints, reserved)
 
     def _describe(self, argument: Argument) -> str:
         macro = f"{self.prefix}_{argument.name.upper()}"
@@ -198,8 +202,7 @@ class Firmware:
             "arena_bytes": self.plan.arena_bytes,
             "alignment": max(self.target.alignment, 8),
             "weights_bytes": self.block.size,
-            "checkpoint_bytes": self.checkpoint_bytes,
-            "page_bytes": device.PAGE_BYTES,
+            **self.slots.fields(),
             "batch_size": settings.batch_size,
             "samples": signature.samples,
             "labels_per_sample": signature.labels_per_sample,

@@ -16,6 +16,7 @@ from circlet.kernels import align, constants
 from circlet.support.errors import UnsupportedError
 
 HEADER = struct.Struct("<4sI8s8s")
+FINGERPRINTS_AT = 8
 MAGIC = b"CLTW"
 WORDS_PER_LINE = 8
 MAX_BYTES = 1 << 30

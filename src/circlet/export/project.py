@@ -11,6 +11,7 @@ from circlet.export.files import export_fields, project_files
 from circlet.export.folder import check_folder, write_folder
 from circlet.export.library import default_target, library_files
 from circlet.export.sizes import sized_plan
+from circlet.export.slots import PAGE_BYTES, checked_page_bytes
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.support.arguments import check_switches
@@ -34,6 +35,7 @@ def export_c(
     flash: int | str | None = None,
     library: bool = False,
     name: str | None = None,
+    page_bytes: int = PAGE_BYTES,
     epochs: int | None = None,
     data: Pair | None = None,
     validation: Pair | None = None,
@@ -44,14 +46,15 @@ def export_c(
     `data`, `validation` and `epochs` are for the example program. With `library`, the folder is a
     library for Arduino, PlatformIO, Zephyr, ESP-IDF and CMake, which has no such program. The
     `target` is "host" by default, and "generic" for a library. `flash` is a budget for the
-    weights, the tables, the code and both checkpoint slots.
+    weights, the tables, the code and both checkpoint slots. `page_bytes` is what each read and
+    write of a slot covers.
     """
     check_is_model(model)
     check_switches(library=library)
     target = default_target(library) if target is None else target
     stem = Path(model.source.path).stem if model.source else ""
     name = c_text.name_from(stem, library) if name is None else c_text.checked_name(name, library)
-    budgets = Budgets(target, flash, name)
+    budgets = Budgets(target, flash, name, checked_page_bytes(page_bytes))
     settings = budgets.settings(model, epochs=epochs, **checked_arguments(given))
     check_folder(path)
     for pair in (data, validation):

@@ -58,7 +58,8 @@ def save_restored(
     trainable: str | None,
     class_names: Sequence[str] | None,
     weights: Path | None,
+    trial: bool,
 ) -> None:
     """With what a device has learned. `weights` is the file that the model took."""
     check_output(output, model, is_model=True, checkpoint=slots, weights=[weights])
-    save(restore(with_given_names(model, class_names), slots, trainable), output)
+    save(restore(with_given_names(model, class_names), slots, trainable, trial=trial), output)

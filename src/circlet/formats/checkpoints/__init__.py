@@ -3,7 +3,7 @@
 The codecs are imported on first use, which spares other programs the memory that OpenSSL takes.
 """
 
-from circlet.formats.checkpoints.snapshot import Best, CheckpointSpec, Run, Setup, Snapshot
+from circlet.formats.checkpoints.snapshot import Best, CheckpointSpec, Origin, Run, Setup, Snapshot
 from circlet.formats.weights.safetensors_file import is_safetensors
 from circlet.ir.blocks import read_or_map
 from circlet.support.errors import CheckpointError, SettingsError
@@ -12,6 +12,7 @@ from circlet.support.files import PathLike, atomic_write
 __all__ = [
     "Best",
     "CheckpointSpec",
+    "Origin",
     "Run",
     "Setup",
     "Snapshot",
@@ -43,7 +44,7 @@ def write_checkpoint(
 
 def read_checkpoint(path: PathLike, spec: CheckpointSpec) -> Snapshot:
     """A snapshot with exactly the spec's weights and moments. The content decides the format."""
-    from circlet.formats.checkpoints import device, native
+    from circlet.formats.checkpoints import device, device_image, native
     from circlet.formats.one import checkpoints as one
 
     try:
@@ -53,8 +54,8 @@ def read_checkpoint(path: PathLike, spec: CheckpointSpec) -> Snapshot:
     try:
         is_native = is_safetensors(content)
         is_ones = one.is_checkpoint(content)
-        if not (is_native or is_ones) and device.holds_image(content):
-            snapshot = device.decode(content, spec)
+        if not (is_native or is_ones) and device_image.holds_image(content):
+            snapshot = device.decode([content], spec)
         elif is_native or not is_ones:
             snapshot = native.decode(content, spec)
         else:

@@ -1,14 +1,14 @@
 """A trainer's state, what it must fit, and the digests that tie it to its model."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.ir import Array, Graph, Model, Node, Tensor
+from circlet.ir import Array, Graph, Model, Node, Quantization, Tensor
 from circlet.ir.blocks import byte_blocks, holds_everywhere
 from circlet.ir.storage import holds_reals, real_pieces, real_values, stored_values
 from circlet.ops import COMPOSITES
@@ -25,6 +25,28 @@ class Fingerprint(NamedTuple):
 
     graph: str
     frozen: str
+
+
+class Origin(NamedTuple):
+    """Which of the model's weights a tensor in training is, or is a part of."""
+
+    weight: Tensor
+    label: str
+    """The same for a weight and any share of it."""
+    axis: int | None = None
+    """For a part, the axis that counts the layer's channels, if it has one."""
+    first: int = 0
+    """The channel that it begins with."""
+    grid: Quantization | None = None
+    """If the state holds it as int8 codes."""
+
+    @property
+    def is_share(self) -> bool:
+        return self.label == self.weight.name and self.axis is not None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.label == self.weight.name and self.axis is None
 
 
 class Setup(NamedTuple):
@@ -107,6 +129,12 @@ class CheckpointSpec:
     ranges: Tensor | None = None
     channels: tuple[range, ...] = ()
     """Of each weight that trains only some."""
+    origins: tuple[Origin, ...] = ()
+    """Of each tensor in training."""
+    range_rows: Mapping[str, bool] = field(default_factory=dict)
+    """By the tensor that each row is the range of, whether training may widen it."""
+    first_values: Callable[[], Iterable[tuple[str, Array]]] = tuple
+    """Of each stored tensor, by name."""
 
     @property
     def stored(self) -> tuple[Tensor, ...]:
@@ -183,7 +211,7 @@ def _correlation(a: Array, b: Array) -> float:
 def _plain(value: Any) -> Any:
     """An option as a file stores it, so that a save and a load do not change the digest."""
     if isinstance(value, Graph):
-        return _structure(value)
+        return structure(value)
     if isinstance(value, np.dtype | type):
         return np.dtype(value).name
     return np.float32(value).tobytes().hex() if isinstance(value, float) else value
@@ -198,7 +226,7 @@ def _options(node: Node) -> dict[str, Any]:
     return {name: _plain(value) for name, value in options.items() if value != defaults[name]}
 
 
-def _structure(graph: Graph) -> list[Any]:
+def structure(graph: Graph) -> list[Any]:
     numbers: dict[Tensor | None, int] = {tensor: i for i, tensor in enumerate(graph.tensors)}
     return [
         [tensor.shape for tensor in graph.tensors if tensor.is_constant or tensor in graph.inputs],
@@ -207,10 +235,10 @@ def _structure(graph: Graph) -> list[Any]:
     ]
 
 
-def _fingerprint(structure: list[Any], frozen: Iterable[Tensor]) -> Fingerprint:
+def fingerprint_of(outline: list[Any], frozen: Iterable[Tensor]) -> Fingerprint:
     import hashlib
 
-    text = json.dumps(structure, sort_keys=True, separators=(",", ":"), default=repr)
+    text = json.dumps(outline, sort_keys=True, separators=(",", ":"), default=repr)
     values = hashlib.sha256()
     for tensor in frozen:
         for piece in real_pieces(tensor) if holds_reals(tensor) else [stored_values(tensor)]:
@@ -223,7 +251,7 @@ def _of_graph(model: Model, trained: Collection[Tensor]) -> Fingerprint:
     """Of the graph in Circle's operators, which a .circle or .tflite file holds as it is."""
     in_training = set(trained)
     frozen = (t for t in model.graph.tensors if t.is_constant and t not in in_training)
-    return _fingerprint(_structure(model.graph), frozen)
+    return fingerprint_of(structure(model.graph), frozen)
 
 
 def _of_version_1(model: Model, trained: Collection[Tensor]) -> Fingerprint | None:
@@ -246,4 +274,4 @@ def _of_onnx_file(model: Model, trained: Collection[Tensor]) -> Fingerprint | No
     tensors = current_tensors(model, document)
     names = sorted(tensors.keys() - in_training)
     frozen = (tensors[name] for name in names if not tensors[name].is_offline)
-    return _fingerprint(structure_of(document), frozen)
+    return fingerprint_of(structure_of(document), frozen)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from circlet.analysis.obstacles import find_obstacles
 from circlet.analysis.tail import without_tail
@@ -18,6 +18,7 @@ from circlet.training.select.selection import Trained, least_trainable, select
 from circlet.training.settings import AUTO, Settings
 from circlet.training.step.losses import BALANCED, LOSSES, Weighting
 from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder, ignoring
+from circlet.training.step.origins import origins, range_rows
 from circlet.training.step.outputs import for_kept_outputs, training_interface, unscored_state
 
 NEEDS_DATA = {
@@ -222,6 +223,9 @@ def specify(
         averaged_over,
         ranges=trained.ranges,
         channels=trained.channels,
+        origins=tuple(origins(trained)),
+        range_rows=range_rows(trained),
+        first_values=partial(trained.first_values, settings.seed),
     )
     return StepSpec(
         model, settings, trained, rule, objective, predicted, predictor, checkpoint_spec, example

@@ -15,6 +15,7 @@ typedef struct {
     unsigned char weights[8], hook[8], context[8];
     unsigned char has_hook;
     unsigned char is_prepared; /* the workspace holds what `prepare_calls` make of the weights */
+    unsigned char slots_note;
 } control;
 
 typedef char control_fits[sizeof(control) <= STATE ? 1 : -1];

@@ -6,6 +6,7 @@
 #include "arguments.h"
 #include "features.h"
 #include "run.h"
+#include "slot_access.h"
 #include "tensors.h"
 
 API(status) API(init)(void *arena, const void *weights) {
@@ -19,6 +20,7 @@ API(status) API(init)(void *arena, const void *weights) {
     now->tag = CODE_TAG;
     now->learning_rate = LEARNING_RATE;
     now->has_hook = 0;
+    now->slots_note = 0;
     memcpy(now->weights, &weights, sizeof weights);
     return API(reset_weights)(arena);
 }
@@ -213,4 +215,16 @@ API(write)(void *arena, int part, int tensor, size_t first, size_t count, const 
     forget_prepared(arena);
     for (size_t i = 0; i < count; i++) put_value(arena, part, tensor, first + i, values[i]);
     return MODEL(OK);
+}
+
+unsigned char *API(internal_note)(const void *arena) {
+    return &((control *)(uintptr_t)arena)->slots_note;
+}
+
+void API(internal_grid)(const void *arena, int tensor, size_t index, float *grid) {
+    if (holds_codes(tensor)) {
+        const code_grid own = grid_at(arena, tensors[tensor].stored, index);
+        grid[0] = own.scale;
+        grid[1] = own.zero_point;
+    }
 }
