@@ -1,9 +1,11 @@
 """Int8 backbones that learn within a Cortex-M4's RAM: the tables in docs/masters.md.
 
 Usage: python -m benchmarks.int8_masters clothes|digits [board]
+       python -m benchmarks.int8_masters exported
 
 It reads the folder that CIRCLET_CORPUS names. The host makes the long runs, and LiteRT scores the
 saved files. With `board`, the first steps run on QEMU's Cortex-M4 instead, beside the host's.
+`exported` makes the example program's run on the digits, at the rate that `export-c` finds.
 """
 
 import re
@@ -22,6 +24,9 @@ from PIL import Image
 import circlet
 from benchmarks.outcome_checks import clothes_pictures
 from benchmarks.outcome_common import Array, corpus_file
+from circlet.training.recipe.board_rate import board_rate
+from circlet.training.resolution import resolve
+from circlet.training.settings import resolve_settings
 
 EPOCHS = 5
 SEEDS = (0, 1, 2)
@@ -179,8 +184,32 @@ def compare_with_board(task: Task) -> None:
             print("|", " | ".join(_beside_the_host(task, settings, Path(folder))), "|", flush=True)
 
 
+def run_as_exported(folder: Path) -> None:
+    model, path = _with_new_head("kws_dscnn_int8.tflite"), folder / "digits.tflite"
+    data = circlet.load_data(corpus_file("datasets/fsdd_mfcc.npz"))
+    training, test = data.for_training(), data.for_evaluation()
+    for seed in SEEDS:
+        settings: dict[str, Any] = {"masters": "int8", "fused_update": True, "seed": seed}
+        spec = resolve(model, resolve_settings(model, **settings), training)
+        found = board_rate(spec, training, None)
+        assert found is not None
+        trainer = circlet.Trainer(model, threads=1, optimizer=circlet.SGD(found.rate), **settings)
+        order = np.random.default_rng(seed).permutation(len(training.y))
+        trainer.fit(training.x[order], training.y[order], EPOCHS, shuffle=False)
+        circlet.save(trainer.model, path)
+        accuracy = _accuracy_in_litert(path, np.asarray(test.x, np.float32), test.y)
+        print(f"Seed {seed}: a rate of {found.rate:g} gives {accuracy:.1f}%", flush=True)
+
+
 if __name__ == "__main__":
     tasks = {"clothes": clothes, "digits": digits}
-    if len(sys.argv) < 2 or sys.argv[1] not in tasks or sys.argv[2:] not in ([], ["board"]):
-        sys.exit(__doc__)
-    (compare_with_board if sys.argv[2:] else compare_accuracy)(tasks[sys.argv[1]]())
+    match sys.argv[1:]:
+        case ["exported"]:
+            with tempfile.TemporaryDirectory() as scratch:
+                run_as_exported(Path(scratch))
+        case [name] if name in tasks:
+            compare_accuracy(tasks[name]())
+        case [name, "board"] if name in tasks:
+            compare_with_board(tasks[name]())
+        case _:
+            sys.exit(__doc__)

@@ -11,6 +11,7 @@ from circlet.data.samples import as_arrays
 from circlet.data.splits import rows_of
 from circlet.kernels import host_target
 from circlet.training.fit.feeds import ArrayFeed
+from circlet.training.optimizers import SGD
 from circlet.training.recipe import hold_out, rates
 from circlet.training.recipe.coverage import absent_classes
 from circlet.training.recipe.effort import MOST_TRIAL_STEPS
@@ -48,6 +49,11 @@ def board_rate(spec: StepSpec, training: Split, validation: Split | None) -> rat
         return None
     scored = take_data(objective, held_out)
     most_steps = MOST_TRIAL_STEPS * max(SAMPLES_PER_STEP // settings.batch_size, 1)
-    steps = min(settings.epochs * math.ceil(feed.total / settings.batch_size), most_steps)
+    run_steps = settings.epochs * math.ceil(feed.total / settings.batch_size)
+    steps = min(run_steps, most_steps)
     trials = rates.Trials(runner, feed, scored, {}, steps, is_scheduled=False)
-    return rates.search(settings.optimizer, trials.loss_at, most_trials=MOST_TRIALS)
+    found = rates.search(settings.optimizer, trials.loss_at, most_trials=MOST_TRIALS)
+    if isinstance(settings.optimizer, SGD) and steps < run_steps:
+        # A constant rate leaves noise in the weights, so the best falls as the root of the steps.
+        return found._replace(rate=float(f"{found.rate * math.sqrt(steps / run_steps):.2g}"))
+    return found
