@@ -4,6 +4,10 @@
 
 #define HEADROOM_BITS 20
 
+#ifdef HELIUM
+#include "int8_add_helium.h"
+#endif
+
 CIRCLET_INLINE ivec load_or_splat_bytes(const int8_t *from, int32_t at, int moves, int count) {
     return moves ? v_load_bytes(from + at, count) : i_splat(*from);
 }
@@ -53,6 +57,14 @@ CIRCLET_KERNEL(int8_map) {
         const cursor row = cursor_at(p.axis, p.rank - 1, unit / pieces);
         const int32_t start = unit % pieces * CIRCLET_PIECE;
         const int32_t stop = min_int(start + CIRCLET_PIECE, inner.size);
+#ifdef HELIUM
+        if (p.function == CIRCLET_ADD && inner.a && inner.b &&
+            add_bytes(&p, (const int8_t *)operands[CIRCLET_MAP_A] + row.a + start,
+                      (const int8_t *)operands[CIRCLET_MAP_B] + row.b + start,
+                      (int8_t *)operands[CIRCLET_MAP_OUT] + row.c + start, stop - start)) {
+            continue;
+        }
+#endif
         for (int32_t at = start; at < stop; at += LANES) {
             const int count = min_int(LANES, stop - at);
             ivec a = load_or_splat_bytes((const int8_t *)operands[CIRCLET_MAP_A] + row.a, at,
