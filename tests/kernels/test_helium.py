@@ -1,4 +1,4 @@
-"""Helium's int8 layers on random shapes, against their NumPy meaning."""
+"""Helium's int8 kernels on random shapes, against their NumPy meaning."""
 
 import math
 from types import SimpleNamespace
@@ -15,10 +15,10 @@ from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, MemoryPolicy
 from circlet.ops.window import Slide, Window
 from circlet.quant.fixed_point import Grid, factor, float_factor
-from support.arm.cortex_m55 import CortexM55
 from support.arm.emulation import EmulatedExecutable
+from support.arm.marks import HELIUM
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("board", [HELIUM])]
 
 TARGET = export_target("cortex-m55")
 FENCE = 32
@@ -135,7 +135,6 @@ def random_layer(rng, kernel):
     "kernel",
     [f"helium_{name}" for name in ("convolution", "pointwise", "dense", "depthwise", "nine_taps")],
 )
-@pytest.mark.parametrize("board", [pytest.param(CortexM55(), id="emulated_helium")])
 def test_random_layers_are_exact_and_stay_within_their_operands(arm_driver, board, kernel):
     rng, reached = np.random.default_rng(0), 0
     for _ in range(CASES):
@@ -147,3 +146,23 @@ def test_random_layers_are_exact_and_stay_within_their_operands(arm_driver, boar
         actual = run_between_fences(arm_driver(board), call, values | {"out": ~expected})
         np.testing.assert_array_equal(actual, expected, err_msg=str(call.params))
     assert reached > CASES / 3
+
+
+@pytest.mark.parametrize("rounds_as_onnx", [False, True])
+def test_random_sums_are_exact_and_stay_within_their_operands(arm_driver, board, rounds_as_onnx):
+    rng = np.random.default_rng(0)
+    for _ in range(CASES):
+        shape, g = (int(rng.integers(1, 3000)),), Builder()
+        own = rng.choice([0.25, 0.5, 1]) if rng.random() < 0.3 else rng.uniform(0.05, 1.5)
+        grids = [Grid(scale, int(rng.integers(-128, 128))) for scale in (own, 0.5)]
+        terms = [
+            Tensor(name, shape, INT8, quantization=grid.quantization)
+            for name, grid in zip("ab", grids[:: rng.choice([1, -1])], strict=True)
+        ]
+        grid = random_grid(rng, rounds_as_onnx)
+        node = g.producer(g.emit("int8_map", *terms, function="add", grid=grid))
+        values = {name: random_bytes(rng, shape) for name in "ab"}
+        expected = PRIMITIVES[node.op].evaluate(node, *values.values())
+        (call,) = PRIMITIVES[node.op].lower(node, Epilogue(node.output), Context(TARGET))
+        actual = run_between_fences(arm_driver(board), call, values | {"out": ~expected})
+        np.testing.assert_array_equal(actual, expected, err_msg=str(call.params))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circlet
-from support.arm.marks import on_every_isa
+from support.arm.marks import on_every_isa_and_helium
 from support.net import Net, random_batch
 from support.oracles import Float64Model, assert_close, kernels_of
 
@@ -22,7 +22,7 @@ def test_winograd_is_used_where_it_pays_and_stays_accurate(isa, size, channels):
         assert_close(gradient, expected[name], 1e-5)
 
 
-@on_every_isa
+@on_every_isa_and_helium
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
 @pytest.mark.parametrize("stride", [(1, 1), (2, 2), (1, 2), (2, 1)])
 def test_sliding_depthwise_filters_at_every_kind_of_border(isa, padding, stride):

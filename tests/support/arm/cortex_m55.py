@@ -40,12 +40,18 @@ class CortexM55:
     def _compile_kernels(self, folder):
         isa = INSTRUCTION_SETS[self.isa]
         flags = [*BOARD.flags.split(), self.optimization, "-std=c99", "-fno-math-errno"]
-        flags += ["-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{HOST}"]
+        flags += ["-Wall", "-Wextra", "-pedantic", "-Wshadow", "-Werror", f"-I{HOST}"]
         flags += [f'-DCIRCLET_ISA="isa/{isa.name}.h"', f"-DKERNEL_TABLE=kernels_{isa.name}"]
         flags += [f"-DCIRCLET_LANES={isa.lanes}", f"-DCIRCLET_REGISTERS={isa.registers}"]
         if self.compiler != GCC:
             newlib = Path(_run(folder, GCC, "-print-file-name=libc.a")).resolve().parent.parent
-            flags += ["--target=arm-none-eabi", "-fshort-enums", "-isystem", newlib / "include"]
+            flags += [
+                "--target=arm-none-eabi",
+                "-fshort-enums",
+                "-Wno-pass-failed",
+                "-isystem",
+                newlib / "include",
+            ]
         _run(
             folder, self.compiler, *flags, "-c", HOST / "kernel_table.c", HERE / "helium_kernels.c"
         )

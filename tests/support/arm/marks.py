@@ -1,16 +1,22 @@
-"""Marks that run a test again on NEON, under qemu-user. See `isa` in conftest.py."""
+"""Marks that run a test again on NEON or Helium, under QEMU. See `isa` in conftest.py."""
 
 import pytest
 
 from circlet.kernels import host_target
 from circlet.kernels.library import usable_instruction_sets
+from support.arm.cortex_m55 import CortexM55
 from support.arm.toolchains import TOOLCHAINS
 
 EMULATED = [pytest.param(toolchain, id=f"emulated_{toolchain.isa}") for toolchain in TOOLCHAINS]
+HELIUM = pytest.param(CortexM55(), id="emulated_helium")
 
 on_every_isa = pytest.mark.parametrize(
     "isa", [*usable_instruction_sets(), *EMULATED], indirect=True
 )
+on_every_isa_and_helium = pytest.mark.parametrize(
+    "isa", [*usable_instruction_sets(), *EMULATED, HELIUM], indirect=True
+)
+"""For the kernels of which Helium has its own."""
 
 
 def on_host_and_arm(test):

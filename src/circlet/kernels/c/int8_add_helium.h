@@ -2,23 +2,23 @@
 #include "helium/assembly.h"
 
 typedef struct {
-    const int8_t *a, *b;    /* r0, r1 */
-    int8_t *out;            /* r2 */
-    int32_t offsets[2];     /* r3, r4: what the zero points take from the raised values */
-    int32_t exponents[3];   /* r5 to r7 */
-    int32_t is_shifted[3];  /* r8, r10, r11: 1 if ties must be moved away from zero */
-    int32_t zero_point;     /* r12 */
-    int32_t count;          /* lr */
-    int32_t constants[6];   /* q2 to q7: three multipliers, 2^HEADROOM_BITS, lowest and highest */
+    const int8_t *a, *b;   /* r0, r1 */
+    int8_t *out;           /* r2 */
+    int32_t offsets[2];    /* r3, r4: what the zero points take from the raised values */
+    int32_t exponents[3];  /* r5 to r7 */
+    int32_t is_shifted[3]; /* r8, r10, r11: 1 if ties must be moved away from zero */
+    int32_t zero_point;    /* r12 */
+    int32_t count;         /* lr */
+    int32_t constants[6];  /* q2 to q7: three multipliers, 2^HEADROOM_BITS, lowest and highest */
 } fixed_point_sum;
 
 typedef struct {
-    const int8_t *a, *b;                /* r0, r1 */
-    int8_t *out;                        /* r2 */
-    int32_t real_a, real_b;             /* r3, r4: the bits of floats */
-    float offset, lowest;               /* r5, r6: for uint8 */
-    int32_t highest, unsigned_offset;   /* r7, r12 */
-    int32_t count;                      /* lr */
+    const int8_t *a, *b;              /* r0, r1 */
+    int8_t *out;                      /* r2 */
+    int32_t real_a, real_b;           /* r3, r4: the bits of floats */
+    float offset, lowest;             /* r5, r6: for uint8 */
+    int32_t highest, unsigned_offset; /* r7, r12 */
+    int32_t count;                    /* lr */
 } real_sum;
 
 /* clang-format off */
@@ -90,9 +90,16 @@ CIRCLET_OUTLINE int add_bytes(const circlet_int8_map *p, const int8_t *a, const 
     const circlet_int8_output grid = p->output;
     fixed_point_sum job;
     if (grid.rounds_as_onnx) {
-        const real_sum reals = {a, b, out, p->factors[0].multiplier, p->factors[1].multiplier,
-                                p->offset, (float)(grid.lowest + UNSIGNED_OFFSET),
-                                grid.highest + UNSIGNED_OFFSET, UNSIGNED_OFFSET, count};
+        const real_sum reals = {a,
+                                b,
+                                out,
+                                p->factors[0].multiplier,
+                                p->factors[1].multiplier,
+                                p->offset,
+                                (float)(grid.lowest + UNSIGNED_OFFSET),
+                                grid.highest + UNSIGNED_OFFSET,
+                                UNSIGNED_OFFSET,
+                                count};
         add_as_onnxruntime(&reals);
         return 1;
     }

@@ -38,6 +38,15 @@ CIRCLET_KERNEL(int8_mask) {
         const uint32_t between = (uint32_t)((int32_t)p.high - lowest);
         UNROLL for (int bit = count - 1; bit >= 0; bit--)
             word = 2 * word + ((uint32_t)(values[first + bit] - lowest) < between);
+#elif defined(HELIUM) /* its masks have a bit for each byte */
+        const int32_t lowest = max_int((int32_t)p.low + 1, INT8_MIN);
+        const int32_t highest = min_int((int32_t)p.high - 1, INT8_MAX);
+        for (int bit = 0; bit < count && lowest <= highest; bit += 16) {
+            const vmask valid = vctp8q((uint32_t)(count - bit));
+            const int8x16_t x = vldrbq_z_s8(values + first + bit, valid);
+            const vmask is_above = vcmpgeq_m_n_s8(x, (int8_t)lowest, valid);
+            word |= (uint32_t)vcmpleq_m_n_s8(x, (int8_t)highest, is_above) << bit;
+        }
 #else
         for (int bit = 0; bit < count; bit += LANES) {
             const vec x =

@@ -23,6 +23,8 @@ static void widen_panel(product_block *block, const narrow_matrix *b, ptrdiff_t 
         }
     }
 }
+#elif defined(HELIUM)
+#include "narrow_product_helium.h"
 #else
 #include "narrow_product_vectors.h"
 #endif
