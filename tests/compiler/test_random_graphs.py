@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import circlet
 from circlet.compiler import Batching
-from support.arm.marks import on_every_isa
+from support.arm.marks import on_every_isa_and_helium
 from support.net import random_batch
 from support.oracles import Float64Model, assert_close, run_litert
 from support.random_graphs import random_model
@@ -21,7 +21,7 @@ def forced(batching):
     return mock.patch("circlet.runtime.engine.choose_batching", lambda *_: batching)
 
 
-@on_every_isa
+@on_every_isa_and_helium
 @settings(max_examples=120)
 @example(seed=1, groups=1, threads=1, batching=Batching(1, 1, 2))  # packs panels of one column
 @given(seed=seeds, groups=st.integers(1, 7), threads=st.integers(1, 3), batching=batchings)

@@ -11,7 +11,7 @@ from circlet.ir import FLOAT16, Quantization, Tensor, constant
 from circlet.kernels import Axis
 from circlet.ops import Builder, narrow
 from circlet.ops.product import visited
-from support.arm.marks import on_every_isa
+from support.arm.marks import on_every_isa_and_helium
 from support.firmware import assert_follows_host, figure
 from support.net import Net
 from support.oracles import Float64Model, assert_close
@@ -146,7 +146,7 @@ def test_a_layer_and_its_gradient_match_float32(number, layer, read_as_stored):
 
 
 @pytest.mark.slow
-@on_every_isa
+@on_every_isa_and_helium
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_on_every_instruction_set(isa, form, read_as_stored):
     for layer in LAYERS:
@@ -154,7 +154,7 @@ def test_every_form_on_every_instruction_set(isa, form, read_as_stored):
         assert_matches_its_twin(layer, form, read_as_stored)
 
 
-@on_every_isa
+@on_every_isa_and_helium
 def test_every_float16_is_widened_exactly(isa):
     net, halves = Net(), np.arange(1 << 16, dtype=np.uint16).view(FLOAT16).reshape(-1, 64)
     indices = net.integers(len(halves), values=range(len(halves)))

@@ -7,7 +7,7 @@ from circlet.export.firmware import Firmware
 from circlet.kernels import Target, align
 from circlet.training.step.plan import Plan
 
-STACK_BYTES = {"microcontroller": 1536, "wide vectors": 24 * 1024}
+STACK_BYTES = {"microcontroller": 1536, "helium": 2560, "wide vectors": 24 * 1024}
 """The most that any function of the API takes, also in a debug build."""
 LIBRARY_RAM_BYTES = 1152
 """libm sets errno, which in newlib brings a block of the C library's data with it."""
@@ -16,6 +16,8 @@ SECTOR_BYTES = 4096
 
 
 def stack_bytes(target: Target) -> int:
+    if target.isa.is_helium:
+        return STACK_BYTES["helium"]
     is_small = target.board or target.isa.lanes == 1
     return STACK_BYTES["microcontroller" if is_small else "wide vectors"]
 
