@@ -122,7 +122,7 @@ def choose_tile(
     is_plain = all(
         (s.taps, s.stride, s.dilation) == (TAPS, 1, 1) and s.before < TAPS for s in window
     )
-    # With Helium's eight registers, the transforms take about what they save.
+    # On Helium it saves only about an eighth, for much RAM, code and stack.
     is_allowed = context.policy.uses_winograd and target.isa.lanes > 1 and not target.isa.is_helium
     if not is_plain or node.attrs["groups"] != 1 or not is_allowed:
         return None
