@@ -114,7 +114,7 @@ class Budgets:
         except BudgetError as error:
             smallest, what_helps = error.smallest_bytes, error.advice
         assert smallest is not None
-        beside = stack_bytes(self.target) + LIBRARY_RAM_BYTES
+        beside = stack_bytes(self.target, self._page_bytes) + LIBRARY_RAM_BYTES
         firmware = self._within_flash(_with_memory(spec, max(smallest, board.ram_bytes - beside)))
         if (needed := firmware.plan.arena_bytes + beside) > board.ram_bytes:
             log.warning(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from circlet.export.code_size import code_bytes
 from circlet.export.firmware import Firmware
+from circlet.export.slots import PAGE_BYTES
 from circlet.kernels import Target, align
 from circlet.training.step.plan import Plan
 
@@ -15,7 +16,12 @@ SECTOR_BYTES = 4096
 """A common unit of erasing. Each checkpoint slot takes whole ones."""
 
 
-def stack_bytes(target: Target) -> int:
+def stack_bytes(target: Target, page_bytes: int = PAGE_BYTES) -> int:
+    """A checkpoint's page lies on the stack."""
+    return _usual_stack_bytes(target) + max(page_bytes - PAGE_BYTES, 0)
+
+
+def _usual_stack_bytes(target: Target) -> int:
     if target.isa.is_helium:
         return STACK_BYTES["helium"]
     is_small = target.board or target.isa.lanes == 1
@@ -25,7 +31,7 @@ def stack_bytes(target: Target) -> int:
 def sized_plan(firmware: Firmware) -> Plan:
     return replace(
         firmware.plan,
-        stack_bytes=stack_bytes(firmware.target),
+        stack_bytes=stack_bytes(firmware.target, firmware.slots.page_bytes),
         library_bytes=LIBRARY_RAM_BYTES,
         flash_weight_bytes=firmware.block.size,
         table_bytes=firmware.table_bytes,
