@@ -9,7 +9,7 @@ import pytest
 import circlet
 from circlet.ir.storage import real_values
 from support.arm.marks import on_every_isa
-from support.net import Net, labelled
+from support.net import Net, labelled, mlp
 from support.oracles import assert_close, run_litert
 from support.quantized import FORMS, quantize, reals_of, steps_of
 
@@ -188,3 +188,15 @@ def test_inner_ranges_from_outside_are_followed(way, tmp_path):
     expected = run_litert(tmp_path / "a.tflite", [steps_of(x, model.inputs[0])])[1]
     assert np.abs(trainer.predict(x)[1].astype(int) - expected).mean() < 1
     assert abs(trainer.evaluate(x, y)["loss"] - plain) > 0.05
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_recipe_solves_an_int8_head_as_it_does_a_float_one(form):
+    x = np.random.default_rng(0).normal(size=(120, 6)).astype(np.float32)
+    data = (x, x[:, :3].argmax(1))
+    float_run, int8_run = (
+        circlet.finetune(model, data, classes=3, trainable="last:1", epochs=1)
+        for model in (mlp(), quantize(mlp(), *form))
+    )
+    assert int8_run.recipe["head_start"] == float_run.recipe["head_start"]
+    assert int8_run.recipe["head_start"]["value"] == "solved"

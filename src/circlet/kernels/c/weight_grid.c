@@ -6,6 +6,54 @@ typedef struct {
     float low, high;
 } weight_ends;
 
+#if LANES == 1
+/* A core may have floats only in software, so these two work on their bits. */
+#define SIGN_BIT 0x80000000u
+#define LEADING_ONE 0x800000u
+
+CIRCLET_INLINE uint32_t bits_at(const float *value) {
+    uint32_t bits;
+    memcpy(&bits, value, sizeof bits);
+    return bits;
+}
+
+/* They include 0. */
+static weight_ends ends_of_channel(const circlet_round_weights *p, const float *values) {
+    const ptrdiff_t stride = (ptrdiff_t)p->channels * p->inner;
+    uint32_t lowest = SIGN_BIT;
+    int32_t highest = 0;
+    weight_ends ends;
+    for (ptrdiff_t row = 0; row < p->outer * stride; row += stride) {
+        for (const float *value = values + row; value < values + row + p->inner; value++) {
+            const uint32_t bits = bits_at(value);
+            lowest = bits > lowest ? bits : lowest;
+            highest = max_int((int32_t)bits, highest);
+        }
+    }
+    memcpy(&ends.low, &lowest, sizeof lowest);
+    memcpy(&ends.high, &highest, sizeof highest);
+    return ends;
+}
+
+/* No value is more than 255 times the scale, which is a normal number. */
+static void code_channel(const circlet_round_weights *p, int8_t *out, const float *values,
+                         const float *scale) {
+    const ptrdiff_t stride = (ptrdiff_t)p->channels * p->inner;
+    const uint32_t divisor = bits_at(scale) % LEADING_ONE + LEADING_ONE;
+    const uint32_t inverse = (uint32_t)(((uint64_t)1 << 54) / divisor);
+    const int32_t exponent = (int32_t)(bits_at(scale) / LEADING_ONE);
+    for (ptrdiff_t row = 0; row < p->outer * stride; row += stride) {
+        for (ptrdiff_t i = row; i < row + p->inner; i++) {
+            const uint32_t bits = bits_at(values + i);
+            /* The quotient of the mantissas, with 30 bits after the point. */
+            const uint32_t quotient = (uint32_t)((uint64_t)(bits << 8 | SIGN_BIT) * inverse >> 32);
+            const int32_t shift = min_int(29 + exponent - (int32_t)(bits >> 23 & 0xff), 31);
+            const int32_t steps = (int32_t)((quotient >> shift) + 1) >> 1;
+            out[i] = (int8_t)(p->zero_point + (bits & SIGN_BIT ? -steps : steps));
+        }
+    }
+}
+#else
 /* They include 0. */
 static weight_ends ends_of_channel(const circlet_round_weights *p, const float *values) {
     const ptrdiff_t stride = (ptrdiff_t)p->channels * p->inner;
@@ -22,6 +70,20 @@ static weight_ends ends_of_channel(const circlet_round_weights *p, const float *
     ends.high = v_max_lanes(highs);
     return ends;
 }
+
+static void code_channel(const circlet_round_weights *p, int8_t *out, const float *values,
+                         const float *scale) {
+    const ptrdiff_t stride = (ptrdiff_t)p->channels * p->inner;
+    const vec divisor = v_splat(*scale);
+    for (ptrdiff_t row = 0; row < p->outer * stride; row += stride) {
+        for (int32_t i = 0; i < p->inner; i += LANES) {
+            const int count = min_int(LANES, p->inner - i);
+            const ivec steps = nearest_even(v_div(v_load_n(values + row + i, count), divisor));
+            v_store_bytes(out + row + i, i_add(steps, i_splat(p->zero_point)), count);
+        }
+    }
+}
+#endif
 
 static float fitted_scale(const circlet_round_weights *p, weight_ends ends, const float *limits) {
     float needed = (ends.high - ends.low) / (limits[2] - limits[1]);
@@ -67,18 +129,10 @@ CIRCLET_KERNEL(weight_scales) {
 
 CIRCLET_KERNEL(weight_codes) {
     const circlet_round_weights p = *(const circlet_round_weights *)params;
-    const ptrdiff_t stride = (ptrdiff_t)p.channels * p.inner;
     (void)scratch;
     for (ptrdiff_t channel = begin; channel < end; channel++) {
-        const float *values = (const float *)operands[CIRCLET_CODING_VALUES] + channel * p.inner;
-        int8_t *out = (int8_t *)operands[CIRCLET_CODING_OUT] + channel * p.inner;
-        const vec scale = v_splat(((const float *)operands[CIRCLET_CODING_SCALES])[channel]);
-        for (ptrdiff_t row = 0; row < p.outer * stride; row += stride) {
-            for (int32_t i = 0; i < p.inner; i += LANES) {
-                const int count = min_int(LANES, p.inner - i);
-                const ivec steps = nearest_even(v_div(v_load_n(values + row + i, count), scale));
-                v_store_bytes(out + row + i, i_add(steps, i_splat(p.zero_point)), count);
-            }
-        }
+        code_channel(&p, (int8_t *)operands[CIRCLET_CODING_OUT] + channel * p.inner,
+                     (const float *)operands[CIRCLET_CODING_VALUES] + channel * p.inner,
+                     (const float *)operands[CIRCLET_CODING_SCALES] + channel);
     }
 }

@@ -13,7 +13,7 @@ import numpy as np
 from circlet.analysis.head import Head, find_head
 from circlet.compiler import Task
 from circlet.data.samples import Arrays
-from circlet.ir import FLOAT32, Array, Graph, Model, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Model, Tensor, is_byte
 from circlet.ir.storage import real_values
 from circlet.ops import traits_of
 from circlet.support.errors import BudgetError, NumericalError, UnsupportedError
@@ -81,6 +81,7 @@ def _backbone(tasks: StepTasks, matrix: str) -> Task | None:
     scores = graph.downstream_of([tensor for tensor in state.tensors if tensor.name == matrix])
     before = graph.downstream_of(graph.inputs) - scores
     read = {x for node in graph.nodes if node.output in scores for x in node.operands} & before
+    read = {x for x in read if not is_byte(x)}  # an int8 head's stand-in has them as floats
     if [tensor.dtype for tensor in read] != [FLOAT32]:
         return None
     return Task(replace(graph, outputs=tuple(read)).pruned(), tasks.train.file_batch_size, state)
