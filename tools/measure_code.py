@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import circlet
-from circlet.export.code_size import RUNTIME, SIZES_FILE, function_key, measured_sizes
+from circlet.export.code_size import RUNTIMES, SIZES_FILE, function_key, measured_sizes
 from circlet.export.firmware import DEFINITION
 from circlet.kernels import INSTRUCTION_SETS, constants
 from circlet.kernels.boards import BOARDS, Board
@@ -89,12 +89,13 @@ def measure(name: str, root: Path, pattern: str) -> dict[str, int]:
     known = measured_sizes().get(name, {})
     kept = {kernel: size for kernel, size in known.items() if not re.search(pattern, kernel)}
     folders = sorted((root / name).iterdir())
-    runtime = max(_runtime_bytes(folder, BOARDS[name]) for folder in folders)
-    return {RUNTIME: runtime, **_kernel_bytes(folders[0], BOARDS[name], kept)}
+    sizes = [_runtime_bytes(folder, BOARDS[name]) for folder in folders]
+    runtimes = {RUNTIMES[False]: max(sizes[:2]), RUNTIMES[True]: max(sizes)}
+    return {**runtimes, **_kernel_bytes(folders[0], BOARDS[name], kept)}
 
 
 def export_samples(name: str, root: Path) -> None:
-    """Between them they use most of the code around the kernels."""
+    """Between them they use most of the code around the kernels. The first two are float."""
     model = circlet.load(MODEL)
     x = np.random.default_rng(0).uniform(size=(8, *model.inputs[0].shape[1:])).astype(np.float32)
     int8 = circlet.quantize(model, x, format="tflite")

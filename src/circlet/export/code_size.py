@@ -10,8 +10,9 @@ from circlet.export.firmware import Firmware
 from circlet.kernels.boards import BOARDS
 
 SIZES_FILE = Path(__file__).with_name("code_sizes.json")
-RUNTIME = "(runtime)"
-"""The API, the checkpoints, and the library routines that nearly every export needs."""
+RUNTIMES = {False: "(float runtime)", True: "(int8 runtime)"}
+"""The API, the checkpoints, and the library routines that nearly every export needs, by whether
+the model has quantized tensors."""
 MARGIN = 1.05
 """A compiler inlines a little differently when it sees the kernels together."""
 ARGUMENT_BYTES = 384
@@ -34,7 +35,11 @@ def function_key(function: int) -> str:
 def _bound(firmware: Firmware, sizes: Mapping[str, int]) -> int:
     tables, signature = firmware.tables, firmware.signature
     bits = tables.function_bits
-    parts = {RUNTIME, *(call.kernel.kernel for call in tables.calls if call.kernel.struct)}
+    is_quantized = any(tensor.quantization for tensor in firmware.spec.model.graph.tensors)
+    parts = {
+        RUNTIMES[is_quantized],
+        *(call.kernel.kernel for call in tables.calls if call.kernel.struct),
+    }
     parts |= {function_key(bit) for bit in range(bits.bit_length()) if bits >> bit & 1}
     # A kernel that has not been measured yet counts as the largest.
     measured = sum(sizes.get(part, max(sizes.values())) for part in parts)
