@@ -302,7 +302,7 @@ def with_saved_settings(model: Model, settings: Settings, saved: Mapping[str, An
     kind = optimizer_class(given.get("optimizer", saved.get("optimizer", ours["optimizer"])))
     known = DECLARED.keys() | {entry.name for entry in fields(kind)}
     taken = {name: saved[name] for name in saved.keys() & known - given.keys()}
-    chosen = taken | given | {"input_shapes": settings.input_shapes}
+    chosen: dict[str, Any] = taken | given | {"input_shapes": settings.input_shapes}
     if isinstance(weights := chosen.get("class_weights"), dict):  # JSON has only text for keys
         chosen["class_weights"] = {int(index): weight for index, weight in weights.items()}
     resolved = resolve_settings(model, **chosen)
