@@ -106,6 +106,21 @@ def test_the_slots_of_an_int8_board_that_moved_inner_ranges_go_through_the_host(
     assert device.load(flash) == c.OK
 
 
+def test_firmware_for_the_releases_selection_goes_on_with_its_moved_ranges(tmp_path):
+    model, slots = circlet.load(STORED / "int8.tflite"), STORED / "int8-board.device"
+    library = c.Library(model, tmp_path, level="-O0", trainable="release:0.1,all")
+    device, expected = library.started(), np.load(STORED / "int8-board.npz")
+    assert device.load(c.Flash(np.fromfile(slots, np.uint8).reshape(2, -1))) == c.OK
+    held = {f"{part}/{n}": a for part in range(3) for n, a in device.tensors(part).items()}
+    np.testing.assert_equal(held, dict(expected))
+    circlet.save(circlet.restore(model, slots), tmp_path / "new.tflite")
+    scores = np.zeros(3, np.float32)
+    for x in np.random.default_rng(0).integers(-99, 99, (8, 6, 6, 2), np.int8):
+        assert device.predict(x, scores) == c.OK
+        (stock,) = run_litert(tmp_path / "new.tflite", [x[None]])
+        np.testing.assert_allclose(scores, (stock[0] + 128.0) / 256, atol=2 / 256)
+
+
 @pytest.mark.parametrize(
     ("kind", "trainable"),
     [("onnx-cnn", None), ("onnx-lstm", None), ("spectrum", "release:0.1,all")],

@@ -63,6 +63,10 @@ def loaded(library, flash, folder, status=c.OK):
     assert device.load(flash) == status
     if status in (c.OTHER_MODEL, c.NEEDS_RESTORE):
         assert device.state() == first
+        if status == c.NEEDS_RESTORE:
+            held = dump.read_bytes()
+            assert device.save(flash) == status
+            assert getattr(flash, "chip", flash.slots).tobytes() == held
         cause = "another model's" if status == c.OTHER_MODEL else "be lost|cannot be told"
         with pytest.raises(circlet.CheckpointError, match=cause):
             trainer.load_checkpoint(dump)

@@ -334,17 +334,18 @@ class Trained:
         widening, stepping = self._ranges.update_attrs, _code_attrs(self.code_limits)
         self.layout = StateLayout(in_state, self.ranges, widening, stepping)
 
-    def for_ranges(self, table: Array | None) -> "Trained":
-        """This one, unless the state is to hold ranges that integer kernels would not follow."""
-        simulation = self.variables.simulation
-        if table is None or simulation.reads_all_rows:
-            return self
-        if not self._ranges.has_moved_fixed_rows(table):
-            return self
+    def simulated(self) -> "Trained":
+        """With the same state, whose every range the step then follows."""
         trained = copy.copy(self)
-        simulation = replace(simulation, reads_all_rows=True)
+        simulation = replace(self.variables.simulation, reads_all_rows=True)
         trained.variables = replace(self.variables, simulation=simulation)
         return trained
+
+    def for_ranges(self, table: Array | None) -> "Trained":
+        """This one, unless the state is to hold ranges that integer kernels would not follow."""
+        if table is None or self.variables.simulation.reads_all_rows:
+            return self
+        return self.simulated() if self._ranges.has_moved_fixed_rows(table) else self
 
     def channel_attrs(self, blank_size: float) -> dict[Tensor, dict[str, Any]]:
         """For each variable, what an update by channels needs to know."""

@@ -27,7 +27,8 @@ def origins(trained: Trained) -> Iterator[Origin]:
 
 
 def range_rows(trained: Trained) -> dict[str, bool]:
-    """By the tensor that each row is the range of, whether training may widen it."""
+    """By the tensor that each row is the range of, whether the step reads it from the state."""
     simulation = trained.variables.simulation
     owners = sorted(simulation.owners, key=simulation.rows.__getitem__)
-    return {name: simulation.rows[name] in simulation.widening for name in owners}
+    read = simulation.rows.values() if simulation.reads_all_rows else simulation.widening
+    return {name: simulation.rows[name] in read for name in owners}

@@ -14,7 +14,7 @@ from circlet.runtime.session import Predictor
 from circlet.support.errors import SettingsError, setting
 from circlet.training.optimizers import RelativeAdam
 from circlet.training.select.masters import held_as_codes, with_current_codes
-from circlet.training.select.selection import Trained, least_trainable, select
+from circlet.training.select.selection import VERSION_1, Trained, least_trainable, select, terms_of
 from circlet.training.settings import AUTO, Settings
 from circlet.training.step.losses import BALANCED, LOSSES, Weighting
 from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder, ignoring
@@ -159,7 +159,9 @@ def _trained(model: Model, settings: Settings, like: StepSpec | None, is_trial: 
     else:
         selection = select(model, trainable, not is_trial, outputs)
     coded = held_as_codes(model, selection) if settings.masters == "int8" else ()
-    return Trained(model, selection, coded)
+    trained = Trained(model, selection, coded)
+    # Version 1 moved every range, and a board cannot compile again when it loads such a state.
+    return trained.simulated() if terms_of(model, trainable)[:1] == [VERSION_1] else trained
 
 
 def _predicting(model: Model, settings: Settings, network: Interface) -> Interface:

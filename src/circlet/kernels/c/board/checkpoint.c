@@ -41,8 +41,9 @@ OUTLINE API(status) load(survey *v, image_state wanted) {
 API(status) API(save_as)(const void *arena, const API(flash) * flash, unsigned options) {
     survey v;
     const unsigned known = MODEL(ON_TRIAL) | MODEL(WITHOUT_MOMENTS);
-    return !(options & ~known) && begin(&v, arena, flash, 1) ? save(&v, options)
-                                                             : MODEL(BAD_ARGUMENT);
+    if (options & ~known || !begin(&v, arena, flash, 1)) return MODEL(BAD_ARGUMENT);
+    if (v.kept->state == CONFIRMED && v.kept->findings & IS_UNFIT) return MODEL(NEEDS_RESTORE);
+    return save(&v, options);
 }
 
 API(status) API(save)(const void *arena, const API(flash) * flash) {
