@@ -147,9 +147,11 @@ def classifier(steps):
 
 
 def test_an_export_does_not_grow_with_the_sequence(tmp_path):
+    roomy = {"target": "cortex-m4", "memory": "4MiB"}  # a budget would cut the loop into segments
+
     def lines(steps):
         folder = tmp_path / str(steps)
-        circlet.export_c(classifier(steps), folder, target="cortex-m4", name="net", loss="mse")
+        circlet.export_c(classifier(steps), folder, name="net", loss="mse", **roomy)
         text = (folder / "net.c").read_text()
         return text.count("kernel_"), (folder / "net_weights.bin").stat().st_size
 

@@ -304,3 +304,34 @@ def test_a_stored_slot_with_codes_and_names_loads_into_a_grown_model(built, tmp_
     for name, array in trainer.get_weights().items():
         old = expected[f"0/{name}"]
         np.testing.assert_array_equal(array.ravel()[: old.size], old)
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", None])
+def test_restore_says_when_it_passes_over_a_slot(damage, caplog, tmp_path):
+    trainer, (x, y) = circlet.Trainer(MODEL), labelled(MODEL, 4)
+    paths = [tmp_path / "slot0.bin", tmp_path / "slot1.bin"]
+    for path in paths:
+        trainer.step(x, y)
+        trainer.save_checkpoint(path, format="device")
+    content = bytearray(paths[1].read_bytes())
+    content[200] ^= damage == "flipped"
+    paths[1].write_bytes(content[:300] if damage == "cut" else content)
+    circlet.restore(MODEL, paths)
+    assert ("step 1, and left out" in caplog.text) == bool(damage)
+
+
+def test_the_readme_s_command_restores_the_scaling_and_the_names(tmp_path):
+    circlet.save(MODEL, tmp_path / "a.tflite")
+    x = labelled(MODEL, 16)[0]
+    rows = (",".join([*map(str, 100 * row), "abcd"[i % 4]]) for i, row in enumerate(x))
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    data = ("--data", tmp_path / "a.csv", "--scale", "0.01", "--mean=-0.5", "--lr", "0.01")
+    run("export-c", tmp_path / "a.tflite", "-o", tmp_path / "c", "--class-names=a,b,c,d", *data)
+    flags = (tmp_path / "c/README.md").read_text().split("slot1.bin")[-1].split()[:-2]
+    circlet.Trainer(MODEL).save_checkpoint(tmp_path / "slot.bin", format="device")
+    run(
+        "restore", tmp_path / "a.tflite", tmp_path / "slot.bin", *flags, "-o", tmp_path / "b.tflite"
+    )
+    card = circlet.load(tmp_path / "b.tflite").card
+    assert (card.input(0).scaling.scale, card.input(0).scaling.mean) == ((0.01,), (-0.5,))
+    assert card.class_names == tuple("abcd")

@@ -199,7 +199,7 @@ def export_c(
     if as_json:
         show_json({"output": str(output), "target": target, **planned.as_dict()})
     else:
-        arena = f"{planned.arena_bytes:,} bytes ({format_bytes(planned.arena_bytes)})"
+        arena = f"{planned.arena_bytes:,} bytes ({format_bytes(planned.arena_bytes, up=True)})"
         show(f"Training {planned.weight_count:,} weights on {target}, in an arena of {arena}")
         show()
         _show_firmware(planned)

@@ -5,6 +5,8 @@ import shlex
 from circlet.export import c_text
 from circlet.export.firmware import Firmware
 from circlet.export.sizes import sized_plan
+from circlet.ir import Model
+from circlet.ir.card import Card
 
 RAM_SIZES = ("stack_bytes", "library_bytes", "total_ram_bytes")
 FLASH_SIZES = ("table_bytes", "code_bytes", "slot_bytes", "flash_bytes")
@@ -12,6 +14,18 @@ FLASH_SIZES = ("table_bytes", "code_bytes", "slot_bytes", "flash_bytes")
 
 def _shell_word(text: str) -> str:
     return shlex.quote("".join(c if c.isprintable() else "?" for c in text))
+
+
+def _scaling_flags(model: Model) -> str:
+    """Those that put on the restored file's card what the export's has and its source's lacks."""
+    card, stored = model.card.input(0), (model.source.card if model.source else Card()).input(0)
+    pairs = ((card.scaling, stored.scaling), (card.pixels, stored.pixels))
+    scaling = next((own for own, old in pairs if own and own != old), None)
+    if scaling is None:
+        return ""
+    numbers = {"scale": scaling.scale, "mean": scaling.mean, "std": scaling.std}
+    listed = {flag: ",".join(repr(float(x)) for x in values) for flag, values in numbers.items()}
+    return "".join(f" --{flag}={values}" for flag, values in listed.items())
 
 
 def project_fields(firmware: Firmware, target: str) -> dict[str, object]:
@@ -35,4 +49,5 @@ def project_fields(firmware: Firmware, target: str) -> dict[str, object]:
         **{size: getattr(plan, size) for size in (*RAM_SIZES, *FLASH_SIZES)},
         "trainable": _shell_word(trainable),
         "class_names_flag": f" --class-names {_shell_word(classes)}" if classes else "",
+        "scaling_flags": _scaling_flags(model),
     }

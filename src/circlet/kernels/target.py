@@ -99,7 +99,10 @@ EXPORT_TARGETS = ("host", "aarch64", "generic", *BOARDS)
 
 def export_target(name: object) -> Target:
     if name not in EXPORT_TARGETS:
-        raise SettingsError(f"unknown target {name!r}; choose from {', '.join(EXPORT_TARGETS)}")
+        raise SettingsError(
+            f"unknown target {name!r}; choose from {', '.join(EXPORT_TARGETS)}. "
+            "The code for generic runs on any other core"
+        )
     if name == "host":
         host = host_target(1)
         machine = replace(host, isa=replace(host.isa, narrower=None))

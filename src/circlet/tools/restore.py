@@ -9,12 +9,12 @@ from circlet.formats.checkpoints import device
 from circlet.ir import Model
 from circlet.ir.model import check_is_model, require_weights
 from circlet.support.arguments import check_switches
-from circlet.support.errors import CheckpointError
+from circlet.support.errors import CheckpointError, SettingsError, setting
 from circlet.support.files import PathLike
 from circlet.training.fit.resumption import read_fitting
 from circlet.training.optimizers import SGD
 from circlet.training.resolution import resolve
-from circlet.training.settings import Trainable, resolve_settings
+from circlet.training.settings import AUTO, Trainable, resolve_settings
 
 
 def restore(
@@ -40,6 +40,11 @@ def restore(
             raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}") from error
     if len(contents) > 1:  # an image from before the slots moved may lie in both
         contents.insert(0, b"".join(contents))
+    if trainable == AUTO:
+        raise SettingsError(
+            f"{setting('trainable')} must be what the export chose, which its README.md names, or "
+            "be left out"
+        )
     settings = resolve_settings(model, trainable=trainable, optimizer=SGD())
     spec = resolve(model, settings)
     require_weights(model)

@@ -5,9 +5,15 @@ import logging
 from collections.abc import Sequence
 from typing import BinaryIO
 
-from circlet.formats.checkpoints.device_carry import carried, keeps_moments, matched
-from circlet.formats.checkpoints.device_catalog import Catalog
-from circlet.formats.checkpoints.device_image import TRIAL, whole_images, write_image
+from circlet.formats.checkpoints.device_carry import Match, carried, keeps_moments, matched
+from circlet.formats.checkpoints.device_catalog import UNNAMED, Catalog
+from circlet.formats.checkpoints.device_image import (
+    TRIAL,
+    class_keys_in,
+    holds_broken_image,
+    whole_images,
+    write_image,
+)
 from circlet.formats.checkpoints.snapshot import CheckpointSpec, Fingerprint, Snapshot
 from circlet.ir.blocks import Content
 from circlet.support.errors import CheckpointError, setting
@@ -33,6 +39,24 @@ def write(file: BinaryIO, snapshot: Snapshot, spec: CheckpointSpec) -> None:
     write_image(file, snapshot, Catalog(spec), _digest(spec, spec.fingerprints[0]))
 
 
+def _warn_of_unknown_order(match: Match, catalog: Catalog) -> None:
+    if match.image.header.version == 1:
+        return
+    had_names, has_names = (
+        any(key != UNNAMED for key in keys)
+        for keys in (class_keys_in(match.image), catalog.class_keys)
+    )
+    if had_names and not has_names:
+        log.warning(
+            "The export's classes had names; give them with %s", setting("class_names", ...)
+        )
+    if has_names and not had_names:
+        log.warning(
+            "The export's classes had no names, so check that these follow its labels' order: %s",
+            ", ".join(map(repr, catalog.spec.model.class_names or ())),
+        )
+
+
 def decode(contents: Sequence[Content], spec: CheckpointSpec, trial: bool = False) -> Snapshot:
     """What the device's `load` would give, or its `load_trial`."""
     catalog, ours = Catalog(spec), fingerprints(spec)
@@ -40,7 +64,8 @@ def decode(contents: Sequence[Content], spec: CheckpointSpec, trial: bool = Fals
     matches = list(filter(None, (matched(image, catalog, ours) for image in images)))
     if not matches:
         raise CheckpointError(
-            "it is another model's, or its export had other classes or another `trainable`"
+            "it is another model's, or its export had other classes or another `trainable`; "
+            "give the model the same head as the export had"
         )
     newest = matches[0].image.header.sequence
     confirmed = [match for match in matches if not match.image.header.flags & TRIAL]
@@ -52,6 +77,13 @@ def decode(contents: Sequence[Content], spec: CheckpointSpec, trial: bool = Fals
         raise CheckpointError(f"it holds only a state on trial, which was never confirmed; {how}")
     match = matches[0] if trial else confirmed[0]
     snapshot = carried(match, catalog)
+    if len(matches) < len(images) or any(map(holds_broken_image, contents)):
+        log.warning(
+            "Took the checkpoint of step %d, and left out one that is damaged, cut short or "
+            "another model's. Unless a power cut or an update caused that, read the slots again",
+            snapshot.step,
+        )
+    _warn_of_unknown_order(match, catalog)
     if has_trial and not trial:
         log.warning("Left out a newer state on trial, which was never confirmed; %s", how)
     if spec.moments and not keeps_moments(match, catalog):

@@ -205,12 +205,19 @@ def holds_image(content: Content) -> bool:
     return next(_starts(content), None) is not None
 
 
+def holds_broken_image(content: Content) -> bool:
+    images = (_image_at(content, start) for start in _starts(content))
+    return any(image is None or image.moments is None for image in images)
+
+
 def whole_images(contents: Sequence[Content]) -> list[Image]:
     """Those in slots, or in dumps of the flash that holds both; the newest first."""
     found = [_image_at(content, start) for content in contents for start in _starts(content)]
     images = [image for image in reversed(found) if image and image.header.moments <= 2]
     # A file that ends within the moments is a torn save, or else is cut to a slot that has shrunk.
     images = [image for image in images if image.moments is not None] or images
+    if not found:
+        raise DamagedCheckpointError("it holds no whole device checkpoint: none begins in it")
     if not images:
         raise DamagedCheckpointError("it holds no whole device checkpoint: no checksum matches")
     if max(image.header.version for image in images) > VERSION:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from circlet.analysis.layers import find_layers
-from circlet.ir import INT8, Model, Tensor
+from circlet.ir import INT8, Model, Tensor, is_byte
 from circlet.ir.storage import has_moved, real_values
 from circlet.passes.variables import Adapter, LowRank, SomeChannels, find_use
 from circlet.quant.rounding import rounded_model
@@ -20,9 +20,13 @@ def with_current_codes(model: Model) -> Model:
     """A model that has trained holds floats until it is saved, and its scales may yet rise."""
     weights = _int8_weights(model)
     if not weights:
+        is_unsigned = any(is_byte(tensor) for tensor in model.parameters.values())
+        remedy = (
+            "its uint8 weights need float masters" if is_unsigned else "quantize it to int8 first"
+        )
         raise SettingsError(
             f"{setting('masters', 'int8')} updates the int8 weights of a file, and {model.label} "
-            "has none; quantize it to int8 first"
+            f"has none; {remedy}"
         )
     return rounded_model(model) if any(map(has_moved, weights)) else model
 
