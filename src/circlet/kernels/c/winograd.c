@@ -81,11 +81,12 @@ typedef struct {
     span rows, columns;
     ptrdiff_t origin, row_step, column_step;
     int is_whole;
-} patch;
+} winograd_patch;
 
-CIRCLET_INLINE patch patch_of(const circlet_winograd *p, int32_t tile_row, int32_t x, int side) {
+CIRCLET_INLINE winograd_patch patch_of(const circlet_winograd *p, int32_t tile_row, int32_t x,
+                                       int side) {
     const int32_t top = tile_row % p->tiles_down * p->size - p->top, left = x * p->size - p->left;
-    patch at;
+    winograd_patch at;
     at.rows = span_inside(top, 1, side, p->height);
     at.columns = span_inside(left, 1, side, p->width);
     at.column_step = p->channels;
@@ -97,7 +98,7 @@ CIRCLET_INLINE patch patch_of(const circlet_winograd *p, int32_t tile_row, int32
 
 CIRCLET_INLINE int is_within(span s, int i) { return i >= s.first && i < s.end; }
 
-CIRCLET_INLINE void split_tile(const patch *at, const float *image, float *tile, int count,
+CIRCLET_INLINE void split_tile(const winograd_patch *at, const float *image, float *tile, int count,
                                const int size, const int is_gradient, const int is_whole) {
     const int points = size + 2, side = is_gradient ? size : points;
     vec d[MOST_POINTS * MOST_POINTS];
@@ -125,7 +126,7 @@ CIRCLET_INLINE void split_rows(const circlet_winograd *p, void *const *operands,
         (float *)operands[CIRCLET_UNARY_OUT] + tile_rows.first * tile_size * p->tiles_across;
     for (int32_t row = tile_rows.first; row < tile_rows.end; row++) {
         for (int32_t x = 0; x < p->tiles_across; x++, tile += tile_size) {
-            const patch at = patch_of(p, row, x, is_gradient ? size : size + 2);
+            const winograd_patch at = patch_of(p, row, x, is_gradient ? size : size + 2);
             for (int32_t c = 0; c < p->channels; c += LANES) {
                 int count = min_int(LANES, p->channels - c);
                 if (count == LANES && at.is_whole) {
@@ -149,8 +150,8 @@ CIRCLET_KERNEL(winograd_split) {
     if (p->size == 4 && !p->is_gradient) split_rows(p, operands, rows, 4, 0);
 }
 
-CIRCLET_INLINE void join_tile(const patch *at, const float *tile, vec bias, const epilogue *e,
-                              int32_t channel, int count, const int size) {
+CIRCLET_INLINE void join_tile(const winograd_patch *at, const float *tile, vec bias,
+                              const epilogue *e, int32_t channel, int count, const int size) {
     const int points = size + 2;
     vec m[MOST_POINTS * MOST_POINTS];
     UNROLL for (int y = 0; y < points; y++) {
@@ -178,7 +179,7 @@ CIRCLET_INLINE void join_rows(const circlet_winograd *p, void *const *operands, 
     tile += tile_rows.first * tile_size * p->tiles_across;
     for (int32_t row = tile_rows.first; row < tile_rows.end; row++) {
         for (int32_t x = 0; x < p->tiles_across; x++, tile += tile_size) {
-            const patch at = patch_of(p, row, x, size);
+            const winograd_patch at = patch_of(p, row, x, size);
             for (int32_t c = 0; c < p->channels; c += LANES) {
                 int count = min_int(LANES, p->channels - c);
                 vec bias = biases ? v_load_n(biases + c, count) : v_zero();
