@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 import shutil
 from pathlib import Path
 
@@ -224,7 +225,8 @@ def test_the_tag_stands_for_the_backbone_alone(tmp_path):
         circlet.export_c(
             model, folder := next(folders), name="net", trainable=trainable, **settings
         )
-        return (folder / "net_weights.bin").read_bytes()[-4:]
+        place = re.search(r"FEATURES_TAG FLASH\((\d+)", (folder / "net.c").read_text())[1]
+        return (folder / "net_weights.bin").read_bytes()[int(place) :][:4]
 
     model = quantize(cnn())
     first = tag(model)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import circlet
 from circlet.export.sizes import STACK_BYTES
 from circlet.ir import FLOAT16, Quantization, Tensor, constant
-from circlet.kernels import Axis
-from circlet.ops import Builder, narrow
+from circlet.kernels import Axis, host_target
+from circlet.ops import Builder, Context, narrow
 from circlet.ops.product import visited
 from support.arm.marks import on_every_isa_and_helium
 from support.firmware import assert_follows_host, figure
@@ -177,7 +177,7 @@ def test_a_located_walk_visits_the_same_values(data):
         tensor = g.transpose(tensor, data.draw(st.permutations(range(4))))
     if data.draw(st.booleans()):
         tensor = g.slice(tensor, data.draw(st.integers(0, 3)), 1, 2)
-    if weight := narrow.narrow_weight(g, tensor):
+    if weight := narrow.narrow_weight(g, tensor, Context(host_target(1))):
         offset, (loops,) = weight.locate(0, [Axis(tensor.size, b=1)])
         places = offset + visited([axis for axis, _ in loops], "b")
         np.testing.assert_array_equal(places, g.value(tensor).ravel())

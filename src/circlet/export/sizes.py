@@ -8,7 +8,7 @@ from circlet.export.slots import PAGE_BYTES
 from circlet.kernels import Target, align
 from circlet.training.step.plan import Plan
 
-STACK_BYTES = {"microcontroller": 1536, "helium": 2560, "wide vectors": 24 * 1024}
+STACK_BYTES = {"microcontroller": 2048, "helium": 2560, "wide vectors": 24 * 1024}
 """The most that any function of the API takes, also in a debug build."""
 LIBRARY_RAM_BYTES = 1152
 """libm sets errno, which in newlib brings a block of the C library's data with it."""

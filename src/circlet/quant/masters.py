@@ -88,7 +88,7 @@ class WeightScales(ByChannel):
 
 @primitive("weight_codes")
 class WeightCodes(ByChannel):
-    """(weights, scales): in int8. Of their `quantization`, the scales are only the file's."""
+    """(weights, scales): in int8. The scales of their `quantization` only hold the place."""
 
     rows = "scales"
 
@@ -149,7 +149,7 @@ def through_codes(g: Builder, master: Tensor, stored: Tensor, grid: WeightGrid) 
     """Widened from int8 codes, which layers can read in its place. `grid` is in its layout."""
     scales, axis = _fitting(g, "weight_scales", master, grid), _channel_axis(master, grid)
     zero_points = np.full(scales.size, Grid.of(stored).zero_point)
-    quantization = Quantization(np.ravel(grid.least_scale).astype(FLOAT32), zero_points, axis)
+    quantization = Quantization(np.ones(scales.size, FLOAT32), zero_points, axis)
     outer = math.prod(master.shape[:axis])
     codes = g.emit("weight_codes", master, scales, outer=outer, quantization=quantization)
     if zero_points.any():
