@@ -83,6 +83,7 @@ def test_a_slot_restores_the_model_that_the_release_saved(kind):
         assert_close(outputs, expected["outputs"])
 
 
+@pytest.mark.slow
 def test_the_slots_of_an_int8_board_that_moved_inner_ranges_go_through_the_host(tmp_path):
     library = c.Library(circlet.load(STORED / "int8.tflite"), tmp_path / "old", level="-O0")
     slots, expected = STORED / "int8-board.device", np.load(STORED / "int8-board.npz")
@@ -121,6 +122,7 @@ def test_firmware_for_the_releases_selection_goes_on_with_its_moved_ranges(tmp_p
         np.testing.assert_allclose(scores, (stock[0] + 128.0) / 256, atol=2 / 256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "trainable"),
     [("onnx-cnn", None), ("onnx-lstm", None), ("spectrum", "release:0.1,all")],
@@ -136,6 +138,7 @@ def test_new_firmware_loads_the_slot_of_an_onnx_model(kind, trainable, tmp_path)
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["transformer", "spectrum"])
 def test_a_half_finished_run_ends_as_it_would_have(name, tmp_path):
     """Today's defaults would train other weights of both, and the first on another loss."""

@@ -60,6 +60,7 @@ def test_train_flags_mean_what_the_arguments_do(files):
         np.testing.assert_array_equal(tensor.data, trainer.model.parameters[name].data)
 
 
+@pytest.mark.slow
 def test_the_bar_appears_on_a_terminal(files):
     reader, writer = pty.openpty()
     arguments = command_line(*TRAIN, "-o", "out.tflite", "--epochs", 1, "--classes", 3)

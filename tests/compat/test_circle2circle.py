@@ -326,6 +326,7 @@ def test_what_cannot_be_done_is_refused_by_name(flag, source, capsys):
     assert f"--{flag}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_real_command(source):
     circlet.save(built(lambda n: n.op("RELU", n.dense(n.input(1, 3), 2))), source)
     assert "OUTPUT" in run("compat", "circle2circle", source, status=255).stderr

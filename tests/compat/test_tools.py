@@ -376,6 +376,7 @@ def test_train_names_the_missing_settings(tool, problem):
     assert "learning_rate, loss_reduction_type, optimizer" in printed.err
 
 
+@pytest.mark.slow
 def test_the_real_command_passes_everything_on(problem):
     assert "--load_input:raw" in run("compat", "onert_train", "--help").stdout
     assert run("compat", "onert_run", "--version").stdout.startswith("onert_run (nnfw runtime: v")

@@ -54,6 +54,7 @@ def test_a_step_under_any_budget_matches_float64(seed, share, fused, threads, da
         assert_close(weight, exact.weights[name] - gradients[name], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainable", ["all", "bias", "last:1"])
 def test_the_smallest_budget_is_a_threshold_and_holds_for_every_use(isa, trainable):
     model = deep_cnn(layers=4)
@@ -117,6 +118,7 @@ def test_frozen_layers_keep_one_bit_per_activation_and_one_byte_per_pooled_value
     assert {"max_pool_choice", "max_pool_route"} <= kernels and "max_pool_gradient" not in kernels
 
 
+@pytest.mark.slow
 @on_every_isa
 @pytest.mark.parametrize("dtype", [np.float16, np.int8])
 def test_narrow_frozen_weights_are_widened_when_wanted_and_not_kept(isa, dtype):
@@ -259,6 +261,7 @@ def of_any_length():
     return net.model(net.op("SOFTMAX", net.op("MEAN", x, net.ints([1]))))
 
 
+@pytest.mark.slow
 def test_a_plan_never_guesses_a_size_and_auto_plans_for_the_largest():
     model, y = of_any_length(), np.arange(3)
     short, long = np.ones((3, 2, 8)), np.ones((3, 200, 8))
@@ -276,6 +279,7 @@ def test_a_plan_never_guesses_a_size_and_auto_plans_for_the_largest():
     assert held_bytes(trainer) <= options["memory"]
 
 
+@pytest.mark.slow
 def test_auto_uses_a_tiny_budget_to_the_full():
     model = mlp(last="SOFTMAX")
     data = labelled(model, 16)

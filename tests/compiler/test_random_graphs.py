@@ -21,6 +21,7 @@ def forced(batching):
     return mock.patch("circlet.runtime.engine.choose_batching", lambda *_: batching)
 
 
+@pytest.mark.slow
 @on_every_isa_and_helium
 @settings(max_examples=120)
 @example(seed=1, groups=1, threads=1, batching=Batching(1, 1, 2))  # packs panels of one column

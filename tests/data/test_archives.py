@@ -130,6 +130,7 @@ def test_labels_of_the_test_part_alone_do_not_train_a_copy(tmp_path):
         read(tmp_path, {"x_train": X, "x_test": X2, "y_test": X2}, mlp(6, 6)).for_training()
 
 
+@pytest.mark.slow
 def test_each_part_has_its_use(tmp_path):
     circlet.save(mlp(last="SOFTMAX"), model := tmp_path / "a.tflite")
     arrays = {"x_train": X, "y_train": Y, "x_val": X2, "y_val": Y2, "x_test": X3}

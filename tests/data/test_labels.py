@@ -66,12 +66,14 @@ def test_given_names_cannot_move_the_stored_ones(deployed):
         circlet.load_data(deployed[1], model, class_names=sorted(NAMES))
 
 
+@pytest.mark.slow
 def test_run_and_quantize_do_without_labels_that_do_not_fit(deployed, tmp_path):
     circlet.save(mlp(6, 3, seed=1), deployed[0])
     run("run", *deployed, "-o", tmp_path / "out.npz")
     assert "labels are left out" in run("quantize", *deployed, "-o", tmp_path / "q.tflite").stderr
 
 
+@pytest.mark.slow
 def test_keep_best_holds_a_new_head_to_the_old_one(deployed, tmp_path):
     flags = ["--class-names", ",".join(NAMES), "--classes=3", "--keep-best", "--epochs=1"]
     run("train", *deployed, "-o", tmp_path / "b.tflite", *flags, status=3)

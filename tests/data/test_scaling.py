@@ -155,6 +155,7 @@ def test_training_on_scaled_data_keeps_the_scaling(tmp_path, weather):
         assert_close(read(archive(tmp_path, raw), tuned), inputs)
 
 
+@pytest.mark.slow
 def test_quantize_and_export_store_the_flags(tmp_path):
     circlet.save(viewer(), model := tmp_path / "a.tflite")
     pictures = folder(tmp_path, LEVELS)

@@ -72,6 +72,7 @@ def test_a_refused_sample_leaves_the_pending_batch_alone(library, value, label, 
     assert tried.state() == plain.state()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_loss_or_gradient_that_is_not_finite_changes_nothing(tmp_path, fused):
     net = Net()
@@ -94,6 +95,7 @@ def test_a_loss_or_gradient_that_is_not_finite_changes_nothing(tmp_path, fused):
     assert device.step() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_board_and_the_host_refuse_the_same_updates(tmp_path, fused):
     net = Net()
@@ -172,6 +174,7 @@ def test_an_index_outside_its_table_is_refused(tmp_path):
         assert device.predict(ids, None) == device.add_sample(ids, 1, None) == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [cnn, lambda: quantize(cnn())], ids=["float", "int8"])
 def test_a_skeleton_takes_its_weights_at_init(tmp_path, make):
     circlet.save(make(), tmp_path / "whole.tflite")

@@ -234,6 +234,7 @@ def test_another_models_checkpoint_is_refused_on_both_sides(tmp_path):
         circlet.restore(theirs, tmp_path / "a.bin", "last:1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_int8", "trainable"), [(False, "all"), (False, "lora:2"), (False, "all@0.5"), (True, "all")]
 )
@@ -266,6 +267,9 @@ def test_restore_after_a_firmware_with_other_settings(library, tmp_path, trainab
     _, flash = after_saves(library, 4)
     updated = c.Library(library.model, tmp_path / "c", optimizer="sgd", trainable=trainable)
     device = updated.started()
+    if trainable != "all":  # the old checkpoint has learned more than this firmware can hold
+        assert device.save(flash) == c.NEEDS_RESTORE
+        assert device.erase(flash) == c.OK
     device.learn(*labelled(library.model, 2))
     assert device.save(flash) == c.OK
     flash.slots.tofile(tmp_path / "dump.bin")

@@ -26,6 +26,7 @@ def real_models():
     return [name for name in names if not Path(name).name.startswith("trained")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["generic", "cortex-m4"])
 def test_a_small_classifier_in_a_debug_build(tmp_path, target):
     data, settings = labelled(cnn(), 11), {"batch_size": 3, "reduction": "sum"}

@@ -20,6 +20,7 @@ from support.quantized import quantize
 HOSTILE = '*/ #error "\\\n??/\n\0 é`|<b>$(touch x)%s\\'
 
 
+@pytest.mark.slow
 def test_the_command_plans_as_plan_does_and_the_example_resumes(tmp_path):
     circlet.save(cnn(), tmp_path / "My Model-2.tflite")
     x, y = labelled(cnn(), 12)
@@ -78,6 +79,7 @@ def test_it_has_no_mutable_globals_and_needs_only_libm(tmp_path):
     assert all(re.fullmatch(r"[a-z0-9]+f", name) and "print" not in name for name in needed), needed
 
 
+@pytest.mark.slow
 def test_two_models_link_into_one_cpp_program_by_cmake(tmp_path):
     c.require("g++")
     circlet.export_c(mlp(), tmp_path / "a", target="generic", name="first", loss="mse")

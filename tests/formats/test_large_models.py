@@ -52,6 +52,7 @@ def is_mapped(model):
 KINDS = ["tflite", "safetensors", "wof", "onnx", "external"]
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_large_file_is_not_copied(kind, tmp_path):

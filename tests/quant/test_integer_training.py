@@ -54,6 +54,7 @@ def test_training_sees_the_bytes_that_litert_computes_from_the_saved_file(traina
     assert_runs_as_in_litert(trainer, x, tmp_path / "a.tflite")
 
 
+@pytest.mark.slow
 @on_every_isa
 @pytest.mark.parametrize("form", FORMS)
 def test_so_it_does_in_every_form_and_in_the_least_memory(form, isa, tmp_path):

@@ -123,6 +123,7 @@ def test_steps_at_no_rate_leave_what_litert_computes(form, trainable, tmp_path):
         assert_close(outputs, expected, 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", qdq_models.SCHEMES)
 def test_steps_at_no_rate_leave_what_onnxruntime_computes(scheme, tmp_path):
     x, options = qdq_models.samples()[0], qdq_models.SCHEMES[scheme]
@@ -132,6 +133,7 @@ def test_steps_at_no_rate_leave_what_onnxruntime_computes(scheme, tmp_path):
         assert_close(outputs, run_onnxruntime(source, x)[0], 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_steps_at_no_rate_leave_a_board_as_it_was(fused, tmp_path):
     model = FORMS["uint8 implied"]()
@@ -189,6 +191,7 @@ def fitted(model, x, y, path, **settings):
 X = np.random.default_rng(0).uniform(-1.5, 1.5, (256, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("activation", [None, "RELU"])
 def test_an_outputs_range_widens_to_hold_the_targets(activation, fused, isa, tmp_path):
@@ -201,6 +204,7 @@ def test_an_outputs_range_widens_to_hold_the_targets(activation, fused, isa, tmp
     assert 28 < np.ptp(ends) < 45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", [0.02, 0.3])
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_new_heads_range_fits_its_own_outputs(gain, fused, isa, tmp_path):

@@ -267,6 +267,7 @@ def test_the_command_scores_the_written_file(tmp_path):
     assert report["differences"][0]["relative_rms"] == pytest.approx(error, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_command_without_labels_and_with_bad_arguments(tmp_path):
     net = Net()
     source, data = tmp_path / "float.tflite", tmp_path / "x.npy"

@@ -179,6 +179,7 @@ def test_a_new_input_layout_changes_the_card(count, is_kept, tmp_path):
     assert card.scaling == (scaling if is_kept else None)
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_card(tmp_path):
     circlet.save(replace(mlp(), card=CARD), tmp_path / "a.tflite")
     shown = run("inspect", tmp_path / "a.tflite").stdout

@@ -131,6 +131,7 @@ def test_a_flipped_bit_anywhere_is_found(tmp_path):
         assert_refused(trainer, path, "damaged")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_file_cut_or_lengthened_is_refused(name, tmp_path):
     path, trainer = tmp_path / "a", stepped(mlp(), steps=1)

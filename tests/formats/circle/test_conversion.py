@@ -248,6 +248,7 @@ def onnx_file(path, shape, weight_type=np.float32, last="Erf"):
     return weights.astype(np.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight_type", [np.float32, np.float16])
 def test_the_command_fixes_symbolic_axes(weight_type, tmp_path):
     source, target = tmp_path / "a.onnx", tmp_path / "a.tflite"

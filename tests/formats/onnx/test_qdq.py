@@ -162,6 +162,7 @@ def test_partial_training_changes_only_its_part(cnn, trainable, tmp_path):
     assert accuracy_in_onnxruntime(result) > accuracy_in_onnxruntime(cnn) + 0.3
 
 
+@pytest.mark.slow
 def test_a_budget_and_a_checkpoint(cnn, tmp_path):
     model = circlet.load(cnn)
     first = trained(model, epochs=1, memory="48KiB")

@@ -409,6 +409,7 @@ def test_a_skeleton_gets_a_new_head(suffix, tmp_path):
     assert_same_weights(weights_of(bound), weights_of(circlet.replace_head(model, 7)))
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path):
     whole, skeleton, weights, out = (
         tmp_path / name for name in ("a.tflite", "s.circle", "w.wof", "out.tflite")
