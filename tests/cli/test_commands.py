@@ -29,6 +29,7 @@ def files(tmp_path, monkeypatch):
 TRAIN = ("train", "model.tflite", "data.npz")
 
 
+@pytest.mark.slow
 def test_train_reports_what_litert_finds(files):
     x, y = files
     report = run_json(*TRAIN, "-o", "out.tflite", "--classes", 3, "--epochs", 4, "--lr", 0.01)
@@ -100,6 +101,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
     assert r"\x1b[2J[bold]x\n" in run("inspect", tmp_path / "a.tflite").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -121,6 +123,7 @@ def test_mistakes_stop_before_training(files, arguments, message, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.npz", "model.tflite"]
 
 
+@pytest.mark.slow
 def test_bad_usage_exits_with_2(files):
     assert "--output" in run(*TRAIN, status=2).stderr
 
@@ -138,6 +141,7 @@ def test_data_files_that_cannot_be_used(tmp_path):
             circlet.load_data(tmp_path / f"{name}.npz")
 
 
+@pytest.mark.slow
 def test_the_demo_fails_and_recovers(tmp_path):
     output = run("demo", "-o", tmp_path).stdout
     trained, shifted, recovered = map(float, re.findall(r"([\d.]+)%", output))

@@ -62,6 +62,7 @@ def test_bash_completes_commands_and_flags():
     assert found.split() == [b"eval", b"--report"]
 
 
+@pytest.mark.slow
 def test_training_outlasts_a_closed_pipe(files):
     reader, writer = os.pipe()
     os.close(reader)
@@ -73,6 +74,7 @@ def test_training_outlasts_a_closed_pipe(files):
     assert Path("o.tflite").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error():
     with Path("/dev/full").open("w") as full:
         result = subprocess.run(command_line("--version"), stdout=full, stderr=subprocess.PIPE)
@@ -103,6 +105,7 @@ def test_names_in_a_table_stay_text(capsys):
     ]
 
 
+@pytest.mark.slow
 def test_a_name_outside_the_encoding_is_escaped(files):
     circlet.save(circlet.with_class_names(mlp(6, 2, "SOFTMAX"), ["猫", "dog"]), "m.tflite")
     shown = run("inspect", "m.tflite", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout

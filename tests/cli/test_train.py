@@ -25,6 +25,7 @@ def files(tmp_path):
     return tmp_path / "good.tflite", tmp_path / "data.npz", "-o", tmp_path / "out.tflite"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", ["1000", "1e30"])
 def test_a_ruinous_rate_leaves_no_worse_model(files, rate):
     files[-1].write_bytes(b"an earlier result")
@@ -35,6 +36,7 @@ def test_a_ruinous_rate_leaves_no_worse_model(files, rate):
     assert files[-1].read_bytes() == b"an earlier result"
 
 
+@pytest.mark.slow
 def test_an_error_names_the_flag_or_the_keyword_and_leaves_users_text(tmp_path):
     circlet.save(mlp(), tmp_path / "a.tflite")
     x = labelled(mlp(), 8)[0]
@@ -58,6 +60,7 @@ def test_a_bad_value_is_named_by_its_flag_only_within_the_command(tmp_path, flag
         circlet.plan(mlp(), batch_size=0)
 
 
+@pytest.mark.slow
 def test_keep_best_writes_the_best_epoch(files):
     flags = ["--keep-best", "--patience", "3", "--epochs", "99", "--lr", "0.05"]
     result = run_json("train", *files, *flags)
@@ -69,6 +72,7 @@ def test_keep_best_writes_the_best_epoch(files):
     assert_close(result["after"]["loss"], history["val_loss"][best - 1])
 
 
+@pytest.mark.slow
 def test_every_flag_reaches_the_trainer(tmp_path):
     x, y = labelled(cnn(), 30)
     y[:5] = 4
@@ -98,6 +102,7 @@ def test_every_flag_reaches_the_trainer(tmp_path):
     assert_close(run_litert(files[-1], [x])[0], trainer.predict(x)[0])
 
 
+@pytest.mark.slow
 def test_an_autoencoder_trains_from_inputs_alone(tmp_path):
     circlet.save(mlp(6, 6), tmp_path / "a.tflite")
     x = labelled(mlp(), 96)[0]
@@ -110,10 +115,12 @@ def test_an_autoencoder_trains_from_inputs_alone(tmp_path):
     assert loss < result["before"]["loss"]
 
 
+@pytest.mark.slow
 def test_only_one_kind_of_head(files):
     assert "only one" in run("train", *files, "--classes", "3", "--add-head", "3", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_plainly_worse_model_is_written_only_on_request(tmp_path):
     model, out = mlp(last="SOFTMAX"), tmp_path / "b.tflite"
     x = labelled(model, 256)[0]

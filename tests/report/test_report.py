@@ -40,6 +40,7 @@ def started(classes=3, **keywords):
     return trainer, data, circlet.Report("r.html", trainer, *data, **keywords)
 
 
+@pytest.mark.slow
 def test_the_command_reports_what_litert_finds_and_resumes_its_log(tmp_path):
     model = mlp(6, 3, "SOFTMAX")
     x, y = labelled(model, 60)

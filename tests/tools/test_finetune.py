@@ -127,6 +127,7 @@ Y_FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x_form", X_FORMS)
 @pytest.mark.parametrize("y_form", Y_FORMS)
 def test_every_form_of_a_pair_gives_what_arrays_give(good, data, x_form, y_form):
@@ -164,6 +165,7 @@ def test_the_advice_for_an_autoencoder_works_on_data_in_memory(tmp_path):
         assert circlet.finetune(model, given, label="none", epochs=1).after == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keyword", "value"),
     [

@@ -49,6 +49,7 @@ def drop(e, node):
     return node.operands[0]
 
 
+@pytest.mark.slow
 def test_the_table_and_the_file(source):
     target = source.with_name("out.tflite")
     lines = run("optimize", source, "-o", target, "--nhwc-inputs", "--nhwc-outputs").stdout
@@ -64,6 +65,7 @@ def test_the_table_and_the_file(source):
     assert_close(actual, Float64Model(model).run([x])[0].transpose(0, 2, 3, 1))
 
 
+@pytest.mark.slow
 def test_only_skip_and_no_compare(source):
     chosen = ["--only", "push-transposes,fold-scale-shift", "--only", "fuse-activations"]
     chosen += ["--skip", "fuse-activations", "--no-compare", "--nhwc-outputs"]
@@ -89,6 +91,7 @@ def test_mistakes_are_explained(source):
     assert list(source.parent.iterdir()) == [source]
 
 
+@pytest.mark.slow
 def test_convert_optimizes_unless_told_not_to(source):
     target = source.with_name("out.tflite")
     report = run_json("convert", source, "-o", target, "--nhwc-inputs", "--nhwc-outputs")

@@ -180,6 +180,7 @@ def test_an_axis_of_unknown_size_stays_open(tmp_path):
     assert relative_error(actual, expected) < 0.03
 
 
+@pytest.mark.slow
 def test_the_seed_chooses_a_sample_and_little_else_is_read(tmp_path):
     model = mlp(features=4096)
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float16, (40_000, 4096))
@@ -243,6 +244,7 @@ def test_bad_models_data_and_settings_are_refused():
             circlet.quantize(*arguments, **options)
 
 
+@pytest.mark.slow
 def test_the_command_scores_the_written_file(tmp_path):
     source, data, out = (tmp_path / name for name in ("float.tflite", "data.npz", "int8.tflite"))
     circlet.save(mlp(), source)
