@@ -19,7 +19,11 @@ typedef int float_mode;
 #define MPU ((volatile uint32_t *)0xe000ed94) /* control, number, base, limit */
 #define FENCE_BYTES 32
 
-extern const named_kernel kernels_helium[], own_kernels[];
+extern TABLE_OF(helium, products);
+extern TABLE_OF(helium, windows);
+extern TABLE_OF(helium, integers);
+extern TABLE_OF(helium, others);
+extern TABLE_OF(helium, own);
 void initialise_monitor_handles(void);
 int main(void);
 
@@ -49,15 +53,16 @@ static void fence(const void *params, void *const *operands, int32_t begin, int3
     __asm__ volatile("dsb\n isb" ::: "memory");
 }
 
-static circlet_kernel look_up(const named_kernel *entry, const char *name) {
-    while (entry->name && strcmp(entry->name, name) != 0) entry++;
-    return entry->kernel;
-}
-
 circlet_kernel circlet_find_kernel(const char *set_name, const char *name) {
     (void)set_name;
     if (strcmp(name, "fence") == 0) return fence;
-    return look_up(strncmp(name, "helium_", 7) == 0 ? own_kernels : kernels_helium, name);
+    const named_kernel *tables[] = {kernels_helium_products, kernels_helium_windows,
+                                    kernels_helium_integers, kernels_helium_others};
+    circlet_kernel kernel = kernel_named(kernels_helium_own, name);
+    for (size_t i = 0; i < sizeof tables / sizeof *tables && !kernel; i++) {
+        kernel = kernel_named(tables[i], name);
+    }
+    return kernel;
 }
 
 __attribute__((noinline)) static void start(void) {

@@ -41,7 +41,7 @@ class CortexM55:
         isa = INSTRUCTION_SETS[self.isa]
         flags = [*BOARD.flags.split(), self.optimization, "-std=c99", "-fno-math-errno"]
         flags += ["-Wall", "-Wextra", "-pedantic", "-Wshadow", "-Werror", f"-I{HOST}"]
-        flags += [f'-DCIRCLET_ISA="isa/{isa.name}.h"', f"-DKERNEL_TABLE=kernels_{isa.name}"]
+        flags += [f'-DCIRCLET_ISA="isa/{isa.name}.h"', f"-DKERNEL_SET={isa.name}"]
         flags += [f"-DCIRCLET_LANES={isa.lanes}", f"-DCIRCLET_REGISTERS={isa.registers}"]
         if self.compiler != GCC:
             newlib = Path(_run(folder, GCC, "-print-file-name=libc.a")).resolve().parent.parent
@@ -52,9 +52,8 @@ class CortexM55:
                 "-isystem",
                 newlib / "include",
             ]
-        _run(
-            folder, self.compiler, *flags, "-c", HOST / "kernel_table.c", HERE / "helium_kernels.c"
-        )
+        tables = [*HOST.glob("tables/*.c"), HERE / "helium_kernels.c"]
+        _run(folder, self.compiler, *flags, "-c", *tables)
 
     def build_driver(self, folder):
         """Returns the command that starts it. Test processes may share the folder."""

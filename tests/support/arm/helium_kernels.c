@@ -5,9 +5,7 @@
 #include "../helium_layer.c"
 #include "../helium_nine_taps.c"
 
-#define ENTRY(name) {#name, kernel_##name}
-
-const named_kernel own_kernels[] = {
+KERNEL_TABLE(own) = {
     ENTRY(helium_convolution), ENTRY(helium_dense),     ENTRY(helium_depthwise),
     ENTRY(helium_nine_taps),   ENTRY(helium_pointwise), {NULL, NULL},
 };

@@ -1,8 +1,7 @@
 /* Finds the kernels that this CPU can run. Compiled for the baseline, so it runs anywhere.
  *
- * The build writes built_sets.h from isa/sets.json: a line for each set, the best first. */
-#include <stddef.h>
-#include <string.h>
+ * The build writes built_sets.h from isa/sets.json: the best set first, and a line for each family
+ * of its kernels. */
 #ifdef __linux__
 #include <sys/auxv.h>
 #endif
@@ -10,33 +9,30 @@
 #include "host.h"
 #include "kernel_table.h"
 
-#define INSTRUCTION_SET(name, is_usable) extern const named_kernel kernels_##name[];
+#define INSTRUCTION_SET(name, is_usable)
+#define FAMILY(set, family) extern TABLE_OF(set, family);
 #include "built_sets.h"
 #undef INSTRUCTION_SET
+#undef FAMILY
 
-typedef struct {
-    const char *name;
-    const named_kernel *kernels;
-} instruction_set;
-
-/* Its name is null past the last. */
-static instruction_set usable_set(int32_t index) {
+const char *circlet_instruction_set(int32_t index) {
 #define INSTRUCTION_SET(name, is_usable)                                                           \
-    if ((is_usable) && index-- == 0) return (instruction_set){#name, kernels_##name};
+    if ((is_usable) && index-- == 0) return #name;
+#define FAMILY(set, family)
 #include "built_sets.h"
 #undef INSTRUCTION_SET
-    return (instruction_set){NULL, NULL};
+#undef FAMILY
+    return NULL;
 }
 
-const char *circlet_instruction_set(int32_t index) { return usable_set(index).name; }
-
 circlet_kernel circlet_find_kernel(const char *set_name, const char *name) {
-    instruction_set set;
-    for (int32_t i = 0; (set = usable_set(i)).name; i++) {
-        if (strcmp(set.name, set_name) != 0) continue;
-        for (const named_kernel *entry = set.kernels; entry->name; entry++) {
-            if (strcmp(entry->name, name) == 0) return entry->kernel;
-        }
-    }
-    return NULL;
+    circlet_kernel kernel = NULL;
+    int is_wanted;
+#define INSTRUCTION_SET(set, is_usable) is_wanted = strcmp(#set, set_name) == 0 && (is_usable);
+#define FAMILY(set, family)                                                                        \
+    if (is_wanted && !kernel) kernel = kernel_named(TABLE_NAME(set, family), name);
+#include "built_sets.h"
+#undef INSTRUCTION_SET
+#undef FAMILY
+    return kernel;
 }
