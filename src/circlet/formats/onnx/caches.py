@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
 
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.messages import GraphProto, NodeProto, TensorProto, ValueInfoProto
 from circlet.ir import Array, Shape, Tensor, constant
 from circlet.ir.model import Cache
 from circlet.ir.tensor import Imported

@@ -3,11 +3,10 @@
 import logging
 from dataclasses import replace
 
-from onnx import ModelProto
-
 from circlet.formats.cards import entry, properties
 from circlet.formats.class_names import class_count
 from circlet.formats.onnx import labels
+from circlet.formats.onnx.messages import ModelProto
 from circlet.ir import Card, Model
 
 log = logging.getLogger("circlet")

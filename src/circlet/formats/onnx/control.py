@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from onnx import GraphProto, NodeProto
 
 from circlet.formats.control_flow.body import AnyStep, Step
 from circlet.formats.control_flow.branches import either
 from circlet.formats.control_flow.loops import counted_loop
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.emitter import Emitter, axis_in
+from circlet.formats.onnx.messages import GraphProto, NodeProto
 from circlet.formats.onnx.operators.movement import gather, slice_positions
 from circlet.formats.onnx.sequences import TensorList
 from circlet.ir import BOOL, Array, Tensor

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.integer.spelling import Spelling, spell_as_qdq
+from circlet.formats.onnx.messages import GraphProto, ModelProto, NodeProto, TensorProto
 from circlet.formats.onnx.qdq.scales import find_quantized_weights
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.tensor import Imported, is_stored

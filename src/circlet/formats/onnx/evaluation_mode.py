@@ -6,9 +6,8 @@ file what was trained.
 
 from collections.abc import Collection
 
-from onnx import GraphProto, NodeProto
-
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.messages import GraphProto, NodeProto
 from circlet.ir import Array
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from circlet.analysis.head import ClassConstant, Head, first_result
 from circlet.analysis.state import state_outputs
@@ -13,6 +12,15 @@ from circlet.analysis.tail import without_state_outputs, without_tail
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import document_from
 from circlet.formats.onnx.labels import label_lists, write_labels
+from circlet.formats.onnx.messages import (
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    make_attribute,
+    make_node,
+    make_tensor_type,
+)
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, steps_of
 from circlet.formats.onnx.reader import import_with_placeholders, model_from
 from circlet.formats.onnx.writer import trained_parts
@@ -113,7 +121,7 @@ class HeadEditor:
             mask, count = (self._unused_name(f"{new}/{part}") for part in ("mask", "classes"))
             self._store(mask, is_class_axis)
             self._store(count, np.array([classes], np.int64))
-            choice = helper.make_node("Where", [mask, count, old], [new])
+            choice = make_node("Where", [mask, count, old], [new])
             self._graph.node.insert(list(self._graph.node).index(node), choice)
             return
         sizes = self._import.emitter.integers(self._import.values[old], "sizes")
@@ -141,9 +149,9 @@ class HeadEditor:
         self._store(old.name, steps_of(values, quantization, old.dtype))
         self._store(scale_name, scale.reshape(shape))
         self._store(zero_name, zero_point.astype(old.dtype).reshape(shape))
-        node = helper.make_node(DEQUANTIZE, [old.name, scale_name, zero_name], [output])
+        node = make_node(DEQUANTIZE, [old.name, scale_name, zero_name], [output])
         if shape:
-            node.attribute.append(helper.make_attribute("axis", quantization.axis))
+            node.attribute.append(make_attribute("axis", quantization.axis))
         self._graph.node.insert(0, node)
         return output
 
@@ -232,7 +240,7 @@ class _Appender:
 
     def node(self, op: str, *inputs: str, name: str = "", **attributes: Any) -> str:
         output = protos.claim_name(f"head/{name or op.lower()}", self._taken)
-        self._proto.graph.node.append(helper.make_node(op, inputs, [output], **attributes))
+        self._proto.graph.node.append(make_node(op, inputs, [output], **attributes))
         return output
 
     def mean(self, x: str, axes: list[int]) -> str:
@@ -265,7 +273,9 @@ def with_pooled_head(
     logits = g.node("Gemm", x, weights, bias, transB=1, name="logits")
     scores = g.node("Softmax", logits, axis=1, name="scores")
 
-    declared = helper.make_tensor_value_info(scores, TensorProto.FLOAT, [None, classes])
+    declared = ValueInfoProto(
+        name=scores, type=make_tensor_type(TensorProto.FLOAT, [None, classes])
+    )
     for batch in read.type.tensor_type.shape.dim[:1]:
         declared.type.tensor_type.shape.dim[0].CopyFrom(batch)
     names = {tensor.name for tensor in state_outputs(model.graph)}

@@ -5,23 +5,33 @@ import itertools
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
-
-import onnx
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
+from typing import NamedTuple
 
 from circlet.analysis.obstacles import describe_obstacles
-from circlet.formats.onnx import caches, labels, protos
+from circlet.formats.onnx import caches, labels, protos, schemas
 from circlet.formats.onnx.control import ControlFlow
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.filled_rows import with_marked_rows
 from circlet.formats.onnx.integer.forms import DYNAMIC, why_it_cannot_run
+from circlet.formats.onnx.messages import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+    make_tensor_type,
+)
 from circlet.formats.onnx.operators import TRANSLATIONS
 from circlet.formats.onnx.operators.reduction import is_neutral
 from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nodes
 from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
+from circlet.formats.onnx.schemas import Schema
 from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
 from circlet.formats.onnx.untranslated import may_be_tail, notes_on, sampled_output
 from circlet.formats.onnx.version_1 import is_version_1
@@ -34,8 +44,6 @@ from circlet.support.errors import ModelError, UnsupportedError
 
 Opsets = Mapping[str, int]
 """By domain; the standard one is the empty string."""
-Schema = Any
-"""An OpSchema. Its type stubs lack the functions."""
 
 DEEPEST_CALL = 48
 # onnxruntime writes these into the standard domain, whatever the opset.
@@ -44,7 +52,7 @@ TAKE_SEQUENCES = (*SEQUENCE_OPERATORS, "Loop", "Identity")
 # What NumPy, protobuf and ONNX's own checks raise on a node that makes no sense.
 NONSENSE = (
     *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError),
-    *(MemoryError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError),
+    *(MemoryError, schemas.ValidationError, schemas.InferenceError),
 )
 
 Values = MutableMapping[str, Tensor]
@@ -64,16 +72,13 @@ def full_name(node: NodeProto) -> str:
     return f"{domain}.{node.op_type}" if domain else node.op_type
 
 
-def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in imports}
 
 
 def schema_of(node: NodeProto, opsets: Opsets) -> Schema | None:
     domain = domain_of(node.domain)
-    try:
-        return onnx.defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
-    except onnx.defs.SchemaError:
-        return None
+    return schemas.find_schema(node.op_type, opsets.get(domain, 0), domain)
 
 
 def has_body(schema: Schema | None) -> bool:
@@ -85,10 +90,10 @@ def _closest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _type_of(tensor: Tensor | None) -> onnx.TypeProto:
+def _type_of(tensor: Tensor | None) -> TypeProto:
     if tensor is None:
-        return onnx.TypeProto()
-    return onnx.helper.make_tensor_type_proto(TYPE_CODES[tensor.dtype], tensor.shape)
+        return TypeProto()
+    return make_tensor_type(TYPE_CODES[tensor.dtype], tensor.shape)
 
 
 def standard_function(
@@ -109,8 +114,7 @@ def standard_function(
         )
     if not content:
         return None
-    defaults = [attribute.default_value for attribute in schema.attributes.values()]
-    return Function(FunctionProto.FromString(content), [each for each in defaults if each.name])
+    return Function(FunctionProto.FromString(content), schemas.default_attributes(schema))
 
 
 def bound_nodes(function: Function, call: NodeProto) -> Sequence[NodeProto]:
@@ -228,10 +232,10 @@ class Importer:
         producers = {output: node for node in graph.node if node.input for output in node.output}
         while node := producers.pop(name, None):
             if protos.is_standard(node, "Cast"):
-                return bool(protos.attribute(node, "to", 0) == onnx.TensorProto.FLOAT16)
+                return bool(protos.attribute(node, "to", 0) == TensorProto.FLOAT16)
             name = node.input[1 if protos.is_standard(node, "CastLike") else 0]
         declared = {value.name: value.type.tensor_type.elem_type for value in graph.input}
-        return declared.get(name) == onnx.TensorProto.FLOAT16 or self.values[name].dtype == FLOAT16
+        return declared.get(name) == TensorProto.FLOAT16 or self.values[name].dtype == FLOAT16
 
     def _operand(self, values: Values, name: str) -> Tensor:
         """As `_look_up`, where a bfloat16 weight will do too."""
@@ -359,12 +363,9 @@ class Importer:
         is_onnxruntimes = node.domain == "com.microsoft" or node.op_type in IN_EVERY_OPSET
         require(schema or is_onnxruntimes, f"opset {opsets.get('')} has no such operator")
         # Files go on using deprecated operators, and runtimes go on running them.
-        if schema and not schema.deprecated and not any(protos.subgraphs(node)):
-            context = onnx.checker.C.CheckerContext()
-            context.ir_version = onnx.IR_VERSION
-            context.opset_imports = {**opsets}
-            if node.domain != "ai.onnx":
-                onnx.checker.check_node(node, context)
+        is_current = schema and not schema.deprecated
+        if is_current and node.domain != "ai.onnx" and not any(protos.subgraphs(node)):
+            schemas.check_node(node, opsets)
 
     def _call(
         self,
@@ -386,7 +387,7 @@ class Importer:
 
     def _inline(
         self,
-        graph: onnx.GraphProto,
+        graph: GraphProto,
         inputs: Sequence[Tensor],
         nodes: Sequence[NodeProto],
         outer: Values,
@@ -434,7 +435,7 @@ class Importer:
         return UnsupportedError(describe_obstacles(names))
 
     @cached_property
-    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
+    def _inferred(self) -> dict[str, ValueInfoProto]:
         """What the file declares about its values, and what ONNX can infer."""
         proto = ModelProto()
         proto.CopyFrom(self._proto)
@@ -442,12 +443,12 @@ class Importer:
             for dim, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True):
                 dim.dim_value = size
         with contextlib.suppress(*NONSENSE):
-            proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+            proto = schemas.with_inferred_shapes(proto)
         return {value.name: value for value in (*proto.graph.value_info, *proto.graph.output)}
 
     def _declared(self, name: str) -> Tensor | None:
         """A tensor for a value whose type and sizes can be found without translating."""
-        value = self._inferred.get(name, onnx.ValueInfoProto())
+        value = self._inferred.get(name, ValueInfoProto())
         dtype = protos.TYPES.get(value.type.tensor_type.elem_type)
         dimensions = protos.declared_dimensions(value)
         symbols: dict[protos.Dimension, int] = {}

@@ -8,9 +8,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.messages import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+)
 from circlet.support.errors import UnsupportedError
 
 ML = "ai.onnx.ml"
@@ -60,7 +66,7 @@ class LabelList(NamedTuple):
             values = np.array(numbers).astype(protos.dtype_of(holder.data_type))
             if values.tolist() != numbers:
                 raise UnsupportedError(f"the labels do not fit the type of {holder.name!r}")
-            holder.CopyFrom(numpy_helper.from_array(values, holder.name))
+            holder.CopyFrom(protos.tensor_of(holder.name, values))
         elif self.is_text:
             holder.strings[:] = texts
         else:

@@ -2,9 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
-
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.messages import FunctionProto, GraphProto, ModelProto, NodeProto
 from circlet.ops.registry import require
 
 

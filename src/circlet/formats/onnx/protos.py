@@ -4,10 +4,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf import message  # type: ignore[import-untyped]
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
+from circlet.formats.onnx.messages import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    make_tensor_type,
+)
 from circlet.ir import FLOAT16, FLOAT32, Array, Shape
 from circlet.ir.dtypes import DType, dtype_named, numpy_types, storage_of
 from circlet.ir.graph import Names
@@ -21,6 +28,22 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 TYPES = {code: dtype for code, dtype in numpy_types("onnx").items() if dtype.kind != "c"}
 TYPE_CODES = {dtype: code for code, dtype in TYPES.items()}
 TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+SINGLE_FIELDS = {
+    AttributeProto.FLOAT: "f",
+    AttributeProto.INT: "i",
+    AttributeProto.TENSOR: "t",
+    AttributeProto.SPARSE_TENSOR: "sparse_tensor",
+    AttributeProto.GRAPH: "g",
+    AttributeProto.TYPE_PROTO: "tp",
+}
+LIST_FIELDS = {
+    AttributeProto.FLOATS: "floats",
+    AttributeProto.INTS: "ints",
+    AttributeProto.TENSORS: "tensors",
+    AttributeProto.SPARSE_TENSORS: "sparse_tensors",
+    AttributeProto.GRAPHS: "graphs",
+    AttributeProto.TYPE_PROTOS: "type_protos",
+}
 
 Dimension = int | str
 """A size, or the name of a symbol."""
@@ -54,17 +77,44 @@ def shape_of(tensor: TensorProto) -> Shape:
     return tuple(tensor.dims)
 
 
+def _listed_values(tensor: TensorProto, dtype: np.dtype[Any]) -> Array:
+    """Each type has its field. Those under four bytes lie in the low bits of an int32."""
+    if dtype.itemsize < 4:
+        words = np.array(tensor.int32_data, np.int32)
+        return words.astype(f"u{dtype.itemsize}").view(dtype)
+    if dtype.kind == "f":
+        return np.array(tensor.float_data if dtype == FLOAT32 else tensor.double_data, dtype)
+    if dtype.kind == "u":
+        return np.array(tensor.uint64_data, np.uint64).astype(dtype)
+    return np.array(tensor.int32_data if dtype.itemsize == 4 else tensor.int64_data, dtype)
+
+
+def _own_values(tensor: TensorProto, dtype: np.dtype[Any]) -> Array:
+    if tensor.HasField("segment") or tensor.data_location == TensorProto.EXTERNAL:
+        raise ValueError("the message does not hold all of them")
+    if tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, dtype)
+    return _listed_values(tensor, dtype)
+
+
 def array_of(tensor: TensorProto, raw: Array | None = None) -> Array:
     """`raw` holds the bytes, if the message does not. The result is then a view of them."""
     dtype, shape = dtype_of(tensor.data_type), shape_of(tensor)
     try:
         if raw is not None:
             return raw.view(dtype).reshape(shape)
-        return np.asarray(numpy_helper.to_array(tensor), dtype, order="C")
+        return _own_values(tensor, dtype).reshape(shape)
     except (ValueError, TypeError, OverflowError):
         raise ModelError(
             f"the data of tensor {tensor.name!r} does not fill its shape {list(shape)}"
         ) from None
+
+
+def tensor_of(name: str, values: Array) -> TensorProto:
+    code = TYPE_CODES[values.dtype]
+    return TensorProto(
+        name=name or None, dims=values.shape, data_type=code, raw_data=values.tobytes()
+    )
 
 
 def clear_data(tensor: TensorProto) -> None:
@@ -74,19 +124,27 @@ def clear_data(tensor: TensorProto) -> None:
 
 
 def attribute_value(attribute: AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if attribute.type == AttributeProto.STRING:
-        return value.decode(errors="replace")
-    if attribute.type == AttributeProto.STRINGS:
-        return [text.decode(errors="replace") for text in value]
-    return value
+    kind = attribute.type
+    if attribute.ref_attr_name:
+        raise ValueError(f"{attribute.name!r} refers to an attribute of a function")
+    if kind in SINGLE_FIELDS:
+        return getattr(attribute, SINGLE_FIELDS[kind])
+    if kind in LIST_FIELDS:
+        return list(getattr(attribute, LIST_FIELDS[kind]))
+    if kind == AttributeProto.STRING:
+        return attribute.s.decode(errors="replace")
+    if kind == AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in attribute.strings]
+    if kind != AttributeProto.UNDEFINED:
+        raise ValueError(f"{attribute.name!r} has an unknown type")
+    return None
 
 
 def attribute(node: NodeProto, name: str, default: Any) -> Any:
     return next((attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
-def declared_dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
+def declared_dimensions(value: ValueInfoProto) -> list[Dimension] | None:
     """None if not even the rank is declared."""
     if not value.type.tensor_type.HasField("shape"):
         return None
@@ -191,7 +249,7 @@ def all_weight_attributes(graph: GraphProto) -> dict[str, AttributeProto]:
     return {name: each for node in graph.node for name, each in weight_attributes(node).items()}
 
 
-def data_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
+def data_inputs(graph: GraphProto) -> list[ValueInfoProto]:
     """Old files list their initializers among the inputs."""
     initialized = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in initialized]
@@ -210,14 +268,10 @@ def claim_name(wanted: str, taken: set[str]) -> str:
 
 
 def add_initializer(proto: ModelProto, name: str, values: Array) -> None:
-    tensor = numpy_helper.from_array(values, name)
+    tensor = tensor_of(name, values)
     proto.graph.initializer.append(tensor)
     if proto.ir_version < 4:  # these list every initializer as an input
-        declared = proto.graph.input.add(name=name).type.tensor_type
-        declared.elem_type = tensor.data_type
-        declared.shape.SetInParent()
-        for size in values.shape:
-            declared.shape.dim.add(dim_value=size)
+        proto.graph.input.add(name=name, type=make_tensor_type(tensor.data_type, values.shape))
 
 
 def remove_unused(graph: GraphProto, candidates: set[str]) -> set[str]:

@@ -12,12 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import ModelProto
 
 from circlet.analysis.layers import model_of
 from circlet.analysis.tail import without_tail
-from circlet.formats.onnx import protos, weight_data
+from circlet.formats.onnx import protos, schemas, weight_data
 from circlet.formats.onnx.caches import find_cache, weights_of_cached_side
 from circlet.formats.onnx.document import (
     FORMAT,
@@ -29,6 +27,7 @@ from circlet.formats.onnx.document import (
 )
 from circlet.formats.onnx.evaluation_mode import switch_to_evaluation
 from circlet.formats.onnx.importer import NONSENSE, Importer, opsets_of
+from circlet.formats.onnx.messages import ModelProto, TensorProto, ValueInfoProto
 from circlet.formats.onnx.order import sort_nodes
 from circlet.formats.onnx.protos import Dimension
 from circlet.formats.onnx.qdq.patch import activation_scales
@@ -168,7 +167,7 @@ def _parsed(content: Content, path: str) -> tuple[ModelProto, Apart]:
         taken = lifted.get(tensor.raw_data)
         if taken is None:
             continue
-        is_right_field = not taken.is_float_data or tensor.data_type == onnx.TensorProto.FLOAT
+        is_right_field = not taken.is_float_data or tensor.data_type == TensorProto.FLOAT
         require(is_right_field, f"tensor {tensor.name!r} holds floats, but has another type")
         if id(tensor) not in names:
             tensor.raw_data = bytes(taken.data)
@@ -199,7 +198,7 @@ def read(content: Content, path: str, mapped: bool | None = None) -> Model:
 
 def _check(proto: ModelProto) -> None:
     require(proto.graph.output and proto.opset_import, "the ONNX file is incomplete or truncated")
-    opset, newest = opsets_of(proto.opset_import).get(""), onnx.defs.onnx_opset_version()
+    opset, newest = opsets_of(proto.opset_import).get(""), schemas.newest_opset()
     if opset is not None and opset < OLDEST_OPSET:
         raise UnsupportedError(
             f"its opset {opset} is older than {OLDEST_OPSET}; raise it with onnx.version_converter"
@@ -219,7 +218,7 @@ def _check(proto: ModelProto) -> None:
     require(len(set(inputs)) == len(inputs), "two of its inputs have the same name")
 
 
-def _dimensions(value: onnx.ValueInfoProto) -> list[Dimension]:
+def _dimensions(value: ValueInfoProto) -> list[Dimension]:
     kind = value.type.WhichOneof("value")
     require(kind, f"input {value.name!r} has no type")
     if kind != "tensor_type":
@@ -359,7 +358,7 @@ def import_with_placeholders(document: Document, with_past: bool = False) -> Imp
     return single if signature.is_batched(single, sizes) else _import_whole(signature)
 
 
-def _with_unknown_outputs(graph: Graph, declared: Sequence[onnx.ValueInfoProto]) -> Graph:
+def _with_unknown_outputs(graph: Graph, declared: Sequence[ValueInfoProto]) -> Graph:
     marked = {}
     for tensor, value in zip(graph.outputs, declared, strict=True):
         dimensions = (protos.declared_dimensions(value) or [])[: tensor.rank]

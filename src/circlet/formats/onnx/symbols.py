@@ -8,10 +8,9 @@ import ast
 import operator
 from collections.abc import Callable, Collection, Mapping
 
-from onnx import GraphProto
-
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.caches import appends, growing_inputs
+from circlet.formats.onnx.messages import GraphProto
 
 LONGEST_FORMULA = 200
 ARITHMETIC: dict[type, Callable[[int, int], int]] = {

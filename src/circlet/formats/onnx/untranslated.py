@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnx import GraphProto, NodeProto, TensorProto
-
 from circlet.analysis.tail import MAY_HOLD_WEIGHTS
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.messages import GraphProto, NodeProto, TensorProto
 from circlet.ir import INT32, Tensor
 from circlet.ops.sampling import SIZE_IS_UNKNOWN, is_sampling
 

@@ -8,9 +8,8 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from onnx import GraphProto
-
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.messages import GraphProto
 
 MOST_UNROLLED = 10_000
 _IS_IN_EFFECT = ContextVar("is_version_1", default=False)

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto
 
 from circlet.formats.onnx.document import Apart
+from circlet.formats.onnx.messages import ModelProto, TensorProto
 from circlet.formats.onnx.protos import TYPES, all_tensors, stored_tensors
 from circlet.ir import Array
 from circlet.ir.blocks import (

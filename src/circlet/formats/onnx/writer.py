@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, TensorProto
 
 from circlet.formats.onnx import protos, weight_data
 from circlet.formats.onnx.card import store_card
 from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
+from circlet.formats.onnx.messages import ModelProto, TensorProto
 from circlet.formats.onnx.qdq.patch import ScalePatch
 from circlet.formats.onnx.qdq.scales import steps_of
 from circlet.ir import FLOAT32, Array, Model, Tensor

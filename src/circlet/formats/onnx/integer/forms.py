@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from onnx import NodeProto
-
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.messages import NodeProto
 
 MICROSOFT = "com.microsoft"
 DYNAMIC = "DynamicQuantizeLinear"

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from onnx import GraphProto, NodeProto, TensorProto
-
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.integer.forms import DYNAMIC, Form, Steps, form_of
+from circlet.formats.onnx.messages import GraphProto, NodeProto, TensorProto
 from circlet.formats.onnx.qdq.scales import COPYING_STEPS, KEEPING_STEPS, QUANTIZE, is_qdq
 
 LATER_SCALES = (4, 5)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
 
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.integer.forms import DYNAMIC, Gates, Rounded, Steps, Sums, channel_axis
 from circlet.formats.onnx.integer.sites import LATER_SCALES, Site, find_sites
+from circlet.formats.onnx.messages import ModelProto, NodeProto, make_attribute, make_node
 from circlet.formats.onnx.order import sort_nodes
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, QUANTIZE, SCALE_TOLERANCE
 from circlet.ir import FLOAT32, INT32, Array
@@ -140,7 +140,7 @@ class _Speller:
     def _add(self, op_type: str, inputs: list[str], outputs: list[str], **options: Any) -> str:
         while inputs and not inputs[-1]:
             inputs = inputs[:-1]
-        self.nodes.append(helper.make_node(op_type, inputs, outputs, **options))
+        self.nodes.append(make_node(op_type, inputs, outputs, **options))
         return next(filter(None, outputs))
 
     def _dequantized(self, inputs: list[str], axis: int = -1) -> str:
@@ -212,9 +212,9 @@ class _Speller:
         attributes.extend(each for each in node.attribute if each.name not in INTEGER_ATTRIBUTES)
         names = {each.name for each in node.attribute}
         if node.op_type == "QGemm" and "alpha" in names:  # which scales its bias too
-            attributes.append(helper.make_attribute("beta", protos.attribute(node, "alpha", 1.0)))
+            attributes.append(make_attribute("beta", protos.attribute(node, "alpha", 1.0)))
         if node.op_type == "QLinearSoftmax" and "axis" not in names:
-            attributes.append(helper.make_attribute("axis", -1))
+            attributes.append(make_attribute("axis", -1))
         if bias:
             self._add("Add", [self.operator, bias], [self._result])
         elif not is_last:
@@ -350,7 +350,7 @@ class _Folder:
         """A file whose weights had no scale gets one when training needs it."""
         result = node.output[0]
         node.output[0] = self._constants.new_name(f"{result}/unscaled")
-        return helper.make_node("Mul", [node.output[0], scale], [result])
+        return make_node("Mul", [node.output[0], scale], [result])
 
     def _own_products(self, site: Site, nodes: dict[int, NodeProto]) -> None:
         """A product of scales that several nodes read may no longer suit them all."""

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import TensorProto
 
 from circlet.formats.onnx.emitter import LARGEST_FOLDED, Emitter, along, axis_in, translates
+from circlet.formats.onnx.messages import TensorProto
 from circlet.formats.onnx.protos import array_of, dtype_of
 from circlet.ir import FLOAT32, INT32, Tensor
 from circlet.ops.builder import broadcast_shape

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnx import NodeProto
-
 from circlet.formats.onnx.emitter import Emitter
+from circlet.formats.onnx.messages import NodeProto
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, is_qdq
 from circlet.ir import FLOAT32, UINT8, Tensor
 from circlet.support.errors import UnsupportedError

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from onnx import ModelProto, NodeProto
 
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import Apart, Document
+from circlet.formats.onnx.messages import ModelProto, NodeProto
 from circlet.formats.onnx.qdq.scales import ScaleReader, is_qdq, scale_users, steps_of
 from circlet.ir import INT32, Array, Graph, Quantization, Tensor
 from circlet.ir.storage import bytes_of, real_values

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto
 
 from circlet.formats.onnx import protos
+from circlet.formats.onnx.messages import GraphProto, NodeProto, TensorProto
 from circlet.ir import FLOAT32, INT8, INT32, UINT8, Array, Quantization, Shape, Tensor
 from circlet.ir.blocks import Store, extremes
 from circlet.ir.dtypes import DType, storage_of

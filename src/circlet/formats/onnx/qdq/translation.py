@@ -11,13 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
 
 from circlet.analysis.axes import producer_before_layout
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import Document
 from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.integer.forms import DYNAMIC
+from circlet.formats.onnx.messages import NodeProto
 from circlet.formats.onnx.qdq.dynamic import DynamicRanges
 from circlet.formats.onnx.qdq.scales import (
     COPYING_STEPS,
