@@ -469,7 +469,7 @@ def test_the_output_may_lie_in_a_new_folder_and_the_runs_seed_is_reported(train)
 
 
 def test_importing_circlet_leaves_out_what_only_checkpoints_and_archives_need():
-    script = "import sys; old = set(sys.modules); import circlet; print(*set(sys.modules) - old)"
+    script = "import sys; old = {*sys.modules}; from circlet import *; print(*{*sys.modules} - old)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "circlet.training.trainer" in loaded
     assert not loaded & {"hashlib", "zipfile", "circlet.formats.checkpoints.native"}

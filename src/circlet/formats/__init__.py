@@ -15,6 +15,7 @@ from circlet.ir.blocks import Content, check_mapped_setting, read_or_map, releas
 from circlet.ir.model import check_is_model, files_of, require_weights
 from circlet.support.errors import ModelError, OutputError, SettingsError, UnsupportedError
 from circlet.support.files import PathLike, atomic_write, check_spares, check_writable
+from circlet.support.lazy import no_collection
 
 __all__ = ["check_savable", "format_for", "load", "path_to_reload", "save", "save_stripped"]
 
@@ -69,7 +70,8 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
             if signature is not None:
                 raise SettingsError(f"{path} has no signature {signature!r}; ONNX files have none")
             _require_onnx(path)
-            from circlet.formats import onnx
+            with no_collection():
+                from circlet.formats import onnx
 
             return onnx.with_stored_card(onnx.read(content, str(path), mapped))
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")

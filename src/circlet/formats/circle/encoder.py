@@ -7,10 +7,10 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
-from circle_schema import circle
 
 from circlet.formats.circle import custom_options, schema
 from circlet.formats.circle.document import Document, NodeOrigin, TensorOrigin, indices, text
+from circlet.formats.circle.flatbuffer import root_table
 from circlet.formats.circle.patch import has_new_scales
 from circlet.formats.circle.versions import required_version
 from circlet.ir import Array, Node, Tensor
@@ -263,7 +263,7 @@ def _as_one_flatbuffer(root: Any, identifier: bytes) -> Parts:
         root.buffers[index].record.data = np.zeros(1, np.uint8)
     tables = _packed(root, identifier)
     parts: Parts = [tables]
-    model, end = circle.Model.Model.GetRootAs(tables), len(tables)
+    model, end = root_table(tables), len(tables)
     for index, data in large.items():
         padding = -(end + OFFSET.size) % BUFFER_ALIGNMENT
         table = model.Buffers(index)._tab

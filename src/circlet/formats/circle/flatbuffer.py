@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from circle_schema import circle
 
 from circlet.formats.circle import schema
 from circlet.ir import Array, Node
@@ -43,18 +42,25 @@ class _StrictBytes(np.ndarray[Any, Any]):
         return self.data[key]
 
 
-class _ModelTable(circle.Model.Model):  # type: ignore[misc]
-    """Reading a buffer's length maps in its surroundings, which would add up to the whole file."""
+@functools.cache
+def _releasing_table() -> Any:
+    class ModelTable(schema.generated("Model").Model):  # type: ignore[misc]
+        def Buffers(self, index: int) -> Any:
+            if index % BUFFERS_PER_RELEASE == 0:
+                release(self._tab.Bytes)
+            return super().Buffers(index)
 
-    def Buffers(self, index: int) -> Any:
-        if index % BUFFERS_PER_RELEASE == 0:
-            release(self._tab.Bytes)
-        return super().Buffers(index)
+    return ModelTable
+
+
+def root_table(content: Any) -> Any:
+    return schema.generated("Model").Model.GetRootAs(content)
 
 
 def model_table(content: Any) -> Any:
-    model = _ModelTable()
-    model.Init(content, circle.Model.Model.GetRootAs(content)._tab.Pos)
+    """Reading a buffer's length maps in its surroundings, which would add up to the whole file."""
+    model = _releasing_table()()
+    model.Init(content, root_table(content)._tab.Pos)
     return model
 
 
@@ -97,7 +103,7 @@ def unpack(content: Content) -> Any:
     try:
         model = strict_model_table(content)
         _check_tables(model, len(content))
-        root = circle.Model.ModelT.InitFromObj(model)
+        root = schema.generated("Model").ModelT.InitFromObj(model)
     except (struct.error, IndexError, TypeError, ValueError, OverflowError):
         raise ModelError(f"it refers to data outside its {len(content):,} bytes") from None
     _check_vectors(root, len(content))
@@ -116,7 +122,7 @@ class _SlotCounter:
 @functools.cache
 def _known_slots(name: str) -> int:
     counter = _SlotCounter()
-    getattr(circle, name).Start(counter)
+    schema.generated(name).Start(counter)
     return counter.slots
 
 
@@ -159,7 +165,7 @@ def _tables(content: Content) -> Iterator[tuple[str | None, Any]]:
 
 def is_channels_first(content: Content) -> bool:
     """Whether an old Circle file sets `data_format`, which the bindings no longer have."""
-    for subgraph in _children(circle.Model.Model.GetRootAs(content), "Subgraphs"):
+    for subgraph in _children(root_table(content), "Subgraphs"):
         offset = subgraph._tab.Offset(4 + 2 * DATA_FORMAT_SLOT)
         start = subgraph._tab.Pos + offset
         if offset and start < len(content) and content[start]:

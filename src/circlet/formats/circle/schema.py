@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from circle_schema import circle
 
 from circlet.ir.dtypes import dtype_named, numpy_types
+from circlet.support.lazy import LazyMapping, no_collection
 
 IDENTIFIERS = {"circle": b"CIR0", "tflite": b"TFL3"}
 VERSIONS = {"circle": 0, "tflite": 3}
@@ -17,16 +17,33 @@ EXTENDED_CODE = 127
 """In the one-byte operator code: the real one is in the four-byte field."""
 
 
-def _names(enumeration: type) -> dict[int, str]:
-    return {value: name for name, value in vars(enumeration).items() if name[0] != "_"}
+@functools.cache
+def generated(name: str) -> Any:
+    """The module for a table or an enumeration. There are hundreds, and they load together."""
+    with no_collection():
+        from circle_schema import circle
+
+    return getattr(circle, name)
 
 
-OPERATOR_NAMES = _names(circle.BuiltinOperator.BuiltinOperator)
-OPERATOR_CODES = {name: code for code, name in OPERATOR_NAMES.items()}
-TYPE_NAMES = _names(circle.TensorType.TensorType)
-OPTIONS_NAMES = _names(circle.BuiltinOptions.BuiltinOptions)
-OPTIONS_TAGS = {name: tag for tag, name in OPTIONS_NAMES.items()}
-OPTIONS2_NAMES = _names(circle.BuiltinOptions2.BuiltinOptions2)
+def _names(enumeration: str) -> Mapping[int, str]:
+    def read() -> dict[int, str]:
+        members = vars(getattr(generated(enumeration), enumeration))
+        return {value: name for name, value in members.items() if name[0] != "_"}
+
+    return LazyMapping(read)
+
+
+def _numbers(names: Mapping[int, str]) -> Mapping[str, int]:
+    return LazyMapping(lambda: {name: number for number, name in names.items()})
+
+
+OPERATOR_NAMES = _names("BuiltinOperator")
+OPERATOR_CODES = _numbers(OPERATOR_NAMES)
+TYPE_NAMES = _names("TensorType")
+OPTIONS_NAMES = _names("BuiltinOptions")
+OPTIONS_TAGS = _numbers(OPTIONS_NAMES)
+OPTIONS2_NAMES = _names("BuiltinOptions2")
 
 DTYPES = numpy_types("circle")
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -94,8 +111,8 @@ OPTIONS = {
 
 # Attributes that hold a name in the graph and a number in the file.
 ENUMERATIONS = {
-    "padding": _names(circle.Padding.Padding),
-    "fused_activation_function": _names(circle.ActivationFunctionType.ActivationFunctionType),
+    "padding": _names("Padding"),
+    "fused_activation_function": _names("ActivationFunctionType"),
 }
 
 # Attributes that hold a NumPy type, by the operator whose output has it.
@@ -115,7 +132,7 @@ def operator_code(record: Any) -> int:
 
 
 def new_record(table: str) -> Any:
-    return getattr(getattr(circle, table), f"{table}T")()
+    return getattr(generated(table), f"{table}T")()
 
 
 @functools.cache

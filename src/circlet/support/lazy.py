@@ -1,0 +1,41 @@
+"""Putting off work that many runs never need. Importing is most of the wait for a first step."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """For importing. It makes objects that all stay, and the collector would scan them often."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()  # the two move everything into the oldest generation, unscanned
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+class LazyMapping(Mapping[Key, Value]):
+    """It is filled when it is first read."""
+
+    def __init__(self, make: Callable[[], Mapping[Key, Value]]) -> None:
+        self._filled = functools.cache(make)
+
+    def __getitem__(self, key: Key) -> Value:
+        return self._filled()[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._filled())
+
+    def __len__(self) -> int:
+        return len(self._filled())
