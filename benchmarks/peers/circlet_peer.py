@@ -4,7 +4,7 @@ import circlet
 from benchmarks.workload import BETA1, BETA2, EPSILON, LEARNING_RATE, Step, Workload
 
 
-def prepare(workload: Workload, threads: int, setting: str) -> Step:
+def prepare(workload: Workload, threads: int, setting: str, memory: str | None = None) -> Step:
     trainer = circlet.Trainer(
         circlet.load(workload.model_file),
         loss=workload.loss,
@@ -12,6 +12,7 @@ def prepare(workload: Workload, threads: int, setting: str) -> Step:
         batch_size=workload.batch_size,
         trainable="all",
         threads=threads,
+        memory=memory,
     )
     batches = workload.batches(for_circle=not workload.model_file.endswith(".onnx"))
 
