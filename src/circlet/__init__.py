@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from circlet.formats import load, save
     from circlet.formats.class_names import with_class_names
     from circlet.formats.input_shapes import with_input_shapes
-    from circlet.formats.weights import bind, strip
+    from circlet.formats.weights.skeleton import bind, strip
     from circlet.ir import Model
     from circlet.ops.custom import register_op
     from circlet.report import JsonLog, Report
@@ -107,7 +107,7 @@ _NAMES_BY_MODULE = {
     "formats": ["load", "save"],
     "formats.class_names": ["with_class_names"],
     "formats.input_shapes": ["with_input_shapes"],
-    "formats.weights": ["bind", "strip"],
+    "formats.weights.skeleton": ["bind", "strip"],
     "ir": ["Model"],
     "ops.custom": ["register_op"],
     "report": ["JsonLog", "Report"],

@@ -1,6 +1,7 @@
 """The entry point, and how errors reach the user."""
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -8,13 +9,16 @@ from typing import Annotated
 import typer
 
 import circlet
-from circlet.cli import model_files, planning, scoring, training
 from circlet.cli.help import PROGRAM, Command, epilog
 from circlet.cli.output import prepare_streams, showing_notes
 from circlet.compat.tools import TOOLS, run_tool
 from circlet.support.errors import spelling_settings
+from circlet.support.lazy import no_collection
 from circlet.support.text import note
-from circlet.tools import choices
+
+with no_collection():
+    from circlet.cli import model_files, planning, scoring, training
+    from circlet.tools import choices
 
 
 def compat(
@@ -107,6 +111,7 @@ def _options(
 
 
 def main() -> None:
+    gc.freeze()  # scanning the modules at exit would take a tenth of a second
     prepare_streams()
     try:
         app(prog_name=PROGRAM)

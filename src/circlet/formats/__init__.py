@@ -1,4 +1,7 @@
-"""Model files: loading by content and saving by extension."""
+"""Model files: loading by content and saving by extension.
+
+The code for a format is imported when such a file is met.
+"""
 
 import errno
 import importlib.util
@@ -6,16 +9,20 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from circlet.formats import circle, task_bundle
+from circlet.formats import task_bundle
 from circlet.formats.one import nnpackage
-from circlet.formats.weights.skeleton import Stripped, Weights, bind
+from circlet.formats.pieces import IDENTIFIERS, Pieces
 from circlet.ir import Model
 from circlet.ir.blocks import Content, check_mapped_setting, read_or_map, release
 from circlet.ir.model import check_is_model, files_of, require_weights
 from circlet.support.errors import ModelError, OutputError, SettingsError, UnsupportedError
 from circlet.support.files import PathLike, atomic_write, check_spares, check_writable
 from circlet.support.lazy import no_collection
+
+if TYPE_CHECKING:
+    from circlet.formats.weights.skeleton import Weights
 
 __all__ = ["check_savable", "format_for", "load", "path_to_reload", "save", "save_stripped"]
 
@@ -33,7 +40,7 @@ OTHER_FILES = {
 
 def load(
     path: PathLike,
-    weights: Weights | None = None,
+    weights: "Weights | None" = None,
     *,
     signature: str | None = None,
     mapped: bool | None = None,
@@ -47,6 +54,8 @@ def load(
     check_mapped_setting(mapped)
     model = _load(path, signature, mapped)
     if weights is not None:
+        from circlet.formats.weights.skeleton import bind
+
         model = bind(model, weights, mapped=mapped)
         require_weights(model)
     return model
@@ -65,7 +74,7 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
             "from, and convert the result with "
             "`python -m onnxruntime.tools.convert_onnx_models_to_ort`"
         )
-    if content[4:8] not in circle.IDENTIFIERS.values():
+    if content[4:8] not in IDENTIFIERS.values():
         if ONNX_START.match(content):
             if signature is not None:
                 raise SettingsError(f"{path} has no signature {signature!r}; ONNX files have none")
@@ -75,6 +84,9 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
 
             return onnx.with_stored_card(onnx.read(content, str(path), mapped))
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
+    with no_collection():
+        from circlet.formats import circle
+
     folder = None if package or bundle else Path(path).parent
     model = circle.with_stored_card(circle.read(content, str(path), signature, folder, mapped))
     assert model.source is not None
@@ -137,7 +149,7 @@ def _container_for(path: PathLike) -> str:
         return "folder"
     if suffix == ".onnx":
         _require_onnx(path)
-    elif suffix[1:] not in (*circle.IDENTIFIERS, "zip", "task"):
+    elif suffix[1:] not in (*IDENTIFIERS, "zip", "task"):
         raise OutputError(
             f"cannot tell which format to write to {path}: use .tflite, .circle, .onnx, or for "
             "an nnpackage .nnpackage (a folder) or .zip"
@@ -169,7 +181,9 @@ def _bundle_of(model: Model, path: PathLike) -> task_bundle.Bundle:
     return bundle
 
 
-def _encode(model: Model, path: PathLike) -> circle.Pieces:
+def _encode(model: Model, path: PathLike) -> Pieces:
+    from circlet.formats import circle
+
     return circle.encode_in_pieces(model, format_for(model, path))
 
 
@@ -204,6 +218,8 @@ def path_to_reload(model: Model, path: PathLike) -> Path:
 
 def save_stripped(model: Model, path: PathLike, weights_path: PathLike) -> list[str]:
     """Write the model's skeleton and its weights, or neither. Returns the weights' names."""
+    from circlet.formats.weights.skeleton import Stripped
+
     if os.path.realpath(path) == os.path.realpath(weights_path):
         raise OutputError(f"cannot write both the skeleton and the weights to {path}")
     stripped = Stripped(model)

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from circlet.formats.circle.encoder import BUFFER_ALIGNMENT
-from circlet.formats.circle.patch import ContentStream, Pieces
-from circlet.formats.circle.schema import IDENTIFIERS
+from circlet.formats.pieces import BUFFER_ALIGNMENT, IDENTIFIERS, ContentStream, Pieces
 from circlet.ir.blocks import Content, content_of
 from circlet.support import limits
 from circlet.support.errors import ModelError, SettingsError

@@ -154,7 +154,7 @@ def is_wide(tensor: Tensor) -> bool:
 
 def has_grid(tensor: Tensor) -> bool:
     """Whether it is quantized to a type that activations may have."""
-    return is_byte(tensor) or is_wide(tensor)
+    return tensor.quantization is not None and (is_byte(tensor) or is_wide(tensor))
 
 
 def is_packed_weight(tensor: Tensor) -> bool:

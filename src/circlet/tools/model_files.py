@@ -5,8 +5,8 @@ from pathlib import Path
 
 from circlet.formats import format_for, save
 from circlet.formats import save_stripped as save_stripped
-from circlet.formats.weights import bind
 from circlet.formats.weights.inventory import Inventory
+from circlet.formats.weights.skeleton import bind
 from circlet.ir import Model
 from circlet.tools.configure import configure
 from circlet.tools.inputs import check_output, with_given_names

@@ -9,18 +9,16 @@ from circlet.formats.circle.card import has_stale_forms, with_stored_card
 from circlet.formats.circle.document import document_of, signatures_of
 from circlet.formats.circle.flatbuffer import find_unknown_fields
 from circlet.formats.circle.flow import has_outgrown_flow
-from circlet.formats.circle.patch import Pieces, find_updates, patch_weights, shared_constants
+from circlet.formats.circle.patch import find_updates, patch_weights, shared_constants
 from circlet.formats.circle.reader import read
-from circlet.formats.circle.schema import IDENTIFIERS
 from circlet.formats.circle.writer import STRUCTURE_TABLES, tensor_table, write
 from circlet.formats.one.circle_plus import stored_settings
+from circlet.formats.pieces import Pieces
 from circlet.ir import Model, Tensor
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import CheckpointError
 
 __all__ = [
-    "IDENTIFIERS",
-    "Pieces",
     "can_gain_tensors",
     "encode",
     "encode_in_pieces",

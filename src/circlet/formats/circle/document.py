@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from circlet.formats.circle import schema
+from circlet.formats.pieces import IDENTIFIERS
 from circlet.ir import Array, Graph, Model, Node, StoredSettings, Tensor
 from circlet.ir.blocks import Content
 from circlet.ir.tensor import Origin
@@ -100,7 +100,7 @@ class Document:
 
     @property
     def is_circle(self) -> bool:
-        return self.content[4:8] == schema.IDENTIFIERS["circle"]
+        return self.content[4:8] == IDENTIFIERS["circle"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,12 +13,12 @@ from circlet.formats.circle.document import Document, NodeOrigin, TensorOrigin, 
 from circlet.formats.circle.flatbuffer import root_table
 from circlet.formats.circle.patch import has_new_scales
 from circlet.formats.circle.versions import required_version
+from circlet.formats.pieces import BUFFER_ALIGNMENT
 from circlet.ir import Array, Node, Tensor
 from circlet.ir.storage import bytes_of
 from circlet.ops import COMPOSITES
 from circlet.support.errors import OutputError, UnsupportedError
 
-BUFFER_ALIGNMENT = 16
 CUSTOM_PREFIX = "CUSTOM:"
 
 # Circle's own values, which mean nothing or something else in TFLite.

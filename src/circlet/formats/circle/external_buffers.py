@@ -11,8 +11,9 @@ import numpy as np
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
-from circlet.formats.circle import flatbuffer, schema
+from circlet.formats.circle import flatbuffer
 from circlet.formats.circle.document import text
+from circlet.formats.pieces import IDENTIFIERS
 from circlet.ir import UINT8, Array
 from circlet.ir.blocks import Content, read_or_map
 from circlet.ops.registry import require
@@ -101,7 +102,7 @@ def take_in(
     mapped: bool | None,
 ) -> dict[str, int]:
     """Appends them to `buffers`, and points their tensors there. Gives the sizes of the files."""
-    if content[4:8] != schema.IDENTIFIERS["tflite"]:
+    if content[4:8] != IDENTIFIERS["tflite"]:
         return {}
     try:
         tensors = _external_tensors(content, root)

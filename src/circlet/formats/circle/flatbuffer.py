@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from circlet.formats.circle import schema
+from circlet.formats.pieces import IDENTIFIERS
 from circlet.ir import Array, Node
 from circlet.ir.blocks import Content, release
 from circlet.ops.registry import require
@@ -132,7 +133,7 @@ def _has_unknown_field(name: str, table: Any) -> bool:
     for slot in range(_known_slots(name), slots):
         offset = table.Offset(4 + 2 * slot)
         is_external = name == "Model" and slot in EXTERNAL_BUFFER_SLOTS
-        is_tflite = table.Bytes[4:8] == schema.IDENTIFIERS["tflite"]
+        is_tflite = table.Bytes[4:8] == IDENTIFIERS["tflite"]
         # A load takes TFLite's external buffers in, so that their lists are no loss.
         if offset and not (is_external and (is_tflite or table.VectorLen(offset) == 0)):
             return True

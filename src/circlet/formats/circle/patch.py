@@ -1,12 +1,10 @@
 """Saving new weights by overwriting the old ones, in a file that is put together from views."""
 
-import io
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import IO, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +17,9 @@ from circlet.formats.circle.document import (
     origin_of,
     text,
 )
+from circlet.formats.pieces import ContentStream, Pieces
 from circlet.ir import Array, Graph, Tensor
-from circlet.ir.blocks import Content, byte_blocks, release
+from circlet.ir.blocks import Content, release
 from circlet.ir.storage import bytes_of, same_bytes
 from circlet.quant.fixed_point import real_limits
 
@@ -32,76 +31,6 @@ ARCHIVE_GROWTH = 16 << 20
 """By how much an archive's files may exceed the whole model file."""
 
 log = logging.getLogger("circlet")
-
-
-class _Tail(io.BytesIO):
-    """The end of a file, from `start` on."""
-
-    def __init__(self, start: int) -> None:
-        super().__init__()
-        self._start = start
-
-    def tell(self) -> int:
-        return self._start + super().tell()
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._start + super().seek(offset - self._start * (whence == io.SEEK_SET), whence)
-
-
-@dataclass(frozen=True)
-class Pieces:
-    parts: Sequence[bytes | memoryview]
-    appended: Sequence[tuple[Any, bytes]] = ()
-    """The members of a zip archive that ends the file."""
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.parts)) + len(self._archive)
-
-    @cached_property
-    def _archive(self) -> bytes:
-        """It counts its offsets from the start of the file."""
-        if not self.appended:
-            return b""
-        import zipfile
-
-        tail = _Tail(sum(map(len, self.parts)))
-        with zipfile.ZipFile(tail, "w") as archive:
-            for member, data in self.appended:
-                # A bare name would get the time of day, and no two saves would be alike.
-                is_new = isinstance(member, str)
-                archive.writestr(zipfile.ZipInfo(member) if is_new else member, data)
-        return tail.getvalue()
-
-    def write_to(self, file: IO[bytes]) -> None:
-        file.writelines(byte_blocks(*self.parts, self._archive))
-
-    def joined(self) -> bytes:
-        stream = io.BytesIO()
-        self.write_to(stream)
-        return stream.getvalue()
-
-
-class ContentStream(io.RawIOBase):
-    """Reads content as a file, which BytesIO would copy first."""
-
-    def __init__(self, content: Content) -> None:
-        self._content, self._position = content, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        bases = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._content)}
-        self._position = max(bases[whence] + offset, 0)
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        end = len(self._content) if size < 0 else self._position + size
-        data = self._content[self._position : end]
-        release(memoryview(self._content)[self._position : end])
-        self._position += len(data)
-        return data
 
 
 def appended_files(

@@ -10,7 +10,6 @@ import numpy as np
 from circlet.ir.dtypes import dtype_named, numpy_types
 from circlet.support.lazy import LazyMapping, no_collection
 
-IDENTIFIERS = {"circle": b"CIR0", "tflite": b"TFL3"}
 VERSIONS = {"circle": 0, "tflite": 3}
 
 EXTENDED_CODE = 127

@@ -21,10 +21,11 @@ from circlet.formats.circle.document import (
 )
 from circlet.formats.circle.encoder import Encoder, intermediates, pack
 from circlet.formats.circle.flatbuffer import find_unknown_fields, is_channels_first
-from circlet.formats.circle.patch import Pieces, Updates, appended_files
+from circlet.formats.circle.patch import Updates, appended_files
 from circlet.formats.circle.while_loops import SUBGRAPHS
 from circlet.formats.one import circle_plus
 from circlet.formats.one.circle_plus import stored_settings
+from circlet.formats.pieces import IDENTIFIERS, Pieces
 from circlet.ir import Array, Graph, Model, Tensor
 from circlet.ir.model import missing_weights
 from circlet.support.errors import UnsupportedError
@@ -223,5 +224,5 @@ def write(model: Model, format_name: str, updates: Updates) -> Pieces:
     root.metadata = _metadata(encoder, model, before, after) or None
     root.buffers = encoder.buffers
 
-    parts = pack(root, schema.IDENTIFIERS[format_name])
+    parts = pack(root, IDENTIFIERS[format_name])
     return Pieces(parts, _archive(document, after.files))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from circlet.formats.circle.patch import ContentStream, Pieces
+from circlet.formats.pieces import ContentStream, Pieces
 from circlet.ir.blocks import Content, content_of, read_or_map
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
