@@ -5,7 +5,6 @@ While a weight is out, a ticket stands in its tensor's `raw_data`.
 
 import contextlib
 import glob
-import hashlib
 import logging
 import math
 import os
@@ -286,6 +285,8 @@ def mark_offline(tensors: Sequence[TensorProto], path: Path) -> None:
 
 def _name_for(digest: str, path: Path) -> Path:
     """A free one, or that of a file with this very content."""
+    import hashlib  # with OpenSSL, it takes 3 MiB
+
     for length in range(DIGEST_LENGTH, len(digest)):
         candidate = path.with_name(f"{path.name}.{digest[:length]}.data")
         if not os.path.lexists(candidate):
@@ -306,6 +307,8 @@ def writing_out(tensors: Sequence[tuple[TensorProto, Array]], path: Path) -> Ite
     if not tensors:
         yield
         return
+    import hashlib
+
     parts: list[Buffer] = []
     offsets, end, digest = [], 0, hashlib.sha256()
     for _, data in tensors:
