@@ -78,6 +78,8 @@ def find_cache(graph: GraphProto) -> Cache | None:
     inputs = protos.data_inputs(graph)
     declared = {value.name: protos.declared_dimensions(value) or [] for value in inputs}
     outputs = tuple(value.name for value in graph.output)
+    if len(outputs) == 1 and not any(map(PAST.search, declared)):
+        return None  # which spares most models three walks through the graph
     # A convolution's cache is cut to its old length again, and cannot be empty.
     given_out = {name for name, _, results in appends(graph) if set(results) & set(outputs)}
     growing = {
