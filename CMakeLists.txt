@@ -34,7 +34,7 @@ function(add_instruction_set record)
     return()
   endif()
 
-  set(families products windows integers others)
+  set(families products windows integers transformers others)
   add_library(kernels_${name} OBJECT)
   target_link_libraries(circlet PRIVATE kernels_${name})
   target_compile_definitions(kernels_${name} PRIVATE KERNEL_SET=${name}

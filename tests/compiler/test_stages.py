@@ -161,5 +161,7 @@ def test_the_command_prints_the_same_text(tmp_path):
 
 
 def test_an_unknown_stage_lists_the_stages():
-    with pytest.raises(circlet.SettingsError, match=r"'fusion'.*loaded, primitives, vmap, .*place"):
+    with pytest.raises(
+        circlet.SettingsError, match=r"'fusion'.*loaded, primitives, .*vmap, .*place"
+    ):
         planned(mlp()).dump("fusion")

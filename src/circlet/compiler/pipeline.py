@@ -17,8 +17,10 @@ from circlet.compiler.graph.step import (
     run_in_bands,
     stack_micro_batch,
 )
+from circlet.compiler.graph.strides import absorb_moves
 from circlet.compiler.memory.layout import lay_out
 from circlet.compiler.options import CompileOptions
+from circlet.compiler.patterns.rewrite import recognize_patterns
 from circlet.compiler.printer import stage_text
 from circlet.compiler.program import Program
 from circlet.compiler.schedule.lowering import lower
@@ -30,11 +32,13 @@ from circlet.ir.printer import graph_text
 from circlet.support.errors import SettingsError
 
 STAGES: Mapping[str, Callable[[Any], Any]] = {
-    "vmap": stack_micro_batch,  # StepGraph to StepGraph, as are the next five
+    "patterns": recognize_patterns,  # StepGraph to StepGraph, as are the next seven
+    "vmap": stack_micro_batch,
     "loops": arrange_loops,
     "autodiff": append_backward_pass,
     "save": compact_saved_activations,
     "bands": run_in_bands,
+    "strides": absorb_moves,
     "legalize": legalize,
     "split": split_phases,  # StepGraph to Phases
     "fuse": fuse,

@@ -8,6 +8,7 @@ A family's primitives lie in its file too. Importing this package registers them
 from circlet.ops import (
     activation,  # noqa: F401
     arithmetic,  # noqa: F401
+    attention,  # noqa: F401
     checks,  # noqa: F401
     convolution,  # noqa: F401
     dense,  # noqa: F401
@@ -24,8 +25,10 @@ from circlet.ops import (
     recurrent,  # noqa: F401
     reduction,  # noqa: F401
     resize,  # noqa: F401
+    row_norm,  # noqa: F401
     shortlists,  # noqa: F401
     slicing,  # noqa: F401
+    smooth_relu,  # noqa: F401
     softmax,  # noqa: F401
     spectra,  # noqa: F401
     state,  # noqa: F401

@@ -51,7 +51,8 @@ class Builder:
         )
         limits.check_runnable(output.shape)
         limits.check_count(len(self.nodes) + 1, limits.MAX_PRIMITIVES, "primitives or more")
-        node.outputs = (output,)
+        further = (Tensor(self.scope, shape, dtype) for shape in record.further_shapes(node))
+        node.outputs = (output, *further)
         self.nodes.append(node)
         return node.outputs
 

@@ -12,12 +12,16 @@ from circlet.ops.registry import PRIMITIVES
 from circlet.support import limits
 
 
-def evaluate_node(node: Node, arrays: list[Array]) -> Array:
+def _evaluate_outputs(node: Node, arrays: list[Array]) -> Sequence[Array]:
     if node.output.size == 0:
-        return np.empty(node.output.shape, node.output.dtype)
+        return [np.empty(tensor.shape, tensor.dtype) for tensor in node.outputs]
     limits.check_memory(node.output.nbytes, f"the constant {node.output.name!r}")
     with np.errstate(all="ignore"):  # infinities and NaN are results here, as in the kernels
-        return PRIMITIVES[node.op].evaluate(node, *arrays)
+        return PRIMITIVES[node.op].evaluate_all(node, *arrays)
+
+
+def evaluate_node(node: Node, arrays: list[Array]) -> Array:
+    return _evaluate_outputs(node, arrays)[0]
 
 
 def evaluate(
@@ -35,7 +39,7 @@ def evaluate(
         if is_loop(node):
             values.update(zip(node.outputs, _evaluate_loop(node, arrays, precision), strict=True))
         else:
-            values[node.output] = evaluate_node(node, arrays)
+            values.update(zip(node.outputs, _evaluate_outputs(node, arrays), strict=True))
     return [value_of(tensor) for tensor in graph.outputs]
 
 

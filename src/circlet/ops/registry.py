@@ -1,7 +1,7 @@
 """The two kinds of operator record, and the tables that hold them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
@@ -12,6 +12,7 @@ from circlet.ir import FLOAT32, Array, Node, Quantization, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, Operands, Target
 from circlet.ops.rows import Band, RowsRead, same_rows
 from circlet.ops.traits import Traits
+from circlet.ops.views import View
 from circlet.support.errors import ModelError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class Epilogue:
 
 
 class Primitive:
-    """An operator that the compiler knows all about. It has one output, unless it is a loop.
+    """An operator that the compiler knows all about. Nearly all have one output.
 
     Axes in attributes count from the end, and leading axes are a batch, so that most primitives
     run on a stack of samples as they stand.
@@ -105,13 +106,19 @@ class Primitive:
     is_view: ClassVar[bool] = False
     """The output is the input's bytes under another shape."""
     in_place: ClassVar[bool] = False
-    """The output may overwrite an input of its size."""
+    """The first output may overwrite an input of its size."""
+    reads_views: ClassVar[bool] = False
+    """Its kernel takes strides, and `takes_views` says which."""
     traits: Traits = Traits()
     """Those that analyses of a graph of primitives ask for."""
 
     def shape(self, node: Node) -> Shape:
         """Check the inputs and give the output's shape. `node.outputs` is still empty."""
         return node.operands[0].shape
+
+    def further_shapes(self, node: Node) -> Sequence[Shape]:
+        """Of the outputs after the first. They have its type, and only gradients read them."""
+        return ()
 
     def dtype(self, node: Node) -> np.dtype[Any]:
         for tensor in node.operands:
@@ -130,9 +137,21 @@ class Primitive:
         """The meaning in NumPy, in the precision of the arrays."""
         raise NotImplementedError
 
+    def evaluate_all(self, node: Node, *arrays: Array) -> Sequence[Array]:
+        """For a primitive with further outputs."""
+        return [self.evaluate(node, *arrays)]
+
     def gradient(self, g: "Builder", node: Node, index: int, dy: Tensor) -> Tensor | None:
         """Emit the gradient of input `index` from that of the output. None is a declared stop."""
         raise UnsupportedError(f"{node.describe()} has no gradient")
+
+    def gradients(
+        self, g: "Builder", node: Node, indices: Sequence[int], dy: Tensor
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each of those inputs that has a gradient, with it. One kernel may give several."""
+        for index in indices:
+            if (share := self.gradient(g, node, index, dy)) is not None:
+                yield index, share
 
     def vmap(
         self, g: "Builder", node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
@@ -165,6 +184,10 @@ class Primitive:
 
     def can_fault(self, node: Node) -> bool:
         """Whether its kernel needs `Context.fault`."""
+        return False
+
+    def takes_views(self, node: Node, views: Sequence[View]) -> bool:
+        """Whether its kernel can find its inputs, and then put its outputs, in these places."""
         return False
 
     def legalize(self, g: "Builder", node: Node, context: Context) -> Tensor | None:

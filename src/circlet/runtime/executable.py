@@ -144,7 +144,7 @@ class Executable:
         return {"calls": self._new("circlet_call[]", bound), "count": len(bound)}
 
     def _loop(self, loop: LoopCall, following: Sequence[Call]) -> dict[str, Any]:
-        strides = self._new(f"int32_t[][{lib.CIRCLET_MAX_OPERANDS}]", loop.strides(following))
+        strides = self._new(f"int32_t[][{lib.CIRCLET_HOST_OPERANDS}]", loop.strides(following))
         return {"params": strides, "units": loop.kernel.units, "tasks": loop.length}
 
     def _call(self, call: Call, worker: int) -> dict[str, Any]:

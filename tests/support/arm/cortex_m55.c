@@ -22,6 +22,7 @@ typedef int float_mode;
 extern TABLE_OF(helium, products);
 extern TABLE_OF(helium, windows);
 extern TABLE_OF(helium, integers);
+extern TABLE_OF(helium, transformers);
 extern TABLE_OF(helium, others);
 extern TABLE_OF(helium, own);
 void initialise_monitor_handles(void);
@@ -57,7 +58,8 @@ circlet_kernel circlet_find_kernel(const char *set_name, const char *name) {
     (void)set_name;
     if (strcmp(name, "fence") == 0) return fence;
     const named_kernel *tables[] = {kernels_helium_products, kernels_helium_windows,
-                                    kernels_helium_integers, kernels_helium_others};
+                                    kernels_helium_integers, kernels_helium_transformers,
+                                    kernels_helium_others};
     circlet_kernel kernel = kernel_named(kernels_helium_own, name);
     for (size_t i = 0; i < sizeof tables / sizeof *tables && !kernel; i++) {
         kernel = kernel_named(tables[i], name);

@@ -57,7 +57,7 @@ static void read_call(circlet_call *call) {
     }
     call->params = read_pointer();
     int64_t operand_count = read_integer();
-    require(operand_count <= CIRCLET_MAX_OPERANDS, "too many operands");
+    require(operand_count <= CIRCLET_HOST_OPERANDS, "too many operands");
     for (int64_t i = 0; i < operand_count; i++) call->operands[i] = read_pointer();
     call->scratch = read_pointer();
     call->scratch_stride = read_integer();

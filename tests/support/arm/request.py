@@ -10,7 +10,7 @@ from circlet.runtime.executable import port_kind
 from support.arm.image import Image
 
 NULL = -1
-STRIDES = f"int32_t[][{lib.CIRCLET_MAX_OPERANDS}]"
+STRIDES = f"int32_t[][{lib.CIRCLET_HOST_OPERANDS}]"
 
 
 class Request:

@@ -71,11 +71,11 @@ def _add_shares(g: Builder, node: Node, wanted: Collection[Tensor], sums: _Sums)
     if dy is None:
         return
     # Weights come last among the inputs. Their gradients go first, to free saved activations.
-    for index, tensor in reversed(list(enumerate(node.operands))):
-        share = PRIMITIVES[node.op].gradient(g, node, index, dy) if tensor in wanted else None
-        if share is not None:
-            assert share.shape == tensor.shape, f"{node.describe()} gave {share} for {tensor}"
-            sums.add(tensor, share)
+    indices = [index for index, tensor in enumerate(node.operands) if tensor in wanted][::-1]
+    for index, share in PRIMITIVES[node.op].gradients(g, node, indices, dy) if indices else ():
+        tensor = node.operands[index]
+        assert share.shape == tensor.shape, f"{node.describe()} gave {share} for {tensor}"
+        sums.add(tensor, share)
 
 
 def _backpropagate(g: Builder, seeds: Shares, wrt: Sequence[Tensor]) -> dict[Tensor, Tensor]:

@@ -5,7 +5,7 @@ accumulate. A follower stays a node of its own if anything else reads the value 
 it runs in another phase, or if a board hands that value out as a feature.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from circlet.compiler.graph.cut import handed_out
@@ -40,7 +40,13 @@ def _extend(
     return None
 
 
-def _grow(graph: Graph, fused: FusedNode, free: set[Node], flag: Tensor | None) -> FusedNode:
+def _grow(
+    graph: Graph,
+    fused: FusedNode,
+    free: set[Node],
+    flag: Tensor | None,
+    written_at: Mapping[Tensor, int],
+) -> FusedNode:
     """With as many followers as its kernel can do; they leave `free`."""
     node = fused.node
     if not PRIMITIVES[node.op].fusions(node):
@@ -52,6 +58,12 @@ def _grow(graph: Graph, fused: FusedNode, free: set[Node], flag: Tensor | None) 
             epilogue = _extend(fused, value, follower, flag)
             if epilogue is None:
                 break
+            # It cannot wait for an addend while its further outputs are being read.
+            waits = (
+                epilogue.addend and written_at.get(epilogue.addend, -1) > written_at[node.output]
+            )
+            if waits and len(node.outputs) > 1:
+                break
             fused = FusedNode(node, epilogue)
             free.difference_update(passed)
         value = follower.output
@@ -60,9 +72,9 @@ def _grow(graph: Graph, fused: FusedNode, free: set[Node], flag: Tensor | None) 
 
 def _fuse_phase(graph: Graph, phase: Sequence[FusedNode], flag: Tensor | None) -> list[FusedNode]:
     free = {node for node, _ in phase}
-    # Backwards, so that of two kernels that feed an addition the later one does it.
-    grown = [_grow(graph, alone, free, flag) for alone in reversed(phase)]
     written_at = {t: position for position, (node, _) in enumerate(phase) for t in node.outputs}
+    # Backwards, so that of two kernels that feed an addition the later one does it.
+    grown = [_grow(graph, alone, free, flag, written_at) for alone in reversed(phase)]
 
     def position(fused: FusedNode) -> float:
         """Its node's place, unless the epilogue must wait for something."""

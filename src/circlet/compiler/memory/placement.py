@@ -83,7 +83,8 @@ class Lifetimes:
                 self.contents[self.scratch[time]] = None
             self.outputs[time] = {}
             for result in results[time]:
-                inputs = (holder[tensor] for tensor in op.may_overwrite if tensor in holder)
+                allowed = op.may_overwrite if result.tensor is op.output else ()
+                inputs = (holder[tensor] for tensor in allowed if tensor in holder)
                 spent = next((buffer for buffer in inputs if buffer.last == time), None)
                 buffer = spent or Buffer(run_time_bytes(result.tensor), time, time)
                 buffer.last = result.last_read

@@ -53,7 +53,6 @@ class Op:
     reads: tuple[Tensor, ...]
     """Each once, and none a view."""
     outputs: tuple[Tensor, ...]
-    """Only a loop has several."""
     kernels: Sequence[KernelCall]
     bytes_touched: int
     cycles: float
@@ -61,7 +60,7 @@ class Op:
     scratch_bytes: int = 0
     """For all threads."""
     may_overwrite: tuple[Tensor, ...] = ()
-    """The reads whose bytes can take the output."""
+    """The reads whose bytes can take the first output."""
     updates: Tensor | None = None
     """The weight that it changes."""
 
@@ -93,7 +92,7 @@ def lower_node(fused: FusedNode, roots: Roots, context: Context) -> Op:
     node, output, target = fused.node, fused.epilogue.output, context.target
     kernels = PRIMITIVES[node.op].lower(node, fused.epilogue, context) if output.size else []
     reads = tuple(dict.fromkeys(roots.get(t, t) for t in (*node.operands, *fused.extra_reads)))
-    touched = sum(run_time_bytes(tensor) for tensor in (*reads, output))
+    touched = sum(run_time_bytes(tensor) for tensor in (*reads, *fused.outputs))
     revisited = max((kernel.passes - 1 for kernel in kernels), default=0) * run_time_bytes(output)
     scratch = max((scratch_stride(kernel, target) for kernel in kernels), default=0)
     overwritable = _may_overwrite(fused, kernels, roots)
@@ -101,7 +100,7 @@ def lower_node(fused: FusedNode, roots: Roots, context: Context) -> Op:
         node.op,
         node.output.name,
         reads,
-        (output,),
+        fused.outputs,
         kernels,
         touched,
         cycles=sum(call_cycles(k, (touched + revisited) / len(kernels), target) for k in kernels),

@@ -149,7 +149,9 @@ class _Play:
         size = sum(step.sizes[tensor] for tensor in outputs)
         inputs = [t for t in op.may_overwrite if size and t in step.sizes and self._wanted[t] == 1]
         overwritten = next((tensor for tensor in inputs if not self._uses[tensor]), None)
-        while op.scratch_bytes + (0 if overwritten else size) > self._room:
+        while (
+            op.scratch_bytes + size - (step.sizes[overwritten] if overwritten else 0) > self._room
+        ):
             victim = self._choose_victim(time, [] if overwritten else inputs)
             if victim is None:
                 return False

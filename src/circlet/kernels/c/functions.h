@@ -38,7 +38,7 @@ CIRCLET_INLINE vec round_to_half(vec x) {
 /* The standard normal distribution function, and in `bell` e^(-x^2 / 2). */
 CIRCLET_INLINE vec normal_share(vec x, vec *bell) {
     vec tail;
-    *bell = v_exp(v_mul(v_mul(x, x), v_splat(-0.5f)));
+    *bell = v_exp_nonpositive(v_mul(v_mul(x, x), v_splat(-0.5f)));
     tail = v_mul(v_erfc_given(v_mul(v_abs(x), v_splat(0.70710678f)), *bell), v_splat(0.5f));
     return v_select(v_less(x, v_zero()), tail, v_sub(v_splat(1.0f), tail));
 }

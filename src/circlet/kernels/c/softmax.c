@@ -2,13 +2,20 @@
 #include "params.h"
 #include "simd.h"
 
+/* Whole vectors get loops of their own, without masks. A board spares that code. */
+#define SKIPS_MASKS (LANES > 1 && VECTOR_REGISTERS >= 16)
+
 CIRCLET_INLINE vec load_logits(const float *from, int count) {
     return v_select(v_first_lanes(count), v_load_n(from, count), v_splat(-INFINITY));
 }
 
 static float row_maximum(const float *logits, int32_t classes) {
     vec largest = v_splat(-INFINITY);
-    for (int32_t c = 0; c < classes; c += LANES) {
+    int32_t c = 0;
+    for (; SKIPS_MASKS && c + 2 * LANES <= classes; c += 2 * LANES) {
+        largest = v_max(largest, v_max(v_load(logits + c), v_load(logits + c + LANES)));
+    }
+    for (; c < classes; c += LANES) {
         largest = v_max(largest, load_logits(logits + c, min_int(LANES, classes - c)));
     }
     return v_max_lanes(largest);
@@ -17,9 +24,15 @@ static float row_maximum(const float *logits, int32_t classes) {
 /* Returns the sum of e^(logit - shift), and stores the terms unless `terms` is null. */
 static float exponentiate(float *terms, const float *logits, int32_t classes, float shift) {
     vec total = v_zero();
-    for (int32_t c = 0; c < classes; c += LANES) {
+    int32_t c = 0;
+    for (; SKIPS_MASKS && c + LANES <= classes; c += LANES) {
+        vec term = v_exp_nonpositive(v_sub(v_load(logits + c), v_splat(shift)));
+        if (terms) v_store(terms + c, term);
+        total = v_add(total, term);
+    }
+    for (; c < classes; c += LANES) {
         int count = min_int(LANES, classes - c);
-        vec term = v_exp(v_sub(load_logits(logits + c, count), v_splat(shift)));
+        vec term = v_exp_nonpositive(v_sub(load_logits(logits + c, count), v_splat(shift)));
         if (terms) v_store_n(terms + c, term, count);
         total = v_add(total, term);
     }
@@ -28,7 +41,11 @@ static float exponentiate(float *terms, const float *logits, int32_t classes, fl
 
 static void scaled_softmax(float *out, const float *logits, int32_t classes, float scale) {
     vec share = v_splat(scale / exponentiate(out, logits, classes, row_maximum(logits, classes)));
-    for (int32_t c = 0; c < classes; c += LANES) {
+    int32_t c = 0;
+    for (; SKIPS_MASKS && c + LANES <= classes; c += LANES) {
+        v_store(out + c, v_mul(v_load(out + c), share));
+    }
+    for (; c < classes; c += LANES) {
         int count = min_int(LANES, classes - c);
         v_store_n(out + c, v_mul(v_load_n(out + c, count), share), count);
     }

@@ -17,7 +17,7 @@ circlet_kernel circlet_find_kernel(const char *instruction_set, const char *name
 typedef struct {
     circlet_kernel kernel;
     const void *params;
-    void *operands[CIRCLET_MAX_OPERANDS];
+    void *operands[CIRCLET_HOST_OPERANDS];
     char *scratch;
     int64_t scratch_stride; /* bytes from one thread's scratch to the next */
     int32_t units, tasks;

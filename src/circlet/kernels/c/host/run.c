@@ -4,6 +4,7 @@
 #include <string.h>
 
 #define CIRCLET_NORM_IN_DOUBLE
+#define CIRCLET_CALL_OPERANDS CIRCLET_HOST_OPERANDS
 #include "../loop_steps.h"
 #include "../noise.h"
 #include "../rounding.h"

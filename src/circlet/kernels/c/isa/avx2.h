@@ -40,6 +40,12 @@ CIRCLET_INLINE float v_sum_lanes(vec a) {
     return (half[0] + half[2]) + (half[1] + half[3]);
 }
 
+CIRCLET_INLINE float v_max_lanes(vec a) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return half[0] > half[1] ? half[0] : half[1];
+}
+
 CIRCLET_INLINE void v_transpose(vec *rows) {
     vec pairs[8], quads[8];
     UNROLL for (int i = 0; i < 8; i += 2) {

@@ -14,6 +14,7 @@ CIRCLET_INLINE vmask v_equal(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CM
 CIRCLET_INLINE vmask v_both(vmask a, vmask b) { return _kand_mask16(a, b); }
 CIRCLET_INLINE vmask v_first_lanes(int count) { return (vmask)((1u << count) - 1); }
 CIRCLET_INLINE float v_sum_lanes(vec a) { return _mm512_reduce_add_ps(a); }
+CIRCLET_INLINE float v_max_lanes(vec a) { return _mm512_reduce_max_ps(a); }
 
 CIRCLET_INLINE vec v_select(vmask mask, vec yes, vec no) {
     return _mm512_mask_blend_ps(mask, no, yes);

@@ -46,6 +46,7 @@ CIRCLET_INLINE vec v_min(vec a, vec b) { return a < b ? a : b; }
 CIRCLET_INLINE vec v_abs(vec a) { return fabsf(a); }
 CIRCLET_INLINE vec v_sqrt(vec a) { return sqrtf(a); }
 CIRCLET_INLINE vec v_exp(vec a) { return expf(a); }
+CIRCLET_INLINE vec v_exp_nonpositive(vec a) { return expf(a); }
 CIRCLET_INLINE vec v_log(vec a) { return logf(a); }
 CIRCLET_INLINE vec v_log1p(vec a) { return log1pf(a); }
 CIRCLET_INLINE vec v_tanh(vec a) { return tanhf(a); }

@@ -32,12 +32,14 @@ CIRCLET_INLINE void v_store(float *to, vec value) { *(unaligned_vec *)to = value
 CIRCLET_INLINE vec v_div(vec a, vec b) { return a / b; }
 CIRCLET_INLINE vec v_abs(vec a) { return (vec)((ivec)a & 0x7fffffff); }
 
+#if LANES <= 4 /* wider sets halve the vector first */
 CIRCLET_INLINE float v_max_lanes(vec a) {
     float largest = a[0];
     UNROLL for (int i = 1; i < LANES; i++)
         largest = largest > a[i] ? largest : a[i];
     return largest;
 }
+#endif
 
 CIRCLET_INLINE vec v_to_floats(ivec a) { return __builtin_convertvector(a, vec); }
 CIRCLET_INLINE ivec v_to_integers(vec a) { return __builtin_convertvector(a, ivec); }

@@ -35,6 +35,14 @@ CIRCLET_INLINE vec v_exp(vec x) {
     return v_mul(v_fma(rest, scale, scale), v_power_of_two(n - half));
 }
 
+/* For x up to 0, which needs less care. What would be denormal may be 0. */
+CIRCLET_INLINE vec v_exp_nonpositive(vec x) {
+    ivec n;
+    vec rest = v_exp_parts(v_max(v_splat(-88.0f), x), &n);
+    vec scale = v_power_of_two(n); /* 0 at the lower end */
+    return v_fma(rest, scale, scale);
+}
+
 /* For x up to 88; without cancellation near 0. */
 CIRCLET_INLINE vec v_expm1(vec x) {
     ivec n;

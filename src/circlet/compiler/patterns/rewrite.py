@@ -1,0 +1,32 @@
+"""The stage that puts one primitive in the place of each pattern."""
+
+from dataclasses import replace
+
+from circlet.compiler.graph.step import StepGraph
+from circlet.compiler.patterns.activations import smooth_relu
+from circlet.compiler.patterns.attention import attention
+from circlet.compiler.patterns.norms import Norms
+from circlet.compiler.patterns.surroundings import Surroundings
+from circlet.ir import Node
+from circlet.ops import Builder, Context
+
+
+def recognize_patterns(step: StepGraph) -> StepGraph:
+    """An export keeps them spelled out, since it then needs no more code than it has anyway."""
+    task, graph, options = step.task, step.graph, step.options
+    if not options.target.runs_here:
+        return step
+    wrt = [*task.state.tensors, *(graph.inputs[index] for index in task.input_gradients)]
+    learning = graph.downstream_of(wrt if task.differentiates else ())
+    context = Context(options.target, options.policy)
+    s = Surroundings(graph, graph.downstream_of(graph.inputs), learning, context)
+    g, norms, changes = Builder(), Norms(s), False
+    for node in graph.nodes:
+        g.scope = node.output.name
+        if node.output in s.data and node.output.size:
+            result = norms.find(g, node) or attention(s, g, node) or smooth_relu(s, g, node)
+            if result:  # the tensor keeps its identity, and what only led to it is pruned
+                node = Node("reshape", (result,), node.outputs, {"shape": node.output.shape})
+                changes = True
+        g.nodes.append(node)
+    return replace(step, graph=g.graph(graph.inputs, graph.outputs)) if changes else step

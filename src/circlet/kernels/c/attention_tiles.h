@@ -1,0 +1,128 @@
+/* Small matrices in a thread's scratch, whose rows are whole vectors: getting them there and back,
+ * and multiplying them. */
+#ifndef CIRCLET_ATTENTION_TILES_H
+#define CIRCLET_ATTENTION_TILES_H
+
+#include "loops.h"
+
+/* So much of the depth at a time keeps both factors in the first cache. */
+#define SMALL_DEPTH 64
+#define SMALL_VECTORS (VECTOR_REGISTERS >= 32 ? 4 : 2)
+#define SMALL_ROWS 8
+
+typedef struct {
+    float *at;
+    ptrdiff_t row, column;
+} strided;
+
+CIRCLET_INLINE strided by_rows(float *at, int32_t width) { return (strided){at, width, 1}; }
+CIRCLET_INLINE strided flipped(strided m) { return (strided){m.at, m.column, m.row}; }
+CIRCLET_INLINE int32_t whole_vectors(int32_t count) { return divide_up(count, LANES) * LANES; }
+
+CIRCLET_INLINE strided from_cell(strided m, int32_t row, int32_t column) {
+    m.at += row * m.row + column * m.column;
+    return m;
+}
+
+/* Rows are filled up with zeros to whole vectors. */
+static void small_load(strided to, strided from, int32_t rows, int32_t columns) {
+    if (from.column != 1 && from.row == 1) {
+        transpose_matrix(to.at, to.row, from.at, from.column, rows, columns, 1);
+        return;
+    }
+    for (int32_t r = 0; r < rows; r++, to.at += to.row, from.at += from.row) {
+        int32_t c = 0;
+        if (from.column == 1) {
+            for (; c + LANES <= columns; c += LANES) v_store(to.at + c, v_load(from.at + c));
+            if (c < columns) v_store(to.at + c, v_load_part(from.at + c, columns - c));
+            continue;
+        }
+        for (; c < columns; c++) to.at[c] = from.at[c * from.column];
+        for (; c % LANES; c++) to.at[c] = 0.0f;
+    }
+}
+
+/* to = factor * from, or with `adds` to += factor * from. Both have a column stride of 1. */
+CIRCLET_INLINE void small_store(strided to, strided from, int32_t rows, int32_t columns,
+                                float factor, int adds) {
+    const vec by = v_splat(factor);
+    for (int32_t r = 0; r < rows; r++, to.at += to.row, from.at += from.row) {
+        int32_t c = 0;
+        for (; !adds && c + LANES <= columns; c += LANES) {
+            v_store(to.at + c, v_mul(v_load(from.at + c), by));
+        }
+        for (; c < columns; c += LANES) {
+            const int count = min_int(LANES, columns - c);
+            const vec before = adds ? v_load_n(to.at + c, count) : v_zero();
+            v_store_n(to.at + c, v_fma(v_load(from.at + c), by, before), count);
+        }
+    }
+}
+
+/* Its sums start at 0 even where it `adds`, which keeps the errors of long sums small. */
+CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, int adds,
+                               const int rows, const int vectors) {
+    vec sums[SMALL_ROWS][SMALL_VECTORS], right[SMALL_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++) {
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[r][v] = v_zero();
+    }
+    for (int32_t i = 0; i < depth; i++, a.at += a.column, b.at += b.row) {
+        UNROLL for (int v = 0; v < vectors; v++)
+            right[v] = v_load(b.at + v * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            const vec left = v_splat(a.at[r * a.row]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[r][v] = v_fma(left, right[v], sums[r][v]);
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++, c.at += c.row) {
+        UNROLL for (int v = 0; v < vectors; v++) {
+            float *to = c.at + v * LANES;
+            v_store(to, adds ? v_add(sums[r][v], v_load(to)) : sums[r][v]);
+        }
+    }
+}
+
+CIRCLET_INLINE void small_strip(strided c, strided a, strided b, int32_t rows, int32_t depth,
+                                int adds, const int vectors) {
+    const int tall = LANES == 1 || VECTOR_REGISTERS < 16 ? 4
+                     : vectors == SMALL_VECTORS          ? 6
+                                                         : SMALL_ROWS;
+    int32_t r = 0;
+    /* Eight last rows are better done as two fours. */
+    for (; r + tall <= rows && (tall != 6 || rows - r != 8); r += tall) {
+        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, tall, vectors);
+    }
+    for (; tall > 4 && r + 4 <= rows; r += 4) {
+        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, 4, vectors);
+    }
+    for (; r < rows; r++) {
+        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, 1, vectors);
+    }
+}
+
+/* c = a b, or with `adds` c += a b. Only a may have any column stride. The depth is not 0. */
+static void small_product(strided c, strided a, strided b, int32_t rows, int32_t columns,
+                          int32_t depth, int adds) {
+    for (int32_t first = 0; first < depth; first += SMALL_DEPTH, adds = 1) {
+        const int32_t part = min_int(SMALL_DEPTH, depth - first);
+        const strided left = from_cell(a, 0, first);
+        for (int32_t column = 0; column < columns;) {
+            const int32_t vectors = divide_up(columns - column, LANES);
+            const strided to = from_cell(c, 0, column), right = from_cell(b, first, column);
+            if (vectors >= SMALL_VECTORS) {
+                small_strip(to, left, right, rows, part, adds, SMALL_VECTORS);
+                column += SMALL_VECTORS * LANES;
+            } else if (vectors >= 2) {
+                small_strip(to, left, right, rows, part, adds, 2);
+                column += 2 * LANES;
+            } else {
+                small_strip(to, left, right, rows, part, adds, 1);
+                column += LANES;
+            }
+        }
+    }
+}
+
+#endif

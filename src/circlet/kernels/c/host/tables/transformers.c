@@ -1,0 +1,11 @@
+/* Attention, normalization and smooth activations. Exports spell these out. */
+#include "../kernel_table.h"
+
+#include "../../attention.c"
+#include "../../normalize.c"
+#include "../../smooth_relu.c"
+
+KERNEL_TABLE(transformers) = {
+    ENTRY(attention),          ENTRY(attention_gradient), ENTRY(normalize),
+    ENTRY(normalize_gradient), ENTRY(smooth_relu),        {NULL, NULL},
+};
