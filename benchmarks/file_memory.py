@@ -22,6 +22,7 @@ from onnx import helper, numpy_helper
 import circlet
 from circlet.analysis.layers import model_of
 from circlet.cli.main import app
+from circlet.formats.circle import schema
 from circlet.ir import Graph, Node, Quantization, Tensor
 from circlet.training.recipe.tuner import Tuner
 
@@ -115,7 +116,8 @@ def trainer_of(path: Path, **settings) -> tuple[circlet.Trainer, tuple]:
 def loading(path: Path) -> dict[str, float]:
     import circlet.formats.onnx
 
-    onnx.defs.get_all_schemas()  # a fixed cost of the first import
+    onnx.defs.get_all_schemas()  # these are fixed costs of the first import
+    schema.generated("Model")
     return {"load": rise(lambda: circlet.load(path))}
 
 

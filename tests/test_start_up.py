@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import circlet
-from circlet.support.lazy import no_collection
+from circlet.support.lazy import importing
 from support.onnx_models import build, write
 
 TRAIN = """
@@ -61,6 +61,23 @@ def test_the_onnx_package_works_whoever_imports_it_first(path, first):
     assert python(first + TRAIN + USE_ONNX + "print('done')", path) == "done\n"
 
 
+@pytest.mark.slow
+def test_threads_may_be_the_first_to_need_a_module(path):
+    script = """
+import importlib, sys
+from concurrent.futures import ThreadPoolExecutor
+import circlet
+sys.setswitchinterval(1e-5)
+circlet.load
+with ThreadPoolExecutor(8) as pool:
+    jobs = [pool.submit(circlet.load, sys.argv[1]), pool.submit(importlib.import_module, "onnx")]
+    jobs += [pool.submit(getattr, circlet, name) for name in ("Trainer", "bind", "plan", "Session")]
+model, onnx, *_ = (job.result() for job in jobs)
+print(isinstance(model.source.document.proto, onnx.ModelProto))
+"""
+    assert python(script, path) == "True\n"
+
+
 def test_the_names_that_type_checkers_see_are_those_that_load():
     tree = ast.parse(Path(circlet.__file__).read_text())
     block = next(node for node in tree.body if isinstance(node, ast.If))
@@ -76,7 +93,7 @@ def test_the_collector_is_left_as_it_was(switch):
     switch()
     try:
         before = gc.isenabled(), gc.get_freeze_count()
-        with pytest.raises(ImportError), no_collection():
+        with pytest.raises(ImportError), importing():
             raise ImportError
         assert (gc.isenabled(), gc.get_freeze_count()) == before
     finally:

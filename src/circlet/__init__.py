@@ -16,7 +16,7 @@ from circlet.support.errors import (
     SettingsError,
     UnsupportedError,
 )
-from circlet.support.lazy import no_collection
+from circlet.support.lazy import importing
 from circlet.support.text import escape_record
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ if not TYPE_CHECKING:  # which would otherwise take any name for one of ours
         home = next((module for module, names in _NAMES_BY_MODULE.items() if name in names), None)
         if home is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with no_collection():
+        with importing():
             found = globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
         return found
 

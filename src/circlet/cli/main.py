@@ -13,10 +13,10 @@ from circlet.cli.help import PROGRAM, Command, epilog
 from circlet.cli.output import prepare_streams, showing_notes
 from circlet.compat.tools import TOOLS, run_tool
 from circlet.support.errors import spelling_settings
-from circlet.support.lazy import no_collection
+from circlet.support.lazy import importing
 from circlet.support.text import note
 
-with no_collection():
+with importing():
     from circlet.cli import model_files, planning, scoring, training
     from circlet.tools import choices
 

@@ -19,7 +19,7 @@ from circlet.ir.blocks import Content, check_mapped_setting, read_or_map, releas
 from circlet.ir.model import check_is_model, files_of, require_weights
 from circlet.support.errors import ModelError, OutputError, SettingsError, UnsupportedError
 from circlet.support.files import PathLike, atomic_write, check_spares, check_writable
-from circlet.support.lazy import no_collection
+from circlet.support.lazy import importing
 
 if TYPE_CHECKING:
     from circlet.formats.weights.skeleton import Weights
@@ -54,7 +54,8 @@ def load(
     check_mapped_setting(mapped)
     model = _load(path, signature, mapped)
     if weights is not None:
-        from circlet.formats.weights.skeleton import bind
+        with importing():
+            from circlet.formats.weights.skeleton import bind
 
         model = bind(model, weights, mapped=mapped)
         require_weights(model)
@@ -79,12 +80,12 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
             if signature is not None:
                 raise SettingsError(f"{path} has no signature {signature!r}; ONNX files have none")
             _require_onnx(path)
-            with no_collection():
+            with importing():
                 from circlet.formats import onnx
 
             return onnx.with_stored_card(onnx.read(content, str(path), mapped))
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
-    with no_collection():
+    with importing():
         from circlet.formats import circle
 
     folder = None if package or bundle else Path(path).parent
@@ -182,7 +183,8 @@ def _bundle_of(model: Model, path: PathLike) -> task_bundle.Bundle:
 
 
 def _encode(model: Model, path: PathLike) -> Pieces:
-    from circlet.formats import circle
+    with importing():
+        from circlet.formats import circle
 
     return circle.encode_in_pieces(model, format_for(model, path))
 
@@ -218,7 +220,8 @@ def path_to_reload(model: Model, path: PathLike) -> Path:
 
 def save_stripped(model: Model, path: PathLike, weights_path: PathLike) -> list[str]:
     """Write the model's skeleton and its weights, or neither. Returns the weights' names."""
-    from circlet.formats.weights.skeleton import Stripped
+    with importing():
+        from circlet.formats.weights.skeleton import Stripped
 
     if os.path.realpath(path) == os.path.realpath(weights_path):
         raise OutputError(f"cannot write both the skeleton and the weights to {path}")

@@ -3,16 +3,26 @@
 import contextlib
 import functools
 import gc
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
+_LOCK = threading.RLock()
+
 
 @contextlib.contextmanager
-def no_collection() -> Iterator[None]:
-    """For importing. It makes objects that all stay, and the collector would scan them often."""
+def importing() -> Iterator[None]:
+    """Threads take turns: two that enter one package by different modules can fail each other."""
+    with _LOCK, _no_collection():
+        yield
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """An import makes objects that all stay, and the collector would scan them again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

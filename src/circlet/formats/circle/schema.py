@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from circlet.ir.dtypes import dtype_named, numpy_types
-from circlet.support.lazy import LazyMapping, no_collection
+from circlet.support.lazy import LazyMapping, importing
 
 VERSIONS = {"circle": 0, "tflite": 3}
 
@@ -19,7 +19,7 @@ EXTENDED_CODE = 127
 @functools.cache
 def generated(name: str) -> Any:
     """The module for a table or an enumeration. There are hundreds, and they load together."""
-    with no_collection():
+    with importing():
         from circle_schema import circle
 
     return getattr(circle, name)
