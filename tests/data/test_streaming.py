@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import circlet
+from circlet.data import spool
 from circlet.data.readers import array_files
 from circlet.training import streaming
+from circlet.training.fit import read_ahead
 from support.net import Net, cnn, labelled
 from support.oracles import assert_same_weights
 
@@ -98,3 +100,36 @@ def test_labels_for_streamed_inputs_may_be_a_list(everything_is_large):
     )
     with pytest.raises(circlet.DataError, match="not an array of numbers"):
         circlet.evaluate(cnn(), x.astype(float), [[1], [1, 2]])
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_rows_of_a_mapped_array_come_in_the_order_asked_for(order, monkeypatch, tmp_path):
+    monkeypatch.setattr(spool, "BYTES_PER_RELEASE", 500)
+    values = np.arange(3000, dtype=np.float32).reshape(1000, 3)
+    np.save(tmp_path / "a.npy", np.asarray(values, order=order))
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    for count in (1, 20, 2000):
+        rows = np.random.default_rng(count).integers(1000, size=count)
+        np.testing.assert_array_equal(spool.read_rows(mapped, rows), values[rows])
+        np.testing.assert_array_equal(spool.read_rows(mapped[::-1], rows), values[::-1][rows])
+
+
+@pytest.mark.parametrize("augment", [None, circlet.Augment(noise=0.1)])
+def test_many_steps_share_one_read(everything_is_large, augment, monkeypatch):
+    x, y = labelled(cnn(), 70)
+    reads, read_rows = [], spool.read_rows
+
+    def counting(array, rows):
+        if array.dtype == np.float64 and len(array) == 70 and not isinstance(rows, slice):
+            reads.append(len(rows))
+        return read_rows(array, rows)
+
+    def fit(inputs):
+        trainer = circlet.Trainer(cnn(), batch_size=4, threads=1)
+        trainer.fit(inputs, y, 1, augment=augment)
+        return trainer.get_weights()
+
+    monkeypatch.setattr("circlet.data.samples.read_rows", counting)
+    monkeypatch.setattr(read_ahead, "AHEAD_BYTES", 33 * x[0].nbytes)
+    assert_same_weights(fit(x.astype(np.float64)), fit(x))
+    assert reads[1:] == [32, 32, 6]  # after the look that tags the data

@@ -43,10 +43,11 @@ Index = tuple[Any, ...]
 log = logging.getLogger("circlet")
 
 
-def _on_disk(folder: Path, size: int) -> BinaryIO | None:
+def _on_disk(folder: Path, size: int, spare: int) -> BinaryIO | None:
     """It leaves as much room again, for the result that is still to be saved."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
-        has_room = shutil.disk_usage(folder).free >= size + min(size, MOST_LEFT_FREE_BYTES)
+        left_free = max(min(size, MOST_LEFT_FREE_BYTES), spare)
+        has_room = shutil.disk_usage(folder).free >= size + left_free
         if has_room and file_system_of(folder) not in IN_MEMORY:
             file = opened.enter_context(tempfile.TemporaryFile(dir=folder))
             os.posix_fallocate(file.fileno(), 0, size)
@@ -55,12 +56,19 @@ def _on_disk(folder: Path, size: int) -> BinaryIO | None:
     return None
 
 
+def disk_file(size: int, near: PathLike | None = None, spare: int = 0) -> BinaryIO | None:
+    """A nameless file of that size on a disk that keeps `spare` bytes free, if there is one."""
+    for folder in (*temporary_folders(), Path(near).parent if near else Path()):
+        if file := _on_disk(folder, size, spare):
+            return file
+    return None
+
+
 def scratch_file(size: int, near: PathLike | None = None) -> BinaryIO:
     """A nameless file of that size, on a disk if any has room: if need be, beside `near`."""
     size = max(size, 1)  # an empty file cannot be mapped
-    for folder in (*temporary_folders(), Path(near).parent if near else Path()):
-        if file := _on_disk(folder, size):
-            return file
+    if file := disk_file(size, near):
+        return file
     advice = "; set TMPDIR to a folder on a disk with room"
     subject = f"a working copy of {near or 'the weights'}"
     limits.check_memory(size, f"{subject}, for which no disk has room,", OutputError, advice)

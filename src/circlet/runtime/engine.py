@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -45,6 +46,8 @@ class Planner:
         self.state_bytes, self.memory = state_bytes, memory
         self.planned_workspace: int | None = None
         """Under a budget, that of a training step. Other Programs keep to it if they can."""
+        self.pinned: WeakKeyDictionary[Task, Program] = WeakKeyDictionary()
+        """For any number of samples. Whoever pins a Program has seen to the budget."""
         self._batching = functools.lru_cache(4 * CACHED_PROGRAMS)(choose_batching)
         self._compile = functools.lru_cache(CACHED_PROGRAMS)(_compiled)
         self._fastest = functools.lru_cache(CACHED_PROGRAMS)(_fastest)
@@ -56,6 +59,8 @@ class Planner:
         return math.ceil((samples or self.batch_size) / task.file_batch_size)
 
     def program(self, task: Task, samples: int) -> Program:
+        if pinned := self.pinned.get(task):
+            return pinned
         file_batches = self._file_batches(task, samples)
         # Powers of two keep the number of Programs for short batches down.
         fewer = 1 << (file_batches - 1).bit_length()
@@ -130,6 +135,11 @@ class Engine:
     @cached_property
     def arena(self) -> Arena:
         return self._given_arena or Arena(self.planner.state_bytes)
+
+    @property
+    def held_bytes(self) -> int:
+        """The workspace and the prepared weights."""
+        return self.arena.workspace.size + sum(each.prepared_bytes for each in self._executables)
 
     def executable(self, task: Task, samples: int) -> Executable:
         program = self.planner.program(task, samples)

@@ -16,10 +16,15 @@ from circlet.training.step.ignoring import kept_count
 from circlet.training.step.objective import Batch, Objective, StepTasks
 
 
-def _chunk_rows(interface: Interface, source: Arrays) -> int:
+def sample_bytes(source: Arrays) -> float:
+    """As float32."""
     values = sum(array.size for array in (*source.inputs, *source.targets))
-    sample_bytes, file_batch = values * FLOAT32.itemsize / source.count, interface.file_batch_size
-    return math.ceil(CHUNK_BYTES / sample_bytes / file_batch) * file_batch
+    return values * FLOAT32.itemsize / source.count
+
+
+def _chunk_rows(interface: Interface, source: Arrays) -> int:
+    file_batch = interface.file_batch_size
+    return math.ceil(CHUNK_BYTES / sample_bytes(source) / file_batch) * file_batch
 
 
 def label_pieces(
@@ -43,7 +48,7 @@ class Streamed:
     """It stands in for a Batch of all the data."""
 
     def __init__(self, objective: Objective, source: Arrays) -> None:
-        self._objective, self._source = objective, source
+        self._objective, self.source = objective, source
         self.samples = source.count
         self._stride = _chunk_rows(objective.interface, source)
         self.tasks: StepTasks = self._take(slice(objective.interface.file_batch_size)).tasks
@@ -51,7 +56,7 @@ class Streamed:
         """One more if some batches have soft labels and others do not."""
 
     def _take(self, rows: slice | Array) -> Batch:
-        return self._objective.take(self._source.read(rows), is_whole=False)
+        return self._objective.take(self.source.read(rows), is_whole=False)
 
     def pick(self, rows: Array) -> tuple[Batch, Array]:
         return self._take(rows), np.arange(len(rows), dtype=np.int64)

@@ -197,7 +197,7 @@ class Trainer:
         """Check the data as `fit` does, and let it decide what the settings leave to it."""
         with self._lock, self._keeping_spec_on_failure():
             samples = self._samples(x, y)
-            take_fitting_data(self._decide(samples, may_start=False), samples, None, False, None)
+            take_fitting_data(self._decide(samples, may_start=False), samples, None, False, None, 0)
 
     def step(self, x: Any, y: Any = None) -> float:
         """Update the weights once, from all the samples given. Returns the loss from before."""
@@ -269,7 +269,9 @@ class Trainer:
             samples, validation = with_validation(interface, samples, validation, seed)
             check_feed(samples, epochs, augment)
             runner, shuffle = self._decide(samples, may_start=epochs > 0), bool(shuffle)
-            feed, held_out = take_fitting_data(runner, samples, validation, shuffle, augment)
+            feed, held_out = take_fitting_data(
+                runner, samples, validation, shuffle, augment, epochs
+            )
             if rates and not feed.total:
                 raise SettingsError("a schedule needs batches that have a length")
             is_ranked = keep_best or patience is not None

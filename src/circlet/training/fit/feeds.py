@@ -12,12 +12,16 @@ from circlet.data.augmentation import RESULT, Hook, augmented
 from circlet.data.samples import NO_BATCHES, Arrays, Batches, Samples
 from circlet.ir import Array
 from circlet.support.errors import DataError, SettingsError, named_errors
+from circlet.training.fit.read_ahead import ReadAhead, window_rows
 from circlet.training.step.features import Features
 from circlet.training.step.objective import Batch
 from circlet.training.step.runner import Runner
-from circlet.training.streaming import Data, Scored, take_data, take_scored
+from circlet.training.streaming import Data, Scored, Streamed, sample_bytes, take_data, take_scored
 
 TAGGED_ROWS = 64
+
+Update = Callable[[int, int, float], float]
+"""From a step's start and stop in an order of rows, and a factor for the rate, to the loss."""
 
 
 class Step(NamedTuple):
@@ -59,10 +63,17 @@ class ArrayFeed:
     """It can go on within an epoch, and counts samples."""
 
     def __init__(
-        self, runner: Runner, data: Data, source: Arrays, shuffle: bool, hook: Hook | None
+        self,
+        runner: Runner,
+        data: Data,
+        source: Arrays,
+        shuffle: bool,
+        hook: Hook | None,
+        is_reused: bool = True,
     ) -> None:
+        """Features are kept only if the data `is_reused`."""
         self._runner, self.data, self._shuffle, self._hook = runner, data, shuffle, hook
-        self._source = source
+        self._source, self._is_reused = source, is_reused
         self.use_all_rows()
 
     def use_all_rows(self) -> None:
@@ -74,19 +85,60 @@ class ArrayFeed:
         return len(self.rows)
 
     @cached_property
-    def _features(self) -> Features | None:
-        return self._runner.features_of(self.data)
-
-    def update(self, rows: Array, start: int, rate_factor: float) -> float:
-        runner = self._runner
+    def features(self) -> Features | None:
+        """Augmented samples are new in each step, and so have none."""
         if self._hook:
-            batch = _augmented(runner, self._hook, self._source.read(rows), (start, 1))
+            return None
+        return self._runner.features.for_training(self.data, self._is_reused)
+
+    def _window_rows(self) -> int:
+        source, batch_size = self._source, self._runner.spec.settings.batch_size
+        is_mapped = any(isinstance(array, np.memmap) for array in source.inputs + source.targets)
+        is_slow = is_mapped or source.is_large
+        return window_rows(sample_bytes(source), batch_size) if is_slow else batch_size
+
+    def _augmenting(self, hook: Hook, order: Array, by_step: bool) -> Update:
+        runner, ahead = self._runner, ReadAhead(self._source.read, order, self._window_rows())
+
+        def update(start: int, stop: int, rate_factor: float) -> float:
+            window, picked = ahead.pick(start, stop)
+            place = start // (stop - start) if by_step else start
+            batch = _augmented(runner, hook, window.read(picked), (place, 1))
             runner.reserve(batch.tasks)
             return _in_order(runner, batch, rate_factor)
-        if self._features:
-            return runner.update_from(self._features, rows, rate_factor)
-        batch, picked = self.data.pick(rows)
-        return runner.update(batch, len(rows), picked, rate_factor)
+
+        return update
+
+    def _from_features(self, features: Features, order: Array) -> Update:
+        runner, ahead = self._runner, ReadAhead(features.read, order, features.window_rows)
+        plain = self._plain(order)
+        features.forget_if_changed()
+
+        def update(start: int, stop: int, rate_factor: float) -> float:
+            window, picked = ahead.pick(start, stop)
+            if window is None:
+                return plain(start, stop, rate_factor)
+            return runner.update_from(window, picked, rate_factor)
+
+        return update
+
+    def _plain(self, order: Array) -> Update:
+        runner, data = self._runner, self.data
+        ahead = ReadAhead(lambda rows: data.pick(rows)[0], order, self._window_rows())
+
+        def update(start: int, stop: int, rate_factor: float) -> float:
+            is_held = isinstance(data, Batch)
+            batch, picked = data.pick(order[start:stop]) if is_held else ahead.pick(start, stop)
+            return runner.update(batch, len(picked), picked, rate_factor)
+
+        return update
+
+    def updating(self, order: Array, by_step: bool = False) -> Update:
+        """For steps that go through these rows. Augmentation draws its random numbers by a step's
+        place in the order, or else `by_step`, by its number."""
+        if self._hook:
+            return self._augmenting(self._hook, order, by_step)
+        return self._from_features(self.features, order) if self.features else self._plain(order)
 
     def steps(self) -> Iterator[Step]:
         state, tag = self._runner.state, _data_tag(self.data, self._shuffle)
@@ -95,9 +147,10 @@ class ArrayFeed:
         order = self.rows.copy()
         if self._shuffle:
             np.random.default_rng([state.progress.seed, state.progress.epoch]).shuffle(order)
+        update = self.updating(order)
         while (start := state.progress.counters.position) < self.total:
-            rows = order[start : start + self._runner.spec.settings.batch_size]
-            yield Step(start, start + len(rows), partial(self.update, rows, start))
+            stop = min(start + self._runner.spec.settings.batch_size, self.total)
+            yield Step(start, stop, partial(update, start, stop))
 
 
 class BatchFeed:
@@ -153,12 +206,30 @@ def _take_validation(runner: Runner, samples: Samples | None) -> Scored | None:
         return take_scored(runner.spec.objective, samples)
 
 
+def scored_often(runner: Runner, scored: Scored, data: Data, is_reused: bool = True) -> Scored:
+    """What to score while `data` trains. The caller's batches may differ in every pass, so only
+    arrays have their features kept."""
+    if not isinstance(scored, Batch | Streamed):
+        return scored
+    return runner.features.for_scoring(scored, data.tasks.train, is_reused) or scored
+
+
 def take_fitting_data(
-    runner: Runner, samples: Samples, validation: Samples | None, shuffle: bool, hook: Hook | None
+    runner: Runner,
+    samples: Samples,
+    validation: Samples | None,
+    shuffle: bool,
+    hook: Hook | None,
+    epochs: int,
 ) -> tuple[Feed, Scored | None]:
     if isinstance(samples, Batches):
-        return BatchFeed(runner, samples, hook), _take_validation(runner, validation)
+        feed, held_out = BatchFeed(runner, samples, hook), _take_validation(runner, validation)
+        # Under a budget the halves follow the plan of a step, and no step is known yet.
+        if isinstance(held_out, Batch | Streamed) and runner.spec.settings.memory is None:
+            held_out = scored_often(runner, held_out, held_out, epochs > 1)
+        return feed, held_out
     data = take_data(runner.spec.objective, samples)
     held_out = _take_validation(runner, validation)
     runner.prepare(data, held_out)
-    return ArrayFeed(runner, data, samples, shuffle, hook), held_out
+    held_out = held_out and scored_often(runner, held_out, data, epochs > 1)
+    return ArrayFeed(runner, data, samples, shuffle, hook, epochs > 1), held_out

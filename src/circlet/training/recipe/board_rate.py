@@ -10,7 +10,7 @@ from circlet.data import Split
 from circlet.data.samples import as_arrays
 from circlet.data.splits import rows_of
 from circlet.kernels import host_target
-from circlet.training.fit.feeds import ArrayFeed
+from circlet.training.fit.feeds import ArrayFeed, scored_often
 from circlet.training.optimizers import SGD
 from circlet.training.recipe import hold_out, rates
 from circlet.training.recipe.coverage import absent_classes
@@ -47,7 +47,7 @@ def board_rate(spec: StepSpec, training: Split, validation: Split | None) -> rat
         feed.rows = np.setdiff1d(feed.rows, [*holding.held, *holding.twins])
     else:
         return None
-    scored = take_data(objective, held_out)
+    scored = scored_often(runner, take_data(objective, held_out), data)
     most_steps = MOST_TRIAL_STEPS * max(SAMPLES_PER_STEP // settings.batch_size, 1)
     run_steps = settings.epochs * math.ceil(feed.total / settings.batch_size)
     steps = min(run_steps, most_steps)

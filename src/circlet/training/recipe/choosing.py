@@ -99,6 +99,7 @@ class Choosing:
     def _solve_head(self, linear: LinearHead) -> None:
         tuner, optimizer = self.tuner, self.tuner.settings.optimizer
         distinct, flops = tuner.holding.distinct, tuner.effort.head_flops
+        linear = linear._replace(frozen=tuner.feed.features)
         solved = head_fit.solve(linear, tuner.data, distinct, tuner.feed.rows, flops)
         judged, head_only = solved.cross_validation, solved.starts.head_only
         self._note(is_task_new=tuner.has_new_head or solved.is_task_new)
@@ -109,7 +110,7 @@ class Choosing:
             tuner.set_blank_size(optimizer.blank_size or float(f"{solved.weight_size:.2g}"))
 
     def _is_a_gain(self, values: Values) -> bool:
-        runner, data = self.tuner.runner, self.tuner.validation or self.tuner.data
+        runner, data = self.tuner.runner, self.tuner.scored or self.tuner.data
         before = runner.evaluate(data)
         runner.state.hold(values)
         try:
@@ -121,7 +122,8 @@ class Choosing:
     def _try_rates(self, held_out: Data) -> None:
         tuner, folder = self.tuner, self.folder
         start = tuner.starts.of_run if tuner.starts else {}
-        trials = rates.Trials(tuner.runner, tuner.feed, held_out, start, tuner.effort.trial_steps)
+        scored = tuner.scored or held_out
+        trials = rates.Trials(tuner.runner, tuner.feed, scored, start, tuner.effort.trial_steps)
         if tuner.recipe.is_task_new:
             trials = trials._replace(judge=calibrated_loss)
         journal = rates.Journal(folder, self._key(held_out) if folder else "")

@@ -23,6 +23,8 @@ from circlet.training.recipe.coverage import ENOUGH
 from circlet.training.recipe.hold_out import ROWS_AT_ONCE
 from circlet.training.recipe.linear_fit import Linear, Link, Rows, most_rows
 from circlet.training.recipe.rates import brief_run
+from circlet.training.step.features import Features
+from circlet.training.step.halves import behind_backbone
 from circlet.training.step.objective import StepTasks
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec, specify
@@ -97,6 +99,8 @@ class LinearHead(NamedTuple):
     bias: Tensor | None
     backbone: Task
     """From the inputs to the features."""
+    frozen: Features | None = None
+    """What the run keeps of the frozen layers' results, which the head then shares."""
 
     @classmethod
     def of(cls, runner: Runner, head: Head, tasks: StepTasks) -> "LinearHead | None":
@@ -139,14 +143,20 @@ class LinearHead(NamedTuple):
         return Rows(self.link, features, scores, targets, self._weights(targets))
 
     def _features_and_targets(self, data: Data, rows: Array) -> tuple[Array, Array]:
-        features, targets = [], []
-        for start in range(0, len(rows), ROWS_AT_ONCE):
-            batch, picked = data.pick(rows[start : start + ROWS_AT_ONCE])
-            *inputs, target = (array[picked] for array in batch.arrays)
-            features.append(self.runner.engine.run(self.backbone, inputs)[0][0])
+        features, targets, frozen = [], [], self.frozen
+        rest = behind_backbone(self.backbone, frozen.halves) if frozen else None
+        stride = min(ROWS_AT_ONCE, frozen.window_rows) if frozen else ROWS_AT_ONCE
+        for start in range(0, len(rows), stride):
+            some = rows[start : start + stride]
+            if frozen and rest and (batch := frozen.read(some)):
+                task, inputs, target = rest, batch.arrays, batch.targets[0]
+            else:
+                batch, picked = data.pick(some)
+                task, (*inputs, target) = self.backbone, (array[picked] for array in batch.arrays)
+            features.append(self.runner.engine.run(task, inputs)[0][0])
             if target.dtype.kind != "f":
                 target = target == np.arange(self.head.classes)
-            targets.append(target.reshape(len(picked), -1).astype(FLOAT32))
+            targets.append(target.reshape(len(some), -1).astype(FLOAT32))
         self.runner.release_memory()  # the solver takes the workspace's place
         return np.concatenate(features), np.concatenate(targets)
 

@@ -64,9 +64,10 @@ def brief_run(
     order = np.concatenate([rng.permutation(feed.rows) for _ in range(passes)])
     schedule = RateSchedule("cosine", WARMUP_SHARE * steps, steps)
     runner.set_learning_rate(rate)
+    update = feed.updating(order[: steps * size], by_step=True)
     for step in range(steps):
         factor = schedule.factor(step, step + 1) if is_scheduled else 1.0
-        feed.update(order[step * size :][:size], step, factor)
+        update(step * size, (step + 1) * size, factor)
 
 
 def _plain_loss(runner: Runner, data: Scored) -> float:

@@ -16,7 +16,7 @@ from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
 from circlet.support.errors import NumericalError, named_errors
 from circlet.training.fit.callbacks import Callback
-from circlet.training.fit.feeds import ArrayFeed
+from circlet.training.fit.feeds import ArrayFeed, scored_often
 from circlet.training.fit.loop import BestWeights, History, is_better
 from circlet.training.fit.resumption import with_run_ranges
 from circlet.training.optimizers import RateSchedule, RelativeAdam
@@ -26,8 +26,9 @@ from circlet.training.recipe.head_start import LinearHead, Values
 from circlet.training.recipe.linear_fit import Penalty
 from circlet.training.recipe.main_run import MainRun, Starts, WaryBest
 from circlet.training.recipe.recipe import Recipe
+from circlet.training.step.features import Features
 from circlet.training.step.runner import Runner
-from circlet.training.streaming import Data, take_data
+from circlet.training.streaming import Data, Scored, take_data
 from circlet.training.trainer import Trainer
 
 
@@ -50,6 +51,8 @@ class Tuner(Trainer):
     held_out: Arrays | None = None
     validation: Data | None = None
     """The same samples, as the loss takes them."""
+    scored: Scored | None = None
+    """And as they are scored, behind any frozen backbone."""
     first_merits: Array | None = None
     """The original's on each of them."""
     starts: Starts | None = None
@@ -115,6 +118,7 @@ class Tuner(Trainer):
             with named_errors("the validation data"):
                 self.validation = take_data(self._runner.spec.objective, self.held_out)
             self._runner.prepare(self.data, self.validation)
+            self.scored = scored_often(self._runner, self.validation, self.data)
 
     def hold_out(self, validation: Split | None, recipe: Recipe | None, is_a_share: bool) -> None:
         """Without `validation` or a `recipe`, a search sets some of the training samples aside."""
@@ -152,7 +156,7 @@ class Tuner(Trainer):
         return bool(self.recipe.keeps_best and keeper and keeper.best and keeper.best.epoch == 0)
 
     def held_out_merits(self) -> Array | None:
-        return hold_out.merits(self._runner, self.validation) if self.validation else None
+        return hold_out.merits(self._runner, self.scored) if self.scored else None
 
     def _adopt(self, recipe: Recipe, is_a_share: bool) -> None:
         wishes = self.wishes
@@ -179,11 +183,15 @@ class Tuner(Trainer):
         """It is part of the step, so the data has to be taken anew."""
         assert isinstance(self.settings.optimizer, RelativeAdam)
         optimizer = replace(self.settings.optimizer, blank_size=size)
+        known = self.feed.features, self.scored
         self._go_on_with(
             self._runner.spec.with_settings(replace(self.settings, optimizer=optimizer))
         )
         self._take_training()
         self._take_held_out()
+        for new, old in zip((self.feed.features, self.scored), known, strict=True):
+            if isinstance(new, Features) and isinstance(old, Features):
+                new.take_over(old)
 
     @property
     def _is_regularized(self) -> bool:
@@ -194,12 +202,12 @@ class Tuner(Trainer):
     def _keeper(self) -> BestWeights | None:
         recipe, wishes = self.recipe, self.wishes
         is_ranked = recipe.keeps_best or wishes.patience or recipe.all_data_after
-        if not (self.validation and is_ranked):
+        if not (self.scored and is_ranked):
             return None
         by_loss = self.is_language_model
         if recipe.held_rows or recipe.rare_classes:
-            return WaryBest(self._runner, self.validation, recipe, self._is_regularized, by_loss)
-        return BestWeights(self._runner, self.validation, by_loss)
+            return WaryBest(self._runner, self.scored, recipe, self._is_regularized, by_loss)
+        return BestWeights(self._runner, self.scored, by_loss)
 
     def follow(
         self, callbacks: Sequence[Callback], test: Split | None, folder: Path | None, seconds: float
@@ -209,10 +217,11 @@ class Tuner(Trainer):
         The `test` data is scored after each epoch if nothing else is, and nothing is chosen.
         """
         recipe, wishes, runner = self.recipe, self.wishes, self._runner
-        watched = None if recipe.all_data_after == 0 else self.validation
+        watched = None if recipe.all_data_after == 0 else self.scored
         if test and not watched:
-            watched = take_data(runner.spec.objective, as_arrays(runner.spec.interface, *test))
-            runner.prepare(self.data, watched)
+            tested = take_data(runner.spec.objective, as_arrays(runner.spec.interface, *test))
+            runner.prepare(self.data, tested)
+            watched = scored_often(runner, tested, self.data)
         is_scheduled = recipe.schedule is not None or recipe.warmup
         self._run = MainRun(
             runner,
@@ -242,12 +251,12 @@ class Tuner(Trainer):
             return False
         final = keeper.last if isinstance(keeper, WaryBest) and self._run.is_finishing else None
         is_head_only = self.is_head_only and self.recipe.penalty and self.recipe.held_rows
-        if not (final or is_head_only) or not self.validation:
+        if not (final or is_head_only) or not self.scored:
             return False
-        judged, scores = stored_copies(runner.state.model_values), runner.evaluate(self.validation)
+        judged, scores = stored_copies(runner.state.model_values), runner.evaluate(self.scored)
         runner.state.hold(final or self._head_for_all_data())
         with contextlib.suppress(NumericalError):
-            after = runner.evaluate(self.validation)
+            after = runner.evaluate(self.scored)
             if after["loss"] <= scores["loss"] or not is_better(scores, after):
                 return True
         runner.state.hold(judged)
@@ -257,6 +266,7 @@ class Tuner(Trainer):
         assert self.linear and self.recipe.penalty
         self._runner.state.start_over()
         penalty = Penalty(*self.recipe.penalty)
+        linear = self.linear._replace(frozen=self.feed.features)
         return head_fit.solve_for_all(
-            self.linear, self.data, self.holding.distinct, penalty, self.effort.head_flops
+            linear, self.data, self.holding.distinct, penalty, self.effort.head_flops
         )

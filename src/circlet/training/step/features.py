@@ -1,80 +1,226 @@
-"""Computing what a frozen backbone makes of the data once, instead of in every epoch."""
+"""Computing what a frozen backbone makes of a sample once, instead of in every epoch.
 
+Whether a task runs in halves follows from shapes and settings alone. If it does, features that are
+in memory, on disk or computed again are the same bits, so the machine's room changes no result.
+"""
+
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from circlet.compiler import Task
-from circlet.compiler.graph.cut import after_features, find_features, holds_reals
-from circlet.ir import Array, Graph
+from circlet.data.spool import CHUNK_BYTES
+from circlet.ir import FLOAT32, Array, run_time_bytes
+from circlet.ir.blocks import disk_file
 from circlet.runtime.engine import Engine
-from circlet.training.step.objective import LossTerm
+from circlet.support import limits
+from circlet.training.step.feature_store import FeatureStore, FileStore, MemoryStore, arrays_like
+from circlet.training.step.halves import Halves, Splitter
+from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.streaming import Data
 
 MAX_FEATURE_BYTES = 256 << 20
+"""In memory, for all data sets together; and no more than this share of the machine's."""
+MEMORY_SHARE = 1 / 8
+MOST_CHEAP_BYTES = 256 << 20
+"""Of features that are too cheap to be worth a disk. Past it, their task stays whole."""
+MOST_BATCH_BYTES = 64 << 20
+
+READ_BYTES = 4096
+"""What asking the system for a row costs, beyond the row."""
+FLOPS_PER_CACHED_BYTE, FLOPS_PER_DISK_BYTE = 32, 256
+"""What reading costs from a file that fits in the system's cache, and from one that does not."""
+SPARE_DISK_BYTES, SPARE_STATES = 256 << 20, 4
+"""Left free for checkpoints and the result."""
+
+WINDOW_BYTES, WINDOW_FLOPS = 1 << 18, 1e9
+"""About how much is got ready at a time. Callbacks and checkpoints wait meanwhile."""
+MARKED_VALUES = 4096
+
+log = logging.getLogger("circlet")
 
 
-class Halves(NamedTuple):
-    backbone: Task
-    head: Task
-    passed_on: list[int]
-    """The arrays that the head reads too, after the features."""
+def _row_bytes(task: Task) -> int:
+    return sum(map(run_time_bytes, task.graph.inputs))
 
 
-def split_task(task: Task) -> Halves | None:
-    """None unless some layer depends on the data but on no weight in training."""
-    graph = task.graph
-    features = find_features(graph, task.state.tensors)
-    if not features or task.file_batch_size != 1:
-        return None
-    if not all(map(holds_reals, features)):
-        return None
-    if not graph.downstream_of(task.state.tensors).issuperset(graph.outputs):
-        return None
-
-    head = after_features(graph, features)
-    passed_on = [index for index, tensor in enumerate(graph.inputs) if tensor in head.consumers]
-    inputs = (*features, *(graph.inputs[index] for index in passed_on))
-    limits = {
-        len(features) + position: task.index_limits[index]
-        for position, index in enumerate(passed_on)
-        if index in task.index_limits
-    }
-    return Halves(
-        Task(Graph(graph.inputs, tuple(features), graph.nodes).pruned()),
-        replace(task, graph=replace(head, inputs=inputs), index_limits=limits),
-        passed_on,
-    )
+def _marks(data: Data) -> list[bytes]:
+    """Some values from all over each array that its owner can write to."""
+    arrays = data.arrays if isinstance(data, Batch) else data.source.inputs + data.source.targets
+    # An odd stride does not keep to one column of rows whose length is a power of two.
+    writable = (array for array in arrays if array.flags.writeable)
+    return [array.flat[:: array.size // MARKED_VALUES | 1].tobytes() for array in writable]
 
 
-class Features(NamedTuple):
-    """What stands in for a batch's task and arrays."""
+class Features:
+    """Data as the head takes it. A sample's features are computed when they are first needed."""
 
-    task: Task
-    arrays: list[Array]
-    terms: tuple[LossTerm, ...]
+    def __init__(self, engine: Engine, data: Data, halves: Halves, tasks: StepTasks) -> None:
+        self._engine, self.data, self.halves, self.tasks = engine, data, halves, tasks
+        self.samples, self.all_tasks = data.samples, [tasks]
+        self.store: FeatureStore | None = None
+        self._is_stored, self._marks = np.zeros(data.samples, bool), _marks(data)
+
+        batch_size = engine.planner.batch_size
+        self.program = program = engine.planner.program(halves.backbone, batch_size)
+        self.flops = sum(call.flops for call in program.body) / program.micro_batch
+        self.row_bytes = _row_bytes(halves.head)
+        rows = min(WINDOW_BYTES / self.row_bytes, WINDOW_FLOPS / max(self.flops, 1))
+        self.window_rows = batch_size * max(int(rows) // batch_size, 1)
+        at_once = program.micro_batch * program.workers
+        self._stride = at_once * max(WINDOW_BYTES // (at_once * _row_bytes(halves.backbone)), 1)
+        self.room: int | None = None
+        """Under a budget, what the arena may hold while a window of features lies beside it."""
+
+    def pays_on_disk(self, flops_per_byte: float) -> bool:
+        return self.flops >= flops_per_byte * (self.row_bytes + READ_BYTES)
+
+    def take_over(self, other: "Features") -> None:
+        """From those of the same data and frozen layers, in a step that is otherwise another."""
+        if (other.program.options, other.row_bytes) == (self.program.options, self.row_bytes):
+            self.store, self._is_stored, self._marks = other.store, other._is_stored, other._marks
+
+    def forget_if_changed(self) -> None:
+        """A callback may have written to the caller's arrays."""
+        if (marks := _marks(self.data)) != self._marks:
+            self._marks, self._is_stored[:] = marks, False
+
+    def _compute_few(self, rows: Array) -> list[Array]:
+        batch, picked = self.data.pick(rows)
+        if batch.tasks is not self.data.tasks:
+            # Soft labels that happen to be one-hot became indices. The first sample's are not.
+            batch = self.data.pick(np.append(rows, 0))[0].rows(0, len(rows))
+        arrays = batch.arrays if batch is not self.data else [a[picked] for a in batch.arrays]
+        features, _ = self._engine.run(self.halves.backbone, arrays[: -len(batch.targets)])
+        return [*features, *(arrays[index] for index in self.halves.passed_on)]
+
+    def compute(self, rows: Array) -> list[Array] | None:
+        """None if some are not finite, as behind a mask: a head would refuse them as bad data."""
+        arrays: list[Array] = []
+        for start in range(0, len(rows), self._stride):
+            parts = self._compute_few(rows[start : start + self._stride])
+            if not all(np.isfinite(part).all() for part in parts if part.dtype == FLOAT32):
+                return None
+            if len(rows) <= self._stride:
+                return parts
+            arrays = arrays or arrays_like(parts, len(rows))
+            for array, part in zip(arrays, parts, strict=True):
+                array[start : start + self._stride] = part
+        return arrays
+
+    def _through(self, store: FeatureStore, rows: Array) -> list[Array] | None:
+        missing = rows[~self._is_stored[rows]]
+        if len(missing):
+            if (arrays := self.compute(missing)) is None:
+                return None
+            store.write(missing, arrays)
+            self._is_stored[missing] = True
+            if len(missing) == len(rows):
+                return arrays
+            del arrays
+        return store.read(rows)
+
+    def read(self, rows: Array) -> Batch | None:
+        """None if the whole task has to run on these rows."""
+        if self.room is not None and self._engine.held_bytes > self.room:
+            self._engine.release_workspace()
+        try:
+            arrays = self._through(self.store, rows) if self.store else self.compute(rows)
+        except OSError as error:
+            if not isinstance(self.store, FileStore):
+                raise
+            log.warning("The file of features failed (%s), so they are computed anew", error)
+            self.store = None
+            arrays = self.compute(rows)
+        return None if arrays is None else Batch(arrays, self.tasks)
+
+    def chunks(self) -> Iterator[Batch]:
+        self.forget_if_changed()
+        for start in range(0, self.samples, self.window_rows):
+            rows = np.arange(start, min(start + self.window_rows, self.samples))
+            if batch := self.read(rows):
+                yield batch
+                continue
+            for first in range(0, len(rows), self._stride):
+                batch, picked = self.data.pick(rows[first : first + self._stride])
+                yield batch.rows(picked[0], picked[-1] + 1)
 
 
-def compute_features(engine: Engine, data: Data, halves: Halves | None) -> Features | None:
-    """None if there is no backbone, or its features are too large to keep or not finite."""
-    if halves is None or (len(data.tasks.terms) > 1 and data.tasks.ignores):
-        return None
-    if data.samples * sum(t.nbytes for t in halves.head.graph.inputs) > MAX_FEATURE_BYTES:
-        return None
-    kept: list[Array] = []
-    done = 0
-    for chunk in data.chunks():
-        if chunk.tasks is not data.tasks:
+class FeatureMaker:
+    """It decides for an engine which data runs in halves, and where its features are kept."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._planner = engine, engine.planner
+        self._splitter = Splitter(engine.planner)
+        self._stores: weakref.WeakSet[FeatureStore] = weakref.WeakSet()
+
+    def for_training(self, data: Data, is_reused: bool) -> Features | None:
+        halves = self._halves(data, data.tasks.train, data.tasks.train)
+        if halves is None:
             return None
-        features, _ = engine.run(halves.backbone, chunk.arrays)
-        if not all(np.isfinite(array).all() for array in features):
+        return self._features(data, halves, replace(data.tasks, train=halves.head), is_reused)
+
+    def for_scoring(self, data: Data, step: Task, is_reused: bool) -> Features | None:
+        halves = self._halves(data, data.tasks.evaluate, step)
+        if halves is None:
             return None
-        parts = [*features, *(chunk.arrays[index] for index in halves.passed_on)]
-        if chunk is data:
-            return Features(halves.head, parts, data.tasks.terms)
-        kept = kept or [np.empty((data.samples, *part.shape[1:]), part.dtype) for part in parts]
-        for whole, part in zip(kept, parts, strict=True):
-            whole[done : done + chunk.samples] = part
-        done += chunk.samples
-    return Features(halves.head, kept, data.tasks.terms)
+        return self._features(data, halves, replace(data.tasks, evaluate=halves.head), is_reused)
+
+    def _halves(self, data: Data, task: Task, step: Task) -> Halves | None:
+        targets = len(data.tasks.terms)
+        if len(data.all_tasks) > 1 or (targets > 1 and data.tasks.ignores):
+            return None
+        return self._splitter.halves(task, targets, step)
+
+    def _features(
+        self, data: Data, halves: Halves, tasks: StepTasks, is_reused: bool
+    ) -> Features | None:
+        features = Features(self._engine, data, halves, tasks)
+        if not (self._is_worthwhile(features) and self._fits_budget(features)):
+            return None
+        examples = features.compute(np.arange(1))
+        if examples is None:
+            return None
+        if is_reused and (store := self._store(features, examples)):
+            features.store = store
+            self._stores.add(store)
+        return features
+
+    def _is_worthwhile(self, features: Features) -> bool:
+        if features.row_bytes * min(features.window_rows, features.samples) > MOST_BATCH_BYTES:
+            return False
+        is_small = features.row_bytes * features.samples <= MOST_CHEAP_BYTES
+        may_be_held = is_small and self._planner.memory is None
+        return may_be_held or features.pays_on_disk(FLOPS_PER_CACHED_BYTE)
+
+    def _fits_budget(self, features: Features) -> bool:
+        """The halves take turns, so both must be bound at once."""
+        planner = self._planner
+        if planner.memory is None:
+            return True
+        # They are held twice while they are put together. Little counts as data that is read.
+        window = 2 * features.window_rows * features.row_bytes
+        room = planner.memory - planner.state_bytes - (window if window > CHUNK_BYTES else 0)
+        programs = (features.program, self._splitter.program(features.halves.head))
+        workspace = max(planner.planned_workspace or 0, *(p.workspace_bytes for p in programs))
+        features.room = room
+        return workspace + sum(program.prepared_bytes for program in programs) <= room
+
+    def _store(self, features: Features, examples: Sequence[Array]) -> FeatureStore | None:
+        size = features.samples * sum(example.nbytes for example in examples)
+        machine = limits.machine_bytes()
+        held = sum(store.held_bytes for store in self._stores)
+        may_hold = self._planner.memory is None
+        if may_hold and held + size <= min(MAX_FEATURE_BYTES, MEMORY_SHARE * machine):
+            return MemoryStore(examples, features.samples)
+        cost = FLOPS_PER_CACHED_BYTE if 2 * size <= machine else FLOPS_PER_DISK_BYTE
+        if not features.pays_on_disk(cost):
+            return None
+        spare = SPARE_DISK_BYTES + SPARE_STATES * self._planner.state_bytes
+        file = disk_file(size, spare=spare + features.program.constant_bytes)
+        if file is None:
+            log.info("No disk has room for the frozen layers' results, so each epoch runs them")
+        return FileStore(examples, file) if file else None

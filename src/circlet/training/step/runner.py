@@ -1,6 +1,5 @@
 """Running a spec's steps on this machine, in an arena."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from circlet.runtime.executable import Executable, KernelTime, Shortcut, kernel_
 from circlet.support.errors import DataError
 from circlet.training.metrics import Metrics, evaluate_data
 from circlet.training.state import State, copies, views_by_name
-from circlet.training.step.features import Features, compute_features, split_task
+from circlet.training.step.features import FeatureMaker
 from circlet.training.step.ignoring import kept_count, with_factors
 from circlet.training.step.objective import Batch, LossTerm, StepTasks
 from circlet.training.step.plan import check_batch_size, check_budget, planner_for, reserve
@@ -49,7 +48,7 @@ class Runner:
     def __init__(self, spec: StepSpec, engine: Engine, state: State) -> None:
         self.spec, self.engine, self.state = spec, engine, state
         self._shortcut: Shortcut | None = None
-        self._split = functools.lru_cache(1)(split_task)
+        self.features = FeatureMaker(engine)
 
     @classmethod
     def start(cls, spec: StepSpec, target: Target, is_trial: bool = False) -> "Runner":
@@ -207,14 +206,10 @@ class Runner:
         self.spec = self.spec.with_example(batch.tasks)
         return loss
 
-    def features_of(self, data: Data) -> Features | None:
-        if self.spec.settings.memory is not None:
-            return None
-        return compute_features(self.engine, data, self._split(data.tasks.train))
-
-    def update_from(self, features: Features, rows: Array, rate_factor: float) -> float:
-        executable = self.engine.executable(features.task, len(rows))
-        _, arrays, terms = features
+    def update_from(self, features: Batch, rows: Array, rate_factor: float) -> float:
+        """As `update`, for what stands in for the data behind a frozen backbone."""
+        executable = self.engine.executable(features.tasks.train, len(rows))
+        arrays, terms = features.arrays, features.tasks.terms
         if any(term.ignores for term in terms):
             status = self._run_ignoring(executable, terms, arrays, rows, rate_factor)
         else:
