@@ -77,6 +77,7 @@ format: $(VENV)/.extra-lint
 # Each peer has a venv of its own, since ONNX Runtime training needs old NumPy and onnx versions.
 PEERS := torch jax ort
 PACKAGES_torch := torch==2.13.0 numpy
+PACKAGES_tf := tensorflow-cpu==2.22.1
 PACKAGES_jax := jax==0.10.2
 PACKAGES_ort := onnxruntime-training-cpu==1.19.2 onnx==1.16.2 'numpy<2'
 

@@ -18,6 +18,7 @@ from benchmarks.peers import (
     INFERENCE_REFERENCE,
     PEERS,
     PREDICTORS,
+    PYTHONS,
     REFERENCE,
     TRAINERS,
 )
@@ -45,16 +46,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="*", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     add("--files", nargs="*", choices=deployed.MODEL_FILES, help="all, if CIRCLET_CORPUS is set")
     add("--int8-files", nargs="*", choices=quantized.MODEL_FILES, help="those among --files")
-    add("--peers", nargs="*", choices=OTHER_PEERS, default=OTHER_PEERS, help="beside Circlet")
+    add("--peers", nargs="*", choices=OTHER_PEERS, help="beside Circlet")
     add("--include-slow", action="store_true", help="also onert on the two largest image models")
     add("--threads", type=positive_integer, default=2)
     add("--rounds", type=positive_integer, default=1, help="turns for each peer")
     add("--seconds", type=float, default=0.7, help="of timed steps in each turn")
     add("--json", type=Path, metavar="FILE", help="also write every sample here")
     add("--update-docs", action="store_true", help="rewrite the results in docs/performance.md")
-    for name, peer in PEERS.items():
-        if peer.has_own_python:
-            add(f"--{name}-python", metavar="PATH", help=f"a Python with {peer.title}")
+    for name, title in PYTHONS.items():
+        add(f"--{name}-python", metavar="PATH", help=f"a Python with {title}")
     return parser
 
 
@@ -74,14 +74,21 @@ def find_files(
     return files
 
 
+def default_peers(options: argparse.Namespace) -> list[str]:
+    """All, but for those that would need a Python for their export alone."""
+    needs = {peer: PEERS[peer].export_python for peer in OTHER_PEERS}
+    return [peer for peer, name in needs.items() if not name or getattr(options, f"{name}_python")]
+
+
 def find_pythons(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict[str, Path]:
     pythons = {}
-    for name in options.peers:
-        if not PEERS[name].has_own_python:
+    for peer in options.peers:
+        name = PEERS[peer].python or PEERS[peer].export_python
+        if not name:
             continue
         python = shutil.which(getattr(options, f"{name}_python") or "")
         if not python:
-            parser.error(f"--{name}-python must name a Python; or leave {name} out of --peers")
+            parser.error(f"--{name}-python must name a Python; or leave {peer} out of --peers")
         # Not resolved: following the link would leave the virtual environment.
         pythons[name] = Path(python).absolute()
     return pythons
@@ -164,6 +171,8 @@ def add_int8(
 def main() -> int:
     parser = make_parser()
     options = parser.parse_args()
+    if options.peers is None:
+        options.peers = default_peers(options)
     files = find_files(parser, options.files, deployed.MODEL_FILES)
     int8_names = options.int8_files
     if int8_names is None:

@@ -16,7 +16,6 @@ from benchmarks.results import Comparison, Result
 from benchmarks.workload import Workload
 
 REPOSITORY = Path(__file__).parent.parent
-GRACE_SECONDS = 300
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUM_THREADS")
 
 # Frameworks that allocate in every step run faster when glibc keeps freed memory instead of
@@ -31,7 +30,7 @@ class WorkerError(Exception):
 @dataclass(frozen=True)
 class Runner:
     pythons: Mapping[str, Path]
-    """The interpreters of the peers that have their own."""
+    """Those of other virtual environments, by the names that peers give them."""
     rounds: int
     seconds: float
 
@@ -74,18 +73,20 @@ class Runner:
     def _run_worker(
         self, result: Result, workload: Workload, arguments: list[str], allocator: Mapping[str, str]
     ) -> dict[str, Any]:
-        python = self.pythons.get(result.peer, sys.executable)
+        peer = PEERS[result.peer]
+        name = (arguments == ["export"] and peer.export_python) or peer.python
+        python = self.pythons[name] if name else sys.executable
         command = [str(python), "-m", "benchmarks.worker"]
         command += [result.peer, str(workload.folder), str(result.threads), *arguments]
         environment = {
             **os.environ,
             **dict.fromkeys(THREAD_VARIABLES, str(result.threads)),
             **allocator,
-            **PEERS[result.peer].environment,
+            **peer.environment,
         }
         # pip compiles a wheel to bytecode; an editable install must be allowed to do the same.
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        timeout = self.seconds + GRACE_SECONDS
+        timeout = self.seconds + peer.grace_seconds
         try:
             process = subprocess.run(
                 command,

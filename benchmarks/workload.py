@@ -31,6 +31,7 @@ LAYERS_FILE = "layers.json"
 WEIGHTS_FILE = "weights.npz"
 CIRCLE_FILE = "float.circle"
 TFLITE_FILE = "model.tflite"
+TRAINING_TFLITE_FILE = "training.tflite"
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,14 @@ class Peer:
     module: str
     distribution: str
     """The installed package whose version is reported."""
-    has_own_python: bool = False
-    """Whether it lives in another virtual environment, named by `--NAME-python`."""
+    python: str | None = None
+    """The NAME of `--NAME-python`, if it lives in another virtual environment."""
     exporter: str | None = None
     """A module with `export(workload)`, for offline work that no figure counts."""
+    export_python: str | None = None
+    """The same, if only its exporter does. The peer is then left out unless that is given."""
+    grace_seconds: int = 300
+    """How long a measurement may take, beyond its timed steps."""
     image_settings: tuple[str, ...] = ("default",)
     """Each is timed on a workload that takes images, and the fastest counts."""
     keeps_heap_for_images: bool = True
@@ -35,27 +39,41 @@ TRAINERS = {
         "PyTorch",
         "torch_peer",
         "torch",
-        has_own_python=True,
+        python="torch",
         image_settings=("channels_last", "channels_first"),
     ),
-    "jax": Peer(
-        "JAX", "jax_peer", "jax", has_own_python=True, environment={"JAX_PLATFORMS": "cpu"}
+    "torch_compile": Peer(
+        "torch.compile",
+        "torch_compile_peer",
+        "torch",
+        python="torch",
+        grace_seconds=1800,
+        image_settings=("channels_last",),
     ),
+    "jax": Peer("JAX", "jax_peer", "jax", python="jax", environment={"JAX_PLATFORMS": "cpu"}),
     "ort": Peer(
         "ONNX Runtime",
         "ort_peer",
         "onnxruntime-training-cpu",
-        has_own_python=True,
+        python="ort",
         exporter="ort_export",
         keeps_heap_for_images=False,
     ),
     "onert": Peer("onert", "onert_peer", "onert"),
+    "litert_training": Peer(
+        "LiteRT",
+        "litert_training_peer",
+        "ai-edge-litert",
+        exporter="litert_training_export",
+        export_python="tf",
+    ),
 }
 PREDICTORS = {
     INFERENCE_REFERENCE: Peer("Circlet", "session_peer", "circlet"),
     "litert": Peer("LiteRT", "litert_peer", "ai-edge-litert"),
 }
 PEERS = TRAINERS | PREDICTORS | {HEAD_TRAINER: Peer("Circlet", "head_peer", "circlet")}
+PYTHONS = {"torch": "PyTorch", "jax": "JAX", "ort": "ONNX Runtime", "tf": "TensorFlow"}
 
 
 class UnsupportedError(Exception):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional
@@ -12,8 +13,16 @@ from benchmarks.workload import BETA1, BETA2, EPSILON, LEARNING_RATE, Array, Ste
 
 LOSSES = {"cross_entropy": functional.cross_entropy, "mse": functional.mse_loss}
 
+Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""From the inputs and the targets to the loss."""
 
-def prepare(workload: Workload, threads: int, setting: str) -> Step:
+
+def prepare(
+    workload: Workload,
+    threads: int,
+    setting: str,
+    compiled: Callable[[Forward], Forward] | None = None,
+) -> Step:
     # First, because the pool's threads inherit the mode when they start.
     torch.set_flush_denormal(True)
     torch.set_num_threads(threads)
@@ -31,9 +40,13 @@ def prepare(workload: Workload, threads: int, setting: str) -> Step:
     batches = [(to_tensor(inputs), to_tensor(targets)) for inputs, targets in workload.batches()]
     step_numbers = itertools.count(1)
 
+    def eager(inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return loss_function(network(weights, inputs), targets)
+
+    forward = compiled(eager) if compiled else eager
+
     def step(batch_index: int) -> float:
-        inputs, targets = batches[batch_index]
-        loss = loss_function(network(weights, inputs), targets)
+        loss = forward(*batches[batch_index])
         loss.backward()
         # PyTorch adds epsilon after the bias correction; scaling it gives Keras's update exactly.
         correction = math.sqrt(1 - BETA2 ** next(step_numbers))
