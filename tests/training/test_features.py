@@ -101,7 +101,7 @@ def test_memory_a_file_and_no_store_give_the_same_bits(is_int8, made, monkeypatc
     assert kinds(made) == {MemoryStore}
     cut = made[-1].halves.features[0]
     assert (cut.dtype == np.int8) == is_int8
-    assert made[-1].store.held_bytes == 50 * (cut.nbytes + 8)
+    assert made[-1].store.read(np.arange(50))[0].nbytes == 50 * cut.nbytes
 
     monkeypatch.setattr(features, "MAX_FEATURE_BYTES", 0)
     assert_same(fit(model, data), expected)

@@ -1,5 +1,6 @@
 """Arrays that take no memory however large they are: built, and read, a few rows at a time."""
 
+import contextlib
 import math
 import mmap
 import tempfile
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import Array
-from circlet.ir.blocks import release
+from circlet.ir.blocks import MAPPED_AROUND_BYTES
 from circlet.support.errors import OutputError
 
 HELD_BYTES = 1 << 20
@@ -19,6 +20,8 @@ CHUNK_BYTES = 1 << 20
 ROWS_PER_RELEASE, BYTES_PER_RELEASE = 8, 4 << 20
 """Reading one row can map in megabytes around it. So pages are given back after that many rows, or
 after all those within such a stretch of the file."""
+WIDE_ROW_BYTES = 4096
+"""From here on, a call for each row costs less than copying the rows twice."""
 
 
 def spooled(pieces: Iterable[Array]) -> Array:
@@ -50,13 +53,23 @@ def converted(array: Any, change: Callable[[Array], Array] = np.asarray) -> Arra
     return spooled(change(read_rows(array, slice(start, start + stride))) for start in starts)
 
 
-def _row_bytes(array: Array) -> int:
-    return max(array[:1].nbytes, abs(array.strides[0]), 1)
+class _Pages:
+    """Those of a mapped array. Once read, they would stay the process's own."""
 
+    def __init__(self, array: Array, mapping: mmap.mmap) -> None:
+        self._mapping, self._stride = mapping, array.strides[0]
+        origin = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+        spans = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)][1:]
+        self._lowest = origin + sum(min(span, 0) for span in spans)
+        self._highest = origin + sum(max(span, 0) for span in spans) + array.itemsize
 
-def _give_back(part: Array) -> None:
-    backward = [axis for axis, stride in enumerate(part.strides) if stride < 0]
-    release(np.flip(part, backward) if backward else part)
+    def release(self, first_row: int, last_row: int) -> None:
+        low, high = sorted((first_row * self._stride, last_row * self._stride))
+        start = max(self._lowest + low - MAPPED_AROUND_BYTES, 0)
+        start -= start % mmap.PAGESIZE
+        length = self._highest + high + MAPPED_AROUND_BYTES - start
+        with contextlib.suppress(OSError):  # the process has locked its memory
+            self._mapping.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def _neighbours(ascending: Array, reach: int) -> Iterator[slice]:
@@ -68,27 +81,32 @@ def _neighbours(ascending: Array, reach: int) -> Iterator[slice]:
         start = stop
 
 
-def _gathered(array: Array, rows: Array) -> Array:
+def _gathered(array: Array, rows: Array, pages: _Pages) -> Array:
     """In the file's order, so that no page is mapped in twice."""
     found, places = np.empty((len(rows), *array.shape[1:]), array.dtype), np.argsort(rows)
-    ascending = rows[places]
-    for near in _neighbours(ascending, BYTES_PER_RELEASE // _row_bytes(array)):
+    ascending, row_bytes = rows[places], array[:1].nbytes
+    for near in _neighbours(ascending, BYTES_PER_RELEASE // max(row_bytes, abs(array.strides[0]))):
         some = ascending[near]
-        found[places[near]] = array[some]
-        _give_back(array[some[0] : some[-1] + 1])
+        if row_bytes < WIDE_ROW_BYTES:
+            found[places[near]] = array[some]
+        else:
+            for place, row in zip(places[near].tolist(), some.tolist(), strict=True):
+                found[place] = array[row]
+        pages.release(int(some[0]), int(some[-1]))
     return found
 
 
 def read_rows(array: Any, rows: slice | Array) -> Array:
-    """`rows` is a slice, or indices from 0 up. Mapped pages that were read are given back, or they
-    would stay the process's own."""
+    """`rows` is a slice, or indices from 0 up."""
     owner = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    if not isinstance(owner, mmap.mmap) or getattr(array, "mode", None) != "r":
+    if not isinstance(owner, mmap.mmap) or getattr(array, "mode", None) != "r" or not array.size:
         return np.asarray(array[rows])
+    array, pages = np.asarray(array), _Pages(array, owner)
     if not isinstance(rows, slice):
-        return _gathered(np.asarray(array), np.asarray(rows))
+        return _gathered(array, np.asarray(rows), pages)
     found = np.array(array[rows])
-    _give_back(array[rows])
+    if taken := range(len(array))[rows]:
+        pages.release(taken[0], taken[-1])
     return found

@@ -4,7 +4,7 @@ import errno
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -20,7 +20,6 @@ class MemoryStore:
 
     def __init__(self, examples: Sequence[Array], rows: int) -> None:
         self._arrays = arrays_like(examples, rows)
-        self.held_bytes = sum(array.nbytes for array in self._arrays)
 
     def write(self, rows: Array, parts: Sequence[Array]) -> None:
         for array, part in zip(self._arrays, parts, strict=True):
@@ -37,14 +36,12 @@ class FileStore:
     gives an error instead of a signal.
     """
 
-    held_bytes = 0
-
     def __init__(self, examples: Sequence[Array], file: BinaryIO) -> None:
         self._examples, self._descriptor = arrays_like(examples, 0), file.fileno()
         self._row_bytes = sum(example[:1].nbytes for example in examples)
         weakref.finalize(self, file.close)
 
-    def _records(self, rows: Array, arrays: Sequence[Array]) -> Iterator[tuple[list[Array], int]]:
+    def _records(self, rows: Array, arrays: Sequence[Array]) -> Iterator[tuple[list[Any], int]]:
         flat = [array.reshape(len(rows), -1) for array in arrays]
         for row, *buffers in zip(rows.tolist(), *flat, strict=True):
             yield buffers, row * self._row_bytes

@@ -5,7 +5,6 @@ in memory, on disk or computed again are the same bits, so the machine's room ch
 """
 
 import logging
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -22,17 +21,19 @@ from circlet.training.step.halves import Halves, Splitter
 from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.streaming import Data
 
-MAX_FEATURE_BYTES = 256 << 20
-"""In memory, for all data sets together; and no more than this share of the machine's."""
-MEMORY_SHARE = 1 / 8
+MAX_FEATURE_BYTES, MEMORY_SHARE = 256 << 20, 1 / 8
+"""In memory, for the training data; and no more than this share of the machine's."""
+MAX_SCORED_BYTES = 4 << 20
+"""For data that is only scored. It is read in order, which a file does well."""
 MOST_CHEAP_BYTES = 256 << 20
 """Of features that are too cheap to be worth a disk. Past it, their task stays whole."""
 MOST_BATCH_BYTES = 64 << 20
 
 READ_BYTES = 4096
 """What asking the system for a row costs, beyond the row."""
-FLOPS_PER_CACHED_BYTE, FLOPS_PER_DISK_BYTE = 32, 256
-"""What reading costs from a file that fits in the system's cache, and from one that does not."""
+FLOPS_PER_CACHED_BYTE, FLOPS_PER_DISK_BYTE = 6, 32
+"""What each lane of each thread computes while a byte is read: from a file that fits in the
+system's cache, and from one that does not."""
 SPARE_DISK_BYTES, SPARE_STATES = 256 << 20, 4
 """Left free for checkpoints and the result."""
 
@@ -76,7 +77,9 @@ class Features:
         """Under a budget, what the arena may hold while a window of features lies beside it."""
 
     def pays_on_disk(self, flops_per_byte: float) -> bool:
-        return self.flops >= flops_per_byte * (self.row_bytes + READ_BYTES)
+        target = self.program.target
+        cost = flops_per_byte * target.isa.lanes * target.threads
+        return self.flops >= cost * (self.row_bytes + READ_BYTES)
 
     def take_over(self, other: "Features") -> None:
         """From those of the same data and frozen layers, in a step that is otherwise another."""
@@ -155,19 +158,21 @@ class FeatureMaker:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._planner = engine, engine.planner
         self._splitter = Splitter(engine.planner)
-        self._stores: weakref.WeakSet[FeatureStore] = weakref.WeakSet()
 
     def for_training(self, data: Data, is_reused: bool) -> Features | None:
         halves = self._halves(data, data.tasks.train, data.tasks.train)
         if halves is None:
             return None
-        return self._features(data, halves, replace(data.tasks, train=halves.head), is_reused)
+        tasks = replace(data.tasks, train=halves.head)
+        return self._features(data, halves, tasks, MAX_FEATURE_BYTES if is_reused else None)
 
     def for_scoring(self, data: Data, step: Task, is_reused: bool) -> Features | None:
         halves = self._halves(data, data.tasks.evaluate, step)
         if halves is None:
             return None
-        return self._features(data, halves, replace(data.tasks, evaluate=halves.head), is_reused)
+        tasks = replace(data.tasks, evaluate=halves.head)
+        most_held = min(MAX_SCORED_BYTES, MAX_FEATURE_BYTES)
+        return self._features(data, halves, tasks, most_held if is_reused else None)
 
     def _halves(self, data: Data, task: Task, step: Task) -> Halves | None:
         targets = len(data.tasks.terms)
@@ -176,17 +181,17 @@ class FeatureMaker:
         return self._splitter.halves(task, targets, step)
 
     def _features(
-        self, data: Data, halves: Halves, tasks: StepTasks, is_reused: bool
+        self, data: Data, halves: Halves, tasks: StepTasks, most_held: int | None
     ) -> Features | None:
+        """Past `most_held` bytes they go to a file. With None they are not kept at all."""
         features = Features(self._engine, data, halves, tasks)
         if not (self._is_worthwhile(features) and self._fits_budget(features)):
             return None
         examples = features.compute(np.arange(1))
         if examples is None:
             return None
-        if is_reused and (store := self._store(features, examples)):
-            features.store = store
-            self._stores.add(store)
+        if most_held is not None:
+            features.store = self._store(features, examples, most_held)
         return features
 
     def _is_worthwhile(self, features: Features) -> bool:
@@ -209,12 +214,12 @@ class FeatureMaker:
         features.room = room
         return workspace + sum(program.prepared_bytes for program in programs) <= room
 
-    def _store(self, features: Features, examples: Sequence[Array]) -> FeatureStore | None:
+    def _store(
+        self, features: Features, examples: Sequence[Array], most_held: int
+    ) -> FeatureStore | None:
         size = features.samples * sum(example.nbytes for example in examples)
         machine = limits.machine_bytes()
-        held = sum(store.held_bytes for store in self._stores)
-        may_hold = self._planner.memory is None
-        if may_hold and held + size <= min(MAX_FEATURE_BYTES, MEMORY_SHARE * machine):
+        if self._planner.memory is None and size <= min(most_held, MEMORY_SHARE * machine):
             return MemoryStore(examples, features.samples)
         cost = FLOPS_PER_CACHED_BYTE if 2 * size <= machine else FLOPS_PER_DISK_BYTE
         if not features.pays_on_disk(cost):
