@@ -34,6 +34,8 @@ def write_dense_skeleton(path, layers=16, width=8192):
 def memory_growth(statements, *arguments, setup=""):
     """How many bytes the statements add to a new process's "anonymous" and "peak" memory."""
     script = f"""{STATUS}
+from circlet import *  # code is imported on first use, and is not what is measured
+import circle_schema
 {setup}
 before = status("RssAnon"), status("VmHWM")
 {statements}
