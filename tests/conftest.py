@@ -8,10 +8,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from circlet.kernels import host_target
-from circlet.kernels.library import usable_instruction_sets
 from circlet.runtime import executable
 from circlet.runtime.executable import Executable
 from support.arm.emulation import Driver, EmulatedExecutable
+from support.arm.marks import HOST_SETS
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -74,7 +74,7 @@ def arm_driver(tmp_path_factory):
     assert not any(statuses)
 
 
-@pytest.fixture(params=usable_instruction_sets())
+@pytest.fixture(params=HOST_SETS)
 def isa(request, monkeypatch, arm_driver):
     """An instruction set of the host's, or an emulated one (support/arm/marks.py)."""
     if isinstance(request.param, str):

@@ -27,36 +27,47 @@ class Case(NamedTuple):
     call: KernelCall
     record: bytes
     """Without the kernel's number."""
+    arrays: list
+    """The operands, with the right output."""
 
 
-def case_of(node, policy):
-    """The call that the node becomes, with the output that its NumPy meaning gives."""
-    primitive = PRIMITIVES[node.op]
-    (call,) = primitive.lower(node, Epilogue(node.output), Context(TARGET, policy))
+def meaning_of(node):
     with np.errstate(over="ignore", invalid="ignore"):
-        expected = primitive.evaluate(node, *(tensor.data for tensor in node.operands))
+        return PRIMITIVES[node.op].evaluate(node, *(tensor.data for tensor in node.operands))
+
+
+def case_of(node, policy, target=TARGET, expected=None):
+    """The call that the node becomes. By default its NumPy meaning gives the output."""
+    (call,) = PRIMITIVES[node.op].lower(node, Epilogue(node.output), Context(target, policy))
+    expected = meaning_of(node) if expected is None else expected
     arrays = [expected if t is node.output else t and t.data for t in call.ordered_operands]
     parts = [b"" if array is None else array.tobytes() for array in arrays]
     parts += [b""] * (constants.CIRCLET_MAX_OPERANDS - len(parts))
     params = bytes(ffi.buffer(ffi.new(f"{call.struct} *", dict(call.params))))
     out = operand_names(call.kernel).index("out")
     header = [call.units, len(params), call.scratch_bytes, out, *map(len, parts)]
-    return Case(node, call, b"".join([np.array(header, "<i4").tobytes(), params, *parts]))
+    return Case(node, call, b"".join([np.array(header, "<i4").tobytes(), params, *parts]), arrays)
 
 
-def _write_kernels(folder, names):
+def write_program(folder, isa, cases):
+    """main.c, which runs the cases, and what it reads."""
+    names = sorted({case.call.kernel for case in cases})
     files = kernel_files(names)
-    for name, text in c_sources(files, TARGET.isa).items():
+    for name, text in c_sources(files, isa).items():
+        (folder / "kernels" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "kernels" / name).write_text(text)
     lines = [
-        '#define CIRCLET_ISA "isa/generic.h"',
-        f"#define CIRCLET_LANES {TARGET.isa.lanes}",
-        f"#define CIRCLET_REGISTERS {TARGET.isa.registers}",
+        f'#define CIRCLET_ISA "isa/{isa.name}.h"',
+        f"#define CIRCLET_LANES {isa.lanes}",
+        f"#define CIRCLET_REGISTERS {isa.registers}",
         "#define CIRCLET_LINKAGE static inline",
         *(f'#include "kernels/{name}"' for name in files),
         f"static const circlet_kernel kernels[] = {{kernel_{', kernel_'.join(names)}}};\n",
     ]
     (folder / "kernels.h").write_text("\n".join(lines))
+    shutil.copy(Path(__file__).with_suffix(".c"), folder / "main.c")
+    numbered = (np.int32(names.index(c.call.kernel)).tobytes() + c.record for c in cases)
+    (folder / "cases.bin").write_bytes(b"".join(numbered))
 
 
 def write_project(folder, target, cases):
@@ -64,11 +75,7 @@ def write_project(folder, target, cases):
     net = Net()
     model = net.model(net.dense(net.input(1, 2), 2))
     circlet.export_c(model, folder, target=target, name="net", loss="mse")
-    names = sorted({case.call.kernel for case in cases})
-    _write_kernels(folder, names)
-    shutil.copy(Path(__file__).with_suffix(".c"), folder / "main.c")
-    numbered = (np.int32(names.index(c.call.kernel)).tobytes() + c.record for c in cases)
-    (folder / "cases.bin").write_bytes(b"".join(numbered))
+    write_program(folder, TARGET.isa, cases)
 
 
 def assert_all_right(output, cases):

@@ -28,6 +28,10 @@ class InstructionSet:
     block_runs: int = lib.CIRCLET_MAX_BLOCK_RUNS
     narrower: str | None = None
     """A set of half the width that every CPU with this one also runs."""
+    base: str = ""
+    """A set to which it only adds dot products of bytes. That one has all its other kernels."""
+    splits_words: bool = False
+    """See c/isa/words_arm.h."""
     processors: str = ""
     pointer_bytes: int = 0
     """It is built where CMake's processor matches that pattern and pointers have this size."""
@@ -43,6 +47,21 @@ class InstructionSet:
     def is_helium(self) -> bool:
         """It has kernels of its own for layers, which are made for little RAM and flash."""
         return self.name == "helium"
+
+    @property
+    def has_quads(self) -> bool:
+        """It has the int8 kernels of hosts, which work on whole vectors of bytes."""
+        return self.lanes > 1 and not self.is_helium
+
+    @property
+    def plain(self) -> "InstructionSet":
+        """Without dot products of bytes."""
+        return INSTRUCTION_SETS[self.base] if self.base else self
+
+    @property
+    def word_values(self) -> int:
+        """How many products its int8 kernels add to a sum at once."""
+        return 4 if self.base else 2
 
     @property
     def tile_vectors(self) -> int:
@@ -105,7 +124,7 @@ def export_target(name: object) -> Target:
         )
     if name == "host":
         host = host_target(1)
-        machine = replace(host, isa=replace(host.isa, narrower=None))
+        machine = replace(host, isa=replace(host.isa.plain, narrower=None))
     elif name == "aarch64":
         machine = Target(INSTRUCTION_SETS["neon"], alignment=16)
     elif name == "generic":

@@ -153,10 +153,9 @@ def gelu(g: Builder, x: Tensor, *, approximate: bool = False) -> Tensor:
     )
 
 
-def _call(node: Node, operands: Operands) -> KernelCall:
+def _call(kernel: str, node: Node, operands: Operands) -> KernelCall:
     count = node.operands[0].size
     params = {"count": count, **node.attrs}
-    kernel = "int8_mask" if node.operands[0].dtype == INT8 else node.op
     return KernelCall(kernel, "circlet_mask", params, operands, pieces(count), count)
 
 
@@ -180,7 +179,10 @@ class Mask(Primitive):
         return bits_between(arrays[0], node.attrs["low"], node.attrs["high"])
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        return [_call(node, epilogue.plain_operands(node, "x"))]
+        kernel = node.op
+        if node.operands[0].dtype == INT8:
+            kernel = "int8_bits" if context.target.isa.has_quads else "int8_mask"
+        return [_call(kernel, node, epilogue.plain_operands(node, "x"))]
 
 
 @primitive("pass_masked")
@@ -198,4 +200,4 @@ class PassMasked(Primitive):
         return np.where(bits.reshape(values.shape), values, 0)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        return [_call(node, epilogue.plain_operands(node, "x", "bits"))]
+        return [_call(node.op, node, epilogue.plain_operands(node, "x", "bits"))]

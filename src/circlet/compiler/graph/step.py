@@ -7,13 +7,14 @@ from circlet.compiler.bands.choice import BandChoice
 from circlet.compiler.bands.rewrite import banded
 from circlet.compiler.graph.autodiff import differentiate
 from circlet.compiler.graph.cut import handed_out
+from circlet.compiler.graph.gates import with_gates
 from circlet.compiler.graph.stand_ins import delayed, without_stand_ins
 from circlet.compiler.graph.vmap import vmap
 from circlet.compiler.loops.arrangement import arranged
 from circlet.compiler.options import CompileOptions
 from circlet.compiler.task import Task
 from circlet.ir import Graph, Node, Tensor
-from circlet.ir.loop import Loop, has_loops, is_loop, loop_results
+from circlet.ir.loop import Loop, has_loops, is_loop, loop_results, needed_nodes
 from circlet.ops import PRIMITIVES, Builder, Context
 
 
@@ -97,6 +98,8 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
     nodes = without_stand_ins(g.nodes, results)
     early = frozenset(Graph((), forward.outputs, tuple(nodes)).pruned().nodes)
     late = {node for node in nodes if node.output in computed and node not in early}
+    if step.options.target.runs_here and step.options.policy.keeps_copies:  # reals may live longer
+        nodes = list(needed_nodes(with_gates(nodes, late), results))
     return replace(
         step,
         graph=Graph((*forward.inputs, sample_weights), results, tuple(delayed(nodes, late))),

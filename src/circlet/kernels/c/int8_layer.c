@@ -1,5 +1,6 @@
-/* Convolutions and dense layers on int8, with vectors. The patches of a few output pixels are
- * gathered into the scratch as int16, less their zero point, and multiplied by the filters. */
+/* Convolutions and dense layers on int8, with vectors, for filters that are not packed. The patches
+ * of a few output pixels are gathered into the scratch as int16, less their zero point, and
+ * multiplied by the filters. */
 #include "requantize.h"
 #include "window.h"
 
@@ -110,10 +111,6 @@ CIRCLET_KERNEL(int8_layer) {
         const span columns = {group * each, (group + 1) * each};
         const int8_t *in = (const int8_t *)operands[CIRCLET_LAYER_X];
         gather_patches(patches, p, in + group * (w->channels / p->groups), first, rows);
-        if (p->is_packed) {
-            multiply_packed(p, operands, patches, first, rows);
-            continue;
-        }
         multiply_stored(p, operands, patches, first, rows, columns);
     }
 }

@@ -1,4 +1,4 @@
-/* Patches times filters, with vectors: as the filters lie in the file, or packed in panels. */
+/* Patches times filters, with vectors, as the filters lie in the file. */
 #define DOT_COLUMNS 4
 
 /* What one vector of columns does to its sums. */
@@ -93,50 +93,6 @@ static void multiply_stored(const circlet_int8_layer *p, void *const *operands,
                             i_add(i_load(totals[i] + j, count), i_splat(shares[i])));
                 }
             }
-        }
-    }
-}
-
-/* The filters are [panel, depth / 2, CIRCLET_INT8_VECTORS * LANES] pairs of int16. */
-CIRCLET_INLINE void multiply_panel(const circlet_int8_layer *p, void *const *operands,
-                                   const int16_t *patches, int32_t first_row, int32_t rows,
-                                   int32_t column, const int vectors) {
-    const int32_t pairs = divide_up(p->depth, 2), stride = p->patch_stride;
-    const int32_t width = min_int(CIRCLET_INT8_VECTORS, divide_up(p->columns, LANES)) * LANES;
-    const int32_t *panel =
-        (const int32_t *)operands[CIRCLET_LAYER_FILTERS] + (ptrdiff_t)column * pairs;
-    column_ending endings[CIRCLET_INT8_VECTORS];
-    UNROLL for (int j = 0; j < vectors; j++) {
-        const int32_t at = column + j * LANES;
-        endings[j] = ending_at(p, operands, first_row, at, min_int(LANES, p->columns - at));
-    }
-    for (int32_t row = 0; row < rows; row += CIRCLET_INT8_ROWS) {
-        ivec sum[CIRCLET_INT8_ROWS][CIRCLET_INT8_VECTORS] = {{{0}}};
-        const int16_t *patch = patches + row * stride;
-        for (const int32_t *b = panel; b < panel + pairs * width; b += width, patch += 2) {
-            UNROLL for (int i = 0; i < CIRCLET_INT8_ROWS; i++) {
-                int32_t both;
-                memcpy(&both, patch + i * stride, sizeof both);
-                UNROLL for (int j = 0; j < vectors; j++)
-                    sum[i][j] = i_dot(sum[i][j], i_splat(both), i_load(b + j * LANES, LANES));
-            }
-        }
-        UNROLL for (int i = 0; i < CIRCLET_INT8_ROWS; i++) {
-            if (row + i >= rows) break;
-            UNROLL for (int j = 0; j < vectors; j++)
-                end_row(&endings[j], p, row + i, sum[i][j]);
-        }
-    }
-}
-
-static void multiply_packed(const circlet_int8_layer *layer, void *const *operands,
-                            const int16_t *patches, int32_t first_row, int32_t rows) {
-    const circlet_int8_layer p = *layer; /* or each byte stored would force it to be read again */
-    for (int32_t column = 0; column < p.columns; column += CIRCLET_INT8_VECTORS * LANES) {
-        if (p.columns - column > LANES) {
-            multiply_panel(&p, operands, patches, first_row, rows, column, 2);
-        } else {
-            multiply_panel(&p, operands, patches, first_row, rows, column, 1);
         }
     }
 }

@@ -10,6 +10,14 @@ CIRCLET_INLINE int32_t rounded_mean(int32_t sum, int32_t terms, int32_t bias) {
 
 CIRCLET_INLINE ivec rounded_means(ivec sums, int32_t terms, int32_t bias, int count) {
     int32_t lanes[LANES];
+#if LANES > 1 && !defined(HELIUM)
+    /* A float holds such sums, and their quotients finely enough that truncating them is exact. */
+    if (terms < 1 << 14) {
+        const ivec own = sums + terms * bias, is_negative = own >> 31;
+        const ivec nudged = own + ((terms / 2 ^ is_negative) - is_negative);
+        return v_to_integers(v_div(v_to_floats(nudged), v_splat((float)terms))) - bias;
+    }
+#endif
     i_store(lanes, sums);
     for (int i = 0; i < count; i++) lanes[i] = rounded_mean(lanes[i], terms, bias);
     return i_load(lanes, LANES);

@@ -62,25 +62,3 @@ CIRCLET_KERNEL(int8_trained_factors) {
         table[p->channels + channel] = f.exponent;
     }
 }
-
-/* Filters less their zero point, as [panel, depth / 2, width] pairs of int16. A unit is a panel. */
-CIRCLET_KERNEL(int8_pack) {
-    const circlet_int8_pack p = *(const circlet_int8_pack *)params;
-    const ptrdiff_t panel_size = (ptrdiff_t)divide_up(p.depth, 2) * p.width * 2;
-    (void)scratch;
-    for (int32_t panel = begin; panel < end; panel++) {
-        int16_t *out = (int16_t *)operands[CIRCLET_UNARY_OUT] + panel * panel_size;
-        const int8_t *filter =
-            (const int8_t *)operands[CIRCLET_UNARY_X] + (ptrdiff_t)panel * p.width * p.depth;
-        const int32_t columns = min_int(p.width, p.columns - panel * p.width);
-        if (columns < p.width || p.depth % 2) memset(out, 0, panel_size * sizeof *out);
-        for (int32_t column = 0; column < columns; column++, filter += p.depth, out += 2) {
-            int16_t *pair = out;
-            for (int32_t k = 0; k + 1 < p.depth; k += 2, pair += 2 * p.width) {
-                pair[0] = (int16_t)(filter[k] - p.zero_point);
-                pair[1] = (int16_t)(filter[k + 1] - p.zero_point);
-            }
-            if (p.depth % 2) pair[0] = (int16_t)(filter[p.depth - 1] - p.zero_point);
-        }
-    }
-}

@@ -18,8 +18,7 @@
 #define CIRCLET_MAX_BLOCK_RUNS 64
 #define CIRCLET_PIECE 2048
 #define CIRCLET_REDUCE_COLUMNS 64
-#define CIRCLET_INT8_ROWS 6
-#define CIRCLET_INT8_VECTORS 2
+#define CIRCLET_INT8_BATCH 48
 #define CIRCLET_HELIUM_COLUMNS 16
 #define CIRCLET_TILE_FILTERS 32
 #define CIRCLET_SMALLEST_SPAN 1e-6f
@@ -77,7 +76,7 @@ typedef circlet_unary_operands circlet_copy_operands, circlet_copy_bytes_operand
     circlet_mask_operands, circlet_max_pool_operands, circlet_max_pool_choice_operands,
     circlet_pack_operands, circlet_quantize_operands, circlet_running_sum_operands,
     circlet_softmax_operands, circlet_dequantize_operands, circlet_winograd_split_operands,
-    circlet_int8_mask_operands, circlet_int8_pack_operands;
+    circlet_int8_mask_operands, circlet_int8_bits_operands, circlet_int8_pack_operands;
 
 /* A function of one value has it as both a and b. Only integer_map has a fault flag. */
 typedef enum {
@@ -86,7 +85,8 @@ typedef enum {
     CIRCLET_MAP_OUT,
     CIRCLET_MAP_FAULT
 } circlet_map_operands;
-typedef circlet_map_operands circlet_int8_map_operands, circlet_integer_map_operands;
+typedef circlet_map_operands circlet_int8_map_operands, circlet_int8_sum_operands,
+    circlet_integer_map_operands;
 typedef circlet_map_operands circlet_int8_add_runs_operands, circlet_int8_multiply_runs_operands;
 
 typedef enum { CIRCLET_WHOLE_X, CIRCLET_WHOLE_OUT, CIRCLET_WHOLE_SCALES } circlet_whole_operands;
@@ -116,6 +116,7 @@ typedef enum {
     CIRCLET_LAYER_FACTORS
 } circlet_layer_operands;
 typedef circlet_layer_operands circlet_int8_depthwise_operands, circlet_int8_layer_operands;
+typedef circlet_layer_operands circlet_int8_convolution_operands, circlet_int8_stacks_operands;
 typedef circlet_layer_operands circlet_helium_convolution_operands, circlet_helium_dense_operands,
     circlet_helium_depthwise_operands, circlet_helium_nine_taps_operands,
     circlet_helium_pointwise_operands;
@@ -435,10 +436,18 @@ typedef struct {
     circlet_window window;
     int32_t columns, groups, input_zero_point, filter_zero_point;
     int32_t depth, patch_stride, block_rows; /* a patch's values, its room, and patches per unit */
-    int32_t is_packed, is_pointwise, scales_exactly;
+    int32_t is_pointwise, scales_exactly;
     int32_t gives_sums; /* as int32, so there is no bias and there are no factors */
     circlet_int8_output output;
 } circlet_int8_layer;
+
+/* A layer in blocks of `rows` by `width` output pixels; see int8_blocks.h. A step is how many of
+ * the plane's rows or columns lie between two pixels, or between two stacks of taps. */
+typedef struct {
+    circlet_int8_layer layer;
+    int32_t rows, width, row_step, column_step, stack_step;
+    int32_t plane_start, pitch; /* in bytes */
+} circlet_int8_blocks;
 
 /* A depthwise layer in strips of `width` output columns, and in bands of so many output rows. */
 typedef struct {
@@ -507,7 +516,7 @@ typedef struct {
 } circlet_int8_terms;
 
 typedef struct {
-    int32_t columns, depth, width, zero_point;
+    int32_t columns, runs, run, zero_point;
 } circlet_int8_pack;
 
 /* Flat kernels; a unit is CIRCLET_PIECE elements. */

@@ -116,9 +116,45 @@ CIRCLET_KERNEL(round_weights) {
     }
 }
 
+/* Where channels lie side by side, as in a depthwise filter, a host takes a vector of them. */
+#if LANES > 1 && !defined(HELIUM)
+#define GOES_ACROSS_CHANNELS
+
+CIRCLET_INLINE void scales_across(const circlet_round_weights *p, void *const *operands,
+                                  ptrdiff_t first, int count) {
+    const float *values = (const float *)operands[CIRCLET_GRID_VALUES] + first;
+    vec lows = v_zero(), highs = v_zero();
+    for (ptrdiff_t row = 0; row < p->outer; row++) {
+        const vec value = v_load_n(values + row * p->channels, count);
+        lows = v_min(lows, value);
+        highs = v_max(highs, value);
+    }
+    for (int i = 0; i < count; i++) {
+        const float *limits = (const float *)operands[CIRCLET_GRID_LIMITS] + 3 * (first + i);
+        const weight_ends ends = {lows[i], highs[i]};
+        ((float *)operands[CIRCLET_GRID_OUT])[first + i] = fitted_scale(p, ends, limits);
+    }
+}
+
+CIRCLET_INLINE void codes_across(const circlet_round_weights *p, void *const *operands,
+                                 ptrdiff_t first, int count) {
+    const vec divisors = v_load_n((const float *)operands[CIRCLET_CODING_SCALES] + first, count);
+    for (ptrdiff_t at = first; at < (ptrdiff_t)p->outer * p->channels; at += p->channels) {
+        const vec values = v_load_n((const float *)operands[CIRCLET_CODING_VALUES] + at, count);
+        const ivec steps = nearest_even(v_div(values, divisors));
+        v_store_bytes((int8_t *)operands[CIRCLET_CODING_OUT] + at, steps + p->zero_point, count);
+    }
+}
+#endif
+
 CIRCLET_KERNEL(weight_scales) {
     const circlet_round_weights *p = (const circlet_round_weights *)params;
     (void)scratch;
+#ifdef GOES_ACROSS_CHANNELS
+    for (; p->inner == 1 && begin < end; begin += LANES) {
+        scales_across(p, operands, begin, min_int(LANES, end - begin));
+    }
+#endif
     for (ptrdiff_t channel = begin; channel < end; channel++) {
         const float *limits = (const float *)operands[CIRCLET_GRID_LIMITS] + 3 * channel;
         const float *values = (const float *)operands[CIRCLET_GRID_VALUES] + channel * p->inner;
@@ -130,6 +166,11 @@ CIRCLET_KERNEL(weight_scales) {
 CIRCLET_KERNEL(weight_codes) {
     const circlet_round_weights p = *(const circlet_round_weights *)params;
     (void)scratch;
+#ifdef GOES_ACROSS_CHANNELS
+    for (; p.inner == 1 && begin < end; begin += LANES) {
+        codes_across(&p, operands, begin, min_int(LANES, end - begin));
+    }
+#endif
     for (ptrdiff_t channel = begin; channel < end; channel++) {
         code_channel(&p, (int8_t *)operands[CIRCLET_CODING_OUT] + channel * p.inner,
                      (const float *)operands[CIRCLET_CODING_VALUES] + channel * p.inner,

@@ -21,6 +21,7 @@ from circlet.quant.fixed_point import (
     nearest_even,
     rescale,
 )
+from circlet.quant.integer.blocks import sum_call
 from circlet.quant.integer.one_lane import in_runs
 from circlet.support.errors import UnsupportedError
 
@@ -207,4 +208,6 @@ class Arithmetic(Int8Primitive):
         }
         units = math.prod(axis.size for axis in axes[:-1]) * pieces(axes[-1].size)
         call = KernelCall(node.op, "circlet_int8_map", params, operands, units, 40 * out.size)
+        if context.target.isa.has_quads:
+            return [sum_call(call)]
         return [in_runs(call) if context.target.isa.lanes == 1 else call]

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Shape, Tensor
-from circlet.kernels import InstructionSet, KernelCall, constants
+from circlet.kernels import InstructionSet, KernelCall
 from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
 from circlet.ops.traits import Traits
 from circlet.ops.window import OnImages, Window
 from circlet.quant.fixed_point import Grid, Int8Primitive, factor, float_factor, round_away
-from circlet.quant.integer import helium
+from circlet.quant.integer import blocks, helium
 from circlet.quant.integer.one_lane import in_strips, in_tiles
 
-TILE_ROWS = constants.CIRCLET_INT8_ROWS
+TILE_ROWS = 2
 BLOCK_BYTES = 16 * 1024
 """Of patches, so that they stay in the first cache."""
-MOST_BLOCK_ROWS = 16 * TILE_ROWS
+MOST_BLOCK_ROWS = 48 * TILE_ROWS
 ROWS_WORTH_PACKING = 4
 
 
@@ -41,33 +41,6 @@ class Factors(Primitive):
             return np.ascontiguousarray(arrays[0]).view(INT32)
         split = float_factor if node.attrs["rounds_as_onnx"] else factor
         return np.concatenate(split(arrays[0])).astype(INT32)
-
-
-@primitive("int8_pack")
-class Int8Pack(Primitive):
-    """Filters less their zero point, as [panel, depth / 2, width] pairs of int16."""
-
-    def shape(self, node: Node) -> Shape:
-        (columns, *taps), width = node.operands[0].shape, node.attrs["width"]
-        return (math.ceil(columns / width), math.ceil(math.prod(taps) / 2), width)
-
-    def dtype(self, node: Node) -> np.dtype[Any]:
-        return INT32
-
-    def evaluate(self, node: Node, *arrays: Array) -> Array:
-        panels, pairs, width = node.output.shape
-        filters = arrays[0].reshape(len(arrays[0]), -1)
-        whole = np.zeros((panels * width, 2 * pairs), np.int16)
-        whole[: len(filters), : filters.shape[1]] = (
-            filters.astype(np.int16) - node.attrs["zero_point"]
-        )
-        return whole.view(INT32).reshape(panels, width, pairs).transpose(0, 2, 1)
-
-    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        filters, operands = node.operands[0], epilogue.plain_operands(node, "x")
-        params = {"columns": filters.shape[0], "depth": math.prod(filters.shape[1:]), **node.attrs}
-        panels, flops = node.output.shape[0], 16 * filters.size
-        return [KernelCall(node.op, "circlet_int8_pack", params, operands, panels, flops)]
 
 
 def gives_sums(node: Node) -> bool:
@@ -141,21 +114,16 @@ class Convolution(Int8Layer):
 
     def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
         x, filters, *rest = node.operands
-        columns, isa = node.attrs["columns"], context.target.isa.suited_to(node.attrs["columns"])
         is_small = 2 * filters.size <= context.policy.panel_bytes
-        pays = isa.lanes > 1 and node.output.size >= ROWS_WORTH_PACKING * columns
-        if not (pays and node.attrs["groups"] == 1):
-            return None
-        if context.target.isa.is_helium:  # it multiplies bytes as they lie
+        pays = node.output.size >= ROWS_WORTH_PACKING * node.attrs["columns"]
+        if not (context.target.isa.has_quads and pays and node.attrs["groups"] == 1):
             return None
         if not (context.policy.keeps_copies or is_small):
             return None
         if context.target.spares_flash and filters in context.frozen:
             return None
-        width = min(constants.CIRCLET_INT8_VECTORS, math.ceil(columns / isa.lanes)) * isa.lanes
-        packed = g.emit(
-            "int8_pack", filters, width=width, zero_point=node.attrs["filter_zero_point"]
-        )
+        isa, zero_point = blocks.set_for(node, context), node.attrs["filter_zero_point"]
+        packed = g.emit("int8_pack", filters, isa=isa.name, zero_point=zero_point)
         return g.emit(node.op, x, packed, *rest, **node.attrs)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
@@ -163,15 +131,19 @@ class Convolution(Int8Layer):
             general = self._call(node, epilogue.output, context.target.isa, 1)
             return [helium.convolution_call(general, node, context)]
         (x, filters, *_), window, groups = node.operands, node.attrs["window"], node.attrs["groups"]
-        columns, is_packed, target = node.attrs["columns"], filters.dtype == INT32, context.target
+        if filters.dtype == INT32:
+            isa = blocks.set_for(node, context)
+            general = self._call(node, epilogue.output, isa, 1)
+            return [blocks.convolution_call(general, node, isa, context)]
+        columns, target = node.attrs["columns"], context.target
         depth = window.down.taps * window.across.taps * x.shape[-1] // groups
-        isa = target.isa.suited_to(columns if is_packed else math.ceil(depth / 2))
-        tile = TILE_ROWS if is_packed else 2
-        stride = _round_up(depth, 2 if is_packed else 2 * isa.lanes)
+        isa = target.isa.suited_to(math.ceil(depth / 2))
+        stride = _round_up(depth, 2 * isa.lanes)
         pixels = node.output.size // columns
         room = min(BLOCK_BYTES, context.policy.panel_bytes)
-        most = min(room // (2 * stride), MOST_BLOCK_ROWS, _round_up(pixels / target.threads, tile))
-        rows = max(most // tile, 1) * tile if is_packed or pixels > 1 else 1
+        share = _round_up(pixels / target.threads, TILE_ROWS)
+        most = min(room // (2 * stride), MOST_BLOCK_ROWS, share)
+        rows = max(most // TILE_ROWS, 1) * TILE_ROWS if pixels > 1 else 1
         is_pointwise = groups == 1 and all(s.outputs == s.size and s.taps == 1 for s in window)
         call = self._call(
             node,
@@ -181,7 +153,6 @@ class Convolution(Int8Layer):
             depth=depth,
             patch_stride=stride,
             block_rows=rows,
-            is_packed=int(is_packed),
             is_pointwise=int(is_pointwise and not any(map(any, window.margins))),
         )
         return [in_tiles(call, node, context.policy) if isa.lanes == 1 else call]
@@ -199,7 +170,9 @@ class Int8Depthwise(Int8Layer):
         call = self._call(node, epilogue.output, isa, math.prod(node.output.shape[:-2]))
         if isa.is_helium:
             return [helium.depthwise_call(call, node, context)]
-        return [in_strips(call, node, context.policy) if isa.lanes == 1 else call]
+        if isa.lanes == 1:
+            return [in_strips(call, node, context.policy)]
+        return [blocks.depthwise_call(call, node, blocks.set_for(node, context), context) or call]
 
 
 def factor_table(g: Builder, x: Tensor, filter_scales: Array, grid: Grid, is_exact: bool) -> Tensor:

@@ -16,18 +16,27 @@
 #endif
 
 KERNEL_TABLE(integers) = {
-    ENTRY(copy_bytes),      ENTRY(int8_bias),
-    ENTRY(int8_depthwise),  ENTRY(int8_lstm),
-    ENTRY(int8_map),        ENTRY(int8_mean),
-    ENTRY(int8_pack),       ENTRY(int8_pool),
-    ENTRY(int8_table),      ENTRY(int8_trained_factors),
+    ENTRY(copy_bytes),
+    ENTRY(int8_bias),
+    ENTRY(int8_depthwise),
+    ENTRY(int8_lstm),
+    ENTRY(int8_map),
+    ENTRY(int8_mean),
+    ENTRY(int8_pool),
+    ENTRY(int8_table),
+    ENTRY(int8_trained_factors),
     ENTRY(quantize),
 #if LANES == 1
-    ENTRY(int8_add_runs),   ENTRY(int8_cells),
-    ENTRY(int8_cells_onnx), ENTRY(int8_multiply_runs),
-    ENTRY(int8_planes),     ENTRY(int8_planes_onnx),
-    ENTRY(int8_tiles),      ENTRY(int8_tiles_double),
-    ENTRY(int8_tiles_onnx), ENTRY(int8_tiles_sums),
+    ENTRY(int8_add_runs),
+    ENTRY(int8_cells),
+    ENTRY(int8_cells_onnx),
+    ENTRY(int8_multiply_runs),
+    ENTRY(int8_planes),
+    ENTRY(int8_planes_onnx),
+    ENTRY(int8_tiles),
+    ENTRY(int8_tiles_double),
+    ENTRY(int8_tiles_onnx),
+    ENTRY(int8_tiles_sums),
 #else
     ENTRY(int8_layer),
 #endif
