@@ -31,9 +31,8 @@ def compiled(monkeypatch):
 
 def assert_like_float64(model, inputs, wrt, tolerance=2e-5):
     """The float64 model stays spelled out."""
-    exact = Float64Model(
-        model, [name for name in wrt if name in model.parameters or name[0] != "x"]
-    )
+    input_names = [tensor.name for tensor in model.inputs]
+    exact = Float64Model(model, [name for name in wrt if name not in input_names])
     expected = exact.run(inputs)
     for actual, wanted in zip(circlet.Session(model, 2).run(*inputs), expected, strict=True):
         assert_close(actual, wanted, tolerance)
@@ -193,6 +192,26 @@ def test_a_mask_or_a_scale_that_learns_stays_spelled_out(learned, tmp_path, comp
     assert "attention" not in compiled[-1]
 
 
+def one_head(queries, keys, depth):
+    net = Net()
+    q, k, v = (net.input(1, length, depth) for length in (queries, keys, keys))
+    scores = net.op("BATCH_MATMUL", q, k, adjoint_rhs=True)
+    masked = net.op("ADD", scores, net.constant(np.triu(np.full((queries, keys), -np.inf), 1)))
+    return net.model(net.op("BATCH_MATMUL", net.op("SOFTMAX", masked, beta=0.25), v))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("sizes", "is_fused"),
+    [((128, 128, 8), True), ((2, 128, 8), False), ((32, 32, 160), False), ((131, 131, 8), False)],
+    ids=["in parts", "few queries", "deep", "one thread would idle"],
+)
+def test_the_shape_decides_how_a_gradient_is_computed(sizes, is_fused, compiled):
+    model = one_head(*sizes)
+    assert_like_float64(model, random_batch(model.inputs, 1), ["x0", "x1", "x2"])
+    assert ("attention_gradient" in compiled[-1]) == is_fused
+
+
 CENTRED = "m = ReduceMean <axes = [-1]> (x)  c = Sub(x, m) "
 SPREAD = "v = ReduceMean <axes = [-1]> (s)  e = Add(v, epsilon)  r = Sqrt(e) "
 NORMS = {
@@ -207,6 +226,9 @@ NORMS = {
     "a = Mul(x, g)  o = Mul(m, g)  b = Sub(bias, o)  y = Add(a, b)",
     "keras 3": f"{CENTRED} s = Mul(c, c) {SPREAD} i = Reciprocal(r)  g = Mul(i, gain) "
     "a = Mul(x, g)  n = Neg(m)  o = Mul(n, g)  b = Add(o, bias)  y = Add(a, b)",
+    "corrected": f"{CENTRED} s = Mul(c, c)  v = ReduceMean <axes = [-1]> (s) "
+    "d = ReduceMean <axes = [-1]> (c)  dd = Mul(d, d)  w = Sub(v, dd)  u = Relu(w) "
+    "e = Add(u, epsilon)  r = Sqrt(e)  i = Reciprocal(r)  g = Mul(i, gain)  y = Mul(c, g)",
     "gain by row": f"{CENTRED} s = Mul(c, c) {SPREAD} n = Div(c, r)  y = Mul(n, column)",
 }
 LOOKALIKES = {

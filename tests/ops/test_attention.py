@@ -73,6 +73,7 @@ CASES = [
     Case(1, 1, 1, 1),
     Case(64, 64, 32, 32),
     Case(3, 150, 80, 48, key_heads=1),
+    Case(128, 20, 128, 256, heads=1, key_heads=1),
     Case(33, 17, mask="by head", heads=6, key_heads=3),
     Case(20, 9, mask="by query"),
     Case(18, 140, mask="padding"),

@@ -24,6 +24,8 @@ ROW_PANELS = 64
 """The scratch that whole rows may take, in the policy's panels. They are worth it even from the
 last cache, since the gradient takes five products with them and seven without."""
 FLOPS_PER_SCORE = 32
+CROWDING_FLOATS, LINE_FLOATS = 128, 16
+"""As in attention_scores.h, which lengthens rows of a multiple of the first by the second."""
 
 
 class _Sizes(NamedTuple):
@@ -51,13 +53,18 @@ def _sizes(shapes: Mapping[str, Shape]) -> _Sizes:
 
 def scratch_floats(sizes: _Sizes, queries: int, keys: int, lanes: int, is_gradient: bool) -> int:
     """With blocks of so many queries and keys. attention.c divides it up."""
-    depth, value_depth = align(sizes.depth, lanes), align(sizes.value_depth, lanes)
+
+    def row(columns: int) -> int:
+        whole = align(columns, lanes)
+        return whole if whole % CROWDING_FLOATS else whole + LINE_FLOATS
+
+    depth, value_depth = row(sizes.depth), row(sizes.value_depth)
     shared = keys * (depth + value_depth + queries) + queries * (sizes.depth + lanes)
     if not is_gradient:
         return shared + queries * (value_depth + 3)
     by_query = 2 * depth + value_depth + sizes.value_depth
     own = keys * (depth + value_depth + queries) + queries * by_query
-    return shared + own + 3 * align(sizes.queries, lanes)
+    return shared + own + 3 * row(sizes.queries)
 
 
 def _blocks(sizes: _Sizes, context: Context, is_gradient: bool) -> tuple[int, int]:

@@ -21,7 +21,7 @@ def _odd_cubic(s: Surroundings, tensor: Tensor, x: Tensor) -> tuple[float, float
 def smooth_relu(s: Surroundings, g: Builder, node: Node) -> Tensor | None:
     learns = node.output in s.learning
     # Where memory is short the input is worth more than the slope: the output follows from it.
-    if node.op not in ("gelu", "mul") or (learns and not s.context.policy.keeps_copies):
+    if node.op not in ("gelu", "mul") or (learns and not s.options.policy.keeps_copies):
         return None
 
     def emit(x: Tensor, cubic: float = 0.0, linear: float = 0.0) -> Tensor:

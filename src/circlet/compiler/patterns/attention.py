@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from circlet.compiler.patterns.attention_choice import AttentionShape, query_parts
 from circlet.compiler.patterns.surroundings import Surroundings, both_orders
 from circlet.ir import Node, Shape, Tensor
 from circlet.ops import Builder, traits_of
@@ -19,6 +20,15 @@ class _Scores(NamedTuple):
     """The product has a row for each key."""
     steps: tuple[tuple[Node, Tensor], ...] = ()
     """Those that scale or mask it, in order, each with the operand that holds the scores."""
+
+
+class _Operands(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: Tensor
+    bias: Tensor | None
+    keep: Tensor | None
 
 
 def _flipped(g: Builder, x: Tensor, flips: bool = True) -> Tensor:
@@ -154,14 +164,15 @@ def _with_heads(g: Builder, x: Tensor, own: Shape, heads: Shape) -> Tensor:
     return g.reshape(g.broadcast(x, (*own, *matrix)), (*heads, *matrix))
 
 
-def _pays(s: Surroundings, queries: int, keys: int) -> bool:
-    """The kernels have a lane for each query."""
-    return 2 * queries >= s.context.target.isa.lanes
+def _in_parts(g: Builder, x: Tensor, parts: int) -> Tensor:
+    """With one more axis of heads, along which its rows are cut."""
+    own = parts if x.shape[-2] > 1 else 1
+    return g.reshape(x, (*x.shape[:-2], own, x.shape[-2] // own, x.shape[-1]))
 
 
-def _emit(
-    s: Surroundings, g: Builder, found: _Scores, v: Tensor, v_heads: Shape, zeroes_nan: bool
-) -> Tensor | None:
+def _operands(
+    s: Surroundings, g: Builder, found: _Scores, v: Tensor, v_heads: Shape
+) -> _Operands | None:
     product = found.product
     a, b = product.operands
     (q, scale), own = _unscaled(s, g, a, g.scalar(1)), product.output.shape[:-2]
@@ -189,9 +200,15 @@ def _emit(
             mask = g.affine(mask, -1) if node.op == "sub" else mask
             bias = g.add(bias, mask) if bias else mask
     q, k = (_with_heads(g, x, own, heads) for x in (q, k))
-    return attend(
-        g, q, k, _with_heads(g, v, v_heads, heads), scale, bias, keep, zeroes_nan=zeroes_nan
-    )
+    return _Operands(q, k, _with_heads(g, v, v_heads, heads), scale, bias, keep)
+
+
+def _emit(g: Builder, operands: _Operands, parts: int, zeroes_nan: bool) -> Tensor:
+    q, k, v, scale, bias, keep = operands
+    if parts > 1:
+        q, k, v = _in_parts(g, q, parts), _in_parts(g, k, 1), _in_parts(g, v, 1)
+        bias, keep = (mask and _in_parts(g, mask, parts) for mask in (bias, keep))
+    return attend(g, q, k, v, scale, bias, keep, zeroes_nan=zeroes_nan)
 
 
 def attention(s: Surroundings, g: Builder, node: Node) -> Tensor | None:
@@ -214,9 +231,15 @@ def attention(s: Surroundings, g: Builder, node: Node) -> Tensor | None:
         fits = weights.shape[-2:] == (queries, keys) and last[0].output.shape[-1] == keys
         fits = fits and math.prod(heads) * queries * keys == scores.size
         has_depth = all(x.size for x in found.product.operands)
-        if not (fits and has_depth and scores.rank <= MOST_AXES and _pays(s, queries, keys)):
+        if not (fits and has_depth and scores.rank <= MOST_AXES):
             continue
         v = _flipped(g, values, not flips[1 - index])
-        if y := _emit(s, g, found, v, heads, zeroes_nan=last[1]):
-            return _flipped(g, g.reshape(y, (*heads, *y.shape[-2:])), index == 1)
+        operands = _operands(s, g, found, v, heads)
+        if operands is None:
+            continue
+        depth = (operands.q.shape[-1] + v.shape[-1]) // 2
+        shape = AttentionShape(math.prod(heads), queries, keys, depth)
+        if parts := query_parts(shape, node.output in s.learning, s.options):
+            y = _emit(g, operands, parts, zeroes_nan=last[1])
+            return _flipped(g, g.reshape(y, (*heads, queries, v.shape[-1])), index == 1)
     return None

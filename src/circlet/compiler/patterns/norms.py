@@ -14,6 +14,8 @@ from circlet.ops import Builder
 Kind = Literal[
     "mean",
     "centred",
+    "drift",  # the mean of that, which only rounding keeps from being 0
+    "squared drift",
     "squares",
     "variance",  # or the mean square
     "spread",  # plus epsilon
@@ -89,10 +91,14 @@ class Norms:
         step = self._steps.get(x)
         if step and step.kind == "squares" and step.width in (0, width):
             return step._replace(kind="variance", width=width)
+        if step and step.kind == "centred" and step.width == width and not step.gains:
+            return step._replace(kind="drift")
         return _Step("mean", self._s.behind(x), width, centres=True)
 
     def _squares(self, tensor: Tensor) -> _Step:
         step = self._steps.get(tensor)
+        if step and step.kind == "drift":
+            return step._replace(kind="squared drift")
         if step and step.kind == "centred" and not step.gains:
             return step._replace(kind="squares")
         return _Step("squares", self._s.behind(tensor))
@@ -136,6 +142,8 @@ def _unary(node: Node, step: _Step) -> _Step | None:
         return step
     if step.kind == "spread" and node.op in ("sqrt", "rsqrt"):
         return step._replace(kind="root" if node.op == "sqrt" else "inverse")
+    if step.kind == "variance" and node.op == "clamp":
+        return step if (node.attrs["alpha"], node.attrs["beta"]) == (0, math.inf) else None
     if node.op != "affine":
         return None
     alpha, beta = node.attrs["alpha"], node.attrs["beta"]
@@ -182,6 +190,8 @@ def _with_x(op: str, step: _Step, is_second: bool) -> _Step | None:
 
 
 def _joined(op: str, step: _Step, partner: _Step, is_second: bool) -> _Step | None:
+    if (op, step.kind, partner.kind) == ("sub", "squared drift", "variance") and is_second:
+        return partner  # as Keras corrects it
     if step.centres and _divides(op, step, is_second):
         if partner.kind == "centred":
             return step._replace(kind="normal", gains=step.gains + partner.gains)

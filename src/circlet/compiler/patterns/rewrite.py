@@ -8,7 +8,7 @@ from circlet.compiler.patterns.attention import attention
 from circlet.compiler.patterns.norms import Norms
 from circlet.compiler.patterns.surroundings import Surroundings
 from circlet.ir import Node
-from circlet.ops import Builder, Context
+from circlet.ops import Builder
 
 
 def recognize_patterns(step: StepGraph) -> StepGraph:
@@ -18,8 +18,7 @@ def recognize_patterns(step: StepGraph) -> StepGraph:
         return step
     wrt = [*task.state.tensors, *(graph.inputs[index] for index in task.input_gradients)]
     learning = graph.downstream_of(wrt if task.differentiates else ())
-    context = Context(options.target, options.policy)
-    s = Surroundings(graph, graph.downstream_of(graph.inputs), learning, context)
+    s = Surroundings(graph, graph.downstream_of(graph.inputs), learning, options)
     g, norms, changes = Builder(), Norms(s), False
     for node in graph.nodes:
         g.scope = node.output.name

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
+from circlet.compiler.options import CompileOptions
 from circlet.ir import Graph, Node, Tensor
-from circlet.ops import Context
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Surroundings:
     """All that depends on the samples."""
     learning: Set[Tensor]
     """All that may need a gradient."""
-    context: Context
+    options: CompileOptions
 
     def source(self, tensor: Tensor, *ops: str) -> Node | None:
         node = self.graph.producers.get(tensor)

@@ -17,10 +17,32 @@ static void store_mixed(const attending *a, strided mixed, const float *totals, 
     }
 }
 
+static void await_keys(const attending *a, const strided *head) {
+    await_matrix(a->ahead, head[CIRCLET_ATTENTION_K], a->p->keys, a->p->depth);
+    await_matrix(a->ahead, head[CIRCLET_ATTENTION_V], a->p->keys, a->p->value_depth);
+}
+
+/* This unit's output, and what the next one reads. */
+static void await_forward(const attending *a, void *const *operands, score_block b, int32_t head,
+                          int has_next) {
+    const circlet_attention *p = a->p;
+    const int32_t following = b.query + b.queries;
+    strided next[CIRCLET_HOST_OPERANDS];
+    await_nothing(a->ahead);
+    await_matrix(a->ahead, from_cell(a->operand[CIRCLET_ATTENTION_OUT], b.query, 0), b.queries,
+                 p->value_depth);
+    if (!has_next) return;
+    find_head(next, p, operands, head + (following == p->queries));
+    await_matrix(a->ahead, from_cell(next[CIRCLET_ATTENTION_Q], following % p->queries, 0),
+                 p->query_block, p->depth);
+    if (following == p->queries) await_keys(a, next);
+}
+
 CIRCLET_KERNEL(attention) {
     const circlet_attention *p = (const circlet_attention *)params;
     const int32_t blocks = divide_up(p->queries, p->query_block);
-    attending a = start_attending(p, operands, &scratch);
+    lookahead ahead;
+    attending a = start_attending(p, operands, &scratch, &ahead);
     const strided mixed = take_matrix(&scratch, p->query_block, p->value_depth);
     const running_softmax softmax = {scratch, scratch + p->query_block};
     float *shrinks = scratch + 2 * p->query_block;
@@ -28,7 +50,8 @@ CIRCLET_KERNEL(attention) {
     for (int32_t unit = begin; unit < end; unit++) {
         score_block b = {unit % blocks * p->query_block, 0, 0, 0};
         b.queries = min_int(p->query_block, p->queries - b.query);
-        choose_head(&a, operands, unit / blocks);
+        find_head(a.operand, p, operands, unit / blocks);
+        await_forward(&a, operands, b, unit / blocks, unit + 1 < end);
         const int32_t seen = keys_in_sight(&a, b.query, b.queries);
         load_queries(&a, from_cell(a.operand[CIRCLET_ATTENTION_Q], b.query, 0), b.queries);
         start_softmax(softmax, b.queries);
@@ -48,10 +71,10 @@ CIRCLET_KERNEL(attention) {
             }
             for (int32_t q = 0; b.key && q < b.queries; q++) {
                 const strided row = from_cell(mixed, q, 0);
-                small_store(row, row, 1, (int32_t)mixed.row, shrinks[q], 0);
+                small_store(row, row, 1, whole_vectors(p->value_depth), shrinks[q], 0);
             }
             small_product(mixed, flipped(a.scores), a.values, b.queries, p->value_depth, b.keys,
-                          b.key > 0);
+                          b.key > 0, &ahead);
         }
         store_mixed(&a, mixed, softmax.total, b);
     }
@@ -77,7 +100,8 @@ static void score_again(const attending_back *w, score_block b) {
     load_queries(a, w->query_rows, b.queries);
     small_load(w->dy_columns, flipped(w->dy_rows), p->value_depth, b.queries);
     compute_scores(a, b);
-    small_product(w->d_scores, a->values, w->dy_columns, b.keys, b.queries, p->value_depth, 0);
+    small_product(w->d_scores, a->values, w->dy_columns, b.keys, b.queries, p->value_depth, 0,
+                  a->ahead);
 }
 
 static void gather_softmax(const attending_back *w, score_block b) {
@@ -117,13 +141,14 @@ static void add_gradients(const attending_back *w, score_block b) {
     const circlet_attention *p = a->p;
     keep_scores(a, w->d_scores, b);
     if (a->operand[CIRCLET_ATTENTION_DV].at) {
-        small_product(w->dv, a->scores, w->dy_rows, b.keys, p->value_depth, b.queries, 1);
+        small_product(w->dv, a->scores, w->dy_rows, b.keys, p->value_depth, b.queries, 1, a->ahead);
     }
     if (a->operand[CIRCLET_ATTENTION_DK].at) {
-        small_product(w->dk, w->d_scores, w->query_rows, b.keys, p->depth, b.queries, 1);
+        small_product(w->dk, w->d_scores, w->query_rows, b.keys, p->depth, b.queries, 1, a->ahead);
     }
     if (a->operand[CIRCLET_ATTENTION_DQ].at) {
-        small_product(w->dq, flipped(w->d_scores), a->keys, b.queries, p->depth, b.keys, 0);
+        small_product(w->dq, flipped(w->d_scores), a->keys, b.queries, p->depth, b.keys, 0,
+                      a->ahead);
     }
 }
 
@@ -166,13 +191,29 @@ static void sweep_queries(const attending_back *w, int32_t key, int gathers, int
     store_gradient(a, CIRCLET_ATTENTION_DV, w->dv, key, keys, 0);
 }
 
+/* This head's results, and what the next one reads. */
+static void await_backward(const attending *a, void *const *operands, int32_t head, int has_next) {
+    const circlet_attention *p = a->p;
+    strided next[CIRCLET_HOST_OPERANDS];
+    await_nothing(a->ahead);
+    await_matrix(a->ahead, a->operand[CIRCLET_ATTENTION_DQ], p->queries, p->depth);
+    await_matrix(a->ahead, a->operand[CIRCLET_ATTENTION_DK], p->keys, p->depth);
+    await_matrix(a->ahead, a->operand[CIRCLET_ATTENTION_DV], p->keys, p->value_depth);
+    if (!has_next) return;
+    find_head(next, p, operands, head + 1);
+    await_keys(a, next);
+    await_matrix(a->ahead, next[CIRCLET_ATTENTION_Q], p->queries, p->depth);
+    await_matrix(a->ahead, next[CIRCLET_ATTENTION_DY], p->queries, p->value_depth);
+}
+
 /* It needs nothing that the forward pass computed. Where one block holds all keys, that costs no
  * product; else a first sweep finds each query's softmax. */
 CIRCLET_KERNEL(attention_gradient) {
     const circlet_attention *p = (const circlet_attention *)params;
     const int has_whole_rows = p->keys <= p->key_block;
     attending_back w;
-    w.a = start_attending(p, operands, &scratch);
+    lookahead ahead;
+    w.a = start_attending(p, operands, &scratch, &ahead);
     w.query_rows = take_matrix(&scratch, p->query_block, p->depth);
     w.dy_rows = take_matrix(&scratch, p->query_block, p->value_depth);
     w.dy_columns = take_matrix(&scratch, p->value_depth, p->query_block);
@@ -185,7 +226,8 @@ CIRCLET_KERNEL(attention_gradient) {
     const strided weighted = take_matrix(&scratch, 1, p->queries);
     w.weighted = weighted.at;
     for (int32_t head = begin; head < end; head++) {
-        choose_head(&w.a, operands, head);
+        find_head(w.a.operand, p, operands, head);
+        await_backward(&w.a, operands, head, head + 1 < end);
         start_softmax(w.softmax, p->queries);
         clear_rows(weighted, 1);
         for (int32_t key = 0; !has_whole_rows && key < p->keys; key += p->key_block) {

@@ -11,6 +11,8 @@
 
 /* Beside any higher bias, one below this leaves its key a weight of exactly 0. */
 #define HIDING_BIAS (-1e30f)
+/* Rows that lay a multiple of this apart would crowd into a few of the cache's sets. */
+#define CROWDING_FLOATS 128
 
 typedef struct {
     const circlet_attention *p;
@@ -19,6 +21,7 @@ typedef struct {
     strided keys, values; /* of the block that is loaded */
     strided queries;      /* scaled, a column for each */
     strided scores, mask_part;
+    lookahead *ahead;
 } attending;
 
 typedef struct {
@@ -32,17 +35,19 @@ typedef struct {
 } running_softmax;
 
 CIRCLET_INLINE strided take_matrix(float **scratch, int32_t rows, int32_t columns) {
-    const strided taken = by_rows(*scratch, whole_vectors(columns));
+    strided taken = by_rows(*scratch, whole_vectors(columns));
+    if (taken.row % CROWDING_FLOATS == 0) taken.row += LINE_FLOATS;
     *scratch += rows * taken.row;
     return taken;
 }
 
 /* `scratch_floats` in ops/attention.py counts what is taken. */
-static attending start_attending(const circlet_attention *p, void *const *operands,
-                                 float **scratch) {
+static attending start_attending(const circlet_attention *p, void *const *operands, float **scratch,
+                                 lookahead *ahead) {
     attending a;
     memset(&a, 0, sizeof a);
     a.p = p;
+    a.ahead = ahead;
     a.scale = *(const float *)operands[CIRCLET_ATTENTION_SCALE];
     a.keys = take_matrix(scratch, p->key_block, p->depth);
     a.values = take_matrix(scratch, p->key_block, p->value_depth);
@@ -52,15 +57,15 @@ static attending start_attending(const circlet_attention *p, void *const *operan
     return a;
 }
 
-static void choose_head(attending *a, void *const *operands, int32_t head) {
-    const circlet_attention *p = a->p;
+static void find_head(strided *found, const circlet_attention *p, void *const *operands,
+                      int32_t head) {
     for (int i = 0; i < CIRCLET_HOST_OPERANDS; i++) {
-        a->operand[i] = (strided){(float *)operands[i], p->operand[i].row, p->operand[i].column};
+        found[i] = (strided){(float *)operands[i], p->operand[i].row, p->operand[i].column};
     }
     for (int axis = p->rank - 1; axis >= 0; head /= p->heads[axis--]) {
         const ptrdiff_t index = head % p->heads[axis];
         for (int i = 0; i < CIRCLET_HOST_OPERANDS; i++) {
-            if (operands[i]) a->operand[i].at += index * p->operand[i].head[axis];
+            if (operands[i]) found[i].at += index * p->operand[i].head[axis];
         }
     }
 }
@@ -146,7 +151,7 @@ static void hide_future(const attending *a, score_block b) {
 
 /* From the keys and the queries that are loaded. */
 static void compute_scores(const attending *a, score_block b) {
-    small_product(a->scores, a->keys, a->queries, b.keys, b.queries, a->p->depth, 0);
+    small_product(a->scores, a->keys, a->queries, b.keys, b.queries, a->p->depth, 0, a->ahead);
     keep_scores(a, a->scores, b);
     if (a->operand[CIRCLET_ATTENTION_BIAS].at) apply_mask(a, a->scores, b, CIRCLET_ATTENTION_BIAS);
     if (a->p->is_causal) hide_future(a, b);

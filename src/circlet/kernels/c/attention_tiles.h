@@ -24,6 +24,49 @@ CIRCLET_INLINE strided from_cell(strided m, int32_t row, int32_t column) {
     return m;
 }
 
+#define MOST_AWAITED 8
+#define AWAITED_ROWS 256
+
+/* Matrices that will be wanted soon. A head's rows lie too far apart for the processor to foresee,
+ * so each tile asks for some of their cache lines while it multiplies. */
+typedef struct {
+    struct {
+        strided matrix;
+        int32_t rows, columns;
+    } awaited[MOST_AWAITED];
+    int32_t count, index, row, column;
+} lookahead;
+
+typedef struct {
+    uintptr_t address, stride; /* it may run past its matrix, which a pointer must not */
+} line_run;
+
+CIRCLET_INLINE void await_nothing(lookahead *ahead) {
+    ahead->count = ahead->index = ahead->row = ahead->column = 0;
+}
+
+CIRCLET_INLINE void await_matrix(lookahead *ahead, strided matrix, int32_t rows, int32_t columns) {
+    if (LANES == 1 || !matrix.at || matrix.column != 1) return;
+    ahead->awaited[ahead->count].matrix = matrix;
+    ahead->awaited[ahead->count].rows = min_int(rows, AWAITED_ROWS);
+    ahead->awaited[ahead->count++].columns = columns;
+}
+
+/* One line from each of so many rows; or `idle` again and again, once all have been asked for. */
+CIRCLET_INLINE line_run next_lines(lookahead *ahead, int32_t rows, const float *idle) {
+    if (ahead->index == ahead->count) return (line_run){(uintptr_t)idle, 0};
+    const strided from = from_cell(ahead->awaited[ahead->index].matrix, ahead->row, ahead->column);
+    if ((ahead->row += rows) >= ahead->awaited[ahead->index].rows) {
+        ahead->row = 0;
+        ahead->column += LINE_FLOATS;
+    }
+    if (ahead->column >= ahead->awaited[ahead->index].columns) {
+        ahead->column = 0;
+        ahead->index++;
+    }
+    return (line_run){(uintptr_t)from.at, (uintptr_t)from.row * sizeof(float)};
+}
+
 /* Rows are filled up with zeros to whole vectors. */
 static void small_load(strided to, strided from, int32_t rows, int32_t columns) {
     if (from.column != 1 && from.row == 1) {
@@ -61,20 +104,35 @@ CIRCLET_INLINE void small_store(strided to, strided from, int32_t rows, int32_t 
 
 /* Its sums start at 0 even where it `adds`, which keeps the errors of long sums small. */
 CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, int adds,
-                               const int rows, const int vectors) {
+                               lookahead *ahead, const int rows, const int vectors) {
     vec sums[SMALL_ROWS][SMALL_VECTORS], right[SMALL_VECTORS];
+    /* With a pointer for each half, the rows' addresses fit the registers. */
+    const int half = rows > 4 ? rows / 2 : rows;
+    const float *upper = a.at, *lower = rows > half ? a.at + half * a.row : NULL;
+    line_run lines = next_lines(ahead, divide_up(depth, 2), b.at);
+    uintptr_t step = 0;
     UNROLL for (int r = 0; r < rows; r++) {
         UNROLL for (int v = 0; v < vectors; v++)
             sums[r][v] = v_zero();
     }
-    for (int32_t i = 0; i < depth; i++, a.at += a.column, b.at += b.row) {
+    for (const float *stop = b.at + depth * b.row; b.at != stop; b.at += b.row) {
+#if LANES > 1
+        __builtin_prefetch((const void *)lines.address, 0, 2); /* to the second cache */
+        upper = opaque_pointer(upper);
+        if (rows > half) lower = opaque_pointer(lower);
+#endif
+        lines.address += step;
+        step =
+            lines.stride - step; /* a new line in every other round is all that memory can bear */
         UNROLL for (int v = 0; v < vectors; v++)
             right[v] = v_load(b.at + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
-            const vec left = v_splat(a.at[r * a.row]);
+            const vec left = v_splat((r < half ? upper : lower)[r % half * a.row]);
             UNROLL for (int v = 0; v < vectors; v++)
                 sums[r][v] = v_fma(left, right[v], sums[r][v]);
         }
+        upper += a.column;
+        if (rows > half) lower += a.column;
     }
     UNROLL for (int r = 0; r < rows; r++, c.at += c.row) {
         UNROLL for (int v = 0; v < vectors; v++) {
@@ -85,26 +143,26 @@ CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, i
 }
 
 CIRCLET_INLINE void small_strip(strided c, strided a, strided b, int32_t rows, int32_t depth,
-                                int adds, const int vectors) {
+                                int adds, lookahead *ahead, const int vectors) {
     const int tall = LANES == 1 || VECTOR_REGISTERS < 16 ? 4
                      : vectors == SMALL_VECTORS          ? 6
                                                          : SMALL_ROWS;
     int32_t r = 0;
     /* Eight last rows are better done as two fours. */
     for (; r + tall <= rows && (tall != 6 || rows - r != 8); r += tall) {
-        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, tall, vectors);
+        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, ahead, tall, vectors);
     }
     for (; tall > 4 && r + 4 <= rows; r += 4) {
-        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, 4, vectors);
+        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, ahead, 4, vectors);
     }
     for (; r < rows; r++) {
-        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, 1, vectors);
+        small_tile(from_cell(c, r, 0), from_cell(a, r, 0), b, depth, adds, ahead, 1, vectors);
     }
 }
 
 /* c = a b, or with `adds` c += a b. Only a may have any column stride. The depth is not 0. */
 static void small_product(strided c, strided a, strided b, int32_t rows, int32_t columns,
-                          int32_t depth, int adds) {
+                          int32_t depth, int adds, lookahead *ahead) {
     for (int32_t first = 0; first < depth; first += SMALL_DEPTH, adds = 1) {
         const int32_t part = min_int(SMALL_DEPTH, depth - first);
         const strided left = from_cell(a, 0, first);
@@ -112,13 +170,13 @@ static void small_product(strided c, strided a, strided b, int32_t rows, int32_t
             const int32_t vectors = divide_up(columns - column, LANES);
             const strided to = from_cell(c, 0, column), right = from_cell(b, first, column);
             if (vectors >= SMALL_VECTORS) {
-                small_strip(to, left, right, rows, part, adds, SMALL_VECTORS);
+                small_strip(to, left, right, rows, part, adds, ahead, SMALL_VECTORS);
                 column += SMALL_VECTORS * LANES;
             } else if (vectors >= 2) {
-                small_strip(to, left, right, rows, part, adds, 2);
+                small_strip(to, left, right, rows, part, adds, ahead, 2);
                 column += 2 * LANES;
             } else {
-                small_strip(to, left, right, rows, part, adds, 1);
+                small_strip(to, left, right, rows, part, adds, ahead, 1);
                 column += LANES;
             }
         }

@@ -128,7 +128,7 @@ CIRCLET_INLINE void store_gradients(norm_results r, norm_row row, int32_t at, in
     if (r.bias_shares) {
         v_store_n(r.bias_shares + at, v_add(dy, v_load_n(r.bias_shares + at, count)), count);
     }
-    if (r.out) v_store_n(r.out + at, dx, count);
+    v_store_n(r.out + at, dx, count);
 }
 
 CIRCLET_KERNEL(normalize_gradient) {

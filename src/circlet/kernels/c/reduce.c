@@ -28,11 +28,41 @@ static float sum_row(const float *from, int32_t size) {
     return v_sum_lanes(total);
 }
 
+#if LANES >= 8
+#define SUM_VECTORS (CIRCLET_REDUCE_COLUMNS / LANES)
+
+/* A whole unit's columns at once, which reads its cache lines in the order in which they lie. */
+static void sum_block(float *totals, const float *from, ptrdiff_t stride, int32_t terms) {
+    vec block[SUM_VECTORS], part[SUM_VECTORS];
+    UNROLL for (int v = 0; v < SUM_VECTORS; v++)
+        block[v] = v_zero();
+    for (int32_t term = 0; term < terms;) {
+        const int32_t stop = min_int(terms, term + SUM_BLOCK / 4);
+        UNROLL for (int v = 0; v < SUM_VECTORS; v++)
+            part[v] = v_zero();
+        for (; term < stop; term++, from += stride) {
+            UNROLL for (int v = 0; v < SUM_VECTORS; v++)
+                part[v] = v_add(part[v], v_load(from + v * LANES));
+        }
+        UNROLL for (int v = 0; v < SUM_VECTORS; v++)
+            block[v] = v_add(block[v], part[v]);
+    }
+    UNROLL for (int v = 0; v < SUM_VECTORS; v++)
+        v_store(totals + v * LANES, v_add(v_load(totals + v * LANES), block[v]));
+}
+#endif
+
 static void sum_columns(float *totals, const float *from, const circlet_reduce *p, int32_t width) {
     for (int32_t c = 0; c < width; c += LANES) v_store(totals + c, v_zero());
     for (int32_t row = 0; row < p->count; row += SUM_BLOCK) {
         const float *block = from + (ptrdiff_t)row * p->inner;
         int32_t terms = min_int(SUM_BLOCK, p->count - row);
+#if LANES >= 8
+        if (width == CIRCLET_REDUCE_COLUMNS) {
+            sum_block(totals, block, p->inner, terms);
+            continue;
+        }
+#endif
         for (int32_t c = 0; c < width; c += LANES) {
             vec sum = width - c >= LANES ? sum_vectors(block + c, p->inner, terms, LANES)
                                          : sum_vectors(block + c, p->inner, terms, width - c);
