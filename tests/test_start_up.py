@@ -52,6 +52,7 @@ def test_training_an_onnx_model_imports_only_what_it_needs(path):
     loaded = set(python(TRAIN + "print(*sys.modules)", path).split())
     assert "circlet.formats.onnx.writer" in loaded
     assert not {name.split(".")[0] for name in loaded} & {"onnx", "ml_dtypes", "circle_schema"}
+    assert "circlet.formats.circle" not in loaded
     assert not loaded & {"circlet.export", "circlet.tools", "circlet.data.loader", "hashlib"}
 
 

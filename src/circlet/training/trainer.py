@@ -15,7 +15,6 @@ from circlet.data.augmentation import Hook
 from circlet.data.samples import Samples, as_arrays, as_samples, as_samples_for, outputs_left_out
 from circlet.data.splits import with_validation
 from circlet.formats.checkpoints import write_checkpoint
-from circlet.formats.weights import bind
 from circlet.ir import FLOAT32, Array, Model
 from circlet.ir.blocks import release
 from circlet.ir.model import check_is_model, missing_weights, require_weights
@@ -26,6 +25,7 @@ from circlet.runtime.interface import Interface
 from circlet.support.arguments import check_switches, whole_number
 from circlet.support.errors import CircletError, SettingsError
 from circlet.support.files import PathLike
+from circlet.support.lazy import importing
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
 from circlet.training.fit.feeds import check_feed, take_fitting_data
 from circlet.training.fit.loop import BestWeights, Fitting, History
@@ -318,6 +318,9 @@ class Trainer:
             if isinstance(self._held, Runner):
                 self._chosen.state.set_weights(weights)
             else:
+                with importing():
+                    from circlet.formats.weights.skeleton import bind
+
                 self._held = self._started(bind(self._held.model, weights), self.settings)
 
     def get_optimizer_state(self) -> dict[str, Any]:
