@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from circlet.ir import Array, Node, Shape, Tensor
-from circlet.kernels import KernelCall
+from circlet.kernels import KernelCall, Operands
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, primitive
 from circlet.ops.rows import Rows, RowsRead, rows_of_first
@@ -28,7 +28,7 @@ def _rows(node: Node) -> int:
     return math.prod(node.operands[0].shape[:-1])
 
 
-def _call(node: Node, operands: Mapping[str, Tensor | None], unit_rows: int) -> KernelCall:
+def _call(node: Node, operands: Operands, unit_rows: int) -> KernelCall:
     x, rows = node.operands[0], _rows(node)
     params = {
         "rows": rows,

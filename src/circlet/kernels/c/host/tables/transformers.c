@@ -1,9 +1,9 @@
 /* Attention, normalization and smooth activations. Exports spell these out. */
 #include "../kernel_table.h"
 
-#include "../../attention.c"
-#include "../../normalize.c"
-#include "../../smooth_relu.c"
+#include "../../transformer/attention.c"
+#include "../../transformer/normalize.c"
+#include "../../transformer/smooth_relu.c"
 
 KERNEL_TABLE(transformers) = {
     ENTRY(attention),          ENTRY(attention_gradient), ENTRY(normalize),

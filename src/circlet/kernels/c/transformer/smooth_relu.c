@@ -1,5 +1,5 @@
 /* GELU in both forms, and SiLU. Their slope is nearly free while the gate is at hand. */
-#include "functions.h"
+#include "../functions.h"
 
 enum { GATE_NORMAL, GATE_LINEAR, GATE_CUBIC };
 

@@ -3,7 +3,7 @@
 #ifndef CIRCLET_ATTENTION_TILES_H
 #define CIRCLET_ATTENTION_TILES_H
 
-#include "loops.h"
+#include "../loops.h"
 
 /* So much of the depth at a time keeps both factors in the first cache. */
 #define SMALL_DEPTH 64

@@ -1,7 +1,7 @@
 /* Layer and RMS normalization of rows. The variance is that of the centred values, so a large mean
  * costs no digits. The gradient finds the statistics again, while its row is in the first cache. */
-#include "params.h"
-#include "simd.h"
+#include "../params.h"
+#include "../simd.h"
 
 /* Adding in blocks keeps rounding errors small on long rows. */
 #define NORM_BLOCK (128 * LANES)
