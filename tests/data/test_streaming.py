@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,3 +134,13 @@ def test_many_steps_share_one_read(everything_is_large, augment, monkeypatch):
     monkeypatch.setattr(read_ahead, "AHEAD_BYTES", 33 * x[0].nbytes)
     assert_same_weights(fit(x.astype(np.float64)), fit(x))
     assert reads[1:] == [32, 32, 6]  # after the look that tags the data
+
+
+def test_data_is_spooled_past_a_temporary_folder_that_is_memory(monkeypatch, tmp_path):
+    folders = [tmp_path / name for name in ("tmpfs", "ext4")]
+    for folder in folders:
+        folder.mkdir()
+    monkeypatch.setattr(spool, "temporary_folders", lambda: folders)
+    monkeypatch.setattr(spool, "file_system_of", lambda folder: folder.name)
+    array = spool.spooled([np.ones(1 << 19, np.float32)])
+    assert array.all() and str(folders[1]) in Path("/proc/self/maps").read_text()

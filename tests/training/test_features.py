@@ -47,7 +47,7 @@ def made(monkeypatch):
 
 @pytest.fixture
 def on_disk(made, monkeypatch):
-    monkeypatch.setattr(features, "MAX_FEATURE_BYTES", 0)
+    monkeypatch.setattr(features, "MEMORY_SHARE", 0)
     return made
 
 
@@ -103,7 +103,7 @@ def test_memory_a_file_and_no_store_give_the_same_bits(is_int8, made, monkeypatc
     assert (cut.dtype == np.int8) == is_int8
     assert made[-1].store.read(np.arange(50))[0].nbytes == 50 * cut.nbytes
 
-    monkeypatch.setattr(features, "MAX_FEATURE_BYTES", 0)
+    monkeypatch.setattr(features, "MEMORY_SHARE", 0)
     assert_same(fit(model, data), expected)
     assert kinds(made[2:]) == {FileStore}
     monkeypatch.setattr(blocks, "file_system_of", lambda _: "tmpfs")
@@ -156,7 +156,7 @@ def test_a_run_that_stops_within_an_epoch_resumes_to_the_same_bits(made, monkeyp
     history, weights = fit(cnn(), data)
     with pytest.raises(KeyboardInterrupt):
         fit(cnn(), data, callbacks=[Stop()], checkpoint=tmp_path, checkpoint_seconds=1e-9)
-    monkeypatch.setattr(features, "MAX_FEATURE_BYTES", 0)
+    monkeypatch.setattr(features, "MEMORY_SHARE", 0)
     expected = {name: values[1:] for name, values in history.items()}, weights
     assert_same(fit(cnn(), data, checkpoint=tmp_path), expected)
 
@@ -247,10 +247,19 @@ def test_finetune_chooses_the_same_wherever_the_features_lie(made, monkeypatch):
         return (result.history, result.recipe, result.after), circlet.Session(result.model).run(x)
 
     expected, outputs = tune()
-    monkeypatch.setattr(features, "MAX_FEATURE_BYTES", 0)
+    monkeypatch.setattr(features, "MEMORY_SHARE", 0)
     for file_system in ("ext4", "tmpfs"):
         monkeypatch.setattr(blocks, "file_system_of", lambda _, name=file_system: name)
         got, got_outputs = tune()
         assert got == expected
         np.testing.assert_array_equal(got_outputs, outputs)
     assert kinds(made) == {MemoryStore, FileStore, None}
+
+
+@pytest.mark.slow
+def test_features_that_cost_less_than_reading_them_leave_the_task_whole(made, monkeypatch):
+    monkeypatch.setattr(features, "FLOPS_PER_CACHED_BYTE", 6)
+    monkeypatch.setattr(features, "TRAINED_BYTES", 1000)
+    monkeypatch.setattr(features, "SCORED_BYTES", 1000)
+    fit(cnn(), labelled(cnn(), 50))
+    assert made == [None, None]

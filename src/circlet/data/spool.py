@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import Array
-from circlet.ir.blocks import MAPPED_AROUND_BYTES
+from circlet.ir.blocks import IN_MEMORY, MAPPED_AROUND_BYTES
 from circlet.support.errors import OutputError
+from circlet.support.files import file_system_of, temporary_folders
 
 HELD_BYTES = 1 << 20
 """A larger array goes into a nameless temporary file."""
@@ -24,10 +26,19 @@ WIDE_ROW_BYTES = 4096
 """From here on, a call for each row costs less than copying the rows twice."""
 
 
+def _folder_on_disk() -> str | None:
+    """A file in a folder that is RAM would take memory after all."""
+    for folder in temporary_folders():
+        with contextlib.suppress(OSError):
+            if file_system_of(folder) not in IN_MEMORY and os.access(folder, os.W_OK):
+                return str(folder)
+    return None
+
+
 def spooled(pieces: Iterable[Array]) -> Array:
     """The pieces, which are alike but for their length, joined along the first axis."""
     rows, last = 0, np.empty(0, np.float32)
-    with tempfile.SpooledTemporaryFile(HELD_BYTES) as file:
+    with tempfile.SpooledTemporaryFile(HELD_BYTES, dir=_folder_on_disk()) as file:
         for last in pieces:
             rows += len(last)
             try:

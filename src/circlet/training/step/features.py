@@ -21,12 +21,11 @@ from circlet.training.step.halves import Halves, Splitter
 from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.streaming import Data
 
-MAX_FEATURE_BYTES, MEMORY_SHARE = 256 << 20, 1 / 8
-"""In memory, for the training data; and no more than this share of the machine's."""
-MAX_SCORED_BYTES = 4 << 20
-"""For data that is only scored. It is read in order, which a file does well."""
-MOST_CHEAP_BYTES = 256 << 20
-"""Of features that are too cheap to be worth a disk. Past it, their task stays whole."""
+TRAINED_BYTES, SCORED_BYTES = 256 << 20, 4 << 20
+"""The most that is held in memory. Scored data is read in order, which a file does well. Past these
+sizes, a task whose features are too cheap to be worth a disk stays whole."""
+MEMORY_SHARE = 1 / 8
+"""Of the machine's, for one data set."""
 MOST_BATCH_BYTES = 64 << 20
 
 READ_BYTES = 4096
@@ -164,15 +163,14 @@ class FeatureMaker:
         if halves is None:
             return None
         tasks = replace(data.tasks, train=halves.head)
-        return self._features(data, halves, tasks, MAX_FEATURE_BYTES if is_reused else None)
+        return self._features(data, halves, tasks, TRAINED_BYTES, is_reused)
 
     def for_scoring(self, data: Data, step: Task, is_reused: bool) -> Features | None:
         halves = self._halves(data, data.tasks.evaluate, step)
         if halves is None:
             return None
         tasks = replace(data.tasks, evaluate=halves.head)
-        most_held = min(MAX_SCORED_BYTES, MAX_FEATURE_BYTES)
-        return self._features(data, halves, tasks, most_held if is_reused else None)
+        return self._features(data, halves, tasks, SCORED_BYTES, is_reused)
 
     def _halves(self, data: Data, task: Task, step: Task) -> Halves | None:
         targets = len(data.tasks.terms)
@@ -181,23 +179,22 @@ class FeatureMaker:
         return self._splitter.halves(task, targets, step)
 
     def _features(
-        self, data: Data, halves: Halves, tasks: StepTasks, most_held: int | None
+        self, data: Data, halves: Halves, tasks: StepTasks, most_held: int, is_reused: bool
     ) -> Features | None:
-        """Past `most_held` bytes they go to a file. With None they are not kept at all."""
         features = Features(self._engine, data, halves, tasks)
-        if not (self._is_worthwhile(features) and self._fits_budget(features)):
+        if not (self._is_worthwhile(features, most_held) and self._fits_budget(features)):
             return None
         examples = features.compute(np.arange(1))
         if examples is None:
             return None
-        if most_held is not None:
+        if is_reused:
             features.store = self._store(features, examples, most_held)
         return features
 
-    def _is_worthwhile(self, features: Features) -> bool:
+    def _is_worthwhile(self, features: Features, most_held: int) -> bool:
         if features.row_bytes * min(features.window_rows, features.samples) > MOST_BATCH_BYTES:
             return False
-        is_small = features.row_bytes * features.samples <= MOST_CHEAP_BYTES
+        is_small = features.row_bytes * features.samples <= most_held
         may_be_held = is_small and self._planner.memory is None
         return may_be_held or features.pays_on_disk(FLOPS_PER_CACHED_BYTE)
 
