@@ -13,6 +13,7 @@ from circlet.kernels.library import ffi, lib, usable_instruction_sets
 from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, MemoryPolicy
 from circlet.ops.window import Slide, Window
+from circlet.quant.integer.elementwise import BYTES, look_up
 from support import firmware
 from support.arm.toolchains import TOOLCHAINS
 from support.int8_cases import layer, pick, random_bytes, random_grid, random_slide, random_window
@@ -20,6 +21,7 @@ from support.kernel_cases import assert_all_right, case_of, meaning_of, write_pr
 
 POLICIES = (MemoryPolicy(), MemoryPolicy(), MemoryPolicy(panel_bytes=8192))
 KERNELS = {"int8_bits", "int8_convolution", "int8_pack", "int8_stacks", "int8_sum"}
+KERNELS |= {"copy_bytes", "int8_pool", "int8_table"}
 HOST_SETS = [name for name in usable_instruction_sets() if INSTRUCTION_SETS[name].has_quads]
 GUARD_BYTES, FILLER = 64, 0x5B
 
@@ -72,6 +74,27 @@ def mask(g, rng):
     g.emit("mask", x, low=low, high=high)
 
 
+def table(g, rng):
+    x = random_bytes(g, rng, (int(rng.integers(1, pick(rng, 70, 5000))),))
+    flips, others = BYTES ^ 128, rng.permutation(BYTES)
+    almost = np.where(rng.integers(256) == BYTES, others, flips)
+    look_up(g, x, pick(rng, flips, almost, others).view(INT8), random_grid(rng, False).quantization)
+
+
+def transpose(g, rng):
+    sizes = [pick(rng, 1, 3), int(rng.integers(2, pick(rng, 5, 40))), int(rng.integers(2, 70))]
+    x = random_bytes(g, rng, tuple(sizes), random_grid(rng, False))
+    g.emit("transpose", x, permutation=pick(rng, (0, 2, 1), (2, 1, 0)))
+
+
+def pooling(g, rng):
+    grid, shape = random_grid(rng, False), (2, *rng.integers(4, 9, 2).tolist(), some_channels(rng))
+    taps, strides = rng.integers(1, 5, 2).tolist(), rng.integers(1, 4, 2).tolist()
+    window = Window.over(shape, taps, strides, pick(rng, "SAME", "VALID"))
+    attrs = {"averages": pick(rng, False, True), "file_bias": pick(rng, 0, 128), "grid": grid}
+    g.emit("int8_pool", random_bytes(g, rng, shape, grid), window=window, **attrs)
+
+
 def with_usual_factors(g, rng, node):
     """One odd factor sends a whole panel the slow way, so most layers must have none."""
     if len(node.operands) < 3 or node.attrs["exact"]:
@@ -98,7 +121,8 @@ def cases_of(g, node, context):
 def random_cases(name, count):
     """Only those that the set's own kernels for hosts compute."""
     rng, cases = np.random.default_rng(0), []
-    for emit in (convolution, three_wide, pointwise, depthwise, addition, mask) * count:
+    layers = convolution, three_wide, pointwise, depthwise
+    for emit in (*layers, addition, mask, table, transpose, pooling) * count:
         g, target = Builder(), Target(INSTRUCTION_SETS[name], threads=pick(rng, 1, 1, 2, 3))
         emit(g, rng)
         node = with_usual_factors(g, rng, g.nodes[-1])

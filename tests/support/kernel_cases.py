@@ -10,7 +10,7 @@ import numpy as np
 import circlet
 from circlet.export.firmware import c_sources, kernel_files
 from circlet.ir import Node
-from circlet.kernels import KernelCall, constants
+from circlet.kernels import KernelCall, Operand, constants
 from circlet.kernels.call import operand_names
 from circlet.kernels.library import ffi
 from circlet.kernels.target import export_target
@@ -40,7 +40,8 @@ def case_of(node, policy, target=TARGET, expected=None):
     """The call that the node becomes. By default its NumPy meaning gives the output."""
     (call,) = PRIMITIVES[node.op].lower(node, Epilogue(node.output), Context(target, policy))
     expected = meaning_of(node) if expected is None else expected
-    arrays = [expected if t is node.output else t and t.data for t in call.ordered_operands]
+    tensors = [each.tensor if isinstance(each, Operand) else each for each in call.ordered_operands]
+    arrays = [np.ascontiguousarray(expected) if t is node.output else t and t.data for t in tensors]
     parts = [b"" if array is None else array.tobytes() for array in arrays]
     parts += [b""] * (constants.CIRCLET_MAX_OPERANDS - len(parts))
     params = bytes(ffi.buffer(ffi.new(f"{call.struct} *", dict(call.params))))

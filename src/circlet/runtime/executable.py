@@ -113,7 +113,7 @@ class Executable:
         }
         self.native = ffi.new("circlet_program *", fields)
         self._ports = [self.native.ports[index] for index in range(len(ports))]
-        self._takes_bytes = any(port.kind == "bytes" for port in program.ports)
+        self._byte_ports = [(i, p) for i, p in enumerate(program.ports) if p.kind == "bytes"]
 
     def clip_gradients(self, count: int, norm: float) -> None:
         """From now on, the first `count` of them together."""
@@ -179,9 +179,8 @@ class Executable:
         contiguous and of the ports' types and sizes, and `order` must index within them."""
         for port, array in zip(self._ports, arrays, strict=False):
             port.array = ffi.from_buffer(array)
-        if self._takes_bytes:
-            for port, native, array in zip(self.program.ports, self._ports, arrays, strict=False):
-                native.kind = port_kind(port, array)
+        for index, port in self._byte_ports:
+            self._ports[index].kind = port_kind(port, arrays[index])
         rows = ffi.NULL if order is None else ffi.from_buffer("int64_t[]", order)
         status: int = lib.circlet_run(self.native, samples, rows, scale, learning_rate, progress)
         return status

@@ -17,6 +17,10 @@ static float fold_row(const circlet_fold *p, const float *from) {
         vec value = v_select(v_first_lanes(count), v_load_n(from + i, count), identity);
         total = fold_in(p->function, total, value);
     }
+#if LANES > 4
+    const int has_no_nan = v_mask_bits(v_equal(total, total)) == (1u << LANES) - 1;
+    if (p->function == CIRCLET_MAXIMUM && has_no_nan) return v_max_lanes(total);
+#endif
     v_store(lanes, total);
     for (int i = 1; i < LANES; i++) total = fold_in(p->function, total, v_splat(lanes[i]));
     v_store(lanes, total);

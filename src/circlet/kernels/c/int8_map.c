@@ -6,6 +6,8 @@
 
 #ifdef HELIUM
 #include "int8_add_helium.h"
+#elif LANES > 1
+#include "int8_map_quads.h"
 #endif
 
 CIRCLET_INLINE ivec load_or_splat_bytes(const int8_t *from, int32_t at, int moves, int count) {
@@ -85,7 +87,11 @@ CIRCLET_KERNEL(int8_table) {
                   *table = (const uint8_t *)operands[CIRCLET_LOOKUP_TABLE];
     uint8_t *out = (uint8_t *)operands[CIRCLET_LOOKUP_OUT];
     (void)scratch;
-    for (int32_t i = begin * CIRCLET_PIECE; i < stop; i++) out[i] = table[in[i]];
+    int32_t i = begin * CIRCLET_PIECE;
+#if LANES > 1 && !defined(HELIUM)
+    i = look_up_quads(out, in, table, i, stop);
+#endif
+    for (; i < stop; i++) out[i] = table[in[i]];
 }
 
 /* A unit is CIRCLET_PIECE values. */
@@ -121,7 +127,12 @@ CIRCLET_KERNEL(copy_bytes) {
     for (int32_t unit = begin; unit < end; unit++) {
         const cursor plane = cursor_at(p->axis, p->rank - 2, unit / bands);
         const int32_t first = unit % bands * p->band, stop = min_int(first + p->band, row.size);
-        for (ptrdiff_t i = first; i < stop; i++) {
+        ptrdiff_t i = first;
+#if LANES > 1 && !defined(HELIUM)
+        i = transpose_rows((uint8_t *)operands[CIRCLET_UNARY_OUT] + plane.c, source + plane.a, row,
+                           column, first, stop);
+#endif
+        for (; i < stop; i++) {
             const uint8_t *from = source + (plane.a + i * row.a);
             uint8_t *to = (uint8_t *)operands[CIRCLET_UNARY_OUT] + (plane.c + i * row.c);
             if (column.a == 1 && column.c == 1) {

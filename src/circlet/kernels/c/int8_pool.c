@@ -2,6 +2,10 @@
 #include "requantize.h"
 #include "window.h"
 
+#if LANES > 1 && !defined(HELIUM)
+#include "int8_pool_quads.h"
+#endif
+
 /* Ties go away from zero in the file's own type, whose values are `bias` higher. */
 CIRCLET_INLINE int32_t rounded_mean(int32_t sum, int32_t terms, int32_t bias) {
     sum += terms * bias;
@@ -72,6 +76,12 @@ CIRCLET_KERNEL(int8_pool) {
     const int32_t zero_point = p.output.zero_point;
     const int in_reals = p.averages && p.output.rounds_as_onnx;
     (void)scratch;
+#if LANES > 1 && !defined(HELIUM)
+    if (!p.averages) {
+        max_pool_quads(&p, operands, begin, end);
+        return;
+    }
+#endif
     for (int32_t unit = begin; unit < end; unit++) {
         const int32_t y = unit / w->out_width,
                       left = unit % w->out_width * w->stride_across - w->left;

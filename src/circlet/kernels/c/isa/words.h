@@ -11,8 +11,9 @@
  * - doubled_steps(sums, factor, is_signed), which with `narrow_steps` rounds as `rescale` does;
  * - real_steps(sums, factor), which rounds as onnxruntime does;
  * - narrow_steps(steps, limits, are_doubled), which makes a quad of results from four ivecs;
- * - bits_within(quad, lowest, highest), which has a bit for each value from the one to the other.
- */
+ * - bits_within(quad, lowest, highest), which has a bit for each value from the one to the other;
+ * - larger_bytes(a, b), and with LOOKS_UP_QUADS look_up_quad(table, indices);
+ * - zip_sixteen(words, runs), whose word i has byte i of each of four runs of 16. */
 #ifndef CIRCLET_WORDS_H
 #define CIRCLET_WORDS_H
 

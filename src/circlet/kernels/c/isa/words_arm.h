@@ -127,3 +127,27 @@ CIRCLET_INLINE uint64_t bits_within(quad x, quad lowest, quad highest) {
     const uint64x2_t halves = vpaddlq_u32(vpaddlq_u16(vpaddlq_u8(bits)));
     return vgetq_lane_u64(halves, 0) | vgetq_lane_u64(halves, 1) << 8;
 }
+
+CIRCLET_INLINE quad larger_bytes(quad a, quad b) {
+    return (quad)vmaxq_s8((int8x16_t)a, (int8x16_t)b);
+}
+
+CIRCLET_INLINE void zip_sixteen(uint32_t *words, const uint8_t *const *runs) {
+    const uint8x16x4_t all = {
+        {vld1q_u8(runs[0]), vld1q_u8(runs[1]), vld1q_u8(runs[2]), vld1q_u8(runs[3])}};
+    vst4q_u8((uint8_t *)words, all);
+}
+
+#ifdef __aarch64__
+#define LOOKS_UP_QUADS
+
+/* An instruction looks among 64 bytes, and leaves alone what lies beyond them. */
+CIRCLET_INLINE quad look_up_quad(const uint8_t *table, quad indices) {
+    uint8x16_t found = vdupq_n_u8(0);
+    UNROLL for (int first = 0; first < 256; first += 64) {
+        found = vqtbx4q_u8(found, vld1q_u8_x4(table + first),
+                           (uint8x16_t)(indices ^ splat_quad(first)));
+    }
+    return (quad)found;
+}
+#endif

@@ -179,3 +179,45 @@ CIRCLET_INLINE uint64_t bits_within(quad x, quad lowest, quad highest) {
     return (uint32_t)_mm_movemask_epi8((__m128i)((x < lowest) | (x > highest))) ^ 0xffff;
 #endif
 }
+
+CIRCLET_INLINE quad larger_bytes(quad a, quad b) {
+#if LANES > 4
+    return (quad)WIDE(max_epi8, a, b);
+#else
+    return a ^ ((a ^ b) & (quad)(a < b));
+#endif
+}
+
+CIRCLET_INLINE void zip_sixteen(uint32_t *words, const uint8_t *const *runs) {
+    __m128i x[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        memcpy(x + i, runs[i], 16);
+    const __m128i low[2] = {_mm_unpacklo_epi8(x[0], x[1]), _mm_unpacklo_epi8(x[2], x[3])};
+    const __m128i high[2] = {_mm_unpackhi_epi8(x[0], x[1]), _mm_unpackhi_epi8(x[2], x[3])};
+    x[0] = _mm_unpacklo_epi16(low[0], low[1]);
+    x[1] = _mm_unpackhi_epi16(low[0], low[1]);
+    x[2] = _mm_unpacklo_epi16(high[0], high[1]);
+    x[3] = _mm_unpackhi_epi16(high[0], high[1]);
+    UNROLL for (int i = 0; i < 4; i++)
+        memcpy(words + 4 * i, x + i, 16);
+}
+
+#if LANES > 4
+#define LOOKS_UP_QUADS
+
+/* A shuffle looks among 16 bytes, and gives 0 for an index with its top bit set. */
+CIRCLET_INLINE quad look_up_quad(const uint8_t *table, quad indices) {
+    ivec found = i_splat(0);
+    UNROLL for (int first = 0; first < 256; first += 16) {
+        __m128i part;
+        memcpy(&part, table + first, sizeof part);
+        const ivec own = WIDE(adds_epu8, indices ^ splat_quad(first), splat_quad(0x70));
+#if LANES == 16
+        found |= WIDE(shuffle_epi8, _mm512_broadcast_i32x4(part), own);
+#else
+        found |= WIDE(shuffle_epi8, _mm256_broadcastsi128_si256(part), own);
+#endif
+    }
+    return (quad)found;
+}
+#endif
