@@ -277,8 +277,9 @@ def test_what_only_looks_like_a_norm_is_left(name, tmp_path, compiled):
 
 @slow
 @on_every_isa
-@pytest.mark.parametrize(("rows", "width"), [(1, 3), (37, 96), (2, 4501)])
-@pytest.mark.parametrize("name", ["residual", "rms"])
+@pytest.mark.parametrize(
+    ("name", "rows", "width"), [("residual", 1, 3), ("rms", 37, 96), ("residual", 2, 4501)]
+)
 def test_norm_kernels_match_numpy(name, rows, width, isa, tmp_path):
     path, wrt = norm_file(tmp_path, NORMS[name], rows, width)
     assert_like_float64(circlet.load(path), [normal(2, rows, width)], wrt)

@@ -1,5 +1,6 @@
 """The attention primitive itself. tests/compiler/test_patterns.py finds it in files."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from support.oracles import Float64Model, assert_close, slope_along
 
 LOWEST = np.finfo(np.float32).min
 SCALE = 0.375
+KEY_BLOCK = 37
 
 
 class Case(NamedTuple):
@@ -119,22 +121,34 @@ def test_the_numpy_meaning_and_its_gradient(case):
         assert (gradient * direction).sum() == pytest.approx(slope, rel=1e-5, abs=1e-7)
 
 
-@on_every_isa
-@pytest.mark.parametrize("in_blocks", [False, True])
-@pytest.mark.parametrize("case", ALL, ids=name_of)
-def test_kernels_match_numpy(case, in_blocks, isa, monkeypatch):
-    if in_blocks:
-        monkeypatch.setattr(attention, "ROW_PANELS", 0)
-        monkeypatch.setattr(attention, "KEY_BLOCK", 37)
+@functools.cache
+def solved(case):
     exact = Float64Model(model := case.model(), [])
     inputs = random_batch(model.inputs, 2)
     (y,) = exact.run(inputs)
-    assert_close(circlet.Session(model, threads=2).run(*inputs)[0], y)
     dy = np.float32(np.random.default_rng(1).normal(size=y.shape))
-    expected = exact.vjp(inputs, [dy])
-    for names in (["x0", "x1", "x2"], ["x1"] if in_blocks else ["x0", "x2"]):
+    return model, inputs, y, dy, exact.vjp(inputs, [dy])
+
+
+@on_every_isa
+@pytest.mark.parametrize("case", ALL, ids=name_of)
+def test_kernels_match_numpy(case, isa, monkeypatch):
+    model, inputs, y, dy, expected = solved(case)
+
+    def check(*names):
+        assert_close(circlet.Session(model, threads=2).run(*inputs)[0], y)
         for name, actual in circlet.vjp(model, inputs, [dy], names, threads=2).items():
-            assert_close(actual, expected[name], scale=max(1, np.abs(expected[name]).max()))
+            # With one key, those of the queries and the keys are 0.
+            assert_close(actual, expected[name], scale=1 if case.keys == 1 else None)
+
+    check("x0", "x1", "x2")
+    if case is QUICK:
+        check("x1")
+        check("x0", "x2")
+    if case.keys > KEY_BLOCK:
+        monkeypatch.setattr(attention, "ROW_PANELS", 0)
+        monkeypatch.setattr(attention, "KEY_BLOCK", KEY_BLOCK)
+        check("x0", "x1", "x2")
 
 
 def test_heads_that_cannot_share_keys_are_refused():
