@@ -45,6 +45,18 @@ def three_wide(g, rng):
     layer(g, rng, "int8_layer", window, inputs, columns, (columns, window.down.taps, 3, inputs))
 
 
+def three_square(g, rng):
+    """Winograd's method takes these."""
+    window = Window(
+        *(
+            Slide(int(rng.integers(8, top)), 3, 1, 1, *rng.integers(3, size=2).tolist())
+            for top in (12, pick(rng, 12, 60))
+        )
+    )
+    inputs, columns = pick(rng, 16, 19, 40), max(some_channels(rng), 16)
+    layer(g, rng, "int8_layer", window, inputs, columns, (columns, 3, 3, inputs))
+
+
 def pointwise(g, rng):
     window = Window(*(Slide(pick(rng, 2, 3, 5, 7, 25), 1) for _ in "yx"))
     inputs, columns = some_channels(rng), some_channels(rng)
@@ -115,20 +127,24 @@ def cases_of(g, node, context):
     packing, packed = g.nodes[-2:]
     x, _, *terms = packed.operands
     packed = replace(packed, inputs=(x, g.constant(meaning_of(packing), INT32), *terms))
-    return [case_of(packing, policy, target), case_of(packed, policy, target, expected)]
+    own = [case_of(packing, policy, target)] if packing.op == "int8_pack" else []
+    return [*own, case_of(packed, policy, target, expected)]
 
 
 def random_cases(name, count):
     """Only those that the set's own kernels for hosts compute."""
     rng, cases = np.random.default_rng(0), []
-    layers = convolution, three_wide, pointwise, depthwise
+    layers = convolution, three_wide, three_square, pointwise, depthwise
     for emit in (*layers, addition, mask, table, transpose, pooling) * count:
         g, target = Builder(), Target(INSTRUCTION_SETS[name], threads=pick(rng, 1, 1, 2, 3))
         emit(g, rng)
         node = with_usual_factors(g, rng, g.nodes[-1])
-        cases += cases_of(g, node, Context(target, pick(rng, *POLICIES)))
-    own = [c for c in cases if c.call.kernel in KERNELS and c.call.isa in (None, name)]
-    assert {case.call.kernel for case in own} == KERNELS
+        cases += cases_of(
+            g, node, Context(target, pick(rng, *POLICIES), frozenset(node.operands[1:]))
+        )
+    wanted = KERNELS if INSTRUCTION_SETS[name].base else KERNELS | {"int8_winograd"}
+    own = [c for c in cases if c.call.kernel in wanted and c.call.isa in (None, name)]
+    assert {case.call.kernel for case in own} == wanted
     return own
 
 

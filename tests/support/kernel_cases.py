@@ -53,7 +53,7 @@ def case_of(node, policy, target=TARGET, expected=None):
 def write_program(folder, isa, cases):
     """main.c, which runs the cases, and what it reads."""
     names = sorted({case.call.kernel for case in cases})
-    files = kernel_files(names)
+    files = kernel_files(names) + ["host/int8_winograd.c"] * ("int8_winograd" in names)
     for name, text in c_sources(files, isa).items():
         (folder / "kernels" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "kernels" / name).write_text(text)

@@ -116,7 +116,8 @@ typedef enum {
     CIRCLET_LAYER_FACTORS
 } circlet_layer_operands;
 typedef circlet_layer_operands circlet_int8_depthwise_operands, circlet_int8_layer_operands;
-typedef circlet_layer_operands circlet_int8_convolution_operands, circlet_int8_stacks_operands;
+typedef circlet_layer_operands circlet_int8_convolution_operands, circlet_int8_stacks_operands,
+    circlet_int8_winograd_operands;
 typedef circlet_layer_operands circlet_helium_convolution_operands, circlet_helium_dense_operands,
     circlet_helium_depthwise_operands, circlet_helium_nine_taps_operands,
     circlet_helium_pointwise_operands;

@@ -48,22 +48,8 @@ class Int8Pack(Primitive):
         return INT32
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        (vectors, _, lanes), isa = node.output.shape, INSTRUCTION_SETS[node.attrs["isa"]]
         filters = arrays[0].reshape(*arrays[0].shape[:2], -1)
-        (columns, runs, run), values = filters.shape, isa.word_values
-        whole = np.zeros(
-            (vectors * lanes, runs, align(run, values)), INT8 if values == 4 else INT16
-        )
-        whole[:columns, :, :run] = filters
-        whole[:columns, :, :run] -= node.attrs["zero_point"]
-        packed = _aligned_words(node.output.shape)
-        packed[:, 0] = whole.sum((1, 2), INT32).reshape(vectors, lanes)
-        if isa.splits_words:
-            halves = packed.view(INT16).reshape(vectors, -1, lanes)
-            halves[:, 2:] = whole.reshape(vectors, lanes, -1).transpose(0, 2, 1)
-        else:
-            packed[:, 1:] = whole.view(INT32).reshape(vectors, lanes, -1).transpose(0, 2, 1)
-        return packed
+        return packed_words(filters, node.attrs["zero_point"], INSTRUCTION_SETS[node.attrs["isa"]])
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         filters, operands = node.operands[0], epilogue.plain_operands(node, "x")
@@ -71,6 +57,23 @@ class Int8Pack(Primitive):
         params = {"columns": columns, "runs": runs, "run": math.prod(run), "zero_point": zero_point}
         units, flops, isa = node.output.shape[0], 16 * filters.size, node.attrs["isa"]
         return [KernelCall(node.op, "circlet_int8_pack", params, operands, units, flops, isa=isa)]
+
+
+def packed_words(filters: Array, zero_point: int, isa: InstructionSet) -> Array:
+    """From [columns, runs, run]."""
+    (columns, runs, run), values, lanes = filters.shape, isa.word_values, isa.lanes
+    vectors, kind = math.ceil(columns / lanes), INT8 if values == 4 else INT16
+    whole = np.zeros((vectors * lanes, runs, align(run, values)), kind)
+    whole[:columns, :, :run] = filters
+    whole[:columns, :, :run] -= zero_point
+    packed = _aligned_words((vectors, 1 + whole[0].size // values, lanes))
+    packed[:, 0] = whole.sum((1, 2), INT32).reshape(vectors, lanes)
+    if isa.splits_words:
+        halves = packed.view(INT16).reshape(vectors, -1, lanes)
+        halves[:, 2:] = whole.reshape(vectors, lanes, -1).transpose(0, 2, 1)
+    else:
+        packed[:, 1:] = whole.view(INT32).reshape(vectors, lanes, -1).transpose(0, 2, 1)
+    return packed
 
 
 def _aligned_words(shape: Shape) -> Array:
@@ -106,7 +109,7 @@ def _most(count: int, fits: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(1, count + 1), True, key=lambda size: not fits(size))
 
 
-def _even_share(count: int, most: int, threads: int) -> int:
+def even_share(count: int, most: int, threads: int) -> int:
     """The size of equal parts, of which each thread gets as many."""
     return math.ceil(count / align(math.ceil(count / max(most, 1)), threads))
 
@@ -123,13 +126,12 @@ def _block(plane: _Plane, window: dict[str, int], room: int, threads: int) -> tu
         return pixels <= MOST_PIXELS and plane.size(rows, columns) + WORD_BYTES * pixels <= limit
 
     if height >= threads and (rows := _most(height, lambda rows: fits(rows, width))):
-        return _even_share(height, rows, threads), width
+        return even_share(height, rows, threads), width
     most = _most(width, lambda columns: fits(1, columns))
     multiple = BATCH if most >= 2 * BATCH else TILE_ROWS
     sharing = threads if height < threads else 1
-    return 1, min(
-        multiple * _even_share(math.ceil(width / multiple), most // multiple, sharing), width
-    )
+    tiles = even_share(math.ceil(width / multiple), most // multiple, sharing)
+    return 1, min(multiple * tiles, width)
 
 
 def _in_blocks(
@@ -161,7 +163,7 @@ def convolution_call(
     """`general` has the operands, and the parameters that all int8 layers share."""
     (x, filters, *_), window = node.operands, general.params["window"]
     (down, across), channels, threads = node.attrs["window"], x.shape[-1], context.target.threads
-    if all(s.taps == s.stride == 1 and s.outputs == s.size for s in (down, across)):
+    if all(s.taps == s.stride == 1 and s.before == s.after == 0 for s in (down, across)):
         row = Window(Slide(1, 1), Slide(x.size // channels, 1))  # all images are then one row
         window = row.params((channels,))
     pixel_bytes = channels * WORD_BYTES // isa.word_values

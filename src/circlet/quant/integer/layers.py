@@ -16,7 +16,7 @@ from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primi
 from circlet.ops.traits import Traits
 from circlet.ops.window import OnImages, Window
 from circlet.quant.fixed_point import Grid, Int8Primitive, factor, float_factor, round_away
-from circlet.quant.integer import blocks, helium
+from circlet.quant.integer import blocks, helium, winograd
 from circlet.quant.integer.one_lane import in_strips, in_tiles
 
 TILE_ROWS = 2
@@ -123,7 +123,8 @@ class Convolution(Int8Layer):
         if context.target.spares_flash and filters in context.frozen:
             return None
         isa, zero_point = blocks.set_for(node, context), node.attrs["filter_zero_point"]
-        packed = g.emit("int8_pack", filters, isa=isa.name, zero_point=zero_point)
+        packing = "int8_winograd_pack" if winograd.pays(node, isa, context) else "int8_pack"
+        packed = g.emit(packing, filters, isa=isa.name, zero_point=zero_point)
         return g.emit(node.op, x, packed, *rest, **node.attrs)
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
@@ -134,7 +135,8 @@ class Convolution(Int8Layer):
         if filters.dtype == INT32:
             isa = blocks.set_for(node, context)
             general = self._call(node, epilogue.output, isa, 1)
-            return [blocks.convolution_call(general, node, isa, context)]
+            way = winograd if filters.rank == 4 else blocks
+            return [way.convolution_call(general, node, isa, context)]
         columns, target = node.attrs["columns"], context.target
         depth = window.down.taps * window.across.taps * x.shape[-1] // groups
         isa = target.isa.suited_to(math.ceil(depth / 2))
