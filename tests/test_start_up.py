@@ -29,7 +29,7 @@ proto = onnx.load(sys.argv[1])
 onnx.checker.check_model(proto, full_check=True)
 assert onnx.onnx_ml_pb2.ModelProto is onnx.ModelProto is messages.ModelProto
 assert onnx.onnx_cpp2py_export.checker is compiled
-assert onnx.checker.ValidationError is schemas.ValidationError
+assert type(onnx.defs.get_schema("Relu")) is type(schemas.find_schema("Relu", 17, ""))
 assert pickle.loads(pickle.dumps(proto)) == proto
 assert onnx.defs.get_schema("Gemm").attributes["alpha"].default_value.f == 1
 circlet.load(sys.argv[1])
@@ -53,7 +53,17 @@ def test_training_an_onnx_model_imports_only_what_it_needs(path):
     assert "circlet.formats.onnx.writer" in loaded
     assert not {name.split(".")[0] for name in loaded} & {"onnx", "ml_dtypes", "circle_schema"}
     assert "circlet.formats.circle" not in loaded
-    assert not loaded & {"circlet.export", "circlet.tools", "circlet.data.loader", "hashlib"}
+    assert not loaded & {"circlet.export", "circlet.tools", "circlet.data.loader"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_ordinary_operators_need_no_compiled_part_of_onnx(tmp_path):
+    text = "(float[N,4] x) => (float[N,3] y) { y = Gemm<transB=1>(x, w) }"
+    script = TRAIN + "print(open('/proc/self/maps').read())"
+    maps = python(script, write(tmp_path, build(text, w=(3, 4))))
+    assert "libcirclet" in maps
+    assert "onnx_cpp2py_export" not in maps
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
 from circlet.formats.onnx.schemas import Schema
 from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
+from circlet.formats.onnx.signatures import is_surely_sound
 from circlet.formats.onnx.untranslated import may_be_tail, notes_on, sampled_output
 from circlet.formats.onnx.version_1 import is_version_1
 from circlet.ir import FLOAT16, Graph, Quantization, Tensor
@@ -52,7 +53,7 @@ TAKE_SEQUENCES = (*SEQUENCE_OPERATORS, "Loop", "Identity")
 # What NumPy, protobuf and ONNX's own checks raise on a node that makes no sense.
 NONSENSE = (
     *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError),
-    *(MemoryError, schemas.ValidationError, schemas.InferenceError),
+    MemoryError,
 )
 
 Values = MutableMapping[str, Tensor]
@@ -96,6 +97,7 @@ def _type_of(tensor: Tensor | None) -> TypeProto:
     return make_tensor_type(TYPE_CODES[tensor.dtype], tensor.shape)
 
 
+@schemas.value_errors()
 def standard_function(
     node: NodeProto, inputs: Sequence[Tensor | None], opsets: Opsets
 ) -> Function | None:
@@ -359,6 +361,8 @@ class Importer:
 
     def _check(self, node: NodeProto, opsets: Opsets) -> None:
         """Count the inputs and outputs, and check the attributes' names and types."""
+        if is_surely_sound(node, opsets):
+            return
         schema = schema_of(node, opsets)
         is_onnxruntimes = node.domain == "com.microsoft" or node.op_type in IN_EVERY_OPSET
         require(schema or is_onnxruntimes, f"opset {opsets.get('')} has no such operator")

@@ -198,14 +198,14 @@ def read(content: Content, path: str, mapped: bool | None = None) -> Model:
 
 def _check(proto: ModelProto) -> None:
     require(proto.graph.output and proto.opset_import, "the ONNX file is incomplete or truncated")
-    opset, newest = opsets_of(proto.opset_import).get(""), schemas.newest_opset()
+    opset = opsets_of(proto.opset_import).get("")
     if opset is not None and opset < OLDEST_OPSET:
         raise UnsupportedError(
             f"its opset {opset} is older than {OLDEST_OPSET}; raise it with onnx.version_converter"
         )
-    if opset is not None and opset > newest:
+    if opset is not None and not schemas.knows_opset(opset):
         raise UnsupportedError(
-            f"its opset {opset} is newer than {newest}; upgrade the onnx package"
+            f"its opset {opset} is newer than {schemas.newest_opset()}; upgrade the onnx package"
         )
     limits.check_count(len(proto.graph.node), limits.MAX_OPERATORS, "operators")
     limits.check_count(len(proto.graph.initializer), limits.MAX_TENSORS, "tensors")

@@ -1,7 +1,8 @@
 """What the compiled part of the `onnx` package knows: operators' schemas, checks and shapes."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from circlet.formats.onnx import package
@@ -16,20 +17,38 @@ from circlet.formats.onnx.messages import (
 Schema = Any
 """An OpSchema."""
 
-_compiled = package.part(package.COMPILED)
+OPSET_OF_OLDEST_PACKAGE = 21
 
-ValidationError: type[Exception] = _compiled.checker.ValidationError
-InferenceError: type[Exception] = _compiled.shape_inference.InferenceError
+
+@functools.cache
+def _compiled() -> Any:
+    return package.part(package.COMPILED)
+
+
+@contextlib.contextmanager
+def value_errors() -> Iterator[None]:
+    """ONNX's own errors become ValueErrors, which can be caught without loading their module."""
+    try:
+        yield
+    except (
+        _compiled().checker.ValidationError,
+        _compiled().shape_inference.InferenceError,
+    ) as error:
+        raise ValueError(str(error)) from None
 
 
 def newest_opset() -> int:
-    return int(_compiled.defs.schema_version_map()[""][1])
+    return int(_compiled().defs.schema_version_map()[""][1])
+
+
+def knows_opset(opset: int) -> bool:
+    return opset <= OPSET_OF_OLDEST_PACKAGE or opset <= newest_opset()
 
 
 def find_schema(op_type: str, opset: int, domain: str) -> Schema | None:
     try:
-        return _compiled.defs.get_schema(op_type, opset, domain)
-    except _compiled.defs.SchemaError:
+        return _compiled().defs.get_schema(op_type, opset, domain)
+    except _compiled().defs.SchemaError:
         return None
 
 
@@ -45,14 +64,14 @@ def default_attributes(schema: Schema) -> list[AttributeProto]:
 
 
 def _context(opsets: Mapping[str, int]) -> Any:
-    context = _compiled.checker.CheckerContext()
+    context = _compiled().checker.CheckerContext()
     context.ir_version = IR_VERSION
     context.opset_imports = {**opsets}
     return context
 
 
 def _check_directly(node: NodeProto, context: Any) -> None:
-    checker = _compiled.checker
+    checker = _compiled().checker
     checker.check_node(node.SerializeToString(), context, checker.LexicalScopeContext())
 
 
@@ -69,10 +88,12 @@ def _checker() -> Callable[[NodeProto, Any], None]:
 
 
 def check_node(node: NodeProto, opsets: Mapping[str, int]) -> None:
-    _checker()(node, _context(opsets))
+    with value_errors():
+        _checker()(node, _context(opsets))
 
 
 def with_inferred_shapes(model: ModelProto) -> ModelProto:
-    import onnx.shape_inference  # only a node that cannot be translated needs it
+    import onnx  # only a node that cannot be translated needs it
 
-    return onnx.shape_inference.infer_shapes(model, data_prop=True)
+    with value_errors():
+        return onnx.shape_inference.infer_shapes(model, data_prop=True)
