@@ -362,6 +362,14 @@ def test_the_smallest_budget_changes_only_rounding():
 
 
 @slow
+@pytest.mark.parametrize("tokens", [4, 64])
+def test_scratch_does_not_raise_the_smallest_budget(tokens, monkeypatch):
+    fused = circlet.plan(block(tokens), loss="mse", threads=1).smallest_bytes
+    monkeypatch.setitem(STAGES, "patterns", lambda step: step)
+    assert fused <= circlet.plan(block(tokens), loss="mse", threads=1).smallest_bytes
+
+
+@slow
 def test_an_export_stays_spelled_out(compiled):
     circlet.plan(block(24), loss="mse", target="cortex-m4")
     assert compiled and all(

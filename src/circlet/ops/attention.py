@@ -74,9 +74,15 @@ def _blocks(sizes: _Sizes, context: Context, is_gradient: bool) -> tuple[int, in
     count = math.ceil(sizes.queries / (LEAN_QUERY_BLOCK if is_lean else QUERY_BLOCK))
     queries = align(math.ceil(sizes.queries / count), lanes)
     whole = WORD_BYTES * scratch_floats(sizes, queries, sizes.keys, lanes, is_gradient)
-    if whole <= ROW_PANELS * panel:
+    if whole <= ROW_PANELS * panel and not is_lean:
         return queries, sizes.keys
     return queries, min(sizes.keys, LEAST_KEY_BLOCK if is_lean else KEY_BLOCK)
+
+
+def gradient_scratch(queries: int, keys: int, depth: int, context: Context) -> int:
+    """The floats that each thread needs."""
+    sizes = _Sizes((), queries, keys, depth, depth)
+    return scratch_floats(sizes, *_blocks(sizes, context, True), context.target.isa.lanes, True)
 
 
 def _weights(node: Node, given: Mapping[str, Array]) -> Array:

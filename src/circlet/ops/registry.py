@@ -35,6 +35,8 @@ class MemoryPolicy:
     """Among threads, each of which needs scratch."""
     packs_for_loops: bool = True
     """A loop's matrices are packed once before it, and not in each step."""
+    fuses_patterns: bool = True
+    """Attention and norms have kernels of their own, which take more than they save if tiny."""
     cuts_loops: bool = False
     """Into segments, of which the backward pass computes one at a time again."""
     band_limit: int | None = None

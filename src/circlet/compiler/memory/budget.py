@@ -34,6 +34,7 @@ POLICIES = (
         panel_bytes=256,
         shares_kernels=False,
         packs_for_loops=False,
+        fuses_patterns=False,
     ),
 )
 LEAN_POLICIES = POLICIES[-2:]

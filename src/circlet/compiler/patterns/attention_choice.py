@@ -4,6 +4,8 @@ import math
 from typing import NamedTuple
 
 from circlet.compiler.options import CompileOptions
+from circlet.ops import Context
+from circlet.ops.attention import gradient_scratch
 
 LARGE_SQUARE = 512 * 512
 """From so many scores for each head, memory decides."""
@@ -36,9 +38,11 @@ def query_parts(shape: AttentionShape, learns: bool, options: CompileOptions) ->
     The gradient gives a thread whole heads, so with few of them each part counts as one.
     """
     heads, queries, keys, depth = shape
-    saves_memory = queries * keys >= LARGE_SQUARE or (
-        not options.policy.keeps_copies and min(queries, keys) > depth
-    )
+    saves_memory = queries * keys >= LARGE_SQUARE
+    if not options.policy.keeps_copies:
+        scratch = gradient_scratch(queries, keys, depth, Context(options.target, options.policy))
+        # Spelled out, a gradient holds the scores twice.
+        saves_memory |= options.worker_target.threads * scratch < 2 * heads * queries * keys
     if not learns:
         return 1 if saves_memory or depth <= DEEPEST else None
     units, threads = heads * options.batching.file_batches, options.worker_target.threads
