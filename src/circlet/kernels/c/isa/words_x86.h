@@ -1,11 +1,11 @@
 /* words.h for x86-64. */
 #if LANES == 16
 #define WIDE(name, a, b) (ivec) _mm512_##name((__m512i)(a), (__m512i)(b))
-#define ODD_LANES(a) (ivec) _mm512_shuffle_epi32((__m512i)(a), (_MM_PERM_ENUM)0xf5)
+#define ODD_LANES(a) (ivec) _mm512_movehdup_ps((vec)(a)) /* from memory, it is only a load */
 #define ROUNDED(a) (ivec) _mm512_cvtps_epi32(a)
 #elif LANES == 8
 #define WIDE(name, a, b) (ivec) _mm256_##name((__m256i)(a), (__m256i)(b))
-#define ODD_LANES(a) (ivec) _mm256_shuffle_epi32((__m256i)(a), 0xf5)
+#define ODD_LANES(a) (ivec) _mm256_movehdup_ps((vec)(a))
 #define ROUNDED(a) (ivec) _mm256_cvtps_epi32(a)
 #else
 #define WIDE(name, a, b) (ivec) _mm_##name((__m128i)(a), (__m128i)(b))
@@ -92,6 +92,10 @@ CIRCLET_INLINE void interleave(ivec *words, const quad *quads) {
 /* A multiplication gives 64 bits for every other lane. */
 typedef struct {
     ivec even, odd, shift;
+#if LANES == 4
+    ivec kept_bits;
+    vec power;
+#endif
 } quick_factor;
 
 /* SSE2 has no signed multiplication of 32 bits. */
@@ -103,7 +107,21 @@ CIRCLET_INLINE quick_factor quick_factor_of(ivec multiplier, ivec exponent, int 
     f.even = is_signed ? i_add(multiplier, multiplier) : multiplier;
     f.odd = ODD_LANES(f.even);
     f.shift = (is_signed ? -1 : -2) - exponent;
+#if LANES == 4
+    f.kept_bits = i_shift_left(i_splat(-1), f.shift);
+    f.power = (vec)((127 - f.shift) << 23);
+#endif
     return f;
+}
+
+/* SSE2 cannot shift each lane by its own count. Without the bits that go, a value fits a float, or
+ * else it is far beyond any byte. */
+CIRCLET_INLINE ivec shifted_by(ivec a, const quick_factor *f) {
+#if LANES == 4
+    return v_to_integers(v_min(v_mul(v_to_floats(a & f->kept_bits), f->power), v_splat(1024.0f)));
+#else
+    return a >> f->shift;
+#endif
 }
 
 CIRCLET_INLINE ivec upper_lanes(lane_pairs even, lane_pairs odd) {
@@ -113,7 +131,7 @@ CIRCLET_INLINE ivec upper_lanes(lane_pairs even, lane_pairs odd) {
 #elif LANES == 8
     return (ivec)_mm256_blend_epi32((__m256i)ODD_LANES(even), (__m256i)odd, 0xaa);
 #else
-    return (ivec)(even >> 32 | (odd & ~(uint64_t)UINT32_MAX));
+    return (ivec)_mm_shuffle_epi32((__m128i)_mm_shuffle_ps((vec)even, (vec)odd, 0xdd), 0xd8);
 #endif
 }
 
@@ -131,7 +149,7 @@ CIRCLET_INLINE ivec doubled_steps(ivec sums, const quick_factor *f, const int is
     const lane_pairs odd = (lane_pairs)WIDE(mul_epu32, ODD_LANES(sums), f->odd);
     const ivec high = upper_lanes(even + (1u << 31), odd + (1u << 31));
     /* A negative sum was read as 2^32 more. Taking away one more sends its ties from zero. */
-    return i_add(high, ~f->even & sums >> 31) >> f->shift;
+    return shifted_by(i_add(high, ~f->even & sums >> 31), f);
 }
 
 /* A NaN, and what is too low, become the lowest integer. */
