@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from circlet.kernels import host_target
+from circlet.kernels import INSTRUCTION_SETS, host_target
 from circlet.runtime import executable
 from circlet.runtime.executable import Executable
 from support.arm.emulation import Driver, EmulatedExecutable
@@ -66,7 +66,8 @@ def arm_driver(tmp_path_factory):
         if missing := toolchain.missing_packages():
             pytest.skip(f"to test {name}, run: apt-get install {' '.join(missing)}")
         if name not in drivers:
-            drivers[name] = Driver(name, toolchain.build_driver(folder / name))
+            built = INSTRUCTION_SETS[name].plain.name  # one library has both
+            drivers[name] = Driver(name, toolchain.build_driver(folder / built))
         return drivers[name]
 
     yield driver_of

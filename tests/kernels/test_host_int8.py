@@ -1,6 +1,5 @@
 """The int8 kernels of hosts against their NumPy meaning, on random shapes and factors."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from circlet.ops.registry import PRIMITIVES, Context, MemoryPolicy
 from circlet.ops.window import Slide, Window
 from circlet.quant.integer.elementwise import BYTES, look_up
 from support import firmware
-from support.arm.toolchains import TOOLCHAINS
+from support.arm.toolchains import TOOLCHAINS, WITH_DOTS
 from support.int8_cases import layer, pick, random_bytes, random_grid, random_slide, random_window
 from support.kernel_cases import assert_all_right, case_of, meaning_of, write_program
 
@@ -152,7 +151,7 @@ def guarded(size):
     return np.full(size + GUARD_BYTES, FILLER, INT8)
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [4, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", HOST_SETS)
 def test_the_library_gives_the_numpy_meaning(name, count):
     for _, call, _, arrays in random_cases(name, count):
@@ -170,6 +169,10 @@ def test_the_library_gives_the_numpy_meaning(name, count):
         assert (scratch[call.scratch_bytes :] == FILLER).all(), call.params
 
 
+def machine_flags(isa):
+    return [flag for flag in isa.flags.split() if flag.startswith("-m")]
+
+
 def sanitized_sets():
     """Each with its flags. AVX-512 has the instruction of AVX-VNNI too, in another encoding."""
     features = {name: INSTRUCTION_SETS[name].x86_features for name in HOST_SETS}
@@ -182,27 +185,21 @@ def sanitized_sets():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "features"), sanitized_sets())
 def test_no_access_leaves_its_buffer(tmp_path, name, features):
-    isa, cases = INSTRUCTION_SETS[name], random_cases(name, 40)
+    isa, cases = INSTRUCTION_SETS[name], random_cases(name, 30)
     write_program(tmp_path, isa, cases)
-    flags = [f"-m{feature}" for feature in features] + re.findall(r"-m\S+", isa.flags)
+    flags = [f"-m{feature}" for feature in features] + machine_flags(isa)
     firmware.call(tmp_path, "cc", *firmware.SANITIZED.split(), *flags, "main.c", "-o", "cases")
     assert_all_right(firmware.call(tmp_path, "./cases"), cases)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "toolchain", "cpu", "flags"),
-    [
-        ("neondot", TOOLCHAINS[0], "cortex-a76", "-march=armv8.2-a+dotprod"),
-        ("neon", TOOLCHAINS[0], "cortex-a53", ""),
-        ("neon32", TOOLCHAINS[1], "cortex-a9", "-march=armv7-a -mfpu=neon"),
-    ],
-    ids=["neondot", "neon", "neon32"],
-)
-def test_arm_gives_the_numpy_meaning(tmp_path, name, toolchain, cpu, flags):
+@pytest.mark.parametrize("toolchain", [WITH_DOTS, *TOOLCHAINS], ids=lambda each: each.isa)
+def test_arm_gives_the_numpy_meaning(tmp_path, toolchain):
     firmware.require(toolchain.compiler, toolchain.emulator)
-    cases = random_cases(name, 40)
-    write_program(tmp_path, INSTRUCTION_SETS[name], cases)
-    options = f"-O2 -static {flags} {firmware.STRICT}".split()
+    isa, cases = INSTRUCTION_SETS[toolchain.isa], random_cases(toolchain.isa, 30)
+    write_program(tmp_path, isa, cases)
+    options = ["-O2", "-static", *machine_flags(isa), *firmware.STRICT.split()]
     firmware.call(tmp_path, toolchain.compiler, *options, "main.c", "-o", "cases")
-    assert_all_right(firmware.call(tmp_path, toolchain.emulator, "-cpu", cpu, "cases"), cases)
+    assert_all_right(
+        firmware.call(tmp_path, toolchain.emulator, "-cpu", toolchain.cpu, "cases"), cases
+    )

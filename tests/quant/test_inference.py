@@ -10,7 +10,7 @@ from circlet.analysis.layers import model_of
 from circlet.ir import Graph, Node, Quantization, Tensor
 from circlet.ops.reference import evaluate
 from circlet.passes.expansion import expand
-from support.arm.marks import on_every_isa
+from support.arm.marks import on_every_isa, on_every_isa_and_neondot
 from support.cases.int8 import INT8_CASES
 from support.corpus import INT8_MODELS
 from support.net import cnn
@@ -40,7 +40,7 @@ def test_kernels_and_numpy_match_litert(isa, name, tmp_path):
     assert_within_steps(evaluate(graph, {graph.inputs[0]: x[:1]})[0], expected[:1], steps)
 
 
-@on_every_isa
+@on_every_isa_and_neondot
 @pytest.mark.parametrize("op", ["CONV_2D", "FULLY_CONNECTED"])
 @pytest.mark.parametrize("scales", [(0.5, 0.125, 1), (0.03713, 1.234e-6, 0.31), (1, 1, 0.3)])
 def test_sums_next_to_a_tie_round_as_in_litert(isa, op, scales, tmp_path):
@@ -61,7 +61,10 @@ def test_sums_next_to_a_tie_round_as_in_litert(isa, op, scales, tmp_path):
     model, zeros = model_of(Graph(inputs[:1], node.outputs, (node,))), np.zeros((1, *ones), int8)
     circlet.save(model, tmp_path / "a.tflite")
     expected = run_litert(tmp_path / "a.tflite", [zeros])[0]
-    assert_within_steps(circlet.Session(model).run(zeros)[0], expected, 0)
+    session = circlet.Session(model, 1)
+    for samples in (1, 8):  # for so many the filters are packed
+        (actual,) = session.run(zeros.repeat(samples, 0))
+        assert_within_steps(actual, expected.repeat(samples, 0), 0)
 
 
 @on_every_isa

@@ -8,7 +8,7 @@ import pytest
 
 import circlet
 from circlet.ir.storage import real_values
-from support.arm.marks import on_every_isa
+from support.arm.marks import on_every_isa_and_neondot
 from support.net import Net, labelled, mlp
 from support.oracles import assert_close, run_litert
 from support.quantized import FORMS, quantize, reals_of, steps_of
@@ -55,7 +55,7 @@ def test_training_sees_the_bytes_that_litert_computes_from_the_saved_file(traina
 
 
 @pytest.mark.slow
-@on_every_isa
+@on_every_isa_and_neondot
 @pytest.mark.parametrize("form", FORMS)
 def test_so_it_does_in_every_form_and_in_the_least_memory(form, isa, tmp_path):
     model = quantize(blocks(19), *form)
@@ -112,6 +112,19 @@ def test_some_channels_get_their_part_of_the_whole_gradient(form, layer):
             (axis,) = np.flatnonzero(np.subtract(expected.shape, gradient.shape))
             expected = expected.take(range(*map(int, re.findall(r"\d+", name)[-2:])), axis)
         assert_close(gradient, expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_reals_that_are_widened_anyway_stop_gradients_as_masks_do():
+    model = quantize(blocks())
+    x, y = labelled(model, 4)
+    free = trainer_for(model, "all").plan
+    tight = {"memory": free.smallest_bytes}
+    masked = trainer_for(model, "all", **tight).plan
+    assert free.dump("autodiff").count("mask(") < masked.dump("autodiff").count("mask(")
+    expected = gradients(model, "all", x, y, **tight)
+    for name, actual in gradients(model, "all", x, y).items():
+        assert_close(actual, expected[name])
 
 
 def test_a_mean_that_rounds_to_zero_still_has_a_gradient():

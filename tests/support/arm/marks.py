@@ -5,7 +5,7 @@ import pytest
 from circlet.kernels import INSTRUCTION_SETS, host_target
 from circlet.kernels.library import usable_instruction_sets
 from support.arm.cortex_m55 import CortexM55
-from support.arm.toolchains import TOOLCHAINS
+from support.arm.toolchains import TOOLCHAINS, WITH_DOTS
 
 _USABLE = [INSTRUCTION_SETS[name] for name in usable_instruction_sets()]
 HOST_SETS = [isa.name for isa in _USABLE if all(other.base != isa.name for other in _USABLE)]
@@ -18,6 +18,10 @@ on_every_isa_and_helium = pytest.mark.parametrize(
     "isa", [*HOST_SETS, *EMULATED, HELIUM], indirect=True
 )
 """For the kernels of which Helium has its own."""
+on_every_isa_and_neondot = pytest.mark.parametrize(
+    "isa", [*HOST_SETS, *EMULATED, pytest.param(WITH_DOTS, id="emulated_neondot")], indirect=True
+)
+"""For int8 layers."""
 
 
 def on_host_and_arm(test):

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 # `make` puts CMake and Ninja beside the tests' Python.
@@ -66,3 +66,5 @@ TOOLCHAINS = [
     Toolchain("neon", "aarch64", "aarch64-linux-gnu", "arm64", "qemu-aarch64", "cortex-a53"),
     Toolchain("neon32", "armv7l", "arm-linux-gnueabihf", "armhf", "qemu-arm", "cortex-a9"),
 ]
+WITH_DOTS = replace(TOOLCHAINS[0], isa="neondot", cpu="cortex-a76")
+"""Only int8 kernels differ there, so few tests need it."""
