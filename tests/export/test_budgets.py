@@ -14,6 +14,7 @@ from circlet.kernels.boards import BOARDS
 from circlet.kernels.library import C_SOURCES
 from support import firmware as c
 from support.command import run, run_json
+from support.kernel_files import kernel_files_for
 from support.net import Net, cnn, labelled, mlp, random_batch
 from support.random_graphs import random_model
 
@@ -154,9 +155,8 @@ def test_the_linker_counts_the_slots(tmp_path):
 
 @pytest.mark.slow
 def test_every_kernel_has_been_measured():
-    defined = {
-        name for file in C_SOURCES.glob("*.c") for name in DEFINITION.findall(file.read_text())
-    }
+    files = {name for board in BOARDS for name in kernel_files_for(board)}
+    defined = {n for name in files for n in DEFINITION.findall((C_SOURCES / name).read_text())}
     assert measured_sizes().keys() == BOARDS.keys(), "run tools/measure_code.py"
     assert defined <= set().union(*measured_sizes().values()), "run tools/measure_code.py"
 

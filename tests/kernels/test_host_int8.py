@@ -193,13 +193,24 @@ def test_no_access_leaves_its_buffer(tmp_path, name, features):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("toolchain", [WITH_DOTS, *TOOLCHAINS], ids=lambda each: each.isa)
-def test_arm_gives_the_numpy_meaning(tmp_path, toolchain):
-    firmware.require(toolchain.compiler, toolchain.emulator)
+@pytest.mark.parametrize(
+    ("toolchain", "compiler"),
+    [
+        *((each, "gcc") for each in (WITH_DOTS, *TOOLCHAINS)),
+        (WITH_DOTS, "clang"),
+        (TOOLCHAINS[0], "clang"),
+    ],
+    ids=lambda each: getattr(each, "isa", each),
+)
+def test_arm_gives_the_numpy_meaning(tmp_path, toolchain, compiler):
+    command = (
+        [toolchain.compiler] if compiler == "gcc" else [compiler, f"--target={toolchain.triple}"]
+    )
+    firmware.require(toolchain.compiler, command[0], toolchain.emulator)
     isa, cases = INSTRUCTION_SETS[toolchain.isa], random_cases(toolchain.isa, 30)
     write_program(tmp_path, isa, cases)
     options = ["-O2", "-static", *machine_flags(isa), *firmware.STRICT.split()]
-    firmware.call(tmp_path, toolchain.compiler, *options, "main.c", "-o", "cases")
+    firmware.call(tmp_path, *command, *options, "main.c", "-o", "cases")
     assert_all_right(
         firmware.call(tmp_path, toolchain.emulator, "-cpu", toolchain.cpu, "cases"), cases
     )

@@ -13,8 +13,7 @@ CIRCLET_KERNEL(int8_bits) {
     for (int32_t at = begin * CIRCLET_PIECE; at < stop; at += 64) {
         const int count = min_int(64, stop - at);
         uint64_t bits = 0;
-        UNROLL for (int i = 0; i < 64; i += QUAD_BYTES) {
-            if (i >= count) break;
+        for (int i = 0; i < count; i += QUAD_BYTES) {
             const quad x = load_quad(values + at + i, count - i);
             bits |= bits_within(x, splat_quad(lowest), splat_quad(highest)) << i;
         }
