@@ -10,7 +10,7 @@ from circlet.export.sizes import STACK_BYTES
 from circlet.ir import FLOAT16, Quantization, Tensor, constant
 from circlet.kernels import Axis, host_target
 from circlet.ops import Builder, Context, narrow
-from circlet.ops.product import visited
+from circlet.ops.product_loops import visited
 from support.arm.marks import on_every_isa_and_helium
 from support.firmware import assert_follows_host, figure
 from support.net import Net

@@ -18,6 +18,8 @@ MEETING_OVERHEAD = 24 * 1024
 """Threads meeting after one node."""
 SHARED_CACHE_RATIO = 8
 """How much larger a core's share of the last cache is taken to be than its own."""
+COLD_RATIO = 8
+"""From this many times a core's cache on, fetching ahead gains more than it costs."""
 MEMORY_PENALTY = 3
 """What a byte from main memory costs."""
 STREAMED_COST = 1.5
@@ -114,6 +116,13 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
     footprint = MEMORY_WEIGHT * max(held - FREE_BYTES, 0)
     gathering = (batching.workers - 1) * sizes.gradients * parameter_cost
     return batching.rounds * per_round + gathering + footprint
+
+
+def outgrows_cache(task: Task, options: CompileOptions) -> bool:
+    """An export's kernels do without the scratch and the stack that fetching ahead takes."""
+    sizes, target = _measure(task), options.worker_target
+    touched = options.batching.file_batches * sizes.activations + sizes.weights + sizes.gradients
+    return target.runs_here and touched > COLD_RATIO * target.threads * target.cache_bytes
 
 
 def choose_batching(task: Task, file_batches: int, target: Target) -> Batching:

@@ -64,6 +64,11 @@ class InstructionSet:
         return 4 if self.base else 2
 
     @property
+    def has_caches(self) -> bool:
+        """Its kernels work in blocks that stay in a cache, and fetch ahead."""
+        return self.lanes > 1 and not self.is_helium
+
+    @property
     def tile_vectors(self) -> int:
         """The width of the widest register tile of the product kernel."""
         return {32: 4, 16: 3, 8: 2}[self.registers]

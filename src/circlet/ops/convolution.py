@@ -11,7 +11,8 @@ from circlet.kernels import Axis, InstructionSet
 from circlet.ops import narrow, winograd
 from circlet.ops.builder import Builder
 from circlet.ops.dense import finish_layer, matmul
-from circlet.ops.product import Loops, emit_product
+from circlet.ops.product import emit_product
+from circlet.ops.product_loops import Loops
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Primitive, composite, primitive, require
 from circlet.ops.traits import Traits

@@ -9,7 +9,8 @@ from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import Axis, strides_of
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, broadcast_shape
-from circlet.ops.product import Loops, emit_product
+from circlet.ops.product import emit_product
+from circlet.ops.product_loops import Loops
 from circlet.ops.quantized import layer_weights
 from circlet.ops.registry import Context, Primitive, composite, primitive, require
 from circlet.ops.rows import Rows, RowsRead

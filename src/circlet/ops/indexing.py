@@ -11,7 +11,7 @@ from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
 from circlet.kernels import Axis, KernelCall, coalesce, constants, strides_of
 from circlet.ops import narrow
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
-from circlet.ops.product import visited
+from circlet.ops.product_loops import visited
 from circlet.ops.quantized import dequantize
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
 from circlet.ops.stored import form_of, widened

@@ -10,7 +10,7 @@ from circlet.ir import FLOAT32, WORD_BYTES, Array, Node, Shape, Tensor
 from circlet.kernels import Axis, KernelCall, Operand, strides_of
 from circlet.ops import narrow
 from circlet.ops.builder import Builder
-from circlet.ops.product import visited
+from circlet.ops.product_loops import visited
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Fusion, Primitive, primitive
 
 STRIP_BYTES = 4096

@@ -1,109 +1,28 @@
-"""The strided matrix product that convolutions and dense layers become, and its blocking."""
+"""The strided matrix product that convolutions and dense layers become."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from circlet.ir import FLOAT32, WORD_BYTES, Array, Node, Shape, Tensor
-from circlet.kernels import Axis, InstructionSet, KernelCall, Operand, Target, coalesce, constants
+from circlet.kernels import Axis, KernelCall, Operand, align, coalesce, constants
 from circlet.ops import narrow
 from circlet.ops.builder import Builder
-from circlet.ops.registry import Context, Epilogue, Fusion, MemoryPolicy, Primitive, primitive
-from circlet.support.errors import UnsupportedError
+from circlet.ops.product_blocking import (
+    OUT,
+    choose_blocking,
+    is_better_turned,
+    must_pack,
+    panel_width,
+)
+from circlet.ops.product_loops import Loops, iterations, kernel_axes, visited
+from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, primitive
 
-BOARD_UNIT_TERMS = 32_000
-"""Products in one unit. Firmware can feed its watchdog only between units."""
-PANEL_BYTES = MemoryPolicy.panel_bytes
-"""How much of a panel one pass over the rows uses."""
-MAX_BLOCK_DEPTH = 512
-FEW_TERMS = 8
-"""So few rows of b stay in the first cache, however far apart they lie."""
-ROWS_WORTH_PACKING = 48
-"""With this many rows, a panel is read often enough to repay making it contiguous."""
 ROWS_THAT_HIDE_PACKING = 192
 """With this many, packing costs too little to be worth keeping a packed copy."""
-BOARD_PANEL_BYTES = 4096
-"""For a packed or widened panel, where every byte of RAM counts."""
-HELIUM_ROWS_WORTH_PACKING = 12
-HELIUM_STEPS_WORTH_DOTS = 8
-
-
-@dataclass(frozen=True)
-class Loops:
-    """out[batch, row, column] = sum over depth of a[batch, row, depth] * b[batch, depth, column].
-
-    The output's columns are contiguous.
-    """
-
-    row: Sequence[Axis]
-    depth: Sequence[Axis]
-    columns: int
-    b_column_stride: int
-    batch: Sequence[Axis] = ()
-    offsets: tuple[int, int, int] = (0, 0, 0)
-    """Where a, b and the output start."""
-    bias_batch_stride: int = 0
-    b_panel_stride: int | None = None
-    """Set when b is packed in panels already."""
-    column_scale_stride: int = 0
-    """For a narrow b. The scale strides of the depth are the `c` of its axes."""
-
-    @property
-    def rows(self) -> int:
-        return _count(self.row)
-
-
-def _count(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
-
-
-def _kernel_axes(axes: Sequence[Axis]) -> list[Axis]:
-    merged = coalesce(axes, at_least=constants.CIRCLET_PRODUCT_AXES)
-    if len(merged) > constants.CIRCLET_PRODUCT_AXES:
-        raise UnsupportedError("a matrix product broadcasts over too many separate axes")
-    return merged
-
-
-def visited(axes: Sequence[Axis], operand: str) -> Array:
-    """Every offset that `axes` visit in one operand, in order."""
-    offsets = np.zeros(1, np.intp)
-    for axis in axes:
-        offsets = np.add.outer(offsets, np.arange(axis.size) * getattr(axis, operand)).ravel()
-    return offsets
-
-
-def _even_part(total: int, limit: int, multiple: int = 1) -> int:
-    """The size of the fewest equal parts of `total` that keep within `limit`."""
-    limit = max(limit // multiple, 1)
-    total = math.ceil(total / multiple)
-    return math.ceil(total / math.ceil(total / limit)) * multiple
-
-
-def panel_width(columns: int, isa: InstructionSet) -> int:
-    vectors = math.ceil(columns / isa.lanes)
-    # With sixteen registers the widest tile is only four rows high, and reads b more often.
-    widest = 2 if isa.tile_vectors == 3 and vectors != 3 else isa.tile_vectors
-    return _even_part(vectors, widest) * isa.lanes
-
-
-def _must_pack(loops: Loops, isa: InstructionSet) -> bool:
-    """The kernel loads whole, contiguous vectors of b."""
-    if loops.b_panel_stride is not None or isa.lanes == 1:
-        return False
-    return loops.b_column_stride != 1 or loops.columns % isa.lanes != 0
-
-
-def _packs_for_helium(loops: Loops, last: Axis, isa: InstructionSet, panel_bytes: int) -> bool:
-    """Its fastest tiles read a packed panel, and a lone row can take dot products without one."""
-    is_dot = loops.b_column_stride != 1 and last.a == last.b == 1
-    if is_dot and last.size >= HELIUM_STEPS_WORTH_DOTS * loops.rows**2:
-        return False
-    is_wide = loops.columns > isa.lanes and last.b != 2 * isa.lanes
-    pays = is_wide and loops.rows >= HELIUM_ROWS_WORTH_PACKING and panel_bytes >= BOARD_PANEL_BYTES
-    return _must_pack(loops, isa) or (pays and _count(loops.depth) > FEW_TERMS)
 
 
 def emit_product(
@@ -130,7 +49,7 @@ def emit_product(
     lasts = is_prepared or (b in context.reused and loops.rows < ROWS_THAT_HIDE_PACKING)
     is_one_matrix = len(pieces) == 1 and not any(axis.b for axis in coalesce(loops.batch))
     lasts = lasts and not isa.is_helium  # a copy would cost flash, and save little
-    if lasts and is_one_matrix and _must_pack(loops, isa) and _count(loops.depth):
+    if lasts and is_one_matrix and must_pack(loops, isa) and iterations(loops.depth):
         b, loops = _prepack(g, b, loops, panel_width(loops.columns, isa))
         pieces = [loops]
     return g.emit("product", a, b, pieces=tuple(pieces), shape=shape, takes_bias=takes_bias)
@@ -177,13 +96,13 @@ def _prepack(g: Builder, b: Tensor, loops: Loops, width: int) -> tuple[Tensor, L
         offset=loops.offsets[1],
     )
     depth = [
-        axis._replace(b=width * _count(loops.depth[i + 1 :])) for i, axis in enumerate(loops.depth)
+        axis._replace(b=width * iterations(loops.depth[i + 1 :])) for i, axis in enumerate(loops.depth)
     ]
     return panels, replace(
         loops,
         depth=depth,
         b_column_stride=1,
-        b_panel_stride=width * _count(depth),
+        b_panel_stride=width * iterations(depth),
         offsets=(loops.offsets[0], 0, loops.offsets[2]),
     )
 
@@ -194,7 +113,7 @@ class Pack(Primitive):
 
     def shape(self, node: Node) -> Shape:
         width = node.attrs["panel_width"]
-        return (math.ceil(node.attrs["columns"] / width), _count(node.attrs["depth"]), width)
+        return (math.ceil(node.attrs["columns"] / width), iterations(node.attrs["depth"]), width)
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         flat, attrs = arrays[0].ravel(), node.attrs
@@ -207,7 +126,7 @@ class Pack(Primitive):
         return panels
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        params = {**node.attrs, "depth": _kernel_axes(node.attrs["depth"])}
+        params = {**node.attrs, "depth": kernel_axes(node.attrs["depth"])}
         operands = {
             "x": Operand(node.operands[0], params.pop("offset")),
             "out": Operand(epilogue.output),
@@ -245,6 +164,8 @@ class Product(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         pieces = [loops for loops in node.attrs["pieces"] if loops.rows]
+        if len(pieces) == 1 and is_better_turned(pieces[0], context):
+            return [_turned_call(node, pieces[0], epilogue, context)]
         return [_call(node, loops, epilogue, context) for loops in pieces]
 
 
@@ -271,113 +192,64 @@ class NarrowProduct(Product):
         return calls
 
 
-def _depth_block(
-    depth: Sequence[Axis], width: int, isa: InstructionSet, panel_bytes: int | None
-) -> tuple[int, int]:
-    """How many runs, and how many steps of each, one pass over the rows takes."""
-    runs, steps = max(_count(depth[:-1]), 1), depth[-1].size
-    limit = runs * steps
-    if panel_bytes is not None:
-        limit = min(panel_bytes // (WORD_BYTES * width), MAX_BLOCK_DEPTH)
-    if steps > limit:
-        return 1, _even_part(steps, limit, isa.lanes if limit >= isa.lanes else 1)
-    return _even_part(runs, min(limit // steps, isa.block_runs)), steps
-
-
-def _rows_lead(loops: Loops) -> bool:
-    """Whether threads divide the rows rather than the batch, as the kernels before and after do."""
-    batch, rows = coalesce(loops.batch), coalesce(loops.row)
-    lies_within_rows = bool(batch and rows) and batch[0].c < rows[0].c
-    return lies_within_rows and 2 * loops.rows >= loops.columns
-
-
-def _output_block(
-    loops: Loops, width: int, block_depth: int, by_columns: bool, target: Target
-) -> tuple[int, int]:
-    """The rows and panels of a unit: its parts of a and of the output stay in the cache."""
-    tile_rows = target.isa.tile_rows(width // target.isa.lanes)
-    budget = target.cache_bytes // 16  # a quarter of the cache each, in floats
-    panels = math.ceil(loops.columns / width)
-    block_rows = _even_part(
-        loops.rows, min(budget // block_depth, target.isa.block_rows), tile_rows
-    )
-    most_panels = budget // (block_rows * width)
-    if target.streams_samples:
-        terms = block_rows * width * max(_count(loops.depth), 1)
-        most_panels = min(most_panels, max(BOARD_UNIT_TERMS // terms, 1))
-    block_panels = _even_part(panels, most_panels)
-
-    row_blocks, column_blocks = math.ceil(loops.rows / block_rows), math.ceil(panels / block_panels)
-    units = row_blocks if _rows_lead(loops) else _count(loops.batch) * row_blocks * column_blocks
-    if units % target.threads and units < 4 * target.threads:
-        more = target.threads // math.gcd(units, target.threads)
-        if block_panels % more == 0 and by_columns and not _rows_lead(loops):
-            block_panels //= more
-        else:
-            block_rows = _even_part(
-                block_rows, math.ceil(block_rows / more) + tile_rows - 1, tile_rows
-            )
-    return block_rows, block_panels
-
-
 def _call(
     node: Node, loops: Loops, epilogue: Epilogue, context: Context, widens: bool = False
 ) -> KernelCall:
-    isa, terms = context.target.isa.suited_to(loops.columns), _count(loops.depth)
-    target, panel_bytes = replace(context.target, isa=isa), context.policy.panel_bytes
-    width = panel_width(loops.columns, isa)
-    depth = _kernel_axes(loops.depth) if terms else [Axis(0), Axis(1), Axis(1)]
-    is_scattered = isa.lanes > 1 and abs(depth[-1].b) > 2 * width and terms > FEW_TERMS
-    pays = is_scattered and loops.rows >= ROWS_WORTH_PACKING and panel_bytes >= PANEL_BYTES
-    packs = _must_pack(loops, isa) or pays or widens
-    if isa.is_helium and not widens:
-        packs = _packs_for_helium(loops, depth[-1], isa, panel_bytes)
-    if packs and WORD_BYTES * width * FEW_TERMS > panel_bytes:
-        width = isa.lanes
-    if widens:  # less than a square of vectors would be transposed value by value
-        panel_bytes = max(panel_bytes, WORD_BYTES * isa.lanes**2)
-    room: int | None = panel_bytes if packs else PANEL_BYTES
-    if isa.lanes == 1 or isa.is_helium:
-        room = min(panel_bytes, BOARD_PANEL_BYTES) if packs else None
-    block_runs, block_steps = _depth_block(depth, width, isa, room)
-    block_depth = block_runs * block_steps
-    passes = max(math.ceil(_count(depth[:-1]) / block_runs), 1)
-    passes *= math.ceil(depth[-1].size / block_steps)
-    # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
-    # by rows all the same: the thread that computes a row is then the one that updates it.
-    by_columns = (packs or loops.rows < loops.columns) and not epilogue.accumulate
-    block_rows, block_panels = _output_block(loops, width, block_depth, by_columns, target)
-    if widens and isa.lanes == 1 and passes == 1 and loops.rows > block_rows:
-        block_panels = 1  # so that a panel, once widened, serves all the blocks of rows
+    isa, terms = context.target.isa.suited_to(loops.columns), iterations(loops.depth)
+    depth = kernel_axes(loops.depth) if terms else [Axis(0), Axis(1), Axis(1)]
+    blocking = choose_blocking(loops, depth, context, bool(epilogue.accumulate), widens)
+    width = blocking.panel_width
     params = {
-        "batch": _kernel_axes(loops.batch),
-        "row": _kernel_axes(loops.row),
+        "batch": kernel_axes(loops.batch),
+        "row": kernel_axes(loops.row),
         "depth": depth,
         "columns": loops.columns,
-        "panel_width": width,
         "b_column_stride": loops.b_column_stride,
         "b_panel_stride": loops.b_panel_stride or width * loops.b_column_stride,
         "bias_batch_stride": loops.bias_batch_stride,
-        "packs": int(packs),
-        "streams": int(2 * node.output.nbytes > target.cache_bytes * target.threads),
-        "rows_lead": int(target.threads > 1 and _rows_lead(loops)),
-        "block_rows": block_rows,
-        "block_panels": block_panels,
-        "block_runs": block_runs,
-        "block_steps": block_steps,
         "epilogue": epilogue.params(),
+        **vars(blocking),
     }
     a, b = map(Operand, node.operands[:2], loops.offsets)
-    batches = _count(loops.batch)
-    blocks = math.ceil(loops.rows / block_rows) * math.ceil(loops.columns / (width * block_panels))
+    batches, row_blocks = iterations(loops.batch), math.ceil(loops.rows / blocking.block_rows)
     return KernelCall(
         "product",
         "circlet_product",
         params,
         {"a": a, "b": b, **epilogue.operands(loops.offsets[2])},
-        units=batches * blocks,
+        units=batches * row_blocks * math.ceil(loops.columns / (width * blocking.block_panels)),
         flops=2 * batches * loops.rows * loops.columns * terms,
-        scratch_bytes=WORD_BYTES * width * block_depth if packs else 0,
+        scratch_bytes=blocking.scratch_bytes(isa),
         isa=isa.name,
-        passes=passes,
+        passes=blocking.passes(depth),
+    )
+
+
+def _turned_call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> KernelCall:
+    """The product of the transposes, whose result is turned back as it is stored."""
+    (row,), (depth,) = coalesce(loops.row, at_least=1), coalesce(loops.depth)
+    target = context.target
+    alone = replace(context, target=replace(target, threads=1, isa=replace(target.isa, narrower=None)))
+    lanes = target.isa.lanes
+    units = align(math.ceil(loops.columns / constants.CIRCLET_MAX_BLOCK_ROWS), target.threads)
+    most, width = align(math.ceil(loops.columns / units), lanes), align(row.size, lanes)
+    turned = Loops(
+        row=[Axis(loops.columns, a=loops.b_column_stride, c=width)],
+        depth=[Axis(depth.size, a=1, b=1)],
+        columns=row.size,
+        b_column_stride=row.a,
+    )
+    inner = _call(node, turned, Epilogue(epilogue.output), alone)
+    product = dict(inner.params, block_rows=most, streams=inner.params["streams"] & ~OUT)
+    product["block_panels"] = math.ceil(width / product["panel_width"])
+    a, b = map(Operand, node.operands[:2], loops.offsets)
+    block_depth = product["block_steps"]
+    return KernelCall(
+        "turned_product",
+        "circlet_turned_product",
+        {"product": product, "out_stride": row.c, "epilogue": epilogue.params()},
+        {"a": b, "b": a, **epilogue.operands(loops.offsets[2])},
+        units=math.ceil(loops.columns / most),
+        flops=inner.flops,
+        scratch_bytes=WORD_BYTES * (most * width + product["block_panels"] * product["panel_width"] * block_depth),
     )

@@ -29,7 +29,7 @@ class MemoryPolicy:
     keeps_copies: bool = True
     """Of weights in the form that kernels like. Else each is made when it is wanted."""
     uses_winograd: bool = True
-    panel_bytes: int = 64 * 1024
+    panel_bytes: int = 96 * 1024
     """How much of a matrix a product packs at a time."""
     shares_kernels: bool = True
     """Among threads, each of which needs scratch."""
@@ -58,6 +58,8 @@ class Context:
     """All that do not depend on the data: weights, and what is computed from them alone."""
     rounds: int = 1
     """How many micro-batches each worker runs in a step."""
+    outgrows_cache: bool = False
+    """A step touches so much that a kernel's operands come from beyond the core's own caches."""
     fault: Tensor | None = None
     """The flag that a kernel raises when it meets an impossible integer."""
 

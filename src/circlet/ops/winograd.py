@@ -4,22 +4,19 @@ Images are cut into tiles and evaluated at a few points; there the convolution i
 per point; and the results are interpolated back.
 """
 
-import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from circlet.ir import WORD_BYTES, Array, Node, Shape, Tensor
-from circlet.kernels import Axis, KernelCall
+from circlet.kernels import Axis
+from circlet.ops import winograd_blocks
 from circlet.ops.builder import Builder
-from circlet.ops.product import Loops, emit_product
-from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, primitive
+from circlet.ops.product import emit_product
+from circlet.ops.product_loops import Loops
+from circlet.ops.registry import Context
 from circlet.ops.window import Window
-
-# As in winograd.c, by the size of an output tile. The last point, infinity, is implied.
-POINTS = {2: (0, 1, -1), 4: (0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))}
-TAPS = 3
+from circlet.ops.winograd_tiles import POINTS, TAPS, matrices, tile_counts
 
 # Costs, in multiply-adds of one vector.
 TRANSFORM_COST = 4
@@ -30,85 +27,6 @@ UNCACHED_COST = 5
 """A vector that does not stay in the core's cache."""
 WORTHWHILE = 0.8
 MAX_TRANSFORMED_BYTES = 8 << 20
-
-
-@functools.cache
-def matrices(size: int) -> tuple[Array, Array, Array]:
-    """From a line of the input to the points, from the filter's, and from them to the output."""
-    points = np.array(POINTS[size], float)
-    others = [np.poly(np.delete(points, index)) for index in range(len(points))]
-    inputs = np.array([np.append(poly[::-1], 0) for poly in others] + [np.poly(points)[::-1]])
-    scales = np.array([np.polyval(poly, point) for poly, point in zip(others, points, strict=True)])
-    filters = np.vstack(
-        [np.vander(points, TAPS, increasing=True) / scales[:, None], np.eye(TAPS)[-1]]
-    )
-    outputs = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
-    return inputs, filters, outputs
-
-
-def _tile_counts(sizes: Shape, size: int) -> tuple[int, int]:
-    return math.ceil(sizes[0] / size), math.ceil(sizes[1] / size)
-
-
-def _kernel_params(image: Shape, node: Node) -> tuple[dict[str, Any], int]:
-    down, across = node.attrs["tiles"]
-    sizes = dict(zip(("height", "width", "channels"), image[-3:], strict=True))
-    params = {"size": node.attrs["size"], "tiles_down": down, "tiles_across": across, **sizes}
-    return params, math.prod(image[:-3]) * down
-
-
-@primitive("winograd_split")
-class WinogradSplit(Primitive):
-    """Images to [tile, point, channel]; `tiles` down and across, starting at -`margin`."""
-
-    def shape(self, node: Node) -> Shape:
-        shape = node.operands[0].shape
-        count = math.prod((*shape[:-3], *node.attrs["tiles"]))
-        return (count, (node.attrs["size"] + 2) ** 2, shape[-1])
-
-    def evaluate(self, node: Node, *arrays: Array) -> Array:
-        size, (down, across), (top, left) = (node.attrs[k] for k in ("size", "tiles", "margin"))
-        inputs, _, outputs = matrices(size)
-        line = outputs.T if node.attrs["is_gradient"] else inputs
-        images, side = arrays[0].reshape(-1, *arrays[0].shape[-3:]), line.shape[1]
-        padded = np.pad(images, [(0, 0), (top, 2 * side), (left, 2 * side), (0, 0)])
-        patches = np.lib.stride_tricks.sliding_window_view(padded, (side, side), (1, 2))
-        patches = patches[:, : down * size : size, : across * size : size]
-        return np.asarray(np.einsum("nyxcij,pi,qj->nyxpqc", patches, line, line)).reshape(
-            node.output.shape
-        )
-
-    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        x, (top, left) = node.operands[0], node.attrs["margin"]
-        params, units = _kernel_params(x.shape, node)
-        params |= {"top": top, "left": left, "is_gradient": int(node.attrs["is_gradient"])}
-        operands, flops = {"x": x, "out": epilogue.output}, 8 * node.output.size
-        return [KernelCall(node.op, "circlet_winograd", params, operands, units, flops)]
-
-
-@primitive("winograd_join")
-class WinogradJoin(Primitive):
-    """[tile, point, channel] to images of `shape`."""
-
-    def shape(self, node: Node) -> Shape:
-        return tuple(node.attrs["shape"])
-
-    def evaluate(self, node: Node, *arrays: Array) -> Array:
-        size, (down, across), shape = node.attrs["size"], node.attrs["tiles"], node.output.shape
-        line = matrices(size)[2]
-        tiles = arrays[0].reshape(-1, down, across, size + 2, size + 2, shape[-1])
-        images = np.einsum("nyxpqc,ip,jq->nyixjc", tiles, line, line)
-        images = images.reshape(*shape[:-3], down * size, across * size, shape[-1])
-        return np.asarray(images[..., : shape[-3], : shape[-2], :])
-
-    def fusions(self, node: Node) -> frozenset[Fusion]:
-        return frozenset({"bias", "addend", "clamp", "gate"})
-
-    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        tiles, (params, units) = node.operands[0], _kernel_params(node.output.shape, node)
-        params["epilogue"] = epilogue.params()
-        operands = {"a": tiles, **epilogue.operands()}
-        return [KernelCall(node.op, "circlet_winograd", params, operands, units, 6 * tiles.size)]
 
 
 def choose_tile(
@@ -134,12 +52,14 @@ def choose_tile(
         return UNCACHED_COST * max(0.0, vectors - target.cache_bytes / (8 * lanes))
 
     def cost(size: int) -> float:
-        tiles, points = images * math.prod(_tile_counts(image[-3:-1], size)), (size + 2) ** 2
+        tiles, points = images * math.prod(tile_counts(image[-3:-1], size)), (size + 2) ** 2
         if WORD_BYTES * lanes * points * weights > MAX_TRANSFORMED_BYTES:
             return math.inf
         on_tiles = tiles * points * (weights + wide * (TRANSFORM_COST + SHORT_SUM_COST / 2))
         on_filters = points * weights * (2 + (TAPS**2 + SHORT_SUM_COST) / reuse)
-        return on_tiles + on_filters + uncached(tiles * points * wide) + uncached(points * weights)
+        in_blocks = winograd_blocks.can_convolve(size, filters[3], filters[0], context)
+        spilled = 0 if in_blocks else uncached(tiles * points * wide)
+        return on_tiles + on_filters + spilled + uncached(points * weights)
 
     best = min(POINTS, key=cost)
     plain = images * math.prod(image[-3:-1]) * TAPS**2 * weights
@@ -151,7 +71,7 @@ def choose_tile(
 def _split(
     g: Builder, x: Tensor, size: int, out: Shape, margin: tuple[int, int], is_gradient: bool = False
 ) -> Tensor:
-    tiles = _tile_counts(out[-3:-1], size)
+    tiles = tile_counts(out[-3:-1], size)
     return g.emit(
         "winograd_split", x, size=size, tiles=tiles, margin=margin, is_gradient=is_gradient
     )
@@ -191,6 +111,10 @@ def convolve(
     matrix = g.constant(_filter_matrix(size, flipped=backward))
     at_points = emit_product(g, context, matrix, filters, [to_points], (points, depth, columns))
 
+    counts = tile_counts(shape[-3:-1], size)
+    if winograd_blocks.can_convolve(size, depth, columns, context):
+        attrs = {"size": size, "tiles": counts, "margin": margin, "shape": shape}
+        return g.emit("winograd_convolve", x, at_points, **attrs)
     tiles = _split(g, x, size, shape, margin)
     per_point = Loops(
         batch=[Axis(points, a=depth, b=depth * columns, c=columns)],
@@ -202,15 +126,18 @@ def convolve(
     products = emit_product(
         g, context, tiles, at_points, [per_point], (tiles.shape[0], points, columns)
     )
-    counts = _tile_counts(shape[-3:-1], size)
     return g.emit("winograd_join", products, size=size, tiles=counts, shape=shape)
 
 
-def filter_gradient(
+def _gradient_at_points(
     g: Builder, context: Context, x: Tensor, dy: Tensor, window: Window, size: int
 ) -> Tensor:
+    """[part, output, point, input], where the parts are still to be summed."""
     inputs, outputs, points = x.shape[-1], dy.shape[-1], (size + 2) ** 2
-    x_tiles = _split(g, x, size, dy.shape, (window.down.before, window.across.before))
+    margin, counts = (window.down.before, window.across.before), tile_counts(dy.shape[-3:-1], size)
+    if plan := winograd_blocks.plan_correlation(size, counts, x, dy, context):
+        return g.emit("winograd_correlate", x, dy, size=size, tiles=counts, margin=margin, **plan)
+    x_tiles = _split(g, x, size, dy.shape, margin)
     dy_tiles = _split(g, dy, size, dy.shape, (0, 0), is_gradient=True)
     per_point = Loops(
         batch=[Axis(points, a=outputs, b=inputs, c=inputs)],
@@ -219,11 +146,18 @@ def filter_gradient(
         columns=inputs,
         b_column_stride=1,
     )
-    at_points = emit_product(g, context, dy_tiles, x_tiles, [per_point], (outputs, points, inputs))
+    return emit_product(g, context, dy_tiles, x_tiles, [per_point], (1, outputs, points, inputs))
+
+
+def filter_gradient(
+    g: Builder, context: Context, x: Tensor, dy: Tensor, window: Window, size: int
+) -> Tensor:
+    at_points = _gradient_at_points(g, context, x, dy, window, size)
+    parts, outputs, points, inputs = at_points.shape
     to_taps = Loops(
         batch=[Axis(outputs, b=points * inputs, c=TAPS**2 * inputs)],
         row=[Axis(TAPS**2, a=1, c=inputs)],
-        depth=[Axis(points, a=TAPS**2, b=inputs)],
+        depth=[Axis(parts, b=outputs * points * inputs), Axis(points, a=TAPS**2, b=inputs)],
         columns=inputs,
         b_column_stride=1,
     )

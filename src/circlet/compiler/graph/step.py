@@ -11,7 +11,7 @@ from circlet.compiler.graph.gates import with_gates
 from circlet.compiler.graph.stand_ins import delayed, without_stand_ins
 from circlet.compiler.graph.vmap import vmap
 from circlet.compiler.loops.arrangement import arranged
-from circlet.compiler.options import CompileOptions
+from circlet.compiler.options import CompileOptions, outgrows_cache
 from circlet.compiler.task import Task
 from circlet.ir import Graph, Node, Tensor
 from circlet.ir.loop import Loop, has_loops, is_loop, loop_results, needed_nodes
@@ -32,6 +32,13 @@ class StepGraph:
     """One for each weight of the state; accumulated, unless the update is fused."""
     forward: frozenset[Node] = frozenset()
     """The nodes that were there before autodiff."""
+
+    @property
+    def context(self) -> Context:
+        """For a worker's nodes."""
+        options = self.options
+        is_cold = outgrows_cache(self.task, options)
+        return Context(options.worker_target, options.policy, outgrows_cache=is_cold)
 
     @property
     def data(self) -> tuple[Tensor, ...]:
@@ -128,11 +135,10 @@ def run_in_bands(step: StepGraph) -> StepGraph:
 def legalize(step: StepGraph) -> StepGraph:
     """Tensors keep their identity. Nodes on constants stay as they are, for the folder."""
     graph, rounds = step.graph, step.options.batching.rounds
-    context = Context(step.options.worker_target, step.options.policy)
     varying = graph.downstream_of([*graph.inputs, *loop_results(graph)])
     trained = graph.downstream_of(step.task.state.tensors) - varying
     frozen = frozenset(graph.tensors) - varying - trained
-    context = replace(context, steady=frozen | trained)
+    context = replace(step.context, steady=frozen | trained)
     if context.policy.keeps_copies:
         reused = frozenset(trained if rounds > 1 else ())
         context = replace(context, frozen=frozen, reused=reused, rounds=rounds)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from circlet.compiler.graph.phases import Phases, can_fault
@@ -18,7 +18,7 @@ from circlet.compiler.schedule.ops import (
 from circlet.compiler.schedule.preparation import worth_keeping
 from circlet.ir import INT32, Node, Tensor
 from circlet.kernels import Operand
-from circlet.ops import PRIMITIVES, Context
+from circlet.ops import PRIMITIVES
 from circlet.ops.registry import Roots, find_roots
 from circlet.ops.update import SCALARS, Update
 
@@ -156,9 +156,10 @@ def lower(phases: Phases) -> Schedule:
     room = step.task.prepared_room
     if not (shares_copies or room):
         early, late = [], [*early, *late]
-    ahead = lower_nodes(early, roots, Context(target, policy))
+    context = step.context
+    ahead = lower_nodes(early, roots, replace(context, target=target))
     kept = worth_keeping(ahead, room or math.inf)
     prepare = [op for op in ahead if op in kept]
-    in_worker = Context(step.options.worker_target, policy, fault=controls.fault)
+    in_worker = replace(context, fault=controls.fault)
     body = [op for op in ahead if op not in kept] + lower_nodes(late, roots, in_worker) + updates
     return Schedule(step, phases.on_constants, prepare, body, controls, roots, on_weights)

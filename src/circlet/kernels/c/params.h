@@ -47,7 +47,8 @@ typedef enum {
 } circlet_epilogue_operands;
 typedef circlet_epilogue_operands circlet_accumulate_operands, circlet_depthwise_operands,
     circlet_depthwise_filter_gradient_operands, circlet_product_operands, circlet_reduce_operands,
-    circlet_winograd_join_operands;
+    circlet_turned_product_operands, circlet_winograd_convolve_operands,
+    circlet_winograd_correlate_operands, circlet_winograd_join_operands;
 
 /* Where b is narrow, its scales take the place of the flag. Floats have none. */
 typedef enum {
@@ -237,12 +238,20 @@ typedef struct {
     int32_t columns, panel_width;
     int32_t b_column_stride, b_panel_stride;
     int32_t bias_batch_stride;
-    int32_t packs;     /* copy each panel of b to scratch before use */
-    int32_t streams;   /* the output lies beyond the core's caches */
+    int32_t packs;     /* a bit for each operand, by its place: copy it to scratch before use */
+    int32_t streams;   /* the same: it lies beyond the core's caches, and is fetched ahead */
     int32_t rows_lead; /* units go through the batch before they go on to other rows */
     int32_t block_rows, block_panels, block_runs, block_steps;
     circlet_epilogue epilogue;
 } circlet_product;
+
+/* A plain matrix product that is stored transposed, so its bias has a value for each row. The rows
+ * of the result lie `out_stride` apart. A unit is the product's block_rows. */
+typedef struct {
+    circlet_product product;
+    int32_t out_stride;
+    circlet_epilogue epilogue;
+} circlet_turned_product;
 
 /* b[depth, column] to zero-padded panels [panel, depth, panel_width]. A unit is a panel. */
 typedef struct {
@@ -274,6 +283,15 @@ typedef struct {
     int32_t is_gradient; /* the images are an output's gradient, not an input */
     circlet_epilogue epilogue;
 } circlet_winograd;
+
+/* Winograd's transforms and products in one, on `block_tiles` at a time. In the scratch a tile takes
+ * `tile_size`. A convolution's unit is one such block. A filter gradient's is one of `parts` of the
+ * tiles, for `block_outputs` of the output's channels. */
+typedef struct {
+    circlet_winograd in, out;
+    int32_t tiles, block_tiles, tile_size, panel_width, streams;
+    int32_t parts, block_outputs;
+} circlet_winograd_blocks;
 
 /* Elementwise functions. Tests give the float 0 or 1. */
 enum {

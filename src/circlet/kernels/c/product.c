@@ -28,7 +28,7 @@ static inline void float_panel(product_block *block, const circlet_product *p, v
                                ptrdiff_t first, const int32_t *runs, float *scratch) {
     const float *panel = (const float *)b + first;
     const int32_t width = divide_up(block->columns, LANES) * LANES;
-    const int packs = LANES > 1 && p->packs;
+    const int packs = LANES > 1 && p->packs >> CIRCLET_B & 1;
     block->b = packs ? scratch : panel;
     block->b_step = packs ? width : p->depth[2].b;
     block->b_column_stride = packs ? 1 : p->b_column_stride;

@@ -1,6 +1,9 @@
 /* The register tiles of the product. Accumulators, a row of b and a value of a must fit. */
 #define TILE_VECTORS (VECTOR_REGISTERS == 32 ? 4 : 3)
 #define TILE_ROWS 8
+#define TILE_HEIGHT(vectors) min_int(TILE_ROWS, (VECTOR_REGISTERS - 1 - (vectors)) / (vectors))
+#define TURN_STEPS 4 /* in one turn of a full tile's loop */
+#define A_GROUP 8    /* rows that lie side by side in a packed a */
 
 #define EACH_VECTOR                                                                                \
     UNROLL for (int i = 0; i < rows; i++) UNROLL                                                   \
@@ -38,29 +41,34 @@ CIRCLET_OUTLINE void finish_part_of_tile(const product_block *block, vec sum[][T
     }
 }
 
-/* Asks for what the epilogue will touch, so that it arrives while the sums are formed. */
-CIRCLET_OUTLINE void prefetch_tile(const product_block *block, int32_t first, int rows) {
-    const epilogue *e = &block->epilogue;
-    const float *other = e->gate ? e->gate : e->addend != e->out ? e->addend : NULL;
-    for (int i = 0; i < rows; i++) {
-        ptrdiff_t at = block->out_offset + block->out_rows[first + i];
-        for (int32_t c = 0; c < block->columns; c += LINE_FLOATS) {
-            PREFETCH(e->out + at + c);
-            if (other) PREFETCH(other + at + c);
-        }
+/* One step of the depth. The rows of a are read `at` from their starts. */
+CIRCLET_INLINE void multiply_step(vec sum[][TILE_VECTORS], const float *const *a, ptrdiff_t at,
+                                  const float *b, const int rows, const int vectors) {
+    vec panel_row[TILE_VECTORS];
+    UNROLL for (int j = 0; j < vectors; j++)
+        panel_row[j] = v_load(b + j * LANES);
+    UNROLL for (int i = 0; i < rows; i++) {
+        vec scalar = v_splat(a[i][at]);
+        UNROLL for (int j = 0; j < vectors; j++)
+            sum[i][j] = v_fma(scalar, panel_row[j], sum[i][j]);
     }
 }
 
+/* With a `known_step` of a, b is packed too, and all addresses in a turn are constants. */
 CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int valid,
-                                  const int rows, const int vectors) {
-    const ptrdiff_t a_step = block->a_step, b_step = block->b_step;
+                                  const int rows, const int vectors, const int known_step) {
+    const ptrdiff_t a_step = known_step ? known_step : block->a_step;
+    const ptrdiff_t b_step = known_step ? vectors * LANES : block->b_step;
+    const int turn = rows == TILE_HEIGHT(vectors) ? TURN_STEPS : 1;
     const int tail = block->columns - (vectors - 1) * LANES;
     const float *a[TILE_ROWS];
     vec sum[TILE_ROWS][TILE_VECTORS];
+    lookahead *ahead = block->ahead;
+    int32_t wait = ahead->wait;
 
     /* Surplus rows repeat the last one, which keeps branches out of the inner loop. */
     UNROLL for (int i = 0; i < rows; i++) {
-        a[i] = block->a + block->a_rows[first + min_int(i, valid - 1)];
+        a[i] = opaque_pointer(block->a + block->a_rows[first + min_int(i, valid - 1)]);
     }
     UNROLL for (int j = 0; j < vectors; j++) {
         int count = j == vectors - 1 ? tail : LANES;
@@ -68,23 +76,28 @@ CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int
         UNROLL for (int i = 0; i < rows; i++)
             sum[i][j] = bias;
     }
+    if (ahead->burst) fetch_burst(ahead);
     for (int32_t run = 0; run < block->runs; run++) {
         ptrdiff_t at = block->a_runs[run];
         const float *b = block->b + block->b_runs[run];
-        int32_t steps = block->steps;
-        do {
-            vec panel_row[TILE_VECTORS];
-            UNROLL for (int j = 0; j < vectors; j++)
-                panel_row[j] = v_load(b + j * LANES);
-            UNROLL for (int i = 0; i < rows; i++) {
-                vec scalar = v_splat(a[i][at]);
-                UNROLL for (int j = 0; j < vectors; j++) {
-                    sum[i][j] = v_fma(scalar, panel_row[j], sum[i][j]);
-                }
+        for (int32_t left = block->steps / turn; left; left--) {
+            if (--wait == 0) wait = fetch_piece(ahead);
+            UNROLL for (int i = 0; i < turn; i++) {
+                multiply_step(sum, a, at, b, rows, vectors);
+                at += a_step;
+                b += b_step;
+                if (known_step) continue;
+                OPAQUE(at);
+                OPAQUE(b);
             }
-            at += a_step;
-            b += b_step;
-        } while (--steps);
+            OPAQUE(at);
+ OPAQUE(b);
+        }
+        for (int32_t left = block->steps % turn; left; left--, at += a_step, b += b_step) {
+            multiply_step(sum, a, at, b, rows, vectors);
+            OPAQUE(at);
+ OPAQUE(b);
+        }
     }
     if (valid == rows && tail == LANES) {
         finish_whole_tile(block, sum, first, rows, vectors);
@@ -98,30 +111,38 @@ CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int
     finish_part_of_tile(block, spilled, first, valid);
 }
 
-CIRCLET_INLINE void multiply_rows(const product_block *block, const int height, const int vectors) {
-    for (int32_t row = 0; row < block->rows;) {
-        int32_t left = block->rows - row;
-        int taken;
-        if (block->streams) prefetch_tile(block, row, min_int(left, height));
+/* Returns how many rows it has done. */
+CIRCLET_INLINE int32_t multiply_full_tiles(const product_block *block, const int height,
+                                           const int vectors, const int known_step) {
+    int32_t row = 0;
+    for (int32_t left = block->rows; left >= height; left -= height, row += height) {
         /* Two tiles of four hide latency better than a full one and a sliver. */
-        if (height > 4 && left > 4 && !(left > height && left <= 8)) {
-            taken = min_int(left, height);
-            multiply_tile(block, row, taken, height, vectors);
-        } else if (height >= 4 && left > 2) {
-            taken = min_int(left, 4);
-            multiply_tile(block, row, taken, 4, vectors);
-        } else if (left > 1) {
-            taken = 2;
-            multiply_tile(block, row, taken, 2, vectors);
-        } else {
-            taken = 1;
-            multiply_tile(block, row, taken, 1, vectors);
-        }
-        row += taken;
+        if (height > 4 && left > height && left <= 8) break;
+        multiply_tile(block, row, height, height, vectors, known_step);
     }
+    return row;
 }
 
-#define TILE_HEIGHT(vectors) min_int(TILE_ROWS, (VECTOR_REGISTERS - 1 - vectors) / vectors)
+CIRCLET_INLINE void multiply_rows(const product_block *block, const int height, const int vectors) {
+    const int is_packed = block->b_step == vectors * LANES;
+    int32_t row;
+    if (is_packed && block->a_step == 1) {
+        row = multiply_full_tiles(block, height, vectors, 1);
+    } else if (is_packed && block->a_step == A_GROUP) {
+        row = multiply_full_tiles(block, height, vectors, A_GROUP);
+    } else {
+        row = multiply_full_tiles(block, height, vectors, 0);
+    }
+    for (int32_t left = block->rows - row; left > 0; left -= 4, row += 4) {
+        if (left > 2) {
+            multiply_tile(block, row, min_int(left, 4), 4, vectors, 0);
+        } else if (left == 2) {
+            multiply_tile(block, row, 2, 2, vectors, 0);
+        } else {
+            multiply_tile(block, row, 1, 1, vectors, 0);
+        }
+    }
+}
 
 CIRCLET_OUTLINE void multiply_1(const product_block *b) { multiply_rows(b, TILE_HEIGHT(1), 1); }
 CIRCLET_OUTLINE void multiply_2(const product_block *b) { multiply_rows(b, TILE_HEIGHT(2), 2); }
@@ -139,4 +160,12 @@ static void multiply_block(const product_block *block) {
     case 4: multiply_4(block); break;
 #endif
     }
+}
+
+/* Spreads the fetching over so many products of that size, in each of whose tiles it has `turns`. */
+CIRCLET_INLINE void pace_tiles(lookahead *ahead, int32_t products, int32_t rows, int32_t columns,
+                               int32_t panel_width, int32_t turns) {
+    if (!ahead->count) return;
+    const int32_t down = divide_up(rows, TILE_HEIGHT(panel_width / LANES));
+    pace_lookahead(ahead, products * down * divide_up(columns, panel_width), turns);
 }

@@ -27,7 +27,18 @@
 #include "isa/vector_math.h"
 #endif
 
+#if LANES > 1 && !defined(HELIUM)
+#define HAS_CACHES /* as has_caches in kernels/target.py */
+#endif
 #define LINE_FLOATS 16
+
+/* Stops the compiler from giving each address of an unrolled loop a register, or a place on the
+ * stack, where one addition a step would do. */
+#if LANES > 1
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
+#else
+#define OPAQUE(variable) (void)(variable)
+#endif
 
 CIRCLET_INLINE vec v_zero(void) { return v_splat(0.0f); }
 
@@ -50,6 +61,10 @@ CIRCLET_INLINE vec v_mul_exact(vec a, vec b) {
     const volatile vec product = v_mul(a, b);
     return product;
 }
+
+#ifndef HAS_QUICK_SQRT
+CIRCLET_INLINE vec v_sqrt_beside_division(vec a) { return v_sqrt(a); }
+#endif
 
 CIRCLET_INLINE vec v_clamp(vec value, vec low, vec high) { return v_min(high, v_max(low, value)); }
 

@@ -107,7 +107,7 @@ CIRCLET_KERNEL(adam) {
         vec m = v_load_n(first + i, count), v = v_load_n(second + i, count);
         m = v_fma(v_sub(g, m), rate1, m);
         v = v_fma(v_sub(v_mul(g, g), v), rate2, v);
-        vec spread = v_add(v_sqrt(v_add(v, root_epsilon)), epsilon);
+        vec spread = v_add(v_sqrt_beside_division(v_add(v, root_epsilon)), epsilon);
         w = v_fma(v_div(m, spread), descent, v_fma(w, decay, w));
         v_store_n(first + i, m, count);
         v_store_n(second + i, v, count);

@@ -1,203 +1,30 @@
-/* The transforms of Winograd's 3x3 convolution, for output tiles of 2x2 and 4x4.
- *
- * Tiles are [tile, point, channel]. The points are 0, 1, -1 and infinity for the small tile; for
- * the large one 0, +-1/sqrt(2), +-sqrt(2) and infinity, which round less than whole numbers do. */
-#include "epilogue.h"
-#include "window.h"
+/* Winograd's transforms as kernels of their own, between images and [tile, point, channel].
+ * A unit is a row of tiles. */
+#include "winograd.h"
 
-#define MOST_POINTS 6
-#define NEAR 0.70710678f
-#define FAR 1.41421356f
-
-CIRCLET_INLINE vec plus_times(vec base, float weight, vec value) {
-    return v_fma(v_splat(weight), value, base);
+static tile_batch rows_of_tiles(const circlet_winograd *p, void *tiles, int32_t begin, int32_t end) {
+    tile_batch batch;
+    batch.tiles.first = begin * p->tiles_across;
+    batch.tiles.end = end * p->tiles_across;
+    batch.channels.first = 0;
+    batch.channels.end = p->channels;
+    batch.point_step = p->channels;
+    batch.tile_step = (p->size + 2) * (p->size + 2) * batch.point_step;
+    batch.points = (float *)tiles + batch.tiles.first * batch.tile_step;
+    return batch;
 }
 
-/* Each of these three transforms one line of a tile, whose values lie `step` apart, in place. */
-
-CIRCLET_INLINE void transform_input(vec *d, const int step, const int size) {
-    vec d0 = d[0], d1 = d[step], d2 = d[2 * step], d3 = d[3 * step];
-    if (size == 2) {
-        d[0] = v_sub(d2, d0);
-        d[step] = v_add(d2, d1);
-        d[2 * step] = v_sub(d2, d1);
-        d[3 * step] = v_sub(d3, d1);
-        return;
-    }
-    vec d4 = d[4 * step], d5 = d[5 * step];
-    vec near_even = plus_times(d4, -2.0f, d2), near_odd = plus_times(d3, -2.0f, d1);
-    vec far_even = plus_times(d4, -0.5f, d2), far_odd = plus_times(d3, -0.5f, d1);
-    d[0] = plus_times(v_add(d0, d4), -2.5f, d2);
-    d[step] = plus_times(near_even, NEAR, near_odd);
-    d[2 * step] = plus_times(near_even, -NEAR, near_odd);
-    d[3 * step] = plus_times(far_even, FAR, far_odd);
-    d[4 * step] = plus_times(far_even, -FAR, far_odd);
-    d[5 * step] = plus_times(v_add(d1, d5), -2.5f, d3);
-}
-
-CIRCLET_INLINE void transform_output(vec *m, const int step, const int size) {
-    vec near_sum = v_add(m[step], m[2 * step]), near_gap = v_sub(m[step], m[2 * step]);
-    if (size == 2) {
-        m[0] = v_add(m[0], near_sum);
-        m[step] = v_add(near_gap, m[3 * step]);
-        return;
-    }
-    vec far_sum = v_add(m[3 * step], m[4 * step]), far_gap = v_sub(m[3 * step], m[4 * step]);
-    m[0] = v_add(m[0], v_add(near_sum, far_sum));
-    m[step] = plus_times(v_mul(near_gap, v_splat(NEAR)), FAR, far_gap);
-    m[2 * step] = plus_times(v_add(far_sum, far_sum), 0.5f, near_sum);
-    m[3 * step] = plus_times(plus_times(m[5 * step], NEAR / 2, near_gap), 2 * FAR, far_gap);
-}
-
-/* The transpose of transform_output. */
-CIRCLET_INLINE void transform_gradient(vec *y, const int step, const int size) {
-    vec y0 = y[0], y1 = y[step];
-    if (size == 2) {
-        y[step] = v_add(y0, y1);
-        y[2 * step] = v_sub(y0, y1);
-        y[3 * step] = y1;
-        return;
-    }
-    vec y2 = y[2 * step], y3 = y[3 * step];
-    vec near_even = plus_times(y0, 0.5f, y2), near_odd = plus_times(y1, 0.5f, y3);
-    vec far_even = plus_times(y0, 2.0f, y2), far_odd = plus_times(y1, 2.0f, y3);
-    y[step] = plus_times(near_even, NEAR, near_odd);
-    y[2 * step] = plus_times(near_even, -NEAR, near_odd);
-    y[3 * step] = plus_times(far_even, FAR, far_odd);
-    y[4 * step] = plus_times(far_even, -FAR, far_odd);
-    y[5 * step] = y3;
-}
-
-CIRCLET_INLINE void transform_line(vec *d, const int step, const int size, const int is_gradient) {
-    if (is_gradient) {
-        transform_gradient(d, step, size);
-    } else {
-        transform_input(d, step, size);
-    }
-}
-
-/* The part of a tile's patch that lies inside the image. */
-typedef struct {
-    span rows, columns;
-    ptrdiff_t origin, row_step, column_step;
-    int is_whole;
-} winograd_patch;
-
-CIRCLET_INLINE winograd_patch patch_of(const circlet_winograd *p, int32_t tile_row, int32_t x,
-                                       int side) {
-    const int32_t top = tile_row % p->tiles_down * p->size - p->top, left = x * p->size - p->left;
-    winograd_patch at;
-    at.rows = span_inside(top, 1, side, p->height);
-    at.columns = span_inside(left, 1, side, p->width);
-    at.column_step = p->channels;
-    at.row_step = (ptrdiff_t)p->width * p->channels;
-    at.origin = (tile_row / p->tiles_down * p->height + top) * at.row_step + left * at.column_step;
-    at.is_whole = at.rows.end - at.rows.first + at.columns.end - at.columns.first == 2 * side;
-    return at;
-}
-
-CIRCLET_INLINE int is_within(span s, int i) { return i >= s.first && i < s.end; }
-
-CIRCLET_INLINE void split_tile(const winograd_patch *at, const float *image, float *tile, int count,
-                               const int size, const int is_gradient, const int is_whole) {
-    const int points = size + 2, side = is_gradient ? size : points;
-    vec d[MOST_POINTS * MOST_POINTS];
-    UNROLL for (int x = 0; x < side; x++) {
-        UNROLL for (int y = 0; y < side; y++) {
-            int is_inside = is_whole || (is_within(at->columns, x) && is_within(at->rows, y));
-            ptrdiff_t offset = at->origin + y * at->row_step + x * at->column_step;
-            d[y * points + x] = is_inside ? v_load_n(image + offset, count) : v_zero();
-        }
-        transform_line(d + x, points, size, is_gradient);
-    }
-    UNROLL for (int y = 0; y < points; y++) {
-        transform_line(d + y * points, 1, size, is_gradient);
-        UNROLL for (int x = 0; x < points; x++, tile += at->column_step) {
-            v_store_n(tile, d[y * points + x], count);
-        }
-    }
-}
-
-CIRCLET_INLINE void split_rows(const circlet_winograd *p, void *const *operands, span tile_rows,
-                               const int size, const int is_gradient) {
-    const ptrdiff_t tile_size = (ptrdiff_t)(size + 2) * (size + 2) * p->channels;
-    const float *image = (const float *)operands[CIRCLET_UNARY_X];
-    float *tile =
-        (float *)operands[CIRCLET_UNARY_OUT] + tile_rows.first * tile_size * p->tiles_across;
-    for (int32_t row = tile_rows.first; row < tile_rows.end; row++) {
-        for (int32_t x = 0; x < p->tiles_across; x++, tile += tile_size) {
-            const winograd_patch at = patch_of(p, row, x, is_gradient ? size : size + 2);
-            for (int32_t c = 0; c < p->channels; c += LANES) {
-                int count = min_int(LANES, p->channels - c);
-                if (count == LANES && at.is_whole) {
-                    split_tile(&at, image + c, tile + c, LANES, size, is_gradient, 1);
-                } else {
-                    split_tile(&at, image + c, tile + c, count, size, is_gradient, 0);
-                }
-            }
-        }
-    }
-}
-
-/* A unit is a row of tiles. */
 CIRCLET_KERNEL(winograd_split) {
     const circlet_winograd *p = (const circlet_winograd *)params;
-    const span rows = {begin, end};
+    const tile_batch batch = rows_of_tiles(p, operands[CIRCLET_UNARY_OUT], begin, end);
     (void)scratch;
-    if (p->size == 2 && p->is_gradient) split_rows(p, operands, rows, 2, 1);
-    if (p->size == 2 && !p->is_gradient) split_rows(p, operands, rows, 2, 0);
-    if (p->size == 4 && p->is_gradient) split_rows(p, operands, rows, 4, 1);
-    if (p->size == 4 && !p->is_gradient) split_rows(p, operands, rows, 4, 0);
+    split_tiles(p, (const float *)operands[CIRCLET_UNARY_X], &batch);
 }
 
-CIRCLET_INLINE void join_tile(const winograd_patch *at, const float *tile, vec bias,
-                              const epilogue *e, int32_t channel, int count, const int size) {
-    const int points = size + 2;
-    vec m[MOST_POINTS * MOST_POINTS];
-    UNROLL for (int y = 0; y < points; y++) {
-        UNROLL for (int x = 0; x < points; x++, tile += at->column_step) {
-            m[y * points + x] = v_load_n(tile, count);
-        }
-        transform_output(m + y * points, 1, size);
-    }
-    UNROLL for (int x = 0; x < size; x++) {
-        if (x >= at->columns.end) break;
-        transform_output(m + x, points, size);
-        UNROLL for (int y = 0; y < size; y++) {
-            ptrdiff_t offset = at->origin + y * at->row_step + x * at->column_step + channel;
-            if (y < at->rows.end) finish(e, v_add(m[y * points + x], bias), offset, count);
-        }
-    }
-}
-
-CIRCLET_INLINE void join_rows(const circlet_winograd *p, void *const *operands, span tile_rows,
-                              const int size) {
-    const ptrdiff_t tile_size = (ptrdiff_t)(size + 2) * (size + 2) * p->channels;
-    const float *biases = (const float *)operands[CIRCLET_BIAS];
-    const float *tile = (const float *)operands[CIRCLET_A];
-    const epilogue e = epilogue_of(&p->epilogue, operands);
-    tile += tile_rows.first * tile_size * p->tiles_across;
-    for (int32_t row = tile_rows.first; row < tile_rows.end; row++) {
-        for (int32_t x = 0; x < p->tiles_across; x++, tile += tile_size) {
-            const winograd_patch at = patch_of(p, row, x, size);
-            for (int32_t c = 0; c < p->channels; c += LANES) {
-                int count = min_int(LANES, p->channels - c);
-                vec bias = biases ? v_load_n(biases + c, count) : v_zero();
-                if (count == LANES) {
-                    join_tile(&at, tile + c, bias, &e, c, LANES, size);
-                } else {
-                    join_tile(&at, tile + c, bias, &e, c, count, size);
-                }
-            }
-        }
-    }
-}
-
-/* a is the tiles. A unit is a row of them. */
+/* a is the tiles. */
 CIRCLET_KERNEL(winograd_join) {
     const circlet_winograd *p = (const circlet_winograd *)params;
-    const span rows = {begin, end};
+    const tile_batch batch = rows_of_tiles(p, operands[CIRCLET_A], begin, end);
     (void)scratch;
-    if (p->size == 2) join_rows(p, operands, rows, 2);
-    if (p->size == 4) join_rows(p, operands, rows, 4);
+    join_tiles(p, operands, &batch);
 }

@@ -6,6 +6,7 @@
 #endif
 #define CIRCLET_OUTLINE static __attribute__((noinline, unused))
 #define PREFETCH(address) __builtin_prefetch(address)
+#define PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2) /* to the second cache */
 #ifdef __clang__
 #define UNROLL _Pragma("unroll")
 #else

@@ -1,11 +1,25 @@
-/* The matrix product, and Winograd's transforms. */
+/* The matrix product, and Winograd's convolution. */
 #include "../kernel_table.h"
 
 #include "../../narrow_product.c"
 #include "../../product.c"
 #include "../../winograd.c"
 
+#ifdef HAS_CACHES
+#include "../../turned_product.c"
+#include "../../winograd_blocks.c"
+#endif
+
 KERNEL_TABLE(products) = {
-    ENTRY(narrow_product), ENTRY(pack),           ENTRY(product),
-    ENTRY(winograd_join),  ENTRY(winograd_split), {NULL, NULL},
+    ENTRY(narrow_product),
+    ENTRY(pack),
+    ENTRY(product),
+    ENTRY(winograd_join),
+    ENTRY(winograd_split),
+#ifdef HAS_CACHES
+    ENTRY(turned_product),
+    ENTRY(winograd_convolve),
+    ENTRY(winograd_correlate),
+#endif
+    {NULL, NULL},
 };

@@ -1,0 +1,221 @@
+"""How a product is cut into blocks for registers, caches and threads, and what is packed."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from circlet.ir import WORD_BYTES
+from circlet.kernels import Axis, InstructionSet, Target, align, coalesce, constants
+from circlet.ops.product_loops import Loops, iterations
+from circlet.ops.registry import Context, MemoryPolicy
+
+E=lambda n,d:int(os.environ.get(n,d))
+
+BOARD_UNIT_TERMS = 32_000
+"""Products in one unit. Firmware can feed its watchdog only between units."""
+PANEL_BYTES = MemoryPolicy.panel_bytes
+"""How much of a panel one pass over the rows uses."""
+MAX_BLOCK_DEPTH = E("KC",512)
+FEW_TERMS = 8
+"""So few rows of b stay in the first cache, however far apart they lie."""
+ROWS_WORTH_PACKING = E("RWP",48)
+"""With this many rows, a panel is read often enough to repay making it contiguous."""
+BOARD_PANEL_BYTES = 4096
+"""For a packed or widened panel, where every byte of RAM counts."""
+HELIUM_ROWS_WORTH_PACKING = 12
+HELIUM_STEPS_WORTH_DOTS = 8
+COLUMNS_WORTH_PACKING = E("PAC",128)
+TERMS_WORTH_PACKING = E("PAT",32)
+"""Of a transposed a."""
+TRANSPOSING_COST = 1.2
+"""For each value, in multiply-adds of one vector."""
+NARROW_TILE_COST = 1.15
+"""A tile of one vector waits for its loads."""
+WORTHWHILE = 0.95
+STRIP_ROWS = 48
+"""As in product_passes.h."""
+MAX_UNIT_ROWS = 1056
+"""Enough to hide the packing of b."""
+A, B, OUT = (1 << place for place in (constants.CIRCLET_A, constants.CIRCLET_B, constants.CIRCLET_OUT))
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """These are fields of circlet_product in params.h."""
+
+    panel_width: int
+    packs: int
+    streams: int
+    rows_lead: int
+    block_rows: int
+    block_panels: int
+    block_runs: int
+    block_steps: int
+
+    def scratch_bytes(self, isa: InstructionSet) -> int:
+        has_strips = isa.has_caches and (self.streams or self.packs & A)
+        panels = self.block_panels if has_strips and self.block_rows > STRIP_ROWS else 1
+        across = panels * self.panel_width if self.packs & B else 0
+        down = STRIP_ROWS if self.packs & A else 0
+        return WORD_BYTES * (across + down) * self.block_runs * self.block_steps
+
+    def passes(self, depth: Sequence[Axis]) -> int:
+        over_runs = max(math.ceil(iterations(depth[:-1]) / self.block_runs), 1)
+        return over_runs * math.ceil(depth[-1].size / self.block_steps)
+
+
+def even_part(total: int, limit: int, multiple: int = 1) -> int:
+    """The size of the fewest equal parts of `total` that keep within `limit`."""
+    limit = max(limit // multiple, 1)
+    total = math.ceil(total / multiple)
+    return math.ceil(total / math.ceil(total / limit)) * multiple
+
+
+def panel_width(columns: int, isa: InstructionSet) -> int:
+    vectors = math.ceil(columns / isa.lanes)
+    # With sixteen registers the widest tile is only four rows high, and reads b more often.
+    widest = 2 if isa.tile_vectors == 3 and vectors != 3 else E('TV',isa.tile_vectors)
+    return even_part(vectors, widest) * isa.lanes
+
+
+def must_pack(loops: Loops, isa: InstructionSet) -> bool:
+    """The kernel loads whole, contiguous vectors of b."""
+    if loops.b_panel_stride is not None or isa.lanes == 1:
+        return False
+    return loops.b_column_stride != 1 or loops.columns % isa.lanes != 0
+
+
+def _packs_for_helium(loops: Loops, last: Axis, isa: InstructionSet, panel_bytes: int) -> bool:
+    """Its fastest tiles read a packed panel, and a lone row can take dot products without one."""
+    is_dot = loops.b_column_stride != 1 and last.a == last.b == 1
+    if is_dot and last.size >= HELIUM_STEPS_WORTH_DOTS * loops.rows**2:
+        return False
+    is_wide = loops.columns > isa.lanes and last.b != 2 * isa.lanes
+    pays = is_wide and loops.rows >= HELIUM_ROWS_WORTH_PACKING and panel_bytes >= BOARD_PANEL_BYTES
+    return must_pack(loops, isa) or (pays and iterations(loops.depth) > FEW_TERMS)
+
+
+def _depth_block(
+    depth: Sequence[Axis], width: int, isa: InstructionSet, panel_bytes: int | None
+) -> tuple[int, int]:
+    """How many runs, and how many steps of each, one pass over the rows takes."""
+    runs, steps = max(iterations(depth[:-1]), 1), depth[-1].size
+    limit = runs * steps
+    if panel_bytes is not None:
+        limit = min(panel_bytes // (WORD_BYTES * width), MAX_BLOCK_DEPTH)
+    if steps > limit:
+        return 1, even_part(steps, limit, isa.lanes if limit >= isa.lanes else 1)
+    return even_part(runs, min(limit // steps, isa.block_runs)), steps
+
+
+def _rows_lead(loops: Loops) -> bool:
+    """Whether threads divide the rows rather than the batch, as the kernels before and after do."""
+    batch, rows = coalesce(loops.batch), coalesce(loops.row)
+    lies_within_rows = bool(batch and rows) and batch[0].c < rows[0].c
+    return lies_within_rows and 2 * loops.rows >= loops.columns
+
+
+def _cached_block(
+    loops: Loops, width: int, block_depth: int, in_strips: bool, target: Target
+) -> tuple[int, int]:
+    """The most rows and panels that a unit should have."""
+    tile_rows, floats = target.isa.tile_rows(width // target.isa.lanes), target.cache_bytes // 4
+    if in_strips:  # the panels stay in the cache, beside the next ones
+        rows = even_part(loops.rows, MAX_UNIT_ROWS, tile_rows)
+        return rows, floats // 3 // (block_depth * width)
+    # The rows of a stay in a quarter of it, and those of the output in another.
+    rows = even_part(loops.rows, min(floats // 4 // block_depth, target.isa.block_rows), tile_rows)
+    panels = floats // 4 // (rows * width)
+    if target.streams_samples:
+        terms = rows * width * max(iterations(loops.depth), 1)
+        panels = min(panels, max(BOARD_UNIT_TERMS // terms, 1))
+    return rows, panels
+
+
+def _shared_block(
+    loops: Loops, width: int, most: tuple[int, int], by_columns: bool, target: Target
+) -> tuple[int, int]:
+    """A unit's rows and panels, such that the threads get equally many units."""
+    tile_rows, threads = target.isa.tile_rows(width // target.isa.lanes), target.threads
+    panels = math.ceil(loops.columns / width)
+    block_rows, block_panels = most[0], even_part(panels, most[1])
+    row_blocks, column_blocks = math.ceil(loops.rows / block_rows), math.ceil(panels / block_panels)
+    others = iterations(loops.batch) * row_blocks
+    units = row_blocks if _rows_lead(loops) else others * column_blocks
+    if units % threads == 0 or units >= 4 * threads:
+        return block_rows, block_panels
+    if by_columns and not _rows_lead(loops):
+        for fewer in range(block_panels, 0, -1):
+            if panels % fewer == 0 and others * panels // fewer % threads == 0:
+                return block_rows, fewer
+    more = threads // math.gcd(units, threads)
+    limit = math.ceil(block_rows / more) + tile_rows - 1
+    return even_part(block_rows, limit, tile_rows), block_panels
+
+
+def _packs_rows(loops: Loops, last: Axis) -> bool:
+    """A transposed a is read a few values to a cache line, and perhaps to a page."""
+    rows = coalesce(loops.row)
+    is_transposed = len(rows) == 1 and rows[0].a == 1 and abs(last.a) > STRIP_ROWS
+    is_reread = loops.columns >= COLUMNS_WORTH_PACKING
+    return is_transposed and is_reread and iterations(loops.depth) >= TERMS_WORTH_PACKING
+
+
+def choose_blocking(
+    loops: Loops, depth: Sequence[Axis], context: Context, accumulates: bool, widens: bool
+) -> Blocking:
+    """`depth` is that of the loops, as the kernel gets it. With `widens`, b is narrow."""
+    isa, terms = context.target.isa.suited_to(loops.columns), iterations(loops.depth)
+    target, panel_bytes = replace(context.target, isa=isa), context.policy.panel_bytes
+    width, has_room = panel_width(loops.columns, isa), panel_bytes >= PANEL_BYTES
+    is_scattered = isa.lanes > 1 and abs(depth[-1].b) > 2 * width and terms > FEW_TERMS
+    pays = is_scattered and loops.rows >= ROWS_WORTH_PACKING and has_room
+    packs = must_pack(loops, isa) or pays or widens
+    if isa.is_helium and not widens:
+        packs = _packs_for_helium(loops, depth[-1], isa, panel_bytes)
+    if packs and WORD_BYTES * width * FEW_TERMS > panel_bytes:
+        width = isa.lanes
+    if widens:  # less than a square of vectors would be transposed value by value
+        panel_bytes = max(panel_bytes, WORD_BYTES * isa.lanes**2)
+    room: int | None = panel_bytes if packs else PANEL_BYTES
+    room=E("ROOM",room)
+    if not isa.has_caches:
+        room = min(panel_bytes, BOARD_PANEL_BYTES) if packs else None
+    block_runs, block_steps = _depth_block(depth, width, isa, room)
+    block_depth = block_runs * block_steps
+    in_strips = isa.has_caches and context.outgrows_cache and (has_room or not packs) and E("STR",1)
+    most = _cached_block(loops, width, block_depth, in_strips, target)
+    # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
+    # by rows all the same: the thread that computes a row is then the one that updates it.
+    by_columns = (packs or loops.rows < loops.columns) and (in_strips or not accumulates)
+    block_rows, block_panels = _shared_block(loops, width, most, by_columns, target)
+    if widens and isa.lanes == 1 and block_depth >= terms and loops.rows > block_rows:
+        block_panels = 1  # so that a panel, once widened, serves all the blocks of rows
+    packs_rows = in_strips and has_room and _packs_rows(loops, depth[-1])
+    return Blocking(
+        panel_width=width,
+        packs=(B if packs else 0) | (A if packs_rows else 0),
+        streams=(A | OUT | (0 if widens else B))&E("SM",7) if in_strips else 0,
+        rows_lead=int(target.threads > 1 and _rows_lead(loops)),
+        block_rows=block_rows,
+        block_panels=block_panels,
+        block_runs=block_runs,
+        block_steps=block_steps,
+    )
+
+
+def is_better_turned(loops: Loops, context: Context) -> bool:
+    """Whether packing a few rows, and turning the result, costs less than packing all of b."""
+    isa, rows, depth = context.target.isa, coalesce(loops.row, at_least=1), coalesce(loops.depth)
+    has_room = context.policy.panel_bytes >= PANEL_BYTES and context.target.runs_here
+    is_plain = len(rows) == len(depth) == 1 and not coalesce(loops.batch)
+    if not (isa.has_caches and has_room and is_plain and depth[0].a == depth[0].b == 1):
+        return False
+    if loops.b_panel_stride is not None or loops.b_column_stride == 1 or loops.rows == 1:
+        return False
+    # In multiply-adds of one vector, for each vector of b.
+    packing, width = TRANSPOSING_COST * isa.lanes, align(loops.rows, isa.lanes)
+    moved = width * (context.target.threads / loops.columns + 1 / depth[0].size)
+    turned = width * (NARROW_TILE_COST if width == isa.lanes else 1) + packing * moved
+    return turned < WORTHWHILE * (loops.rows + packing) and E("TURN",1)
