@@ -12,11 +12,12 @@ from circlet.kernels import Axis, KernelCall, Operand, align, coalesce, constant
 from circlet.ops import narrow
 from circlet.ops.builder import Builder
 from circlet.ops.product_blocking import (
-    OUT,
+    Blocking,
     choose_blocking,
     is_better_turned,
     must_pack,
     panel_width,
+    turned_blocking,
 )
 from circlet.ops.product_loops import Loops, iterations, kernel_axes, visited
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, primitive
@@ -96,7 +97,8 @@ def _prepack(g: Builder, b: Tensor, loops: Loops, width: int) -> tuple[Tensor, L
         offset=loops.offsets[1],
     )
     depth = [
-        axis._replace(b=width * iterations(loops.depth[i + 1 :])) for i, axis in enumerate(loops.depth)
+        axis._replace(b=width * iterations(loops.depth[i + 1 :]))
+        for i, axis in enumerate(loops.depth)
     ]
     return panels, replace(
         loops,
@@ -192,33 +194,37 @@ class NarrowProduct(Product):
         return calls
 
 
+def _depth_axes(loops: Loops) -> list[Axis]:
+    return kernel_axes(loops.depth) if iterations(loops.depth) else [Axis(0), Axis(1), Axis(1)]
+
+
+def _params(loops: Loops, blocking: Blocking) -> dict[str, Any]:
+    """For circlet_product in params.h, but for its epilogue."""
+    return {
+        "batch": kernel_axes(loops.batch),
+        "row": kernel_axes(loops.row),
+        "depth": _depth_axes(loops),
+        "columns": loops.columns,
+        "b_column_stride": loops.b_column_stride,
+        "b_panel_stride": loops.b_panel_stride or blocking.panel_width * loops.b_column_stride,
+        "bias_batch_stride": loops.bias_batch_stride,
+        **vars(blocking),
+    }
+
+
 def _call(
     node: Node, loops: Loops, epilogue: Epilogue, context: Context, widens: bool = False
 ) -> KernelCall:
-    isa, terms = context.target.isa.suited_to(loops.columns), iterations(loops.depth)
-    depth = kernel_axes(loops.depth) if terms else [Axis(0), Axis(1), Axis(1)]
+    isa, depth = context.target.isa.suited_to(loops.columns), _depth_axes(loops)
     blocking = choose_blocking(loops, depth, context, bool(epilogue.accumulate), widens)
-    width = blocking.panel_width
-    params = {
-        "batch": kernel_axes(loops.batch),
-        "row": kernel_axes(loops.row),
-        "depth": depth,
-        "columns": loops.columns,
-        "b_column_stride": loops.b_column_stride,
-        "b_panel_stride": loops.b_panel_stride or width * loops.b_column_stride,
-        "bias_batch_stride": loops.bias_batch_stride,
-        "epilogue": epilogue.params(),
-        **vars(blocking),
-    }
     a, b = map(Operand, node.operands[:2], loops.offsets)
-    batches, row_blocks = iterations(loops.batch), math.ceil(loops.rows / blocking.block_rows)
     return KernelCall(
         "product",
         "circlet_product",
-        params,
+        {**_params(loops, blocking), "epilogue": epilogue.params()},
         {"a": a, "b": b, **epilogue.operands(loops.offsets[2])},
-        units=batches * row_blocks * math.ceil(loops.columns / (width * blocking.block_panels)),
-        flops=2 * batches * loops.rows * loops.columns * terms,
+        units=blocking.units(loops),
+        flops=loops.flops,
         scratch_bytes=blocking.scratch_bytes(isa),
         isa=isa.name,
         passes=blocking.passes(depth),
@@ -227,29 +233,22 @@ def _call(
 
 def _turned_call(node: Node, loops: Loops, epilogue: Epilogue, context: Context) -> KernelCall:
     """The product of the transposes, whose result is turned back as it is stored."""
-    (row,), (depth,) = coalesce(loops.row, at_least=1), coalesce(loops.depth)
-    target = context.target
-    alone = replace(context, target=replace(target, threads=1, isa=replace(target.isa, narrower=None)))
-    lanes = target.isa.lanes
-    units = align(math.ceil(loops.columns / constants.CIRCLET_MAX_BLOCK_ROWS), target.threads)
-    most, width = align(math.ceil(loops.columns / units), lanes), align(row.size, lanes)
+    (row,), isa = coalesce(loops.row), context.target.isa
+    width = align(row.size, isa.lanes)
     turned = Loops(
         row=[Axis(loops.columns, a=loops.b_column_stride, c=width)],
-        depth=[Axis(depth.size, a=1, b=1)],
+        depth=coalesce(loops.depth),
         columns=row.size,
         b_column_stride=row.a,
     )
-    inner = _call(node, turned, Epilogue(epilogue.output), alone)
-    product = dict(inner.params, block_rows=most, streams=inner.params["streams"] & ~OUT)
-    product["block_panels"] = math.ceil(width / product["panel_width"])
+    blocking = turned_blocking(turned, context)
     a, b = map(Operand, node.operands[:2], loops.offsets)
-    block_depth = product["block_steps"]
     return KernelCall(
         "turned_product",
         "circlet_turned_product",
-        {"product": product, "out_stride": row.c, "epilogue": epilogue.params()},
+        {"product": _params(turned, blocking), "out_stride": row.c, "epilogue": epilogue.params()},
         {"a": b, "b": a, **epilogue.operands(loops.offsets[2])},
-        units=math.ceil(loops.columns / most),
-        flops=inner.flops,
-        scratch_bytes=WORD_BYTES * (most * width + product["block_panels"] * product["panel_width"] * block_depth),
+        units=blocking.units(turned),
+        flops=loops.flops,
+        scratch_bytes=WORD_BYTES * blocking.block_rows * width + blocking.scratch_bytes(isa),
     )

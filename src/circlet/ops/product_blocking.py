@@ -1,7 +1,6 @@
 """How a product is cut into blocks for registers, caches and threads, and what is packed."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,23 +9,21 @@ from circlet.kernels import Axis, InstructionSet, Target, align, coalesce, const
 from circlet.ops.product_loops import Loops, iterations
 from circlet.ops.registry import Context, MemoryPolicy
 
-E=lambda n,d:int(os.environ.get(n,d))
-
 BOARD_UNIT_TERMS = 32_000
 """Products in one unit. Firmware can feed its watchdog only between units."""
 PANEL_BYTES = MemoryPolicy.panel_bytes
 """How much of a panel one pass over the rows uses."""
-MAX_BLOCK_DEPTH = E("KC",512)
+MAX_BLOCK_DEPTH = 512
 FEW_TERMS = 8
 """So few rows of b stay in the first cache, however far apart they lie."""
-ROWS_WORTH_PACKING = E("RWP",48)
+ROWS_WORTH_PACKING = 48
 """With this many rows, a panel is read often enough to repay making it contiguous."""
 BOARD_PANEL_BYTES = 4096
 """For a packed or widened panel, where every byte of RAM counts."""
 HELIUM_ROWS_WORTH_PACKING = 12
 HELIUM_STEPS_WORTH_DOTS = 8
-COLUMNS_WORTH_PACKING = E("PAC",128)
-TERMS_WORTH_PACKING = E("PAT",32)
+COLUMNS_WORTH_PACKING = 128
+TERMS_WORTH_PACKING = 32
 """Of a transposed a."""
 TRANSPOSING_COST = 1.2
 """For each value, in multiply-adds of one vector."""
@@ -37,7 +34,8 @@ STRIP_ROWS = 48
 """As in product_passes.h."""
 MAX_UNIT_ROWS = 1056
 """Enough to hide the packing of b."""
-A, B, OUT = (1 << place for place in (constants.CIRCLET_A, constants.CIRCLET_B, constants.CIRCLET_OUT))
+A, B, OUT = 1 << constants.CIRCLET_A, 1 << constants.CIRCLET_B, 1 << constants.CIRCLET_OUT
+"""The operands' bits in `packs` and `streams`."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,10 @@ class Blocking:
     block_panels: int
     block_runs: int
     block_steps: int
+
+    def units(self, loops: Loops) -> int:
+        across = math.ceil(loops.columns / (self.panel_width * self.block_panels))
+        return iterations(loops.batch) * math.ceil(loops.rows / self.block_rows) * across
 
     def scratch_bytes(self, isa: InstructionSet) -> int:
         has_strips = isa.has_caches and (self.streams or self.packs & A)
@@ -75,7 +77,7 @@ def even_part(total: int, limit: int, multiple: int = 1) -> int:
 def panel_width(columns: int, isa: InstructionSet) -> int:
     vectors = math.ceil(columns / isa.lanes)
     # With sixteen registers the widest tile is only four rows high, and reads b more often.
-    widest = 2 if isa.tile_vectors == 3 and vectors != 3 else E('TV',isa.tile_vectors)
+    widest = 2 if isa.tile_vectors == 3 and vectors != 3 else isa.tile_vectors
     return even_part(vectors, widest) * isa.lanes
 
 
@@ -179,12 +181,11 @@ def choose_blocking(
     if widens:  # less than a square of vectors would be transposed value by value
         panel_bytes = max(panel_bytes, WORD_BYTES * isa.lanes**2)
     room: int | None = panel_bytes if packs else PANEL_BYTES
-    room=E("ROOM",room)
     if not isa.has_caches:
         room = min(panel_bytes, BOARD_PANEL_BYTES) if packs else None
     block_runs, block_steps = _depth_block(depth, width, isa, room)
     block_depth = block_runs * block_steps
-    in_strips = isa.has_caches and context.outgrows_cache and (has_room or not packs) and E("STR",1)
+    in_strips = isa.has_caches and context.outgrows_cache and (has_room or not packs)
     most = _cached_block(loops, width, block_depth, in_strips, target)
     # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
     # by rows all the same: the thread that computes a row is then the one that updates it.
@@ -196,7 +197,7 @@ def choose_blocking(
     return Blocking(
         panel_width=width,
         packs=(B if packs else 0) | (A if packs_rows else 0),
-        streams=(A | OUT | (0 if widens else B))&E("SM",7) if in_strips else 0,
+        streams=A | OUT | (0 if widens else B) if in_strips else 0,
         rows_lead=int(target.threads > 1 and _rows_lead(loops)),
         block_rows=block_rows,
         block_panels=block_panels,
@@ -218,4 +219,18 @@ def is_better_turned(loops: Loops, context: Context) -> bool:
     packing, width = TRANSPOSING_COST * isa.lanes, align(loops.rows, isa.lanes)
     moved = width * (context.target.threads / loops.columns + 1 / depth[0].size)
     turned = width * (NARROW_TILE_COST if width == isa.lanes else 1) + packing * moved
-    return turned < WORTHWHILE * (loops.rows + packing) and E("TURN",1)
+    return turned < WORTHWHILE * (loops.rows + packing)
+
+
+def turned_blocking(turned: Loops, context: Context) -> Blocking:
+    """A unit has all the columns, so the threads divide the rows, in whole vectors."""
+    target, isa = context.target, replace(context.target.isa, narrower=None)
+    alone = replace(context, target=replace(target, threads=1, isa=isa))
+    blocking = choose_blocking(turned, turned.depth, alone, accumulates=False, widens=False)
+    units = align(math.ceil(turned.rows / isa.block_rows), target.threads)
+    return replace(
+        blocking,
+        streams=blocking.streams & ~OUT,  # it is in the scratch
+        block_rows=align(math.ceil(turned.rows / units), isa.lanes),
+        block_panels=math.ceil(turned.columns / blocking.panel_width),
+    )

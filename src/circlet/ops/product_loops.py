@@ -35,6 +35,10 @@ class Loops:
     def rows(self) -> int:
         return iterations(self.row)
 
+    @property
+    def flops(self) -> int:
+        return 2 * iterations(self.batch) * self.rows * self.columns * iterations(self.depth)
+
 
 def iterations(axes: Sequence[Axis]) -> int:
     return math.prod(axis.size for axis in axes)

@@ -132,32 +132,37 @@ def convolve(
 def _gradient_at_points(
     g: Builder, context: Context, x: Tensor, dy: Tensor, window: Window, size: int
 ) -> Tensor:
-    """[part, output, point, input], where the parts are still to be summed."""
+    """[part, point, output, input], where the parts are still to be summed."""
     inputs, outputs, points = x.shape[-1], dy.shape[-1], (size + 2) ** 2
     margin, counts = (window.down.before, window.across.before), tile_counts(dy.shape[-3:-1], size)
-    if plan := winograd_blocks.plan_correlation(size, counts, x, dy, context):
-        return g.emit("winograd_correlate", x, dy, size=size, tiles=counts, margin=margin, **plan)
+    tiles = math.prod((*dy.shape[:-3], *counts))
+    if parts := winograd_blocks.correlation_parts(size, tiles, x, dy, context):
+        attrs = {"size": size, "tiles": counts, "margin": margin, "parts": parts}
+        return g.emit("winograd_correlate", x, dy, **attrs)
     x_tiles = _split(g, x, size, dy.shape, margin)
     dy_tiles = _split(g, dy, size, dy.shape, (0, 0), is_gradient=True)
     per_point = Loops(
-        batch=[Axis(points, a=outputs, b=inputs, c=inputs)],
-        row=[Axis(outputs, a=1, c=points * inputs)],
+        batch=[Axis(points, a=outputs, b=inputs, c=outputs * inputs)],
+        row=[Axis(outputs, a=1, c=inputs)],
         depth=[Axis(x_tiles.shape[0], a=points * outputs, b=points * inputs)],
         columns=inputs,
         b_column_stride=1,
     )
-    return emit_product(g, context, dy_tiles, x_tiles, [per_point], (1, outputs, points, inputs))
+    return emit_product(g, context, dy_tiles, x_tiles, [per_point], (1, points, outputs, inputs))
 
 
 def filter_gradient(
     g: Builder, context: Context, x: Tensor, dy: Tensor, window: Window, size: int
 ) -> Tensor:
     at_points = _gradient_at_points(g, context, x, dy, window, size)
-    parts, outputs, points, inputs = at_points.shape
+    parts, points, outputs, inputs = at_points.shape
     to_taps = Loops(
-        batch=[Axis(outputs, b=points * inputs, c=TAPS**2 * inputs)],
+        batch=[Axis(outputs, b=inputs, c=TAPS**2 * inputs)],
         row=[Axis(TAPS**2, a=1, c=inputs)],
-        depth=[Axis(parts, b=outputs * points * inputs), Axis(points, a=TAPS**2, b=inputs)],
+        depth=[
+            Axis(parts, b=outputs * points * inputs),
+            Axis(points, a=TAPS**2, b=outputs * inputs),
+        ],
         columns=inputs,
         b_column_stride=1,
     )

@@ -7,48 +7,37 @@ import numpy as np
 
 from circlet.ir import WORD_BYTES, Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, align, constants
-from circlet.ops.product_blocking import E, even_part, panel_width
+from circlet.ops.product_blocking import even_part, panel_width
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, primitive
 from circlet.ops.winograd_tiles import join, split, tiling_params
 
-BLOCK_TILES = E("BT",24)
+BLOCK_TILES = 24
 """A multiple of every register tile's height."""
-GRADIENT_TILES = E("GT",32)
-"""The terms of each sum before it is added to those of the tiles before."""
-MOST_OUTPUT_BLOCKS = E("OB",2)
-"""Each transforms the images again."""
+FEW_CHANNELS = 64
+"""With so few in and out, the filters are less to fetch for each block than its tiles would be."""
 LINE_FLOATS = 16
-"""Tiles lie an odd number of cache lines apart, so that they do not share the cache's sets."""
-
-
-def _is_possible(columns: int, context: Context) -> bool:
-    target = context.target
-    return target.isa.has_caches and target.runs_here and columns % target.isa.lanes == 0
+"""Points lie an odd number of cache lines apart, so that they do not share the cache's sets."""
 
 
 def can_convolve(size: int, inputs: int, outputs: int, context: Context) -> bool:
-    filter_bytes = WORD_BYTES * (size + 2) ** 2 * inputs * outputs
-    return _is_possible(outputs, context) and filter_bytes <= context.target.cache_bytes * E("FC",50)/100
+    target = context.target
+    if not (target.isa.has_caches and target.runs_here) or outputs % target.isa.lanes:
+        return False
+    stays_cached = WORD_BYTES * (size + 2) ** 2 * inputs * outputs <= target.cache_bytes // 2
+    return stays_cached or 2 * inputs * outputs <= FEW_CHANNELS * (inputs + outputs)
 
 
-def plan_correlation(
-    size: int, tiles: tuple[int, int], x: Tensor, dy: Tensor, context: Context
-) -> dict[str, int] | None:
-    """The `parts` and `block_outputs` of a filter's gradient, if its sums stay in the cache."""
-    inputs, outputs, target = x.shape[-1], dy.shape[-1], context.target
-    room = target.cache_bytes * E("GC",25)//100 // (WORD_BYTES * (size + 2) ** 2 * inputs)
-    if not _is_possible(inputs, context) or room < target.isa.lanes:
-        return None
-    block_outputs = even_part(outputs, min(room, constants.CIRCLET_MAX_BLOCK_ROWS), target.isa.lanes)
-    blocks = math.ceil(outputs / block_outputs)
-    parts = target.threads // math.gcd(blocks, target.threads)
-    count = math.prod((*dy.shape[:-3], *tiles))
-    if blocks > MOST_OUTPUT_BLOCKS or count < parts * GRADIENT_TILES:
-        return None
-    return {"parts": parts, "block_outputs": block_outputs}
+def correlation_parts(size: int, tiles: int, x: Tensor, dy: Tensor, context: Context) -> int:
+    """Into how many parts the threads divide a filter's gradient; 0 if it is not for this kernel."""
+    inputs, outputs = x.shape[-1], dy.shape[-1]
+    if outputs > constants.CIRCLET_MAX_BLOCK_ROWS or not can_convolve(
+        size, outputs, inputs, context
+    ):
+        return 0
+    return context.target.threads if tiles >= context.target.threads * BLOCK_TILES else 0
 
 
-def _tile_size(floats: int) -> int:
+def _point_size(floats: int) -> int:
     return align(floats, 2 * LINE_FLOATS) + LINE_FLOATS
 
 
@@ -85,10 +74,10 @@ class WinogradConvolve(Primitive):
         (x, filters), isa = node.operands, context.target.isa
         points, inputs, outputs = filters.shape
         params, width = _params(node, node.output.shape, context), panel_width(outputs, isa)
-        tile_size = _tile_size((points + 1) * align(max(inputs, outputs), isa.lanes))
         units = align(math.ceil(params["tiles"] / BLOCK_TILES), context.target.threads)
         block = align(math.ceil(params["tiles"] / units), isa.tile_rows(width // isa.lanes))
-        params |= {"block_tiles": block, "tile_size": tile_size, "panel_width": width}
+        point_size = _point_size(block * max(inputs, outputs))
+        params |= {"block_tiles": block, "point_size": point_size, "panel_width": width}
         params["out"]["epilogue"] = epilogue.params()
         call = KernelCall(
             node.op,
@@ -97,46 +86,45 @@ class WinogradConvolve(Primitive):
             {"a": x, "b": filters, **epilogue.operands()},
             units=math.ceil(params["tiles"] / block),
             flops=_flops(params),
-            scratch_bytes=WORD_BYTES * block * tile_size,
+            scratch_bytes=WORD_BYTES * (points + 1) * point_size,
         )
         return [call]
 
 
 @primitive("winograd_correlate")
 class WinogradCorrelate(Primitive):
-    """(images, the output's gradient) to [part, output, point, input]. Each part has the sums over
+    """(images, the output's gradient) to [part, point, output, input]. Each part has the sums over
     an equal share of the tiles."""
 
     def shape(self, node: Node) -> Shape:
         x, dy = node.operands
-        return (node.attrs["parts"], dy.shape[-1], (node.attrs["size"] + 2) ** 2, x.shape[-1])
+        return (node.attrs["parts"], (node.attrs["size"] + 2) ** 2, dy.shape[-1], x.shape[-1])
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         x = split(arrays[0], node, node.attrs["margin"], is_gradient=False)
         dy, parts = split(arrays[1], node, (0, 0), is_gradient=True), node.attrs["parts"]
         cuts = np.arange(1, parts) * len(x) // parts
         pairs = zip(np.split(dy, cuts), np.split(x, cuts), strict=True)
-        return np.stack([np.einsum("tpo,tpi->opi", *pair) for pair in pairs])
+        return np.stack([np.einsum("tpo,tpi->poi", *pair) for pair in pairs])
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
-        (x, dy), (parts, outputs, points, inputs) = node.operands, node.output.shape
-        params, block_outputs = _params(node, dy.shape, context), node.attrs["block_outputs"]
-        block = even_part(math.ceil(params["tiles"] / parts), GRADIENT_TILES, 4)
+        (x, dy), (parts, points, outputs, inputs) = node.operands, node.output.shape
+        params = _params(node, dy.shape, context)
+        block = even_part(math.ceil(params["tiles"] / parts), BLOCK_TILES, 4)
         params["out"]["is_gradient"] = 1
         params |= {
             "block_tiles": block,
-            "tile_size": _tile_size(points * (inputs + block_outputs)),
+            "point_size": _point_size(block * (inputs + outputs)),
             "panel_width": panel_width(inputs, context.target.isa),
             "parts": parts,
-            "block_outputs": block_outputs,
         }
         call = KernelCall(
             node.op,
             "circlet_winograd_blocks",
             params,
             {"a": x, "b": dy, "out": epilogue.output},
-            units=parts * math.ceil(outputs / block_outputs),
+            units=parts,
             flops=_flops(params),
-            scratch_bytes=WORD_BYTES * block * params["tile_size"],
+            scratch_bytes=WORD_BYTES * points * params["point_size"],
         )
         return [call]

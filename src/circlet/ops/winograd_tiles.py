@@ -83,7 +83,10 @@ class WinogradSplit(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x = node.operands[0]
-        params, units = tiling_params(x.shape, node, node.attrs["margin"]), _tile_rows(x.shape, node)
+        params, units = (
+            tiling_params(x.shape, node, node.attrs["margin"]),
+            _tile_rows(x.shape, node),
+        )
         params["is_gradient"] = int(node.attrs["is_gradient"])
         operands, flops = {"x": x, "out": epilogue.output}, 8 * node.output.size
         return [KernelCall(node.op, "circlet_winograd", params, operands, units, flops)]

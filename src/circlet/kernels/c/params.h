@@ -284,13 +284,12 @@ typedef struct {
     circlet_epilogue epilogue;
 } circlet_winograd;
 
-/* Winograd's transforms and products in one, on `block_tiles` at a time. In the scratch a tile takes
- * `tile_size`. A convolution's unit is one such block. A filter gradient's is one of `parts` of the
- * tiles, for `block_outputs` of the output's channels. */
+/* Winograd's transforms and products in one, on `block_tiles` at a time. In the scratch their
+ * values at one point take `point_size`. A convolution's unit is one such block. A filter
+ * gradient's is one of `parts` of the tiles. */
 typedef struct {
     circlet_winograd in, out;
-    int32_t tiles, block_tiles, tile_size, panel_width, streams;
-    int32_t parts, block_outputs;
+    int32_t tiles, block_tiles, point_size, panel_width, streams, parts;
 } circlet_winograd_blocks;
 
 /* Elementwise functions. Tests give the float 0 or 1. */

@@ -29,7 +29,8 @@ typedef struct {
     epilogue epilogue;
 #ifdef HAS_CACHES
     lookahead *ahead;
-    int32_t first_row; /* of those that the tables list, or -1 */
+    int has_adjacent_rows; /* of a */
+    int32_t first_row;     /* of those that the tables list, or -1 */
 #endif
 } product_block;
 

@@ -154,13 +154,15 @@ static void pack_rows(product_block *block, float *scratch) {
             for (int32_t group = 0; group < whole; group++) {
                 memcpy(to + group * group_size, from + group * A_GROUP, A_GROUP * sizeof *to);
             }
-            for (int32_t i = 0; i < rest; i++) to[whole * group_size + i] = from[whole * A_GROUP + i];
+            for (int32_t i = 0; i < rest; i++)
+                to[whole * group_size + i] = from[whole * A_GROUP + i];
         }
     }
     for (int32_t row = 0; row < block->rows; row++) {
         block->a_rows[row] = row / A_GROUP * group_size + row % A_GROUP;
     }
     block->first_row = -1;
+    block->has_adjacent_rows = 0;
     block->a = scratch;
     block->a_step = A_GROUP;
 }
@@ -184,6 +186,7 @@ static void multiply_panels(product_block *block, const product_job *job, const 
     block->steps = pass->steps;
     block->a = (const float *)job->operands[CIRCLET_A] + pass->origin.a;
     block->a_step = p->depth[2].a;
+    block->has_adjacent_rows = p->row[2].a == 1 && p->row[2].size == job->rows;
     block->epilogue = epilogue_for_depth(job->epilogue, is_first, pass->is_last);
     for (int32_t run = 0; run < pass->runs; run++) block->a_runs[run] = pass->a_runs[run];
     if (HAS_OPERAND(p->packs, CIRCLET_A)) {
@@ -223,7 +226,8 @@ static void multiply_units(const circlet_product *p, void *const *operands,
     job.column_blocks = divide_up(p->columns, p->panel_width * p->block_panels);
     job.others = count_iterations(p->batch, CIRCLET_PRODUCT_AXES) * job.column_blocks;
     job.strip = p->streams || HAS_OPERAND(p->packs, CIRCLET_A) ? STRIP_ROWS : BLOCK_ROWS;
-    job.panel_size = p->block_rows > job.strip ? p->block_runs * p->block_steps * p->panel_width : 0;
+    job.panel_size =
+        p->block_rows > job.strip ? p->block_runs * p->block_steps * p->panel_width : 0;
     /* The unit after the last is most likely this thread's next. */
     const int32_t horizon = p->streams ? min_int(end + 1, job.others * job.row_blocks) : end;
 

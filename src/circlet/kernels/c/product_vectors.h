@@ -54,22 +54,24 @@ CIRCLET_INLINE void multiply_step(vec sum[][TILE_VECTORS], const float *const *a
     }
 }
 
-/* With a `known_step` of a, b is packed too, and all addresses in a turn are constants. */
+/* What a tile's code knows of a. In all but the first, it also knows that b is packed. */
+typedef enum { ANY_LAYOUT, ADJACENT_STEPS, ADJACENT_ROWS, PACKED_ROWS } tile_layout;
+
 CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int valid,
-                                  const int rows, const int vectors, const int known_step) {
-    const ptrdiff_t a_step = known_step ? known_step : block->a_step;
-    const ptrdiff_t b_step = known_step ? vectors * LANES : block->b_step;
+                                  const int rows, const int vectors, const tile_layout layout) {
+    const ptrdiff_t a_step = layout == ADJACENT_STEPS ? 1
+                             : layout == PACKED_ROWS  ? A_GROUP
+                                                      : block->a_step;
+    const ptrdiff_t b_step = layout == ANY_LAYOUT ? block->b_step : vectors * LANES;
     const int turn = rows == TILE_HEIGHT(vectors) ? TURN_STEPS : 1;
+    /* A multiply-add can load its own operand at no cost, but not by way of an index. */
+    const int moves_rows = layout == ADJACENT_STEPS && vectors == 1;
     const int tail = block->columns - (vectors - 1) * LANES;
     const float *a[TILE_ROWS];
     vec sum[TILE_ROWS][TILE_VECTORS];
     lookahead *ahead = block->ahead;
     int32_t wait = ahead->wait;
 
-    /* Surplus rows repeat the last one, which keeps branches out of the inner loop. */
-    UNROLL for (int i = 0; i < rows; i++) {
-        a[i] = opaque_pointer(block->a + block->a_rows[first + min_int(i, valid - 1)]);
-    }
     UNROLL for (int j = 0; j < vectors; j++) {
         int count = j == vectors - 1 ? tail : LANES;
         vec bias = block->bias ? v_load_n(block->bias + j * LANES, count) : v_zero();
@@ -78,25 +80,44 @@ CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int
     }
     if (ahead->burst) fetch_burst(ahead);
     for (int32_t run = 0; run < block->runs; run++) {
-        ptrdiff_t at = block->a_runs[run];
-        const float *b = block->b + block->b_runs[run];
-        for (int32_t left = block->steps / turn; left; left--) {
+        const float *b = block->b + block->b_runs[run], *start = block->a + block->a_runs[run];
+        ptrdiff_t at = 0;
+        /* Surplus rows repeat the last one, which keeps branches out of the inner loop. */
+        UNROLL for (int i = 0; i < rows; i++) {
+            a[i] = layout == ADJACENT_ROWS && i
+                       ? a[0] + i
+                       : opaque_pointer(start + block->a_rows[first + min_int(i, valid - 1)]);
+        }
+        for (uint32_t left = (uint32_t)block->steps / turn; left; left--) {
             if (--wait == 0) wait = fetch_piece(ahead);
-            UNROLL for (int i = 0; i < turn; i++) {
+            UNROLL for (int step = 0; step < turn; step++) {
                 multiply_step(sum, a, at, b, rows, vectors);
-                at += a_step;
                 b += b_step;
-                if (known_step) continue;
+                if (layout == ADJACENT_ROWS) {
+                    a[0] = opaque_pointer(a[0] + a_step);
+                    UNROLL for (int i = 1; i < rows; i++)
+                        a[i] = a[0] + i;
+                    continue;
+                }
+                at += a_step;
+                if (layout != ANY_LAYOUT) continue;
                 OPAQUE(at);
                 OPAQUE(b);
             }
-            OPAQUE(at);
- OPAQUE(b);
+            if (moves_rows) {
+                UNROLL for (int i = 0; i < rows; i++)
+                    a[i] = opaque_pointer(a[i] + turn);
+                at = 0;
+            } else if (layout != ADJACENT_ROWS) {
+                OPAQUE(at);
+            }
+            OPAQUE(b);
         }
-        for (int32_t left = block->steps % turn; left; left--, at += a_step, b += b_step) {
+        for (uint32_t left = (uint32_t)block->steps % turn; left;
+             left--, at += a_step, b += b_step) {
             multiply_step(sum, a, at, b, rows, vectors);
             OPAQUE(at);
- OPAQUE(b);
+            OPAQUE(b);
         }
     }
     if (valid == rows && tail == LANES) {
@@ -113,12 +134,12 @@ CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int
 
 /* Returns how many rows it has done. */
 CIRCLET_INLINE int32_t multiply_full_tiles(const product_block *block, const int height,
-                                           const int vectors, const int known_step) {
+                                           const int vectors, const tile_layout layout) {
     int32_t row = 0;
     for (int32_t left = block->rows; left >= height; left -= height, row += height) {
         /* Two tiles of four hide latency better than a full one and a sliver. */
         if (height > 4 && left > height && left <= 8) break;
-        multiply_tile(block, row, height, height, vectors, known_step);
+        multiply_tile(block, row, height, height, vectors, layout);
     }
     return row;
 }
@@ -127,19 +148,21 @@ CIRCLET_INLINE void multiply_rows(const product_block *block, const int height, 
     const int is_packed = block->b_step == vectors * LANES;
     int32_t row;
     if (is_packed && block->a_step == 1) {
-        row = multiply_full_tiles(block, height, vectors, 1);
-    } else if (is_packed && block->a_step == A_GROUP) {
-        row = multiply_full_tiles(block, height, vectors, A_GROUP);
+        row = multiply_full_tiles(block, height, vectors, ADJACENT_STEPS);
+    } else if (is_packed && block->has_adjacent_rows) {
+        row = multiply_full_tiles(block, height, vectors, ADJACENT_ROWS);
+    } else if (is_packed && block->a_step == A_GROUP && vectors > 1) {
+        row = multiply_full_tiles(block, height, vectors, PACKED_ROWS);
     } else {
-        row = multiply_full_tiles(block, height, vectors, 0);
+        row = multiply_full_tiles(block, height, vectors, ANY_LAYOUT);
     }
     for (int32_t left = block->rows - row; left > 0; left -= 4, row += 4) {
         if (left > 2) {
-            multiply_tile(block, row, min_int(left, 4), 4, vectors, 0);
+            multiply_tile(block, row, min_int(left, 4), 4, vectors, ANY_LAYOUT);
         } else if (left == 2) {
-            multiply_tile(block, row, 2, 2, vectors, 0);
+            multiply_tile(block, row, 2, 2, vectors, ANY_LAYOUT);
         } else {
-            multiply_tile(block, row, 1, 1, vectors, 0);
+            multiply_tile(block, row, 1, 1, vectors, ANY_LAYOUT);
         }
     }
 }
@@ -162,7 +185,8 @@ static void multiply_block(const product_block *block) {
     }
 }
 
-/* Spreads the fetching over so many products of that size, in each of whose tiles it has `turns`. */
+/* Spreads the fetching over so many products of that size, in each of whose tiles it has `turns`.
+ */
 CIRCLET_INLINE void pace_tiles(lookahead *ahead, int32_t products, int32_t rows, int32_t columns,
                                int32_t panel_width, int32_t turns) {
     if (!ahead->count) return;

@@ -2,12 +2,11 @@
  * A unit is a row of tiles. */
 #include "winograd.h"
 
-static tile_batch rows_of_tiles(const circlet_winograd *p, void *tiles, int32_t begin, int32_t end) {
+static tile_batch rows_of_tiles(const circlet_winograd *p, void *tiles, int32_t begin,
+                                int32_t end) {
     tile_batch batch;
     batch.tiles.first = begin * p->tiles_across;
     batch.tiles.end = end * p->tiles_across;
-    batch.channels.first = 0;
-    batch.channels.end = p->channels;
     batch.point_step = p->channels;
     batch.tile_step = (p->size + 2) * (p->size + 2) * batch.point_step;
     batch.points = (float *)tiles + batch.tiles.first * batch.tile_step;

@@ -103,7 +103,7 @@ CIRCLET_INLINE int is_within(span s, int i) { return i >= s.first && i < s.end; 
 
 /* Some tiles of the images, counted through all of them, and where their points lie. */
 typedef struct {
-    span tiles, channels;
+    span tiles;
     float *points;
     ptrdiff_t point_step, tile_step;
 } tile_batch;
@@ -142,8 +142,8 @@ CIRCLET_INLINE void split_as(const circlet_winograd *p, const float *image, cons
     for (int32_t i = 0; i < batch.tiles.end - batch.tiles.first; i++) {
         const winograd_patch at = patch_of(p, row, x, is_gradient ? size : size + 2);
         float *tile = batch.points + i * batch.tile_step;
-        for (int32_t c = batch.channels.first; c < batch.channels.end; c += LANES, tile += LANES) {
-            const int count = min_int(LANES, batch.channels.end - c);
+        for (int32_t c = 0; c < p->channels; c += LANES, tile += LANES) {
+            const int count = min_int(LANES, p->channels - c);
             if (count == LANES && at.is_whole) {
                 split_tile(&at, image + c, tile, batch.point_step, LANES, size, is_gradient, 1);
             } else if (count == LANES) {
@@ -196,8 +196,8 @@ CIRCLET_INLINE void join_as(const circlet_winograd *p, void *const *operands,
     for (int32_t i = 0; i < batch.tiles.end - batch.tiles.first; i++) {
         const winograd_patch at = patch_of(p, row, x, size);
         const float *tile = batch.points + i * batch.tile_step;
-        for (int32_t c = batch.channels.first; c < batch.channels.end; c += LANES, tile += LANES) {
-            const int count = min_int(LANES, batch.channels.end - c);
+        for (int32_t c = 0; c < p->channels; c += LANES, tile += LANES) {
+            const int count = min_int(LANES, p->channels - c);
             const vec bias = biases ? v_load_n(biases + c, count) : v_zero();
             if (count == LANES) {
                 join_tile(&at, tile, batch.point_step, bias, &e, c, LANES, size);

@@ -4,8 +4,8 @@
 #include "winograd.h"
 
 /* The pixels of some tiles that the tiles before them have not read. */
-static void want_patches(lookahead *ahead, const circlet_winograd *p, const float *image, span tiles,
-                         int overlap) {
+static void want_patches(lookahead *ahead, const circlet_winograd *p, const float *image,
+                         span tiles, int overlap) {
     for (int32_t tile = tiles.first; tile < tiles.end;) {
         const int32_t row = tile / p->tiles_across, x = tile % p->tiles_across;
         const int32_t count = min_int(p->tiles_across - x, tiles.end - tile);
@@ -47,26 +47,30 @@ static void multiply_point(product_block *block, const float *b, ptrdiff_t out, 
     }
 }
 
-/* a is the images, and b the filters as [point, input, output]. In a tile each point's result takes
+/* a is the images, and b the filters as [point, input, output]. Each point's results take
  * the place of the point before, which is still in the first cache. */
 CIRCLET_KERNEL(winograd_convolve) {
     const circlet_winograd_blocks *p = (const circlet_winograd_blocks *)params;
     const int32_t points = (p->in.size + 2) * (p->in.size + 2);
     const int32_t inputs = p->in.channels, outputs = p->out.channels;
-    const ptrdiff_t slot = p->tile_size / (points + 1) / LANES * LANES;
+    const ptrdiff_t slot = p->point_size;
     const float *images = (const float *)operands[CIRCLET_A];
     const epilogue e = epilogue_of(&p->out.epilogue, operands);
     const float *alike[] = {e.out, e.addend, e.gate};
-    tile_batch in = {{0, 0}, {0, inputs}, scratch + slot, slot, p->tile_size};
-    tile_batch out = {{0, 0}, {0, outputs}, scratch, slot, p->tile_size};
+    tile_batch in = {{0, 0}, scratch + slot, slot, inputs};
+    tile_batch out = {{0, 0}, scratch, slot, outputs};
     product_block block;
     lookahead ahead;
 
     start_block(&block, &ahead, scratch);
     block.steps = inputs;
     block.a_step = 1;
+    block.has_adjacent_rows = 0;
     block.b_step = outputs;
-    for (int32_t i = 0; i < p->block_tiles; i++) block.a_rows[i] = block.out_rows[i] = i * p->tile_size;
+    for (int32_t i = 0; i < p->block_tiles; i++) {
+        block.a_rows[i] = i * inputs;
+        block.out_rows[i] = i * outputs;
+    }
     for (int32_t unit = begin; unit < end; unit++) {
         in.tiles = out.tiles = block_from(p, unit * p->block_tiles, p->tiles);
         block.rows = in.tiles.end - in.tiles.first;
@@ -90,32 +94,31 @@ CIRCLET_KERNEL(winograd_convolve) {
     }
 }
 
-/* a is the images and b the output's gradient. The result is [part, output, point, input]. */
+/* a is the images and b the output's gradient. The result is [part, point, output, input]. */
 CIRCLET_KERNEL(winograd_correlate) {
     const circlet_winograd_blocks *p = (const circlet_winograd_blocks *)params;
-    const int32_t points = (p->in.size + 2) * (p->in.size + 2), inputs = p->in.channels;
-    const int32_t output_blocks = divide_up(p->out.channels, p->block_outputs);
+    const int32_t points = (p->in.size + 2) * (p->in.size + 2);
+    const int32_t inputs = p->in.channels, outputs = p->out.channels;
     const float *images = (const float *)operands[CIRCLET_A];
     const float *gradient = (const float *)operands[CIRCLET_B];
-    tile_batch x = {{0, 0}, {0, inputs}, scratch, inputs, p->tile_size};
-    tile_batch dy = {{0, 0}, {0, 0}, scratch + points * inputs, p->block_outputs, p->tile_size};
+    tile_batch x = {{0, 0}, scratch, p->point_size, inputs};
+    tile_batch dy = {{0, 0}, scratch + p->block_tiles * inputs, p->point_size, outputs};
     product_block block;
     lookahead ahead;
 
-    block.a_step = block.b_step = p->tile_size;
-    for (int32_t i = 0; i < p->block_outputs; i++) {
+    block.rows = outputs;
+    block.a_step = outputs;
+    block.b_step = inputs;
+    block.has_adjacent_rows = 1;
+    for (int32_t i = 0; i < outputs; i++) {
         block.a_rows[i] = i;
-        block.out_rows[i] = i * points * inputs;
+        block.out_rows[i] = i * inputs;
     }
-    for (int32_t unit = begin; unit < end; unit++) {
-        const int32_t part = unit / output_blocks;
+    for (ptrdiff_t part = begin; part < end; part++) {
         const int32_t first = (int32_t)((int64_t)p->tiles * part / p->parts);
         const int32_t last = (int32_t)((int64_t)p->tiles * (part + 1) / p->parts);
-        dy.channels.first = unit % output_blocks * p->block_outputs;
-        dy.channels.end = min_int(dy.channels.first + p->block_outputs, p->out.channels);
-        const ptrdiff_t first_row = (ptrdiff_t)part * p->out.channels + dy.channels.first;
-        start_block(&block, &ahead, (float *)operands[CIRCLET_OUT] + first_row * points * inputs);
-        block.rows = dy.channels.end - dy.channels.first;
+        start_block(&block, &ahead,
+                    (float *)operands[CIRCLET_OUT] + part * points * outputs * inputs);
         for (int32_t tile = first; tile < last; tile += p->block_tiles) {
             x.tiles = dy.tiles = block_from(p, tile, last);
             block.steps = x.tiles.end - x.tiles.first;
@@ -131,8 +134,8 @@ CIRCLET_KERNEL(winograd_correlate) {
             }
             for (int32_t point = 0; point < points; point++) {
                 block.a = dy.points + point * dy.point_step;
-                multiply_point(&block, x.points + point * inputs, point * inputs, inputs,
-                               p->panel_width);
+                multiply_point(&block, x.points + point * x.point_step, point * outputs * inputs,
+                               inputs, p->panel_width);
             }
             block.epilogue.addend = block.epilogue.out;
         }
