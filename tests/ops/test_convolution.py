@@ -15,7 +15,8 @@ def test_winograd_is_used_where_it_pays_and_stays_accurate(isa, size, channels):
     model = net.model(net.conv(net.conv(net.input(1, size, size, channels), channels), channels))
     x, y = random_batch([*model.inputs, *model.outputs], 8)
     x = np.abs(x)  # as after a ReLU: a large mean is the hard case
-    is_used = "winograd_join" in kernels_of(circlet.Trainer(model, batch_size=8, threads=1), x, y)
+    kernels = kernels_of(circlet.Trainer(model, batch_size=8, threads=1), x, y)
+    is_used = not kernels.isdisjoint({"winograd_join", "winograd_convolve"})
     assert is_used == (isa != "generic")
     expected = Float64Model(model).vjp([x], [y])
     for name, gradient in circlet.vjp(model, [x], [y], list(expected), threads=1).items():

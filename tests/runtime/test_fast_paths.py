@@ -82,7 +82,7 @@ def test_threads_that_own_rows_update_every_weight_once(threads):
 
 def test_threads_that_share_one_samples_tiles_give_the_same_bits():
     net = Net()
-    model = net.model(net.conv(net.conv(net.input(1, 32, 32, 16), 16), 32))
+    model = net.model(net.conv(net.conv(net.input(1, 32, 32, 16), 32), 62))
     (x,) = random_batch(model.inputs, 1)
     alone, shared = circlet.Session(model, 1), circlet.Session(model, 3)
     np.testing.assert_array_equal(shared.run(x)[0], alone.run(x)[0])

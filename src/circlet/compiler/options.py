@@ -23,7 +23,11 @@ COLD_RATIO = 8
 MEMORY_PENALTY = 3
 """What a byte from main memory costs."""
 STREAMED_COST = 1.5
-MEMORY_WEIGHT = 4
+ACTIVATION_VISITS = 2
+"""How often a kernel waits for an activation or its gradient."""
+GATHERING_VISITS = 2
+"""With several workers, gradients travel to the core that updates them, and weights back."""
+MEMORY_WEIGHT = 3
 """What a byte of the workspace costs by being held, beyond the first FREE_BYTES."""
 FREE_BYTES = 64 << 20
 HANDOVER_COST = 6
@@ -106,7 +110,7 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
     parameter_cost = min(_traffic(parameters, target.cache_bytes), STREAMED_COST)
     per_node = NODE_OVERHEAD + (MEETING_OVERHEAD if sharing > 1 else 0)
     per_round = (
-        WORD_BYTES * activations * _traffic(activations, target.cache_bytes)
+        ACTIVATION_VISITS * activations * _traffic(activations, target.cache_bytes)
         + parameters * parameter_cost
         + per_node * sizes.nodes
         + (HANDOVER_COST * activations if sharing > 1 else 0)
@@ -114,7 +118,7 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
     # Where times are close, the smaller workspace wins.
     held = batching.workers * (batching.file_batches * sizes.activations + sizes.gradients)
     footprint = MEMORY_WEIGHT * max(held - FREE_BYTES, 0)
-    gathering = (batching.workers - 1) * sizes.gradients * parameter_cost
+    gathering = GATHERING_VISITS * (batching.workers - 1) * sizes.gradients * parameter_cost
     return batching.rounds * per_round + gathering + footprint
 
 

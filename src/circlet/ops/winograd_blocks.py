@@ -28,7 +28,7 @@ def can_convolve(size: int, inputs: int, outputs: int, context: Context) -> bool
 
 
 def correlation_parts(size: int, tiles: int, x: Tensor, dy: Tensor, context: Context) -> int:
-    """Into how many parts the threads divide a filter's gradient; 0 if it is not for this kernel."""
+    """The threads' parts of a filter's gradient; 0 if it is not for this kernel."""
     inputs, outputs = x.shape[-1], dy.shape[-1]
     if outputs > constants.CIRCLET_MAX_BLOCK_ROWS or not can_convolve(
         size, outputs, inputs, context

@@ -35,12 +35,12 @@ CIRCLET_INLINE void v_store_part(float *to, vec value, int count) {
 }
 
 /* For a >= 0. The divider takes 19 cycles for a root, so a kernel that also divides waits for it. A
- * 14-bit estimate and one step of Newton's method are off by at most 0.6 in the last place. */
+ * 14-bit estimate and one step of Newton's method are off by under one in the last place. */
 #define HAS_QUICK_SQRT
 CIRCLET_INLINE vec v_sqrt_beside_division(vec a) {
     a = v_min(v_splat(FLT_MAX), a);
     const vec inverse = _mm512_rsqrt14_ps(v_max(v_splat(FLT_MIN), a)), root = a * inverse;
-    return _mm512_fmadd_ps(_mm512_fnmadd_ps(root, root, a), inverse * 0.5f, root);
+    return _mm512_fmadd_ps(_mm512_fnmadd_ps(root, inverse, v_splat(1.0f)), root * 0.5f, root);
 }
 
 /* Four perfect shuffles of sixteen rows make a transpose. */

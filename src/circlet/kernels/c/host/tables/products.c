@@ -6,8 +6,8 @@
 #include "../../winograd.c"
 
 #ifdef HAS_CACHES
-#include "../../turned_product.c"
-#include "../../winograd_blocks.c"
+#include "../turned_product.c"
+#include "../winograd_blocks.c"
 #endif
 
 KERNEL_TABLE(products) = {
