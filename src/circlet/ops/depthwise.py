@@ -39,7 +39,7 @@ def _flops(params: dict[str, Any]) -> int:
 
 
 def _call(kernel: str, params: dict[str, Any], operands: Operands, context: Context) -> KernelCall:
-    window = params["window"]
+    window, params = params["window"], {**params, "streams": int(context.outgrows_cache)}
     isa = context.target.isa.suited_to(window["channels"])
     rows, vectors = (
         window["images"] * window["out_height"],

@@ -252,7 +252,8 @@ def lay_out(schedule: Schedule) -> Program:
     offsets = [task.state.offsets[weight] for weight in task.state.tensors]
     memory.pin(task.state.places, task.state.places.values(), Address("state", 0))
     memory.addresses[controls.state] = Address("state", 0)
-    ending = _Ending(task, workers, target, memory) if controls.accumulate else None
+    updating = target if workers > 1 else options.worker_target
+    ending = _Ending(task, workers, updating, memory) if controls.accumulate else None
     if ending:
         memory.pin(schedule.gradients, offsets, ending.gradients)
 

@@ -11,6 +11,7 @@ from circlet.compiler.memory.placement import Lifetimes, live_bytes
 from circlet.compiler.schedule.loops import lower_nodes
 from circlet.compiler.schedule.ops import (
     BYTES_PER_CYCLE,
+    CYCLES_PER_CACHED_OP,
     Op,
     call_cycles,
     shared_cycles,
@@ -105,6 +106,14 @@ class Schedule:
         return once + shared_cycles(gathered / BYTES_PER_CYCLE, threads) + rounds * each
 
     @property
+    def is_for_one_core(self) -> bool:
+        """The backward pass sums over what threads divide, so each would fetch all the other's."""
+        task, target = self.step.task, self.step.options.target
+        held = self.peak_bytes + task.gradient_bytes * (1 + task.state_vectors)
+        is_brief = sum(op.cycles for op in self.body) < CYCLES_PER_CACHED_OP * len(self.body)
+        return bool(self.gradients) and is_brief and held <= target.cache_bytes
+
+    @property
     def repeated_flops(self) -> int:
         """What a micro-batch spends on computing results again."""
         return _flops(self.body) - _flops(list(set(self.body)))
@@ -146,6 +155,14 @@ def _fused_updates(step: StepGraph, roots: Roots, controls: Controls) -> list[Op
 
 
 def lower(phases: Phases) -> Schedule:
+    schedule, step = _lower(phases), phases.step
+    if step.options.worker_target.threads == 1 or not schedule.is_for_one_core:
+        return schedule
+    options = replace(step.options, policy=replace(step.options.policy, shares_kernels=False))
+    return _lower(replace(phases, step=replace(step, options=options)))
+
+
+def _lower(phases: Phases) -> Schedule:
     step, early, late = phases.step, phases.on_weights, phases.on_data
     target, policy, controls = step.options.target, step.options.policy, _controls(phases)
     roots = find_roots([*phases.on_constants, *(node for node, _ in (*early, *late))])

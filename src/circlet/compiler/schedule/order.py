@@ -61,6 +61,17 @@ def _freeing_first(
     return list(ordered)
 
 
+def _sums_after_neighbours(ops: Sequence[Op]) -> list[Op]:
+    """A bias's gradient is all waiting for memory, unless the weight's has just fetched the same."""
+    ordered = list(ops)
+    for time in range(len(ops) - 1):
+        op, following = ops[time : time + 2]
+        shares_input = op.name == "sum" and op.reads[0] in following.reads
+        if shares_input and ordered[time] is op and op.output not in following.reads:
+            ordered[time : time + 2] = following, op
+    return ordered
+
+
 def with_body(schedule: Schedule, ops: Sequence[Op]) -> Schedule:
     """The schedule with these ops, and with its fused updates as early as they can run: after the
     loss, their gradient, and the last op that reads their weight."""
@@ -82,8 +93,11 @@ def with_body(schedule: Schedule, ops: Sequence[Op]) -> Schedule:
 def order(schedule: Schedule) -> Schedule:
     ops = [op for op in schedule.body if op.updates is None]
     ops = _just_in_time(ops, {op.output for op in ops} - schedule.on_weights)
+    options = schedule.step.options
+    if options.policy.keeps_copies and options.target.runs_here:
+        ops = _sums_after_neighbours(ops)
     plain = with_body(schedule, ops)
-    if schedule.step.options.policy.keeps_copies:
+    if options.policy.keeps_copies:
         return plain
     forward = replace(schedule, body=ops).ops_until_loss
     kept = schedule.kept.union(schedule.gradients)

@@ -2,11 +2,15 @@
  * Each input column is loaded once per output row, and serves the three pixels that it touches. */
 #include "depthwise_small.h"
 
+#define STREAMED_BAND_PIXELS 28 /* the fewest that repay loading the filter */
+
 /* One vector of channels along one output row. */
 typedef struct {
     const float *in; /* the image's first column, in the row under the filter's middle one */
     const float *gradient;
-    ptrdiff_t in_row, in_step, out, out_step, in_ahead, out_ahead;
+    ptrdiff_t in_row, in_step, out, out_step;
+    ptrdiff_t in_ahead, out_ahead; /* the offsets of this row's share of the next band */
+    const float *image;
     int32_t width;
     int starts_inside, ends_inside, streams;
 } sliding_row;
@@ -40,22 +44,23 @@ CIRCLET_INLINE vec open_pixel(const sliding_row *row, ptrdiff_t out, vec bias,
     return form.correlates ? v_load_n(row->gradient + out, form.count) : bias;
 }
 
-CIRCLET_INLINE void prefetch_next_band(const sliding_row *row, const float *in, ptrdiff_t out,
-                                       const epilogue *e, const sliding_form form) {
-    UNROLL for (int y = 0; y < form.stride; y++) {
-        UNROLL for (int x = 0; x < form.stride; x++)
-            PREFETCH(in + row->in_ahead - y * row->in_row + x * row->in_step);
-    }
-    PREFETCH((form.correlates ? row->gradient : e->out) + out + row->out_ahead);
-    if (!form.correlates && e->gate) PREFETCH(e->gate + out + row->out_ahead);
+/* A band's channels take turns, but the next band is asked for in the order in which it lies. */
+CIRCLET_INLINE void prefetch_next_band(const sliding_row *row, ptrdiff_t done, const epilogue *e,
+                                       const sliding_form form) {
+    const int pixels = form.stride * form.stride;
+    UNROLL for (int i = 0; i < pixels * LANES; i += LINE_FLOATS)
+        PREFETCH_FAR(row->image + row->in_ahead + done * pixels + i);
+    PREFETCH_FAR((form.correlates ? row->gradient : e->out) + row->out_ahead + done);
+    if (!form.correlates && e->gate) PREFETCH_FAR(e->gate + row->out_ahead + done);
 }
 
 /* `filter` is [column][row]. On entering the loop, `pixel` lacks only its last `stride` columns. */
 CIRCLET_INLINE void slide_along(const sliding_row *row, vec filter[3][3], vec bias,
                                 const epilogue *e, const sliding_form form) {
     const float *in = row->in;
-    ptrdiff_t out = row->out;
+    ptrdiff_t out = row->out, done = 0;
     vec column[3], pixel = open_pixel(row, out, bias, form), next;
+    if (row->streams) prefetch_next_band(row, done, e, form);
     if (row->starts_inside) {
         load_column(column, in, row, form);
         pixel = meet(pixel, column, filter[0], form);
@@ -67,7 +72,7 @@ CIRCLET_INLINE void slide_along(const sliding_row *row, vec filter[3][3], vec bi
         in += row->in_step;
     }
     for (int32_t left = row->width - 1; left; left--, out += row->out_step) {
-        if (row->streams) prefetch_next_band(row, in, out, e, form);
+        if (row->streams) prefetch_next_band(row, done += LANES, e, form);
         next = open_pixel(row, out + row->out_step, bias, form);
         if (form.stride == 1) {
             next = meet(next, column, filter[0], form);
@@ -112,6 +117,9 @@ CIRCLET_INLINE void slide_channels(const circlet_depthwise *p, void *const *oper
     }
     row.in += channel;
     row.out += channel;
+    row.out_ahead += (ptrdiff_t)channel * (ys.end - ys.first) * row.width;
+    row.in_ahead +=
+        (ptrdiff_t)channel * (ys.end - ys.first) * row.width * form.stride * form.stride;
     for (int32_t y = ys.first; y < ys.end; y++) {
         const int32_t middle = y * w->stride_down - w->top + 1;
         sliding_form cut = form;
@@ -126,6 +134,8 @@ CIRCLET_INLINE void slide_channels(const circlet_depthwise *p, void *const *oper
         }
         row.in += w->stride_down * row.in_row;
         row.out += p->out_row_stride;
+        row.out_ahead += LANES * row.width;
+        row.in_ahead += LANES * row.width * form.stride * form.stride;
     }
     if (!form.correlates) return;
     EACH_TAP {
@@ -170,7 +180,8 @@ static int can_slide(int32_t size, int32_t outputs, int32_t taps, int32_t stride
 static int run_sliding(const circlet_depthwise *p, void *const *operands, span rows, span channels,
                        int correlates) {
     const circlet_window *w = &p->window;
-    const int32_t band = max_int(BAND_FLOATS / (w->out_width * LANES), 1);
+    const int32_t band = p->streams ? divide_up(STREAMED_BAND_PIXELS, w->out_width)
+                                    : max_int(BAND_FLOATS / (w->out_width * LANES), 1);
     const int is_strided = w->stride_across == 2;
     sliding_row row;
     if (!can_slide(w->in_height, w->out_height, w->taps_down, w->stride_down, w->dilation_down,
@@ -183,18 +194,19 @@ static int run_sliding(const circlet_depthwise *p, void *const *operands, span r
     row.in_step = w->channels;
     row.in_row = w->in_width * row.in_step;
     row.out_step = p->out_column_stride;
-    row.in_ahead = (band * w->stride_down + 1) * row.in_row;
-    row.out_ahead = (ptrdiff_t)band * p->out_row_stride;
+    row.image = (const float *)operands[CIRCLET_A];
     row.width = w->out_width;
     row.starts_inside = w->left == 0;
     row.ends_inside = (w->out_width - 1) * w->stride_across - w->left + 2 < w->in_width;
-    row.streams = is_streamed(p);
+    row.streams = p->streams;
     for (int32_t at = rows.first; at < rows.end;) {
         const int32_t image = at / w->out_height, y = at % w->out_height;
         const span ys = {y, min_int(y + min_int(band, rows.end - at), w->out_height)};
         const int32_t middle = image * w->in_height + y * w->stride_down - w->top + 1;
         row.in = (const float *)operands[CIRCLET_A] + middle * row.in_row;
         row.out = image * p->out_image_stride + y * p->out_row_stride;
+        row.in_ahead = (middle + (ys.end - y - 1) * w->stride_down + 2) * row.in_row;
+        row.out_ahead = row.out + (ptrdiff_t)(ys.end - y) * p->out_row_stride;
         if (correlates) {
             (is_strided ? correlate_strided_band : correlate_band)(p, operands, &row, ys, channels);
         } else {

@@ -6,13 +6,6 @@
 
 #define MOST_TAPS 5
 #define BAND_FLOATS 2048 /* of a block's output; its input must stay in the first cache too */
-#define STREAMING_FLOATS 100000 /* an image this large comes from beyond the core's caches */
-
-CIRCLET_INLINE int is_streamed(const circlet_depthwise *p) {
-    const circlet_window *w = &p->window;
-    return max_int(w->in_height * w->in_width * w->channels, p->out_image_stride) >
-           STREAMING_FLOATS;
-}
 
 typedef struct {
     const circlet_depthwise *p;
@@ -65,10 +58,10 @@ CIRCLET_INLINE void run_channels(const pixel_block *block, int32_t channel, int 
         in += y * w->stride_down * in_row;
         for (int32_t left = block->width; left; left--, in += in_step, out += out_step) {
             if (streams) {
-                PREFETCH(in + in_ahead);
-                if (w->stride_down > 1) PREFETCH(in + in_ahead - in_row);
-                PREFETCH((correlates ? b : e.out) + out + out_ahead);
-                if (e.gate) PREFETCH(e.gate + out + out_ahead);
+                PREFETCH_FAR(in + in_ahead);
+                if (w->stride_down > 1) PREFETCH_FAR(in + in_ahead - in_row);
+                PREFETCH_FAR((correlates ? b : e.out) + out + out_ahead);
+                if (e.gate) PREFETCH_FAR(e.gate + out + out_ahead);
             }
             vec value = correlates ? v_load_n(b + out, count) : bias;
             UNROLL for (int ky = 0; ky < down; ky++) {
@@ -187,7 +180,7 @@ static int run_small_filter(const circlet_depthwise *p, void *const *operands, s
         return 0;
     }
     block.p = p;
-    block.streams = is_streamed(p);
+    block.streams = p->streams;
     block.operands = operands;
     block.channels = channels;
     for (int32_t row = rows.first; row < rows.end; row += block.height) {

@@ -10,7 +10,11 @@
 
 #define PIECE_LINES 4
 #define PIECE_FLOATS (PIECE_LINES * LINE_FLOATS)
+#ifdef KERNEL_SET
 #define MOST_PIECES 1536
+#else /* an export never fetches ahead, and spares the stack */
+#define MOST_PIECES 1
+#endif
 
 /* Addresses are integers, since a piece may overhang its tensor. */
 typedef struct {

@@ -273,6 +273,7 @@ typedef struct {
     circlet_window window;
     int32_t filter_row_stride, filter_column_stride;
     int32_t out_image_stride, out_row_stride, out_column_stride;
+    int32_t streams; /* the images lie beyond the core's caches */
     circlet_epilogue epilogue;
 } circlet_depthwise;
 
