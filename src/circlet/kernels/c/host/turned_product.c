@@ -1,6 +1,6 @@
 /* A product of few rows with a transposed b, as that of the transposes. Only the few rows are then
  * packed, and b is read as it lies. Here a is that matrix, and b the few rows. */
-#include "product.h"
+#include "../product.h"
 
 /* The scratch has a unit's result, and then what its product needs. */
 CIRCLET_KERNEL(turned_product) {

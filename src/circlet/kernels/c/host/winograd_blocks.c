@@ -1,7 +1,7 @@
 /* Winograd's transforms and products in one kernel, a few tiles at a time, which then never leave
  * the core's cache. The channels that become a product's columns are whole vectors. */
-#include "product.h"
-#include "winograd.h"
+#include "../product.h"
+#include "../winograd.h"
 
 /* The pixels of some tiles that the tiles before them have not read. */
 static void want_patches(lookahead *ahead, const circlet_winograd *p, const float *image,
