@@ -66,7 +66,8 @@ def test_results_of_repeated_runs_are_separate_arrays():
 
 
 @pytest.mark.parametrize("threads", [2, 3, 5])
-def test_threads_that_own_rows_update_every_weight_once(threads):
+def test_threads_that_own_rows_update_every_weight_once(threads, monkeypatch):
+    monkeypatch.setattr("circlet.kernels.target._private_cache_bytes", lambda: 256 << 10)
     net = Net()
     model = net.model(net.dense(net.dense(net.dense(net.input(1, 301), 200), 77), 300))
     x, y = random_batch([*model.inputs, *model.outputs], 1)
