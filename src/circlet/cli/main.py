@@ -1,7 +1,6 @@
 """The entry point, and how errors reach the user."""
 
 import functools
-import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -13,7 +12,7 @@ from circlet.cli.help import PROGRAM, Command, epilog
 from circlet.cli.output import prepare_streams, showing_notes
 from circlet.compat.tools import TOOLS, run_tool
 from circlet.support.errors import spelling_settings
-from circlet.support.lazy import importing
+from circlet.support.lazy import freeze_objects, importing
 from circlet.support.text import note
 
 with importing():
@@ -111,7 +110,7 @@ def _options(
 
 
 def main() -> None:
-    gc.freeze()  # scanning the modules at exit would take a tenth of a second
+    freeze_objects()  # scanning the modules at exit would take a tenth of a second
     prepare_streams()
     try:
         app(prog_name=PROGRAM)

@@ -11,6 +11,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 _LOCK = threading.RLock()
+_was_frozen = False
 
 
 @contextlib.contextmanager
@@ -28,11 +29,25 @@ def _no_collection() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():
+        if not _has_frozen_objects():
             gc.freeze()  # the two move everything into the oldest generation, unscanned
             gc.unfreeze()
         if was_enabled:
             gc.enable()
+
+
+def _has_frozen_objects() -> bool:
+    """Counting them visits each, so a yes is remembered. That at worst forgoes a shortcut."""
+    global _was_frozen
+    _was_frozen = _was_frozen or gc.get_freeze_count() > 0
+    return _was_frozen
+
+
+def freeze_objects() -> None:
+    """The collector never again scans what exists now, not even at exit."""
+    global _was_frozen
+    gc.freeze()
+    _was_frozen = True
 
 
 class LazyMapping(Mapping[Key, Value]):
