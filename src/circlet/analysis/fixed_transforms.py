@@ -315,6 +315,14 @@ def is_mask(tensor: Tensor, multiplies: bool) -> bool:
     return bool(is_zero.any() and others.any() and (is_zero | others).all())
 
 
+def is_level(tensor: Tensor) -> bool:
+    """Near one value throughout, as a gain starts. Up to rounding, that fits a window's formula."""
+    if tensor.data is None or tensor.size > LONGEST_LINE:
+        return False
+    values, _ = _read(tensor, np.asarray)
+    return bool(np.isfinite(values).all() and np.ptp(values) <= np.abs(values).max() / 4)
+
+
 def is_window(tensor: Tensor) -> bool:
     return tensor.size >= 16 and transform_kind(tensor) in (FILTERS, SINUSOIDS)
 

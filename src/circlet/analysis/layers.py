@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis import fixed_transforms as fixed
-from circlet.analysis.axes import axis_after, rearranged_input
+from circlet.analysis.axes import axis_after, producer_before_layout, rearranged_input
 from circlet.ir import Graph, Model, Node, Source, Tensor
 from circlet.ir.loop import with_bodies_inlined
 from circlet.ir.storage import holds_reals, real_values
@@ -255,20 +255,65 @@ class _Search:
         role = PER_CHANNEL_ROLES[node.op]
         for data, other in (node.operands, node.operands[::-1]):
             channels, weight = self.channels.get(data), stored_weight(self.graph, other)
-            if not channels or not weight or not _is_per_channel(other, data, channels, role):
+            if not channels or not weight:
                 continue
-            if kind := self._fixed_kind(weight, role):
-                self.frozen[weight] = Frozen(kind, by_values=True)
-            else:
-                self.add(channels.layer, weight, role, node)
-                return channels
+            if channels.axis is not None or not self._is_of_norm(node, other, channels.layer):
+                if not _is_per_channel(other, data, channels, role):
+                    continue
+                if kind := self._fixed_kind(weight, role):
+                    self.frozen[weight] = Frozen(kind, by_values=True)
+                    continue
+            self.add(channels.layer, weight, role, node)
+            return channels
         return None
+
+    def _is_of_norm(self, node: Node, operand: Tensor, norm: Layer) -> bool:
+        """Whether its place shows it to be a normalization's gain or shift, whatever it holds."""
+        role, weight = PER_CHANNEL_ROLES[node.op], stored_weight(self.graph, operand)
+        if weight is None or operand.size == 1 or {role, "bias"} & set(norm.roles.values()):
+            return False
+        if weight.role == role:
+            return _long_axes(operand) == 1  # `visit` adds the others
+        if role == "bias":
+            return any(operand in self._shifts_after(use, gain.size) for use, gain in norm.uses)
+        if _long_axes(operand) > 1:
+            # A magnitude has a root too, and a mean and deviation for each position may follow it.
+            has_shift = any(
+                t.shape == operand.shape for t in self._shifts_after(node, operand.size)
+            )
+            return has_shift and self._divides_by_root(norm)
+        if self._shifts_after(node, operand.size):
+            return True
+        # Without a shift, it may be a window on the normalized input, or a mask of positions.
+        is_along_statistic = operand.shape[-1] > 1 and norm.node.output.shape[-1:] == (1,)
+        return is_along_statistic and not self.before.keys().isdisjoint(node.operands)
+
+    def _divides_by_root(self, norm: Layer) -> bool:
+        readers = _readers(self.graph, norm.node.output)
+        return norm.node.op == "RSQRT" or any(reader.op == "DIV" for reader in readers)
+
+    def _shifts_after(self, gain: Node, size: int) -> list[Tensor]:
+        """Those of that size. Keras multiplies the mean by the gain before it meets the shift."""
+        readers = _readers(self.graph, gain.output)
+        products = [r for r in readers if r.op == "MUL" and self.varying.issuperset(r.operands)]
+        readers = [*readers, *(r for each in products for r in _readers(self.graph, each.output))]
+        sums = [reader for reader in readers if PER_CHANNEL_ROLES.get(reader.op) == "bias"]
+        terms = {t: stored_weight(self.graph, t) for each in sums for t in each.operands}
+        return [
+            term
+            for term, stored in terms.items()
+            if stored and term.size == size and not fixed.is_mask(stored, multiplies=False)
+        ]
 
     def _fixed_kind(self, weight: Tensor, role: Role) -> str | None:
         """Of something that stands where a layer's scale or shift would."""
         if fixed.is_mask(weight, multiplies=role == "weight"):
             return fixed.MASK
-        return fixed.FILTERS if role == "weight" and fixed.is_window(weight) else None
+        is_window = role == "weight" and not self._is_level(weight) and fixed.is_window(weight)
+        return fixed.FILTERS if is_window else None
+
+    def _is_level(self, weight: Tensor) -> bool:
+        return fixed.is_level(weight)
 
     def _passed_on(self, node: Node) -> _Channels | None:
         """Follows channels through rearrangements, and a normalization from its mean onwards."""
@@ -371,6 +416,8 @@ class _Search:
         return all(c and _is_per_channel(shift, term, c, "bias") for term, c in terms)
 
     def _kind_by_values(self, node: Node, table: Tensor, is_first: bool) -> str | None:
+        if node.op == "MUL" and self._meets_normalized(node) and self._is_level(table):
+            return None  # a new gain, as in `normalize(x) * gain` or `rms_norm(x) * (1 + gain)`
         value = fixed.uniform_value(table)
         if value is not None and not fixed.is_mask(table, node.op == "MUL"):
             return None if self._starts_uniform(node, value) else "one value throughout"
@@ -380,6 +427,34 @@ class _Search:
             return kind
         is_mean = is_first and fixed.has_one_sign(table)
         return fixed.INPUT_NORMALIZATION if is_mean else None
+
+    def _meets_normalized(self, node: Node) -> bool:
+        """Whether its data was divided by a statistic, and has met only single numbers since."""
+        while True:
+            data = [tensor for tensor in node.operands if tensor in self.varying]
+            source = producer_before_layout(self.graph, data[0]) if len(data) == 1 else None
+            if source is None or self._scales(source):
+                return False
+            if source.op == "L2_NORMALIZATION":
+                return True
+            if traits_of(source.op).arithmetic != "scale":
+                return False
+            if self.varying.issuperset(source.operands):
+                return any(map(self._is_from_statistic, source.operands))
+            node = source
+
+    def _is_from_statistic(self, tensor: Tensor) -> bool:
+        """Whether it is a statistic's root, perhaps kept from zero or repeated."""
+        has_root = False
+        while (node := self.graph.producers.get(tensor)) and node.op in COMPOSITES:
+            if node.op in STATISTICS:
+                return has_root
+            data = [t for t in node.operands if t in self.varying and t.dtype.kind != "b"]
+            if len(data) != 1 or COMPOSITES[node.op].roles:
+                break
+            (tensor,) = data
+            has_root |= node.op in ROOTS
+        return False
 
     def _starts_uniform(self, node: Node, value: float) -> bool:
         """Whether it stands where a new position table, class token or layer scale does."""
@@ -393,7 +468,17 @@ class _Search:
         return node.op == "MUL" and 0 < value < 1 and is_residual
 
 
-class _Version1Search(_Search):
+class _GainsByValuesSearch(_Search):
+    """It took a level gain for a window, and checkpoints that were written then lack those."""
+
+    def _is_of_norm(self, node: Node, operand: Tensor, norm: Layer) -> bool:
+        return False
+
+    def _is_level(self, weight: Tensor) -> bool:
+        return False
+
+
+class _Version1Search(_GainsByValuesSearch):
     """It knew neither fixed transforms, nor computed weights, nor learned tables."""
 
     def _freeze_if_transform(self, node: Node, roles: dict[Tensor, Role]) -> None:
@@ -451,16 +536,24 @@ def _outside(layer: Layer, loops: Mapping[Node, Node]) -> Layer:
     return Layer(loops.get(layer.node, layer.node), layer.roles, uses)
 
 
+def _searched(graph: Graph, kind: type[_Search]) -> _Found:
+    inlined, loops = with_bodies_inlined(graph)
+    search = kind(inlined)
+    if search.frozen and not search.layers:
+        # A model's only layer may well start as an identity.
+        search = kind(inlined, fixed.PLAIN_KINDS)
+    layers = [_outside(layer, loops) for layer in search.layers if layer.roles]
+    return _Found(layers, search.frozen, search.before)
+
+
 def _found(graph: Graph) -> _Found:
     if graph not in _FOUND:
-        inlined, loops = with_bodies_inlined(graph)
-        search = _Search(inlined)
-        if search.frozen and not search.layers:
-            # A model's only layer may well start as an identity.
-            search = _Search(inlined, fixed.PLAIN_KINDS)
-        layers = [_outside(layer, loops) for layer in search.layers if layer.roles]
-        _FOUND[graph] = _Found(layers, search.frozen, search.before)
+        _FOUND[graph] = _searched(graph, _Search)
     return _FOUND[graph]
+
+
+def layers_with_gains_by_values(graph: Graph) -> list[Layer]:
+    return _searched(graph, _GainsByValuesSearch).layers
 
 
 def find_layers(graph: Graph) -> list[Layer]:

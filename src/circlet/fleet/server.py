@@ -29,7 +29,7 @@ from circlet.ir.model import require_weights
 from circlet.support.errors import CheckpointError, CircletError, OutputError, spelling_settings
 from circlet.support.files import atomic_write
 from circlet.tools.inputs import Reading, with_given_scaling
-from circlet.training.fit.resumption import as_in_version_1, run_settings
+from circlet.training.fit.resumption import earlier_readings, run_settings
 from circlet.training.fit.run_folder import CheckpointFolder, saved_setup
 from circlet.training.settings import Settings, Trainable, resolve_settings
 
@@ -52,16 +52,16 @@ def mark_unfinished(folder: Path) -> None:
         raise OutputError(f"cannot remove {folder / FINISHED}: {error.strerror}") from error
 
 
-def first_version_terms(model: Model, settings: Settings, config: RunConfig) -> Trainable | None:
-    """`trainable` as Circlet 0.1.0 read it, if the run that goes on began there."""
+def earlier_terms(model: Model, settings: Settings, config: RunConfig) -> Trainable | None:
+    """`trainable` as an earlier Circlet read it, if the run that goes on began there."""
     saved = saved_setup(config.checkpoint)
     if saved is None:
         return None
     is_extended = config.rounds > saved.settings.get(ROUNDS, 0)
     if (config.checkpoint / FINISHED).exists() and not (is_extended or config.is_checkpoint_given):
         return None
-    terms = as_in_version_1(model, settings.trainable)
-    return terms if run_settings(model, settings, config.checkpoint).trainable == terms else None
+    terms = run_settings(model, settings, config.checkpoint).trainable
+    return terms if terms in earlier_readings(model, settings.trainable) else None
 
 
 def _refusal(config: RunConfig, cause: str, advice: str) -> CheckpointError:
@@ -106,7 +106,7 @@ def _pack(original: Model, config: RunConfig) -> Payload:
     settings = resolve_settings(model, **training)
     if "trainable" in training:  # it may name a file, which devices do not have
         training["trainable"] = settings.trainable
-    if terms := first_version_terms(model, settings, config):
+    if terms := earlier_terms(model, settings, config):
         training["trainable"] = terms
     return Payload.pack(model, config.signature, training, config.scaling)
 

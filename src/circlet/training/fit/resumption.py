@@ -25,7 +25,13 @@ from circlet.support.errors import CheckpointError, OutputError, SettingsError
 from circlet.support.files import PathLike
 from circlet.training.fit.run_folder import CheckpointFolder, read_file_or_folder, saved_setup
 from circlet.training.optimizers import Adam, RelativeAdam
-from circlet.training.select.selection import VERSION_1, select, terms_of, trained_tensors
+from circlet.training.select.selection import (
+    GAINS_BY_VALUES,
+    VERSION_1,
+    select,
+    terms_of,
+    trained_tensors,
+)
 from circlet.training.settings import CHECKPOINT, Settings, Trainable, with_saved_settings
 from circlet.training.state import State
 from circlet.training.step.outputs import normal_outputs
@@ -40,6 +46,14 @@ def as_in_version_1(model: Model, trainable: Trainable) -> tuple[str | int, ...]
     """The same terms, meaning what they did to the release that wrote version 1 checkpoints."""
     terms = terms_of(model, trainable)
     return tuple(terms) if terms[:1] == [VERSION_1] else (VERSION_1, *terms)
+
+
+def earlier_readings(model: Model, trainable: Trainable) -> list[Trainable]:
+    """What the same terms meant to earlier writers of checkpoints."""
+    terms = terms_of(model, trainable)
+    if terms[:1] in ([VERSION_1], [GAINS_BY_VALUES]):
+        return [tuple(terms)]
+    return [(VERSION_1, *terms), (GAINS_BY_VALUES, *terms)]
 
 
 def as_run_began(model: Model, folder: Path) -> Model:
@@ -68,7 +82,9 @@ def run_settings(model: Model, settings: Settings, source: Path) -> Settings:
         return settings
     try:
         settings = with_saved_settings(model, settings, saved.settings)
-        readings = [settings.trainable, as_in_version_1(model, settings.trainable)]
+        readings = [settings.trainable, *earlier_readings(model, settings.trainable)]
+        if saved.version > 1 and not _began_in_version_1(saved):
+            readings[1:] = reversed(readings[1:])  # both may fit, and the release's means more
         # A decoder's run must go on saying that it began with that release.
         is_marked = model.source and model.source.cache and _began_in_version_1(saved)
         for trainable in readings[1:] if is_marked else readings:
@@ -110,18 +126,17 @@ def _fits(model: Model, trainable: Trainable, outputs: Names, saved: Setup) -> b
 def read_fitting(
     spec: StepSpec, read: Callable[[CheckpointSpec], Snapshot]
 ) -> tuple[StepSpec, Snapshot]:
-    """A checkpoint, and the spec that it fits: this one, or that which version 1 meant by it."""
+    """A checkpoint, and the spec that it fits: this one, or that which its writer meant by it."""
     try:
         return spec, read(spec.checkpoint_spec)
     except CheckpointError:
-        with contextlib.suppress(CheckpointError, SettingsError):
-            trainable = as_in_version_1(spec.model, spec.settings.trainable)
-            older = spec.with_settings(replace(spec.settings, trainable=trainable), is_trial=True)
-            names = [
-                [tensor.name for tensor in each.checkpoint_spec.stored] for each in (spec, older)
-            ]
-            if names[0] != names[1]:
-                return older, read(older.checkpoint_spec)
+        ours = [tensor.name for tensor in spec.checkpoint_spec.stored]
+        for trainable in earlier_readings(spec.model, spec.settings.trainable):
+            with contextlib.suppress(CheckpointError, SettingsError):
+                settings = replace(spec.settings, trainable=trainable)
+                older = spec.with_settings(settings, is_trial=True)
+                if [tensor.name for tensor in older.checkpoint_spec.stored] != ours:
+                    return older, read(older.checkpoint_spec)
         raise
 
 

@@ -14,7 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from circlet.analysis.layers import Layer, operator_weights, version_1_layers
+from circlet.analysis.layers import (
+    Layer,
+    layers_with_gains_by_values,
+    operator_weights,
+    version_1_layers,
+)
 from circlet.analysis.tail import Names, layers_before, without_tail
 from circlet.compiler import StateLayout
 from circlet.ir import FLOAT32, INT32, Array, Graph, Model, Quantization, Tensor, constant
@@ -39,6 +44,8 @@ SHARE_HELP = "after @ comes all, bias, frozen, lora:RANK, or a share such as 0.2
 NUMBER = r"(\d*\.?\d+(?:e-\d\d?)?)"
 VERSION_1 = "release:0.1"
 """As a first term, it makes the others count layers and parameters as that release did."""
+GAINS_BY_VALUES = "gains:by-values"
+"""As a first term, it leaves out the gains that earlier checkpoints took for windows or masks."""
 SHARE = re.compile(f"(?:{NUMBER}-)?{NUMBER}")
 
 Selection = dict[Tensor, Adapter | None]
@@ -235,9 +242,20 @@ def _with_own_weights(layer: Layer, own: Mapping[str, Tensor]) -> Layer:
     return Layer(layer.node, roles, [(n, own[t.name]) for n, t in layer.uses if t.name in own])
 
 
-def _selector_for(model: Model, is_version_1: bool, outputs: Names) -> _Selector:
-    if not is_version_1:
+def _selector_with_gains_by_values(model: Model, outputs: Names) -> _Selector:
+    layers = layers_with_gains_by_values(model.graph)
+    parameters = {tensor.name: tensor for layer in layers for tensor in layer.roles}
+    if outputs is not None:
+        used = set(without_tail(model.graph, outputs).tensors)
+        layers = [layer for layer in layers if not used.isdisjoint(layer.roles)]
+    return _Selector(replace(model, parameters=parameters), layers)
+
+
+def _selector_for(model: Model, reading: list[str | int], outputs: Names) -> _Selector:
+    if not reading:
         return _Selector(model, layers_before(model.graph, outputs))
+    if reading == [GAINS_BY_VALUES]:
+        return _selector_with_gains_by_values(model, outputs)
     graph = _version_1_graph(model)
     layers = version_1_layers(graph)
     if graph is not model.graph:
@@ -265,8 +283,8 @@ def select(
 ) -> Selection:
     """What the terms select between them, in the model's order. None lies beyond the `outputs`."""
     terms = terms_of(model, trainable)
-    is_version_1 = terms[:1] == [VERSION_1]
-    selector, terms = _selector_for(model, is_version_1, outputs), terms[is_version_1:]
+    reading = [term for term in terms[:1] if term in (VERSION_1, GAINS_BY_VALUES)]
+    selector, terms = _selector_for(model, reading, outputs), terms[len(reading) :]
     if not terms:
         raise SettingsError(
             f"{setting('trainable')} (given, or stored in the model) is empty, so nothing would "
