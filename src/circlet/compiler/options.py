@@ -30,6 +30,9 @@ GATHERING_VISITS = 2
 MEMORY_WEIGHT = 3
 """What a byte of the workspace costs by being held, beyond the first FREE_BYTES."""
 FREE_BYTES = 64 << 20
+WORTH_OVERLAYING = 4 << 20
+OVERLAY_SHARE = 0.8
+"""Of the gradients or the activations, whichever are fewer, what overlaying them saves."""
 HANDOVER_COST = 6
 """For a byte of activations, where threads that share kernels read each other's results."""
 
@@ -52,12 +55,19 @@ class CompileOptions:
     policy: MemoryPolicy = field(default_factory=MemoryPolicy)
     limit: int | None = None
     """The bytes that a worker may hold at once, which recomputation keeps it to."""
+    is_bounded: bool = False
+    """No step has more samples than the batching was chosen for."""
 
     @property
     def worker_target(self) -> Target:
         """With the threads that share each of a worker's kernels."""
         is_shared = self.batching.workers == 1 and self.policy.shares_kernels
         return self.target if is_shared else replace(self.target, threads=1)
+
+
+def overlays_gradients(batching: Batching, gradient_bytes: int) -> bool:
+    """Where a bounded step is one micro-batch, activations lie where gradients will be written."""
+    return batching.workers == batching.rounds == 1 and gradient_bytes >= WORTH_OVERLAYING
 
 
 class _Sizes(NamedTuple):
@@ -101,7 +111,7 @@ def _traffic(working_set: float, cache: float) -> float:
     return 0.5 + beyond_own + (MEMORY_PENALTY - 1) * beyond_shared
 
 
-def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
+def _cost(batching: Batching, sizes: _Sizes, target: Target, is_bounded: bool) -> float:
     """What one thread spends on a batch, apart from arithmetic that every choice needs."""
     sharing = target.threads if batching.workers == 1 else 1
     activations = batching.file_batches * sizes.activations / sharing
@@ -117,6 +127,8 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target) -> float:
     )
     # Where times are close, the smaller workspace wins.
     held = batching.workers * (batching.file_batches * sizes.activations + sizes.gradients)
+    if is_bounded and overlays_gradients(batching, sizes.gradients):
+        held -= int(OVERLAY_SHARE * min(sizes.gradients, held - sizes.gradients))
     footprint = MEMORY_WEIGHT * max(held - FREE_BYTES, 0)
     gathering = GATHERING_VISITS * (batching.workers - 1) * sizes.gradients * parameter_cost
     return batching.rounds * per_round + gathering + footprint
@@ -129,7 +141,9 @@ def outgrows_cache(task: Task, options: CompileOptions) -> bool:
     return target.runs_here and touched > COLD_RATIO * target.threads * target.cache_bytes
 
 
-def choose_batching(task: Task, file_batches: int, target: Target) -> Batching:
+def choose_batching(
+    task: Task, file_batches: int, target: Target, is_bounded: bool = False
+) -> Batching:
     """The cheapest way to run a batch of `file_batches`. It follows from shapes alone."""
     if task.fuses_update or target.streams_samples:
         return Batching(1, 1, 1)
@@ -140,4 +154,4 @@ def choose_batching(task: Task, file_batches: int, target: Target) -> Batching:
         for rounds in {*range(1, min(share, 64) + 1), share}:
             size = math.ceil(share / rounds)
             candidates.add(Batching(size, workers, math.ceil(share / size)))
-    return min(sorted(candidates), key=lambda batching: _cost(batching, sizes, target))
+    return min(sorted(candidates), key=lambda batching: _cost(batching, sizes, target, is_bounded))

@@ -24,9 +24,9 @@ FILE_BATCHES_PER_CALL = 256
 """Long inference runs return to Python this often, so that Ctrl-C is answered."""
 
 
-def _compiled(task: Task, target: Target, batching: Batching) -> Program:
+def _compiled(task: Task, target: Target, batching: Batching, is_bounded: bool) -> Program:
     """Its cache is asked in every step, and this key is quicker to make than the options."""
-    return compile_task(task, CompileOptions(target, batching))
+    return compile_task(task, CompileOptions(target, batching, is_bounded=is_bounded))
 
 
 def _fastest(task: Task, file_batches: int, target: Target, budget: Budget) -> Program | None:
@@ -65,10 +65,12 @@ class Planner:
         # Powers of two keep the number of Programs for short batches down.
         fewer = 1 << (file_batches - 1).bit_length()
         if self.memory is None:
-            batching = self._batching(task, self._file_batches(task), self.target)
+            planned = self._file_batches(task)
+            is_bounded = task.differentiates and self.target.runs_here and file_batches <= planned
+            batching = self._batching(task, planned, self.target, is_bounded)
             if 2 * file_batches <= batching.file_batches * batching.workers:
-                batching = self._batching(task, fewer, self.target)
-            return self._compile(task, self.target, batching)
+                batching = self._batching(task, fewer, self.target, is_bounded)
+            return self._compile(task, self.target, batching, is_bounded)
         full = self._within_budget(task, self.memory)
         if full is None:
             raise self._too_small([task])

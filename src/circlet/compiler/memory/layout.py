@@ -1,6 +1,8 @@
 """Laying out the workspace of a scheduled step, which makes it a Program.
 
 | each worker's gradients | the update's few bytes | weights prepared for the step | each worker |
+
+The one worker of a step with a single micro-batch also uses the room of gradients yet to come.
 """
 
 import bisect
@@ -11,7 +13,16 @@ from typing import NamedTuple
 
 from circlet.compiler.graph.phases import FusedNode
 from circlet.compiler.graph.step import StepGraph
-from circlet.compiler.memory.placement import Block, Buffer, Footprint, Kind, Lifetimes, place
+from circlet.compiler.memory.placement import (
+    Block,
+    Buffer,
+    Footprint,
+    Kind,
+    Lifetimes,
+    place,
+    place_around,
+)
+from circlet.compiler.options import overlays_gradients
 from circlet.compiler.program import Address, Call, Effect, LoopCall, Port, PortKind, Program
 from circlet.compiler.schedule.loops import LoopOp, lower_nodes
 from circlet.compiler.schedule.lowering import Schedule
@@ -229,6 +240,18 @@ def _blocks(schedule: Schedule, worker: Lifetimes) -> list[Block]:
     return blocks
 
 
+def _lasting_blocks(schedule: Schedule, offsets: Sequence[int], end: int) -> list[Block]:
+    """Each gradient, from the op that writes it on; and all that follows them, up to `end`."""
+    body, size = schedule.body, WORD_BYTES * schedule.step.task.state.count
+    written = {tensor: time for time, op in enumerate(body) for tensor in op.outputs}
+    blocks = [Block("scratch", "", Buffer(end - size, -1, len(body), size))]
+    for gradient, offset in zip(schedule.gradients, offsets, strict=True):
+        first = written[gradient]
+        buffer = Buffer(WORD_BYTES * gradient.size, first, len(body), WORD_BYTES * offset)
+        blocks.append(Block("gradients", body[first].layer, buffer))
+    return blocks
+
+
 def _effects(
     schedule: Schedule, worker: Lifetimes, calls: Sequence[Sequence[Call]], base: Address
 ) -> list[Effect]:
@@ -262,9 +285,17 @@ def lay_out(schedule: Schedule) -> Program:
 
     shared, worker = schedule.prepared_lifetimes(), schedule.lifetimes()
     shared_bytes = place(shared.buffers, target.alignment)
-    worker_bytes = place(worker.buffers, target.alignment)
     shared_start = start_of(shared_bytes, ending.size if ending else task.reserved_bytes)
-    first_worker = start_of(worker_bytes, shared_start + shared_bytes)
+    gradient_bytes = workers * ending.gradients.worker_stride if ending else 0
+    pinned: list[Block] = []
+    if ending and options.is_bounded and overlays_gradients(options.batching, gradient_bytes):
+        pinned = _lasting_blocks(schedule, offsets, shared_start + shared_bytes)
+        around = [block.buffer for block in pinned]
+        worker_bytes = place_around(worker.buffers, around, target.alignment)
+        first_worker = gradient_bytes = 0
+    else:
+        worker_bytes = place(worker.buffers, target.alignment)
+        first_worker = start_of(worker_bytes, shared_start + shared_bytes)
     worker_stride = start_of(worker_bytes, worker_bytes)
 
     prepare = memory.assign(shared, Address("workspace", shared_start), target)
@@ -273,7 +304,7 @@ def lay_out(schedule: Schedule) -> Program:
     first_update = next((time for time, op in enumerate(body) if op.updates), len(body))
     samples = options.batching.file_batches * task.file_batch_size
     ports = _ports(step, memory, samples)
-    gradient_bytes = workers * ending.gradients.worker_stride if ending else 0
+    blocks = pinned + _blocks(schedule, worker)
     program = Program(
         options,
         micro_batch=samples,
@@ -284,9 +315,7 @@ def lay_out(schedule: Schedule) -> Program:
         ports=ports,
         constants=Graph((), tuple(memory.constants), tuple(schedule.on_constants)).pruned(),
         workspace_bytes=first_worker + (workers - 1) * worker_stride + worker_bytes,
-        footprint=Footprint(
-            gradient_bytes, first_worker, workers, worker_stride, _blocks(schedule, worker)
-        ),
+        footprint=Footprint(gradient_bytes, first_worker, workers, worker_stride, blocks),
         cycles=schedule.cycles,
         repeated_flops=schedule.repeated_flops,
         fault=memory.address(controls.fault) if controls.fault else None,

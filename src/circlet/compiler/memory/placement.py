@@ -105,10 +105,13 @@ def live_bytes(buffers: Sequence[Buffer]) -> Array:
     return np.cumsum(changes)
 
 
-def _stack(ordered: Sequence[Buffer], alignment: int) -> Array:
+def _stack(ordered: Sequence[Buffer], alignment: int, pinned: Sequence[Buffer] = ()) -> Array:
     """Where each buffer ends, if each in turn goes as low as it fits."""
-    first, last, start, end = np.zeros((4, len(ordered)), np.int64)
-    for count, buffer in enumerate(ordered):
+    first, last, start, end = np.zeros((4, len(pinned) + len(ordered)), np.int64)
+    for count, buffer in enumerate(pinned):
+        first[count], last[count] = buffer.first, buffer.last
+        start[count], end[count] = buffer.offset, buffer.offset + buffer.size
+    for count, buffer in enumerate(ordered, len(pinned)):
         rivals = np.flatnonzero((first[:count] <= buffer.last) & (last[:count] >= buffer.first))
         rivals = rivals[np.argsort(start[rivals], kind="stable")]
         # A gap opens at the highest end so far, and closes at the next rival's start.
@@ -119,7 +122,7 @@ def _stack(ordered: Sequence[Buffer], alignment: int) -> Array:
         first[count], last[count] = buffer.first, buffer.last
         start[count] = openings[fits.argmax()]
         end[count] = start[count] + buffer.size
-    return end
+    return end[len(pinned) :]
 
 
 def _orders(live: Array) -> list[Callable[[Buffer], tuple[int, ...]]]:
@@ -164,6 +167,14 @@ def place(buffers: Sequence[Buffer], alignment: int) -> int:
     for buffer, end in zip(*best, strict=True):
         buffer.offset = int(end) - buffer.size
     return int(best[1].max())
+
+
+def place_around(buffers: Sequence[Buffer], pinned: Sequence[Buffer], alignment: int) -> int:
+    """As `place`, among buffers whose offsets are given. Those that live longest choose first."""
+    ordered = sorted(buffers, key=lambda buffer: (buffer.first - buffer.last, -buffer.size))
+    for buffer, end in zip(ordered, _stack(ordered, alignment, pinned), strict=True):
+        buffer.offset = int(end) - buffer.size
+    return max(buffer.offset + buffer.size for buffer in (*buffers, *pinned))
 
 
 class Block(NamedTuple):

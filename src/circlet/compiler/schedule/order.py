@@ -62,7 +62,7 @@ def _freeing_first(
 
 
 def _sums_after_neighbours(ops: Sequence[Op]) -> list[Op]:
-    """A bias's gradient is all waiting for memory, unless the weight's has just fetched the same."""
+    """A bias's gradient waits for memory, unless the weight's has just fetched the same."""
     ordered = list(ops)
     for time in range(len(ops) - 1):
         op, following = ops[time : time + 2]
