@@ -10,8 +10,8 @@ from circlet.compiler.graph.step import StepGraph
 from circlet.compiler.memory.placement import Lifetimes, live_bytes
 from circlet.compiler.schedule.loops import lower_nodes
 from circlet.compiler.schedule.ops import (
+    BRIEF_OP_CYCLES,
     BYTES_PER_CYCLE,
-    CYCLES_PER_CACHED_OP,
     Op,
     call_cycles,
     shared_cycles,
@@ -110,7 +110,8 @@ class Schedule:
         """The backward pass sums over what threads divide, so each would fetch all the other's."""
         task, target = self.step.task, self.step.options.target
         held = self.peak_bytes + task.gradient_bytes * (1 + task.state_vectors)
-        is_brief = sum(op.cycles for op in self.body) < CYCLES_PER_CACHED_OP * len(self.body)
+        brief = BRIEF_OP_CYCLES * target.isa.lanes * len(self.body)
+        is_brief = sum(op.cycles for op in self.body) < brief
         return bool(self.gradients) and is_brief and held <= target.cache_bytes
 
     @property

@@ -19,8 +19,8 @@ CYCLES_PER_FOLLOWING_TASK = 1000
 CYCLES_PER_EXTRA_TASK = 200_000
 """Long calls are cut finer, so that a thread that falls behind is helped."""
 CYCLES_PER_MEETING = 1500
-CYCLES_PER_CACHED_OP = 20_000
-"""Below this mean, a step that one core's cache holds is done sooner by that core alone."""
+BRIEF_OP_CYCLES = 1250
+"""For each lane. With ops this brief, a step that one core's cache holds is best left to it."""
 SHARING_PENALTY = 1.15
 """Threads that share a kernel wait for each other, and read each other's results."""
 
