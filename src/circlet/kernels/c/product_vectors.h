@@ -41,6 +41,22 @@ CIRCLET_OUTLINE void finish_part_of_tile(const product_block *block, vec sum[][T
     }
 }
 
+/* In an unrolled loop that has no register to spare, GCC moves sums about, and then spills them. */
+CIRCLET_INLINE vec add_product(vec sum, vec scalar, vec b, const int vectors) {
+#if defined(__x86_64__) && LANES > 4
+    if (vectors > 1) {
+        __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(scalar), "v"(b));
+        return sum;
+    }
+#endif
+    (void)vectors;
+    sum = v_fma(scalar, b, sum);
+#if defined(__x86_64__) && LANES == 4
+    __asm__ volatile("" : "+x"(sum));
+#endif
+    return sum;
+}
+
 /* One step of the depth. The rows of a are read `at` from their starts. */
 CIRCLET_INLINE void multiply_step(vec sum[][TILE_VECTORS], const float *const *a, ptrdiff_t at,
                                   const float *b, const int rows, const int vectors) {
@@ -50,7 +66,7 @@ CIRCLET_INLINE void multiply_step(vec sum[][TILE_VECTORS], const float *const *a
     UNROLL for (int i = 0; i < rows; i++) {
         vec scalar = v_splat(a[i][at]);
         UNROLL for (int j = 0; j < vectors; j++)
-            sum[i][j] = v_fma(scalar, panel_row[j], sum[i][j]);
+            sum[i][j] = add_product(sum[i][j], scalar, panel_row[j], vectors);
     }
 }
 
@@ -89,7 +105,7 @@ CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int
                        : opaque_pointer(start + block->a_rows[first + min_int(i, valid - 1)]);
         }
         for (uint32_t left = (uint32_t)block->steps / turn; left; left--) {
-            if (--wait == 0) wait = fetch_piece(ahead);
+            if (__builtin_expect(--wait == 0, 0)) wait = fetch_piece(ahead);
             UNROLL for (int step = 0; step < turn; step++) {
                 multiply_step(sum, a, at, b, rows, vectors);
                 b += b_step;
