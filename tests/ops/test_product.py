@@ -8,11 +8,14 @@ from support.arm.marks import on_every_isa
 from support.net import Net, random_batch
 from support.oracles import Float64Model, assert_close, kernels_of
 
+CACHES = [(16 << 10, True), (1 << 20, True), (64 << 10, False)]
+
 
 @pytest.fixture
 def cache(request, monkeypatch):
-    """With a small one, small layers are treated as large ones are."""
-    monkeypatch.setattr("circlet.kernels.target._private_cache_bytes", lambda: request.param)
+    """Its bytes, and whether small layers fetch ahead as large ones do."""
+    monkeypatch.setattr("circlet.kernels.target._private_cache_bytes", lambda: request.param[0])
+    monkeypatch.setattr("circlet.compiler.graph.step.outgrows_cache", lambda *_: request.param[1])
 
 
 def assert_matches_float64(model, samples, threads):
@@ -33,10 +36,17 @@ def residual_dense(rows, inputs, hidden):
 
 @pytest.mark.slow
 @on_every_isa
-@pytest.mark.parametrize("cache", [16 << 10, 256 << 10], indirect=True)
+@pytest.mark.parametrize("cache", CACHES, indirect=True)
 @pytest.mark.parametrize(
     ("rows", "inputs", "hidden", "threads"),
-    [(53, 131, 200, 1), (101, 530, 129, 2), (1100, 64, 144, 3), (15, 600, 530, 2), (3, 77, 1, 1)],
+    [
+        (53, 131, 200, 1),
+        (101, 530, 129, 2),
+        (1100, 64, 144, 3),
+        (15, 600, 530, 2),
+        (420, 200, 260, 1),
+        (3, 77, 1, 1),
+    ],
 )
 def test_dense_layers_in_strips_passes_and_turned(isa, cache, rows, inputs, hidden, threads):
     assert_matches_float64(residual_dense(rows, inputs, hidden), 1, threads)
@@ -44,16 +54,27 @@ def test_dense_layers_in_strips_passes_and_turned(isa, cache, rows, inputs, hidd
 
 @pytest.mark.slow
 @on_every_isa
-@pytest.mark.parametrize("cache", [8 << 10, 8 << 20], indirect=True)
+@pytest.mark.parametrize("cache", CACHES, indirect=True)
 @pytest.mark.parametrize(
     ("size", "inputs", "outputs", "padding", "threads"),
-    [((29, 34), 32, 48, "SAME", 1), ((41, 38), 19, 64, "VALID", 3), ((13, 70), 80, 35, "SAME", 2)],
+    [((29, 34), 32, 48, "SAME", 1), ((61, 66), 48, 19, "VALID", 3), ((13, 70), 80, 35, "SAME", 2)],
 )
 def test_convolutions_in_blocks_of_tiles(isa, cache, size, inputs, outputs, padding, threads):
     net = Net()
     x = net.conv(net.input(1, *size, 3), inputs, stride=(1, 2), activation="RELU")
     x = net.conv(x, outputs, padding=padding, activation="RELU")
     assert_matches_float64(net.model(net.op("ADD", x, net.conv(x, outputs))), 1, threads)
+
+
+@pytest.mark.slow
+@on_every_isa
+@pytest.mark.parametrize("cache", CACHES[:1], indirect=True)
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (5, 2)])
+def test_depthwise_layers_that_fetch_ahead(isa, cache, taps, stride):
+    net = Net()
+    x = net.conv(net.input(1, 23, 13, 3), 35, activation="RELU6")
+    x = net.depthwise(x, taps=(taps, taps), stride=(stride, stride), activation="RELU")
+    assert_matches_float64(net.model(x), 2, threads=2)
 
 
 def test_few_rows_are_packed_in_place_of_a_trained_weight(isa):

@@ -16,10 +16,11 @@ NODE_OVERHEAD = 2048
 """Starting a node's kernels, and their partly filled tiles."""
 MEETING_OVERHEAD = 24 * 1024
 """Threads meeting after one node."""
-SHARED_CACHE_RATIO = 8
+SHARED_CACHE_RATIO = 4
 """How much larger a core's share of the last cache is taken to be than its own."""
 COLD_RATIO = 8
-"""From this many times a core's cache on, fetching ahead gains more than it costs."""
+LEAST_COLD_BYTES = 8 << 20
+"""Fetching ahead pays where a core touches this much in a step, and that many times its cache."""
 MEMORY_PENALTY = 3
 """What a byte from main memory costs."""
 STREAMED_COST = 1.5
@@ -138,7 +139,8 @@ def outgrows_cache(task: Task, options: CompileOptions) -> bool:
     """An export's kernels do without the scratch and the stack that fetching ahead takes."""
     sizes, target = _measure(task), options.worker_target
     touched = options.batching.file_batches * sizes.activations + sizes.weights + sizes.gradients
-    return target.runs_here and touched > COLD_RATIO * target.threads * target.cache_bytes
+    cold = max(COLD_RATIO * target.cache_bytes, LEAST_COLD_BYTES)
+    return target.runs_here and touched > cold * target.threads
 
 
 def choose_batching(
