@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from circlet.compiler.task import Task
 from circlet.ir import WORD_BYTES, Graph, Tensor, run_time_bytes
 from circlet.ir.loop import is_loop
@@ -32,8 +34,6 @@ MEMORY_WEIGHT = 3
 """What a byte of the workspace costs by being held, beyond the first FREE_BYTES."""
 FREE_BYTES = 64 << 20
 WORTH_OVERLAYING = 4 << 20
-OVERLAY_SHARE = 0.8
-"""Of the gradients or the activations, whichever are fewer, what overlaying them saves."""
 HANDOVER_COST = 6
 """For a byte of activations, where threads that share kernels read each other's results."""
 
@@ -94,6 +94,21 @@ def _stored(graph: Graph, data: Iterable[Tensor]) -> tuple[list[int], int]:
     return sizes, count
 
 
+def _overlaid_bytes(task: Task, activation_bytes: int, gradient_bytes: int) -> float:
+    """The most of both at once, as the backward pass frees the one and writes the other."""
+    graph = task.graph
+    varying = graph.downstream_of(graph.inputs)
+    trained = graph.downstream_of(task.state.tensors) - varying
+    nodes = [node for node in graph.nodes if node.output in varying]
+    held = np.cumsum([node.output.size for node in nodes], dtype=float)
+    weights = [sum(x.size for x in node.operands if x in trained) for node in reversed(nodes)]
+    written = np.cumsum(weights, dtype=float)[::-1]
+    both = activation_bytes * held / max(held[-1], 1) + gradient_bytes * written / max(
+        written[0], 1
+    )
+    return float(both.max())
+
+
 def _measure(task: Task) -> _Sizes:
     graph = task.graph
     stored, count = _stored(graph, graph.inputs)
@@ -112,7 +127,7 @@ def _traffic(working_set: float, cache: float) -> float:
     return 0.5 + beyond_own + (MEMORY_PENALTY - 1) * beyond_shared
 
 
-def _cost(batching: Batching, sizes: _Sizes, target: Target, is_bounded: bool) -> float:
+def _cost(batching: Batching, sizes: _Sizes, target: Target, held: float) -> float:
     """What one thread spends on a batch, apart from arithmetic that every choice needs."""
     sharing = target.threads if batching.workers == 1 else 1
     activations = batching.file_batches * sizes.activations / sharing
@@ -127,9 +142,6 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target, is_bounded: bool) -
         + (HANDOVER_COST * activations if sharing > 1 else 0)
     )
     # Where times are close, the smaller workspace wins.
-    held = batching.workers * (batching.file_batches * sizes.activations + sizes.gradients)
-    if is_bounded and overlays_gradients(batching, sizes.gradients):
-        held -= int(OVERLAY_SHARE * min(sizes.gradients, held - sizes.gradients))
     footprint = MEMORY_WEIGHT * max(held - FREE_BYTES, 0)
     gathering = GATHERING_VISITS * (batching.workers - 1) * sizes.gradients * parameter_cost
     return batching.rounds * per_round + gathering + footprint
@@ -156,4 +168,12 @@ def choose_batching(
         for rounds in {*range(1, min(share, 64) + 1), share}:
             size = math.ceil(share / rounds)
             candidates.add(Batching(size, workers, math.ceil(share / size)))
-    return min(sorted(candidates), key=lambda batching: _cost(batching, sizes, target, is_bounded))
+
+    def cost(batching: Batching) -> float:
+        activations = batching.file_batches * sizes.activations
+        held: float = batching.workers * (activations + sizes.gradients)
+        if is_bounded and overlays_gradients(batching, sizes.gradients):
+            held = _overlaid_bytes(task, activations, sizes.gradients)
+        return _cost(batching, sizes, target, held)
+
+    return min(sorted(candidates), key=cost)

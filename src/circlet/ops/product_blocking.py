@@ -14,6 +14,8 @@ BOARD_UNIT_TERMS = 32_000
 PANEL_BYTES = MemoryPolicy.panel_bytes
 """How much of a panel one pass over the rows uses."""
 MAX_BLOCK_DEPTH = 512
+FEW_ROWS = 4
+"""They are one tile."""
 FEW_TERMS = 8
 """So few rows of b stay in the first cache, however far apart they lie."""
 ROWS_WORTH_PACKING = 48
@@ -27,7 +29,7 @@ TERMS_WORTH_PACKING = 32
 """Of a transposed a."""
 TRANSPOSING_COST = 1.2
 """For each value, in multiply-adds of one vector."""
-NARROW_TILE_COST = 1.15
+NARROW_TILE_COST = 1.6
 """A tile of one vector waits for its loads."""
 WORTHWHILE = 0.95
 STRIP_ROWS = 48
@@ -164,6 +166,14 @@ def _packs_rows(loops: Loops, last: Axis) -> bool:
     return is_transposed and is_reread and iterations(loops.depth) >= TERMS_WORTH_PACKING
 
 
+def _is_in_order(loops: Loops, depth: Sequence[Axis], width: int, block_depth: int) -> bool:
+    """Whether each operand is read from its start to its end, which the core itself sees coming."""
+    if loops.rows <= FEW_ROWS:
+        return loops.b_panel_stride is not None or loops.columns <= width
+    is_one_panel = loops.columns <= width and iterations(loops.batch) == 1
+    return is_one_panel and depth[-1].a == 1 and iterations(depth) <= block_depth
+
+
 def choose_blocking(
     loops: Loops, depth: Sequence[Axis], context: Context, accumulates: bool, widens: bool
 ) -> Blocking:
@@ -185,7 +195,8 @@ def choose_blocking(
         room = min(panel_bytes, BOARD_PANEL_BYTES) if packs else None
     block_runs, block_steps = _depth_block(depth, width, isa, room)
     block_depth = block_runs * block_steps
-    in_strips = isa.has_caches and context.outgrows_cache and (has_room or not packs)
+    is_cold = isa.has_caches and context.outgrows_cache and (has_room or not packs)
+    in_strips = is_cold and not _is_in_order(loops, depth, width, block_depth)
     most = _cached_block(loops, width, block_depth, in_strips, target)
     # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
     # by rows all the same: the thread that computes a row is then the one that updates it.

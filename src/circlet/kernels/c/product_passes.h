@@ -96,6 +96,9 @@ static void want_block(lookahead *ahead, const product_job *job, const product_p
     const float *a = (const float *)job->operands[CIRCLET_A] + pass->origin.a;
     for (int32_t run = 0; HAS_OPERAND(p->streams, CIRCLET_A) && run < pass->runs; run++) {
         const float *first = a + pass->a_runs[run];
+        /* A window's neighbouring taps read the same pixels. */
+        if (run && p->depth[2].a == 1 && pass->a_runs[run] - pass->a_runs[run - 1] == p->row[2].a)
+            continue;
         if (p->depth[2].a == 1) {
             want_listed_rows(ahead, first, block->a_rows, block->rows, pass->steps);
         } else {
@@ -176,6 +179,20 @@ static void point_at_packed(product_block *block, const float *scratch) {
     }
 }
 
+/* Where both operands are packed, their runs lie end to end. */
+CIRCLET_INLINE int joins_runs(const circlet_product *p) {
+    return HAS_OPERAND(p->packs, CIRCLET_A) && HAS_OPERAND(p->packs, CIRCLET_B);
+}
+
+CIRCLET_INLINE void multiply_joined(product_block *block, int is_one_run) {
+    const int32_t runs = block->runs, steps = block->steps;
+    block->runs = is_one_run ? 1 : runs;
+    block->steps = is_one_run ? runs * steps : steps;
+    multiply_block(block);
+    block->runs = runs;
+    block->steps = steps;
+}
+
 /* The scratch has a block's packed rows, and then a pass's packed panels. */
 static void multiply_panels(product_block *block, const product_job *job, const product_pass *pass,
                             panel_source *select_panel, int is_packed, float *scratch) {
@@ -205,8 +222,13 @@ static void multiply_panels(product_block *block, const product_job *job, const 
             select_panel(block, p, job->operands[CIRCLET_B],
                          pass->b + (ptrdiff_t)panel * p->b_panel_stride, pass->b_runs, room);
         }
-        multiply_block(block);
+        multiply_joined(block, joins_runs(p));
     }
+}
+
+static int32_t count_turns(const circlet_product *p, const product_pass *pass) {
+    if (joins_runs(p)) return pass->runs * pass->steps / TURN_STEPS;
+    return pass->runs * (pass->steps / TURN_STEPS);
 }
 
 static void multiply_units(const circlet_product *p, void *const *operands,
@@ -255,8 +277,7 @@ static void multiply_units(const circlet_product *p, void *const *operands,
                 want_panels(&ahead, &job, next, done, done + block->rows,
                             pass->end_row - pass->first_row);
             }
-            pace_tiles(&ahead, 1, block->rows, pass->columns, p->panel_width,
-                       pass->runs * (pass->steps / TURN_STEPS));
+            pace_tiles(&ahead, 1, block->rows, pass->columns, p->panel_width, count_turns(p, pass));
             multiply_panels(block, &job, pass, select_panel, is_packed, scratch);
         }
         if (!has_next || next->unit >= end) return;

@@ -83,7 +83,7 @@ CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int
     /* A multiply-add can load its own operand at no cost, but not by way of an index. */
     const int moves_rows = layout == ADJACENT_STEPS && vectors == 1;
     const int tail = block->columns - (vectors - 1) * LANES;
-    const float *a[TILE_ROWS];
+    const float *a[TILE_ROWS], *starts[TILE_ROWS];
     vec sum[TILE_ROWS][TILE_VECTORS];
     lookahead *ahead = block->ahead;
     int32_t wait = ahead->wait;
@@ -95,14 +95,17 @@ CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int
             sum[i][j] = bias;
     }
     if (ahead->burst) fetch_burst(ahead);
+    /* Surplus rows repeat the last one, which keeps branches out of the inner loop. */
+    UNROLL for (int i = 0; i < rows; i++) {
+        a[i] = starts[i] = opaque_pointer(block->a + block->a_rows[first + min_int(i, valid - 1)]);
+    }
     for (int32_t run = 0; run < block->runs; run++) {
-        const float *b = block->b + block->b_runs[run], *start = block->a + block->a_runs[run];
-        ptrdiff_t at = 0;
-        /* Surplus rows repeat the last one, which keeps branches out of the inner loop. */
-        UNROLL for (int i = 0; i < rows; i++) {
-            a[i] = layout == ADJACENT_ROWS && i
-                       ? a[0] + i
-                       : opaque_pointer(start + block->a_rows[first + min_int(i, valid - 1)]);
+        const float *b = block->b + block->b_runs[run];
+        ptrdiff_t at = block->a_runs[run];
+        if (moves_rows || layout == ADJACENT_ROWS) {
+            UNROLL for (int i = 0; i < rows; i++)
+                a[i] = moves_rows || !i ? opaque_pointer(starts[i] + at) : a[0] + i;
+            at = 0;
         }
         for (uint32_t left = (uint32_t)block->steps / turn; left; left--) {
             if (__builtin_expect(--wait == 0, 0)) wait = fetch_piece(ahead);
@@ -161,7 +164,7 @@ CIRCLET_INLINE int32_t multiply_full_tiles(const product_block *block, const int
 }
 
 CIRCLET_INLINE void multiply_rows(const product_block *block, const int height, const int vectors) {
-    const int is_packed = block->b_step == vectors * LANES;
+    const int is_packed = block->b_step == vectors * LANES && block->steps >= 4 * TURN_STEPS;
     int32_t row;
     if (is_packed && block->a_step == 1) {
         row = multiply_full_tiles(block, height, vectors, ADJACENT_STEPS);
