@@ -6,6 +6,8 @@ values do not keep. Only a few lines of a tensor are read, since it may lie in a
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,19 +37,26 @@ FORMULA_ERROR = 3e-4
 LOUD_STEPS = 12
 """Quantized values of fewer steps than this fit any pattern."""
 MASKING = -1e4
+MOST_HASHED = 1 << 14
+"""Hashing this many values takes far less time than judging them."""
+MOST_VERDICTS = 1024
+
+_VERDICTS: dict[tuple[object, ...], str | None] = {}
+"""Each rewrite of a model, and each load of it, asks about the same values again."""
 
 
-class _Lines(NamedTuple):
+@dataclass
+class _Lines:
     values: Array
     """[line, position], in float64."""
     step: Array
     """[line, 1]: the distance between neighbouring values of the storage type."""
 
-    @property
+    @cached_property
     def peak(self) -> Array:
         return np.asarray(np.abs(self.values).max(1, keepdims=True))
 
-    @property
+    @cached_property
     def error(self) -> Array:
         """How far a value may be from its formula."""
         return np.asarray(self.step / 2 + FORMULA_ERROR * self.peak)
@@ -264,6 +273,29 @@ def transform_kind(tensor: Tensor, is_first: bool = False) -> str | None:
     """
     if tensor.data is None or tensor.size < 2:
         return None
+    if tensor.size > MOST_HASHED:
+        return _kind_by_patterns(tensor, is_first)
+    key = (_identity(tensor), is_first)
+    try:
+        return _VERDICTS[key]
+    except KeyError:
+        if len(_VERDICTS) >= MOST_VERDICTS:
+            _VERDICTS.clear()
+    kind = _VERDICTS[key] = _kind_by_patterns(tensor, is_first)
+    return kind
+
+
+def _identity(tensor: Tensor) -> tuple[object, ...]:
+    """All that `_read` looks at, without holding on to the values."""
+    arrays, scales = [tensor.data, tensor.master], tensor.quantization
+    if scales:
+        arrays += [scales.scale, scales.zero_point]
+    hashes = [None if a is None else (a.dtype, a.shape, hash(a.tobytes())) for a in arrays]
+    release(tensor.data)
+    return (tensor.shape, tensor.dtype, scales.axis if scales else None, *hashes)
+
+
+def _kind_by_patterns(tensor: Tensor, is_first: bool) -> str | None:
     if tensor.size == 2:
         low, high = np.sort(_read(tensor, np.ravel)[0])
         is_pre_emphasis = is_first and high == 1 and -1 <= low <= -0.9

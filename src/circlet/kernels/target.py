@@ -1,5 +1,6 @@
 """What a Program is compiled for. It is plain data, so any machine can plan for any other."""
 
+import functools
 import json
 import os
 from dataclasses import dataclass, replace
@@ -158,6 +159,7 @@ def host_target(threads: int | None = None) -> Target:
     return Target(INSTRUCTION_SETS[name], int(threads), cache_bytes=_private_cache_bytes())
 
 
+@functools.cache
 def _private_cache_bytes() -> int:
     size = system_text(Path("/sys/devices/system/cpu/cpu0/cache/index2/size"))
     if size.endswith("K") and size[:-1].isdigit() and int(size[:-1]) >= 64:

@@ -1,8 +1,11 @@
 """Which buffer holds each result of a schedule and for how long, and the buffers' offsets."""
 
+import bisect
+import functools
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +19,8 @@ MAX_PLACINGS = 12_000
 """How many single buffers the search may place, once every order has been tried."""
 MAX_ROUNDS = 400
 ROUNDS_PER_START = 8
+FEW_BUFFERS = 600
+"""Up to here, a plain loop over the placed buffers is quicker than NumPy's calls."""
 
 
 Kind = Literal["gradients", "activations", "scratch"]
@@ -107,6 +112,33 @@ def live_bytes(buffers: Sequence[Buffer]) -> Array:
 
 def _stack(ordered: Sequence[Buffer], alignment: int, pinned: Sequence[Buffer] = ()) -> Array:
     """Where each buffer ends, if each in turn goes as low as it fits."""
+    stack = _stack_few if len(ordered) + len(pinned) <= FEW_BUFFERS else _stack_many
+    return stack(ordered, alignment, pinned)
+
+
+def _alignment_of(buffer: Buffer, alignment: int) -> int:
+    """Rows that are not whole vectors gain nothing from starting on a whole one."""
+    return min(buffer.size & -buffer.size, alignment) or 1
+
+
+def _stack_few(ordered: Sequence[Buffer], alignment: int, pinned: Sequence[Buffer]) -> Array:
+    ends, by_start = [], itemgetter(0)
+    placed = sorted(((b.offset, b.offset + b.size, b.first, b.last) for b in pinned), key=by_start)
+    for buffer in ordered:
+        size, first, last = buffer.size, buffer.first, buffer.last
+        opening, step = 0, _alignment_of(buffer, alignment)
+        for start, end, rival_first, rival_last in placed:
+            if rival_first <= last and rival_last >= first:
+                if start - opening >= size:
+                    break
+                if end > opening:
+                    opening = end + -end % step
+        bisect.insort(placed, (opening, opening + size, first, last), key=by_start)
+        ends.append(opening + size)
+    return np.array(ends, np.int64)
+
+
+def _stack_many(ordered: Sequence[Buffer], alignment: int, pinned: Sequence[Buffer]) -> Array:
     first, last, start, end = np.zeros((4, len(pinned) + len(ordered)), np.int64)
     for count, buffer in enumerate(pinned):
         first[count], last[count] = buffer.first, buffer.last
@@ -116,8 +148,7 @@ def _stack(ordered: Sequence[Buffer], alignment: int, pinned: Sequence[Buffer] =
         rivals = rivals[np.argsort(start[rivals], kind="stable")]
         # A gap opens at the highest end so far, and closes at the next rival's start.
         openings = np.concatenate([[0], np.maximum.accumulate(end[rivals])])
-        # Rows that are not whole vectors gain nothing from starting on a whole one.
-        openings += -openings % (min(buffer.size & -buffer.size, alignment) or 1)
+        openings += -openings % _alignment_of(buffer, alignment)
         fits = np.append(start[rivals] - openings[:-1] >= buffer.size, True)
         first[count], last[count] = buffer.first, buffer.last
         start[count] = openings[fits.argmax()]
@@ -142,6 +173,17 @@ def place(buffers: Sequence[Buffer], alignment: int) -> int:
     """Set the offsets and return the total size."""
     if not buffers:
         return 0
+    spans = np.array([(buffer.size, buffer.first, buffer.last) for buffer in buffers], np.int64)
+    offsets = _offsets(spans.tobytes(), alignment)
+    for buffer, offset in zip(buffers, offsets.tolist(), strict=True):
+        buffer.offset = offset
+    return int((offsets + spans[:, 0]).max())
+
+
+@functools.lru_cache(maxsize=16)
+def _offsets(spans: bytes, alignment: int) -> Array:
+    """Remembered, since a plan, a search for a budget and each round of a fleet ask again."""
+    buffers = [Buffer(*span) for span in np.frombuffer(spans, np.int64).reshape(-1, 3).tolist()]
     live = live_bytes(buffers)
     goal = GOOD_ENOUGH * live.max()
     tried = []
@@ -166,7 +208,7 @@ def place(buffers: Sequence[Buffer], alignment: int) -> int:
             best = ordered, ends
     for buffer, end in zip(*best, strict=True):
         buffer.offset = int(end) - buffer.size
-    return int(best[1].max())
+    return np.array([buffer.offset for buffer in buffers], np.int64)
 
 
 def place_around(buffers: Sequence[Buffer], pinned: Sequence[Buffer], alignment: int) -> int:

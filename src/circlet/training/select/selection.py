@@ -251,7 +251,7 @@ def _selector_with_gains_by_values(model: Model, outputs: Names) -> _Selector:
     return _Selector(replace(model, parameters=parameters), layers)
 
 
-def _selector_for(model: Model, reading: list[str | int], outputs: Names) -> _Selector:
+def _selector_for(model: Model, reading: list[str], outputs: Names) -> _Selector:
     if not reading:
         return _Selector(model, layers_before(model.graph, outputs))
     if reading == [GAINS_BY_VALUES]:
@@ -283,7 +283,7 @@ def select(
 ) -> Selection:
     """What the terms select between them, in the model's order. None lies beyond the `outputs`."""
     terms = terms_of(model, trainable)
-    reading = [term for term in terms[:1] if term in (VERSION_1, GAINS_BY_VALUES)]
+    reading = [term for term in (VERSION_1, GAINS_BY_VALUES) if terms[:1] == [term]]
     selector, terms = _selector_for(model, reading, outputs), terms[len(reading) :]
     if not terms:
         raise SettingsError(
