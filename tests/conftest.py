@@ -1,9 +1,9 @@
 import functools
+import gc
 import os
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -24,8 +24,12 @@ os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# At its default of 700 objects, the collector runs many times in each compilation.
+gc.set_threshold(20_000)
+
 GUARD_BYTES = 256
 NAN_BYTE = 0xFF
+INTACT_GUARD = bytes([NAN_BYTE]) * GUARD_BYTES
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +49,8 @@ def hostile_arena(monkeypatch):
         self.workspace.fill(NAN_BYTE)
         status = run(self, *args, **kwargs)
         for block in blocks:
-            guards = np.concatenate([block[:GUARD_BYTES], block[-GUARD_BYTES:]])
-            assert (guards == NAN_BYTE).all(), "a kernel wrote outside the arena"
+            for guard in (block[:GUARD_BYTES], block[-GUARD_BYTES:]):
+                assert guard.tobytes() == INTACT_GUARD, "a kernel wrote outside the arena"
         return status
 
     monkeypatch.setattr(executable, "allocate", guarded_allocate)
@@ -98,6 +102,18 @@ def corpus():
     if not folder:
         pytest.skip("set CIRCLET_CORPUS to the folder of real models and data")
     return Path(folder)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests stay to the end, so the collector need not scan them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # the two move everything into the oldest generation, unscanned
+        gc.unfreeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,7 @@
 """Every check on every case of the operator table."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -76,21 +78,28 @@ def test_gradient_rules_match_finite_differences(case):
             assert np.vdot(gradient, direction) == pytest.approx(slope, rel=1e-5, abs=1e-5), name
 
 
-@on_every_isa
-@each_case
-@pytest.mark.parametrize(("groups", "threads"), [(1, 3), (5, 2)])
-def test_kernels_match_numpy(case, isa, groups, threads):
+@functools.lru_cache(maxsize=1)
+def exact_results(case, groups):
+    """The instruction sets of one case follow each other, and share these."""
     model = case.model()
     exact = Float64Model(model, differentiable_constants(case, model))
     inputs = case.batch(model, groups)
     expected = exact.run(inputs)
+    cotangents = cotangents_for(expected)
+    gradients = exact.vjp(inputs, cotangents) if cotangents else {}
+    return model, inputs, expected, cotangents, gradients
+
+
+@on_every_isa
+@each_case
+@pytest.mark.parametrize(("groups", "threads"), [(1, 3), (5, 2)])
+def test_kernels_match_numpy(case, isa, groups, threads):
+    model, inputs, expected, cotangents, gradients = exact_results(case, groups)
     for actual, wanted in zip(circlet.Session(model, threads).run(*inputs), expected, strict=True):
         assert_close(actual, wanted)
 
-    cotangents = cotangents_for(expected)
     if not cotangents:
         return
-    gradients = exact.vjp(inputs, cotangents)
     for name, actual in circlet.vjp(model, inputs, cotangents, list(gradients), threads).items():
         assert_close(actual, gradients[name])
 

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import pickle
 import struct
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,16 +14,11 @@ import numpy as np
 def _in_subprocess(function, **arguments):
     import pytest
 
+    from support.launcher import launch
+
     if importlib.util.find_spec("onert") is None:
         pytest.skip("onert has no wheel for this platform")
-    result = subprocess.run(
-        [sys.executable, "-P", __file__],
-        input=pickle.dumps((function.__name__, arguments)),
-        capture_output=True,
-        # Its default planner gives wrong results on some branching graphs.
-        env=os.environ | {"CPU_MEMORY_PLANNER": "Bump"},
-        check=False,
-    )
+    result = launch([__file__], "numpy", stdin=pickle.dumps((function.__name__, arguments)))
     assert result.returncode == 0, result.stderr.decode()
     return pickle.loads(result.stdout)
 
@@ -90,5 +84,7 @@ def _train(path, batches, settings, resume_from, export_to):
 
 
 if __name__ == "__main__":
+    # Its default planner gives wrong results on some branching graphs.
+    os.environ["CPU_MEMORY_PLANNER"] = "Bump"
     function_name, keywords = pickle.load(sys.stdin.buffer)
     pickle.dump(globals()[function_name](**keywords), sys.stdout.buffer)
