@@ -1,6 +1,6 @@
 """What a memory budget saves the whole process, and what it costs in time. Linux only.
 
-python -m benchmarks.budget [--workload mobilenet_v2] [--memory 64MiB ...]
+python -m benchmarks.budget [--workload mobilenet_v2] [--memory 68MiB ...]
 
 Each measurement is a new process, and the budgets take turns with a run that has none.
 """
@@ -58,7 +58,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=ARCHITECTURES, default="mobilenet_v2")
-    parser.add_argument("--memory", nargs="+", default=["64MiB"], help="the budgets")
+    parser.add_argument("--memory", nargs="+", default=["68MiB"], help="the budgets")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=1.0, help="of timed steps in each turn")

@@ -122,6 +122,9 @@ def time_openblas(layer: Dense, direction: str, seconds: float) -> Timing:
     return _fastest(run, seconds)._replace(error=_product_error(a, b, out))
 
 
+MULTIPLYING = ("product", "turned_product", "winograd_convolve", "winograd_correlate")
+
+
 def _task(layer: Layer, direction: str) -> Task:
     """One direction alone, as autodiff spells it. The weight trains, so it is packed each time."""
     g = Builder()
@@ -161,8 +164,8 @@ def time_circlet(layer: Layer, direction: str, seconds: float, threads: int) -> 
         with profiling(executable):
             executable.check(executable.run(arrays, 1))
         calls = kernel_times(executable, 1)
-        products = [call for call in calls if "product" in call.kernel]
-        packing = [call for call in calls if "pack" in call.kernel and call not in products]
+        products = [call for call in calls if call.kernel in MULTIPLYING]
+        packing = [call for call in calls if "pack" in call.kernel]
         return Timing(
             flops=sum(call.flops for call in products),
             seconds=sum(call.seconds for call in products + packing),

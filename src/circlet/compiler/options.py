@@ -60,6 +60,10 @@ class CompileOptions:
     """No step has more samples than the batching was chosen for."""
 
     @property
+    def gradient_copies(self) -> int:
+        return 1 if self.policy.shares_gradients else self.batching.workers
+
+    @property
     def worker_target(self) -> Target:
         """With the threads that share each of a worker's kernels."""
         is_shared = self.batching.workers == 1 and self.policy.shares_kernels

@@ -137,6 +137,11 @@ class Program:
         """How many micro-batches run side by side, each on a thread of its own."""
         return self.options.batching.workers
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether several workers add to one set of gradients."""
+        return self.accumulate is not None and self.options.gradient_copies < self.workers
+
     @cached_property
     def constant_bytes(self) -> int:
         """Frozen weights that are used as they lie."""

@@ -224,7 +224,9 @@ class ConvFilterGradient(Primitive):
             (taps[:1], inputs * taps[1].size) if taps[1].a == inputs else (taps, inputs)
         )
 
-        if _vector_use(run, isa) < 0.8 * _vector_use(outputs, isa):
+        # A run that is not whole vectors would also have to be packed.
+        margin = 1.0 if isa.has_caches and run < outputs else 0.8
+        if _vector_use(run, isa) < margin * _vector_use(outputs, isa):
             # With few input channels, vectors run along the outputs, and the result is transposed.
             loops = Loops(
                 batch=[Axis(groups, a=inputs, b=outputs, c=outputs)],

@@ -26,6 +26,7 @@ HELIUM_ROWS_WORTH_PACKING = 12
 HELIUM_STEPS_WORTH_DOTS = 8
 COLUMNS_WORTH_PACKING = 128
 TERMS_WORTH_PACKING = 32
+CACHED_TERMS_WORTH_PACKING = 192
 """Of a transposed a."""
 TRANSPOSING_COST = 1.2
 """For each value, in multiply-adds of one vector."""
@@ -158,12 +159,22 @@ def _shared_block(
     return even_part(block_rows, limit, tile_rows), block_panels
 
 
-def _packs_rows(loops: Loops, last: Axis) -> bool:
+def _packs_rows(loops: Loops, last: Axis, streams: bool) -> bool:
     """A transposed a is read a few values to a cache line, and perhaps to a page."""
     rows = coalesce(loops.row)
     is_transposed = len(rows) == 1 and rows[0].a == 1 and abs(last.a) > STRIP_ROWS
     is_reread = loops.columns >= COLUMNS_WORTH_PACKING
-    return is_transposed and is_reread and iterations(loops.depth) >= TERMS_WORTH_PACKING
+    least = TERMS_WORTH_PACKING if streams else CACHED_TERMS_WORTH_PACKING
+    return is_transposed and is_reread and iterations(loops.depth) >= least
+
+
+def _fills_cache(loops: Loops, target: Target) -> bool:
+    """A window's taps read the same values again, so only the innermost of the depth count."""
+    terms, distinct = iterations(loops.depth), iterations(coalesce(loops.depth)[-1:])
+    is_transposed = any(axis.a == 1 for axis in loops.row)
+    a = loops.rows * (terms if is_transposed else distinct)
+    values = iterations(loops.batch) * (a + loops.columns * (terms + loops.rows))
+    return WORD_BYTES * values > 2 * target.cache_bytes * target.threads
 
 
 def _is_in_order(loops: Loops, depth: Sequence[Axis], width: int, block_depth: int) -> bool:
@@ -195,20 +206,22 @@ def choose_blocking(
         room = min(panel_bytes, BOARD_PANEL_BYTES) if packs else None
     block_runs, block_steps = _depth_block(depth, width, isa, room)
     block_depth = block_runs * block_steps
-    is_cold = isa.has_caches and context.outgrows_cache and (has_room or not packs)
-    in_strips = is_cold and not _is_in_order(loops, depth, width, block_depth)
+    may_stream = isa.has_caches and target.runs_here and (has_room or not packs)
+    is_cold = context.outgrows_cache or _fills_cache(loops, target)
+    streams = may_stream and is_cold and not _is_in_order(loops, depth, width, block_depth)
+    packs_rows = may_stream and has_room and _packs_rows(loops, depth[-1], streams)
+    in_strips = streams or packs_rows
     most = _cached_block(loops, width, block_depth, in_strips, target)
     # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
     # by rows all the same: the thread that computes a row is then the one that updates it.
-    by_columns = (packs or loops.rows < loops.columns) and (in_strips or not accumulates)
+    by_columns = (packs or loops.rows < loops.columns) and (streams or not accumulates)
     block_rows, block_panels = _shared_block(loops, width, most, by_columns, target)
     if widens and isa.lanes == 1 and block_depth >= terms and loops.rows > block_rows:
         block_panels = 1  # so that a panel, once widened, serves all the blocks of rows
-    packs_rows = in_strips and has_room and _packs_rows(loops, depth[-1])
     return Blocking(
         panel_width=width,
         packs=(B if packs else 0) | (A if packs_rows else 0),
-        streams=A | OUT | (0 if widens else B) if in_strips else 0,
+        streams=A | OUT | (0 if widens else B) if streams else 0,
         rows_lead=int(target.threads > 1 and _rows_lead(loops)),
         block_rows=block_rows,
         block_panels=block_panels,

@@ -33,6 +33,8 @@ class MemoryPolicy:
     """How much of a matrix a product packs at a time."""
     shares_kernels: bool = True
     """Among threads, each of which needs scratch."""
+    shares_gradients: bool = False
+    """Workers take turns at adding to one set, and so wait for each other."""
     packs_for_loops: bool = True
     """A loop's matrices are packed once before it, and not in each step."""
     fuses_patterns: bool = True

@@ -51,9 +51,10 @@ def _params(node: Node, out: Shape, context: Context) -> dict[str, Any]:
 
 
 def _flops(params: dict[str, Any]) -> int:
+    """Of the products alone."""
     inputs, outputs = params["in"]["channels"], params["out"]["channels"]
     points = params["tiles"] * (params["in"]["size"] + 2) ** 2
-    return int(points * (2 * inputs * outputs + 8 * (inputs + outputs)))
+    return int(2 * points * inputs * outputs)
 
 
 @primitive("winograd_convolve")

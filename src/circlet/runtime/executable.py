@@ -107,6 +107,7 @@ class Executable:
             "port_count": len(ports),
             "micro_batch": program.micro_batch,
             "threads": program.target.threads,
+            "takes_turns": program.takes_turns,
             "gradient_squares": self._pointer(program.gradient_squares),
             "gradients": self._pointer(program.gradients),
             "scalars": self._pointer(program.scalars),

@@ -32,6 +32,8 @@ void pool_run(pool_task task, void *context, int32_t count, int32_t threads) {
     for (int32_t i = 0; i < count; i++) task(context, i, i % threads);
 }
 
+void pool_wait_until(const int32_t *counter, int32_t value) { (void)counter, (void)value; }
+
 double seconds_now(void) { return 0; }
 
 static void set_region(uint32_t number, uint32_t first, uint32_t last) {

@@ -101,6 +101,7 @@ static void read_program(circlet_program *program) {
     for (int32_t i = 0; i < program->port_count; i++) read_port(&program->ports[i]);
     program->micro_batch = read_integer();
     program->threads = read_integer();
+    program->takes_turns = read_integer();
     program->gradient_squares = read_pointer();
     program->scalars = read_pointer();
 }

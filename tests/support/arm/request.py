@@ -54,7 +54,7 @@ class Request:
         self._add(len(program.ports))
         for index, port in enumerate(program.ports):
             self._add_port(port, arrays[index] if index < len(arrays) else None)
-        self._add(program.micro_batch, program.target.threads)
+        self._add(program.micro_batch, program.target.threads, int(program.takes_turns))
         self._add(self._offset(program.gradient_squares), self._offset(program.scalars))
 
     def _add_entry(self, calls, worker=0):

@@ -39,6 +39,8 @@ POLICIES = (
 )
 LEAN_POLICIES = POLICIES[-2:]
 """Only these are tried with bands, and with one file batch at a time."""
+WORTH_SHARING = 1 << 20
+"""The bytes of gradients from which workers are tried with one set between them."""
 BAND_TRIES = 5
 NEARLY_LOWEST = 1.1
 BAND_SLOWDOWN = 1.02
@@ -98,6 +100,13 @@ class _Limits:
 def _policies(task: Task, plain: Sequence[MemoryPolicy] = POLICIES) -> list[MemoryPolicy]:
     ways = (False, True) if has_long_loops(task.graph) else (False,)
     return [replace(policy, cuts_loops=cuts) for policy in plain for cuts in ways]
+
+
+def _for_workers(task: Task, workers: int) -> Sequence[MemoryPolicy]:
+    if workers == 1 or not task.differentiates or task.gradient_bytes < WORTH_SHARING:
+        return POLICIES
+    sharing = [replace(policy, shares_gradients=True) for policy in POLICIES[:2]]
+    return [POLICIES[0], sharing[0], POLICIES[1], sharing[1], *POLICIES[2:]]
 
 
 def _schedule(
@@ -264,7 +273,7 @@ def fastest_program(
     most_workers = min(target.threads, file_batches)
     at_once = preferred.workers * preferred.micro_batch // task.file_batch_size
     for workers in [most_workers >> halvings for halvings in range(most_workers.bit_length())]:
-        for policy in _policies(task):
+        for policy in _policies(task, _for_workers(task, workers)):
             if search.explore(workers, policy, widest=max(at_once // workers, 1)):
                 break
     search.explore_bands()

@@ -172,11 +172,11 @@ class _UpdateGraph(NamedTuple):
     """After the update of each slot. All are the state, in place."""
 
 
-def _update_graph(task: Task, workers: int, alignment: int) -> _UpdateGraph:
+def _update_graph(task: Task, copies: int, alignment: int) -> _UpdateGraph:
     count = task.state.count
     if count > MAX_ELEMENTS:
         raise UnsupportedError(f"{count:,} weights would train, but at most {MAX_ELEMENTS:,} can")
-    gradients = Tensor("gradients", (workers, align(WORD_BYTES * count, alignment) // WORD_BYTES))
+    gradients = Tensor("gradients", (copies, align(WORD_BYTES * count, alignment) // WORD_BYTES))
     state = Tensor("state", (task.state_vectors, task.state.words))
     scalars = Tensor("scalars", (SCALARS,))
     g = Builder()
@@ -197,10 +197,11 @@ def _update_graph(task: Task, workers: int, alignment: int) -> _UpdateGraph:
 class _Ending:
     """What follows the micro-batches: summing the workers' gradients, and the update."""
 
-    def __init__(self, task: Task, workers: int, target: Target, memory: _AddressMap) -> None:
+    def __init__(self, task: Task, copies: int, target: Target, memory: _AddressMap) -> None:
         self._memory = memory
-        self._update = update = _update_graph(task, workers, target.alignment if workers > 1 else 4)
-        self.gradients = Address("workspace", 0, update.gradients.nbytes // workers)
+        self._update = update = _update_graph(task, copies, target.alignment if copies > 1 else 4)
+        self.gradient_bytes = update.gradients.nbytes
+        self.gradients = Address("workspace", 0, self.gradient_bytes // copies if copies > 1 else 0)
         memory.addresses[update.gradients] = Address("workspace", 0)
         in_state = [update.state, *update.next_states]
         memory.addresses.update(dict.fromkeys(in_state, Address("state", 0)))
@@ -215,7 +216,7 @@ class _Ending:
         self._checks = len(_joined(calls[: len(calls) - len(update.next_states)]))
         stays_cached = update.state.nbytes <= 2 * target.threads * target.cache_bytes
         for index, call in enumerate(self._calls):
-            if workers == 1 and stays_cached and call.tasks > 1:
+            if copies == 1 and stays_cached and call.tasks > 1:
                 shares = _update_shares(task.state, call.kernel.units, target.threads)
                 self._calls[index] = replace(call, shares=shares)
 
@@ -276,7 +277,9 @@ def lay_out(schedule: Schedule) -> Program:
     memory.pin(task.state.places, task.state.places.values(), Address("state", 0))
     memory.addresses[controls.state] = Address("state", 0)
     updating = target if workers > 1 else options.worker_target
-    ending = _Ending(task, workers, updating, memory) if controls.accumulate else None
+    ending = (
+        _Ending(task, options.gradient_copies, updating, memory) if controls.accumulate else None
+    )
     if ending:
         memory.pin(schedule.gradients, offsets, ending.gradients)
 
@@ -286,7 +289,7 @@ def lay_out(schedule: Schedule) -> Program:
     shared, worker = schedule.prepared_lifetimes(), schedule.lifetimes()
     shared_bytes = place(shared.buffers, target.alignment)
     shared_start = start_of(shared_bytes, ending.size if ending else task.reserved_bytes)
-    gradient_bytes = workers * ending.gradients.worker_stride if ending else 0
+    gradient_bytes = ending.gradient_bytes if ending else 0
     pinned: list[Block] = []
     if ending and options.is_bounded and overlays_gradients(options.batching, gradient_bytes):
         pinned = _lasting_blocks(schedule, offsets, shared_start + shared_bytes)

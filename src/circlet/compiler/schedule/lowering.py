@@ -12,6 +12,7 @@ from circlet.compiler.schedule.loops import lower_nodes
 from circlet.compiler.schedule.ops import (
     BRIEF_OP_CYCLES,
     BYTES_PER_CYCLE,
+    TURNS_PENALTY,
     Op,
     call_cycles,
     shared_cycles,
@@ -98,11 +99,12 @@ class Schedule:
     def cycles(self) -> float:
         """The estimated time of a whole step."""
         options = self.step.options
-        threads, (_, workers, rounds) = options.target.threads, options.batching
-        sharing = options.worker_target.threads
+        threads, rounds = options.target.threads, options.batching.rounds
+        sharing, copies = options.worker_target.threads, options.gradient_copies
         once = sum(shared_cycles(op.cycles, threads) for op in self.prepare)
-        gathered = self.step.task.gradient_bytes * workers if self.controls.accumulate else 0
+        gathered = self.step.task.gradient_bytes * copies if self.controls.accumulate else 0
         each = sum(shared_cycles(op.cycles, sharing) for op in self.body)
+        each *= TURNS_PENALTY if copies < options.batching.workers else 1
         return once + shared_cycles(gathered / BYTES_PER_CYCLE, threads) + rounds * each
 
     @property

@@ -21,6 +21,8 @@ CYCLES_PER_EXTRA_TASK = 200_000
 CYCLES_PER_MEETING = 1500
 BRIEF_OP_CYCLES = 1250
 """For each lane. With ops this brief, a step that one core's cache holds is best left to it."""
+TURNS_PENALTY = 1.05
+"""Workers that add to one set of gradients wait for each other."""
 SHARING_PENALTY = 1.15
 """Threads that share a kernel wait for each other, and read each other's results."""
 

@@ -57,6 +57,7 @@ typedef struct {
     int32_t *accumulate; /* set for all but its first micro-batch; may be null */
     int32_t *fault;      /* raised by a kernel that meets an impossible integer; may be null */
     int32_t status, faulty_call;
+    int32_t calls_done; /* of this round's micro-batch, where workers take turns */
     double loss;
 } circlet_worker;
 
@@ -65,6 +66,7 @@ typedef struct {
     circlet_worker *workers;
     circlet_port *ports;
     int32_t worker_count, port_count, micro_batch, threads, profiles;
+    int32_t takes_turns; /* all add to one set of gradients, in the order of their micro-batches */
     const float *gradient_squares; /* written by `gather`; may be null */
     float *gradients;              /* their total; scaled down to `clip_norm` unless that is 0 */
     int64_t gradient_count;

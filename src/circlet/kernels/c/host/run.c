@@ -18,6 +18,7 @@ typedef struct {
     int64_t samples;
     const int64_t *order;
     double scale;
+    int64_t first, end; /* the samples that the workers now have to do */
 } batch;
 
 static void run_share(void *context, int32_t task, int32_t thread) {
@@ -159,43 +160,88 @@ static double collect(const batch *b, int32_t worker, int64_t first) {
     return loss;
 }
 
-static void run_worker(void *context, int32_t index, int32_t thread) {
-    const batch *b = context;
+static bool writes_gradient(const circlet_call *call, const circlet_worker *worker) {
+    for (int i = 0; i < CIRCLET_HOST_OPERANDS; i++) {
+        if (call->operands[i] == worker->accumulate) return true;
+    }
+    return false;
+}
+
+/* As run_entry. A worker adds to a gradient only once the one before it has. */
+static int32_t run_in_turn(const circlet_program *program, circlet_worker *worker) {
+    circlet_call *calls = worker->body.calls;
+    const int32_t count = worker->body.count;
+    for (int32_t first = 0, end; first < count; first = end) {
+        const bool writes = writes_gradient(&calls[first], worker);
+        for (end = first; end < count && writes_gradient(&calls[end], worker) == writes;) {
+            end += calls[end].kernel ? 1 : 1 + calls[end].tasks;
+        }
+        if (writes && worker != program->workers) pool_wait_until(&worker[-1].calls_done, end);
+        const int32_t stop = run_calls(program, calls, first, end, NULL, worker->fault);
+        if (stop < end) return stop;
+        __atomic_store_n(&worker->calls_done, end, __ATOMIC_RELEASE);
+    }
+    return count;
+}
+
+static int32_t run_micro_batches(const batch *b, int32_t index) {
     const circlet_program *program = b->program;
     const int64_t stride = (int64_t)program->micro_batch * program->worker_count;
-    const int64_t start = (int64_t)program->micro_batch * index;
+    const int64_t start = b->first + (int64_t)program->micro_batch * index;
+    const int64_t opener = program->takes_turns ? 0 : start;
     circlet_worker *worker = &program->workers[index];
-    double loss = 0;
-    (void)thread;
-    worker->status = CIRCLET_BAD_DATA;
-    /* A worker without samples still runs once, to leave zero gradients. */
-    for (int64_t first = start; first == start || first < b->samples; first += stride) {
+    /* Gradients are written once at least: without samples, as zeros. */
+    for (int64_t first = start; first == opener || first < b->end; first += stride) {
         for (int32_t i = 0; i < program->port_count; i++) {
-            if (!feed(b, &program->ports[i], index, first)) return;
+            if (!feed(b, &program->ports[i], index, first)) return CIRCLET_BAD_DATA;
         }
-        if (worker->accumulate) *worker->accumulate = first != start;
+        if (worker->accumulate) *worker->accumulate = first != opener;
         if (worker->fault) *worker->fault = 0;
-        int32_t calls = run_entry(program, worker->body, worker->fault);
+        const int32_t calls = program->takes_turns ? run_in_turn(program, worker)
+                                                   : run_entry(program, worker->body, worker->fault);
         if (calls < worker->body.count) {
-            worker->status = CIRCLET_FAULT;
             worker->faulty_call = calls;
-            return;
+            return CIRCLET_FAULT;
         }
-        loss += collect(b, index, first);
+        worker->loss += collect(b, index, first);
     }
-    worker->loss = loss;
-    worker->status = CIRCLET_OK;
+    return CIRCLET_OK;
+}
+
+static void run_worker(void *context, int32_t index, int32_t thread) {
+    const batch *b = context;
+    circlet_worker *worker = &b->program->workers[index];
+    (void)thread;
+    worker->status = run_micro_batches(b, index);
+    __atomic_store_n(&worker->calls_done, INT32_MAX, __ATOMIC_RELEASE); /* also after a failure */
+}
+
+/* Workers that take turns meet after each round, so none waits for one that has yet to start. */
+static int32_t run_workers(batch *b) {
+    circlet_program *program = b->program;
+    circlet_worker *workers = program->workers;
+    const int32_t count = program->worker_count;
+    const int64_t round = program->takes_turns ? (int64_t)program->micro_batch * count : b->samples;
+    for (int32_t i = 0; i < count; i++) workers[i].loss = 0;
+    do {
+        b->end = b->first + round < b->samples ? b->first + round : b->samples;
+        for (int32_t i = 0; i < count; i++) workers[i].calls_done = 0;
+        pool_run(run_worker, b, count, program->threads);
+        for (int32_t i = 0; i < count; i++) {
+            if (workers[i].status != CIRCLET_OK) return workers[i].status;
+        }
+        b->first = b->end;
+    } while (b->first < b->samples);
+    return CIRCLET_OK;
 }
 
 static int32_t run_batch(batch *b, circlet_scalars scalars) {
     circlet_program *program = b->program;
     run_entry(program, program->prepare, NULL);
-    pool_run(run_worker, b, program->worker_count, program->threads);
+    const int32_t status = run_workers(b);
     program->loss = 0;
-    for (int32_t i = 0; i < program->worker_count; i++) {
-        if (program->workers[i].status != CIRCLET_OK) return program->workers[i].status;
-        program->loss += program->workers[i].loss;
-    }
+    if (status != CIRCLET_OK) return status;
+    for (int32_t i = 0; i < program->worker_count; i++) program->loss += program->workers[i].loss;
     if (!isfinite(program->loss)) return CIRCLET_BAD_LOSS;
     run_entry(program, program->gather, NULL);
     /* The samples' weights have scaled the gradients already. */
@@ -211,7 +257,7 @@ static int32_t run_batch(batch *b, circlet_scalars scalars) {
 
 int32_t circlet_run(circlet_program *program, int64_t samples, const int64_t *order, double scale,
                     float learning_rate, circlet_progress *progress) {
-    batch b = {program, samples, order, scale};
+    batch b = {program, samples, order, scale, 0, samples};
     const float_mode callers_mode = get_float_mode();
     set_float_mode(KERNEL_FLOAT_MODE);
     const int64_t step = progress ? progress->step + 1 : 0, seed = progress ? progress->seed : 0;

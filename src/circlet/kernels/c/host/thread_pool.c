@@ -7,6 +7,7 @@
 #include "thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -74,6 +75,13 @@ static unsigned wait_for_change(event *e, unsigned seen) {
         pthread_mutex_unlock(&e->lock);
     }
     return atomic_load(&e->value);
+}
+
+void pool_wait_until(const int32_t *counter, int32_t value) {
+    for (unsigned spins = 1; __atomic_load_n(counter, __ATOMIC_ACQUIRE) < value; spins++) {
+        relax();
+        if (spins % 1024 == 0) sched_yield(); /* the other may be waiting for this very core */
+    }
 }
 
 static void wake_sleepers(event *e) {

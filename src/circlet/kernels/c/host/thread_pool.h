@@ -10,6 +10,9 @@ typedef void (*pool_task)(void *context, int32_t task, int32_t thread);
  * While another caller has the pool, they run on the calling thread alone. */
 void pool_run(pool_task task, void *context, int32_t count, int32_t threads);
 
+/* For a task that waits for an earlier one of the same run, which raises the counter. */
+void pool_wait_until(const int32_t *counter, int32_t value);
+
 double seconds_now(void);
 
 #endif
