@@ -13,13 +13,15 @@ BOARD_UNIT_TERMS = 32_000
 """Products in one unit. Firmware can feed its watchdog only between units."""
 PANEL_BYTES = MemoryPolicy.panel_bytes
 """How much of a panel one pass over the rows uses."""
-MAX_BLOCK_DEPTH = 512
+MAX_BLOCK_DEPTH = 384
 FEW_ROWS = 4
 """They are one tile."""
 FEW_TERMS = 8
 """So few rows of b stay in the first cache, however far apart they lie."""
 ROWS_WORTH_PACKING = 48
 """With this many rows, a panel is read often enough to repay making it contiguous."""
+COLD_ROWS_WORTH_PACKING = 12
+"""The same for a b from beyond the cache, whose rows would also crowd into a few of its sets."""
 BOARD_PANEL_BYTES = 4096
 """For a packed or widened panel, where every byte of RAM counts."""
 HELIUM_ROWS_WORTH_PACKING = 12
@@ -193,7 +195,9 @@ def choose_blocking(
     target, panel_bytes = replace(context.target, isa=isa), context.policy.panel_bytes
     width, has_room = panel_width(loops.columns, isa), panel_bytes >= PANEL_BYTES
     is_scattered = isa.lanes > 1 and abs(depth[-1].b) > 2 * width and terms > FEW_TERMS
-    pays = is_scattered and loops.rows >= ROWS_WORTH_PACKING and has_room
+    is_cold = target.runs_here and (context.outgrows_cache or _fills_cache(loops, target))
+    least_rows = COLD_ROWS_WORTH_PACKING if is_cold else ROWS_WORTH_PACKING
+    pays = is_scattered and loops.rows >= least_rows and has_room
     packs = must_pack(loops, isa) or pays or widens
     if isa.is_helium and not widens:
         packs = _packs_for_helium(loops, depth[-1], isa, panel_bytes)
@@ -207,7 +211,6 @@ def choose_blocking(
     block_runs, block_steps = _depth_block(depth, width, isa, room)
     block_depth = block_runs * block_steps
     may_stream = isa.has_caches and target.runs_here and (has_room or not packs)
-    is_cold = context.outgrows_cache or _fills_cache(loops, target)
     streams = may_stream and is_cold and not _is_in_order(loops, depth, width, block_depth)
     packs_rows = may_stream and has_room and _packs_rows(loops, depth[-1], streams)
     in_strips = streams or packs_rows

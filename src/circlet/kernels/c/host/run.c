@@ -197,8 +197,9 @@ static int32_t run_micro_batches(const batch *b, int32_t index) {
         }
         if (worker->accumulate) *worker->accumulate = first != opener;
         if (worker->fault) *worker->fault = 0;
-        const int32_t calls = program->takes_turns ? run_in_turn(program, worker)
-                                                   : run_entry(program, worker->body, worker->fault);
+        const int32_t calls = program->takes_turns
+                                  ? run_in_turn(program, worker)
+                                  : run_entry(program, worker->body, worker->fault);
         if (calls < worker->body.count) {
             worker->faulty_call = calls;
             return CIRCLET_FAULT;
