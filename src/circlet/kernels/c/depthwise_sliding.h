@@ -1,6 +1,7 @@
 /* Depthwise 3x3 filters that overhang the image by at most one pixel: the commonest case by far.
  * Each input column is loaded once per output row, and serves the three pixels that it touches. */
 #include "depthwise_small.h"
+#include "in_order.h"
 
 #define STREAMED_BAND_PIXELS 28 /* the fewest that repay loading the filter */
 
@@ -54,6 +55,16 @@ CIRCLET_INLINE void prefetch_next_band(const sliding_row *row, ptrdiff_t done, c
     if (!form.correlates && e->gate) PREFETCH_FAR(e->gate + row->out_ahead + done);
 }
 
+/* Adds a column to the `count` pixels that it touches. They take turns, so that no multiply-add
+ * waits for the one before. */
+CIRCLET_INLINE void meet_together(vec *sums, const int count, const vec *column, vec filter[3][3],
+                                  const sliding_form form) {
+    EACH_TAP_ROW {
+        UNROLL for (int i = 0; i < count; i++)
+            sums[i] = fma_in_order(column[ky], filter[2 - i * form.stride][ky], sums[i]);
+    }
+}
+
 /* `filter` is [column][row]. On entering the loop, `pixel` lacks only its last `stride` columns. */
 CIRCLET_INLINE void slide_along(const sliding_row *row, vec filter[3][3], vec bias,
                                 const epilogue *e, const sliding_form form) {
@@ -71,8 +82,25 @@ CIRCLET_INLINE void slide_along(const sliding_row *row, vec filter[3][3], vec bi
         pixel = meet(pixel, column, filter[1], form);
         in += row->in_step;
     }
+    const int interleaves = MAY_RUN_IN_ORDER && !form.correlates;
+    vec begun = interleaves && form.stride == 1 ? meet(bias, column, filter[0], form) : bias;
     for (int32_t left = row->width - 1; left; left--, out += row->out_step) {
         if (row->streams) prefetch_next_band(row, done += LANES, e, form);
+        if (interleaves) {
+            if (form.stride == 2) {
+                load_column(column, in, row, form);
+                pixel = meet(pixel, column, filter[1], form);
+                in += row->in_step;
+            }
+            vec sums[3] = {pixel, begun, bias};
+            load_column(column, in, row, form);
+            in += row->in_step;
+            meet_together(sums, form.stride == 1 ? 3 : 2, column, filter, form);
+            finish(e, sums[0], out, form.count);
+            pixel = sums[1];
+            begun = sums[2];
+            continue;
+        }
         next = open_pixel(row, out + row->out_step, bias, form);
         if (form.stride == 1) {
             next = meet(next, column, filter[0], form);

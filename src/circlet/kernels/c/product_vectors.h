@@ -1,4 +1,7 @@
 /* The register tiles of the product. Accumulators, a row of b and a value of a must fit. */
+#include "in_order.h"
+#include "lane_tiles.h"
+
 #define TILE_VECTORS (VECTOR_REGISTERS == 32 ? 4 : 3)
 #define TILE_ROWS 8
 #define TILE_HEIGHT(vectors) min_int(TILE_ROWS, (VECTOR_REGISTERS - 1 - (vectors)) / (vectors))
@@ -50,7 +53,7 @@ CIRCLET_INLINE vec add_product(vec sum, vec scalar, vec b, const int vectors) {
     }
 #endif
     (void)vectors;
-    sum = v_fma(scalar, b, sum);
+    sum = fma_in_order(scalar, b, sum);
 #if defined(__x86_64__) && LANES == 4
     __asm__ volatile("" : "+x"(sum));
 #endif
@@ -70,8 +73,47 @@ CIRCLET_INLINE void multiply_step(vec sum[][TILE_VECTORS], const float *const *a
     }
 }
 
-/* What a tile's code knows of a. In all but the first, it also knows that b is packed. */
+/* What a tile's code knows of a. In all but the first, it also knows that b is packed, unless it
+ * multiplies by lanes. */
 typedef enum { ANY_LAYOUT, ADJACENT_STEPS, ADJACENT_ROWS, PACKED_ROWS } tile_layout;
+
+#ifdef HAS_LANE_TILES
+CIRCLET_INLINE lane_load lane_load_for(const tile_layout layout) {
+    return layout == ADJACENT_STEPS ? FOUR_STEPS : layout == ADJACENT_ROWS ? TWO_ROWS : ONE_VALUE;
+}
+
+CIRCLET_INLINE void multiply_by_lanes(const product_block *block, vec sum[][TILE_VECTORS],
+                                      int32_t first, int valid, const lane_form form) {
+    const ptrdiff_t a_step = block->a_step, b_step = block->b_step;
+    const int32_t turns = block->steps / TURN_STEPS, rest = block->steps % TURN_STEPS;
+    lookahead *ahead = block->ahead;
+    int32_t wait = ahead->wait;
+    for (int32_t run = 0; run < block->runs; run++) {
+        const float *b = block->b + block->b_runs[run], *start = block->a + block->a_runs[run];
+        const float *a[TILE_ROWS];
+        UNROLL for (int i = 0; i < form.rows; i++) {
+            a[i] = form.load == TWO_ROWS && i % 2
+                       ? a[i - 1] + 1
+                       : opaque_pointer(start + block->a_rows[first + min_int(i, valid - 1)]);
+        }
+        if (turns > 0) {
+            lane_tile tile;
+            start_lane_tile(&tile, a, a_step, b, b_step, form);
+            for (int32_t left = turns; left; left--) {
+                if (__builtin_expect(--wait == 0, 0)) wait = fetch_piece(ahead);
+                turn_lane_tile(&tile, sum, left == 1, form);
+            }
+        }
+        ptrdiff_t at = turns * TURN_STEPS * a_step;
+        b += turns * TURN_STEPS * b_step;
+        for (int32_t left = rest; left; left--, at += a_step, b += b_step) {
+            multiply_step(sum, a, at, b, form.rows, form.vectors);
+            OPAQUE(at);
+            OPAQUE(b);
+        }
+    }
+}
+#endif
 
 CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int valid,
                                   const int rows, const int vectors, const tile_layout layout) {
@@ -95,11 +137,18 @@ CIRCLET_INLINE void multiply_tile(const product_block *block, int32_t first, int
             sum[i][j] = bias;
     }
     if (ahead->burst) fetch_burst(ahead);
+#ifdef HAS_LANE_TILES
+    const int by_lanes = rows >= 4;
+    const lane_form form = {rows, vectors, lane_load_for(layout)};
+    if (by_lanes) multiply_by_lanes(block, sum, first, valid, form);
+#else
+    const int by_lanes = 0;
+#endif
     /* Surplus rows repeat the last one, which keeps branches out of the inner loop. */
     UNROLL for (int i = 0; i < rows; i++) {
         a[i] = starts[i] = opaque_pointer(block->a + block->a_rows[first + min_int(i, valid - 1)]);
     }
-    for (int32_t run = 0; run < block->runs; run++) {
+    for (int32_t run = 0; !by_lanes && run < block->runs; run++) {
         const float *b = block->b + block->b_runs[run];
         ptrdiff_t at = block->a_runs[run];
         if (moves_rows || layout == ADJACENT_ROWS) {
@@ -163,9 +212,40 @@ CIRCLET_INLINE int32_t multiply_full_tiles(const product_block *block, const int
     return row;
 }
 
+#ifdef HAS_LANE_TILES
+/* Whether each even row of a has the next beside it, as in a packed a. */
+CIRCLET_OUTLINE int has_paired_rows(const product_block *block) {
+    for (int32_t row = 1; !block->has_adjacent_rows && row < block->rows; row += 2) {
+        if (block->a_rows[row] != block->a_rows[row - 1] + 1) return 0;
+    }
+    return 1;
+}
+
+/* Returns how many rows it has done. */
+CIRCLET_INLINE int32_t multiply_lane_tiles(const product_block *block, const int vectors,
+                                           const tile_layout layout) {
+    const int height = lane_tile_height(vectors, lane_load_for(layout));
+    int32_t row = multiply_full_tiles(block, height, vectors, layout);
+    for (; layout != ANY_LAYOUT && block->rows - row >= 4; row += 4) {
+        multiply_tile(block, row, 4, 4, vectors, layout);
+    }
+    return row;
+}
+#endif
+
 CIRCLET_INLINE void multiply_rows(const product_block *block, const int height, const int vectors) {
-    const int is_packed = block->b_step == vectors * LANES && block->steps >= 4 * TURN_STEPS;
     int32_t row;
+#ifdef HAS_LANE_TILES
+    (void)height;
+    if (block->a_step == 1) {
+        row = multiply_lane_tiles(block, vectors, ADJACENT_STEPS);
+    } else if (has_paired_rows(block)) {
+        row = multiply_lane_tiles(block, vectors, ADJACENT_ROWS);
+    } else {
+        row = multiply_lane_tiles(block, vectors, ANY_LAYOUT);
+    }
+#else
+    const int is_packed = block->b_step == vectors * LANES && block->steps >= 4 * TURN_STEPS;
     if (is_packed && block->a_step == 1) {
         row = multiply_full_tiles(block, height, vectors, ADJACENT_STEPS);
     } else if (is_packed && block->has_adjacent_rows) {
@@ -175,6 +255,7 @@ CIRCLET_INLINE void multiply_rows(const product_block *block, const int height, 
     } else {
         row = multiply_full_tiles(block, height, vectors, ANY_LAYOUT);
     }
+#endif
     for (int32_t left = block->rows - row; left > 0; left -= 4, row += 4) {
         if (left > 2) {
             multiply_tile(block, row, min_int(left, 4), 4, vectors, ANY_LAYOUT);

@@ -59,3 +59,11 @@ CIRCLET_INLINE ivec i_load_halves(const int16_t *from) {
     memcpy(&value, from, sizeof value);
     return value;
 }
+
+/* A tile's loops have constant counts only after inlining. Clang waits for that only when told to
+ * unroll fully, and otherwise leaves the sums in memory. Boards keep the smaller code. */
+#if defined(__clang__) && !defined(__ARM_FEATURE_MVE)
+#undef UNROLL
+#define UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed" /* a few counts never become constant */
+#endif

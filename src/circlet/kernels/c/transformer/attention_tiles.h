@@ -3,6 +3,8 @@
 #ifndef CIRCLET_ATTENTION_TILES_H
 #define CIRCLET_ATTENTION_TILES_H
 
+#include "../in_order.h"
+#include "../lane_tiles.h"
 #include "../loops.h"
 
 /* So much of the depth at a time keeps both factors in the first cache. */
@@ -102,6 +104,23 @@ CIRCLET_INLINE void small_store(strided to, strided from, int32_t rows, int32_t 
     }
 }
 
+#ifdef HAS_LANE_TILES
+/* So many turns of four steps, in each of which it asks for two lines. */
+CIRCLET_INLINE void small_turns(vec sums[][SMALL_VECTORS], strided a, strided b, int32_t turns,
+                                line_run *lines, const lane_form form) {
+    const float *rows[SMALL_ROWS];
+    lane_tile tile;
+    UNROLL for (int r = 0; r < form.rows; r++)
+        rows[r] = opaque_pointer(a.at + r * a.row);
+    start_lane_tile(&tile, rows, a.column, b.at, b.row, form);
+    for (; turns; turns--, lines->address += 2 * lines->stride) {
+        PREFETCH_FAR((const void *)lines->address);
+        PREFETCH_FAR((const void *)(lines->address + lines->stride));
+        turn_lane_tile(&tile, sums, turns == 1, form);
+    }
+}
+#endif
+
 /* Its sums start at 0 even where it `adds`, which keeps the errors of long sums small. */
 CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, int adds,
                                lookahead *ahead, const int rows, const int vectors) {
@@ -115,6 +134,20 @@ CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, i
         UNROLL for (int v = 0; v < vectors; v++)
             sums[r][v] = v_zero();
     }
+#ifdef HAS_LANE_TILES
+    if (rows >= 4 && depth >= 4 && (a.column == 1 || a.row == 1)) {
+        const int32_t turns = depth / 4;
+        if (a.column == 1) {
+            small_turns(sums, a, b, turns, &lines, (lane_form){rows, vectors, FOUR_STEPS});
+        } else {
+            small_turns(sums, a, b, turns, &lines, (lane_form){rows, vectors, TWO_ROWS});
+        }
+        upper += 4 * turns * a.column;
+        if (rows > half) lower += 4 * turns * a.column;
+        b.at += 4 * turns * b.row;
+        depth -= 4 * turns;
+    }
+#endif
     for (const float *stop = b.at + depth * b.row; b.at != stop; b.at += b.row) {
 #if LANES > 1
         __builtin_prefetch((const void *)lines.address, 0, 2); /* to the second cache */
@@ -129,7 +162,7 @@ CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, i
         UNROLL for (int r = 0; r < rows; r++) {
             const vec left = v_splat((r < half ? upper : lower)[r % half * a.row]);
             UNROLL for (int v = 0; v < vectors; v++)
-                sums[r][v] = v_fma(left, right[v], sums[r][v]);
+                sums[r][v] = fma_in_order(left, right[v], sums[r][v]);
         }
         upper += a.column;
         if (rows > half) lower += a.column;
