@@ -188,19 +188,26 @@ def test_augmented_samples_and_the_callers_batches_have_no_features_kept(made):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_data_that_changes_meets_no_stale_features(dtype, made, monkeypatch):
-    monkeypatch.setattr("circlet.data.samples.STREAMED_BYTES", 1000)
+@pytest.mark.parametrize("trainable", ["last:1", "all"])
+@pytest.mark.parametrize("streamed_bytes", [1000, 1 << 30])
+@pytest.mark.parametrize(("dtype", "labels"), [(np.float32, np.uint8), (np.float64, np.int64)])
+def test_data_that_changes_meets_no_stale_features_or_labels(
+    dtype, labels, streamed_bytes, trainable, made, monkeypatch
+):
+    monkeypatch.setattr("circlet.data.samples.STREAMED_BYTES", streamed_bytes)
 
     def train(is_one_call):
         x, y = labelled(cnn(), 50)
-        x = x.astype(dtype)
+        x, y = x.astype(dtype), y.astype(labels)
 
         class Change(circlet.Callback):
-            def on_epoch(self, *_):
-                x[...] = x[::-1].copy()
+            def on_epoch(self, epoch, _):
+                if epoch == 1:
+                    x[...], y[...] = x[::-1].copy(), y[::-1].copy()
+                else:
+                    x[7, 1, 2, 0] += 1
 
-        trainer = circlet.Trainer(cnn(), trainable="last:1", batch_size=8)
+        trainer = circlet.Trainer(cnn(), trainable=trainable, batch_size=8)
         calls = [3] if is_one_call else [1, 1, 1]
         runs = [trainer.fit(x, y, epochs, (x, y), callbacks=[Change()]) for epochs in calls]
         return [loss for run in runs for loss in run["val_loss"]], trainer.get_weights()

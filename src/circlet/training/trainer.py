@@ -27,7 +27,7 @@ from circlet.support.errors import CircletError, SettingsError
 from circlet.support.files import PathLike
 from circlet.support.lazy import importing
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
-from circlet.training.fit.feeds import check_feed, take_fitting_data
+from circlet.training.fit.feeds import check_feed, retaking, take_fitting_data
 from circlet.training.fit.loop import BestWeights, Fitting, History
 from circlet.training.fit.resumption import (
     Resumption,
@@ -288,6 +288,9 @@ class Trainer:
                 keep_best,
                 keeper,
             )
+            if callbacks:
+                take_again = retaking(runner, samples, validation, shuffle, augment)
+                fitting = replace(fitting, take_again=take_again)
             if folder:
                 return fitting.run_in_folder(folder, checkpoint_seconds, self._resumption)
             return fitting.run()

@@ -13,6 +13,7 @@ from circlet.data.samples import NO_BATCHES, Arrays, Batches, Samples
 from circlet.ir import Array
 from circlet.support.errors import DataError, SettingsError, named_errors
 from circlet.training.fit.read_ahead import ReadAhead, window_rows
+from circlet.training.fit.rewritten import Watch
 from circlet.training.step.features import Features
 from circlet.training.step.objective import Batch
 from circlet.training.step.runner import Runner
@@ -112,7 +113,6 @@ class ArrayFeed:
     def _from_features(self, features: Features, order: Array) -> Update:
         runner, ahead = self._runner, ReadAhead(features.read, order, features.window_rows)
         plain = self._plain(order)
-        features.forget_if_changed()
 
         def update(start: int, stop: int, rate_factor: float) -> float:
             window, picked = ahead.pick(start, stop)
@@ -185,6 +185,7 @@ class BatchFeed:
 
 
 Feed = ArrayFeed | BatchFeed
+TakeAgain = Callable[[], tuple[Feed, Scored | None] | None]
 
 
 def check_feed(samples: Samples, epochs: int, hook: Hook | None) -> None:
@@ -233,3 +234,17 @@ def take_fitting_data(
     runner.prepare(data, held_out)
     held_out = held_out and scored_often(runner, held_out, data, epochs > 1)
     return ArrayFeed(runner, data, samples, shuffle, hook, epochs > 1), held_out
+
+
+def retaking(
+    runner: Runner, samples: Samples, validation: Samples | None, shuffle: bool, hook: Hook | None
+) -> TakeAgain:
+    """A function that takes the data again, if its arrays have changed since it was last called."""
+    watch = Watch(samples, validation)
+
+    def take_again() -> tuple[Feed, Scored | None] | None:
+        if not watch.has_changed():
+            return None
+        return take_fitting_data(runner, samples, validation, shuffle, hook, epochs=2)
+
+    return take_again

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from circlet.formats.checkpoints import Best, write_checkpoint
 from circlet.ir.blocks import stored_copies
 from circlet.support.errors import NumericalError
 from circlet.training.fit.callbacks import Callback, Checkpointer
-from circlet.training.fit.feeds import Feed
+from circlet.training.fit.feeds import Feed, TakeAgain
 from circlet.training.fit.resumption import Resumption
 from circlet.training.fit.run_folder import CheckpointFolder, explaining_divergence
 from circlet.training.optimizers import RateSchedule
@@ -70,6 +70,9 @@ class BestWeights:
         finally:
             self._runner.state.hold(current)
 
+    def score_on(self, held_out: Scored) -> None:
+        self._held_out = held_out
+
     def restore(self) -> None:
         self._runner.state.hold(self.best.model_values if self.best else self._first)
 
@@ -95,6 +98,8 @@ class Fitting:
     patience: int | None
     keep_best: bool
     keeper: BestWeights | None
+    take_again: TakeAgain | None = field(default=None, kw_only=True)
+    """It gives the data anew if a callback has rewritten it."""
 
     def run(self) -> History:
         return self._run_from(self.runner.state.progress.epoch)
@@ -123,12 +128,13 @@ class Fitting:
                 resumption.leave(runner.state, run, is_rewound=self.keep_best)
 
     def _run_from(self, first_epoch: int) -> History:
-        history, runner, keeper = History(loss=[]), self.runner, self.keeper
+        history, runner, keeper, current = History(loss=[]), self.runner, self.keeper, self
         try:
             while runner.state.progress.epoch < first_epoch + self.epochs:
                 if self._is_out_of_patience(first_epoch):
                     break
-                for name, value in self._finish_epoch(first_epoch).items():
+                current = current._with_fresh_data() if history["loss"] else current
+                for name, value in current._finish_epoch(first_epoch).items():
                     history.setdefault(name, []).append(value)
         except NumericalError:
             if not self.keep_best:
@@ -138,6 +144,15 @@ class Fitting:
             keeper.restore()
         history.best_epoch = keeper.best.epoch if keeper and keeper.best else None
         return history
+
+    def _with_fresh_data(self) -> "Fitting":
+        taken = self.take_again() if self.take_again else None
+        if taken is None:
+            return self
+        feed, held_out = taken
+        if self.keeper and held_out:
+            self.keeper.score_on(held_out)
+        return replace(self, feed=feed, held_out=held_out)
 
     def _is_out_of_patience(self, first_epoch: int) -> bool:
         best_epoch = self.keeper.best.epoch if self.keeper and self.keeper.best else first_epoch

@@ -38,21 +38,12 @@ SPARE_DISK_BYTES, SPARE_STATES = 256 << 20, 4
 
 WINDOW_BYTES, WINDOW_FLOPS = 1 << 18, 1e9
 """About how much is got ready at a time. Callbacks and checkpoints wait meanwhile."""
-MARKED_VALUES = 4096
 
 log = logging.getLogger("circlet")
 
 
 def _row_bytes(task: Task) -> int:
     return sum(map(run_time_bytes, task.graph.inputs))
-
-
-def _marks(data: Data) -> list[bytes]:
-    """Some values from all over each array that its owner can write to."""
-    arrays = data.arrays if isinstance(data, Batch) else data.source.inputs + data.source.targets
-    # An odd stride does not keep to one column of rows whose length is a power of two.
-    writable = (array for array in arrays if array.flags.writeable)
-    return [array.flat[:: array.size // MARKED_VALUES | 1].tobytes() for array in writable]
 
 
 class Features:
@@ -62,7 +53,7 @@ class Features:
         self._engine, self.data, self.halves, self.tasks = engine, data, halves, tasks
         self.samples, self.all_tasks = data.samples, [tasks]
         self.store: FeatureStore | None = None
-        self._is_stored, self._marks = np.zeros(data.samples, bool), _marks(data)
+        self._is_stored = np.zeros(data.samples, bool)
 
         batch_size = engine.planner.batch_size
         self.program = program = engine.planner.program(halves.backbone, batch_size)
@@ -83,12 +74,7 @@ class Features:
     def take_over(self, other: "Features") -> None:
         """From those of the same data and frozen layers, in a step that is otherwise another."""
         if (other.program.options, other.row_bytes) == (self.program.options, self.row_bytes):
-            self.store, self._is_stored, self._marks = other.store, other._is_stored, other._marks
-
-    def forget_if_changed(self) -> None:
-        """A callback may have written to the caller's arrays."""
-        if (marks := _marks(self.data)) != self._marks:
-            self._marks, self._is_stored[:] = marks, False
+            self.store, self._is_stored = other.store, other._is_stored
 
     def _compute_few(self, rows: Array) -> list[Array]:
         batch, picked = self.data.pick(rows)
@@ -140,7 +126,6 @@ class Features:
         return None if arrays is None else Batch(arrays, self.tasks)
 
     def chunks(self) -> Iterator[Batch]:
-        self.forget_if_changed()
         for start in range(0, self.samples, self.window_rows):
             rows = np.arange(start, min(start + self.window_rows, self.samples))
             if batch := self.read(rows):
