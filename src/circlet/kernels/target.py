@@ -52,7 +52,7 @@ class InstructionSet:
     @property
     def has_quads(self) -> bool:
         """It has the int8 kernels of hosts, which work on whole vectors of bytes."""
-        return self.lanes > 1 and not self.is_helium
+        return self.has_caches
 
     @property
     def plain(self) -> "InstructionSet":
