@@ -66,7 +66,8 @@ def _sums_after_neighbours(ops: Sequence[Op]) -> list[Op]:
     ordered = list(ops)
     for time in range(len(ops) - 1):
         op, following = ops[time : time + 2]
-        shares_input = op.name == "sum" and op.reads[0] in following.reads
+        spared = set(following.reads).difference(following.may_overwrite)
+        shares_input = op.name == "sum" and op.reads[0] in spared
         if shares_input and ordered[time] is op and op.output not in following.reads:
             ordered[time : time + 2] = following, op
     return ordered

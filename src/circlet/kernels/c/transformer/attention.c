@@ -41,7 +41,7 @@ static void await_forward(const attending *a, void *const *operands, score_block
 CIRCLET_KERNEL(attention) {
     const circlet_attention *p = (const circlet_attention *)params;
     const int32_t blocks = divide_up(p->queries, p->query_block);
-    lookahead ahead;
+    awaited_list ahead;
     attending a = start_attending(p, operands, &scratch, &ahead);
     const strided mixed = take_matrix(&scratch, p->query_block, p->value_depth);
     const running_softmax softmax = {scratch, scratch + p->query_block};
@@ -212,7 +212,7 @@ CIRCLET_KERNEL(attention_gradient) {
     const circlet_attention *p = (const circlet_attention *)params;
     const int has_whole_rows = p->keys <= p->key_block;
     attending_back w;
-    lookahead ahead;
+    awaited_list ahead;
     w.a = start_attending(p, operands, &scratch, &ahead);
     w.query_rows = take_matrix(&scratch, p->query_block, p->depth);
     w.dy_rows = take_matrix(&scratch, p->query_block, p->value_depth);

@@ -21,7 +21,7 @@ typedef struct {
     strided keys, values; /* of the block that is loaded */
     strided queries;      /* scaled, a column for each */
     strided scores, mask_part;
-    lookahead *ahead;
+    awaited_list *ahead;
 } attending;
 
 typedef struct {
@@ -43,7 +43,7 @@ CIRCLET_INLINE strided take_matrix(float **scratch, int32_t rows, int32_t column
 
 /* `scratch_floats` in ops/attention.py counts what is taken. */
 static attending start_attending(const circlet_attention *p, void *const *operands, float **scratch,
-                                 lookahead *ahead) {
+                                 awaited_list *ahead) {
     attending a;
     memset(&a, 0, sizeof a);
     a.p = p;

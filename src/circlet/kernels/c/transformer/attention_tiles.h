@@ -37,17 +37,18 @@ typedef struct {
         int32_t rows, columns;
     } awaited[MOST_AWAITED];
     int32_t count, index, row, column;
-} lookahead;
+} awaited_list;
 
 typedef struct {
     uintptr_t address, stride; /* it may run past its matrix, which a pointer must not */
 } line_run;
 
-CIRCLET_INLINE void await_nothing(lookahead *ahead) {
+CIRCLET_INLINE void await_nothing(awaited_list *ahead) {
     ahead->count = ahead->index = ahead->row = ahead->column = 0;
 }
 
-CIRCLET_INLINE void await_matrix(lookahead *ahead, strided matrix, int32_t rows, int32_t columns) {
+CIRCLET_INLINE void await_matrix(awaited_list *ahead, strided matrix, int32_t rows,
+                                 int32_t columns) {
     if (LANES == 1 || !matrix.at || matrix.column != 1) return;
     ahead->awaited[ahead->count].matrix = matrix;
     ahead->awaited[ahead->count].rows = min_int(rows, AWAITED_ROWS);
@@ -55,7 +56,7 @@ CIRCLET_INLINE void await_matrix(lookahead *ahead, strided matrix, int32_t rows,
 }
 
 /* One line from each of so many rows; or `idle` again and again, once all have been asked for. */
-CIRCLET_INLINE line_run next_lines(lookahead *ahead, int32_t rows, const float *idle) {
+CIRCLET_INLINE line_run next_lines(awaited_list *ahead, int32_t rows, const float *idle) {
     if (ahead->index == ahead->count) return (line_run){(uintptr_t)idle, 0};
     const strided from = from_cell(ahead->awaited[ahead->index].matrix, ahead->row, ahead->column);
     if ((ahead->row += rows) >= ahead->awaited[ahead->index].rows) {
@@ -123,7 +124,7 @@ CIRCLET_INLINE void small_turns(vec sums[][SMALL_VECTORS], strided a, strided b,
 
 /* Its sums start at 0 even where it `adds`, which keeps the errors of long sums small. */
 CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, int adds,
-                               lookahead *ahead, const int rows, const int vectors) {
+                               awaited_list *ahead, const int rows, const int vectors) {
     vec sums[SMALL_ROWS][SMALL_VECTORS], right[SMALL_VECTORS];
     /* With a pointer for each half, the rows' addresses fit the registers. */
     const int half = rows > 4 ? rows / 2 : rows;
@@ -176,7 +177,7 @@ CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, i
 }
 
 CIRCLET_INLINE void small_strip(strided c, strided a, strided b, int32_t rows, int32_t depth,
-                                int adds, lookahead *ahead, const int vectors) {
+                                int adds, awaited_list *ahead, const int vectors) {
     const int tall = LANES == 1 || VECTOR_REGISTERS < 16 ? 4
                      : vectors == SMALL_VECTORS          ? 6
                                                          : SMALL_ROWS;
@@ -195,7 +196,7 @@ CIRCLET_INLINE void small_strip(strided c, strided a, strided b, int32_t rows, i
 
 /* c = a b, or with `adds` c += a b. Only a may have any column stride. The depth is not 0. */
 static void small_product(strided c, strided a, strided b, int32_t rows, int32_t columns,
-                          int32_t depth, int adds, lookahead *ahead) {
+                          int32_t depth, int adds, awaited_list *ahead) {
     for (int32_t first = 0; first < depth; first += SMALL_DEPTH, adds = 1) {
         const int32_t part = min_int(SMALL_DEPTH, depth - first);
         const strided left = from_cell(a, 0, first);
