@@ -45,7 +45,8 @@ def run_between_fences(driver, call, values):
     body = [bound(fence, ends), bound(call, operands, addresses["scratch"]), bound(fence, [])]
     unused = dict.fromkeys(("accumulate", "fault", "gradient_squares", "scalars"))
     empty = dict.fromkeys(("prepare", "gather", "update", "ports"), ())
-    program = SimpleNamespace(body=body, workers=1, micro_batch=1, target=TARGET, **unused, **empty)
+    alone = {"workers": 1, "micro_batch": 1, "takes_turns": False}
+    program = SimpleNamespace(body=body, target=TARGET, **alone, **unused, **empty)
     arena = SimpleNamespace(state=np.frombuffer(state, np.uint8), workspace=np.zeros(0, np.uint8))
     assert EmulatedExecutable(driver, program, arena, []).run([], 1) == 0
     out, start = values["out"], addresses["out"].offset
