@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import circlet.quant.lowering  # noqa: F401  (it registers the int8 primitives)
 from circlet.compiler import Address
 from circlet.ir import INT8, INT32, Quantization, Tensor
 from circlet.kernels import KernelCall
