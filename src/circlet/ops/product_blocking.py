@@ -218,6 +218,8 @@ def choose_blocking(
     # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
     # by rows all the same: the thread that computes a row is then the one that updates it.
     by_columns = (packs or loops.rows < loops.columns) and (streams or not accumulates)
+    if packs_rows and loops.rows >= loops.columns:
+        by_columns = False  # of two packed operands, they divide the larger
     block_rows, block_panels = _shared_block(loops, width, most, by_columns, target)
     if widens and isa.lanes == 1 and block_depth >= terms and loops.rows > block_rows:
         block_panels = 1  # so that a panel, once widened, serves all the blocks of rows
