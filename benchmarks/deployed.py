@@ -35,7 +35,8 @@ def write_workload(model_file: Path, folder: Path) -> Workload:
     *image_size, width = model.inputs[0].shape[1:]
     workload = Workload(
         folder=folder,
-        model_file=str(model_file.absolute()),
+        # Circlet would round int8 weights in each step, which the other frameworks do not.
+        model_file=str((folder / TFLITE_FILE).absolute()),
         loss="cross_entropy" if is_classifier else "mse",
         batch_size=BATCH_SIZE,
         sample_shape=[width, *image_size],
