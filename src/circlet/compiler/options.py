@@ -107,10 +107,9 @@ def _overlaid_bytes(task: Task, activation_bytes: int, gradient_bytes: int) -> f
     held = np.cumsum([node.output.size for node in nodes], dtype=float)
     weights = [sum(x.size for x in node.operands if x in trained) for node in reversed(nodes)]
     written = np.cumsum(weights, dtype=float)[::-1]
-    both = activation_bytes * held / max(held[-1], 1) + gradient_bytes * written / max(
-        written[0], 1
-    )
-    return float(both.max())
+    activations = activation_bytes * held / max(held[-1], 1)
+    gradients = gradient_bytes * written / max(written[0], 1)
+    return float((activations + gradients).max())
 
 
 def _measure(task: Task) -> _Sizes:
@@ -153,10 +152,13 @@ def _cost(batching: Batching, sizes: _Sizes, target: Target, held: float) -> flo
 
 def outgrows_cache(task: Task, options: CompileOptions) -> bool:
     """An export's kernels do without the scratch and the stack that fetching ahead takes."""
-    sizes, target = _measure(task), options.worker_target
+    target = options.worker_target
+    if not target.runs_here:
+        return False
+    sizes = _measure(task)
     touched = options.batching.file_batches * sizes.activations + sizes.weights + sizes.gradients
     cold = max(COLD_RATIO * target.cache_bytes, LEAST_COLD_BYTES)
-    return target.runs_here and touched > cold * target.threads
+    return touched > cold * target.threads
 
 
 def choose_batching(

@@ -5,8 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from circlet.ir import Shape, Tensor
+import numpy as np
+
+from circlet.ir import WORD_BYTES, Array, Shape, Tensor
 from circlet.kernels.library import ffi, lib
+
+LINE_BYTES = 64
+"""Of a cache line."""
+LINE_FLOATS = LINE_BYTES // WORD_BYTES
 
 
 class Operand(NamedTuple):
@@ -56,6 +62,13 @@ class KernelCall:
 
 def align(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
+
+
+def aligned_bytes(size: int) -> Array:
+    """They start on a cache line: a vector that spans two takes twice as long to load."""
+    block = np.empty(size + LINE_BYTES, np.uint8)
+    start = -block.ctypes.data % LINE_BYTES
+    return block[start : start + size]
 
 
 def pieces(count: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from circlet.ir import BOOL, WORD_BYTES, Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, Operand, align, constants
-from circlet.kernels.call import operand_names
+from circlet.kernels.call import LINE_FLOATS, operand_names
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.logic import truth
 from circlet.ops.registry import Context, Epilogue, MemoryPolicy, Primitive, primitive, require
@@ -24,8 +24,8 @@ ROW_PANELS = 64
 """The scratch that whole rows may take, in the policy's panels. They are worth it even from the
 last cache, since the gradient takes five products with them and seven without."""
 FLOPS_PER_SCORE = 32
-CROWDING_FLOATS, LINE_FLOATS = 128, 16
-"""As in attention_scores.h, which lengthens rows of a multiple of the first by the second."""
+CROWDING_FLOATS = 128
+"""As in attention_scores.h, which lengthens rows of a multiple of this by a cache line."""
 
 
 class _Sizes(NamedTuple):

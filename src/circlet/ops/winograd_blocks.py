@@ -7,6 +7,7 @@ import numpy as np
 
 from circlet.ir import WORD_BYTES, Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall, align, constants
+from circlet.kernels.call import LINE_FLOATS
 from circlet.ops.product_blocking import even_part, panel_width
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, primitive
 from circlet.ops.winograd_tiles import join, split, tiling_params
@@ -15,8 +16,6 @@ BLOCK_TILES = 24
 """A multiple of every register tile's height."""
 FEW_CHANNELS = 64
 """With so few in and out, the filters are less to fetch for each block than its tiles would be."""
-LINE_FLOATS = 16
-"""Points lie an odd number of cache lines apart, so that they do not share the cache's sets."""
 
 
 def can_convolve(size: int, inputs: int, outputs: int, context: Context) -> bool:
@@ -38,6 +37,7 @@ def correlation_parts(size: int, tiles: int, x: Tensor, dy: Tensor, context: Con
 
 
 def _point_size(floats: int) -> int:
+    """Points lie an odd number of cache lines apart, so that they do not share the cache's sets."""
     return align(floats, 2 * LINE_FLOATS) + LINE_FLOATS
 
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from circlet.compiler import Address, Call, LoopCall, Port, Program
 from circlet.ir import FLOAT32, Array
+from circlet.kernels.call import aligned_bytes
 from circlet.kernels.library import ffi, lib
 from circlet.support import limits
 from circlet.support.errors import DataError, NumericalError, SettingsError, setting
-
-ALIGNMENT = 64
 
 PORT_KINDS = {
     "floats": lib.CIRCLET_PORT_FLOATS,
@@ -36,11 +35,9 @@ def allocate(size: int) -> Array:
     """`size` aligned bytes."""
     limits.check_memory(size, "the arena", SettingsError, memory_advice())
     try:
-        block = np.empty(size + ALIGNMENT, np.uint8)
+        return aligned_bytes(size)
     except MemoryError:
         raise SettingsError(f"this machine cannot provide the {size:,} bytes needed") from None
-    start = -block.ctypes.data % ALIGNMENT
-    return block[start : start + size]
 
 
 class Arena:

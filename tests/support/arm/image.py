@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from circlet.runtime.executable import ALIGNMENT
+from circlet.kernels.call import LINE_BYTES
 
 NAN_BYTE = b"\xff"
-GUARD = 4 * ALIGNMENT * NAN_BYTE
+GUARD = 4 * LINE_BYTES * NAN_BYTE
 
 
 class Image:
@@ -17,7 +17,7 @@ class Image:
         """Copies in what the run may only read, and returns its offset."""
         offset = len(self.content)
         self.content += buffer.tobytes() if isinstance(buffer, np.ndarray) else bytes(buffer)
-        self.content += GUARD + NAN_BYTE * (-len(self.content) % ALIGNMENT)
+        self.content += GUARD + NAN_BYTE * (-len(self.content) % LINE_BYTES)
         return offset
 
     def add_writable(self, array):

@@ -84,7 +84,7 @@ CIRCLET_INLINE void convolve_tile(ivec *out, const block_inputs *t, const int32_
     ivec sums[8][4];
     UNROLL_ALL for (int i = 0; i < rows; i++) {
         inputs[i] = t->plane + pixels[i];
-        __asm__("" : "+r"(inputs[i])); /* or each load would add the plane again */
+        OPAQUE(inputs[i]); /* or each load would add the plane again */
         UNROLL_ALL for (int j = 0; j < used; j++)
             sums[i][j] = t->starts[j];
     }
@@ -137,7 +137,7 @@ CIRCLET_INLINE void slide_tile(ivec *out, const block_inputs *t, int32_t pixel, 
                         load_words(t->weights + (1 + word + tap * each) * QUAD_BYTES + j * next);
             }
             UNROLL_ALL for (int x = 0; x < rows + 2; x++, input += 4 * each) {
-                __asm__("" : "+r"(input)); /* or each address would take a register */
+                OPAQUE(input); /* or each address would take a register */
                 UNROLL_ALL for (int tap = 2; tap >= 0; tap--) {
                     if (x >= tap && x - tap < rows)
                         dot_word(sums[x - tap], load_word(input), weights[tap], vectors);

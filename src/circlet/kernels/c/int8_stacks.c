@@ -104,7 +104,7 @@ CIRCLET_INLINE void stack_tiles(ivec *out, const block_inputs *t, const int32_t 
         ivec sums[8][4];
         UNROLL_ALL for (int i = 0; i < rows; i++) {
             inputs[i] = t->plane + pixels[i];
-            __asm__("" : "+r"(inputs[i])); /* or each load would add the plane again */
+            OPAQUE(inputs[i]); /* or each load would add the plane again */
             UNROLL_ALL for (int j = 0; j < vectors; j++)
                 sums[i][j] = t->starts[j];
         }

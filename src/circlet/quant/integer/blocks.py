@@ -13,6 +13,7 @@ import numpy as np
 
 from circlet.ir import INT8, INT16, INT32, WORD_BYTES, Array, Node, Shape
 from circlet.kernels import INSTRUCTION_SETS, InstructionSet, KernelCall, align, constants
+from circlet.kernels.call import LINE_BYTES, aligned_bytes
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 from circlet.ops.window import Slide, Window
 from circlet.quant.integer.one_lane import HALF
@@ -24,7 +25,6 @@ PLANE_BYTES = 24 * 1024
 FEWEST_PIXELS = 48
 """Below this, fetching the filters for each block costs more than a larger plane does."""
 MOST_PIXELS = 12 * BATCH
-LINE_BYTES = 64
 
 
 def set_for(node: Node, context: Context) -> InstructionSet:
@@ -66,7 +66,8 @@ def packed_words(filters: Array, zero_point: int, isa: InstructionSet) -> Array:
     whole = np.zeros((vectors * lanes, runs, align(run, values)), kind)
     whole[:columns, :, :run] = filters
     whole[:columns, :, :run] -= zero_point
-    packed = _aligned_words((vectors, 1 + whole[0].size // values, lanes))
+    shape = (vectors, 1 + whole[0].size // values, lanes)
+    packed = aligned_bytes(WORD_BYTES * math.prod(shape)).view(INT32).reshape(shape)
     packed[:, 0] = whole.sum((1, 2), INT32).reshape(vectors, lanes)
     if isa.splits_words:
         halves = packed.view(INT16).reshape(vectors, -1, lanes)
@@ -74,13 +75,6 @@ def packed_words(filters: Array, zero_point: int, isa: InstructionSet) -> Array:
     else:
         packed[:, 1:] = whole.view(INT32).reshape(vectors, lanes, -1).transpose(0, 2, 1)
     return packed
-
-
-def _aligned_words(shape: Shape) -> Array:
-    """A vector that spans two cache lines takes twice as long to load."""
-    size = WORD_BYTES * math.prod(shape)
-    block = np.empty(size + LINE_BYTES, np.uint8)
-    return block[-block.ctypes.data % LINE_BYTES :][:size].view(INT32).reshape(shape)
 
 
 class _Plane(NamedTuple):

@@ -10,10 +10,10 @@ import numpy as np
 
 from circlet.ir import INT16, WORD_BYTES, Array, Node, Shape
 from circlet.kernels import INSTRUCTION_SETS, InstructionSet, KernelCall, align
+from circlet.kernels.call import LINE_BYTES
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 from circlet.quant.integer.blocks import (
     BATCH,
-    LINE_BYTES,
     PLANE_BYTES,
     Int8Pack,
     even_share,

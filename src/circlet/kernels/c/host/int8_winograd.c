@@ -33,7 +33,7 @@ CIRCLET_INLINE void split_square(char *to, ptrdiff_t room, const char *from, ptr
         UNROLL_ALL for (int y = 0; y < 4; y++) {
             mix_inputs(d + 4 * y, 1);
             UNROLL_ALL for (int x = 0; x < 4; x++, point += room) {
-                __asm__("" : "+r"(point)); /* or each address would take a register */
+                OPAQUE(point); /* or each address would take a register */
                 store_words(point, (ivec)d[4 * y + x]);
             }
         }
