@@ -20,7 +20,13 @@ LEFT, RIGHT, TOP, BOTTOM = 52, 466, 10, 212
 MOST_DOTS = 30
 MOST_EPOCHS_WITH_STEPS = 30
 """Beyond that, the steps add nothing to the epochs' own curve."""
-TITLES = {"lr": "Learning rate", "mae": "MAE", "mse": "MSE"}
+TITLES = {
+    "lr": "Learning rate",
+    "mae": "MAE",
+    "mse": "MSE",
+    "mean_ap": "mAP",
+    "mean_iou": "Mean IoU",
+}
 
 Points = Sequence[tuple[float, float]]
 
@@ -53,7 +59,7 @@ def tag(element: str, /, *children: object, **attributes: object) -> Markup:
     return Markup(f"<{opening}>{''.join(map(_escaped, children))}</{element}>")
 
 
-def _svg(width: float, height: float, label: str, shapes: Iterable[Markup]) -> Markup:
+def svg(width: float, height: float, label: str, shapes: Iterable[Markup]) -> Markup:
     box = f"0 0 {width:.0f} {height:.0f}"
     return tag("svg", *shapes, viewBox=box, width=round(width), role="img", aria_label=label)
 
@@ -177,7 +183,7 @@ def _curve_chart(run: RunRecord, metric: str) -> Chart | None:
         shapes += chart.curve(kind, points)
     title = title_of(metric, len(run.after.outputs))
     title += " (log scale)" if up.is_logarithmic else ""
-    return Chart(title, _svg(WIDTH, HEIGHT, title, shapes), legend)
+    return Chart(title, svg(WIDTH, HEIGHT, title, shapes), legend)
 
 
 def curves(run: RunRecord) -> list[Chart]:
@@ -246,7 +252,7 @@ class _MatrixLayout:
         for row, counts in enumerate(matrix[: self._rows].tolist()):
             for column, count in enumerate(counts):
                 shapes.append(self._square(row, column, count, sum(counts)))
-        picture = _svg(self._right, self._height, f"{title}: confusion matrix", shapes)
+        picture = svg(self._right, self._height, f"{title}: confusion matrix", shapes)
         return Chart(title, picture)
 
     def _labels(self) -> Iterator[Markup]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from markupsafe import Markup
 from circlet.kernels import host_target
 from circlet.report import charts
 from circlet.report.charts import Chart
+from circlet.report.exhibits import Exhibit
 from circlet.report.run import RunRecord
 from circlet.support.text import format_bytes, format_metric, is_share, printable
 from circlet.training.metrics import OutputScores, scalars
@@ -134,7 +135,7 @@ def _printed(value: object) -> str:
     return value if isinstance(value, Markup) else printable(str(value))
 
 
-def page(run: RunRecord) -> str:
+def page(run: RunRecord, exhibits: Sequence[Exhibit]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -154,6 +155,7 @@ def page(run: RunRecord) -> str:
         curves=charts.curves(run),
         epoch_rows=_epoch_rows(run),
         classifiers=[_classifier(n, old, new) for n, (old, new) in outputs if new.class_names],
+        exhibits=exhibits,
         speed_rows=_speed_rows(run),
         setting_rows=[(name, _setting_text(value)) for name, value in run.settings.items()],
         rows_shown=ROWS_SHOWN,

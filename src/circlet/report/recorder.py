@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from circlet.data.samples import Arrays
 from circlet.ir import Model
 from circlet.report.json_log import writable_path
 from circlet.report.run import Evaluation, RunRecord, StepLog
@@ -13,6 +14,9 @@ from circlet.support.files import PathLike, atomic_write
 from circlet.training.fit.callbacks import Callback
 from circlet.training.metrics import ALL, checked_class_names, scores_by_output
 from circlet.training.trainer import Trainer, interface_like, score_like
+
+if TYPE_CHECKING:
+    from circlet.report.exhibits import Exhibit
 
 History = Mapping[str, Sequence[float]]
 
@@ -88,7 +92,20 @@ class Report(Callback):
         if _classes_of(run.before) != _classes_of(run.after):
             raise SettingsError("the model to report on has other outputs than the trainer's")
         with atomic_write(self._path) as file:
-            file.write(page(run).encode())
+            file.write(page(run, self._exhibits(run, model or trainer.model)).encode())
+
+    def _exhibits(self, run: RunRecord, trained: Model) -> "list[Exhibit]":
+        from circlet.report.exhibits import Showing, Stage
+        from circlet.report.tasks import exhibits_of
+
+        trainer = self._trainer
+        if not isinstance(self._samples, Arrays):
+            return []
+        before, after = (
+            Stage(interface_like(trainer, model).model, scores, trainer.threads)
+            for model, scores in ((self._first_model, run.before), (trained, run.after))
+        )
+        return exhibits_of(Showing(self._samples, trainer.losses, before, after))
 
     def _score(self, model: Model | None = None) -> Evaluation:
         trainer = self._trainer

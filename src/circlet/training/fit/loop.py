@@ -19,13 +19,24 @@ from circlet.training.streaming import Scored
 
 RELATIVE_NOISE = 1e-6
 """A loss that is lower by less than this may differ only by rounding."""
+SHARES = ("mean_ap", "mean_iou", "accuracy")
 
 log = logging.getLogger("circlet")
 
 
+def ranking(scores: Mapping[str, float]) -> list[str]:
+    """The shares by which models are compared: for each output, the most telling that it has."""
+    found: dict[str, str] = {}
+    for share in SHARES:
+        for name in scores:
+            if name.startswith(share):
+                found.setdefault(name.removeprefix(share), name)
+    return list(found.values())
+
+
 def accuracy_gain(new: Mapping[str, float], old: Mapping[str, float]) -> float:
-    """Summed over any outputs that have an accuracy."""
-    gain = sum(new[name] - old[name] for name in new if name.startswith("accuracy"))
+    """Summed over any outputs that have an accuracy, or a share that stands in its place."""
+    gain = sum(new[name] - old[name] for name in ranking(new))
     return gain if abs(gain) > 1e-12 else 0.0
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from circlet.ir import Array
-from circlet.training.fit.loop import accuracy_gain
+from circlet.training.fit.loop import accuracy_gain, ranking
 from circlet.training.recipe.hold_out import (
     all_labels,
     has_quantities,
@@ -28,7 +28,7 @@ PLAIN_RISE = 0.1
 
 def is_plainly_worse(new: Scores, old: Scores, samples: int) -> bool:
     """Whether the accuracy fell by more than chance explains; or without one, the loss rose."""
-    names = [name for name in new if name.startswith("accuracy")]
+    names = ranking(new)
     if not names:
         return new["loss"] > old["loss"] + PLAIN_RISE * abs(old["loss"])
     variance = sum(each[name] * (1 - each[name]) for name in names for each in (new, old))

@@ -11,7 +11,7 @@ from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
 from circlet.support.text import first_few, format_metrics
-from circlet.training.fit.loop import is_better
+from circlet.training.fit.loop import is_better, ranking
 from circlet.training.metrics import ALL
 from circlet.training.recipe.chance import (
     RARE,
@@ -124,7 +124,7 @@ def _vouching(tuner: Tuner) -> Scores | None:
 
 def _is_a_gain(after: Scores, before: Scores, cross_validation: Scores | None) -> bool:
     """To be surer of the same answers is none."""
-    if "accuracy" not in after:
+    if ranking(after) != ["accuracy"]:
         return is_better(after, before)
     holds_up = not cross_validation or cross_validation["accuracy"] > before["accuracy"]
     return holds_up and after["accuracy"] > before["accuracy"]

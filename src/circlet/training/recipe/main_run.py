@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
 from circlet.training.fit.feeds import ArrayFeed
-from circlet.training.fit.loop import BestWeights, Fitting, History, accuracy_gain, is_better
+from circlet.training.fit.loop import (
+    BestWeights,
+    Fitting,
+    History,
+    accuracy_gain,
+    is_better,
+    ranking,
+)
 from circlet.training.recipe.chance import Scores
 from circlet.training.recipe.recipe import KEY, Recipe
 from circlet.training.step.runner import Runner
@@ -37,7 +44,7 @@ def loss_error(samples: int) -> float:
 def _gain(new: Scores, old: Scores, samples: int) -> tuple[float, float]:
     """In accuracy and in loss, each in standard errors. Two models share most of their mistakes,
     so a difference varies about as much as one accuracy does."""
-    names = [name for name in new if name.startswith("accuracy")]
+    names = ranking(new)
     variance = sum(max(old[name] * (1 - old[name]), 1 / samples) for name in names)
     accuracy = accuracy_gain(new, old) / math.sqrt(variance / samples) if names else 0.0
     scale = loss_error(samples) * max(abs(old["loss"]), 1e-30)
@@ -71,7 +78,7 @@ class WaryBest(BestWeights):
         if self.best is None or not is_better(scores, self._first_scores):
             return is_better(scores, self._first_scores)
         accuracy, loss = _gain(scores, self._scores, self._held_out.samples)
-        gain = accuracy if any(name.startswith("accuracy") for name in scores) else loss
+        gain = accuracy if ranking(scores) else loss
         is_deciding = epoch in (self._recipe.all_data_after, self._recipe.epochs)
         if self.best.epoch:
             return gain > -CLEAR if is_deciding else is_better(scores, self._scores)

@@ -1,0 +1,12 @@
+"""Which tasks have exhibits."""
+
+from collections.abc import Callable
+
+from circlet.report.exhibits import Exhibit, Showing
+
+EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = []
+"""Each gives None unless the run is of its task."""
+
+
+def exhibits_of(showing: Showing) -> list[Exhibit]:
+    return [exhibit for make in EXHIBITORS if (exhibit := make(showing))]
