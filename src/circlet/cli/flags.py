@@ -184,6 +184,12 @@ class DataFlags(ScalingFlags):
     class_names: Annotated[
         str | None, _data("The order of text labels or folders.", metavar="A,B,C")
     ] = None
+    window: Annotated[
+        int | None, _data("A log's rows in one sample. By default the model's.", metavar="N")
+    ] = None
+    hop: Annotated[
+        int | None, _data("The rows from one window's start to the next's.", metavar="N")
+    ] = None
 
     def parsed(self) -> Reading:
         return replace(
@@ -193,6 +199,8 @@ class DataFlags(ScalingFlags):
             class_names=names_of(self.class_names),
             decimal=self.decimal,
             encoding=self.encoding,
+            window=self.window,
+            hop=self.hop,
         )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from circlet.data.names import TEST, TRAIN, VALIDATION
+from circlet.data.provenance import Provenance
 from circlet.ir import Array, Card, InputCard
 from circlet.support.errors import DataError, setting
 
@@ -13,6 +14,8 @@ log = logging.getLogger("circlet")
 
 IGNORED = -100
 """A label that cross-entropies always leave out. The caller's own such label becomes this one."""
+SCALING = ("pixels", "scaling", "raw_mean", "raw_std")
+"""The fields of a card that change only together."""
 
 
 class Split(NamedTuple):
@@ -49,6 +52,10 @@ class Dataset:
     source: Literal["arrays", "table", "pictures"] = "arrays"
     card: Card = field(default_factory=Card)
     """How the inputs were read, as far as a model has to remember it."""
+    provenance: Provenance | None = None
+    """Of the training part."""
+    validation_provenance: Provenance | None = None
+    """Of the part that `for_validation` gives."""
 
     @classmethod
     def of(cls, path: str, parts: Mapping[str, Split], **facts: Any) -> "Dataset":
@@ -73,8 +80,9 @@ class Dataset:
         for index, used in enumerate(self.card.inputs):
             own = card.input(index)
             own = _scaled_as(own, used) if used.pixels or used.scaling else own
-            columns, labels = used.columns or own.columns, used.label_columns or own.label_columns
-            card = card.with_input(index, replace(own, columns=columns, label_columns=labels))
+            facts = {name: value for name, value in vars(used).items() if name not in SCALING}
+            facts = {name: value for name, value in facts.items() if value}
+            card = card.with_input(index, replace(own, **facts))
         return card.with_class_names(self.class_names or card.class_names)
 
     def mapped(self, change: Callable[[Split], Split]) -> "Dataset":

@@ -67,6 +67,8 @@ class Reading:
     mean: Numbers = None
     std: Numbers = None
     pixels: str | None = None
+    window: int | None = None
+    hop: int | None = None
 
     def scaling(self) -> Given | None:
         values = self.scale, self.mean, self.std
@@ -93,6 +95,8 @@ def load_data(
     mean: Numbers = None,
     std: Numbers = None,
     pixels: str | None = None,
+    window: int | None = None,
+    hop: int | None = None,
 ) -> Dataset:
     """Read arrays, a table, raw files or a folder of images. The content decides.
 
@@ -100,7 +104,19 @@ def load_data(
     """
     if model is not None:
         check_is_model(model)
-    reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std, pixels)
+    reading = Reading(
+        label,
+        skip,
+        class_names,
+        decimal,
+        encoding,
+        scale,
+        mean,
+        std,
+        pixels,
+        window=window,
+        hop=hop,
+    )
     return read_data(path, model, reading)
 
 

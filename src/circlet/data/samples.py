@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from circlet.data.dataset import Split
+from circlet.data.provenance import Provenance
 from circlet.data.spool import read_rows
 from circlet.ir import FLOAT32, Array
 from circlet.runtime.arrays import ONE_LENGTH, as_numbers, one_each
@@ -42,6 +43,12 @@ class Arrays:
     """One for each real output, or none at all, as for an autoencoder."""
     leading_target: int = 0
     """The one that the caller named first. A split keeps the shares of its classes."""
+    provenance: Provenance | None = None
+
+    @property
+    def groups(self) -> Array | None:
+        """Each sample's recording, if samples share any. A split keeps those together."""
+        return self.provenance.groups if self.provenance else None
 
     def first(self) -> "Arrays":
         return self
@@ -68,7 +75,8 @@ class Arrays:
     def read(self, rows: slice | Array) -> "Arrays":
         """Those rows, in memory."""
         inputs = [read_rows(array, rows) for array in self.inputs]
-        return replace(self, inputs=inputs, targets=self.read_targets(rows))
+        provenance = self.provenance and self.provenance.read(rows)
+        return replace(self, inputs=inputs, targets=self.read_targets(rows), provenance=provenance)
 
 
 class Batches:
@@ -198,7 +206,8 @@ def as_arrays(interface: Interface, x: Any, y: Any = None, role: str | None = No
     """
     if isinstance(x, Arrays):  # it may have been made for another model
         y = _with_gaps(interface, x.targets) if x.targets else None
-        return replace(as_arrays(interface, x.inputs, y), leading_target=x.leading_target)
+        again = as_arrays(interface, x.inputs, y)
+        return replace(again, leading_target=x.leading_target, provenance=x.provenance)
     inputs = interface.shape_inputs(x)
     if y is None and role is None:
         return Arrays(inputs, [])
@@ -210,6 +219,16 @@ def as_arrays(interface: Interface, x: Any, y: Any = None, role: str | None = No
         leading = next(name for name in y if name not in interface.left_out)
         return Arrays(inputs, targets, [output.name for output in outputs].index(leading))
     return Arrays(inputs, targets)
+
+
+Part = tuple[Any, Any]
+"""What `as_arrays` takes: a `Split`, or `Arrays` and None."""
+
+
+def with_provenance(interface: Interface, split: Split, provenance: Provenance | None) -> Part:
+    if provenance is None:
+        return split
+    return replace(as_arrays(interface, *split), provenance=provenance), None
 
 
 def _as_labels(value: Any) -> Array:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from circlet.data.dataset import Split
-from circlet.data.samples import Arrays, Samples, as_validation, is_large
+from circlet.data.groups import held_out_groups
+from circlet.data.samples import Arrays, Part, Samples, as_validation, is_large
 from circlet.data.spool import read_rows, rows_per_chunk, spooled
 from circlet.ir import Array
 from circlet.runtime.arrays import as_numbers
@@ -69,7 +70,9 @@ def _rows_of(array: Array, rows: Array) -> Array:
 
 def rows_of(whole: Arrays, rows: Array) -> Arrays:
     inputs = [_rows_of(array, rows) for array in whole.inputs]
-    return replace(whole, inputs=inputs, targets=[_rows_of(y, rows) for y in whole.targets])
+    targets = [_rows_of(y, rows) for y in whole.targets]
+    provenance = whole.provenance and whole.provenance.read(rows)
+    return replace(whole, inputs=inputs, targets=targets, provenance=provenance)
 
 
 def split_of(whole: Arrays, rows: Array) -> Split:
@@ -79,7 +82,11 @@ def split_of(whole: Arrays, rows: Array) -> Split:
 
 
 def _split_arrays(whole: Arrays, share: float, seed: int) -> tuple[Arrays, Arrays]:
-    mask = held_out_mask(classes_of(whole), share, whole_number("seed", seed, 0))
+    classes, seed = classes_of(whole), whole_number("seed", seed, 0)
+    if (groups := whole.groups) is None:
+        mask = held_out_mask(classes, share, seed)
+    else:
+        mask = held_out_groups(classes, groups, share, seed)
     return rows_of(whole, np.flatnonzero(~mask)), rows_of(whole, np.flatnonzero(mask))
 
 
@@ -133,3 +140,10 @@ def split(x: Any, y: Any, share: float, seed: int = 0) -> tuple[Split, Split]:
         for part in _split_arrays(whole, proper_fraction("share", share), seed)
     )
     return kept, held_out
+
+
+def split_part(part: Part, share: float, seed: int) -> tuple[Part, Part]:
+    if not isinstance(part[0], Arrays):
+        return split(*part, share, seed)
+    kept, held_out = _split_arrays(part[0], share, seed)
+    return (kept, None), (held_out, None)

@@ -46,6 +46,11 @@ class InputCard:
     raw_mean: tuple[float, ...] | None = None
     raw_std: tuple[float, ...] | None = None
     """Of the numbers that `scaling` was given for. They tell raw data from scaled data."""
+    window: int | None = None
+    hop: int | None = None
+    """The rows of a log that make a sample, and those from one sample's start to the next's."""
+    sample_rate: float | None = None
+    """The rows of that log in a second."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ class Card:
     """Those of the first output. A class without a name has its index."""
     inputs: tuple[InputCard, ...] = ()
     """By position, up to the last input of which anything is known."""
+    threshold: float | None = None
+    """A sample is anomalous if the mean of its squared differences from the output is higher."""
 
     def input(self, index: int) -> InputCard:
         return self.inputs[index] if index < len(self.inputs) else InputCard()

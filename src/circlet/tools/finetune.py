@@ -123,6 +123,8 @@ def finetune(
     mean: Numbers = None,
     std: Numbers = None,
     pixels: str | None = None,
+    window: int | None = None,
+    hop: int | None = None,
     # The head
     classes: int | None = None,
     add_classes: int | None = None,
@@ -179,7 +181,19 @@ def finetune(
     if validation_split is not None:
         proper_fraction("validation_split", validation_split)
     head = Head(classes, add_classes, add_head)
-    reading = Reading(label, skip, class_names, decimal, encoding, scale, mean, std, pixels)
+    reading = Reading(
+        label,
+        skip,
+        class_names,
+        decimal,
+        encoding,
+        scale,
+        mean,
+        std,
+        pixels,
+        window=window,
+        hop=hop,
+    )
     original = _loaded(model, signature)
     files = RunFiles(
         path_of(model),

@@ -48,7 +48,9 @@ def _as_kind(kind: Any, value: Any) -> Any:
         return kind(**{name: _as_kind(kinds[name], each) for name, each in value.items()})
     if origin is tuple and isinstance(value, list):
         return tuple(_as_kind(arguments[0], each) for each in value)
-    if kind is float and isinstance(value, int):
+    if kind is float and isinstance(value, int | float):
+        if not math.isfinite(value):
+            raise ValueError(value)
         return float(value)
     if value in arguments if origin is Literal else type(value) is kind:
         return value
@@ -60,13 +62,16 @@ def _known(card: InputCard) -> dict[str, Any]:
 
 
 def as_plain(card: Card) -> dict[str, Any]:
-    return {"class_names": card.class_names, "inputs": [_known(each) for each in card.inputs]}
+    plain = {"class_names": card.class_names, "inputs": [_known(each) for each in card.inputs]}
+    return plain if card.threshold is None else plain | {"threshold": card.threshold}
 
 
 def _facts(card: Card) -> Iterator[tuple[int | None, str, Any]]:
     """Each thing that a card knows: the input that it is about, if any, its field and its value."""
     if card.class_names:
         yield None, "class_names", card.class_names
+    if card.threshold is not None:
+        yield None, "threshold", card.threshold
     for index, each in enumerate(card.inputs):
         yield from ((index, name, value) for name, value in vars(each).items() if value is not None)
 

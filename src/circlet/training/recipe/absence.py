@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.data import Split
+from circlet.data.samples import Part
 from circlet.formats.weights import safetensors_file
 from circlet.ir import Model
 from circlet.ir.blocks import byte_blocks, read_or_map
@@ -44,7 +44,7 @@ class Absence:
         classes: list[int],
         original: Model,
         start: Model,
-        training: Split | None,
+        training: Part | None,
         **options: Any,
     ) -> "Absence":
         """`training` is None unless each sample has one label. `options` are `rehearse`'s."""

@@ -34,14 +34,14 @@ class Solved(NamedTuple):
 def _cross_validation(rows: Rows, scores: Array) -> dict[str, float]:
     merits = rows.merits(scores)
     before = rows.merits(rows.scores)
-    found = {"gain": paired_gain(before, merits), "samples": len(rows)}
+    found = {"gain": paired_gain(before, merits, rows.groups), "samples": len(rows)}
     if rows.link == "identity":
         return found | {"loss": -float(merits.mean())}
     labels = (
         rows.targets.argmax(1) if rows.link == "softmax" else np.int64(rows.targets[:, 0] > 0.5)
     )
     sizes = np.bincount(labels)[labels]
-    found["gain_by_class"] = paired_gain(before / sizes, merits / sizes)
+    found["gain_by_class"] = paired_gain(before / sizes, merits / sizes, rows.groups)
     return found | {"loss": float(rows.errors(scores)[0].mean()), "accuracy": float(merits.mean())}
 
 

@@ -101,6 +101,8 @@ class LinearHead(NamedTuple):
     """From the inputs to the features."""
     frozen: Features | None = None
     """What the run keeps of the frozen layers' results, which the head then shares."""
+    groups: Array | None = None
+    """Each sample's recording, if samples share any."""
 
     @classmethod
     def of(cls, runner: Runner, head: Head, tasks: StepTasks) -> "LinearHead | None":
@@ -140,7 +142,8 @@ class LinearHead(NamedTuple):
         features, targets = self._features_and_targets(data, rows)
         original = self._original()
         scores = features @ original.matrix + original.bias
-        return Rows(self.link, features, scores, targets, self._weights(targets))
+        groups = None if self.groups is None else self.groups[rows]
+        return Rows(self.link, features, scores, targets, self._weights(targets), groups)
 
     def _features_and_targets(self, data: Data, rows: Array) -> tuple[Array, Array]:
         features, targets, frozen = [], [], self.frozen

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlet.data.groups import group_folds, group_sums, held_out_groups
 from circlet.data.samples import Arrays
 from circlet.data.splits import classes_of, held_out_mask
 from circlet.ir import Array
@@ -15,6 +16,8 @@ from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored, pieces
 
 SHARE, MOST = 0.2, 1000
+MOST_GROUPS = 100
+"""Samples that come in groups may be more than MOST, to make up so many."""
 LONGEST_RUN = 8
 """Neighbours are often windows of one recording, and would vouch for each other if split up."""
 ROWS_AT_ONCE = 64
@@ -79,14 +82,19 @@ def calibrated_loss(runner: Runner, data: Scored) -> float:
     return float(sums.min() / data.samples)
 
 
-def paired_gain(before: Array, after: Array) -> float:
-    """From two models' merits, in standard errors. For labels it is McNemar's statistic."""
-    changes = after - before
+def paired_gain(before: Array, after: Array, groups: Array | None = None) -> float:
+    """From two models' merits, in standard errors. For labels it is McNemar's statistic. A group
+    changes as one."""
+    changes = group_sums(after - before, groups)
     return float(changes.sum() / np.linalg.norm(changes)) if changes.any() else 0.0
 
 
-def folds(classes: Array, count: int, rng: "np.random.Generator") -> list[Array]:
-    """Masks, each with its share of every class, in runs of neighbours."""
+def folds(
+    classes: Array, count: int, rng: "np.random.Generator", groups: Array | None = None
+) -> list[Array]:
+    """Masks, each with its share of every class, in whole groups or else in runs of neighbours."""
+    if groups is not None and np.ptp(groups):
+        return group_folds(classes, groups, count, rng)
     usual = np.median(np.unique(classes, return_counts=True)[1])
     run = int(np.clip(usual // count, 1, LONGEST_RUN))
     places = np.argsort(np.argsort(classes, kind="stable"))
@@ -100,7 +108,14 @@ class Holding(NamedTuple):
     held: Array
     """Each class gives its share of those. There may be none."""
     twins: Array
-    """Of the held rows. They must not train either."""
+    """Of the held rows, and the rest of their recordings. They must not train either."""
+
+
+def _held_mask(classes: Array, groups: Array | None, count: int, seed: int) -> Array:
+    if groups is None:
+        return held_out_mask(classes, min(SHARE, MOST / count), seed, LONGEST_RUN)
+    share = min(SHARE, max(MOST / count, MOST_GROUPS / len(np.unique(groups))))
+    return held_out_groups(classes, groups, share, seed)
 
 
 def choose_holding(samples: Arrays, data: Scored, seed: int) -> Holding:
@@ -109,12 +124,14 @@ def choose_holding(samples: Arrays, data: Scored, seed: int) -> Holding:
     group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size
     is_searched = count <= MANY_SAMPLES and group == 1
     firsts = first_twins(data, classes) if is_searched else np.arange(count)
-    distinct = np.unique(firsts)
+    distinct, groups = np.unique(firsts), samples.groups
     try:
-        held = distinct[
-            held_out_mask(classes[distinct], min(SHARE, MOST / count), seed, LONGEST_RUN)
-        ]
+        own = None if groups is None else groups[distinct]
+        held = distinct[_held_mask(classes[distinct], own, count, seed)]
     except DataError:
         held = distinct[:0]
     held = held[: len(held) // group * group]
-    return Holding(distinct, held, np.setdiff1d(np.flatnonzero(np.isin(firsts, held)), held))
+    is_related = np.isin(firsts, held)
+    if groups is not None:
+        is_related |= np.isin(groups, groups[held])
+    return Holding(distinct, held, np.setdiff1d(np.flatnonzero(is_related), held))

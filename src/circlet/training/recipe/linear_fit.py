@@ -54,10 +54,14 @@ class Rows:
     targets: Array
     """In the shape of the scores."""
     weights: Array
+    groups: Array | None = None
+    """Each row's recording, if rows share any."""
 
     def __getitem__(self, rows: Array) -> "Rows":
         arrays = (self.features, self.scores, self.targets, self.weights)
-        return Rows(self.link, *(array[rows] for array in arrays))
+        features, scores, targets, weights = (array[rows] for array in arrays)
+        groups = None if self.groups is None else self.groups[rows]
+        return Rows(self.link, features, scores, targets, weights, groups)
 
     def __len__(self) -> int:
         return len(self.features)
@@ -203,7 +207,7 @@ def most_rows(features: int, classes: int, flops: float, memory: int) -> int:
 
 def _folds(rows: Rows, rng: "np.random.Generator") -> list[Array]:
     classes = rows.targets.argmax(1) if rows.link == "softmax" else np.zeros(len(rows), np.int64)
-    return folds(classes, FOLDS, rng)
+    return folds(classes, FOLDS, rng, rows.groups)
 
 
 def out_of_fold(rows: Rows, penalty: Penalty, has_bias: bool, seed: int) -> Array:

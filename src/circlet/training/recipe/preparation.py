@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from circlet.analysis.tail import network_of
-from circlet.data import Dataset, Split
-from circlet.data.samples import as_arrays
-from circlet.data.splits import split
+from circlet.data import Dataset
+from circlet.data.samples import Part, as_arrays, with_provenance
+from circlet.data.splits import split_part
 from circlet.formats.checkpoints import Setup
 from circlet.ir import Model
 from circlet.runtime.interface import Interface
@@ -93,7 +93,7 @@ class Preparation:
         absence = Absence.of(absent, original, start, labelled, **options)
         absence = absence.kept_in(self.folder, bool(recipe)) if self.folder else absence
         if absence.rehearsal:
-            training = Split(*absence.rehearsal.joined(*training))
+            training = absence.rehearsal.joined(*training)
         tuner = self._rehearsing_tuner(training)
         tuner.hold_out(validation, recipe or self._rehearsal_recipe(tuner, absent), True)
         if absence.rehearsal is None:
@@ -109,20 +109,25 @@ class Preparation:
             return bool(keep_best or patience) and not self.data.scorable(self.data.test)
         return recipe.sets_share_aside
 
-    def _parts(self, wants_share: bool) -> tuple[Split, Split | None]:
-        training, validation = self.data.for_training(), self.data.for_validation()
+    def _parts(self, wants_share: bool) -> tuple[Part, Part | None]:
+        data, interface = self.data, training_interface(self.start, self.settings.outputs)
+        whole, given = data.for_training(), data.for_validation()
+        with self._naming_data():
+            training = with_provenance(interface, whole, data.provenance)
+        with named_errors("the validation data"):
+            validation = given and with_provenance(interface, given, data.validation_provenance)
         if self.wishes.validation_split is not None:
-            return split(*training, self.wishes.validation_split, self._seed)
+            return split_part(training, self.wishes.validation_split, self._seed)
         if wants_share and not validation:
             with contextlib.suppress(DataError):  # too few, which the guard will say
-                training, validation = split(*training, SHARE, self._seed)
+                training, validation = split_part(training, SHARE, self._seed)
                 log.info("Setting %.0f%% of the data aside for validation", 100 * SHARE)
         return training, validation
 
     def _naming_data(self) -> AbstractContextManager[None]:
         return named_errors(f"{self.source}, training data" if self.source else "training data")
 
-    def _taking(self, settings: Settings, training: Split, searches: bool) -> Tuner:
+    def _taking(self, settings: Settings, training: Part, searches: bool) -> Tuner:
         tuner = Tuner(self.start, threads=self.threads, **arguments_of(settings))
         if self.folder:
             tuner.expect_run_in(self.folder)
@@ -130,7 +135,7 @@ class Preparation:
             tuner.take(training, self.wishes, self._epochs, searches, self._saved is not None)
         return tuner
 
-    def _first_tuner(self, training: Split) -> Tuner:
+    def _first_tuner(self, training: Part) -> Tuner:
         settings = self.settings
         if not self._chooses_rate:
             return self._taking(settings, training, searches=False)
@@ -144,7 +149,7 @@ class Preparation:
                 raise
         return self._with_fewer_weights(settings, training)
 
-    def _with_fewer_weights(self, settings: Settings, training: Split) -> Tuner:
+    def _with_fewer_weights(self, settings: Settings, training: Part) -> Tuner:
         def taking(trainable: str) -> Tuner:
             return self._taking(replace(settings, trainable=trainable), training, searches=True)
 
@@ -178,7 +183,7 @@ class Preparation:
             return []
         return absent
 
-    def _rehearsing_tuner(self, training: Split) -> Tuner:
+    def _rehearsing_tuner(self, training: Part) -> Tuner:
         settings = self.settings
         if self._chooses_rate:
             settings = settings.with_learning_rate(RATE)

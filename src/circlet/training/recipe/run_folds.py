@@ -17,8 +17,10 @@ def cross_validate_run(tuner: Tuner, distinct: Array, steps: int) -> dict[str, f
     is_labelled, rate = hold_out.has_one_label(tuner.data.tasks), tuner.learning_rate
     classes = hold_out.all_labels(tuner.data)[distinct] if is_labelled else np.zeros_like(distinct)
     before, after, loss = [], [], 0.0
+    groups = tuner.distinct_groups
+    folds = hold_out.folds(classes, FOLDS, np.random.default_rng(tuner.settings.seed), groups)
     try:
-        for fold in hold_out.folds(classes, FOLDS, np.random.default_rng(tuner.settings.seed)):
+        for fold in folds:
             unseen = take_data(runner.spec.objective, rows_of(tuner.samples, distinct[fold]))
             before.append(hold_out.merits(runner, unseen))
             feed.rows = distinct[~fold]
@@ -30,5 +32,10 @@ def cross_validate_run(tuner: Tuner, distinct: Array, steps: int) -> dict[str, f
         feed.rows = kept_rows
         runner.state.start_over()
     old, new = (np.concatenate([m for m in each if m is not None]) for each in (before, after))
-    found = {"gain": hold_out.paired_gain(old, new), "samples": len(distinct), "loss": loss}
+    in_order = None if groups is None else np.concatenate([groups[fold] for fold in folds])
+    found = {
+        "gain": hold_out.paired_gain(old, new, in_order),
+        "samples": len(distinct),
+        "loss": loss,
+    }
     return found | ({"accuracy": float(new.mean())} if is_labelled else {})

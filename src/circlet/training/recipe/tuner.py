@@ -10,7 +10,7 @@ import numpy as np
 
 from circlet.data import Split
 from circlet.data.augmentation import Hook
-from circlet.data.samples import Arrays, as_arrays
+from circlet.data.samples import Arrays, Part, as_arrays
 from circlet.data.splits import rows_of
 from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
@@ -62,7 +62,7 @@ class Tuner(Trainer):
         self._held = with_run_ranges(self._runner, folder)
 
     def take(
-        self, training: Split, wishes: Wishes, epochs: int | None, searches: bool, is_resumed: bool
+        self, training: Part, wishes: Wishes, epochs: int | None, searches: bool, is_resumed: bool
     ) -> None:
         """It `searches` for a rate unless it is given one."""
         self.wishes, self.given_epochs, self.searches = wishes, epochs, searches
@@ -109,6 +109,7 @@ class Tuner(Trainer):
         self.data = take_data(runner.spec.objective, self.samples)
         runner.prepare(self.data, None)
         self.linear = self.head and LinearHead.of(runner, self.head, self.data.tasks)
+        self.linear = self.linear and self.linear._replace(groups=self.samples.groups)
         self.feed = ArrayFeed(runner, self.data, self.samples, True, self.wishes.augment)
 
     def _take_held_out(self) -> None:
@@ -120,7 +121,7 @@ class Tuner(Trainer):
             self._runner.prepare(self.data, self.validation)
             self.scored = scored_often(self._runner, self.validation, self.data)
 
-    def hold_out(self, validation: Split | None, recipe: Recipe | None, is_a_share: bool) -> None:
+    def hold_out(self, validation: Part | None, recipe: Recipe | None, is_a_share: bool) -> None:
         """Without `validation` or a `recipe`, a search sets some of the training samples aside."""
         runner, wishes = self._runner, self.wishes
         if recipe:
@@ -172,6 +173,15 @@ class Tuner(Trainer):
             keeps_best=recipe.keeps_best if wishes.keep_best is None else wishes.keep_best,
             sets_share_aside=is_a_share,
         )
+
+    @property
+    def held_out_groups(self) -> Array | None:
+        return self.held_out.groups if self.held_out else None
+
+    @property
+    def distinct_groups(self) -> Array | None:
+        groups = self.samples.groups
+        return None if groups is None else groups[self.holding.distinct]
 
     def distinct_labels(self) -> Array:
         return np.asarray(hold_out.all_labels(self.data)[self.holding.distinct])

@@ -4,11 +4,13 @@ They teach nothing, and a recipe counts, holds out and judges by samples.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from circlet.data import Dataset, Split
+from circlet.data.provenance import Provenance
 from circlet.data.samples import as_arrays
 from circlet.data.splits import split_of
 from circlet.ir import Array, Model
@@ -34,6 +36,8 @@ def _is_labelled(batch: Batch) -> Array:
 
 
 def without_unlabelled(data: Dataset, model: Model, settings: Settings) -> Dataset:
+    kept: dict[int, Array] = {}
+
     def labelled(part: Split) -> Split:
         if part.y is None or (settings.ignore_label is None and not _may_hold_ignored(part.y)):
             return part
@@ -43,6 +47,14 @@ def without_unlabelled(data: Dataset, model: Model, settings: Settings) -> Datas
             samples = as_arrays(interface, *part)
             chunks = take_data(objective, samples).chunks()
             is_labelled = np.concatenate([_is_labelled(chunk) for chunk in chunks])
-        return part if is_labelled.all() else split_of(samples, np.flatnonzero(is_labelled))
+        rows = kept[id(part)] = np.flatnonzero(is_labelled)
+        return part if is_labelled.all() else split_of(samples, rows)
 
-    return data.mapped(labelled)
+    def following(provenance: Provenance | None, part: Split | None) -> Provenance | None:
+        return provenance and provenance.read(kept.get(id(part), slice(None)))
+
+    return replace(
+        data.mapped(labelled),
+        provenance=following(data.provenance, data.train),
+        validation_provenance=following(data.validation_provenance, data.for_validation()),
+    )

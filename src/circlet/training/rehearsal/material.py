@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.logits import score_count
+from circlet.data.samples import Arrays, Part
 from circlet.data.spool import CHUNK_BYTES, spooled
 from circlet.ir import FLOAT32, Array, Model, has_grid
 from circlet.quant.rounding import rounded_model
@@ -46,14 +47,18 @@ class Rehearsal:
     threads: int | None
     memory: int | None
 
-    def joined(self, x: Any, y: Any) -> tuple[Array, Array]:
+    def joined(self, x: Any, y: Any) -> Part:
         """The user's samples, repeated if they are few, and then the rehearsed ones."""
         examples = Examples.of_classifier(self.start, x, y)
         repeats = round(len(self.x) * USER_SHARE / (1 - USER_SHARE) / len(examples))
         rows = np.tile(np.arange(len(examples)), max(repeats, 1))
         marks = examples.labels[rows, None] == np.arange(examples.classes)[-self.y.shape[1] :]
         inputs = spooled(itertools.chain(examples.pieces(rows), pieces_of(self.x)))
-        return inputs, np.concatenate([marks.astype(FLOAT32), self.y])
+        targets = np.concatenate([marks.astype(FLOAT32), self.y])
+        if not (isinstance(x, Arrays) and x.provenance):
+            return inputs, targets
+        provenance = x.provenance.read(rows).with_made_up(len(self.x))
+        return Arrays([inputs], [targets], provenance=provenance), None
 
     def scorer(self, model: Model) -> Scorer:
         return Scorer(rounded_model(model), self.x.shape[1:], self.threads, self.memory)
