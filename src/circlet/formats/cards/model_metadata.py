@@ -1,9 +1,10 @@
-"""What TFLite Model Metadata says of labels and pictures, as MediaPipe and the Task Library act."""
+"""What TFLite Model Metadata says of labels, pictures and sound, as MediaPipe acts on it."""
 
 import copy
 import itertools
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,9 @@ from circlet.quant.fixed_point import real_limits
 KEY = "TFLITE_METADATA"
 OWN_DESCRIPTION = "Described by Circlet from the model's card."
 
-FEATURE, IMAGE = 1, 2
+FEATURE, IMAGE, AUDIO = 1, 2, 4
+AUDIO_VERSION = "1.3.0"
+WAVEFORM = "waveform:rate="
 NORMALIZATION, CALIBRATION = 1, 2
 AXIS_LABELS, VALUE_LABELS, CALIBRATION_FILE = 2, 3, 4
 COLOURS: dict[int, Colour] = {1: "rgb", 2: "grey"}
@@ -117,11 +120,31 @@ def _stated_picture(described: Table, tensor: Tensor, problems: list[str]) -> In
         return InputCard(colour=colour)
 
 
+def _stated_front_end(described: Table, tensor: Tensor) -> str | None:
+    """Only for one row of mono samples. Several channels lie interleaved in the same shape."""
+    content = described.get("content", {})
+    sound = content.get("properties", {}) if content.get("type") == AUDIO else {}
+    is_mono = sound.get("channels", 1) <= 1 and sum(size > 1 for size in tensor.shape[1:]) <= 1
+    return f"{WAVEFORM}{sound['sample_rate']}" if is_mono and sound.get("sample_rate") else None
+
+
+def _describe_sound(root: Table, described: Table, tensor: Tensor, spec: str | None) -> None:
+    rate = re.fullmatch(WAVEFORM + "([0-9]{1,9})", spec or "")
+    if rate is None or spec == _stated_front_end(described, tensor):
+        return
+    sound = {"sample_rate": int(rate[1]), "channels": 1}
+    described["content"] = {"type": AUDIO, "properties": sound}
+    described.pop("description", None)  # it tends to state the rate
+    root["min_parser_version"] = max(root.get("min_parser_version", ""), AUDIO_VERSION)
+
+
 def read(model: Model, root: Table, subgraph: int, files: Files, problems: list[str]) -> Card:
     card = Card(_stated_names(model, label_file(root, subgraph), files, problems))
     inputs = zip(_ends(root, subgraph, "inputs"), model.inputs, strict=False)
     for index, (described, tensor) in enumerate(inputs):
-        card = card.with_input(index, _stated_picture(described, tensor, problems))
+        picture = _stated_picture(described, tensor, problems)
+        stated = replace(picture, frontend=_stated_front_end(described, tensor))
+        card = card.with_input(index, stated)
     return card
 
 
@@ -226,6 +249,7 @@ def updated(
     loaded = model.source.card if model.source else Card()
     inputs = zip(graph.get("inputs", ()), model.inputs, strict=False)
     for index, (described, tensor) in enumerate(inputs):
+        _describe_sound(root, described, tensor, model.card.input(index).frontend)
         pixels, stated = model.card.input(index).pixels, _stated_picture(described, tensor, [])
         if pixels is None or not _is_picture(described, tensor):
             continue
