@@ -52,6 +52,7 @@ These {count} operators run natively. [ONNX operators](onnx.md) are translated i
 
 FAMILY_TITLES = {
     "activation": "Activations",
+    "candidates": "Top-k and suppression",
     "depthwise": "Convolution",
     "dynamic_range": "Narrow types",
     "logic": "Comparisons and logic",
@@ -93,6 +94,7 @@ def differentiable_operators() -> set[str]:
 
     found = {"QUANTIZE", "DYNAMIC_QUANTIZE"}  # straight through
     found |= {"SCAN", "NEXT_STATE"}  # as the body does, and from call to call
+    found.add("CANDIDATES")  # to the boxes and the logits
     for case in CASES:
         if case.op not in found and passes_gradient(_only(case.op, case.model())):
             found.add(case.op)

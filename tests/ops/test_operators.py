@@ -32,6 +32,7 @@ def cotangents_for(outputs):
 
 def test_every_operator_has_a_case():
     tested_apart = {
+        "CANDIDATES",
         "CHECK",
         "QUANTIZE",
         "DYNAMIC_QUANTIZE",

@@ -90,7 +90,7 @@ class _Squashed(NamedTuple):
     """What lies between them and the tensor, in the graph's order."""
 
 
-def _squashed(graph: Graph, tensor: Tensor, passes_on: Callable[[Node], bool]) -> _Squashed:
+def squashed(graph: Graph, tensor: Tensor, passes_on: Callable[[Node], bool]) -> _Squashed:
     """Looks back from the tensor for softmaxes and sigmoids, through the nodes that `passes_on`."""
     wanted, squashings, passed = {tensor}, [], []
     for node in reversed(graph.nodes):
@@ -128,7 +128,7 @@ def with_logits(graph: Graph) -> tuple[Graph, dict[int, Logits]]:
         producer = graph.producers.get(output)
         choice = producer if producer and traits_of(producer.op).chooses else None
         scores = choice.operands[0] if choice else output
-        squashings, path = _squashed(graph, scores, lambda node: traits_of(node.op).copies)
+        squashings, path = squashed(graph, scores, lambda node: traits_of(node.op).copies)
         for node in squashings:
             if node.output in varying:
                 twins[node.output] = Logits(node.operands[0], Counter([node.op]))
@@ -169,7 +169,7 @@ class Prediction(NamedTuple):
 
 def prediction_of(graph: Graph, output: Tensor, channel_axis: int | None) -> Prediction:
     """`channel_axis` holds the classes, unless a final softmax says otherwise."""
-    squashings, path = _squashed(graph, output, _passes_scores_on)
+    squashings, path = squashed(graph, output, _passes_scores_on)
     if not squashings:
         return Prediction(output, None, output, channel_axis)
     (node,) = squashings

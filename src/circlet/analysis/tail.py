@@ -24,6 +24,8 @@ from circlet.support.errors import ModelError, SettingsError, UnsupportedError, 
 
 Names = Sequence[str] | None
 """Of the tensors to train against. None leaves them to be found."""
+CANDIDATES_NAME = "circlet/candidates"
+"""No file has this tensor. To name it is to train a detector on boxes."""
 MAY_HOLD_WEIGHTS = "may_hold_weights"
 """An importer's note on a node that it could not translate."""
 
@@ -228,7 +230,12 @@ def _cut(graph: Graph, names: Names) -> _Cut:
     # A decoder's keys and values are for its next run, and have no targets.
     ends, doubt = [tensor for tensor in graph.outputs if tensor.role != "cache"], None
     network = graph
-    if names is not None:
+    if key == (CANDIDATES_NAME,) and ends[0].name != CANDIDATES_NAME:
+        from circlet.analysis.candidates import with_candidates
+
+        network = with_candidates(graph)
+        ends = list(network.outputs)
+    elif names is not None:
         ends, network = _named(graph, names), without_noise(graph)
     elif _may_have_tail(graph):
         search = _Search(replace(graph, outputs=tuple(ends)))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+from circlet.analysis.detector import object_classes
 from circlet.analysis.logits import endings, score_count
 from circlet.analysis.tail import without_tail
 from circlet.ir import Model
@@ -15,7 +16,9 @@ from circlet.support.errors import SettingsError
 
 
 def class_count(model: Model) -> int:
-    """A single score stands for two classes, no and yes."""
+    """A single score stands for two classes, no and yes. A detector's background is none."""
+    if objects := object_classes(model):
+        return objects
     return max(score_count(model.graph), 2) if model.outputs else 0
 
 

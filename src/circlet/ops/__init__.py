@@ -9,6 +9,7 @@ from circlet.ops import (
     activation,  # noqa: F401
     arithmetic,  # noqa: F401
     attention,  # noqa: F401
+    candidates,  # noqa: F401
     checks,  # noqa: F401
     convolution,  # noqa: F401
     dense,  # noqa: F401

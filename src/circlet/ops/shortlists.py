@@ -206,7 +206,7 @@ def suppression(
     return places, count
 
 
-def _corners(g: Builder, centres: Tensor, sizes: Tensor) -> Tensor:
+def corners_of(g: Builder, centres: Tensor, sizes: Tensor) -> Tensor:
     halves = g.affine(sizes, 0.5)
     return g.concatenate([g.sub(centres, halves), g.add(centres, halves)], -1)
 
@@ -225,7 +225,7 @@ def suppression_by_class(
     """ONNX's, which no Circle file can hold. Rows of -1 follow those of (image, class, box)."""
     require(boxes.rank == scores.rank == 3, f"boxes {boxes.shape} do not fit the scores")
     if is_centred:
-        boxes = _corners(g, g.slice(boxes, -1, 0, 2), g.slice(boxes, -1, 2, None))
+        boxes = corners_of(g, g.slice(boxes, -1, 0, 2), g.slice(boxes, -1, 2, None))
     limits = (most_overlap, least_score or g.scalar(-math.inf), g.scalar(0))
     places, _ = _suppressed(g, boxes, scores, kept, limits, keeps_least_score=not least_score)
     images, classes = (g.constant(each) for each in np.indices((*scores.shape[:2], 1))[:2])
@@ -236,13 +236,13 @@ def suppression_by_class(
     return g.cast(g.affine(raised, 1, -1), INT32)
 
 
-def _decoded(g: Builder, offsets: Tensor, anchors: Tensor, scales: Sequence[float]) -> Tensor:
+def decoded(g: Builder, offsets: Tensor, anchors: Tensor, scales: Sequence[float]) -> Tensor:
     """Both are (y, x, height, width)."""
     require(all(scales), "its scales must not be 0")
     offsets = g.div(g.slice(offsets, -1, 0, 4), g.constant(scales))
     centres, sizes = g.slice(anchors, -1, 0, 2), g.slice(anchors, -1, 2, 4)
     centres = g.add(g.mul(g.slice(offsets, -1, 0, 2), sizes), centres)
-    return _corners(g, centres, g.mul(g.emit("EXP", g.slice(offsets, -1, 2, 4)), sizes))
+    return corners_of(g, centres, g.mul(g.emit("EXP", g.slice(offsets, -1, 2, 4)), sizes))
 
 
 _Detections = tuple[Tensor, Tensor, Tensor]
@@ -303,7 +303,7 @@ def detection(
     fits = fits and offsets.shape[0] == 1 and anchors.shape == (offsets.shape[1], 4)
     fits = fits and offsets.shape[2] >= 4 and scores.shape[2] - num_classes in (0, 1)
     require(fits, f"boxes {offsets.shape}, scores {scores.shape} and anchors do not fit")
-    boxes = _decoded(g, g.reshape(offsets, offsets.shape[1:]), anchors, reals[2:])
+    boxes = decoded(g, g.reshape(offsets, offsets.shape[1:]), anchors, reals[2:])
     scores = g.slice(g.reshape(scores, scores.shape[1:]), -1, -num_classes, None)  # no background
     limits = [g.scalar(each) for each in (nms_iou_threshold, nms_score_threshold, 0)]
     if use_regular_nms:

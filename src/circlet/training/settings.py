@@ -19,7 +19,7 @@ from circlet.support.errors import SettingsError, setting
 from circlet.training.optimizers import OPTIMIZERS, SGD, Adam, AdamW, Optimizer, optimizer_class
 from circlet.training.step.ignoring import IGNORED, normal_ignore_label
 from circlet.training.step.losses import BALANCED, ClassWeights, normal_class_weights, weight_list
-from circlet.training.step.outputs import normal_outputs
+from circlet.training.step.outputs import normal_outputs, outputs_for
 
 REDUCTIONS = ("mean", "sum")
 MASTERS = ("float32", "int8")
@@ -259,6 +259,8 @@ def resolve_settings(model: Model, has_budget: bool = False, **given: Any) -> Se
         given = asdict(optimizer) | given | {"optimizer": optimizer.name}
     stored = {k: v for k, v in _from_file(stored_settings(model)).items() if v is not None}
     chosen = stored | given
+    if outputs := outputs_for(chosen.get("loss"), chosen.get("outputs")):
+        chosen["outputs"] = outputs
 
     has_codes = _masters(chosen.get("masters", Settings.masters)) == "int8"
     kind = optimizer_class(chosen.pop("optimizer", (SGD if has_codes else Settings.optimizer).name))

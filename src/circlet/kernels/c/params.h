@@ -413,6 +413,19 @@ typedef struct {
     int32_t keeps_least_score, drops_most_overlap; /* what happens right at a limit */
 } circlet_suppress;
 
+/* From boxes[batch, count, 4], scores[batch, count, classes] and truths[batch, rows, 6] to
+ * out[batch, kept, 2]: a candidate's place, and its row of truths. */
+typedef enum {
+    CIRCLET_MATCH_BOXES,
+    CIRCLET_MATCH_SCORES,
+    CIRCLET_MATCH_TRUTHS,
+    CIRCLET_MATCH_OUT
+} circlet_match_operands;
+typedef struct {
+    int32_t count, classes, rows, kept;
+    int32_t per_box, negatives; /* positives for each true box, and negatives for each of those */
+} circlet_match;
+
 /* A strided copy of 32-bit words from a to c, or a fill where a is null.
  * A unit is the last two axes, or up to `band` rows of them. */
 typedef struct {

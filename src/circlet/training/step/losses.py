@@ -15,6 +15,7 @@ from circlet.ops import Builder
 from circlet.ops.custom import call_users
 from circlet.support.arguments import finite_number
 from circlet.support.errors import CircletError, SettingsError, UnsupportedError, setting
+from circlet.training.step.boxes import detection
 from circlet.training.step.targets import CROSS_ENTROPIES
 
 Loss = Callable[[Builder, Tensor, Tensor], Tensor]
@@ -161,7 +162,8 @@ def huber(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
 
 
 LOSSES: dict[str, Callable[[Builder, Prediction, Tensor], Tensor]] = {
-    loss.__name__: loss for loss in (cross_entropy, binary_cross_entropy, mse, mae, huber)
+    loss.__name__: loss
+    for loss in (cross_entropy, binary_cross_entropy, mse, mae, huber, detection)
 }
 BUILT_IN = tuple(LOSSES)
 IMPLIED_BY = dict.fromkeys(PROBABILITIES, "cross_entropy") | dict.fromkeys(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlet.analysis.detector import candidate_scores
 from circlet.analysis.logits import Prediction, as_probabilities, class_axes, endings, prediction_of
 from circlet.analysis.probabilities import kind_of_probabilities
 from circlet.compiler import StateLayout, Task, UpdateRule
@@ -19,8 +20,8 @@ from circlet.passes.variables import Variables
 from circlet.runtime import arrays
 from circlet.runtime.engine import CACHED_PROGRAMS
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
-from circlet.support.errors import DataError, SettingsError, UnsupportedError
-from circlet.training.step import losses
+from circlet.support.errors import DataError, SettingsError, UnsupportedError, setting
+from circlet.training.step import boxes, losses
 from circlet.training.step.ignoring import has_ignored, split_labels
 from circlet.training.step.losses import Weighting
 from circlet.training.step.outputs import for_kept_outputs
@@ -44,6 +45,8 @@ class LossTerm(NamedTuple):
     takes_indices: bool
     ignores: bool = False
     """Whether its targets may hold IGNORED."""
+    rows: int = boxes.FEWEST_ROWS
+    """For a detector, the true boxes that there is room for in a picture."""
 
 
 def ignoring(terms: Iterable[LossTerm]) -> tuple[LossTerm, ...]:
@@ -120,7 +123,12 @@ class _Shaped:
         found = endings(interface.model.graph)
         self.endings = [found[output] for output in interface.real_outputs]
         self.tasks: dict[tuple[LossTerm, ...], StepTasks] = {}
-        self.targets = []
+        self.targets: list[Targets] = []
+        if scores := candidate_scores(interface.model.graph):
+            table = graph.outputs[0]
+            self.predictions = [Prediction(table, scores.scoring, table, -1)]
+            self.targets = [boxes.BoxTargets("the boxes", forward.output_samples[0], scores)]
+            return
         outputs, labels = interface.real_outputs, interface.target_labels
         for declared, label, prediction, sample in zip(
             outputs, labels, self.predictions, forward.output_samples, strict=True
@@ -135,6 +143,8 @@ class _Shaped:
 
     def with_implied(self, names: Losses) -> Losses:
         """A final softmax or sigmoid implies the loss that is left open."""
+        if isinstance(self.targets[0], boxes.BoxTargets):
+            return (names[0] or boxes.DETECTION,)
         implied = (losses.IMPLIED_BY.get(each.squashing or "") for each in self.predictions)
         return tuple(name or other for name, other in zip(names, implied, strict=True))
 
@@ -214,7 +224,9 @@ class TaskBuilder:
         ):
             output = prediction.output
             rows = output.size // targets.classes
-            if term.takes_indices:
+            if term.loss == boxes.DETECTION:
+                inputs.append(Tensor("boxes", (output.shape[0], term.rows, boxes.COLUMNS)))
+            elif term.takes_indices:
                 if not term.ignores:
                     limits[len(inputs)] = targets.classes
                 inputs.append(Tensor("labels", (rows, 1), INT32))
@@ -281,6 +293,11 @@ class Objective:
         interface = builder.interface
         loss = for_kept_outputs(interface, loss)
         names = tuple(losses.named_losses(loss, len(interface.real_outputs)))
+        if boxes.DETECTION in names and not candidate_scores(interface.model.graph):
+            raise SettingsError(
+                f"the loss {boxes.DETECTION} is for all of a detector's outputs together; name it "
+                f"once, and give no {setting('outputs')}"
+            )
         if interface.has_bounded_axes:
             names = builder.shaped(interface.planned_samples).with_implied(names)
         return cls(builder, names)
@@ -350,7 +367,10 @@ class Objective:
                 ending = shaped.endings[index]
                 self._evidence[index] = checked_evidence(name, earlier, array, targets, ending)
             taken.append(targets.take(array, name))
-            terms.append(LossTerm(name, taken[-1].dtype == np.int64))
+            term = LossTerm(name, taken[-1].dtype == np.int64)
+            terms.append(
+                term._replace(rows=taken[-1].shape[1]) if name == boxes.DETECTION else term
+            )
         check_lengths(inputs + taken, self.interface.input_labels + self.interface.target_labels)
         if is_whole:
             self.interface.check_count(shaped.forward, len(inputs[0]))

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from circlet.analysis.state import state_outputs
-from circlet.analysis.tail import Names, checked_network, is_real
+from circlet.analysis.tail import CANDIDATES_NAME, Names, checked_network, is_real
 from circlet.ir import Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import SettingsError, setting
+from circlet.training.step.boxes import DETECTION
 
 if TYPE_CHECKING:
     from circlet.training.settings import Settings
@@ -24,6 +25,16 @@ def normal_outputs(given: Any) -> tuple[str, ...]:
             f"{setting('outputs')} must be a list of different tensors' names, not {given!r}"
         )
     return tuple(names)
+
+
+def outputs_for(loss: Any, outputs: Names) -> Names:
+    """The loss of a detector sees its candidates."""
+    is_detection = isinstance(loss, str | list | tuple) and loss in (
+        DETECTION,
+        [DETECTION],
+        (DETECTION,),
+    )
+    return (CANDIDATES_NAME,) if is_detection and outputs is None else outputs
 
 
 def training_interface(

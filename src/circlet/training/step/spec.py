@@ -16,6 +16,7 @@ from circlet.training.optimizers import RelativeAdam
 from circlet.training.select.masters import held_as_codes, with_current_codes
 from circlet.training.select.selection import VERSION_1, Trained, least_trainable, select, terms_of
 from circlet.training.settings import AUTO, Settings
+from circlet.training.step.boxes import DETECTION
 from circlet.training.step.losses import BALANCED, LOSSES, Weighting
 from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder, ignoring
 from circlet.training.step.origins import origins, range_rows
@@ -115,6 +116,7 @@ class StepSpec:
     def with_example(self, tasks: StepTasks) -> "StepSpec":
         is_recording = self.interface.chunks_in(tasks.samples) > 1
         is_bounded = self.interface.has_bounded_axes and not is_recording
+        is_bounded &= tasks.terms[0].loss != DETECTION  # the data says how many boxes there are
         if is_bounded or self.example == (tasks.samples, tasks.terms):
             return self
         return replace(self, example=(tasks.samples, tasks.terms))

@@ -8,6 +8,7 @@
 #include "../../integer.c"
 #include "../../map.c"
 #include "../../mask.c"
+#include "../../match.c"
 #include "../../narrow_gather.c"
 #include "../../narrow_widen.c"
 #include "../../reduce.c"
@@ -35,6 +36,7 @@ KERNEL_TABLE(others) = {
     ENTRY(map),
     ENTRY(mask),
     ENTRY(mask_in_range),
+    ENTRY(match),
     ENTRY(narrow_gather),
     ENTRY(narrow_widen),
     ENTRY(pass_masked),
