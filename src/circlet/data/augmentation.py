@@ -1,11 +1,12 @@
 """Changing each batch at random before it is trained on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlet.analysis.detector import candidate_scores
 from circlet.data.preprocessing import MOST_COLOURS, is_channels_first
 from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Array
@@ -17,6 +18,7 @@ from circlet.support.errors import DataError, SettingsError, named_errors, setti
 # In quotes, since importing numpy.random would slow down every start.
 Hook = Callable[[Any, Any, "np.random.Generator"], tuple[Any, Any]]
 RESULT = "the result of augment"
+LEAST_VISIBLE = 0.4
 FLIPS = {None: (), "horizontal": (-1,), "vertical": (-2,), "both": (-2, -1)}
 
 
@@ -33,6 +35,35 @@ def _moved(array: Array, axes: tuple[int, ...], sources: list[Array]) -> Array:
         shape = [len(array), *(-1 if each == axis else 1 for each in range(1, array.ndim))]
         array = np.take_along_axis(array, source.reshape(shape), axis)
     return array
+
+
+class _Move(NamedTuple):
+    """Along one axis, with a row for each sample."""
+
+    size: int
+    offsets: Array
+    flips: Array
+
+    def sources(self) -> Array:
+        """Where each new value comes from."""
+        places, last = np.arange(self.size) + self.offsets, self.size - 1
+        return np.asarray(np.where(self.flips, last - places, places).clip(0, last))
+
+
+def _moved_boxes(given: Array, moves: list[_Move]) -> Array:
+    """A box that has mostly left the picture is no longer to be found, nor wrong to find."""
+    if len(moves) != 2:
+        raise SettingsError("boxes move only along both axes of their picture")
+    boxes = np.zeros((*given.shape[:2], 6), FLOAT32)
+    boxes[..., : given.shape[2]] = given
+    shares = np.ones(given.shape[:2])
+    for move, sides in zip(moves, (boxes[..., 2:5:2], boxes[..., 1:4:2]), strict=True):
+        flipped = np.where(move.flips[..., None], 1 - sides[..., ::-1], sides)
+        sides[:] = (flipped - move.offsets[..., None] / move.size).clip(0, 1)
+        shares *= np.diff(sides)[..., 0] / np.diff(flipped)[..., 0].clip(min=1e-12)
+    boxes[shares < LEAST_VISIBLE, 5] = 1
+    boxes[(shares <= 0) | (given[..., 0] < 0)] = -1
+    return boxes
 
 
 def _axes_in_target(y: Array, x: Array, axes: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -61,6 +92,8 @@ class Augment:
     """The standard deviation."""
     axes: tuple[int, ...] | None = None
     """Of a batch. By default an image's height and width, or a sequence's time."""
+    moves_boxes: bool = field(default=False, kw_only=True, repr=False)
+    """Whether the targets are a detector's. Training sets it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.flip, str | None) or self.flip not in FLIPS:
@@ -74,19 +107,17 @@ class Augment:
         for axis in self.axes or ():
             whole_number("an axis to flip or shift", axis, 1)
 
-    def _sources(self, x: Array, axes: tuple[int, ...], rng: "np.random.Generator") -> list[Array]:
-        """For each axis, where each sample's new values come from."""
+    def _moves(self, x: Array, axes: tuple[int, ...], rng: "np.random.Generator") -> list[_Move]:
         if max(axes) >= x.ndim or min(FLIPS[self.flip], default=0) < -len(axes):
             raise SettingsError(f"samples of the shape {x.shape[1:]} lack an axis for {self}")
-        sources = []
+        moves = []
         for from_end, axis in enumerate(axes, -len(axes)):
-            last = x.shape[axis] - 1
-            shift = min(self.shift, last)
-            source = np.arange(last + 1) + rng.integers(-shift, shift + 1, (len(x), 1))
+            shift = min(self.shift, x.shape[axis] - 1)
+            offsets, flips = rng.integers(-shift, shift + 1, (len(x), 1)), np.zeros((1, 1), bool)
             if from_end in FLIPS[self.flip]:
-                source = np.where(rng.random((len(x), 1)) < 0.5, last - source, source)
-            sources.append(source.clip(0, last))
-        return sources
+                flips = rng.random((len(x), 1)) < 0.5
+            moves.append(_Move(x.shape[axis], offsets, flips))
+        return moves
 
     def __call__(self, x: Any, y: Any, rng: "np.random.Generator") -> tuple[Any, Any]:
         first, *others = x if isinstance(x, list) else [x]
@@ -95,9 +126,12 @@ class Augment:
         targets = list(y) if isinstance(y, list) else [y]
         if self.flip or self.shift:
             axes = tuple(self.axes or _spatial_axes(first))
-            sources = self._sources(first, axes, rng)
+            moves = self._moves(first, axes, rng)
+            sources = [move.sources() for move in moves]
             for index, target in enumerate(targets):
-                if found := _axes_in_target(target, first, axes):
+                if self.moves_boxes:
+                    targets[index] = _moved_boxes(target, moves)
+                elif found := _axes_in_target(target, first, axes):
                     targets[index] = _moved(target, found, sources)
             first = _moved(first, axes, sources)
         if self.noise:
@@ -113,6 +147,8 @@ def augmented(
     inputs = [np.array(widen(x, t.quantization) if t.quantization else x) for x, t in pairs]
     targets = [np.array(array) for array in batch.targets]
     x, y = (arrays[0] if len(arrays) == 1 else arrays for arrays in (inputs, targets))
+    if isinstance(hook, Augment) and candidate_scores(interface.model.graph):
+        hook = replace(hook, moves_boxes=True)
     changed = hook(x, y, rng)
     with named_errors(RESULT):
         if not isinstance(changed, tuple | list) or len(changed) != 2:

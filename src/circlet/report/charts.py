@@ -24,7 +24,8 @@ TITLES = {
     "lr": "Learning rate",
     "mae": "MAE",
     "mse": "MSE",
-    "mean_ap": "mAP",
+    "mean_ap": "mAP at IoU 0.5",
+    "coco_ap": "mAP at IoU 0.5 to 0.95",
     "mean_iou": "Mean IoU",
 }
 

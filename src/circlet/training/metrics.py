@@ -19,17 +19,20 @@ from circlet.runtime.engine import FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.support.errors import BudgetError, SettingsError
+from circlet.training.detections import OVERLAPS, Precisions, detections
+from circlet.training.step.boxes import BoxTargets
 from circlet.training.step.ignoring import IGNORED, has_ignored, normal_ignore_label, with_factors
 from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
 from circlet.training.step.objective import Batch, Objective, StepTasks, TaskBuilder
-from circlet.training.step.outputs import for_kept_outputs, training_interface
+from circlet.training.step.outputs import for_kept_outputs, outputs_for, training_interface
 from circlet.training.step.targets import Targets
 from circlet.training.streaming import Scored, kept_counts, pieces, take_scored
 
 Metrics = str | Sequence[str] | None
 
 ALL = "all"
-IN_ALL = ("samples", "precision", "recall", "support", "confusion_pairs", "mae", "mse")
+OF_BOXES = ("mean_ap", "coco_ap", "average_precision")
+IN_ALL = ("samples", "precision", "recall", "support", "confusion_pairs", "mae", "mse", *OF_BOXES)
 """Those that take no parameter, and do not grow with the square of the classes."""
 FIXED_NAMES = ("loss", "accuracy", "confusion", *IN_ALL)
 TOP_K = re.compile(r"top_([1-9][0-9]{0,17})")
@@ -223,6 +226,34 @@ class Labels(Tally):
         return {"accuracy": accuracy, "confusion": tables, **per_label}
 
 
+class Boxes(Tally):
+    """For a detector. A hit overlaps its true box by half, but in `coco_ap` by 0.5 to 0.95."""
+
+    def __init__(self, layout: BoxTargets, asked: Collection[str]) -> None:
+        super().__init__(layout, ["mean_ap", *asked])
+        self._scores = layout.scores
+        self._precisions = Precisions(layout.scores, OVERLAPS[: None if "coco_ap" in asked else 1])
+
+    def gives(self, name: str) -> bool:
+        return name in (*OF_BOXES, *PER_CLASS)
+
+    def add(self, outputs: Array, targets: Array) -> None:
+        for candidates, truths in zip(
+            outputs.reshape(-1, *self._layout.sample), targets, strict=True
+        ):
+            self._precisions.add(detections(candidates, self._scores), truths)
+
+    def results(self) -> dict[str, Any]:
+        curves, confident, hits = self._precisions.by_class()
+        support, areas = self._precisions.support, curves.mean(2)
+        means = areas[support > 0].mean(0) if support.any() else np.zeros(1)
+        return _per_class(hits, confident, support) | {
+            "mean_ap": float(means[0]),
+            "coco_ap": float(means.mean()),
+            "average_precision": areas[:, 0],
+        }
+
+
 def _mark_one_class(rows: Array) -> bool:
     """But for those that are ignored whole."""
     is_ignored = rows == IGNORED
@@ -242,6 +273,8 @@ def _picks_one_class(data: Scored, index: int) -> bool:
 def _tally_for(data: Scored, index: int, asked: Sequence[str]) -> Tally:
     tasks = data.tasks
     layout = tasks.targets[index]
+    if isinstance(layout, BoxTargets):
+        return Boxes(layout, asked)
     if _picks_one_class(data, index):
         return Choices(layout, asked)
     if tasks.terms[index].loss != "binary_cross_entropy":
@@ -258,6 +291,8 @@ def _check_given(names: Sequence[str], tallies: Sequence[Tally], tasks: StepTask
         needs = "a classifier"
         if name in ("mae", "mse"):
             needs = "a regression"
+        elif name in OF_BOXES:
+            needs = "a detector"
         elif top_k_of(name) or name == "confusion_pairs":
             needs = "a classifier that picks one of several classes"
         losses = ", ".join(term.loss for term in tasks.terms)
@@ -315,6 +350,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """A model's mean loss, a classifier's accuracy, and any other `metrics`, such as "top_5"."""
     check_is_model(model)
+    outputs = outputs_for(loss, outputs)
     if outputs is None:
         model = as_settings_ask(model, loss, loss_weights)
     model = as_data_asks(model, x, y if outputs is None else None)
