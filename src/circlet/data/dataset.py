@@ -49,7 +49,7 @@ class Dataset:
     """Only beside a test part. Alone, validation data is the test part."""
     is_test_validation: bool = False
     """The test part is such validation data, so it may be used to choose."""
-    source: Literal["arrays", "table", "pictures"] = "arrays"
+    source: Literal["arrays", "table", "pictures", "boxes", "masks"] = "arrays"
     card: Card = field(default_factory=Card)
     """How the inputs were read, as far as a model has to remember it."""
     provenance: Provenance | None = None
@@ -67,6 +67,10 @@ class Dataset:
     @property
     def parts(self) -> list[Split]:
         return [part for part in (self.train, self.test, self.validation) if part]
+
+    @property
+    def holds_pictures(self) -> bool:
+        return self.source in ("pictures", "boxes", "masks")
 
     @property
     def is_scaled(self) -> bool:

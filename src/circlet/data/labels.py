@@ -21,6 +21,7 @@ from circlet.data.answers import (
 from circlet.data.dataset import IGNORED, Dataset, Split
 from circlet.data.names import listed
 from circlet.data.readers.named_arrays import as_text
+from circlet.data.spool import converted, read_rows, rows_per_chunk
 from circlet.formats.class_names import checked_names, class_count, name_key
 from circlet.ir import Array, Model
 from circlet.support.errors import DataError, SettingsError, setting
@@ -56,6 +57,12 @@ def check_not_autoencoder(data: Dataset, model: Model) -> None:
         )
 
 
+def _has_new_head(data: Dataset, model: Model) -> bool:
+    if data.source == "boxes":  # a detector has many class layers, where others have one head
+        return bool(model.source and model.source.new_head)
+    return not learned_classes(model).any()
+
+
 def in_models_order(data: Dataset, model: Model | None) -> Dataset:
     """For names that were only sorted. The inputs must be scaled by now.
 
@@ -68,7 +75,7 @@ def in_models_order(data: Dataset, model: Model | None) -> Dataset:
     if former and sorted(map(name_key, former)) == sorted(map(name_key, names)):
         log.info("The classes keep the order that the model had: %s", listed(former))
         return _renumbered(replace(data, is_order_assumed=False), names, former)
-    if not model or not learned_classes(model).any():
+    if not model or _has_new_head(data, model):
         source = "The model's head is new" if model else "No model was given to name the classes"
         advice = f"{setting('class_names', ...)} gives another order"
         log.warning("%s, so the classes are sorted: %s. %s", source, listed(names), advice)
@@ -237,6 +244,52 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     return replace(data.mapped(numbered), class_names=names, is_order_assumed=is_assumed)
 
 
+def _with_box_classes(part: Split, places: Array) -> Split:
+    def moved(boxes: Array) -> Array:
+        boxes = np.array(boxes)
+        classes = boxes[..., 0]
+        classes[classes >= 0] = places[classes[classes >= 0].astype(np.int64)]
+        return boxes
+
+    return part if part.y is None else part._replace(y=converted(part.y, moved))
+
+
+def _box_classes(data: Dataset) -> list[int]:
+    """Those that some box has."""
+    found: set[float] = set()
+    for y in (part.y for part in data.parts if isinstance(part.y, np.ndarray)):
+        stride = rows_per_chunk(y)
+        for start in range(0, len(y), stride):
+            found.update(np.unique(read_rows(y, slice(start, start + stride))[..., 0]).tolist())
+    return sorted(int(each) for each in found if each >= 0)
+
+
+def _with_box_indices(data: Dataset, known: tuple[str, ...] | None, count: int | None) -> Dataset:
+    """The classes that the boxes have are numbered as if each were one sample's label."""
+    used = _box_classes(data)
+    if not used:
+        return replace(data, class_names=known, is_order_assumed=False)
+    own = data.class_names
+    labels = tuple(own[index] if own else str(index) for index in used)
+    if own and not known and (not data.is_order_assumed or count == 1):
+        # A list may also name classes that no box has, and the model lacks.
+        fitting = (names for names in (own, labels) if count in (None, len(names)))
+        known = next(fitting, None)
+    stand_in = Dataset(data.path, Split(np.empty(0), np.array(labels)), None)
+    numbered = _from_text(stand_in, known, count)
+    places = np.full(used[-1] + 1, -1)
+    places[used] = numbered.parts[0].y
+    if count is not None and places.max() >= count:
+        raise DataError(
+            f"{data.path} has boxes of the class {places.max()}, but the model's classes are 0 to "
+            f"{count - 1}; use {setting('classes', int(places.max()) + 1)}"
+        )
+    data = data.mapped(partial(_with_box_classes, places=places))
+    return replace(
+        data, class_names=numbered.class_names, is_order_assumed=numbered.is_order_assumed
+    )
+
+
 def _renumbered(data: Dataset, own: tuple[str, ...], known: tuple[str, ...]) -> Dataset:
     """Indices into the file's own list of names become indices into the model's."""
     names, places = _placed(own, known, data.path)
@@ -245,6 +298,8 @@ def _renumbered(data: Dataset, own: tuple[str, ...], known: tuple[str, ...]) -> 
     def moved(part: Split) -> Split:
         if part.y is None:
             return part
+        if data.source == "boxes":
+            return _with_box_classes(part, table)
         y = np.asarray(part.y)
         if y.size != len(y) or not np.isin(y, [IGNORED, *range(len(own))]).all():
             raise DataError(
@@ -312,6 +367,8 @@ def with_indices(
     An `ignore_label` among the model's indices means that class, so it is numbered like any other.
     """
     count = class_count(model) if model else None
+    if data.source == "boxes":
+        return _with_box_indices(data, known, count)
     if ignore_label is not None and ignore_label not in range(max(count or 0, 2)):
         data = data.mapped(partial(_marked, ignore_label=ignore_label))
     if known and model and _are_numbers(known):

@@ -195,6 +195,31 @@ def fitted(
     return with_labels(lambda: in_models_order(data, model))
 
 
+def holds_boxes(path: PathLike, skip: str | Sequence[str] | None = None) -> bool:
+    """Whether it has annotations of Pascal VOC, COCO or YOLO. Only a few files are opened."""
+    from circlet.data.readers.boxes.formats import has_annotations
+
+    try:
+        return has_annotations(Path(path), Skipped(skip))
+    except OSError:  # reading it will say why
+        return False
+
+
+def _kind_of_annotated(
+    path: Path, model: Model | None, reading: Reading, labels: LabelUse
+) -> str | None:
+    """For pictures whose labels are in other files. A classifier takes no notice of those."""
+    if path.is_dir():
+        outputs = model.outputs if model else ()
+        if len(outputs) == 1 and sum(size > 1 for size in outputs[0].shape[1:]) < 2:
+            return None
+        if labels == "unused" and not any(each.is_dir() for each in path.iterdir()):
+            return None
+    elif path.suffix.lower() not in (".json", ".yaml", ".yml"):
+        return None
+    return "boxes" if holds_boxes(path, reading.skip) else None
+
+
 def _kind_of_folder(path: Path, skip: Skipped) -> str:
     if any(raw_inputs(path, prefix) for prefix in RAW_PREFIXES):
         return "raw"
@@ -239,7 +264,7 @@ def _read(
     path: Path, model: Model | None, reading: Reading, names: Sequence[str], labels: LabelUse
 ) -> Dataset:
     given, skip = reading.scaling(), Skipped(reading.skip)
-    kind = _kind_of(path, skip)
+    kind = _kind_of_annotated(path, model, reading, labels) or _kind_of(path, skip)
     label = None if reading.label is None else str(reading.label)
     if kind == "table":
         from circlet.data.readers.tables import read_table
@@ -263,6 +288,10 @@ def _read(
         raise SettingsError(
             f"{setting('label')} names a column or an array, and {path} has neither"
         )
+    elif kind == "boxes":
+        from circlet.data.readers.boxes import read_boxes
+
+        data = read_boxes(path, model, given, skip)
     elif kind == "images":
         from circlet.data.readers.image_folders import read_images
 

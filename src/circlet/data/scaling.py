@@ -222,7 +222,7 @@ def _chosen(
     array = first_input(data.for_evidence())
     if not (given or layout or card.scaling):
         return None, card
-    if model and layout and data.source == "pictures":
+    if model and layout and data.holds_pictures:
         return _for_pictures(data, model, layout)
     is_numeric = array.dtype.kind in "fiub" and array.ndim and array.size
     if not is_numeric or not (values := _sample(array)).size:
@@ -264,7 +264,7 @@ def with_scaling(data: Dataset, model: Model | None, given: Given | None) -> Dat
         return data
     scaling, card = _chosen(data, model, given)
     if scaling and (given or scaling != Scaling()):
-        layout = picture_layout(model.inputs[0]) if model and data.source == "pictures" else None
+        layout = picture_layout(model.inputs[0]) if model and data.holds_pictures else None
         axis = layout and (-3 if layout.is_channels_first else -1)
         data = data.mapped(lambda split: scaled(split, scaling, axis))
     elif model and _are_counts(first_input(data.for_evidence()), model.inputs[0]):

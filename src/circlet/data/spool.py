@@ -6,7 +6,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -35,22 +35,40 @@ def _folder_on_disk() -> str | None:
     return None
 
 
-def spooled(pieces: Iterable[Array]) -> Array:
-    """The pieces, which are alike but for their length, joined along the first axis."""
-    rows, last = 0, np.empty(0, np.float32)
+class Spool:
+    """Takes pieces, which are alike but for their length, and joins them along the first axis."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._rows, self._last = file, 0, np.empty(0, np.float32)
+
+    def add(self, piece: Array) -> None:
+        self._rows, self._last = self._rows + len(piece), piece
+        try:
+            self._file.write(piece.tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise OutputError(f"the temporary folder cannot hold the data: {error}") from error
+
+    def joined(self) -> Array:
+        shape, dtype = (self._rows, *self._last.shape[1:]), self._last.dtype
+        if self._file.tell() > HELD_BYTES:
+            return np.memmap(self._file, dtype, "r", shape=shape)
+        self._file.seek(0)
+        return np.frombuffer(bytearray(self._file.read()), dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def spooling() -> Iterator[Spool]:
+    """For several arrays that grow side by side. What was joined outlasts it."""
     with tempfile.SpooledTemporaryFile(HELD_BYTES, dir=_folder_on_disk()) as file:
-        for last in pieces:
-            rows += len(last)
-            try:
-                file.write(last.tobytes())
-                file.flush()
-            except OSError as error:
-                raise OutputError(f"the temporary folder cannot hold the data: {error}") from error
-        shape = (rows, *last.shape[1:])
-        if file.tell() > HELD_BYTES:
-            return np.memmap(file, last.dtype, "r", shape=shape)
-        file.seek(0)
-        return np.frombuffer(bytearray(file.read()), last.dtype).reshape(shape)
+        yield Spool(file)
+
+
+def spooled(pieces: Iterable[Array]) -> Array:
+    with spooling() as spool:
+        for piece in pieces:
+            spool.add(piece)
+        return spool.joined()
 
 
 def rows_per_chunk(array: Any) -> int:

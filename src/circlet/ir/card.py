@@ -51,6 +51,8 @@ class InputCard:
     """The rows of a log that make a sample, and those from one sample's start to the next's."""
     sample_rate: float | None = None
     """The rows of that log in a second."""
+    resize: Literal["stretch", "letterbox"] | None = None
+    """How a picture gets the input's size. A letterbox keeps its proportions, between grey bars."""
     frontend: str | None = None
     """From a clip of sound: the `spec` of one of `data.front_ends`."""
 

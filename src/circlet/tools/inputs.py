@@ -212,6 +212,8 @@ def _check_columns(data: Dataset, model: Model) -> None:
 
 def _before_numbering(data: Dataset) -> Dataset:
     """Classes that were only sorted get their names back, for the model to put them in order."""
+    if data.source == "boxes":  # they are numbered anew by their names in any case
+        return data
     if not data.is_order_assumed:
         return replace(data, are_labels_typed=data.are_labels_typed and not data.class_names)
     names = np.array(data.class_names)

@@ -52,6 +52,8 @@ class Photo(NamedTuple):
     image: Any
     """In the mode asked for; or if it has more than 8 bits, in Pillow's grey mode F."""
     depth: str
+    turn: str | None = None
+    """Which of TURNS made it upright."""
 
 
 @functools.cache
@@ -106,7 +108,7 @@ def is_stray(path: Path) -> bool:
         return b"\0" not in file.read(1024)
 
 
-def _upright(file: Any) -> Any:
+def _upright(file: Any) -> tuple[Any, str | None]:
     """ImageOps.exif_transpose writes all tags anew, and fails on any of an odd type."""
     from PIL import Image
 
@@ -115,7 +117,7 @@ def _upright(file: Any) -> Any:
         turn = TURNS.get(int(file.getexif().get(ORIENTATION, 1)))
     except DAMAGE:  # viewers show such a photo as it is stored
         turn = None
-    return file.transpose(Image.Transpose[turn]) if turn else file
+    return file.transpose(Image.Transpose[turn]) if turn else file, turn
 
 
 def _check_one_page(file: Any) -> None:
@@ -135,15 +137,15 @@ def read_photo(path: Path, mode: str) -> Photo:
     try:
         with warnings.catch_warnings(action="ignore"), _opened(path) as file:
             _check_one_page(file)
-            image = _upright(file)
+            image, turn = _upright(file)
             if image.mode[0] in "IF":  # converting would cut the values off at 255
                 is_short = image.mode.startswith("I;16") or file.format in ("PNG", "PPM")
                 depth = FLOATS if image.mode == "F" else SHORTS if is_short else INTEGERS
-                return Photo(Image.fromarray(np.asarray(image, np.float32)), depth)
+                return Photo(Image.fromarray(np.asarray(image, np.float32)), depth, turn)
             if mode != "RGBA" and (image.mode[-1] in "Aa" or "transparency" in image.info):
                 paper = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(paper, image.convert("RGBA"))
-            return Photo(image.convert(mode), BYTES)
+            return Photo(image.convert(mode), BYTES, turn)
     except Image.DecompressionBombError as error:
         raise ValueError(error) from error
     except UnidentifiedImageError:

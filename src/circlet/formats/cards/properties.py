@@ -104,7 +104,11 @@ def _choice(options: Mapping[str, Any], properties: Properties, key: str) -> Any
 def _stated_picture(properties: Properties) -> InputCard:
     if "task" in properties and "imgsz" in properties:  # Ultralytics
         is_grey = str(properties.get("channels")) == "1"
-        return InputCard(pixels=PIXEL_RANGES["Normalized_0_1"], colour="grey" if is_grey else "rgb")
+        return InputCard(
+            pixels=PIXEL_RANGES["Normalized_0_1"],
+            colour="grey" if is_grey else "rgb",
+            resize="letterbox" if properties["task"] in BOX_TASKS else None,
+        )
     return InputCard(
         pixels=_choice(PIXEL_RANGES, properties, RANGE_KEY),
         colour=_choice(PIXEL_FORMATS, properties, FORMAT_KEY),
