@@ -14,7 +14,8 @@ if(CIRCLET_WERROR)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(circlet SHARED ${HOST}/dispatch.c ${HOST}/run.c ${HOST}/thread_pool.c)
+add_library(circlet SHARED ${HOST}/dispatch.c ${HOST}/run.c ${HOST}/thread_pool.c
+  ${HOST}/mlperf_kws.c ${HOST}/micro_speech.c)
 # Traps are off during a run. Saying so lets the loop that quantizes samples be vectorized.
 target_compile_options(circlet PRIVATE -fno-trapping-math)
 target_link_libraries(circlet PRIVATE Threads::Threads m)
@@ -101,10 +102,11 @@ if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   set(BINDINGS ${CMAKE_CURRENT_BINARY_DIR}/_bindings.py)
   set(GENERATOR ${CMAKE_CURRENT_SOURCE_DIR}/tools/generate_bindings.py)
+  set(HEADERS ${HOST}/../params.h ${HOST}/host.h ${HOST}/../sound/records.h ${HOST}/front_ends.h)
   add_custom_command(
     OUTPUT ${BINDINGS}
-    COMMAND Python::Interpreter ${GENERATOR} ${BINDINGS} ${HOST}/../params.h ${HOST}/host.h
-    DEPENDS ${GENERATOR} ${HOST}/../params.h ${HOST}/host.h)
+    COMMAND Python::Interpreter ${GENERATOR} ${BINDINGS} ${HEADERS}
+    DEPENDS ${GENERATOR} ${HEADERS})
   add_custom_target(bindings ALL DEPENDS ${BINDINGS})
   install(TARGETS circlet LIBRARY DESTINATION circlet/kernels)
   install(FILES ${BINDINGS} DESTINATION circlet/kernels)

@@ -1,4 +1,4 @@
-"""The compiled library. Its declarations come from c/params.h and c/host/host.h."""
+"""The compiled library. Its declarations come from the HEADERS of CMakeLists.txt."""
 
 import itertools
 from pathlib import Path

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from circlet.data.front_ends import keywords, log_mel, waveform
+from circlet.data.front_ends import log_mel, micro_speech, mlperf_kws, waveform
 from circlet.data.front_ends.base import FrontEnd, Misfit
 from circlet.ir import Model, Tensor
 from circlet.support.errors import SettingsError, setting
@@ -10,7 +10,7 @@ from circlet.support.errors import SettingsError, setting
 __all__ = ["CHOICES", "FrontEnd", "front_end", "front_end_of"]
 
 MAKERS: dict[str, Callable[[str, Tensor], FrontEnd]] = {
-    module.NAME: module.make for module in (keywords, log_mel, waveform)
+    module.NAME: module.make for module in (mlperf_kws, micro_speech, log_mel, waveform)
 }
 CHOICES = (
     "mlperf-kws (49 frames of 10 values), micro-speech (49 of 40), "

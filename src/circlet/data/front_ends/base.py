@@ -36,8 +36,8 @@ class FrontEnd(ABC):
                 f"the front end {self.spec} takes clips of {self.samples} samples, "
                 f"not an array of shape {clips.shape}"
             )
-        if not np.isfinite(clips).all():
-            raise DataError("a recording holds samples that are not finite")
+        if not -FULL_SCALE <= clips.min(initial=0) <= clips.max(initial=0) <= FULL_SCALE:
+            raise DataError("a recording holds samples that are not finite, or far beyond -1 to 1")
         return self._compute(clips).reshape(len(clips), *self.shape)
 
     @abstractmethod
