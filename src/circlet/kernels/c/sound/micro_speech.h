@@ -79,7 +79,7 @@ static int sound_fill_points(const sound_tables *tables, sound_state *state) {
         peak = (int16_t)(value > peak ? value : -value > peak ? -value : peak);
         state->points[sound_place_of(i >> 1)][i & 1] = (int16_t)value;
     }
-    const int shift = 15 - sound_bit_length((uint32_t)peak);
+    const int shift = peak > 0 ? 15 - sound_bit_length((uint32_t)peak) : 0;
     for (int i = 0; i < CIRCLET_SOUND_POINTS; i++) {
         state->points[i][0] = (int16_t)(state->points[i][0] * (1 << shift));
         state->points[i][1] = (int16_t)(state->points[i][1] * (1 << shift));
