@@ -163,10 +163,10 @@ def _show_classes(output: OutputScores) -> None:
     rows = [
         (
             output.class_names[index],
-            format_metric("precision", metrics["precision"][index]),
-            format_metric("recall", metrics["recall"][index]),
+            *(format_metric(name, metrics[name][index]) for name in output.shares),
             f"{metrics['support'][index]:,}",
         )
         for index in shown
     ]
-    show_table([("class", "precision", "recall", "support"), *rows], right=(1, 2, 3))
+    header = ("class", *output.shares, "support")
+    show_table([header, *rows], right=range(1, len(header)))

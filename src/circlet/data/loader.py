@@ -220,6 +220,10 @@ def _kind_of_annotated(
     return "boxes" if holds_boxes(path, reading.skip) else None
 
 
+def is_read_as_boxes(path: PathLike, model: Model, reading: Reading) -> bool:
+    return _kind_of_annotated(Path(path), network_of(model), reading, "needed") == "boxes"
+
+
 def _kind_of_folder(path: Path, skip: Skipped) -> str:
     if any(raw_inputs(path, prefix) for prefix in RAW_PREFIXES):
         return "raw"

@@ -35,6 +35,7 @@ class _Classifier:
     name: str
     classes: int
     is_abridged: bool
+    header: list[str]
     rows: list[Row]
     """The weakest classes first, if it is abridged."""
     matrices: list[Chart]
@@ -45,7 +46,7 @@ class _Classifier:
 def _class_row(before: OutputScores, after: OutputScores, index: int) -> Row:
     shares = (
         format_metric(name, scores.metrics[name][index])
-        for name in ("precision", "recall")
+        for name in after.shares
         for scores in (before, after)
     )
     return after.class_names[index], f"{after.metrics['support'][index]:,}", *shares
@@ -56,6 +57,9 @@ def _classifier(number: int, before: OutputScores, after: OutputScores) -> _Clas
     is_abridged = len(names) > MOST_WHOLE
     shown = list(range(len(names)))
     listed = after.weakest_first()[:MOST_ROWS] if is_abridged else shown
+    header = ["class", "support"]
+    for name in after.shares:
+        header += [f"{name.replace('_', ' ')} before", "after"]
     rows = [_class_row(before, after, index) for index in listed]
     matrices: list[Chart] = []
     mistakes: list[Row] = []
@@ -67,7 +71,7 @@ def _classifier(number: int, before: OutputScores, after: OutputScores) -> _Clas
         for truth, answer, count in charts.worst_mistakes(new)[:ROWS_SHOWN].tolist():
             mistakes.append((f"{names[truth]} → {names[answer]}", f"{count:,}"))
     return _Classifier(
-        number, after.name, len(names), is_abridged, rows, matrices, len(shown), mistakes
+        number, after.name, len(names), is_abridged, header, rows, matrices, len(shown), mistakes
     )
 
 

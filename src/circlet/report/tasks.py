@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+from circlet.report import boxes
 from circlet.report.exhibits import Exhibit, Showing
 
-EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = []
+EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = [boxes.exhibit]
 """Each gives None unless the run is of its task."""
 
 

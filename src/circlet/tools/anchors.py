@@ -1,4 +1,4 @@
-"""A detector takes targets for each anchor, where data sets list each image's objects."""
+"""Arrays for a detector are targets for each anchor, unless the loss says that they are boxes."""
 
 import numpy as np
 
@@ -33,7 +33,8 @@ def check_anchor_targets(data: Dataset, model: Model) -> None:
     wanted = " and ".join(f"{describe_batch(t.shape[1:])} for {t.name!r}" for t in outputs)
     given = " and ".join(str(np.shape(target)) for target in targets)
     raise DataError(
-        f"{model.label} is a detector, so it needs targets for each anchor: {wanted}. The labels "
-        f"of {data.path} are {given}. Circlet does not match an image's boxes and classes to "
-        f"anchors; do that first, and name the arrays in that order with {setting('label', ...)}"
+        f"{model.label} is a detector, and the labels of {data.path} are {given}. If they list "
+        "each picture's objects, as a class and then left, top, right and bottom in fractions of "
+        f"the picture, add {setting('loss', 'detection')}. Else it needs targets for each anchor: "
+        f"{wanted}; name the arrays in that order with {setting('label', ...)}"
     )

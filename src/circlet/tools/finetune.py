@@ -28,6 +28,7 @@ from circlet.tools.inputs import (
     Reading,
     labelled_data,
     network_for_data,
+    outputs_for_data,
     path_of,
     with_cache_for,
     without_missing_targets,
@@ -206,6 +207,7 @@ def finetune(
     if files.checkpoint:
         original = as_run_began(original, files.checkpoint)
     original = with_cache_for(original, outputs, data)
+    named_outputs, outputs = outputs, outputs_for_data(original, outputs, data, reading)
     start = with_head_and_biases(original, head.applied, trainable, files.checkpoint)
     kept, data = without_missing_targets(start, outputs, data, reading)
     if kept is not outputs:
@@ -263,7 +265,7 @@ def finetune(
         Choosing(tuner, files.checkpoint, partial(_announce, observers)).run()
 
     entries = entries_of(tuner, _with_saved_seed(settings, files.checkpoint))
-    if outputs is None and entries["outputs"]["from"] == "argument":  # the data picked them
+    if named_outputs is None and entries["outputs"]["from"] == "argument":  # the data picked them
         entries["outputs"]["from"] = "chosen"
     page = None
     if files.report:

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from circlet.analysis.detector import require_detector
 from circlet.analysis.logits import score_count
 from circlet.analysis.state import state_outputs
-from circlet.analysis.tail import Names, is_real, network_of
+from circlet.analysis.tail import CANDIDATES_NAME, Names, is_real, network_of
 from circlet.data import Dataset, Split
 from circlet.data.dataset import IGNORED
 from circlet.data.labels import in_models_order, known_names, with_indices
-from circlet.data.loader import LabelUse, fitted, for_targets_of, network_for_file, read_data
+from circlet.data.loader import LabelUse, fitted, for_targets_of, is_read_as_boxes, network_for_file, read_data
 from circlet.data.loader import Reading as Reading
 from circlet.data.names import listed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
@@ -112,6 +113,16 @@ def with_cache_for(model: Model, outputs: Names, data: Any) -> Model:
     except (OSError, zipfile.BadZipFile):
         return model  # reading it will say why
     return as_names_ask(model, names)
+
+
+def outputs_for_data(model: Model, outputs: Names, data: Any, reading: Reading) -> Names:
+    """Pictures with boxes are the targets of a detector's candidates."""
+    path = path_of(data)
+    is_boxes = isinstance(data, Dataset) and data.source == "boxes"
+    if outputs is not None or not (is_boxes or (path and is_read_as_boxes(path, model, reading))):
+        return outputs
+    require_detector(model.graph, model.label)
+    return (CANDIDATES_NAME,)
 
 
 def network_for_data(model: Model, outputs: Names) -> Model:

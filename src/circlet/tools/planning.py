@@ -18,6 +18,7 @@ from circlet.tools.inputs import (
     check_output,
     labelled_data,
     network_for_data,
+    outputs_for_data,
     with_given_names,
     with_given_scaling,
 )
@@ -25,6 +26,7 @@ from circlet.training.recipe.board_rate import board_rate
 from circlet.training.recipe.summary import trials_sentence
 from circlet.training.recipe.unlabelled import without_unlabelled
 from circlet.training.settings import DEFAULT, resolve_settings
+from circlet.training.step.outputs import outputs_for
 from circlet.training.step.plan import Plan as Plan
 
 OF_THE_OPTIMIZER = ("lr", "momentum", "weight_decay")
@@ -37,6 +39,13 @@ def _trainer_arguments(model: Model, step: Mapping[str, Any]) -> dict[str, Any]:
     optimizer = resolve_settings(model, has_budget=True, **step).optimizer
     others = {name: value for name, value in step.items() if name not in OF_THE_OPTIMIZER}
     return others | {"optimizer": optimizer}
+
+
+def _for_data(
+    step: Mapping[str, Any], model: Model, data: Path | None, reading: Reading
+) -> Mapping[str, Any]:
+    outputs = outputs_for(step.get("loss"), step.get("outputs"))
+    return {**step, "outputs": outputs_for_data(model, outputs, data, reading)}
 
 
 def _labelled(data: Path, model: Model, reading: Reading, step: Mapping[str, Any]) -> Dataset:
@@ -57,7 +66,7 @@ def plan_step(
     **keywords: Any,
 ) -> Plan:
     """`keywords` are those of `circlet.plan`. `plot` is only checked: the caller draws it."""
-    model = head.applied(model)
+    model, step = head.applied(model), _for_data(step, model, data, reading)
     if plot:
         check_output(plot, model, data)
     training = None
@@ -98,7 +107,7 @@ def export_step(
     **keywords: Any,
 ) -> Plan:
     """`keywords` are those of `circlet.export_c`. `weights` is the file that the model took."""
-    model = head.applied(model)
+    model, step = head.applied(model), _for_data(step, model, data, reading)
     for earlier in exported_files(output):
         check_output(earlier, model, data, weights=[weights])
     if data:

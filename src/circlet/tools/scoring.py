@@ -14,10 +14,10 @@ from circlet.runtime.session import Session
 from circlet.support.errors import OutputError, named_errors
 from circlet.support.files import atomic_write, check_writable
 from circlet.tools.copied_labels import check_not_copied
-from circlet.tools.inputs import Reading, check_output, labelled_data, network_for_data
+from circlet.tools.inputs import Reading, check_output, labelled_data, network_for_data, outputs_for_data
 from circlet.training.metrics import ALL, evaluate, numbered, scalars, scores_by_output
 from circlet.training.metrics import OutputScores as OutputScores
-from circlet.training.step.outputs import training_interface
+from circlet.training.step.outputs import outputs_for, training_interface
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ def score(
     outputs: Sequence[str] | None = None,
 ) -> Evaluation:
     """Every metric, on the data's test part if it has one."""
+    outputs = outputs_for_data(model, outputs_for(loss, outputs), path, reading)
     data = labelled_data(path, model, reading, ignore_label=ignore_label, outputs=outputs)
     check_not_copied(data, network_for_data(model, outputs), ignore_label)
     split = data.for_evaluation()

@@ -86,6 +86,15 @@ def precision_curve(results: Array, support: int) -> Array:
     return np.maximum.accumulate(precisions[::-1])[::-1][np.searchsorted(hits / support, RECALLS)]
 
 
+def picture_merit(found: Detections, truths: Array) -> float:
+    """One picture's average precision, with its classes pooled. If it has no objects, how far it
+    is from a sure detection."""
+    results = outcomes(found, truths, OVERLAPS[:1])[0]
+    if support := np.count_nonzero((truths[:, 0] >= 0) & (truths[:, 5] <= 0)):
+        return float(precision_curve(results, int(support)).mean())
+    return 1 - float(found.scores[results == MISS].max(initial=0))
+
+
 class Precisions:
     """Gathers the outcome of each detection, which takes some bytes."""
 

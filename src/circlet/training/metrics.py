@@ -40,6 +40,7 @@ TOP_K = re.compile(r"top_([1-9][0-9]{0,17})")
 MOST_DENSE_CLASSES = 1 << 14
 """A confusion matrix of this many takes 2 GiB."""
 PER_CLASS = ("precision", "recall", "support")
+SHARES_OF_CLASSES = ("average_precision", "precision", "recall")
 
 OF_THE_WHOLE = ("loss", "samples")
 
@@ -404,6 +405,11 @@ class OutputScores:
     """Without the output's number in the keys."""
     class_names: list[str]
     """Empty unless there are metrics per class."""
+
+    @property
+    def shares(self) -> list[str]:
+        """The names of the metrics that give a share for each class."""
+        return [name for name in SHARES_OF_CLASSES if name in self.metrics]
 
     def weakest_first(self) -> list[int]:
         """The classes by recall, then the larger first. Those without samples come last."""

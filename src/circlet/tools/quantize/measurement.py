@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from circlet import formats
+from circlet.analysis.detector import find_detector
+from circlet.analysis.tail import Names
 from circlet.data import Split
 from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Model
@@ -25,7 +27,7 @@ from circlet.support.errors import (
     named_errors,
 )
 from circlet.support.files import PathLike, check_writable
-from circlet.tools.inputs import Head, Reading, check_output, labelled_data
+from circlet.tools.inputs import Head, Reading, check_output, labelled_data, outputs_for_data
 from circlet.tools.optimize import FORMATS, as_written, source_bytes
 from circlet.tools.quantize.calibration import Selection, groups_at_once
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
@@ -90,8 +92,9 @@ def _differences(
     ]
 
 
-def _scores(model: Model, x: Any, y: Any, options: Options) -> Metrics:
-    return evaluate(model, x, y, threads=options.threads, ignore_label=options.ignore_label)
+def _scores(model: Model, x: Any, y: Any, options: Options, outputs: Names) -> Metrics:
+    threads, ignored = options.threads, options.ignore_label
+    return evaluate(model, x, y, threads=threads, ignore_label=ignored, outputs=outputs)
 
 
 def _labelled_share(part: Arrays, ignore_label: int | None) -> float:
@@ -104,22 +107,22 @@ def _labelled_share(part: Arrays, ignore_label: int | None) -> float:
     return part.count * (1 - float(is_ignored.mean()))
 
 
-def _float_scores(model: Model, split: Split, options: Options) -> Metrics:
+def _float_scores(model: Model, split: Split, options: Options, outputs: Names) -> Metrics:
     """Calibration needs no labels, so those made for another head need not stop it."""
     try:
-        return _scores(model, *split, options)
+        return _scores(model, *split, options, outputs)
     except (DataError, SettingsError, UnsupportedError) as error:
         log.warning("The labels are not used: %s", error)
         return {}
 
 
-def _int8_scores(model: Model, split: Split, options: Options) -> Metrics:
+def _int8_scores(model: Model, split: Split, options: Options, outputs: Names) -> Metrics:
     """Integer data, such as pixels, holds real values here, and an int8 input would refuse it."""
-    interface = training_interface(model)
+    interface = training_interface(model, outputs)
     source = as_arrays(interface, *split)
     is_quantized = [tensor.quantization is not None for tensor in model.inputs]
     if all(array.dtype.kind == "f" for array in itertools.compress(source.inputs, is_quantized)):
-        return _scores(model, source, None, options)
+        return _scores(model, source, None, options, outputs)
     count, group = source.count, interface.file_batch_size
     elements = sum(array.size for array in source.inputs)
     stride = math.ceil(CONVERTED_ELEMENTS * count / elements / group) * group
@@ -131,7 +134,8 @@ def _int8_scores(model: Model, split: Split, options: Options) -> Metrics:
         reals = [array.astype(FLOAT32) if converts else array for array, converts in pairs]
         if share := _labelled_share(part, options.ignore_label):
             whole += share
-            for name, value in _scores(model, replace(part, inputs=reals), None, options).items():
+            scores = _scores(model, replace(part, inputs=reals), None, options, outputs)
+            for name, value in scores.items():
                 totals[name] += value * share
     return {name: total / whole for name, total in totals.items()}
 
@@ -153,7 +157,9 @@ def save_quantized(
 ) -> Quantized:
     """Calibrates on the training part and scores on the test part; either stands in for both."""
     check_output(path, model, data_path, is_model=True)
-    data = labelled_data(data_path, model, reading, False, options.ignore_label)
+    is_detector = find_detector(model.graph) is not None
+    outputs = outputs_for_data(model, None, data_path, reading) if is_detector else None
+    data = labelled_data(data_path, model, reading, False, options.ignore_label, outputs)
     model = Head().named(model, data)
     check_quantizable(model)
     format_name, interface = _format_for(model, path), Interface(model)
@@ -168,8 +174,8 @@ def save_quantized(
             compared.check_every_row()
     result, left = quantize_on(model, calibrating, options, format_name)
     written, content = as_written(result, format_name)
-    before = {} if scored.y is None else _float_scores(model, scored, options)
-    after = _int8_scores(written, scored, options) if before else {}
+    before = {} if scored.y is None else _float_scores(model, scored, options, outputs)
+    after = _int8_scores(written, scored, options, outputs) if before else {}
     report = Quantized(
         {"bytes": source_bytes(model), **before},
         {"bytes": len(content), **after},

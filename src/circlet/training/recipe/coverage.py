@@ -8,6 +8,7 @@ import numpy as np
 from circlet.analysis.vocabulary import is_vocabulary
 from circlet.ir import Array, Model
 from circlet.training.recipe.hold_out import all_labels, has_one_label
+from circlet.training.step.boxes import DETECTION
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.targets import CROSS_ENTROPIES
 from circlet.training.streaming import Scored
@@ -21,13 +22,13 @@ RARE_CLASS, VERY_RARE_CLASS = 5, 10
 def class_counts(data: Scored, output: int = 0) -> Array | None:
     """None unless the output's targets mark classes."""
     loss, counts = data.tasks.terms[output].loss, np.zeros(1)
-    if loss not in CROSS_ENTROPIES:
+    if loss not in (*CROSS_ENTROPIES, DETECTION):
         return None
     if has_one_label(data.tasks):  # smoothed labels give every class a little
         return np.bincount(all_labels(data), minlength=max(data.tasks.targets[0].classes, 2))
     for chunk in data.chunks():
         marks = chunk.targets[output]
-        if loss != "cross_entropy" and not np.isin(marks, (0, 1, IGNORED)).all():
+        if loss == "binary_cross_entropy" and not np.isin(marks, (0, 1, IGNORED)).all():
             return None
         counts = counts + chunk.tasks.targets[output].class_counts(marks)
     return counts

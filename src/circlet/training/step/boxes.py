@@ -21,6 +21,13 @@ FURTHEST = 0.01
 """That a box may reach out of its picture."""
 
 
+def with_crowd_column(array: Array, rows: int = 0) -> Array:
+    """Boxes may be given without it. They are filled up to that many `rows`."""
+    whole = np.full((len(array), max(rows, array.shape[1]), COLUMNS), -1, FLOAT32)
+    whole[:, : array.shape[1], : array.shape[2]] = array
+    return whole
+
+
 class BoxTargets(Targets):
     """[picture, row, column]: the class, left, top, right and bottom, and whether it is a crowd.
     A row whose class is -1 only fills up."""
@@ -42,8 +49,7 @@ class BoxTargets(Targets):
                 "each box its class, left, top, right and bottom, and rows of -1 to fill up"
             )
         rows = max(1 << (array.shape[1] - 1).bit_length(), FEWEST_ROWS)
-        taken = np.full((len(array), rows, COLUMNS), -1, FLOAT32)
-        taken[:, : array.shape[1], : array.shape[2]] = array
+        taken = with_crowd_column(array, rows)
         arrays.check_finite(taken, self.label)
         labels, boxes, is_listed = taken[..., :1], taken[..., 1:5], taken[..., :1] != -1
         is_no_class = (labels != np.rint(labels)) | (labels < 0) | (labels >= self.classes)
