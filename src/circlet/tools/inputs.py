@@ -18,7 +18,14 @@ from circlet.analysis.tail import CANDIDATES_NAME, Names, is_real, network_of
 from circlet.data import Dataset, Split
 from circlet.data.dataset import IGNORED
 from circlet.data.labels import in_models_order, known_names, with_indices
-from circlet.data.loader import LabelUse, fitted, for_targets_of, is_read_as_boxes, network_for_file, read_data
+from circlet.data.loader import (
+    LabelUse,
+    fitted,
+    for_targets_of,
+    is_read_as_boxes,
+    network_for_file,
+    read_data,
+)
 from circlet.data.loader import Reading as Reading
 from circlet.data.names import listed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
