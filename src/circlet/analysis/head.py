@@ -4,7 +4,7 @@ This one finder serves every format. It only says where the classes are; `tools.
 `formats.onnx.head` resize what it found.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -25,8 +25,9 @@ Axes = dict[Tensor, int]
 class ClassConstant(NamedTuple):
     """A constant that holds something for each class."""
 
-    role: Literal["matrix", "scale", "bias", "filler"]
-    """A filler is the zeros that stand for a bias which the layer does not have."""
+    role: Literal["matrix", "scale", "bias", "shift", "filler"]
+    """A filler is the zeros that stand for a bias which the layer does not have. A shift is a bias
+    before a detector's last."""
     weight: Tensor
     """As it is stored."""
     forms: Axes
@@ -91,7 +92,7 @@ def through_tail(model: Model, graph: Graph, classes: int, labels: Iterable[Tens
     """
     head, network = find_head(model, graph), set(without_tail(graph).nodes)
     axes, lookups = dict(head.axes), set(replace(graph, outputs=tuple(labels)).pruned().nodes)
-    after = _values_after(graph, head.layer.outputs)
+    after = values_after(graph, head.layer.outputs)
     for node in graph.pruned().nodes:
         if node in network or after.isdisjoint(node.outputs):
             continue
@@ -194,7 +195,7 @@ def _picks_positions(node: Node) -> bool:
     return indices.is_constant and indices.rank == 1
 
 
-def _values_after(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
+def values_after(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
     """What depends on their values. A resize's size may depend on only their shapes."""
     found = set(sources)
     for node in graph.nodes:
@@ -212,34 +213,37 @@ def _may_follow_head(node: Node) -> bool:
     return is_neutral or is_activation or has_slope or traits.resizes or _picks_positions(node)
 
 
-def _matrix_axis(node: Node) -> int | None:
-    """The classes' axis in the weights, if the node is a layer that mixes only channels."""
+def matrix_axis(node: Node, is_any_size: bool = False) -> int | None:
+    """The classes' axis in the weights, if the node is a layer that mixes only channels, or else
+    all of them under a window that `is_any_size`."""
     traits = traits_of(node.op)
     if traits.linear == "product" and node.operands[1].rank == 2:
         is_by_row = traits.channel_axis == 0 or node.attrs.get("adjoint_rhs")
         return -2 if is_by_row else -1
     if traits.linear == "convolution" and traits.channel_axis == traits.data_input == 0:
         x, weights = node.operands[:2]
-        is_pointwise = weights.shape[1:] == (*[1] * (weights.rank - 2), x.shape[-1])
-        return -weights.rank if is_pointwise else None
+        fits = is_any_size or all(size == 1 for size in weights.shape[1:-1])
+        return -weights.rank if fits and weights.shape[-1] == x.shape[-1] else None
     return None
 
 
 class _Search:
     def __init__(self, model: Model, graph: Graph) -> None:
         self._model, self._label, self._graph = model, model.label, graph
-        self._parameters: Mapping[str, Tensor] = model.parameters
-        self._varying = _values_after(graph, graph.inputs)
+        self._varying = values_after(graph, graph.inputs)
 
     def head(self) -> Head:
         layer, path = self._last_layer()
-        after = _values_after(self._graph, layer.outputs)
+        after = values_after(self._graph, layer.outputs)
         tail = [n for n in self._graph.nodes if n is not layer and not after.isdisjoint(n.outputs)]
         axes, statistics = self._follow_classes(layer, tail, path)
-        constants = self._layer_constants(layer)
+        search = ConstantSearch(self._model, self._graph)
+        if search.is_fixed_transform(layer):
+            raise self._no_head(layer)
+        constants = search.of_layer(layer)
         for node in tail:
             if node.output not in statistics:
-                constants += self._tail_constants(node, axes[node.output])
+                constants += search.of_later(node, axes[node.output])
         return Head(layer, axes, constants, any(map(self._clamps, (layer, *path))))
 
     def _clamps(self, node: Node) -> bool:
@@ -270,7 +274,7 @@ class _Search:
                 break
             path.append(node)
             node = self._graph.producers.get(data[0])
-        if node is None or _matrix_axis(node) is None or self._data(node) != node.operands[:1]:
+        if node is None or matrix_axis(node) is None or self._data(node) != node.operands[:1]:
             joins = (each for each in path if len(self._data(each)) > 1)
             raise self._no_head(next(joins, node))
         return node, path
@@ -294,13 +298,25 @@ class _Search:
                 raise self._no_head(node)
         return axes, statistics
 
-    def _layer_constants(self, layer: Node) -> list[ClassConstant]:
-        matrix, *biases = layer.operands[1:]
-        weight, forms = self._stored(matrix, _matrix_axis(layer) or -1)
-        if weight.name not in self._parameters:  # a fixed transform
-            raise self._no_head(layer)
-        found = [ClassConstant("matrix", weight, forms)]
-        for bias in biases:
+
+class ConstantSearch:
+    """Finds the constants of a head's nodes. Only `sharers` may have one in common."""
+
+    def __init__(self, model: Model, graph: Graph, sharers: Collection[Node] = ()) -> None:
+        self._graph, self._sharers = graph, sharers
+        self._parameters: Mapping[str, Tensor] = model.parameters
+        self._varying = values_after(graph, graph.inputs)
+
+    def _matrix(self, layer: Node) -> ClassConstant:
+        axis = matrix_axis(layer, is_any_size=True) or -1
+        return ClassConstant("matrix", *self._stored(layer.operands[1], axis))
+
+    def is_fixed_transform(self, layer: Node) -> bool:
+        return self._matrix(layer).weight.name not in self._parameters
+
+    def of_layer(self, layer: Node) -> list[ClassConstant]:
+        found = [self._matrix(layer)]
+        for bias in layer.operands[2:]:
             is_made = bias.role == "fixed" and not is_stored(bias)
             if is_made and bias.data is not None and not bias.data.any():
                 found.append(ClassConstant("filler", bias, {bias: -1}))
@@ -308,7 +324,7 @@ class _Search:
                 found.append(self._learned("bias", bias, -1))
         return found
 
-    def _tail_constants(self, node: Node, axis: int) -> list[ClassConstant]:
+    def of_later(self, node: Node, axis: int) -> list[ClassConstant]:
         traits = traits_of(node.op)
         if not traits.is_elementwise:
             return []
@@ -351,9 +367,16 @@ class _Search:
             chain.append(tensor := source)
         if not tensor.is_constant:
             raise UnsupportedError(f"the head's weight {operand.name!r} is computed, not stored")
-        if not all(map(self._graph.sole_consumer, chain)):
+        if not (all(map(self._graph.sole_consumer, chain)) or self._serves_only_sharers(tensor)):
             raise UnsupportedError(f"the head shares its weight {tensor.name!r} with another layer")
         return tensor, forms
+
+    def _serves_only_sharers(self, tensor: Tensor) -> bool:
+        return tensor not in self._graph.outputs and all(
+            reader in self._sharers
+            or (self._source(reader.output) is tensor and self._serves_only_sharers(reader.output))
+            for reader in self._graph.consumers[tensor]
+        )
 
     def _axis_before(self, tensor: Tensor, source: Tensor, axis: int) -> int | None:
         node = self._graph.producers[tensor]

@@ -1,14 +1,17 @@
 """Giving a model a last layer for another set of classes, in the place of its own or after it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
-from circlet.analysis.head import Head, first_result, through_tail, why_no_added_head
+from circlet.analysis.class_layers import cut_positions, find_class_layers
+from circlet.analysis.detector import find_detector
+from circlet.analysis.head import first_result, through_tail, why_no_added_head
 from circlet.analysis.layers import with_graph
 from circlet.analysis.logits import class_axes
+from circlet.analysis.resizing import Resizing
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import without_tail
 from circlet.ir import (
@@ -16,7 +19,6 @@ from circlet.ir import (
     INT8,
     INT32,
     INT64,
-    Array,
     Graph,
     Model,
     Node,
@@ -28,12 +30,14 @@ from circlet.ir import (
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import along_axis, real_values, stored_values, with_values
 from circlet.ops.registry import traits_of
+from circlet.ops.shortlists import DETECTION
 from circlet.ops.tracing import Tracer
 from circlet.passes.expansion import expand
 from circlet.quant.fixed_point import Grid
 from circlet.quant.rounding import bias_scale
 from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError, UnsupportedError
+from circlet.tools.detector_heads import detector_resizing, with_room_for_classes
 
 # New classes start with zero weights. Behind a ReLU, only a bias above zero lets them learn.
 BIAS_BEFORE_RELU = 0.1
@@ -49,12 +53,15 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     """A model whose last dense or 1x1 convolution layer gives `classes` scores.
 
     The layer starts from zero. With `keep` it grows instead, and the old classes keep their logits.
+    A detector gets that many classes of objects in all of its class layers, and keeps its boxes.
     """
     check_is_model(model)
     whole_number("classes", classes, 1)
     old = model.class_names if keep else None
     names = (*old, *map(str, range(len(old), classes))) if old else None
     resized = _with_resized_head(model, int(classes), keep)
+    if find_detector(model.graph) and not keep:
+        resized = with_room_for_classes(resized)
     return _with_card(resized, model, names, "replaced")
 
 
@@ -75,11 +82,10 @@ def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
         from circlet.formats.onnx.head import HeadEditor
 
         editor = HeadEditor(model)
-        head = through_tail(model, editor.graph, classes, editor.labels)
-        return editor.resized(head, classes, _starting_values(head, classes, keep), keep)
-    head = through_tail(model, model.graph, classes)
-    starts = _starting_values(head, classes, keep)
-    return with_graph(model, _resized_graph(model.graph, head, classes, starts, keep))
+        return editor.resized(_resizing(model, editor.graph, classes, keep, editor.labels))
+    return with_graph(
+        model, _resized_graph(model.graph, _resizing(model, model.graph, classes, keep))
+    )
 
 
 def _is_onnx(model: Model) -> bool:
@@ -93,65 +99,105 @@ def check_size(classes: int, features: int, kept_classes: int = 0) -> None:
         raise SettingsError(f"cannot keep all {kept_classes} old classes in a head of {classes}")
 
 
-def _starting_values(head: Head, classes: int, keep: bool) -> dict[str, float]:
-    """By its role, what fills a constant of the head for the new classes."""
+def _resizing(
+    model: Model, graph: Graph, classes: int, keep: bool, labels: Iterable[Tensor] = ()
+) -> Resizing:
+    if find_detector(model.graph):
+        found = find_class_layers(model, graph)
+        weights = sum(layer.operands[1].size for layer in found.layers)
+        check_size(classes, weights // found.run_length, found.detector.classes if keep else 0)
+        return detector_resizing(model, found, classes, keep)
+    head = through_tail(model, graph, classes, labels)
     check_size(classes, head.features, head.classes if keep else 0)
-    bias = BIAS_BEFORE_RELU if head.is_clamped else 0.0
-    return {"matrix": 0.0, "scale": 1.0, "bias": bias, "filler": 0.0}
-
-
-def _resized_graph(
-    graph: Graph, head: Head, classes: int, starts: Mapping[str, float], keep: bool
-) -> Graph:
     axes = head.axes | {form: axis for each in head.constants for form, axis in each.forms.items()}
-    changes = {tensor: _resized(tensor, axis, classes) for tensor, axis in axes.items()}
-    for role, weight, _ in head.constants:
-        if weight not in axes:
+    bias = BIAS_BEFORE_RELU if head.is_clamped else 0.0
+    first_values = {"matrix": 0.0, "scale": 1.0, "bias": bias, "filler": 0.0}
+    return Resizing(axes, head.constants, head.classes, classes, keep, first_values)
+
+
+def _resized_graph(graph: Graph, resizing: Resizing) -> Graph:
+    changes = {tensor: _resized(tensor, resizing) for tensor in resizing.axes}
+    for role, weight, _ in resizing.constants:
+        if weight not in changes:
             raise UnsupportedError(f"the head's weight {weight.name!r} has no axis of classes")
-        values = np.full(changes[weight].shape, starts[role], np.float32)
-        changes[weight] = _resized_weight(weight, changes[weight], values, keep)
-    nodes = [
-        _with_new_sizes(node, changes[node.output], axes[node.output])
-        if node.outputs and node.output in axes
-        else node
-        for node in graph.nodes
-    ]
+        changes[weight] = _resized_weight(weight, changes[weight], resizing, role)
+    nodes = [_with_new_sizes(node, resizing) for node in graph.nodes]
     return replace(graph, nodes=tuple(nodes)).with_tensors(changes)
 
 
-def _resized(tensor: Tensor, axis: int, classes: int) -> Tensor:
+def _resized(tensor: Tensor, resizing: Resizing) -> Tensor:
     """Without its values. Kept classes keep their scales."""
-    axis, scales = axis % tensor.rank, tensor.quantization
+    axis, scales = resizing.axes[tensor] % tensor.rank, tensor.quantization
     if scales and scales.scale.size > 1 and scales.axis == axis:
-        scale, zero_point = np.resize(scales.scale, classes), np.resize(scales.zero_point, classes)
+        scale, zero_point = (resizing.spread(tensor, x) for x in (scales.scale, scales.zero_point))
         scales = Quantization(scale, zero_point, axis)
-    shape = (*tensor.shape[:axis], classes, *tensor.shape[axis + 1 :])
+    shape = resizing.shape(tensor)
     return replace(tensor, shape=shape, quantization=scales, data=None, master=None)
 
 
-def _resized_weight(old: Tensor, new: Tensor, values: Array, keep: bool) -> Tensor:
-    """`new` with `values`, in its own storage type. Kept classes stay on their grid."""
-    codes = np.zeros(new.shape, new.dtype)
+def _resized_weight(old: Tensor, new: Tensor, resizing: Resizing, role: str) -> Tensor:
+    """`new` with its values, in its own storage type. What is kept stays on its grid."""
+    codes, values = np.zeros(new.shape, new.dtype), np.zeros(old.shape, FLOAT32)
     if scales := new.quantization:
         codes += along_axis(scales.zero_point, scales.axis, codes.ndim).astype(codes.dtype)
-    if keep:
-        kept = tuple(slice(size) for size in old.shape)
-        values[kept], codes[kept] = real_values(old), stored_values(old)
+    if (is_kept := resizing.is_kept(old)).any():
+        kept = resizing.spread(old, stored_values(old), resizing.axes[old])
+        codes, values = np.where(is_kept, kept, codes), real_values(old)
+    values = resizing.values(old, values, role)
     return with_values(replace(new, data=codes, is_offline=False), values)
 
 
-def _with_new_sizes(node: Node, out: Tensor, axis: int) -> Node:
-    """The node for a resized output, if one of its inputs states the number of classes."""
-    if node.op == "RESHAPE":
-        target = (-1, *out.shape[1:]) if out.rank > 1 else out.shape
+def _with_new_sizes(node: Node, resizing: Resizing) -> Node:
+    """The node for resized tensors, if an input or an option states the number of classes."""
+    if resizing.axes.keys().isdisjoint(node.operands):
+        return node
+    if node.op == DETECTION:
+        classes = int(node.attrs["num_classes"]) + resizing.new - resizing.old
+        return replace(node, attrs={**node.attrs, "num_classes": classes})
+    if node.op == "RESHAPE" and (out := node.output) in resizing.axes:
+        target = list(resizing.shape(out))
+        if out.rank > 1:
+            target[max(set(out.unknown_axes) - {resizing.axes[out] % out.rank}, default=0)] = -1
         shape = constant(target, INT32, f"{out.name}/shape")
-        return replace(node, inputs=(node.inputs[0], shape), attrs={"new_shape": target})
-    if traits_of(node.op).movement == "cut":
-        x, starts, ends, *steps = node.operands
-        moved = constant(stored_values(ends).copy(), name=f"{out.name}/ends")
-        stored_values(moved)[axis] = out.shape[axis]
-        return replace(node, inputs=(x, starts, moved, *steps))
+        return replace(node, inputs=(node.inputs[0], shape), attrs={"new_shape": tuple(target)})
+    if (traits := traits_of(node.op)).movement == "cut":
+        return _resized_slice(node, resizing) if traits.per_axis_inputs else _split(node, resizing)
     return node
+
+
+def _resized_slice(node: Node, resizing: Resizing) -> Node:
+    x, starts, ends, *steps = node.operands
+    axis = resizing.axes[x]
+    entry = axis if node.attrs.get("ellipsis_mask") else axis + x.rank
+    if not -starts.size <= entry < starts.size:
+        return node
+    start, end = (int(stored_values(bounds)[entry]) for bounds in (starts, ends))
+    new_start = resizing.moved(x, start)
+    if steps:
+        new_end = resizing.moved(x, end)
+    else:  # it is a size, or -1 for the rest
+        new_end = end if end < 0 else resizing.moved(x, start + end) - new_start
+
+    def restated(bounds: Tensor, value: int, name: str) -> Tensor:
+        values = stored_values(bounds).copy()
+        values[entry] = value
+        is_same = np.array_equal(values, stored_values(bounds))
+        return bounds if is_same else constant(values, name=f"{node.output.name}/{name}")
+
+    bounds = restated(starts, new_start, "starts"), restated(ends, new_end, "ends")
+    return replace(node, inputs=(x, *bounds, *steps))
+
+
+def _split(node: Node, resizing: Resizing) -> Node:
+    """Parts that were equal may no longer be."""
+    traits = traits_of(node.op)
+    x = node.operands[traits.data_input]
+    axis = resizing.axes[x]
+    sizes = list(map(len, cut_positions(node, axis)))
+    if sum(sizes) != x.shape[axis] or not traits.axis_inputs:
+        return node
+    parts = constant(resizing.parts(x, sizes), INT32, f"{node.output.name}/sizes")
+    return replace(node, op="SPLIT_V", inputs=(x, parts, node.operands[traits.axis_inputs[0]]))
 
 
 def add_head(model: Model, classes: int) -> Model:

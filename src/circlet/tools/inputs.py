@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.analysis.detector import require_detector
+from circlet.analysis.detector import object_classes, require_detector
 from circlet.analysis.logits import score_count
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import CANDIDATES_NAME, Names, is_real, network_of
@@ -63,9 +63,9 @@ class Head:
 
     def applied(self, model: Model) -> Model:
         if self.add_classes is not None:
-            if (old := score_count(model.graph)) == 1:
+            if not object_classes(model) and score_count(model.graph) == 1:
                 raise SettingsError("a model with a single score cannot gain classes")
-            return replace_head(model, old + self.add_classes, keep=True)
+            return replace_head(model, class_count(model) + self.add_classes, keep=True)
         if self.add_head is not None:
             return add_head(model, self.add_head)
         return model if self.classes is None else replace_head(model, self.classes)

@@ -1,12 +1,13 @@
-"""Replacing or adding a classifier's head in the ONNX graph, so that it still saves as .onnx."""
+"""Replacing or adding a head in the ONNX graph, so that it still saves as .onnx."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlet.analysis.head import ClassConstant, Head, first_result
+from circlet.analysis.head import ClassConstant, first_result
+from circlet.analysis.resizing import Resizing
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import without_state_outputs, without_tail
 from circlet.formats.onnx import protos
@@ -31,6 +32,7 @@ from circlet.ops.registry import require
 from circlet.support.errors import ModelError, UnsupportedError
 
 AXES_AS_INPUT_SINCE = 18
+SPLIT_AS_INPUT_SINCE = 13
 RESIZE_SIZES = 3
 """The position of that input."""
 
@@ -40,7 +42,6 @@ class _Slot(NamedTuple):
 
     node: NodeProto
     position: int
-    axis: int
 
 
 class HeadEditor:
@@ -61,36 +62,66 @@ class HeadEditor:
     def _shape(self, name: str) -> Shape:
         return self._import.values[name].shape
 
-    def _slot(self, constant: ClassConstant) -> _Slot:
+    def _slots(self, constant: ClassConstant) -> list[_Slot]:
         """Where the constant meets the data."""
         values, varying = self._import.values, self._import.emitter.varying
-        for node in self._graph.node:
-            if any(values.get(name) in varying for name in node.output):
-                for position, name in enumerate(node.input):
-                    if name in values and values[name] in constant.forms:
-                        return _Slot(node, position, constant.forms[values[name]])
-        raise UnsupportedError(f"the head's weight {constant.weight.name!r} has no axis of classes")
+        slots = [
+            _Slot(node, position)
+            for node in self._graph.node
+            if any(values.get(name) in varying for name in node.output)
+            for position, name in enumerate(node.input)
+            if values.get(name) in constant.forms
+        ]
+        if not slots:
+            name = constant.weight.name
+            raise UnsupportedError(f"the head's weight {name!r} has no axis of classes")
+        return slots
 
-    def _new_values(self, slot: _Slot, classes: int, start: float, keep: bool) -> Array:
-        old = self._import.values[slot.node.input[slot.position]]
-        shape = list(old.shape)
-        shape[slot.axis] = classes
-        values = np.full(shape, start, np.float32)
-        if keep:
-            kept = widen(self._import.emitter.known(old, "head"), old.quantization)
-            values[tuple(slice(size) for size in old.shape)] = kept
-        is_half = self._import.is_float16_in_file(slot.node.input[slot.position])
-        return values.astype(np.float16) if is_half else values
+    def _new_values(self, name: str, resizing: Resizing, role: str) -> Array:
+        old = self._import.values[name]
+        values = np.zeros(old.shape, np.float32)
+        if resizing.is_kept(old).any():
+            values = widen(self._import.emitter.known(old, "head"), old.quantization)
+        values = resizing.values(old, values, role)
+        return values.astype(np.float16) if self._import.is_float16_in_file(name) else values
 
-    def _new_target(self, node: NodeProto, axes: Mapping[str, int], classes: int) -> Array | None:
-        """A Reshape's target, unless the one that it has leaves the number of classes open."""
-        target = self._import.emitter.integers(self._import.values[node.input[1]], "shape")
-        axis = axes[node.output[0]]
+    def _is_open(self, sizes: str) -> bool:
+        """Whether those sizes may be known only when the model runs."""
+        is_computed = sizes not in protos.stored_tensors(self._graph)
+        return is_computed and any(tensor.unknown_axes for tensor in self._model.inputs)
+
+    def _integers(self, name: str) -> list[int]:
+        return self._import.emitter.integers(self._import.values[name], "sizes")
+
+    def _restate(self, node: NodeProto, position: int, name: str, sizes: Sequence[int]) -> None:
+        """Others may read the old constant too."""
+        old, node.input[position] = node.input[position], self._unused_name(name)
+        self._store(node.input[position], np.array(sizes, self._integer_type(old)))
+        for gone in protos.remove_unused(self._graph, {old} - {""}):
+            self._apart.pop(gone, None)
+
+    def _integer_type(self, name: str) -> type[np.integer[Any]]:
+        """A Slice's bounds must all have one type."""
+        stored = protos.stored_tensors(self._graph).get(name)
+        return np.int32 if stored and stored.data_type == TensorProto.INT32 else np.int64
+
+    def _override(self, node: NodeProto, position: int, is_class_axis: Array, size: int) -> None:
+        """Of computed sizes, only that of the classes."""
+        old, new = node.input[position], self._unused_name(f"{node.output[0]}/sizes")
+        mask, count = (self._unused_name(f"{new}/{part}") for part in ("mask", "classes"))
+        self._store(mask, is_class_axis)
+        self._store(count, np.array([size], np.int64))
+        node.input[position] = new
+        choice = make_node("Where", [mask, count, old], [new])
+        self._graph.node.insert(list(self._graph.node).index(node), choice)
+
+    def _restate_target(self, node: NodeProto, axes: Mapping[str, int], size: int) -> None:
+        """A Reshape's, unless it leaves the number of classes open."""
+        target, axis = self._integers(node.input[1]), axes[node.output[0]]
         if target[axis] <= 0:
-            return None
-        target[axis] = classes
-        is_computed = node.input[1] not in protos.stored_tensors(self._graph)
-        if is_computed and any(tensor.unknown_axes for tensor in self._model.inputs):
+            return
+        target[axis] = size
+        if self._is_open(node.input[1]):
             # The sizes seen here are placeholders: copy those of the input, and infer one more.
             old, new = self._shape(node.input[0]), self._shape(node.output[0])
             others = [other for other in range(len(target)) if other != axis]
@@ -98,51 +129,84 @@ class HeadEditor:
             # A single class looks like any other size of 1, but will not stay one.
             copied = [other for other in copied if other != axes.get(node.input[0])]
             if len(others) - len(copied) > 1:
-                raise UnsupportedError(f"the shape of {node.output[0]!r} cannot be rewritten")
+                self._override(node, 1, np.arange(len(target)) == axis, size)
+                return
             for other in others:
                 target[other] = 0 if other in copied else -1
             del node.attribute[:]  # allowzero
-        return np.array(target, np.int64)
+        self._restate(node, 1, f"{node.output[0]}/shape", target)
 
-    def _restate_sizes(self, node: NodeProto, axis: int, classes: int) -> None:
-        """A Resize's sizes, where they count the classes too."""
+    def _restate_sizes(self, node: NodeProto, axis: int, size: int) -> None:
+        """A Resize's, where they count the classes too."""
         old = node.input[RESIZE_SIZES] if len(node.input) > RESIZE_SIZES else ""
         if not old or not self._import.values[old].size:
             return
         rank = len(self._shape(node.output[0]))
-        listed = next((each.ints for each in node.attribute if each.name == "axes"), range(rank))
-        is_class_axis = np.array(listed) % rank == axis
+        is_class_axis = np.array(protos.attribute(node, "axes", range(rank))) % rank == axis
         if not is_class_axis.any():
             return
-        new = node.input[RESIZE_SIZES] = self._unused_name(f"{node.output[0]}/sizes")
-        is_computed = old not in protos.stored_tensors(self._graph)
-        if is_computed and any(tensor.unknown_axes for tensor in self._model.inputs):
-            # The other sizes are known only when the model runs.
-            mask, count = (self._unused_name(f"{new}/{part}") for part in ("mask", "classes"))
-            self._store(mask, is_class_axis)
-            self._store(count, np.array([classes], np.int64))
-            choice = make_node("Where", [mask, count, old], [new])
-            self._graph.node.insert(list(self._graph.node).index(node), choice)
+        if self._is_open(old):
+            self._override(node, RESIZE_SIZES, is_class_axis, size)
+        else:
+            sizes = np.where(is_class_axis, size, self._integers(old)).tolist()
+            self._restate(node, RESIZE_SIZES, f"{node.output[0]}/sizes", sizes)
+
+    def _listed(self, node: NodeProto, name: str, position: int) -> list[int]:
+        """What older opsets have as an attribute, and newer ones as an input."""
+        if position < len(node.input) and node.input[position]:
+            return self._integers(node.input[position])
+        return list(protos.attribute(node, name, ()))
+
+    def _relist(self, node: NodeProto, name: str, position: int, values: list[int]) -> None:
+        if attribute := next((each for each in node.attribute if each.name == name), None):
+            attribute.ints[:] = values
+        else:
+            self._restate(node, position, f"{node.output[0]}/{name}", values)
+
+    def _restate_bounds(self, node: NodeProto, resizing: Resizing) -> None:
+        """A Slice's."""
+        x = self._import.values[node.input[0]]
+        for position, name in enumerate(("starts", "ends"), 1):
+            old = self._listed(node, name, position)
+            axes = self._listed(node, "axes", 3) or range(len(old))
+            new = [
+                resizing.moved(x, bound) if axis % x.rank == resizing.axes[x] % x.rank else bound
+                for axis, bound in zip(axes, old, strict=True)
+            ]
+            if new != old:
+                self._relist(node, name, position, new)
+
+    def _restate_parts(self, node: NodeProto, resizing: Resizing) -> None:
+        """A Split's. Parts that were equal may no longer be."""
+        x = self._import.values[node.input[0]]
+        axis = resizing.axes[x] % x.rank
+        if protos.attribute(node, "axis", 0) % x.rank != axis:
             return
-        sizes = self._import.emitter.integers(self._import.values[old], "sizes")
-        self._store(new, np.where(is_class_axis, classes, sizes).astype(np.int64))
-        for name in protos.remove_unused(self._graph, {old}):
-            self._apart.pop(name, None)
+        parts = resizing.parts(x, [self._shape(name)[axis] for name in node.output])
+        del node.attribute[:]
+        node.attribute.append(make_attribute("axis", axis))
+        if _opset(self._proto) < SPLIT_AS_INPUT_SINCE:
+            node.attribute.append(make_attribute("split", parts))
+        else:
+            node.input.extend([""] * (2 - len(node.input)))
+            self._restate(node, 1, f"{node.output[0]}/split", parts)
 
     def _store(self, name: str, values: Array) -> None:
         protos.add_initializer(self._proto, name, values)
         self._apart.pop(name, None)
 
-    def _store_quantized(self, old: Tensor, values: Array, axis: int, old_classes: int) -> str:
+    def _store_quantized(self, old: Tensor, values: Array, form: Tensor, resizing: Resizing) -> str:
         """Store the weight behind a DequantizeLinear, and give that node's output.
 
         Old classes keep their scales. Those of the new ones hold until training fits others."""
         assert old.quantization is not None
         scale, zero_point = old.quantization.scale, old.quantization.zero_point
-        if scale.size not in (1, old_classes):
+        axis = resizing.axes[form]
+        if scale.size not in (1, form.shape[axis]):
             raise UnsupportedError(f"the scales of the head's {old.name!r} are not by class")
         shape = () if scale.size == 1 else (values.shape[axis],)
-        scale, zero_point = (np.resize(each, shape or 1) for each in (scale, zero_point))
+        if shape:
+            scale, zero_point = (resizing.spread(form, each) for each in (scale, zero_point))
         quantization = Quantization(scale, zero_point, axis % values.ndim)
         parts = ("scale", "zero_point", "dequantized")
         scale_name, zero_name, output = (self._unused_name(f"{old.name}/{p}") for p in parts)
@@ -155,78 +219,89 @@ class HeadEditor:
         self._graph.node.insert(0, node)
         return output
 
-    def _redeclare(self, axes: Mapping[str, int], classes: int) -> None:
+    def _redeclare(self, axes: Mapping[str, int], sizes: Mapping[str, int]) -> None:
         for value in (*self._graph.output, *self._graph.value_info):
             dimensions = value.type.tensor_type.shape.dim
             if axes.get(value.name, len(dimensions)) < len(dimensions):
-                dimensions[axes[value.name]].dim_value = classes
+                dimensions[axes[value.name]].dim_value = sizes[value.name]
 
     def _unused_name(self, name: str) -> str:
         return self._import.emitter.unique_name(name)
 
-    def resized(self, head: Head, classes: int, starts: Mapping[str, float], keep: bool) -> Model:
-        """`starts` has the value for new classes, by the role of a constant."""
-        found = self._import.values.items()
-        axes = {name: head.axes[x] % x.rank for name, x in found if x in head.axes}
-
-        # Each new constant goes straight to its reader, in the layout that the reader takes.
-        changes: list[tuple[_Slot, str, Array]] = []
+    def _resize_constants(self, resizing: Resizing) -> None:
+        """Each new constant goes straight to its readers, in the layout that they take."""
+        changes: list[tuple[list[_Slot], str, Tensor, Array]] = []
         attributes = protos.all_weight_attributes(self._graph)
-        for constant in head.constants:
+        for constant in resizing.constants:
             if attribute := attributes.get(constant.weight.name):  # a row for each class
-                new = [starts[constant.role]] * (len(attribute.floats) // head.classes * classes)
-                kept_values = list(attribute.floats) if keep else []
+                count = len(attribute.floats) // resizing.old * resizing.new
+                new = np.full(count, resizing.first_values[constant.role]).tolist()
+                kept_values = list(attribute.floats) if resizing.keeps else []
                 attribute.floats[:] = kept_values + new[len(kept_values) :]
             elif constant.role != "filler":
-                slot = self._slot(constant)
-                values = self._new_values(slot, classes, starts[constant.role], keep)
-                changes.append((slot, constant.weight.name, values))
-        weights = [name for _, name, _ in changes]
-        for node in self._graph.node:
-            if protos.is_standard(node, "Reshape") and (output := node.output[0]) in axes:
-                target = self._new_target(node, axes, classes)
-                if target is not None:
-                    name = self._unused_name(f"{output}/shape")
-                    changes.append((_Slot(node, 1, axes[output]), name, target))
+                slots = self._slots(constant)
+                read = slots[0].node.input[slots[0].position]
+                values = self._new_values(read, resizing, constant.role)
+                changes.append((slots, constant.weight.name, self._import.values[read], values))
 
-        replaced = {slot.node.input[slot.position] for slot, _, _ in changes}
-        for slot, _, _ in changes:
-            slot.node.input[slot.position] = ""
+        replaced = set()
+        for node, position in (slot for slots, *_ in changes for slot in slots):
+            replaced.add(node.input[position])
+            node.input[position] = ""
         gone = protos.remove_unused(self._graph, replaced)
-        # The translation leaves out the nodes that no output needs, but the file keeps them.
-        if shared := [name for name in weights if name not in gone]:
-            raise UnsupportedError(f"the head shares its weight {shared[0]!r} with another layer")
-        for (node, position, axis), name, values in changes:
+        for slots, name, form, values in changes:
+            # The translation leaves out the nodes that no output needs, but the file keeps them.
+            if name not in gone:
+                raise UnsupportedError(f"the head shares its weight {name!r} with another layer")
             if name in self._document.scale_owners.values():
-                old = self._document.stored[name]
-                node.input[position] = self._store_quantized(old, values, axis, head.classes)
+                read = self._store_quantized(self._document.stored[name], values, form, resizing)
             else:
-                node.input[position] = name
-                self._store(name, values)
-        for node in list(self._graph.node):
-            if protos.is_standard(node, "Resize") and node.output[0] in axes:
-                self._restate_sizes(node, axes[node.output[0]], classes)
-        self._redeclare(axes, classes)
-        write_labels(self._proto, head.classes, [str(index) for index in range(classes)])
-        return self._imported_again(head.axes[_scores(self.graph)], classes)
+                self._store(read := name, values)
+            for node, position in slots:
+                node.input[position] = read
 
-    def _imported_again(self, axis: int, classes: int) -> Model:
-        expected = list(_scores(self._model.graph).shape)
-        expected[axis] = classes
+    def resized(self, resizing: Resizing) -> Model:
+        found = {name: x for name, x in self._import.values.items() if x in resizing.axes}
+        axes = {name: resizing.axes[x] % x.rank for name, x in found.items()}
+        sizes = {name: resizing.size(x) for name, x in found.items()}
+        self._resize_constants(resizing)
+        for node in [node for node in self._graph.node if node.input and node.input[0] in found]:
+            out = node.output[0]
+            if protos.is_standard(node, "Reshape") and out in found:
+                self._restate_target(node, axes, sizes[out])
+            elif protos.is_standard(node, "Resize") and out in found:
+                self._restate_sizes(node, axes[out], sizes[out])
+            elif protos.is_standard(node, "Slice"):
+                self._restate_bounds(node, resizing)
+            elif protos.is_standard(node, "Split"):
+                self._restate_parts(node, resizing)
+        self._redeclare(axes, sizes)
+        write_labels(self._proto, resizing.old, [str(index) for index in range(resizing.new)])
+        return self._imported_again(resizing)
+
+    def _imported_again(self, resizing: Resizing) -> Model:
+        expected = [list(result.shape) for result in _results(self._model.graph)]
+        for shape, result in zip(expected, _results(self.graph), strict=True):
+            if result in resizing.axes:
+                shape[resizing.axes[result]] = resizing.size(result)
         self._document.spelling.fold(self._proto, self._apart)
         try:
             model = model_from(
                 self._proto, self._apart, self._model.label, companions_of(self._model)
             )
-            shape = _scores(model.graph).shape
-            require(list(shape) == expected, f"they give the shape {shape}")
+            for wanted, result in zip(expected, _results(model.graph), strict=False):
+                require(list(result.shape) == wanted, f"they give the shape {result.shape}")
         except ModelError as error:
             raise UnsupportedError(f"the nodes after the head need its old size: {error}") from None
         return model
 
 
-def _scores(graph: Graph) -> Tensor:
-    return without_state_outputs(without_tail(graph)).outputs[0]
+def _results(graph: Graph) -> tuple[Tensor, ...]:
+    return without_state_outputs(without_tail(graph)).outputs
+
+
+def _opset(proto: ModelProto) -> int:
+    return int(max(s.version for s in proto.opset_import if s.domain in protos.STANDARD_DOMAINS))
 
 
 class _Appender:
@@ -244,8 +319,7 @@ class _Appender:
         return output
 
     def mean(self, x: str, axes: list[int]) -> str:
-        standard = (s.version for s in self._proto.opset_import if s.domain in ("", "ai.onnx"))
-        if max(standard) < AXES_AS_INPUT_SINCE:
+        if _opset(self._proto) < AXES_AS_INPUT_SINCE:
             return self.node("ReduceMean", x, axes=axes, keepdims=0)
         return self.node(
             "ReduceMean", x, self.constant("axes", np.array(axes, np.int64)), keepdims=0
