@@ -56,6 +56,8 @@ class Dataset:
     """Of the training part."""
     validation_provenance: Provenance | None = None
     """Of the part that `for_validation` gives."""
+    label_origins: Mapping[str, str] = field(default_factory=dict)
+    """Where a label was first met, if labels are spread over many files."""
 
     @classmethod
     def of(cls, path: str, parts: Mapping[str, Split], **facts: Any) -> "Dataset":
@@ -67,6 +69,9 @@ class Dataset:
     @property
     def parts(self) -> list[Split]:
         return [part for part in (self.train, self.test, self.validation) if part]
+
+    def origin_of(self, label: str) -> str:
+        return self.label_origins.get(label, self.path)
 
     @property
     def holds_pictures(self) -> bool:

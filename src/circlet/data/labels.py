@@ -182,10 +182,10 @@ def _places_among(known: Sequence[str], found: Sequence[str], path: str) -> dict
 
 
 def _placed(
-    found: Sequence[str], known: Sequence[str], path: str
+    found: Sequence[str], known: Sequence[str], data: Dataset
 ) -> tuple[tuple[str, ...], list[int]]:
     """The known names with new ones in the places that have only their index, and each's place."""
-    names, places = list(known), _places_among(known, found, path)
+    names, places = list(known), _places_among(known, found, data.path)
     taken = set(places.values())
     free = (index for index, name in enumerate(known) if name == str(index) and index not in taken)
     indices = []
@@ -193,9 +193,9 @@ def _placed(
         index = next(free, None) if place is None else place
         if index is None:
             raise DataError(
-                f"{path} has the label {name!r}, but the classes are {listed(known)}; to learn "
-                f"more, use {setting('add_classes', ...)}, or to start afresh, "
-                f"{setting('classes', ...)}"
+                f"{data.origin_of(name)} has the label {name!r}, but the classes are "
+                f"{listed(known)}; to learn more, use {setting('add_classes', ...)}, or to start "
+                f"afresh, {setting('classes', ...)}"
             )
         names[index] = name if place is None else names[index]
         indices.append(index)
@@ -212,7 +212,7 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     if not found and spellings:
         raise DataError(f"every label of {data.path} is one to ignore")
     if "" in found:
-        raise DataError(f"{data.path} has an empty label")
+        raise DataError(f"{data.origin_of('')} has an empty label")
     is_named = by_key.keys() <= set(map(name_key, known or ())) or _are_numbers(known)
     are_indices = all(map(INDEX.fullmatch, found))
     if are_indices and not known and count == len(found) <= max(map(int, found)):
@@ -224,7 +224,7 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     elif known is None:
         names, places = tuple(found), list(range(len(found)))
     else:
-        names, places = _placed(found, known, data.path)
+        names, places = _placed(found, known, data)
     indices = dict(zip(map(name_key, found), places, strict=True))
     indices.setdefault(str(IGNORED), IGNORED)
     if is_assumed and count not in (None, len(found)):
@@ -275,13 +275,15 @@ def _with_box_indices(data: Dataset, known: tuple[str, ...] | None, count: int |
         # A list may also name classes that no box has, and the model lacks.
         fitting = (names for names in (own, labels) if count in (None, len(names)))
         known = next(fitting, None)
-    stand_in = Dataset(data.path, Split(np.empty(0), np.array(labels)), None)
+    as_labels = Split(np.empty(0), np.array(labels))
+    stand_in = Dataset(data.path, as_labels, None, label_origins=data.label_origins)
     numbered = _from_text(stand_in, known, count)
     places = np.full(used[-1] + 1, -1)
     places[used] = numbered.parts[0].y
     if count is not None and places.max() >= count:
+        origin = data.origin_of(str(places.max()))
         raise DataError(
-            f"{data.path} has boxes of the class {places.max()}, but the model's classes are 0 to "
+            f"{origin} has a box of the class {places.max()}, but the model's classes are 0 to "
             f"{count - 1}; use {setting('classes', int(places.max()) + 1)}"
         )
     data = data.mapped(partial(_with_box_classes, places=places))
@@ -292,7 +294,7 @@ def _with_box_indices(data: Dataset, known: tuple[str, ...] | None, count: int |
 
 def _renumbered(data: Dataset, own: tuple[str, ...], known: tuple[str, ...]) -> Dataset:
     """Indices into the file's own list of names become indices into the model's."""
-    names, places = _placed(own, known, data.path)
+    names, places = _placed(own, known, data)
     table: Array = np.array(places)
 
     def moved(part: Split) -> Split:

@@ -13,9 +13,9 @@ import numpy as np
 
 from circlet.data.dataset import Dataset, Split
 from circlet.data.names import Skipped
-from circlet.data.readers.boxes.annotation import Annotation, Annotations, Placer
+from circlet.data.readers.boxes.annotation import Annotation, Annotations, Box, Placer
 from circlet.data.readers.boxes.coco import read_coco
-from circlet.data.readers.boxes.formats import COCO, TEXT, VOC, YAML, annotation_files
+from circlet.data.readers.boxes.formats import COCO, CVAT, TEXT, VOC, YAML, annotation_files
 from circlet.data.readers.boxes.voc import read_voc
 from circlet.data.readers.boxes.yolo import read_yolo
 from circlet.data.readers.folder_layout import counted
@@ -40,6 +40,20 @@ class _Part(NamedTuple):
     """For each picture; none without labels."""
 
 
+class _Classes:
+    """Numbered as they come."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self.origins: dict[str, str] = {}
+
+    def number(self, box: Box, annotation: Annotation) -> int:
+        if box.name not in self.numbers:
+            self.numbers[box.name] = len(self.numbers)
+            self.origins[box.name] = f"{annotation.source}, {box.where}"
+        return self.numbers[box.name]
+
+
 def _annotations(path: Path, skip: Skipped) -> Annotations:
     if path.is_file():
         folder = path.parent.resolve()
@@ -49,6 +63,10 @@ def _annotations(path: Path, skip: Skipped) -> Annotations:
         return read_coco(PictureTree(root, skip), [folder / path.name])
     tree = PictureTree(path.resolve(), skip)
     found = annotation_files(tree.folders.items())
+    if (unread := found.pop(CVAT, None)) and not found:
+        raise DataError(
+            f"{unread[0]} is in CVAT's own format; export the task as Pascal VOC, COCO or YOLO"
+        )
     if YAML in found:
         found.pop(TEXT, None)
     rivals = [paths[0] for paths in found.values()] + found.get(YAML, [])[1:]
@@ -66,9 +84,8 @@ def _annotations(path: Path, skip: Skipped) -> Annotations:
 
 
 def _read_part(
-    annotations: Iterable[Annotation], reader: PixelReader, placer: Placer, names: dict[str, int]
+    annotations: Iterable[Annotation], reader: PixelReader, placer: Placer, met: _Classes
 ) -> _Part:
-    """Classes are numbered as they come, in `names`."""
     counts, bare = [], None
     with spooling() as pictures, spooling() as rows:
         for annotation in annotations:
@@ -78,7 +95,7 @@ def _read_part(
                 bare = annotation
                 continue
             boxes = [
-                (names.setdefault(box.name, len(names)), *corners, box.is_hard)
+                (met.number(box, annotation), *corners, box.is_hard)
                 for box, corners in placer.placed(annotation, picture)
             ]
             rows.add(np.array(boxes, np.float32).reshape(-1, COLUMNS))
@@ -107,14 +124,14 @@ def read_boxes(path: Path, model: Model | None, given: Given | None, skip: Skipp
     found = _annotations(path, skip)
     if not found.parts:
         raise DataError(f"{path} has {found.format} annotations, but no pictures")
-    met: dict[str, int] = {}
+    met = _Classes()
     parts = {part: _read_part(each, reader, placer, met) for part, each in found.parts.items()}
     reader.check_not_black()
     placer.conclude()
-    spellings = {name_key(name): name for name in reversed(met)}
+    spellings = {name_key(name): name for name in reversed(met.numbers)}
     names = found.class_names or tuple(spellings[key] for key in sorted(spellings))
     indices = {name_key(name): index for index, name in enumerate(names)}
-    places = np.array([indices[name_key(name)] for name in met])
+    places = np.array([indices[name_key(name)] for name in met.numbers])
     counts = [count for part in parts.values() for count in part.counts]
     if counts and not any(counts):
         raise DataError(f"{path} has {found.format} annotations, but not one box")
@@ -130,5 +147,6 @@ def read_boxes(path: Path, model: Model | None, given: Given | None, skip: Skipp
         class_names=names or None,
         is_order_assumed=not found.class_names,
         source="boxes",
+        label_origins=met.origins,
     )
     return reader.with_range(data)

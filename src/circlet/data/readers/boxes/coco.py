@@ -1,6 +1,7 @@
 """COCO: a JSON file for each part, which lists pictures, categories and boxes."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ KEYS = frozenset(
     | {"supercategory", "image_id", "category_id", "bbox", "iscrowd"}
 )
 BACKGROUND = ("background", "__background__", "_background_")
+
+log = logging.getLogger("circlet")
 
 
 class _File(NamedTuple):
@@ -126,10 +129,19 @@ def _class_names(files: Sequence[_File]) -> tuple[str, ...]:
     return (*names.values(), *dict.fromkeys(str(each["name"]) for each in missing))
 
 
+def _warn_of_unlisted(tree: PictureTree, paths: Sequence[Path], files: Sequence[_File]) -> None:
+    used = {each.picture for file in files for each in file.annotations}
+    folders = {path.parent for path in used}
+    if others := [path for path in tree.pictures() if path.parent in folders and path not in used]:
+        message = "Left out %d picture(s) without an entry in %s: %s"
+        log.warning(message, len(others), tree.shown(paths), tree.shown(others))
+
+
 def read_coco(tree: PictureTree, paths: Sequence[Path]) -> Annotations:
     # COCO itself keeps captions and key points of the same pictures beside the boxes.
     paths = [path for path in paths if path.name.startswith("instances")] or paths
     files = [_read_file(path, tree) for path in paths]
+    _warn_of_unlisted(tree, paths, files)
 
     def items() -> Iterator[tuple[str | None, Path, Annotation]]:
         for path, file in zip(paths, files, strict=True):

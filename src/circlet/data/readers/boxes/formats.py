@@ -8,7 +8,7 @@ from circlet.data.names import Skipped
 from circlet.data.readers.boxes.yolo import is_label_file
 from circlet.data.readers.picture_tree import walk
 
-VOC, COCO, YAML, TEXT = "xml", "json", "yaml", "txt"
+VOC, COCO, YAML, TEXT, CVAT = "xml", "json", "yaml", "txt", "cvat"
 SNIFFED_BYTES, SNIFFED_FILES = 1 << 15, 32
 
 
@@ -32,12 +32,20 @@ def _is_data_yaml(path: Path) -> bool:
     return all(re.search(key, text) for key in keys)
 
 
-KINDS: dict[str, tuple[str, Callable[[Path], bool]]] = {
-    ".xml": (VOC, lambda path: re.search(rb"<annotation[\s>]", _ends(path)) is not None),
-    ".json": (COCO, _is_coco),
-    ".yaml": (YAML, _is_data_yaml),
-    ".yml": (YAML, _is_data_yaml),
-    ".txt": (TEXT, is_label_file),
+def _is_voc(path: Path) -> bool:
+    return re.search(rb"<annotation[\s>]", _ends(path)) is not None
+
+
+def _is_cvat(path: Path) -> bool:
+    return re.search(rb"<annotations>\s*<version>", _ends(path)) is not None
+
+
+KINDS: dict[str, tuple[tuple[str, ...], Callable[[Path], bool]]] = {
+    VOC: ((".xml",), _is_voc),
+    CVAT: ((".xml",), _is_cvat),
+    COCO: ((".json",), _is_coco),
+    YAML: ((".yaml", ".yml"), _is_data_yaml),
+    TEXT: ((".txt",), is_label_file),
 }
 
 
@@ -45,8 +53,8 @@ def annotation_files(folders: Iterable[tuple[Path, list[str]]]) -> dict[str, lis
     """By kind. Of many files in one folder, only some from all over it are looked at."""
     found: dict[str, list[Path]] = {}
     for folder, names in folders:
-        for suffix, (kind, is_of_kind) in KINDS.items():
-            alike = [name for name in names if name.lower().endswith(suffix)]
+        for kind, (suffixes, is_of_kind) in KINDS.items():
+            alike = [name for name in names if name.lower().endswith(suffixes)]
             for name in alike[:: len(alike) // SNIFFED_FILES + 1]:
                 if (folder / name).is_file() and is_of_kind(folder / name):
                     found.setdefault(kind, []).append(folder / name)
@@ -56,5 +64,5 @@ def annotation_files(folders: Iterable[tuple[Path, list[str]]]) -> dict[str, lis
 def has_annotations(path: Path, skip: Skipped) -> bool:
     if path.is_dir():
         return any(annotation_files([each]) for each in walk(path, skip))
-    kind, _ = KINDS.get(path.suffix.lower(), (None, None))
-    return path.is_file() and (kind == YAML or (kind == COCO and _is_coco(path)))
+    suffix = path.suffix.lower()
+    return path.is_file() and (suffix in KINDS[YAML][0] or (suffix == ".json" and _is_coco(path)))
