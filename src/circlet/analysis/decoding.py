@@ -73,7 +73,8 @@ class Decoding:
 def _after_last_layers(graph: Graph, ends: Iterable[Tensor]) -> tuple[list[Node], list[Tensor]]:
     weights = [weight for layer in find_layers(graph) for weight in layer.roles]
     forms = graph.downstream_of(weights) - graph.downstream_of(graph.inputs)
-    wanted, nodes, results = set(ends), [], []
+    wanted, nodes = set(ends), []
+    results: list[Tensor] = []
     for node in reversed(graph.nodes):
         if wanted.isdisjoint(node.outputs):
             continue

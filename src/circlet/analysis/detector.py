@@ -63,7 +63,7 @@ class Table(NamedTuple):
 
     def of(self, values: Array) -> Array:
         """The first sample's, as [candidate, column]."""
-        rows = values[0].reshape(self.tensor.shape[1], -1)
+        rows: Array = values[0].reshape(self.tensor.shape[1], -1)
         return rows.T if self.is_transposed else rows
 
 

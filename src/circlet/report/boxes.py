@@ -54,20 +54,22 @@ def exhibit(showing: Showing) -> Exhibit | None:
     names = after.scores.outputs[0].class_names
     merits = [picture_merit(*pair) for pair in _found(after, samples, scores)]
     places = np.unique(np.linspace(0, len(merits) - 1, PICTURES).round().astype(int))
-    figures, labels = [], set()
+    figures: list[Chart] = []
+    labels: set[int] = set()
     for row in np.argsort(merits, kind="stable")[places]:
         one = samples.read(slice(row, row + 1))
         (old, truths), (new, _) = (next(_found(stage, one, scores)) for stage in (before, after))
         old, new = _confident(old), _confident(new)
         pixels = as_pixels(one.inputs[0][0], after.model)
-        size = np.array([WIDTH, WIDTH * pixels.shape[0] / pixels.shape[1]])
-        photo = embedded(pixels, *size)
+        height = WIDTH * pixels.shape[0] / pixels.shape[1]
+        photo, size = embedded(pixels, WIDTH, height), np.array([WIDTH, height])
         views = {
             f"Picture {row + 1:,}: {len(truths):,} labelled": _true_frames(truths, size, names),
             f"Before: {len(old.scores):,} found": _found_frames(old, size, names),
             f"After: {len(new.scores):,} found": _found_frames(new, size, names),
         }
-        figures += [Chart(title, svg(*size, title, [photo, *views[title]])) for title in views]
+        for title, frames in views.items():
+            figures.append(Chart(title, svg(WIDTH, height, title, [photo, *frames])))
         labels.update(map(int, (*truths[:MOST_BOXES, 0], *old.classes, *new.classes)))
     remark = (
         "From the picture that the trained model does worst on to the one that it does best on. "

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.analysis.detector import object_classes, require_detector
+from circlet.analysis.detector import object_classes
 from circlet.analysis.logits import score_count
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import CANDIDATES_NAME, Names, is_real, network_of
@@ -40,7 +40,11 @@ from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_spares
-from circlet.tools.anchors import check_anchor_targets
+from circlet.tools.detectors import (
+    check_anchor_targets,
+    check_learns_from_boxes,
+    note_crowded_pictures,
+)
 from circlet.tools.heads import add_head, replace_head
 from circlet.training.step.outputs import normal_outputs, training_interface
 
@@ -128,7 +132,7 @@ def outputs_for_data(model: Model, outputs: Names, data: Any, reading: Reading) 
     is_boxes = isinstance(data, Dataset) and data.source == "boxes"
     if outputs is not None or not (is_boxes or (path and is_read_as_boxes(path, model, reading))):
         return outputs
-    require_detector(model.graph, model.label)
+    check_learns_from_boxes(model)
     return (CANDIDATES_NAME,)
 
 
@@ -185,6 +189,7 @@ def labelled_data(
         data = read_data(given, model, reading, labels, ignore_label)
         if needs_labels and outputs is None:
             check_anchor_targets(data, whole)
+        note_crowded_pictures(data, model)
         return data
     drops_labels = reading.label == "none"
     for name, value in vars(reading).items():

@@ -127,7 +127,9 @@ class _Shaped:
         if scores := candidate_scores(interface.model.graph):
             table = graph.outputs[0]
             self.predictions = [Prediction(table, scores.scoring, table, -1)]
-            self.targets = [boxes.BoxTargets("the boxes", forward.output_samples[0], scores)]
+            self.targets = [
+                boxes.BoxTargets("the list of boxes", forward.output_samples[0], scores)
+            ]
             return
         outputs, labels = interface.real_outputs, interface.target_labels
         for declared, label, prediction, sample in zip(
