@@ -3,12 +3,15 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from circlet.data.names import TEST, TRAIN, VALIDATION
 from circlet.data.provenance import Provenance
 from circlet.ir import Array, Card, InputCard
 from circlet.support.errors import DataError, setting
+
+if TYPE_CHECKING:
+    from circlet.data.sound import Sound
 
 log = logging.getLogger("circlet")
 
@@ -49,15 +52,17 @@ class Dataset:
     """Only beside a test part. Alone, validation data is the test part."""
     is_test_validation: bool = False
     """The test part is such validation data, so it may be used to choose."""
-    source: Literal["arrays", "table", "pictures", "boxes", "masks"] = "arrays"
+    source: Literal["arrays", "table", "pictures", "boxes", "masks", "sound"] = "arrays"
     card: Card = field(default_factory=Card)
     """How the inputs were read, as far as a model has to remember it."""
     provenance: Provenance | None = None
     """Of the training part."""
     validation_provenance: Provenance | None = None
     """Of the part that `for_validation` gives."""
+    test_provenance: Provenance | None = None
     label_origins: Mapping[str, str] = field(default_factory=dict)
     """Where a label was first met, if labels are spread over many files."""
+    sound: "Sound | None" = None
 
     @classmethod
     def of(cls, path: str, parts: Mapping[str, Split], **facts: Any) -> "Dataset":

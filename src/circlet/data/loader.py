@@ -11,11 +11,12 @@ from typing import Literal
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import network_of, without_state_outputs
 from circlet.data.dataset import Dataset
+from circlet.data.front_ends import front_end_of
 from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.names import Skipped, listed
 from circlet.data.pixels import named_range
 from circlet.data.preprocessing import scaling_of, shaped, warn_of_ranges
-from circlet.data.readers import photos
+from circlet.data.readers import photos, recordings
 from circlet.data.readers.array_files import (
     HDF5,
     LONGEST_PREAMBLE,
@@ -69,6 +70,7 @@ class Reading:
     pixels: str | None = None
     window: int | None = None
     hop: int | None = None
+    frontend: str | None = None
 
     def scaling(self) -> Given | None:
         values = self.scale, self.mean, self.std
@@ -97,8 +99,9 @@ def load_data(
     pixels: str | None = None,
     window: int | None = None,
     hop: int | None = None,
+    frontend: str | None = None,
 ) -> Dataset:
-    """Read arrays, a table, raw files or a folder of images. The content decides.
+    """Read arrays, a table, raw files, images or recordings. The content decides.
 
     The model gives the shapes, and its card the scaling, the columns and the order of the classes.
     """
@@ -116,6 +119,7 @@ def load_data(
         pixels,
         window=window,
         hop=hop,
+        frontend=frontend,
     )
     return read_data(path, model, reading)
 
@@ -187,7 +191,8 @@ def fitted(
 
     known = known_names(model, reading.class_names)
     data = with_labels(lambda: with_indices(data, model, known, ignore_label))
-    data = with_scaling(data, model, reading.scaling())
+    if not data.sound:  # its features have had their scaling
+        data = with_scaling(data, model, reading.scaling())
     if model:
         warn_of_ranges(data.parts[0], model)
     if labels in ("sorted", "unused"):
@@ -225,8 +230,12 @@ def is_read_as_boxes(path: PathLike, model: Model, reading: Reading) -> bool:
 
 
 def _kind_of_folder(path: Path, skip: Skipped) -> str:
+    from circlet.data.readers.sound_folders import holds_recordings
+
     if any(raw_inputs(path, prefix) for prefix in RAW_PREFIXES):
         return "raw"
+    if holds_recordings(path, skip):
+        return "sound"
     if any(photos.is_photo_by_name(each) and not skip.has(each.name) for each in path.rglob("*")):
         return "images"
     if npy_files(path):
@@ -254,6 +263,8 @@ def _kind_of(path: Path, skip: Skipped) -> str:
         return "hdf5"
     if photos.is_photo_by_name(path):
         return "images"
+    if recordings.is_recording(path):
+        return "sound"
     if suffix in RAW_SUFFIXES:
         return "raw"
     if is_safetensors(start):
@@ -262,6 +273,15 @@ def _kind_of(path: Path, skip: Skipped) -> str:
         if start.startswith(signature):
             raise DataError(f"{path} is {advice}")
     return "table"
+
+
+def _as_features(data: Dataset, model: Model | None, frontend: str) -> Dataset:
+    """Arrays may hold what a front end made, and the card should then name it."""
+    if model is None or data.holds_pictures:
+        raise SettingsError(f"{setting('frontend')} is for recordings, and {data.path} is none")
+    spec = front_end_of(model, frontend).spec
+    log.info("%s holds no recordings, so it is taken for what %s makes of them", data.path, spec)
+    return replace(data, card=data.card.with_input(0, replace(data.card.input(0), frontend=spec)))
 
 
 def _read(
@@ -296,6 +316,20 @@ def _read(
         from circlet.data.readers.boxes import read_boxes
 
         data = read_boxes(path, model, given, skip)
+    elif kind == "sound":
+        from circlet.data.readers.sound_folders import read_sound
+
+        data = read_sound(
+            path,
+            model,
+            names,
+            skip,
+            frontend=reading.frontend,
+            given=given,
+            window=reading.window,
+            hop=reading.hop,
+            may_train=labels != "unused",
+        )
     elif kind == "images":
         from circlet.data.readers.image_folders import read_images
 
@@ -303,5 +337,7 @@ def _read(
     else:
         data = read_raw(path, model, skip)
     skip.check_all_met(path)
+    if reading.frontend is not None and not data.sound:
+        data = _as_features(data, model, reading.frontend)
     data = data.mapped(lambda split: shaped(split, model, path))
     return data.without_labels() if label == "none" and kind != "table" else data

@@ -12,10 +12,14 @@ MADE_UP = -1
 class Provenance:
     """It follows the rows of its samples. Waveforms stay where they lie until asked for."""
 
-    def __init__(self, recordings: Array, waveforms: Array | None = None) -> None:
+    def __init__(
+        self, recordings: Array, waveforms: Array | None = None, names: Array | None = None
+    ) -> None:
         """`waveforms` is [sample, ...], and may be spooled."""
         self.recordings = np.asarray(recordings, np.int64)
         """For each sample a number from 0 up, of the recording or stretch of time that it is of."""
+        self.names = names
+        """What a report calls each sample."""
         self._waveforms = waveforms
         self._places = None if waveforms is None else np.arange(len(waveforms))
 
@@ -44,7 +48,9 @@ class Provenance:
         return self.recordings if len(np.unique(recorded)) < len(recorded) else None
 
     def read(self, rows: slice | Array) -> "Provenance":
-        part = Provenance(self.recordings[rows])
+        part = Provenance(
+            self.recordings[rows], names=None if self.names is None else self.names[rows]
+        )
         if self._places is not None:
             part._waveforms, part._places = self._waveforms, self._places[rows]
         return part

@@ -30,7 +30,7 @@ TRAINING_KEYS = (
     *("optimizer", "lr", "momentum", "beta1", "beta2", "eps", "weight-decay"),
     *("fused-update", "clip-norm", "label-smoothing", "class-weights", "ignore-label"),
 )
-SCALING_KEYS = ("scale", "mean", "std", "pixels")
+SCALING_KEYS = ("scale", "mean", "std", "pixels", "frontend")
 DEVICE_KEYS = ("data", "label", "skip", "decimal", "encoding", "memory", "threads")
 KEYS_BY_KEYWORD = {"epochs": "local-epochs", "add_classes": "keep-classes"}
 STRATEGY_OPTIONS = "strategy-options."
@@ -121,7 +121,7 @@ def _scaling(config: Mapping[str, Any]) -> dict[str, Any]:
         try:
             if key in config:
                 text = str(config[key])
-                scaling[key] = text if key == "pixels" else parse_numbers(text)
+                scaling[key] = text if key in ("pixels", "frontend") else parse_numbers(text)
         except ValueError as error:
             raise SettingsError(f"{key}: {error}") from None
     Reading(**scaling).scaling()  # refused here, rather than by every device

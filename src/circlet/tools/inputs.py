@@ -17,6 +17,7 @@ from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import CANDIDATES_NAME, Names, is_real, network_of
 from circlet.data import Dataset, Split
 from circlet.data.dataset import IGNORED
+from circlet.data.front_ends import front_end_of
 from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.loader import (
     LabelUse,
@@ -30,6 +31,7 @@ from circlet.data.loader import Reading as Reading
 from circlet.data.names import listed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
 from circlet.data.readers.photos import is_photo_by_name
+from circlet.data.readers.recordings import is_recording_by_name
 from circlet.data.samples import as_split, check_not_batches, outputs_left_out
 from circlet.data.scaling import card_for
 from circlet.formats.class_names import class_count, name_key, with_class_names
@@ -94,6 +96,10 @@ def with_given_names(model: Model, names: Sequence[str] | None) -> Model:
 
 
 def with_given_scaling(model: Model, reading: Reading) -> Model:
+    """With the front end too."""
+    if reading.frontend is not None:
+        card = replace(model.card.input(0), frontend=front_end_of(model, reading.frontend).spec)
+        model = replace(model, card=model.card.with_input(0, card))
     given = reading.scaling()
     if given is None:
         return model
@@ -256,7 +262,11 @@ def _data_files(path: Path) -> list[Path]:
         return [path, raw_targets(path)] if path.suffix in RAW_SUFFIXES else [path]
     found = (each for pattern in ("*", "*/*", "*/**/*") for each in path.glob(pattern))
     suffixes = (".npy", *RAW_SUFFIXES)
-    return [each for each in found if is_photo_by_name(each) or each.suffix.lower() in suffixes]
+    return [
+        each
+        for each in found
+        if is_photo_by_name(each) or is_recording_by_name(each) or each.suffix.lower() in suffixes
+    ]
 
 
 def check_output(

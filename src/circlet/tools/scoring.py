@@ -89,13 +89,18 @@ def save_outputs(
         raise OutputError(f"cannot write {output}: the outputs go in an .npz file")
     check_writable(output)
     check_output(output, model, path)
-    inputs = read_data(path, model, reading, labels="unused").for_prediction().x
+    data = read_data(path, model, reading, labels="unused")
     with named_errors(path):
-        results = session.run(inputs)
+        results = session.run(data.for_prediction().x)
     arrays: dict[str, Any] = {f"output_{index}": array for index, array in enumerate(results)}
+    names = [tensor.name for tensor in model.outputs]
+    if data.sound:
+        clips = data.sound.predicted
+        arrays |= {"files": np.array(clips.files)[clips.file_of], "seconds": clips.seconds}
+        names += ["the recording of each row", "where in it the row's window starts"]
     with atomic_write(output) as file:
         np.savez(file, **arrays)
     return [
-        {"key": key, "name": tensor.name, "shape": array.shape}
-        for (key, array), tensor in zip(arrays.items(), model.outputs, strict=True)
+        {"key": key, "name": name, "shape": array.shape}
+        for (key, array), name in zip(arrays.items(), names, strict=True)
     ]

@@ -57,4 +57,5 @@ def without_unlabelled(data: Dataset, model: Model, settings: Settings) -> Datas
         data.mapped(labelled),
         provenance=following(data.provenance, data.train),
         validation_provenance=following(data.validation_provenance, data.for_validation()),
+        test_provenance=following(data.test_provenance, data.test),
     )
