@@ -23,7 +23,8 @@ ModelPath = Annotated[
 DataPath = Annotated[
     Path,
     typer.Argument(
-        metavar="DATA", help="An .npz, .npy, HDF5, CSV or raw file, or a folder of images."
+        metavar="DATA",
+        help="An .npz, .npy, HDF5, CSV or raw file, or a folder of images or recordings.",
     ),
 ]
 Loss = Annotated[
@@ -156,12 +157,19 @@ class ScalingFlags:
         str | None,
         _data("The model's range for pictures: 0..1, -1..1, 0..255 or imagenet.", metavar="RANGE"),
     ] = None
+    frontend: Annotated[
+        str | None,
+        _data(
+            "How sound becomes the input: mlperf-kws, micro-speech, log-mel:... or waveform:...",
+            metavar="NAME",
+        ),
+    ] = None
 
     def parsed(self) -> Reading:
         scale, mean, std = (
             numbers_of(f"--{name}", getattr(self, name)) for name in ("scale", "mean", "std")
         )
-        return Reading(scale=scale, mean=mean, std=std, pixels=self.pixels)
+        return Reading(scale=scale, mean=mean, std=std, pixels=self.pixels, frontend=self.frontend)
 
 
 @dataclass(frozen=True)
@@ -185,10 +193,13 @@ class DataFlags(ScalingFlags):
         str | None, _data("The order of text labels or folders.", metavar="A,B,C")
     ] = None
     window: Annotated[
-        int | None, _data("A log's rows in one sample. By default the model's.", metavar="N")
+        int | None,
+        _data(
+            "A log's rows, or sound's samples, in a window. By default the model's.", metavar="N"
+        ),
     ] = None
     hop: Annotated[
-        int | None, _data("The rows from one window's start to the next's.", metavar="N")
+        int | None, _data("How many of those lie between the starts of two windows.", metavar="N")
     ] = None
 
     def parsed(self) -> Reading:
@@ -283,5 +294,18 @@ class RunFlags:
     ] = None
     warmup: Annotated[float | None, _run("First raise the rate from 0.", metavar="EPOCHS")] = None
     flip: Annotated[str | None, _run("At random: horizontal, vertical or both.")] = None
-    shift: Annotated[int, _run("At random, by up to N pixels or time steps.", metavar="N")] = 0
+    shift: Annotated[
+        int | None,
+        _run("At random, by up to N pixels, time steps, or milliseconds of sound.", metavar="N"),
+    ] = None
     noise: Annotated[float, _run("Add noise of this standard deviation.")] = 0.0
+    gain: Annotated[
+        float | None, _run("Make recordings up to this much louder or softer.", metavar="DB")
+    ] = None
+    background: Annotated[
+        str | None,
+        _run("Mix recordings with those in PATH; or synthetic, or none.", metavar="PATH"),
+    ] = None
+    snr: Annotated[
+        float | None, _run("The background stays at least this far below.", metavar="DB")
+    ] = None

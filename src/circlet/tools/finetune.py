@@ -10,6 +10,8 @@ from typing import Any
 from circlet.data import Dataset
 from circlet.data.augmentation import Augment
 from circlet.data.loader import Numbers
+from circlet.data.samples import with_provenance
+from circlet.data.sound_augmentation import Augmentation
 from circlet.formats import load, path_to_reload, save
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model
@@ -42,6 +44,7 @@ from circlet.training.optimizers import Optimizer
 from circlet.training.recipe.absence import Absence
 from circlet.training.recipe.chance import is_plainly_worse
 from circlet.training.recipe.choosing import Choosing
+from circlet.training.recipe.clip_changes import AskedChanges, clip_augment
 from circlet.training.recipe.guard import Objection, objection
 from circlet.training.recipe.preparation import Preparation
 from circlet.training.recipe.summary import Entries as Entries
@@ -126,6 +129,7 @@ def finetune(
     pixels: str | None = None,
     window: int | None = None,
     hop: int | None = None,
+    frontend: str | None = None,
     # The head
     classes: int | None = None,
     add_classes: int | None = None,
@@ -156,8 +160,11 @@ def finetune(
     schedule: str | None = None,
     warmup: float | None = None,
     flip: str | None = None,
-    shift: int = 0,
+    shift: int | None = None,
     noise: float = 0.0,
+    gain: float | None = None,
+    background: PathLike | None = None,
+    snr: float | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = DEFAULT_SECONDS,
     report: PathLike | None = None,
@@ -194,7 +201,9 @@ def finetune(
         pixels,
         window=window,
         hop=hop,
+        frontend=frontend,
     )
+    asked = AskedChanges(flip, shift, noise, gain, background, snr)
     original = _loaded(model, signature)
     files = RunFiles(
         path_of(model),
@@ -248,7 +257,12 @@ def finetune(
     network = network_for_data(start, settings.outputs)
     check_not_copied(dataset, network, settings.ignore_label, is_guarded=keep_best is not False)
     dataset = without_unlabelled(dataset, start, settings)
-    augment = Augment(flip, shift, noise) if flip is not None or shift or noise else None
+    augment: Augmentation | None
+    if dataset.sound:
+        augment = clip_augment(asked, dataset, settings, files.checkpoint)
+    else:
+        asked.check_not_for_sound(dataset)
+        augment = Augment(flip, shift or 0, noise) if flip is not None or shift or noise else None
     wishes = Wishes(schedule, warmup, patience, keep_best, augment, validation_split)
     test = dataset.for_testing()
     if dataset.test and not dataset.scorable(dataset.test):
@@ -267,9 +281,11 @@ def finetune(
     entries = entries_of(tuner, _with_saved_seed(settings, files.checkpoint))
     if named_outputs is None and entries["outputs"]["from"] == "argument":  # the data picked them
         entries["outputs"]["from"] = "chosen"
+    entries |= asked.entries(augment, tuner.is_resumed)
     page = None
     if files.report:
-        page = Report(files.report, tuner, *scored, scored_on=f"{scored_on} data")
+        named = test and with_provenance(tuner.runner.spec.interface, test, dataset.test_provenance)
+        page = Report(files.report, tuner, *(named or scored), scored_on=f"{scored_on} data")
     for observer in observers:
         observer.on_start(entries, tuner.plan, before, scored_on)
     recorders = [each for each in (page, files.log and JsonLog(files.log)) if each]

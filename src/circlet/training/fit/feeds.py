@@ -10,6 +10,7 @@ import numpy as np
 
 from circlet.data.augmentation import RESULT, Hook, augmented
 from circlet.data.samples import NO_BATCHES, Arrays, Batches, Samples
+from circlet.data.sound_augmentation import Augmentation, ClipAugment
 from circlet.ir import Array
 from circlet.support.errors import DataError, SettingsError, named_errors
 from circlet.training.fit.read_ahead import ReadAhead, window_rows
@@ -43,12 +44,15 @@ def _data_tag(data: Data, shuffle: bool) -> int:
     return tag
 
 
-def _augmented(runner: Runner, hook: Hook, given: Arrays, place: Sequence[int]) -> Batch:
+def _augmented(runner: Runner, hook: Augmentation, given: Arrays, place: Sequence[int]) -> Batch:
     """`place` tells this batch's random numbers from the others' in the epoch."""
     objective, progress = runner.spec.objective, runner.state.progress
     rng = np.random.default_rng([progress.seed, progress.epoch, *place])
-    given = replace(given, targets=given.targets or objective.take(given).targets)
-    changed = augmented(objective.interface, hook, given, rng)
+    if isinstance(hook, ClipAugment):
+        changed = hook.changed(given, rng)
+    else:
+        given = replace(given, targets=given.targets or objective.take(given).targets)
+        changed = augmented(objective.interface, hook, given, rng)
     with named_errors(RESULT):
         batch = objective.take(changed, is_augmented=True)
         objective.check_values(batch)
@@ -69,7 +73,7 @@ class ArrayFeed:
         data: Data,
         source: Arrays,
         shuffle: bool,
-        hook: Hook | None,
+        hook: Augmentation | None,
         is_reused: bool = True,
     ) -> None:
         """Features are kept only if the data `is_reused`."""
@@ -98,7 +102,7 @@ class ArrayFeed:
         is_slow = is_mapped or source.is_large
         return window_rows(sample_bytes(source), batch_size) if is_slow else batch_size
 
-    def _augmenting(self, hook: Hook, order: Array, by_step: bool) -> Update:
+    def _augmenting(self, hook: Augmentation, order: Array, by_step: bool) -> Update:
         runner, ahead = self._runner, ReadAhead(self._source.read, order, self._window_rows())
 
         def update(start: int, stop: int, rate_factor: float) -> float:

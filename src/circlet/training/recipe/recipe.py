@@ -41,6 +41,8 @@ class Recipe:
     """Known ones that the held-out samples cannot watch over, so that only the head may change."""
     all_data_after: int | None = None
     """The epoch after which those samples train too."""
+    clip_changes: dict[str, Any] | None = None
+    """How recordings are augmented."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

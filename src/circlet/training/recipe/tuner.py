@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from circlet.data import Split
-from circlet.data.augmentation import Hook
 from circlet.data.samples import Arrays, Part, as_arrays
+from circlet.data.sound_augmentation import Augmentation, ClipAugment
 from circlet.data.splits import rows_of
 from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
@@ -40,7 +40,7 @@ class Wishes:
     warmup: float | None
     patience: int | None
     keep_best: bool | None
-    augment: Hook | None
+    augment: Augmentation | None
     validation_split: float | None
 
 
@@ -135,6 +135,10 @@ class Tuner(Trainer):
                 self.recipe = replace(
                     self.recipe, held_rows=held.tolist(), twin_rows=twins.tolist()
                 )
+        changes = (
+            asdict(wishes.augment.changes) if isinstance(wishes.augment, ClipAugment) else None
+        )
+        self.recipe = replace(self.recipe, clip_changes=changes)
         RateSchedule(self.recipe.schedule, self.recipe.warmup, self.recipe.epochs)  # checks them
         if validation:
             self.held_out = as_arrays(runner.spec.interface, *validation)
