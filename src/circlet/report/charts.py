@@ -45,6 +45,8 @@ class Chart:
     svg: Markup
     legend: Sequence[tuple[str, str]] = ()
     """The style class and the name of each line."""
+    note: str = ""
+    """Shown below an exhibit's figure."""
 
 
 def _escaped(value: object) -> Markup:

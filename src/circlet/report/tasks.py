@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from circlet.report import boxes
+from circlet.report import boxes, sounds
 from circlet.report.exhibits import Exhibit, Showing
 
-EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = [boxes.exhibit]
+EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = [boxes.exhibit, sounds.exhibit]
 """Each gives None unless the run is of its task."""
 
 

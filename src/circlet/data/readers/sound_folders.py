@@ -261,7 +261,7 @@ def read_sound(
     hop: int | None,
     may_train: bool,
 ) -> Dataset:
-    """Only if it `may_train` are the training part's waveforms kept, for augmentation."""
+    """Only if it `may_train` are the waveforms kept, for augmentation and the report."""
     recordings.require_extra()
     if model is None or len(model.inputs) != 1:
         raise DataError(f"the recordings in {path} take their length from a model's one input")
@@ -274,14 +274,13 @@ def read_sound(
     files_by_part, background = _files_by_part(layout, class_names)
     splits, clips, provenances = {}, {}, {}
     for part, files in files_by_part.items():
-        reader, trains = _PartReader(layout, cutter, tally), may_train and part == TRAIN
-        windows = reader.windows(files, may_divide=trains)
-        waveforms = spooled(windows) if trains else None
-        x = (
-            _features(windows, hearing)
-            if waveforms is None
-            else converted(waveforms, hearing.inputs)
-        )
+        reader = _PartReader(layout, cutter, tally)
+        windows = reader.windows(files, may_divide=may_train and part == TRAIN)
+        if may_train:
+            waveforms = spooled(windows)
+            x = converted(waveforms, hearing.inputs)
+        else:
+            waveforms, x = None, _features(windows, hearing)
         clips[part], names = reader.clips(files), [name for name, _ in files]
         splits[part] = Split(x, None if None in names else np.array(names)[clips[part].file_of])
         provenances[part] = clips[part].provenance(waveforms)
