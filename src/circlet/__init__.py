@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from circlet.tools.optimize import optimize
     from circlet.tools.quantize.quantizer import quantize
     from circlet.tools.restore import restore
+    from circlet.training.anomalies import anomaly_scores
     from circlet.training.fit.callbacks import Callback
     from circlet.training.gradients import vjp
     from circlet.training.metrics import evaluate
@@ -75,6 +76,7 @@ __all__ = [
     "Trainer",
     "UnsupportedError",
     "add_head",
+    "anomaly_scores",
     "bind",
     "configuration",
     "configure",
@@ -118,6 +120,7 @@ _NAMES_BY_MODULE = {
     "tools.optimize": ["optimize"],
     "tools.quantize.quantizer": ["quantize"],
     "tools.restore": ["restore"],
+    "training.anomalies": ["anomaly_scores"],
     "training.fit.callbacks": ["Callback"],
     "training.gradients": ["vjp"],
     "training.metrics": ["evaluate"],

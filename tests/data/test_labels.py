@@ -93,7 +93,8 @@ def test_names_reach_the_device_and_come_back(deployed, tmp_path):
 
 def test_an_autoencoder_does_not_take_labels_for_classes(tmp_path):
     np.savez(path := tmp_path / "a.npz", x=np.ones((4, 16)), y=[0, 1, 0, 1])
-    with pytest.raises(circlet.DataError, match="label='none'"):
-        circlet.load_data(path, mlp(16, 16))
+    data = circlet.load_data(path, mlp(16, 16))
+    assert data.train.y is None
+    assert data.marks.train.tolist() == [False, True, False, True]
     assert circlet.load_data(path, mlp(16, 16), label="none").train.y is None
     assert circlet.load_data(path, mlp(16, 16, last="SOFTMAX")).train.y is not None

@@ -201,6 +201,15 @@ class DataFlags(ScalingFlags):
     hop: Annotated[
         int | None, _data("How many of those lie between the starts of two windows.", metavar="N")
     ] = None
+    channels: Annotated[
+        str | None, _data("Where a flat input has a log's channels.", metavar="first|last")
+    ] = None
+    sample_rate: Annotated[
+        float | None, _data("A log's rows in a second, if its times do not say.", metavar="HZ")
+    ] = None
+    normal: Annotated[
+        str | None, _data("For an autoencoder, the labels that are no anomaly.", metavar="A,B")
+    ] = None
 
     def parsed(self) -> Reading:
         return replace(
@@ -212,6 +221,9 @@ class DataFlags(ScalingFlags):
             encoding=self.encoding,
             window=self.window,
             hop=self.hop,
+            channels=self.channels,
+            sample_rate=self.sample_rate,
+            normal=names_of(self.normal),
         )
 
 
@@ -277,6 +289,10 @@ class RunFlags:
 
     validation_split: Annotated[
         float | None, _run("Set this share of each class aside.", metavar="0.2")
+    ] = None
+    false_alarms: Annotated[
+        float | None,
+        _run("The share of normal samples above an autoencoder's threshold: 0.01.", metavar="X"),
     ] = None
     patience: Annotated[
         int | None, _run("Stop after N epochs without a better score.", metavar="N")

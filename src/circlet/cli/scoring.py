@@ -39,6 +39,8 @@ def inspect(
     show_table((end, _type_of(tensor), tensor["name"]) for end, tensor in ends)
     if summary["class_names"]:
         show(f"Classes: {_listed(summary['class_names'])}")
+    if "threshold" in summary["card"]:
+        show(f"Threshold of anomaly scores: {_listed(summary['card']['threshold'])}")
     for tensor, card in zip(summary["inputs"], summary["card"]["inputs"], strict=False):
         for field, value in card.items():
             show(f"{field.replace('_', ' ').capitalize()} of {tensor['name']}: {_listed(value)}")

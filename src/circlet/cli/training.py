@@ -120,6 +120,8 @@ def _as_json(result: Result, output: Path) -> dict[str, Any]:
     }
     if result.improved:
         plain |= {"output": str(output), "after": result.after}
+        if result.model.card.threshold is not None:
+            plain["threshold"] = result.model.card.threshold
         plain["has_learned_held_out"] = result.has_learned_held_out
     else:
         plain["refusal"] = result.refusal

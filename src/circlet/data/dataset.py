@@ -27,6 +27,23 @@ class Split(NamedTuple):
     y: Array | list[Array] | None
 
 
+class Marks(NamedTuple):
+    """For each part that had labels, a mask of its anomalous samples."""
+
+    train: Array | None
+    test: Array | None
+    validation: Array | None
+
+
+class Origins(NamedTuple):
+    """Where each window starts."""
+
+    paths: list[str]
+    files: Array
+    """Indices into `paths`."""
+    rows: Array
+
+
 def _scaled_as(card: InputCard, used: InputCard) -> InputCard:
     return replace(
         card,
@@ -52,7 +69,7 @@ class Dataset:
     """Only beside a test part. Alone, validation data is the test part."""
     is_test_validation: bool = False
     """The test part is such validation data, so it may be used to choose."""
-    source: Literal["arrays", "table", "pictures", "boxes", "masks", "sound"] = "arrays"
+    source: Literal["arrays", "table", "pictures", "boxes", "masks", "sound", "log"] = "arrays"
     card: Card = field(default_factory=Card)
     """How the inputs were read, as far as a model has to remember it."""
     provenance: Provenance | None = None
@@ -63,6 +80,10 @@ class Dataset:
     label_origins: Mapping[str, str] = field(default_factory=dict)
     """Where a label was first met, if labels are spread over many files."""
     sound: "Sound | None" = None
+    marks: Marks | None = None
+    """In the place of an autoencoder's labels."""
+    origins: Origins | None = None
+    """Of the part that `for_prediction` gives, if it is of logs."""
 
     @classmethod
     def of(cls, path: str, parts: Mapping[str, Split], **facts: Any) -> "Dataset":
@@ -104,6 +125,10 @@ class Dataset:
             part and change(part) for part in (self.train, self.test, self.validation)
         )
         return replace(self, train=train, test=test, validation=validation)
+
+    def marks_of(self, part: Split | None) -> Array | None:
+        pairs = zip((self.train, self.test, self.validation), self.marks or (), strict=False)
+        return next((marks for own, marks in pairs if part is not None and own is part), None)
 
     def without_labels(self) -> "Dataset":
         return self.mapped(lambda split: Split(split.x, None))

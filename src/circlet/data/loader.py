@@ -10,10 +10,11 @@ from typing import Literal
 
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import network_of, without_state_outputs
+from circlet.data.anomalies import ANOMALOUS, NORMAL, is_anomaly_detector, with_marks
 from circlet.data.dataset import Dataset
 from circlet.data.front_ends import front_end_of
 from circlet.data.labels import in_models_order, known_names, with_indices
-from circlet.data.names import Skipped, listed
+from circlet.data.names import TABLE_SUFFIXES, Skipped, listed
 from circlet.data.pixels import named_range
 from circlet.data.preprocessing import scaling_of, shaped, warn_of_ranges
 from circlet.data.readers import photos, recordings
@@ -44,7 +45,7 @@ LabelUse = Literal["needed", "sorted", "optional", "unused"]
 """Labels that are "sorted" are needed, but the model's answers may not put them in order."""
 Numbers = float | Sequence[float] | None
 ARCHIVE_READERS = {"numpy": read_numpy, "hdf5": read_hdf5, "safetensors": read_safetensors}
-DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".npz", ".h5", ".hdf5", ".safetensors")
+DATA_SUFFIXES = (*TABLE_SUFFIXES, ".npz", ".h5", ".hdf5", ".safetensors")
 OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel file of the old or the encrypted kind; save it as .xlsx or CSV",
     b"PAR1": "a Parquet file; save it as CSV or .npz",
@@ -71,6 +72,9 @@ class Reading:
     window: int | None = None
     hop: int | None = None
     frontend: str | None = None
+    channels: str | None = None
+    sample_rate: float | None = None
+    normal: str | Sequence[str] | None = None
 
     def scaling(self) -> Given | None:
         values = self.scale, self.mean, self.std
@@ -100,6 +104,9 @@ def load_data(
     window: int | None = None,
     hop: int | None = None,
     frontend: str | None = None,
+    channels: str | None = None,
+    sample_rate: float | None = None,
+    normal: str | Sequence[str] | None = None,
 ) -> Dataset:
     """Read arrays, a table, raw files, images or recordings. The content decides.
 
@@ -120,6 +127,9 @@ def load_data(
         window=window,
         hop=hop,
         frontend=frontend,
+        channels=channels,
+        sample_rate=sample_rate,
+        normal=normal,
     )
     return read_data(path, model, reading)
 
@@ -190,6 +200,7 @@ def fitted(
             return replace(data.without_labels(), class_names=None, is_order_assumed=False)
 
     known = known_names(model, reading.class_names)
+    data = with_labels(lambda: with_marks(data, model, reading.normal))
     data = with_labels(lambda: with_indices(data, model, known, ignore_label))
     if not data.sound:  # its features have had their scaling
         data = with_scaling(data, model, reading.scaling())
@@ -229,6 +240,25 @@ def is_read_as_boxes(path: PathLike, model: Model, reading: Reading) -> bool:
     return _kind_of_annotated(Path(path), network_of(model), reading, "needed") == "boxes"
 
 
+def _data_files(folder: Path) -> list[str]:
+    return sorted(each.name for each in folder.iterdir() if each.suffix in DATA_SUFFIXES)
+
+
+def _not_one_file(folder: Path, wanted: str) -> DataError:
+    files = f": {listed(names)}" if (names := _data_files(folder)) else ""
+    return DataError(f"{folder} holds no {wanted}; name one of its files{files}")
+
+
+def _is_mostly_tables(folder: Path, skip: Skipped) -> bool:
+    """A table may also describe pictures or arrays, and a picture may be a plot of logs."""
+    files = (each for each in folder.rglob("*") if not skip.has(each.name))
+    lead = 0
+    for path in files:
+        suffix = path.suffix.lower()
+        lead += (suffix in TABLE_SUFFIXES) - (photos.is_photo_by_name(path) or suffix == ".npy")
+    return lead > 0
+
+
 def _kind_of_folder(path: Path, skip: Skipped) -> str:
     from circlet.data.readers.sound_folders import holds_recordings
 
@@ -236,13 +266,14 @@ def _kind_of_folder(path: Path, skip: Skipped) -> str:
         return "raw"
     if holds_recordings(path, skip):
         return "sound"
+    if _is_mostly_tables(path, skip):
+        return "table"
     if any(photos.is_photo_by_name(each) and not skip.has(each.name) for each in path.rglob("*")):
         return "images"
     if npy_files(path):
         return "numpy"
-    files = sorted(each.name for each in path.iterdir() if each.suffix in DATA_SUFFIXES)
-    if files and not any(each.is_dir() for each in path.iterdir()):
-        raise DataError(f"{path} holds no images; name one of its files: {listed(files)}")
+    if _data_files(path) and not any(each.is_dir() for each in path.iterdir()):
+        raise _not_one_file(path, "images")
     return "images"
 
 
@@ -284,6 +315,38 @@ def _as_features(data: Dataset, model: Model | None, frontend: str) -> Dataset:
     return replace(data, card=data.card.with_input(0, replace(data.card.input(0), frontend=spec)))
 
 
+def _read_tables(
+    path: Path,
+    model: Model | None,
+    reading: Reading,
+    skip: Skipped,
+    names: Sequence[str],
+    labels: LabelUse,
+) -> Dataset:
+    """One table with a sample in each row; or a log, or a folder of logs."""
+    from circlet.data.readers.logs import Cutting, LogReader, is_log
+    from circlet.data.readers.logs.files import files_by_part, first_file
+    from circlet.data.readers.tables import open_table, read_table
+
+    label = None if reading.label is None else str(reading.label)
+    cutting = Cutting(reading.window, reading.hop, reading.channels, reading.sample_rate)
+    needs_labels = labels in ("needed", "sorted") and label != "none"
+    is_detector = bool(model and is_anomaly_detector(model))
+    if model and is_detector:
+        normal = [reading.normal] if isinstance(reading.normal, str) else reading.normal
+        names = [*NORMAL, *ANOMALOUS, *map(str, normal or model.card.input(0).normal_labels or ())]
+    parts = files_by_part(path, names, skip)
+    table = open_table(first_file(parts), skip, reading.decimal, reading.encoding)
+    if is_log(table, model, cutting):
+        text = reading.decimal, reading.encoding
+        reader = LogReader(model, cutting, label, skip, *text, needs_labels)
+        must_have_labels = needs_labels and not is_detector
+        return reader.read(path, parts, table, reading.scaling(), names, must_have_labels)
+    if path.is_dir():
+        raise _not_one_file(path, "images, and no logs that suit the model")
+    return read_table(table, model, label, skip, reading.decimal, needs_labels=needs_labels)
+
+
 def _read(
     path: Path, model: Model | None, reading: Reading, names: Sequence[str], labels: LabelUse
 ) -> Dataset:
@@ -291,16 +354,10 @@ def _read(
     kind = _kind_of_annotated(path, model, reading, labels) or _kind_of(path, skip)
     label = None if reading.label is None else str(reading.label)
     if kind == "table":
-        from circlet.data.readers.tables import read_table
-
-        data = read_table(
-            path,
-            model,
-            label,
-            skip,
-            reading.decimal,
-            reading.encoding,
-            needs_labels=labels in ("needed", "sorted"),
+        data = _read_tables(path, model, reading, skip, names, labels)
+    elif reading.channels is not None or reading.sample_rate is not None:
+        raise SettingsError(
+            f"{setting('channels')} and {setting('sample_rate')} are for logs, and {path} is none"
         )
     elif reading.decimal is not None or reading.encoding is not None:
         raise SettingsError(
@@ -340,4 +397,4 @@ def _read(
     if reading.frontend is not None and not data.sound:
         data = _as_features(data, model, reading.frontend)
     data = data.mapped(lambda split: shaped(split, model, path))
-    return data.without_labels() if label == "none" and kind != "table" else data
+    return data.without_labels() if label == "none" else data

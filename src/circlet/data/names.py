@@ -28,6 +28,7 @@ BOOKKEEPING = re.compile(
 CONTENT = {"class", "label", "target", "category", "y", "input", "token"}
 """As in class_id."""
 NAMES_SHOWN = 12
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 
 
 class Name(NamedTuple):

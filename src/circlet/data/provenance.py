@@ -7,19 +7,27 @@ from circlet.ir import Array
 
 MADE_UP = -1
 """In the place of a recording, for a sample that nothing recorded."""
+BETWEEN = -2
+"""For a window that overlaps two stretches of time. It is scored, but never trains."""
 
 
 class Provenance:
     """It follows the rows of its samples. Waveforms stay where they lie until asked for."""
 
     def __init__(
-        self, recordings: Array, waveforms: Array | None = None, names: Array | None = None
+        self,
+        recordings: Array,
+        waveforms: Array | None = None,
+        names: Array | None = None,
+        blocks: Array | None = None,
     ) -> None:
         """`waveforms` is [sample, ...], and may be spooled."""
         self.recordings = np.asarray(recordings, np.int64)
         """For each sample a number from 0 up, of the recording or stretch of time that it is of."""
         self.names = names
         """What a report calls each sample."""
+        self.blocks = blocks
+        """Stretches of time within long recordings, each of which is evidence of its own."""
         self._waveforms = waveforms
         self._places = None if waveforms is None else np.arange(len(waveforms))
 
@@ -51,6 +59,7 @@ class Provenance:
         part = Provenance(
             self.recordings[rows], names=None if self.names is None else self.names[rows]
         )
+        part.blocks = None if self.blocks is None else self.blocks[rows]
         if self._places is not None:
             part._waveforms, part._places = self._waveforms, self._places[rows]
         return part

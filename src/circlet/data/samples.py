@@ -50,6 +50,12 @@ class Arrays:
         """Each sample's recording, if samples share any. A split keeps those together."""
         return self.provenance.groups if self.provenance else None
 
+    @property
+    def blocks(self) -> Array | None:
+        """Samples of one block are so alike that together they are only one piece of evidence."""
+        own = self.provenance.blocks if self.provenance else None
+        return self.groups if own is None else own
+
     def first(self) -> "Arrays":
         return self
 

@@ -28,7 +28,7 @@ from circlet.data.preprocessing import (
 from circlet.data.spool import read_rows, rows_per_chunk
 from circlet.ir import Array, InputCard, Model, Scaling, Tensor, has_grid
 from circlet.ir.dtypes import integer_bounds
-from circlet.support.errors import DataError, setting
+from circlet.support.errors import DataError, SettingsError, setting
 
 CHUNKS_LOOKED_AT = 4
 SMALLEST_PICTURE, DIMMEST_PICTURE = 8, 32
@@ -147,19 +147,19 @@ def _with_scaling(card: InputCard, values: Array, scaling: Scaling) -> InputCard
     return replace(card, scaling=scaling, raw_mean=mean, raw_std=std)
 
 
-def _by_stored_scaling(values: Array, card: InputCard, data: Dataset) -> Scaling | None:
+def _by_stored_scaling(values: Array, card: InputCard, path: str, is_table: bool) -> Scaling | None:
     assert card.scaling
     if card.scaling == Scaling():
         return None
     is_raw, formula = _is_raw(values, card), spelled(card.scaling)
     # A quiet recording can look like scaled data, and tables are seldom scaled before saving.
-    if is_raw is None or (not is_raw and data.source == "table"):
+    if is_raw is None or (not is_raw and is_table):
         flags = " ".join(
             setting(name, ",".join(f"{v:.9g}" for v in numbers), python=f"{name}={list(numbers)}")
             for name, numbers in vars(card.scaling).items()
         )
         raise DataError(
-            f"{data.path} runs from {values.min():.4g} to {values.max():.4g}, which does not tell "
+            f"{path} runs from {values.min():.4g} to {values.max():.4g}, which does not tell "
             f"whether it has had the model's scaling, {formula}; if it has, give "
             f"{setting('scale', 1)}, and if not, {flags}"
         )
@@ -218,7 +218,7 @@ def _chosen(
 ) -> tuple[Scaling | None, InputCard]:
     """What to scale by, and the card that is then true."""
     card = model.card.input(0) if model else InputCard()
-    layout = picture_layout(model.inputs[0]) if model else None
+    layout = picture_layout(model.inputs[0]) if model and data.source != "log" else None
     array = first_input(data.for_evidence())
     if not (given or layout or card.scaling):
         return None, card
@@ -243,10 +243,23 @@ def _chosen(
     is_stored_so = data.source == "table" or array.dtype.kind != "f"
     are_pictures = holds_levels and is_stored_so and _is_whole(values)
     if card.scaling and not (are_pictures and card.pixels):
-        return _by_stored_scaling(values, card, data), card
+        return _by_stored_scaling(values, card, data.path, data.source == "table"), card
     if layout and card.pixels and not are_pictures:
         are_pictures = _needs_range(values, card.pixels, data.path, is_given=False)
     return _for_pictures(data, model, layout) if layout and are_pictures else (None, card)
+
+
+def scaling_for_rows(
+    rows: Array, card: InputCard, given: Given | None, path: str
+) -> tuple[Scaling | None, InputCard]:
+    """For a log's [row, channel], before they take the input's shape; and the card then true."""
+    if given is None:
+        return card.scaling and _by_stored_scaling(_sample(rows), card, path, is_table=True), card
+    if given.is_pixel_range:
+        raise SettingsError(f"{setting('pixels')} is for pictures, and {path} is a log")
+    values = _sample(rows)
+    applied(given.scaling, values[:1])  # refuses another number of channels
+    return given.scaling, _with_scaling(card, values, given.scaling)
 
 
 def card_for(model: Model, given: Given) -> InputCard:

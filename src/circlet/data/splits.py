@@ -9,6 +9,7 @@ import numpy as np
 
 from circlet.data.dataset import Split
 from circlet.data.groups import held_out_groups
+from circlet.data.provenance import BETWEEN
 from circlet.data.samples import Arrays, Part, Samples, as_validation, is_large
 from circlet.data.spool import read_rows, rows_per_chunk, spooled
 from circlet.ir import Array
@@ -140,6 +141,15 @@ def split(x: Any, y: Any, share: float, seed: int = 0) -> tuple[Split, Split]:
         for part in _split_arrays(whole, proper_fraction("share", share), seed)
     )
     return kept, held_out
+
+
+def divisible(part: Part) -> Part:
+    """Without the windows that would tie the two sides of a split together."""
+    samples = part[0]
+    if not (isinstance(samples, Arrays) and samples.provenance):
+        return part
+    is_apart = samples.provenance.recordings != BETWEEN
+    return part if is_apart.all() else (rows_of(samples, np.flatnonzero(is_apart)), None)
 
 
 def split_part(part: Part, share: float, seed: int) -> tuple[Part, Part]:

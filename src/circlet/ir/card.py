@@ -51,6 +51,11 @@ class InputCard:
     """The rows of a log that make a sample, and those from one sample's start to the next's."""
     sample_rate: float | None = None
     """The rows of that log in a second."""
+    channels: Literal["first", "last"] | None = None
+    """Whether a window's values go channel by channel, or row by row. `columns` then has one
+    header for each channel."""
+    normal_labels: tuple[str, ...] | None = None
+    """For an autoencoder. Samples with other labels are anomalous."""
     resize: Literal["stretch", "letterbox"] | None = None
     """How a picture gets the input's size. A letterbox keeps its proportions, between grey bars."""
     frontend: str | None = None

@@ -106,8 +106,9 @@ class Model:
         return self.source.path if self.source else "the model"
 
     def with_weights(self, weights: Mapping[Tensor, Array]) -> "Model":
+        """An anomaly detector's threshold held only for the old ones."""
         changed = {tensor: with_values(tensor, values) for tensor, values in weights.items()}
-        return self.with_tensors(changed)
+        return replace(self.with_tensors(changed), card=replace(self.card, threshold=None))
 
     def with_tensors(self, changed: Mapping[Tensor, Tensor]) -> "Model":
         """For constants that keep their names, shapes and roles."""

@@ -22,6 +22,8 @@ MOST_EPOCHS_WITH_STEPS = 30
 """Beyond that, the steps add nothing to the epochs' own curve."""
 TITLES = {
     "lr": "Learning rate",
+    "auc": "AUC",
+    "caught": "Anomalies caught",
     "mae": "MAE",
     "mse": "MSE",
     "mean_ap": "mAP at IoU 0.5",

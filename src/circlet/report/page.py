@@ -78,11 +78,12 @@ def _classifier(number: int, before: OutputScores, after: OutputScores) -> _Clas
 def _scores(run: RunRecord) -> Iterator[dict[str, str]]:
     for name, after in scalars(run.after.whole).items():
         before = run.before.whole[name]
+        should_rise = is_share(name) and not name.endswith("alarms")
         yield {
             "title": charts.title_of(name, len(run.after.outputs)),
             "before": format_metric(name, before),
             "after": format_metric(name, after),
-            "verdict": "better" if (after > before) == is_share(name) else "worse",
+            "verdict": "better" if (after > before) == should_rise else "worse",
         }
 
 

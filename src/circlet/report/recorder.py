@@ -11,6 +11,7 @@ from circlet.report.run import Evaluation, RunRecord, StepLog
 from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError
 from circlet.support.files import PathLike, atomic_write
+from circlet.training.anomalies import Detection
 from circlet.training.fit.callbacks import Callback
 from circlet.training.metrics import ALL, checked_class_names, scores_by_output
 from circlet.training.trainer import Trainer, interface_like, score_like
@@ -46,6 +47,11 @@ class Report(Callback):
         self._samples = trainer._samples(x, y).repeatable()
         self._before = self._score()
         self._steps = StepLog()
+        self._detection: Detection | None = None
+
+    def _add_detections(self, before: Detection, after: Detection) -> None:
+        """An anomaly detector's, on samples that a trainer never gets."""
+        self._before, self._detection = _with_detection(self._before, before), after
 
     def on_step(self, done: int, total: int, loss: float) -> None:
         self._steps.on_step(done, total, loss)
@@ -79,7 +85,7 @@ class Report(Callback):
             scored_on=self._scored_on,
             settings=self._settings(settings or {}),
             before=self._before,
-            after=self._score(model),
+            after=_with_detection(self._score(model), self._detection),
             epochs=self._epochs(max(map(len, curves.values()), default=0)),
             history=curves,
             best_epoch=None if best_epoch is None else whole_number("best_epoch", best_epoch, 0),
@@ -126,6 +132,12 @@ class Report(Callback):
         """The numbers of the last `count` epochs. A resumed run does not start at 1."""
         seen = self._steps.epochs
         return seen[len(seen) - count :] if count <= len(seen) else list(range(1, count + 1))
+
+
+def _with_detection(scored: Evaluation, found: Detection | None) -> Evaluation:
+    if found is None:
+        return scored
+    return Evaluation(found.metrics() | scored.whole, scored.outputs, found)
 
 
 def _classes_of(scored: Evaluation) -> list[tuple[int, list[str]]]:

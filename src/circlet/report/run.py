@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from circlet.training.anomalies import Detection
 from circlet.training.fit.callbacks import Callback
 from circlet.training.metrics import OutputScores
 from circlet.training.step.plan import Plan
@@ -71,6 +72,8 @@ class Evaluation:
     whole: dict[str, Any]
     """As `evaluate` returns it."""
     outputs: list[OutputScores]
+    detection: Detection | None = None
+    """An anomaly detector's."""
 
 
 @dataclass(frozen=True)

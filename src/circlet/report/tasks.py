@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 
-from circlet.report import boxes, sounds
+from circlet.report import anomalies, boxes, sounds, traces
 from circlet.report.exhibits import Exhibit, Showing
 
-EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = [boxes.exhibit, sounds.exhibit]
+EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = [
+    boxes.exhibit,
+    sounds.exhibit,
+    traces.exhibit,
+    anomalies.exhibit,
+]
 """Each gives None unless the run is of its task."""
 
 

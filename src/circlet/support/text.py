@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 NAMES_SHOWN = 3
-SHARES = re.compile(r"accuracy|iou|_ap$|precision|recall|top_\d")
+SHARES = re.compile(r"accuracy|iou|_ap$|precision|recall|top_\d|^auc$|alarms$|^caught$")
 
 
 def printable(text: str) -> str:

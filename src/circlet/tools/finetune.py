@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from circlet.data import Dataset
+from circlet.data.anomalies import is_for_anomalies
 from circlet.data.augmentation import Augment
 from circlet.data.loader import Numbers
 from circlet.data.samples import with_provenance
@@ -22,7 +23,7 @@ from circlet.runtime.executable import KernelTime as KernelTime
 from circlet.support.arguments import check_switches, finite_number, proper_fraction, whole_number
 from circlet.support.errors import SettingsError, named_errors, setting
 from circlet.support.files import PathLike, write_or_rescue
-from circlet.support.text import format_metrics
+from circlet.support.text import format_metric, format_metrics
 from circlet.tools.biases import with_head_and_biases
 from circlet.tools.copied_labels import check_not_copied
 from circlet.tools.inputs import (
@@ -36,6 +37,7 @@ from circlet.tools.inputs import (
     without_missing_targets,
 )
 from circlet.tools.run_files import RunFiles, path_to_write
+from circlet.tools.thresholds import Calibration, has_fallen
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
 from circlet.training.fit.loop import History
 from circlet.training.fit.resumption import as_run_began, run_settings
@@ -81,6 +83,8 @@ class Result:
     has_learned_held_out: bool = False
     """The samples that the recipe set aside were learned at the end. Scores on them are from just
     before that."""
+    threshold_remark: str | None = None
+    """How an anomaly detector got the threshold on its card."""
 
     @property
     def improved(self) -> bool:
@@ -91,7 +95,7 @@ class Result:
         """What the scores do not say."""
         if self.refusal:
             return [f"{self.refusal}."]
-        said = []
+        said = [self.threshold_remark] if self.threshold_remark else []
         if self.history.best_epoch == 0:
             said.append("No epoch clearly beat the fitted last layer, so only that has changed.")
         if self.has_learned_held_out and self.scored_on == "validation":
@@ -130,6 +134,9 @@ def finetune(
     window: int | None = None,
     hop: int | None = None,
     frontend: str | None = None,
+    channels: str | None = None,
+    sample_rate: float | None = None,
+    normal: str | Sequence[str] | None = None,
     # The head
     classes: int | None = None,
     add_classes: int | None = None,
@@ -155,6 +162,7 @@ def finetune(
     # The run
     epochs: int | None = None,
     validation_split: float | None = None,
+    false_alarms: float | None = None,
     patience: int | None = None,
     keep_best: bool | None = None,
     schedule: str | None = None,
@@ -188,6 +196,8 @@ def finetune(
         whole_number("epochs", epochs, 1)
     if validation_split is not None:
         proper_fraction("validation_split", validation_split)
+    if false_alarms is not None:
+        proper_fraction("false_alarms", false_alarms)
     head = Head(classes, add_classes, add_head)
     reading = Reading(
         label,
@@ -202,6 +212,9 @@ def finetune(
         window=window,
         hop=hop,
         frontend=frontend,
+        channels=channels,
+        sample_rate=sample_rate,
+        normal=normal,
     )
     asked = AskedChanges(flip, shift, noise, gain, background, snr)
     original = _loaded(model, signature)
@@ -257,6 +270,11 @@ def finetune(
     network = network_for_data(start, settings.outputs)
     check_not_copied(dataset, network, settings.ignore_label, is_guarded=keep_best is not False)
     dataset = without_unlabelled(dataset, start, settings)
+    calibration = None
+    if settings.outputs is None and is_for_anomalies(dataset, network):
+        calibration, dataset = Calibration.of(dataset, false_alarms, threads)
+    elif false_alarms is not None:
+        raise SettingsError(f"{setting('false_alarms')} is for an autoencoder, without targets")
     augment: Augmentation | None
     if dataset.sound:
         augment = clip_augment(asked, dataset, settings, files.checkpoint)
@@ -274,9 +292,13 @@ def finetune(
     scored_on = "test" if test else "validation" if tuner.unseen else "training"
     with named_errors(f"{files.data}, {scored_on} data" if files.data else f"{scored_on} data"):
         before = tuner.evaluate(*scored)
+    if calibration:
+        calibration = calibration.holding(tuner)
+        first_detection = calibration.detection(rounded_model(tuner.first_model))
+        before |= first_detection.metrics()
     observers = [each for each in callbacks if isinstance(each, Observer)]
     if not tuner.is_resumed:
-        Choosing(tuner, files.checkpoint, partial(_announce, observers)).run()
+        Choosing(tuner, files.checkpoint, partial(_announce, observers), bool(calibration)).run()
 
     entries = entries_of(tuner, _with_saved_seed(settings, files.checkpoint))
     if named_outputs is None and entries["outputs"]["from"] == "argument":  # the data picked them
@@ -295,14 +317,27 @@ def finetune(
         # A last step that diverged must not reach the file either.
         tuner.evaluate(*scored)
         judged, reason = _judged(tuner, original, absence)
-        has_gone_on = reason is None and tuner.finish()
+        if calibration and not reason:
+            reason = calibration.objection(original, judged) if keep_best is not False else None
+            judged = calibration.with_threshold(judged)
+        has_gone_on = reason is None and calibration is None and tuner.finish()
         tuned = original if reason else _delivered(tuner.model if has_gone_on else judged, files)
     shown = rounded_model(judged) if reason or (has_gone_on and not test) else tuned
     del judged  # its weights need not be in memory beside the file's
     after = score_like(tuner, shown, *scored, metrics="samples")
     samples, refusal = after.pop("samples"), _refusal(reason, files) if reason else None
+    if calibration:
+        detection = calibration.detection(shown)
+        after |= detection.metrics()
+        if page:
+            page._add_detections(first_detection, detection)
     if refusal:
         logger.warning("%s", refusal)
+    elif calibration and calibration.tested and has_fallen(first_detection, detection):
+        logger.warning(
+            "On the test data, which has no say, the AUC fell from %s to %s",
+            *(format_metric("auc", scores["auc"]) for scores in (before, after)),
+        )
     elif test and is_plainly_worse(after, before, samples):
         logger.warning(
             "On the test data, which has no say, the model went from %s to %s",
@@ -310,6 +345,8 @@ def finetune(
         )
     times = tuner.profile(tuner.samples) if profile and not refusal else []
     result = Result(tuned, before, after, scored_on, history, entries, refusal, times, has_gone_on)
+    if calibration and not refusal and tuned.card.threshold is not None:
+        result = replace(result, threshold_remark=calibration.remark(tuned.card.threshold))
     # A run that had finished before has no curves to replace its report with.
     had_finished = tuner.recipe.epochs and not history["loss"]
     if page and files.report and not (had_finished and files.report.exists()):

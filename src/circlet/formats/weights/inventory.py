@@ -225,6 +225,8 @@ class Inventory:
 
     def model_with(self, changes: Mapping[Tensor, Tensor]) -> Model:
         model = self._model.with_tensors(changes)
+        if any(not (old.is_offline or new.is_offline) for old, new in changes.items()):
+            model = replace(model, card=replace(model.card, threshold=None))
         if model.source and self._circle:
             document = with_constants(self._circle, changes.values())
         elif model.source and self._onnx:

@@ -39,27 +39,25 @@ class Selection:
     """Up to `count` samples, all checked by the time that the constructor returns."""
 
     def __init__(self, interface: Interface, source: Arrays, count: int, seed: int) -> None:
-        self._interface, self._inputs = interface, source.inputs
+        self._interface, self.inputs = interface, source.inputs
         _check_single_calls(interface, source.inputs)
-        available, group = len(self._inputs[0]), interface.file_batch_size
+        available, group = len(self.inputs[0]), interface.file_batch_size
         self.count = min(count, available)
         chosen = np.sort(np.random.default_rng(seed).choice(available, self.count, replace=False))
         # Repeats fill the model's last batch.
         self._rows: list[int] = np.resize(chosen, math.ceil(self.count / group) * group).tolist()
-        if sum(array.nbytes for array in self._inputs) <= SCANNED_BYTES:
+        if sum(array.nbytes for array in self.inputs) <= SCANNED_BYTES:
             self.check_every_row()
         for row in self._rows:
             self._read(row)
 
     def check_every_row(self) -> None:
-        for array, label in zip(self._inputs, self._interface.input_labels, strict=True):
+        for array, label in zip(self.inputs, self._interface.input_labels, strict=True):
             arrays.check_finite(array, label)
 
     def _read(self, row: int) -> list[Array]:
         try:
-            sample = self._interface.convert_inputs(
-                [array[row : row + 1] for array in self._inputs]
-            )
+            sample = self._interface.convert_inputs([array[row : row + 1] for array in self.inputs])
             for array, label in zip(sample, self._interface.input_labels, strict=True):
                 arrays.check_finite(array, label)
         except RowError as error:

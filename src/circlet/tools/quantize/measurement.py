@@ -14,6 +14,7 @@ from circlet import formats
 from circlet.analysis.detector import find_detector
 from circlet.analysis.tail import Names
 from circlet.data import Split
+from circlet.data.anomalies import is_for_anomalies
 from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Model
 from circlet.ir.storage import widen
@@ -31,6 +32,7 @@ from circlet.tools.inputs import Head, Reading, check_output, labelled_data, out
 from circlet.tools.optimize import FORMATS, as_written, source_bytes
 from circlet.tools.quantize.calibration import Selection, groups_at_once
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
+from circlet.training.anomalies import detection_on
 from circlet.training.metrics import evaluate
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.outputs import training_interface
@@ -176,6 +178,13 @@ def save_quantized(
     written, content = as_written(result, format_name)
     before = {} if scored.y is None else _float_scores(model, scored, options, outputs)
     after = _int8_scores(written, scored, options, outputs) if before else {}
+    if is_for_anomalies(data, model) and model.card.threshold is not None:
+        before, after = (
+            detection_on(
+                each, scored.x, data.marks_of(scored), options.threads, is_real=True
+            ).metrics()
+            for each in (model, written)
+        )
     report = Quantized(
         {"bytes": source_bytes(model), **before},
         {"bytes": len(content), **after},

@@ -35,6 +35,7 @@ from circlet.tools.quantize.coverage import (
     unbounded_tensors,
 )
 from circlet.tools.quantize.exactness import exact_part
+from circlet.tools.quantize.threshold import with_moved_threshold
 from circlet.training.step.ignoring import normal_ignore_label
 
 HYBRID_OPTION = "asymmetric_quantize_inputs"
@@ -219,7 +220,8 @@ def quantize_on(
     result = in_int8(graph, SharedScales(graph, bounds, floats), floats, float_ends)
     counts = Counter((node.op, reason) for node, reason in floats.items())
     left = [FloatOperator(op, count, reason) for (op, reason), count in counts.items()]
-    return with_graph(ready, finished(result, format_name, lacking)), left
+    quantized = with_graph(ready, finished(result, format_name, lacking))
+    return with_moved_threshold(model, quantized, samples.inputs[0], options.threads), left
 
 
 def quantize(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from circlet.data.groups import independent_count
 from circlet.ir import Array
 from circlet.training.fit.loop import accuracy_gain, ranking
 from circlet.training.recipe.hold_out import (
@@ -44,23 +45,29 @@ def chance_of(right: int, samples: int, share: float) -> float:
 
 
 def beats_guessing(
-    training: Scored, labels: Array, accuracy: float, loss: float, rare: float = RARE
+    training: Scored,
+    labels: Array,
+    blocks: Array | None,
+    accuracy: float,
+    loss: float,
+    rare: float = RARE,
 ) -> bool:
     """Whether the inputs tell a model more than the labels' frequencies do.
 
     Where labels have nothing to do with the inputs, a good model scores badly and a ruined one
-    better, so that a gain alone proves nothing.
+    better, so that a gain alone proves nothing. The samples of one of the `blocks` count as one.
     """
     counts = np.bincount(np.concatenate([all_labels(training), labels]))
     if np.count_nonzero(counts) == 1:
         return True
-    evidence = -np.log(counts[labels] / counts.sum()).sum() - loss * len(labels)
+    count = independent_count(len(labels), blocks)
+    evidence = count * (-np.log(counts[labels] / counts.sum()).mean() - loss)
     usual = max(float(np.mean(labels == counts.argmax())), counts.max() / counts.sum())
-    chance = chance_of(round(accuracy * len(labels)), len(labels), usual) if usual < 1 else 1.0
+    chance = chance_of(round(accuracy * count), count, usual) if usual < 1 else 1.0
     return bool(evidence > CONVINCING or chance < (RARE_IF_FLAWLESS if accuracy == 1 else rare))
 
 
-def beats_the_mean(data: Scored, mean_loss: float) -> bool:
+def beats_the_mean(data: Scored, blocks: Array | None, mean_loss: float) -> bool:
     """The same for quantities, under the squared error."""
     if not has_quantities(data.tasks) or data.samples < 2:
         return True
@@ -70,4 +77,5 @@ def beats_the_mean(data: Scored, mean_loss: float) -> bool:
         sums, squares = sums + targets.sum(0), squares + np.square(targets).sum(0)
     variance = np.mean(squares - np.square(sums) / data.samples) / (data.samples - 1)
     is_constant = variance <= 1e-9 * np.mean(squares) / data.samples
-    return bool(is_constant or mean_loss < variance * math.exp(-2 * CONVINCING / data.samples))
+    count = independent_count(data.samples, blocks)
+    return bool(is_constant or mean_loss < variance * math.exp(-2 * CONVINCING / count))

@@ -30,6 +30,8 @@ class Choosing:
     tuner: Tuner
     folder: Path | None
     announce: Callable[[str], None]
+    spares_held_out: bool = False
+    """They have another use after the run, so they must not train at its end."""
 
     def _note(self, **chosen: Any) -> None:
         self.tuner.recipe = replace(self.tuner.recipe, **chosen)
@@ -78,6 +80,8 @@ class Choosing:
             return None
         if not tuner.recipe.keeps_best:
             return 0
+        if self.spares_held_out:
+            return None
         return epochs - finishing if finishing and tuner.data.samples <= MANY_SAMPLES else None
 
     def _fit_head(self) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis.tail import network_of
+from circlet.data.groups import independent_count
 from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
@@ -47,20 +48,25 @@ def _has_learned(tuner: Tuner, held_out: Scored, trained: Model) -> bool:
     loss = scores["loss"] / summed / (settings.loss_weights or [1.0])[0]
     judged = tuner.recipe.cross_validation
     is_tuned = bool(tuner.recipe.trials)  # a short run at a given rate may only be on its way
+    held_blocks, blocks = tuner.held_out.blocks if tuner.held_out else None, tuner.samples.blocks
     if not has_one_label(held_out.tasks):
-        if judged and beats_the_mean(tuner.data, judged["loss"]):
+        if judged and beats_the_mean(tuner.data, blocks, judged["loss"]):
             return True
-        return not (is_tuned and tuner.samples.targets) or beats_the_mean(held_out, loss)
-    if judged and beats_guessing(
-        tuner.data, tuner.distinct_labels(), judged["accuracy"], judged["loss"], RARE_IN_FOLDS
-    ):
-        return True
+        return not (is_tuned and tuner.samples.targets) or beats_the_mean(
+            held_out, held_blocks, loss
+        )
+    if judged:
+        distinct = None if blocks is None else blocks[tuner.holding.distinct]
+        found = judged["accuracy"], judged["loss"]
+        if beats_guessing(tuner.data, tuner.distinct_labels(), distinct, *found, RARE_IN_FOLDS):
+            return True
     count = judged["samples"] if judged else held_out.samples
     if tuner.has_new_head and not (is_tuned and count >= ENOUGH_TO_CONDEMN):
         return True
     own = held_out if tuner.recipe.absent_classes else tuner.data  # without made-up samples
     is_judged_anew = not (judged and tuner.is_head_only)
-    if is_judged_anew and beats_guessing(own, all_labels(held_out), scores["accuracy"], loss):
+    labels = all_labels(held_out)
+    if is_judged_anew and beats_guessing(own, labels, held_blocks, scores["accuracy"], loss):
         return True
     return not (tuner.has_new_head or tuner.recipe.absent_classes) and _were_known(tuner)
 
@@ -73,7 +79,8 @@ def _were_known(tuner: Tuner) -> bool:
     if is_old.sum() < 2:
         return False
     # Each class counts as often as the smallest, so that always giving one answer gains nothing.
-    count = int(support[is_old].min() * is_old.sum())
+    worth = independent_count(tuner.samples.count, tuner.samples.blocks) / tuner.samples.count
+    count = math.ceil(support[is_old].min() * is_old.sum() * worth)
     right = math.floor(np.mean(scores["recall"][is_old]) * count + 1e-9)
     chance = chance_of(right, count, 1 / int(is_old.sum()))
     return chance < (RARE_IF_FLAWLESS if right == count else RARE)
@@ -137,7 +144,9 @@ def _may_be_chance(tuner: Tuner, cross_validation: Scores | None) -> bool:
     if cross_validation:
         return cross_validation["gain"] < SIGNIFICANT
     before, after = tuner.first_merits, tuner.held_out_merits()
-    return before is not None and after is not None and paired_gain(before, after) < SIGNIFICANT
+    if before is None or after is None or tuner.held_out is None:
+        return False
+    return paired_gain(before, after, tuner.held_out.blocks) < SIGNIFICANT
 
 
 def _endangered(tuner: Tuner, cross_validation: Scores | None) -> list[int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from circlet.analysis.tail import network_of
 from circlet.data import Dataset
 from circlet.data.samples import Part, as_arrays, with_provenance
-from circlet.data.splits import split_part
+from circlet.data.splits import divisible, split_part
 from circlet.formats.checkpoints import Setup
 from circlet.ir import Model
 from circlet.runtime.interface import Interface
@@ -113,7 +113,7 @@ class Preparation:
         data, interface = self.data, training_interface(self.start, self.settings.outputs)
         whole, given = data.for_training(), data.for_validation()
         with self._naming_data():
-            training = with_provenance(interface, whole, data.provenance)
+            training = divisible(with_provenance(interface, whole, data.provenance))
         with named_errors("the validation data"):
             validation = given and with_provenance(interface, given, data.validation_provenance)
         if self.wishes.validation_split is not None:

@@ -46,7 +46,7 @@ PLAIN = re.compile(r"[0-9eE+.-]*")
 log = logging.getLogger("circlet")
 
 
-def _numbers(table: Table, row: Row, columns: list[int], mark: str) -> list[float]:
+def numbers_in(table: Table, row: Row, columns: list[int], mark: str) -> list[float]:
     cells = [row.cells[column] for column in columns]
     try:
         is_plain = mark == "." and PLAIN.fullmatch("".join(cells))
@@ -67,18 +67,19 @@ def _matrix(table: Table, columns: list[int], mark: str, dtype: type[np.generic]
     def pieces() -> Iterator[Array]:
         rows = table.rows()
         while some := list(itertools.islice(rows, ROWS_AT_ONCE)):
-            yield np.array([_numbers(table, row, columns, mark) for row in some], dtype)
+            yield np.array([numbers_in(table, row, columns, mark) for row in some], dtype)
 
     return spooled(pieces())
 
 
+def label_in(table: Table, row: Row, column: int) -> str:
+    if row.cells[column].lower() in set(MISSING) - {"none", "-"}:
+        raise table.error(row, column, "the label is missing")
+    return row.cells[column]
+
+
 def _texts(table: Table, column: int) -> Array:
-    texts = []
-    for row in table.rows():
-        if not row.cells[column] or row.cells[column].lower() in set(MISSING) - {"none", "-"}:
-            raise table.error(row, column, "the label is missing")
-        texts.append(row.cells[column])
-    return np.array(texts)
+    return np.array([label_in(table, row, column) for row in table.rows()])
 
 
 def _targets(
@@ -98,7 +99,9 @@ def _targets(
 
 def _share_explained(table: Table, model: Model, roles: Roles, mark: str) -> float:
     """How much of the target's variance the model explains already, in the first rows."""
-    x, y = (np.array([_numbers(table, row, part, mark) for row in table.sample]) for part in roles)
+    x, y = (
+        np.array([numbers_in(table, row, part, mark) for row in table.sample]) for part in roles
+    )
     with contextlib.suppress(CircletError), np.errstate(all="ignore"):
         (answers,) = Session(model, threads=1).run(x.reshape(len(x), *model.inputs[0].shape[1:]))
         return float(np.nan_to_num(np.corrcoef(answers.ravel(), y.ravel())[0, 1])) ** 2
@@ -152,20 +155,23 @@ def _card_of(table: Table, inputs: list[list[int]], targets: list[int]) -> Card:
     return card
 
 
+def open_table(path: Path, skip: Skipped, decimal: str | None, encoding: str | None) -> Table:
+    if decimal is not None and decimal not in tuple(PATTERNS):
+        raise SettingsError(f"the decimal mark is '.' or ',', not {decimal!r}")
+    text = Sheet(path, decimal, skip) if is_workbook(path) else TableText(path, encoding, decimal)
+    return Table(text)
+
+
 def read_table(
-    path: Path,
+    table: Table,
     model: Model | None,
     label: str | None,
     skip: Skipped,
     decimal: str | None,
-    encoding: str | None,
     *,
     needs_labels: bool,
 ) -> Dataset:
-    if decimal is not None and decimal not in tuple(PATTERNS):
-        raise SettingsError(f"the decimal mark is '.' or ',', not {decimal!r}")
-    text = Sheet(path, decimal, skip) if is_workbook(path) else TableText(path, encoding, decimal)
-    table, inputs = Table(text), model.inputs if model else []
+    inputs = model.inputs if model else []
     if decimal is None:
         table.check_not_halved(total_size(inputs))
     outputs = total_size(model.outputs if model else [])
@@ -173,7 +179,8 @@ def read_table(
     sizes = ModelSizes(
         total_size(inputs), outputs, are_probabilities, bool(model and model.outputs[1:])
     )
-    card = model.card if model else Card()
+    is_for_logs = bool(model and model.card.input(0).window)  # its columns are then channels
+    card = model.card if model and not is_for_logs else Card()
     stored = [len(card.input(index).columns or ()) for index in range(len(inputs))]
     has_columns = bool(stored) and all(stored)
     if has_columns and table.header:
@@ -199,6 +206,6 @@ def read_table(
         x if len(x) > 1 else x[0], _targets(table, targets, mark, model) if targets else None
     )
     used = _card_of(table, groups, list(itertools.chain(*targets)))
-    if has_columns and not table.header:  # numbers must not replace the card's headers
+    if is_for_logs or (has_columns and not table.header):  # the card's headers must stay
         used = Card()
-    return Dataset(str(path), split, None, are_labels_typed=True, source="table", card=used)
+    return Dataset(str(table.path), split, None, are_labels_typed=True, source="table", card=used)

@@ -185,7 +185,7 @@ def _without_spare(
     return columns
 
 
-def _named(table: Table, label: str) -> list[int]:
+def named_columns(table: Table, label: str) -> list[int]:
     """Empty for first, last and none, which depend on the index."""
     found = []
     parts = [label] if name_key(label) in map(table.name, table.columns) else label.split(",")
@@ -304,6 +304,9 @@ def _too_many(table: Table, columns: list[int], targets: list[int], sizes: Model
         f"{table.path} has {len(columns)} columns of data, but the model takes {sizes.inputs} "
         f"values and {wanted}"
     )
+    if 2 * len(columns) <= (sizes.inputs or 0):
+        rows = f"give the rows of a sample with {setting('window', ...)}"
+        return DataError(f"{problem}; if it is a sensor's log, {rows}")
     if len(columns) <= (sizes.inputs or 0):
         return DataError(problem)
     titles = [table.header[c] for c in columns if c not in targets] if table.header else []
@@ -327,7 +330,7 @@ def _check_no_totals(table: Table, unused: list[int]) -> None:
                 raise table.error(row, column, problem)
 
 
-def _offered(table: Table, named: list[int], skip: Skipped) -> list[int]:
+def offered_columns(table: Table, named: list[int], skip: Skipped) -> list[int]:
     titles = set(map(table.name, table.columns))
     offered = []
     for column in table.columns:
@@ -346,8 +349,8 @@ def _note_left_out(table: Table, offered: list[int], used: list[int]) -> None:
 
 def _in_use(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -> Roles:
     """The columns that are not spare, and those of them that are named as targets."""
-    named = _named(table, label) if label is not None else []
-    offered = _offered(table, named, skip)
+    named = named_columns(table, label) if label is not None else []
+    offered = offered_columns(table, named, skip)
     columns = [c for c in offered if c in named or not _tells_samples_apart(table, c, sizes)]
     if not columns:
         raise DataError(f"{table.path} has no columns of data")
@@ -358,7 +361,7 @@ def _in_use(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -
     return Roles(columns, named)
 
 
-def _by_header(table: Table, titles: Sequence[str], offered: list[int]) -> list[int]:
+def by_header(table: Table, titles: Sequence[str], offered: list[int]) -> list[int]:
     by_name = defaultdict(list)
     for column in offered:
         by_name[table.name(column)].append(column)
@@ -377,7 +380,7 @@ def _by_header(table: Table, titles: Sequence[str], offered: list[int]) -> list[
     return [column for (column,) in found]
 
 
-def _stored_targets(table: Table, stored: Sequence[str]) -> list[int]:
+def stored_targets(table: Table, stored: Sequence[str]) -> list[int]:
     """Empty unless the table has them all."""
     titles = [table.name(column) for column in table.columns]
     if any(titles.count(name_key(title)) != 1 for title in stored):
@@ -409,10 +412,10 @@ def stored_roles(
     table: Table, card: Card, sizes: ModelSizes, label: str | None, skip: Skipped, is_needed: bool
 ) -> Roles:
     """By the headers on a model's card. `is_needed` is false if any label may be left out."""
-    stored = _stored_targets(table, card.input(0).label_columns or ())
-    targets = _named(table, label) if label is not None else []
-    offered = _offered(table, targets, skip)
-    inputs = _by_header(
+    stored = stored_targets(table, card.input(0).label_columns or ())
+    targets = named_columns(table, label) if label is not None else []
+    offered = offered_columns(table, targets, skip)
+    inputs = by_header(
         table, [name for each in card.inputs for name in each.columns or ()], offered
     )
     others = [column for column in offered if column not in inputs]
@@ -429,7 +432,7 @@ def stored_roles(
             f"{table.path}: {table.describe(taken[0])} is one of the model's inputs, so it cannot "
             "be the label"
         )
-    if sorted(targets) == sorted(stored) and not _named(table, label or "none"):
+    if sorted(targets) == sorted(stored) and not named_columns(table, label or "none"):
         targets = stored
     elif stored and targets and targets != stored:
         log.warning(
@@ -444,7 +447,7 @@ def stored_label(table: Table, card: Card, sizes: ModelSizes) -> str | None:
     """As `label` would name it, for a table that is read by position."""
     stored = card.input(0).label_columns or ()
     if table.header:
-        numbers = [str(column + 1) for column in _stored_targets(table, stored)]
+        numbers = [str(column + 1) for column in stored_targets(table, stored)]
         return ",".join(numbers) or None
     is_alike = len(table.columns) == (sizes.inputs or 0) + len(stored)
     are_numbers = set(stored) <= {str(column + 1) for column in table.columns}
@@ -453,7 +456,7 @@ def stored_label(table: Table, card: Card, sizes: ModelSizes) -> str | None:
 
 def find_roles(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped) -> Roles:
     columns, targets = _in_use(table, sizes, label, skip)
-    end = None if label is None or _named(table, label) else name_key(label)
+    end = None if label is None or named_columns(table, label) else name_key(label)
     count = max(len(targets), 1) if sizes.inputs is None else len(columns) - sizes.inputs
     if count == 0 and (label is None or end == "none"):
         is_label = [table.name(column) in LABEL_NAMES[:-1] for column in columns]

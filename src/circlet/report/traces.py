@@ -1,0 +1,124 @@
+"""Windows of a sensor log as traces, each with its label and the model's answers."""
+
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from circlet.data.labels import gives_probabilities
+from circlet.ir import Array, InputCard
+from circlet.report.charts import Chart, svg, tag
+from circlet.report.exhibits import Exhibit, Showing, colour_of
+
+SHOWN = 12
+WIDTH, HEIGHT, MARGIN = 330, 130, 4
+MOST_POINTS, MOST_CHANNELS = 400, 8
+
+
+class _Window(NamedTuple):
+    row: int
+    label: int
+    before: int
+    after: int
+
+
+def _answers(scores: Array, is_logit: bool) -> Array:
+    scores = scores.reshape(len(scores), -1)
+    return np.asarray(
+        scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > (0 if is_logit else 0.5)
+    )
+
+
+def _chosen(showing: Showing) -> list[_Window]:
+    """One of each kind in turn, spread over the data: mistakes, mended ones, and the others."""
+    is_logit = not gives_probabilities(showing.after.model)
+    before, after = (
+        np.concatenate(
+            [_answers(found[0], is_logit) for _, found in stage.answers(showing.samples)]
+        )
+        for stage in (showing.before, showing.after)
+    )
+    targets = np.asarray(showing.samples.targets[0])
+    labels = _answers(targets, False) if targets.dtype.kind == "f" else targets.ravel()
+    kinds = defaultdict[tuple[bool, int, int], list[_Window]](list)
+    for row in np.random.default_rng(0).permutation(len(labels)).tolist():
+        window = _Window(row, int(labels[row]), int(before[row]), int(after[row]))
+        kind = kinds[window.after == window.label, window.label, window.after]
+        if window.label >= 0 and len(kind) < SHOWN:
+            kind.append(window)
+    wrong, right = (
+        [
+            w
+            for turn in itertools.zip_longest(
+                *(kinds[k] for k in sorted(kinds) if k[0] == is_right)
+            )
+            for w in turn
+            if w
+        ]
+        for is_right in (False, True)
+    )
+    wrong = wrong[: max(SHOWN // 2, SHOWN - len(right))]
+    return wrong + sorted(right[: SHOWN - len(wrong)], key=lambda window: window.label)
+
+
+def _as_rows(sample: Array, card: InputCard) -> Array:
+    """[row, channel]"""
+    assert card.window
+    values = np.asarray(sample, np.float64)
+    rows = (
+        values.reshape(-1, card.window).T
+        if card.channels == "first"
+        else values.reshape(card.window, -1)
+    )
+    return rows[:, :MOST_CHANNELS]
+
+
+def _figure(title: str, rows: Array, low: float, high: float, is_wrong: bool) -> Chart:
+    picked = np.unique(np.linspace(0, len(rows) - 1, MOST_POINTS).round().astype(int))
+    across = MARGIN + (WIDTH - 2 * MARGIN) * picked / max(len(rows) - 1, 1)
+    down = HEIGHT - MARGIN - (HEIGHT - 2 * MARGIN) * (rows[picked] - low) / (high - low or 1)
+    frame = "fill:#fdeee4" if is_wrong else "fill:#f4f6f9"
+    shapes = [tag("rect", width=WIDTH, height=HEIGHT, rx=6, style=frame)]
+    for channel, heights in enumerate(down.T):
+        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(across, heights, strict=True))
+        style = f"color:{colour_of(channel)};stroke-width:1"
+        shapes.append(tag("polyline", points=points, style=style))
+    return Chart(title, svg(WIDTH, HEIGHT, title, shapes))
+
+
+def _caption(window: _Window, names: list[str]) -> str:
+    label, before, after = (names[each] for each in window[1:])
+    was = "" if before == after else f", was {before}"
+    return f"{'✓' if window.after == window.label else '✗'} {label}: answers {after}{was}"
+
+
+def exhibit(showing: Showing) -> Exhibit | None:
+    card, outputs = showing.after.model.card.input(0), showing.after.scores.outputs
+    if not (card.window and card.channels and len(outputs) == 1):
+        return None
+    samples = showing.samples
+    if (
+        "confusion_pairs" not in outputs[0].metrics
+        or outputs[0].metrics["support"].sum() > samples.count
+    ):
+        return None
+    windows = _chosen(showing)
+    inputs = samples.read(np.array([window.row for window in windows])).inputs[0]
+    traces = np.array([_as_rows(each, card) for each in inputs])
+    low, high = float(traces.min()), float(traces.max())
+    figures = [
+        _figure(
+            _caption(window, outputs[0].class_names), rows, low, high, window.after != window.label
+        )
+        for window, rows in zip(windows, traces, strict=True)
+    ]
+    names = card.columns or [f"channel {index + 1}" for index in range(traces.shape[2])]
+    seconds = f" ({card.window / card.sample_rate:.3g} s)" if card.sample_rate else ""
+    remark = (
+        f"Windows of {card.window:,} rows{seconds} as the model takes them, all drawn from "
+        f"{low:.3g} to {high:.3g}. Each has its label and the trained model's answer, and any "
+        "mistakes come first."
+    )
+    legend = [(colour_of(index), name) for index, name in enumerate(names[:MOST_CHANNELS])]
+    return Exhibit("Windows", remark, figures, "thirds", legend)
