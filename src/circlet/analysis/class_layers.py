@@ -33,6 +33,8 @@ class ClassLayers:
     constants: list[ClassConstant] = field(default_factory=list)
     logits: set[Tensor] = field(default_factory=set)
     probabilities: set[Tensor] = field(default_factory=set)
+    turning: list[Node] = field(default_factory=list)
+    """As `Resizing.turning`."""
 
     @property
     def run_length(self) -> int:
@@ -115,6 +117,9 @@ class _Search:
         x = node.operands[traits.data_input]
         if traits.movement == "reshape":
             place = self._before_reshape(x, out)
+            if place and place[0] == -x.rank and x.rank > 2 and x.shape[-1] == 1:
+                self._found.turning.append(node)  # the first axis is the batch, and no class
+                place = (-1, (0,))
             return {x: place} if place else {}
         if traits.movement == "transpose":
             before = {axis_after(node, each): each for each in range(-x.rank, 0)}

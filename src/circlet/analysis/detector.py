@@ -255,6 +255,11 @@ def find_detector(graph: Graph) -> Detector | None:
     return found if isinstance(found, Detector) else None
 
 
+def why_no_detector(graph: Graph) -> str | None:
+    found = _detector_or_reason(graph)
+    return found if isinstance(found, str) else None
+
+
 def require_detector(graph: Graph, label: str = "the model") -> Detector:
     found = _detector_or_reason(graph)
     if isinstance(found, str):

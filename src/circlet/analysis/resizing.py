@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from circlet.analysis.head import Axes, ClassConstant
-from circlet.ir import Array, Shape, Tensor
+from circlet.ir import Array, Node, Shape, Tensor
 
 Runs = dict[Tensor, tuple[int, ...]]
 """Where each run begins."""
@@ -29,6 +29,8 @@ class Resizing:
     runs: Runs = field(default_factory=dict)
     follows_first: bool = False
     """Whether a new class is its run's first, plus the first values."""
+    turning: Sequence[Node] = ()
+    """The reshapes that bring a single class to the front. Several need a transpose for that."""
 
     def _runs(self, tensor: Tensor) -> tuple[int, ...]:
         return self.runs.get(tensor, (0,))

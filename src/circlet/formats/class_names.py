@@ -1,4 +1,4 @@
-"""The names of a classifier's classes."""
+"""The names of a model's classes."""
 
 import unicodedata
 from collections import Counter
@@ -7,12 +7,15 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from circlet.analysis.detector import object_classes
+from circlet.analysis.detector import find_detector, object_classes
 from circlet.analysis.logits import endings, score_count
 from circlet.analysis.tail import without_tail
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
 from circlet.support.errors import SettingsError
+
+BACKGROUNDS = ("background", "__background__", "_background_", "bg", "???", "")
+"""What lists of labels call a detector's."""
 
 
 def class_count(model: Model) -> int:
@@ -50,12 +53,19 @@ def with_class_names(model: Model, names: Iterable[str] | None) -> Model:
     return replace(model, card=model.card.with_class_names(checked))
 
 
+def background_in(listed: Sequence[str]) -> list[str]:
+    """The first name of a detector's list, if it is no object's."""
+    return [name for name in listed[:1] if name_key(name) in BACKGROUNDS]
+
+
 def fitting_names(
     model: Model, listed: Sequence[str], where: str, problems: list[str]
 ) -> tuple[str, ...] | None:
     """From another tool's list, which has a name for each score, and may repeat or omit some."""
     count = class_count(model)
-    if len(listed) == 1 and count == 2 and score_count(model.graph) == 1:
+    if find_detector(model.graph):
+        listed = listed[1:] if len(listed) == count + 1 and background_in(listed) else listed
+    elif len(listed) == 1 and count == 2 and score_count(model.graph) == 1:
         graph = without_tail(model.graph)
         if endings(graph)[graph.outputs[0]] != "squashed":
             return None  # it may name a quantity
@@ -70,6 +80,7 @@ def fitting_names(
 
 
 def names_of_scores(model: Model) -> list[str]:
-    """For another tool's list. A single score is that of the second class."""
-    names = model.class_names or map(str, range(class_count(model)))
-    return list(names)[-score_count(model.graph) :]
+    """For another tool's list. A single score is that of the second class. A detector's
+    background is left out."""
+    names = list(model.class_names or map(str, range(class_count(model))))
+    return names if find_detector(model.graph) else names[-score_count(model.graph) :]

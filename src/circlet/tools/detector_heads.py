@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from circlet.analysis.class_layers import ClassLayers, find_class_layers
+from circlet.analysis.detector import Detector
 from circlet.analysis.resizing import Resizing
 from circlet.ir import Model, Quantization, Tensor, has_grid
-from circlet.quant.fixed_point import real_limits
 from circlet.quant.ranges import ScaleGroups, quantization_for, with_quantizations
+from circlet.quant.simulation import range_of
 
 RARE = 0.005
 """A new class's probability: under the least score that counts, and over one step of a byte."""
@@ -32,24 +33,20 @@ def _own_ranges(model: Model, found: ClassLayers) -> set[Tensor]:
     return {tensor for tensor in quantized if tensor in scores and groups.of(tensor) not in shared}
 
 
+def _wanted_logit(detector: Detector, classes: int, keep: bool) -> float:
+    scoring = detector.scores.scoring
+    if scoring == "softmax":  # all new classes together take that much of the background's share
+        return _logit(RARE / max(classes - detector.classes if keep else classes, 1))
+    if scoring == "objectness" and not keep:  # which says by itself that objects are rare
+        return _logit(1 / (classes + 1))
+    return _logit(RARE)
+
+
 def _first_logit(model: Model, classes: int, keep: bool) -> float:
     found = find_class_layers(model, model.graph)
-    scoring = found.detector.scores.scoring
-    if scoring == "softmax":  # all new classes together take that much of the background's share
-        added = classes - found.detector.classes if keep else classes
-        logit = _logit(RARE / max(added, 1))
-    elif scoring == "objectness" and not keep:  # which says by itself that objects are rare
-        logit = _logit(1 / (classes + 1))
-    else:
-        logit = _logit(RARE)
-    if scoring == "softmax" and keep:
-        return logit
-    renewed = set() if keep else _own_ranges(model, found)
-    floors = [
-        -LOGIT_REACH if tensor in renewed else float(np.min(real_limits(tensor)[0]))
-        for tensor in filter(has_grid, found.logits)
-    ]
-    return max(logit, FLOOR_SHARE * max(floors, default=-math.inf))
+    shared = filter(has_grid, found.logits - _own_ranges(model, found))
+    floors = [-FLOOR_SHARE * range_of(tensor)[0] for tensor in shared]
+    return max([_wanted_logit(found.detector, classes, keep), *floors])
 
 
 def detector_resizing(model: Model, found: ClassLayers, classes: int, keep: bool) -> Resizing:
@@ -70,18 +67,26 @@ def detector_resizing(model: Model, found: ClassLayers, classes: int, keep: bool
         {**first, "bias": biases},
         found.runs,
         follows_background,
+        found.turning,
     )
 
 
-def with_room_for_classes(model: Model) -> Model:
-    """The old classes' ranges say nothing of new ones. Those that hold boxes too must stay."""
+def with_room_for_classes(model: Model, old: Detector, keep: bool) -> Model:
+    """The old classes' ranges say nothing of new ones, but those that hold boxes too must stay.
+
+    For kept classes, whose rounding would change, a range moves only if the new ones fall out."""
     if not any(map(has_grid, model.graph.tensors)):
         return model
     found = find_class_layers(model, model.graph)
+    depth = -_wanted_logit(old, found.detector.classes, keep) / FLOOR_SHARE
     ranges: dict[str, Quantization] = {}
     for tensor in _own_ranges(model, found):
-        if tensor in found.logits:
-            ranges[tensor.name] = quantization_for(np.full(2, LOGIT_REACH), tensor.dtype)
-        elif np.max(real_limits(tensor)[1]) < NEARLY_CERTAIN:
-            ranges[tensor.name] = quantization_for(np.array([0.0, 1.0]), tensor.dtype)
+        below, above = range_of(tensor)
+        if tensor in found.logits and (below < depth or not keep):
+            bounds = [max(depth, LOGIT_REACH), above if keep else LOGIT_REACH]
+        elif tensor in found.probabilities and above < NEARLY_CERTAIN:
+            bounds = [0.0, 1.0]
+        else:
+            continue
+        ranges[tensor.name] = quantization_for(np.array(bounds), tensor.dtype)
     return with_quantizations(model, ranges)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from circlet.analysis.class_layers import cut_positions, find_class_layers
-from circlet.analysis.detector import find_detector
+from circlet.analysis.detector import find_detector, why_no_detector
 from circlet.analysis.head import first_result, through_tail, why_no_added_head
 from circlet.analysis.layers import with_graph
 from circlet.analysis.logits import class_axes
@@ -31,7 +31,7 @@ from circlet.ir.model import check_is_model
 from circlet.ir.storage import along_axis, real_values, stored_values, with_values
 from circlet.ops.registry import traits_of
 from circlet.ops.shortlists import DETECTION
-from circlet.ops.tracing import Tracer
+from circlet.ops.tracing import Tracer, make_node
 from circlet.passes.expansion import expand
 from circlet.quant.fixed_point import Grid
 from circlet.quant.rounding import bias_scale
@@ -60,8 +60,8 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     old = model.class_names if keep else None
     names = (*old, *map(str, range(len(old), classes))) if old else None
     resized = _with_resized_head(model, int(classes), keep)
-    if find_detector(model.graph) and not keep:
-        resized = with_room_for_classes(resized)
+    if detector := find_detector(model.graph):
+        resized = with_room_for_classes(resized, detector, keep)
     return _with_card(resized, model, names, "replaced")
 
 
@@ -107,7 +107,15 @@ def _resizing(
         weights = sum(layer.operands[1].size for layer in found.layers)
         check_size(classes, weights // found.run_length, found.detector.classes if keep else 0)
         return detector_resizing(model, found, classes, keep)
-    head = through_tail(model, graph, classes, labels)
+    try:
+        head = through_tail(model, graph, classes, labels)
+    except UnsupportedError as error:
+        results = without_tail(graph).outputs
+        has_tables = len(results) > 1 or results[0].rank == 3
+        if has_tables and [tensor.rank for tensor in graph.inputs] == [4]:
+            reason = why_no_detector(model.graph)
+            raise UnsupportedError(f"{error}. Nor can it learn as a detector: {reason}") from None
+        raise
     check_size(classes, head.features, head.classes if keep else 0)
     axes = head.axes | {form: axis for each in head.constants for form, axis in each.forms.items()}
     bias = BIAS_BEFORE_RELU if head.is_clamped else 0.0
@@ -121,7 +129,10 @@ def _resized_graph(graph: Graph, resizing: Resizing) -> Graph:
         if weight not in changes:
             raise UnsupportedError(f"the head's weight {weight.name!r} has no axis of classes")
         changes[weight] = _resized_weight(weight, changes[weight], resizing, role)
-    nodes = [_with_new_sizes(node, resizing) for node in graph.nodes]
+    nodes = []
+    for old in graph.nodes:
+        node = _with_new_sizes(old, resizing)
+        nodes += _with_turn(node, changes[node.operands[0]]) if old in resizing.turning else [node]
     return replace(graph, nodes=tuple(nodes)).with_tensors(changes)
 
 
@@ -163,6 +174,16 @@ def _with_new_sizes(node: Node, resizing: Resizing) -> Node:
     if (traits := traits_of(node.op)).movement == "cut":
         return _resized_slice(node, resizing) if traits.per_axis_inputs else _split(node, resizing)
     return node
+
+
+def _with_turn(reshape: Node, x: Tensor) -> list[Node]:
+    """The reshape, behind a transpose that brings the last axis of its input to the front."""
+    order = (0, x.rank - 1, *range(1, x.rank - 1))
+    name, shape = f"{x.name}/classes_first", tuple(x.shape[axis] for axis in order)
+    unknown = tuple(sorted(map(order.index, x.unknown_axes)))
+    turned = replace(x, name=name, shape=shape, unknown_axes=unknown, origin=None)
+    transpose = make_node("TRANSPOSE", [x, constant(order, INT32, f"{name}/order")], [turned])
+    return [transpose, replace(reshape, inputs=(turned, *reshape.inputs[1:]))]
 
 
 def _resized_slice(node: Node, resizing: Resizing) -> Node:

@@ -3,24 +3,32 @@
 import copy
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from circlet.analysis.logits import score_count
+from circlet.analysis.detector import find_detector
 from circlet.formats.cards.entry import DAMAGE, checked_scaling
 from circlet.formats.cards.metadata_tables import Table, file_names
 from circlet.formats.cards.properties import ULTRALYTICS_FILES
-from circlet.formats.class_names import fitting_names, names_of_scores
+from circlet.formats.class_names import (
+    BACKGROUNDS,
+    background_in,
+    class_count,
+    fitting_names,
+    names_of_scores,
+)
 from circlet.ir import FLOAT32, UINT8, Card, InputCard, Model, Scaling, Tensor
 from circlet.ir.card import Colour
+from circlet.ops.shortlists import DETECTION
 from circlet.quant.fixed_point import real_limits
 
 KEY = "TFLITE_METADATA"
 OWN_DESCRIPTION = "Described by Circlet from the model's card."
 
-FEATURE, IMAGE, AUDIO = 1, 2, 4
+FEATURE, IMAGE, BOX, AUDIO = 1, 2, 3, 4
 AUDIO_VERSION = "1.3.0"
 WAVEFORM = "waveform:rate="
 NORMALIZATION, CALIBRATION = 1, 2
@@ -41,18 +49,45 @@ def _ends(root: Table, subgraph: int, side: str) -> list[Table]:
     return list(subgraphs[subgraph].get(side, ())) if subgraph < len(subgraphs) else []
 
 
-def _label_files(output: Table) -> list[Table]:
+class _Labelled(NamedTuple):
+    """The output whose metadata names the classes."""
+
+    place: int = 0
+    kind: int = AXIS_LABELS
+    has_background: bool = False
+
+
+def _labelled(model: Model) -> _Labelled:
+    """Post-processing gives each box's class as a number, and counts no background."""
+    if (detector := find_detector(model.graph)) is None:
+        return _Labelled()
+    scores = detector.score_table.tensor
+    if scores in model.outputs:
+        return _Labelled(model.outputs.index(scores), AXIS_LABELS, detector.has_background)
+    classes = [node.outputs[1] for node in model.graph.nodes if node.op == DETECTION]
+    places = (place for place, output in enumerate(model.outputs) if output in classes)
+    return _Labelled(next(places, 0), VALUE_LABELS)
+
+
+def _label_files(output: Table, kinds: Collection[int] = (AXIS_LABELS,)) -> list[Table]:
     """The first has the names, and the others translate them."""
-    files = [file for file in output.get("files", ()) if file.get("type") == AXIS_LABELS]
+    files = [file for file in output.get("files", ()) if file.get("type") in kinds]
     return [file for file in files if file.get("name") not in ULTRALYTICS_FILES]
 
 
-def label_file(root: Table, subgraph: int) -> str | None:
-    """The name of the file that labels the first output."""
-    files = [
-        file for output in _ends(root, subgraph, "outputs")[:1] for file in _label_files(output)
-    ]
-    return str(files[0].get("name", "")) if files else None
+def _label_files_of(model: Model, outputs: list[Table]) -> list[tuple[Table, list[Table]]]:
+    """With their outputs. Detectors' makers attach them to any, and as either kind."""
+    if outputs and find_detector(model.graph):
+        found = [(each, _label_files(each, (AXIS_LABELS, VALUE_LABELS))) for each in outputs]
+    else:
+        found = [(each, _label_files(each)) for each in outputs[:1]]
+    return [(output, files) for output, files in found if files]
+
+
+def label_file(model: Model, root: Table, subgraph: int) -> str | None:
+    """The name of the file that names the classes."""
+    found = _label_files_of(model, _ends(root, subgraph, "outputs"))
+    return str(found[0][1][0].get("name", "")) if found else None
 
 
 def _labels(content: bytes) -> list[str]:
@@ -67,7 +102,10 @@ def _stated_names(
     if name is None:
         return None
     try:
-        return fitting_names(model, _labels(files[name]), repr(name), problems)
+        listed = _labels(files[name])
+        if len(listed) == class_count(model) + 1 and _labelled(model).has_background:
+            listed = listed[1:]
+        return fitting_names(model, listed, repr(name), problems)
     except KeyError:
         problems.append(f"the labels in {name!r}, which it does not hold")
     except UnicodeDecodeError:
@@ -92,6 +130,14 @@ def _as_codes(tensor: Tensor) -> Scaling:
     return Scaling(mean=(float(grid.zero_point[0]),), std=(1 / float(grid.scale[0]),))
 
 
+def _fits_range(pixels: Scaling, tensor: Tensor) -> bool:
+    if tensor.quantization is None:
+        return True
+    low, high = real_limits(tensor)
+    share = np.max(high - low) * abs(pixels.std[0] / pixels.scale[0]) / BRIGHTEST
+    return bool(1 / RANGE_MISFIT < share < RANGE_MISFIT)
+
+
 def _stated_pixels(described: Table, tensor: Tensor) -> Scaling | None:
     """Both runtimes copy the bytes into a uint8 input, whatever the mean and std say."""
     if tensor.dtype == UINT8:
@@ -101,11 +147,8 @@ def _stated_pixels(described: Table, tensor: Tensor) -> Scaling | None:
     pixels = checked_scaling([1], unit["options"]["mean"], unit["options"]["std"])
     if max(len(pixels.mean), len(pixels.std)) not in (1, *tensor.shape):
         raise ValueError(pixels)
-    if tensor.quantization:
-        low, high = real_limits(tensor)
-        share = np.max(high - low) * abs(pixels.std[0]) / BRIGHTEST
-        if not 1 / RANGE_MISFIT < share < RANGE_MISFIT:
-            raise ValueError(pixels)
+    if not _fits_range(pixels, tensor):
+        raise ValueError(pixels)
     return pixels
 
 
@@ -139,7 +182,7 @@ def _describe_sound(root: Table, described: Table, tensor: Tensor, spec: str | N
 
 
 def read(model: Model, root: Table, subgraph: int, files: Files, problems: list[str]) -> Card:
-    card = Card(_stated_names(model, label_file(root, subgraph), files, problems))
+    card = Card(_stated_names(model, label_file(model, root, subgraph), files, problems))
     inputs = zip(_ends(root, subgraph, "inputs"), model.inputs, strict=False)
     for index, (described, tensor) in enumerate(inputs):
         picture = _stated_picture(described, tensor, problems)
@@ -195,12 +238,30 @@ def _forget_old_head(graph: Table, model: Model) -> None:
         for about_outputs in ("output_units", "output_groups", "custom"):
             graph.pop(about_outputs, None)
         return
+    if find_detector(model.graph):
+        for each in graph["outputs"]:
+            _forget_old_detections(each)
+        return
     output.pop("description", None)  # it tends to count the classes
     if any(len(ends) > 1 for ends in output.get("stats", {}).values()):
         del output["stats"]
-    stale = {"units": (CALIBRATION,), "files": (CALIBRATION_FILE, VALUE_LABELS)}
-    for field in stale.keys() & output.keys():
-        output[field] = [each for each in output[field] if each.get("type") not in stale[field]]
+    _drop(output, units=(CALIBRATION,), files=(CALIBRATION_FILE, VALUE_LABELS))
+
+
+def _forget_old_detections(output: Table) -> None:
+    """What it says of boxes stays true."""
+    if output.get("content", {}).get("type") == BOX:
+        return
+    if re.search("[0-9]{2}", output.get("description", "")):  # it may count the classes
+        del output["description"]
+    if any(ends not in ([0], [1]) for ends in output.get("stats", {}).values()):
+        del output["stats"]
+    _drop(output, units=(CALIBRATION,), files=(CALIBRATION_FILE,))
+
+
+def _drop(output: Table, **kinds: tuple[int, ...]) -> None:
+    for field in kinds.keys() & output.keys():
+        output[field] = [each for each in output[field] if each.get("type") not in kinds[field]]
 
 
 def _scores_table() -> Table:
@@ -211,12 +272,29 @@ def _lines(names: list[str]) -> list[str]:
     return [" ".join(name.splitlines()).strip() for name in names]
 
 
-def _describe_labels(model: Model, root: Table, output: Table, files: dict[str, bytes]) -> None:
+def _describe_labels(
+    model: Model, root: Table, outputs: list[Table], files: dict[str, bytes]
+) -> None:
     """Classes without names get their indices, so that a program still finds its label file."""
-    labels, lines = _label_files(output), _lines(names_of_scores(model))
-    if not labels and model.class_names is None:
-        return
-    first: Table = labels[0] if labels else {"type": AXIS_LABELS}
+    place, kind, has_background = _labelled(model)
+    described, detector = _label_files_of(model, outputs), find_detector(model.graph)
+    if not described:
+        # YOLO's axis holds boxes too, so no list could label it.
+        if model.class_names is None or place >= len(outputs) or (detector and detector.is_yolo):
+            return
+        described = [(outputs[place], [{"type": kind}])]
+    lines = _lines(names_of_scores(model))
+    for output, labels in described:
+        old = files.get(labels[0].get("name", ""), b"").decode("utf-8-sig", "replace").splitlines()
+        background = [(background_in(old) or BACKGROUNDS)[0]] if has_background else []
+        _write_labels(root, output, labels, [*background, *lines], files)
+
+
+def _write_labels(
+    root: Table, output: Table, labels: list[Table], lines: list[str], files: dict[str, bytes]
+) -> None:
+    """In the place of the first of the output's `labels`. The others are its translations."""
+    first = labels[0]
     others = [file for file in output.get("files", ()) if file not in labels]
     output["files"] = others
     # Another tensor may use the same file.
@@ -234,8 +312,8 @@ def _has_true_labels(model: Model, name: str | None, files: Files) -> bool:
     if stated is None or model.class_names is None:
         is_new = model.source is not None and model.source.new_head is not None
         return stated == model.class_names and not is_new
-    count = score_count(model.graph)
-    return list(stated[-count:]) == _lines(names_of_scores(model))
+    lines = _lines(names_of_scores(model))
+    return list(stated[-len(lines) :]) == lines
 
 
 def updated(
@@ -253,15 +331,18 @@ def updated(
         pixels, stated = model.card.input(index).pixels, _stated_picture(described, tensor, [])
         if pixels is None or not _is_picture(described, tensor):
             continue
-        if not (pixels.is_like(stated.pixels) and pixels.is_like(loaded.input(index).pixels)):
+        is_as_loaded = pixels.is_like(loaded.input(index).pixels)
+        if is_as_loaded and stated.pixels is None and not _fits_range(pixels, tensor):
+            continue  # another form says so, and this one would not be believed
+        if not (is_as_loaded and pixels.is_like(stated.pixels)):
             _describe_pixels(described, tensor, pixels)
-    if not graph.get("outputs") and model.class_names:
+    if not graph.get("outputs") and model.class_names and not find_detector(model.graph):
         graph["outputs"] = [_scores_table(), *({} for _ in model.outputs[1:])]
     if graph.get("outputs"):
         if model.source and model.source.new_head:
             _forget_old_head(graph, model)
-        if not _has_true_labels(model, label_file(root, subgraph), files):
-            _describe_labels(model, root, graph["outputs"][0], files)
+        if not _has_true_labels(model, label_file(model, root, subgraph), files):
+            _describe_labels(model, root, graph["outputs"], files)
     for name in file_names(old) - file_names(root):
         files.pop(name, None)
     return root, files

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from circlet.analysis.detector import find_detector
 from circlet.formats.cards.entry import DAMAGE, checked_scaling
-from circlet.formats.class_names import fitting_names, names_of_scores
+from circlet.formats.class_names import background_in, fitting_names, names_of_scores
 from circlet.ir import Card, InputCard, Model, Scaling
 from circlet.ir.card import Colour
 
@@ -18,7 +19,12 @@ LONGEST_TEXT = 2 << 20
 NAME_KEYS = ("names", "id2label", "class_names", "labels", "classes", "label2id")
 BOX_TASKS = ("detect", "segment", "pose", "obb")
 """Ultralytics' names then belong to boxes, and not to the scores of the first output."""
-ULTRALYTICS_FILES = ("metadata.json", "temp_meta.txt")
+ULTRALYTICS_FILES = (
+    "metadata.json",
+    "TFLITE_ULTRALYTICS_METADATA.json",
+    "temp_meta.txt",
+    "meta.txt",
+)
 
 FORMAT_KEY, RANGE_KEY = "image.bitmappixelformat", "image.nominalpixelrange"
 PIXEL_FORMATS: dict[str, Colour] = {"Rgb8": "rgb", "Bgr8": "bgr", "Gray8": "grey"}
@@ -27,7 +33,7 @@ PIXEL_RANGES = {
     "Normalized_0_1": Scaling(std=(255.0,)),
     "Normalized_1_1": Scaling(mean=(127.5,), std=(127.5,)),
 }
-KEYS = (*NAME_KEYS, FORMAT_KEY, RANGE_KEY, "task", "imgsz", "channels")
+KEYS = (*NAME_KEYS, FORMAT_KEY, RANGE_KEY, "task", "imgsz", "channels", "stride")
 """All that matter here, in lower case."""
 
 HUGGING_FACE_INPUTS = ("pixel_values", "input_ids", "input_values", "input_features")
@@ -83,10 +89,14 @@ def _listed(key: str, collection: Any) -> list[str] | None:
     return list(map(str, collection))
 
 
+def _names_other_classes(model: Model, properties: Properties) -> bool:
+    return properties.get("task") in BOX_TASKS and not find_detector(model.graph)
+
+
 def _stated_names(
     model: Model, properties: Properties, problems: list[str]
 ) -> tuple[str, ...] | None:
-    if properties.get("task") in BOX_TASKS:
+    if _names_other_classes(model, properties):
         return None
     for key in NAME_KEYS:
         listed = _listed(key, _collection(properties.get(key))[0])
@@ -121,13 +131,18 @@ def _first_picture(model: Model) -> int | None:
 
 def read(model: Model, properties: Properties, problems: list[str]) -> Card:
     card, index = Card(_stated_names(model, properties, problems)), _first_picture(model)
+    if "stride" in properties and "names" in properties and find_detector(model.graph):
+        properties = {"task": "detect", "imgsz": None, **properties}  # YOLOv5 states no more
     return card if index is None else card.with_input(index, _stated_picture(properties))
 
 
-def _with_names(key: str, old: Any, names: list[str]) -> Any:
+def _with_names(model: Model, key: str, old: Any) -> Any:
     collection, spelled = _collection(old)
-    if _listed(key, collection) is None:
+    if (listed := _listed(key, collection)) is None:
         return old
+    names, detector = names_of_scores(model), find_detector(model.graph)
+    if detector and detector.has_background:
+        names = [*background_in(listed), *names]
     if not isinstance(collection, dict):
         return spelled(names)
     if key == "label2id":
@@ -159,11 +174,10 @@ def updated(model: Model, properties: Properties) -> dict[str, Any]:
     new = _with_picture(properties, InputCard() if index is None else model.card.input(index))
     if new.get("task") in BOX_TASKS and new_head == "added":
         new["task"] = "classify"
-    if new.get("task") in BOX_TASKS:
+    if _names_other_classes(model, new):
         return new
     if new_head or model.class_names != _stated_names(model, properties, []):
-        names = names_of_scores(model)
-        new |= {key: _with_names(key, new[key], names) for key in NAME_KEYS if key in new}
+        new |= {key: _with_names(model, key, new[key]) for key in NAME_KEYS if key in new}
     return new
 
 

@@ -111,7 +111,7 @@ def with_stored_card(model: Model) -> Model:
         model = replace(model, source=replace(model.source, gives_labels=True))
     records = Records(_entries(document))
     problems: list[str] = []
-    labels = model_metadata.label_file(records.metadata([]) or {}, document.main)
+    labels = model_metadata.label_file(model, records.metadata([]) or {}, document.main)
     records.files = _files(document, problems, {labels or "", *properties.ULTRALYTICS_FILES})
     return entry.resolved(
         model,

@@ -10,6 +10,7 @@ from circlet.analysis.head import ClassConstant, first_result
 from circlet.analysis.resizing import Resizing
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import without_state_outputs, without_tail
+from circlet.formats.input_shapes import with_input_shapes
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.document import document_from
 from circlet.formats.onnx.labels import label_lists, write_labels
@@ -33,6 +34,7 @@ from circlet.support.errors import ModelError, UnsupportedError
 
 AXES_AS_INPUT_SINCE = 18
 SPLIT_AS_INPUT_SINCE = 13
+WHERE_SINCE = 9
 RESIZE_SIZES = 3
 """The position of that input."""
 
@@ -88,7 +90,7 @@ class HeadEditor:
     def _is_open(self, sizes: str) -> bool:
         """Whether those sizes may be known only when the model runs."""
         is_computed = sizes not in protos.stored_tensors(self._graph)
-        return is_computed and any(tensor.unknown_axes for tensor in self._model.inputs)
+        return is_computed and any(tensor.unknown_axes for tensor in self.graph.inputs)
 
     def _integers(self, name: str) -> list[int]:
         return self._import.emitter.integers(self._import.values[name], "sizes")
@@ -107,6 +109,8 @@ class HeadEditor:
 
     def _override(self, node: NodeProto, position: int, is_class_axis: Array, size: int) -> None:
         """Of computed sizes, only that of the classes."""
+        if _opset(self._proto) < WHERE_SINCE:
+            raise UnsupportedError(f"the shape of {node.output[0]!r} cannot be rewritten")
         old, new = node.input[position], self._unused_name(f"{node.output[0]}/sizes")
         mask, count = (self._unused_name(f"{new}/{part}") for part in ("mask", "classes"))
         self._store(mask, is_class_axis)
@@ -128,7 +132,9 @@ class HeadEditor:
             copied = [other for other in others if old[: other + 1] == new[: other + 1]]
             # A single class looks like any other size of 1, but will not stay one.
             copied = [other for other in copied if other != axes.get(node.input[0])]
-            if len(others) - len(copied) > 1:
+            # Open heights and widths may be equal by chance, here.
+            has_open_sides = any(set(x.unknown_axes) - {0} for x in self.graph.inputs)
+            if len(others) - len(copied) > 1 or (has_open_sides and len(others) > 1):
                 self._override(node, 1, np.arange(len(target)) == axis, size)
                 return
             for other in others:
@@ -261,6 +267,8 @@ class HeadEditor:
                 node.input[position] = read
 
     def resized(self, resizing: Resizing) -> Model:
+        for reshape in resizing.turning:
+            raise UnsupportedError(f"{reshape.describe()} is right only for a single class")
         found = {name: x for name, x in self._import.values.items() if x in resizing.axes}
         axes = {name: resizing.axes[x] % x.rank for name, x in found.items()}
         sizes = {name: resizing.size(x) for name, x in found.items()}
@@ -280,20 +288,19 @@ class HeadEditor:
         return self._imported_again(resizing)
 
     def _imported_again(self, resizing: Resizing) -> Model:
-        expected = [list(result.shape) for result in _results(self._model.graph)]
-        for shape, result in zip(expected, _results(self.graph), strict=True):
-            if result in resizing.axes:
-                shape[resizing.axes[result]] = resizing.size(result)
+        expected = list(map(resizing.shape, _results(self.graph)))
         self._document.spelling.fold(self._proto, self._apart)
         try:
             model = model_from(
                 self._proto, self._apart, self._model.label, companions_of(self._model)
             )
             for wanted, result in zip(expected, _results(model.graph), strict=False):
-                require(list(result.shape) == wanted, f"they give the shape {result.shape}")
+                require(result.shape == wanted, f"they give the shape {result.shape}")
         except ModelError as error:
             raise UnsupportedError(f"the nodes after the head need its old size: {error}") from None
-        return model
+        were_fixed = {x.name: x.shape for x in self._model.inputs if not x.unknown_axes}
+        still_open = [x.name for x in model.inputs if x.unknown_axes and x.name in were_fixed]
+        return with_input_shapes(model, {name: were_fixed[name] for name in still_open})
 
 
 def _results(graph: Graph) -> tuple[Tensor, ...]:
