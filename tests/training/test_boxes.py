@@ -7,7 +7,7 @@ import circlet
 from circlet.analysis.detector import Scores
 from circlet.analysis.tail import network_of
 from circlet.data.augmentation import Augment
-from circlet.training.detections import Precisions, detections
+from circlet.training.detections import Precisions, Suppressor
 from support import detectors
 from support.boxes import coco_precisions, object_scores, picture_loss, scenes, suppressed
 from support.oracles import Float64Model, assert_close, run_litert
@@ -75,13 +75,13 @@ def test_average_precision_is_that_of_pycocotools():
     truths = np.concatenate([truths, rng.random((40, 3, 1)) < 0.15], -1).astype(np.float32)
     truths[::9] = -1
     scores, expected = Scores(4, "logistic", 0.0), []
-    precisions = Precisions(scores)
+    precisions, suppressor = Precisions(scores), Suppressor(scores, 30)
     for rows in truths:
         near = rows[rng.integers(3, size=30)]
         boxes = np.where(near[:, :1] < 0, [0.2, 0.2, 0.6, 0.7], near[:, 1:5])
         boxes += rng.normal(0, 0.05, boxes.shape)
         logits = rng.normal(-5, 2, (30, 4)) + 2 * (near[:, :1] == np.arange(4))
-        precisions.add(detections(np.concatenate([boxes, logits], 1), scores), rows)
+        precisions.add(suppressor.detections(np.concatenate([boxes, logits], 1)), rows)
         expected.append(suppressed(boxes, 1 / (1 + np.exp(-logits))))
     wanted, found = coco_precisions(expected, truths, 4), precisions.by_class()[0].mean(2).T
     assert wanted[0, :3].min() > 0.2 and wanted[0, :3].max() < 0.95

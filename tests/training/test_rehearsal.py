@@ -25,7 +25,7 @@ FEATURES = 16
 def absent_classes(start, x, y):
     spec = resolve(start, resolve_settings(start), (x, y))
     data = take_data(spec.objective, as_arrays(spec.interface, x, y))
-    blank = head_start.blank_classes(head_start.head_of(start))
+    blank = head_start.blank_classes(head_start.head_of(start, None))
     return tuple(coverage.absent_classes(data, blank))
 
 

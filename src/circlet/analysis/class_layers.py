@@ -12,7 +12,8 @@ from circlet.analysis.axes import axis_after
 from circlet.analysis.detector import Detector, require_detector
 from circlet.analysis.head import Axes, ClassConstant, ConstantSearch, matrix_axis, values_after
 from circlet.analysis.resizing import Runs
-from circlet.ir import Graph, Model, Node, Tensor, constant
+from circlet.ir import Array, Graph, Model, Node, Tensor, constant
+from circlet.ir.storage import real_values
 from circlet.ops import traits_of
 from circlet.ops.activation import activation_of
 from circlet.ops.shortlists import DETECTION
@@ -43,6 +44,20 @@ class ClassLayers:
     def has_only_classes(self, tensor: Tensor) -> bool:
         runs = self.runs.get(tensor)
         return bool(runs and len(runs) * self.run_length == tensor.shape[self.axes[tensor]])
+
+    def blank_classes(self) -> Array:
+        """A mask of the objects' classes whose weights are still zero, or the background's."""
+        first, is_blank = int(self.detector.has_background), np.ones(self.detector.classes, bool)
+        for _, weight, forms in (each for each in self.constants if each.role == "matrix"):
+            values = real_values(weight)
+            if weight not in forms:
+                is_blank &= not values.any()
+                continue
+            rows = np.moveaxis(values, forms[weight], 0).reshape(values.shape[forms[weight]], -1)
+            for start in self.runs[weight]:
+                own = rows[start + first : start + self.run_length]
+                is_blank &= ~own.any(1) | (bool(first) & (own == rows[start]).all(1))
+        return is_blank
 
 
 def cut_positions(node: Node, axis: int) -> list[list[int]]:

@@ -5,23 +5,25 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from markupsafe import Markup
 
-from circlet.analysis.detector import Scores, candidate_scores
+from circlet.analysis.detector import candidate_scores
 from circlet.data.samples import Arrays
 from circlet.ir import Array
 from circlet.report.charts import Chart, svg, tag
 from circlet.report.exhibits import Exhibit, Showing, Stage, as_pixels, colour_of, embedded
-from circlet.training.detections import CONFIDENT, Detections, detections, picture_merit
+from circlet.training.detections import CONFIDENT, Detections, Suppressor, picture_merit
 from circlet.training.step.boxes import with_crowd_column
 
 PICTURES, MOST_BOXES = 4, 100
 WIDTH = 320
 
 
-def _found(stage: Stage, samples: Arrays, scores: Scores) -> Iterator[tuple[Detections, Array]]:
+def _found(
+    stage: Stage, samples: Arrays, suppressor: Suppressor
+) -> Iterator[tuple[Detections, Array]]:
     """For each picture, with its true boxes."""
     for some, (tables,) in stage.answers(samples):
         for table, truths in zip(tables, with_crowd_column(some.targets[0]), strict=True):
-            yield detections(table, scores), truths[truths[:, 0] >= 0]
+            yield suppressor.detections(table), truths[truths[:, 0] >= 0]
 
 
 def _confident(found: Detections) -> Detections:
@@ -51,14 +53,17 @@ def exhibit(showing: Showing) -> Exhibit | None:
     scores = candidate_scores(after.model.graph)
     if scores is None:
         return None
+    suppressor = Suppressor(scores, after.model.outputs[0].shape[1])
     names = after.scores.outputs[0].class_names
-    merits = [picture_merit(*pair) for pair in _found(after, samples, scores)]
+    merits = [picture_merit(*pair) for pair in _found(after, samples, suppressor)]
     places = np.unique(np.linspace(0, len(merits) - 1, PICTURES).round().astype(int))
     figures: list[Chart] = []
     labels: set[int] = set()
     for row in np.argsort(merits, kind="stable")[places]:
         one = samples.read(slice(row, row + 1))
-        (old, truths), (new, _) = (next(_found(stage, one, scores)) for stage in (before, after))
+        (old, truths), (new, _) = (
+            next(_found(stage, one, suppressor)) for stage in (before, after)
+        )
         old, new = _confident(old), _confident(new)
         pixels = as_pixels(one.inputs[0][0], after.model)
         height = WIDTH * pixels.shape[0] / pixels.shape[1]

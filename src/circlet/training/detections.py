@@ -5,11 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis.detector import Scores
-from circlet.ir import Array
+from circlet.analysis.layers import model_of
+from circlet.ir import FLOAT32, Array, Graph, Tensor, constant
 from circlet.ops.candidates import overlaps
+from circlet.ops.shortlists import ONNX_SUPPRESSION
+from circlet.ops.tracing import Tracer
+from circlet.runtime.session import Session
 
 MOST_CONSIDERED = 3000
 """Of a picture's pairs of a candidate and a class."""
+CLOSED = -1.0
+"""In the place of a score that is not considered."""
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
 CONFIDENT = 0.5
@@ -41,24 +47,31 @@ def _probabilities(logits: Array, scores: Scores) -> Array:
     return np.asarray(shares[:, -scores.classes :])
 
 
-def detections(candidates: Array, scores: Scores) -> Detections:
-    """Each suppresses the less sure ones that overlap it too much."""
-    shares, rules = _probabilities(candidates[:, 4:], scores), scores.suppression
-    is_open = shares >= rules.least_score
-    if not rules.is_by_class:
-        is_open &= np.arange(scores.classes) == shares.argmax(1)[:, None]
-    places, classes = np.nonzero(is_open)
-    left = Detections(candidates[places, :4], classes, shares[is_open])
-    left = left.taking(np.argsort(-left.scores, kind="stable")[:MOST_CONSIDERED])
-    kept: list[int] = []
-    rows = np.arange(len(left.scores))
-    while len(rows) and len(kept) < rules.most:
-        best, rows = rows[0], rows[1:]
-        kept.append(best)
-        is_near = overlaps(left.boxes[best, None], left.boxes[rows])[0] > rules.most_overlap
-        is_rival = left.classes[rows] == left.classes[best] if rules.is_by_class else True
-        rows = rows[~(is_near & is_rival)]
-    return left.taking(kept)
+class Suppressor:
+    """Turns a picture's candidates into detections. Each suppresses the less sure ones that
+    overlap it too much."""
+
+    def __init__(self, scores: Scores, candidates: int) -> None:
+        self._scores, rules, tracer = scores, scores.suppression, Tracer()
+        lists = scores.classes if rules.is_by_class else 1
+        inputs = Tensor("boxes", (1, candidates, 4)), Tensor("scores", (1, lists, candidates))
+        limits = (constant(limit, FLOAT32) for limit in (rules.most_overlap, CLOSED))
+        rows = tracer.op(ONNX_SUPPRESSION, *inputs, *limits, kept=min(rules.most, candidates))
+        self._session = Session(model_of(Graph(inputs, (rows,), tuple(tracer.nodes))), threads=1)
+
+    def detections(self, candidates: Array) -> Detections:
+        shares, rules = _probabilities(candidates[:, 4:], self._scores), self._scores.suppression
+        lists = shares.T if rules.is_by_class else shares.max(1)[None]
+        open_pairs = np.flatnonzero(lists >= rules.least_score)
+        surest = open_pairs[np.argsort(-lists.flat[open_pairs], kind="stable")[:MOST_CONSIDERED]]
+        considered = np.full(lists.shape, CLOSED, FLOAT32)
+        considered.flat[surest] = lists.flat[surest]
+        (rows,) = self._session.run(candidates[None, :, :4], considered[None])
+        _, classes, places = rows[rows[:, 0] >= 0].T
+        if not rules.is_by_class:
+            classes = shares[places].argmax(1)
+        found = Detections(candidates[places, :4], classes, shares[places, classes])
+        return found.taking(np.argsort(-found.scores, kind="stable")[: rules.most])
 
 
 def outcomes(found: Detections, truths: Array, least_overlaps: Array) -> Array:

@@ -19,7 +19,7 @@ from circlet.runtime.engine import FILE_BATCHES_PER_CALL, Engine, Planner
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.support.errors import BudgetError, SettingsError
-from circlet.training.detections import OVERLAPS, Precisions, detections
+from circlet.training.detections import OVERLAPS, Precisions, Suppressor
 from circlet.training.step.boxes import BoxTargets
 from circlet.training.step.ignoring import IGNORED, has_ignored, normal_ignore_label, with_factors
 from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
@@ -232,7 +232,7 @@ class Boxes(Tally):
 
     def __init__(self, layout: BoxTargets, asked: Collection[str]) -> None:
         super().__init__(layout, ["mean_ap", *asked])
-        self._scores = layout.scores
+        self._suppressor = Suppressor(layout.scores, layout.sample[0])
         self._precisions = Precisions(layout.scores, OVERLAPS[: None if "coco_ap" in asked else 1])
 
     def gives(self, name: str) -> bool:
@@ -242,7 +242,7 @@ class Boxes(Tally):
         for candidates, truths in zip(
             outputs.reshape(-1, *self._layout.sample), targets, strict=True
         ):
-            self._precisions.add(detections(candidates, self._scores), truths)
+            self._precisions.add(self._suppressor.detections(candidates), truths)
 
     def results(self) -> dict[str, Any]:
         curves, confident, hits = self._precisions.by_class()

@@ -35,7 +35,7 @@ def board_rate(spec: StepSpec, training: Split, validation: Split | None) -> rat
     runner = Runner.start(spec.with_settings(settings), host_target())
     objective, samples = runner.spec.objective, as_arrays(spec.interface, *training)
     data = take_data(objective, samples)
-    blank = blank_classes(head_of(spec.network))
+    blank = blank_classes(head_of(spec.model, settings.outputs))
     if samples.targets and (absent := absent_classes(data, blank)):
         log.warning("The data lacks %d of the model's classes, so no rate is tried", len(absent))
         return None  # the best for the others would be the one that forgets most

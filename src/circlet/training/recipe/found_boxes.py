@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from circlet.ir import Array
-from circlet.training.detections import Detections, detections, picture_merit
+from circlet.training.detections import Detections, Suppressor, picture_merit
 from circlet.training.step.boxes import BoxTargets
 from circlet.training.step.objective import StepTasks
 from circlet.training.step.runner import Runner
@@ -24,12 +24,13 @@ def has_boxes(tasks: StepTasks) -> bool:
 
 
 def _found(runner: Runner, data: Scored) -> Iterator[tuple[Detections, Array]]:
+    layout = data.tasks.targets[0]
+    assert isinstance(layout, BoxTargets)
+    suppressor = Suppressor(layout.scores, layout.sample[0])
     for piece in pieces(data):
-        layout = piece.tasks.targets[0]
-        assert isinstance(layout, BoxTargets)
         tables = runner.engine.run(piece.tasks.evaluate, piece.arrays)[0][0]
         for table, truths in zip(tables.reshape(-1, *layout.sample), piece.targets[0], strict=True):
-            yield detections(table, layout.scores), truths
+            yield suppressor.detections(table), truths
 
 
 def picture_merits(runner: Runner, data: Scored) -> Array:

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlet.analysis.class_layers import ClassLayers, find_class_layers
+from circlet.analysis.detector import candidate_scores
 from circlet.analysis.head import Head, find_head
+from circlet.analysis.tail import Names, network_of
 from circlet.compiler import Task
 from circlet.data.samples import Arrays
 from circlet.ir import FLOAT32, Array, Graph, Model, Tensor, is_byte
@@ -48,21 +51,30 @@ LEAST_BYTES, MOST_BYTES = 4 << 20, 256 << 20
 STEPPED_RATE = 1e-2
 
 
-def head_of(model: Model) -> Head | None:
+def head_of(model: Model, outputs: Names) -> Head | ClassLayers | None:
+    network = network_of(model, outputs)
     with contextlib.suppress(UnsupportedError):
-        return find_head(model, model.graph)
+        if candidate_scores(network.graph):
+            return find_class_layers(model, model.graph)
+        return find_head(network, network.graph)
     return None
 
 
-def trains_whole(head: Head, spec: StepSpec) -> bool:
+def weight_names(head: Head | ClassLayers) -> tuple[str, ...]:
+    return tuple(each.weight.name for each in head.constants if each.role != "filler")
+
+
+def trains_whole(head: Head | ClassLayers, spec: StepSpec) -> bool:
     learned = (each.weight for each in head.constants if each.role != "filler")
     return all(weight in spec.trained.tensors for weight in learned)
 
 
-def blank_classes(head: Head | None) -> Array:
+def blank_classes(head: Head | ClassLayers | None) -> Array:
     """A mask of those that a new or grown head has yet to learn."""
     if head is None:
         return np.zeros(1, bool)
+    if isinstance(head, ClassLayers):
+        return head.blank_classes()
     _, matrix, forms = head.constants[0]
     if matrix not in forms:
         return np.full(head.classes, not real_values(matrix).any())
@@ -105,7 +117,9 @@ class LinearHead(NamedTuple):
     """Each sample's recording, if samples share any."""
 
     @classmethod
-    def of(cls, runner: Runner, head: Head, tasks: StepTasks) -> "LinearHead | None":
+    def of(cls, runner: Runner, head: Head | ClassLayers, tasks: StepTasks) -> "LinearHead | None":
+        if isinstance(head, ClassLayers):
+            return None
         graph, group = runner.spec.model.graph, tasks.train.file_batch_size
         link = LINKS.get((tasks.terms[0].loss, tasks.predictions[0].squashing))
         (_, matrix, forms), *others = (each for each in head.constants if each.role != "filler")
@@ -202,12 +216,13 @@ class LinearHead(NamedTuple):
         return dict.fromkeys(state.ranges, table)
 
 
-def stepped(runner: Runner, head: Head, samples: Arrays, rows: Array, steps: int) -> Values | None:
+def stepped(
+    runner: Runner, head: Head | ClassLayers, samples: Arrays, rows: Array, steps: int
+) -> Values | None:
     """For a head that cannot be solved for. None if there is no room beside the runner's state."""
     spec, planner = runner.spec, runner.engine.planner
-    names = tuple(each.weight.name for each in head.constants if each.role != "filler")
     memory = planner.memory and max(planner.memory - planner.state_bytes, 1)
-    settings = replace(spec.settings, trainable=names, optimizer=Adam(), memory=memory)
+    settings = replace(spec.settings, trainable=weight_names(head), optimizer=Adam(), memory=memory)
     runner.release_memory()
     with contextlib.suppress(BudgetError, NumericalError):
         own = Runner.start(specify(spec.model, settings, spec, is_trial=True), planner.target, True)

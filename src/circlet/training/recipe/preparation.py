@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from circlet.analysis.class_layers import ClassLayers
 from circlet.analysis.tail import network_of
 from circlet.data import Dataset
 from circlet.data.samples import Part, as_arrays, with_provenance
@@ -20,11 +21,11 @@ from circlet.training.optimizers import SGD, RelativeAdam
 from circlet.training.recipe.absence import RATE, Absence, epochs_for
 from circlet.training.recipe.coverage import absent_classes
 from circlet.training.recipe.effort import batch_size_for
-from circlet.training.recipe.head_start import blank_classes, head_of
+from circlet.training.recipe.head_start import blank_classes, head_of, weight_names
 from circlet.training.recipe.hold_out import SHARE, has_one_label
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.recipe.tuner import Tuner, Wishes
-from circlet.training.settings import AUTO, DEFAULT, Settings, arguments_of
+from circlet.training.settings import AUTO, DEFAULT, Settings, Trainable, arguments_of
 from circlet.training.step.outputs import training_interface
 
 log = logging.getLogger("circlet")
@@ -150,21 +151,23 @@ class Preparation:
         return self._with_fewer_weights(settings, training)
 
     def _with_fewer_weights(self, settings: Settings, training: Part) -> Tuner:
-        def taking(trainable: str) -> Tuner:
+        def taking(trainable: Trainable) -> Tuner:
             return self._taking(replace(settings, trainable=trainable), training, searches=True)
 
-        if not blank_classes(head_of(network_of(self.start, settings.outputs))).any():
+        head = head_of(self.start, settings.outputs)
+        if not blank_classes(head).any():
             return taking(AUTO)
         # A new head has to train whole, or some classes would never be answered.
+        least = weight_names(head) if isinstance(head, ClassLayers) else "last:1"
         try:
-            taking("last:1")
+            taking(least)
         except BudgetError:
             if not _is_open(settings, "optimizer", "weight_decay"):
                 raise
             settings = replace(settings, optimizer=SGD())
-            taking("last:1")
+            taking(least)
         tuner = taking(AUTO)
-        return tuner if tuner.trains_whole_head else taking("last:1")
+        return tuner if tuner.trains_whole_head else taking(least)
 
     def _absent(self, tuner: Tuner) -> list[int]:
         if not tuner.samples.targets:

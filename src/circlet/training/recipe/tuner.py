@@ -70,7 +70,7 @@ class Tuner(Trainer):
         self.first_model = self._runner.spec.model
         self.samples = as_arrays(self._runner.spec.interface, *training)
         spec = self._decide(self.samples).spec
-        head = head_start.head_of(spec.network)
+        head = head_start.head_of(spec.model, spec.settings.outputs)
         self.head = head if head and head_start.trains_whole(head, spec) else None
         self.blank_classes = head_start.blank_classes(head)
         self.has_new_head = bool(self.blank_classes.all())
