@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import circlet
-from support.net import cnn, labelled
+from support.net import Net
+from support.sounds import tones
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/README.md")])
@@ -27,9 +27,10 @@ def run_examples(page, folder):
 
 
 def test_the_readme(tmp_path):
-    circlet.save(cnn(), tmp_path / "keywords.tflite")
-    x, y = labelled(cnn(), 20)
-    np.savez(tmp_path / "recordings.npz", x=x, y=y)
+    net = Net()
+    frames = net.pool("AVERAGE", net.input(1, 49, 10, 1), (49, 1), (49, 1))
+    circlet.save(net.model(net.dense(net.reshape(frames, 1, 10), 12)), tmp_path / "keywords.tflite")
+    tones(tmp_path / "recordings", 3, pitches={f"word{n}": 150 * 1.4**n for n in range(10)})
     run_examples("README.md", tmp_path)
     assert circlet.load(tmp_path / "digits.tflite").outputs[0].shape == (1, 10)
 

@@ -6,12 +6,25 @@ import numpy as np
 from flwr.app import MetricRecord
 
 from circlet.data import Dataset, Split
-from circlet.data.splits import split
+from circlet.data.groups import held_out_groups
+from circlet.data.samples import Arrays
+from circlet.data.splits import classes_of, split, split_of
 from circlet.fleet.protocol import ANSWERED, EXAMPLES, PRESENT, SUPPORT, HeldOut
 from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import DataError
 from circlet.training.trainer import Trainer, score_like
+
+
+def _divided(data: Dataset, held_out: HeldOut) -> tuple[Split, Split]:
+    """The windows of one recording stay on one side."""
+    training = data.for_training()
+    if data.provenance is None or (groups := data.provenance.groups) is None:
+        return split(*training, held_out.share, held_out.seed)
+    targets = [] if training.y is None else [np.asarray(training.y)]
+    whole = Arrays([np.asanyarray(training.x)], targets)
+    mask = held_out_groups(classes_of(whole), groups, held_out.share, held_out.seed)
+    return split_of(whole, np.flatnonzero(~mask)), split_of(whole, np.flatnonzero(mask))
 
 
 def parts_of(data: Dataset, held_out: HeldOut | None) -> tuple[Split, Split | None]:
@@ -22,7 +35,7 @@ def parts_of(data: Dataset, held_out: HeldOut | None) -> tuple[Split, Split | No
     if validation := data.for_validation():
         return training, validation
     try:
-        return split(*training, held_out.share, held_out.seed)
+        return _divided(data, held_out)
     except DataError:  # it has too few samples, so the others judge
         return training, None
 

@@ -1,5 +1,7 @@
 """The exhibit of a classifier of sound: the clips that it does worst on, and some of its best."""
 
+from importlib.util import find_spec
+
 import numpy as np
 from markupsafe import Markup
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,7 +12,7 @@ from circlet.report.charts import Chart, svg, tag
 from circlet.report.exhibits import Exhibit, Showing, Stage, embedded
 
 WORST, BEST = 12, 4
-WIDTH, WAVE_HEIGHT, SPECTRUM_HEIGHT = 240, 36, 80
+WIDTH, WAVE_HEIGHT, GAP, SPECTRUM_HEIGHT = 240, 36, 2, 80
 BANDS, FRAME = 64, 512
 DECIBELS = 70
 """From the loudest spot of a clip down to what is drawn as nothing."""
@@ -60,13 +62,12 @@ def _figure(showing: Showing, row: int, answer: int) -> Chart:
     assert files is not None
     is_right = answer == label
     title = f"{names[label]}, heard {'right' if is_right else f'as {names[answer]}'}"
-    spectrum = embedded(_spectrogram(clips[0]), WIDTH, SPECTRUM_HEIGHT, is_photo=False)
-    shapes = [
-        _waveform(clips[0], "right" if is_right else "wrong"),
-        tag("g", spectrum, transform=f"translate(0 {WAVE_HEIGHT + 2})"),
-    ]
-    picture = svg(WIDTH, WAVE_HEIGHT + 2 + SPECTRUM_HEIGHT, title, shapes)
-    return Chart(title, picture, note=files[0])
+    shapes, height = [_waveform(clips[0], "right" if is_right else "wrong")], WAVE_HEIGHT + GAP
+    if find_spec("PIL"):  # the audio extra does not bring it
+        spectrum = embedded(_spectrogram(clips[0]), WIDTH, SPECTRUM_HEIGHT, is_photo=False)
+        shapes.append(tag("g", spectrum, transform=f"translate(0 {height})"))
+        height += SPECTRUM_HEIGHT
+    return Chart(title, svg(WIDTH, height, title, shapes), note=files[0])
 
 
 def _is_one_class_a_clip(showing: Showing) -> bool:
@@ -86,7 +87,7 @@ def exhibit(showing: Showing) -> Exhibit | None:
     remark = (
         f"The trained model gets {np.count_nonzero(~is_right):,} of {len(order):,} clips wrong. "
         "Its worst mistakes come first, in orange, then its closest calls, and last the clips that "
-        "it is surest of. Below each waveform is its spectrogram, with pitch rising upwards."
+        "it is surest of."
     )
     figures = [_figure(showing, row, answers[row]) for row in rows]
     return Exhibit("Clips", remark, figures, "quarters")
