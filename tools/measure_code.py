@@ -1,9 +1,9 @@
-"""Writes export/code_sizes.json: the flash that each kernel takes on each board.
+"""Writes export/code_sizes.json: the flash that each kernel and front end takes on each board.
 
 Usage: python tools/measure_code.py [PATTERN]
 
 Run it after a change to the kernels or the boards. With a regular expression, it measures only the
-kernels that match it and those that are new, and the code around them.
+kernels that match it and those that are new, the front ends, and the code around them.
 """
 
 import json
@@ -14,18 +14,25 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import circlet
+from circlet.analysis.layers import model_of
+from circlet.export.additions import SCORE
 from circlet.export.code_size import RUNTIMES, SIZES_FILE, function_key, measured_sizes
 from circlet.export.firmware import DEFINITION
+from circlet.ir import Card, Graph, InputCard, Model, Scaling, Tensor, constant
 from circlet.kernels import INSTRUCTION_SETS, constants
 from circlet.kernels.boards import BOARDS, Board
 from circlet.kernels.library import C_SOURCES
+from circlet.ops.tracing import Tracer
 
 MODEL = Path(__file__).resolve().parent.parent / "tests/stored/v1.circle"
+FRONT_ENDS = {"mlperf-kws": 490, "micro-speech": 1960}
+"""With the size of the input that each feeds."""
 OBJECTS = ("net.o", "net_checkpoint.o")
 PROBE = """
 #include <string.h>
@@ -110,11 +117,45 @@ def export_samples(name: str, root: Path) -> None:
         circlet.export_c(sample, root / name / str(index), target=name, name="net", **settings)
 
 
+def _autoencoder(size: int, card: Card) -> Model:
+    tracer, x = Tracer(), Tensor("x", (1, size))
+    y = x
+    for units in (4, size):
+        values = np.random.default_rng(0).normal(size=(units, y.shape[1]))
+        weights = constant(values, np.float32, f"weights_{units}")
+        (y,) = tracer.op_all("FULLY_CONNECTED", y, weights, None, name=f"dense_{units}")
+    return replace(model_of(Graph((x,), (y,), tuple(tracer.nodes))), card=card)
+
+
+def measure_additions(name: str, root: Path) -> dict[str, int]:
+    """What each adds to a small float export, which has few library routines of its own."""
+
+    def code_bytes(size: int, card: Card) -> int:
+        folder = Path(tempfile.mkdtemp(dir=root))
+        model = _autoencoder(size, card)
+        plan = circlet.export_c(model, folder, target=name, name="net", loss="mse", memory="1MiB")
+        _run(folder, "make", "-s", *OBJECTS, "CFLAGS=$(REQUIRED) -O2")
+        return _linked_bytes(folder) - plan.table_bytes
+
+    scaling = Scaling(mean=(1.0,), std=(3.0,))
+    samples = {
+        spec: (size, Card(inputs=(InputCard(frontend=spec, scaling=scaling),)))
+        for spec, size in FRONT_ENDS.items()
+    }
+    samples[SCORE] = (490, Card(threshold=1.0))
+    return {
+        part: code_bytes(size, card) - code_bytes(size, Card())
+        for part, (size, card) in samples.items()
+    }
+
+
 def main(pattern: str = "") -> None:
     with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(os.cpu_count()) as pool:
         for name in BOARDS:
             export_samples(name, Path(root))
         found = list(pool.map(lambda name: measure(name, Path(root), pattern), BOARDS))
+        for name, sizes in zip(BOARDS, found, strict=True):
+            sizes.update(measure_additions(name, Path(root)))
     lines = (
         f" {json.dumps(name)}: {json.dumps(sizes)}"
         for name, sizes in zip(BOARDS, found, strict=True)

@@ -11,9 +11,11 @@ import pytest
 
 import circlet
 from circlet.analysis.layers import model_of
+from circlet.data.front_ends import front_end
 from support import firmware as c
 from support.command import run_json
 from support.net import cnn, labelled, mlp
+from support.sound_clips import listener
 
 ARDUINO = """
 #include <cstdio>
@@ -124,22 +126,36 @@ def test_a_frameworks_name_is_refused(tmp_path, name):
         export(tmp_path, name, library=True)
 
 
+def sketch_losses(folder):
+    """Built as Arduino does: each .c file on its own, with only src/ on the include path."""
+    c.require("g++")
+    c.call(folder, "cc", *c.STRICT.split(), "-c", *folder.glob("src/**/*.c"))
+    (folder / "Arduino.h").write_text(ARDUINO)
+    sketch = ["-include", "Arduino.h", "-x", "c++", "examples/net_learn/net_learn.ino"]
+    flags = ["-std=gnu++11", *c.STRICT.split(), "-Isrc"]
+    c.call(folder, "g++", *flags, *folder.glob("*.o"), *sketch)
+    return np.array(re.findall(r"loss: (\S+)", c.call(folder, "./a.out")), float)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_sketch_trains_as_the_host_does(tmp_path, fused):
-    """Built as Arduino does: each .c file on its own, with only src/ on the include path."""
-    c.require("g++")
     settings = {"optimizer": circlet.SGD(0.1), "batch_size": 1, "fused_update": fused}
     circlet.export_c(cnn(), tmp_path, name="net", library=True, **settings)
-    c.call(tmp_path, "cc", *c.STRICT.split(), "-c", *tmp_path.glob("src/**/*.c"))
-    (tmp_path / "Arduino.h").write_text(ARDUINO)
-    sketch = ["-include", "Arduino.h", "-x", "c++", "examples/net_learn/net_learn.ino"]
-    flags = ["-std=gnu++11", *c.STRICT.split(), "-Isrc"]
-    c.call(tmp_path, "g++", *flags, *tmp_path.glob("*.o"), *sketch)
-    printed = re.findall(r"loss: (\S+)", c.call(tmp_path, "./a.out"))
+    printed = sketch_losses(tmp_path)
     trainer, (x, y) = circlet.Trainer(cnn(), **settings), labelled(cnn(), 1)
     expected = [trainer.step(0 * x, 0 * y) for _ in range(3)]
-    np.testing.assert_allclose(np.array(printed, float), expected, atol=2e-6)
+    np.testing.assert_allclose(printed, expected, atol=2e-6)
+
+
+@pytest.mark.slow
+def test_the_sketch_listens_if_there_is_a_front_end(tmp_path):
+    model, settings = listener(49, 10), {"optimizer": circlet.SGD(1e-5), "loss": "cross_entropy"}
+    circlet.export_c(model, tmp_path, name="net", library=True, frontend="mlperf-kws", **settings)
+    silence = front_end("mlperf-kws", model.inputs[0]).features(np.zeros((1, 16000)))
+    trainer = circlet.Trainer(model, **settings)
+    expected = [trainer.step(silence, np.array([0])) for _ in range(3)]
+    np.testing.assert_allclose(sketch_losses(tmp_path), expected, rtol=1e-4, atol=2e-6)
 
 
 @pytest.mark.slow

@@ -92,6 +92,9 @@ def _show_firmware(plan: Plan) -> None:
         {
             "The firmware's RAM": plan.total_ram_bytes,
             "  arena": plan.arena_bytes,
+            **(
+                {"    of which the front end": plan.front_end_bytes} if plan.front_end_bytes else {}
+            ),
             "  stack, at most": plan.stack_bytes,
             "  the C library's data, at most": plan.library_bytes,
             "The firmware's flash": plan.flash_bytes,
@@ -111,6 +114,7 @@ def _show_plan(plan: Plan) -> None:
         "  gradients": plan.gradient_bytes,
         "  activations": plan.activation_bytes,
         "  scratch": plan.scratch_bytes,
+        **({"  front end": plan.front_end_bytes} if plan.front_end_bytes else {}),
         "Prepared copies of frozen weights": plan.prepared_bytes,
         "Frozen weights, used as they lie": plan.constant_bytes,
         "RAM that a budget counts": plan.ram_bytes,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from circlet.data.spool import read_rows
+from circlet.data.spool import read_rows, spooled
 from circlet.ir import Array
 
 MADE_UP = -1
@@ -48,6 +48,12 @@ class Provenance:
         found = read_rows(self._waveforms, self._places)
         found[~self.is_recorded] = 0
         return found
+
+    def spooled_waveforms(self) -> Array:
+        """All of them, in no memory."""
+        rows = np.arange(len(self.recordings))
+        pieces = (self.read(some).waveforms for some in np.array_split(rows, len(rows) // 16 + 1))
+        return spooled(piece for piece in pieces if piece is not None)
 
     @property
     def groups(self) -> Array | None:

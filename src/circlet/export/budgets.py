@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from circlet.compiler.memory.budget import BAND_SLOWDOWN, banded_bytes
+from circlet.data.front_ends import front_end_in_c
+from circlet.export.additions import warn_of_left_out
 from circlet.export.board import EXAMPLE_FLASH, example_ram_bytes
 from circlet.export.firmware import Firmware
 from circlet.export.sizes import LIBRARY_RAM_BYTES, sized_plan, stack_bytes
@@ -48,12 +50,16 @@ class Budgets:
 
     def __init__(
         self,
+        model: Model,
         target: str,
         flash: int | str | None,
         name: str = "model",
         page_bytes: int = PAGE_BYTES,
     ) -> None:
-        self.target, self._name, self._page_bytes = export_target(target), name, page_bytes
+        front_end = front_end_in_c(model)
+        front_end_bytes = front_end.state_bytes if front_end else 0
+        self.target = replace(export_target(target), front_end_bytes=front_end_bytes)
+        self._name, self._page_bytes = name, page_bytes
         self._board = board = self.target.board
         self.flash = None if flash is None else parse_size(flash, "flash")
         self._flash_limit = self.flash or (board.flash_bytes - EXAMPLE_FLASH if board else None)
@@ -81,6 +87,7 @@ class Budgets:
             )
             error.smallest_bytes = needed
             raise error
+        warn_of_left_out(firmware)
         if board:
             self._tell_defaults(board, spec.settings)
         if board and not self.flash and needed > board.flash_bytes:

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from circlet.compiler import Address, Program
 from circlet.export.c_text import float_literal
 from circlet.export.flash import Tables
@@ -86,6 +88,21 @@ class InputBuffers:
             f"    return is_ready(arena) ? ({argument.c_type} *){self._at(tables, address)} : NULL;"
             "\n}\n\n"
             for argument, address, _ in self.by_name.values()
+        )
+
+    def putting_lines(self, tables: Tables) -> str:
+        """The place of the first input, and a function that writes one of its real values."""
+        if (buffer := self.by_name.get(self._inputs[0].name)) is None:
+            return ""
+        argument, value = buffer.argument, "value"
+        if (steps := argument.tensor.quantization) and argument.dtype.itemsize == 1:
+            grid = f"{float_literal(steps.scale[0])}, {steps.zero_point[0]}"
+            lowest, as_onnx = np.iinfo(argument.dtype).min, int(steps.rounds_as_onnx)
+            value = f"({argument.c_type})quantize_value(value, {grid}, {lowest}, {as_onnx})"
+        return (
+            f"\n#define FIRST_INPUT {tables.place(self._train, buffer.address)}\n\n"
+            "OUTLINE void put_input(void *input, size_t index, float value) {\n"
+            f"    (({argument.c_type} *)input)[index] = {value};\n}}\n"
         )
 
     def _at(self, tables: Tables, address: Address) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from circlet.kernels.library import ffi
 from circlet.support.errors import SettingsError
 
+LINE_WIDTH = 100
 LONGEST_NAME = 40
 LONGEST_COMMENT = 72
 LONGEST_STRING = 1000
@@ -55,6 +57,11 @@ def plain(text: str) -> str:
     """Fit for a C comment or a Markdown table: no asterisk, backslash, trigraph or markup."""
     kept = re.sub(r"[^A-Za-z0-9 _.,:;/()=+\[\]-]", "_", text)
     return kept if len(kept) <= LONGEST_COMMENT else kept[: LONGEST_COMMENT - 3] + "..."
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    lines = textwrap.wrap(text.replace(" = ", "\0=\0"), LINE_WIDTH, subsequent_indent="    ")
+    return "\n".join(indent + line.replace("\0", " ") for line in lines)
 
 
 def string_literal(text: str) -> str:

@@ -41,9 +41,11 @@ def _bound(firmware: Firmware, sizes: Mapping[str, int]) -> int:
         *(call.kernel.kernel for call in tables.calls if call.kernel.struct),
     }
     parts |= {function_key(bit) for bit in range(bits.bit_length()) if bits >> bit & 1}
+    parts |= {each.name for each in firmware.additions}
     # A kernel that has not been measured yet counts as the largest.
     measured = sum(sizes.get(part, max(sizes.values())) for part in parts)
     arguments = len(signature.inputs) + len(signature.targets) + len(signature.outputs)
+    arguments += bool(firmware.additions)  # they may have to quantize
     return math.ceil(MARGIN * measured) + ARGUMENT_BYTES * arguments
 
 

@@ -28,6 +28,12 @@ def _scaling_flags(model: Model) -> str:
     return "".join(f" --{flag}={values}" for flag, values in listed.items())
 
 
+def _front_end_flag(model: Model) -> str:
+    spec = model.card.input(0).frontend
+    stored = model.source.card.input(0).frontend if model.source else None
+    return f" --frontend {_shell_word(spec)}" if spec and spec != stored else ""
+
+
 def project_fields(firmware: Firmware, target: str) -> dict[str, object]:
     plan, settings = sized_plan(firmware), firmware.spec.settings
     terms = (
@@ -49,5 +55,5 @@ def project_fields(firmware: Firmware, target: str) -> dict[str, object]:
         **{size: getattr(plan, size) for size in (*RAM_SIZES, *FLASH_SIZES)},
         "trainable": _shell_word(trainable),
         "class_names_flag": f" --class-names {_shell_word(classes)}" if classes else "",
-        "scaling_flags": _scaling_flags(model),
+        "scaling_flags": _scaling_flags(model) + _front_end_flag(model),
     }

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from circlet.export.example import example_fields
+from circlet.export.example import Example
 from circlet.export.fields import project_fields
 from circlet.export.firmware import Firmware
 from circlet.export.folder import Files
 from circlet.export.model_files import code_texts, filled, readme, weights_files
 
 
-def export_fields(firmware: Firmware, target: str) -> dict[str, object]:
-    fields = firmware.fields() | example_fields(firmware)
-    return fields | project_fields(firmware, target)
+def export_fields(example: Example, target: str) -> dict[str, object]:
+    firmware = example.firmware
+    return firmware.fields() | example.fields() | project_fields(firmware, target)
 
 
 def project_files(firmware: Firmware, fields: Mapping[str, object]) -> Files:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from circlet.export.additions import anomaly_score, listening
 from circlet.export.buffers import InputBuffers
 from circlet.export.c_text import float_literal, plain, string_literal
 from circlet.export.card_macros import card_macros
@@ -123,7 +124,10 @@ class Firmware:
             tables.add("update_calls", "The optimizer.", train, train.update)
         kernels = {call.kernel.kernel for call in tables.calls}
         self.kernel_files = kernel_files(kernels)
-        self.sources = c_sources(self.kernel_files, self.target.isa)
+        self.listening, self.anomaly_score = listening(self), anomaly_score(self)
+        self.additions = [each for each in (self.listening, self.anomaly_score) if each]
+        added_files = [file for each in self.additions for file in each.files]
+        self.sources = c_sources([*self.kernel_files, *added_files], self.target.isa)
 
     @property
     def table_bytes(self) -> int:
@@ -135,6 +139,7 @@ class Firmware:
         tensors = len(self.layout.tensors) * (TENSOR_BYTES + 8 * rank)
         routes = STRETCH_BYTES * self.features.stretch_count
         others = tensors + names + routes + self.slots.table_bytes
+        others += sum(each.table_bytes for each in self.additions)
         return int(params + strides + CALL_BYTES * rows + others)
 
     @property
@@ -176,6 +181,7 @@ class Firmware:
             "train_features_function": "train_features" if is_fused else "add_features",
             "buffer_declarations": self.buffers.declarations(self.name),
             "buffer_functions": self.buffers.definitions(self.name, tables),
+            "put_input": self.buffers.putting_lines(tables) if self.additions else "",
             "move_inputs": self.buffers.moving_lines(tables),
             "take_to_predict": signature.taking_lines(
                 tables, predict, self.prefix, signature.inputs
@@ -228,6 +234,8 @@ class Firmware:
             "tables": tables.text(),
             "code_tag": f"{self.code_tag:#010x}u",
             "state": self.state_start,
+            "sound": self.state_start - self.target.front_end_bytes,
+            "sound_bytes": self.target.front_end_bytes,
             "count": self.layout.count,
             "learned": self.layout.learned_count,
             "seed": f"{settings.seed % 2**32}u",

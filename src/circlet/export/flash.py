@@ -1,7 +1,6 @@
 """What an exported step keeps in flash: one block of weights, and its kernel calls as C tables."""
 
 import struct
-import textwrap
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from circlet.compiler import Address, Call, LoopCall, Program
 from circlet.compiler.constants import ConstantFolder, recipes_of
 from circlet.compiler.graph.phases import lies_in_file, stretch_of
-from circlet.export.c_text import plain, struct_initializer
+from circlet.export.c_text import plain, struct_initializer, wrapped
 from circlet.ir import WORD_BYTES, Array, Graph, Tensor, run_time_bytes
 from circlet.ir.storage import bytes_of, stored_values
 from circlet.kernels import align, constants
@@ -20,7 +19,6 @@ FINGERPRINTS_AT = 8
 MAGIC = b"CLTW"
 WORDS_PER_LINE = 8
 MAX_BYTES = 1 << 30
-LINE_WIDTH = 100
 WORK_PER_SLICE = 64_000
 """In flops and bytes touched, between two calls of the hook."""
 
@@ -114,11 +112,6 @@ def as_c_lines(content: Array) -> Iterator[str]:
         )
 
 
-def _wrapped(text: str, indent: str = "") -> str:
-    lines = textwrap.wrap(text.replace(" = ", "\0=\0"), LINE_WIDTH, subsequent_indent="    ")
-    return "\n".join(indent + line.replace("\0", " ") for line in lines)
-
-
 def _slice(call: Call) -> int:
     units, work = call.kernel.units, call.kernel.flops + call.bytes_touched
     return max(min(units * WORK_PER_SLICE // max(work, 1), units), 1)
@@ -148,13 +141,13 @@ class Tables:
         operands = [self.place(program, address) for address in call.operands]
         scratch = self.place(program, call.scratch)
         fields = f"kernel_{kernel.kernel}, &{params}, {kernel.units}, {_slice(call)}, {scratch}"
-        return _wrapped(f"{{{fields}, {{{', '.join(operands)}}}}},", "    ")
+        return wrapped(f"{{{fields}, {{{', '.join(operands)}}}}},", "    ")
 
     def _loop_row(self, loop: LoopCall, following: Sequence[Call]) -> str:
         name = f"strides_{len(self._strides)}"
         rows = [", ".join(map(str, row or [0])) for row in loop.strides(following) or [[]]]
         values = ", ".join(f"{{{{{row}}}}}" for row in rows)
-        self._strides.append(_wrapped(f"static const circlet_strides {name}[] = {{{values}}};"))
+        self._strides.append(wrapped(f"static const circlet_strides {name}[] = {{{values}}};"))
         self.stride_rows += len(rows)
         fields = f"NULL, {name}, {loop.kernel.units}, 0, {loop.length}"
         return f"    {{{fields}, {{NONE}}}}, /* a loop */"
@@ -190,7 +183,7 @@ class Tables:
 
     def text(self) -> str:
         params = [
-            _wrapped(f"static const {struct} {name} = {values};")
+            wrapped(f"static const {struct} {name} = {values};")
             for (struct, values), name in self._params.items()
         ]
         return "\n\n".join(

@@ -30,9 +30,20 @@ def readme(use: str, fields: Mapping[str, object]) -> Iterable[bytes]:
     return filled("README.md", {**fields, "use": filled_text(use, fields)})
 
 
+def _added_parts(firmware: Firmware, fields: Mapping[str, object]) -> dict[str, str]:
+    def joined(suffix: str) -> str:
+        return "".join(
+            filled_text(f"{each.template}.{suffix}", {**fields, **each.fields})
+            for each in firmware.additions
+        )
+
+    return {"added_declarations": joined("h"), "added_definitions": joined("c")}
+
+
 def code_texts(firmware: Firmware, fields: Mapping[str, object]) -> dict[str, str]:
     """By path. The .c files at the top include those in kernels/."""
     name = firmware.name
+    fields = {**fields, **_added_parts(firmware, fields)}
     templates = {f"{name}.c": "model.c", f"{name}_checkpoint.c": "checkpoint.c"}
     texts = {file: filled_text(template, fields) for file, template in templates.items()}
     texts |= {f"kernels/{file}": text for file, text in firmware.sources.items()}

@@ -2,7 +2,9 @@
 
 from typing import Any, Unpack
 
+from circlet.data.front_ends import with_front_end
 from circlet.export.budgets import Budgets
+from circlet.export.clips import as_features
 from circlet.export.sizes import sized_plan
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
@@ -26,6 +28,7 @@ def plan(
     data: tuple[Any, Any] | None = None,
     target: str | None = None,
     flash: int | str | None = None,
+    frontend: str | None = None,
     **given: Unpack[SettingArguments],
 ) -> Plan:
     """What `Trainer(model, ...).plan` would be; or with a `target`, the plan of `export_c`.
@@ -33,9 +36,10 @@ def plan(
     It allocates no arena and needs no weights.
     """
     check_is_model(model)
-    arguments = checked_arguments(given)
+    arguments, model = checked_arguments(given), with_front_end(model, frontend)
+    data = None if data is None else as_features(model, data)
     if target is not None:
-        budgets = Budgets(target, flash)
+        budgets = Budgets(model, target, flash)
         spec = budgets.spec(model, budgets.settings(model, **arguments), data)
         return sized_plan(budgets.firmware(spec))
     if flash is not None:

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Unpack
 
+from circlet.data.front_ends import with_front_end
 from circlet.export import c_text
 from circlet.export.board import board_fields
 from circlet.export.budgets import Budgets
-from circlet.export.example import Pair, data_files
+from circlet.export.clips import Pair, as_features
+from circlet.export.example import Example
 from circlet.export.files import export_fields, project_files
 from circlet.export.folder import check_folder, write_folder
 from circlet.export.library import default_target, library_files
@@ -36,6 +38,7 @@ def export_c(
     library: bool = False,
     name: str | None = None,
     page_bytes: int = PAGE_BYTES,
+    frontend: str | None = None,
     epochs: int | None = None,
     data: Pair | None = None,
     validation: Pair | None = None,
@@ -48,31 +51,36 @@ def export_c(
     `target` is "host" by default, and "generic" for a library. `flash` is a budget for the
     weights, the tables, the code and both checkpoint slots. `page_bytes` is what each read and
     write of a slot covers.
+
+    The export holds the front end that `frontend` or the card names, if that is "mlperf-kws" or
+    "micro-speech". The data's x may then be clips [N, 16000], as int16 or in -1 to 1.
     """
     check_is_model(model)
     check_switches(library=library)
+    model = with_front_end(model, frontend)
     target = default_target(library) if target is None else target
     stem = Path(model.source.path).stem if model.source else ""
     name = c_text.name_from(stem, library) if name is None else c_text.checked_name(name, library)
-    budgets = Budgets(target, flash, name, checked_page_bytes(page_bytes))
+    budgets = Budgets(model, target, flash, name, checked_page_bytes(page_bytes))
     settings = budgets.settings(model, epochs=epochs, **checked_arguments(given))
     check_folder(path)
     for pair in (data, validation):
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise DataError("data and validation must each be a pair (x, y)")
-    spec = budgets.spec(model, settings, data)
+    spec = budgets.spec(model, settings, data and as_features(model, data))
     if "class_weights" in spec.assumed:
         raise SettingsError(
             f"{setting('class_weights', BALANCED)} counts labels, so it needs data "
             f"({setting('data', ...)})"
         )
     firmware = budgets.firmware(spec)
-    fields = export_fields(firmware, target)
+    example = Example(firmware, data, validation)
+    fields = export_fields(example, target)
     if library:
         files = library_files(firmware, fields)
     else:
         if board := firmware.target.board:
             fields |= board_fields(firmware, board, settings.memory, budgets.flash)
-        files = project_files(firmware, fields) | data_files(firmware, data, validation)
+        files = project_files(firmware, fields) | example.data_files()
     write_folder(path, files)
     return sized_plan(firmware)

@@ -14,7 +14,13 @@ from circlet.ir import BOOL, FLOAT32, Shape, Tensor
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.objective import StepTasks
 
-C_TYPES = {"float32": "float", "int32": "int32_t", "int8": "int8_t", "uint8": "uint8_t"}
+C_TYPES = {
+    "float32": "float",
+    "int32": "int32_t",
+    "int16": "int16_t",
+    "int8": "int8_t",
+    "uint8": "uint8_t",
+}
 
 
 @dataclass(frozen=True)

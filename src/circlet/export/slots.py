@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from circlet.export.c_text import plain
-from circlet.export.flash import FINGERPRINTS_AT, LINE_WIDTH, WeightsBlock
+from circlet.export.c_text import LINE_WIDTH, plain
+from circlet.export.flash import FINGERPRINTS_AT, WeightsBlock
 from circlet.formats.checkpoints import CheckpointSpec, device_image
 from circlet.formats.checkpoints.device_catalog import OF_CODES, Catalog
 from circlet.ir import WORD_BYTES, Array

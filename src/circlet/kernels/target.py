@@ -112,11 +112,15 @@ class Target:
     has_fixed_arena: bool = False
     """One block holds the step count, the state and the workspace, and it cannot grow."""
     board: Board | None = None
+    front_end_bytes: int = 0
+    """Of a fixed arena, for what an audio front end keeps of the sound."""
 
     @property
     def control_bytes(self) -> int:
-        """What a fixed arena starts with: the step count and the like."""
-        return align(CONTROL_BYTES, self.alignment) if self.has_fixed_arena else 0
+        """What a fixed arena starts with: the step count and the like, and then that sound."""
+        if not self.has_fixed_arena:
+            return 0
+        return align(CONTROL_BYTES + self.front_end_bytes, self.alignment)
 
 
 EXPORT_TARGETS = ("host", "aarch64", "generic", *BOARDS)

@@ -17,7 +17,7 @@ from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import CANDIDATES_NAME, Names, is_real, network_of
 from circlet.data import Dataset, Split
 from circlet.data.dataset import IGNORED
-from circlet.data.front_ends import front_end_of
+from circlet.data.front_ends import with_front_end
 from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.loader import (
     LabelUse,
@@ -97,10 +97,7 @@ def with_given_names(model: Model, names: Sequence[str] | None) -> Model:
 
 def with_given_scaling(model: Model, reading: Reading) -> Model:
     """With the front end too."""
-    if reading.frontend is not None:
-        card = replace(model.card.input(0), frontend=front_end_of(model, reading.frontend).spec)
-        model = replace(model, card=model.card.with_input(0, card))
-    given = reading.scaling()
+    model, given = with_front_end(model, reading.frontend), reading.scaling()
     if given is None:
         return model
     return replace(model, card=model.card.with_input(0, card_for(model, given)))

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from circlet.data import Dataset
+from circlet.data import Dataset, Split
+from circlet.data.front_ends import front_end_in_c
 from circlet.export import export_c, plan
 from circlet.export.budgets import Budgets
 from circlet.export.folder import exported_files
@@ -69,11 +70,12 @@ def plan_step(
     model, step = head.applied(model), _for_data(step, model, data, reading)
     if plot:
         check_output(plot, model, data)
-    training = None
+    training, frontend = None, reading.frontend
     if data:
         dataset = _labelled(data, model, reading, step)
-        training = dataset.for_training()
-    return plan(model, data=training, **keywords, **_trainer_arguments(model, step))
+        training, frontend = dataset.for_training(), dataset.card.input(0).frontend
+    arguments = _trainer_arguments(model, step)
+    return plan(model, data=training, frontend=frontend, **keywords, **arguments)
 
 
 def _rate(
@@ -81,7 +83,7 @@ def _rate(
 ) -> float | None:
     """The one that is given or stored, or else the best of a few trials."""
     more = {name: keywords.get(name) for name in ("epochs", "input_shapes")}
-    budgets = Budgets(keywords.get("target", "host"), keywords.get("flash"))
+    budgets = Budgets(model, keywords.get("target", "host"), keywords.get("flash"))
     settings = budgets.settings(model, **step, **more)
     if settings.sources["lr"] != DEFAULT or missing_weights(model.graph):
         return settings.optimizer.lr
@@ -93,6 +95,18 @@ def _rate(
         return None
     log.info("%s The firmware's rate is %g", trials_sentence(found.trials), found.rate)
     return found.rate
+
+
+def _example_data(model: Model, data: Dataset) -> tuple[Split, Split | None]:
+    """To train and to test on. An export with a front end gets the clips themselves."""
+    training, test = data.for_training(), data.for_evaluation() if data.test else None
+    if data.sound is None or data.provenance is None or front_end_in_c(model) is None:
+        return training, test
+    training = Split(data.provenance.spooled_waveforms(), training.y)
+    source = data.validation_provenance if data.is_test_validation else data.test_provenance
+    if test is None or test is not data.test or source is None:
+        return training, None
+    return training, Split(source.spooled_waveforms(), test.y)
 
 
 def export_step(
@@ -113,8 +127,7 @@ def export_step(
     if data:
         dataset = _labelled(data, model, reading, step)
         model = head.named(model, dataset)
-        keywords["data"] = dataset.for_training()
-        keywords["validation"] = dataset.for_evaluation() if dataset.test else None
+        keywords["data"], keywords["validation"] = _example_data(model, dataset)
         step = {**step, "lr": _rate(model, step, dataset, keywords)}
     else:
         model = with_given_scaling(with_given_names(model, reading.class_names), reading)

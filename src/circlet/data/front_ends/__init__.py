@@ -1,13 +1,15 @@
 """Front ends: how a clip of sound becomes the values of a model's input."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from circlet.data.front_ends import log_mel, micro_speech, mlperf_kws, waveform
 from circlet.data.front_ends.base import FrontEnd, Misfit
+from circlet.data.front_ends.in_c import FrontEndInC
 from circlet.ir import Model, Tensor
 from circlet.support.errors import SettingsError, setting
 
-__all__ = ["CHOICES", "FrontEnd", "front_end", "front_end_of"]
+__all__ = ["CHOICES", "FrontEnd", "front_end", "front_end_in_c", "front_end_of", "with_front_end"]
 
 MAKERS: dict[str, Callable[[str, Tensor], FrontEnd]] = {
     module.NAME: module.make for module in (mlperf_kws, micro_speech, log_mel, waveform)
@@ -50,3 +52,20 @@ def front_end_of(model: Model, spec: str | None = None) -> FrontEnd:
             f"{setting('frontend', ...)}. The choices are {CHOICES}"
         )
     return front_end(spec, model.inputs[0])
+
+
+def with_front_end(model: Model, spec: str | None) -> Model:
+    """With that one on its card, if one is named."""
+    if spec is None:
+        return model
+    card = replace(model.card.input(0), frontend=front_end_of(model, spec).spec)
+    return replace(model, card=model.card.with_input(0, card))
+
+
+def front_end_in_c(model: Model) -> FrontEndInC | None:
+    """The card's, if an export can hold it."""
+    if _split(model.card.input(0).frontend or "")[0] not in (mlperf_kws.NAME, micro_speech.NAME):
+        return None
+    found = front_end_of(model)
+    assert isinstance(found, FrontEndInC)
+    return found

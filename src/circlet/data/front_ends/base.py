@@ -61,4 +61,4 @@ def require_reals(tensor: Tensor) -> None:
 
 def as_int16(clips: Array) -> Array:
     scaled = np.clip(clips, -1, (FULL_SCALE - 1) / FULL_SCALE) * np.float32(FULL_SCALE)
-    return np.rint(scaled).astype(np.int16)
+    return np.asarray(np.rint(scaled), np.int16)

@@ -17,7 +17,7 @@ FRAME, FFT, BANDS = lib.CIRCLET_SOUND_FRAME, lib.CIRCLET_SOUND_FFT, lib.CIRCLET_
 
 
 def sines() -> Array:
-    return np.sin(2 * np.pi * np.arange(FFT) / FFT)
+    return np.asarray(np.sin(2 * np.pi * np.arange(FFT) / FFT))
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,18 @@ class FrontEndInC(FrontEnd):
     def c_name(self) -> str:
         return self.name.replace("-", "_")
 
+    @property
+    def tables_struct(self) -> str:
+        return f"circlet_{self.c_name}_tables"
+
+    @property
+    def table_bytes(self) -> int:
+        return int(ffi.sizeof(self.tables_struct))
+
+    @property
+    def state_bytes(self) -> int:
+        return int(ffi.sizeof(f"circlet_{self.c_name}_state"))
+
     @abstractmethod
     def _tables(self) -> dict[str, Any]:
         """The fields of its struct in sound/records.h."""
@@ -48,7 +60,7 @@ class FrontEndInC(FrontEnd):
 
     def _run(self, clips: Array) -> Array:
         values = np.empty((len(clips), FRAMES, self.width), np.float32)
-        tables = ffi.new(f"circlet_{self.c_name}_tables *", self.tables)
+        tables = ffi.new(f"{self.tables_struct} *", self.tables)
         samples = ffi.from_buffer("int16_t[]" if clips.dtype == np.int16 else "float[]", clips)
         run = getattr(lib, f"circlet_{self.c_name}")
         run(tables, samples, len(clips), ffi.from_buffer("float[]", values))

@@ -21,7 +21,7 @@ STEP_MISFIT = 0.01
 
 
 def _rounded(values: Array) -> Array:
-    return np.floor(values + 0.5).astype(np.int64)
+    return np.asarray(np.floor(values + 0.5), np.int64)
 
 
 def _mels(hertz: Array) -> Array:

@@ -19,14 +19,14 @@ def to_mel(hertz: Array, scale: str) -> Array:
     if scale == "htk":
         return 1127 * np.log1p(hertz / 700)
     above = np.log(np.maximum(hertz / SLANEY_KNEE_HZ, 1)) / SLANEY_STEP
-    return np.minimum(hertz / SLANEY_KNEE_HZ, 1) * SLANEY_KNEE_MEL + above
+    return np.asarray(np.minimum(hertz / SLANEY_KNEE_HZ, 1) * SLANEY_KNEE_MEL + above)
 
 
 def to_hertz(mels: Array, scale: str) -> Array:
     if scale == "htk":
         return 700 * np.expm1(mels / 1127)
     above = np.exp(np.maximum(mels - SLANEY_KNEE_MEL, 0) * SLANEY_STEP)
-    return np.minimum(mels / SLANEY_KNEE_MEL, 1) * SLANEY_KNEE_HZ * above
+    return np.asarray(np.minimum(mels / SLANEY_KNEE_MEL, 1) * SLANEY_KNEE_HZ * above)
 
 
 def mel_edges(low: float, high: float, bands: int, scale: str) -> Array:
@@ -40,7 +40,7 @@ def triangles(places: Array, edges: Array) -> Array:
     widths = np.diff(edges)
     rising = (places[:, None] - edges[:-2]) / widths[:-1]
     falling = (edges[2:] - places[:, None]) / widths[1:]
-    return np.maximum(np.minimum(rising, falling), 0)
+    return np.asarray(np.minimum(rising, falling).clip(min=0))
 
 
 def cosines(bands: int, count: int, kind: str) -> Array:

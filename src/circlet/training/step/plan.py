@@ -33,6 +33,7 @@ from circlet.training.step.spec import StepSpec
 
 FORMATS = ("png", "svg", "pdf")
 COLOURS = {
+    "front end": "#9467bd",
     "weights": "#3b5b92",
     "optimizer state": "#8fa9d6",
     "gradients": "#d9822b",
@@ -47,13 +48,14 @@ Box = tuple[int, int, int, int]
 Fits = Callable[[Settings], bool]
 
 
-def _boxes(weight_bytes: int, optimizer_bytes: int, footprint: Footprint) -> dict[str, list[Box]]:
+def _boxes(plan: "Plan", footprint: Footprint) -> dict[str, list[Box]]:
     end = max(block.buffer.last for block in footprint.blocks) + 1
-    workspace, gradient_bytes = weight_bytes + optimizer_bytes, footprint.gradient_bytes
+    workspace, gradient_bytes = plan.state_bytes, footprint.gradient_bytes
     boxes = defaultdict(list)
     for kind, offset, size in [
-        ("weights", 0, weight_bytes),
-        ("optimizer state", weight_bytes, optimizer_bytes),
+        ("front end", 0, plan.front_end_bytes),
+        ("weights", plan.front_end_bytes, plan.weight_bytes),
+        ("optimizer state", workspace - plan.optimizer_bytes, plan.optimizer_bytes),
         ("gradients", workspace, gradient_bytes),
         ("scratch", workspace + gradient_bytes, footprint.first_worker - gradient_bytes),
     ]:
@@ -67,9 +69,7 @@ def _boxes(weight_bytes: int, optimizer_bytes: int, footprint: Footprint) -> dic
     return boxes
 
 
-def save_picture(
-    path: PathLike, weight_bytes: int, optimizer_bytes: int, footprint: Footprint
-) -> None:
+def save_picture(path: PathLike, plan: "Plan", footprint: Footprint) -> None:
     extension = Path(path).suffix.lower()[1:]
     if extension not in FORMATS:
         raise OutputError(f"cannot tell which picture to write to {path}: use .png, .svg or .pdf")
@@ -78,7 +78,7 @@ def save_picture(
     from matplotlib.collections import PolyCollection
     from matplotlib.figure import Figure
 
-    boxes = _boxes(weight_bytes, optimizer_bytes, footprint)
+    boxes = _boxes(plan, footprint)
     total = max(offset + size for group in boxes.values() for _, _, offset, size in group)
     unit, divisor = next((name, size) for name, size in UNITS if total >= 4 * size)
     figure = Figure(figsize=(9, 4.5), layout="constrained")
@@ -112,7 +112,7 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class Plan:
-    """The first five sizes add up to `arena_bytes`."""
+    """The first five sizes and `front_end_bytes` add up to `arena_bytes`."""
 
     weight_bytes: int
     """Of the weights in training."""
@@ -155,6 +155,8 @@ class Plan:
     """An upper bound."""
     slot_bytes: int = 0
     """Of each of the two checkpoint slots."""
+    front_end_bytes: int = 0
+    """The part of the arena that holds the latest second of sound."""
 
     @property
     def total_ram_bytes(self) -> int:
@@ -167,7 +169,7 @@ class Plan:
 
     @property
     def state_bytes(self) -> int:
-        return self.weight_bytes + self.optimizer_bytes
+        return self.front_end_bytes + self.weight_bytes + self.optimizer_bytes
 
     @property
     def workspace_bytes(self) -> int:
@@ -197,7 +199,7 @@ class Plan:
     def plot(self, path: PathLike) -> None:
         """Draw the arena over the time of one micro-batch, as a .png, .svg or .pdf file."""
 
-        save_picture(path, self.weight_bytes, self.optimizer_bytes, self._footprint)
+        save_picture(path, self, self._footprint)
 
 
 def _layer_costs(program: Program, micro_batches: int) -> tuple[LayerCost, ...]:
@@ -219,12 +221,13 @@ def plan_of(
     program = planner.program(task, planner.batch_size)
     micro_batches = math.ceil(planner.batch_size / program.micro_batch)
     layers, live = _layer_costs(program, micro_batches), program.footprint.at_peak()
-    workspace_bytes = program.workspace_bytes
+    workspace_bytes, front_end_bytes = program.workspace_bytes, planner.target.front_end_bytes
     if beside:
         workspace_bytes = max(workspace_bytes, planner.program(beside, 1).workspace_bytes)
     return Plan(
         weight_bytes=task.state.vector_bytes,
-        optimizer_bytes=planner.state_bytes - task.state.vector_bytes,
+        optimizer_bytes=planner.state_bytes - task.state.vector_bytes - front_end_bytes,
+        front_end_bytes=front_end_bytes,
         gradient_bytes=live["gradients"],
         activation_bytes=workspace_bytes - live["gradients"] - live["scratch"],
         scratch_bytes=live["scratch"],

@@ -18,7 +18,7 @@ typedef struct {
     unsigned char slots_note;
 } control;
 
-typedef char control_fits[sizeof(control) <= STATE ? 1 : -1];
+typedef char control_fits[sizeof(control) <= SOUND ? 1 : -1];
 
 OUTLINE int is_ready(const void *arena) {
     fence(arena);
@@ -32,6 +32,13 @@ static void *at(const void *arena, int32_t place) {
     if (place > 0) return (char *)arena + place;
     memcpy(&weights, ((const control *)arena)->weights, sizeof weights);
     return (char *)weights - place;
+}
+
+static inline void forget_sound(void *arena) {
+#if SOUND_BYTES
+    memset(at(arena, SOUND), 0, SOUND_BYTES);
+#endif
+    (void)arena;
 }
 
 /* Before a weight changes, and before training's calls get the workspace. */

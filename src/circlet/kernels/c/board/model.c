@@ -22,6 +22,7 @@ API(status) API(init)(void *arena, const void *weights) {
     now->has_hook = 0;
     now->slots_note = 0;
     memcpy(now->weights, &weights, sizeof weights);
+    forget_sound(arena);
     return API(reset_weights)(arena);
 }
 
