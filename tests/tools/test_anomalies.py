@@ -111,6 +111,27 @@ def test_a_model_gets_a_threshold_without_changing(trained):
     assert 0.005 <= np.mean(scores > same.card.threshold) <= 0.015
 
 
+def test_anomalies_change_no_weight():
+    x, marks = mixed(300, 0)
+    names = np.where(marks, "scratched", "good")
+    results = [
+        circlet.finetune(autoencoder(), data, **QUICK) for data in ((x, names), (x[~marks], None))
+    ]
+    assert np.array_equal(*(circlet.anomaly_scores(each.model, x) for each in results))
+    assert results[0].model.card.threshold == results[1].model.card.threshold
+    assert not results[0].has_learned_held_out
+
+
+def test_a_lower_loss_does_not_excuse_missing_the_anomalies(trained):
+    """The anomalies are all of one kind, and a tenth of the samples labelled normal are too."""
+    fault = np.tile([1, -1], 9)
+    x = np.float32(normal(800, 40) * 0.3 + np.outer(np.arange(800) % 10 < 2, fault))
+    marks = np.arange(800) % 10 == 0
+    result = circlet.finetune(trained[1].model, (x, marks * 1), **QUICK)
+    assert result.after["loss"] < result.before["loss"]
+    assert "its AUC fell" in result.refusal
+
+
 def test_labels_that_could_be_the_other_way_round_are_asked_about(tmp_path):
     x, marks = mixed(300, 0)
     np.savez(tmp_path / "a.npz", x=x, y=1 - marks)

@@ -144,7 +144,7 @@ def test_every_form_of_a_pair_gives_what_arrays_give(good, data, x_form, y_form)
 
     autoencoder = mlp(16, 16)
     with pytest.raises(circlet.DataError, match="like an autoencoder"):
-        circlet.finetune(autoencoder, pair(autoencoder, labelled(autoencoder, 200)[0], y % 2))
+        circlet.finetune(autoencoder, pair(autoencoder, labelled(autoencoder, 200)[0], 1 + y % 2))
 
 
 @pytest.mark.parametrize("missing", [None, float("nan")])

@@ -16,6 +16,7 @@ from circlet.analysis.logits import score_count
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import CANDIDATES_NAME, Names, is_real, network_of
 from circlet.data import Dataset, Split
+from circlet.data.anomalies import with_marks
 from circlet.data.dataset import IGNORED
 from circlet.data.front_ends import with_front_end
 from circlet.data.labels import in_models_order, known_names, with_indices
@@ -196,7 +197,11 @@ def labelled_data(
         return data
     drops_labels = reading.label == "none"
     for name, value in vars(reading).items():
-        if value is not None and name != "class_names" and not (name == "label" and drops_labels):
+        if (
+            value is not None
+            and name not in ("class_names", "normal")
+            and not (name == "label" and drops_labels)
+        ):
             raise SettingsError(f"{setting(name)} says how to read a file, and the data is none")
     if isinstance(given, Dataset):
         _check_columns(given, model)
@@ -214,7 +219,8 @@ def labelled_data(
     with named_errors("training data"):
         training = as_split(Interface(model), x, None if drops_labels else y)
     known = known_names(model, reading.class_names)
-    data = with_indices(Dataset("the data", training, None), model, known, ignore_label)
+    data = with_marks(Dataset("the data", training, None), model, reading.normal)
+    data = with_indices(data, model, known, ignore_label)
     return in_models_order(data, model)
 
 
