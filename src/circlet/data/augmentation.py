@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlet.analysis.detector import candidate_scores
+from circlet.analysis.segmenter import map_size
 from circlet.data.preprocessing import MOST_COLOURS, is_channels_first
 from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Array
@@ -30,8 +31,9 @@ def _spatial_axes(x: Array) -> tuple[int, ...]:
     raise SettingsError(f"name the axes to flip or shift for samples of the shape {x.shape[1:]}")
 
 
-def _moved(array: Array, axes: tuple[int, ...], sources: list[Array]) -> Array:
-    for axis, source in zip(axes, sources, strict=True):
+def _moved(array: Array, axes: tuple[int, ...], moves: "list[_Move]") -> Array:
+    for axis, move in zip(axes, moves, strict=True):
+        source = move.sources(array.shape[axis])
         shape = [len(array), *(-1 if each == axis else 1 for each in range(1, array.ndim))]
         array = np.take_along_axis(array, source.reshape(shape), axis)
     return array
@@ -44,9 +46,10 @@ class _Move(NamedTuple):
     offsets: Array
     flips: Array
 
-    def sources(self) -> Array:
-        """Where each new value comes from."""
-        places, last = np.arange(self.size) + self.offsets, self.size - 1
+    def sources(self, size: int) -> Array:
+        """Where each new value comes from, in a map that has `size` of them along the axis."""
+        offsets = np.rint(self.offsets * size / self.size).astype(np.int64)
+        places, last = np.arange(size) + offsets, size - 1
         return np.asarray(np.where(self.flips, last - places, places).clip(0, last))
 
 
@@ -66,7 +69,9 @@ def _moved_boxes(given: Array, moves: list[_Move]) -> Array:
     return boxes
 
 
-def _axes_in_target(y: Array, x: Array, axes: tuple[int, ...]) -> tuple[int, ...] | None:
+def _axes_in_target(
+    y: Array, x: Array, axes: tuple[int, ...], is_mask: bool
+) -> tuple[int, ...] | None:
     """Where a map, such as a mask, has those axes of the input. None for a label or a vector."""
     if y.shape != x.shape and sum(size > 1 for size in y.shape[1:]) < 2:
         return None
@@ -74,6 +79,8 @@ def _axes_in_target(y: Array, x: Array, axes: tuple[int, ...]) -> tuple[int, ...
         is_inside = min(moved) > 0 and max(moved) < y.ndim
         if is_inside and [y.shape[axis] for axis in moved] == [x.shape[axis] for axis in axes]:
             return moved
+    if is_mask and len(axes) == 2 and y.ndim == 3:  # on a coarser grid than the picture
+        return 1, 2
     raise DataError(
         f"targets of the shape {y.shape[1:]} cannot be flipped or shifted along with the input; "
         "write an augment function of your own"
@@ -94,6 +101,8 @@ class Augment:
     """Of a batch. By default an image's height and width, or a sequence's time."""
     moves_boxes: bool = field(default=False, kw_only=True, repr=False)
     """Whether the targets are a detector's. Training sets it."""
+    moves_masks: bool = field(default=False, kw_only=True, repr=False)
+    """Or a segmenter's."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.flip, str | None) or self.flip not in FLIPS:
@@ -127,13 +136,12 @@ class Augment:
         if self.flip or self.shift:
             axes = tuple(self.axes or _spatial_axes(first))
             moves = self._moves(first, axes, rng)
-            sources = [move.sources() for move in moves]
             for index, target in enumerate(targets):
                 if self.moves_boxes:
                     targets[index] = _moved_boxes(target, moves)
-                elif found := _axes_in_target(target, first, axes):
-                    targets[index] = _moved(target, found, sources)
-            first = _moved(first, axes, sources)
+                elif found := _axes_in_target(target, first, axes, self.moves_masks):
+                    targets[index] = _moved(target, found, moves)
+            first = _moved(first, axes, moves)
         if self.noise:
             first = first + self.noise * rng.standard_normal(first.shape, FLOAT32)
         return [first, *others] if others else first, targets if isinstance(y, list) else targets[0]
@@ -149,6 +157,8 @@ def augmented(
     x, y = (arrays[0] if len(arrays) == 1 else arrays for arrays in (inputs, targets))
     if isinstance(hook, Augment) and candidate_scores(interface.model.graph):
         hook = replace(hook, moves_boxes=True)
+    elif isinstance(hook, Augment) and map_size(interface.model.graph):
+        hook = replace(hook, moves_masks=True)
     changed = hook(x, y, rng)
     with named_errors(RESULT):
         if not isinstance(changed, tuple | list) or len(changed) != 2:

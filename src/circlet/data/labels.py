@@ -19,6 +19,7 @@ from circlet.data.answers import (
     shows_skill,
 )
 from circlet.data.dataset import IGNORED, Dataset, Split
+from circlet.data.mask_classes import class_table, pixel_counts
 from circlet.data.names import listed
 from circlet.data.readers.named_arrays import as_text
 from circlet.data.spool import converted, read_rows, rows_per_chunk
@@ -292,6 +293,33 @@ def _with_box_indices(data: Dataset, known: tuple[str, ...] | None, count: int |
     )
 
 
+def _with_mask_indices(
+    data: Dataset, known: tuple[str, ...] | None, count: int, ignore_label: int | None
+) -> Dataset:
+    """If both the data and the model name their classes, those go by name."""
+    own, counts = data.class_names, pixel_counts(data)
+    table = class_table(data, counts, len(own) if own and known else count, ignore_label)
+    used = np.flatnonzero((counts > 0) & (table != IGNORED))
+    if not len(used) and any(part.y is not None for part in data.parts):
+        raise DataError(f"every pixel in the masks of {data.path} is one to ignore")
+    names = known or (own if own and len(own) == count else None)
+    if own and known:
+        labels, members = np.unique(table[used], return_inverse=True)
+        origins = {own[table[number]]: data.origin_of(str(number)) for number in used}
+        found = [own[label] for label in labels]
+        names, places = _placed(found, known, replace(data, label_origins=origins))
+        table[used] = np.array(places)[members]
+
+    def moved(masks: Array) -> Array:
+        return np.where(masks < 0, masks, table[masks.clip(min=0)]).astype(masks.dtype)
+
+    def numbered(part: Split) -> Split:
+        return part if part.y is None else part._replace(y=converted(part.y, moved))
+
+    is_same = (table == np.arange(len(table)))[counts > 0].all()
+    return replace(data if is_same else data.mapped(numbered), class_names=names)
+
+
 def _renumbered(data: Dataset, own: tuple[str, ...], known: tuple[str, ...]) -> Dataset:
     """Indices into the file's own list of names become indices into the model's."""
     names, places = _placed(own, known, data)
@@ -371,6 +399,8 @@ def with_indices(
     count = class_count(model) if model else None
     if data.source == "boxes":
         return _with_box_indices(data, known, count)
+    if data.source == "masks" and count:
+        return _with_mask_indices(data, known, count, ignore_label)
     if ignore_label is not None and ignore_label not in range(max(count or 0, 2)):
         data = data.mapped(partial(_marked, ignore_label=ignore_label))
     if known and model and _are_numbers(known):

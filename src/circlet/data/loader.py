@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from circlet.analysis.segmenter import map_size
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import network_of, without_state_outputs
 from circlet.data.anomalies import ANOMALOUS, NORMAL, is_anomaly_detector, with_marks
@@ -231,6 +232,11 @@ def _kind_of_annotated(
             return None
         if labels == "unused" and not any(each.is_dir() for each in path.iterdir()):
             return None
+        if model and map_size(model.graph):
+            from circlet.data.readers.masks import has_masks
+
+            if has_masks(path, Skipped(reading.skip)):
+                return "masks"
     elif path.suffix.lower() not in (".json", ".yaml", ".yml"):
         return None
     return "boxes" if holds_boxes(path, reading.skip) else None
@@ -387,6 +393,10 @@ def _read(
             hop=reading.hop,
             may_train=labels != "unused",
         )
+    elif kind == "masks" and model:
+        from circlet.data.readers.masks import read_masks
+
+        data = read_masks(path, model, given, skip, labels != "unused" and label != "none")
     elif kind == "images":
         from circlet.data.readers.image_folders import read_images
 

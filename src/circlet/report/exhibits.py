@@ -48,6 +48,7 @@ class Showing:
     losses: Sequence[str]
     before: Stage
     after: Stage
+    ignore_label: int | None = None
 
 
 @dataclass(frozen=True)

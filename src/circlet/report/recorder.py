@@ -111,7 +111,8 @@ class Report(Callback):
             Stage(interface_like(trainer, model).model, scores, trainer.threads)
             for model, scores in ((self._first_model, run.before), (trained, run.after))
         )
-        return exhibits_of(Showing(self._samples, trainer.losses, before, after))
+        ignored = trainer.settings.ignore_label
+        return exhibits_of(Showing(self._samples, trainer.losses, before, after, ignored))
 
     def _score(self, model: Model | None = None) -> Evaluation:
         trainer = self._trainer

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from circlet.report import anomalies, boxes, sounds, traces
+from circlet.report import anomalies, boxes, masks, sounds, traces
 from circlet.report.exhibits import Exhibit, Showing
 
 EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = [
     boxes.exhibit,
+    masks.exhibit,
     sounds.exhibit,
     traces.exhibit,
     anomalies.exhibit,

@@ -20,6 +20,7 @@ from circlet.runtime.interface import Interface
 from circlet.runtime.session import PLANNED_BATCH
 from circlet.support.errors import BudgetError, SettingsError
 from circlet.training.detections import OVERLAPS, Precisions, Suppressor
+from circlet.training.overlaps import overlaps
 from circlet.training.step.boxes import BoxTargets
 from circlet.training.step.ignoring import IGNORED, has_ignored, normal_ignore_label, with_factors
 from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
@@ -32,15 +33,16 @@ Metrics = str | Sequence[str] | None
 
 ALL = "all"
 OF_BOXES = ("mean_ap", "coco_ap", "average_precision")
-IN_ALL = ("samples", "precision", "recall", "support", "confusion_pairs", "mae", "mse", *OF_BOXES)
+OF_MASKS = ("mean_iou", "iou")
+PER_CLASS = ("precision", "recall", "support")
+IN_ALL = ("samples", *PER_CLASS, "confusion_pairs", "mae", "mse", *OF_BOXES, *OF_MASKS)
 """Those that take no parameter, and do not grow with the square of the classes."""
 FIXED_NAMES = ("loss", "accuracy", "confusion", *IN_ALL)
 TOP_K = re.compile(r"top_([1-9][0-9]{0,17})")
 
 MOST_DENSE_CLASSES = 1 << 14
 """A confusion matrix of this many takes 2 GiB."""
-PER_CLASS = ("precision", "recall", "support")
-SHARES_OF_CLASSES = ("average_precision", "precision", "recall")
+SHARES_OF_CLASSES = ("average_precision", "iou", "precision", "recall")
 
 OF_THE_WHOLE = ("loss", "samples")
 
@@ -117,7 +119,7 @@ class Choices(Tally):
     """For one class out of several, in each sample or at each of its positions."""
 
     def __init__(self, layout: Targets, asked: Collection[str]) -> None:
-        super().__init__(layout, asked)
+        super().__init__(layout, list(dict.fromkeys(["mean_iou", *asked])))
         self._classes = max(layout.classes, 2)
         if "confusion" in self.names and self._classes > MOST_DENSE_CLASSES:
             raise SettingsError(
@@ -133,7 +135,7 @@ class Choices(Tally):
 
     def gives(self, name: str) -> bool:
         is_fixed = name in ("accuracy", "confusion", "confusion_pairs", *PER_CLASS)
-        return is_fixed or top_k_of(name) is not None
+        return is_fixed or top_k_of(name) is not None or (name in OF_MASKS and self._layout.is_map)
 
     def add(self, outputs: Array, targets: Array) -> None:
         scores = self._layout.as_rows(outputs)
@@ -159,7 +161,7 @@ class Choices(Tally):
         results |= {name: self._top_hits[name] / self._count for name in self._ks}
         return results | self._from_cells() if self._needs_cells else results
 
-    def _from_cells(self) -> dict[str, Array]:
+    def _from_cells(self) -> dict[str, Any]:
         cells, counts = np.array(sorted(self._cells.items()), np.int64).T
         truth, answers = np.divmod(cells, self._classes)
 
@@ -167,7 +169,8 @@ class Choices(Tally):
             return np.bincount(classes, weights, self._classes).astype(np.int64)
 
         hits = total(truth, counts * (truth == answers))
-        results = _per_class(hits, total(answers, counts), total(truth, counts))
+        totals = hits, total(answers, counts), total(truth, counts)
+        results: dict[str, Any] = {**_per_class(*totals), **overlaps(*totals)}
         results["confusion_pairs"] = np.stack([truth, answers, counts], axis=1)
         if "confusion" in self.names:
             results["confusion"] = np.zeros((self._classes, self._classes), np.int64)
@@ -294,6 +297,8 @@ def _check_given(names: Sequence[str], tallies: Sequence[Tally], tasks: StepTask
             needs = "a regression"
         elif name in OF_BOXES:
             needs = "a detector"
+        elif name in OF_MASKS:
+            needs = "a segmenter"
         elif top_k_of(name) or name == "confusion_pairs":
             needs = "a classifier that picks one of several classes"
         losses = ", ".join(term.loss for term in tasks.terms)

@@ -33,6 +33,8 @@ TURNS = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+QUARTER_TURNS = tuple(TURNS[tag] for tag in range(5, 9))
+"""Those that swap the width and the height."""
 DAMAGE = (
     OSError,
     SyntaxError,
@@ -130,22 +132,15 @@ def _check_one_page(file: Any) -> None:
         file.seek(0)
 
 
-def read_photo(path: Path, mode: str) -> Photo:
-    """Raises one of DAMAGE."""
+@contextlib.contextmanager
+def opened_upright(path: Path) -> Iterator[tuple[Any, Any, str | None]]:
+    """The file, its upright image, and which of TURNS made that. Raises one of DAMAGE."""
     from PIL import Image, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings(action="ignore"), _opened(path) as file:
             _check_one_page(file)
-            image, turn = _upright(file)
-            if image.mode[0] in "IF":  # converting would cut the values off at 255
-                is_short = image.mode.startswith("I;16") or file.format in ("PNG", "PPM")
-                depth = FLOATS if image.mode == "F" else SHORTS if is_short else INTEGERS
-                return Photo(Image.fromarray(np.asarray(image, np.float32)), depth, turn)
-            if mode != "RGBA" and (image.mode[-1] in "Aa" or "transparency" in image.info):
-                paper = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(paper, image.convert("RGBA"))
-            return Photo(image.convert(mode), BYTES, turn)
+            yield file, *_upright(file)
     except Image.DecompressionBombError as error:
         raise ValueError(error) from error
     except UnidentifiedImageError:
@@ -153,3 +148,18 @@ def read_photo(path: Path, mode: str) -> Photo:
         if needed and needed not in _formats():
             raise ValueError("its format needs: pip install -U pillow pillow-heif") from None
         raise ValueError("it is damaged, or in a format that must be converted first") from None
+
+
+def read_photo(path: Path, mode: str) -> Photo:
+    """Raises one of DAMAGE."""
+    from PIL import Image
+
+    with opened_upright(path) as (file, image, turn):
+        if image.mode[0] in "IF":  # converting would cut the values off at 255
+            is_short = image.mode.startswith("I;16") or file.format in ("PNG", "PPM")
+            depth = FLOATS if image.mode == "F" else SHORTS if is_short else INTEGERS
+            return Photo(Image.fromarray(np.asarray(image, np.float32)), depth, turn)
+        if mode != "RGBA" and (image.mode[-1] in "Aa" or "transparency" in image.info):
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        return Photo(image.convert(mode), BYTES, turn)

@@ -20,6 +20,8 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 DARKEST = 1 / 16
 """Deep pixels that all stay below this share of white are counted in another range."""
 LETTERBOX_GREY = 114
+SAME_PROPORTIONS = 0.02
+"""By how much those of a picture and of its labels may differ."""
 
 log = logging.getLogger("circlet")
 

@@ -37,6 +37,11 @@ def picture_merits(runner: Runner, data: Scored) -> Array:
     return np.array([picture_merit(*pair) for pair in _found(runner, data)])
 
 
+def are_clear_gains(gains: Array) -> bool:
+    needed = min(CLEAR, CLEAR_SHARE * math.sqrt(len(gains)))
+    return bool(gains.sum() > needed * np.linalg.norm(gains))
+
+
 def _has_objects(truths: Array) -> bool:
     return bool(((truths[:, 0] >= 0) & (truths[:, 5] <= 0)).any())
 
@@ -54,6 +59,4 @@ def beats_other_pictures(runner: Runner, held_out: Scored, training: Scored) -> 
     )
     if not len(merits):
         return False
-    gains = merits[:, 0] - merits[:, 1]
-    needed = min(CLEAR, CLEAR_SHARE * math.sqrt(len(gains)))
-    return bool(merits[:, 0].mean() >= FLAWLESS or gains.sum() > needed * np.linalg.norm(gains))
+    return bool(merits[:, 0].mean() >= FLAWLESS or are_clear_gains(merits[:, 0] - merits[:, 1]))

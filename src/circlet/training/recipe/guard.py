@@ -27,6 +27,7 @@ from circlet.training.recipe.chance import (
 )
 from circlet.training.recipe.coverage import ENOUGH, RARE_CLASS, VERY_RARE_CLASS
 from circlet.training.recipe.found_boxes import beats_other_pictures, has_boxes
+from circlet.training.recipe.found_masks import beats_other_answers, has_masks
 from circlet.training.recipe.hold_out import (
     all_labels,
     has_one_label,
@@ -43,6 +44,8 @@ ENOUGH_TO_CONDEMN = 30
 def _has_learned(tuner: Tuner, held_out: Scored, trained: Model) -> bool:
     if has_boxes(held_out.tasks):
         return beats_other_pictures(tuner.runner, held_out, tuner.data)
+    if has_masks(held_out):
+        return beats_other_answers(tuner.runner, held_out)
     settings, scores = tuner.settings, score_like(tuner, trained, tuner.held_out)
     summed = min(held_out.samples, settings.batch_size) if settings.reduction == "sum" else 1
     loss = scores["loss"] / summed / (settings.loss_weights or [1.0])[0]

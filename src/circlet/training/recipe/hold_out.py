@@ -11,6 +11,7 @@ from circlet.ir import Array
 from circlet.support.errors import DataError
 from circlet.training.recipe.effort import MANY_SAMPLES
 from circlet.training.recipe.found_boxes import has_boxes, picture_merits
+from circlet.training.recipe.found_masks import has_masks, mask_merits
 from circlet.training.recipe.twins import first_twins
 from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.step.runner import Runner
@@ -53,9 +54,11 @@ def has_quantities(tasks: StepTasks) -> bool:
 
 def merits(runner: Runner, data: Scored) -> Array | None:
     """For each sample 1 if its one label is found and else 0; or minus its squared error; or
-    how well its boxes are found."""
+    how well its boxes or its mask are found."""
     if has_boxes(data.tasks):
         return picture_merits(runner, data)
+    if has_masks(data):
+        return mask_merits(runner, data)
     if not (has_one_label(data.tasks) or has_quantities(data.tasks)):
         return None
     threshold, found = 0.5 if data.tasks.predictions[0].squashing else 0.0, []

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis.logits import Ending
+from circlet.analysis.segmenter import grid_of
 from circlet.data.names import NAMES_SHOWN
 from circlet.ir import FLOAT32, Array, Shape
 from circlet.runtime import arrays
@@ -53,6 +54,17 @@ class Targets:
         """Samples of the output, or targets of their shape, as [row, class]."""
         samples = values.reshape(-1, *self.sample)
         return np.moveaxis(samples, self._axis, -1).reshape(-1, self.classes)
+
+    @property
+    def is_map(self) -> bool:
+        """Whether a sample has scores for each place in a picture, as a segmenter's has."""
+        return grid_of(self.sample, self._axis) is not None
+
+    def answers(self, outputs: Array, is_squashed: bool) -> Array:
+        """The class that each row of scores gives. A single score says yes or no."""
+        rows = self.as_rows(outputs)
+        found = rows.argmax(1) if self.classes > 1 else rows[:, 0] > (0.5 if is_squashed else 0)
+        return np.asarray(found, np.int64)
 
     def class_counts(self, taken: Array) -> Array:
         """How often each class is marked. A single output has two: no and yes."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.data.names import listed
-from circlet.data.readers.pixel_reader import Picture
+from circlet.data.readers.pixel_reader import SAME_PROPORTIONS, Picture
 from circlet.ir import Array
 from circlet.support.errors import DataError
 
@@ -17,7 +17,6 @@ MOST_BOXES = 1000
 """In one picture. Every picture gets as many rows as the fullest."""
 SLACK_PIXELS, SLACK_SHARE = 2, 0.01
 """Tools count from 0 or from 1, and round, so a box may cross an edge by the larger of these."""
-SAME_PROPORTIONS = 0.02
 SIDEWAYS: dict[str | None, Callable[..., tuple[Array, Array]]] = {
     "TRANSPOSE": lambda x, y: (y, x),
     "ROTATE_270": lambda x, y: (1 - y, x),

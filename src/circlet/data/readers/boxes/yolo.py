@@ -220,7 +220,8 @@ def read_yolo(tree: PictureTree, path: Path | None) -> Annotations:
         part: {each: each for each in pictures if not tree.is_skipped(each)}
         for part, pictures in stated.items()
     }
-    labels, used = _LabelFiles(tree), set()
+    labels = _LabelFiles(tree)
+    used: set[Path] = set()
 
     def annotations(part: str, pictures: list[Path]) -> Iterator[Annotation]:
         files = {picture: labels.of(picture) for picture in pictures}

@@ -1,0 +1,81 @@
+"""Which class each number in a data set's masks stands for."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+
+from circlet.data.dataset import IGNORED, Dataset
+from circlet.data.spool import read_rows, rows_per_chunk
+from circlet.ir import Array
+from circlet.support.errors import DataError, setting
+
+VOID = 255
+"""Marks pixels without a class; or in a mask of black and white, the object."""
+BANDS, LEAST_CRISP = 8, 0.8
+"""Soft edges have greys of every band, while this share of the pixels is in the outer two."""
+
+log = logging.getLogger("circlet")
+
+
+def _masks(data: Dataset) -> Iterator[Array]:
+    for y in (part.y for part in data.parts if isinstance(part.y, np.ndarray)):
+        stride = rows_per_chunk(y)
+        for start in range(0, len(y), stride):
+            yield from read_rows(y, slice(start, start + stride))
+
+
+def pixel_counts(data: Dataset) -> Array:
+    """Of each number from 0 to at least VOID."""
+    total = np.zeros(VOID + 1, np.int64)
+    for mask in _masks(data):
+        counts = np.bincount(mask[mask >= 0], minlength=len(total))
+        total = counts + np.pad(total, (0, len(counts) - len(total)))
+    return total
+
+
+def _have_soft_edges(counts: Array) -> bool:
+    bands = counts[: VOID + 1].reshape(BANDS, -1).sum(1)
+    is_crisp = bands[0] + bands[-1] >= LEAST_CRISP * counts.sum()
+    is_spread = np.count_nonzero(bands) > BANDS / 2 or np.count_nonzero(counts[-BANDS:]) > BANDS / 2
+    return bool(len(counts) == VOID + 1 and bands[-1] and is_crisp and is_spread)
+
+
+def _are_black_and_white(data: Dataset, counts: Array, classes: int) -> bool:
+    """Otherwise they hold indices."""
+    used = set(np.flatnonzero(counts).tolist())
+    is_two_toned = used - {0} == {VOID} or _have_soft_edges(counts)
+    if is_two_toned and classes > 2:
+        raise DataError(
+            f"the masks of {data.path} are black and white, which makes two classes, but the "
+            f"model has {classes}; use {setting('classes', 2)}"
+        )
+    is_doubtful = classes == 2 and used - {0} == {1, VOID}
+    if is_doubtful and not any(1 in mask and VOID in mask for mask in _masks(data)):
+        raise DataError(
+            f"{data.origin_of('1')} marks its object with 1, and {data.origin_of(str(VOID))} may "
+            f"do so with {VOID}; save all masks alike, or if {VOID} is to be left out, say "
+            f"{setting('ignore_label', VOID)}"
+        )
+    return is_two_toned
+
+
+def class_table(data: Dataset, counts: Array, classes: int, ignore_label: int | None) -> Array:
+    """For each number its class, or IGNORED. `counts` are those of `pixel_counts`."""
+    table = np.arange(len(counts))
+    is_left_out = (table == ignore_label) & (table >= classes)
+    counts = np.where(is_left_out, 0, counts)
+    if ignore_label != VOID and _are_black_and_white(data, counts, classes):
+        log.info("The masks are black and white, so black is class 0 and white is class 1")
+        table = (table > VOID // 2).astype(np.int64)
+    elif classes <= VOID:
+        is_left_out[VOID] = True
+    table[is_left_out] = IGNORED
+    if beyond := np.flatnonzero((table >= classes) & (counts > 0)).tolist():
+        raise DataError(
+            f"the mask {data.origin_of(str(beyond[-1]))} has the class {beyond[-1]}, but the "
+            f"model's classes are 0 to {classes - 1}; number the classes from 0, and give their "
+            f"count with {setting('classes', ...)}, or leave that one out with "
+            f"{setting('ignore_label', beyond[-1])}"
+        )
+    return table

@@ -1,0 +1,23 @@
+"""Intersection over union, by which masks are compared."""
+
+import numpy as np
+
+from circlet.ir import Array
+from circlet.training.step.ignoring import IGNORED
+
+
+def overlaps(hits: Array, predicted: Array, actual: Array) -> dict[str, Array | float]:
+    """From each class's pixels. The mean is over the classes that the true masks have, so that
+    two models are always compared on the same ones."""
+    with np.errstate(invalid="ignore"):
+        iou = hits / (predicted + actual - hits)
+    return {"iou": iou, "mean_iou": float(iou[actual > 0].mean()) if actual.any() else 0.0}
+
+
+def mask_merit(answers: Array, truth: Array) -> float:
+    """One picture's mean IoU."""
+    is_kept = truth != IGNORED
+    answers, truth = answers[is_kept], truth[is_kept]
+    classes = int(max(answers.max(initial=0), truth.max(initial=0))) + 1
+    pixels = (truth[answers == truth], answers, truth)
+    return float(overlaps(*(np.bincount(each, minlength=classes) for each in pixels))["mean_iou"])
