@@ -118,3 +118,15 @@ def test_masks_that_belong_to_other_pictures_are_no_success(classes, tmp_path):
     data = saved(tmp_path, squares(30, 2)[0], squares(30, 2, seed=1)[1])
     result = circlet.finetune(segmenter(2), data, classes=classes, epochs=8, threads=1)
     assert not result.improved
+
+
+def test_rare_pixels_weigh_more_for_a_new_head_and_in_its_resumed_run(tmp_path):
+    pictures, masks = squares(12, 2)
+    data, options = saved(tmp_path / "data", pictures, masks), {"classes": 2, "threads": 1}
+    for epochs in (2, 3):
+        result = circlet.finetune(
+            segmenter(), data, epochs=epochs, checkpoint=tmp_path / "run", **options
+        )
+        background, square = result.recipe["class_weights"]["value"]
+        assert square / background == pytest.approx((232 / 24) ** 0.5, rel=0.03)
+        assert result.recipe["batch_size"]["value"] == 4

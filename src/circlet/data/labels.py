@@ -297,7 +297,7 @@ def _with_mask_indices(
     data: Dataset, known: tuple[str, ...] | None, count: int, ignore_label: int | None
 ) -> Dataset:
     """If both the data and the model name their classes, those go by name."""
-    own, counts = data.class_names, pixel_counts(data)
+    own, counts = data.class_names, pixel_counts(data.parts)
     table = class_table(data, counts, len(own) if own and known else count, ignore_label)
     used = np.flatnonzero((counts > 0) & (table != IGNORED))
     if not len(used) and any(part.y is not None for part in data.parts):

@@ -1,11 +1,11 @@
 """Which class each number in a data set's masks stands for."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from circlet.data.dataset import IGNORED, Dataset
+from circlet.data.dataset import IGNORED, Dataset, Split
 from circlet.data.spool import read_rows, rows_per_chunk
 from circlet.ir import Array
 from circlet.support.errors import DataError, setting
@@ -18,17 +18,17 @@ BANDS, LEAST_CRISP = 8, 0.8
 log = logging.getLogger("circlet")
 
 
-def _masks(data: Dataset) -> Iterator[Array]:
-    for y in (part.y for part in data.parts if isinstance(part.y, np.ndarray)):
+def _masks(parts: Sequence[Split]) -> Iterator[Array]:
+    for y in (part.y for part in parts if isinstance(part.y, np.ndarray)):
         stride = rows_per_chunk(y)
         for start in range(0, len(y), stride):
             yield from read_rows(y, slice(start, start + stride))
 
 
-def pixel_counts(data: Dataset) -> Array:
-    """Of each number from 0 to at least VOID."""
-    total = np.zeros(VOID + 1, np.int64)
-    for mask in _masks(data):
+def pixel_counts(parts: Sequence[Split], least: int = VOID + 1) -> Array:
+    """Of each number from 0 up, and of at `least` so many."""
+    total = np.zeros(least, np.int64)
+    for mask in _masks(parts):
         counts = np.bincount(mask[mask >= 0], minlength=len(total))
         total = counts + np.pad(total, (0, len(counts) - len(total)))
     return total
@@ -51,7 +51,7 @@ def _are_black_and_white(data: Dataset, counts: Array, classes: int) -> bool:
             f"model has {classes}; use {setting('classes', 2)}"
         )
     is_doubtful = classes == 2 and used - {0} == {1, VOID}
-    if is_doubtful and not any(1 in mask and VOID in mask for mask in _masks(data)):
+    if is_doubtful and not any(1 in mask and VOID in mask for mask in _masks(data.parts)):
         raise DataError(
             f"{data.origin_of('1')} marks its object with 1, and {data.origin_of(str(VOID))} may "
             f"do so with {VOID}; save all masks alike, or if {VOID} is to be left out, say "

@@ -15,7 +15,14 @@ from circlet.training.fit.run_folder import CheckpointFolder
 from circlet.training.optimizers import RelativeAdam
 from circlet.training.recipe import head_fit, head_start, rates
 from circlet.training.recipe.coverage import RARE_CLASS
-from circlet.training.recipe.effort import FINISHING_SHARE, FREE_FLOPS, MANY_SAMPLES, WARMUP_SHARE
+from circlet.training.recipe.effort import (
+    FINISHING_SHARE,
+    FREE_FLOPS,
+    MANY_SAMPLES,
+    MOST_HEAD_STEPS_ON_MASKS,
+    WARMUP_SHARE,
+)
+from circlet.training.recipe.found_masks import has_masks
 from circlet.training.recipe.head_start import LinearHead, Values
 from circlet.training.recipe.hold_out import SHARE, calibrated_loss, has_one_label, has_quantities
 from circlet.training.recipe.linear_fit import FOLDS
@@ -95,6 +102,8 @@ class Choosing:
         elif tuner.head and tuner.has_new_head:
             # Without a budget the frozen layers' results are kept, which makes steps cheap.
             steps = tuner.effort.trial_steps * (3 if tuner.settings.memory else 12)
+            if has_masks(tuner.data):  # the loss at each pixel is much of a whole step
+                steps = min(steps, MOST_HEAD_STEPS_ON_MASKS)
             rows = tuner.feed.rows
             if values := head_start.stepped(tuner.runner, tuner.head, tuner.samples, rows, steps):
                 tuner.starts = Starts(values, values)

@@ -13,12 +13,14 @@ FLOPS_PER_SAMPLE, FLOPS_PER_STEP = 2e5, 5e6
 """What the work around the kernels costs."""
 LEAST_EPOCHS, ENOUGH_SAMPLES = 5, 100_000
 MOST_TRIAL_STEPS = 200
+MOST_HEAD_STEPS_ON_MASKS = 200
 FINISHING_SHARE, WARMUP_SHARE = 0.25, 1 / 12
 MANY_SAMPLES = 5000
 
 
-def batch_size_for(samples: int, file_batch_size: int) -> int:
-    size = 32 if samples > MANY_SAMPLES else 16
+def batch_size_for(samples: int, file_batch_size: int, has_masks: bool = False) -> int:
+    """A mask has thousands of labels, so the same work is better spent on more steps."""
+    size = (32 if samples > MANY_SAMPLES else 16) // (4 if has_masks else 1)
     return math.ceil(size / file_batch_size) * file_batch_size
 
 

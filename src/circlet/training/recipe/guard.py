@@ -200,6 +200,12 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
             has_gained = _is_a_gain(after, before, cross_validation)
         if not has_gained:
             return _no_gain(tuner, as_saved, name, before)
+    if (
+        not tuner.validation
+        and has_masks(tuner.data)
+        and not _has_learned(tuner, tuner.data, trained)
+    ):
+        return Objection("The trained model has not learned even its own masks", _advice(tuner))
     if tuner.validation and not _has_learned(tuner, tuner.validation, trained):
         return Objection(
             "On held-out data, the trained model is not clearly better than a guess that ignores "

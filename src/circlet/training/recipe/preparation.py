@@ -10,9 +10,11 @@ from pathlib import Path
 from circlet.analysis.class_layers import ClassLayers
 from circlet.analysis.tail import network_of
 from circlet.data import Dataset
+from circlet.data.mask_classes import pixel_counts
 from circlet.data.samples import Part, as_arrays, with_provenance
 from circlet.data.splits import divisible, split_part
 from circlet.formats.checkpoints import Setup
+from circlet.formats.class_names import class_count
 from circlet.ir import Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import BudgetError, DataError, named_errors
@@ -23,6 +25,7 @@ from circlet.training.recipe.coverage import absent_classes
 from circlet.training.recipe.effort import batch_size_for
 from circlet.training.recipe.head_start import blank_classes, head_of, weight_names
 from circlet.training.recipe.hold_out import SHARE, has_one_label
+from circlet.training.recipe.pixel_weights import pixel_weights
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.recipe.tuner import Tuner, Wishes
 from circlet.training.settings import AUTO, DEFAULT, Settings, Trainable, arguments_of
@@ -35,11 +38,14 @@ def _is_open(settings: Settings, *names: str) -> bool:
     return all(settings.sources.get(name, DEFAULT) == DEFAULT for name in names)
 
 
-def _for_a_search(settings: Settings, interface: Interface, samples: int) -> Settings:
+def _for_a_search(
+    settings: Settings, interface: Interface, samples: int, has_masks: bool
+) -> Settings:
     if _is_open(settings, "optimizer", "weight_decay"):
         settings = replace(settings, optimizer=RelativeAdam())
     if _is_open(settings, "batch_size") and not settings.fused_update:
-        settings = replace(settings, batch_size=batch_size_for(samples, interface.file_batch_size))
+        size = batch_size_for(samples, interface.file_batch_size, has_masks)
+        settings = replace(settings, batch_size=size)
     return settings
 
 
@@ -142,13 +148,24 @@ class Preparation:
             return self._taking(settings, training, searches=False)
         interface = training_interface(self.start, settings.outputs)
         with self._naming_data():
-            settings = _for_a_search(settings, interface, as_arrays(interface, *training).count)
+            count = as_arrays(interface, *training).count
+        has_masks = self.data.source == "masks"
+        settings = _for_a_search(settings, interface, count, has_masks)
+        if has_masks and _is_open(settings, "class_weights", "loss"):
+            settings = self._with_pixel_weights(settings)
         try:
             return self._taking(settings, training, searches=True)
         except BudgetError:
             if not _is_open(settings, "trainable"):
                 raise
         return self._with_fewer_weights(settings, training)
+
+    def _with_pixel_weights(self, settings: Settings) -> Settings:
+        network = network_of(self.start, settings.outputs)
+        counts = pixel_counts([self.data.for_training()], class_count(network))
+        if not (blank_classes(head_of(self.start, settings.outputs)).all() and counts.any()):
+            return settings
+        return replace(settings, class_weights=pixel_weights(counts))
 
     def _with_fewer_weights(self, settings: Settings, training: Part) -> Tuner:
         def taking(trainable: Trainable) -> Tuner:

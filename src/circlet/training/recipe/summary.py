@@ -37,7 +37,7 @@ def entries_of(tuner: Tuner, given: Settings) -> Entries:
             "from": ours if origin == DEFAULT and is_chosen else origin,
         }
     entries["loss"]["value"] = ", ".join(tuner.losses)
-    entries["class_weights"]["value"] = asked["class_weights"]
+    entries["class_weights"]["value"] = asked["class_weights"] or values["class_weights"]
     if asked["trainable"] == AUTO or entries["trainable"]["from"] == CHOSEN:
         terms = values["trainable"]
         entries["trainable"]["value"] = (
