@@ -33,6 +33,13 @@ x, y = circlet.load_data(data).train
 assert circlet.evaluate(original, x, y, ignore_label=255) == circlet.evaluate(original, x, y)
 circlet.Trainer(original, ignore_label=255)
 
+try:
+    circlet.anomaly_scores(original, x)
+except circlet.ModelError:
+    assert original.card.threshold is None
+else:
+    raise AssertionError("a classifier has no anomaly scores")
+
 session = circlet.Session(original, stateful=True)
 session.run(x[:2])
 session.reset()

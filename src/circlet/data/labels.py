@@ -27,8 +27,6 @@ from circlet.formats.class_names import checked_names, class_count, name_key
 from circlet.ir import Array, Model
 from circlet.support.errors import DataError, SettingsError, setting
 
-SMALLEST_AUTOENCODER = 16
-
 INDEX = re.compile(r"[0-9]{1,9}")
 
 log = logging.getLogger("circlet")
@@ -36,26 +34,6 @@ log = logging.getLogger("circlet")
 
 def gives_probabilities(model: Model) -> bool:
     return bool(with_logits(model.graph)[1])
-
-
-def _indices(data: Dataset) -> Array | None:
-    y = data.parts[0].y
-    is_index = isinstance(y, np.ndarray) and y.dtype.kind in "iu" and y.ndim and y.size == len(y)
-    return np.ravel(y) if y is not None and is_index and len(y) else None
-
-
-def check_not_autoencoder(data: Dataset, model: Model) -> None:
-    """Labels such as normal and faulty would make classes of its first two outputs."""
-    y, shapes = _indices(data), [tensor.shape for tensor in model.outputs]
-    if y is None or len(shapes) != 1 or shapes != [tensor.shape for tensor in model.inputs]:
-        return
-    size = model.outputs[0].size
-    if size >= max(SMALLEST_AUTOENCODER, 4 * (int(y.max()) + 1)) and not gives_probabilities(model):
-        raise DataError(
-            f"{data.path} has labels up to {y.max()}, but the model gives back {size:,} values in "
-            "the shape of its input, like an autoencoder; leave them out with "
-            f"{setting('label', 'none')}"
-        )
 
 
 def _has_new_head(data: Dataset, model: Model) -> bool:
@@ -405,7 +383,4 @@ def with_indices(
         data = data.mapped(partial(_marked, ignore_label=ignore_label))
     if known and model and _are_numbers(known):
         data = _with_looked_up(data, known, bool(model.source and model.source.gives_labels))
-    data = _with_indices(data, known, count)
-    if model:
-        check_not_autoencoder(data, model)
-    return data
+    return _with_indices(data, known, count)

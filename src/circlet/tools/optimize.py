@@ -111,6 +111,9 @@ def _card_in_nhwc(model: Model) -> Card:
     for index, (tensor, each) in enumerate(zip(model.inputs, card.inputs, strict=False)):
         if tensor.rank != 4:
             continue
+        if each.channels:  # a log's columns and scaling go by its channels, wherever those lie
+            card = card.with_input(index, replace(each, channels=None))
+            continue
         if each.columns and len(each.columns) == math.prod(tensor.shape[1:]):
             columns = np.array(each.columns, object).reshape(tensor.shape[1:])
             each = replace(each, columns=tuple(np.moveaxis(columns, 0, -1).flat))
