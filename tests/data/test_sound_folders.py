@@ -1,11 +1,13 @@
 import itertools
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import circlet
 from circlet.support.errors import DataError, SettingsError
+from support.net import Net
 from support.sounds import PITCHES, RATE, WAVEFORM, WINDOW, ear, record, tone, tones
 
 NAMES = list(PITCHES)
@@ -94,3 +96,25 @@ def test_a_front_end_is_asked_for_and_must_fit(tmp_path):
         read(tmp_path, frontend="mlperf-kws")
     with pytest.raises(SettingsError, match="hears 4000 samples at a time"):
         read(tmp_path, window=100)
+
+
+def test_a_model_of_any_length_takes_its_window_from_the_flag(tmp_path):
+    net = Net()
+    model = net.model(net.op("ABS", net.input(1, 1, unknown_axes=(False, True))))
+    path = record(tmp_path / "a.wav", tone(300, 0.1))
+    with pytest.raises(SettingsError, match="takes any number of samples"):
+        circlet.load_data(path, model, frontend=WAVEFORM)
+    assert circlet.load_data(path, model, frontend=WAVEFORM, window=900).train.x.shape == (1, 900)
+
+
+def test_features_are_scaled_once_by_the_flags_and_then_by_the_card(tmp_path):
+    tones(tmp_path, 1)
+    data = read(tmp_path, mean=0.25, std=0.5)
+    assert np.allclose(data.train.x, (read(tmp_path).train.x - 0.25) / 0.5, atol=1e-6)
+    model = replace(ear(), card=data.completing(ear().card))
+    assert np.array_equal(circlet.load_data(tmp_path, model).train.x, data.train.x)
+
+
+def test_arrays_of_features_put_their_front_end_on_the_card(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((2, WINDOW), np.float32), y=[0, 1])
+    assert read(tmp_path / "a.npz").card.input(0).frontend == WAVEFORM

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import circlet
 from circlet.fleet.protocol import HeldOut
@@ -7,6 +8,7 @@ from support.fleet import Fleet
 from support.sounds import MEL, PITCHES, WAVEFORM, WINDOW, ear, listener, record, tones
 
 
+@pytest.mark.slow
 def test_devices_learn_from_their_recordings(tmp_path):
     fleet = Fleet(tmp_path, listener(2))
     for seed in range(2):
