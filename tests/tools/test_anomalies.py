@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -147,6 +149,20 @@ def test_logs_are_marked_by_their_names(tmp_path):
     data = circlet.load_data(tmp_path, autoencoder(), channels="last", hop=6)
     assert data.train.y is None
     assert data.marks.train.tolist() == [False] * 5 + [True] * 2
+
+
+def test_a_signal_that_repeats_itself_gets_a_threshold_for_new_recordings(tmp_path):
+    def hum(name, rows, seed):
+        noise = np.random.default_rng(seed).normal(0, 0.03, (rows, 3))
+        values = np.sin(0.5 * np.arange(rows)[:, None] + np.arange(3)) + noise
+        return write_log(tmp_path / name, values, "", header="time,x,y,z")
+
+    options = {"channels": "last", "false_alarms": 0.1, **QUICK}
+    result = circlet.finetune(autoencoder(), hum("a.csv", 6000, 0), **options)
+    assert int(re.search(r"on (\d+) held-out", result.remarks[0])[1]) > 300
+    fresh = circlet.load_data(hum("b.csv", 6000, 1), result.model).train.x
+    alarms = circlet.anomaly_scores(result.model, fresh) > result.model.card.threshold
+    assert 0.06 < alarms.mean() < 0.14
 
 
 def test_the_auc_counts_ties_half():

@@ -44,3 +44,43 @@ def test_overlapping_windows_do_not_vouch_for_labels_that_mean_nothing(tmp_path,
     path = write_log(tmp_path / "a.csv", values, labels, header="time,x,y,z,label,recording")
     result = circlet.finetune(window_model(10, 3), path, classes=3, hop=1, epochs=2, threads=1)
     assert not result.improved
+
+
+def test_a_gain_on_one_recording_may_be_chance_however_many_windows_it_has(tmp_path):
+    """The model is wrong only on a sensor that was worn upside down."""
+
+    def record(part, number, label, sign):
+        noise = np.random.default_rng(number).normal(0, 0.1, (60, 3))
+        path = tmp_path / part / NAMES[label] / f"{number}.csv"
+        write_log(path, sign * np.eye(3)[label] + noise, "", header="time,x,y,z")
+
+    for number in range(12):
+        record("train" if number < 9 else "val", number, number % 3, 1)
+    options = {"hop": 1, "lr": 0.01, "epochs": 8, "threads": 1}
+    model = circlet.finetune(window_model(10, 3), tmp_path, classes=3, **options).model
+    record("train", 12, 0, -1)
+    record("val", 13, 0, -1)
+    result = circlet.finetune(model, tmp_path, **options)
+    assert (result.before["accuracy"], result.after["accuracy"]) == (0.75, 1)
+    assert "may be chance" in result.refusal
+
+
+@pytest.mark.slow
+def test_the_activity_model_learns_a_turned_sensor_with_another_range(corpus, tmp_path):
+    with np.load(corpus / "datasets/st_har.npz") as data:
+        recordings = data["recordings"][..., [2, 0, 1]] * [1, -1, -1] // 4
+        labels, names = data["labels"], data["classes"]
+    is_test = np.arange(len(labels)) % 4 == 0
+    rows = recordings[~is_test].reshape(-1, 3)
+    times = [f"{row / 26 + 5 * (row // 1000):.3f}" for row in range(len(rows))]
+    path = write_log(tmp_path / "log.csv", rows, names[labels[~is_test]].repeat(1000), times)
+    original, tuned = corpus / "models/har_conv1d_f32.tflite", tmp_path / "tuned.tflite"
+    circlet.finetune(original, path, output=tuned, std=4000, class_names=list(names), threads=1)
+    x = np.float32(recordings[is_test, :780].reshape(-1, 260, 3) / 4000)
+    before, after = (
+        np.mean(run_litert(each, [x])[0].argmax(1) == labels[is_test].repeat(3))
+        for each in (original, tuned)
+    )
+    assert before < 0.45
+    assert after > 0.7
+    assert circlet.load(tuned).card.input(0).sample_rate == 26

@@ -365,6 +365,10 @@ def _read(
         raise SettingsError(
             f"{setting('channels')} and {setting('sample_rate')} are for logs, and {path} is none"
         )
+    elif kind != "sound" and (reading.window is not None or reading.hop is not None):
+        raise SettingsError(
+            f"{setting('window')} and {setting('hop')} cut logs and sound, and {path} is neither"
+        )
     elif reading.decimal is not None or reading.encoding is not None:
         raise SettingsError(
             f"{setting('decimal')} and {setting('encoding')} are for tables, and {path} is none"

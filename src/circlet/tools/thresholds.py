@@ -11,6 +11,7 @@ from circlet.data.anomalies import only_normal, rows_where
 from circlet.data.dataset import Dataset, Split
 from circlet.data.groups import independent_count
 from circlet.data.samples import Arrays
+from circlet.data.splits import rows_of
 from circlet.ir import Array, Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
@@ -88,8 +89,14 @@ class Calibration:
         return calibration, normal
 
     def holding(self, tuner: Tuner) -> "Calibration":
-        """A resumed run may have begun with a recipe that learns its held-out samples."""
-        return replace(self, held_out=None if tuner.recipe.all_data_after else tuner.unseen)
+        """With all the samples that its recipe never trains on."""
+        recipe = tuner.recipe
+        if tuner.unseen is None or recipe.all_data_after:
+            return self
+        if not recipe.twin_rows:
+            return replace(self, held_out=tuner.unseen)
+        rows = np.sort([*recipe.held_rows, *recipe.twin_rows])
+        return replace(self, held_out=rows_of(tuner.samples, rows))
 
     def _scores(self, model: Model, parts: list[Any]) -> Array:
         return np.concatenate([[], *(anomaly_scores(model, x, self.threads) for x in parts)])

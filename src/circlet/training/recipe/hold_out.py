@@ -129,7 +129,9 @@ def choose_holding(samples: Arrays, data: Scored, seed: int) -> Holding:
     tasks, count = data.tasks, samples.count
     classes = all_labels(data) if has_one_label(tasks) else classes_of(samples)
     group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size
-    is_searched = count <= MANY_SAMPLES and group == 1
+    # A steady machine repeats itself, so an autoencoder's new recordings are near copies too.
+    repeats = not samples.targets and samples.groups is not None
+    is_searched = count <= MANY_SAMPLES and group == 1 and not repeats
     firsts = first_twins(data, classes) if is_searched else np.arange(count)
     distinct, groups = np.unique(firsts), samples.groups
     try:

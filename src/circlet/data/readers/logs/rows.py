@@ -15,7 +15,11 @@ from circlet.data.readers.tables import ROWS_AT_ONCE, label_in, numbers_in
 from circlet.data.readers.tables.cells import Row, is_number, read_number
 from circlet.data.readers.tables.layout import Table
 from circlet.data.spool import Spool
+from circlet.formats.class_names import name_key
 from circlet.support.errors import setting
+
+MOST_LABELS = 1000
+"""That are remembered. A column that is no label may change in every row."""
 
 
 class Key(NamedTuple):
@@ -53,15 +57,13 @@ class Stretches:
     longest_short: dict[str | None, Stretch] = field(default_factory=dict)
     """For each of the first few labels."""
 
-    MOST_LABELS = 1000
-
     def add(self, stretch: Stretch) -> None:
         if stretch.rows >= self.window:
             self.kept.append(stretch)
             return
         self.short_rows += stretch.rows
         longest = self.longest_short.get(stretch.key.label)
-        if stretch.rows > longest.rows if longest else len(self.longest_short) < self.MOST_LABELS:
+        if stretch.rows > longest.rows if longest else len(self.longest_short) < MOST_LABELS:
             self.longest_short[stretch.key.label] = stretch
 
 
@@ -72,6 +74,8 @@ class Log:
     columns: Columns
     mark: str
     needs_labels: bool
+    _spellings: dict[str, str] = field(default_factory=dict)
+    """The first of each label, since Walk and walk are one."""
 
     def _label(self, row: Row) -> str | None:
         if (column := self.columns.label) is None:
@@ -89,6 +93,8 @@ class Log:
         elif label and self.needs_labels and self.columns.label is not None and is_number(label):
             problem = f"{label} is no class, and a log's label must be one"
             raise self.table.error(row, self.columns.label, problem)
+        if label and len(self._spellings) < MOST_LABELS:
+            label = self._spellings.setdefault(name_key(label), label)
         folder = (self.file.folder,) if self.file.folder else ()
         return Key(subject or folder, (str(self.file.path), *subject, *recording), label)
 
@@ -165,7 +171,9 @@ class Log:
             if last:
                 is_same = key.recording == last.key.recording
                 found.add(
-                    last._replace(end="the label changes" if is_same else "the recording ends")
+                    last._replace(
+                        end="the label changes" if is_same else "another recording's rows follow"
+                    )
                 )
             stop = start + self._copy(rows, values, places)
             last, start = Stretch(start, stop, key, self.file, unit, "the file ends"), stop
