@@ -70,7 +70,8 @@ class Decoding:
         return self.last_layers[int(source)].size // self.last_layers[int(source)].shape[0]
 
 
-def _after_last_layers(graph: Graph, ends: Iterable[Tensor]) -> tuple[list[Node], list[Tensor]]:
+def after_last_layers(graph: Graph, ends: Iterable[Tensor]) -> tuple[list[Node], list[Tensor]]:
+    """The nodes between the last layers and those ends, and the layers' results."""
     weights = [weight for layer in find_layers(graph) for weight in layer.roles]
     forms = graph.downstream_of(weights) - graph.downstream_of(graph.inputs)
     wanted, nodes = set(ends), []
@@ -90,7 +91,7 @@ def decoding_of(graph: Graph, outputs: Sequence[Tensor]) -> Decoding:
     """Raises a CircletError if they depend on the data in any other way."""
     twins, added, squashings = zip(*(unsquashed(graph, each) for each in outputs), strict=True)
     whole = Graph(graph.inputs, (*outputs, *twins), (*graph.nodes, *itertools.chain(*added)))
-    nodes, layers = _after_last_layers(whole, whole.outputs) if any(squashings) else ([], [])
+    nodes, layers = after_last_layers(whole, whole.outputs) if any(squashings) else ([], [])
     if not layers:
         nothing = {output: np.zeros(output.shape, bool) for output in outputs}
         return Decoding(nothing, nothing, [], [])

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from circlet.analysis.decoding import Decoding, decoding_of
+from circlet.analysis.decoding import Decoding, after_last_layers, decoding_of
 from circlet.analysis.tail import is_real, without_tail
 from circlet.ir import Array, Graph, Model, Node, Tensor
 from circlet.ops import COMPOSITES, traits_of
@@ -265,6 +265,11 @@ def require_detector(graph: Graph, label: str = "the model") -> Detector:
     if isinstance(found, str):
         raise UnsupportedError(f"{label} cannot learn from boxes: {found}. {LOOKED_FOR}")
     return found
+
+
+def decoding_nodes(graph: Graph) -> list[Node]:
+    """All that follows a detector's last layers. Other models have none."""
+    return after_last_layers(graph, graph.outputs)[0] if find_detector(graph) else []
 
 
 def candidate_scores(graph: Graph) -> Scores | None:

@@ -162,6 +162,8 @@ class Firmware:
         macro = f"{self.prefix}_{argument.name.upper()}"
         kind = f"{argument.c_type}{list(argument.shape)}"
         kind += ", each 0 or 1" if argument.is_flag else ", 0 to 1" * argument.is_probability
+        if argument.is_boxes:
+            kind += "; class or -1, left, top, right, bottom from 0 to 1, is a crowd"
         if argument.ignored is not None:
             labels = dict.fromkeys(map(str, (argument.ignored, IGNORED)))
             kind += f"; {' or '.join(labels)} leaves a position out"

@@ -11,6 +11,7 @@ from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
 from circlet.export.flash import Tables
 from circlet.ir import BOOL, FLOAT32, Shape, Tensor
+from circlet.training.step.boxes import DETECTION, FURTHEST
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.objective import StepTasks
 
@@ -33,6 +34,7 @@ class Argument:
     """Of what one call takes or gives."""
     is_label: bool = False
     is_probability: bool = False
+    is_boxes: bool = False
     ignored: int | None = None
     """The label that is left out, as IGNORED then is too."""
     classes: int = 0
@@ -66,6 +68,8 @@ class Argument:
             return f"take_labels({common}, {self.classes}, {self.ignored}, kept)"
         if self.ignored is not None:
             return f"take_marks({common}, {self.ignored}, kept)"
+        if self.is_boxes:
+            return f"take_boxes({common}, {self.classes}, {float_literal(FURTHEST)})"
         if port.kind == "indices":
             lowest = "INT32_MIN" if port.bounds[0] == -(2**31) else port.bounds[0]
             return f"take_indices({common}, {lowest}, {port.bounds[1]})"
@@ -120,6 +124,9 @@ class Signature:
         for index, term in enumerate(tasks.terms):
             if term.loss == "binary_cross_entropy":
                 self.targets[index] = replace(self.targets[index], is_probability=True)
+            elif term.loss == DETECTION:
+                classes = tasks.targets[index].classes
+                self.targets[index] = replace(self.targets[index], is_boxes=True, classes=classes)
         self.labels_per_sample = 1
         """What a sample adds to the divisor of a batch's mean, unless some are ignored."""
         if tasks.ignores:

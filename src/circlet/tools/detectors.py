@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from circlet.analysis.detector import candidate_scores, require_detector
+from circlet.analysis.detector import candidate_scores, find_detector, require_detector
 from circlet.analysis.tail import CANDIDATES_NAME, is_real, network_of
 from circlet.data import Dataset
 from circlet.data.spool import read_rows, rows_per_chunk
@@ -64,23 +64,27 @@ def _fits(target: Array, output: Tensor) -> bool:
     return is_open or any(size * each == whole for each in (1, *output.shape[1:]))
 
 
-def check_anchor_targets(data: Dataset, model: Model) -> None:
-    """Arrays are targets for each anchor, unless the loss says that they are boxes."""
-    network, y = network_of(model), data.parts[0].y
-    if network is model or y is None or isinstance(y, dict):
-        return
+def _is_detector(model: Model, network: Model) -> bool:
     tail = (traits_of(node.op) for node in set(model.graph.nodes) - set(network.graph.nodes))
     suppresses = any(traits.shortlists and not traits.works_along for traits in tail)
-    outputs = [tensor for tensor in network.outputs if is_real(tensor)]
-    if not suppresses or not all(tensor.rank > 2 and tensor.size for tensor in outputs):
+    return suppresses or find_detector(model.graph) is not None
+
+
+def check_anchor_targets(y: object, source: str, model: Model) -> None:
+    """Arrays are targets for each anchor, unless the loss says that they are boxes."""
+    network, targets = network_of(model), y if isinstance(y, list) else [y]
+    if not all(isinstance(target, np.ndarray) for target in targets):
         return
-    targets = y if isinstance(y, list) else [y]
-    if len(targets) == len(outputs) and all(map(_fits, targets, outputs)):
+    outputs = [tensor for tensor in network.outputs if is_real(tensor)]
+    if not all(tensor.rank > 2 and tensor.size for tensor in outputs):
+        return
+    fits = len(targets) == len(outputs) and all(map(_fits, targets, outputs))
+    if fits or not _is_detector(model, network):
         return
     wanted = " and ".join(f"{describe_batch(t.shape[1:])} for {t.name!r}" for t in outputs)
     given = " and ".join(str(np.shape(target)) for target in targets)
     raise DataError(
-        f"{model.label} is a detector, and the labels of {data.path} are {given}. If they list "
+        f"{model.label} is a detector, and the labels of {source} are {given}. If they list "
         "each picture's objects, as a class and then left, top, right and bottom in fractions of "
         f"the picture, add {setting('loss', 'detection')}. Else it needs targets for each anchor: "
         f"{wanted}; name the arrays in that order with {setting('label', ...)}"

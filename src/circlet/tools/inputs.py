@@ -192,7 +192,7 @@ def labelled_data(
     if path_of(given):
         data = read_data(given, model, reading, labels, ignore_label)
         if needs_labels and outputs is None:
-            check_anchor_targets(data, whole)
+            check_anchor_targets(data.parts[0].y, data.path, whole)
         note_crowded_pictures(data, model)
         return data
     drops_labels = reading.label == "none"
@@ -216,6 +216,8 @@ def labelled_data(
             f"a {type(given).__name__}"
         )
     x, y = given
+    if outputs is None and not drops_labels:
+        check_anchor_targets(y, "the data", whole)
     with named_errors("training data"):
         training = as_split(Interface(model), x, None if drops_labels else y)
     known = known_names(model, reading.class_names)

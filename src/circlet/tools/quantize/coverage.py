@@ -1,5 +1,6 @@
 """Which operators of a float graph become int8, and why the others do not."""
 
+from circlet.analysis.detector import decoding_nodes
 from circlet.formats.circle.runtimes import Runtime
 from circlet.ir import FLOAT32, Graph, Node, Tensor
 from circlet.ops import traits_of
@@ -11,6 +12,7 @@ from circlet.tools.quantize.exactness import exact_part
 
 WIDEST_LOGITS = 5000
 """A softmax's input is wider only where a mask was added, such as BERT's -10000."""
+DECODES_BOXES = "it is part of decoding a detector's boxes and scores"
 LEADS_TO_IDS = "it leads to an integer, an index or a comparison, and must stay exact"
 
 
@@ -110,6 +112,8 @@ def float_nodes(
     }
     exact = exact_part(graph).nodes.difference(reasons)
     reasons |= {node: LEADS_TO_IDS for node in on_reals if node in exact}
+    decoding = set(decoding_nodes(graph)).difference(reasons)
+    reasons |= {node: DECODES_BOXES for node in on_reals if node in decoding}
     spelled = [node for node in on_reals if node.op in lacking]
     reasons |= dict.fromkeys(spelled, f"{runtime.name} lacks it, so it is spelled out")
     stranded = _stranded_moves(graph, set(reasons))

@@ -12,7 +12,7 @@ import numpy as np
 
 from circlet import formats
 from circlet.analysis.detector import find_detector
-from circlet.analysis.tail import Names
+from circlet.analysis.tail import Names, network_of
 from circlet.data import Split
 from circlet.data.anomalies import is_for_anomalies
 from circlet.data.samples import Arrays, as_arrays
@@ -185,10 +185,12 @@ def save_quantized(
             ).metrics()
             for each in (model, written)
         )
+    # A list of detections changes its order, which says nothing of the error.
+    rivals = (network_of(model), network_of(written)) if is_detector else (model, written)
     report = Quantized(
         {"bytes": source_bytes(model), **before},
         {"bytes": len(content), **after},
-        _differences(model, written, compared, options.threads),
+        _differences(*rivals, compared, options.threads),
         left,
         calibrating.count,
         compared.count,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlet.analysis.detector import find_detector
 from circlet.analysis.layers import with_graph
 from circlet.data.samples import as_arrays
 from circlet.formats.circle import signatures_of
@@ -199,6 +200,8 @@ def _ends_that_stay_float(model: Model, bounds: Bounds) -> list[Tensor]:
         unbounded_tensors(graph, bounds), "its values are masked, or not finite"
     )
     reasons |= dict.fromkeys(exact_part(graph).tensors, LEADS_TO_IDS)
+    if find_detector(graph):
+        reasons |= dict.fromkeys(graph.outputs, "a detector's answers do not fit in bytes")
     kept = [tensor for tensor in ends if tensor in reasons]
     for tensor in kept:
         log.warning("%r stays float32: %s", tensor.name, reasons[tensor])

@@ -7,6 +7,7 @@ import numpy as np
 
 from circlet.analysis.vocabulary import is_vocabulary
 from circlet.ir import Array, Model
+from circlet.training.recipe.found_boxes import has_boxes
 from circlet.training.recipe.hold_out import all_labels, has_one_label
 from circlet.training.step.boxes import DETECTION
 from circlet.training.step.ignoring import IGNORED
@@ -68,7 +69,7 @@ def absent_classes(data: Scored, blank: Array, exempt: Collection[int] = ()) -> 
 
 def rare_classes(data: Scored, held_out: Scored | None, blank: Array, factor: int) -> list[int]:
     """Known ones that another outnumbers by that factor, and that held-out data hardly holds."""
-    counts = class_counts(data) if has_one_label(data.tasks) else None
+    counts = class_counts(data) if has_one_label(data.tasks) or has_boxes(data.tasks) else None
     if counts is None:
         return []
     watched = class_counts(held_out) if held_out else None

@@ -22,6 +22,7 @@ from circlet.training.fit.resumption import with_run_ranges
 from circlet.training.optimizers import RateSchedule, RelativeAdam
 from circlet.training.recipe import coverage, head_fit, head_start, hold_out, rates
 from circlet.training.recipe.effort import Effort
+from circlet.training.recipe.found_boxes import has_boxes
 from circlet.training.recipe.head_start import LinearHead, Values
 from circlet.training.recipe.linear_fit import Penalty
 from circlet.training.recipe.main_run import MainRun, Starts, WaryBest
@@ -219,7 +220,12 @@ class Tuner(Trainer):
         if not (self.scored and is_ranked):
             return None
         by_loss = self.is_language_model
-        if recipe.held_rows or recipe.rare_classes:
+        # A detector's score varies by chance from epoch to epoch, on any validation data.
+        if (
+            recipe.held_rows
+            or recipe.rare_classes
+            or (recipe.trials and has_boxes(self.data.tasks))
+        ):
             return WaryBest(self._runner, self.scored, recipe, self._is_regularized, by_loss)
         return BestWeights(self._runner, self.scored, by_loss)
 

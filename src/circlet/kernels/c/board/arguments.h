@@ -42,6 +42,21 @@ OUTLINE int take_fractions(void *to, const float *from, size_t count, size_t cop
     return take_floats(to, from, count, copies);
 }
 
+/* A row is a class or -1; left, top, right and bottom; and whether it is a crowd. */
+OUTLINE int take_boxes(void *to, const float *from, size_t count, size_t copies, int32_t classes,
+                       float furthest) {
+    for (size_t i = 0; from && i < count; i += 6) {
+        const float label = from[i], *box = from + i + 1;
+        if (label == -1.0f) continue;
+        if (!(label >= 0.0f && label < (float)classes) || label != (float)(int32_t)label) return 0;
+        for (int axis = 0; axis < 2; axis++) {
+            const float low = box[axis], high = box[axis + 2];
+            if (!(-furthest <= low && low < high && high <= 1.0f + furthest)) return 0;
+        }
+    }
+    return take_floats(to, from, count, copies);
+}
+
 OUTLINE int take_indices(void *to, const int32_t *from, size_t count, size_t copies, int32_t lowest,
                          int32_t highest) {
     for (size_t i = 0; from && i < count; i++) {
