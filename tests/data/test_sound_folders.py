@@ -118,3 +118,11 @@ def test_features_are_scaled_once_by_the_flags_and_then_by_the_card(tmp_path):
 def test_arrays_of_features_put_their_front_end_on_the_card(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.ones((2, WINDOW), np.float32), y=[0, 1])
     assert read(tmp_path / "a.npz").card.input(0).frontend == WAVEFORM
+
+
+def test_an_autoencoder_hears_the_pauses_too(tmp_path):
+    net = Net()
+    model = net.model(net.dense(net.dense(net.input(1, WINDOW), 2), WINDOW))
+    path = record(tmp_path / "a.wav", with_words(2, [0.9]))
+    assert len(read(path).train.x) == 1
+    assert len(circlet.load_data(path, model, frontend=WAVEFORM).train.x) == 7

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from circlet.data.anomalies import is_autoencoder
 from circlet.data.dataset import Dataset, Split
 from circlet.data.front_ends import FrontEnd, front_end, front_end_of
 from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed, words_of
@@ -269,10 +270,10 @@ def read_sound(
         if value is not None:
             whole_number(name, value, 1)
     hearing, hop = _hearing(model, frontend, window, given), hop or model.card.input(0).hop
-    cutter, tally = Cutter(hearing.front_end.rate, hearing.front_end.samples, hop), _Tally()
+    cutter = Cutter(hearing.front_end.rate, hearing.front_end.samples, hop, is_autoencoder(model))
     layout = FolderLayout(path, class_names, skip, RECORDINGS)
     files_by_part, background = _files_by_part(layout, class_names)
-    splits, clips, provenances = {}, {}, {}
+    splits, clips, provenances, tally = {}, {}, {}, _Tally()
     for part, files in files_by_part.items():
         reader = _PartReader(layout, cutter, tally)
         windows = reader.windows(files, may_divide=may_train and part == TRAIN)

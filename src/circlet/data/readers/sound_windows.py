@@ -33,6 +33,8 @@ class Cutter(NamedTuple):
     window: int
     hop: int | None
     """If it is given, recordings are cut evenly, whatever they hold."""
+    keeps_pauses: bool
+    """An anomaly detector has to know them, or it would take them for anomalies."""
 
     @property
     def _block(self) -> int:
@@ -93,7 +95,8 @@ class Cutter(NamedTuple):
         if self.hop:
             return list(range(0, spare + 1, self.hop))
         powers = self._powers(samples)
-        sounds = self._gathered(self._sounds(powers)) if skips_pauses and len(powers) else []
+        seeks_sounds = skips_pauses and not self.keeps_pauses and len(powers)
+        sounds = self._gathered(self._sounds(powers)) if seeks_sounds else []
         spans = sounds or [Span(0, len(samples))]
         starts = (start for span in spans for start in self._covering(span, powers))
         return sorted({min(max(start, 0), spare) for start in starts})
