@@ -115,6 +115,13 @@ def test_255_is_ignored(masks, classes, tmp_path):
     assert np.array_equal(masks_of(with_masks(tmp_path, marked), segmenter(classes)), expected)
 
 
+def test_many_classes_are_not_taken_for_soft_edges(tmp_path):
+    masks = MASKS.copy()
+    masks[:, 0], masks[:, 1, 0] = np.arange(SIDE) * 9, 255
+    found = masks_of(with_masks(tmp_path, masks), segmenter(150))
+    assert np.array_equal(found, np.where(masks == 255, -100, masks.astype(int)))
+
+
 def test_colours_go_by_a_label_map_and_their_names(tmp_path):
     (with_masks(tmp_path, COLOURS[MASKS]) / "labelmap.txt").write_text(LABEL_MAP)
     data = circlet.load_data(tmp_path, segmenter())

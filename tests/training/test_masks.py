@@ -112,11 +112,22 @@ def test_a_coarse_sigmoid_learns_from_white_masks_that_flip(tmp_path):
     assert iou(in_litert(tmp_path / "m.tflite", pictures), masks[:, 1::2, 1::2], 2).min() > 0.9
 
 
-@pytest.mark.parametrize("classes", [None, 2])
-def test_masks_that_belong_to_other_pictures_are_no_success(classes, tmp_path):
+def test_a_sigmoid_for_each_class_learns_masks_too(tmp_path):
+    pictures, masks = squares(30)
+    masks[:, 0] = 255
+    model, page = segmenter(1, last="LOGISTIC"), tmp_path / "run.html"
+    result = circlet.finetune(
+        model, saved(tmp_path / "data", pictures, masks), classes=3, threads=1, report=page
+    )
+    assert result.improved and min(share for _, share in result.iou) > 0.9
+    assert "not scored" in page.read_text() and "IoU by class" in page.read_text()
+
+
+@pytest.mark.parametrize(("classes", "last"), [(None, None), (2, None), (2, "LOGISTIC")])
+def test_masks_that_belong_to_other_pictures_are_no_success(classes, last, tmp_path):
     """Background everywhere would have an accuracy of 91%."""
     data = saved(tmp_path, squares(30, 2)[0], squares(30, 2, seed=1)[1])
-    result = circlet.finetune(segmenter(2), data, classes=classes, epochs=8, threads=1)
+    result = circlet.finetune(segmenter(2, last=last), data, classes=classes, epochs=8, threads=1)
     assert not result.improved
 
 

@@ -6,23 +6,22 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from circlet.data.dataset import IGNORED, Dataset, Split
-from circlet.data.spool import read_rows, rows_per_chunk
+from circlet.data.spool import chunks_of
 from circlet.ir import Array
 from circlet.support.errors import DataError, setting
 
 VOID = 255
 """Marks pixels without a class; or in a mask of black and white, the object."""
-BANDS, LEAST_CRISP = 8, 0.8
-"""Soft edges have greys of every band, while this share of the pixels is in the outer two."""
+FEWEST_GREYS, LEAST_CRISP, BAND = 8, 0.8, 32
+"""Soft edges take so many greys, while this share of the pixels is so near to black or white."""
 
 log = logging.getLogger("circlet")
 
 
 def _masks(parts: Sequence[Split]) -> Iterator[Array]:
     for y in (part.y for part in parts if isinstance(part.y, np.ndarray)):
-        stride = rows_per_chunk(y)
-        for start in range(0, len(y), stride):
-            yield from read_rows(y, slice(start, start + stride))
+        for masks in chunks_of(y):
+            yield from masks
 
 
 def pixel_counts(parts: Sequence[Split], least: int = VOID + 1) -> Array:
@@ -34,17 +33,17 @@ def pixel_counts(parts: Sequence[Split], least: int = VOID + 1) -> Array:
     return total
 
 
-def _have_soft_edges(counts: Array) -> bool:
-    bands = counts[: VOID + 1].reshape(BANDS, -1).sum(1)
-    is_crisp = bands[0] + bands[-1] >= LEAST_CRISP * counts.sum()
-    is_spread = np.count_nonzero(bands) > BANDS / 2 or np.count_nonzero(counts[-BANDS:]) > BANDS / 2
-    return bool(len(counts) == VOID + 1 and bands[-1] and is_crisp and is_spread)
+def _have_soft_edges(counts: Array, classes: int) -> bool:
+    if len(counts) > VOID + 1 or not counts[max(classes, VOID - BAND + 1) : VOID].any():
+        return False
+    is_crisp = counts[:BAND].sum() + counts[-BAND:].sum() >= LEAST_CRISP * counts.sum()
+    return bool(is_crisp and np.count_nonzero(counts) >= FEWEST_GREYS)
 
 
 def _are_black_and_white(data: Dataset, counts: Array, classes: int) -> bool:
     """Otherwise they hold indices."""
     used = set(np.flatnonzero(counts).tolist())
-    is_two_toned = used - {0} == {VOID} or _have_soft_edges(counts)
+    is_two_toned = used - {0} == {VOID} or _have_soft_edges(counts, classes)
     if is_two_toned and classes > 2:
         raise DataError(
             f"the masks of {data.path} are black and white, which makes two classes, but the "

@@ -75,11 +75,15 @@ def rows_per_chunk(array: Any) -> int:
     return math.ceil(CHUNK_BYTES / max(math.prod(array.shape[1:]) * int(array.dtype.itemsize), 1))
 
 
-def converted(array: Any, change: Callable[[Array], Array] = np.asarray) -> Array:
+def chunks_of(array: Any) -> Iterator[Array]:
     """`array` may be anything that slices like one."""
     stride = rows_per_chunk(array)
     starts = range(0, max(len(array), 1), stride)
-    return spooled(change(read_rows(array, slice(start, start + stride))) for start in starts)
+    return (read_rows(array, slice(start, start + stride)) for start in starts)
+
+
+def converted(array: Any, change: Callable[[Array], Array] = np.asarray) -> Array:
+    return spooled(map(change, chunks_of(array)))
 
 
 class _Pages:

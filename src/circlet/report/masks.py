@@ -27,10 +27,7 @@ def _found(stage: Stage, samples: Arrays, ignored: int | None) -> Iterator[tuple
     for some, (scores,) in stage.answers(samples):
         layout = Targets("the masks", scores.shape[1:], scores.shape[axis], axis, True, ignored)
         answers = layout.answers(scores, is_squashed).reshape(np.delete(scores.shape, axis))
-        truths = some.targets[0]
-        if truths.size > answers.size:
-            truths = layout.as_rows(truths).argmax(1)
-        truths = layout.marked(np.rint(truths).astype(np.int64)).reshape(answers.shape)
+        truths = layout.true_classes(some.targets[0]).reshape(answers.shape)
         yield from zip(answers, truths, strict=True)
 
 

@@ -43,11 +43,13 @@ from circlet.training.fit.loop import History
 from circlet.training.fit.resumption import as_run_began, run_settings
 from circlet.training.fit.run_folder import explaining_divergence, folder_path, saved_setup
 from circlet.training.optimizers import Optimizer
+from circlet.training.overlaps import iou_sentence
 from circlet.training.recipe.absence import Absence
 from circlet.training.recipe.chance import is_plainly_worse
 from circlet.training.recipe.choosing import Choosing
 from circlet.training.recipe.clip_changes import AskedChanges, clip_augment
 from circlet.training.recipe.guard import Objection, objection
+from circlet.training.recipe.guard import class_names as class_names_of
 from circlet.training.recipe.preparation import Preparation
 from circlet.training.recipe.summary import Entries as Entries
 from circlet.training.recipe.summary import entries_of
@@ -85,6 +87,8 @@ class Result:
     before that."""
     threshold_remark: str | None = None
     """How an anomaly detector got the threshold on its card."""
+    iou: Sequence[tuple[str, float]] = ()
+    """For a segmenter, each class's name and its intersection over union, as `after` is scored."""
 
     @property
     def improved(self) -> bool:
@@ -96,6 +100,8 @@ class Result:
         if self.refusal:
             return [f"{self.refusal}."]
         said = [self.threshold_remark] if self.threshold_remark else []
+        if self.iou:
+            said.append(iou_sentence(self.iou))
         if self.history.best_epoch == 0:
             said.append("No epoch clearly beat the fitted last layer, so only that has changed.")
         if self.has_learned_held_out and self.scored_on == "validation":
@@ -324,7 +330,8 @@ def finetune(
         tuned = original if reason else _delivered(tuner.model if has_gone_on else judged, files)
     shown = rounded_model(judged) if reason or (has_gone_on and not test) else tuned
     del judged  # its weights need not be in memory beside the file's
-    after = score_like(tuner, shown, *scored, metrics="samples")
+    after = score_like(tuner, shown, *scored, metrics="iou" if "mean_iou" in before else "samples")
+    overlaps = after.pop("iou", ())
     samples, refusal = after.pop("samples"), _refusal(reason, files) if reason else None
     if calibration:
         detection = calibration.detection(shown)
@@ -345,6 +352,8 @@ def finetune(
         )
     times = tuner.profile(tuner.samples) if profile and not refusal else []
     result = Result(tuned, before, after, scored_on, history, entries, refusal, times, has_gone_on)
+    names = class_names_of(network_for_data(start, settings.outputs), range(len(overlaps)))
+    result = replace(result, iou=tuple(zip(names, map(float, overlaps), strict=True)))
     if calibration and not refusal and tuned.card.threshold is not None:
         result = replace(result, threshold_remark=calibration.remark(tuned.card.threshold))
     # A run that had finished before has no curves to replace its report with.

@@ -265,7 +265,7 @@ def _mark_one_class(rows: Array) -> bool:
     return bool((is_one | is_ignored.all(1)).all())
 
 
-def _picks_one_class(data: Scored, index: int) -> bool:
+def picks_one_class(data: Scored, index: int) -> bool:
     """Whether an output chooses among classes, as opposed to answering yes or no for each."""
     tasks = data.tasks
     loss, layout = tasks.terms[index].loss, tasks.targets[index]
@@ -279,7 +279,7 @@ def _tally_for(data: Scored, index: int, asked: Sequence[str]) -> Tally:
     layout = tasks.targets[index]
     if isinstance(layout, BoxTargets):
         return Boxes(layout, asked)
-    if _picks_one_class(data, index):
+    if picks_one_class(data, index):
         return Choices(layout, asked)
     if tasks.terms[index].loss != "binary_cross_entropy":
         return Errors(layout, asked)

@@ -1,8 +1,13 @@
 """Intersection over union, by which masks are compared."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
+from circlet.data.names import listed
 from circlet.ir import Array
+from circlet.support.text import format_metric
 from circlet.training.step.ignoring import IGNORED
 
 
@@ -12,6 +17,12 @@ def overlaps(hits: Array, predicted: Array, actual: Array) -> dict[str, Array | 
     with np.errstate(invalid="ignore"):
         iou = hits / (predicted + actual - hits)
     return {"iou": iou, "mean_iou": float(iou[actual > 0].mean()) if actual.any() else 0.0}
+
+
+def iou_sentence(by_class: Sequence[tuple[str, float]]) -> str:
+    scored = sorted((share, name) for name, share in by_class if not math.isnan(share))
+    shown = listed(f"{name}: {format_metric('iou', share)}" for share, name in scored)
+    return f"IoU by class, from the weakest, is {shown}."
 
 
 def mask_merit(answers: Array, truth: Array) -> float:

@@ -383,7 +383,7 @@ def score_like(
     trainer: Trainer, model: Model, x: Any, y: Any = None, metrics: str | None = None
 ) -> dict[str, Any]:
     """Score another model, such as the saved one, with the trainer's losses and in its memory."""
-    settings, asked = trainer.settings, [metrics or "samples"]
+    settings, asked = trainer.settings, ["samples", metrics or "samples"]
     losses, weights = trainer.losses, settings.loss_weights
     plan = trainer.plan
     # What the trainer frees also has to hold the model's own copy of the trained weights, and

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from circlet.ir import Array
+from circlet.training.metrics import picks_one_class
 from circlet.training.overlaps import mask_merit
 from circlet.training.recipe.found_boxes import FLAWLESS, are_clear_gains
 from circlet.training.step.ignoring import IGNORED
@@ -20,16 +21,16 @@ def has_masks(data: Scored) -> bool:
         return False
     if term.loss == "binary_cross_entropy" and layout.classes == 1:
         return all(np.isin(chunk.targets[0], (0, 1, IGNORED)).all() for chunk in data.chunks())
-    return term.takes_indices
+    return term.takes_indices or (term.loss == "binary_cross_entropy" and picks_one_class(data, 0))
 
 
 def _found(runner: Runner, data: Scored) -> Iterator[tuple[Array, Array]]:
     """For each picture, the class that each pixel is given, and its true one."""
     for piece in pieces(data):
         scores = runner.engine.run(piece.tasks.evaluate, piece.arrays)[0][0]
-        is_squashed = bool(piece.tasks.predictions[0].squashing)
-        answers = piece.tasks.targets[0].answers(scores, is_squashed).reshape(piece.samples, -1)
-        truths = piece.targets[0].reshape(answers.shape).astype(np.int64)
+        layout, is_squashed = piece.tasks.targets[0], bool(piece.tasks.predictions[0].squashing)
+        answers = layout.answers(scores, is_squashed).reshape(piece.samples, -1)
+        truths = layout.true_classes(piece.targets[0]).reshape(answers.shape)
         yield from zip(answers, truths, strict=True)
 
 

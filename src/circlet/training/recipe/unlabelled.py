@@ -13,6 +13,7 @@ from circlet.data import Dataset, Split
 from circlet.data.provenance import Provenance
 from circlet.data.samples import as_arrays
 from circlet.data.splits import split_of
+from circlet.data.spool import chunks_of
 from circlet.ir import Array, Model
 from circlet.support.errors import named_errors
 from circlet.training.metrics import scoring_objective
@@ -25,7 +26,8 @@ from circlet.training.streaming import take_data
 
 def _may_hold_ignored(y: Any) -> bool:
     arrays = y.values() if isinstance(y, Mapping) else y if isinstance(y, list) else [y]
-    return any(each.dtype.kind in "fi" and has_ignored(each) for each in map(np.asarray, arrays))
+    signed = (each for each in map(np.atleast_1d, arrays) if each.dtype.kind in "fi")
+    return any(has_ignored(rows) for each in signed for rows in chunks_of(each))
 
 
 def _is_labelled(batch: Batch) -> Array:

@@ -66,6 +66,13 @@ class Targets:
         found = rows.argmax(1) if self.classes > 1 else rows[:, 0] > (0.5 if is_squashed else 0)
         return np.asarray(found, np.int64)
 
+    def true_classes(self, labels: Array) -> Array:
+        """The same for targets, be they indices or marks. It is IGNORED where they are."""
+        if self.classes == 1 or labels[0].size != math.prod(self.sample):
+            return self.marked(np.rint(labels).astype(np.int64).ravel())
+        rows = self.as_rows(labels)
+        return self.marked(np.where(rows[:, 0] == IGNORED, IGNORED, rows.argmax(1)))
+
     def class_counts(self, taken: Array) -> Array:
         """How often each class is marked. A single output has two: no and yes."""
         if taken.dtype.kind != "f":
