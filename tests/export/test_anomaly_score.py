@@ -10,31 +10,23 @@ import circlet
 from circlet.ir import Card
 from support import firmware as c
 from support.net import mlp
-from support.oracles import litert
-
-
-def litert_scores(path, x):
-    runner = litert(path)
-    (taken,), (given,) = runner.get_input_details(), runner.get_output_details()
-    scores = []
-    for sample in x:
-        scale, zero_point = taken["quantization"]
-        codes = (np.rint(sample / scale) + zero_point).clip(-128, 127) if scale else sample
-        runner.set_tensor(taken["index"], codes[None].astype(taken["dtype"]))
-        runner.invoke()
-        output, (scale, zero_point) = runner.get_tensor(given["index"]), given["quantization"]
-        rebuilt = (output.astype(float) - zero_point) * (scale or 1)
-        scores.append(np.mean((rebuilt - sample) ** 2))
-    return scores
+from support.oracles import run_litert
+from support.written import reals, stored
 
 
 def assert_scores_as_litert(model, x, folder, **settings):
     circlet.save(replace(model, card=Card(threshold=0.375)), path := folder / "model.tflite")
-    library = c.Library(circlet.load(path), folder / "c", level="-O0", loss="mse", **settings)
-    device, scores = library.started(), np.zeros((len(x), 1), np.float32)
-    for sample, score in zip(x, scores, strict=True):
+    model = circlet.load(path)
+    (taken,), (given,) = model.inputs, model.outputs
+    inputs = stored(x, taken)
+    (outputs,) = run_litert(path, [inputs])
+    expected = np.mean((reals(inputs, taken).astype(float) - reals(outputs, given)) ** 2, axis=1)
+    device = c.Library(model, folder / "c", level="-O0", loss="mse", **settings).started()
+    scores = np.zeros((len(x), 1), np.float32)
+    for sample, score in zip(inputs, scores, strict=True):
         assert device.anomaly_score(sample, score) == c.OK
-    np.testing.assert_allclose(scores.ravel(), litert_scores(path, x), rtol=1e-4)
+    np.testing.assert_allclose(scores.ravel(), expected, rtol=1e-4)
+    np.testing.assert_allclose(scores.ravel(), circlet.anomaly_scores(model, x), rtol=1e-4)
     assert re.search(r"#define NET_THRESHOLD 0\.375f", (folder / "c/net.h").read_text())
     return device
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from circlet.data.anomalies import is_autoencoder
 from circlet.data.front_ends import front_end_in_c
 from circlet.data.sound import Hearing
 from circlet.export.c_text import float_literal, struct_initializer, wrapped
@@ -45,6 +46,7 @@ def listening(firmware: "Firmware") -> Addition | None:
         "sound_hop": constants.CIRCLET_SOUND_HOP,
         "sound_file": file,
         "sound_constants": wrapped(f"static const sound_tables sound_constants = {tables};"),
+        "put_input": firmware.buffers.putting_lines(firmware.tables),
         "sound_input_type": first.c_type,
         "sound_input_macro": f"{firmware.prefix}_{first.name.upper()}",
         "sound_is_scaled": int(scaling is not None),
@@ -55,19 +57,16 @@ def listening(firmware: "Firmware") -> Addition | None:
 
 
 def anomaly_score(firmware: "Firmware") -> Addition | None:
-    threshold, signature = firmware.spec.model.card.threshold, firmware.signature
-    if threshold is None or signature.samples > 1 or len(signature.inputs) > 1:
-        return None
-    (taken,), rebuilt = signature.inputs, signature.outputs[0]
-    takes_codes = taken.dtype.itemsize == 1 and taken.tensor.quantization is not None
-    is_real = taken.dtype == FLOAT32 or (takes_codes and taken.name in firmware.buffers.by_name)
-    if not is_real or (rebuilt.count, rebuilt.dtype) != (taken.count, FLOAT32):
+    model, signature = firmware.spec.model, firmware.signature
+    threshold, taken = model.card.threshold, signature.inputs[0]
+    if threshold is None or signature.samples > 1 or not is_autoencoder(model):
         return None
     output = next(port for port in firmware.predict.ports if port.kind == "output")
     fields = {
         "threshold": float_literal(threshold),
         "rebuilt": firmware.tables.place(firmware.predict, output.address),
-        "takes_codes": int(takes_codes),
+        "scored_type": taken.c_type,
+        "takes_codes": int(taken.dtype.itemsize == 1),
     }
     return Addition(SCORE, "anomaly", ("board/anomaly.h",), fields)
 
@@ -84,6 +83,5 @@ def warn_of_left_out(firmware: "Firmware") -> None:
         )
     if card.threshold is not None and not firmware.anomaly_score:
         log.warning(
-            "The export has no anomaly score: that needs one input of real values, one sample a "
-            "call, and a first output of the input's size"
+            "The export has no anomaly score, which needs an autoencoder that takes a sample a call"
         )

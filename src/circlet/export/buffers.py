@@ -92,17 +92,16 @@ class InputBuffers:
 
     def putting_lines(self, tables: Tables) -> str:
         """The place of the first input, and a function that writes one of its real values."""
-        if (buffer := self.by_name.get(self._inputs[0].name)) is None:
-            return ""
+        buffer = self.by_name[self._inputs[0].name]
         argument, value = buffer.argument, "value"
         if (steps := argument.tensor.quantization) and argument.dtype.itemsize == 1:
             grid = f"{float_literal(steps.scale[0])}, {steps.zero_point[0]}"
             lowest, as_onnx = np.iinfo(argument.dtype).min, int(steps.rounds_as_onnx)
             value = f"({argument.c_type})quantize_value(value, {grid}, {lowest}, {as_onnx})"
         return (
-            f"\n#define FIRST_INPUT {tables.place(self._train, buffer.address)}\n\n"
-            "OUTLINE void put_input(void *input, size_t index, float value) {\n"
-            f"    (({argument.c_type} *)input)[index] = {value};\n}}\n"
+            f"#define FIRST_INPUT {tables.place(self._train, buffer.address)}\n\n"
+            "static inline void put_input(void *input, size_t index, float value) {\n"
+            f"    (({argument.c_type} *)input)[index] = {value};\n}}"
         )
 
     def _at(self, tables: Tables, address: Address) -> str:

@@ -45,7 +45,7 @@ def _bound(firmware: Firmware, sizes: Mapping[str, int]) -> int:
     # A kernel that has not been measured yet counts as the largest.
     measured = sum(sizes.get(part, max(sizes.values())) for part in parts)
     arguments = len(signature.inputs) + len(signature.targets) + len(signature.outputs)
-    arguments += bool(firmware.additions)  # they may have to quantize
+    arguments += bool(firmware.listening)  # it may have to quantize
     return math.ceil(MARGIN * measured) + ARGUMENT_BYTES * arguments
 
 

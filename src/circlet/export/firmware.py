@@ -183,7 +183,6 @@ class Firmware:
             "train_features_function": "train_features" if is_fused else "add_features",
             "buffer_declarations": self.buffers.declarations(self.name),
             "buffer_functions": self.buffers.definitions(self.name, tables),
-            "put_input": self.buffers.putting_lines(tables) if self.additions else "",
             "move_inputs": self.buffers.moving_lines(tables),
             "take_to_predict": signature.taking_lines(
                 tables, predict, self.prefix, signature.inputs

@@ -9,9 +9,10 @@ from circlet.analysis.tail import network_of
 from circlet.data.anomalies import is_autoencoder
 from circlet.data.samples import as_arrays
 from circlet.data.spool import rows_per_chunk
-from circlet.ir import FLOAT32, Array, Model
+from circlet.ir import FLOAT32, Array, Model, is_byte
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import widen
+from circlet.quant.fixed_point import quantized_like
 from circlet.runtime.arrays import check_finite
 from circlet.runtime.interface import Interface
 from circlet.runtime.session import Session
@@ -44,6 +45,8 @@ def _scores(model: Model, x: Any, threads: int | None, is_real: bool) -> Array:
             check_finite(inputs[0], interface.input_labels[0])
         except RowError as error:
             raise error.moved(start) from None
+        if is_byte(model.inputs[0]) and inputs[0].dtype.kind == "f":
+            inputs = [quantized_like(inputs[0], model.inputs[0])]
         ends = zip((*inputs, *session.run(*inputs)), (*model.inputs, *model.outputs), strict=True)
         given, copy = (widen(a, t.quantization).reshape(len(inputs[0]), -1) for a, t in ends)
         found.append(np.square(np.subtract(given, copy, dtype=np.float64)).mean(1))
