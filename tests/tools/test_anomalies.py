@@ -149,6 +149,7 @@ def test_logs_are_marked_by_their_names(tmp_path):
     data = circlet.load_data(tmp_path, autoencoder(), channels="last", hop=6)
     assert data.train.y is None
     assert data.marks.train.tolist() == [False] * 5 + [True] * 2
+    assert np.array_equal(data.for_training().x, data.train.x[:5])
 
 
 def test_a_signal_that_repeats_itself_gets_a_threshold_for_new_recordings(tmp_path):

@@ -6,13 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from circlet.data.dataset import Dataset, Marks, Split
+from circlet.data.dataset import Dataset, Marks, Split, rows_where
 from circlet.data.labels import gives_probabilities
 from circlet.data.names import listed
 from circlet.data.provenance import Provenance
 from circlet.data.readers.named_arrays import as_text
-from circlet.data.samples import Arrays
-from circlet.data.splits import split_of
 from circlet.formats.class_names import name_key
 from circlet.ir import Array, Model
 from circlet.support.errors import DataError, SettingsError, setting
@@ -147,14 +145,6 @@ def with_marks(data: Dataset, model: Model | None, normal: str | Sequence[str] |
     )
 
 
-def rows_where(part: Split | None, mask: Array) -> Split | None:
-    if part is None or not mask.any():
-        return None
-    if mask.all():
-        return part
-    return Split(split_of(Arrays([np.asanyarray(part.x)], []), np.flatnonzero(mask)).x, None)
-
-
 def only_normal(data: Dataset) -> Dataset:
     """A part that has no normal samples is gone."""
 
@@ -164,20 +154,19 @@ def only_normal(data: Dataset) -> Dataset:
 
     def following(provenance: Provenance | None, part: Split | None) -> Provenance | None:
         marks = data.marks_of(part)
-        return (
-            provenance if marks is None else provenance and provenance.read(np.flatnonzero(~marks))
-        )
+        if provenance is None or marks is None:
+            return provenance
+        return provenance.read(np.flatnonzero(~marks))
 
     if data.train and (marks := data.marks_of(data.train)) is not None and marks.any():
-        if marks.all():
-            raise DataError(f"{data.path} has no normal samples to train on")
         log.info("%s anomalous sample(s) do not train; they are only scored", f"{marks.sum():,}")
     return replace(
         data,
-        train=kept(data.train),
+        train=data.for_training(),
         test=kept(data.test),
         validation=kept(data.validation),
         marks=None,
         provenance=following(data.provenance, data.train),
         validation_provenance=following(data.validation_provenance, data.for_validation()),
+        test_provenance=following(data.test_provenance, data.for_testing()),
     )

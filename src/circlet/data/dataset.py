@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
+
 from circlet.data.names import TEST, TRAIN, VALIDATION
 from circlet.data.provenance import Provenance
+from circlet.data.spool import read_rows, rows_per_chunk, spooled
 from circlet.ir import Array, Card, InputCard
 from circlet.support.errors import DataError, setting
 
@@ -42,6 +45,18 @@ class Origins(NamedTuple):
     files: Array
     """Indices into `paths`."""
     rows: Array
+
+
+def rows_where(part: Split | None, mask: Array) -> Split | None:
+    """Of an autoencoder's samples. None if there are no such rows."""
+    if part is None or not mask.any():
+        return None
+    if mask.all():
+        return part
+    x, rows = np.asanyarray(part.x), np.flatnonzero(mask)
+    stride = rows_per_chunk(x)
+    pieces = (read_rows(x, rows[start : start + stride]) for start in range(0, len(rows), stride))
+    return Split(spooled(pieces), None)
 
 
 def _scaled_as(card: InputCard, used: InputCard) -> InputCard:
@@ -134,6 +149,7 @@ class Dataset:
         return self.mapped(lambda split: Split(split.x, None))
 
     def for_training(self) -> Split:
+        """Without any samples that are marked as anomalous."""
         if self.train is None:
             raise DataError(f"{self.path} has only test data; training needs x or x_train")
         if self.train.y is None and any(part.y is not None for part in self.parts):
@@ -141,7 +157,11 @@ class Dataset:
                 f"{self.path} has labels, but none for its training part; add them, or to train "
                 f"without any, use {setting('label', 'none')}"
             )
-        return self.train
+        if (marks := self.marks_of(self.train)) is None:
+            return self.train
+        if (normal := rows_where(self.train, ~marks)) is None:
+            raise DataError(f"{self.path} has no normal samples to train on")
+        return normal
 
     def scorable(self, part: Split | None) -> Split | None:
         """The part, unless it lacks the labels that others have."""

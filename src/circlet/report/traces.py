@@ -2,14 +2,16 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from circlet.data.labels import gives_probabilities
+from circlet.data.samples import Arrays
 from circlet.ir import Array, InputCard
 from circlet.report.charts import Chart, svg, tag
-from circlet.report.exhibits import Exhibit, Showing, colour_of
+from circlet.report.exhibits import Exhibit, Showing, Stage, colour_of
 
 SHOWN = 12
 WIDTH, HEIGHT, MARGIN = 330, 130, 4
@@ -23,41 +25,33 @@ class _Window(NamedTuple):
     after: int
 
 
-def _answers(scores: Array, is_logit: bool) -> Array:
+def _classes(scores: Array, threshold: float) -> Array:
     scores = scores.reshape(len(scores), -1)
-    return np.asarray(
-        scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > (0 if is_logit else 0.5)
-    )
+    return np.asarray(scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold)
+
+
+def _answers(stage: Stage, samples: Arrays) -> Array:
+    threshold = 0.5 if gives_probabilities(stage.model) else 0.0
+    return np.concatenate([_classes(found[0], threshold) for _, found in stage.answers(samples)])
+
+
+def _in_turns(kinds: Iterable[list[_Window]]) -> list[_Window]:
+    return [window for turn in itertools.zip_longest(*kinds) for window in turn if window]
 
 
 def _chosen(showing: Showing) -> list[_Window]:
-    """One of each kind in turn, spread over the data: mistakes, mended ones, and the others."""
-    is_logit = not gives_probabilities(showing.after.model)
-    before, after = (
-        np.concatenate(
-            [_answers(found[0], is_logit) for _, found in stage.answers(showing.samples)]
-        )
-        for stage in (showing.before, showing.after)
-    )
+    """Up to half are mistakes. Each pair of a label and an answer gives a window in turn."""
+    before, after = (_answers(stage, showing.samples) for stage in (showing.before, showing.after))
     targets = np.asarray(showing.samples.targets[0])
-    labels = _answers(targets, False) if targets.dtype.kind == "f" else targets.ravel()
-    kinds = defaultdict[tuple[bool, int, int], list[_Window]](list)
+    labels = _classes(targets, 0.5) if targets.dtype.kind == "f" else targets.ravel()
+    kinds = defaultdict[tuple[int, int], list[_Window]](list)
     for row in np.random.default_rng(0).permutation(len(labels)).tolist():
         window = _Window(row, int(labels[row]), int(before[row]), int(after[row]))
-        kind = kinds[window.after == window.label, window.label, window.after]
+        kind = kinds[window.label, window.after]
         if window.label >= 0 and len(kind) < SHOWN:
             kind.append(window)
-    wrong, right = (
-        [
-            w
-            for turn in itertools.zip_longest(
-                *(kinds[k] for k in sorted(kinds) if k[0] == is_right)
-            )
-            for w in turn
-            if w
-        ]
-        for is_right in (False, True)
-    )
+    wrong = _in_turns(kinds[label, answer] for label, answer in sorted(kinds) if label != answer)
+    right = _in_turns(kinds[label, answer] for label, answer in sorted(kinds) if label == answer)
     wrong = wrong[: max(SHOWN // 2, SHOWN - len(right))]
     return wrong + sorted(right[: SHOWN - len(wrong)], key=lambda window: window.label)
 
@@ -65,13 +59,9 @@ def _chosen(showing: Showing) -> list[_Window]:
 def _as_rows(sample: Array, card: InputCard) -> Array:
     """[row, channel]"""
     assert card.window
-    values = np.asarray(sample, np.float64)
-    rows = (
-        values.reshape(-1, card.window).T
-        if card.channels == "first"
-        else values.reshape(card.window, -1)
-    )
-    return rows[:, :MOST_CHANNELS]
+    if card.channels == "first":
+        return np.asarray(sample.reshape(-1, card.window).T[:, :MOST_CHANNELS], np.float64)
+    return np.asarray(sample.reshape(card.window, -1)[:, :MOST_CHANNELS], np.float64)
 
 
 def _figure(title: str, rows: Array, low: float, high: float, is_wrong: bool) -> Chart:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.tail import network_of
-from circlet.data.anomalies import is_anomaly_detector, is_for_anomalies, rows_where
-from circlet.data.dataset import Dataset
+from circlet.data.anomalies import is_anomaly_detector, is_for_anomalies
+from circlet.data.dataset import Dataset, rows_where
 from circlet.data.loader import read_data
 from circlet.data.samples import outputs_left_out
 from circlet.ir import Array, Model

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from circlet.data.anomalies import only_normal, rows_where
-from circlet.data.dataset import Dataset, Split
+from circlet.data.anomalies import only_normal
+from circlet.data.dataset import Dataset, Split, rows_where
 from circlet.data.groups import independent_count
 from circlet.data.samples import Arrays
 from circlet.data.splits import rows_of
