@@ -17,6 +17,7 @@ from circlet.ops.tracing import make_node
 from circlet.quant.fixed_point import real_limits
 from circlet.tools.inputs import Head
 from support import detectors, qdq_models
+from support.boxes import scenes
 from support.onnx_models import normal, run_onnxruntime
 from support.oracles import assert_close, run_litert
 from support.quantized import reals_of, steps_of
@@ -236,6 +237,19 @@ def test_post_processing_counts_the_new_classes(tmp_path, background):
     )
     assert (classes == 2).all()
     assert_close(scores.max(), 1 / (1 + np.exp(1.0 - 2 * (3 + background))))
+
+
+def test_new_classes_beside_trained_channels_learn_at_their_pace(tmp_path):
+    """Adam's first step is the rate, times a channel's size. Centring leaves a quarter or more."""
+    model = circlet.replace_head(circlet.load(detectors.yolov5(tmp_path / "m.tflite")), 3)
+    trainer = circlet.Trainer(model, loss="detection", optimizer=circlet.RelativeAdam(0.01))
+    trainer.step(*scenes(8))
+    name, old = next((k, w) for k, w in model.parameters.items() if w.shape == (16, 1, 1, 16))
+    is_new = ~old.data.any((1, 2, 3))
+    moved = trainer.model.parameters[name].data[is_new]
+    assert np.sqrt(np.square(moved).mean((1, 2, 3))).max() > 0.002 * np.median(
+        abs(old.data[~is_new])
+    )
 
 
 def test_scales_may_share_their_class_layer(tmp_path):

@@ -138,7 +138,8 @@ def test_whichever_form_was_edited_counts(tmp_path):
 def test_the_names_of_a_detectors_boxes_are_not_those_of_its_output(tmp_path, caplog):
     properties = {"task": "detect", "imgsz": "[2, 5]", "names": "{0: 'a', 1: 'b', 2: 'c'}"}
     card = circlet.load(onnx_file(tmp_path, properties)).card
-    assert card == Card(inputs=(InputCard(pixels=Scaling(std=(255.0,)), colour="rgb"),))
+    picture = InputCard(pixels=Scaling(std=(255.0,)), colour="rgb", resize="letterbox")
+    assert card == Card(inputs=(picture,))
     assert not caplog.text
 
 

@@ -1,15 +1,18 @@
 """How the variables divide into output channels, for an update that scales its step by each."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from circlet.analysis.class_layers import find_class_layers
 from circlet.analysis.layers import find_layers
-from circlet.ir import Graph, Tensor
+from circlet.ir import Graph, Model, Tensor
 from circlet.ir.storage import real_pieces
 from circlet.passes.variables import Adapter, LowRank, find_use
+from circlet.support.errors import UnsupportedError
 
 LEAST_SHARE = 0.1
 """Of a tensor's typical value. It keeps a channel that is almost zero from standing still."""
@@ -50,10 +53,21 @@ def _geometry(variable: Tensor, axis: int | None, is_layer: bool) -> dict[str, A
     }
 
 
+def _with_new_classes(model: Model) -> set[Tensor]:
+    """A detector's class layers, where new classes lie beside trained channels."""
+    with contextlib.suppress(UnsupportedError):
+        found = find_class_layers(model, model.graph)
+        matrices = {each.weight for each in found.constants if each.role == "matrix"}
+        if not any(each.is_offline for each in matrices) and found.blank_classes().any():
+            return matrices
+    return set()
+
+
 def channel_attrs(
-    graph: Graph, variables: Mapping[Tensor, Tensor | Adapter], blank_size: float
+    model: Model, variables: Mapping[Tensor, Tensor | Adapter], blank_size: float
 ) -> dict[Tensor, dict[str, Any]]:
     """The attributes of `relative_adam` for each variable."""
+    graph, growing = model.graph, _with_new_classes(model)
     weight_beside = {
         bias: weight
         for layer in find_layers(graph)
@@ -68,7 +82,7 @@ def channel_attrs(
             geometry = _geometry(variable, axis, is_layer=axis is not None)
             # A bias may start at zero, whatever its layer's size.
             least = _typical(weight_beside[weight]) if weight in weight_beside else 0.0
-            least = least or LEAST_SHARE * _typical(weight)
+            least = least or (1 if weight in growing else LEAST_SHARE) * _typical(weight)
             least = least or (blank_size if axis is not None else 0) or geometry["width"] ** -0.5
             attrs[variable] = geometry | {"least_size": least}
     return attrs

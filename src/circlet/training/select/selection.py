@@ -367,7 +367,7 @@ class Trained:
 
     def channel_attrs(self, blank_size: float) -> dict[Tensor, dict[str, Any]]:
         """For each variable, what an update by channels needs to know."""
-        return channel_attrs(self._model.graph, self.variables.weights, blank_size)
+        return channel_attrs(self._model, self.variables.weights, blank_size)
 
     def parts_of(self, weight: Tensor) -> tuple[Tensor, ...]:
         """What trains of one of the model's weights."""
