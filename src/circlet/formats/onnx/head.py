@@ -267,8 +267,11 @@ class HeadEditor:
                 node.input[position] = read
 
     def resized(self, resizing: Resizing) -> Model:
-        for reshape in resizing.turning:
-            raise UnsupportedError(f"{reshape.describe()} is right only for a single class")
+        if resizing.turning:
+            raise UnsupportedError(
+                f"{self._model.label} cannot get other classes: {resizing.turning[0].describe()} "
+                "stands for a transpose, which is right only for a single class"
+            )
         found = {name: x for name, x in self._import.values.items() if x in resizing.axes}
         axes = {name: resizing.axes[x] % x.rank for name, x in found.items()}
         sizes = {name: resizing.size(x) for name, x in found.items()}
