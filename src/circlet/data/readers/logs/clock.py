@@ -24,6 +24,7 @@ UNIT_WORDS = {
 }
 UNIX_TIMES = (1e9, 4e9)
 """From 2001 to 2096, in seconds."""
+SHORTEST_STEP = 1.5e-5
 USUAL_SHARE, GAP = 0.9, 1.5
 """A step is a gap if it is that many times as long as this share of the steps are at most. So one
 lost row is a gap under a steady clock, and the jitter of an unsteady one is none."""
@@ -55,8 +56,9 @@ def unix_unit(time: float) -> float | None:
 
 
 def likely_unit(step: float) -> str | None:
-    """For a clock that counts from anywhere. Steps of 1 may count rows, and long ones anything."""
-    if step < 1:
+    """For a clock that counts from anywhere. Steps of 1 may count rows, tiny ones may be in a
+    spreadsheet's days, and long ones in anything."""
+    if SHORTEST_STEP < step < 1:
         return "seconds"
     return "milliseconds" if 1 < step < 1000 else None
 

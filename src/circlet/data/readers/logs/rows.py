@@ -84,7 +84,7 @@ class Log:
 
     def _key(self, row: Row) -> Key:
         subject, recording = (
-            tuple(row.cells[column] for column in columns)
+            tuple(name_key(row.cells[column]) for column in columns)
             for columns in (self.columns.subject, self.columns.recording)
         )
         label = self._label(row)
