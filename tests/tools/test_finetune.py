@@ -156,7 +156,7 @@ def test_a_missing_name_is_no_class(good, data, missing):
 
 def test_the_advice_for_an_autoencoder_works_on_data_in_memory(tmp_path):
     model = mlp(16, 16)
-    x, y = labelled(model, 8)[0], np.arange(8) % 2
+    x, y = labelled(model, 8)[0], 1 + np.arange(8) % 2
     np.savez(tmp_path / "data.npz", x=x, y=y)
     expected = circlet.finetune(model, (x, None), epochs=1).after
     for given in ((x, y), circlet.load_data(tmp_path / "data.npz")):
