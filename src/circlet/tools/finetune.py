@@ -9,10 +9,8 @@ from typing import Any
 
 from circlet.data import Dataset
 from circlet.data.anomalies import is_for_anomalies
-from circlet.data.augmentation import Augment
 from circlet.data.loader import Numbers
 from circlet.data.samples import with_provenance
-from circlet.data.sound_augmentation import Augmentation
 from circlet.formats import load, path_to_reload, save
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model
@@ -45,9 +43,9 @@ from circlet.training.fit.run_folder import explaining_divergence, folder_path, 
 from circlet.training.optimizers import Optimizer
 from circlet.training.overlaps import iou_sentence
 from circlet.training.recipe.absence import Absence
+from circlet.training.recipe.augmenting import AskedChanges, chosen_augment
 from circlet.training.recipe.chance import is_plainly_worse
 from circlet.training.recipe.choosing import Choosing
-from circlet.training.recipe.clip_changes import AskedChanges, clip_augment
 from circlet.training.recipe.guard import Objection, objection
 from circlet.training.recipe.guard import class_names as class_names_of
 from circlet.training.recipe.preparation import Preparation
@@ -281,12 +279,8 @@ def finetune(
         calibration, dataset = Calibration.of(dataset, false_alarms, threads)
     elif false_alarms is not None:
         raise SettingsError(f"{setting('false_alarms')} is for an autoencoder, without targets")
-    augment: Augmentation | None
-    if dataset.sound:
-        augment = clip_augment(asked, dataset, settings, files.checkpoint)
-    else:
-        asked.check_not_for_sound(dataset)
-        augment = Augment(flip, shift or 0, noise) if flip is not None or shift or noise else None
+    interface = training_interface(start, settings.outputs)
+    augment = chosen_augment(asked, interface, dataset, settings, files.checkpoint)
     wishes = Wishes(schedule, warmup, patience, keep_best, augment, validation_split)
     test = dataset.for_testing()
     if dataset.test and not dataset.scorable(dataset.test):
@@ -306,13 +300,12 @@ def finetune(
     if not tuner.is_resumed:
         Choosing(tuner, files.checkpoint, partial(_announce, observers), bool(calibration)).run()
 
-    entries = entries_of(tuner, _with_saved_seed(settings, files.checkpoint))
+    entries = entries_of(tuner, _with_saved_seed(settings, files.checkpoint), asked)
     if named_outputs is None and entries["outputs"]["from"] == "argument":  # the data picked them
         entries["outputs"]["from"] = "chosen"
-    entries |= asked.entries(augment, tuner.is_resumed)
     page = None
     if files.report:
-        named = test and with_provenance(tuner.runner.spec.interface, test, dataset.test_provenance)
+        named = test and with_provenance(interface, test, dataset.test_provenance)
         page = Report(files.report, tuner, *(named or scored), scored_on=f"{scored_on} data")
     for observer in observers:
         observer.on_start(entries, tuner.plan, before, scored_on)

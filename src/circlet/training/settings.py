@@ -150,6 +150,10 @@ class Settings:
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Where each entry of `as_dict` came from: "argument", "model", "checkpoint" or "default"."""
 
+    def leaves_open(self, *names: str) -> bool:
+        """Whether neither the caller, the model nor a checkpoint has set any of those."""
+        return all(self.sources.get(name, DEFAULT) == DEFAULT for name in names)
+
     def as_dict(self) -> dict[str, Any]:
         """What checkpoints and reports record: plain data, with the optimizer's settings beside
         the others, and without the bounds on shapes."""

@@ -81,11 +81,11 @@ def test_a_yolo_learns_in_onnx(tmp_path):
     assert quantized["after"]["mean_ap"] > 0.85
 
 
-@pytest.mark.parametrize("head", [{}, {"classes": 2}], ids=str)
-def test_boxes_of_other_pictures_are_refused(folder, head):
+def test_boxes_of_other_pictures_are_refused(folder):
     x, y = scenes(100, seed=4)
-    data = x, np.roll(y, 7, 0)
-    result = circlet.finetune(folder / "new.tflite", data, loss="detection", **head, **BRIEF)
+    data, options = (x, np.roll(y, 7, 0)), {"loss": "detection", **BRIEF}
+    assert not circlet.finetune(folder / "new.tflite", data, **options).improved
+    result = circlet.finetune(folder / "old.tflite", data, classes=2, **options)
     assert "guess that ignores the inputs" in result.refusal
 
 
@@ -114,6 +114,23 @@ def test_a_budget_keeps_all_class_layers_in_training(folder):
     options = {"loss": "detection", "memory": whole * 3 // 4, **BRIEF}
     result = circlet.finetune(model, scenes(100), **options)
     assert result.recipe["trainable"]["from"] == "chosen" and result.after["mean_ap"] > 0.7
+
+
+def test_a_stopped_run_goes_on_with_the_shifts_that_were_chosen(folder, tmp_path):
+    class Stop(circlet.Callback):
+        def on_epoch(self, epoch, metrics):
+            if epoch == 2:
+                raise KeyboardInterrupt
+
+    def train(**options):
+        options |= {"classes": 2, "loss": "detection", "epochs": 4, "keep_best": False}
+        return circlet.finetune(folder / "old.tflite", scenes(20), threads=1, **options)
+
+    whole = train()
+    assert whole.recipe["shift"] == {"value": 3, "from": "chosen"}
+    with pytest.raises(KeyboardInterrupt):
+        train(checkpoint=tmp_path, callbacks=[Stop()])
+    assert train(checkpoint=tmp_path).after == whole.after != train(shift=0).after
 
 
 def test_pictures_with_more_objects_than_the_file_gives(folder, tmp_path):

@@ -28,22 +28,18 @@ from circlet.training.recipe.hold_out import SHARE, has_one_label
 from circlet.training.recipe.pixel_weights import pixel_weights
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.recipe.tuner import Tuner, Wishes
-from circlet.training.settings import AUTO, DEFAULT, Settings, Trainable, arguments_of
+from circlet.training.settings import AUTO, Settings, Trainable, arguments_of
 from circlet.training.step.outputs import training_interface
 
 log = logging.getLogger("circlet")
 
 
-def _is_open(settings: Settings, *names: str) -> bool:
-    return all(settings.sources.get(name, DEFAULT) == DEFAULT for name in names)
-
-
 def _for_a_search(
     settings: Settings, interface: Interface, samples: int, has_masks: bool
 ) -> Settings:
-    if _is_open(settings, "optimizer", "weight_decay"):
+    if settings.leaves_open("optimizer", "weight_decay"):
         settings = replace(settings, optimizer=RelativeAdam())
-    if _is_open(settings, "batch_size") and not settings.fused_update:
+    if settings.leaves_open("batch_size") and not settings.fused_update:
         size = batch_size_for(samples, interface.file_batch_size, has_masks)
         settings = replace(settings, batch_size=size)
     return settings
@@ -72,11 +68,11 @@ class Preparation:
 
     @property
     def _chooses_rate(self) -> bool:
-        return self._saved is None and _is_open(self.settings, "lr")
+        return self._saved is None and self.settings.leaves_open("lr")
 
     @property
     def _epochs(self) -> int | None:
-        return None if _is_open(self.settings, "epochs") else self.settings.epochs
+        return None if self.settings.leaves_open("epochs") else self.settings.epochs
 
     def tuner(self) -> tuple[Tuner, Absence | None]:
         """One that has checked the data and set some aside. A saved run's choices stand."""
@@ -151,12 +147,12 @@ class Preparation:
             count = as_arrays(interface, *training).count
         has_masks = self.data.source == "masks"
         settings = _for_a_search(settings, interface, count, has_masks)
-        if has_masks and _is_open(settings, "class_weights", "loss"):
+        if has_masks and settings.leaves_open("class_weights", "loss"):
             settings = self._with_pixel_weights(settings)
         try:
             return self._taking(settings, training, searches=True)
         except BudgetError:
-            if not _is_open(settings, "trainable"):
+            if not settings.leaves_open("trainable"):
                 raise
         return self._with_fewer_weights(settings, training)
 
@@ -179,7 +175,7 @@ class Preparation:
         try:
             taking(least)
         except BudgetError:
-            if not _is_open(settings, "optimizer", "weight_decay"):
+            if not settings.leaves_open("optimizer", "weight_decay"):
                 raise
             settings = replace(settings, optimizer=SGD())
             taking(least)
@@ -207,7 +203,7 @@ class Preparation:
         settings = self.settings
         if self._chooses_rate:
             settings = settings.with_learning_rate(RATE)
-            if _is_open(settings, "trainable"):
+            if settings.leaves_open("trainable"):
                 settings = replace(settings, trainable="last:1")
         return self._taking(settings, training, searches=False)
 

@@ -41,8 +41,8 @@ class Recipe:
     """Known ones that the held-out samples cannot watch over, so that only the head may change."""
     all_data_after: int | None = None
     """The epoch after which those samples train too."""
-    clip_changes: dict[str, Any] | None = None
-    """How recordings are augmented."""
+    changes: dict[str, Any] | None = None
+    """How samples are augmented, as far as that can be chosen."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

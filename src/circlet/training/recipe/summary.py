@@ -5,7 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from circlet.data.sound_augmentation import NO_BACKGROUND
 from circlet.support.text import format_metrics
+from circlet.training.recipe.augmenting import AskedChanges
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.settings import AUTO, DEFAULT, Settings
 
@@ -21,7 +23,7 @@ HEAD_STARTS = {
 }
 
 
-def entries_of(tuner: Tuner, given: Settings) -> Entries:
+def entries_of(tuner: Tuner, given: Settings, changes: AskedChanges) -> Entries:
     recipe, wishes, asked = tuner.recipe, tuner.wishes, given.as_dict()
     values: dict[str, Any] = tuner.settings.as_dict() | {
         "seed": given.seed,
@@ -49,6 +51,9 @@ def entries_of(tuner: Tuner, given: Settings) -> Entries:
             "value": value,
             "from": "argument" if is_given else ours if value else DEFAULT,
         }
+    for name, value in (recipe.changes or {}).items():
+        if name in changes.given or value not in (0, None, NO_BACKGROUND):
+            entries[name] = {"value": value, "from": "argument" if name in changes.given else ours}
     trials = [[rate, loss if math.isfinite(loss) else None] for rate, loss in recipe.trials]
     rehearsed, held_out = recipe.absent_classes, len(recipe.held_rows)
     judged, after = recipe.cross_validation, recipe.all_data_after

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from circlet.data import Split
 from circlet.data.samples import Arrays, Part, as_arrays
-from circlet.data.sound_augmentation import Augmentation, ClipAugment
+from circlet.data.sound_augmentation import Augmentation
 from circlet.data.splits import rows_of
 from circlet.ir import Array
 from circlet.ir.blocks import stored_copies
@@ -21,6 +21,7 @@ from circlet.training.fit.loop import BestWeights, History, is_better
 from circlet.training.fit.resumption import with_run_ranges
 from circlet.training.optimizers import RateSchedule, RelativeAdam
 from circlet.training.recipe import coverage, head_fit, head_start, hold_out, rates
+from circlet.training.recipe.augmenting import changes_of
 from circlet.training.recipe.effort import Effort
 from circlet.training.recipe.found_boxes import has_boxes
 from circlet.training.recipe.head_start import LinearHead, Values
@@ -136,10 +137,7 @@ class Tuner(Trainer):
                 self.recipe = replace(
                     self.recipe, held_rows=held.tolist(), twin_rows=twins.tolist()
                 )
-        changes = (
-            asdict(wishes.augment.changes) if isinstance(wishes.augment, ClipAugment) else None
-        )
-        self.recipe = replace(self.recipe, clip_changes=changes)
+        self.recipe = replace(self.recipe, changes=changes_of(wishes.augment))
         RateSchedule(self.recipe.schedule, self.recipe.warmup, self.recipe.epochs)  # checks them
         if validation:
             self.held_out = as_arrays(runner.spec.interface, *validation)
