@@ -156,8 +156,16 @@ def test_narrow_weights_keep_their_type(tmp_path, kind, change):
 
 
 def as_int8(path):
+    """Throughout, as other converters do it. A further output hides that it is a detector."""
+
+    def with_outputs(model, outputs):
+        return with_graph(model, replace(model.graph, outputs=tuple(outputs)).pruned())
+
+    model = circlet.load(path)
+    hidden = with_outputs(model, [*model.outputs, model.graph.nodes[0].output])
     samples = np.random.default_rng(0).normal(size=(8, 32, 32, 3)).astype(np.float32)
-    circlet.save(circlet.quantize(circlet.load(path), samples), path := path.with_stem("int8"))
+    whole = circlet.quantize(hidden, samples)
+    circlet.save(with_outputs(whole, whole.outputs[:-1]), path := path.with_stem("int8"))
     return path
 
 
