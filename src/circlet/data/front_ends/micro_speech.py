@@ -27,7 +27,8 @@ def _rounded(values: Array) -> Array:
 def _mels(hertz: Array) -> Array:
     """In float32, as the original has them. The filters' weights depend on that rounding."""
     ratios = hertz.astype(np.float32) / np.float32(700)
-    return np.float32(1127) * np.log1p(ratios, dtype=np.float64).astype(np.float32)
+    logs: Array = np.log1p(ratios, dtype=np.float64).astype(np.float32)
+    return np.float32(1127) * logs
 
 
 def _filters() -> dict[str, Array]:
