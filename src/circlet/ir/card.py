@@ -56,6 +56,8 @@ class InputCard:
     header for each channel."""
     normal_labels: tuple[str, ...] | None = None
     """For an autoencoder. Samples with other labels are anomalous."""
+    size: tuple[int, ...] | None = None
+    """The height and width of pictures, if the input leaves them open."""
     resize: Literal["stretch", "letterbox"] | None = None
     """How a picture gets the input's size. A letterbox keeps its proportions, between grey bars."""
     frontend: str | None = None

@@ -143,6 +143,20 @@ def test_the_names_of_a_detectors_boxes_are_not_those_of_its_output(tmp_path, ca
     assert not caplog.text
 
 
+def test_an_input_of_any_size_gets_pictures_of_the_stated_one(tmp_path):
+    from PIL import Image
+
+    text = """(float[1, 3, h, w] x) => (float[1, 3] y) {
+        pooled = GlobalAveragePool(x) y = Flatten(pooled) }"""
+    proto = onnx_models.build(text)
+    onnx.helper.set_model_props(proto, {"task": "classify", "imgsz": "[12, 20]"})
+    model = circlet.load(onnx_models.write(tmp_path, proto))
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (50, 70), "red").save(tmp_path / "photos/a.png")
+    data = circlet.load_data(tmp_path / "photos", model, label="none")
+    assert data.parts[0].x.shape == (1, 3, 12, 20)
+
+
 def test_the_image_properties_of_onnx(tmp_path):
     properties = {"Image.BitmapPixelFormat": "Bgr8", "Image.NominalPixelRange": "Normalized_1_1"}
     model, out = circlet.load(onnx_file(tmp_path, properties)), tmp_path / "out.onnx"

@@ -20,6 +20,7 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 DARKEST = 1 / 16
 """Deep pixels that all stay below this share of white are counted in another range."""
 LETTERBOX_GREY = 114
+YOLO_SIDE, LONGEST_SIDE = 640, 8192
 SAME_PROPORTIONS = 0.02
 """By how much those of a picture and of its labels may differ."""
 
@@ -51,6 +52,19 @@ def _is_letterboxed(model: Model) -> bool:
     return bool(detector and detector.is_yolo)
 
 
+def _open_size(model: Model) -> tuple[int, int] | None:
+    """The width and height, for an input that takes many. A YOLO's must suit its strides."""
+    size = model.card.input(0).size
+    if size is None and not _is_letterboxed(model):
+        return None
+    if size and (len(size) != 2 or not all(0 < side <= LONGEST_SIDE for side in size)):
+        raise DataError(f"{model.label} states {list(size)} for the size of its pictures")
+    height, width = size or (YOLO_SIDE, YOLO_SIDE)
+    source = "as its card says" if size else "as is usual for a YOLO"
+    log.info("The model takes any size, so pictures get %d x %d, %s", width, height, source)
+    return width, height
+
+
 def _scale_advice(above: int) -> str:
     return setting("scale", f"{above}/WHITE", python=f"scale={above}/WHITE")
 
@@ -66,9 +80,11 @@ class PixelReader:
         if layout is None:
             raise DataError(f"the input {tensor} is no image of 1, 3 or 4 channels")
         self._is_channels_first, self._mode = layout.is_channels_first, MODES[layout.channels]
-        self._size = None if any(tensor.unknown_axes) else (layout.width, layout.height)
-        """If the model leaves it open, the first image decides."""
         self._is_letterboxed = _is_letterboxed(model)
+        self._size = (
+            _open_size(model) if any(tensor.unknown_axes) else (layout.width, layout.height)
+        )
+        """If nothing tells it, the first image decides."""
         self._given, self._stated = given, None
         self._is_scaling_given = bool(given and not given.is_pixel_range)
         if given:

@@ -111,12 +111,19 @@ def _choice(options: Mapping[str, Any], properties: Properties, key: str) -> Any
     return next((meant for name, meant in options.items() if name.lower() in values), None)
 
 
-def _stated_picture(properties: Properties) -> InputCard:
+def _stated_size(properties: Properties) -> tuple[int, ...] | None:
+    sides = _collection(properties["imgsz"])[0]
+    is_pair = isinstance(sides, list | tuple) and list(map(type, sides)) == [int, int]
+    return tuple(sides) if is_pair else None
+
+
+def _stated_picture(properties: Properties, is_open: bool = False) -> InputCard:
     if "task" in properties and "imgsz" in properties:  # Ultralytics
         is_grey = str(properties.get("channels")) == "1"
         return InputCard(
             pixels=PIXEL_RANGES["Normalized_0_1"],
             colour="grey" if is_grey else "rgb",
+            size=_stated_size(properties) if is_open else None,
             resize="letterbox" if properties["task"] in BOX_TASKS else None,
         )
     return InputCard(
@@ -133,7 +140,10 @@ def read(model: Model, properties: Properties, problems: list[str]) -> Card:
     card, index = Card(_stated_names(model, properties, problems)), _first_picture(model)
     if "stride" in properties and "names" in properties and find_detector(model.graph):
         properties = {"task": "detect", "imgsz": None, **properties}  # YOLOv5 states no more
-    return card if index is None else card.with_input(index, _stated_picture(properties))
+    if index is None:
+        return card
+    is_open = any(model.inputs[index].unknown_axes)
+    return card.with_input(index, _stated_picture(properties, is_open))
 
 
 def _with_names(model: Model, key: str, old: Any) -> Any:
