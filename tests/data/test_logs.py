@@ -42,6 +42,14 @@ def test_windows_stop_at_a_change_of_label_and_at_one_lost_row(tmp_path):
     assert (card.window, card.hop, card.sample_rate) == (8, 4, 50)
 
 
+def test_axes_come_in_the_order_that_a_sensor_gives(tmp_path):
+    rows = "".join(f"{row / 50},{row + 200},{row + 100},{row},walk\n" for row in range(8))
+    (tmp_path / "a.csv").write_text(f"time,acc_z,acc_y,acc_x,label\n{rows}")
+    data = circlet.load_data(tmp_path / "a.csv", MODEL)
+    assert data.train.x[0, 0].tolist() == [0, 100, 200]
+    assert data.card.input(0).columns == ("acc_x", "acc_y", "acc_z")
+
+
 def moment(row):
     return datetime(2024, 3, 1, 23, 59, 58) + timedelta(seconds=row / 50)
 

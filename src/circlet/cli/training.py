@@ -19,7 +19,7 @@ from circlet.demo import CREDIT, play
 from circlet.support.files import atomic_folder
 from circlet.support.text import format_bytes, format_metric, format_metrics, show
 from circlet.tools import choices
-from circlet.tools.finetune import (
+from circlet.tools.tuning import (
     Entries,
     KernelTime,
     Observer,

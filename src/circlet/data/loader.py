@@ -1,4 +1,4 @@
-"""Telling the kinds of files apart, and reading each into a Dataset."""
+"""Reading any kind of data into a Dataset that fits a model."""
 
 import contextlib
 import logging
@@ -8,34 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from circlet.analysis.segmenter import map_size
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import network_of, without_state_outputs
 from circlet.data.anomalies import ANOMALOUS, NORMAL, is_anomaly_detector, with_marks
 from circlet.data.dataset import Dataset
 from circlet.data.front_ends import front_end_of
+from circlet.data.kinds import kind_of, kind_of_annotated, not_one_file
 from circlet.data.labels import in_models_order, known_names, with_indices
-from circlet.data.names import TABLE_SUFFIXES, Skipped, listed
+from circlet.data.names import Skipped
 from circlet.data.pixels import named_range
 from circlet.data.preprocessing import scaling_of, shaped, warn_of_ranges
-from circlet.data.readers import photos, recordings
 from circlet.data.readers.array_files import (
-    HDF5,
-    LONGEST_PREAMBLE,
-    NPY,
-    RAW_PREFIXES,
-    RAW_SUFFIXES,
-    ZIP,
-    is_hdf5,
-    npy_files,
-    raw_inputs,
     read_hdf5,
     read_numpy,
     read_raw,
     read_safetensors,
 )
 from circlet.data.scaling import Given, with_scaling
-from circlet.formats.weights.safetensors_file import is_safetensors
 from circlet.ir import Model
 from circlet.ir.blocks import open_unchanging
 from circlet.ir.model import check_is_model
@@ -46,13 +35,6 @@ LabelUse = Literal["needed", "sorted", "optional", "unused"]
 """Labels that are "sorted" are needed, but the model's answers may not put them in order."""
 Numbers = float | Sequence[float] | None
 ARCHIVE_READERS = {"numpy": read_numpy, "hdf5": read_hdf5, "safetensors": read_safetensors}
-DATA_SUFFIXES = (*TABLE_SUFFIXES, ".npz", ".h5", ".hdf5", ".safetensors")
-OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an Excel file of the old or the encrypted kind; save it as .xlsx or CSV",
-    b"PAR1": "a Parquet file; save it as CSV or .npz",
-    b"\x1f\x8b": "compressed; unpack it",
-    b"MATLAB 5": "a MATLAB file of the old kind; save it with -v7.3, or as .npz",
-}
 
 log = logging.getLogger("circlet")
 
@@ -212,104 +194,8 @@ def fitted(
     return with_labels(lambda: in_models_order(data, model))
 
 
-def holds_boxes(path: PathLike, skip: str | Sequence[str] | None = None) -> bool:
-    """Whether it has annotations of Pascal VOC, COCO or YOLO. Only a few files are opened."""
-    from circlet.data.readers.boxes.formats import has_annotations
-
-    try:
-        return has_annotations(Path(path), Skipped(skip))
-    except OSError:  # reading it will say why
-        return False
-
-
-def _kind_of_annotated(
-    path: Path, model: Model | None, reading: Reading, labels: LabelUse
-) -> str | None:
-    """For pictures whose labels are in other files. A classifier takes no notice of those."""
-    if path.is_dir():
-        outputs = model.outputs if model else ()
-        if len(outputs) == 1 and sum(size > 1 for size in outputs[0].shape[1:]) < 2:
-            return None
-        if labels == "unused" and not any(each.is_dir() for each in path.iterdir()):
-            return None
-        if model and map_size(model.graph):
-            from circlet.data.readers.masks import has_masks
-
-            if has_masks(path, Skipped(reading.skip)):
-                return "masks"
-    elif path.suffix.lower() not in (".json", ".yaml", ".yml"):
-        return None
-    return "boxes" if holds_boxes(path, reading.skip) else None
-
-
 def is_read_as_boxes(path: PathLike, model: Model, reading: Reading) -> bool:
-    return _kind_of_annotated(Path(path), network_of(model), reading, "needed") == "boxes"
-
-
-def _data_files(folder: Path) -> list[str]:
-    return sorted(each.name for each in folder.iterdir() if each.suffix in DATA_SUFFIXES)
-
-
-def _not_one_file(folder: Path, wanted: str) -> DataError:
-    files = f": {listed(names)}" if (names := _data_files(folder)) else ""
-    return DataError(f"{folder} holds no {wanted}; name one of its files{files}")
-
-
-def _is_mostly_tables(folder: Path, skip: Skipped) -> bool:
-    """A table may also describe pictures or arrays, and a picture may be a plot of logs."""
-    files = (each for each in folder.rglob("*") if not skip.has(each.name))
-    lead = 0
-    for path in files:
-        suffix = path.suffix.lower()
-        lead += (suffix in TABLE_SUFFIXES) - (photos.is_photo_by_name(path) or suffix == ".npy")
-    return lead > 0
-
-
-def _kind_of_folder(path: Path, skip: Skipped) -> str:
-    from circlet.data.readers.sound_folders import holds_recordings
-
-    if any(raw_inputs(path, prefix) for prefix in RAW_PREFIXES):
-        return "raw"
-    if holds_recordings(path, skip):
-        return "sound"
-    if _is_mostly_tables(path, skip):
-        return "table"
-    if any(photos.is_photo_by_name(each) and not skip.has(each.name) for each in path.rglob("*")):
-        return "images"
-    if npy_files(path):
-        return "numpy"
-    if _data_files(path) and not any(each.is_dir() for each in path.iterdir()):
-        raise _not_one_file(path, "images")
-    return "images"
-
-
-def _kind_of(path: Path, skip: Skipped) -> str:
-    from circlet.data.readers.tables.cells import is_workbook
-
-    if path.is_dir():
-        return _kind_of_folder(path, skip)
-    if path.exists() and not path.is_file():
-        raise DataError(f"{path} is a pipe or a device, but data is read more than once")
-    with path.open("rb") as file:
-        start, suffix = file.read(LONGEST_PREAMBLE + len(HDF5)), path.suffix.lower()
-    if start.startswith(ZIP) and is_workbook(path):
-        return "table"
-    if start.startswith((NPY, ZIP)) or suffix in (".npy", ".npz"):
-        return "numpy"
-    if is_hdf5(start):
-        return "hdf5"
-    if photos.is_photo_by_name(path):
-        return "images"
-    if recordings.is_recording(path):
-        return "sound"
-    if suffix in RAW_SUFFIXES:
-        return "raw"
-    if is_safetensors(start):
-        return "safetensors"
-    for signature, advice in OTHER_FORMATS.items():
-        if start.startswith(signature):
-            raise DataError(f"{path} is {advice}")
-    return "table"
+    return kind_of_annotated(Path(path), network_of(model), Skipped(reading.skip)) == "boxes"
 
 
 def _as_features(data: Dataset, model: Model | None, frontend: str) -> Dataset:
@@ -349,7 +235,7 @@ def _read_tables(
         must_have_labels = needs_labels and not is_detector
         return reader.read(path, parts, table, reading.scaling(), names, must_have_labels)
     if path.is_dir():
-        raise _not_one_file(path, "images, and no logs that suit the model")
+        raise not_one_file(path, "images, and no logs that suit the model")
     return read_table(table, model, label, skip, reading.decimal, needs_labels=needs_labels)
 
 
@@ -357,7 +243,9 @@ def _read(
     path: Path, model: Model | None, reading: Reading, names: Sequence[str], labels: LabelUse
 ) -> Dataset:
     given, skip = reading.scaling(), Skipped(reading.skip)
-    kind = _kind_of_annotated(path, model, reading, labels) or _kind_of(path, skip)
+    kind = kind_of_annotated(path, model, Skipped(reading.skip), labels != "unused") or kind_of(
+        path, skip
+    )
     label = None if reading.label is None else str(reading.label)
     if kind == "table":
         data = _read_tables(path, model, reading, skip, names, labels)

@@ -1,6 +1,7 @@
 """Whether a detector and its data fit each other."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,7 @@ def _is_detector(model: Model, network: Model) -> bool:
     return suppresses or find_detector(model.graph) is not None
 
 
-def check_anchor_targets(y: object, source: str, model: Model) -> None:
+def check_anchor_targets(y: Any, source: str, model: Model) -> None:
     """Arrays are targets for each anchor, unless the loss says that they are boxes."""
     network, targets = network_of(model), y if isinstance(y, list) else [y]
     if not all(isinstance(target, np.ndarray) for target in targets):

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import circlet
-from circlet.tools.finetune import Observer
+from circlet.tools.tuning import Observer
 from circlet.training.recipe import rates
 from support.oracles import assert_same_weights
 from support.tasks import blobs, deployed

@@ -118,7 +118,7 @@ def _box_shift(
         return 0
     pictures = as_arrays(interface, *data.for_training()).inputs[0]
     _, shorter_side, _ = sorted(pictures.shape[1:])
-    return round(BOX_SHIFT * shorter_side)
+    return round(BOX_SHIFT * int(shorter_side))
 
 
 def chosen_augment(

@@ -15,7 +15,7 @@ from typing import cast
 import numpy as np
 
 from circlet.data.dataset import Dataset, Origins, Split
-from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed, words_of
+from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed
 from circlet.data.preprocessing import applied
 from circlet.data.readers.folder_layout import counted
 from circlet.data.readers.logs.columns import Columns, Known, find_columns, names_time, title_of
@@ -133,8 +133,6 @@ class LogReader:
         frame = frame_for(self.model, len(columns.channels), self._window, order)
         self._window = frame.rows
         titles = tuple(title_of(table, column) for column in columns.channels)
-        if not self._card.columns:
-            _warn_of_axes(table, titles)
         if all(titles) and len(set(map(table.name, columns.channels))) == len(titles):
             self._card = replace(self._card, columns=titles)
         if columns.label is not None:
@@ -216,17 +214,6 @@ class LogReader:
         )
         card = replace(card, window=frame.rows, hop=hop, channels=frame.order, sample_rate=rate)
         return _dataset(path, splits, windows, places, card)
-
-
-def _warn_of_axes(table: Table, titles: Sequence[str]) -> None:
-    """Some phone apps write z, y, x."""
-    axes = [word for title in titles[:3] for word in words_of(title) if word in ("x", "y", "z")]
-    if len(set(axes)) == 3 and axes != sorted(axes):
-        log.warning(
-            "The model gets the channels in the order of %s: %s. If your application feeds it x, "
-            "y, z, put the columns in that order",
-            *(table.path, listed(titles)),
-        )
 
 
 def _check_enough(stretches: Stretches, places: Array, needs_labels: bool) -> None:

@@ -25,6 +25,7 @@ LABEL_TITLE = re.compile(
     rf"({'|'.join(LABEL_NAMES[:-1])}|activity|gesture)(_(id|name|label))?"
     r"|(is_)?(anomaly|anomalous|abnormal|fault|faulty|outlier)"
 )
+AXES = ["x", "y", "z"]
 NUMBERED = r"(_(id|no|nr|number|name|index))?"
 SUBJECT_TITLE = re.compile(
     rf"(subject|user|participant|person|patient|device|machine|animal){NUMBERED}"
@@ -159,6 +160,23 @@ def _check_no_parts(table: Table, unused: list[int]) -> None:
             )
 
 
+def _by_axis(table: Table, channels: list[int]) -> list[int]:
+    """Some phone apps write z, y, x, but a sensor gives an application x, y, z."""
+    triples: dict[tuple[str, ...], list[tuple[str, int]]] = {}
+    for place, column in enumerate(channels):
+        words = words_of(title_of(table, column))
+        axes = [word for word in words if word in AXES]
+        if len(axes) == 1:
+            sensor = tuple(word for word in words if word not in AXES)
+            triples.setdefault(sensor, []).append((axes[0], place))
+    ordered = list(channels)
+    for members in triples.values():
+        if sorted(axis for axis, _ in members) == AXES:
+            for (_, place), (_, source) in zip(members, sorted(members), strict=True):
+                ordered[place] = channels[source]
+    return ordered
+
+
 def find_columns(table: Table, known: Known) -> Columns:
     """The channels may be more or fewer than the model takes."""
     named = named_columns(table, known.label) if known.label is not None else []
@@ -194,7 +212,7 @@ def find_columns(table: Table, known: Known) -> Columns:
         times = [free.pop(0)]
     is_dropped = not label or (is_found and known.label is not None)
     return Columns(
-        stored or free,
+        stored or _by_axis(table, free),
         _best_time(table, times) if times else [],
         None if is_dropped else label[0],
         subject,
