@@ -22,7 +22,7 @@ from circlet.data.dataset import IGNORED, Dataset, Split
 from circlet.data.mask_classes import class_table, pixel_counts
 from circlet.data.names import listed
 from circlet.data.readers.named_arrays import as_text
-from circlet.data.spool import converted, read_rows, rows_per_chunk
+from circlet.data.spool import chunks_of, converted
 from circlet.formats.class_names import checked_names, class_count, name_key
 from circlet.ir import Array, Model
 from circlet.support.errors import DataError, SettingsError, setting
@@ -237,9 +237,8 @@ def _box_classes(data: Dataset) -> list[int]:
     """Those that some box has."""
     found: set[float] = set()
     for y in (part.y for part in data.parts if isinstance(part.y, np.ndarray)):
-        stride = rows_per_chunk(y)
-        for start in range(0, len(y), stride):
-            found.update(np.unique(read_rows(y, slice(start, start + stride))[..., 0]).tolist())
+        for boxes in chunks_of(y):
+            found.update(np.unique(boxes[..., 0]).tolist())
     return sorted(int(each) for each in found if each >= 0)
 
 
