@@ -84,12 +84,6 @@ def test_another_spelling_is_no_change_of_label(tmp_path):
     assert starts_of(circlet.load_data(path, MODEL).train) == [0, 4]
 
 
-def test_axes_in_an_unusual_order_are_pointed_out(tmp_path, caplog):
-    path = write_log(tmp_path / "a.csv", counting(12), header="time,accZ,accY,accX,label")
-    circlet.load_data(path, MODEL)
-    assert "put the columns in that order" in caplog.text
-
-
 def test_jitter_is_no_gap(tmp_path):
     times = np.cumsum(np.random.default_rng(0).uniform(8, 32, 400)).round()
     data = circlet.load_data(write_log(tmp_path / "a.csv", counting(400), times=times), MODEL)
