@@ -29,7 +29,7 @@ from circlet.data.loader import (
     read_data,
 )
 from circlet.data.loader import Reading as Reading
-from circlet.data.names import listed
+from circlet.data.names import TABLE_SUFFIXES, listed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
 from circlet.data.readers.photos import is_photo_by_name
 from circlet.data.readers.recordings import is_recording_by_name
@@ -266,7 +266,7 @@ def _data_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path, raw_targets(path)] if path.suffix in RAW_SUFFIXES else [path]
     found = (each for pattern in ("*", "*/*", "*/**/*") for each in path.glob(pattern))
-    suffixes = (".npy", *RAW_SUFFIXES)
+    suffixes = (".npy", ".xml", *RAW_SUFFIXES, *TABLE_SUFFIXES)
     return [
         each
         for each in found
