@@ -22,6 +22,7 @@ IGNORED = -100
 """A label that cross-entropies always leave out. The caller's own such label becomes this one."""
 SCALING = ("pixels", "scaling", "raw_mean", "raw_std")
 """The fields of a card that change only together."""
+SourceKind = Literal["arrays", "table", "pictures", "boxes", "masks", "sound", "log", "text"]
 
 
 class Split(NamedTuple):
@@ -84,7 +85,7 @@ class Dataset:
     """Only beside a test part. Alone, validation data is the test part."""
     is_test_validation: bool = False
     """The test part is such validation data, so it may be used to choose."""
-    source: Literal["arrays", "table", "pictures", "boxes", "masks", "sound", "log"] = "arrays"
+    source: SourceKind = "arrays"
     card: Card = field(default_factory=Card)
     """How the inputs were read, as far as a model has to remember it."""
     provenance: Provenance | None = None

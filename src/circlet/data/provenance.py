@@ -20,6 +20,7 @@ class Provenance:
         waveforms: Array | None = None,
         names: Array | None = None,
         blocks: Array | None = None,
+        lengths: Array | None = None,
     ) -> None:
         """`waveforms` is [sample, ...], and may be spooled."""
         self.recordings = np.asarray(recordings, np.int64)
@@ -28,6 +29,8 @@ class Provenance:
         """What a report calls each sample."""
         self.blocks = blocks
         """Stretches of time within long recordings, each of which is evidence of its own."""
+        self.lengths = lengths
+        """Of text, each sample's number of tokens. Padding follows them."""
         self._waveforms = waveforms
         self._places = None if waveforms is None else np.arange(len(waveforms))
 
@@ -66,6 +69,7 @@ class Provenance:
             self.recordings[rows], names=None if self.names is None else self.names[rows]
         )
         part.blocks = None if self.blocks is None else self.blocks[rows]
+        part.lengths = None if self.lengths is None else self.lengths[rows]
         if self._places is not None:
             part._waveforms, part._places = self._waveforms, self._places[rows]
         return part
