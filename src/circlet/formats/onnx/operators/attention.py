@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.formats.onnx.emitter import Emitter, translates
+from circlet.formats.onnx.operators.decoder import LOWEST
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.fused import biased
 from circlet.ir import Tensor
 from circlet.ops.registry import require
 from circlet.support import limits
 from circlet.support.errors import UnsupportedError
-
-LOWEST = float(np.finfo(np.float32).min)
 
 
 def _by_head(e: Emitter, x: Tensor, heads: int) -> Tensor:

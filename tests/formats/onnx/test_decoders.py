@@ -1,0 +1,118 @@
+"""The operators of language models, with onnxruntime as the oracle."""
+
+import numpy as np
+import pytest
+
+import circlet
+from support.decoders import reference_logits, write_decoder
+from support.onnx_models import assert_runs_trains_and_saves, build, normal, run_onnxruntime, write
+from support.oracles import assert_close
+
+BATCH, LENGTH, DEPTH = 3, 5, 16
+X = normal(BATCH, LENGTH, 8)
+
+SCATTERED = np.int64([[3, 1, 4, 1, 5], [3, 2, 6, 5, 9], [3, 1, 2, 3, 4]])
+PROJECTIONS = {"wq": (8, 4 * DEPTH), "wk": (8, 2 * DEPTH), "wv": (8, 2 * DEPTH)}
+PACKED = {"w": (8, 8 * DEPTH)}
+TYPES = {"float32": "float", "int32": "int32", "int64": "int64"}
+
+
+def tables(pairs=DEPTH // 2):
+    angles = normal(12, pairs)
+    return {"cos": np.cos(angles), "sin": np.sin(angles)}
+
+
+def model_of(inputs, nodes, weights, outputs="float[] y", opset=22):
+    declared = ", ".join(
+        f"{TYPES[x.dtype.name]}[{', '.join(map(str, ['N', *x.shape[1:]]))}] {name}"
+        for name, x in inputs.items()
+    )
+    body = nodes.replace("ms.", "com.microsoft.")
+    return build(f"({declared}) => ({outputs}) {{ {body} }}", opset, **weights)
+
+
+def grouped(options="", packed=False, rotary=None, later="", **more):
+    project = "q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)"
+    project, qkv = ("q = MatMul(x, w)", 'q, "", ""') if packed else (project, "q, k, v")
+    rest = ", cos, sin" if rotary else ', "", ""'
+    options += ", do_rotary = 1" if rotary else ""
+    node = f"""{project} y, pk, pv = ms.GroupQueryAttention <num_heads = 4, kv_num_heads = 2
+        {options}> ({qkv}, "", "", last, total{rest}{later})"""
+    inputs = {"x": X, "last": np.full(BATCH, LENGTH - 1, np.int32), **more}
+    weights = (PACKED if packed else PROJECTIONS) | {"total": np.int32(LENGTH)} | (rotary or {})
+    return inputs, node, weights
+
+
+def rotary(options="", positions=SCATTERED, pairs=DEPTH // 2):
+    node = f"h = MatMul(x, w) y = ms.RotaryEmbedding {options} (h, at, cos, sin)"
+    return {"x": X, "at": positions}, node, PACKED | tables(pairs)
+
+
+CASES = {
+    "separate": grouped(),
+    "packed_rotary": grouped(packed=True, rotary=tables()),
+    "interleaved": grouped(", rotary_interleaved = 1, scale = 0.1", rotary=tables()),
+    "softcap": grouped(", softcap = 1.5"),
+    "window": grouped(", local_window_size = 2"),
+    "positions": grouped(rotary=tables(), later=", at", at=SCATTERED),
+    "bias": grouped(later=', "", bias', bias=normal(BATCH, 4, LENGTH, LENGTH)),
+    "shared_bias": grouped(later=', "", bias', bias=normal(BATCH, 1, LENGTH, LENGTH)),
+    "rotary": rotary(),
+    "rotary_interleaved": rotary("<interleaved = 1>"),
+    "rotary_in_part": rotary("<num_heads = 8, rotary_embedding_dim = 8>", pairs=4),
+    "rotary_by_head_from_an_offset": (
+        {"x": normal(BATCH, 2, LENGTH, 8)},
+        "h = MatMul(x, w) y = ms.RotaryEmbedding(h, first, cos, sin)",
+        {"w": (8, DEPTH), "first": np.int64([3])} | tables(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_runs_trains_and_saves_in_place(name, tmp_path):
+    inputs, _, weights = CASES[name]
+    path = write(tmp_path, model_of(*CASES[name]))
+    trained = [name for name in weights if name.startswith("w")]
+    assert_runs_trains_and_saves(path, list(inputs.values()), trained)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (grouped(", smooth_softmax = 1"), "its attribute smooth_softmax"),
+        (grouped(", kv_cache_bit_width = 8"), "its attribute kv_cache_bit_width"),
+        (grouped(later=', "", "", x'), "its input head_sink"),
+        (rotary("<is_packed_batching = 1>"), "its attribute is_packed_batching"),
+    ],
+)
+def test_refusals_name_the_cause(case, message, tmp_path):
+    with pytest.raises(circlet.UnsupportedError, match=message):
+        circlet.Session(circlet.load(write(tmp_path, model_of(*case))))
+
+
+def test_padding_on_the_right_changes_no_token(tmp_path):
+    path = write_decoder(tmp_path / "model.onnx")
+    ids = np.random.default_rng(0).integers(0, 96, (2, 21))
+    mask = np.int64(np.arange(21) < [[21], [13]])
+    logits = circlet.Session(circlet.load(path), threads=1).run(ids, mask)[0]
+    assert_close(logits[:1], reference_logits(path, ids[:1]))
+    assert_close(logits[1:, :13], reference_logits(path, ids[1:, :13]))
+
+
+def test_each_sample_goes_on_from_its_own_past(tmp_path):
+    path = write_decoder(tmp_path / "model.onnx", layers=1)
+    ids = np.random.default_rng(0).integers(0, 96, (2, 7))
+    mask = np.int64(np.arange(7) < [[7], [4]])
+    session = circlet.Session(circlet.load(path), threads=1)
+    _, *past = session.run(ids[:, :6], mask[:, :6])
+    inputs = ids[:, 6:], mask, *past
+    for ours, theirs in zip(session.run(*inputs), run_onnxruntime(path, *inputs), strict=True):
+        assert_close(ours[0], theirs[0])
+        assert_close(ours[1, ..., :4, :], theirs[1, ..., :4, :])
+
+
+def test_more_tokens_than_positions_are_refused(tmp_path):
+    model = circlet.load(write_decoder(tmp_path / "model.onnx", layers=1, positions=16))
+    ids = np.ones((1, 17), np.int64)
+    with pytest.raises(circlet.DataError, match="has 16 positions, not 17"):
+        circlet.Session(model, threads=1).run(ids, ids)
