@@ -72,6 +72,8 @@ class Source:
     cache: Cache | None = None
     gives_labels: bool = False
     """Whether its tail looks up a label for each class, such as 3, 7 and 9."""
+    tokenizer: str | None = None
+    """The tokenizer.json that its data was read with, which may lie anywhere."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
