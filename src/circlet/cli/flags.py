@@ -210,6 +210,15 @@ class DataFlags(ScalingFlags):
     normal: Annotated[
         str | None, _data("For an autoencoder, the labels that are no anomaly.", metavar="A,B")
     ] = None
+    tokenizer: Annotated[
+        str | None, _data("A tokenizer.json or its folder. By default the model's.", metavar="FILE")
+    ] = None
+    max_tokens: Annotated[
+        int | None, _data("The longest sample of text, and plain text's window.", metavar="N")
+    ] = None
+    truncate: Annotated[bool | None, _data("Cut text that is too long, and do not refuse it.")] = (
+        None
+    )
 
     def parsed(self) -> Reading:
         return replace(
@@ -224,6 +233,9 @@ class DataFlags(ScalingFlags):
             channels=self.channels,
             sample_rate=self.sample_rate,
             normal=names_of(self.normal),
+            tokenizer=self.tokenizer,
+            max_tokens=self.max_tokens,
+            truncate=self.truncate,
         )
 
 

@@ -15,6 +15,7 @@ from circlet.support.errors import DataError, setting
 
 if TYPE_CHECKING:
     from circlet.data.sound import Sound
+    from circlet.data.text import Text
 
 log = logging.getLogger("circlet")
 
@@ -96,6 +97,7 @@ class Dataset:
     label_origins: Mapping[str, str] = field(default_factory=dict)
     """Where a label was first met, if labels are spread over many files."""
     sound: "Sound | None" = None
+    text: "Text | None" = None
     marks: Marks | None = None
     """In the place of an autoencoder's labels."""
     origins: Origins | None = None

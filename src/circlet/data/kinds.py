@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from circlet.analysis.language import text_inputs
 from circlet.analysis.segmenter import map_size
-from circlet.data.names import TABLE_SUFFIXES, Skipped, listed
+from circlet.data.names import JSON_LINES_SUFFIXES, TABLE_SUFFIXES, Skipped, listed
 from circlet.data.readers import photos, recordings
 from circlet.data.readers.array_files import (
     HDF5,
@@ -122,4 +123,22 @@ def kind_of(path: Path, skip: Skipped) -> str:
     for signature, advice in OTHER_FORMATS.items():
         if start.startswith(signature):
             raise DataError(f"{path} is {advice}")
+    if suffix in JSON_LINES_SUFFIXES:
+        raise DataError(f"{path} holds text, which is read only for a model that takes token ids")
     return "table"
+
+
+def is_text(path: Path, model: Model, skip: Skipped, encoding: str | None) -> bool:
+    """Only a model that takes token ids reads text, and it may be given the ids instead."""
+    if text_inputs(model.graph) is None:
+        return False
+    if path.is_dir():
+        if npy_files(path) or any(raw_inputs(path, prefix) for prefix in RAW_PREFIXES):
+            return False
+    elif path.suffix.lower() in JSON_LINES_SUFFIXES and path.is_file():
+        return True
+    elif kind_of(path, skip) != "table":
+        return False
+    from circlet.data.readers.texts import holds_text
+
+    return holds_text(path, skip, encoding)

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from circlet.analysis.language import scores_tokens
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import network_of, without_state_outputs
 from circlet.data.anomalies import ANOMALOUS, NORMAL, is_anomaly_detector, with_marks
 from circlet.data.dataset import Dataset
 from circlet.data.front_ends import front_end_of
-from circlet.data.kinds import kind_of, kind_of_annotated, not_one_file
+from circlet.data.kinds import is_text, kind_of, kind_of_annotated, not_one_file
 from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.names import Skipped
 from circlet.data.pixels import named_range
@@ -34,6 +35,8 @@ from circlet.support.files import PathLike
 LabelUse = Literal["needed", "sorted", "optional", "unused"]
 """Labels that are "sorted" are needed, but the model's answers may not put them in order."""
 Numbers = float | Sequence[float] | None
+FOR_TEXT = ("tokenizer", "max_tokens", "truncate")
+FOR_ANY_TABLE = ("label", "skip", "class_names", "encoding")
 ARCHIVE_READERS = {"numpy": read_numpy, "hdf5": read_hdf5, "safetensors": read_safetensors}
 
 log = logging.getLogger("circlet")
@@ -58,6 +61,9 @@ class Reading:
     channels: str | None = None
     sample_rate: float | None = None
     normal: str | Sequence[str] | None = None
+    tokenizer: PathLike | None = None
+    max_tokens: int | None = None
+    truncate: bool | None = None
 
     def scaling(self) -> Given | None:
         values = self.scale, self.mean, self.std
@@ -90,8 +96,11 @@ def load_data(
     channels: str | None = None,
     sample_rate: float | None = None,
     normal: str | Sequence[str] | None = None,
+    tokenizer: PathLike | None = None,
+    max_tokens: int | None = None,
+    truncate: bool | None = None,
 ) -> Dataset:
-    """Read arrays, a table, raw files, images or recordings. The content decides.
+    """Read arrays, a table, raw files, images, recordings or text. The content decides.
 
     The model gives the shapes, and its card the scaling, the columns and the order of the classes.
     """
@@ -113,6 +122,9 @@ def load_data(
         channels=channels,
         sample_rate=sample_rate,
         normal=normal,
+        tokenizer=tokenizer,
+        max_tokens=max_tokens,
+        truncate=truncate,
     )
     return read_data(path, model, reading)
 
@@ -182,10 +194,12 @@ def fitted(
                 log.warning("The labels are left out: %s", error)
             return replace(data.without_labels(), class_names=None, is_order_assumed=False)
 
+    if data.text and model and scores_tokens(model.graph):  # its labels are no classes
+        return data
     known = known_names(model, reading.class_names)
     data = with_labels(lambda: with_marks(data, model, reading.normal))
     data = with_labels(lambda: with_indices(data, model, known, ignore_label))
-    if not data.sound:  # its features have had their scaling
+    if not (data.sound or data.text):  # features have had their scaling, and ids need none
         data = with_scaling(data, model, reading.scaling())
     if model:
         warn_of_ranges(data.parts[0], model)
@@ -239,10 +253,32 @@ def _read_tables(
     return read_table(table, model, label, skip, reading.decimal, needs_labels=needs_labels)
 
 
+def _read_text(
+    path: Path, model: Model, reading: Reading, skip: Skipped, labels: LabelUse
+) -> Dataset:
+    from circlet.data.readers.texts import TextOptions, TextReader
+
+    for name, value in vars(reading).items():
+        if value is not None and name not in (*FOR_TEXT, *FOR_ANY_TABLE):
+            raise SettingsError(f"{setting(name)} is not for text, which {path} holds")
+    label = None if reading.label is None else str(reading.label)
+    options = TextOptions(
+        reading.tokenizer, reading.max_tokens, reading.truncate, label, reading.encoding
+    )
+    data = TextReader(model, options, skip, "unused" if label == "none" else labels).read(path)
+    skip.check_all_met(path)
+    return data
+
+
 def _read(
     path: Path, model: Model | None, reading: Reading, names: Sequence[str], labels: LabelUse
 ) -> Dataset:
     given, skip = reading.scaling(), Skipped(reading.skip)
+    if model and is_text(path, model, Skipped(reading.skip), reading.encoding):
+        return _read_text(path, model, reading, skip, labels)
+    for name in FOR_TEXT:
+        if getattr(reading, name) is not None:
+            raise SettingsError(f"{setting(name)} is for text, and {path} is not read as text")
     kind = kind_of_annotated(path, model, Skipped(reading.skip), labels != "unused") or kind_of(
         path, skip
     )

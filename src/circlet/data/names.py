@@ -29,6 +29,7 @@ CONTENT = {"class", "label", "target", "category", "y", "input", "token"}
 """As in class_id."""
 NAMES_SHOWN = 12
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
 class Name(NamedTuple):

@@ -62,6 +62,13 @@ class InputCard:
     """How a picture gets the input's size. A letterbox keeps its proportions, between grey bars."""
     frontend: str | None = None
     """From a clip of sound: the `spec` of one of `data.front_ends`."""
+    tokenizer: str | None = None
+    """The fingerprint of its vocabulary. The file itself lies beside the model."""
+    text_columns: tuple[str, ...] | None = None
+    """The fields that hold the text, or the two of a pair."""
+    max_tokens: int | None = None
+    truncate: bool | None = None
+    """Whether a sample that is too long is cut, and not refused."""
 
 
 @dataclass(frozen=True)

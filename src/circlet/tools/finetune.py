@@ -62,6 +62,9 @@ def finetune(
     channels: str | None = None,
     sample_rate: float | None = None,
     normal: str | Sequence[str] | None = None,
+    tokenizer: PathLike | None = None,
+    max_tokens: int | None = None,
+    truncate: bool | None = None,
     # The head
     classes: int | None = None,
     add_classes: int | None = None,
@@ -140,6 +143,9 @@ def finetune(
         channels=channels,
         sample_rate=sample_rate,
         normal=normal,
+        tokenizer=tokenizer,
+        max_tokens=max_tokens,
+        truncate=truncate,
     )
     asked = AskedChanges(flip, shift, noise, gain, background, snr)
     original = _loaded(model, signature)

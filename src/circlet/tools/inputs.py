@@ -88,6 +88,8 @@ class Head:
         card = data.completing(model.card)
         if card.class_names and len(card.class_names) != class_count(model):  # of other outputs
             card = card.with_class_names(model.class_names)
+        if data.text and model.source:
+            model = replace(model, source=replace(model.source, tokenizer=str(data.text.tokenizer)))
         return replace(model, card=card)
 
 

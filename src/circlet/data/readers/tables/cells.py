@@ -109,10 +109,16 @@ def _checked_encoding(name: str) -> str:
     return name
 
 
+def encoding_of(path: Path, given: str | None) -> str:
+    return _encoding(path) if given is None else _checked_encoding(given)
+
+
 class TableText:
+    is_strict, has_quotes = False, True
+
     def __init__(self, path: Path, encoding: str | None, decimal: str | None) -> None:
         self.path = path
-        self._encoding = _encoding(path) if encoding is None else _checked_encoding(encoding)
+        self._encoding = encoding_of(path, encoding)
         declared = SEPARATOR_LINE.fullmatch(next(self._lines(), ""))
         self._has_separator_line = declared is not None
         is_usable = declared and declared[1] in DELIMITERS
@@ -130,7 +136,13 @@ class TableText:
             raise _unreadable(self.path) from None
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
-        reader = csv.reader(self._lines(), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(
+            self._lines(),
+            delimiter=delimiter,
+            skipinitialspace=True,
+            strict=self.is_strict,
+            quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+        )
         line = 1 + self._has_separator_line
         try:
             for cells in itertools.islice(reader, self._has_separator_line, None):
@@ -218,12 +230,18 @@ def _holds_numbers(sheet: Any) -> bool:
     return len(list(itertools.islice(numbers, 2))) > 1
 
 
+def _holds_rows(sheet: Any) -> bool:
+    return len(list(itertools.islice(_filled_rows(sheet, None), 2))) > 1
+
+
 class Sheet:
-    """The one sheet that holds numbers. It is parsed once, as rows are read many times."""
+    """The one sheet that holds data. It is parsed once, as rows are read many times."""
 
     delimiter = None
 
-    def __init__(self, path: Path, decimal: str | None, skip: Skipped) -> None:
+    def __init__(
+        self, path: Path, decimal: str | None, skip: Skipped, of_text: bool = False
+    ) -> None:
         try:
             from openpyxl import load_workbook
         except ImportError:
@@ -237,14 +255,18 @@ class Sheet:
             with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
                 book = load_workbook(file, read_only=True, data_only=True)
                 sheets = [each for each in book.worksheets if not skip.has(each.title)]
-                filled = [each for each in sheets if _holds_numbers(each)]
+                filled = list(filter(_holds_rows if of_text else _holds_numbers, sheets))
                 if len(filled) > 1:
                     raise DataError(
                         f"{path} has the sheets {listed(each.title for each in filled)}; leave out "
                         f"all but one with {setting('skip', ...)}"
                     )
                 if filled and len(sheets) > 1:
-                    log.info("Reading the sheet %r, as no other holds numbers", filled[0].title)
+                    log.info(
+                        "Reading the sheet %r, as no other holds %s",
+                        filled[0].title,
+                        "text" if of_text else "numbers",
+                    )
                 self._keep(_filled_rows(filled[0], decimal) if filled else iter(()))
         except DAMAGE as error:
             raise DataError(f"cannot read {path} as a workbook: {error}") from error

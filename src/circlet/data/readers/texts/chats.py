@@ -1,0 +1,121 @@
+"""A chat as text, with the stretches that the assistant says."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from circlet.data.chat_template import ChatTemplate, Message
+from circlet.data.names import listed
+from circlet.data.readers.texts.records import checked_text, kind_of
+from circlet.data.readers.texts.rows import check_characters
+from circlet.data.tokenizer import Tokenizer
+from circlet.support.errors import DataError
+
+ASSISTANT = "assistant"
+ROLES = ("system", "user", ASSISTANT, "tool")
+MOST_MESSAGES = 256
+PROBE = ({"role": "user", "content": "Question"}, {"role": ASSISTANT, "content": "Probed"})
+
+
+class Marked(NamedTuple):
+    text: str
+    answers: list[tuple[int, int]]
+    """Where each starts and stops. Its end token is part of it."""
+
+
+def _checked_message(message: Any, number: int) -> Message:
+    if not isinstance(message, dict):
+        raise DataError(f"message {number} is {kind_of(message)}, not an object")
+    for key in ("role", "content"):
+        if key not in message and not (key == "content" and message.get("tool_calls")):
+            raise DataError(f"message {number} has no {key!r}")
+    role = checked_text(message["role"], f"the role of message {number}")
+    if role not in ROLES:
+        raise DataError(f"message {number} has the unknown role {role!r}; use {listed(ROLES)}")
+    if message.get("tool_calls") and message.get("content") in (None, ""):
+        return message | {"content": ""}
+    what = f"the {'answer in' if role == ASSISTANT else 'content of'} message {number}"
+    checked_text(message["content"], what, may_be_empty=role != ASSISTANT)
+    return message
+
+
+def checked_messages(value: Any) -> list[Message]:
+    if isinstance(value, str):  # a table's cell
+        try:
+            value = json.loads(value, strict=False)
+        except (ValueError, RecursionError):
+            raise DataError("'messages' is a text that is no JSON list") from None
+    if not isinstance(value, list):
+        raise DataError(f"'messages' is {kind_of(value)}, not a list")
+    if len(value) > MOST_MESSAGES:
+        raise DataError(f"it has {len(value):,} messages, above the limit of {MOST_MESSAGES}")
+    messages = [_checked_message(each, number) for number, each in enumerate(value, 1)]
+    if not answer_places(messages):
+        raise DataError("it has no answer of the assistant to learn")
+    return messages
+
+
+def answer_places(messages: Sequence[Message]) -> list[int]:
+    """A greeting that opens the chat answers nothing."""
+    return [n for n, message in enumerate(messages) if n and message["role"] == ASSISTANT]
+
+
+class Chats:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._template, self.path = template, template.path
+        try:
+            probed = template.render(PROBE)
+        except DataError:  # each chat will say why, if it is refused too
+            probed = ""
+        after = probed.partition(PROBE[1]["content"])[2].lstrip()
+        self.markers = [token for token in tokenizer.special if token in probed]
+        """The special tokens with which the template divides turns."""
+        self.closer = max(filter(after.startswith, self.markers), key=len, default=None)
+        """The one that ends an answer."""
+        self._end = self.closer or next(map(tokenizer.token, tokenizer.end_ids), "") or ""
+
+    def _without_markers(self, message: Message, number: int) -> Message:
+        """A marker in a message would be taken for the start or the end of a turn."""
+        content = message["content"]
+        if self._end and message["role"] == ASSISTANT and content.rstrip().endswith(self._end):
+            content = checked_text(content.rstrip().removesuffix(self._end), "the answer")
+        for marker in filter(content.__contains__, self.markers):
+            raise DataError(
+                f"message {number} holds {marker}, with which the chat template divides turns"
+            )
+        return {**message, "content": content}
+
+    def _answers_in(self, whole: str, prompts: Sequence[str]) -> list[tuple[int, int]] | None:
+        """None unless each answer follows just what the model would be given for it."""
+        if not (self.closer and all(map(whole.startswith, prompts))):
+            return None
+        starts, answers = list(map(len, prompts)), []
+        for start, later in zip(starts, [*starts[1:], len(whole)], strict=True):
+            stop = whole.find(self.closer, start, later)
+            if stop < 0 or not whole[start:stop].strip():
+                return None
+            answers.append((start, stop + len(self.closer)))
+        return answers
+
+    def marked(self, messages: Sequence[Message], tools: Any = None) -> Iterator[Marked]:
+        """One, or one for each answer if the template writes earlier turns anew."""
+        messages = [self._without_markers(each, n) for n, each in enumerate(messages, 1)]
+        whole, places = self._template.render(messages, tools=tools), answer_places(messages)
+        check_characters(len(whole))
+        prompts = [self._template.render(messages[:n], asks=True, tools=tools) for n in places]
+        for place, prompt in zip(places, prompts, strict=True):
+            before = messages[place - 1]
+            if before["role"] == "user" and before["content"].strip() and not prompt.strip():
+                raise DataError(f"the chat template in {self.path} makes no text of it")
+        if answers := self._answers_in(whole, prompts):
+            yield Marked(whole, answers)
+            return
+        for place, prompt in zip(places, prompts, strict=True):
+            upto = self._template.render(messages[: place + 1], tools=tools)
+            if answers := self._answers_in(upto, [prompt]):
+                yield Marked(upto, answers)
+                continue
+            if messages[place].get("tool_calls"):
+                raise DataError(f"the chat template in {self.path} does not show its tool calls")
+            text = prompt + messages[place]["content"] + self._end
+            yield Marked(text, [(len(prompt), len(text))])
