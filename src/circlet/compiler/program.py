@@ -1,10 +1,11 @@
 """A compiled step, as plain data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from circlet.compiler.constants import recipes_of
 from circlet.compiler.graph.phases import lies_in_file
 from circlet.compiler.memory.placement import Footprint
 from circlet.compiler.options import CompileOptions
@@ -152,6 +153,13 @@ class Program:
         """Packed, widened or folded copies of frozen weights."""
         copies = (t for t in self.constants.outputs if not lies_in_file(self.constants, t))
         return sum(map(run_time_bytes, copies))
+
+    @cached_property
+    def prepared_copies(self) -> dict[Hashable, int]:
+        """The bytes of those, by how each is made."""
+        graph, recipes = self.constants, recipes_of(self.constants)
+        copies = (t for t in graph.outputs if not lies_in_file(graph, t))
+        return {recipes.get(t, t): run_time_bytes(t) for t in copies}
 
     @property
     def ram_bytes(self) -> int:

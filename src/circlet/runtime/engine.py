@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -18,7 +18,7 @@ from circlet.support import limits
 from circlet.support.errors import BudgetError, DataError, SettingsError
 from circlet.support.text import format_bytes
 
-CACHED_PROGRAMS = 16
+CACHED_PROGRAMS = 32
 
 FILE_BATCHES_PER_CALL = 256
 """Long inference runs return to Python this often, so that Ctrl-C is answered."""
@@ -48,8 +48,11 @@ class Planner:
         """Under a budget, that of a training step. Other Programs keep to it if they can."""
         self.pinned: WeakKeyDictionary[Task, Program] = WeakKeyDictionary()
         """For any number of samples. Whoever pins a Program has seen to the budget."""
+        self._longest: WeakKeyDictionary[Task, Task | None] = WeakKeyDictionary()
+        """For the task of each bucket, that of the longest, unless it is that."""
         self._batching = functools.lru_cache(4 * CACHED_PROGRAMS)(choose_batching)
         self._compile = functools.lru_cache(CACHED_PROGRAMS)(_compiled)
+        self._compile_like = functools.lru_cache(CACHED_PROGRAMS)(compile_task)
         self._fastest = functools.lru_cache(CACHED_PROGRAMS)(_fastest)
         self._smallest = functools.lru_cache(4)(smallest_program)
 
@@ -58,9 +61,20 @@ class Planner:
             return 1
         return math.ceil((samples or self.batch_size) / task.file_batch_size)
 
+    def add_buckets(self, tasks: Sequence[Task]) -> None:
+        """One task at several lengths, the longest last. Their short batches get no Programs of
+        their own, so that none is compiled in the middle of a run."""
+        for task in tasks:
+            self._longest.setdefault(task, None if task is tasks[-1] else tasks[-1])
+
+    def is_shorter_bucket(self, task: Task) -> bool:
+        return self._longest.get(task) is not None
+
     def program(self, task: Task, samples: int) -> Program:
         if pinned := self.pinned.get(task):
             return pinned
+        if task in self._longest:
+            samples = max(samples, self.batch_size)
         file_batches = self._file_batches(task, samples)
         # Powers of two keep the number of Programs for short batches down.
         fewer = 1 << (file_batches - 1).bit_length()
@@ -80,6 +94,12 @@ class Planner:
         return self._fastest(task, fewer, self.target, budget) or full
 
     def _within_budget(self, task: Task, memory: int) -> Program | None:
+        longest = self._longest.get(task)
+        if longest and (lead := self._within_budget(longest, memory)):
+            # What fits at the greatest length needs no search, and keeps to the same workspace.
+            like = self._compile_like(task, lead.options)
+            if Budget(lead.ram_bytes, lead.workspace_bytes).spare(like) >= 0:
+                return like
         is_free = task.differentiates or task.prepared_room
         caps = [None] if is_free else [self.planned_workspace, None]
         for cap in caps:
@@ -93,7 +113,7 @@ class Planner:
         if self.memory is None:
             return
         program = self._within_budget(step, self.memory)
-        if program:
+        if program and not self.is_shorter_bucket(step):
             self.planned_workspace = program.workspace_bytes
         if not program or not all(self._within_budget(task, self.memory) for task in others):
             raise self._too_small([step, *others])
@@ -125,6 +145,14 @@ class Planner:
         return fits_readily(task, self._file_batches(task), self.target, budget)
 
 
+def _prepared_bytes(programs: Iterable[Program]) -> int:
+    """The folder makes each copy of a weight once, for all Programs that read it."""
+    copies: dict[Hashable, int] = {}
+    for program in programs:
+        copies |= program.prepared_copies
+    return sum(copies.values())
+
+
 class Engine:
     """Not thread-safe: its owner holds a lock."""
 
@@ -141,7 +169,7 @@ class Engine:
     @property
     def held_bytes(self) -> int:
         """The workspace and the prepared weights."""
-        return self.arena.workspace.size + sum(each.prepared_bytes for each in self._executables)
+        return self.arena.workspace.size + _prepared_bytes(self._executables)
 
     def executable(self, task: Task, samples: int) -> Executable:
         program = self.planner.program(task, samples)
@@ -161,7 +189,8 @@ class Engine:
         if planner.memory is not None:
             most = planner.memory - planner.state_bytes - program.prepared_bytes
             size = min(max(size, planner.planned_workspace or 0), most)
-            if size + sum(other.prepared_bytes for other in self._executables) > most:
+            others = _prepared_bytes([*self._executables, program]) - program.prepared_bytes
+            if size + others > most:
                 keeps = 0
         while len(self._executables) > (keeps if size == held else 0):
             self._executables.pop(next(iter(self._executables))).release()

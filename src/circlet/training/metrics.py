@@ -27,7 +27,7 @@ from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
 from circlet.training.step.objective import Batch, Objective, StepTasks, TaskBuilder
 from circlet.training.step.outputs import for_kept_outputs, outputs_for, training_interface
 from circlet.training.step.targets import Targets
-from circlet.training.streaming import Scored, kept_counts, pieces, take_scored
+from circlet.training.streaming import Bucketed, Scored, kept_counts, pieces_to_run, take_scored
 
 Metrics = str | Sequence[str] | None
 
@@ -86,6 +86,10 @@ class Tally:
 
     def gives(self, name: str) -> bool:
         raise NotImplementedError
+
+    def expect(self, layout: Targets) -> None:
+        """Of what is added next, since batches may differ in length."""
+        self._layout = layout
 
     def add(self, outputs: Array, targets: Array) -> None:
         raise NotImplementedError
@@ -270,7 +274,8 @@ def picks_one_class(data: Scored, index: int) -> bool:
     tasks = data.tasks
     loss, layout = tasks.terms[index].loss, tasks.targets[index]
     if loss == "binary_cross_entropy" and layout.classes > 1:
-        return all(_mark_one_class(layout.as_rows(each.targets[index])) for each in data.chunks())
+        marks = (each.tasks.targets[index].as_rows(each.targets[index]) for each in data.chunks())
+        return all(map(_mark_one_class, marks))
     return loss == "cross_entropy" or tasks.predictions[index].squashing in PROBABILITIES
 
 
@@ -325,13 +330,14 @@ def evaluate_data(engine: Engine, data: Scored, metrics: Metrics = None) -> dict
     _check_given(names, tallies, data.tasks)
 
     total_loss, kept = 0.0, kept_counts(data) if data.tasks.ignores else None
-    for part in pieces(data, FILE_BATCHES_PER_CALL):
+    for part in pieces_to_run(data, FILE_BATCHES_PER_CALL):
         arrays, factor = _mended(part, kept, data.samples) if kept else (part.arrays, 1.0)
         outputs, loss = engine.run(part.tasks.evaluate, arrays)
         total_loss += loss * factor
-        for tally, output, targets in zip(tallies, outputs, part.targets, strict=True):
+        for index, tally in enumerate(tallies):
             if tally.names:
-                tally.add(output, targets)
+                tally.expect(part.tasks.targets[index])
+                tally.add(outputs[index], part.targets[index])
 
     scores: dict[str, Any] = {"loss": total_loss / data.samples}
     if "samples" in asked:
@@ -395,7 +401,9 @@ def evaluate_within(
     require_weights(objective.interface.model)
     data = take_scored(objective, samples)
     planner = Planner(host_target(threads), PLANNED_BATCH, memory=memory)
-    for tasks in data.all_tasks if memory else ():
+    if isinstance(data, Bucketed):
+        planner.add_buckets([tasks.evaluate for tasks in data.all_tasks])
+    for tasks in reversed(data.all_tasks) if memory else ():
         try:
             planner.program(tasks.evaluate, PLANNED_BATCH)
         except BudgetError as error:

@@ -9,6 +9,7 @@ from circlet.data.samples import Arrays, Samples, as_arrays, outputs_left_out
 from circlet.ir import Model
 from circlet.kernels import Target, host_target
 from circlet.support.errors import SettingsError, setting
+from circlet.training import lengths
 from circlet.training.select.auto import MayTrain, choose_trainable
 from circlet.training.settings import (
     AUTO,
@@ -41,6 +42,9 @@ def decided_by(
     if "loss" in spec.assumed:
         pieces = label_pieces(spec.interface, sample, may_start)
         spec = replace(spec, objective=spec.objective.for_labels(pieces))
+    if isinstance(sample, Arrays):
+        objective = lengths.for_training(spec.objective, sample)
+        spec = spec if objective is spec.objective else replace(spec, objective=objective)
     balances = "class_weights" in spec.assumed and isinstance(sample, Arrays)
     if not balances and "trainable" not in spec.assumed:
         return spec

@@ -1,17 +1,19 @@
 """Samples as a loss takes them: held whole, or streamed a few rows or a batch at a time."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from circlet.data.samples import Arrays, Batches, Samples
+from circlet.data.splits import rows_of
 from circlet.data.spool import CHUNK_BYTES
 from circlet.ir import FLOAT32, Array
 from circlet.runtime.interface import Interface
 from circlet.support.errors import DataError, RowError
+from circlet.training.lengths import Padding
 from circlet.training.step.ignoring import kept_count
 from circlet.training.step.objective import Batch, Objective, StepTasks
 
@@ -78,7 +80,8 @@ class Streamed:
         self._objective.interface.check_count(self.tasks.forward, self.samples)
 
 
-Data = Batch | Streamed
+Uniform = Batch | Streamed
+"""Its samples have one shape."""
 
 
 class Scored(Protocol):
@@ -93,11 +96,72 @@ class Scored(Protocol):
     def chunks(self) -> Iterator[Batch]: ...
 
 
+@dataclass(frozen=True, eq=False)
+class Bucketed:
+    """Text, of which each sample runs at the shortest of a few lengths that holds it.
+
+    To whoever does not ask for its parts, it is all of the data at the greatest of those."""
+
+    whole: Uniform
+    parts: Sequence[Uniform]
+    """The samples of each bucket, the shortest first."""
+    buckets: Array
+    """Each sample's."""
+    take_at: Callable[[Array, int], Batch]
+    """From rows and a bucket to those samples at its length."""
+    scored_parts: Sequence[Scored]
+    """The parts, or what stands in for them behind a frozen backbone."""
+
+    @property
+    def samples(self) -> int:
+        return self.whole.samples
+
+    @property
+    def tasks(self) -> StepTasks:
+        return self.whole.tasks
+
+    @property
+    def all_tasks(self) -> list[StepTasks]:
+        found = (tasks for each in (*self.parts, self.whole) for tasks in each.all_tasks)
+        return list(dict.fromkeys(found))
+
+    def pick(self, rows: Array) -> tuple[Batch, Array]:
+        return self.whole.pick(rows)
+
+    def chunks(self) -> Iterator[Batch]:
+        return self.whole.chunks()
+
+    def rows_in(self, bucket: int) -> Array:
+        return np.flatnonzero(self.buckets == bucket)
+
+    def shortest_batch(self, rows: Array) -> Batch:
+        return self.take_at(rows, int(self.buckets[rows].max()))
+
+
+Data = Uniform | Bucketed
+
+
 def pieces(data: Scored, file_batches: int = 64) -> Iterator[Batch]:
+    """In the order of the samples."""
     stride = file_batches * data.tasks.evaluate.file_batch_size
     for chunk in data.chunks():
         for start in range(0, chunk.samples, stride):
             yield chunk.rows(start, start + stride)
+
+
+def pieces_to_run(data: Scored, file_batches: int = 64) -> Iterator[Batch]:
+    """Text comes bucket by bucket, so a result for each sample needs `in_sample_order`."""
+    for part in data.scored_parts if isinstance(data, Bucketed) else [data]:
+        yield from pieces(part, file_batches)
+
+
+def in_sample_order(data: Scored, results: Array) -> Array:
+    """From a result for each sample of `pieces_to_run`."""
+    if not isinstance(data, Bucketed):
+        return results
+    ordered = np.empty_like(results)
+    ordered[np.argsort(data.buckets, kind="stable")] = results
+    return ordered
 
 
 class StreamedBatches:
@@ -145,11 +209,37 @@ def kept_counts(data: Scored) -> list[int]:
 def take_data(objective: Objective, samples: Arrays) -> Data:
     """All of a data set, with its values checked. For itself, it decides any open loss."""
     objective = objective.for_labels(label_pieces(objective.interface, samples))
+    if padding := Padding.of(objective, samples):
+        return _take_text(objective, samples, padding)
+    return _take_uniform(objective, samples)
+
+
+def _take_text(objective: Objective, samples: Arrays, padding: Padding) -> Data:
+    lengths = padding.buckets(objective)
+    whole = _take_uniform(objective, padding.cut(samples, lengths[-1]))
+    if len(lengths) == 1:
+        return whole
+    if whole.tasks.ignores:
+        objective = objective.expecting_ignored()
+    buckets = np.searchsorted(lengths, padding.lengths)
+
+    def take_part(bucket: int) -> Uniform:
+        own = rows_of(padding.cut(samples, lengths[bucket]), np.flatnonzero(buckets == bucket))
+        return _take_uniform(objective, own)
+
+    def take_at(rows: Array, bucket: int) -> Batch:
+        return objective.take(padding.cut(samples.read(rows), lengths[bucket]))
+
+    parts = [take_part(bucket) for bucket in range(len(lengths))]
+    return Bucketed(whole, parts, buckets, take_at, parts)
+
+
+def _take_uniform(objective: Objective, samples: Arrays) -> Uniform:
     if samples.is_large:
         streamed = Streamed(objective, samples)
         streamed.check_values()
         if _ignores_in_part(streamed):
-            return take_data(objective.expecting_ignored(), samples)
+            return _take_uniform(objective.expecting_ignored(), samples)
         return streamed
     batch = objective.take(samples)
     objective.check_values(batch)

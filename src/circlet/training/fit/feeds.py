@@ -13,12 +13,21 @@ from circlet.data.samples import NO_BATCHES, Arrays, Batches, Samples
 from circlet.data.sound_augmentation import Augmentation, ClipAugment
 from circlet.ir import Array
 from circlet.support.errors import DataError, SettingsError, named_errors
+from circlet.training.fit.bucket_steps import BucketSteps
 from circlet.training.fit.read_ahead import ReadAhead, window_rows
 from circlet.training.fit.rewritten import Watch
 from circlet.training.step.features import Features
 from circlet.training.step.objective import Batch
 from circlet.training.step.runner import Runner
-from circlet.training.streaming import Data, Scored, Streamed, sample_bytes, take_data, take_scored
+from circlet.training.streaming import (
+    Bucketed,
+    Data,
+    Scored,
+    Streamed,
+    sample_bytes,
+    take_data,
+    take_scored,
+)
 
 TAGGED_ROWS = 64
 
@@ -37,6 +46,8 @@ class Step(NamedTuple):
 def _data_tag(data: Data, shuffle: bool) -> int:
     """Cheaply tells whether a position within an epoch refers to this data, in this order."""
     tag = zlib.crc32(f"{data.samples} {bool(shuffle)}".encode())
+    if isinstance(data, Bucketed):
+        tag = zlib.crc32(data.buckets.tobytes(), tag)
     batch, rows = data.pick(np.arange(0, data.samples, data.samples // TAGGED_ROWS + 1))
     for array in batch.arrays:
         for row in rows:
@@ -92,9 +103,16 @@ class ArrayFeed:
     @cached_property
     def features(self) -> Features | None:
         """Augmented samples are new in each step, and so have none."""
-        if self._hook:
+        if self._hook or isinstance(self.data, Bucketed):
             return None
         return self._runner.features.for_training(self.data, self._is_reused)
+
+    @cached_property
+    def bucket_features(self) -> list[Features]:
+        """Text has these in the place of `features`: one for each bucket, or none."""
+        if self._hook or not isinstance(self.data, Bucketed):
+            return []
+        return self._runner.features.for_buckets(self.data, None, self._is_reused)
 
     def _window_rows(self) -> int:
         source, batch_size = self._source, self._runner.spec.settings.batch_size
@@ -142,6 +160,9 @@ class ArrayFeed:
         place in the order, or else `by_step`, by its number."""
         if self._hook:
             return self._augmenting(self._hook, order, by_step)
+        if isinstance(self.data, Bucketed):
+            steps = BucketSteps(self._runner, self.data, self.bucket_features, order, self._shuffle)
+            return steps.update
         return self._from_features(self.features, order) if self.features else self._plain(order)
 
     def steps(self) -> Iterator[Step]:
@@ -214,6 +235,10 @@ def _take_validation(runner: Runner, samples: Samples | None) -> Scored | None:
 def scored_often(runner: Runner, scored: Scored, data: Data, is_reused: bool = True) -> Scored:
     """What to score while `data` trains. The caller's batches may differ in every pass, so only
     arrays have their features kept."""
+    if isinstance(scored, Bucketed):
+        parts = runner.features.for_buckets(scored, data.tasks.train, is_reused) or scored.parts
+        runner.compile_buckets([part.tasks.evaluate for part in parts])
+        return replace(scored, scored_parts=parts)
     if not isinstance(scored, Batch | Streamed):
         return scored
     return runner.features.for_scoring(scored, data.tasks.train, is_reused) or scored

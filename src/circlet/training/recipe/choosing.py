@@ -112,7 +112,7 @@ class Choosing:
     def _solve_head(self, linear: LinearHead) -> None:
         tuner, optimizer = self.tuner, self.tuner.settings.optimizer
         distinct, flops = tuner.holding.distinct, tuner.effort.head_flops
-        linear = linear._replace(frozen=tuner.feed.features)
+        linear = linear.sharing(tuner.feed)
         solved = head_fit.solve(linear, tuner.data, distinct, tuner.feed.rows, flops)
         judged, head_only = solved.cross_validation, solved.starts.head_only
         self._note(is_task_new=tuner.has_new_head or solved.is_task_new)

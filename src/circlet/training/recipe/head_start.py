@@ -4,7 +4,7 @@ Gradients from a head that knows nothing spoil the features, and a head alone is
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ from circlet.training.step.halves import behind_backbone
 from circlet.training.step.objective import StepTasks
 from circlet.training.step.runner import Runner
 from circlet.training.step.spec import StepSpec, specify
-from circlet.training.streaming import Data, take_data
+from circlet.training.streaming import Bucketed, Data, take_data
 
 Values = Mapping[str, Array]
 
@@ -115,6 +115,8 @@ class LinearHead(NamedTuple):
     """What the run keeps of the frozen layers' results, which the head then shares."""
     groups: Array | None = None
     """Each sample's recording, if samples share any."""
+    frozen_buckets: Sequence[Features] = ()
+    """As `frozen`, for text."""
 
     @classmethod
     def of(cls, runner: Runner, head: Head | ClassLayers, tasks: StepTasks) -> "LinearHead | None":
@@ -136,6 +138,9 @@ class LinearHead(NamedTuple):
             return None  # as when the file leaves the number of positions open
         return cls(runner, head, link, matrix, others[0].weight if others else None, backbone)
 
+    def sharing(self, feed: ArrayFeed) -> "LinearHead":
+        return self._replace(frozen=feed.features, frozen_buckets=feed.bucket_features)
+
     @property
     def _axis(self) -> int:
         return self.head.constants[0].forms[self.matrix]
@@ -153,11 +158,29 @@ class LinearHead(NamedTuple):
         """The features of as many of those samples as the work and the memory allow."""
         rng = np.random.default_rng(self.runner.spec.settings.seed)
         rows = np.sort(rng.permutation(rows)[: self.most_rows(flops)])
-        features, targets = self._features_and_targets(data, rows)
+        if isinstance(data, Bucketed):
+            features, targets = self._by_bucket(data, rows)
+        else:
+            features, targets = self._features_and_targets(data, rows)
         original = self._original()
         scores = features @ original.matrix + original.bias
         groups = None if self.groups is None else self.groups[rows]
         return Rows(self.link, features, scores, targets, self._weights(targets), groups)
+
+    def _by_bucket(self, data: Bucketed, rows: Array) -> tuple[Array, Array]:
+        found, buckets = [], data.buckets[rows]
+        for bucket in np.unique(buckets):
+            part = data.parts[bucket]
+            backbone = _backbone(part.tasks, self.matrix.name)
+            assert backbone is not None
+            self.runner.engine.planner.add_buckets([backbone])
+            frozen = self.frozen_buckets[bucket] if self.frozen_buckets else None
+            places = np.searchsorted(data.rows_in(bucket), rows[buckets == bucket])
+            own = self._replace(backbone=backbone, frozen=frozen)
+            found.append(own._features_and_targets(part, places))
+        back = np.argsort(np.argsort(buckets, kind="stable"))
+        features, targets = (np.concatenate(parts)[back] for parts in zip(*found, strict=True))
+        return features, targets
 
     def _features_and_targets(self, data: Data, rows: Array) -> tuple[Array, Array]:
         features, targets, frozen = [], [], self.frozen

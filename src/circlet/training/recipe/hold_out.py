@@ -15,7 +15,7 @@ from circlet.training.recipe.found_masks import has_masks, mask_merits
 from circlet.training.recipe.twins import first_twins
 from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.step.runner import Runner
-from circlet.training.streaming import Scored, pieces
+from circlet.training.streaming import Scored, in_sample_order, pieces, pieces_to_run
 
 SHARE, MOST = 0.2, 1000
 MOST_GROUPS = 100
@@ -62,7 +62,7 @@ def merits(runner: Runner, data: Scored) -> Array | None:
     if not (has_one_label(data.tasks) or has_quantities(data.tasks)):
         return None
     threshold, found = 0.5 if data.tasks.predictions[0].squashing else 0.0, []
-    for piece in pieces(data):
+    for piece in pieces_to_run(data):
         scores = runner.engine.run(piece.tasks.evaluate, piece.arrays)[0][0]
         if has_quantities(data.tasks):
             errors = scores - piece.targets[0].reshape(scores.shape).astype(np.float64)
@@ -70,7 +70,7 @@ def merits(runner: Runner, data: Scored) -> Array | None:
         else:
             answers = scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold
             found.append(np.float64(answers == labels_of(piece)))
-    return np.concatenate(found)
+    return in_sample_order(data, np.concatenate(found))
 
 
 def calibrated_loss(runner: Runner, data: Scored) -> float:
@@ -79,7 +79,7 @@ def calibrated_loss(runner: Runner, data: Scored) -> float:
     if not has_one_label(data.tasks) or data.tasks.targets[0].classes == 1:
         return float(runner.evaluate(data)["loss"])
     sums = np.zeros(len(SHARPNESSES))
-    for piece in pieces(data):
+    for piece in pieces_to_run(data):
         scores = runner.engine.run(piece.tasks.evaluate, piece.arrays)[0][0].astype(np.float64)
         if piece.tasks.predictions[0].squashing:
             scores = np.log(np.maximum(scores, LEAST_PROBABILITY))

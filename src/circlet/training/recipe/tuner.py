@@ -30,7 +30,7 @@ from circlet.training.recipe.main_run import MainRun, Starts, WaryBest
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.step.features import Features
 from circlet.training.step.runner import Runner
-from circlet.training.streaming import Data, Scored, take_data
+from circlet.training.streaming import Bucketed, Data, Scored, take_data
 from circlet.training.trainer import Trainer
 
 
@@ -192,17 +192,21 @@ class Tuner(Trainer):
     def rare_classes(self, factor: int) -> list[int]:
         return coverage.rare_classes(self.data, self.validation, self.blank_classes, factor)
 
+    def _kept_features(self) -> list[Scored | None]:
+        scored = self.scored.scored_parts if isinstance(self.scored, Bucketed) else [self.scored]
+        return [self.feed.features, *self.feed.bucket_features, *scored]
+
     def set_blank_size(self, size: float) -> None:
         """It is part of the step, so the data has to be taken anew."""
         assert isinstance(self.settings.optimizer, RelativeAdam)
         optimizer = replace(self.settings.optimizer, blank_size=size)
-        known = self.feed.features, self.scored
+        known = self._kept_features()
         self._go_on_with(
             self._runner.spec.with_settings(replace(self.settings, optimizer=optimizer))
         )
         self._take_training()
         self._take_held_out()
-        for new, old in zip((self.feed.features, self.scored), known, strict=True):
+        for new, old in zip(self._kept_features(), known, strict=False):
             if isinstance(new, Features) and isinstance(old, Features):
                 new.take_over(old)
 
@@ -284,7 +288,7 @@ class Tuner(Trainer):
         assert self.linear and self.recipe.penalty
         self._runner.state.start_over()
         penalty = Penalty(*self.recipe.penalty)
-        linear = self.linear._replace(frozen=self.feed.features)
+        linear = self.linear.sharing(self.feed)
         return head_fit.solve_for_all(
             linear, self.data, self.holding.distinct, penalty, self.effort.head_flops
         )

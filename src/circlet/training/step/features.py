@@ -17,9 +17,9 @@ from circlet.ir.blocks import disk_file
 from circlet.runtime.engine import Engine
 from circlet.support import limits
 from circlet.training.step.feature_store import FeatureStore, FileStore, MemoryStore, arrays_like
-from circlet.training.step.halves import Halves, Splitter
+from circlet.training.step.halves import Halves, Splitter, split_task
 from circlet.training.step.objective import Batch, StepTasks
-from circlet.training.streaming import Data
+from circlet.training.streaming import Bucketed, Uniform
 
 TRAINED_BYTES, SCORED_BYTES = 256 << 20, 4 << 20
 """The most that is held in memory. Scored data is read in order, which a file does well. Past these
@@ -27,6 +27,7 @@ sizes, a task whose features are too cheap to be worth a disk stays whole."""
 MEMORY_SHARE = 1 / 8
 """Of the machine's, for one data set."""
 MOST_BATCH_BYTES = 64 << 20
+LEAST_BACKBONE_SHARE = 1 / 4
 
 READ_BYTES = 4096
 """What asking the system for a row costs, beyond the row."""
@@ -49,7 +50,7 @@ def _row_bytes(task: Task) -> int:
 class Features:
     """Data as the head takes it. A sample's features are computed when they are first needed."""
 
-    def __init__(self, engine: Engine, data: Data, halves: Halves, tasks: StepTasks) -> None:
+    def __init__(self, engine: Engine, data: Uniform, halves: Halves, tasks: StepTasks) -> None:
         self._engine, self.data, self.halves, self.tasks = engine, data, halves, tasks
         self.samples, self.all_tasks = data.samples, [tasks]
         self.store: FeatureStore | None = None
@@ -143,28 +144,51 @@ class FeatureMaker:
         self._engine, self._planner = engine, engine.planner
         self._splitter = Splitter(engine.planner)
 
-    def for_training(self, data: Data, is_reused: bool) -> Features | None:
+    def for_buckets(self, data: Bucketed, step: Task | None, is_reused: bool) -> list[Features]:
+        """For scoring beside that `step`, or else for training. All parts have them, or none."""
+        if not (is_reused and self._has_costly_backbone(data.tasks.train, len(data.tasks.terms))):
+            return []
+        found = []
+        for part in data.parts:
+            if step:
+                features = self.for_scoring(part, step, is_reused)
+            else:
+                features = self.for_training(part, is_reused)
+            if features is None:
+                return []
+            found.append(features)
+        return found
+
+    @staticmethod
+    def _has_costly_backbone(task: Task, targets: int) -> bool:
+        """A mere look-up of the tokens is not worth two more Programs for each bucket."""
+        halves = split_task(task, targets)
+        if halves is None:
+            return False
+        return len(halves.backbone.graph.nodes) >= LEAST_BACKBONE_SHARE * len(task.graph.nodes)
+
+    def for_training(self, data: Uniform, is_reused: bool) -> Features | None:
         halves = self._halves(data, data.tasks.train, data.tasks.train)
         if halves is None:
             return None
         tasks = replace(data.tasks, train=halves.head)
         return self._features(data, halves, tasks, TRAINED_BYTES, is_reused)
 
-    def for_scoring(self, data: Data, step: Task, is_reused: bool) -> Features | None:
+    def for_scoring(self, data: Uniform, step: Task, is_reused: bool) -> Features | None:
         halves = self._halves(data, data.tasks.evaluate, step)
         if halves is None:
             return None
         tasks = replace(data.tasks, evaluate=halves.head)
         return self._features(data, halves, tasks, SCORED_BYTES, is_reused)
 
-    def _halves(self, data: Data, task: Task, step: Task) -> Halves | None:
+    def _halves(self, data: Uniform, task: Task, step: Task) -> Halves | None:
         targets = len(data.tasks.terms)
         if len(data.all_tasks) > 1 or (targets > 1 and data.tasks.ignores):
             return None
         return self._splitter.halves(task, targets, step)
 
     def _features(
-        self, data: Data, halves: Halves, tasks: StepTasks, most_held: int, is_reused: bool
+        self, data: Uniform, halves: Halves, tasks: StepTasks, most_held: int, is_reused: bool
     ) -> Features | None:
         features = Features(self._engine, data, halves, tasks)
         if not (self._is_worthwhile(features, most_held) and self._fits_budget(features)):

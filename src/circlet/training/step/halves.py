@@ -9,7 +9,7 @@ from circlet.compiler.graph.cut import after_features, find_features, holds_real
 from circlet.ir import Graph, Tensor
 from circlet.runtime.engine import Planner
 
-CACHED_HALVES = 4
+CACHED_HALVES = 16
 
 
 class Halves(NamedTuple):

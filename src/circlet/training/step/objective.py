@@ -279,7 +279,11 @@ class Objective:
     """A loss for each output, and the checks that turn samples into batches for them."""
 
     def __init__(
-        self, builder: TaskBuilder, losses: Losses, evidence: Sequence[Evidence | None] = ()
+        self,
+        builder: TaskBuilder,
+        losses: Losses,
+        evidence: Sequence[Evidence | None] = (),
+        lengths: tuple[int, ...] = (),
     ) -> None:
         self.builder, self.interface = builder, builder.interface
         self.expects_ignored = builder.weighting.ignore_label is not None
@@ -288,6 +292,8 @@ class Objective:
         """None where labels have to decide; see `for_labels`."""
         self._evidence = list(evidence) or [None] * len(losses)
         """Where labels did decide, what all of them so far have had in common."""
+        self.lengths = lengths
+        """Of the buckets that text trains in."""
 
     @classmethod
     def named(cls, builder: TaskBuilder, loss: str | Sequence[str] | None) -> "Objective":
@@ -306,7 +312,10 @@ class Objective:
 
     def on(self, builder: TaskBuilder) -> "Objective":
         """The same losses, with another builder for the same model."""
-        return Objective(builder, self.losses, self._evidence)
+        return Objective(builder, self.losses, self._evidence, self.lengths)
+
+    def with_lengths(self, lengths: tuple[int, ...]) -> "Objective":
+        return Objective(self.builder, self.losses, self._evidence, lengths)
 
     def expecting_ignored(self) -> "Objective":
         objective = self.on(self.builder)
@@ -336,7 +345,8 @@ class Objective:
             name or default_loss(seen[index], shaped.targets[index], shaped.endings[index])
             for index, name in enumerate(names)
         )
-        return Objective(self.builder, chosen, [seen.get(index) for index in range(len(names))])
+        evidence = [seen.get(index) for index in range(len(names))]
+        return Objective(self.builder, chosen, evidence, self.lengths)
 
     @property
     def awaits_evidence(self) -> bool:

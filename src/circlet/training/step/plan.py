@@ -310,7 +310,8 @@ def reserve(spec: StepSpec, planner: Planner, tasks: StepTasks, *validation: Ste
     """Check that training, evaluating and predicting all fit the budget."""
     if spec.settings.memory is None:
         return
-    others = _beside_training(spec, planner.target, tasks)
+    is_shorter = planner.is_shorter_bucket(tasks.train)
+    others = [] if is_shorter else _beside_training(spec, planner.target, tasks)
     try:
         planner.reserve(tasks.train, [*others, *(each.evaluate for each in validation)])
     except BudgetError as error:

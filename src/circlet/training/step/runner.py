@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from circlet.compiler import Task
 from circlet.data.samples import as_arrays
 from circlet.ir import FLOAT32, Array
 from circlet.ir.blocks import release
@@ -21,7 +22,7 @@ from circlet.training.step.objective import Batch, LossTerm, StepTasks
 from circlet.training.step.plan import check_batch_size, check_budget, planner_for, reserve
 from circlet.training.step.spec import StepSpec
 from circlet.training.step.targets import CROSS_ENTROPIES
-from circlet.training.streaming import Data, Scored, kept_counts
+from circlet.training.streaming import Bucketed, Data, Scored, kept_counts
 
 
 def _kept_shares(
@@ -109,9 +110,21 @@ class Runner:
         for each in (data, held_out):
             if each and each.tasks.ignores:
                 kept_counts(each)  # refuses data without any
-        for tasks in data.all_tasks:
+        planner = self.engine.planner
+        for each in (data, held_out):
+            if isinstance(each, Bucketed):
+                planner.add_buckets([tasks.train for tasks in each.all_tasks])
+                planner.add_buckets([tasks.evaluate for tasks in each.all_tasks])
+        for tasks in reversed(data.all_tasks) if isinstance(data, Bucketed) else data.all_tasks:
             self.reserve(tasks, *(held_out.all_tasks if held_out else ()))
         self.spec = self.spec.with_example(data.tasks)
+
+    def compile_buckets(self, tasks: Sequence[Task]) -> None:
+        """Now, so that a run never waits for one. The longest is the last."""
+        planner = self.engine.planner
+        planner.add_buckets(tasks)
+        for task in reversed(tasks):
+            planner.program(task, planner.batch_size)
 
     def check_step(self, batch: Batch) -> None:
         if self.spec.settings.fused_update and batch.samples > 1:
@@ -172,14 +185,19 @@ class Runner:
         arrays: Sequence[Array],
         order: Array | None,
         rate_factor: float,
+        weights: Sequence[float] = (),
     ) -> int | None:
-        """None if every label is ignored. Then there is no step, in which moments would act."""
+        """None if every label is ignored. Then there is no step, in which moments would act.
+
+        `weights` multiply each output's mean over the kept labels."""
         counters, averages = self.state.progress.counters, self.spec.settings.reduction == "mean"
         done, loss_sum = counters.position, counters.loss_sum
         samples = len(arrays[0] if order is None else order)
         shares, status = _kept_shares(terms, arrays, order), None
         if any(shares):
             factors = [1 / share if share and averages else 1.0 for share in shares]
+            if weights and averages:
+                factors = [factor * weight for factor, weight in zip(factors, weights, strict=True)]
             arrays, factor = with_factors(arrays, factors, order)
             status = self._run(executable, arrays, samples, order, rate_factor, factor)
         if order is None or status:
@@ -192,26 +210,36 @@ class Runner:
         return status
 
     def update(
-        self, batch: Batch, samples: int, order: Array | None = None, rate_factor: float = 1.0
+        self,
+        batch: Batch,
+        samples: int,
+        order: Array | None = None,
+        rate_factor: float = 1.0,
+        weights: Sequence[float] = (),
     ) -> float:
         executable = self.engine.executable(batch.tasks.train, samples)
         if batch.tasks.ignores:
             terms = batch.tasks.terms
-            status = self._run_ignoring(executable, terms, batch.arrays, order, rate_factor)
+            status = self._run_ignoring(
+                executable, terms, batch.arrays, order, rate_factor, weights
+            )
         else:
             status = self._run(executable, batch.arrays, samples, order, rate_factor)
         if status:
             self.spec.objective.check_values(batch)
         loss = self._loss_of(executable, status)
-        self.spec = self.spec.with_example(batch.tasks)
+        if not self.engine.planner.is_shorter_bucket(batch.tasks.train):
+            self.spec = self.spec.with_example(batch.tasks)
         return loss
 
-    def update_from(self, features: Batch, rows: Array, rate_factor: float) -> float:
+    def update_from(
+        self, features: Batch, rows: Array, rate_factor: float, weights: Sequence[float] = ()
+    ) -> float:
         """As `update`, for what stands in for the data behind a frozen backbone."""
         executable = self.engine.executable(features.tasks.train, len(rows))
         arrays, terms = features.arrays, features.tasks.terms
         if any(term.ignores for term in terms):
-            status = self._run_ignoring(executable, terms, arrays, rows, rate_factor)
+            status = self._run_ignoring(executable, terms, arrays, rows, rate_factor, weights)
         else:
             status = self._run(executable, arrays, len(rows), rows, rate_factor)
         return self._loss_of(executable, status)
