@@ -271,7 +271,7 @@ def transform_kind(tensor: Tensor, is_first: bool = False) -> str | None:
 
     `is_first` says that no learned layer comes before it.
     """
-    if tensor.data is None or tensor.size < 2:
+    if tensor.data is None or tensor.size < 2 or tensor.blocks:
         return None
     if tensor.size > MOST_HASHED:
         return _kind_by_patterns(tensor, is_first)

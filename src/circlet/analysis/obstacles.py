@@ -59,8 +59,15 @@ def _runs_in_parts(graph: Graph, node: Node, tensor: Tensor) -> bool:
 
 
 def _widens_packed(node: Node, tensor: Tensor) -> bool:
-    is_conversion = traits_of(node.op).widens or node.op == "CAST"
-    return is_conversion and is_packed_weight(tensor) and node.output.dtype == np.float32
+    traits = traits_of(node.op)
+    if tensor.blocks:
+        places = [index for index, each in enumerate(node.inputs) if each is tensor]
+        roles = COMPOSITES[node.op].roles if node.op in COMPOSITES else {}
+        is_weight = all(roles.get(index) == "weight" for index in places)
+        widens = traits.widens or (traits.linear and is_weight and not is_quantized(node))
+    else:
+        widens = traits.widens or node.op == "CAST"
+    return bool(widens) and is_packed_weight(tensor) and node.output.dtype == np.float32
 
 
 def _obstacle(graph: Graph, node: Node, varying: set[Tensor]) -> str | None:

@@ -30,6 +30,22 @@ Kind = Literal["float", "int", "uint", "bool", "complex", "opaque"]
 Holding = Literal["word", "steps", "reals", "narrow"]
 
 
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """How one matrix's codes lie, and what they stand for. `block_weights` makes and checks it."""
+
+    shape: tuple[int, int]
+    stride: int
+    """From one row to the next, in codes. Rows may be padded."""
+    size: tuple[int, int]
+    """The rows and the columns that share a scale."""
+    table: Array | None
+    """[1 or 2, blocks down, blocks across]: the scales, and any zero points. None if the scales lie
+    among the codes. All zero points are for codes that count up from 0."""
+    zero_point: int
+    """Where the table has none."""
+
+
 @dataclass(frozen=True)
 class DType:
     name: str
@@ -49,6 +65,8 @@ class DType:
     onnx: int | None = None
     onnxifi: int | None = None
     safetensors: str | None = None
+    blocks: Blocks | None = None
+    """Of a weight that is quantized in blocks, whose type is therefore its own."""
 
     @property
     def is_word(self) -> bool:
@@ -66,6 +84,8 @@ class DType:
         return INT32 if self.kind in ("int", "uint") and self.held != "reals" else FLOAT32
 
     def stored_bytes(self, count: int) -> int:
+        if self.blocks:
+            count = count // self.blocks.shape[1] * self.blocks.stride
         blocks = -(-count // self.block)
         return -(-blocks * self.bits // 8)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from circlet.ir.block_weights import real_rows
 from circlet.ir.blocks import Index, block_indices, holds_everywhere, release
 from circlet.ir.dtypes import FLOAT32, Array
 from circlet.ir.tensor import Quantization, Tensor, constant
@@ -15,7 +16,9 @@ HOW_TO_BIND = "give the weights with `circlet bind`, circlet.bind or circlet.loa
 
 def holds_reals(tensor: Tensor) -> bool:
     """Whether the values stand for real numbers, as opposed to shapes, indices or flags."""
-    return tensor.packed is None and (tensor.dtype.kind == "f" or bool(tensor.quantization))
+    if tensor.packed:
+        return tensor.blocks is not None
+    return tensor.dtype.kind == "f" or bool(tensor.quantization)
 
 
 def along_axis(values: Array, axis: int, rank: int) -> Array:
@@ -63,11 +66,15 @@ def real_values(tensor: Tensor) -> Array:
     """A constant's current values in float32."""
     if tensor.master is not None:
         return tensor.master
+    if tensor.blocks:
+        return real_rows(tensor, stored_values(tensor))
     return widen(stored_values(tensor), tensor.quantization)
 
 
 def real_part(tensor: Tensor, index: Index) -> Array:
     """A copy of `real_values(tensor)[index]`, for which no more than that is read."""
+    if tensor.blocks:
+        return real_rows(tensor, stored_values(tensor), index[0])[:, index[1]]
     part = (stored_values(tensor) if tensor.master is None else tensor.master)[index]
     scales = tensor.quantization
     if scales and scales.scale.size > 1:

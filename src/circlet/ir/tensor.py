@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from circlet.ir.dtypes import FLOAT32, WORD_BYTES, Array, DType, storage_of
+from circlet.ir.dtypes import FLOAT32, WORD_BYTES, Array, Blocks, DType, storage_of
 from circlet.support.errors import UnsupportedError
 
 Shape = tuple[int, ...]
@@ -92,6 +92,11 @@ class Tensor:
         return self.packed or storage_of(self.dtype, self.quantization is not None)
 
     @property
+    def blocks(self) -> Blocks | None:
+        """Set for a weight that is quantized in blocks. It is a matrix, and never trains."""
+        return self.packed.blocks if self.packed else None
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -158,7 +163,8 @@ def has_grid(tensor: Tensor) -> bool:
 
 
 def is_packed_weight(tensor: Tensor) -> bool:
-    """Whether it is a whole constant of a type that NumPy lacks and kernels widen: bfloat16."""
+    """Whether it is a whole constant of a type that NumPy lacks and kernels widen: bfloat16, or
+    codes in blocks."""
     if tensor.packed is None or tensor.data is None or not tensor.packed.is_narrow:
         return False
     return tensor.data.nbytes == tensor.packed.stored_bytes(tensor.size)

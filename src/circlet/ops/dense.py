@@ -143,5 +143,5 @@ def batch_matmul(
     g: Builder, a: Tensor, b: Tensor, *, adjoint_lhs: bool = False, adjoint_rhs: bool = False
 ) -> Tensor:
     require(min(a.rank, b.rank) >= 2, f"{a.shape} and {b.shape} are not both matrices")
-    b = layer_weights(g, b) if b.quantization else b
+    b = layer_weights(g, b) if b.quantization or b.blocks else b
     return matmul(g, a, b, bool(adjoint_lhs), bool(adjoint_rhs))

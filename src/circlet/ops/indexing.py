@@ -194,7 +194,7 @@ class Scatter(Primitive):
 
 
 def _table(g: Builder, x: Tensor) -> Tensor:
-    is_narrow = x.quantization or (x.dtype.kind == "f" and x.dtype != FLOAT32)
+    is_narrow = x.quantization or x.blocks or (x.dtype.kind == "f" and x.dtype != FLOAT32)
     return dequantize(g, x) if is_narrow else x
 
 

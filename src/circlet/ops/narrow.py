@@ -18,6 +18,7 @@ from circlet.ops.movement import Gathering
 from circlet.ops.quantized import Dequantize
 from circlet.ops.registry import PRIMITIVES, Context
 from circlet.ops.stored import channels_of, form_of, scales_of, type_code, widened
+from circlet.support.errors import UnsupportedError
 
 SMALLEST = 64
 """In values. A copy of fewer is smaller than the parameters that would describe them."""
@@ -137,8 +138,13 @@ def narrow_weight(g: Builder, tensor: Tensor, context: Context) -> NarrowWeight 
     is_narrow = is_weight and type_code(stored) is not None and stored.size >= SMALLEST
     if not (is_narrow and tensor.dtype == FLOAT32 and tensor.size):
         return None
+    if stored.blocks and not context.target.runs_here:
+        raise UnsupportedError(
+            f"{stored.name!r} is quantized in blocks, which exported C cannot read; "
+            "export the model's float or int8 form"
+        )
     channels, run = channels_of(stored)
-    if channels > 1 and not isinstance(PRIMITIVES[nodes[0].op], Dequantize):
+    if (channels > 1 or stored.blocks) and not isinstance(PRIMITIVES[nodes[0].op], Dequantize):
         return None  # moved bytes do not take the axis of their scales along
     turns = Axis(stored.size // (channels * run), b=channels * run)
     digits = coalesce([turns, Axis(channels, b=run, c=1), Axis(run, b=1)])

@@ -23,7 +23,7 @@ def with_narrow_filter(g: Builder, node: Node, context: Context) -> Tensor | Non
     """Where there is room, a float32 copy is small, and faster."""
     x, filters = node.operands
     weight = None if narrow.may_copy(context) else narrow.narrow_weight(g, filters, context)
-    if weight is None:
+    if weight is None or weight.stored.blocks:
         return None
     strides = zip(filters.shape, strides_of(filters.shape), strict=True)
     found = weight.locate(0, *([Axis(size, b=stride)] for size, stride in strides))

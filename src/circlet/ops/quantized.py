@@ -78,7 +78,7 @@ def quantize(g: Builder, x: Tensor) -> Tensor:
 
 def layer_weights(g: Builder, weights: Tensor) -> Tensor:
     """A layer's weights in float32; "hybrid" layers take int8 ones with no DEQUANTIZE."""
-    if weights.dtype == np.uint8:
+    if weights.dtype == np.uint8 and not weights.blocks:
         # Old converters put signed values in such tensors, and nothing in the file says so.
         raise UnsupportedError("uint8 weights in a float layer are ambiguous; convert it anew")
     return dequantize(g, weights)

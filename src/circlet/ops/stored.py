@@ -7,11 +7,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from circlet.ir import FLOAT32, Array, Quantization, Tensor, constant
+from circlet.ir import FLOAT16, FLOAT32, Array, Quantization, Tensor, constant
+from circlet.ir.block_weights import block_counts, code_bits, real_rows, sign_bit
+from circlet.ir.dtypes import Blocks
 from circlet.ir.storage import widen
 from circlet.kernels import constants
 
-_SCALES: WeakKeyDictionary[Quantization, Tensor] = WeakKeyDictionary()
+_SCALES: WeakKeyDictionary[Quantization | Blocks, Tensor] = WeakKeyDictionary()
 """One tensor for all the kernels and Programs that read a weight, so that flash holds it once."""
 
 
@@ -25,12 +27,38 @@ def channels_of(stored: Tensor) -> tuple[int, int]:
 
 def type_code(stored: Tensor) -> int | None:
     """None for a type that no kernel widens."""
-    code = getattr(constants, f"CIRCLET_STORED_{stored.storage.name.upper()}", None)
+    name = stored.storage.name.upper()
+    if stored.blocks:
+        name = name if stored.blocks.table is None else f"BLOCKS_{stored.storage.bits}"
+        return int(getattr(constants, f"CIRCLET_STORED_{name}"))
+    code = getattr(constants, f"CIRCLET_STORED_{name}", None)
     has_right_scales = (stored.storage.kind == "float") == (stored.quantization is None)
     return code if stored.storage.is_narrow and has_right_scales else None
 
 
+def _form_of_blocks(stored: Tensor, blocks: Blocks) -> dict[str, Any]:
+    (down, across), table = block_counts(blocks.shape, blocks.size), blocks.table
+    codes = stored.storage
+    return {
+        "type": type_code(stored),
+        "run": blocks.size[1],
+        "channels": down * across,
+        "has_zero_points": int(table is not None and len(table) == 2),
+        "blocks": {
+            "length": blocks.shape[1],
+            "stride": blocks.stride,
+            "down": blocks.size[0],
+            "across": across,
+            "flip": sum(sign_bit(codes) << shift for shift in range(0, 8, code_bits(codes))),
+            "zero_point": blocks.zero_point,
+            "has_half_scales": int(table is not None and table.dtype == FLOAT16),
+        },
+    }
+
+
 def form_of(stored: Tensor) -> dict[str, Any]:
+    if stored.blocks:
+        return _form_of_blocks(stored, stored.blocks)
     (channels, run), grid = channels_of(stored), stored.quantization
     has_zero_points = int(grid is not None and grid.zero_point.any())
     sizes = {"run": run, "channels": channels, "has_zero_points": has_zero_points}
@@ -39,6 +67,10 @@ def form_of(stored: Tensor) -> dict[str, Any]:
 
 def scales_of(stored: Tensor) -> Tensor | None:
     """They are followed by the zero points, unless all of those are 0."""
+    if stored.blocks and stored.blocks.table is not None:
+        if stored.blocks not in _SCALES:
+            _SCALES[stored.blocks] = constant(stored.blocks.table, name=stored.name)
+        return _SCALES[stored.blocks]
     grid = stored.quantization
     if grid is None:
         return None
@@ -52,6 +84,8 @@ def scales_of(stored: Tensor) -> Tensor | None:
 
 def widened(stored: Tensor, values: Array, scales: Array | None = None) -> Array:
     """What the kernels make of the tensor's `values`. `scales` replace the tensor's own."""
+    if stored.blocks:
+        return real_rows(stored, values)
     if stored.packed:  # bfloat16 is the upper half of a float32
         return (values.view(np.uint16).astype(np.uint32) << 16).view(FLOAT32).reshape(stored.shape)
     grid = stored.quantization

@@ -95,6 +95,8 @@ class Document:
     """The float constants that are quantized in `stored`, as the file has them."""
     spelling: Spelling = field(default_factory=Spelling)
     """The way back from `proto` to the file's own operators."""
+    block_weights: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
+    """By what they are made of, so that the translations for all shapes share them."""
 
     def with_constants(self, tensors: Iterable[Tensor]) -> "Document":
         # A rewrite may have left a name on another tensor, but then nothing is saved from here.

@@ -60,6 +60,9 @@ class Emitter(Tracer):
         """Of the ONNX node in hand, up to the last output that it names."""
         self.unique_name = Names(reserved_names, separator="_").claim
         self._widened: dict[Tensor, Tensor] = {}
+        self.folded_from: dict[Tensor, Tensor] = {}
+        """For a folded constant, the node's output that it replaces."""
+        self.block_weights: dict[tuple[object, ...], Tensor] = {}
 
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
         tensor = constant(values, dtype, self.unique_name(name or f"{self.label}/constant"))
@@ -121,7 +124,11 @@ class Emitter(Tracer):
 
     def _folded(self, tensor: Tensor) -> Tensor:
         values = self.value(tensor) if tensor.size <= LARGEST_FOLDED else None
-        return tensor if values is None else self.constant(values, tensor.dtype)
+        if values is None:
+            return tensor
+        folded = self.constant(values, tensor.dtype)
+        self.folded_from[folded] = tensor
+        return folded
 
     def _folded_in_float64(
         self, op: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]
@@ -340,6 +347,8 @@ class Translation:
     """An operator given as `function(emitter, *inputs, **attributes)`."""
 
     function: Function
+    takes_packed: bool = False
+    """Whether its inputs may be constants of a type such as int4."""
 
     @cached_property
     def _attributes(self) -> set[str]:
@@ -360,9 +369,9 @@ TRANSLATIONS: dict[str, Translation] = {}
 """Outside the standard domain, an operator's name starts with its domain and a dot."""
 
 
-def translates(*op_types: str) -> Callable[[_Function], _Function]:
+def translates(*op_types: str, takes_packed: bool = False) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        TRANSLATIONS.update(dict.fromkeys(op_types, Translation(function)))
+        TRANSLATIONS.update(dict.fromkeys(op_types, Translation(function, takes_packed)))
         return function
 
     return register

@@ -149,9 +149,13 @@ def _blaming(node: NodeProto) -> Iterator[None]:
         raise ModelError(f"{node.op_type} {name!r}: {reason}") from None
 
 
-def _look_up(values: Values, name: str) -> Tensor:
+def _as_stored(values: Values, name: str) -> Tensor:
     require(name in values, f"{name!r} is read, but nothing before defines it")
-    tensor = values[name]
+    return values[name]
+
+
+def _look_up(values: Values, name: str) -> Tensor:
+    tensor = _as_stored(values, name)
     if tensor.packed and "int" in tensor.packed.name:
         check_is_byte(tensor.packed)
     if tensor.packed:
@@ -210,6 +214,7 @@ class Importer:
         """By their names in the file."""
         names = [*self.values, *(name for node in proto.graph.node for name in node.output)]
         self.emitter = Emitter(inputs, names)
+        self.emitter.block_weights = document.block_weights
         self._texts = labels.text_values(proto.graph)
         for name, count in labels.text_tables(proto.graph).items():
             self.values[name] = self.emitter.constant(range(count), "int64")
@@ -297,6 +302,8 @@ class Importer:
     ) -> Sequence[Tensor | None]:
         takes_sequences = protos.is_standard(node, *TAKE_SEQUENCES)
         look_up = _passed_on if takes_sequences else self._operand
+        if (translation := TRANSLATIONS.get(full_name(node))) and translation.takes_packed:
+            look_up = _as_stored
         inputs = [look_up(values, name) if name else None for name in node.input]
         if depth and any(x and x.quantization for x in inputs):
             raise UnsupportedError("a branch of it reads quantized integers")

@@ -22,7 +22,7 @@ CIRCLET_INLINE narrow_weight narrow_weight_of(const circlet_narrow *form, const 
     narrow_weight w;
     w.values = values;
     w.scales = (const float *)scales;
-    w.zero_points = form->has_zero_points ? w.scales + form->channels : NULL;
+    w.zero_points = form->has_zero_points ? w.scales + form->channels : NULL; /* not for blocks */
     w.form = *form;
     return w;
 }
@@ -89,6 +89,11 @@ CIRCLET_INLINE void widen_values(float *to, const narrow_weight *w, ptrdiff_t at
 #include "narrow_vectors.h"
 #endif
 
+#if defined(KERNEL_SET) && !defined(HELIUM) /* an export has no such weights */
+#define READS_BLOCKS
+#include "narrow_blocks.h"
+#endif
+
 CIRCLET_INLINE void widen_line_as(float *to, const narrow_weight *w, ptrdiff_t at,
                                   narrow_stride stride, int32_t count, const int type) {
     const int32_t channel = has_scales(type) ? channel_of(w, at) : 0;
@@ -111,6 +116,9 @@ CIRCLET_INLINE void widen_line_as(float *to, const narrow_weight *w, ptrdiff_t a
 CIRCLET_OUTLINE void widen_line(float *to, const narrow_weight *w, ptrdiff_t at,
                                 const narrow_stride *stride, int32_t count) {
     WITH_CONSTANT_TYPE(w->form.type, widen_line_as, to, w, at, *stride, count)
+#ifdef READS_BLOCKS
+    WITH_CONSTANT_BLOCKS(w->form.type, widen_block_line, to, w, at, stride->value, count)
+#endif
 }
 
 #endif

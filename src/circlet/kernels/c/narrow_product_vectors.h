@@ -99,6 +99,10 @@ CIRCLET_INLINE void widen_run_as(const narrow_matrix *b, const narrow_run *run, 
     }
 }
 
+#ifdef READS_BLOCKS
+#include "narrow_product_blocks.h"
+#endif
+
 static void widen_panel(product_block *block, const narrow_matrix *b, ptrdiff_t first,
                         const int32_t *runs, float *scratch) {
     const narrow_weight *w = &b->weight;
@@ -112,6 +116,12 @@ static void widen_panel(product_block *block, const narrow_matrix *b, ptrdiff_t 
         block->b_runs[i] = i * run.steps * run.width;
         run.to = scratch + block->b_runs[i];
         run.at = first + runs[i];
+#ifdef READS_BLOCKS
+        if (has_blocks(w->form.type)) {
+            widen_block_run(b, &run);
+            continue;
+        }
+#endif
         run.channel = channel_of(w, run.at);
         for (int32_t c = 0; w->scales && c < run.columns; c += LANES) {
             run.grids[c / LANES] = grid_along(w, run.channel + c * (int32_t)b->column.scale,

@@ -362,14 +362,28 @@ enum {
     CIRCLET_STORED_FLOAT16,
     CIRCLET_STORED_BFLOAT16,
     CIRCLET_STORED_INT8, /* from here on they have scales */
-    CIRCLET_STORED_UINT8
+    CIRCLET_STORED_UINT8,
+    CIRCLET_STORED_BLOCKS_2, /* from here on they have blocks, and only a host reads them */
+    CIRCLET_STORED_BLOCKS_4,
+    CIRCLET_STORED_BLOCKS_8,
+    CIRCLET_STORED_GGML_Q4_0,
+    CIRCLET_STORED_GGML_Q8_0
 };
+
+/* A matrix of codes, packed from the low bits up, whose rows have `length` values and lie `stride`
+ * codes apart. A block is `down` rows high, and `across` of them lie side by side. A byte is read
+ * with the bits of `flip` inverted. `zero_point` is for blocks that have none of their own. */
+typedef struct {
+    int32_t length, stride, down, across, flip, zero_point, has_half_scales;
+} circlet_blocks;
 
 /* A weight as its file has it. Its values take turns among `channels` scales, `run` at a time.
  * Any zero points follow the scales, as floats. A "scale stride" is how far a step along some axis
- * moves among the scales. */
+ * moves among the scales. With blocks, those are the channels, `run` is their width, and scale
+ * strides are 0. */
 typedef struct {
     int32_t type, run, channels, has_zero_points;
+    circlet_blocks blocks;
 } circlet_narrow;
 
 /* The c of the last depth axis is its scale stride. b starts at `offset`, and is always packed. */

@@ -6,6 +6,7 @@ An operator without a translation is imported through its standard function body
 from circlet.formats.onnx.emitter import TRANSLATIONS
 from circlet.formats.onnx.operators import (  # noqa: F401
     attention,
+    block_quantized,
     classical,
     dense,
     elementwise,
