@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from circlet.analysis.language import text_inputs
 from circlet.formats import task_bundle
 from circlet.formats.one import nnpackage
 from circlet.formats.pieces import IDENTIFIERS, Pieces
@@ -18,7 +19,14 @@ from circlet.ir import Model
 from circlet.ir.blocks import Content, check_mapped_setting, read_or_map, release
 from circlet.ir.model import check_is_model, files_of, require_weights
 from circlet.support.errors import ModelError, OutputError, SettingsError, UnsupportedError
-from circlet.support.files import PathLike, atomic_write, check_spares, check_writable
+from circlet.support.files import (
+    PathLike,
+    atomic_write,
+    check_spares,
+    check_writable,
+    new_folder,
+    trial_folder,
+)
 from circlet.support.lazy import importing
 
 if TYPE_CHECKING:
@@ -27,6 +35,8 @@ if TYPE_CHECKING:
 __all__ = ["check_savable", "format_for", "load", "path_to_reload", "save", "save_stripped"]
 
 ZIP = b"PK\x03\x04"
+PEFT_STEM = "adapter_model"
+ADAPTER_BASE = "base.onnx"
 ORT_IDENTIFIER = b"ORTM"
 # Protobuf has no magic number. ONNX starts with its IR version, then a later field of the model.
 ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
@@ -141,19 +151,31 @@ def _guess(content: Content) -> str:
     return ""
 
 
+def is_adapter(path: PathLike) -> bool:
+    """Whether the name asks for a model's side branches alone."""
+    name = Path(path).name.lower()
+    is_peft = name.startswith(f"{PEFT_STEM}.") and name.endswith(".safetensors")
+    return is_peft or name.endswith(".onnx_adapter")
+
+
 def _container_for(path: PathLike) -> str:
-    """For an nnpackage "folder" or "zip", for a bundle "task"; else the model's format."""
+    """For an nnpackage "folder" or "zip", for a bundle "task", for an adapter "onnx_adapter" or
+    "peft"; else the model's format."""
     suffix = Path(path).suffix.lower()
     if suffix in nnpackage.FOLDER_SUFFIXES or nnpackage.is_package_folder(path):
         if Path(path).exists() and not nnpackage.is_package_folder(path):
             raise OutputError(f"cannot write {path}: it exists, and is not an nnpackage folder")
         return "folder"
+    if is_adapter(path):
+        _require_onnx(path)
+        return "onnx_adapter" if suffix == ".onnx_adapter" else "peft"
     if suffix == ".onnx":
         _require_onnx(path)
     elif suffix[1:] not in (*IDENTIFIERS, "zip", "task"):
         raise OutputError(
-            f"cannot tell which format to write to {path}: use .tflite, .circle, .onnx, or for "
-            "an nnpackage .nnpackage (a folder) or .zip"
+            f"cannot tell which format to write to {path}: use .tflite, .circle, .onnx, for "
+            "an nnpackage .nnpackage (a folder) or .zip, or for LoRA's side branches "
+            f".onnx_adapter or {PEFT_STEM}.safetensors"
         )
     return suffix[1:]
 
@@ -170,6 +192,8 @@ def format_for(model: Model, path: PathLike) -> str:
     container = _container_for(path)
     if container == "task":
         return "tflite"
+    if is_adapter(path):
+        return "onnx"
     return _package_of(model)[1] if container in ("folder", "zip") else container
 
 
@@ -189,11 +213,57 @@ def _encode(model: Model, path: PathLike) -> Pieces:
     return circle.encode_in_pieces(model, format_for(model, path))
 
 
-def save(model: Model, path: PathLike) -> None:
-    """Write a model, atomically, in the format that the extension names."""
-    check_is_model(model)
+def gets_own_folder(model: Model, path: PathLike) -> bool:
+    """Whether `save` makes a missing folder, as it does for what consists of several files."""
+    return not Path(path).parent.exists() and (is_adapter(path) or _is_for_text(model))
+
+
+def _is_for_text(model: Model) -> bool:
+    return text_inputs(model.graph) is not None
+
+
+def _tokenizer_place(model: Model, path: Path) -> Path | None:
+    """The model file that the tokenizer and the configuration go beside, if they go along."""
     container = _container_for(path)
+    if container not in ("onnx", "onnx_adapter", *IDENTIFIERS) or not _is_for_text(model):
+        return None
+    return path.with_name(ADAPTER_BASE) if container == "onnx_adapter" else path
+
+
+def save(model: Model, path: PathLike) -> None:
+    """Write a model, atomically, in the format that the extension names.
+
+    A model for text takes its tokenizer and its configuration along.
+    """
+    check_is_model(model)
+    if gets_own_folder(model, path):
+        with new_folder(Path(path).parent) as folder:
+            save(model, folder / Path(path).name)
+        return
     check_spares(path, files_of(model, is_replaced=True))
+    place = _tokenizer_place(model, Path(path))
+    if place is None:
+        _write(model, path)
+        return
+    from circlet.formats import companions
+
+    companions.check_can_carry(model, place)
+    _write(model, path)
+    companions.carry(model, place)
+
+
+def _write(model: Model, path: PathLike) -> None:
+    container = _container_for(path)
+    if container == "onnx_adapter":
+        from circlet.formats.onnx import adapter_file
+
+        adapter_file.save(model, Path(path), Path(path).with_name(ADAPTER_BASE))
+        return
+    if container == "peft":
+        from circlet.formats.onnx import peft
+
+        peft.save(model, Path(path))
+        return
     if container == "onnx":
         from circlet.formats import onnx
 
@@ -235,7 +305,25 @@ def save_stripped(model: Model, path: PathLike, weights_path: PathLike) -> list[
 def check_savable(model: Model, path: PathLike) -> None:
     """Fail now, before any long work, if `save` would."""
     container = _container_for(path)
+    if gets_own_folder(model, path):
+        with trial_folder(Path(path).parent) as folder:
+            check_savable(model, folder / Path(path).name)
+        return
     check_spares(path, files_of(model, is_replaced=True))
+    if place := _tokenizer_place(model, Path(path)):
+        from circlet.formats import companions
+
+        companions.check_can_carry(model, place)
+    if container == "onnx_adapter":
+        from circlet.formats.onnx import adapter_file
+
+        adapter_file.check_savable(model, Path(path), Path(path).with_name(ADAPTER_BASE))
+        return
+    if container == "peft":
+        from circlet.formats.onnx import peft
+
+        peft.check_savable(model, Path(path))
+        return
     if container == "onnx":
         from circlet.formats import onnx
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis.axes import axis_after
+from circlet.analysis.branches import factor_names
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ir.blocks import Index
 from circlet.ir.loop import OpenLoops, is_loop, reached_with_bodies
@@ -251,14 +252,14 @@ class LowRank(Adapter):
     """LoRA: the layer's weights are W + B A, and B starts at zero."""
 
     rank: int
+    is_branch: bool = False
+    """It is saved beside the weight, so it is neither merged with that nor rounded as that is."""
 
     @cached_property
     def parts(self) -> tuple[Tensor, ...]:
-        name, outputs, inputs = self.weight.name, self.use.shape[0], self.use.shape[-1]
-        return (
-            Tensor(f"{name}/lora_a", (self.rank, inputs)),
-            Tensor(f"{name}/lora_b", (outputs, self.rank)),
-        )
+        a, b = factor_names(self.weight.name)
+        outputs, inputs = self.use.shape[0], self.use.shape[-1]
+        return Tensor(a, (self.rank, inputs)), Tensor(b, (outputs, self.rank))
 
     def first_values(self, rng: "np.random.Generator") -> list[Array]:
         a, b = self.parts
@@ -288,6 +289,10 @@ class LowRank(Adapter):
         frozen = _layer(t, layer, outputs, *layer.inputs, **linear)
         t.add_node("ADD", [frozen, change], layer.outputs, **{ACTIVATION: activation_of(layer)})
         return t.nodes
+
+
+def is_branch(variable: Tensor | Adapter | None) -> bool:
+    return isinstance(variable, LowRank) and variable.is_branch
 
 
 @dataclass(frozen=True, eq=False)
@@ -388,7 +393,7 @@ def with_rounded_variables(
     g, weights, as_saved = Builder(), dict(variables.weights), {}
     pinned = pinned_weights(graph)
     for weight, variable in variables.weights.items():
-        if weight.storage.is_narrow:
+        if weight.storage.is_narrow and not is_branch(variable):
             values = _as_saved(g, weight, variable, weight in pinned)
             order = variable.axis_order if isinstance(variable, Tensor) else None
             weights[weight] = holder = Tensor(weight.name, values.shape, axis_order=order)

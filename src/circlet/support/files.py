@@ -228,6 +228,30 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
     _sync_folder(target.parent)
 
 
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """As `atomic_folder`, with any missing folders above it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    with atomic_folder(path) as folder:
+        yield folder
+
+
+@contextlib.contextmanager
+def trial_folder(path: Path) -> Iterator[Path]:
+    """An empty one that stands for the `new_folder` at `path`, and is gone after the block."""
+    first_missing = Path(os.path.realpath(path))
+    while not os.path.lexists(first_missing.parent):
+        first_missing = first_missing.parent
+    try:
+        with _temporary_beside(first_missing, is_folder=True) as (temporary, _):
+            yield temporary
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
 def write_or_rescue(write: Callable[[Path], object], path: PathLike) -> None:
     """For the result of long work: if it cannot go to `path`, the error says where it went."""
     path = Path(path)

@@ -4,12 +4,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from circlet.formats import check_savable
+from circlet.analysis.branches import find_branches
+from circlet.formats import check_savable, gets_own_folder, is_adapter
 from circlet.ir import Model
 from circlet.support.errors import OutputError, SettingsError, setting
-from circlet.support.files import check_writable, is_same_file
+from circlet.support.files import check_writable, is_same_file, new_folder
 from circlet.tools.inputs import check_output, path_of
 from circlet.training.fit.run_folder import NAME, make_folder
+from circlet.training.step.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class RunFiles:
     def check(self, original: Model, model: Model) -> None:
         """Each file to write must be writable, and must replace no other file of the run."""
         if self.output:
-            check_savable(model, self.output)
+            if not is_adapter(self.output):  # which the model gives only once it has branches
+                check_savable(model, self.output)
+            self._make_shared_folder(model, self.output)
             check_output(self.output, original, self.data, is_model=True)
         folder = self.checkpoint
         taken = self.by_role() | ({"checkpoint folder": folder} if folder else {})
@@ -60,6 +64,32 @@ class RunFiles:
             check_output(path, original, self.data, checkpoint=saved)
             check_writable(path)
             taken[role] = path
+
+    def _make_shared_folder(self, model: Model, output: Path) -> None:
+        """Saving would make it, but the report or the log needs it earlier."""
+        others = (path for path in (self.report, self.log) if path)
+        is_shared = any(is_same_file(path.parent, output.parent) for path in others)
+        if is_shared and gets_own_folder(model, output):
+            with new_folder(output.parent):
+                pass
+
+    def check_result(self, runner: Runner) -> None:
+        """What shows only once the data has its tokenizer, and the weights have been chosen."""
+        if self.output is None:
+            return
+        spec = runner.spec
+        if not is_adapter(self.output):
+            if spec.model.source and spec.model.source.tokenizer:
+                check_savable(spec.model, self.output)
+            return
+        model = runner.state.model()
+        check_savable(model, self.output)
+        factors = {t.name for branch in find_branches(model.graph).values() for t in branch}
+        if others := [tensor.name for tensor in spec.trained.tensors if tensor.name not in factors]:
+            raise OutputError(
+                f"cannot write {self.output}: an adapter holds only LoRA's side branches, but "
+                f"{others[0]!r} would train too"
+            )
 
 
 def path_to_write(name: str, given: object) -> Path | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from circlet.data import Dataset, Split
 from circlet.data.samples import with_provenance
-from circlet.formats import load, path_to_reload, save
+from circlet.formats import is_adapter, load, path_to_reload, save
 from circlet.formats.circle import signatures_of
 from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
@@ -177,6 +177,7 @@ class Tuning:
         if data.test and not data.scorable(data.test):
             logger.warning("The test data has no labels, so it is not scored")
         tuner, absence = self.preparation.tuner()
+        files.check_result(tuner.runner)
         scoring = _Scoring.of(tuner, data, self.calibration and self.calibration.holding(tuner))
         source = f"{files.data}, " if files.data else ""
         with named_errors(f"{source}{scoring.part_name} data"):
@@ -308,4 +309,6 @@ def _delivered(model: Model, files: RunFiles) -> Model:
     if files.output is None:
         return rounded_model(model)
     write_or_rescue(partial(save, model), files.output)
+    if is_adapter(files.output):
+        return rounded_model(model)
     return load(path_to_reload(model, files.output), signature=signatures_of(model)[1])

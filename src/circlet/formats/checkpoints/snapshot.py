@@ -235,13 +235,21 @@ def structure(graph: Graph) -> list[Any]:
     ]
 
 
+def _digested(tensor: Tensor) -> Iterable[Array]:
+    """Weights in blocks count as they are stored, since widening them all would take seconds."""
+    if blocks := tensor.blocks:
+        table = [] if blocks.table is None else [blocks.table]
+        return [stored_values(tensor), *table, np.array(blocks.zero_point, np.int64)]
+    return real_pieces(tensor) if holds_reals(tensor) else [stored_values(tensor)]
+
+
 def fingerprint_of(outline: list[Any], frozen: Iterable[Tensor]) -> Fingerprint:
     import hashlib
 
     text = json.dumps(outline, sort_keys=True, separators=(",", ":"), default=repr)
     values = hashlib.sha256()
     for tensor in frozen:
-        for piece in real_pieces(tensor) if holds_reals(tensor) else [stored_values(tensor)]:
+        for piece in _digested(tensor):
             for block in byte_blocks(piece):
                 values.update(block)
     return Fingerprint(hashlib.sha256(text.encode()).hexdigest(), values.hexdigest())

@@ -22,6 +22,7 @@ __all__ = [
     "can_gain_tensors",
     "encode",
     "encode_in_pieces",
+    "is_too_new_to_rewrite",
     "numbered_tensors",
     "read",
     "shared_with_other_subgraphs",
@@ -70,6 +71,11 @@ def can_gain_tensors(model: Model) -> bool:
     has_tables = any(entry.name in STRUCTURE_TABLES for entry in document.root.metadata or ())
     has_calls = document.has_inlined or document.flow is not None
     return not (has_tables or has_calls or find_unknown_fields(document.content))
+
+
+def is_too_new_to_rewrite(model: Model) -> bool:
+    document = document_of(model)
+    return document is not None and bool(find_unknown_fields(document.content))
 
 
 def shared_with_other_subgraphs(model: Model) -> set[Tensor]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from circlet.analysis.branches import find_branches
 from circlet.formats.onnx import protos, weight_data
 from circlet.formats.onnx.card import store_card
 from circlet.formats.onnx.document import Apart, Document, current_tensors, document_of
@@ -15,13 +16,15 @@ from circlet.formats.onnx.qdq.patch import ScalePatch
 from circlet.formats.onnx.qdq.scales import steps_of
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.blocks import Store, byte_blocks
-from circlet.ir.storage import bytes_of, real_pieces, same_bytes
-from circlet.ir.tensor import Imported, is_made_by_importer
+from circlet.ir.storage import bytes_of, has_moved, real_pieces, same_bytes
+from circlet.ir.tensor import Imported, is_made_by_importer, is_stored
 from circlet.quant.rounding import rounded, rounded_graph
 from circlet.support.errors import OutputError, UnsupportedError
 from circlet.support.files import PathLike, atomic_write, check_writable, is_mount_point, sync
 
 PURPOSE = "saved as .onnx"
+TRAINED_BASE = "circlet.trained_base"
+"""The property of a file whose side branches, as an adapter, would not give the same model."""
 MESSAGE_LIMIT_BYTES = 2**31
 INLINE_LIMIT_BYTES = MESSAGE_LIMIT_BYTES - 2**26
 """For all weights together. A protobuf message holds 2 GiB, and the graph needs some of that."""
@@ -148,11 +151,37 @@ def _file_parts(
     raise OutputError(f"cannot write {path}: an ONNX file holds at most 2 GiB")
 
 
-def save(model: Model, path: PathLike) -> None:
-    check_savable(model, path)
+def _is_marked(proto: ModelProto) -> bool:
+    return any(each.key == TRAINED_BASE for each in proto.metadata_props)
+
+
+def has_trained_base(model: Model) -> bool:
+    """Whether it has side branches, and those are not all that training has changed."""
+    factors = {factor for branch in find_branches(model.graph).values() for factor in branch}
+    if not factors or model.source is None:
+        return False
+    if model.source.new_head or _is_marked(model.source.document.proto):
+        return True
+    others = (
+        tensor for tensor in model.graph.tensors if is_stored(tensor) and tensor not in factors
+    )
+    return any(has_moved(tensor) or _has_changed(tensor) for tensor in others)
+
+
+def parts_to_save(model: Model) -> tuple[ModelProto, Apart]:
     proto, apart = trained_parts(model)
     store_card(proto, model, is_trained=any(map(_has_changed, model.parameters.values())))
-    path = Path(path)
+    if has_trained_base(model) and not _is_marked(proto):
+        proto.metadata_props.add(key=TRAINED_BASE, value="1")
+    return proto, apart
+
+
+def save(model: Model, path: PathLike) -> None:
+    check_savable(model, path)
+    write(*parts_to_save(model), Path(path))
+
+
+def write(proto: ModelProto, apart: Apart, path: Path) -> None:
     inside, outside = _place_data(proto, apart, path)
     # Both files are on disk before either gets its name, and the data gets it first.
     with atomic_write(path) as file, weight_data.writing_out(outside, path):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from circlet.analysis.class_layers import find_class_layers
 from circlet.analysis.layers import find_layers
 from circlet.ir import Graph, Model, Tensor
 from circlet.ir.storage import real_pieces
-from circlet.passes.variables import Adapter, LowRank, find_use
+from circlet.passes.variables import Adapter, LowRank, find_use, is_branch
 from circlet.support.errors import UnsupportedError
 
 LEAST_SHARE = 0.1
@@ -19,12 +20,12 @@ LEAST_SHARE = 0.1
 SAMPLED = 4096
 
 
-def _typical(weight: Tensor) -> float:
+def _typical(weight: Tensor, most_pieces: int | None = None) -> float:
     """A median, since folding leaves a few channels far larger than the rest. 0 if it is blank."""
     if weight.is_offline:
         return 0.0
-    stride = weight.size // SAMPLED | 1
-    sample = np.concatenate([piece.ravel()[::stride].copy() for piece in real_pieces(weight)])
+    stride, pieces = weight.size // SAMPLED | 1, islice(real_pieces(weight), most_pieces)
+    sample = np.concatenate([piece.ravel()[::stride].copy() for piece in pieces])
     return float(np.median(np.abs(sample[sample != 0]))) if sample.any() else 0.0
 
 
@@ -82,7 +83,8 @@ def channel_attrs(
             geometry = _geometry(variable, axis, is_layer=axis is not None)
             # A bias may start at zero, whatever its layer's size.
             least = _typical(weight_beside[weight]) if weight in weight_beside else 0.0
-            least = least or (1 if weight in growing else LEAST_SHARE) * _typical(weight)
+            share = 1 if weight in growing else LEAST_SHARE
+            least = least or share * _typical(weight, 1 if is_branch(held) else None)
             least = least or (blank_size if axis is not None else 0) or geometry["width"] ** -0.5
             attrs[variable] = geometry | {"least_size": least}
     return attrs

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from circlet.analysis.branches import Factors
 from circlet.analysis.layers import (
     Layer,
     layers_with_gains_by_values,
@@ -22,9 +23,10 @@ from circlet.analysis.layers import (
 )
 from circlet.analysis.tail import Names, layers_before, without_tail
 from circlet.compiler import StateLayout
+from circlet.formats.branches import with_branches
 from circlet.ir import FLOAT32, INT32, Array, Graph, Model, Quantization, Tensor, constant
 from circlet.ir.blocks import Store, block_indices
-from circlet.ir.storage import holds_reals, real_values
+from circlet.ir.storage import holds_reals, real_pieces, real_values
 from circlet.kernels import Operand
 from circlet.passes.variables import (
     Adapter,
@@ -32,11 +34,14 @@ from circlet.passes.variables import (
     SomeChannels,
     Variables,
     find_use,
+    is_branch,
     make_variable,
 )
 from circlet.quant.codes import as_codes, code_limits
 from circlet.quant.ranges import Ranges, with_quantizations
 from circlet.support.errors import SettingsError, setting
+from circlet.support.text import first_few
+from circlet.training.select.branching import Branching
 from circlet.training.select.channels import channel_attrs
 from circlet.training.settings import Trainable
 
@@ -69,7 +74,7 @@ def _help(model: Model) -> str:
 
 
 def _is_blank(tensor: Tensor) -> bool:
-    return tensor.data is not None and not real_values(tensor).any()
+    return tensor.data is not None and not any(piece.any() for piece in real_pieces(tensor))
 
 
 class _Selector:
@@ -87,12 +92,17 @@ class _Selector:
     def _by_operator(self) -> list[list[Tensor]]:
         return operator_weights(self._counted, self.layers)
 
+    @cached_property
+    def _branching(self) -> Branching:
+        return Branching(self.model)
+
     def add(self, term: str | int) -> None:
         if isinstance(term, int):
             term = f"op:{term}"
         term = term if term in self.candidates else term.strip()
         if term.startswith("lora:") and term not in self.candidates:
-            self.chosen = self._low_rank(list(self._roles), term) | self.chosen
+            weights = [t for t in self._roles if t is not self._branching.output_weight]
+            self.chosen = self._low_rank(weights, term) | self.chosen
         elif "@" in term and not self._matches(term):
             which, _, share = term.rpartition("@")
             self._apply(self._whole_layers(self._find(which.strip())), share.strip())
@@ -132,7 +142,10 @@ class _Selector:
         chosen: Selection = {}
         for weight in tensors:
             found = find_use(self.model.graph, weight)
-            if found is None or not found[0].is_pointwise:
+            if found is None or not found[0].is_pointwise or weight in self._branching.factors:
+                continue
+            if branch := self._branching.selection(weight, found[0], rank, term):
+                chosen |= branch
                 continue
             adapter = LowRank(weight, found[0], rank)
             saves = sum(part.size for part in adapter.parts) < weight.size
@@ -190,9 +203,24 @@ class _Selector:
                 return matches
         return []
 
+    def leave_out_blocks(self, warns: bool) -> None:
+        """Weights in blocks learn only through a side branch."""
+        blocks = [t for t, adapter in self.chosen.items() if t.blocks and not is_branch(adapter)]
+        if not blocks:
+            return
+        names = first_few([tensor.name for tensor in blocks])
+        advice = f"{setting('trainable', 'lora:8')} trains their layers"
+        if len(blocks) == len(self.chosen):
+            raise SettingsError(f"weights in blocks cannot train themselves ({names}); {advice}")
+        if warns:
+            log.warning("The weights in blocks stay frozen (%s); %s", names, advice)
+        for tensor in blocks:
+            del self.chosen[tensor]
+
     def check_can_learn(self) -> None:
-        for tensor in self.chosen:
-            if tensor.data is not None and not np.isfinite(real_values(tensor)).all():
+        for tensor, adapter in self.chosen.items():
+            is_read = tensor.data is not None and not is_branch(adapter)
+            if is_read and not all(np.isfinite(piece).all() for piece in real_pieces(tensor)):
                 raise SettingsError(f"{tensor.name!r} holds NaN or infinity, so it cannot train")
         if self._head and self._head not in self.chosen and _is_blank(self._head):
             log.warning(
@@ -224,7 +252,11 @@ def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
 
 def least_trainable(model: Model, outputs: Names = None) -> str:
     """What "auto" stands for until there is data to choose from."""
-    last = layers_before(model.graph, outputs)[-1:]
+    layers = layers_before(model.graph, outputs)
+    last = layers[-1:]
+    whole = [n for n, layer in enumerate(layers, 1) if not all(t.blocks for t in layer.roles)]
+    if whole and whole[-1] < len(layers):
+        return f"layer:{whole[-1]}"
     has_bias = any("bias" in layer.roles.values() for layer in last)
     return "last:1@bias" if has_bias else "last:1"
 
@@ -296,6 +328,7 @@ def select(
     if outputs is not None:
         used = set(without_tail(model.graph, outputs).tensors)
         selector.chosen = {t: adapter for t, adapter in selector.chosen.items() if t in used}
+    selector.leave_out_blocks(warns=checks)
     if not selector.chosen:
         are_operators = all(isinstance(term, int) for term in terms)
         cause = "operators {} have no weights" if are_operators else "terms {} leave no weights"
@@ -391,13 +424,18 @@ class Trained:
 
     def model_with(self, values: Mapping[str, Array], ranges: Mapping[str, Array]) -> Model:
         """It takes copies, which are on disk if they are large."""
-        weights, store = {}, Store(weight.size * FLOAT32.itemsize for weight in self._selection)
+        weights, branches = {}, {}
+        merged = (weight for weight, adapter in self._selection.items() if not is_branch(adapter))
+        store = Store(weight.size * FLOAT32.itemsize for weight in merged)
         for weight, adapter in self._selection.items():
-            if adapter:
+            if is_branch(adapter):
+                branches[weight] = Factors(*(values[part.name] for part in self.parts_of(weight)))
+            elif adapter:
                 parts = [values[part.name] for part in adapter.parts]
                 blocks = (adapter.merged(index, *parts) for index in block_indices(weight.shape))
                 weights[weight] = store.add(blocks, weight.shape, FLOAT32)
             else:
                 weights[weight] = store.copy(values[weight.name])
         model, moved = self._model.with_weights(weights), self.quantizations(ranges)
-        return with_quantizations(model, moved) if moved else model
+        model = with_quantizations(model, moved) if moved else model
+        return with_branches(model, branches) if branches else model

@@ -1,0 +1,154 @@
+"""Taking the tokenizer and the configuration along to where a model for text is saved."""
+
+import contextlib
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from circlet.formats.pieces import IDENTIFIERS
+from circlet.formats.text_files import CONFIG, GENAI_CONFIG, OF_THE_TOKENIZER, text_files
+from circlet.ir import Model
+from circlet.support.errors import OutputError
+from circlet.support.files import atomic_write, check_writable, is_same_file
+
+MODEL_SUFFIXES = (".onnx", *(f".{name}" for name in IDENTIFIERS))
+LABEL_KEYS = ("id2label", "label2id")
+
+Content = Path | dict[str, Any]
+"""A file to copy, or a configuration that had to change."""
+
+log = logging.getLogger("circlet")
+
+
+def _configuration(content: Content) -> dict[str, Any]:
+    """Empty if the file holds no JSON object."""
+    if isinstance(content, dict):
+        return content
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(content.read_bytes()), dict):
+            return found
+    return {}
+
+
+def _decoder_of(configuration: dict[str, Any]) -> dict[str, Any]:
+    model = configuration.get("model")
+    decoder = model.get("decoder") if isinstance(model, dict) else None
+    return decoder if isinstance(decoder, dict) else {}
+
+
+def _for_saved_model(source: Path, model: Model, path: Path) -> Content:
+    if source.name == GENAI_CONFIG:
+        configuration = _configuration(source)
+        if _decoder_of(configuration).get("filename", path.name) != path.name:
+            _decoder_of(configuration)["filename"] = path.name
+            return configuration
+    has_new_head = model.source and model.source.new_head
+    if source.name == CONFIG and has_new_head and (configuration := _configuration(source)):
+        names = model.class_names or ()
+        configuration["id2label"] = {str(index): name for index, name in enumerate(names)}
+        configuration["label2id"] = {name: index for index, name in enumerate(names)}
+        return configuration
+    return source
+
+
+def _shared_part(content: Content) -> dict[str, Any]:
+    """What the configurations of all models from one source have in common."""
+    configuration = json.loads(json.dumps(_configuration(content)))
+    _decoder_of(configuration).pop("filename", None)
+    return {key: value for key, value in configuration.items() if key not in LABEL_KEYS}
+
+
+def _holds(path: Path, content: Content) -> bool:
+    if isinstance(content, dict):
+        return _configuration(path) == content
+    import filecmp
+
+    return filecmp.cmp(path, content, shallow=False)
+
+
+def _is_in_source_folder(model: Model, path: Path) -> bool:
+    return model.source is not None and is_same_file(path.parent, Path(model.source.path).parent)
+
+
+def _wanted(model: Model, path: Path) -> dict[str, Content]:
+    files = text_files(model)
+    if path.suffix.lower() != ".onnx":
+        files.pop(GENAI_CONFIG, None)
+    if _is_in_source_folder(model, path):
+        above = path.absolute().parent.parent  # where the source finds them too
+        files = {name: file for name, file in files.items() if not is_same_file(file.parent, above)}
+    return {name: _for_saved_model(file, model, path) for name, file in files.items()}
+
+
+def _has_other_models(path: Path) -> bool:
+    models = (each for each in path.parent.iterdir() if each.suffix.lower() in MODEL_SUFFIXES)
+    return any(each.name != path.name for each in models)
+
+
+def _foreign(file: Path, path: Path) -> OutputError:
+    return OutputError(
+        f"cannot write {path}: {file} belongs to another model; choose another folder, or remove "
+        "that file"
+    )
+
+
+def _to_write(model: Model, path: Path) -> tuple[dict[str, Content], list[Path]]:
+    """The files that its folder lacks, and the configurations that stay another model's."""
+    wanted = _wanted(model, path)
+    if wanted and not _is_in_source_folder(model, path):
+        # Such as a chat template, which would pass for this model's.
+        for name in OF_THE_TOKENIZER:
+            if name not in wanted and path.with_name(name).exists():
+                raise _foreign(path.with_name(name), path)
+    lacking, left = {}, []
+    for name, content in wanted.items():
+        file = path.with_name(name)
+        if not file.exists():
+            lacking[name] = content
+        elif not _holds(file, content):
+            shared = _shared_part(content) if name in (CONFIG, GENAI_CONFIG) else None
+            if not shared or shared != _shared_part(file):
+                raise _foreign(file, path)
+            if _has_other_models(path):
+                left.append(file)
+            else:
+                lacking[name] = content
+    return lacking, left
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.filename}: {error.strerror}") from error
+
+
+def check_can_carry(model: Model, path: Path) -> None:
+    with _reading(path):
+        lacking, _ = _to_write(model, path)
+    for name in lacking:
+        check_writable(path.with_name(name))
+
+
+def carry(model: Model, path: Path) -> None:
+    """Put them beside `path`, unless they are there."""
+    with _reading(path):
+        lacking, left = _to_write(model, path)
+    for file in left:
+        log.warning(
+            "%s still describes the other model there; to get one for %s, save it in a folder of "
+            "its own",
+            file,
+            path.name,
+        )
+    for name, content in lacking.items():
+        with atomic_write(path.with_name(name)) as target:
+            if isinstance(content, dict):
+                target.write(json.dumps(content, indent=4).encode() + b"\n")
+                continue
+            with content.open("rb") as source:
+                shutil.copyfileobj(source, target)

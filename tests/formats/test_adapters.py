@@ -1,0 +1,190 @@
+"""Side branches as an .onnx_adapter and for PEFT, and the files that go along with a model."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+from safetensors.numpy import load_file
+
+import circlet
+from circlet.formats import check_savable
+from support.branches import IDS, changes_of, with_random_factors
+from support.command import run
+from support.decoders import reference_logits, write_decoder
+from support.net import mlp
+from support.onnx_models import build, write
+from support.oracles import assert_close
+from support.tokenizers import write_tokenizer
+
+PEFT = "adapter_model.safetensors"
+
+
+def deployed(folder, family="llama", **settings):
+    path = write_decoder(folder / "model.onnx", layers=1, external=True, **settings)
+    write_tokenizer(folder)
+    configuration = {"model": {"type": family, "decoder": {"filename": "model.onnx"}}}
+    (folder / "genai_config.json").write_text(json.dumps(configuration))
+    return path
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def named_file(folder):
+    return json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]["filename"]
+
+
+def logits_with(base, adapter):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    session, running = onnxruntime.InferenceSession(base, options), onnxruntime.RunOptions()
+    loaded = onnxruntime.LoraAdapter()
+    loaded.Load(str(adapter))
+    running.add_active_adapter(loaded)
+    feeds = {value.name: np.zeros((2, 2, 0, 16), np.float32) for value in session.get_inputs()}
+    feeds |= {"input_ids": IDS, "attention_mask": np.ones_like(IDS)}
+    return session.run(["logits"], feeds, running)[0]
+
+
+def test_the_tokenizer_and_the_configuration_go_along(tmp_path):
+    source, output = deployed(tmp_path / "source"), tmp_path / "new" / "tuned" / "chat.onnx"
+    model = with_random_factors(circlet.load(source)).model
+    check_savable(model, output)
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+    circlet.save(model, output)
+    old, new = contents(source.parent), contents(output.parent)
+    for name in old.keys() - {"model.onnx", "model.onnx.data", "genai_config.json"}:
+        assert new[name] == old[name]
+    assert "tokenizer.json" in new
+    assert named_file(output.parent) == "chat.onnx"
+    circlet.save(model, output)
+    assert contents(output.parent) == new
+
+
+def test_they_come_from_the_folder_above_too(tmp_path):
+    source = write_decoder(tmp_path / "hub" / "onnx" / "model.onnx", layers=1)
+    write_tokenizer(tmp_path / "hub")
+    (tmp_path / "hub" / "config.json").write_text('{"model_type": "llama"}')
+    circlet.save(circlet.load(source), tmp_path / "tuned" / "model.onnx")
+    assert contents(tmp_path / "hub").items() < contents(tmp_path / "tuned").items()
+    circlet.save(circlet.load(source), source.with_name("copy.onnx"))
+    assert contents(source.parent).keys() == {"model.onnx", "copy.onnx"}
+
+
+def test_saving_beside_the_source_changes_none_of_its_files(tmp_path, caplog):
+    source = deployed(tmp_path)
+    before = contents(tmp_path)
+    circlet.save(with_random_factors(circlet.load(source)).model, tmp_path / "tuned.onnx")
+    assert before.items() < contents(tmp_path).items()
+    assert "still describes the other model" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "genai_config.json", "merges.txt"])
+@pytest.mark.parametrize("attempt", [check_savable, circlet.save])
+def test_the_files_of_another_model_are_never_replaced_or_adopted(tmp_path, name, attempt):
+    model, folder = circlet.load(deployed(tmp_path / "source")), tmp_path / "other"
+    folder.mkdir()
+    (folder / name).write_text('{"model": {}}')
+    with pytest.raises(circlet.OutputError, match=f"{name} belongs to another model"):
+        attempt(model, folder / "model.onnx")
+    assert contents(folder) == {name: b'{"model": {}}'}
+
+
+def test_a_folder_that_cannot_be_made_is_refused_early(tmp_path):
+    source = deployed(tmp_path)
+    with pytest.raises(circlet.OutputError, match="cannot write"):
+        check_savable(circlet.load(source), source / "tuned" / "model.onnx")
+
+
+@pytest.mark.parametrize("int4", [False, True])
+def test_adapters_of_two_ranks_share_a_base_in_onnxruntime(tmp_path, int4):
+    source, folder = deployed(tmp_path / "source", int4=int4), tmp_path / "adapters"
+    for rank in (2, 4):
+        model = with_random_factors(circlet.load(source), f"lora:{rank}", seed=rank).model
+        circlet.save(model, tmp_path / f"{rank}.onnx")
+        saved = model if rank == 2 else circlet.load(tmp_path / f"{rank}.onnx")
+        circlet.save(saved, folder / f"{rank}.onnx_adapter")
+    for rank in (2, 4):
+        logits = logits_with(folder / "base.onnx", folder / f"{rank}.onnx_adapter")
+        assert_close(logits, reference_logits(tmp_path / f"{rank}.onnx", IDS))
+    assert_close(reference_logits(folder / "base.onnx", IDS), reference_logits(source, IDS))
+    assert named_file(folder) == "base.onnx"
+
+    other = with_random_factors(circlet.load(deployed(tmp_path / "other", int4=int4, seed=1))).model
+    before = contents(folder)
+    with pytest.raises(circlet.OutputError, match=r"base\.onnx is another model"):
+        circlet.save(other, folder / "other.onnx_adapter")
+    assert contents(folder) == before
+
+
+def peft_changes(folder):
+    arrays, configuration = load_file(folder / PEFT), (folder / "adapter_config.json").read_text()
+    stated = json.loads(configuration)
+    assert (stated["peft_type"], stated["r"], stated["lora_alpha"]) == ("LORA", 4, 4)
+    assert len(arrays) == 2 * len(stated["target_modules"])
+    key = "base_model.model.{}.lora_{}.weight".format
+    return {
+        name: arrays[key(name, "B")] @ arrays[key(name, "A")] for name in stated["target_modules"]
+    }
+
+
+@pytest.mark.parametrize("int4", [False, True])
+def test_peft_gets_queries_keys_and_values_apart(tmp_path, int4):
+    trainer = with_random_factors(circlet.load(deployed(tmp_path / "source", int4=int4)))
+    circlet.save(trainer.model, tmp_path / "tuned" / "model.onnx")
+    run("convert", tmp_path / "tuned" / "model.onnx", "-o", tmp_path / "peft" / PEFT)
+    own = {name.split(".")[4]: change for name, change in changes_of(trainer.get_weights()).items()}
+    q, k, v = np.split(own["qkv_proj"], [64, 96])
+    attention = {"q_proj": q, "k_proj": k, "v_proj": v, "o_proj": own["o_proj"]}
+    expected = {f"self_attn.{name}": change for name, change in attention.items()}
+    expected |= {f"mlp.{name}": own[name] for name in ("gate_proj", "up_proj", "down_proj")}
+    found = peft_changes(tmp_path / "peft")
+    assert found.keys() == {f"model.layers.0.{name}" for name in expected}
+    for name, change in expected.items():
+        assert_close(found[f"model.layers.0.{name}"], change)
+
+
+def exported(folder, weight="val_1", node="", scopes=None):
+    text = """(int64[N, T] ids) => (float[N, T, 96] logits) {
+        x = Gather(table, ids)
+        y = MatMul(x, w)
+        logits = MatMul(y, head)
+    }"""
+    proto = build(text, table=(96, 16), w=(16, 24), head=(24, 96))
+    product = proto.graph.node[1]
+    product.name, product.input[1], proto.graph.initializer[1].name = node, weight, weight
+    if scopes:
+        product.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(scopes))
+    return with_random_factors(circlet.load(write(folder, proto))).model
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"weight": "model.h.0.mlp.1.weight"},
+        {"weight": "onnx::MatMul_7", "node": "/model/h.0/mlp/mlp.1/MatMul"},
+        {"node": "node_linear", "scopes": ["", "model", "model.h.0.mlp.1", "linear"]},
+    ],
+)
+def test_peft_gets_the_modules_of_pytorchs_exports(tmp_path, names):
+    circlet.save(exported(tmp_path, **names), tmp_path / PEFT)
+    assert list(peft_changes(tmp_path)) == ["model.h.0.mlp.1"]
+
+
+def test_peft_is_refused_where_it_would_give_another_model(tmp_path):
+    def refused(model, reason):
+        with pytest.raises(circlet.UnsupportedError, match=reason):
+            circlet.save(model, tmp_path / "peft" / PEFT)
+        assert not (tmp_path / "peft").exists()
+
+    refused(exported(tmp_path), "named after a module")
+    refused(with_random_factors(mlp(), "lora:1").model, "not loaded from an ONNX file")
+    refused(with_random_factors(circlet.load(deployed(tmp_path / "phi", "phi3"))).model, "'phi3'")
+    llama = circlet.load(deployed(tmp_path / "llama"))
+    refused(llama, "no side branches")
+    with_gains = with_random_factors(llama, "lora:4,*layernorm.weight").model
+    circlet.save(with_gains, tmp_path / "gains" / "model.onnx")
+    for model in (with_gains, circlet.load(tmp_path / "gains" / "model.onnx")):
+        refused(model, "other weights")
