@@ -9,7 +9,7 @@ import numpy as np
 
 import circlet
 from fuzzing.container_damage import zipped
-from support import onnx_cases, qdq_models
+from support import onnx_cases, qdq_models, texts, tokenizers
 from support.cases import CASES
 from support.cases.int8 import INT8_CASES
 from support.circle_files import edited_file
@@ -164,3 +164,33 @@ def tables():
     styles = [(",", ".", "utf-8"), (";", ",", "cp1252"), ("\t", ".", "utf-16"), (" ", ".", "ascii")]
     kinds = [["0", "1", "2", "3"], ["up", "down", '"left"', "right"]]
     return [partial(_table, *style, labels) for style in styles for labels in kinds]
+
+
+def _as_json(value, folder):
+    return json.dumps(value).encode()
+
+
+def text_samples():
+    chat = texts.chat("Is it?", "It is", "Sure?", "yes")
+    samples = [{"text": "It is"}, {"prompt": "Is it?", "completion": " yes"}, chat]
+    return [partial(_as_json, sample) for sample in samples]
+
+
+def prose(folder):
+    return b"It is a line.\r\n\r\nAnd so, yes, is this.\n" * 4
+
+
+def _text_table(separator, encoding, folder):
+    rows = [("text", "label"), ("It is", "yes"), ('"No, it\nis not"', "no"), ("Sure", "yes")]
+    return "\r\n".join(map(separator.join, rows)).encode(encoding)
+
+
+def text_tables():
+    styles = [(",", "utf-8"), (";", "utf-8-sig"), ("\t", "utf-16")]
+    return [partial(_text_table, *style) for style in styles]
+
+
+def tokenizer_config(folder):
+    content = {"eos_token": {"content": "<|im_end|>"}, "pad_token": "<|pad|>"}
+    templates = [{"name": "default", "template": tokenizers.CHAT_TEMPLATE}]
+    return _as_json(content | {"model_max_length": 128, "chat_template": templates}, folder)

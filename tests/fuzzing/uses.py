@@ -8,6 +8,7 @@ import numpy as np
 import circlet
 from circlet.tools.inspect import summarize
 from fuzzing import seeds
+from support import texts
 from support.net import labelled, mlp
 
 X, Y = labelled(mlp(), 4)
@@ -130,3 +131,22 @@ def data(path):
         circlet.load_data(path)
     dataset = circlet.load_data(path, mlp())
     _trainer().fit(*(dataset.train or dataset.test), epochs=1)
+
+
+def language(path):
+    x, y = circlet.load_data(path, texts.language_model(path.parent / "language")).train
+    assert ((y == x) | (y == -100)).all()
+    assert (y[:, 1:] >= 0).any(1).all()
+
+
+def labelled_text(path):
+    model = texts.classifier(path.parent / "encoder")
+    x, _ = circlet.load_data(path, model, class_names=["no", "yes"]).train
+    circlet.Session(model, threads=1).run(x)
+
+
+def tokenizer_config(path):
+    model = texts.language_model(path.parent / "configured")
+    shutil.copy(path, path.parent / "configured" / "tokenizer_config.json")
+    sample = {"prompt": "Is it?", "completion": "It is"}
+    circlet.load_data(texts.write_lines(path.parent / "sample.jsonl", sample), model)

@@ -128,7 +128,9 @@ def kind_of(path: Path, skip: Skipped) -> str:
     return "table"
 
 
-def is_text(path: Path, model: Model, skip: Skipped, encoding: str | None) -> bool:
+def is_text(
+    path: Path, model: Model, skip: Skipped, encoding: str | None, has_tokenizer: bool
+) -> bool:
     """Only a model that takes token ids reads text, and it may be given the ids instead."""
     if text_inputs(model.graph) is None:
         return False
@@ -141,4 +143,4 @@ def is_text(path: Path, model: Model, skip: Skipped, encoding: str | None) -> bo
         return False
     from circlet.data.readers.texts import holds_text
 
-    return holds_text(path, skip, encoding)
+    return has_tokenizer or holds_text(path, skip, encoding)

@@ -31,6 +31,7 @@ from circlet.ir.blocks import open_unchanging
 from circlet.ir.model import check_is_model
 from circlet.support.errors import DataError, SettingsError, setting
 from circlet.support.files import PathLike
+from circlet.support.limits import give_back_memory
 
 LabelUse = Literal["needed", "sorted", "optional", "unused"]
 """Labels that are "sorted" are needed, but the model's answers may not put them in order."""
@@ -266,6 +267,7 @@ def _read_text(
         reading.tokenizer, reading.max_tokens, reading.truncate, label, reading.encoding
     )
     data = TextReader(model, options, skip, "unused" if label == "none" else labels).read(path)
+    give_back_memory()  # the tokenizer's
     skip.check_all_met(path)
     return data
 
@@ -274,7 +276,9 @@ def _read(
     path: Path, model: Model | None, reading: Reading, names: Sequence[str], labels: LabelUse
 ) -> Dataset:
     given, skip = reading.scaling(), Skipped(reading.skip)
-    if model and is_text(path, model, Skipped(reading.skip), reading.encoding):
+    if model and is_text(
+        path, model, Skipped(reading.skip), reading.encoding, reading.tokenizer is not None
+    ):
         return _read_text(path, model, reading, skip, labels)
     for name in FOR_TEXT:
         if getattr(reading, name) is not None:

@@ -1,5 +1,6 @@
 """How large a model may be, and how much memory and CPU there is. docs/limits.md lists them all."""
 
+import ctypes
 import functools
 import math
 import os
@@ -121,6 +122,12 @@ def machine_bytes() -> int:
     """The most that this process could ever hold."""
     cap, _ = resource.getrlimit(resource.RLIMIT_AS)
     return installed_bytes() if cap == resource.RLIM_INFINITY else min(cap, installed_bytes())
+
+
+def give_back_memory() -> None:
+    """glibc keeps the small blocks that a library has freed, and they count as the process's."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def check_memory(

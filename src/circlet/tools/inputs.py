@@ -29,7 +29,7 @@ from circlet.data.loader import (
     read_data,
 )
 from circlet.data.loader import Reading as Reading
-from circlet.data.names import TABLE_SUFFIXES, listed
+from circlet.data.names import JSON_LINES_SUFFIXES, TABLE_SUFFIXES, listed, parsed
 from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
 from circlet.data.readers.photos import is_photo_by_name
 from circlet.data.readers.recordings import is_recording_by_name
@@ -272,7 +272,10 @@ def _data_files(path: Path) -> list[Path]:
     return [
         each
         for each in found
-        if is_photo_by_name(each) or is_recording_by_name(each) or each.suffix.lower() in suffixes
+        if is_photo_by_name(each)
+        or is_recording_by_name(each)
+        or each.suffix.lower() in suffixes
+        or (each.suffix.lower() in JSON_LINES_SUFFIXES and parsed(each.stem).part)
     ]
 
 

@@ -24,7 +24,7 @@ SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019"
 DELIMITERS = "\t;| ,"
 SAMPLED_ROWS = 200
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 BLOCK_BYTES = 1 << 16
 
 DAMAGE = (*ZIP_ERRORS, LookupError, TypeError, SyntaxError, AttributeError)

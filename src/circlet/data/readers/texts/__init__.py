@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from circlet.data.names import TABLE_SUFFIXES, TEST, TRAIN, VALIDATION, Skipped
 from circlet.data.readers.tables.cells import is_workbook
 from circlet.data.readers.texts.classes import EncoderSamples, Labels
 from circlet.data.readers.texts.columns import Columns, Fields, for_classes, for_language
-from circlet.data.readers.texts.files import files_by_part, is_plain, text_files_in
+from circlet.data.readers.texts.files import class_folder, files_by_part, is_plain, text_files_in
 from circlet.data.readers.texts.language import LanguageSamples
 from circlet.data.readers.texts.records import (
     Record,
@@ -27,9 +28,10 @@ from circlet.data.readers.texts.records import (
     json_records,
     lines_of,
     pieces_of,
+    whole_text,
 )
 from circlet.data.readers.texts.rows import FEWEST_TOKENS, Limit, Rows, padded_length
-from circlet.data.readers.texts.table import TextTable
+from circlet.data.readers.texts.table import TextTable, are_mostly_numbers
 from circlet.data.spool import spooling
 from circlet.data.text import Text
 from circlet.data.tokenizer import Tokenizer, find_tokenizer
@@ -63,8 +65,12 @@ def holds_text(path: Path, skip: Skipped, encoding: str | None) -> bool:
     if not is_workbook(first) and is_json(first, encoding):
         return True
     try:
+        if is_plain(first):  # it may be one endless line
+            return not are_mostly_numbers(
+                re.split(r"[\s,;|]+", next(pieces_of(first, encoding), ""))
+            )
         return not TextTable(first, encoding, skip).holds_ids
-    except DataError:  # prose need not be a table, and reading a table will say why
+    except DataError:  # reading it will say why
         return True
 
 
@@ -100,9 +106,12 @@ class TextReader:
         self._has_names = False
         self._first_cut, self._cut_count = "", 0
 
-    def _records(self, path: Path) -> tuple[Iterator[Record], bool]:
-        """With whether their fields have names."""
+    def _records(self, path: Path, folder: str | None) -> tuple[Iterator[Record], bool]:
+        """With whether their fields have names. A plain file in a class's `folder` is one."""
         encoding, card = self._options.encoding, self._card
+        if folder and is_plain(path):
+            text = whole_text(path, encoding).strip()
+            return iter([Record(str(path), {"text": text, "label": folder})]), False
         if not is_workbook(path) and is_json(path, encoding):
             return json_records(path, encoding), True
         if is_plain(path) and self._use == "unused" and not self._has_header(path):
@@ -144,7 +153,7 @@ class TextReader:
             raise fields.unclear(f"{len(self._columns.texts)} text(s), as the first file has")
         return columns
 
-    def _read_file(self, path: Path, part: _Part) -> None:
+    def _read_file(self, path: Path, folder: str | None, part: _Part) -> None:
         samples, encoding = self._samples, self._options.encoding
         is_document = path.suffix.lower() not in TABLE_SUFFIXES and not is_json(path, encoding)
         if isinstance(samples, LanguageSamples) and is_document:
@@ -152,7 +161,7 @@ class TextReader:
                 with named_errors(path):
                     samples.add_document(part.rows, pieces_of(path, encoding))
             return
-        records, has_names = self._records(path)
+        records, has_names = self._records(path, folder)
         sample = first_records(records)
         if not sample:
             raise DataError(f"{path} has no samples")
@@ -224,7 +233,7 @@ class TextReader:
                 rows = Rows(stack.enter_context(spooling()), self._inputs.vocabulary)
                 parts[name] = _Part(rows, Labels())
                 for file in files:
-                    self._read_file(file, parts[name])
+                    self._read_file(file, class_folder(file, path), parts[name])
                 if not rows:
                     raise DataError(f"{files[0]} has no samples")
             longest = max(part.rows.longest for part in parts.values())

@@ -66,13 +66,23 @@ class Chats:
         try:
             probed = template.render(PROBE)
         except DataError:  # each chat will say why, if it is refused too
-            probed = ""
+            probed = PROBE[0]["content"]
+        if PROBE[0]["content"] not in probed:
+            raise DataError(f"the chat template in {self.path} leaves out what the user says")
         after = probed.partition(PROBE[1]["content"])[2].lstrip()
         self.markers = [token for token in tokenizer.special if token in probed]
         """The special tokens with which the template divides turns."""
-        self.closer = max(filter(after.startswith, self.markers), key=len, default=None)
+        self.closer = self._closer_in(after, list(map(tokenizer.token, tokenizer.end_ids)))
         """The one that ends an answer."""
         self._end = self.closer or next(map(tokenizer.token, tokenizer.end_ids), "") or ""
+
+    def _closer_in(self, after: str, ends: Sequence[str | None]) -> str | None:
+        """Of the markers right after an answer, the one that the model stops at, or the first."""
+        run = []
+        while marker := max(filter(after.startswith, self.markers), key=len, default=None):
+            run.append(marker)
+            after = after.removeprefix(marker)
+        return next((each for each in run if each in ends), run[0] if run else None)
 
     def _without_markers(self, message: Message, number: int) -> Message:
         """A marker in a message would be taken for the start or the end of a turn."""
@@ -103,10 +113,6 @@ class Chats:
         whole, places = self._template.render(messages, tools=tools), answer_places(messages)
         check_characters(len(whole))
         prompts = [self._template.render(messages[:n], asks=True, tools=tools) for n in places]
-        for place, prompt in zip(places, prompts, strict=True):
-            before = messages[place - 1]
-            if before["role"] == "user" and before["content"].strip() and not prompt.strip():
-                raise DataError(f"the chat template in {self.path} makes no text of it")
         if answers := self._answers_in(whole, prompts):
             yield Marked(whole, answers)
             return

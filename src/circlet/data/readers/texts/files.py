@@ -24,6 +24,18 @@ def _part_of(path: Path, folder: Path) -> str | None:
     return next(filter(None, (parsed(name).part for name in names)), None)
 
 
+def _is_title(path: Path, folder: Path) -> bool:
+    """A document may be called "training day", but not just "test"."""
+    is_in_part = any(parsed(name).part for name in path.relative_to(folder).parts[:-1])
+    return is_plain(path) and bool(parsed(path.stem).stem) and not is_in_part
+
+
+def class_folder(path: Path, top: Path) -> str | None:
+    """The name of the file's folder, unless that is the data's own or a part's."""
+    name = path.parent.name
+    return None if top in (path, path.parent) or parsed(name).part else name
+
+
 def _is_data(path: Path, folder: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix == ".json":  # most are settings
@@ -60,11 +72,8 @@ def files_by_part(path: Path, skip: Skipped) -> dict[str, list[Path]]:
     for file in found:
         parts.setdefault(_part_of(file, path), []).append(file)
     if None in parts:
-        # A document may be called "training day", but not just "test".
         named = [file for part, files in parts.items() if part for file in files]
-        if all(is_plain(file) and parsed(file.stem).stem for file in named) and all(
-            _part_of(file.with_stem("x"), path) is None for file in named
-        ):
+        if all(_is_title(file, path) for file in named):
             return {TRAIN: found}
         raise DataError(
             f"{path} has {named[0].relative_to(path)}, but {parts[None][0].relative_to(path)} "

@@ -10,6 +10,7 @@ from circlet.data.names import JSON_LINES_SUFFIXES
 from circlet.data.readers.tables.cells import SAMPLED_ROWS, encoding_of
 from circlet.support.errors import DataError, setting
 
+JSON_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json")
 MOST_LINE_CHARACTERS = 1 << 24
 """Also of a file that is one JSON list."""
 PIECE_CHARACTERS = 1 << 14
@@ -24,12 +25,20 @@ class Record(NamedTuple):
     """Of a table, whose cells have lost the spaces around them."""
 
 
+def _encoding_for(path: Path, given: str | None) -> str:
+    """JSON is always Unicode, and telling other encodings apart takes 25 MiB for good."""
+    if given is not None or path.suffix.lower() not in JSON_SUFFIXES:
+        return encoding_of(path, given)
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
+
+
 def _reading(path: Path, encoding: str | None, size: int, by_lines: bool) -> Iterator[str]:
     unreadable = DataError(
-        f"{path} is no text; if it is, name its encoding with {setting('encoding', ...)}"
+        f"{path} is not Unicode text; name its encoding with {setting('encoding', ...)}"
     )
     try:
-        with path.open(encoding=encoding_of(path, encoding)) as file:
+        with path.open(encoding=_encoding_for(path, encoding)) as file:
             read = file.readline if by_lines else file.read
             while piece := read(size):
                 if "\0" in piece:
@@ -54,12 +63,23 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
             yield place, text
 
 
+def whole_text(path: Path, encoding: str | None) -> str:
+    most = MOST_LINE_CHARACTERS // PIECE_CHARACTERS
+    pieces = list(itertools.islice(pieces_of(path, encoding), most + 1))
+    if len(pieces) > most:
+        raise DataError(
+            f"{path} has more than {MOST_LINE_CHARACTERS:,} characters; save it as JSON Lines, "
+            "with a sample in each line"
+        )
+    return "".join(pieces)
+
+
 def _start_of(path: Path, encoding: str | None) -> str:
     return "".join(next(pieces_of(path, encoding), "")[:256].split())
 
 
 def is_json(path: Path, encoding: str | None) -> bool:
-    if path.suffix.lower() in (*JSON_LINES_SUFFIXES, ".json"):
+    if path.suffix.lower() in JSON_SUFFIXES:
         return True
     return _start_of(path, encoding).startswith(('{"', '[{"'))
 
@@ -78,14 +98,7 @@ def _parsed(text: str, place: str, is_file: bool = False) -> Any:
 
 
 def _items(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    most = MOST_LINE_CHARACTERS // PIECE_CHARACTERS
-    pieces = list(itertools.islice(pieces_of(path, encoding), most + 1))
-    if len(pieces) > most:
-        raise DataError(
-            f"{path} is one list of more than {MOST_LINE_CHARACTERS:,} characters; save it as "
-            "JSON Lines, with a sample in each line"
-        )
-    for number, item in enumerate(_parsed("".join(pieces), str(path), is_file=True), 1):
+    for number, item in enumerate(_parsed(whole_text(path, encoding), str(path), is_file=True), 1):
         yield f"{path}, item {number}", item
 
 

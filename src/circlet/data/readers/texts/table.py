@@ -27,6 +27,10 @@ REGULAR_SHARE = 0.9
 Cells = list[str]
 
 
+def are_mostly_numbers(words: Sequence[str]) -> bool:
+    return 2 * sum(map(is_number, words)) > len(words)
+
+
 def _filled(cells: Cells) -> int:
     return sum(map(bool, cells))
 
@@ -132,14 +136,12 @@ class TextTable:
                 return False
         notes = {column for column, name in enumerate(names) if is_bookkeeping(name)}
         cells = [cell for row in self.sample for n, cell in enumerate(row) if n not in notes]
-        words = [word for cell in cells for word in cell.split()]
-        return 2 * sum(map(is_number, words)) >= len(words) > 0
+        return are_mostly_numbers([word for cell in cells for word in cell.split()])
 
     def _is_data(self, row: Row) -> bool:
-        is_note = _filled(row.cells) == 1 < _filled(self._first) and is_comment(row.cells)
-        return not (is_note and len(row.cells) == 1) and not (
-            self.has_header and row.cells == self._first
-        )
+        """Joined files repeat their header."""
+        is_note = len(row.cells) == 1 < len(self._first) and is_comment(row.cells)
+        return not (is_note or (self.has_header and row.cells == self._first))
 
     def records(self) -> Iterator[Record]:
         names = self._names()
