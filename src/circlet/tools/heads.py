@@ -9,6 +9,7 @@ import numpy as np
 from circlet.analysis.class_layers import cut_positions, find_class_layers
 from circlet.analysis.detector import find_detector, why_no_detector
 from circlet.analysis.head import first_result, through_tail, why_no_added_head
+from circlet.analysis.language import text_inputs
 from circlet.analysis.layers import with_graph
 from circlet.analysis.logits import class_axes
 from circlet.analysis.resizing import Resizing
@@ -257,6 +258,8 @@ def add_head(model: Model, classes: int) -> Model:
 def _mask_of(model: Model, features: Tensor) -> Tensor | None:
     """The input that tells a text model's tokens from the padding."""
     named = [tensor for tensor in model.inputs if "attention_mask" in tensor.name.lower()]
+    if (inputs := text_inputs(model.graph)) and inputs.mask is not None:
+        named = [model.inputs[inputs.mask]]
     return next((tensor for tensor in named if tensor.shape == features.shape[:2]), None)
 
 

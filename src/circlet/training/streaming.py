@@ -131,6 +131,12 @@ class Bucketed:
     def chunks(self) -> Iterator[Batch]:
         return self.whole.chunks()
 
+    @property
+    def share_of_tokens(self) -> float:
+        """Of those that would run at the greatest length."""
+        tokens = sum(part.samples * part.tasks.samples[0][0] for part in self.parts)
+        return tokens / (self.samples * self.tasks.samples[0][0])
+
     def rows_in(self, bucket: int) -> Array:
         return np.flatnonzero(self.buckets == bucket)
 

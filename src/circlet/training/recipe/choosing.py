@@ -63,7 +63,9 @@ class Choosing:
             rare_classes=rare,
             all_data_after=self._all_data_after(epochs),
         )
-        if epochs and tuner.validation:
+        if not tuner.effort.tries_rates and isinstance(tuner.settings.optimizer, RelativeAdam):
+            self._note(has_usual_rate=True)
+        elif epochs and tuner.validation:
             self._try_rates(tuner.validation)
         if recipe.held_rows and recipe.keeps_best and not tuner.starts:
             self._cross_validate_run()

@@ -16,6 +16,10 @@ MOST_TRIAL_STEPS = 200
 MOST_HEAD_STEPS_ON_MASKS = 200
 FINISHING_SHARE, WARMUP_SHARE = 0.25, 1 / 12
 MANY_SAMPLES = 5000
+ENCODER_EPOCHS = 4
+"""A pretrained text encoder has learned its samples by then."""
+BRIEF_FLOPS, MOST_ENCODER_FLOPS = 2e12, 2e13
+"""About half a minute of one core, and about four minutes."""
 
 
 def batch_size_for(samples: int, file_batch_size: int, has_masks: bool = False) -> int:
@@ -29,14 +33,27 @@ class Effort(NamedTuple):
     trial_steps: int
     head_flops: float
     step_flops: float
+    tries_rates: bool = True
+    """Otherwise a relative rate keeps its usual value."""
 
     @classmethod
-    def of(cls, plan: Plan, batch_size: int, samples: int) -> "Effort":
+    def of(cls, plan: Plan, batch_size: int, samples: int, share: float = 1.0) -> "Effort":
+        """The usual step does that `share` of the plan's work."""
         # Without what a budget repeats, since a budget may change only rounding.
-        step = plan.flops - plan.repeated_flops + FLOPS_PER_STEP + FLOPS_PER_SAMPLE * batch_size
+        planned = share * (plan.flops - plan.repeated_flops)
+        step = planned + FLOPS_PER_STEP + FLOPS_PER_SAMPLE * batch_size
         steps = samples / batch_size
         stretch = FREE_FLOPS / (1.4 * EPOCHS * steps * step)
         stretch = min(max(math.floor(2 * stretch) / 2, 1), MOST_STRETCH)
         epochs = min(round(EPOCHS * stretch), max(ENOUGH_SAMPLES // samples, LEAST_EPOCHS))
         trial_steps = min(max(round(0.8 * TRIAL_EPOCHS * stretch * steps), 8), MOST_TRIAL_STEPS)
         return cls(epochs, trial_steps, max(FREE_FLOPS / 8, steps * step), step)
+
+    def for_encoder(self, steps: float) -> "Effort":
+        """With that many steps in an epoch. Trials would cost more than the run that it needs."""
+        epoch = steps * self.step_flops
+        if self.epochs * epoch <= BRIEF_FLOPS:
+            return self
+        epochs = max(BRIEF_FLOPS / epoch, min(ENCODER_EPOCHS, MOST_ENCODER_FLOPS / epoch), 1)
+        trial_steps = min(self.trial_steps, max(int(BRIEF_FLOPS / self.step_flops), 8))
+        return self._replace(epochs=int(epochs), trial_steps=trial_steps, tries_rates=False)

@@ -50,7 +50,8 @@ def _has_learned(tuner: Tuner, held_out: Scored, trained: Model) -> bool:
     summed = min(held_out.samples, settings.batch_size) if settings.reduction == "sum" else 1
     loss = scores["loss"] / summed / (settings.loss_weights or [1.0])[0]
     judged = tuner.recipe.cross_validation
-    is_tuned = bool(tuner.recipe.trials)  # a short run at a given rate may only be on its way
+    # A short run at a given rate may only be on its way.
+    is_tuned = bool(tuner.recipe.trials) or tuner.recipe.has_usual_rate
     held_blocks, blocks = tuner.held_out.blocks if tuner.held_out else None, tuner.samples.blocks
     if not has_one_label(held_out.tasks):
         if judged and beats_the_mean(tuner.data, blocks, judged["loss"]):

@@ -31,6 +31,8 @@ class Recipe:
     "gain" on the original in standard errors, also with all classes counting alike."""
     trials: list[list[float]] = field(default_factory=list)
     """Pairs of a rate and the held-out loss after a brief run at it."""
+    has_usual_rate: bool = False
+    """Trials would have cost too much, so the rate is one that suits such models."""
     is_head_enough: bool = False
     """No trial improved on the head's start, so the run has to prove itself."""
     held_rows: list[int] = field(default_factory=list)

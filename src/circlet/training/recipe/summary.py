@@ -30,10 +30,10 @@ def entries_of(tuner: Tuner, given: Settings, changes: AskedChanges) -> Entries:
         "epochs": recipe.epochs,
     }
     ours = "checkpoint" if tuner.is_resumed else CHOSEN
-    entries = {}
+    entries, has_chosen_rate = {}, bool(recipe.trials) or recipe.has_usual_rate
     for name, value in values.items():
         origin = given.sources.get(name, DEFAULT)
-        is_chosen = value != asked.get(name) or (name == "lr" and recipe.trials)
+        is_chosen = value != asked.get(name) or (name == "lr" and has_chosen_rate)
         entries[name] = {
             "value": value,
             "from": ours if origin == DEFAULT and is_chosen else origin,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from circlet.analysis.language import text_inputs
 from circlet.data import Split
 from circlet.data.samples import Arrays, Part, as_arrays
 from circlet.data.sound_augmentation import Augmentation
@@ -77,7 +78,14 @@ class Tuner(Trainer):
         self.blank_classes = head_start.blank_classes(head)
         self.has_new_head = bool(self.blank_classes.all())
         self._take_training()
-        self.effort = Effort.of(self.plan, self.settings.batch_size, self.data.samples)
+        self.effort = self._effort()
+
+    def _effort(self) -> Effort:
+        data, size = self.data, self.settings.batch_size
+        share = data.share_of_tokens if isinstance(data, Bucketed) else 1.0
+        effort = Effort.of(self.plan, size, data.samples, share)
+        is_encoder = text_inputs(self._runner.spec.network.graph) and not self.is_language_model
+        return effort.for_encoder(data.samples / size) if is_encoder else effort
 
     @property
     def runner(self) -> Runner:
