@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from safetensors.numpy import load_file
@@ -119,6 +120,26 @@ def test_adapters_of_two_ranks_share_a_base_in_onnxruntime(tmp_path, int4):
     assert contents(folder) == before
 
 
+def test_an_adapter_loads_with_its_base_and_the_base_as_the_original(tmp_path):
+    source, adapter = deployed(tmp_path / "source", int4=True), tmp_path / "new" / "a.onnx_adapter"
+    model, base = with_random_factors(circlet.load(source)).model, adapter.with_name("base.onnx")
+    circlet.save(model, adapter)
+    circlet.save(circlet.load(adapter), tmp_path / "joined.onnx")
+    assert_close(reference_logits(tmp_path / "joined.onnx", IDS), logits_with(base, adapter))
+    circlet.save(circlet.load(base), tmp_path / "plain.onnx")
+    assert onnx.load(tmp_path / "plain.onnx").graph.node == onnx.load(source).graph.node
+    circlet.save(with_random_factors(circlet.load(base)).model, base.with_name("b.onnx_adapter"))
+    assert base.with_name("b.onnx_adapter").read_bytes() == adapter.read_bytes()
+
+    other = with_random_factors(circlet.load(deployed(tmp_path / "other", int4=True, seed=1))).model
+    circlet.save(other, stranger := tmp_path / "strange" / "a.onnx_adapter")
+    content = adapter.read_bytes()
+    for damaged, reason in ((stranger.read_bytes(), "not the base"), (content[:900], "damaged")):
+        adapter.write_bytes(damaged)
+        with pytest.raises(circlet.ModelError, match=reason):
+            circlet.load(adapter)
+
+
 def peft_changes(folder):
     arrays, configuration = load_file(folder / PEFT), (folder / "adapter_config.json").read_text()
     stated = json.loads(configuration)
@@ -163,14 +184,15 @@ def exported(folder, weight="val_1", node="", scopes=None):
 @pytest.mark.parametrize(
     "names",
     [
-        {"weight": "model.h.0.mlp.1.weight"},
-        {"weight": "onnx::MatMul_7", "node": "/model/h.0/mlp/mlp.1/MatMul"},
-        {"node": "node_linear", "scopes": ["", "model", "model.h.0.mlp.1", "linear"]},
+        {"weight": "transformer.h.0.mlp.1.weight"},
+        {"weight": "wrapped.transformer.h.0.mlp.1.weight"},
+        {"weight": "onnx::MatMul_7", "node": "/transformer/h.0/mlp/mlp.1/MatMul"},
+        {"node": "node_linear", "scopes": ["", "transformer", "transformer.h.0.mlp.1", "linear"]},
     ],
 )
 def test_peft_gets_the_modules_of_pytorchs_exports(tmp_path, names):
     circlet.save(exported(tmp_path, **names), tmp_path / PEFT)
-    assert list(peft_changes(tmp_path)) == ["model.h.0.mlp.1"]
+    assert list(peft_changes(tmp_path)) == ["transformer.h.0.mlp.1"]
 
 
 def test_peft_is_refused_where_it_would_give_another_model(tmp_path):

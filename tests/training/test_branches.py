@@ -4,7 +4,9 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 import circlet
 from circlet.ir.storage import real_values
@@ -142,6 +144,37 @@ def test_gemm_in_both_layouts_and_both_types(tmp_path, dtype, tolerance):
     onnx.checker.check_model(tuned, full_check=True)
     merged = write_merged(source, trainer.get_weights(), tmp_path / "m.onnx", ["linear"])
     assert_close(run_onnxruntime(tuned, IDS)[0], run_onnxruntime(merged, IDS)[0], tolerance)
+    assert stored_bytes(source).items() <= stored_bytes(tuned).items()
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_the_branch_of_a_dynamic_int8_layer_reads_its_unrounded_input(tmp_path, is_fused):
+    text = """(int64[1, T] ids) => (float[1, T, 96] logits) {
+        x = Gather(table, ids)
+        product = MatMul(x, w)
+        y = Add(product, b)
+        logits = MatMul(y, head)
+    }"""
+    table, b, head = normal(96, 16), normal(24), normal(24, 96)
+    proto = build(text, table=table, w=(16, 24), b=b, head=head)
+    proto.graph.node[1].name = "layer"
+    source, tuned = tmp_path / "int8.onnx", tmp_path / "tuned.onnx"
+    # With all eight bits, the sums of onnxruntime's AVX2 kernel saturate.
+    quantize_dynamic(write(tmp_path, proto), source, nodes_to_quantize=["layer"], reduce_range=True)
+    if is_fused:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+        onnxruntime.InferenceSession(source, options)
+        source = tmp_path / "fused.onnx"
+    assert operators(source)["DynamicQuantizeMatMul" if is_fused else "MatMulInteger"] == 1
+    trainer, ids = with_random_factors(circlet.load(source)), IDS[:1]
+    circlet.save(trainer.model, tuned)
+    (change,) = changes_of(trainer.get_weights()).values()
+    expected = run_onnxruntime(source, ids)[0] + table[ids] @ change.T @ head
+    assert_close(run_onnxruntime(tuned, ids)[0], expected)
+    assert_close(trainer.predict(ids)[0], expected)
+    assert_close(circlet.Session(circlet.load(tuned)).run(ids)[0], expected)
     assert stored_bytes(source).items() <= stored_bytes(tuned).items()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from circlet.analysis.layers import stored_weight
-from circlet.ir import Array, Graph, Tensor
+from circlet.ir import Array, Graph, Node, Tensor
 from circlet.ops import traits_of
 
 SUFFIXES = ("/lora_a", "/lora_b")
@@ -43,6 +43,13 @@ def find_branches(graph: Graph) -> dict[Tensor, Branch]:
         if a and b:
             found[weight] = Branch(a, b)
     return found
+
+
+def branch_input(graph: Graph, layer: Node) -> Tensor:
+    """A layer of dynamic int8 rounds its input, which its branch takes as it was."""
+    x = layer.operands[0]
+    source = graph.producers.get(x)
+    return source.operands[0] if source and source.op == "DYNAMIC_QUANTIZE" else x
 
 
 def output_weight(graph: Graph, factors: Collection[Tensor] = ()) -> Tensor | None:

@@ -37,6 +37,7 @@ __all__ = ["check_savable", "format_for", "load", "path_to_reload", "save", "sav
 ZIP = b"PK\x03\x04"
 PEFT_STEM = "adapter_model"
 ADAPTER_BASE = "base.onnx"
+ADAPTER_IDENTIFIER = b"TORT"
 ORT_IDENTIFIER = b"ORTM"
 # Protobuf has no magic number. ONNX starts with its IR version, then a later field of the model.
 ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
@@ -86,14 +87,10 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
             "`python -m onnxruntime.tools.convert_onnx_models_to_ort`"
         )
     if content[4:8] not in IDENTIFIERS.values():
-        if ONNX_START.match(content):
+        if ONNX_START.match(content) or content[4:8] == ADAPTER_IDENTIFIER:
             if signature is not None:
                 raise SettingsError(f"{path} has no signature {signature!r}; ONNX files have none")
-            _require_onnx(path)
-            with importing():
-                from circlet.formats import onnx
-
-            return onnx.with_stored_card(onnx.read(content, str(path), mapped))
+            return _load_onnx(content, path, mapped)
         raise ModelError(f"{path} is not a Circle or TFLite model, nor ONNX{_guess(content)}")
     with importing():
         from circlet.formats import circle
@@ -105,6 +102,22 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
     companions = package.paths if package else model.source.companions
     source = replace(model.source, package=package, bundle=bundle, companions=companions)
     return replace(model, source=source)
+
+
+def _load_onnx(content: Content, path: PathLike, mapped: bool | None) -> Model:
+    _require_onnx(path)
+    with importing():
+        from circlet.formats import onnx
+
+    if content[4:8] != ADAPTER_IDENTIFIER:
+        return onnx.with_stored_card(onnx.read(content, str(path), mapped))
+    from circlet.formats.onnx import adapter_file
+
+    return onnx.with_stored_card(adapter_file.read(content, str(path), _base_of(path), mapped))
+
+
+def _base_of(adapter: PathLike) -> Path:
+    return Path(adapter).with_name(ADAPTER_BASE)
 
 
 def _require_onnx(path: PathLike) -> None:
@@ -227,7 +240,7 @@ def _tokenizer_place(model: Model, path: Path) -> Path | None:
     container = _container_for(path)
     if container not in ("onnx", "onnx_adapter", *IDENTIFIERS) or not _is_for_text(model):
         return None
-    return path.with_name(ADAPTER_BASE) if container == "onnx_adapter" else path
+    return _base_of(path) if container == "onnx_adapter" else path
 
 
 def save(model: Model, path: PathLike) -> None:
@@ -257,7 +270,7 @@ def _write(model: Model, path: PathLike) -> None:
     if container == "onnx_adapter":
         from circlet.formats.onnx import adapter_file
 
-        adapter_file.save(model, Path(path), Path(path).with_name(ADAPTER_BASE))
+        adapter_file.save(model, Path(path), _base_of(path))
         return
     if container == "peft":
         from circlet.formats.onnx import peft
@@ -317,7 +330,7 @@ def check_savable(model: Model, path: PathLike) -> None:
     if container == "onnx_adapter":
         from circlet.formats.onnx import adapter_file
 
-        adapter_file.check_savable(model, Path(path), Path(path).with_name(ADAPTER_BASE))
+        adapter_file.check_savable(model, Path(path), _base_of(path))
         return
     if container == "peft":
         from circlet.formats.onnx import peft

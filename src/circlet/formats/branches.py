@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from circlet.analysis.branches import Factors, factor_names
+from circlet.analysis.branches import Factors, branch_input, factor_names
 from circlet.analysis.layers import stored_weight, with_graph
 from circlet.analysis.quantized import is_quantized_graph
 from circlet.ir import Model, Node, Tensor, constant
@@ -51,9 +51,9 @@ def branch_obstacles(model: Model) -> dict[Tensor, str]:
     return _file_obstacles(model, weights) | others
 
 
-def _branched(layer: Node, a: Tensor, b: Tensor, names: Names) -> Iterator[Node]:
+def _branched(layer: Node, x: Tensor, a: Tensor, b: Tensor, names: Names) -> Iterator[Node]:
     """The layer's activation moves behind the sum."""
-    x, y = layer.operands[0], layer.output
+    y = layer.output
 
     def result(part: str, size: int) -> Tensor:
         name = names.claim(f"{y.name}/{part}")
@@ -87,7 +87,7 @@ def with_branches(model: Model, branches: Mapping[Tensor, Factors]) -> Model:
     for node in model.graph.nodes:
         if node in layers and layers[node] in stored:
             a, b = stored[layers[node]]
-            nodes += _branched(node, a, b, names)
+            nodes += _branched(node, branch_input(model.graph, node), a, b, names)
         else:
             nodes.append(node)
     return with_graph(model, replace(model.graph, nodes=tuple(nodes)))

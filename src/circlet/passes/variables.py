@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis.axes import axis_after
-from circlet.analysis.branches import factor_names
+from circlet.analysis.branches import branch_input, factor_names
 from circlet.ir import FLOAT32, INT32, Array, Graph, Node, Shape, Tensor, constant
 from circlet.ir.blocks import Index
 from circlet.ir.loop import OpenLoops, is_loop, reached_with_bodies
@@ -156,7 +156,7 @@ class Adapter:
         """That block of the whole weight, given the parts."""
         raise NotImplementedError
 
-    def split(self, layer: Node) -> list[Node]:
+    def split(self, graph: Graph, layer: Node) -> list[Node]:
         """The nodes that replace one of the weight's layers."""
         raise NotImplementedError
 
@@ -229,7 +229,7 @@ class SomeChannels(Adapter):
         after = g.slice(frozen, axis, self.channels.stop, None)
         return g.concatenate([part for part in (before, own, after) if part.size], axis)
 
-    def split(self, layer: Node) -> list[Node]:
+    def split(self, graph: Graph, layer: Node) -> list[Node]:
         x, filters, bias = [*layer.operands, None][:3]
         assert x and filters
         t, results, axis = Tracer(), [], self.use.channel_axis
@@ -279,11 +279,12 @@ class LowRank(Adapter):
         change = g.reshape(matmul(g, b, a), [frozen.shape[axis] for axis in order])
         return g.add(frozen, g.transpose(change, np.argsort(order).tolist()))
 
-    def split(self, layer: Node) -> list[Node]:
+    def split(self, graph: Graph, layer: Node) -> list[Node]:
         t, outputs, between = Tracer(), self.use.shape[0], self.use.shape[1:-1]
         a, b = (t.reshape(x, (x.shape[0], *between, x.shape[1])) for x in self.parts)
         linear = {ACTIVATION: "NONE"}
-        narrow = _layer(t, layer, self.rank, layer.inputs[0], a, **linear)
+        x = branch_input(graph, layer) if self.is_branch else layer.operands[0]
+        narrow = _layer(t, layer, self.rank, x, a, **linear)
         strides = {name: 1 for name in layer.attrs if name.startswith("stride")}
         change = _layer(t, layer, outputs, narrow, b, **strides, **linear)
         frozen = _layer(t, layer, outputs, *layer.inputs, **linear)
@@ -335,7 +336,7 @@ def _with_adapters(graph: Graph, variables: Variables) -> Graph:
         found = find_use(loops.flat, adapter.weight)
         if found is None or found[0] != adapter.use:
             raise UnsupportedError(f"at these shapes {adapter.weight.name!r} can only train whole")
-        split |= {layer: adapter.split(layer) for layer in found[1]}
+        split |= {layer: adapter.split(loops.flat, layer) for layer in found[1]}
     return Graph(graph.inputs, graph.outputs, loops.nodes_with(split))
 
 

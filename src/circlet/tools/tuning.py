@@ -309,6 +309,6 @@ def _delivered(model: Model, files: RunFiles) -> Model:
     if files.output is None:
         return rounded_model(model)
     write_or_rescue(partial(save, model), files.output)
-    if is_adapter(files.output):
+    if is_adapter(files.output):  # PEFT's cannot be loaded, and neither form rounds anything
         return rounded_model(model)
     return load(path_to_reload(model, files.output), signature=signatures_of(model)[1])

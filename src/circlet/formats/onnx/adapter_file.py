@@ -1,32 +1,34 @@
-"""onnxruntime's .onnx_adapter, and the base model that takes the factors in it as inputs."""
+"""onnxruntime's .onnx_adapter: a FlatBuffer of values for the inputs of its base."""
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import flatbuffers  # type: ignore[import-untyped]
 import numpy as np
 
-from circlet.formats.onnx import protos, weight_data, writer
+from circlet.formats import ADAPTER_IDENTIFIER
+from circlet.formats.onnx import adapter_base, protos, reader, weight_data, writer
+from circlet.formats.onnx.adapter_base import Adapter
 from circlet.formats.onnx.branches import stored_factors
 from circlet.formats.onnx.document import Apart
-from circlet.formats.onnx.messages import ModelProto, make_tensor_type
+from circlet.formats.onnx.messages import ModelProto
 from circlet.ir import Array, Model
-from circlet.ir.blocks import byte_blocks, read_or_map
+from circlet.ir.blocks import Content, byte_blocks, read_or_map
 from circlet.ir.storage import bytes_of
-from circlet.support.errors import OutputError
+from circlet.support.errors import ModelError, OutputError
 from circlet.support.files import atomic_write, check_writable
 
 PURPOSE = "saved as .onnx_adapter"
-IDENTIFIER = b"TORT"
 FORMAT_VERSION = 1
 DATA_ALIGNMENT = 8
-BASE_KEY = "circlet.adapter_base"
-"""In the base's properties: a digest of its nodes and weights. Adapters may share a base."""
-RANK = "lora_rank"
-INITIALIZERS_AS_DEFAULTS_SINCE = 4
+OFFSET_BYTES = 4
+# The fields of its two tables, in order.
+NAME, DIMS, DATA_TYPE, RAW_DATA = range(4)
+OWN_FORMAT, ADAPTER_VERSION, MODEL_VERSION, PARAMETERS = range(4)
 
 
 def _parameter(builder: Any, name: str, values: Array) -> int:
@@ -35,39 +37,78 @@ def _parameter(builder: Any, name: str, values: Array) -> int:
     builder.Prep(DATA_ALIGNMENT, values.nbytes)
     data = builder.CreateNumpyVector(bytes_of(values))
     builder.StartObject(4)
-    builder.PrependUOffsetTRelativeSlot(0, text, 0)
-    builder.PrependUOffsetTRelativeSlot(1, dims, 0)
-    builder.PrependInt32Slot(2, protos.TYPE_CODES[values.dtype], 0)
-    builder.PrependUOffsetTRelativeSlot(3, data, 0)
+    builder.PrependUOffsetTRelativeSlot(NAME, text, 0)
+    builder.PrependUOffsetTRelativeSlot(DIMS, dims, 0)
+    builder.PrependInt32Slot(DATA_TYPE, protos.TYPE_CODES[values.dtype], 0)
+    builder.PrependUOffsetTRelativeSlot(RAW_DATA, data, 0)
     return int(builder.EndObject())
 
 
-def _encoded(parameters: Mapping[str, Array]) -> memoryview:
+def _encoded(adapter: Adapter) -> memoryview:
+    parameters = adapter.factors
     room = sum(values.nbytes + len(name.encode()) + 128 for name, values in parameters.items())
     builder = flatbuffers.Builder(room)
     tables = [_parameter(builder, name, parameters[name]) for name in sorted(parameters)]
-    builder.StartVector(4, len(tables), 4)
+    builder.StartVector(OFFSET_BYTES, len(tables), OFFSET_BYTES)
     for table in reversed(tables):
         builder.PrependUOffsetTRelative(table)
     listed = builder.EndVector()
-    builder.StartObject(4)  # the adapter's and the model's versions stay 0
-    builder.PrependInt32Slot(0, FORMAT_VERSION, 0)
-    builder.PrependUOffsetTRelativeSlot(3, listed, 0)
-    builder.Finish(builder.EndObject(), IDENTIFIER)
+    builder.StartObject(4)
+    builder.PrependInt32Slot(OWN_FORMAT, FORMAT_VERSION, 0)
+    builder.PrependInt32Slot(MODEL_VERSION, adapter.model_version, 0)
+    builder.PrependUOffsetTRelativeSlot(PARAMETERS, listed, 0)
+    builder.Finish(builder.EndObject(), ADAPTER_IDENTIFIER)
     return memoryview(builder.Bytes)[builder.Head() :]
 
 
-def _make_input(proto: ModelProto, name: str, rank_axis: int, symbol: str) -> None:
-    """Its default has the rank 0, so that the base also runs without an adapter."""
-    tensor = next(each for each in proto.graph.initializer if each.name == name)
-    protos.clear_data(tensor)
-    tensor.ClearField("external_data")
-    tensor.dims[rank_axis] = 0
-    for values in (proto.graph.input, proto.graph.value_info):
-        for index in [i for i, value in enumerate(values) if value.name == name]:
-            del values[index]
-    value = proto.graph.input.add(name=name, type=make_tensor_type(tensor.data_type, tensor.dims))
-    value.type.tensor_type.shape.dim[rank_axis].dim_param = symbol
+class _Table:
+    def __init__(self, content: Content, reference: int) -> None:
+        """`reference` is where the offset to it lies."""
+        start = reference + int.from_bytes(content[reference : reference + OFFSET_BYTES], "little")
+        self._content, self._table = content, flatbuffers.table.Table(content, start)
+
+    def _offset(self, field: int) -> int:
+        return int(self._table.Offset(OFFSET_BYTES + 2 * field))
+
+    def integer(self, field: int) -> int:
+        offset = self._offset(field)
+        return struct.unpack_from("<i", self._content, self._table.Pos + offset)[0] if offset else 0
+
+    def vector(self, field: int, dtype: Any) -> Array:
+        offset = self._offset(field)
+        count, start = self._table.VectorLen(offset), self._table.Vector(offset)
+        return np.frombuffer(self._content, dtype, count, start)
+
+    def tables(self, field: int) -> Iterator["_Table"]:
+        start = self._table.Vector(self._offset(field))
+        for index in range(len(self.vector(field, np.uint32))):
+            yield _Table(self._content, start + OFFSET_BYTES * index)
+
+
+def _decoded(content: Content) -> Adapter:
+    root, factors = _Table(content, 0), {}
+    if root.integer(OWN_FORMAT) != FORMAT_VERSION:
+        raise ValueError("another version")
+    for table in root.tables(PARAMETERS):
+        name = table.vector(NAME, np.uint8).tobytes().decode()
+        if name in factors:
+            raise ValueError("a name repeats")
+        values = table.vector(RAW_DATA, np.uint8).view(protos.TYPES[table.integer(DATA_TYPE)])
+        factors[name] = np.require(values, requirements="A").reshape(table.vector(DIMS, np.int64))
+    return Adapter(root.integer(MODEL_VERSION), factors)
+
+
+def read(content: Content, path: str, base: Path, mapped: bool | None) -> Model:
+    """The base, with the adapter as its side branches."""
+    try:
+        adapter = _decoded(content)
+    except (ValueError, TypeError, LookupError, OverflowError, struct.error):
+        raise ModelError(f"cannot load {path}: the adapter is damaged or truncated") from None
+    try:
+        base_content = read_or_map(base, mapped)
+    except OSError as error:
+        raise ModelError(f"cannot read {base}, the base of {path}: {error.strerror}") from None
+    return reader.read(base_content, str(base), mapped, adapter)
 
 
 def _digest(proto: ModelProto, apart: Apart) -> str:
@@ -85,13 +126,12 @@ def _digest(proto: ModelProto, apart: Apart) -> str:
 
 def _base(model: Model) -> tuple[ModelProto, Apart, str]:
     proto, apart = writer.parts_to_save(model)
-    for number, pair in enumerate(stored_factors(model, PURPOSE).values()):
-        for factor, rank_axis in zip(pair, (1, 0), strict=True):
-            _make_input(proto, factor.name, rank_axis, f"{RANK}_{number}")
-            apart.pop(factor.name, None)
-    proto.ir_version = max(proto.ir_version, INITIALIZERS_AS_DEFAULTS_SINCE)
+    pairs = [(a.name, b.name) for a, b in stored_factors(model, PURPOSE).values()]
+    adapter_base.make_inputs(proto, pairs)
+    for name in (name for pair in pairs for name in pair):
+        apart.pop(name, None)
     digest = _digest(proto, apart)
-    proto.metadata_props.add(key=BASE_KEY, value=digest)
+    proto.metadata_props.add(key=adapter_base.KEY, value=digest)
     return proto, apart, digest
 
 
@@ -100,7 +140,7 @@ def _check_is_same_base(base: Path, digest: str, path: Path) -> None:
         return
     with contextlib.suppress(OSError, ValueError, KeyError, protos.DecodeError):
         there = ModelProto.FromString(weight_data.lift_weights(read_or_map(base))[0])
-        if any((each.key, each.value) == (BASE_KEY, digest) for each in there.metadata_props):
+        if adapter_base.stated_digest(there) == digest:
             return
     raise OutputError(
         f"cannot write {path}: {base} is another model than the base that it needs; choose another "
@@ -121,6 +161,7 @@ def save(model: Model, path: Path, base: Path) -> None:
     writer.check_savable(model, base)
     proto, apart, digest = _base(model)
     _check_is_same_base(base, digest, path)
+    factors = {factor.name: np.asarray(factor.data) for pair in pairs for factor in pair}
     with atomic_write(path) as file:
-        file.write(_encoded({t.name: np.asarray(t.data) for pair in pairs for t in pair}))
+        file.write(_encoded(Adapter(adapter_base.model_version(digest), factors)))
         writer.write(proto, apart, base)

@@ -9,7 +9,9 @@ import numpy as np
 from circlet.analysis.branches import Branch, Factors, factor_names, find_branches
 from circlet.analysis.layers import model_of
 from circlet.formats.onnx import protos
-from circlet.formats.onnx.document import Document, current_tensors, document_of
+from circlet.formats.onnx.document import Document, current_tensors, document_from, document_of
+from circlet.formats.onnx.importer import Importer
+from circlet.formats.onnx.integer.forms import DYNAMIC
 from circlet.formats.onnx.messages import (
     GraphProto,
     ModelProto,
@@ -19,10 +21,11 @@ from circlet.formats.onnx.messages import (
     make_tensor_type,
 )
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE
-from circlet.formats.onnx.reader import specialize
+from circlet.formats.onnx.writer import mark_trained_base, trained_parts
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.blocks import Store
 from circlet.ir.model import require_weights
+from circlet.ir.storage import bytes_of, stored_values
 from circlet.ir.tensor import Imported
 from circlet.quant.rounding import rounded
 from circlet.support.errors import UnsupportedError
@@ -40,6 +43,8 @@ class Place(NamedTuple):
     weight: str
     data_type: int
     """Of the product."""
+    data: str
+    """What its branch reads: the first input, before any dynamic quantization."""
 
     @property
     def node(self) -> NodeProto:
@@ -70,7 +75,12 @@ class _Weights:
             for name, message in own.items()
             if id(message) in self._names
         }
+        unrounded: dict[str, str] = {}
         for position, node in enumerate(graph.node):
+            if protos.is_standard(node, DYNAMIC):
+                unrounded[node.output[0]] = node.input[0]
+            elif protos.is_standard(node, DEQUANTIZE) and node.input[0] in unrounded:
+                unrounded[node.output[0]] = unrounded[node.input[0]]
             first, second, third = map(forms.get, [*node.input, "", "", ""][:3])
             if first and protos.is_standard(node, *PASSING_ON):
                 is_scaled = second and node.op_type == DEQUANTIZE
@@ -79,7 +89,8 @@ class _Weights:
                 forms[node.output[0]] = first[0], data_type or kept
             elif second and _is_plain_product(node):
                 typed = third if third and _is_on_blocks(node) else second
-                yield Place(graph, position, second[0], typed[1])
+                data = unrounded.get(node.input[0], node.input[0])
+                yield Place(graph, position, second[0], typed[1], data)
             for inner in protos.subgraphs(node):
                 yield from self.places(inner, forms)
 
@@ -94,12 +105,17 @@ def find_places(graph: GraphProto, document: Document) -> list[Place]:
 
 def weights_with_places(model: Model) -> set[str]:
     document = document_of(model, PURPOSE)
-    respelled = {name for each in document.spelling.spelled for name in each.made}
-    places = find_places(document.proto.graph, document)
+    main, spelled = document.proto.graph, document.spelling.spelled
+    originals = (document.spelling.originals or {}).values()
+    made_up = {name for each in spelled for name in each.made}
+    made_up.difference_update(name for node in originals for name in node.output)
+    places = find_places(main, document)
     unfit = {
         place.weight
         for place in places
-        if place.data_type not in FACTOR_TYPES or place.node.output[0] in respelled
+        if place.data_type not in FACTOR_TYPES
+        or place.data in made_up
+        or (spelled and place.graph is not main)
     }
     return {place.weight for place in places} - unfit
 
@@ -125,7 +141,7 @@ def stored_factors(model: Model, purpose: str) -> dict[str, Branch]:
 def _insert_branch(place: Place, taken: set[str]) -> None:
     """The sum takes over the product's name, so that its readers stay as they are."""
     node, (a, b) = place.node, factor_names(place.weight)
-    x, y = node.input[0], node.output[0]
+    x, y = place.data, node.output[0]
     parts = ("base", "lora_a", "lora_b")
     base, narrow, change = (protos.claim_name(f"{y}/{part}", taken) for part in parts)
     node.output[0] = base
@@ -156,31 +172,63 @@ def _factor(name: str, values: Array, data_type: int, store: Store) -> Tensor:
     return Tensor(name, data.shape, dtype, data, origin=Imported(data, stored=True))
 
 
-def with_branches(model: Model, branches: Mapping[Tensor, Factors]) -> Model:
-    document, proto = document_of(model, PURPOSE), ModelProto()
-    proto.CopyFrom(document.proto)
-    by_name = {weight.name: factors for weight, factors in branches.items()}
-    places = [place for place in find_places(proto.graph, document) if place.weight in by_name]
+def _folded_places(places: list[Place], document: Document, graph: GraphProto) -> list[Place]:
+    """The same among the file's own operators on integers: where each one's result is made."""
+    originals = document.spelling.originals or {}
+    results = {
+        each.operator: originals[each.site.nodes[-1]].output[0]
+        for each in document.spelling.spelled
+    }
+    positions = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    moved = []
+    for place in places:
+        product = place.node.output[0]
+        moved.append(place._replace(graph=graph, position=positions[results.get(product, product)]))
+    return sorted(moved, key=lambda place: place.position)
+
+
+def _add_branches(
+    proto: ModelProto, places: list[Place], branches: Mapping[str, Factors]
+) -> dict[str, Tensor]:
+    """Gives the factors, whose bytes stay apart."""
+    places = [place for place in places if place.weight in branches]
     taken = protos.names_in(proto.graph)
     for place in reversed(places):
         _insert_branch(place, taken)
-
     store = Store(factor.nbytes for factors in branches.values() for factor in factors)
     added = {}
     for weight, data_type in {place.weight: place.data_type for place in places}.items():
-        for name, values in zip(factor_names(weight), by_name[weight], strict=True):
+        for name, values in zip(factor_names(weight), branches[weight], strict=True):
             added[name] = _factor(name, values.T, data_type, store)
             _declare(proto, added[name])
-    stored = current_tensors(model, document) | added
-    branched = replace(document, proto=proto, stored=stored, apart=document.apart.union(added))
-    return _translated_like(model, branched)
+    return added
+
+
+def with_branches(model: Model, branches: Mapping[Tensor, Factors]) -> Model:
+    old = document_of(model, PURPOSE)
+    by_name = {weight.name: factors for weight, factors in branches.items()}
+    if old.spelling.spelled:  # the way back holds only for the nodes that were spelled
+        proto, apart = trained_parts(model, PURPOSE)
+        mark_trained_base(proto, model)
+        places = _folded_places(find_places(old.proto.graph, old), old, proto.graph)
+        added = _add_branches(proto, places, by_name)
+        apart |= {name: bytes_of(stored_values(factor)) for name, factor in added.items()}
+        document = replace(document_from(proto, apart), structural=old.structural)
+    else:
+        proto = ModelProto()
+        proto.CopyFrom(old.proto)
+        added = _add_branches(proto, find_places(proto.graph, old), by_name)
+        stored = current_tensors(model, old) | added
+        document = replace(old, proto=proto, stored=stored, apart=old.apart.union(added))
+    return _translated_like(model, document)
 
 
 def _translated_like(model: Model, document: Document) -> Model:
     """For the same input shapes, and with the same sizes left open."""
     assert model.source is not None
     edited = replace(model, source=replace(model.source, document=document))
-    graph = specialize(edited, tuple(tensor.shape for tensor in model.inputs))
+    inputs = [replace(tensor, origin=None) for tensor in model.inputs]
+    graph = Importer(document, inputs).fused_graph()
     pairs = zip(graph.outputs, model.outputs, strict=True)
     graph = graph.with_tensors(
         {new: replace(new, unknown_axes=old.unknown_axes) for new, old in pairs if old.unknown_axes}

@@ -40,6 +40,8 @@ NAMED_AS_LLAMA = (
 )
 MODULE = r"[A-Za-z_]\w*(?:\.\w+)*"
 PARAMETER = re.compile(rf"({MODULE})\.weight(?:_Q\d+\w*)?")
+WRAPPER = re.compile(r"^.*?(?<![^.])(?=(model|gpt_neox)\.layers\.\d|transformer\.h\.\d|lm_head$)")
+"""A script often exports a module of its own, which holds the language model."""
 SCOPES = "pkg.torch.onnx.name_scopes"
 
 
@@ -132,6 +134,7 @@ def _by_module(model: Model) -> dict[str, Factors]:
         )
         if module is None:
             raise _refusal(model, f"neither {weight!r} nor its node is named after a module")
+        module = WRAPPER.sub("", module, count=1)
         is_packed = GENAI_WEIGHT.match(weight) and module.endswith(".qkv_proj")
         found += (
             _unpacked(model, module, factors, places[weight]) if is_packed else [(module, factors)]

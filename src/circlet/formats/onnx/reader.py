@@ -15,7 +15,7 @@ import numpy as np
 
 from circlet.analysis.layers import model_of
 from circlet.analysis.tail import without_tail
-from circlet.formats.onnx import protos, schemas, weight_data
+from circlet.formats.onnx import adapter_base, protos, schemas, weight_data
 from circlet.formats.onnx.caches import find_cache, weights_of_cached_side
 from circlet.formats.onnx.document import (
     FORMAT,
@@ -177,12 +177,18 @@ def _parsed(content: Content, path: str) -> tuple[ModelProto, Apart]:
     return proto, apart
 
 
-def read(content: Content, path: str, mapped: bool | None = None) -> Model:
+def read(
+    content: Content,
+    path: str,
+    mapped: bool | None = None,
+    adapter: adapter_base.Adapter | None = None,
+) -> Model:
     try:
         proto, apart = _parsed(content, path)
         _check(proto)
         sort_nodes(proto)
         data_files = weight_data.bring_in(proto, apart, Path(path), mapped)
+        adapter_base.make_plain(proto, apart, adapter)
         if switch_to_evaluation(proto.graph, apart):
             log.warning(
                 "%s was exported in training mode; it runs, trains and is saved in evaluation "

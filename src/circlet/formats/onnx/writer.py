@@ -156,23 +156,25 @@ def _is_marked(proto: ModelProto) -> bool:
 
 
 def has_trained_base(model: Model) -> bool:
-    """Whether it has side branches, and those are not all that training has changed."""
-    factors = {factor for branch in find_branches(model.graph).values() for factor in branch}
-    if not factors or model.source is None:
-        return False
+    """Whether training has changed anything but side branches."""
+    assert model.source is not None
     if model.source.new_head or _is_marked(model.source.document.proto):
         return True
-    others = (
-        tensor for tensor in model.graph.tensors if is_stored(tensor) and tensor not in factors
-    )
+    factors = {factor for branch in find_branches(model.graph).values() for factor in branch}
+    others = (t for t in model.graph.tensors if is_stored(t) and t not in factors)
     return any(has_moved(tensor) or _has_changed(tensor) for tensor in others)
+
+
+def mark_trained_base(proto: ModelProto, model: Model) -> None:
+    if not _is_marked(proto) and has_trained_base(model):
+        proto.metadata_props.add(key=TRAINED_BASE, value="1")
 
 
 def parts_to_save(model: Model) -> tuple[ModelProto, Apart]:
     proto, apart = trained_parts(model)
     store_card(proto, model, is_trained=any(map(_has_changed, model.parameters.values())))
-    if has_trained_base(model) and not _is_marked(proto):
-        proto.metadata_props.add(key=TRAINED_BASE, value="1")
+    if find_branches(model.graph):
+        mark_trained_base(proto, model)
     return proto, apart
 
 

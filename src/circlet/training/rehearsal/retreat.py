@@ -44,6 +44,11 @@ def _blend(rehearsal: Rehearsal, tuned: Model, share: float, head: list[ClassCon
     added = slice(rehearsal.gauge.old_classes, None)
     weights = {}
     for name, weight in tuned.parameters.items():
+        if name not in rehearsal.start.parameters:  # a factor of a new side branch
+            weights[weight] = FLOAT32.type(share**0.5) * real_values(weight)
+            continue
+        if weight.blocks:
+            continue
         old, new = real_values(rehearsal.start.parameters[name]), real_values(weight)
         if np.array_equal(old, new):
             continue
