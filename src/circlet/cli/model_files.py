@@ -77,7 +77,15 @@ def _show_optimized(report: Optimized) -> None:
 
 def convert(
     model: flags.ModelPath,
-    output: flags.CircleOutput,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            help="The .tflite, .circle, .nnpackage or .zip. For LoRA's side branches alone, an "
+            ".onnx_adapter or PEFT's adapter_model.safetensors.",
+        ),
+    ],
     input_shape: flags.InputShapes = None,
     no_optimize: Annotated[
         bool, typer.Option("--no-optimize", help="Translate the operators, and no more.")
