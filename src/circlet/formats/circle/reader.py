@@ -13,7 +13,14 @@ import numpy as np
 from circlet.analysis.layers import model_of
 from circlet.analysis.quantized import single_scale
 from circlet.analysis.quantized_lstm import INTERMEDIATES
-from circlet.formats.circle import custom_options, external_buffers, flow, resources, schema
+from circlet.formats.circle import (
+    block_weights,
+    custom_options,
+    external_buffers,
+    flow,
+    resources,
+    schema,
+)
 from circlet.formats.circle.document import (
     Document,
     NodeOrigin,
@@ -126,6 +133,7 @@ def read(
         buffers = [_buffer_bytes(content, record) for record in root.buffers or ()] or [None]
         _check_references(root, buffers)
         data_files = external_buffers.take_in(content, root, buffers, folder, mapped)
+        block_weights.read_details(content, root)
         main, signature = choose_subgraph(root, signature, path)
         reader = _SubgraphReader(root, buffers)
         graph, operator_numbers = reader.inlined(main)
@@ -243,7 +251,8 @@ class _SubgraphReader:
                 if index not in results and _lacks_only_values(tensor):
                     tensor = replace(tensor, is_offline=True)
             tensors.append(tensor)
-        return tensors
+        pairs = zip(tensors, records, strict=True)
+        return [block_weights.with_blocks(tensor, record, tensors) for tensor, record in pairs]
 
 
 def _check_references(root: Any, buffers: list[Array | None]) -> None:

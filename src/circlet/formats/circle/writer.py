@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.formats.circle import schema, versions
+from circlet.formats.circle import block_weights, schema, versions
 from circlet.formats.circle.card import Records, encoded, source_records, updated_records
 from circlet.formats.circle.control import CALLS
 from circlet.formats.circle.document import (
@@ -75,10 +75,16 @@ def _subgraph(
     all_records: list[Any],
 ) -> Any:
     """The subgraphs of its new loops are appended to `all_records`."""
+    listed = {tensor: block_weights.listed_tensors(tensor, encoder.document) for tensor in tensors}
+    tensors = list(dict.fromkeys([*tensors, *(t for each in listed.values() for t in each)]))
     positions = {tensor: index for index, tensor in enumerate(tensors)}
     record = schema.new_record("SubGraph")
     record.name = "main"
     record.tensors = [encoder.tensor(tensor, is_renumbered) for tensor in tensors]
+    for tensor, its_own in listed.items():
+        if its_own:
+            places = [positions[each] for each in its_own]
+            block_weights.renumber(record.tensors[positions[tensor]], places)
     record.operators = [encoder.operator(node, positions, record.tensors) for node in graph.nodes]
     record.inputs = [positions[tensor] for tensor in graph.inputs]
     record.outputs = [positions[tensor] for tensor in graph.outputs]

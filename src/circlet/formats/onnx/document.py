@@ -112,10 +112,11 @@ def _stored_tensor(name: str, proto: TensorProto, apart: Apart) -> Tensor:
     try:
         values = protos.array_of(proto, raw)
     except UnsupportedError:
+        packed = protos.storage_type(proto.data_type)
+        if raw is None and packed.bits == 4 and proto.int32_data:  # a byte in each
+            raw = np.array(proto.int32_data).astype(np.uint8)
         raw = np.frombuffer(proto.raw_data, np.uint8) if raw is None else raw
-        return Tensor(
-            name, tuple(proto.dims), raw.dtype, raw, packed=protos.storage_type(proto.data_type)
-        )
+        return Tensor(name, tuple(proto.dims), raw.dtype, raw, packed=packed)
     return Tensor(name, values.shape, values.dtype, values, origin=Imported(values, stored=True))
 
 

@@ -27,9 +27,10 @@ from circlet.formats.onnx.messages import (
     make_tensor_type,
 )
 from circlet.formats.onnx.operators import TRANSLATIONS
+from circlet.formats.onnx.operators.block_quantized import DEQUANTIZE_BLOCKS
 from circlet.formats.onnx.operators.reduction import is_neutral
 from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nodes
-from circlet.formats.onnx.qdq.scales import check_is_byte, is_qdq
+from circlet.formats.onnx.qdq.scales import DEQUANTIZE, check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
 from circlet.formats.onnx.schemas import Schema
 from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
@@ -300,6 +301,10 @@ class Importer:
     def _results(
         self, node: NodeProto, values: Values, opsets: Opsets, depth: int
     ) -> Sequence[Tensor | None]:
+        if is_qdq(node) and node.op_type == DEQUANTIZE and protos.attribute(node, "block_size", 0):
+            given = [_as_stored(values, name) if name else None for name in node.input]
+            options = {each.name: protos.attribute_value(each) for each in node.attribute}
+            return DEQUANTIZE_BLOCKS.apply(self.emitter, given, options)
         takes_sequences = protos.is_standard(node, *TAKE_SEQUENCES)
         look_up = _passed_on if takes_sequences else self._operand
         if (translation := TRANSLATIONS.get(full_name(node))) and translation.takes_packed:

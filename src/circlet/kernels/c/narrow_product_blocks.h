@@ -2,6 +2,7 @@
 #define QUAD_WORDS 4
 #define STAGED_VALUES 64
 #define ROWS_AHEAD 16
+#define UNROLL_BY_FOUR _Pragma("GCC unroll 4")
 
 /* How many codes lie in the words that are read at once. */
 CIRCLET_INLINE int32_t quad_codes(const int type) { return QUAD_WORDS * 32 / code_bits(type); }
@@ -135,23 +136,80 @@ CIRCLET_INLINE void widen_along_rows(const narrow_matrix *b, const narrow_run *r
     if (head + quads * quad < run->steps) widen_staged(b, run, head + quads * quad, run->steps);
 }
 
-/* A vector from each of `steps` rows of the matrix, one below the other. */
-CIRCLET_INLINE void widen_vectors_down(float *to, int32_t width, const narrow_weight *weight,
-                                       int32_t row, int32_t column, int32_t steps, const int type) {
-    const narrow_weight w = *weight;
-    const circlet_blocks blocks = w.form.blocks;
-    const size_t position = position_of(&w, row, column);
-    const size_t stride = byte_of(position_of(&w, 1, 0), type) - byte_of(0, type);
-    const int bit = bit_of(position, type);
-    const ivec flips = flips_of(&w);
-    size_t at = byte_of(position, type);
-    int32_t block = block_of(&w, row, column), left_in_block = blocks.down - row % blocks.down;
-    for (; steps; steps--, at += stride, to += width) {
-        const vec codes = read_codes((const uint8_t *)w.values + at, bit, flips, type);
-        v_store(to, on_grid(codes, grid_in_row(&w, block, w.form.run > 1, type)));
-        if (--left_in_block || steps == 1) continue;
-        left_in_block = blocks.down;
-        block += blocks.across;
+/* The scales and zero points of some rows, at one column. */
+typedef struct {
+    float scales[STAGED_VALUES], zero_points[STAGED_VALUES];
+} row_grids;
+
+CIRCLET_OUTLINE void list_down(float *to, const void *list, size_t first, size_t stride,
+                               int32_t count, int is_half) {
+    int32_t i = 0;
+    for (; is_half && i + LANES <= count; i += LANES, first += LANES * stride) {
+        v_store(to + i, gather_listed(list, first, stride, LANES - 1, 1));
+    }
+    for (; is_half && i < count; i++, first += stride) to[i] = half_at(list, 2 * first);
+    UNROLL_BY_FOUR for (; i < count; i++, first += stride) to[i] = ((const float *)list)[first];
+}
+
+CIRCLET_INLINE void find_row_grids(row_grids *grids, const narrow_weight *w, size_t block,
+                                   int32_t count, const int type) {
+    const size_t across = (size_t)w->form.blocks.across, halves = ggml_block_bytes(type) / 2;
+    const int is_half = w->form.blocks.has_half_scales;
+    if (is_ggml(type)) {
+        list_down(grids->scales, w->values, block * halves, across * halves, count, 1);
+        return;
+    }
+    list_down(grids->scales, w->scales, block, across, count, is_half);
+    if (!w->form.has_zero_points) return;
+    list_down(grids->zero_points, w->scales, (size_t)w->form.channels + block, across, count,
+              is_half);
+}
+
+/* Whole vectors of rows that lie one below the other, each with blocks of its own. */
+CIRCLET_INLINE void widen_down(const narrow_run *run, const narrow_weight *w, int32_t row,
+                               int32_t column, int32_t columns, const int type) {
+    const size_t stride = byte_of(position_of(w, 1, 0), type) - byte_of(0, type);
+    const uint8_t *const values = (const uint8_t *)w->values;
+    const ptrdiff_t width = run->width;
+    const ivec flips = flips_of(w);
+    row_grids grids;
+    for (int i = 0; i < STAGED_VALUES; i++) grids.zero_points[i] = (float)w->form.blocks.zero_point;
+    for (int32_t first = 0; first < run->steps; first += STAGED_VALUES) {
+        const int32_t count = min_int(STAGED_VALUES, run->steps - first);
+        for (int32_t c = 0, held = -1; c < columns; c += LANES) {
+            const int32_t block = block_of(w, row + first, column + c);
+            const size_t position = position_of(w, row + first, column + c);
+            const int bit = bit_of(position, type);
+            size_t at = byte_of(position, type);
+            float *to = run->to + first * width + c;
+            if (block != held) find_row_grids(&grids, w, (size_t)block, count, type);
+            held = block;
+            UNROLL_BY_FOUR for (int32_t i = 0; i < count; i++, at += stride, to += width) {
+                const vector_grid grid = {v_splat(grids.scales[i]), v_splat(grids.zero_points[i])};
+                v_store(to, on_grid(read_codes(values + at, bit, flips, type), grid));
+                PREFETCH((const void *)((uintptr_t)values + at + STAGED_VALUES * stride));
+            }
+        }
+    }
+}
+
+/* The same where each column has blocks of its own. */
+CIRCLET_INLINE void widen_down_blocks(const narrow_run *run, const narrow_weight *w, int32_t row,
+                                      int32_t column, int32_t columns, const int type) {
+    const size_t stride = byte_of(position_of(w, 1, 0), type) - byte_of(0, type);
+    const uint8_t *const values = (const uint8_t *)w->values;
+    const int32_t down = w->form.blocks.down, width = run->width;
+    const ivec flips = flips_of(w);
+    for (int32_t first = 0, count; first < run->steps; first += count) {
+        count = min_int(down - (row + first) % down, run->steps - first);
+        for (int32_t c = 0; c < columns; c += LANES) {
+            const vector_grid grid = grid_in_row(w, block_of(w, row + first, column + c), 0, type);
+            size_t at = byte_of(position_of(w, row + first, column + c), type);
+            float *to = run->to + first * width + c;
+            for (int32_t i = 0; i < count; i++, at += stride, to += width) {
+                v_store(to, on_grid(read_codes(values + at, 0, flips, type), grid));
+            }
+        }
     }
 }
 
@@ -161,19 +219,22 @@ CIRCLET_INLINE void widen_across_rows(const narrow_matrix *b, const narrow_run *
     const narrow_weight *w = &b->weight;
     const circlet_blocks blocks = w->form.blocks;
     const int32_t row = (int32_t)run->at / blocks.length, column = (int32_t)run->at % blocks.length;
-    const int is_regular =
-        (w->form.run == 1 || w->form.run % LANES == 0) && blocks.stride % LANES == 0;
     const int goes_down = b->column.value == 1 && b->step.value == blocks.length;
-    const int fits = column % LANES == 0 && column + run->columns <= blocks.length;
-    int32_t c = 0;
-    for (; is_regular && goes_down && fits && c + LANES <= run->columns; c += LANES) {
-        widen_vectors_down(run->to + c, run->width, w, row, column + c, run->steps, type);
+    const int is_aligned = column % LANES == 0 && blocks.stride % LANES == 0;
+    const int is_regular = goes_down && is_aligned && column + run->columns <= blocks.length;
+    int32_t done = is_regular ? run->columns - run->columns % LANES : 0;
+    if (blocks.down == 1 && w->form.run % LANES == 0) {
+        widen_down(run, w, row, column, done, type);
+    } else if (w->form.run == 1 && !is_ggml(type)) {
+        widen_down_blocks(run, w, row, column, done, type);
+    } else {
+        done = 0;
     }
-    for (int32_t step = 0; c < run->columns && step < run->steps; step++) {
+    for (int32_t step = 0; done < run->columns && step < run->steps; step++) {
         float *to = run->to + step * run->width;
         v_store(to + run->width - LANES, v_zero());
-        widen_line(to + c, w, run->at + step * b->step.value + c * b->column.value, &b->column,
-                   run->columns - c);
+        widen_line(to + done, w, run->at + step * b->step.value + done * b->column.value,
+                   &b->column, run->columns - done);
     }
 }
 

@@ -1,4 +1,4 @@
-"""onnxruntime's operators on weights that are quantized in blocks.
+"""The operators on weights that are quantized in blocks.
 
 The codes, scales and zero points of a weight become one tensor, which has the name of the codes.
 """
@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from circlet.formats.onnx.emitter import Emitter, axis_in, translates
+from circlet.formats.onnx.emitter import Emitter, Translation, axis_in, translates
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.movement import gather
 from circlet.ir import UINT8, Array, Tensor
@@ -17,7 +17,7 @@ from circlet.ir.dtypes import DType
 from circlet.ir.storage import bytes_of, stored_values
 from circlet.ir.tensor import is_packed_weight
 from circlet.ops.registry import require
-from circlet.support.errors import UnsupportedError
+from circlet.support.errors import ModelError, UnsupportedError
 
 BITS = (2, 4, 8)
 
@@ -102,7 +102,7 @@ def _in_bytes(
     return _shared(e, (data, scales, zeros, shape, bits, block_size, stride), make)
 
 
-def in_own_type(
+def _in_own_type(
     e: Emitter, x: Tensor, scales: Tensor, zeros: Tensor | None, axis: int, block_size: int
 ) -> Tensor:
     """Codes of a type such as int4, in blocks along one axis. The result is a matrix of them."""
@@ -115,7 +115,7 @@ def in_own_type(
     expected = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
     for each in (scales, zeros):
         if each and each.shape != expected:
-            require(False, f"{each.name!r} has the shape {each.shape}, but the blocks {expected}")
+            raise ModelError(f"{each.name!r} has the shape {each.shape}, but the blocks {expected}")
     if 0 < axis < x.rank - 1 and x.shape[axis] % block_size:
         raise UnsupportedError("it has a short last block along an inner axis")
     data, scales = _origin(e, x, "weights"), _origin(e, scales, "scales")
@@ -133,8 +133,29 @@ def in_own_type(
     return _shared(e, (data, scales, zeros, shape, block), make)
 
 
-def real_tensor(e: Emitter, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _real_tensor(e: Emitter, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
     return e.reshape(e.op("DEQUANTIZE", matrix), shape)
+
+
+def _dequantize_blocks(
+    e: Emitter,
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    block_size: int,
+    axis: int = 1,
+    output_dtype: int = 0,
+) -> Tensor:
+    """The result is float32 in any case, as all that a float16 file computes."""
+    if codes in e.varying:
+        raise UnsupportedError("only weights may have scales for blocks")
+    matrix = _in_own_type(e, codes, scales, zero_points, axis, block_size)
+    return _real_tensor(e, matrix, codes.shape)
+
+
+DEQUANTIZE_BLOCKS = Translation(_dequantize_blocks)
+"""DequantizeLinear with a block size."""
 
 
 @translates("com.microsoft.MatMulNBits")
@@ -182,12 +203,12 @@ def gather_block_quantized(
     require(codes.rank >= 2, f"its table has the shape {codes.shape}")
     if codes.packed:
         shape = codes.shape
-        table = in_own_type(e, codes, scales, zero_points, quantize_axis, block_size)
+        table = _in_own_type(e, codes, scales, zero_points, quantize_axis, block_size)
     else:
         is_last = axis_in(quantize_axis, codes.rank) == codes.rank - 1
         require(is_last and bits > 0, "its bytes are not packed along the last axis")
         shape = (*codes.shape[:-1], codes.shape[-1] * 8 // bits)
         matrix = (math.prod(shape[:-1]), shape[-1])
         table = _in_bytes(e, (codes, scales, zero_points), matrix, bits, block_size, shape[-1])
-    table = table if table.shape == shape else real_tensor(e, table, shape)
+    table = table if table.shape == shape else _real_tensor(e, table, shape)
     return gather(e, table, indices, axis=gather_axis)
