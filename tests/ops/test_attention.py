@@ -28,6 +28,8 @@ class Case(NamedTuple):
     mask: str = ""
     is_causal: bool = False
     zeroes_nan: bool = False
+    window: int = 0
+    cap: float = 0.0
 
     def mask_values(self):
         rng, square = np.random.default_rng(0), (self.queries, self.keys)
@@ -48,7 +50,8 @@ class Case(NamedTuple):
         v = net.input(1, self.key_heads, self.keys, self.value_depth)
         values = self.mask_values()
         mask = net.constant(values, values.dtype) if self.mask else None
-        net.op("ATTEND", q, k, v, mask, is_causal=self.is_causal, zeroes_nan=self.zeroes_nan)
+        flags = {"is_causal": self.is_causal, "zeroes_nan": self.zeroes_nan}
+        net.op("ATTEND", q, k, v, mask, **flags, window=self.window, cap=self.cap)
         return net.model()
 
     def by_definition(self, q, k, v):
@@ -62,8 +65,11 @@ class Case(NamedTuple):
             seen = np.isfinite(mask[head, query])
             if self.is_causal:
                 seen &= np.arange(self.keys) <= query + self.keys - self.queries
+            if self.window:
+                seen[: max(query + self.keys - self.queries + 1 - self.window, 0)] = False
             if seen.any():
                 scores = SCALE * np.float64(k[own][seen]) @ q[sample, head, query]
+                scores = self.cap * np.tanh(scores) if self.cap else scores
                 scores += mask[head, query, seen]
                 terms = np.exp(scores - scores.max())
                 out[sample, head, query] = terms @ v[own][seen] / terms.sum()
@@ -84,6 +90,9 @@ CASES = [
     Case(140, 140, 64, 3, is_causal=True),
     Case(150, 70, is_causal=True, zeroes_nan=True),
     Case(40, 100, mask="padding", is_causal=True),
+    Case(140, 151, is_causal=True, window=19),
+    Case(70, 70, is_causal=True, window=1, cap=2.5),
+    Case(33, 90, mask="by head", cap=4),
 ]
 ALL = [QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in CASES)]
 
@@ -94,8 +103,8 @@ def name_of(case):
 
 @pytest.fixture(autouse=True)
 def as_operator(monkeypatch):
-    def decompose(g, q, k, v, mask=None, *, is_causal=False, zeroes_nan=False):
-        flags = {"is_causal": is_causal, "zeroes_nan": zeroes_nan}
+    def decompose(g, q, k, v, mask=None, *, is_causal=False, zeroes_nan=False, window=0, cap=0):
+        flags = {"is_causal": is_causal, "zeroes_nan": zeroes_nan, "window": window, "cap": cap}
         return attention.attend(g, q, k, v, g.scalar(SCALE), mask, **flags)
 
     monkeypatch.setitem(COMPOSITES, "ATTEND", Composite(decompose))

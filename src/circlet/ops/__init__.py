@@ -26,6 +26,7 @@ from circlet.ops import (
     recurrent,  # noqa: F401
     reduction,  # noqa: F401
     resize,  # noqa: F401
+    rotation,  # noqa: F401
     row_norm,  # noqa: F401
     shortlists,  # noqa: F401
     slicing,  # noqa: F401

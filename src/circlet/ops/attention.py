@@ -34,6 +34,7 @@ class _Sizes(NamedTuple):
     keys: int
     depth: int
     value_depth: int
+    is_capped: bool = False
 
     def shape_of(self, name: str) -> Shape:
         """Of an operand, once it is broadcast."""
@@ -64,7 +65,8 @@ def scratch_floats(sizes: _Sizes, queries: int, keys: int, lanes: int, is_gradie
         return shared + queries * (value_depth + 3)
     by_query = 2 * depth + value_depth + sizes.value_depth
     own = keys * (depth + value_depth + queries) + queries * by_query
-    return shared + own + 3 * row(sizes.queries)
+    slopes = keys * queries if sizes.is_capped else 0
+    return shared + own + slopes + 3 * row(sizes.queries)
 
 
 def _blocks(sizes: _Sizes, context: Context, is_gradient: bool) -> tuple[int, int]:
@@ -85,12 +87,19 @@ def gradient_scratch(queries: int, keys: int, depth: int, context: Context) -> i
     return scratch_floats(sizes, *_blocks(sizes, context, True), context.target.isa.lanes, True)
 
 
+def _scores(node: Node, given: Mapping[str, Array]) -> tuple[Array, Array | float]:
+    """Before any mask; and the slope of their cap."""
+    scores, cap = given["scale"] * given["q"] @ given["k"].swapaxes(-1, -2), node.attrs["cap"]
+    return (cap * np.tanh(scores), cap * (1 - np.tanh(scores) ** 2)) if cap else (scores, 1.0)
+
+
 def _weights(node: Node, given: Mapping[str, Array]) -> Array:
-    scores = given["scale"] * given["q"] @ given["k"].swapaxes(-1, -2)
+    scores, _ = _scores(node, given)
     scores = np.where(given.get("keep", 1) != 0, scores, 0) + given.get("bias", 0)
     if node.attrs["is_causal"]:
         queries, keys = scores.shape[-2:]
-        scores = np.where(np.tri(queries, keys, keys - queries, dtype=bool), scores, -np.inf)
+        ages = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+        scores = np.where((ages >= 0) & (ages < (node.attrs["window"] or keys)), scores, -np.inf)
     terms = np.exp(scores - scores.max(-1, keepdims=True))
     weights = terms / terms.sum(-1, keepdims=True)
     return np.where(np.isnan(weights), 0, weights) if node.attrs["zeroes_nan"] else weights
@@ -99,9 +108,10 @@ def _weights(node: Node, given: Mapping[str, Array]) -> Array:
 class _Attending(Primitive):
     """(q, k, v, scale), and then the `masks` that it names. Leading axes are heads, and broadcast.
 
-    The scores are scale * q k^T, zeroed where "keep" is 0, plus the "bias". If it `is_causal`, the
-    last query sees all keys and each before it one fewer. A query that sees none, or only through
-    a bias of -infinity, gives NaN as softmax does, or zeros if it `zeroes_nan`.
+    The scores are s = scale * q k^T, or with a `cap` that times tanh(s), zeroed where "keep" is 0,
+    plus the "bias". If it `is_causal`, the last query sees all keys and each before it one fewer;
+    with a `window`, only so many of the last of those. A query that sees none, or only through a
+    bias of -infinity, gives NaN as softmax does, or zeros if it `zeroes_nan`.
     """
 
     reads_views = True
@@ -150,13 +160,13 @@ class _Attending(Primitive):
         if found is None:
             raise UnsupportedError(f"{node.describe()} broadcasts over too many separate axes")
         (sizes, layout), is_gradient = found, "dy" in names
+        sizes = sizes._replace(is_capped=bool(node.attrs["cap"]))
         queries, keys = _blocks(sizes, context, is_gradient)
         params = {
-            **sizes._asdict(),
+            **{name: size for name, size in sizes._asdict().items() if name != "is_capped"},
             "query_block": queries,
             "key_block": keys,
-            "is_causal": node.attrs["is_causal"],
-            "zeroes_nan": node.attrs["zeroes_nan"],
+            **{name: node.attrs[name] for name in ("is_causal", "window", "cap", "zeroes_nan")},
             "rank": len(sizes.heads),
             "operand": [layout.get(name, {}) for name in operand_names(node.op)],
         }
@@ -171,6 +181,7 @@ class _Attending(Primitive):
             products += sum(sizes.shape_of(name)[-1] for name in self._outputs(node))
         flops = heads * sizes.queries * sizes.keys * (2 * products + FLOPS_PER_SCORE)
         floats = scratch_floats(sizes, queries, keys, context.target.isa.lanes, is_gradient)
+        flops //= 2 if node.attrs["is_causal"] and sizes.queries == sizes.keys > queries else 1
         scratch = WORD_BYTES * floats
         return [KernelCall(node.op, "circlet_attention", params, operands, units, flops, scratch)]
 
@@ -235,6 +246,7 @@ class AttentionGradient(_Attending):
         weights, dy = _weights(node, given), given["dy"]
         d_weights = dy @ given["v"].swapaxes(-1, -2)
         d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+        d_scores = d_scores * _scores(node, given)[1]
         d_scores = given["scale"] * np.where(given.get("keep", 1) != 0, d_scores, 0)
         results = {
             "dq": d_scores @ given["k"],
@@ -254,6 +266,8 @@ def attend(
     keep: Tensor | None = None,
     *,
     is_causal: bool = False,
+    window: int = 0,
+    cap: float = 0.0,
     zeroes_nan: bool = False,
 ) -> Tensor:
     """q, k and v are [..., heads, positions, depth]. Neighbouring heads of q may share one of k
@@ -262,6 +276,7 @@ def attend(
         mask = g.keep(g.scalar(-math.inf), truth(g, mask), where=False)
     masks = {name: tensor for name, tensor in (("bias", mask), ("keep", keep)) if tensor}
     attrs = {"masks": tuple(masks), "is_causal": is_causal, "zeroes_nan": zeroes_nan}
+    attrs |= {"window": window, "cap": cap}
     heads, groups = (x.shape[-3] if x.rank > 2 else 1 for x in (q, k))
     if groups in (1, heads) or heads == 1:
         return g.emit("attention", q, k, v, scale, *masks.values(), **attrs)

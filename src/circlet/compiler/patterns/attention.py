@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from circlet.compiler.patterns.attention_choice import AttentionShape, query_parts
+from circlet.compiler.patterns.attention_choice import LARGE_SQUARE, AttentionShape, query_parts
+from circlet.compiler.patterns.causal_masks import CausalMasks
 from circlet.compiler.patterns.surroundings import Surroundings, both_orders
 from circlet.ir import Node, Shape, Tensor
 from circlet.ops import Builder, traits_of
@@ -19,7 +20,7 @@ class _Scores(NamedTuple):
     is_flipped: bool = False
     """The product has a row for each key."""
     steps: tuple[tuple[Node, Tensor], ...] = ()
-    """Those that scale or mask it, in order, each with the operand that holds the scores."""
+    """Those that scale, cap or mask it, in order, each with the operand that holds the scores."""
 
 
 class _Operands(NamedTuple):
@@ -29,6 +30,8 @@ class _Operands(NamedTuple):
     scale: Tensor
     bias: Tensor | None
     keep: Tensor | None
+    cap: float
+    has_fixed_masks: bool
 
 
 def _flipped(g: Builder, x: Tensor, flips: bool = True) -> Tensor:
@@ -91,7 +94,7 @@ def _scores(s: Surroundings, tensor: Tensor, steps: int = MOST_STEPS) -> _Scores
         candidates = [x for x, mask in both_orders(node) if mask not in s.learning]
     elif node.op == "sub":
         candidates = node.operands[:1] if node.operands[1] not in s.learning else []
-    elif node.op == "pass_between":
+    elif node.op in ("pass_between", "tanh"):
         candidates = node.operands[:1]
     else:
         candidates = list(filter(None, [_scaled_operand(s, node)]))
@@ -183,14 +186,21 @@ def _operands(
     )
     q, k = (k, q) if found.is_flipped else (q, k)
     square = q.shape[-2], k.shape[-2]
-    masking = [node.output.shape for node, _ in found.steps if _scaled_operand(s, node) is None]
+    others = [(node, x) for node, x in found.steps if _scaled_operand(s, node) is None]
+    masks = [(node, x) for node, x in others if node.op != "tanh"]
+    masking = [node.output.shape for node, _ in masks]
     if any(shape[-2:] != square for shape in masking):
         return None
     heads = masking[0][:-2] if masking else own
-    bias = keep = None
+    bias = keep = before_cap = None
     for node, x in found.steps:
         if _scaled_operand(s, node):
             scale, bias = _scale_like(g, node, x, scale), bias and _scale_like(g, node, x, bias)
+            continue
+        if node.op == "tanh":
+            if bias or keep or before_cap:
+                return None
+            before_cap, scale = scale, g.scalar(1)
             continue
         mask = _with_heads(g, _other(node, x), node.output.shape[:-2], heads)
         if node.op == "pass_between":
@@ -199,19 +209,31 @@ def _operands(
         else:
             mask = g.affine(mask, -1) if node.op == "sub" else mask
             bias = g.add(bias, mask) if bias else mask
+    cap = g.value(scale) if before_cap else None
+    if before_cap and not cap:
+        return None
     q, k = (_with_heads(g, x, own, heads) for x in (q, k))
-    return _Operands(q, k, _with_heads(g, v, v_heads, heads), scale, bias, keep)
+    v, are_fixed = _with_heads(g, v, v_heads, heads), all(_other(*m) not in s.data for m in masks)
+    return _Operands(q, k, v, before_cap or scale, bias, keep, float(cap or 0), are_fixed)
 
 
-def _emit(g: Builder, operands: _Operands, parts: int, zeroes_nan: bool) -> Tensor:
-    q, k, v, scale, bias, keep = operands
+def _emit(
+    g: Builder, operands: _Operands, parts: int, zeroes_nan: bool, masks: CausalMasks
+) -> Tensor:
+    q, k, v, scale, bias, keep, cap, has_fixed_masks = operands
+    queries, keys = q.shape[-2], k.shape[-2]
+    # The flag cannot say where a part of the queries begins, so a small mask serves those.
+    may_flag = has_fixed_masks and (parts == 1 or queries * keys >= LARGE_SQUARE)
+    if bias and may_flag and (window := masks.window(bias, keep, queries, keys)):
+        window = window if window < keys else 0
+        return attend(g, q, k, v, scale, is_causal=True, window=window, cap=cap)
     if parts > 1:
         q, k, v = _in_parts(g, q, parts), _in_parts(g, k, 1), _in_parts(g, v, 1)
         bias, keep = (mask and _in_parts(g, mask, parts) for mask in (bias, keep))
-    return attend(g, q, k, v, scale, bias, keep, zeroes_nan=zeroes_nan)
+    return attend(g, q, k, v, scale, bias, keep, cap=cap, zeroes_nan=zeroes_nan)
 
 
-def attention(s: Surroundings, g: Builder, node: Node) -> Tensor | None:
+def attention(s: Surroundings, g: Builder, node: Node, masks: CausalMasks) -> Tensor | None:
     """The node is the second product, which may also be that of both operands transposed."""
     if node.op != "matmul" or node.output.rank > MOST_AXES:
         return None
@@ -240,6 +262,6 @@ def attention(s: Surroundings, g: Builder, node: Node) -> Tensor | None:
         depth = (operands.q.shape[-1] + v.shape[-1]) // 2
         shape = AttentionShape(math.prod(heads), queries, keys, depth)
         if parts := query_parts(shape, node.output in s.learning, s.options):
-            y = _emit(g, operands, parts, zeroes_nan=last[1])
+            y = _emit(g, operands, parts, last[1], masks)
             return _flipped(g, g.reshape(y, (*heads, queries, v.shape[-1])), index == 1)
     return None

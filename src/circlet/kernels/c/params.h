@@ -624,6 +624,31 @@ typedef struct {
     float cubic, linear;
 } circlet_smooth_relu;
 
+/* The output is such a function of x, times the factor. The gradient has a dy, and gives that of x
+ * as its output. Both take a circlet_smooth_relu. */
+typedef enum {
+    CIRCLET_GATED_X,
+    CIRCLET_GATED_FACTOR,
+    CIRCLET_GATED_OUT,
+    CIRCLET_GATED_DY,
+    CIRCLET_GATED_D_FACTOR
+} circlet_gated_operands;
+typedef circlet_gated_operands circlet_gated_unit_operands, circlet_gated_unit_gradient_operands;
+
+typedef enum {
+    CIRCLET_ROTATE_X,
+    CIRCLET_ROTATE_COSINES,
+    CIRCLET_ROTATE_SINES,
+    CIRCLET_ROTATE_OUT
+} circlet_rotate_operands;
+
+/* Along the rows, a moves x, b both tables, and c the output. */
+typedef struct {
+    int32_t width, is_interleaved, is_gradient;
+    int32_t rank;
+    circlet_axis rows[CIRCLET_MAX_AXES];
+} circlet_rotate;
+
 /* All but x and the epsilon may be null. The gradient has a dy, and gives that of x plus the addend
  * as its output. It also gives each unit's share of the gain's and of the bias's gradient. */
 typedef enum {
@@ -671,6 +696,8 @@ typedef struct {
     int32_t queries, keys, depth, value_depth;
     int32_t query_block, key_block; /* the first is whole vectors */
     int32_t is_causal;              /* query i sees the keys up to i + keys - queries */
+    int32_t window;                 /* unless it is 0, only so many of those, the last */
+    float cap;                      /* unless it is 0, the scaled product s becomes cap tanh(s) */
     int32_t zeroes_nan;             /* a row whose softmax is NaN has the weights 0 */
     int32_t rank, heads[CIRCLET_MAX_AXES];
     circlet_matrices operand[CIRCLET_HOST_OPERANDS];

@@ -126,6 +126,7 @@ CIRCLET_INLINE void through_softmax(const attending_back *w, score_block b, cons
             const vec x = v_load(scores.at + at);
             vec weight = v_mul(has_terms ? x : v_exp_nonpositive(v_sub(x, largest)), share);
             vec slope = v_mul(weight, v_sub(v_load(d_scores + at), mean));
+            if (w->a.cap_slopes) slope = v_mul(slope, v_load(w->a.cap_slopes + at));
             if (zeroes) {
                 weight = v_select(is_number, weight, v_zero());
                 slope = v_select(is_number, slope, v_zero());
@@ -218,6 +219,7 @@ CIRCLET_KERNEL(attention_gradient) {
     w.dy_rows = take_matrix(&scratch, p->query_block, p->value_depth);
     w.dy_columns = take_matrix(&scratch, p->value_depth, p->query_block);
     w.d_scores = take_matrix(&scratch, p->key_block, p->query_block);
+    if (p->cap != 0) w.a.cap_slopes = take_matrix(&scratch, p->key_block, p->query_block).at;
     w.dq = take_matrix(&scratch, p->query_block, p->depth);
     w.dk = take_matrix(&scratch, p->key_block, p->depth);
     w.dv = take_matrix(&scratch, p->key_block, p->value_depth);

@@ -7,6 +7,7 @@
 
 #include <float.h>
 
+#include "../functions.h"
 #include "attention_tiles.h"
 
 /* Beside any higher bias, one below this leaves its key a weight of exactly 0. */
@@ -21,6 +22,7 @@ typedef struct {
     strided keys, values; /* of the block that is loaded */
     strided queries;      /* scaled, a column for each */
     strided scores, mask_part;
+    float *cap_slopes; /* laid out as the scores, for a gradient */
     awaited_list *ahead;
 } attending;
 
@@ -149,12 +151,35 @@ static void hide_future(const attending *a, score_block b) {
     }
 }
 
+static void hide_distant_past(const attending *a, score_block b) {
+    for (int32_t key = 0; key < b.keys; key++) {
+        /* So many of the block's queries are early enough to see this key. */
+        const int32_t near = b.key + key + a->p->window - (a->p->keys - a->p->queries) - b.query;
+        float *row = a->scores.at + key * a->scores.row;
+        if (near >= b.queries) return;
+        for (int32_t q = max_int(near, 0); q < b.queries; q++) row[q] = -INFINITY;
+    }
+}
+
+static void cap_scores(const attending *a, score_block b) {
+    const vec cap = v_splat(a->p->cap);
+    for (ptrdiff_t row = 0; row < b.keys * a->scores.row; row += a->scores.row) {
+        for (ptrdiff_t at = row; at < row + b.queries; at += LANES) {
+            const vec curve = v_tanh(v_load(a->scores.at + at)), capped = v_mul(cap, curve);
+            v_store(a->scores.at + at, capped);
+            if (a->cap_slopes) v_store(a->cap_slopes + at, v_sub(cap, v_mul(capped, curve)));
+        }
+    }
+}
+
 /* From the keys and the queries that are loaded. */
 static void compute_scores(const attending *a, score_block b) {
     small_product(a->scores, a->keys, a->queries, b.keys, b.queries, a->p->depth, 0, a->ahead);
+    if (a->p->cap != 0) cap_scores(a, b);
     keep_scores(a, a->scores, b);
     if (a->operand[CIRCLET_ATTENTION_BIAS].at) apply_mask(a, a->scores, b, CIRCLET_ATTENTION_BIAS);
     if (a->p->is_causal) hide_future(a, b);
+    if (a->p->window) hide_distant_past(a, b);
 }
 
 static void start_softmax(running_softmax s, int32_t queries) {
