@@ -26,6 +26,8 @@ Names = Sequence[str] | None
 """Of the tensors to train against. None leaves them to be found."""
 CANDIDATES_NAME = "circlet/candidates"
 """No file has this tensor. To name it is to train a detector on boxes."""
+NEXT_TOKENS_NAME = "circlet/next_tokens"
+"""Nor this one, which stands for a language model's logits when it is given only token ids."""
 MAY_HOLD_WEIGHTS = "may_hold_weights"
 """An importer's note on a node that it could not translate."""
 
@@ -235,6 +237,11 @@ def _cut(graph: Graph, names: Names) -> _Cut:
 
         network = with_candidates(graph)
         ends = list(network.outputs)
+    elif key == (NEXT_TOKENS_NAME,) and ends[0].name != NEXT_TOKENS_NAME:
+        from circlet.analysis.next_tokens import with_next_tokens
+
+        network = with_next_tokens(graph)
+        ends = list(network.outputs)
     elif names is not None:
         ends, network = _named(graph, names), without_noise(graph)
     elif _may_have_tail(graph):
@@ -261,9 +268,13 @@ def without_tail(graph: Graph, names: Names = None) -> Graph:
 def _specialized(
     specialize: Callable[[Model, tuple[Shape, ...]], Graph],
     names: Sequence[str],
+    inputs: tuple[Tensor, ...],
     model: Model,
     shapes: tuple[Shape, ...],
 ) -> Graph:
+    if len(inputs) > len(shapes):  # those that follow from the token ids have their shape
+        model = replace(model, graph=replace(model.graph, inputs=inputs))
+        shapes *= len(inputs)
     try:
         return without_tail(specialize(model, shapes), names)
     except SettingsError:
@@ -279,7 +290,8 @@ def network_of(model: Model, names: Names = None) -> Model:
     used, source = set(graph.tensors), model.source
     if source and source.specialize:
         ends = [tensor.name for tensor in graph.outputs]
-        source = replace(source, specialize=partial(_specialized, source.specialize, ends))
+        specialize = partial(_specialized, source.specialize, ends, model.graph.inputs)
+        source = replace(source, specialize=specialize)
     parameters = {name: weight for name, weight in model.parameters.items() if weight in used}
     return replace(model, graph=graph, parameters=parameters, source=source)
 

@@ -10,6 +10,7 @@ from circlet.ops.builder import Builder
 from circlet.ops.reduction import fold
 from circlet.ops.registry import Context, Primitive, composite, primitive
 
+DYNAMIC_QUANTIZE = "DYNAMIC_QUANTIZE"
 STEPS = 255
 SMALLEST_SCALE = float(np.finfo(FLOAT32).tiny)
 """For a tensor of zeros."""
@@ -47,7 +48,7 @@ class RoundToOwnRange(Primitive):
         return g.reshape(g.mul(steps, scale), shape)
 
 
-@composite("DYNAMIC_QUANTIZE", ignores_order=True, stays_float="it is a conversion itself")
+@composite(DYNAMIC_QUANTIZE, ignores_order=True, stays_float="it is a conversion itself")
 def dynamic_quantize(g: Builder, x: Tensor) -> Tensor:
     """Float32 values, rounded to 256 steps over the tensor's own range. The gradient passes
     straight through. See [dynamic quantization](onnx.md#dynamic-quantization)."""

@@ -10,10 +10,18 @@ import numpy as np
 
 from circlet.ir import Array, Graph, Node, Shape, Tensor
 from circlet.ir.loop import Carry, Loop, Series, like, sequence_of, stack_of
-from circlet.kernels import strides_of
+from circlet.kernels import KernelCall, strides_of
 from circlet.ops.builder import Builder
 from circlet.ops.movement import Gathering
-from circlet.ops.registry import PRIMITIVES, Primitive, composite, primitive, require
+from circlet.ops.registry import (
+    PRIMITIVES,
+    Context,
+    Epilogue,
+    Primitive,
+    composite,
+    primitive,
+    require,
+)
 from circlet.support import limits
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]
@@ -35,6 +43,27 @@ class Copy(Gathering):
 
     def view(self, node: Node) -> tuple[int, list[int]]:
         return 0, strides_of(node.output.shape)
+
+
+@primitive("skip_step_unless")
+class SkipStepUnless(Primitive):
+    """(x, flags) gives x. If the first flag is 0, a host leaves the loop's step here: the carries
+    stay as they are, and the step's part of each stack is undefined."""
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
+        return dy if index == 0 else None
+
+    def can_fault(self, node: Node) -> bool:
+        return True
+
+    def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
+        x, flags = node.operands
+        operands = {"flags": flags, "fault": context.fault}
+        test = KernelCall("skip_step", "circlet_rows", {}, operands, units=1)
+        return [test, *Copy().lower(Node("copy", (x,), node.outputs), epilogue, context)]
 
 
 @primitive("strided")

@@ -31,6 +31,8 @@ class RowWise(Primitive):
 
     inputs: tuple[str, ...]
     """What its kernel calls them."""
+    kernel: str | None = None
+    """If that has another name."""
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
         logits = node.operands[0]
@@ -42,7 +44,7 @@ class RowWise(Primitive):
         params = {"classes": logits.shape[-1], "sparse": int(sparse)}
         operands = epilogue.plain_operands(node, *self.inputs)
         rows, flops = logits.size // logits.shape[-1], FLOPS_PER_LOGIT * logits.size
-        return [KernelCall(node.op, "circlet_rows", params, operands, rows, flops)]
+        return [KernelCall(self.kernel or node.op, "circlet_rows", params, operands, rows, flops)]
 
 
 @primitive("softmax")
@@ -98,6 +100,36 @@ class CrossEntropyGradient(RowWise):
         logits, labels, dy = arrays
         rows = _label_rows(labels, logits)
         return np.asarray(dy * (np.exp(_log_softmax(logits)) * rows.sum(-1, keepdims=True) - rows))
+
+
+@primitive("token_loss")
+class TokenLoss(CrossEntropy):
+    """Cross-entropy, but 0 where a label is negative. The compiler turns it, and the layer that
+    makes the logits, into a loop over chunks of rows, in which no label is negative."""
+
+    kernel = "cross_entropy"
+
+    def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
+        return g.emit("token_loss_gradient", *node.operands, dy) if index == 0 else None
+
+
+@primitive("token_loss_gradient")
+class TokenLossGradient(CrossEntropyGradient):
+    kernel = "cross_entropy_gradient"
+    in_place = True
+
+
+@primitive("known_slope")
+class KnownSlope(Primitive):
+    """(y, x, slope) gives y, which has a value for each row of x, and that slope along the row."""
+
+    is_view = True
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> Tensor | None:
+        return g.mul(node.operands[2], dy) if index == 1 else None
 
 
 @composite(

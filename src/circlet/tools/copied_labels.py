@@ -14,14 +14,13 @@ from circlet.data.samples import Arrays, as_arrays
 from circlet.data.spool import read_rows
 from circlet.ir import Array, Model
 from circlet.runtime.interface import Interface
-from circlet.runtime.session import Session
 from circlet.support.errors import DataError, setting
+from circlet.training.step.causality import is_causal
+from circlet.training.step.tokens import predicts_tokens
 
 ROWS_AT_ONCE = 16
 FEWEST_TOKENS = 3
 """Labels of two values may well agree with a mask, or with token types."""
-LEAK = 1e-5
-"""As a share of the largest score, what rounding may let through a causal mask."""
 
 log = logging.getLogger("circlet")
 
@@ -52,23 +51,6 @@ def _are_copies(labels: Array, ids: Array, ignore_label: int | None) -> bool:
     return len(tokens) >= FEWEST_TOKENS
 
 
-def _is_causal(network: Model, samples: Arrays, index: int) -> bool:
-    """Whether later ids have no effect on the first half of any output with a row for each id."""
-    session = Session(network, threads=1)
-    inputs = samples.read(slice(ROWS_AT_ONCE // 4)).inputs
-    ids = inputs[index].reshape(len(inputs[index]), -1)
-    (count, length), half = ids.shape, ids.shape[1] // 2
-    changed = ids.copy()
-    changed[:, half:] = np.where(ids[:, half:] == ids.max(), ids.min(), ids.max())
-    others = [*inputs[:index], changed.reshape(inputs[index].shape), *inputs[index + 1 :]]
-    for before, after in zip(session.run(inputs), session.run(others), strict=True):
-        if before.shape[:2] == (count, length):
-            change = np.abs(before.astype(np.float64) - after)
-            if change[:, :half].max() <= LEAK * np.abs(before).max() < change[:, half:].max():
-                return True
-    return False
-
-
 def _copied_input(
     data: Dataset, network: Model, ignore_label: int | None
 ) -> tuple[Arrays, int] | None:
@@ -95,16 +77,19 @@ def check_not_copied(
     data: Dataset, network: Model, ignore_label: int | None, is_guarded: bool = False
 ) -> None:
     """A model that sees all positions may be an autoencoder, so only a guarded run refuses it."""
+    if predicts_tokens(network):
+        return  # that loss shifts them
     found = _copied_input(data, network, ignore_label)
     if found is None:
         return
     samples, index = found
     name = network.inputs[index].name
     cause = f"{data.path}: the labels equal the input {name!r} at the same positions"
-    if _is_causal(network, samples, index):
+    if is_causal(network, samples.read(slice(ROWS_AT_ONCE // 4)).inputs, index):
         raise DataError(
-            f"{cause}, but a decoder's label is the next token. Unlike Hugging Face, Circlet does "
-            "not shift them: use labels = np.roll(labels, -1, axis=1); labels[:, -1] = -100"
+            f"{cause}, but a decoder's label is the next token. Give only the ids and those labels "
+            f"with {setting('loss', 'next_token')}, which shifts them as Hugging Face does; or use "
+            "labels = np.roll(labels, -1, axis=1); labels[:, -1] = -100"
         )
     if not is_guarded:
         log.warning("%s, so they ask the model only to copy it", cause)

@@ -1,5 +1,6 @@
 """Scoring a model on labelled data: the metrics, their counts, and their values by output."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -22,11 +23,18 @@ from circlet.support.errors import BudgetError, SettingsError
 from circlet.training.detections import OVERLAPS, Precisions, Suppressor
 from circlet.training.overlaps import overlaps
 from circlet.training.step.boxes import BoxTargets
-from circlet.training.step.ignoring import IGNORED, has_ignored, normal_ignore_label, with_factors
+from circlet.training.step.ignoring import (
+    IGNORED,
+    has_ignored,
+    kept_count,
+    normal_ignore_label,
+    with_factors,
+)
 from circlet.training.step.losses import PROBABILITIES, Weighting, weight_list
 from circlet.training.step.objective import Batch, Objective, StepTasks, TaskBuilder
 from circlet.training.step.outputs import for_kept_outputs, outputs_for, training_interface
 from circlet.training.step.targets import Targets
+from circlet.training.step.tokens import TokenTargets
 from circlet.training.streaming import Bucketed, Scored, kept_counts, pieces_to_run, take_scored
 
 Metrics = str | Sequence[str] | None
@@ -37,12 +45,14 @@ OF_MASKS = ("mean_iou", "iou")
 PER_CLASS = ("precision", "recall", "support")
 IN_ALL = ("samples", *PER_CLASS, "confusion_pairs", "mae", "mse", *OF_BOXES, *OF_MASKS)
 """Those that take no parameter, and do not grow with the square of the classes."""
-FIXED_NAMES = ("loss", "accuracy", "confusion", *IN_ALL)
+FIXED_NAMES = ("loss", "accuracy", "perplexity", "confusion", *IN_ALL)
 TOP_K = re.compile(r"top_([1-9][0-9]{0,17})")
 
 MOST_DENSE_CLASSES = 1 << 14
 """A confusion matrix of this many takes 2 GiB."""
 SHARES_OF_CLASSES = ("average_precision", "iou", "precision", "recall")
+
+LARGEST_EXPONENT = 700
 
 OF_THE_WHOLE = ("loss", "samples")
 
@@ -262,6 +272,24 @@ class Boxes(Tally):
         }
 
 
+class Perplexity(Tally):
+    """For a language model, whose outputs here are the losses at each position."""
+
+    def __init__(self, layout: Targets, asked: Collection[str]) -> None:
+        super().__init__(layout, ["perplexity"])
+        self._sum, self._count = 0.0, 0
+
+    def gives(self, name: str) -> bool:
+        return name == "perplexity"
+
+    def add(self, outputs: Array, targets: Array) -> None:
+        self._sum += float(outputs.sum(dtype=np.float64))
+        self._count += kept_count(targets)
+
+    def results(self) -> dict[str, Any]:
+        return {"perplexity": math.exp(min(self._sum / self._count, LARGEST_EXPONENT))}
+
+
 def _mark_one_class(rows: Array) -> bool:
     """But for those that are ignored whole."""
     is_ignored = rows == IGNORED
@@ -284,6 +312,8 @@ def _tally_for(data: Scored, index: int, asked: Sequence[str]) -> Tally:
     layout = tasks.targets[index]
     if isinstance(layout, BoxTargets):
         return Boxes(layout, asked)
+    if isinstance(layout, TokenTargets):
+        return Perplexity(layout, asked)
     if picks_one_class(data, index):
         return Choices(layout, asked)
     if tasks.terms[index].loss != "binary_cross_entropy":
@@ -300,6 +330,8 @@ def _check_given(names: Sequence[str], tallies: Sequence[Tally], tasks: StepTask
         needs = "a classifier"
         if name in ("mae", "mse"):
             needs = "a regression"
+        elif name == "perplexity":
+            needs = "a language model with the loss next_token"
         elif name in OF_BOXES:
             needs = "a detector"
         elif name in OF_MASKS:

@@ -11,6 +11,7 @@ from circlet.compiler.graph.gates import with_gates
 from circlet.compiler.graph.stand_ins import delayed, without_stand_ins
 from circlet.compiler.graph.vmap import vmap
 from circlet.compiler.loops.arrangement import arranged
+from circlet.compiler.loops.token_loss import with_chunked_losses
 from circlet.compiler.options import CompileOptions, outgrows_cache
 from circlet.compiler.task import Task
 from circlet.ir import Graph, Node, Tensor
@@ -78,10 +79,18 @@ def stack_micro_batch(step: StepGraph) -> StepGraph:
     return replace(step, options=options, graph=_quantizing_on_entry(graph))
 
 
+def _learning(step: StepGraph) -> list[Tensor]:
+    """The tensors whose gradients are wanted."""
+    task = step.task
+    inputs = (step.graph.inputs[index] for index in task.input_gradients)
+    return [*task.state.tensors, *inputs] if task.differentiates else []
+
+
 def arrange_loops(step: StepGraph) -> StepGraph:
-    if not has_loops(step.graph):
-        return step
-    return replace(step, graph=arranged(step.graph, step.options.policy.cuts_loops))
+    graph = step.graph
+    if has_loops(graph):
+        graph = arranged(graph, step.options.policy.cuts_loops)
+    return replace(step, graph=with_chunked_losses(graph, _learning(step), step.options))
 
 
 def append_backward_pass(step: StepGraph) -> StepGraph:
@@ -94,8 +103,7 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
     kept = []
     if task.differentiates:
         weights = task.state.tensors
-        wrt = [*weights, *(forward.inputs[index] for index in task.input_gradients)]
-        gradients = differentiate(g, {losses: sample_weights}, wrt)
+        gradients = differentiate(g, {losses: sample_weights}, _learning(step))
         for weight, gradient in zip(weights, gradients, strict=False):
             g.scope = weight.name
             kept.append(gradient if task.fuses_update else g.emit("accumulate", gradient))
@@ -121,8 +129,7 @@ def band_choice(step: StepGraph) -> BandChoice:
     task, graph, features = step.task, step.graph, handed_out(step.task, step.options)
     if not task.differentiates:
         return BandChoice(graph, (), features)
-    learning = [*task.state.tensors, *(graph.inputs[index] for index in task.input_gradients)]
-    return BandChoice(graph, [*learning, *filter(None, [step.sample_weights])], features)
+    return BandChoice(graph, [*_learning(step), *filter(None, [step.sample_weights])], features)
 
 
 def run_in_bands(step: StepGraph) -> StepGraph:

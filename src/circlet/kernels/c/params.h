@@ -194,6 +194,10 @@ typedef enum {
 } circlet_check_operands;
 typedef circlet_check_operands circlet_check_gradient_operands;
 
+/* As a fault in a loop on a host, it only ends that step. */
+#define CIRCLET_SKIPS_STEP 2
+typedef enum { CIRCLET_SKIP_STEP_FLAGS, CIRCLET_SKIP_STEP_FAULT } circlet_skip_step_operands;
+
 /* SGD's first moments are its velocity, or null. */
 typedef enum {
     CIRCLET_UPDATE_SCALARS,

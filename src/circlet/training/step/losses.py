@@ -17,6 +17,7 @@ from circlet.support.arguments import finite_number
 from circlet.support.errors import CircletError, SettingsError, UnsupportedError, setting
 from circlet.training.step.boxes import detection
 from circlet.training.step.targets import CROSS_ENTROPIES
+from circlet.training.step.tokens import NEXT_TOKEN, next_token
 
 Loss = Callable[[Builder, Tensor, Tensor], Tensor]
 
@@ -163,8 +164,9 @@ def huber(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
 
 LOSSES: dict[str, Callable[[Builder, Prediction, Tensor], Tensor]] = {
     loss.__name__: loss
-    for loss in (cross_entropy, binary_cross_entropy, mse, mae, huber, detection)
+    for loss in (cross_entropy, binary_cross_entropy, mse, mae, huber, detection, next_token)
 }
+MAY_IGNORE = (*CROSS_ENTROPIES, NEXT_TOKEN)
 BUILT_IN = tuple(LOSSES)
 IMPLIED_BY = dict.fromkeys(PROBABILITIES, "cross_entropy") | dict.fromkeys(
     ("logistic", "normalized logistic", "rounded logistic"), "binary_cross_entropy"
@@ -259,7 +261,7 @@ class Weighting:
             raise SettingsError(f"{setting('class_weights')} need a model with one output")
 
     def check_losses(self, names: list[str]) -> None:
-        if self.ignore_label is not None and not set(names).intersection(CROSS_ENTROPIES):
+        if self.ignore_label is not None and set(names).isdisjoint(MAY_IGNORE):
             raise SettingsError(
                 f"{setting('ignore_label')} needs a cross-entropy, not {', '.join(names)}"
             )

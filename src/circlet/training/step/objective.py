@@ -22,6 +22,7 @@ from circlet.runtime.engine import CACHED_PROGRAMS
 from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths, sample_shapes
 from circlet.support.errors import DataError, SettingsError, UnsupportedError, setting
 from circlet.training.step import boxes, losses
+from circlet.training.step.causality import check_is_causal
 from circlet.training.step.ignoring import has_ignored, split_labels
 from circlet.training.step.losses import Weighting
 from circlet.training.step.outputs import for_kept_outputs
@@ -34,6 +35,7 @@ from circlet.training.step.targets import (
     default_loss,
     evidence_of,
 )
+from circlet.training.step.tokens import NEXT_TOKEN, TokenTargets, predicts_tokens
 
 Losses = tuple[str | None, ...]
 
@@ -50,7 +52,7 @@ class LossTerm(NamedTuple):
 
 
 def ignoring(terms: Iterable[LossTerm]) -> tuple[LossTerm, ...]:
-    return tuple(term._replace(ignores=term.loss in CROSS_ENTROPIES) for term in terms)
+    return tuple(term._replace(ignores=term.loss in losses.MAY_IGNORE) for term in terms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +132,9 @@ class _Shaped:
             self.targets = [
                 boxes.BoxTargets("the list of boxes", forward.output_samples[0], scores)
             ]
+            return
+        if predicts_tokens(interface.model):
+            self.targets = [TokenTargets(forward.output_samples[0], ignore_label)]
             return
         outputs, labels = interface.real_outputs, interface.target_labels
         for declared, label, prediction, sample in zip(
@@ -237,7 +242,9 @@ class TaskBuilder:
             else:
                 inputs.append(Tensor("targets", output.shape))
             labels, kept = inputs[-1], None
-            if term.ignores and (term.takes_indices or term.loss != "cross_entropy"):
+            if term.loss == NEXT_TOKEN:
+                pass  # it skips the ignored rows itself
+            elif term.ignores and (term.takes_indices or term.loss != "cross_entropy"):
                 labels, kept = split_labels(g, labels, targets.classes)
             values = losses.LOSSES[term.loss](g, prediction, labels)
             if values.size % file_batch_size:
@@ -262,7 +269,9 @@ class TaskBuilder:
             raise SettingsError(
                 "none of the selected weights affects the loss, so nothing would train"
             )
-        scored = g.graph(inputs, [*forward.outputs, self._total(g, plain, mending)])
+        # All logits of a text would be too many to hand out.
+        shown = plain if terms[0].loss == NEXT_TOKEN else forward.outputs
+        scored = g.graph(inputs, [*shown, self._total(g, plain, mending)])
         scoring = Task(graph, file_batch_size, self._state, has_loss=True, index_limits=limits)
         return StepTasks(
             shaped.samples,
@@ -286,7 +295,7 @@ class Objective:
         lengths: tuple[int, ...] = (),
     ) -> None:
         self.builder, self.interface = builder, builder.interface
-        self.expects_ignored = builder.weighting.ignore_label is not None
+        self.expects_ignored = builder.weighting.ignore_label is not None or NEXT_TOKEN in losses
         """Otherwise only a batch that holds ignored labels gets tasks for them."""
         self.losses = losses
         """None where labels have to decide; see `for_labels`."""
@@ -306,7 +315,15 @@ class Objective:
                 f"the loss {boxes.DETECTION} is for all of a detector's outputs together; name it "
                 f"once, and give no {setting('outputs')}"
             )
-        if interface.has_bounded_axes:
+        if NEXT_TOKEN in names and not predicts_tokens(interface.model):
+            raise SettingsError(
+                f"the loss {NEXT_TOKEN} finds a language model's logits itself; name it once, and "
+                f"give no {setting('outputs')}"
+            )
+        if predicts_tokens(interface.model):
+            check_is_causal(interface.model)
+            names = (names[0] or NEXT_TOKEN,)
+        elif interface.has_bounded_axes:
             names = builder.shaped(interface.planned_samples).with_implied(names)
         return cls(builder, names)
 
@@ -397,6 +414,8 @@ class Objective:
         return Batch(inputs + taken, self.builder.tasks(shaped.samples, ignoring(terms)))
 
     def _inputs_as_targets(self, inputs: list[Array], shaped: _Shaped) -> list[Array]:
+        if predicts_tokens(self.interface.model):
+            return inputs
         sizes = [math.prod(targets.sample) for targets in shaped.targets]
         classifies = any(p.squashing in losses.PROBABILITIES for p in shaped.predictions)
         if classifies or sizes != [math.prod(array.shape[1:]) for array in inputs]:

@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from circlet.analysis.state import state_outputs
-from circlet.analysis.tail import CANDIDATES_NAME, Names, checked_network, is_real
+from circlet.analysis.tail import CANDIDATES_NAME, NEXT_TOKENS_NAME, Names, checked_network, is_real
 from circlet.ir import Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import SettingsError, setting
 from circlet.training.step.boxes import DETECTION
+from circlet.training.step.tokens import NEXT_TOKEN
 
 if TYPE_CHECKING:
     from circlet.training.settings import Settings
+
+OWN_OUTPUTS = {DETECTION: CANDIDATES_NAME, NEXT_TOKEN: NEXT_TOKENS_NAME}
 
 log = logging.getLogger("circlet")
 
@@ -28,13 +31,11 @@ def normal_outputs(given: Any) -> tuple[str, ...]:
 
 
 def outputs_for(loss: Any, outputs: Names) -> Names:
-    """The loss of a detector sees its candidates."""
-    is_detection = isinstance(loss, str | list | tuple) and loss in (
-        DETECTION,
-        [DETECTION],
-        (DETECTION,),
-    )
-    return (CANDIDATES_NAME,) if is_detection and outputs is None else outputs
+    """Some losses see a network of their own, such as a detector's candidates."""
+    name = loss[0] if isinstance(loss, list | tuple) and len(loss) == 1 else loss
+    if outputs is None and isinstance(name, str) and name in OWN_OUTPUTS:
+        return (OWN_OUTPUTS[name],)
+    return outputs
 
 
 def training_interface(
@@ -45,7 +46,11 @@ def training_interface(
 ) -> Interface:
     """That of the model's network, which ends in the tensors that targets are compared with."""
     names = None if outputs is None else normal_outputs(outputs)
-    return Interface(checked_network(model, names), bounds, left_out)
+    network = checked_network(model, names)
+    if isinstance(bounds, Mapping):
+        implied = {each.name for each in model.inputs} - {each.name for each in network.inputs}
+        bounds = {name: shape for name, shape in bounds.items() if name not in implied}
+    return Interface(network, bounds, left_out)
 
 
 def unscored_state(model: Model, settings: "Settings") -> frozenset[str]:

@@ -30,6 +30,7 @@ from circlet.training.optimizers import SGD
 from circlet.training.settings import Settings
 from circlet.training.step.objective import StepTasks
 from circlet.training.step.spec import StepSpec
+from circlet.training.step.tokens import predicts_tokens
 
 FORMATS = ("png", "svg", "pdf")
 COLOURS = {
@@ -258,6 +259,8 @@ def _beside_training(spec: StepSpec, target: Target, tasks: StepTasks) -> list[T
     """The other tasks that share the arena."""
     if target.streams_samples:
         return [spec.predict_within_batch(tasks)]
+    if predicts_tokens(spec.network):
+        return [tasks.evaluate]  # no run needs all logits, which would outweigh the step
     return [tasks.evaluate, spec.predictor.task_for(tasks.samples)[1]]
 
 

@@ -21,6 +21,7 @@ from circlet.training.step.losses import BALANCED, LOSSES, Weighting
 from circlet.training.step.objective import LossTerm, Objective, StepTasks, TaskBuilder, ignoring
 from circlet.training.step.origins import origins, range_rows
 from circlet.training.step.outputs import for_kept_outputs, training_interface, unscored_state
+from circlet.training.step.tokens import NEXT_TOKEN
 
 NEEDS_DATA = {
     "trainable": "trainable='auto' chooses from the data, and has seen none yet; call "
@@ -147,7 +148,7 @@ class StepSpec:
 
 
 def _index_terms(losses: Iterable[str | None]) -> tuple[LossTerm, ...]:
-    return tuple(LossTerm(str(name), name == "cross_entropy") for name in losses)
+    return tuple(LossTerm(str(name), name in ("cross_entropy", NEXT_TOKEN)) for name in losses)
 
 
 def _trained(model: Model, settings: Settings, like: StepSpec | None, is_trial: bool) -> Trained:

@@ -43,7 +43,7 @@ static void run_call(const circlet_program *program, circlet_call *call) {
 
 /* Runs the calls from `first` to `end`. Returns the one that raised `fault`, or else `end`. */
 static int32_t run_calls(const circlet_program *program, circlet_call *calls, int32_t first,
-                         int32_t end, const loop_step *around, const int32_t *fault) {
+                         int32_t end, const loop_step *around, int32_t *fault) {
     for (int32_t at = first; at < end; at++) {
         circlet_call *call = &calls[at];
         if (!call->kernel) {
@@ -51,7 +51,9 @@ static int32_t run_calls(const circlet_program *program, circlet_call *calls, in
             at += call->tasks;
             for (; step.index < call->units; step.index++) {
                 int32_t stop = run_calls(program, calls, step.first_call, at + 1, &step, fault);
-                if (stop <= at) return stop;
+                if (stop > at) continue;
+                if (*fault != CIRCLET_SKIPS_STEP) return stop;
+                *fault = 0;
             }
             continue;
         }
@@ -73,8 +75,7 @@ static int32_t run_calls(const circlet_program *program, circlet_call *calls, in
 }
 
 /* Returns how many calls came before the one that raised `fault`, which may be null. */
-static int32_t run_entry(const circlet_program *program, circlet_entry entry,
-                         const int32_t *fault) {
+static int32_t run_entry(const circlet_program *program, circlet_entry entry, int32_t *fault) {
     return run_calls(program, entry.calls, 0, entry.count, NULL, fault);
 }
 

@@ -5,15 +5,12 @@
 #include "../../transformer/normalize.c"
 #include "../../transformer/rotate.c"
 #include "../../transformer/smooth_relu.c"
+#include "../skip_step.c"
 
 KERNEL_TABLE(transformers) = {
-    ENTRY(attention),
-    ENTRY(attention_gradient),
-    ENTRY(normalize),
-    ENTRY(normalize_gradient),
-    ENTRY(smooth_relu),
-    ENTRY(gated_unit),
-    ENTRY(gated_unit_gradient),
-    ENTRY(rotate),
-    {NULL, NULL},
+    ENTRY(attention),           ENTRY(attention_gradient),
+    ENTRY(normalize),           ENTRY(normalize_gradient),
+    ENTRY(smooth_relu),         ENTRY(gated_unit),
+    ENTRY(gated_unit_gradient), ENTRY(rotate),
+    ENTRY(skip_step),           {NULL, NULL},
 };
