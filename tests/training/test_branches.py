@@ -10,10 +10,12 @@ from onnxruntime.quantization import quantize_dynamic
 
 import circlet
 from circlet.ir.storage import real_values
+from support.block_files import ggml_file, litert_file, qdq_layer
 from support.branches import IDS, changes_of, stored_bytes, with_random_factors, write_merged
 from support.circle_files import edited_file
 from support.decoders import reference_logits, write_decoder
 from support.net import Net
+from support.onert import run_onert
 from support.onnx_models import build, normal, run_onnxruntime, write
 from support.oracles import assert_close, assert_same_weights, run_litert
 from support.signatures import add_features_signature
@@ -99,14 +101,15 @@ def test_a_checkpoint_holds_only_the_factors_and_fits_only_its_base(tmp_path, in
         other.load_checkpoint(path)
 
 
-def test_weights_in_blocks_never_train_themselves(tmp_path, caplog):
+def test_a_layer_in_blocks_gets_a_branch_whatever_selects_it(tmp_path):
     model = circlet.load(decoder(tmp_path, int4=True))
     trained = circlet.Trainer(model, trainable="all", loss="mse").get_weights()
-    assert len(trained) == 3
-    assert all(name.endswith("layernorm.weight") for name in trained)
-    assert "stay frozen" in caplog.text
-    with pytest.raises(circlet.SettingsError, match="lora:8"):
-        circlet.Trainer(model, trainable="*o_proj*", loss="mse")
+    kinds = Counter(name.rpartition(".")[2] for name in trained)
+    assert kinds == {"weight": 3, "weight_Q4/lora_a": 5, "weight_Q4/lora_b": 5}
+    trained = circlet.Trainer(model, trainable="*o_proj*", loss="mse").get_weights()
+    assert [values.shape for values in trained.values()] == [(8, 64), (64, 8)]
+    with pytest.raises(circlet.SettingsError, match="quantized in blocks"):
+        circlet.Trainer(model, trainable="lm_head*", loss="mse")
 
 
 def test_saving_over_the_source_leaves_its_data_file(tmp_path):
@@ -244,3 +247,47 @@ def test_a_float_weight_that_another_signature_reads_is_merged(tmp_path):
     assert len(tuned.graph.nodes) == len(model.graph.nodes)
     for name, change in changes_of(trainer.get_weights()).items():
         assert_close(tuned.parameters[name].data, model.parameters[name].data + change)
+
+
+def block_layer(kind, folder):
+    """Its file, its real weights, and how the stock runtime runs such a file."""
+    if kind == "ggml":
+        path = folder / "model.circle"
+        reals = ggml_file(path, 4, units=48, rows=1)
+        return path, reals, lambda file, x: run_onert(file, [x], [(1, 48)])
+    if kind == "litert":
+        path = folder / "model.tflite"
+        return path, litert_file(path, rows=1), lambda file, x: run_litert(file, [x], False)
+    proto, reals = qdq_layer(rows=1)
+    return write(folder, proto), reals, run_onnxruntime
+
+
+@pytest.mark.parametrize("kind", ["ggml", "litert", "qdq"])
+def test_a_small_change_to_weights_in_blocks_survives_in_each_format(tmp_path, kind):
+    source, reals, run_stock = block_layer(kind, tmp_path)
+    tuned, x = source.with_stem("tuned"), normal(1, 160)
+    trainer = with_random_factors(circlet.load(source))
+    trainer.set_weights({name: values / 8 for name, values in trainer.get_weights().items()})
+    circlet.save(trainer.model, tuned)
+    (change,) = changes_of(trainer.get_weights()).values()
+    assert_close(circlet.Session(circlet.load(tuned)).run(x)[0], x @ (reals + change).T)
+    # The runtimes round x for the base, alike in both files.
+    assert_close(run_stock(tuned, x)[0] - run_stock(source, x)[0], x @ change.T, 1e-3)
+    again = circlet.Trainer(circlet.load(tuned), trainable="lora:4", loss="mse")
+    assert again.get_weights().keys() == trainer.get_weights().keys()
+
+
+def test_auto_chooses_among_branches(tmp_path):
+    text = """(float[N, 32] x) => (float[N, 4] y) {
+        hidden = com.microsoft.MatMulNBits <K = 32, N = 256, block_size = 32> (x, w, scales)
+        y = Gemm <transB = 1> (hidden, head, bias)
+    }"""
+    codes = np.random.default_rng(0).integers(0, 256, (256, 1, 16), np.uint8)
+    proto = build(text, w=codes, scales=normal(256, 1) / 20, head=(4, 256), bias=(4,))
+    model, x = circlet.load(write(tmp_path, proto)), normal(40, 32)
+    chosen = []
+    for memory in ("32KB", "1MB"):
+        trainer = circlet.Trainer(model, trainable="auto", memory=memory, threads=1)
+        trainer.prepare(x, x[:, :4].argmax(1))
+        chosen.append(set(trainer.get_weights()))
+    assert chosen == [{"head", "bias"}, {"w/lora_a", "w/lora_b", "head", "bias"}]

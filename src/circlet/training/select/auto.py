@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlet.analysis.branches import find_branches
 from circlet.analysis.tail import layers_before
 from circlet.ir import Array
 from circlet.kernels import Target, host_target
@@ -75,6 +76,7 @@ class _Chooser:
         self._spec, self._target, self._sample = spec, target, sample
         self._model = spec.model
         self._layers = layers_before(self._model.graph, spec.settings.outputs)
+        self._branches = find_branches(self._model.graph)
         self.units = [unit for index in range(len(self._layers)) for unit in self._units_of(index)]
         self.head = [unit for unit in self.units if unit.layer == len(self._layers)]
 
@@ -85,6 +87,8 @@ class _Chooser:
         weights = [tensor for tensor, role in roles.items() if role == "weight"]
         found = find_use(self._model.graph, weights[0]) if weights else None
         parts = PARTS if found and found[0].channels >= PARTS else len(weights[:1])
+        if weights and weights[0].blocks:  # a new branch trains whole, and an old one has layers
+            parts = int(bool(found) and weights[0] not in self._branches)
         yield from (Unit(index + 1, part, parts) for part in range(parts))
 
     def _spec_for(self, units: Sequence[Unit], **changes: Any) -> StepSpec:
@@ -163,7 +167,10 @@ class _Chooser:
         wanted = "bias" if unit.part == BIAS else "weight"
         name = next(tensor.name for tensor, role in roles.items() if role == wanted)
         weight = self._model.parameters[name]
-        values, found = falls[trained.parts_of(weight)[0].name], find_use(self._model.graph, weight)
+        values, found = (
+            falls[trained.parts_of(weight)[-1].name],
+            find_use(self._model.graph, weight),
+        )
         if unit.parts <= 1 or found is None:
             return values
         runs = [other for other in measured if other.layer == unit.layer and other.part != BIAS]

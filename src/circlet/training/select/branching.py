@@ -13,6 +13,8 @@ from circlet.ir import Model, Tensor
 from circlet.passes.variables import Adapter, LowRank, Use
 from circlet.support.errors import SettingsError, UnsupportedError, setting
 
+USUAL_RANK = 8
+
 
 class Branching:
     def __init__(self, model: Model) -> None:
@@ -30,25 +32,26 @@ class Branching:
         return branch_obstacles(self._model)
 
     def selection(
-        self, weight: Tensor, use: Use, rank: int, term: str
+        self, weight: Tensor, use: Use, rank: int | None = None
     ) -> dict[Tensor, Adapter | None]:
         """What trains for the weight's branch. It is empty if the change is to be merged."""
         if branch := self._existing.get(weight):
-            if (own := rank_of(branch, weight)) != rank:
+            own = rank_of(branch, weight)
+            if rank not in (None, own):
                 raise SettingsError(
                     f"{self._model.label} has a LoRA branch of rank {own} beside {weight.name!r}, "
-                    f"which {setting('trainable', term)} cannot continue; use 'lora:{own}', or "
-                    "start from the original model"
+                    f"which {setting('trainable', f'lora:{rank}')} cannot continue; use "
+                    f"'lora:{own}', or start from the original model"
                 )
             return dict.fromkeys(branch)
         if not (self._is_language_model or weight.blocks):
             return {}
         obstacle = self._obstacles.get(weight)
         if obstacle is None:
-            return {weight: LowRank(weight, use, rank, is_branch=True)}
+            return {weight: LowRank(weight, use, rank or USUAL_RANK, is_branch=True)}
         if weight.blocks:
             raise UnsupportedError(
-                f"{weight.name!r} is quantized in blocks, so LoRA needs a side branch, but "
+                f"{weight.name!r} is quantized in blocks, so it needs a side branch to learn, but "
                 f"{obstacle}"
             )
         return {}

@@ -40,7 +40,6 @@ from circlet.passes.variables import (
 from circlet.quant.codes import as_codes, code_limits
 from circlet.quant.ranges import Ranges, with_quantizations
 from circlet.support.errors import SettingsError, setting
-from circlet.support.text import first_few
 from circlet.training.select.branching import Branching
 from circlet.training.select.channels import channel_attrs
 from circlet.training.settings import Trainable
@@ -100,6 +99,11 @@ class _Selector:
         if isinstance(term, int):
             term = f"op:{term}"
         term = term if term in self.candidates else term.strip()
+        if term in self.candidates and self.candidates[term].blocks:
+            raise SettingsError(
+                f"{term!r} is quantized in blocks, so it cannot train itself; "
+                f"{setting('trainable', f'{term}@lora:8')} gives its layer a side branch"
+            )
         if term.startswith("lora:") and term not in self.candidates:
             weights = [t for t in self._roles if t is not self._branching.output_weight]
             self.chosen = self._low_rank(weights, term) | self.chosen
@@ -144,7 +148,7 @@ class _Selector:
             found = find_use(self.model.graph, weight)
             if found is None or not found[0].is_pointwise or weight in self._branching.factors:
                 continue
-            if branch := self._branching.selection(weight, found[0], rank, term):
+            if branch := self._branching.selection(weight, found[0], rank):
                 chosen |= branch
                 continue
             adapter = LowRank(weight, found[0], rank)
@@ -203,19 +207,19 @@ class _Selector:
                 return matches
         return []
 
-    def leave_out_blocks(self, warns: bool) -> None:
-        """Weights in blocks learn only through a side branch."""
+    def branch_blocks(self) -> None:
+        """Weights in blocks cannot train themselves. Their layers learn through side branches."""
         blocks = [t for t, adapter in self.chosen.items() if t.blocks and not is_branch(adapter)]
-        if not blocks:
-            return
-        names = first_few([tensor.name for tensor in blocks])
-        advice = f"{setting('trainable', 'lora:8')} trains their layers"
-        if len(blocks) == len(self.chosen):
-            raise SettingsError(f"weights in blocks cannot train themselves ({names}); {advice}")
-        if warns:
-            log.warning("The weights in blocks stay frozen (%s); %s", names, advice)
-        for tensor in blocks:
-            del self.chosen[tensor]
+        for weight in blocks:
+            del self.chosen[weight]
+            found = find_use(self.model.graph, weight)
+            if found and found[0].is_pointwise:
+                self.chosen |= self._branching.selection(weight, found[0])
+        if blocks and not self.chosen:
+            raise SettingsError(
+                f"{blocks[0].name!r} is quantized in blocks, and is not only a dense layer's "
+                "matrix, so it cannot train"
+            )
 
     def check_can_learn(self) -> None:
         for tensor, adapter in self.chosen.items():
@@ -252,11 +256,7 @@ def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
 
 def least_trainable(model: Model, outputs: Names = None) -> str:
     """What "auto" stands for until there is data to choose from."""
-    layers = layers_before(model.graph, outputs)
-    last = layers[-1:]
-    whole = [n for n, layer in enumerate(layers, 1) if not all(t.blocks for t in layer.roles)]
-    if whole and whole[-1] < len(layers):
-        return f"layer:{whole[-1]}"
+    last = layers_before(model.graph, outputs)[-1:]
     has_bias = any("bias" in layer.roles.values() for layer in last)
     return "last:1@bias" if has_bias else "last:1"
 
@@ -325,10 +325,10 @@ def select(
     for term in terms:
         _check_has_layers(model, term)
         selector.add(term)
+    selector.branch_blocks()
     if outputs is not None:
         used = set(without_tail(model.graph, outputs).tensors)
         selector.chosen = {t: adapter for t, adapter in selector.chosen.items() if t in used}
-    selector.leave_out_blocks(warns=checks)
     if not selector.chosen:
         are_operators = all(isinstance(term, int) for term in terms)
         cause = "operators {} have no weights" if are_operators else "terms {} leave no weights"
