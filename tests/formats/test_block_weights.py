@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 import circlet
 from circlet.ir.storage import real_pieces, real_values
+from circlet.tools.inspect import summarize
 from support.arm.marks import on_every_isa
 from support.block_files import (
     MICROSOFT,
@@ -321,3 +322,44 @@ def test_blockwise_details_that_do_not_add_up_are_refused(details, message, tmp_
     litert_file(tmp_path / "a.tflite", **details)
     with pytest.raises(circlet.ModelError, match=message):
         run(tmp_path / "a.tflite", normal(5, 160))
+
+
+@every_kind
+def test_inspect_names_the_blocks(kind, tmp_path):
+    summary = summarize(circlet.load(some_file(tmp_path, kind)[0]))
+    (weight,) = summary["layers"][0]["parameters"]
+    assert weight["block"] == ([32, 1] if kind == "qdq" else [1, 32])
+    assert "4" in weight["dtype"]
+    assert summary["problem"] is None
+
+
+@every_kind
+def test_a_skeleton_keeps_the_blocks(kind, tmp_path):
+    (path, reals), x = some_file(tmp_path, kind), normal(5, 160)
+    skeleton = circlet.strip(circlet.load(path), tmp_path / "weights.safetensors")
+    circlet.save(skeleton, path.with_stem("skeleton"))
+    assert_close(run(path.with_stem("skeleton"), x), x @ reals.T)
+
+
+@every_kind
+def test_quantize_makes_int8_of_the_real_weights(kind, tmp_path):
+    path, reals = some_file(tmp_path, kind)
+    model = circlet.quantize(circlet.load(path), normal(20, 160))
+    (weight,) = (each for each in model.parameters.values() if each.rank == 2)
+    assert weight.storage.held == "steps"
+    assert_close(real_values(weight), reals, 1 / 250)
+
+
+@every_kind
+def test_what_cannot_take_blocks_says_so(kind, tmp_path):
+    model = circlet.load(some_file(tmp_path, kind)[0])
+    (weight,) = model.parameters.values()
+    other_format = tmp_path / ("b.circle" if kind == "litert" else "b.tflite")
+    for attempt in (
+        lambda: circlet.replace_head(model, 3),
+        lambda: circlet.export_c(model, tmp_path / "c", loss="mse", trainable="lora:2", batch_size=5),
+        lambda: circlet.save(model, other_format),
+        lambda: model.with_weights({weight: normal(*weight.shape)}),
+    ):
+        with pytest.raises(circlet.ModelError, match=r"block|GGML"):
+            attempt()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir import Array, Tensor
+from circlet.ir.storage import real_values
 from circlet.ir.blocks import release
 
 SINUSOIDS = "a Fourier, cosine or sinusoidal basis"
@@ -77,7 +78,8 @@ def _read(tensor: Tensor, pick: Callable[[Array], Array]) -> tuple[Array, Array]
             if tensor.master is None:
                 return (pick(tensor.data).astype(np.float64) - zeros) * steps, np.abs(steps)
             return pick(tensor.master).astype(np.float64), np.abs(steps)
-        values = pick(tensor.data if tensor.master is None else tensor.master).astype(np.float64)
+        is_as_stored = tensor.master is None and not tensor.blocks
+        values = pick(tensor.data if is_as_stored else real_values(tensor)).astype(np.float64)
         # A float32 tensor may have been through float16.
         is_narrow = np.array_equal(values.astype(np.float16), values)
         return values, np.abs(values) * np.finfo(np.float16 if is_narrow else np.float32).eps

@@ -79,7 +79,8 @@ def _listed(value: Any) -> str:
 
 def _type_of(tensor: dict[str, Any]) -> str:
     sizes = ("?" if size < 0 else str(size) for size in tensor["shape"])
-    return f"{tensor['dtype']}[{','.join(sizes)}]"
+    blocks = " in blocks of {}x{}".format(*tensor["block"]) if "block" in tensor else ""
+    return f"{tensor['dtype']}[{','.join(sizes)}]{blocks}"
 
 
 def _show_frozen(frozen: list[dict[str, Any]]) -> None:

@@ -34,6 +34,8 @@ def learned_classes(model: Model) -> Array:
     with contextlib.suppress(CircletError):
         head = find_head(model, model.graph)
         _, weight, forms = head.constants[0]
+        if weight.blocks:  # no new head is, and its floats would be large
+            return np.ones(count, bool)
         is_set = real_values(weight) != 0
         if weight not in forms or head.classes != count:
             return np.full(count, is_set.any())

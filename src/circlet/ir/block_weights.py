@@ -139,11 +139,3 @@ def real_rows(tensor: Tensor, data: Array, rows: slice = slice(None)) -> Array:
         else:
             values = _packed_rows(data, codes, blocks, spanned)
     return values[:: wanted.step]
-
-
-def describe_blocks(tensor: Tensor) -> str:
-    """Such as "uint4 in blocks of 32"."""
-    assert tensor.blocks is not None
-    down, across = tensor.blocks.size
-    size = f"{down}x{across}" if min(down, across) > 1 else str(down * across)
-    return f"{tensor.storage.name.lower()} in blocks of {size}"

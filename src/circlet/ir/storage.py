@@ -92,6 +92,8 @@ def real_pieces(tensor: Tensor) -> Iterator[Array]:
 
 def with_values(tensor: Tensor, values: Array) -> Tensor:
     """The same constant with other float32 values, not yet rounded to its storage type."""
+    if tensor.blocks:
+        raise ModelError(f"{tensor.name!r} is quantized in blocks; only LoRA can change its layer")
     if tensor.dtype == FLOAT32:
         return replace(tensor, data=values, is_offline=False)
     # Rounding needs old bytes to compare with. Nothing else reads them, since the master counts.

@@ -12,6 +12,7 @@ from circlet.ir.block_weights import block_counts, code_bits, real_rows, sign_bi
 from circlet.ir.dtypes import Blocks
 from circlet.ir.storage import widen
 from circlet.kernels import constants
+from circlet.ops.registry import require
 
 _SCALES: WeakKeyDictionary[Quantization | Blocks, Tensor] = WeakKeyDictionary()
 """One tensor for all the kernels and Programs that read a weight, so that flash holds it once."""
@@ -38,7 +39,9 @@ def type_code(stored: Tensor) -> int | None:
 
 def _form_of_blocks(stored: Tensor, blocks: Blocks) -> dict[str, Any]:
     (down, across), table = block_counts(blocks.shape, blocks.size), blocks.table
-    codes = stored.storage
+    codes, size = stored.storage, stored.nbytes if stored.data is None else stored.data.nbytes
+    fits = stored.shape == blocks.shape and size == stored.nbytes
+    require(fits, f"{stored.name!r} no longer has the size of its blocks")
     return {
         "type": type_code(stored),
         "run": blocks.size[1],

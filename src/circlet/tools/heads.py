@@ -100,11 +100,20 @@ def check_size(classes: int, features: int, kept_classes: int = 0) -> None:
         raise SettingsError(f"cannot keep all {kept_classes} old classes in a head of {classes}")
 
 
+def _check_not_in_blocks(weights: Iterable[Tensor]) -> None:
+    if names := [weight.name for weight in weights if weight.blocks]:
+        raise UnsupportedError(
+            f"the head's weight {names[0]!r} is quantized in blocks, so it cannot get other "
+            "classes; add a head after it instead"
+        )
+
+
 def _resizing(
     model: Model, graph: Graph, classes: int, keep: bool, labels: Iterable[Tensor] = ()
 ) -> Resizing:
     if find_detector(model.graph):
         found = find_class_layers(model, graph)
+        _check_not_in_blocks(each.weight for each in found.constants)
         weights = sum(layer.operands[1].size for layer in found.layers)
         check_size(classes, weights // found.run_length, found.detector.classes if keep else 0)
         return detector_resizing(model, found, classes, keep)
@@ -117,6 +126,7 @@ def _resizing(
             reason = why_no_detector(model.graph)
             raise UnsupportedError(f"{error}. Nor can it learn as a detector: {reason}") from None
         raise
+    _check_not_in_blocks(each.weight for each in head.constants)
     check_size(classes, head.features, head.classes if keep else 0)
     axes = head.axes | {form: axis for each in head.constants for form, axis in each.forms.items()}
     bias = BIAS_BEFORE_RELU if head.is_clamped else 0.0

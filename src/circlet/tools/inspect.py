@@ -16,7 +16,8 @@ from circlet.tools.configure import configuration
 
 def _describe(tensor: Tensor) -> dict[str, Any]:
     shape = [-1 if axis in tensor.unknown_axes else size for axis, size in enumerate(tensor.shape)]
-    return {"name": tensor.name, "shape": shape, "dtype": tensor.storage.name}
+    described = {"name": tensor.name, "shape": shape, "dtype": tensor.storage.name}
+    return described | ({"block": list(tensor.blocks.size)} if tensor.blocks else {})
 
 
 def _problem(model: Model) -> str | None:

@@ -206,6 +206,11 @@ class Encoder:
         record.isVariable = record.isVariable or tensor.is_state
         if not tensor.packed:
             record.type = schema.TYPE_CODES[tensor.dtype]
+        elif origin is None and tensor.blocks:
+            raise UnsupportedError(
+                f"a .{self.format_name} file cannot hold {tensor.name!r}, which is quantized in "
+                "ONNX's blocks; keep the model as .onnx, or quantize it to int8"
+            )
         elif origin is None:
             raise UnsupportedError(f"cannot write {tensor.name!r}, which is {tensor.packed.name}")
         self._set_values(record, tensor)

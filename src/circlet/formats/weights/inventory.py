@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.analysis.layers import find_layers, frozen_constants, model_of
+from circlet.formats.circle.block_weights import listed_tensors
 from circlet.formats.circle.document import Document, Place, document_of, place_of
 from circlet.formats.circle.patch import find_updates, is_stored_constant
 from circlet.formats.circle.reader import read_subgraph
@@ -119,12 +120,15 @@ def removable_weights(
     graph, parameters = model.graph, set(model.parameters.values())
     read, learned = _read_by_decompositions(graph), learned_scalars(model)
 
-    new_head = _new_head(graph)
+    new_head, document = _new_head(graph), document_of(model)
+    scales = {each for tensor in graph.tensors for each in listed_tensors(tensor, document)}
     telling = {tensor for tensor, why in frozen_constants(graph).items() if why.by_values}
 
     def is_removable(tensor: Tensor) -> bool:
         if tensor.data is None or not holds_reals(tensor) or is_made_by_importer(tensor):
             return False
+        if tensor.blocks or tensor in scales:
+            return False  # a model cannot be loaded without them
         if tensor in graph.outputs or tensor.unknown_axes:
             return False  # without data, a file would not show it to be a constant
         if tensor in parameters:

@@ -113,6 +113,7 @@ def _target(inventory: Inventory, name: str) -> tuple[Tensor, str]:
             continue
         is_structural = (
             not holds_reals(tensor)
+            or tensor.blocks
             or is_made_by_importer(tensor)
             or tensor.name in inventory.structural
         )

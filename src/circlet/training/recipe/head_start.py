@@ -76,6 +76,8 @@ def blank_classes(head: Head | ClassLayers | None) -> Array:
     if isinstance(head, ClassLayers):
         return head.blank_classes()
     _, matrix, forms = head.constants[0]
+    if matrix.blocks:  # no new head is, and its floats would be large
+        return np.zeros(head.classes, bool)
     if matrix not in forms:
         return np.full(head.classes, not real_values(matrix).any())
     by_class = np.moveaxis(real_values(matrix), forms[matrix], 0).reshape(head.classes, -1)
