@@ -7,9 +7,9 @@ import pytest
 
 import circlet
 from support.command import run, run_json
-from support.onnx_models import run_onnxruntime
+from support.onnx_models import build, run_onnxruntime, write
 from support.texts import classifier, texts_of, write_lines
-from support.tokenizers import END, PAD, START, TOKENS, write_tokenizer
+from support.tokenizers import END, PAD, START, TOKENS, VOCABULARY, write_tokenizer
 
 NAMES = ["no", "yes"]
 TEXTS = ['Well, "is" it?', "It is;\nor not", "Ok then", "So it is"]
@@ -152,6 +152,28 @@ def test_a_single_score_learns_quantities(tmp_path):
     model = classifier(tmp_path, classes=1)
     data = read(model, tmp_path, "text;score\nIt is;0,5\nNo;2\n", class_names=None)
     assert data.train.y.tolist() == [0.5, 2]
+
+
+def test_a_table_of_positions_bounds_the_length(tmp_path):
+    proto = build(
+        """(int64[batch, length] input_ids) => (float[batch, 2] logits) {
+        words = Gather(table, input_ids)
+        size = Shape <start = 1> (input_ids)
+        counted = Slice(counting, zero, size)
+        places = Gather(position_table, counted)
+        x = Add(words, places)
+        logits = ReduceMean <axes = [1], keepdims = 0> (x)
+        }""",
+        table=(VOCABULARY, 2),
+        position_table=(12, 2),
+        counting=np.arange(12),
+        zero=np.array([0]),
+    )
+    write_tokenizer(tmp_path)
+    model = circlet.load(write(tmp_path, proto))
+    assert read(model, tmp_path, "text,label\n0123456789,no\n").train.x.shape == (1, 12)
+    with pytest.raises(circlet.CircletError, match=r"line 2: .* 13 tokens, but the model takes 12"):
+        read(model, tmp_path, "text,label\n0123456789abc,no\n")
 
 
 def test_a_table_of_ids_is_still_one_of_numbers(tmp_path):

@@ -133,10 +133,10 @@ def test_windows_score_each_token_once(framed, tmp_path, monkeypatch):
 
 def test_a_folder_of_plain_text_is_divided_into_windows_that_can_be_split(model, tmp_path):
     (tmp_path / "training day.txt").write_bytes("0123456789\r\nab cd ef".encode("utf-16"))
-    (tmp_path / "z.md").write_text("the end")
+    (tmp_path / "z.md").write_text("the end \n\n")
     (tmp_path / "README.md").write_text("About")
     data = circlet.load_data(tmp_path, model, max_tokens=12)
-    assert texts(data) == ["0123456789\na", "ab cd ef<|im_end|>", "the end<|im_end|>"]
+    assert texts(data) == ["0123456789\na", "ab cd ef\n<|im_end|>", "the end\n<|im_end|>"]
     assert data.provenance.groups is None
 
 
@@ -168,6 +168,7 @@ def test_no_prompt_is_on_both_sides_of_a_split(model, tmp_path):
     ("name", "content"),
     [
         ("a.csv", b'mr,ref\n"a, b",c d\n'),
+        ("a.csv", b'target,source\nc d,"a, b"\n'),
         ("a.tsv", b"id\tcompletion\tprompt\n7\tc d\ta, b\n"),
         ("a.json", b'[\n {"prompt": "a, b",\n  "completion": "c d"}\n]'),
         ("a.jsonl", '\r\n{"answer": "c d", "question": "a, b"}\r\n\r\n'.encode("utf-16")),
@@ -205,6 +206,18 @@ def test_each_form_of_a_pair_gives_the_same(name, content, model, tmp_path):
 def test_a_bad_sample_is_refused_with_its_line(sample, message, model, tmp_path):
     with pytest.raises(circlet.CircletError, match=rf"data\.jsonl, line 3\b.*{re.escape(message)}"):
         read(model, tmp_path, chat("a", "b"), "", sample)
+
+
+def test_an_accent_is_one_with_its_letter_and_a_role_has_any_case(model, tmp_path):
+    apart = chat("a", "e\u0301")
+    apart["messages"][1]["role"] = "Assistant"
+    assert scored(read(model, tmp_path, apart)) == ["<unk><|im_end|>"]
+
+
+def test_prompts_whose_answers_are_all_missing_are_no_plain_text(model, tmp_path):
+    (tmp_path / "data.csv").write_text("facts,sentences\na b,\nc d,\n")
+    with pytest.raises(circlet.CircletError, match="a completion for each prompt"):
+        circlet.load_data(tmp_path / "data.csv", model)
 
 
 def test_the_model_bounds_the_length(tmp_path):

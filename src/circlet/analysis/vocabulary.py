@@ -1,6 +1,9 @@
 """Which inputs are token ids, and whether an output's classes are those same tokens."""
 
+import numpy as np
+
 from circlet.ir import Graph, Node, Tensor
+from circlet.ir.tensor import is_stored
 from circlet.ops import traits_of
 
 MOST_SEGMENTS = 16
@@ -36,6 +39,22 @@ def token_inputs(graph: Graph) -> dict[Tensor, int]:
             reaching = {source for tensor in node.operands for source in sources.get(tensor, ())}
             sources |= dict.fromkeys(node.outputs, reaching)
     return sizes
+
+
+def position_rows(graph: Graph, length: int) -> int | None:
+    """The size of a stored table whose rows are picked by counting up to the inputs' `length`."""
+    varying, sizes = graph.downstream_of(graph.inputs), []
+    for node in graph.nodes:
+        if (found := _look_up(node, varying)) is None:
+            continue
+        ids, rows = found
+        # A table that the import computed is only as long as the inputs are now.
+        has_stored_table = any(is_stored(each) for each in node.operands if each is not ids)
+        if has_stored_table and ids.data is not None and ids.size == length > 1:
+            first = int(ids.data.min())
+            if np.array_equal(ids.data.ravel(), range(first, first + length)):
+                sizes.append(rows - first)
+    return min(sizes, default=None)
 
 
 def is_vocabulary(graph: Graph, classes: int) -> bool:

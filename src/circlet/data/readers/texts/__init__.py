@@ -13,7 +13,7 @@ import numpy as np
 
 from circlet.analysis.language import TextInputs, scores_tokens, text_inputs
 from circlet.analysis.logits import score_count
-from circlet.analysis.vocabulary import token_inputs
+from circlet.analysis.vocabulary import position_rows, token_inputs
 from circlet.data.dataset import IGNORED, Dataset, Split
 from circlet.data.names import TABLE_SUFFIXES, TEST, TRAIN, VALIDATION, Skipped
 from circlet.data.readers.tables.cells import is_workbook
@@ -77,9 +77,12 @@ def holds_text(path: Path, skip: Skipped, encoding: str | None) -> bool:
 def _positions(model: Model, inputs: TextInputs, tokenizer: Tokenizer) -> int | None:
     if inputs.length:
         return inputs.length
-    tables = token_inputs(model.graph)
-    rows = None if inputs.positions is None else tables.get(model.inputs[inputs.positions])
-    return min(filter(None, (rows, tokenizer.positions)), default=None)
+    length = model.inputs[inputs.ids].shape[1]
+    sizes = [tokenizer.positions, position_rows(model.graph, length)]
+    if inputs.positions is not None:
+        rows = token_inputs(model.graph).get(model.inputs[inputs.positions], 0)
+        sizes.append(rows if rows > length else None)  # or else it grows with the inputs
+    return min(filter(None, sizes), default=None)
 
 
 class TextReader:
@@ -200,7 +203,7 @@ class TextReader:
         if isinstance(self._samples, EncoderSamples):
             labels = part.labels.as_array(is_one_score=score_count(self._model.graph) == 1)
             return Split(self._all_inputs(rows, length, has_segments=True), labels)
-        if self._use == "unused":
+        if self._use in ("unused", "optional"):  # it is to run, and not through the loss
             return Split(self._all_inputs(rows, length, has_segments=False), None)
         ids = rows.ids(length, self._padding_id, self._model.inputs[self._inputs.ids].dtype)
         return Split(ids, rows.companions(length, IGNORED, np.dtype(INT32)))

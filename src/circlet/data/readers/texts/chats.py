@@ -29,14 +29,14 @@ def _checked_message(message: Any, number: int) -> Message:
     for key in ("role", "content"):
         if key not in message and not (key == "content" and message.get("tool_calls")):
             raise DataError(f"message {number} has no {key!r}")
-    role = checked_text(message["role"], f"the role of message {number}")
+    role = checked_text(message["role"], f"the role of message {number}").strip().lower()
     if role not in ROLES:
         raise DataError(f"message {number} has the unknown role {role!r}; use {listed(ROLES)}")
     if message.get("tool_calls") and message.get("content") in (None, ""):
-        return message | {"content": ""}
+        return message | {"role": role, "content": ""}
     what = f"the {'answer in' if role == ASSISTANT else 'content of'} message {number}"
-    checked_text(message["content"], what, may_be_empty=role != ASSISTANT)
-    return message
+    content = checked_text(message["content"], what, may_be_empty=role != ASSISTANT)
+    return message | {"role": role, "content": content}
 
 
 def checked_messages(value: Any) -> list[Message]:

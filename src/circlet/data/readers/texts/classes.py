@@ -51,7 +51,10 @@ class EncoderSamples:
         for name in columns.texts:
             if name not in record.fields:
                 raise DataError(f"it has no {name!r}")
-        texts = [checked_text(record.fields[name], f"the text {name!r}") for name in columns.texts]
+        texts = [
+            checked_text(record.fields[name], f"the text {name!r}").strip()
+            for name in columns.texts
+        ]
         limit = self._limit
         if limit.truncates:
             texts = [text[: MOST_CHARACTERS // 2] for text in texts]

@@ -14,6 +14,8 @@ from circlet.support.errors import DataError, SettingsError, setting
 CLASS_NAMES = (*LABEL_NAMES, "intent", "sentiment", "topic")
 PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input")
 ANSWER_NAMES = ("completion", "response", "answer", "output")
+LATER_NAMES = ("target", "tgt", "reference", "ref", "summary", "translation", "reply")
+"""Of two texts, these are the answer. Among more they may be anything."""
 PLAIN_NAMES = ("text", "sentence", "content", "document", "message", "utterance", "review")
 TEXT_NAMES = frozenset(
     (*PLAIN_NAMES, *PROMPT_NAMES, *ANSWER_NAMES, "messages", "premise", "hypothesis", "text_pair")
@@ -70,6 +72,11 @@ class Fields:
         found = tuple(filter(None, (self.first_of([name]) for name in names or ())))
         return found if len(found) == len(names or ()) else ()
 
+    @property
+    def has_empty_column(self) -> bool:
+        named = (name for name in self.names if not (name.isdecimal() or is_bookkeeping(name)))
+        return self._sample[0].is_row and not all(map(self._values, named))
+
     def variety(self, name: str) -> float:
         values = self._values(name)
         return len(set(values)) / max(len(values), 1)
@@ -104,8 +111,9 @@ class Fields:
         return len(pairs) == len({own for own, _ in pairs}) == len({other for _, other in pairs})
 
     def unclear(self, what: str) -> DataError:
+        own = f"the fields {listed(map(repr, self._all))}" if self._all else "no fields"
         return DataError(
-            f"{self.path} has the fields {listed(map(repr, self._all)) or 'of no sample'}, but "
+            f"{self._sample[0].place} has {own}, but "
             f"needs {what}; {setting('label', ...)} names the label or answer, and "
             f"{setting('skip', ...)} leaves fields out"
         )
@@ -165,10 +173,12 @@ def for_language(fields: Fields, card: InputCard, label: str | None) -> Columns:
     if answer is None:
         if text := fields.first_of(["text"]):
             return Columns((text,))
-        if fields.first_of(["prompt"]) and len(names) == 1:
+        if len(names) == 1 and (fields.first_of(["prompt"]) or fields.has_empty_column):
             raise fields.unclear("a completion for each prompt")
         if len(names) in (1, 2):
-            names.sort(key=lambda name: key_of(name) not in PROMPT_NAMES)
+            names.sort(
+                key=lambda name: (key_of(name) in LATER_NAMES) - (key_of(name) in PROMPT_NAMES)
+            )
             return Columns((names[0],), *names[1:])
         raise fields.unclear("text, or prompt and completion, or messages")
     prompt = fields.first_of([*(card.text_columns or ()), "prompt"], besides=answer)

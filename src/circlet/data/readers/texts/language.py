@@ -16,7 +16,7 @@ from circlet.data.readers.texts.chats import (
 from circlet.data.readers.texts.columns import Columns, key_of
 from circlet.data.readers.texts.records import Record, checked_text
 from circlet.data.readers.texts.rows import Limit, Rows, check_characters, digest
-from circlet.data.readers.texts.windows import in_pieces, windows_of
+from circlet.data.readers.texts.windows import in_pieces, windows_of, with_one_last_newline
 from circlet.data.tokenizer import Tokenizer
 from circlet.formats.text_files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 from circlet.support.errors import DataError
@@ -70,7 +70,7 @@ class LanguageSamples:
 
     def add_document(self, rows: Rows, pieces: Iterable[str]) -> None:
         """Each window stands alone, so that one file can be split."""
-        self._add_windows(rows, pieces, self._limit.window, None)
+        self._add_windows(rows, with_one_last_newline(pieces), self._limit.window, None)
 
     def _add_windows(self, rows: Rows, pieces: Iterable[str], size: int, group: int | None) -> None:
         self._expect(PLAIN)

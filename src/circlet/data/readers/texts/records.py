@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,16 +36,20 @@ def _encoding_for(path: Path, given: str | None) -> str:
 
 def _reading(path: Path, encoding: str | None, size: int, by_lines: bool) -> Iterator[str]:
     unreadable = DataError(
-        f"{path} is not Unicode text; name its encoding with {setting('encoding', ...)}"
+        f"{path} cannot be read as text; name its encoding with {setting('encoding', ...)}"
     )
     try:
-        with path.open(encoding=_encoding_for(path, encoding)) as file:
+        encoding = _encoding_for(path, encoding)
+    except DataError:  # its message is about tables of numbers
+        raise unreadable from None
+    try:
+        with path.open(encoding=encoding) as file:
             read = file.readline if by_lines else file.read
             while piece := read(size):
                 if "\0" in piece:
-                    raise unreadable
+                    raise DataError(f"{path} has a NUL character, so it is no text")
                 yield piece.removeprefix("\ufeff").removesuffix("\x1a")
-    except (UnicodeError, DataError):
+    except UnicodeError:
         raise unreadable from None
 
 
@@ -130,6 +135,11 @@ def kind_of(value: object) -> str:
     return kinds.get(type(value)) or json.dumps(value)
 
 
+def composed(text: str) -> str:
+    """Some systems save an accent apart from its letter, which makes other tokens."""
+    return unicodedata.normalize("NFC", text)
+
+
 def checked_text(value: object, what: str, may_be_empty: bool = False) -> str:
     if not isinstance(value, str):
         raise DataError(f"{what} is {kind_of(value)}, not a text")
@@ -139,4 +149,4 @@ def checked_text(value: object, what: str, may_be_empty: bool = False) -> str:
         value.encode()
     except UnicodeError:
         raise DataError(f"{what} has half of a surrogate pair, which is no character") from None
-    return value
+    return composed(value)

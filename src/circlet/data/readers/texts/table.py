@@ -1,6 +1,7 @@
 """A table of text. Unlike one of numbers, only its header and its shape show how it is laid out."""
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,6 +26,8 @@ MOST_HEADER_WORDS = 3
 REGULAR_SHARE = 0.9
 
 Cells = list[str]
+
+log = logging.getLogger("circlet")
 
 
 def are_mostly_numbers(words: Sequence[str]) -> bool:
@@ -55,6 +58,8 @@ def _recurs(cells: Cells, later: Sequence[Cells]) -> bool:
 
 
 def _is_header(cells: Cells, later: Sequence[Cells]) -> bool:
+    if len(cells) == 1:  # one word above sentences
+        return " " not in cells[0] and bool(later) and all(" " in row[0] for row in later)
     are_short = all(len(cell.split()) <= MOST_HEADER_WORDS for cell in cells)
     are_words = not any(map(is_number, cells))
     return _filled(cells) > 1 and are_short and are_words and not _recurs(cells, later)
@@ -145,6 +150,8 @@ class TextTable:
 
     def records(self) -> Iterator[Record]:
         names = self._names()
+        if titles := self._skipped - self.has_header:
+            log.info("Leaving out the first %d row(s) of %s, as a title", titles, self.path)
         for row in filter(self._is_data, itertools.islice(self._cells.rows(), self._skipped, None)):
             place = f"{self.path}, line {row.number}"
             if any(row.cells[len(names) :]):

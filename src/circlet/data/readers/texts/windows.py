@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from circlet.data.readers.texts.records import PIECE_CHARACTERS
+from circlet.data.readers.texts.records import PIECE_CHARACTERS, composed
 from circlet.data.tokenizer import Tokenizer
 
 # No token reaches from a word across the space after it, and few do from a line into the next.
@@ -13,6 +13,17 @@ CONTEXT_CHARACTERS = 32
 
 def in_pieces(text: str) -> Iterator[str]:
     return (text[n : n + PIECE_CHARACTERS] for n in range(0, len(text), PIECE_CHARACTERS))
+
+
+def with_one_last_newline(pieces: Iterable[str]) -> Iterator[str]:
+    """Editors end a file with none, or with several."""
+    blanks: list[str] = []
+    for piece in pieces:
+        if text := piece.rstrip():
+            yield from (*blanks, text)
+            blanks = []
+        blanks.append(piece[len(text) :])
+    yield "\n"
 
 
 def _cut_safely(pieces: Iterable[str]) -> Iterator[str]:
@@ -30,7 +41,7 @@ def _cut_safely(pieces: Iterable[str]) -> Iterator[str]:
 def _tokens(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
     """Some tokenizers mark the start of a text, so each piece is divided behind the last's end."""
     context = ""
-    for piece in _cut_safely(pieces):
+    for piece in map(composed, _cut_safely(pieces)):
         known, ids = tokenizer.ids(context), tokenizer.ids(context + piece)
         yield ids[len(known) :] if ids[: len(known)] == known else tokenizer.ids(piece)
         context = piece[-CONTEXT_CHARACTERS:]
