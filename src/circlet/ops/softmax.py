@@ -119,6 +119,14 @@ class TokenLossGradient(CrossEntropyGradient):
     in_place = True
 
 
+@primitive("likeliest_token")
+class LikeliestToken(CrossEntropy):
+    """As `token_loss`, but it gives the place of each row's highest logit, as a float."""
+
+    def evaluate(self, node: Node, *arrays: Array) -> Array:
+        return np.float32(np.where(arrays[1] < 0, 0, arrays[0].argmax(-1, keepdims=True)))
+
+
 @primitive("known_slope")
 class KnownSlope(Primitive):
     """(y, x, slope) gives y, which has a value for each row of x, and that slope along the row."""

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from circlet.data.preprocessing import is_channels_first
 from circlet.data.samples import Arrays
 from circlet.data.spool import rows_per_chunk
+from circlet.data.text import Text
 from circlet.ir import Array, Model
 from circlet.ir.storage import widen
 from circlet.report.charts import Chart, tag
@@ -49,6 +50,8 @@ class Showing:
     before: Stage
     after: Stage
     ignore_label: int | None = None
+    text: Text | None = None
+    """If the samples were read from text."""
 
 
 @dataclass(frozen=True)

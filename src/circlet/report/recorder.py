@@ -17,6 +17,7 @@ from circlet.training.metrics import ALL, checked_class_names, scores_by_output
 from circlet.training.trainer import Trainer, interface_like, score_like
 
 if TYPE_CHECKING:
+    from circlet.data.text import Text
     from circlet.report.exhibits import Exhibit
 
 History = Mapping[str, Sequence[float]]
@@ -48,6 +49,7 @@ class Report(Callback):
         self._before = self._score()
         self._steps = StepLog()
         self._detection: Detection | None = None
+        self._text: Text | None = None
 
     def _add_detections(self, before: Detection, after: Detection) -> None:
         """An anomaly detector's, on samples that a trainer never gets."""
@@ -112,7 +114,7 @@ class Report(Callback):
             for model, scores in ((self._first_model, run.before), (trained, run.after))
         )
         ignored = trainer.settings.ignore_label
-        return exhibits_of(Showing(self._samples, trainer.losses, before, after, ignored))
+        return exhibits_of(Showing(self._samples, trainer.losses, before, after, ignored, self._text))
 
     def _score(self, model: Model | None = None) -> Evaluation:
         trainer = self._trainer

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from circlet.analysis.tail import NEXT_TOKENS_NAME
+from circlet.training.recipe.language import usual_trainable
 from circlet.data import Dataset
 from circlet.data.anomalies import is_for_anomalies
 from circlet.data.loader import Numbers
@@ -37,7 +39,7 @@ from circlet.training.recipe.tuner import Wishes
 from circlet.training.recipe.unlabelled import without_unlabelled
 from circlet.training.settings import Trainable, resolve_settings
 from circlet.training.step.losses import ClassWeights
-from circlet.training.step.outputs import for_kept_outputs, say_where_it_ends, training_interface
+from circlet.training.step.outputs import for_kept_outputs, outputs_for, say_where_it_ends, training_interface
 
 
 def finetune(
@@ -161,8 +163,11 @@ def finetune(
         original = as_run_began(original, files.checkpoint)
     original = with_cache_for(original, outputs, data)
     has_named_outputs = outputs is not None
-    outputs = outputs_for_data(original, outputs, data, reading)
-    start = with_head_and_biases(original, head.applied, trainable, files.checkpoint)
+    outputs = outputs_for(loss, outputs)
+    if add_head is None:
+        outputs = outputs_for_data(original, outputs, data, reading)
+    trains = trainable or (usual_trainable(original) if outputs == (NEXT_TOKENS_NAME,) else None)
+    start = with_head_and_biases(original, head.applied, trains, files.checkpoint)
     kept, data = without_missing_targets(start, outputs, data, reading)
     if kept is not outputs:
         offered = training_interface(start, outputs).offered_outputs

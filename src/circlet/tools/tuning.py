@@ -234,6 +234,7 @@ class Tuning:
         if self.files.report:
             scored_on = f"{scoring.part_name} data"
             page = Report(self.files.report, tuner, *scoring.samples, scored_on=scored_on)
+            page._text = self.preparation.data.text
         for observer in observers:
             observer.on_start(entries, tuner.plan, before, scoring.part_name)
         return entries, page

@@ -15,6 +15,7 @@ from circlet.ir import FLOAT32, INT32, WORD_BYTES, Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Builder
 from circlet.ops.loops import Results, scan
 
+ON_ALL_LOGITS = ("token_loss", "likeliest_token")
 CHUNKS = 4
 """If there is room, so that most of the ignored rows are skipped."""
 FEWEST_ROWS = 16
@@ -41,7 +42,7 @@ class _OutputLayer(NamedTuple):
 
 
 def _keeps_rows(node: Node, varying: Collection[Tensor]) -> bool:
-    record, (first, *others) = PRIMITIVES[node.op], node.operands
+    record, others = PRIMITIVES[node.op], node.operands[1:]
     if node.op == "matmul":
         return not node.attrs["transpose_a"] and others[0] not in varying and others[0].rank == 2
     if not (node.op == "reshape" or record.traits.is_elementwise):
@@ -110,16 +111,24 @@ class _Chunks:
         return g.keep(g.take(table, self.places, 0), self.kept)
 
 
-def _chunked_loss(
-    g: Builder, layer: _OutputLayer, labels: Tensor, options: CompileOptions, learning: set[Tensor]
+def _of_rows(g: Builder, op: str, logits: Tensor, labels: Tensor) -> Tensor:
+    if op == "token_loss":
+        return g.emit(op, logits, g.cast(labels, INT32))
+    places = g.emit("ARG_MAX", logits, g.constant(-1, INT32))
+    return g.reshape(g.cast(places, FLOAT32), labels.shape)
+
+
+def _chunked(
+    g: Builder, node: Node, layer: _OutputLayer, options: CompileOptions, learning: set[Tensor]
 ) -> Tensor:
     """`learning` are the tensors that want a gradient."""
+    labels = node.operands[1]
     count = labels.size
     features = g.reshape(layer.features, (count, layer.features.shape[-1]))
     labels = g.reshape(g.cast(labels, FLOAT32), (count, 1))
     chunks = _Chunks.of(g, labels, _rows_per_chunk(count, layer.logits.shape[-1], options))
-    weights = {x for node in layer.nodes for x in node.operands}
-    weights -= {layer.features, *(node.output for node in layer.nodes)}
+    weights = {x for each in layer.nodes for x in each.operands}
+    weights -= {layer.features, *(each.output for each in layer.nodes)}
     trains = not learning.isdisjoint(weights)
     # Behind a frozen layer, the loop finds each row's gradient while it has the logits.
     gives_slopes = layer.features in learning and not trains
@@ -131,7 +140,7 @@ def _chunked_loss(
         body = Builder()
         body.scope = g.scope
         rows = body.emit("skip_step_unless", rows, used) if skips else rows
-        losses = body.emit("token_loss", layer.applied(body, rows), body.cast(own_labels, INT32))
+        losses = _of_rows(body, node.op, layer.applied(body, rows), own_labels)
         slopes = differentiate(body, {losses: used}, [rows]) if gives_slopes else []
         g.nodes += body.nodes
         return [], [losses, *slopes]
@@ -145,17 +154,16 @@ def _chunked_loss(
 
 
 def with_chunked_losses(graph: Graph, trained: Sequence[Tensor], options: CompileOptions) -> Graph:
-    """Replaces each `token_loss`. `trained` are the tensors whose gradients are wanted."""
-    if all(node.op != "token_loss" for node in graph.nodes):
+    """`trained` are the tensors whose gradients are wanted."""
+    if all(node.op not in ON_ALL_LOGITS for node in graph.nodes):
         return graph
     varying, learning = graph.downstream_of(graph.inputs), graph.downstream_of(trained)
     g = Builder()
     for node in graph.nodes:
-        if node.op != "token_loss":
+        if node.op not in ON_ALL_LOGITS:
             g.nodes.append(node)
             continue
         g.scope = node.output.name
-        logits, labels = node.operands
-        losses = _chunked_loss(g, _output_layer(graph, logits, varying), labels, options, learning)
+        losses = _chunked(g, node, _output_layer(graph, node.operands[0], varying), options, learning)
         g.nodes.append(Node("reshape", (losses,), node.outputs, {"shape": node.output.shape}))
     return g.graph(graph.inputs, graph.outputs)

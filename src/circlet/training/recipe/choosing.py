@@ -25,6 +25,7 @@ from circlet.training.recipe.effort import (
 from circlet.training.recipe.found_masks import has_masks
 from circlet.training.recipe.head_start import LinearHead, Values
 from circlet.training.recipe.hold_out import SHARE, calibrated_loss, has_one_label, has_quantities
+from circlet.training.recipe.language import has_tokens
 from circlet.training.recipe.linear_fit import FOLDS
 from circlet.training.recipe.main_run import Starts, loss_error
 from circlet.training.recipe.run_folds import cross_validate_run
@@ -63,7 +64,8 @@ class Choosing:
             rare_classes=rare,
             all_data_after=self._all_data_after(epochs),
         )
-        if not tuner.effort.tries_rates and isinstance(tuner.settings.optimizer, RelativeAdam):
+        if rate := tuner.usual_rate:
+            tuner.learning_rate = rate
             self._note(has_usual_rate=True)
         elif epochs and tuner.validation:
             self._try_rates(tuner.validation)
@@ -95,7 +97,7 @@ class Choosing:
 
     def _fit_head(self) -> None:
         tuner = self.tuner
-        if tuner.unseen_tokens:
+        if tuner.unseen_tokens or has_tokens(tuner.data):
             return  # the best head for the data is one that never gives those
         self.announce("Fitting the last layer")
         self._note(is_task_new=tuner.has_new_head)

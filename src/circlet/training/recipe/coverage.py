@@ -12,6 +12,7 @@ from circlet.training.recipe.hold_out import all_labels, has_one_label
 from circlet.training.step.boxes import DETECTION
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.targets import CROSS_ENTROPIES
+from circlet.training.step.tokens import NEXT_TOKEN
 from circlet.training.streaming import Scored
 
 ENOUGH = 10
@@ -23,7 +24,7 @@ RARE_CLASS, VERY_RARE_CLASS = 5, 10
 def class_counts(data: Scored, output: int = 0) -> Array | None:
     """None unless the output's targets mark classes."""
     loss, counts = data.tasks.terms[output].loss, np.zeros(1)
-    if loss not in (*CROSS_ENTROPIES, DETECTION):
+    if loss not in (*CROSS_ENTROPIES, DETECTION, NEXT_TOKEN):
         return None
     if has_one_label(data.tasks):  # smoothed labels give every class a little
         return np.bincount(all_labels(data), minlength=max(data.tasks.targets[0].classes, 2))
@@ -40,7 +41,7 @@ def token_outputs(network: Model, data: Scored) -> list[int]:
     return [
         output
         for output, targets in enumerate(data.tasks.targets)
-        if data.tasks.terms[output].loss == "cross_entropy"
+        if data.tasks.terms[output].loss in ("cross_entropy", NEXT_TOKEN)
         and math.prod(targets.sample) > targets.classes
         and is_vocabulary(network.graph, targets.classes)
     ]

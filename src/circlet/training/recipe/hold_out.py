@@ -12,14 +12,15 @@ from circlet.support.errors import DataError
 from circlet.training.recipe.effort import MANY_SAMPLES
 from circlet.training.recipe.found_boxes import has_boxes, picture_merits
 from circlet.training.recipe.found_masks import has_masks, mask_merits
+from circlet.training.recipe.language import MOST_HELD_OUT, has_tokens, text_merits
 from circlet.training.recipe.twins import first_twins
 from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.step.runner import Runner
 from circlet.training.streaming import Scored, in_sample_order, pieces, pieces_to_run
 
 SHARE, MOST = 0.2, 1000
-MOST_GROUPS = 100
-"""Samples that come in groups may be more than MOST, to make up so many."""
+GROUPS_SHARE = 0.1
+"""Samples that come in groups may be more than MOST, to make up this share of it in groups."""
 LONGEST_RUN = 8
 """Neighbours are often windows of one recording, and would vouch for each other if split up."""
 ROWS_AT_ONCE = 64
@@ -54,9 +55,11 @@ def has_quantities(tasks: StepTasks) -> bool:
 
 def merits(runner: Runner, data: Scored) -> Array | None:
     """For each sample 1 if its one label is found and else 0; or minus its squared error; or
-    how well its boxes or its mask are found."""
+    how well its boxes, its mask or its answer are found."""
     if has_boxes(data.tasks):
         return picture_merits(runner, data)
+    if has_tokens(data):
+        return text_merits(runner, data)
     if has_masks(data):
         return mask_merits(runner, data)
     if not (has_one_label(data.tasks) or has_quantities(data.tasks)):
@@ -118,10 +121,10 @@ class Holding(NamedTuple):
     """Of the held rows, and the rest of their recordings. They must not train either."""
 
 
-def _held_mask(classes: Array, groups: Array | None, count: int, seed: int) -> Array:
+def _held_mask(classes: Array, groups: Array | None, count: int, seed: int, most: int) -> Array:
     if groups is None:
-        return held_out_mask(classes, min(SHARE, MOST / count), seed, LONGEST_RUN)
-    share = min(SHARE, max(MOST / count, MOST_GROUPS / len(np.unique(groups))))
+        return held_out_mask(classes, min(SHARE, most / count), seed, LONGEST_RUN)
+    share = min(SHARE, max(most / count, GROUPS_SHARE * most / len(np.unique(groups))))
     return held_out_groups(classes, groups, share, seed)
 
 
@@ -134,9 +137,10 @@ def choose_holding(samples: Arrays, data: Scored, seed: int) -> Holding:
     is_searched = count <= MANY_SAMPLES and group == 1 and not repeats
     firsts = first_twins(data, classes) if is_searched else np.arange(count)
     distinct, groups = np.unique(firsts), samples.groups
+    most = MOST_HELD_OUT if has_tokens(data) else MOST
     try:
         own = None if groups is None else groups[distinct]
-        held = distinct[_held_mask(classes[distinct], own, count, seed)]
+        held = distinct[_held_mask(classes[distinct], own, count, seed, most)]
     except DataError:
         held = distinct[:0]
     held = held[: len(held) // group * group]

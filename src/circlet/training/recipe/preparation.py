@@ -25,11 +25,13 @@ from circlet.training.recipe.coverage import absent_classes
 from circlet.training.recipe.effort import batch_size_for
 from circlet.training.recipe.head_start import blank_classes, head_of, weight_names
 from circlet.training.recipe.hold_out import SHARE, has_one_label
+from circlet.training.recipe.language import has_tokens, usual_rate, with_usual_settings
 from circlet.training.recipe.pixel_weights import pixel_weights
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.recipe.tuner import Tuner, Wishes
 from circlet.training.settings import AUTO, Settings, Trainable, arguments_of
 from circlet.training.step.outputs import training_interface
+from circlet.training.step.tokens import predicts_tokens
 
 log = logging.getLogger("circlet")
 
@@ -139,10 +141,11 @@ class Preparation:
         return tuner
 
     def _first_tuner(self, training: Part) -> Tuner:
-        settings = self.settings
+        settings, interface = self.settings, training_interface(self.start, self.settings.outputs)
+        if predicts_tokens(interface.model):
+            return self._text_tuner(training, interface)
         if not self._chooses_rate:
             return self._taking(settings, training, searches=False)
-        interface = training_interface(self.start, settings.outputs)
         with self._naming_data():
             count = as_arrays(interface, *training).count
         has_masks = self.data.source == "masks"
@@ -155,6 +158,13 @@ class Preparation:
             if not settings.leaves_open("trainable"):
                 raise
         return self._with_fewer_weights(settings, training)
+
+    def _text_tuner(self, training: Part, interface: Interface) -> Tuner:
+        settings = with_usual_settings(self.start, self.settings, interface.file_batch_size)
+        needs_trials = self._chooses_rate and not usual_rate(self.start, settings)
+        if needs_trials and settings.leaves_open("optimizer", "weight_decay"):
+            settings = replace(settings, optimizer=RelativeAdam())
+        return self._taking(settings, training, self._chooses_rate)
 
     def _with_pixel_weights(self, settings: Settings) -> Settings:
         network = network_of(self.start, settings.outputs)
@@ -183,7 +193,7 @@ class Preparation:
         return tuner if tuner.trains_whole_head else taking(least)
 
     def _absent(self, tuner: Tuner) -> list[int]:
-        if not tuner.samples.targets:
+        if not tuner.samples.targets or has_tokens(tuner.data):
             return []
         if tuner.unseen_tokens:
             log.warning(

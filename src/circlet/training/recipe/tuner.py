@@ -21,7 +21,7 @@ from circlet.training.fit.feeds import ArrayFeed, scored_often
 from circlet.training.fit.loop import BestWeights, History, is_better
 from circlet.training.fit.resumption import with_run_ranges
 from circlet.training.optimizers import RateSchedule, RelativeAdam
-from circlet.training.recipe import coverage, head_fit, head_start, hold_out, rates
+from circlet.training.recipe import coverage, head_fit, head_start, hold_out, language, rates
 from circlet.training.recipe.augmenting import changes_of
 from circlet.training.recipe.effort import Effort
 from circlet.training.recipe.found_boxes import has_boxes
@@ -31,6 +31,7 @@ from circlet.training.recipe.main_run import MainRun, Starts, WaryBest
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.step.features import Features
 from circlet.training.step.runner import Runner
+from circlet.training.step.tokens import predicts_tokens
 from circlet.training.streaming import Bucketed, Data, Scored, take_data
 from circlet.training.trainer import Trainer
 
@@ -73,7 +74,8 @@ class Tuner(Trainer):
         self.first_model = self._runner.spec.model
         self.samples = as_arrays(self._runner.spec.interface, *training)
         spec = self._decide(self.samples).spec
-        head = head_start.head_of(spec.model, spec.settings.outputs)
+        is_text = predicts_tokens(spec.network)
+        head = None if is_text else head_start.head_of(spec.model, spec.settings.outputs)
         self.head = head if head and head_start.trains_whole(head, spec) else None
         self.blank_classes = head_start.blank_classes(head)
         self.has_new_head = bool(self.blank_classes.all())
@@ -84,8 +86,19 @@ class Tuner(Trainer):
         data, size = self.data, self.settings.batch_size
         share = data.share_of_tokens if isinstance(data, Bucketed) else 1.0
         effort = Effort.of(self.plan, size, data.samples, share)
+        if language.has_tokens(data):
+            epochs = language.epochs_for((1 - hold_out.SHARE) * data.samples / size)
+            return effort._replace(epochs=epochs)
         is_encoder = text_inputs(self._runner.spec.network.graph) and not self.is_language_model
         return effort.for_encoder(data.samples / size) if is_encoder else effort
+
+    @property
+    def usual_rate(self) -> float | None:
+        """One that needs no trials."""
+        if language.has_tokens(self.data):
+            return language.usual_rate(self.first_model, self.settings)
+        is_relative = isinstance(self.settings.optimizer, RelativeAdam)
+        return self.learning_rate if is_relative and not self.effort.tries_rates else None
 
     @property
     def runner(self) -> Runner:

@@ -1,0 +1,67 @@
+"""What a recipe chooses for a language model that learns from text."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from circlet.analysis.branches import find_branches, rank_of
+from circlet.ir import Array, Model
+from circlet.training.optimizers import Adam, AdamW
+from circlet.training.select.selection import terms_of
+from circlet.training.settings import Settings
+from circlet.training.step.runner import Runner
+from circlet.training.step.tokens import NEXT_TOKEN
+from circlet.training.streaming import Scored, in_sample_order, pieces_to_run
+
+RANK, RATE = 8, 1e-3
+"""A keeps the size of a layer's input, so the best rate hardly depends on the model."""
+BATCH_SIZE = 4
+"""A text has many labels, so the same work is better spent on more steps."""
+STEPS, MOST_EPOCHS = 150, 8
+MOST_HELD_OUT = 100
+
+
+def has_tokens(data: Scored) -> bool:
+    return data.tasks.terms[0].loss == NEXT_TOKEN
+
+
+def usual_trainable(model: Model) -> str:
+    """A model that was tuned before goes on with the branches that it has."""
+    ranks = (rank_of(branch, weight) for weight, branch in find_branches(model.graph).items())
+    return f"lora:{next(ranks, RANK)}"
+
+
+def _rank(model: Model, settings: Settings) -> int | None:
+    """None unless nothing but LoRA trains."""
+    terms = (str(term).rpartition("@")[2] for term in terms_of(model, settings.trainable))
+    ranks = [term.strip().removeprefix("lora:") if "lora:" in term else "" for term in terms]
+    return max(map(int, ranks)) if ranks and all(map(str.isdecimal, ranks)) else None
+
+
+def usual_rate(model: Model, settings: Settings) -> float | None:
+    """None where it takes trials to find one."""
+    rank = _rank(model, settings)
+    if not rank or type(settings.optimizer) not in (Adam, AdamW):
+        return None
+    return float(f"{RATE * math.sqrt(RANK / rank):.2g}")
+
+
+def with_usual_settings(model: Model, settings: Settings, file_batch_size: int) -> Settings:
+    if settings.leaves_open("trainable"):
+        settings = replace(settings, trainable=usual_trainable(model))
+    if settings.leaves_open("batch_size") and not settings.fused_update:
+        size = math.ceil(BATCH_SIZE / file_batch_size) * file_batch_size
+        settings = replace(settings, batch_size=size)
+    return settings
+
+
+def epochs_for(steps_per_epoch: float) -> int:
+    return min(max(round(STEPS / steps_per_epoch), 1), MOST_EPOCHS)
+
+
+def text_merits(runner: Runner, data: Scored) -> Array:
+    """For each sample, the logarithm of its answer's probability."""
+    runs = (runner.engine.run(each.tasks.evaluate, each.arrays) for each in pieces_to_run(data))
+    sums = [outputs[0].sum(1, dtype=np.float64) for outputs, _ in runs]
+    return -in_sample_order(data, np.concatenate(sums))
