@@ -213,6 +213,11 @@ def is_read_as_boxes(path: PathLike, model: Model, reading: Reading) -> bool:
     return kind_of_annotated(Path(path), network_of(model), Skipped(reading.skip)) == "boxes"
 
 
+def is_read_as_text(path: Path, model: Model, reading: Reading) -> bool:
+    has_tokenizer = reading.tokenizer is not None
+    return is_text(path, model, Skipped(reading.skip), reading.encoding, has_tokenizer)
+
+
 def _as_features(data: Dataset, model: Model | None, frontend: str) -> Dataset:
     """Arrays may hold what a front end made, and the card should then name it."""
     if model is None or data.holds_pictures:
@@ -276,9 +281,7 @@ def _read(
     path: Path, model: Model | None, reading: Reading, names: Sequence[str], labels: LabelUse
 ) -> Dataset:
     given, skip = reading.scaling(), Skipped(reading.skip)
-    if model and is_text(
-        path, model, Skipped(reading.skip), reading.encoding, reading.tokenizer is not None
-    ):
+    if model and is_read_as_text(path, model, reading):
         return _read_text(path, model, reading, skip, labels)
     for name in FOR_TEXT:
         if getattr(reading, name) is not None:

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.detector import object_classes
+from circlet.analysis.language import scores_tokens
 from circlet.analysis.logits import score_count
 from circlet.analysis.state import state_outputs
-from circlet.analysis.tail import CANDIDATES_NAME, Names, is_real, network_of
+from circlet.analysis.tail import CANDIDATES_NAME, NEXT_TOKENS_NAME, Names, is_real, network_of
 from circlet.data import Dataset, Split
 from circlet.data.anomalies import with_marks
 from circlet.data.dataset import IGNORED
@@ -25,6 +26,7 @@ from circlet.data.loader import (
     fitted,
     for_targets_of,
     is_read_as_boxes,
+    is_read_as_text,
     network_for_file,
     read_data,
 )
@@ -133,8 +135,12 @@ def with_cache_for(model: Model, outputs: Names, data: Any) -> Model:
 
 
 def outputs_for_data(model: Model, outputs: Names, data: Any, reading: Reading) -> Names:
-    """Pictures with boxes are the targets of a detector's candidates."""
+    """Boxes are the targets of a detector's candidates, and text of a language model's logits."""
     path = path_of(data)
+    if outputs is None and scores_tokens(model.graph):
+        is_text = isinstance(data, Dataset) and data.source == "text"
+        if is_text or (path and is_read_as_text(path, model, reading)):
+            return (NEXT_TOKENS_NAME,)
     is_boxes = isinstance(data, Dataset) and data.source == "boxes"
     if outputs is not None or not (is_boxes or (path and is_read_as_boxes(path, model, reading))):
         return outputs
