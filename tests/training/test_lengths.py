@@ -12,6 +12,7 @@ from circlet.training import lengths
 from circlet.training.recipe import hold_out
 from circlet.training.streaming import Bucketed, take_data
 from support import onnx_models
+from support.decoders import reference_logits, write_decoder
 from support.encoders import WIDTH, padded_samples, without_lengths, write_encoder
 
 LENGTHS = np.random.default_rng(0).permutation([5] * 14 + [4] * 9 + [11] * 12 + [30] * 6)
@@ -126,6 +127,51 @@ def test_every_token_counts_alike_in_an_epoch(encoder, trainable):
     assert history["loss"][0] == pytest.approx(loss, rel=2e-3)
     expected, moved = (each.get_weights()["wo"] - first for each in (whole, trainer))
     assert np.linalg.norm(moved - expected) < 0.02 * np.linalg.norm(expected)
+
+
+def test_summed_losses_are_those_at_one_length(encoder):
+    samples, found = tagged(padded_samples(np.sort(LENGTHS))), []
+    for given in (samples, without_lengths(samples)):
+        trainer = trainer_for(encoder, optimizer=circlet.SGD(0.1), reduction="sum")
+        trainer.fit(given, epochs=1, shuffle=False)
+        found.append(trainer.get_weights()["wo"])
+    np.testing.assert_allclose(*found, atol=1e-5)
+
+
+@pytest.fixture
+def decoder(tmp_path):
+    return write_decoder(tmp_path / "decoder.onnx", layers=1, positions=37)
+
+
+def idle_trainer(path):
+    model = circlet.load(path)
+    return trainer_for(model, loss="next_token", trainable="lora:2", optimizer=circlet.SGD(0))
+
+
+def losses_in_onnxruntime(path, ids):
+    logits = reference_logits(path, ids[None])[0, :-1].astype(np.float64)
+    return np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), ids[1:]]
+
+
+def test_a_language_model_s_labels_are_cut_with_its_ids(decoder):
+    given = [5] * 6 + [30] * 2
+    ids, mask = (samples := padded_samples(given)).inputs
+    samples = replace(samples, inputs=[ids], targets=[np.where(mask, ids, -100)])
+    trainer = idle_trainer(decoder)
+    assert [part.tasks.samples for part in taken(trainer, samples).parts] == [((5,),), ((30,),)]
+    alone = [losses_in_onnxruntime(decoder, row[:n]) for row, n in zip(ids, given, strict=True)]
+    expected = np.concatenate(alone).mean()
+    assert trainer.evaluate(samples)["loss"] == pytest.approx(expected, rel=1e-5)
+    assert trainer.fit(samples, epochs=1)["loss"][0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_steps_of_any_length_share_a_few_programs(decoder):
+    trainer = idle_trainer(decoder)
+    ids = np.random.default_rng(0).integers(96, size=37)
+    for length in (9, 12, 16, 37):  # the last could not be padded
+        expected = losses_in_onnxruntime(decoder, ids[:length]).mean()
+        assert trainer.step(ids[None, :length]) == pytest.approx(expected, rel=1e-5)
+    assert trainer._runner.engine.planner._compile.cache_info().misses == 2
 
 
 def test_what_padding_could_change_keeps_its_length(encoder, tmp_path):

@@ -1,5 +1,6 @@
 """The few lengths at which padded text runs, and cutting its samples to those."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,11 @@ from circlet.data.samples import Arrays
 from circlet.data.spool import read_rows, rows_per_chunk
 from circlet.ir import Array, Graph
 from circlet.ops import traits_of
+from circlet.support.errors import DataError
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.objective import Objective
+from circlet.training.step.spec import StepSpec
+from circlet.training.step.tokens import predicts_tokens
 
 MOST_BUCKETS = 4
 SHORTEST = 4
@@ -25,6 +29,7 @@ MOST_NODES = 2000
 """In all buckets together, beyond two. The first step waits for them."""
 TRAINING_PASSES = 10
 """The work of a short run, in forward passes over its data."""
+LEAST_ROUNDING, ROUNDINGS_PER_OCTAVE = 8, 4
 
 
 def _flops_per_token(graph: Graph) -> int:
@@ -112,7 +117,7 @@ class Padding:
             return None
         if inputs.mask is None:
             # A model that predicts the next token sees none of those that follow.
-            is_hidden = set(objective.losses) == {"next_token"}
+            is_hidden = predicts_tokens(objective.interface.model)
         else:
             is_hidden = _is_padded_with(samples.inputs[inputs.mask], lengths, [0])
         if not is_hidden:
@@ -154,6 +159,30 @@ def for_training(objective: Objective, samples: Arrays) -> Objective:
     padding, graph = Padding.of(objective, samples), objective.interface.model.graph
     lengths = choose_lengths(graph, padding.lengths, TRAINING_PASSES) if padding else ()
     return objective if lengths == objective.lengths else objective.with_lengths(lengths)
+
+
+def rounded_up(spec: StepSpec, samples: Arrays) -> Arrays:
+    """A caller's batch for a language model, padded so that batches of any length share a few
+    Programs. A budget or a bound is for the lengths as they are given."""
+    settings, network = spec.settings, spec.network
+    if not predicts_tokens(network) or 1 not in network.inputs[0].unknown_axes:
+        return samples
+    if settings.memory is not None or settings.input_shapes or settings.reduction != "mean":
+        return samples
+    ids, *others = samples.inputs
+    labels = samples.targets[0] if samples.targets else ids
+    if others or ids.ndim != 2 or labels.shape != ids.shape or not ids.size:
+        return samples
+    octave = 1 << (ids.shape[1].bit_length() - 1)
+    unit = max(octave // ROUNDINGS_PER_OCTAVE, LEAST_ROUNDING)
+    length = math.ceil(ids.shape[1] / unit) * unit
+    if length == ids.shape[1]:
+        return samples
+    try:
+        spec.objective.builder.shaped(((length,),))
+    except DataError:  # the model has fewer positions
+        return samples
+    return Arrays([_at_length(ids, length, 0)], [_at_length(labels, length, IGNORED)])
 
 
 def grouped(order: Array, buckets: Array, batch_size: int) -> Array:

@@ -1,5 +1,6 @@
 """The steps through text, each at the length of its samples' bucket."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,6 +48,10 @@ class BucketSteps:
 
     def _weights(self, rows: Array) -> list[float]:
         """By its own mean, a step of short samples would make each of its tokens count more."""
+        if self._runner.spec.settings.reduction == "sum":  # of each sample's mean over positions
+            own = self._data.parts[int(self._data.buckets[rows].max())].tasks.targets
+            pairs = zip(own, self._data.tasks.targets, strict=True)
+            return [math.prod(short.sample) / math.prod(long.sample) for short, long in pairs]
         return [] if self._shares is None else list(self._shares[rows].mean(0).tolist())
 
     def _kept_features(self, rows: Array) -> Batch | None:
@@ -65,4 +70,5 @@ class BucketSteps:
         else:
             batch = self._data.shortest_batch(rows)
             loss = runner.update(batch, len(rows), places, rate_factor, weights)
-        return loss / weights[0] if len(weights) == 1 and weights[0] else loss
+        is_reweighted = self._shares is not None and len(weights) == 1 and weights[0]
+        return loss / weights[0] if is_reweighted else loss

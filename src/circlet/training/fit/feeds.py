@@ -16,6 +16,7 @@ from circlet.support.errors import DataError, SettingsError, named_errors
 from circlet.training.fit.bucket_steps import BucketSteps
 from circlet.training.fit.read_ahead import ReadAhead, window_rows
 from circlet.training.fit.rewritten import Watch
+from circlet.training.lengths import rounded_up
 from circlet.training.step.features import Features
 from circlet.training.step.objective import Batch
 from circlet.training.step.runner import Runner
@@ -190,7 +191,7 @@ class BatchFeed:
     def _update(self, given: Arrays, index: int, rate_factor: float) -> float:
         runner = self._runner
         with named_errors(f"batch {index}"):
-            batch = runner.spec.objective.take(given)
+            batch = runner.spec.objective.take(rounded_up(runner.spec, given))
             if self._hook:
                 batch = _augmented(runner, self._hook, given, (index,))
             runner.check_step(batch)

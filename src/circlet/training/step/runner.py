@@ -14,6 +14,7 @@ from circlet.quant.fixed_point import quantized_like
 from circlet.runtime.engine import Engine
 from circlet.runtime.executable import Executable, KernelTime, Shortcut, kernel_times, profiling
 from circlet.support.errors import DataError
+from circlet.training.lengths import rounded_up
 from circlet.training.metrics import Metrics, evaluate_data
 from circlet.training.state import State, copies, views_by_name
 from circlet.training.step.features import FeatureMaker
@@ -139,7 +140,7 @@ class Runner:
             # Bad data changes nothing, so the long way can repeat the run to find the cause.
             if status != constants.CIRCLET_BAD_DATA:
                 return self._loss_of(shortcut.executable, status)
-        batch = objective.take(as_arrays(objective.interface, x, y))
+        batch = objective.take(rounded_up(self.spec, as_arrays(objective.interface, x, y)))
         self.check_step(batch)
         loss = self.update(batch, batch.samples)
         # Only Python checks that probabilities lie between 0 and 1.
@@ -161,7 +162,7 @@ class Runner:
         loss_factor: float = 1.0,
     ) -> int:
         settings = self.spec.settings
-        scale = loss_factor / samples if settings.reduction == "mean" else 1.0
+        scale = loss_factor / samples if settings.reduction == "mean" else loss_factor
         if settings.clip_norm:
             executable.clip_gradients(self.spec.layout.learned_count, settings.clip_norm)
         rate = settings.optimizer.lr * rate_factor
@@ -189,14 +190,14 @@ class Runner:
     ) -> int | None:
         """None if every label is ignored. Then there is no step, in which moments would act.
 
-        `weights` multiply each output's mean over the kept labels."""
+        `weights` multiply each output's loss."""
         counters, averages = self.state.progress.counters, self.spec.settings.reduction == "mean"
         done, loss_sum = counters.position, counters.loss_sum
         samples = len(arrays[0] if order is None else order)
         shares, status = _kept_shares(terms, arrays, order), None
         if any(shares):
             factors = [1 / share if share and averages else 1.0 for share in shares]
-            if weights and averages:
+            if weights:
                 factors = [factor * weight for factor, weight in zip(factors, weights, strict=True)]
             arrays, factor = with_factors(arrays, factors, order)
             status = self._run(executable, arrays, samples, order, rate_factor, factor)
