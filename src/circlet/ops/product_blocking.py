@@ -35,10 +35,17 @@ TRANSPOSING_COST = 1.2
 NARROW_TILE_COST = 1.6
 """A tile of one vector waits for its loads."""
 WORTHWHILE = 0.95
+WORTHWHILE_SHARE = 0.99
 STRIP_ROWS = 48
 """As in product_passes.h."""
 MAX_UNIT_ROWS = 1056
 """Enough to hide the packing of b."""
+WIDENED_STEPS = 32
+"""Codes in blocks are fastest to widen so many at a time."""
+DEEP_PANELS = 4
+"""So many must share each strip of a, however deep they are."""
+DEEP_LANES = 8
+"""With AVX2, the second cache feeds a tile as fast as the first does."""
 A, B, OUT = 1 << constants.CIRCLET_A, 1 << constants.CIRCLET_B, 1 << constants.CIRCLET_OUT
 """The operands' bits in `packs` and `streams`."""
 
@@ -104,15 +111,21 @@ def _packs_for_helium(loops: Loops, last: Axis, isa: InstructionSet, panel_bytes
 
 
 def _depth_block(
-    depth: Sequence[Axis], width: int, isa: InstructionSet, panel_bytes: int | None
+    depth: Sequence[Axis],
+    width: int,
+    isa: InstructionSet,
+    panel_bytes: int | None,
+    most: int,
+    multiple: int,
 ) -> tuple[int, int]:
     """How many runs, and how many steps of each, one pass over the rows takes."""
     runs, steps = max(iterations(depth[:-1]), 1), depth[-1].size
     limit = runs * steps
     if panel_bytes is not None:
-        limit = min(panel_bytes // (WORD_BYTES * width), MAX_BLOCK_DEPTH)
+        limit = min(panel_bytes // (WORD_BYTES * width), most)
     if steps > limit:
-        return 1, even_part(steps, limit, isa.lanes if limit >= isa.lanes else 1)
+        fitting = next(each for each in (multiple, isa.lanes, 1) if limit >= each or each == 1)
+        return 1, even_part(steps, limit, fitting)
     return even_part(runs, min(limit // steps, isa.block_runs)), steps
 
 
@@ -159,6 +172,27 @@ def _shared_block(
     more = threads // math.gcd(units, threads)
     limit = math.ceil(block_rows / more) + tile_rows - 1
     return even_part(block_rows, limit, tile_rows), block_panels
+
+
+def _widened_depth(loops: Loops, width: int, target: Target) -> int:
+    """No float b passes through the cache, so there may be room to do the whole sum in one pass."""
+    terms = iterations(loops.depth)
+    fits = WORD_BYTES * DEEP_PANELS * width * terms <= target.cache_bytes // 2
+    pays = target.isa.lanes == DEEP_LANES and loops.rows > 2 * STRIP_ROWS
+    return max(terms, MAX_BLOCK_DEPTH) if fits and pays else MAX_BLOCK_DEPTH
+
+
+def _widened_panels(loops: Loops, width: int, block_depth: int, target: Target) -> int:
+    """As many as fill half of the cache; or a few less, if the threads then end together."""
+    panels = math.ceil(loops.columns / width)
+    most = even_part(panels, target.cache_bytes // WORD_BYTES // 2 // (block_depth * width))
+
+    def longest_share(each: int) -> int:
+        return math.ceil(math.ceil(panels / each) / target.threads) * each
+
+    sizes = range(most, most // 2, -1)
+    least = min(map(longest_share, sizes))
+    return next(each for each in sizes if WORTHWHILE_SHARE * longest_share(each) <= least)
 
 
 def _packs_rows(loops: Loops, last: Axis, streams: bool) -> bool:
@@ -208,13 +242,18 @@ def choose_blocking(
     room: int | None = panel_bytes if packs else PANEL_BYTES
     if not isa.has_caches:
         room = min(panel_bytes, BOARD_PANEL_BYTES) if packs else None
-    block_runs, block_steps = _depth_block(depth, width, isa, room)
+    deepest, multiple = MAX_BLOCK_DEPTH, isa.lanes
+    if widens_in_cache := widens and is_cold and isa.has_caches:
+        deepest, multiple = _widened_depth(loops, width, target), WIDENED_STEPS
+    block_runs, block_steps = _depth_block(depth, width, isa, room, deepest, multiple)
     block_depth = block_runs * block_steps
     may_stream = isa.has_caches and target.runs_here and (has_room or not packs)
     streams = may_stream and is_cold and not _is_in_order(loops, depth, width, block_depth)
     packs_rows = may_stream and has_room and _packs_rows(loops, depth[-1], streams)
     in_strips = streams or packs_rows
     most = _cached_block(loops, width, block_depth, in_strips, target)
+    if widens_in_cache and in_strips:
+        most = most[0], _widened_panels(loops, width, block_depth, target)
     # Threads that divide the columns do not repeat each other's packing. A weight's gradient goes
     # by rows all the same: the thread that computes a row is then the one that updates it.
     by_columns = (packs or loops.rows < loops.columns) and (streams or not accumulates)
