@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir import Array, Tensor
-from circlet.ir.storage import real_values
 from circlet.ir.blocks import release
+from circlet.ir.storage import real_values
 
 SINUSOIDS = "a Fourier, cosine or sinusoidal basis"
 FILTERS = "a fixed filter or window"

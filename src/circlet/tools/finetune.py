@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from circlet.analysis.tail import NEXT_TOKENS_NAME
-from circlet.training.recipe.language import usual_trainable
 from circlet.data import Dataset
 from circlet.data.anomalies import is_for_anomalies
 from circlet.data.loader import Numbers
@@ -34,12 +33,18 @@ from circlet.training.fit.resumption import as_run_began, run_settings
 from circlet.training.fit.run_folder import folder_path
 from circlet.training.optimizers import Optimizer
 from circlet.training.recipe.augmenting import AskedChanges, chosen_augment
+from circlet.training.recipe.language import usual_trainable
 from circlet.training.recipe.preparation import Preparation
 from circlet.training.recipe.tuner import Wishes
 from circlet.training.recipe.unlabelled import without_unlabelled
 from circlet.training.settings import Trainable, resolve_settings
 from circlet.training.step.losses import ClassWeights
-from circlet.training.step.outputs import for_kept_outputs, outputs_for, say_where_it_ends, training_interface
+from circlet.training.step.outputs import (
+    for_kept_outputs,
+    outputs_for,
+    say_where_it_ends,
+    training_interface,
+)
 
 
 def finetune(

@@ -128,7 +128,8 @@ class _Scoring:
         return scores | (detection.metrics() if detection else {}), detection
 
     def before(self) -> tuple[Scores, Detection | None]:
-        scores, model = self.tuner.evaluate(*self.samples), self.tuner.first_model
+        known = self.tuner.first_scores if self.part_name == "validation" else None
+        scores, model = known or self.tuner.evaluate(*self.samples), self.tuner.first_model
         return self._with_detection(scores, rounded_model(model) if self.calibration else model)
 
     def after(self, model: Model) -> tuple[Scores, Detection | None]:
@@ -188,7 +189,8 @@ class Tuning:
         history = tuner.follow(callbacks, scoring.test, files.checkpoint, self.checkpoint_seconds)
 
         with explaining_divergence(files.checkpoint):
-            tuner.evaluate(*scoring.samples)  # a last step that diverged must not reach the file
+            if not (tuner.recipe.keeps_best and tuner.first_scores):  # those were scored
+                tuner.evaluate(*scoring.samples)  # a last step that diverged must not be saved
             tuned, shown, refusal, has_gone_on = self._outcome(tuner, absence, scoring)
         after, detection = scoring.after(shown)
         samples, overlaps = after.pop("samples"), after.pop("iou", ())

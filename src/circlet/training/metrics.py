@@ -272,6 +272,10 @@ class Boxes(Tally):
         }
 
 
+def perplexity_of(loss: float) -> float:
+    return math.exp(min(loss, LARGEST_EXPONENT))
+
+
 class Perplexity(Tally):
     """For a language model, whose outputs here are the losses at each position."""
 
@@ -287,7 +291,7 @@ class Perplexity(Tally):
         self._count += kept_count(targets)
 
     def results(self) -> dict[str, Any]:
-        return {"perplexity": math.exp(min(self._sum / self._count, LARGEST_EXPONENT))}
+        return {"perplexity": perplexity_of(self._sum / self._count)}
 
 
 def _mark_one_class(rows: Array) -> bool:

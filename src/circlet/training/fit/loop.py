@@ -50,10 +50,16 @@ def is_better(new: Mapping[str, float], old: Mapping[str, float]) -> bool:
 class BestWeights:
     """The weights that the trainer has at first are the ones to beat."""
 
-    def __init__(self, runner: Runner, held_out: Scored, by_loss: bool = False) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        held_out: Scored,
+        by_loss: bool = False,
+        known_scores: Mapping[str, float] | None = None,
+    ) -> None:
         self._runner, self._held_out, self._by_loss = runner, held_out, by_loss
         self._first = stored_copies(runner.state.model_values)
-        self._scores = self._ranked(runner.evaluate(held_out))
+        self._scores = self._ranked(known_scores or runner.evaluate(held_out))
         self.best: Best | None = None
 
     def _ranked(self, scores: Mapping[str, float]) -> dict[str, float]:

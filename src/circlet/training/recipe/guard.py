@@ -33,9 +33,8 @@ from circlet.training.recipe.hold_out import (
     has_one_label,
     paired_gain,
 )
-from circlet.training.recipe.language import has_tokens
 from circlet.training.recipe.tuner import Tuner
-from circlet.training.streaming import Scored, kept_counts
+from circlet.training.streaming import Scored
 from circlet.training.trainer import score_like
 
 ENOUGH_TO_CONDEMN = 30
@@ -177,15 +176,6 @@ def _loss_of_knowledge(
     return None
 
 
-def _objection_to_answers(tuner: Tuner, held_out: Scored, after: Scores, name: str) -> Objection | None:
-    """Scoring a language model takes long, so this uses what is known of the original."""
-    assert tuner.first_merits is not None
-    loss = -float(tuner.first_merits.sum()) / kept_counts(held_out)[0]
-    if not is_better({"loss": math.log(after["perplexity"])}, {"loss": loss}):
-        return _no_gain(tuner, tuner.first_model, name, {"loss": loss})
-    return _loss_of_knowledge(tuner, name, None)
-
-
 def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None:
     """To delivering `trained`: the tuner's weights as a file rounds them, or after a rehearsal,
     what is left of them."""
@@ -196,8 +186,10 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
         return Objection(cause, "Give several of each class, and no copies")
 
     after = score_like(tuner, trained, judged_on)
-    if has_tokens(tuner.data) and tuner.recipe.keeps_best and tuner.validation:
-        return _objection_to_answers(tuner, tuner.validation, after, original.label)
+    if tuner.recipe.keeps_best and (known := tuner.first_scores):
+        if not is_better(after, known):
+            return _no_gain(tuner, original, original.label, known)
+        return _loss_of_knowledge(tuner, original.label, None)
     for name, rival in _rivals(original, tuner).items():
         as_saved = rounded_model(rival)
         before = score_like(tuner, as_saved, judged_on)

@@ -7,12 +7,13 @@ import numpy as np
 
 from circlet.analysis.branches import find_branches, rank_of
 from circlet.ir import Array, Model
+from circlet.training.metrics import perplexity_of
 from circlet.training.optimizers import Adam, AdamW
 from circlet.training.select.selection import terms_of
 from circlet.training.settings import Settings
 from circlet.training.step.runner import Runner
 from circlet.training.step.tokens import NEXT_TOKEN
-from circlet.training.streaming import Scored, in_sample_order, pieces_to_run
+from circlet.training.streaming import Scored, in_sample_order, kept_counts, pieces_to_run
 
 RANK, RATE = 8, 1e-3
 """A keeps the size of a layer's input, so the best rate hardly depends on the model."""
@@ -65,3 +66,11 @@ def text_merits(runner: Runner, data: Scored) -> Array:
     runs = (runner.engine.run(each.tasks.evaluate, each.arrays) for each in pieces_to_run(data))
     sums = [outputs[0].sum(1, dtype=np.float64) for outputs, _ in runs]
     return -in_sample_order(data, np.concatenate(sums))
+
+
+def scores_of(runner: Runner, data: Scored, merits: Array) -> dict[str, float]:
+    """What `evaluate` would give."""
+    loss = -float(merits.sum()) / kept_counts(data)[0]
+    factor = (runner.spec.settings.loss_weights or [1.0])[0]
+    shown = runner.on_step_scale(factor * loss, data.samples)
+    return {"loss": shown, "perplexity": perplexity_of(loss)}

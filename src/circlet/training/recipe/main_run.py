@@ -65,8 +65,9 @@ class WaryBest(BestWeights):
         recipe: Recipe,
         prefers_run: bool,
         by_loss: bool = False,
+        known_scores: Scores | None = None,
     ) -> None:
-        super().__init__(runner, held_out, by_loss)
+        super().__init__(runner, held_out, by_loss, known_scores)
         self._recipe, self._prefers_run = recipe, prefers_run
         self._first_scores = self._scores
         self.last: dict[str, Array] | None = None

@@ -168,6 +168,14 @@ class Tuner(Trainer):
         self.first_merits = self.held_out_merits()
 
     @property
+    def first_scores(self) -> dict[str, float] | None:
+        """The original's on held-out text. Its merits tell them, which spares a long scoring."""
+        if not (self.scored and language.has_tokens(self.data)):
+            return None
+        assert self.first_merits is not None
+        return language.scores_of(self._runner, self.scored, self.first_merits)
+
+    @property
     def unseen(self) -> Arrays | None:
         """The held-out samples, unless the weights that `follow` ends on may have learned them."""
         recipe = self.recipe
@@ -242,15 +250,15 @@ class Tuner(Trainer):
         is_ranked = recipe.keeps_best or wishes.patience or recipe.all_data_after
         if not (self.scored and is_ranked):
             return None
-        by_loss = self.is_language_model
+        by_loss, first = self.is_language_model, self.first_scores
         # A detector's score varies by chance from epoch to epoch, on any validation data.
         if (
             recipe.held_rows
             or recipe.rare_classes
             or (recipe.trials and has_boxes(self.data.tasks))
         ):
-            return WaryBest(self._runner, self.scored, recipe, self._is_regularized, by_loss)
-        return BestWeights(self._runner, self.scored, by_loss)
+            return WaryBest(self._runner, self.scored, recipe, self._is_regularized, by_loss, first)
+        return BestWeights(self._runner, self.scored, by_loss, first)
 
     def follow(
         self, callbacks: Sequence[Callback], test: Split | None, folder: Path | None, seconds: float

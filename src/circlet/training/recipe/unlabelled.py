@@ -38,6 +38,8 @@ def _is_labelled(batch: Batch) -> Array:
 
 
 def without_unlabelled(data: Dataset, model: Model, settings: Settings) -> Dataset:
+    if data.text:  # its reader refuses such samples
+        return data
     kept: dict[int, Array] = {}
 
     def labelled(part: Split) -> Split:
