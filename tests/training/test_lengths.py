@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.compiler import pipeline
+from circlet.compiler import Batching, pipeline
+from circlet.runtime import engine
 from circlet.training import lengths
 from circlet.training.recipe import hold_out
 from circlet.training.streaming import Bucketed, take_data
@@ -186,6 +187,17 @@ def test_what_padding_could_change_keeps_its_length(encoder, tmp_path):
         (encoder, seen_padding),
     ]:
         assert [t.samples[0] for t in taken(trainer_for(model), given).all_tasks] == [(30,)]
+
+
+def test_a_shorter_bucket_keeps_to_the_plan_of_the_longest(classifier, monkeypatch):
+    def eager_when_short(task, file_batches, *_):
+        is_short = task.graph.inputs[0].size < 30
+        return Batching(file_batches, 1, 1) if is_short else Batching(1, 1, file_batches)
+
+    monkeypatch.setattr(engine, "choose_batching", eager_when_short)
+    trainer = trainer_for(classifier, batch_size=16)
+    trainer.fit(padded_samples([20] * 32 + [30] * 16), epochs=1)
+    assert trainer._runner.engine.arena.workspace.size == trainer.plan.workspace_bytes
 
 
 class Stop(Exception):

@@ -36,6 +36,13 @@ def _fastest(task: Task, file_batches: int, target: Target, budget: Budget) -> P
     return fastest_program(task, file_batches, preferred, budget)
 
 
+def _holds_no_more(task: Task, batching: Batching, longest: Task, most: Batching) -> bool:
+    """The plan is that of the longest bucket, so no other may have more tokens under way."""
+    own, limit = (each.graph.inputs[0].size for each in (task, longest))
+    is_within = own * batching.file_batches <= limit * most.file_batches
+    return is_within and batching.workers <= most.workers
+
+
 class Planner:
     """It allocates nothing. A choice depends on nothing that ran before, so results repeat."""
 
@@ -84,6 +91,9 @@ class Planner:
             batching = self._batching(task, planned, self.target, is_bounded)
             if 2 * file_batches <= batching.file_batches * batching.workers:
                 batching = self._batching(task, fewer, self.target, is_bounded)
+            if longest := self._longest.get(task):
+                most = self._batching(longest, planned, self.target, is_bounded)
+                batching = batching if _holds_no_more(task, batching, longest, most) else most
             return self._compile(task, self.target, batching, is_bounded)
         full = self._within_budget(task, self.memory)
         if full is None:
