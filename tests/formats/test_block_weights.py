@@ -78,19 +78,14 @@ def all_forms(folder, rows):
         yield folder / "a.circle", ggml_file(folder / "a.circle", bits, rows=rows, features=416)
 
 
-@pytest.fixture
-def no_copies(monkeypatch):
-    monkeypatch.setattr("circlet.ops.narrow.may_copy", lambda context: False)
-
-
-def test_every_form_is_exact_in_both_directions(tmp_path, no_copies):
+def test_every_form_is_exact_in_both_directions(tmp_path):
     for path, reals in all_forms(tmp_path, rows=5):
         assert_is_product_with(path, reals)
 
 
 @pytest.mark.slow
 @on_every_isa
-def test_every_form_on_every_instruction_set(isa, tmp_path, no_copies):
+def test_every_form_on_every_instruction_set(isa, tmp_path):
     for path, reals in all_forms(tmp_path, rows=61):
         assert_is_product_with(path, reals)
 
@@ -210,7 +205,7 @@ def whole_steps(rows, features):
 
 
 @pytest.mark.parametrize("block", [32, None])
-def test_an_int4_layer_matches_litert(block, tmp_path, no_copies):
+def test_an_int4_layer_matches_litert(block, tmp_path):
     path, x = tmp_path / "a.tflite", whole_steps(5, 160)
     assert_is_product_with(path, litert_file(path, block=block))
     # LiteRT rounds each row of x to steps of its own.
@@ -357,7 +352,9 @@ def test_what_cannot_take_blocks_says_so(kind, tmp_path):
     other_format = tmp_path / ("b.circle" if kind == "litert" else "b.tflite")
     for attempt in (
         lambda: circlet.replace_head(model, 3),
-        lambda: circlet.export_c(model, tmp_path / "c", loss="mse", trainable="lora:2", batch_size=5),
+        lambda: circlet.export_c(
+            model, tmp_path / "c", loss="mse", trainable="lora:2", batch_size=5
+        ),
         lambda: circlet.save(model, other_format),
         lambda: model.with_weights({weight: normal(*weight.shape)}),
     ):

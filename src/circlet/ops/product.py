@@ -43,7 +43,8 @@ def emit_product(
     # A constant `a` means a transform of the weights, whose result is the copy.
     if not a.is_constant and (weight := narrow.narrow_weight(g, b, context)):
         stored = [found for piece in pieces if (found := _over_stored(piece, weight))]
-        if len(stored) == len(pieces) and not _prefers_copy(b, stored, context):
+        is_copied = not weight.stored.blocks and _prefers_copy(b, stored, context)
+        if len(stored) == len(pieces) and not is_copied:
             attrs = {"pieces": tuple(stored), "shape": shape, "takes_bias": takes_bias}
             return g.emit("narrow_product", a, *weight.operands, **attrs)
     is_prepared = b in context.frozen and not context.target.spares_flash
