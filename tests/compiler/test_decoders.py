@@ -1,9 +1,13 @@
 """What a language model's step becomes: its kernels, its gradients, and its memory."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import circlet
+from circlet.compiler.graph import repeats, step
+from circlet.compiler.memory import budget
 from circlet.compiler.patterns import causal_masks
 from circlet.compiler.pipeline import STAGES
 from support.arm.marks import on_every_isa
@@ -14,6 +18,7 @@ from support.oracles import Float64Model, assert_close
 
 LOWEST = np.finfo(np.float32).min
 TOKENS = 20
+INPUTS = ("input_ids", "attention_mask")
 AGES = np.subtract.outer(np.arange(TOKENS), np.arange(TOKENS))
 
 
@@ -22,9 +27,9 @@ def compiled(monkeypatch):
     """The nodes of each step that is compiled, before they are fused."""
     steps, legalize = [], STAGES["legalize"]
 
-    def watched(step):
-        steps.append(step.graph.nodes)
-        return legalize(step)
+    def watched(graph):
+        steps.append(graph.graph.nodes)
+        return legalize(graph)
 
     monkeypatch.setitem(STAGES, "legalize", watched)
     return steps
@@ -50,11 +55,74 @@ def test_a_decoder_is_its_products_and_a_few_kernels(tmp_path, compiled):
     model = circlet.load(write_decoder(tmp_path / "model.onnx", layers=1))
     ids = np.random.default_rng(0).integers(0, 96, (2, 8))
     assert_like_float64(model, [ids, np.ones_like(ids)], list(model.parameters))
-    step = compiled[-1]
+    nodes = compiled[-1]
     counts = {"attention": 1, "rotate": 4, "gated_unit": 1, "normalize": 3, "softmax": 0}
-    assert {op: len(named(step, op)) for op in counts} == counts
-    (attention,) = named(step, "attention")
+    assert {op: len(named(nodes, op)) for op in counts} == counts
+    (attention,) = named(nodes, "attention")
     assert attention.attrs["is_causal"] and not attention.attrs["masks"]
+
+
+def trained(path, length=24, **settings):
+    """The plan of a step, and the weights after two."""
+    model = circlet.with_input_shapes(circlet.load(path), dict.fromkeys(INPUTS, (1, length)))
+    trainer = circlet.Trainer(
+        model,
+        loss="next_token",
+        trainable="lora:2",
+        optimizer="sgd",
+        batch_size=1,
+        threads=1,
+        **settings,
+    )
+    ids = np.random.default_rng(0).integers(0, 96, (1, length))
+    for _ in range(2):
+        trainer.step(ids)
+    return trainer.plan, trainer.get_weights()
+
+
+def assert_alike(weights, others):
+    for name, values in weights.items():
+        assert np.any(values)
+        assert_close(others[name], values)
+
+
+def test_a_large_step_repeats_cheap_results_and_copies_no_weight(tmp_path, monkeypatch):
+    path = write_decoder(tmp_path / "model.onnx", layers=3)
+    plain, expected = trained(path)
+    monkeypatch.setattr(repeats, "WORTH_REPEATING", 0)
+    monkeypatch.setattr(step, "MOST_WEIGHTS_COPIED", 0)
+    lean, actual = trained(path)
+    assert_alike(expected, actual)
+    assert lean.activation_bytes < 0.85 * plain.activation_bytes
+    tables = 2 * 24 * 16 * 4  # the rotary embedding's
+    assert lean.prepared_bytes < 2 * tables < plain.prepared_bytes / 20
+
+
+def test_a_long_step_under_a_budget_is_compiled_once(tmp_path, monkeypatch, compiled):
+    path = write_decoder(tmp_path / "model.onnx", layers=4)
+    monkeypatch.setattr(step, "MOST_WEIGHTS_COPIED", 0)
+    monkeypatch.setattr(budget, "LONG_STEP_CALLS", 100)
+    plain, expected = trained(path, 64)
+    compiled.clear()
+    memory = plain.ram_bytes - plain.activation_bytes // 3
+    lean, actual = trained(path, 64, memory=memory)
+    assert_alike(expected, actual)
+    assert lean.ram_bytes <= memory and lean.repeated_flops
+    assert sum(bool(named(nodes, "attention_gradient")) for nodes in compiled) == 1
+
+
+def test_memory_grows_no_faster_than_the_length(tmp_path):
+    model = circlet.load(write_decoder(tmp_path / "model.onnx", layers=1, positions=4096))
+
+    def ram_bytes(length):
+        sized = circlet.with_input_shapes(model, dict.fromkeys(INPUTS, (1, length)))
+        return circlet.plan(sized, loss="next_token", trainable="lora:2", batch_size=1).ram_bytes
+
+    tracemalloc.start()
+    longest, (_, while_compiling) = ram_bytes(4096), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert longest <= 4 * ram_bytes(1024)
+    assert while_compiling < 4096**2
 
 
 def masked_attention(folder, scores, **constants):

@@ -8,6 +8,7 @@ from typing import Any
 
 from circlet.compiler.graph.fusion import fuse
 from circlet.compiler.graph.phases import split_phases
+from circlet.compiler.graph.repeats import repeat_cheap_results
 from circlet.compiler.graph.saved_activations import compact_saved_activations
 from circlet.compiler.graph.step import (
     StepGraph,
@@ -32,13 +33,14 @@ from circlet.ir.printer import graph_text
 from circlet.support.errors import SettingsError
 
 STAGES: Mapping[str, Callable[[Any], Any]] = {
-    "patterns": recognize_patterns,  # StepGraph to StepGraph, as are the next seven
+    "patterns": recognize_patterns,  # StepGraph to StepGraph, as are the next eight
     "vmap": stack_micro_batch,
     "loops": arrange_loops,
     "autodiff": append_backward_pass,
     "save": compact_saved_activations,
     "bands": run_in_bands,
     "strides": absorb_moves,
+    "repeat": repeat_cheap_results,
     "legalize": legalize,
     "split": split_phases,  # StepGraph to Phases
     "fuse": fuse,

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from circlet.ir import Array, Node, Shape, Tensor
+from circlet.ir import FLOAT32, Array, Node, Shape, Tensor
 from circlet.kernels import Axis, strides_of
 from circlet.ops.activation import activate
 from circlet.ops.builder import Builder, broadcast_shape
@@ -28,6 +29,15 @@ def _matrix_axes(x: Tensor, transposed: bool) -> tuple[tuple[int, int], tuple[in
     """(size, stride) of the rows and of the columns."""
     down, across = (x.shape[-2], x.shape[-1]), (x.shape[-1], 1)
     return (across, down) if transposed else (down, across)
+
+
+def transposed_from(g: Builder, x: Tensor) -> Tensor | None:
+    """The float32 matrix of a file, if x is its transpose."""
+    node = g.producer(x)
+    if node is None or node.op != "transpose" or x.rank != 2:
+        return None
+    source = node.operands[0]
+    return source if source.is_constant and source.dtype == FLOAT32 else None
 
 
 def _as_matrix(g: Builder, x: Tensor) -> Tensor:
@@ -86,8 +96,13 @@ class Matmul(Primitive):
 
     def legalize(self, g: Builder, node: Node, context: Context) -> Tensor:
         (a, b), shape = node.operands, node.output.shape
+        flips_b = node.attrs["transpose_b"]
+        if context.spares_weights and b in context.steady:
+            if stored := transposed_from(g, b):
+                b, flips_b = stored, not flips_b
+            context = replace(context, frozen=frozenset())
         (rows, a_row), (depth, a_depth) = _matrix_axes(a, node.attrs["transpose_a"])
-        (_, b_depth), (columns, b_column) = _matrix_axes(b, node.attrs["transpose_b"])
+        (_, b_depth), (columns, b_column) = _matrix_axes(b, flips_b)
         strides = (strides_of(x.shape, shape) for x in (a, b, node.output))
         outer = list(map(Axis, shape[:-2], *strides))
         loops = Loops(

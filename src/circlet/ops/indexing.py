@@ -11,6 +11,7 @@ from circlet.ir import FLOAT32, INT32, Array, Node, Shape, Tensor, is_integer
 from circlet.kernels import Axis, KernelCall, coalesce, constants, strides_of
 from circlet.ops import narrow
 from circlet.ops.builder import Builder, axis_from_end, broadcast_shape
+from circlet.ops.dense import transposed_from
 from circlet.ops.product_loops import visited
 from circlet.ops.quantized import dequantize
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, composite, primitive, require
@@ -82,6 +83,8 @@ class Gather(Primitive):
     def legalize(self, g: Builder, node: Node, context: Context) -> Tensor | None:
         """A narrow table is never widened whole, whatever room there is."""
         table, indices = node.operands
+        if context.spares_weights and (rows := _from_columns(g, node)):
+            return rows
         weight = narrow.narrow_weight(g, table, context)
         walk = weight and _over_stored(weight, table.shape, indices.shape)
         if not (weight and walk):
@@ -102,6 +105,21 @@ class Gather(Primitive):
                 "gather", "circlet_gather", _params(table.shape, indices.shape), operands, rows
             )
         ]
+
+
+def _from_columns(g: Builder, node: Node) -> Tensor | None:
+    """The look-up in a table that its file holds transposed, as one tied to an output layer."""
+    table, indices = node.operands
+    source = g.producer(table)
+    matrix = source.operands[0] if source and source.op == "reshape" else table
+    stored = transposed_from(g, matrix)
+    if stored is None or table.shape[-2:] != matrix.shape:
+        return None
+    width, count = stored.shape[0], indices.size
+    columns = g.reshape(stored, (1, *stored.shape, 1))
+    picked = g.emit("gather", columns, g.reshape(indices, (1, count)))
+    rows = g.transpose(g.reshape(picked, (width, count)), (1, 0))
+    return g.emit("reshape", rows, shape=node.output.shape)
 
 
 def _over_stored(

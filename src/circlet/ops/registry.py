@@ -62,6 +62,8 @@ class Context:
     """How many micro-batches each worker runs in a step."""
     outgrows_cache: bool = False
     """A step touches so much that a kernel's operands come from beyond the core's own caches."""
+    spares_weights: bool = False
+    """The frozen weights are so many that no matrix is copied into a better form."""
     fault: Tensor | None = None
     """The flag that a kernel raises when it meets an impossible integer."""
 
@@ -115,6 +117,8 @@ class Primitive:
     """The first output may overwrite an input of its size."""
     reads_views: ClassVar[bool] = False
     """Its kernel takes strides, and `takes_views` says which."""
+    is_cheap: ClassVar[bool] = False
+    """Computing its one output again takes about as long as fetching that from memory."""
     traits: Traits = Traits()
     """Those that analyses of a graph of primitives ask for."""
 

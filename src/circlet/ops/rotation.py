@@ -36,6 +36,7 @@ class Rotate(Primitive):
     """
 
     reads_views = True
+    is_cheap = True
 
     def shape(self, node: Node) -> Shape:
         return broadcast_shape(*(tensor.shape for tensor in node.operands))

@@ -49,6 +49,7 @@ class Normalize(Primitive):
     """
 
     in_place = True
+    is_cheap = True
 
     def _inputs(self, node: Node) -> tuple[str, ...]:
         return ("x", "epsilon", *node.attrs["terms"])

@@ -67,6 +67,7 @@ class GatedUnit(Primitive):
     """(x, factor) of one shape to such a function of x times the factor, as in SwiGLU."""
 
     in_place = True
+    is_cheap = True
     traits = ELEMENTWISE
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:

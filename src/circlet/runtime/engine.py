@@ -29,13 +29,6 @@ def _compiled(task: Task, target: Target, batching: Batching, is_bounded: bool) 
     return compile_task(task, CompileOptions(target, batching, is_bounded=is_bounded))
 
 
-def _fastest(task: Task, file_batches: int, target: Target, budget: Budget) -> Program | None:
-    preferred = compile_task(
-        task, CompileOptions(target, choose_batching(task, file_batches, target))
-    )
-    return fastest_program(task, file_batches, preferred, budget)
-
-
 def _holds_no_more(task: Task, batching: Batching, longest: Task, most: Batching) -> bool:
     """The plan is that of the longest bucket, so no other may have more tokens under way."""
     own, limit = (each.graph.inputs[0].size for each in (task, longest))
@@ -60,7 +53,7 @@ class Planner:
         self._batching = functools.lru_cache(4 * CACHED_PROGRAMS)(choose_batching)
         self._compile = functools.lru_cache(CACHED_PROGRAMS)(_compiled)
         self._compile_like = functools.lru_cache(CACHED_PROGRAMS)(compile_task)
-        self._fastest = functools.lru_cache(CACHED_PROGRAMS)(_fastest)
+        self._fastest = functools.lru_cache(CACHED_PROGRAMS)(fastest_program)
         self._smallest = functools.lru_cache(4)(smallest_program)
 
     def _file_batches(self, task: Task, samples: int | None = None) -> int:

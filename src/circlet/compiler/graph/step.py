@@ -18,6 +18,9 @@ from circlet.ir import Graph, Node, Tensor
 from circlet.ir.loop import Loop, has_loops, is_loop, loop_results, needed_nodes
 from circlet.ops import PRIMITIVES, Builder, Context
 
+MOST_WEIGHTS_COPIED = 32 << 20
+"""In values. Beyond it, a second copy costs more memory than its few percent of speed are worth."""
+
 
 @dataclass(frozen=True, eq=False)
 class StepGraph:
@@ -146,6 +149,8 @@ def legalize(step: StepGraph) -> StepGraph:
     trained = graph.downstream_of(step.task.state.tensors) - varying
     frozen = frozenset(graph.tensors) - varying - trained
     context = replace(step.context, steady=frozen | trained)
+    weights = sum(tensor.size for tensor in frozen if tensor.is_constant)
+    context = replace(context, spares_weights=weights > MOST_WEIGHTS_COPIED)
     if context.policy.keeps_copies:
         reused = frozenset(trained if rounds > 1 else ())
         context = replace(context, frozen=frozen, reused=reused, rounds=rounds)

@@ -15,7 +15,7 @@ from circlet.compiler.bands.choice import BandChoice, has_frozen_windows
 from circlet.compiler.graph.step import band_choice
 from circlet.compiler.loops.arrangement import has_long_loops
 from circlet.compiler.memory.layout import lay_out
-from circlet.compiler.options import Batching, CompileOptions
+from circlet.compiler.options import Batching, CompileOptions, choose_batching
 from circlet.compiler.pipeline import run_stages
 from circlet.compiler.program import Program
 from circlet.compiler.schedule.lowering import Schedule
@@ -47,6 +47,10 @@ BAND_SLOWDOWN = 1.02
 """The most that bands may cost where no budget demands them."""
 BAND_DOUBT = 1.6
 """How many times what their sizes suggest layers may take, with scratch and padded copies."""
+LONG_STEP_CALLS = 1500
+SPARED_SHARE = 0.2
+"""Each policy takes a second to compile for so long a step. Leaner ones mostly spare copies of
+weights, so they are not tried once a Program fits in which those take less than this share."""
 LIMIT_RATIO = 0.96
 LIMITS = 128
 NEARBY_LIMITS = 3
@@ -110,12 +114,20 @@ def _for_workers(task: Task, workers: int) -> Sequence[MemoryPolicy]:
 
 
 def _schedule(
-    task: Task, total: int, file_batches: int, workers: int, policy: MemoryPolicy, target: Target
+    task: Task,
+    total: int,
+    file_batches: int,
+    workers: int,
+    policy: MemoryPolicy,
+    target: Target,
+    known: Schedule | None = None,
 ) -> Schedule:
     """With micro-batches of up to `file_batches`, as even as they can be."""
     share = math.ceil(total / workers)
     rounds = math.ceil(share / file_batches)
     options = CompileOptions(target, Batching(math.ceil(share / rounds), workers, rounds), policy)
+    if known and known.step.options == options:
+        return known
     schedule: Schedule = run_stages(task, options, until="order")
     return schedule
 
@@ -174,7 +186,16 @@ def banded_bytes(task: Task, target: Target, room: int) -> int | None:
 
 
 class _BudgetSearch:
-    def __init__(self, task: Task, file_batches: int, target: Target, budget: Budget) -> None:
+    def __init__(
+        self,
+        task: Task,
+        file_batches: int,
+        target: Target,
+        budget: Budget,
+        known: tuple[Schedule, Program] | None = None,
+    ) -> None:
+        """`known` is a candidate that has been compiled already."""
+        self._known = known
         self._task, self._file_batches, self._target, self._budget = (
             task,
             file_batches,
@@ -193,14 +214,24 @@ class _BudgetSearch:
         return fits
 
     def _schedule(self, file_batches: int, workers: int, policy: MemoryPolicy) -> Schedule:
+        known = self._known[0] if self._known else None
         return _schedule(
-            self._task, self._file_batches, file_batches, workers, policy, self._target
+            self._task, self._file_batches, file_batches, workers, policy, self._target, known
         )
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a leaner policy could gain too little to repay compiling it."""
+        if self.best is None or len(self.best.body) < LONG_STEP_CALLS:
+            return False
+        spared = self.best.prepared_bytes + self.best.footprint.first_worker
+        spared -= self.best.footprint.gradient_bytes
+        return spared < SPARED_SHARE * self.best.ram_bytes
 
     def explore(self, workers: int, policy: MemoryPolicy, widest: int) -> bool:
         """Returns whether micro-batches of `widest` fit, so that saving more would gain nothing."""
         schedule = self._schedule(1, workers, policy)
-        single = lay_out(schedule)
+        single = self._known[1] if self._known and schedule is self._known[0] else lay_out(schedule)
         worker_bytes = max(single.footprint.worker_stride, 1)
         limit = worker_bytes + self._budget.spare(single) // workers
         if not self._offer(single):
@@ -261,20 +292,27 @@ def fits_readily(task: Task, file_batches: int, target: Target, budget: Budget) 
 
 
 def fastest_program(
-    task: Task, file_batches: int, preferred: Program, budget: Budget
+    task: Task, file_batches: int, target: Target, budget: Budget
 ) -> Program | None:
-    """`preferred` is the Program for a batch of `file_batches` where memory is no concern."""
+    """If it fits, that is the Program for which memory is no concern."""
+    options = CompileOptions(target, choose_batching(task, file_batches, target))
+    schedule: Schedule = run_stages(task, options, until="order")
+    preferred = lay_out(schedule)
     if budget.spare(preferred) >= 0:
         return preferred
     if budget.ram_bytes <= 0:
         return None
-    target = preferred.target
-    search = _BudgetSearch(task, file_batches, target, budget)
+    search = _BudgetSearch(task, file_batches, target, budget, (schedule, preferred))
     most_workers = min(target.threads, file_batches)
     at_once = preferred.workers * preferred.micro_batch // task.file_batch_size
     for workers in [most_workers >> halvings for halvings in range(most_workers.bit_length())]:
-        for policy in _policies(task, _for_workers(task, workers)):
+        policies = _policies(task, _for_workers(task, workers))
+        # Where workers fit only by a lean policy, one worker is about as fast.
+        is_brief = workers > 1 and len(preferred.body) >= LONG_STEP_CALLS
+        for policy in policies[:2] if is_brief else policies:
             if search.explore(workers, policy, widest=max(at_once // workers, 1)):
+                break
+            if search.is_settled:
                 break
     search.explore_bands()
     if (

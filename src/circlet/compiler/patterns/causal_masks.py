@@ -78,7 +78,7 @@ class CausalMasks:
                 return np.broadcast_to(self._rows(node.operands[0], band, known), shape)
             if node.op == "reshape" and node.operands[0].shape[-2:] == tensor.shape[-2:]:
                 return self._rows(node.operands[0], band, known).reshape(shape)
-            if traits_of(node.op).is_elementwise:
+            if traits_of(node.op).is_elementwise or node.op == "retype":
                 arrays = [self._rows(operand, band, known) for operand in node.operands]
                 return np.asarray(evaluate_node(node, arrays), tensor.dtype)
         values = self._g.value(tensor)
