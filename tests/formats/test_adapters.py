@@ -1,6 +1,8 @@
 """Side branches as an .onnx_adapter and for PEFT, and the files that go along with a model."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,13 +12,15 @@ from safetensors.numpy import load_file
 
 import circlet
 from circlet.formats import check_savable
+from circlet.tools.tuning import Observer
 from support.branches import IDS, changes_of, with_random_factors
 from support.command import run
 from support.decoders import reference_logits, write_decoder
+from support.encoders import write_encoder
 from support.net import mlp
 from support.onnx_models import build, write
 from support.oracles import assert_close
-from support.tokenizers import write_tokenizer
+from support.tokenizers import VOCABULARY, write_tokenizer
 
 PEFT = "adapter_model.safetensors"
 
@@ -99,6 +103,7 @@ def test_a_folder_that_cannot_be_made_is_refused_early(tmp_path):
         check_savable(circlet.load(source), source / "tuned" / "model.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("int4", [False, True])
 def test_adapters_of_two_ranks_share_a_base_in_onnxruntime(tmp_path, int4):
     source, folder = deployed(tmp_path / "source", int4=int4), tmp_path / "adapters"
@@ -155,7 +160,7 @@ def peft_changes(folder):
 def test_peft_gets_queries_keys_and_values_apart(tmp_path, int4):
     trainer = with_random_factors(circlet.load(deployed(tmp_path / "source", int4=int4)))
     circlet.save(trainer.model, tmp_path / "tuned" / "model.onnx")
-    run("convert", tmp_path / "tuned" / "model.onnx", "-o", tmp_path / "peft" / PEFT)
+    circlet.save(circlet.load(tmp_path / "tuned" / "model.onnx"), tmp_path / "peft" / PEFT)
     own = {name.split(".")[4]: change for name, change in changes_of(trainer.get_weights()).items()}
     q, k, v = np.split(own["qkv_proj"], [64, 96])
     attention = {"q_proj": q, "k_proj": k, "v_proj": v, "o_proj": own["o_proj"]}
@@ -210,3 +215,72 @@ def test_peft_is_refused_where_it_would_give_another_model(tmp_path):
     circlet.save(with_gains, tmp_path / "gains" / "model.onnx")
     for model in (with_gains, circlet.load(tmp_path / "gains" / "model.onnx")):
         refused(model, "other weights")
+
+
+def write_sentences(folder):
+    lines = [json.dumps({"text": f"the {n} cats sat on the mat"}) for n in range(20)]
+    (folder / "data.jsonl").write_text("\n".join(lines))
+    return folder / "data.jsonl"
+
+
+@pytest.mark.slow
+def test_the_command_trains_into_each_form_and_resumes(tmp_path):
+    source = deployed(tmp_path / "source", int4=True, vocabulary=VOCABULARY)
+    flags = ["--trainable", "lora:4", "--loss", "next_token", "--lr", 0.01, "--threads", 1]
+    command = ["train", source, write_sentences(tmp_path), *flags, "--checkpoint", tmp_path / "run"]
+    tuned, adapter = tmp_path / "tuned" / "model.onnx", tmp_path / "adapters" / "a.onnx_adapter"
+    run(*command, "--epochs", 2, "-o", tuned, "--log", tuned.with_name("log.jsonl"))
+    assert {"tokenizer.json", "genai_config.json", "log.jsonl"} < contents(tuned.parent).keys()
+    assert "already finished" in run(*command, "--epochs", 2, "-o", adapter).stderr
+    expected = reference_logits(tuned, IDS)
+    assert np.abs(expected - reference_logits(source, IDS)).max() > 0.1
+    assert_close(logits_with(adapter.with_name("base.onnx"), adapter), expected)
+    run("convert", tuned, "-o", adapter.with_name("b.onnx_adapter"))
+    assert adapter.with_name("b.onnx_adapter").read_bytes() == adapter.read_bytes()
+    assert "Resuming" in run(*command, "--epochs", 3, "-o", tmp_path / "peft" / PEFT).stderr
+    assert len(peft_changes(tmp_path / "peft")) == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "trainable", "reason"),
+    [
+        ("a.onnx_adapter", "lora:4,*layernorm.weight", "would train too"),
+        (PEFT, "all", "no side branches"),
+        ("model.onnx", "lora:4", "tokenizer.json belongs to another model"),
+    ],
+)
+def test_an_output_that_cannot_be_written_stops_a_run_before_it_starts(
+    tmp_path, name, trainable, reason
+):
+    class Unstarted(Observer):
+        def on_start(self, *arguments):
+            raise AssertionError("it began to train")
+
+    source = write_decoder(tmp_path / "source" / "model.onnx", layers=1, vocabulary=VOCABULARY)
+    write_tokenizer(tmp_path / "words")
+    write_tokenizer(tmp_path / "out", VOCABULARY + 1)
+    if name != "model.onnx":
+        shutil.rmtree(tmp_path / "out")
+    settings = {"tokenizer": tmp_path / "words" / "tokenizer.json", "callbacks": [Unstarted()]}
+    with pytest.raises(circlet.CircletError, match=reason):
+        circlet.finetune(
+            source,
+            write_sentences(tmp_path),
+            output=tmp_path / "out" / name,
+            trainable=trainable,
+            loss="next_token",
+            **settings,
+        )
+
+
+def test_an_encoders_configuration_gets_its_new_classes(tmp_path):
+    source = write_encoder(tmp_path)
+    write_tokenizer(tmp_path, framed=True)
+    (tmp_path / "config.json").write_text('{"model_type": "bert", "id2label": {"0": "old"}}')
+    model = circlet.add_head(circlet.load(source), 2)
+    for names in (("no", "yes"), ("cat", "dog")):
+        named = replace(model, card=model.card.with_class_names(names))
+        circlet.save(named, tmp_path / "tuned" / "model.onnx")
+        stated = json.loads((tmp_path / "tuned" / "config.json").read_text())
+        assert stated["id2label"] == {"0": names[0], "1": names[1]}
+        assert stated["model_type"] == "bert"

@@ -64,7 +64,7 @@ def test_the_saved_file_computes_the_merged_weights_and_keeps_the_base(tmp_path,
     assert (new.input, new.output) == (old.input, old.output)
 
 
-@both_kinds
+@pytest.mark.parametrize("int4", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_training_again_continues_the_branches(tmp_path, int4):
     first, second = tmp_path / "first.onnx", tmp_path / "second.onnx"
     source = decoder(tmp_path, int4)
@@ -262,6 +262,7 @@ def block_layer(kind, folder):
     return write(folder, proto), reals, run_onnxruntime
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ggml", "litert", "qdq"])
 def test_a_small_change_to_weights_in_blocks_survives_in_each_format(tmp_path, kind):
     source, reals, run_stock = block_layer(kind, tmp_path)

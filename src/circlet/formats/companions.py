@@ -83,7 +83,9 @@ def _wanted(model: Model, path: Path) -> dict[str, Content]:
     return {name: _for_saved_model(file, model, path) for name, file in files.items()}
 
 
-def _has_other_models(path: Path) -> bool:
+def _has_other_models(model: Model, path: Path) -> bool:
+    if _is_in_source_folder(model, path) and not is_same_file(path, model.label):
+        return True
     models = (each for each in path.parent.iterdir() if each.suffix.lower() in MODEL_SUFFIXES)
     return any(each.name != path.name for each in models)
 
@@ -112,7 +114,7 @@ def _to_write(model: Model, path: Path) -> tuple[dict[str, Content], list[Path]]
             shared = _shared_part(content) if name in (CONFIG, GENAI_CONFIG) else None
             if not shared or shared != _shared_part(file):
                 raise _foreign(file, path)
-            if _has_other_models(path):
+            if _has_other_models(model, path):
                 left.append(file)
             else:
                 lacking[name] = content

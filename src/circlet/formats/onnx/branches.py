@@ -48,7 +48,8 @@ class Place(NamedTuple):
 
     @property
     def node(self) -> NodeProto:
-        return self.graph.node[self.position]
+        node: NodeProto = self.graph.node[self.position]
+        return node
 
 
 def _is_on_blocks(node: NodeProto) -> bool:
