@@ -28,7 +28,7 @@ class Node:
     @property
     def operands(self) -> list[Tensor]:
         """The inputs that are present."""
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return [*filter(None, self.inputs)]
 
     @property
     def output(self) -> Tensor:

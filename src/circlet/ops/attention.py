@@ -138,7 +138,7 @@ class _Attending(Primitive):
         sizes = _sizes({name: view.shape for name, view in named.items()})
         full = {name: view.broadcast(sizes.shape_of(name)) for name, view in named.items()}
         spread = {name: view for name, view in full.items() if view}
-        heads = shared_axes(list(spread.values()), kept=2) if len(spread) == len(full) else None
+        heads = shared_axes(tuple(spread.values()), kept=2) if len(spread) == len(full) else None
         if heads is None or len(heads) > constants.CIRCLET_MAX_AXES:
             return None
         sizes, layout = sizes._replace(heads=heads), {}

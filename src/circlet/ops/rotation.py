@@ -18,7 +18,7 @@ def _row_axes(views: Sequence[View]) -> list[Axis] | None:
     """The loops over the rows of x, of both tables and of the output."""
     shape = views[-1].shape
     spread = [found for view in views if (found := view.broadcast(shape))]
-    sizes = shared_axes(spread, kept=1) if len(spread) == len(views) else None
+    sizes = shared_axes(tuple(spread), kept=1) if len(spread) == len(views) else None
     if sizes is None or len(sizes) > constants.CIRCLET_MAX_AXES:
         return None
     x, cosines, sines, out = (view.reshaped((*sizes, shape[-1])).strides() for view in spread)

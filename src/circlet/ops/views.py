@@ -1,5 +1,6 @@
 """Values that lie in another tensor, as reshapes, transposes, slices and broadcasts find them."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,6 +11,9 @@ from circlet.kernels import Axis, coalesce
 
 Loops = list[Axis]
 """Outermost first, with the stride in `a`."""
+
+remembered = functools.lru_cache(maxsize=256)
+"""Each layer of a model asks what the one before it did."""
 
 
 class View(NamedTuple):
@@ -41,12 +45,13 @@ class View(NamedTuple):
             axes.insert(0, own)
         return axes
 
-    def strides(self) -> list[int] | None:
+    @remembered
+    def strides(self) -> tuple[int, ...] | None:
         """If one for each axis will do."""
         axes = self.by_axis()
         if axes is None or any(len(loops) > 1 for loops in axes):
             return None
-        return [loops[0].a if loops else 0 for loops in axes]
+        return tuple(loops[0].a if loops else 0 for loops in axes)
 
     def reshaped(self, shape: Shape) -> "View":
         return self._replace(shape=shape)
@@ -58,6 +63,7 @@ class View(NamedTuple):
         shape = tuple(self.shape[axis] for axis in permutation)
         return _joined(shape, [axes[axis] for axis in permutation], self.offset)
 
+    @remembered
     def broadcast(self, shape: Shape) -> "View | None":
         padded = self.reshaped((1,) * (len(shape) - len(self.shape)) + self.shape)
         axes = padded.by_axis()
@@ -106,7 +112,8 @@ def _joined(shape: Shape, axes: Sequence[Loops], offset: int) -> View:
     return View(shape, tuple(coalesce(itertools.chain(*axes))), offset)
 
 
-def shared_axes(views: Sequence[View], kept: int) -> Shape | None:
+@remembered
+def shared_axes(views: tuple[View, ...], kept: int) -> Shape | None:
     """The fewest axes along which each has one stride, in place of all but its last `kept`."""
     ends = {1}
     for view in views:

@@ -108,4 +108,7 @@ def primitives_for(model: Model, shapes: tuple[Shape, ...], variables: Variables
     checked, sizes = with_checked_sizes(graph)
     editor = Editor(checked, sizes, Goal(unread=learned_scalars(model)))
     passes = [one for one in PASSES if one.serves_compiler]
-    return expanding(editor.graph()) if _to_fixed_point(editor, passes) else plain
+    if not _to_fixed_point(editor, passes):
+        return plain
+    del plain  # its memory serves the second expansion
+    return expanding(editor.graph())

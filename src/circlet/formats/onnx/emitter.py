@@ -19,7 +19,7 @@ from circlet.ops.reference import evaluate
 from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
 from circlet.support import limits
-from circlet.support.errors import UnsupportedError
+from circlet.support.errors import ModelError, UnsupportedError
 
 LARGEST_FOLDED = 1 << 16
 FLOAT64 = np.dtype(np.float64)
@@ -194,7 +194,8 @@ class Emitter(Tracer):
 
     def binary(self, op: str, a: Operand, b: Operand) -> Tensor:
         left, right = self._like(a, b), self._like(b, a)
-        require(left.dtype == right.dtype, f"it mixes {left.dtype} and {right.dtype}")
+        if left.dtype != right.dtype:
+            raise ModelError(f"it mixes {left.dtype} and {right.dtype}")
         return self.op(op, left, right)
 
     def add(self, a: Operand, b: Operand) -> Tensor:

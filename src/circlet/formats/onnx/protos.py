@@ -157,8 +157,13 @@ def declared_dimensions(value: ValueInfoProto) -> list[Dimension] | None:
     return dimensions
 
 
+NUMBERS = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.INTS)
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:
+        if attribute.type in NUMBERS:  # as nearly all are, which is quicker to ask
+            continue
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
