@@ -310,3 +310,26 @@ def test_a_picture_that_coco_does_not_list_is_named_and_left_out(tmp_path, caplo
     data = circlet.load_data(written(tmp_path, COCO | {"result.json": coco("abd")}), model())
     assert_holds(data.train, "abd")
     assert "1 picture(s) without an entry in result.json: images/c.png" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("above", "is_read"),
+    [
+        ({"data.yaml": "train: ../train/images\nnames: [cat, dog, owl]"}, True),
+        (
+            {
+                "data.yaml": "train: list.txt\nnames: [cat, dog, owl]",
+                "list.txt": "train/images/a.png",
+            },
+            True,
+        ),
+        ({"classes.txt": LISTED}, True),
+        ({"data.yaml": "train: other\nnames: [cat, dog, owl]", "other/a.txt": ""}, False),
+    ],
+)
+def test_a_part_of_an_export_has_the_names_that_lie_above_it(tmp_path, above, is_read):
+    written(
+        tmp_path, each("train/images/{}.png") | each("train/labels/{}.txt", content=yolo) | above
+    )
+    data = circlet.load_data(tmp_path / "train", model(NAMES[::-1]))
+    assert data.train.y[0, :, 0].tolist() == ([1, 2] if is_read else [1, 0])

@@ -234,3 +234,51 @@ def test_spare_channels_and_another_window_are_refused(tmp_path):
     assert len(circlet.load_data(path, MODEL, skip="volts").train.x) == 4
     with pytest.raises(circlet.DataError, match="window of 10 rows"):
         circlet.load_data(path, MODEL, skip="volts", window=10)
+
+
+@pytest.mark.parametrize(
+    "spelled",
+    [
+        lambda row: "1.70000E+12",
+        lambda row: f"1.7000{row // 20}E+12",
+        lambda row: f"2024-03-01 14:0{row // 20}",
+    ],
+)
+def test_times_that_a_spreadsheet_flattened_are_refused(tmp_path, spelled):
+    path = write_log(tmp_path / "a.csv", counting(40), times=list(map(spelled, range(40))))
+    with pytest.raises(circlet.DataError, match=r"row 2: the time stays the same.*spreadsheet"):
+        circlet.load_data(path, MODEL)
+    assert len(circlet.load_data(path, MODEL, skip="time").train.x) == 9
+
+
+@pytest.mark.parametrize("start", [13 * 60, 45 * 60, 3599])
+@pytest.mark.parametrize("mark", ".,")
+def test_excels_minutes_and_seconds(tmp_path, start, mark):
+    seconds = [start + (row + 30 * (row >= 20)) / 10 for row in range(40)]
+    rows = (f"{t // 60 % 60:02.0f}:{t % 60:04.1f};{10 * n};1;2;walk" for n, t in enumerate(seconds))
+    lines = ["time;x;y;z;label", *(row.replace(".", mark) for row in rows)]
+    data = circlet.load_data(written(tmp_path / "a.csv", lines), MODEL)
+    assert data.card.input(0).sample_rate == 10
+    assert starts_of(data.train) == [0, 4, 8, 12, 20, 24, 28, 32]
+
+
+@pytest.mark.parametrize("flags", [{}, {"std": 4000}])
+@pytest.mark.parametrize("factor", [1000, 0.001])
+def test_a_log_in_another_unit_is_refused_with_the_flags_that_mend_it(tmp_path, flags, factor):
+    values = np.random.default_rng(0).normal([0, 0, 1000], 400, (200, 3)).round()
+    tuned = circlet.load_data(write_log(tmp_path / "a.csv", values), MODEL, **flags)
+    model, other = with_card_of(tuned), write_log(tmp_path / "b.csv", values * factor)
+    with pytest.raises(circlet.DataError, match=rf"another unit.*scale=\[{1 / factor}\]"):
+        circlet.load_data(other, model)
+    mended = circlet.load_data(other, model, scale=1 / factor, **flags)
+    np.testing.assert_allclose(mended.train.x, tuned.train.x, rtol=1e-5)
+
+
+@pytest.mark.parametrize("gravity", [1000, 0])
+def test_a_sensor_at_rest_is_in_no_other_unit(tmp_path, gravity):
+    noise, offset = np.random.default_rng(0).normal(0, 1, (200, 3)), np.array([0, 0, gravity])
+    moving = circlet.load_data(write_log(tmp_path / "a.csv", offset + 900 * noise), MODEL)
+    rest = circlet.load_data(
+        write_log(tmp_path / "b.csv", offset + noise / 9), with_card_of(moving)
+    )
+    assert rest.card.input(0).raw_sizes == moving.card.input(0).raw_sizes

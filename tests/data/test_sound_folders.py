@@ -7,6 +7,7 @@ import pytest
 
 import circlet
 from circlet.support.errors import DataError, SettingsError
+from support.command import run
 from support.net import Net
 from support.sounds import PITCHES, RATE, WAVEFORM, WINDOW, ear, record, tone, tones
 
@@ -126,3 +127,31 @@ def test_an_autoencoder_hears_the_pauses_too(tmp_path):
     path = record(tmp_path / "a.wav", with_words(2, [0.9]))
     assert len(read(path).train.x) == 1
     assert len(circlet.load_data(path, model, frontend=WAVEFORM).train.x) == 7
+
+
+def with_taps(sound, starts):
+    tap = np.random.default_rng(1).normal(0, 0.3, 270) * np.exp(-np.arange(270) / 90)
+    for start in starts:
+        sound[round(start * RATE) :][: len(tap)] += tap
+    return sound
+
+
+@pytest.mark.parametrize("level", [1, 0.05])
+@pytest.mark.parametrize("taps", [[2.89], [0.1, 2.89]])
+def test_the_taps_that_start_and_stop_a_recording_are_no_words(tmp_path, taps, level):
+    record(tmp_path / "low" / "a.wav", with_taps(level * with_words(3, [1.3]), taps))
+    assert pitches_of(read(tmp_path).train).tolist() == [300]
+
+
+def test_knocks_are_kept_where_they_are_what_was_recorded(tmp_path):
+    record(tmp_path / "low" / "a.wav", with_taps(with_words(6, []), [1, 2, 3, 4]))
+    windows = read(tmp_path).train.x
+    assert len(windows) == 4
+    assert (np.abs(windows).max(1) > 0.2).all()
+
+
+def test_the_folder_of_one_class_points_to_the_one_above(tmp_path):
+    circlet.save(ear(), tmp_path / "m.tflite")
+    tones(tmp_path / "words", 2)
+    result = run("eval", "m.tflite", "words/low", "--frontend", WAVEFORM, status=1, cwd=tmp_path)
+    assert "give words. For the model's answers alone" in " ".join(result.stderr.split())

@@ -179,3 +179,59 @@ def test_the_auc_counts_ties_half():
 )
 def test_a_new_score_has_at_most_that_chance_to_exceed_the_threshold(count, share, rank):
     assert threshold_for(np.arange(count, 0, -1), share) == rank
+
+
+def made_for_loud_data():
+    """Its hidden units lie far above zero, and data of a size of 1 hardly moves them."""
+    net, rng = Net(), np.random.default_rng(0)
+    x = net.input(1, 18)
+    for units, size, offset in ((16, 0.004, 8), (4, 0.15, 12), (18, 0.25, 0)):
+        weights = net.constant(np.float32(rng.normal(0, size, (units, x.shape[1]))))
+        bias = net.constant(np.float32(rng.uniform(0.5, 1, units) * offset))
+        x = net.op(
+            "FULLY_CONNECTED",
+            x,
+            weights,
+            bias,
+            fused_activation_function="RELU" if offset else "NONE",
+        )
+    return net.model(x)
+
+
+@pytest.fixture(scope="module")
+def faint(tmp_path_factory):
+    path, x = tmp_path_factory.mktemp("faint") / "data.npz", normal(800, 0)
+    x_test, marks = np.concatenate([normal(200, 1), normal(100, 2, 0.5)]), np.arange(300) >= 200
+    np.savez(path, x_train=x, y_train=np.zeros(800, int), x_test=x_test, y_test=marks * 1)
+    return path, x_test, marks
+
+
+def int8_scores(path, x):
+    interpreter = litert(path)
+    ends = interpreter.get_input_details()[0], interpreter.get_output_details()[0]
+    (step, zero), (out_step, out_zero) = (end["quantization"] for end in ends)
+    codes = np.rint(x / step + zero).clip(-128, 127)
+    copy = (run_litert(path, [codes.astype(np.int8)])[0].astype(np.float64) - out_zero) * out_step
+    return np.square(copy - (codes - zero) * step).mean(1)
+
+
+def test_a_detector_that_is_tuned_on_faint_data_still_detects_in_int8(faint, tmp_path):
+    (data, x, marks), tuned, int8 = faint, tmp_path / "tuned.tflite", tmp_path / "int8.tflite"
+    circlet.finetune(made_for_loud_data(), data, output=tuned, epochs=12, threads=1)
+    run("quantize", tuned, data, "-o", int8)
+    alarms = int8_scores(int8, x) > circlet.load(int8).card.threshold
+    assert alarms[marks].mean() > 0.9
+    assert alarms[~marks].mean() < 0.05
+
+
+def test_a_detector_that_int8_ruins_is_written_only_on_request(faint, tmp_path):
+    (data, x, marks), tuned, int8 = faint, tmp_path / "tuned.tflite", tmp_path / "int8.tflite"
+    circlet.finetune(made_for_loud_data(), data, output=tuned, trainable="last:1", threads=1)
+    assert "caught goes from" in run("quantize", tuned, data, "-o", int8, status=1).stderr
+    assert not int8.exists()
+    run("quantize", tuned, data, "-o", int8, "--no-compare")
+    assert (
+        pairwise_auc(int8_scores(int8, x), marks)
+        < 0.9
+        < pairwise_auc(litert_scores(tuned, x), marks)
+    )

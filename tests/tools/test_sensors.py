@@ -84,3 +84,12 @@ def test_the_activity_model_learns_a_turned_sensor_with_another_range(corpus, tm
     assert before < 0.45
     assert after > 0.7
     assert circlet.load(tuned).card.input(0).sample_rate == 26
+
+
+def test_the_recipe_says_why_its_losses_differ(tmp_path):
+    circlet.save(window_model(10, 3), tmp_path / "m.tflite")
+    write_log(tmp_path / "a.csv", *activities(600))
+    command = "train m.tflite a.csv --classes 3 --epochs 6 -o t.tflite --threads 1"
+    said = " ".join(run(*command.split(), cwd=tmp_path).stdout.split())
+    assert "held-out loss at the best temperature" in said
+    assert "cross-validation on all samples" in said and "less sure of the same answers" in said

@@ -143,13 +143,16 @@ def quantize(
     ignore_label: Annotated[
         int | None, typer.Option(metavar="N", help="A label to leave out of the scores.")
     ] = None,
+    no_compare: Annotated[
+        bool, typer.Option("--no-compare", help="Write it even if it does far worse than MODEL.")
+    ] = False,
     input_shape: flags.InputShapes = None,
     threads: flags.Threads = None,
     signature: flags.Signature = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Write an int8 model, calibrated on data, and show its size and accuracy."""
-    chosen = Options(float_io, samples, seed, threads, ignore_label)
+    chosen = Options(float_io, samples, seed, threads, ignore_label, compare=not no_compare)
     shapes = flags.input_shapes_setting(input_shape)
     loaded = circlet.with_input_shapes(circlet.load(model, signature=signature), shapes)
     report = save_quantized(loaded, data, output, reading.parsed(), chosen)

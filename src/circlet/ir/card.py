@@ -54,6 +54,9 @@ class InputCard:
     channels: Literal["first", "last"] | None = None
     """Whether a window's values go channel by channel, or row by row. `columns` then has one
     header for each channel."""
+    raw_sizes: tuple[float, ...] | None = None
+    """The root mean square of that log's raw values, and that of the offset which they keep at
+    rest, or 0. They tell a log in another unit."""
     normal_labels: tuple[str, ...] | None = None
     """For an autoencoder. Samples with other labels are anomalous."""
     size: tuple[int, ...] | None = None

@@ -8,15 +8,20 @@ import numpy as np
 from circlet.analysis.detector import candidate_scores, find_detector, require_detector
 from circlet.analysis.tail import CANDIDATES_NAME, is_real, network_of
 from circlet.data import Dataset
+from circlet.data.answers import MARGIN, ODDS, best_places, confusion
+from circlet.data.names import listed
 from circlet.data.spool import read_rows, rows_per_chunk
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.model import missing_weights
 from circlet.ops import traits_of
+from circlet.ops.candidates import overlaps
 from circlet.runtime.arrays import describe_batch
 from circlet.runtime.session import Session
 from circlet.support.errors import DataError, UnsupportedError, setting
+from circlet.training.detections import Suppressor
 
 NEARLY_ALL = 0.95
+PROBED_PICTURES, LEAST_OVERLAP, LEAST_SCORE = 32, 0.5, 0.25
 
 log = logging.getLogger("circlet")
 
@@ -55,6 +60,55 @@ def note_crowded_pictures(data: Dataset, network: Model) -> None:
             most,
             f"{crowded:,}",
         )
+
+
+def _found_as(data: Dataset, network: Model) -> Array:
+    """[label, answer]: how often a true box is found, and as which class."""
+    scores, part = candidate_scores(network.graph), data.for_evidence()
+    assert scores
+    x, y = np.asanyarray(part.x), np.asanyarray(part.y)
+    session, pairs = Session(network, 1), [np.empty((0, 2), np.int64)]
+    suppressor = None
+    for row in range(0, len(x), len(x) // PROBED_PICTURES + 1):
+        picture, truths = (read_rows(each, slice(row, row + 1)) for each in (x, y))
+        table = session.run(picture)[0][0]
+        suppressor = suppressor or Suppressor(scores, len(table))
+        found, truths = suppressor.detections(table), truths[truths[..., 0] >= 0]
+        fits = (overlaps(truths[:, 1:5], found.boxes) >= LEAST_OVERLAP) & (
+            found.scores >= LEAST_SCORE
+        )
+        if (is_found := fits.any(1)).any():
+            surest = found.classes[fits[is_found].argmax(1)]
+            pairs.append(np.stack([truths[is_found, 0], surest], 1).astype(np.int64))
+    labels, answers = np.concatenate(pairs).T
+    return confusion(labels, answers, scores.classes)
+
+
+def check_numbered_classes(data: Dataset, network: Model) -> None:
+    """Boxes that have only numbers may count in another order than the model's names."""
+    names, labels = network.class_names, data.label_origins
+    if data.source != "boxes" or not names or not candidate_scores(network.graph):
+        return
+    are_numbers = labels and all(label.isdigit() and label not in names for label in labels)
+    if not are_numbers or data.for_evidence().y is None:
+        return
+    if not (network.source and network.source.new_head) and not missing_weights(network.graph):
+        counts = _found_as(data, network)
+        places = best_places(counts)
+        moved = np.flatnonzero(places != np.arange(len(places)))
+        if counts[moved, places[moved]].sum() >= ODDS * counts[moved, moved].sum() + MARGIN:
+            seen = (f"{n} as {names[places[n]]}" for n in moved if counts[n, places[n]])
+            raise DataError(
+                f"{data.path} only numbers its classes, and not in the model's order, which is "
+                f"{listed(names)}: the model sees {listed(seen)}. Add the export's YAML file, or "
+                "a classes.txt with a name on each line in the order of the numbers"
+            )
+    log.warning(
+        "%s only numbers its classes, so they are taken in the model's order: %s. A classes.txt "
+        "there can give another",
+        data.path,
+        listed(f"{number} is {name}" for number, name in enumerate(names)),
+    )
 
 
 def _fits(target: Array, output: Tensor) -> bool:

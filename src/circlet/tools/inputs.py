@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.analysis.detector import object_classes
+from circlet.analysis.detector import candidate_scores, object_classes
 from circlet.analysis.language import scores_tokens
 from circlet.analysis.logits import score_count
 from circlet.analysis.state import state_outputs
@@ -48,6 +48,7 @@ from circlet.support.files import PathLike, check_spares
 from circlet.tools.detectors import (
     check_anchor_targets,
     check_learns_from_boxes,
+    check_numbered_classes,
     note_crowded_pictures,
 )
 from circlet.tools.heads import add_head, replace_head
@@ -201,6 +202,9 @@ def labelled_data(
         data = read_data(given, model, reading, labels, ignore_label)
         if needs_labels and outputs is None:
             check_anchor_targets(data.parts[0].y, data.path, whole)
+        if needs_labels and reading.label != "none":
+            _check_has_labels(data, model)
+        check_numbered_classes(data, model)
         note_crowded_pictures(data, model)
         return data
     drops_labels = reading.label == "none"
@@ -232,6 +236,24 @@ def labelled_data(
     data = with_marks(Dataset("the data", training, None), model, reading.normal)
     data = with_indices(data, model, known, ignore_label)
     return in_models_order(data, model)
+
+
+def _check_has_labels(data: Dataset, model: Model) -> None:
+    """For files whose labels lie around them. Only a model that copies its input needs none."""
+    is_files = data.holds_pictures or data.source in ("sound", "log")
+    if not is_files or any(part.y is not None for part in data.parts):
+        return
+    could_copy = [t.size for t in model.inputs] == [t.size for t in model.outputs]
+    is_open = any(any(tensor.unknown_axes) for tensor in (*model.inputs, *model.outputs))
+    if could_copy or (is_open and not candidate_scores(model.graph)):
+        return
+    path, hint = Path(data.path), ""
+    if path.is_dir():
+        above = Path(os.path.normpath(path / os.pardir))
+        hint = f"If its name is their class, or their labels lie beside it, give {above}. "
+    raise DataError(
+        f"{path} has samples, but no labels. {hint}For the model's answers alone, use `circlet run`"
+    )
 
 
 def _check_columns(data: Dataset, model: Model) -> None:

@@ -157,3 +157,15 @@ def test_a_background_that_is_last_is_refused(folder, tmp_path):
     onnx.save(proto, tmp_path / "m.onnx")
     with pytest.raises(circlet.UnsupportedError, match="needs the background first"):
         circlet.finetune(tmp_path / "m.onnx", folder / "data", classes=2, pixels="0..1")
+
+
+def test_numbered_classes_must_not_contradict_what_the_detector_sees(folder, tmp_path):
+    x, y = scenes(30, seed=1)
+    swapped = y.copy()
+    swapped[..., 0] = np.where(y[..., 0] < 0, -1, 1 - y[..., 0])
+    for name, boxes in (("same", y), ("swapped", swapped)):
+        (write_yolo(tmp_path / name, x, boxes) / "classes.txt").unlink()
+    said = run("eval", folder / "new.tflite", tmp_path / "same").stderr
+    assert "1 is green" in " ".join(said.split())
+    said = run("eval", folder / "new.tflite", tmp_path / "swapped", status=1).stderr
+    assert "sees 0 as green" in " ".join(said.split())

@@ -19,11 +19,28 @@ LONGEST_GAP = 0.35
 """In seconds. A shorter pause lies within a word."""
 FAINT = 1 / 30
 """A sound with this share of the others' energy is a click or a breath."""
+TAP_BLOCKS, TAP_DECAY = 2, 1 / 30
+"""A tap, however loud, has more than that share of its highest power in so few blocks."""
+NEAR_END = 0.5
+"""In seconds. That near to an end lie the taps that start and stop a recording."""
 
 
 class Span(NamedTuple):
     start: int
     stop: int
+
+
+def _without_taps(sounds: list[Span], powers: Array) -> list[Span]:
+    """In blocks. Where most sounds are brief, as claps or knocks are, those are what is meant."""
+
+    def is_brief(sound: Span) -> bool:
+        own = powers[slice(*sound)]
+        return bool(np.count_nonzero(own > TAP_DECAY * own.max()) <= TAP_BLOCKS)
+
+    reach = NEAR_END * BLOCKS_PER_SECOND
+    longer = [sound for sound in sounds if not is_brief(sound)]
+    inner = [s for s in sounds if is_brief(s) and reach < s.start < len(powers) - reach]
+    return longer if len(longer) > len(inner) else sounds
 
 
 class Cutter(NamedTuple):
@@ -58,6 +75,7 @@ class Cutter(NamedTuple):
         breaks = np.flatnonzero(np.diff(active) > LONGEST_GAP * BLOCKS_PER_SECOND) + 1
         spans = [Span(int(run[0]), int(run[-1]) + 1) for run in np.split(active, breaks)]
         spans = [span for span in spans if powers[slice(*span)].max() > CLEAR_CONTRAST * floor]
+        spans = _without_taps(spans, powers)
         per_window = max(self.window // self._block, 1)
         energies = [
             powers[start:stop].mean() * min(stop - start, per_window) for start, stop in spans

@@ -1,7 +1,8 @@
 """The lowest and highest value of each float tensor, on a seeded sample of real inputs."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -51,6 +52,14 @@ class Selection:
         for row in self._rows:
             self._read(row)
 
+    def thinned(self, count: int) -> "Selection":
+        """About that many of them, in whole batches of the model."""
+        group, fewer = self._interface.file_batch_size, copy.copy(self)
+        groups = np.reshape(self._rows, (-1, group))
+        fewer._rows = groups[:: math.ceil(len(self._rows) / count)].ravel().tolist()
+        fewer.count = min(len(fewer._rows), self.count)
+        return fewer
+
     def check_every_row(self) -> None:
         for array, label in zip(self.inputs, self._interface.input_labels, strict=True):
             arrays.check_finite(array, label)
@@ -87,11 +96,12 @@ def _in_groups(interface: Interface, array: Array, tensor: Tensor) -> Array:
     return groups.swapaxes(1, axis + 2)[:, 0] if axis else groups
 
 
-def calibrate(model: Model, samples: Selection, threads: int | None) -> Bounds:
+def activations(
+    model: Model, wanted: Sequence[Tensor], samples: Selection, threads: int | None
+) -> Iterator[tuple[Tensor, Array]]:
+    """Batch by batch, the values of those tensors and of the model's inputs and outputs."""
     graph = model.graph
-    reals = [tensor for tensor in graph.tensors if tensor.dtype == FLOAT32]
-    bounds = {t: bounds_of(real_values(t) if t.is_constant else np.zeros(0)) for t in reals}
-    computed = [tensor for tensor in reals if tensor in graph.producers and tensor.size]
+    computed = [tensor for tensor in wanted if tensor in graph.producers and tensor.size]
     outputs = tuple(dict.fromkeys([*graph.outputs, *computed]))
     probe = replace(model, graph=replace(graph, outputs=outputs))
     session, interface = Session(probe, threads), Interface(probe)
@@ -103,7 +113,13 @@ def calibrate(model: Model, samples: Selection, threads: int | None) -> Bounds:
             pairs = zip(batch, graph.inputs, strict=True)
             batch = [_in_groups(own, array, tensor) for array, tensor in pairs]
         results = session.run(*batch)
-        for tensor, values in zip((*graph.inputs, *outputs), (*batch, *results), strict=True):
-            if tensor in bounds:
-                bounds[tensor] = np.maximum(bounds[tensor], bounds_of(values))
+        yield from zip((*graph.inputs, *outputs), (*batch, *results), strict=True)
+
+
+def calibrate(model: Model, samples: Selection, threads: int | None) -> Bounds:
+    reals = [tensor for tensor in model.graph.tensors if tensor.dtype == FLOAT32]
+    bounds = {t: bounds_of(real_values(t) if t.is_constant else np.zeros(0)) for t in reals}
+    for tensor, values in activations(model, reals, samples, threads):
+        if tensor in bounds:
+            bounds[tensor] = np.maximum(bounds[tensor], bounds_of(values))
     return bounds

@@ -12,14 +12,12 @@ import numpy as np
 
 from circlet import formats
 from circlet.analysis.detector import find_detector
-from circlet.analysis.tail import Names, network_of
+from circlet.analysis.tail import Names
 from circlet.data import Split
 from circlet.data.anomalies import is_for_anomalies
 from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Model
-from circlet.ir.storage import widen
 from circlet.runtime.interface import Interface
-from circlet.runtime.session import Session
 from circlet.support.errors import (
     DataError,
     OutputError,
@@ -30,7 +28,8 @@ from circlet.support.errors import (
 from circlet.support.files import PathLike, check_writable
 from circlet.tools.inputs import Head, Reading, check_output, labelled_data, outputs_for_data
 from circlet.tools.optimize import FORMATS, as_written, source_bytes
-from circlet.tools.quantize.calibration import Selection, groups_at_once
+from circlet.tools.quantize.calibration import Selection
+from circlet.tools.quantize.damage import Difference, check_not_ruined, differences
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
 from circlet.training.anomalies import detection_on
 from circlet.training.metrics import evaluate
@@ -45,16 +44,6 @@ CONVERTED_ELEMENTS = 1 << 24
 Metrics = dict[str, float]
 
 
-@dataclass
-class Difference:
-    """Between an output of the float model and the int8 one, where the former is finite."""
-
-    name: str
-    largest: float
-    relative_rms: float | None
-    """The norm of the difference over that of the float output. None if that is 0."""
-
-
 @dataclass(frozen=True)
 class Quantized:
     before: Metrics
@@ -67,31 +56,6 @@ class Quantized:
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"float_operators": [op._asdict() for op in self.float_operators]}
-
-
-def _differences(
-    model: Model, written: Model, samples: Selection, threads: int | None
-) -> list[Difference]:
-    sessions = Session(model, threads), Session(written, threads)
-    largest, errors, energies = np.zeros((3, len(model.outputs)))
-    for batch in samples.batches(groups_at_once(model)):
-        before, after = (session.run(*batch) for session in sessions)
-        for index, tensor in enumerate(written.outputs):
-            is_finite = np.isfinite(before[index])
-            expected = before[index][is_finite].astype(np.float64)
-            actual = (
-                widen(after[index], tensor.quantization) if tensor.quantization else after[index]
-            )
-            error = actual[is_finite] - expected
-            largest[index] = max(largest[index], np.abs(error).max(initial=0))
-            errors[index] += np.square(error).sum()
-            energies[index] += np.square(expected).sum()
-    return [
-        Difference(tensor.name, float(peak), math.sqrt(error / energy) if energy else None)
-        for tensor, peak, error, energy in zip(
-            model.outputs, largest, errors, energies, strict=True
-        )
-    ]
 
 
 def _scores(model: Model, x: Any, y: Any, options: Options, outputs: Names) -> Metrics:
@@ -185,12 +149,14 @@ def save_quantized(
             ).metrics()
             for each in (model, written)
         )
-    # A list of detections changes its order, which says nothing of the error.
-    rivals = (network_of(model), network_of(written)) if is_detector else (model, written)
+    found = differences(model, written, compared, options.threads)
+    if options.compare:
+        count = len(compared.inputs[0])
+        check_not_ruined(model, before, after, count, data.marks_of(scored), found)
     report = Quantized(
         {"bytes": source_bytes(model), **before},
         {"bytes": len(content), **after},
-        _differences(*rivals, compared, options.threads),
+        found,
         left,
         calibrating.count,
         compared.count,

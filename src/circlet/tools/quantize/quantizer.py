@@ -35,13 +35,17 @@ from circlet.tools.quantize.coverage import (
     small_valued_tensors,
     unbounded_tensors,
 )
+from circlet.tools.quantize.damage import differences, largest_share
 from circlet.tools.quantize.exactness import exact_part
+from circlet.tools.quantize.offsets import can_be_corrected, with_corrected_biases
 from circlet.tools.quantize.threshold import with_moved_threshold
 from circlet.training.step.ignoring import normal_ignore_label
 
 HYBRID_OPTION = "asymmetric_quantize_inputs"
 SPELLED_LAST = frozenset({"GELU"})
 """Their parts would be too coarse in int8, so they stay whole until the rest is quantized."""
+PROBED_SAMPLES, NOTABLE_DIFFERENCE, CLEARLY_LESS = 64, 0.05, 0.8
+"""Biases are corrected if the outputs differ by that share, and then differ clearly less."""
 
 log = logging.getLogger("circlet")
 
@@ -171,6 +175,8 @@ class Options:
     threads: int | None = None
     ignore_label: int | None = None
     """For the scores before and after."""
+    compare: bool = True
+    """Whether a file is written only if the model is not ruined."""
 
     def __post_init__(self) -> None:
         whole_number("samples", self.samples, 1)
@@ -220,10 +226,23 @@ def quantize_on(
     keys, chosen = signatures_of(model)
     if others := [repr(key) for key in keys if key != chosen]:
         log.warning("The other signatures stay float32: %s", ", ".join(others))
-    result = in_int8(graph, SharedScales(graph, bounds, floats), floats, float_ends)
+    scales = SharedScales(graph, bounds, floats)
+    rounded = in_int8(graph, scales, floats, float_ends)
+    quantized = with_graph(ready, finished(rounded, format_name, lacking))
+
+    def error_of(candidate: Model) -> float:
+        some = samples.thinned(PROBED_SAMPLES)
+        return largest_share(ready, differences(ready, candidate, some, options.threads))
+
+    if can_be_corrected(rounded, samples) and (error := error_of(quantized)) > NOTABLE_DIFFERENCE:
+        corrected = with_corrected_biases(ready, rounded, samples, options.threads)
+        rounded = in_int8(corrected, scales, floats, float_ends)
+        rival = with_graph(ready, finished(rounded, format_name, lacking))
+        if error_of(rival) < CLEARLY_LESS * error:
+            log.info("Corrected the dense layers' biases for the rounding of their weights")
+            quantized = rival
     counts = Counter((node.op, reason) for node, reason in floats.items())
     left = [FloatOperator(op, count, reason) for (op, reason), count in counts.items()]
-    quantized = with_graph(ready, finished(result, format_name, lacking))
     return with_moved_threshold(model, quantized, samples.inputs[0], options.threads), left
 
 

@@ -13,7 +13,7 @@ from circlet.training.fit.loop import is_better
 from circlet.training.fit.resumption import data_digest, weights_digest
 from circlet.training.fit.run_folder import CheckpointFolder
 from circlet.training.optimizers import RelativeAdam
-from circlet.training.recipe import head_fit, head_start, rates
+from circlet.training.recipe import head_fit, head_start, input_gain, rates
 from circlet.training.recipe.coverage import RARE_CLASS
 from circlet.training.recipe.effort import (
     FINISHING_SHARE,
@@ -123,17 +123,39 @@ class Choosing:
         if tuner.has_new_head or (judged["gain"] > 0 if judged else self._is_a_gain(head_only)):
             tuner.starts = solved.starts
             self._note(head_start="solved", penalty=[*solved.penalty], cross_validation=judged)
+            if linear.link == "identity" and tuner.searches:
+                self._amplify(linear, solved)
         if tuner.has_new_head and tuner.searches and isinstance(optimizer, RelativeAdam):
             tuner.set_blank_size(optimizer.blank_size or float(f"{solved.weight_size:.2g}"))
 
-    def _is_a_gain(self, values: Values) -> bool:
-        runner, data = self.tuner.runner, self.tuner.scored or self.tuner.data
-        before = runner.evaluate(data)
+    def _amplify(self, linear: LinearHead, solved: head_fit.Solved) -> None:
+        """For the run alone, which still has to beat the head on the features as they were."""
+        tuner, state = self.tuner, self.tuner.runner.state
+        first = input_gain.amplified(tuner.runner.spec, tuner.samples.inputs, solved.steps)
+        if first is None:
+            return
+        distinct, flops = tuner.holding.distinct, tuner.effort.head_flops
+        state.hold(first)
+        try:
+            again = head_fit.solve(linear, tuner.data, distinct, tuner.feed.rows, flops)
+        finally:
+            state.start_over()
+        start, plain = {**first, **again.starts.head_only}, solved.starts.head_only
+        added = self._scores_with(start)["loss"] - self._scores_with(plain)["loss"]
+        if input_gain.has_helped(again.steps / solved.steps, added, solved.variance):
+            tuner.starts = Starts(plain, start)
+
+    def _scores_with(self, values: Values) -> dict[str, float]:
+        runner = self.tuner.runner
         runner.state.hold(values)
         try:
-            after = runner.evaluate(data)
+            return runner.evaluate(self.tuner.scored or self.tuner.data)
         finally:
             runner.state.start_over()
+
+    def _is_a_gain(self, values: Values) -> bool:
+        before = self.tuner.runner.evaluate(self.tuner.scored or self.tuner.data)
+        after = self._scores_with(values)
         return is_better(after, before) or after["loss"] < before["loss"]
 
     def _try_rates(self, held_out: Data) -> None:

@@ -8,6 +8,7 @@ from circlet.ir import Array
 from circlet.training.recipe import linear_fit
 from circlet.training.recipe.head_start import LinearHead, Values, blank_classes
 from circlet.training.recipe.hold_out import has_one_label, has_quantities, paired_gain
+from circlet.training.recipe.input_gain import steps_of
 from circlet.training.recipe.linear_fit import Linear, Penalty, Rows
 from circlet.training.recipe.main_run import Starts
 from circlet.training.streaming import Data
@@ -29,6 +30,10 @@ class Solved(NamedTuple):
     is_task_new: bool
     weight_size: float
     """That of random weights which would give scores of the size that is needed."""
+    steps: float
+    """Of int8, by which the features vary."""
+    variance: float
+    """Of the targets."""
 
 
 def _cross_validation(rows: Rows, scores: Array) -> dict[str, float]:
@@ -79,7 +84,9 @@ def solve(linear: LinearHead, data: Data, distinct: Array, training: Array, flop
     starts = Starts(linear.values(fitted, own), linear.values(start, own))
     needed = own.targets.std(0).mean() if linear.link == "identity" else 1.0
     length = np.linalg.norm(own.features, axis=1).mean()
-    return Solved(starts, penalty, judged, is_task_new, float(needed / length) if length else 0.0)
+    size = float(needed / length) if length else 0.0
+    variance = float(own.targets.var(0).mean())
+    return Solved(starts, penalty, judged, is_task_new, size, steps_of(own.features), variance)
 
 
 def solve_for_all(

@@ -8,6 +8,7 @@ from typing import Any
 from circlet.data.sound_augmentation import NO_BACKGROUND
 from circlet.support.text import format_metrics
 from circlet.training.recipe.augmenting import AskedChanges
+from circlet.training.recipe.hold_out import has_one_label
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.settings import AUTO, DEFAULT, Settings
 
@@ -16,7 +17,15 @@ Entries = dict[str, dict[str, Any]]
 "default"."""
 
 CHOSEN = "chosen"
-STAGES = ("rehearsed", "held_out", "head_start", "cross_validation", "trials", "all_data_after")
+STAGES = (
+    "rehearsed",
+    "held_out",
+    "head_start",
+    "cross_validation",
+    "trials",
+    "calibrated",
+    "all_data_after",
+)
 HEAD_STARTS = {
     "solved": "Solved for the last layer on the frozen features.",
     "stepped": "Trained the last layer alone first.",
@@ -57,7 +66,10 @@ def entries_of(tuner: Tuner, given: Settings, changes: AskedChanges) -> Entries:
     trials = [[rate, loss if math.isfinite(loss) else None] for rate, loss in recipe.trials]
     rehearsed, held_out = recipe.absent_classes, len(recipe.held_rows)
     judged, after = recipe.cross_validation, recipe.all_data_after
-    stages = (rehearsed, held_out, recipe.head_start, judged, trials, after)
+    tasks = tuner.data.tasks
+    has_classes = has_one_label(tasks) and tasks.targets[0].classes != 1
+    calibrated = bool(trials and recipe.is_task_new and has_classes)
+    stages = (rehearsed, held_out, recipe.head_start, judged, trials, calibrated, after)
     for name, value in zip(STAGES, stages, strict=True):
         entries[name] = {"value": value, "from": ours if value else DEFAULT}
     return entries
@@ -68,7 +80,7 @@ def settings_among(entries: Entries) -> Entries:
     return {name: entry for name, entry in entries.items() if name not in STAGES}
 
 
-def trials_sentence(trials: Sequence[Sequence[Any]]) -> str:
+def trials_sentence(trials: Sequence[Sequence[Any]], is_calibrated: bool = False) -> str:
     def result(rate: float, loss: float | None) -> str:
         return (
             f"{rate:g} ({loss:.3g})"
@@ -77,12 +89,13 @@ def trials_sentence(trials: Sequence[Sequence[Any]]) -> str:
         )
 
     listed = ", ".join(itertools.starmap(result, trials))
-    return f"Tried these rates briefly, with their held-out loss: {listed}."
+    kind = " at the best temperature" if is_calibrated else ""
+    return f"Tried these rates briefly, with their held-out loss{kind}: {listed}."
 
 
 def sentences(entries: Entries) -> list[str]:
     values = (entries[name]["value"] for name in STAGES)
-    rehearsed, held_out, head_start, judged, trials, all_data_after = values
+    rehearsed, held_out, head_start, judged, trials, calibrated, all_data_after = values
     said = []
     if rehearsed:
         said.append(
@@ -98,9 +111,16 @@ def sentences(entries: Entries) -> list[str]:
             {name: judged[name] for name in ("loss", "accuracy") if name in judged}
         )
         subject = "That alone" if head_start else "Such a run"
-        said.append(f"{subject} has {scores} in cross-validation.")
+        said.append(f"{subject} has {scores} in cross-validation on all samples.")
+        if held_out:
+            said[-1] += " The few that were set aside may score much higher or lower."
     if trials:
-        said.append(trials_sentence(trials))
+        said.append(trials_sentence(trials, calibrated))
+    if calibrated and head_start == "solved":
+        said.append(
+            "The run starts with that layer less sure of the same answers, so its losses are "
+            "higher than the layer's own."
+        )
     if all_data_after:
         said.append(f"If the run is the best after epoch {all_data_after}, it ends on all samples.")
     elif all_data_after == 0:

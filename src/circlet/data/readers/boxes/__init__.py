@@ -15,7 +15,15 @@ from circlet.data.dataset import Dataset, Split
 from circlet.data.names import Skipped
 from circlet.data.readers.boxes.annotation import Annotation, Annotations, Box, Placer
 from circlet.data.readers.boxes.coco import read_coco
-from circlet.data.readers.boxes.formats import COCO, CVAT, TEXT, VOC, YAML, annotation_files
+from circlet.data.readers.boxes.formats import (
+    COCO,
+    CVAT,
+    TEXT,
+    VOC,
+    YAML,
+    annotation_files,
+    data_yamls_in,
+)
 from circlet.data.readers.boxes.voc import read_voc
 from circlet.data.readers.boxes.yolo import read_yolo
 from circlet.data.readers.folder_layout import counted
@@ -28,6 +36,8 @@ from circlet.ir import Array, Model
 from circlet.support.errors import DataError, setting
 
 COLUMNS = 6
+LEVELS_ABOVE = 3
+"""How far up a YAML file may lie that describes the given folder."""
 
 log = logging.getLogger("circlet")
 
@@ -80,7 +90,10 @@ def _annotations(path: Path, skip: Skipped) -> Annotations:
         return read_voc(tree)
     if COCO in found:
         return read_coco(tree, found[COCO])
-    return read_yolo(tree, found[YAML][0] if YAML in found else None)
+    if YAML in found:
+        return read_yolo(tree, found[YAML][0])
+    parents = dict.fromkeys([*tree.root.parents[:LEVELS_ABOVE], *path.absolute().parents[:1]])
+    return read_yolo(tree, None, [each for folder in parents for each in data_yamls_in(folder)])
 
 
 def _read_part(

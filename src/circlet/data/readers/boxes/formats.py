@@ -1,5 +1,6 @@
 """Telling from a few files' content which kind of annotations some data has."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -59,6 +60,17 @@ def annotation_files(folders: Iterable[tuple[Path, list[str]]]) -> dict[str, lis
                 if (folder / name).is_file() and is_of_kind(folder / name):
                     found.setdefault(kind, []).append(folder / name)
     return found
+
+
+def data_yamls_in(folder: Path) -> list[Path]:
+    """Without looking into its folders."""
+    paths = sorted(path for suffix in KINDS[YAML][0] for path in folder.glob(f"*{suffix}"))
+    shown = (path for path in paths if not path.name.startswith("."))
+    return [
+        path
+        for path in shown
+        if os.access(path, os.R_OK) and path.is_file() and _is_data_yaml(path)
+    ]
 
 
 def has_annotations(path: Path, skip: Skipped) -> bool:

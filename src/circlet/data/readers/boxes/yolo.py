@@ -130,6 +130,54 @@ def _stated_parts(settings: dict[str, Any], path: Path, tree: PictureTree) -> di
     return parts
 
 
+def _describes(settings: dict[str, Any], path: Path, folder: Path) -> bool:
+    """Whether one of its parts has pictures in the folder."""
+    bases = [path.parent]
+    bases += filter(
+        None, (_located(s, bases) for s in _texts(settings.get("path", []), "path", path))
+    )
+    keys = [key for key in settings if parsed(key).part and not parsed(key).stem]
+    for entry in (entry for key in keys for entry in _texts(settings[key], key, path)):
+        place = _located(entry, bases)
+        if place and place.is_file():
+            listed_pictures = (_located(line, [place.parent, *bases]) for line in read_lines(place))
+            if any(each and each.resolve().is_relative_to(folder) for each in listed_pictures):
+                return True
+        elif place and (
+            place.resolve().is_relative_to(folder) or folder.is_relative_to(place.resolve())
+        ):
+            return True
+    return False
+
+
+def _classes_above(folder: Path, candidates: Sequence[Path]) -> _Classes:
+    """For one part of an export, whose names lie beside it or further up."""
+    found = {}
+    for path in candidates:
+        try:
+            settings = _settings(path)
+            is_own = _describes(settings, path, folder)
+        except DataError:
+            if parsed(folder.name).part and path.parent == folder.parent:
+                raise
+            continue  # it is most likely of other data
+        if is_own and (classes := _stated_classes(settings, path)).names:
+            found[classes.names] = classes
+    if not found and parsed(folder.name).part:
+        for path in filter(Path.is_file, (folder.parent / name for name in NAME_FILES)):
+            if names := tuple(read_lines(path)):
+                found[names] = _Classes(names, path)
+    first, *others = found.values() or [_Classes()]
+    if others:
+        raise DataError(
+            f"{first.source} and {others[0].source} list different classes for {folder}; put the "
+            "right names in a classes.txt in that folder, one on each line"
+        )
+    if first.source:
+        log.info("Taking the names of the classes from %s", first.source)
+    return first
+
+
 def _found_parts(tree: PictureTree) -> dict[str, list[Path]]:
     lists = part_lists(tree.root)
     lists.pop("trainval", None)
@@ -209,12 +257,14 @@ def is_label_file(path: Path) -> bool:
     return len(fields) == 5 and not b"".join(fields).strip(b"0123456789.,eE+-")
 
 
-def read_yolo(tree: PictureTree, path: Path | None) -> Annotations:
-    """`path` is the YAML file, if there is one."""
+def read_yolo(tree: PictureTree, path: Path | None, above: Sequence[Path] = ()) -> Annotations:
+    """`path` is the YAML file, if there is one. Those `above` the tree may describe it too."""
     settings = _settings(path) if path else {}
     classes = _stated_classes(settings, path) if path else _Classes()
     if not classes.names:
         classes = _listed_classes(tree)._replace(has_key_points=classes.has_key_points)
+    if not classes.names and not path:
+        classes = _classes_above(tree.root, above)
     stated = _stated_parts(settings, path, tree) if path else _found_parts(tree)
     kept = {
         part: {each: each for each in pictures if not tree.is_skipped(each)}

@@ -1,7 +1,7 @@
 """Sensor logs: tables with a moment in each row, whose samples are windows of many rows.
 
 `files` finds them, `columns` says what each column is, `rows` reads them, `timing` divides them at
-their gaps, and `windows` cuts them to the model's `frame`.
+their gaps, `units` checks their size, and `windows` cuts them to the model's `frame`.
 """
 
 import logging
@@ -30,7 +30,8 @@ from circlet.data.readers.logs.frame import (
     takes,
 )
 from circlet.data.readers.logs.rows import Log, Stretch, Stretches
-from circlet.data.readers.logs.timing import LINE, checked_rate, line_of, without_gaps
+from circlet.data.readers.logs.timing import LINE, check_clock, checked_rate, line_of, without_gaps
+from circlet.data.readers.logs.units import Sizes, check_unit
 from circlet.data.readers.logs.windows import Windows
 from circlet.data.readers.tables import open_table
 from circlet.data.readers.tables.layout import Table
@@ -194,6 +195,8 @@ class LogReader:
         if self.label is None and columns.label is None:
             parts = labelled_by_name(parts, names, must_have_labels)
         values, places, runs = self._rows(parts, first, frame)
+        for each in runs.values():
+            check_clock(each, places)
         stretches = {part: without_gaps(each, places) for part, each in runs.items()}
         for each in stretches.values():
             _check_enough(each, places, self.needs_labels)
@@ -201,7 +204,13 @@ class LogReader:
         rate = checked_rate(kept, places, self.cutting.sample_rate, self._card.sample_rate)
         evidence = stretches.get(TRAIN) or stretches.get(VALIDATION) or stretches[TEST]
         seen = values[evidence.kept[0].start : evidence.kept[-1].stop]
+        if given is None:
+            for each in (each for each in stretches.values() if each.kept):
+                check_unit(Sizes.of(values, each.kept, frame.rows), self._card, str(path))
         scaling, card = scaling_for_rows(seen, self._card, given, str(path))
+        is_scaled_anew = given is not None and card.scaling != self._card.scaling
+        if card.raw_sizes is None or is_scaled_anew:
+            card = replace(card, raw_sizes=Sizes.of(values, evidence.kept, frame.rows).for_card())
         if scaling:
             values = converted(values, partial(applied, scaling))
         hop = self.cutting.hop or self._card.hop or max(frame.rows // 2, 1)

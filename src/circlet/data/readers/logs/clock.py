@@ -1,6 +1,7 @@
 """A log's times: reading them, their unit, where they leave a gap, and their rate."""
 
 import math
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -31,18 +32,28 @@ lost row is a gap under a steady clock, and the jitter of an unsteady one is non
 RATE_TOLERANCE = 0.05
 """A sensor's own oscillator is a few percent off."""
 ROWS_AT_ONCE, STEPS_LOOKED_AT = 1 << 15, 1 << 16
+MINUTES_AND_SECONDS = re.compile(r"([0-5]?[0-9]):([0-5][0-9][.,][0-9]+)")
+"""As Excel shows, and saves, any time that has fractions of a second."""
+MINUTE, HOUR = 60, 3600
 
 
 def read_time(cell: str, mark: str) -> float:
     """A number as it is; an ISO date or a time of day in seconds; else NaN."""
     if not math.isnan(number := read_number(cell, mark)):
         return number
+    if match := MINUTES_AND_SECONDS.fullmatch(cell):
+        return MINUTE * int(match[1]) + float(match[2].replace(",", "."))
     is_time_of_day = ":" in cell[:3]
     try:
         moment = datetime.fromisoformat(f"1970-01-01 {cell}" if is_time_of_day else cell)
     except ValueError:
         return math.nan
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def in_same_hour(time: float, before: float) -> float:
+    """Minutes and seconds start again on the hour. Up to a minute may pass meanwhile."""
+    return time + HOUR * math.floor((before + MINUTE) / HOUR if time < MINUTE else before / HOUR)
 
 
 def named_unit(title: str) -> float | None:
@@ -74,6 +85,15 @@ def longest_step(times: Array) -> float:
     stride = math.ceil(len(times) / STEPS_LOOKED_AT)
     ticks = np.concatenate([[], *(steps[steps > 0][::stride].copy() for _, steps in _steps(times))])
     return GAP * float(np.quantile(ticks, USUAL_SHARE, method="lower")) if len(ticks) else math.inf
+
+
+def ticks_of(times: Array) -> tuple[int, float]:
+    """How often the clock moves on, and its shortest step."""
+    count, shortest = 0, math.inf
+    for _, steps in _steps(times):
+        ticks = np.abs(steps[steps != 0])
+        count, shortest = count + len(ticks), ticks.min(initial=shortest)
+    return count, shortest
 
 
 def rows_after_gaps(times: Array, longest: float) -> Iterator[int]:

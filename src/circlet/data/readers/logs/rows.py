@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlet.data.readers.logs.clock import named_unit, read_time, unix_unit
+from circlet.data.readers.logs.clock import (
+    MINUTES_AND_SECONDS,
+    in_same_hour,
+    named_unit,
+    read_time,
+    unix_unit,
+)
 from circlet.data.readers.logs.columns import Columns, title_of
 from circlet.data.readers.logs.files import LogFile
 from circlet.data.readers.tables import ROWS_AT_ONCE, label_in, numbers_in
@@ -103,7 +109,7 @@ class Log:
 
     def _time(self, row: Row) -> float:
         if not self.columns.time:
-            return 0.0
+            return math.nan
         text = self._time_text(row)
         if not math.isfinite(time := read_time(text, self.mark)):
             problem = f"{text!r} is no number, nor a time such as 2024-03-01 14:05:09.250"
@@ -154,6 +160,8 @@ class Log:
             for row in some:
                 numbers.append(numbers_in(self.table, row, self.columns.channels, self.mark))
                 time = self._time(row)
+                if time < last_time and MINUTES_AND_SECONDS.fullmatch(self._time_text(row)):
+                    time = in_same_hour(time, last_time)
                 if last and time < last_time:
                     raise self._backwards(row, last)
                 times.append((time, row.number))

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from circlet.data.readers.logs.clock import (
+    MINUTE,
     SECONDS,
     Pace,
     likely_unit,
     longest_step,
     rows_after_gaps,
+    ticks_of,
 )
 from circlet.data.readers.logs.rows import Stretch, Stretches
 from circlet.data.spool import read_rows
@@ -19,7 +21,7 @@ from circlet.ir import Array
 from circlet.support.errors import DataError, setting
 
 TIME, LINE = 0, 1
-"""The columns of `places`, which has a row for each of the logs'."""
+"""The columns of `places`, which has a row for each of the logs'. No clock gives NaN."""
 ROWS_TIMED = 1024
 """At a time, so that a change of the rate within a recording shows."""
 
@@ -28,6 +30,26 @@ log = logging.getLogger("circlet")
 
 def line_of(places: Array, row: int) -> int:
     return int(read_rows(places, slice(row, row + 1))[0, LINE])
+
+
+def check_clock(stretches: Stretches, places: Array) -> None:
+    """One that stands still, or counts only minutes, hides the gaps."""
+    for file, group in itertools.groupby(stretches.kept, lambda stretch: stretch.file):
+        own = list(group)
+        times = places[own[0].start : own[-1].stop, TIME]
+        if np.isnan(times[0]):
+            continue
+        ticks, shortest = ticks_of(times)
+        rows = len(times) // (ticks + 1)
+        is_coarse = not ticks or shortest * (own[0].unit or 0) >= MINUTE
+        if is_coarse and rows >= max(stretches.window, 2):
+            raise DataError(
+                f"{file.path}, row {line_of(places, own[0].start)}: the time stays the same for "
+                f"{rows:,} rows, so gaps would not show. A spreadsheet does that when it saves "
+                "1.7E+12, or drops the seconds; use the logger's own file, or give the column a "
+                f"format with all digits. If the log has no gaps, {setting('skip', ...)} reads it "
+                "without its times"
+            )
 
 
 def without_gaps(stretches: Stretches, places: Array) -> Stretches:

@@ -67,7 +67,11 @@ def _of_colours(pixels: Array, path: Path, label_map: LabelMap | None) -> Array:
         )
     if label_map is None:
         values, is_known = pixels[..., 0], (pixels[..., 1:3] == pixels[..., :1]).all(-1)
-        cause = f"which no {LABEL_MAP} explains; save class indices, as a grey or palette PNG"
+        cause = (
+            f"which no {LABEL_MAP} explains; put one in the folder that you give as the data, "
+            "with a line such as cat:255,0,0:: for each class, the background first, or save "
+            "class indices, as a grey or palette PNG"
+        )
     else:
         packed, order = _packed(pixels), np.argsort(label_map.colours)
         values = order[np.searchsorted(label_map.colours[order], packed) % len(order)]

@@ -1,0 +1,52 @@
+"""What rounding costs: correcting for it, and refusing a model that it ruins."""
+
+import numpy as np
+import pytest
+
+import circlet
+from circlet.tools.quantize.damage import check_not_ruined
+from support.command import run
+from support.net import Net
+from support.oracles import run_litert
+
+
+def dense(weights, bias):
+    net = Net()
+    operands = net.constant(np.float32(weights)), net.constant(np.float32(bias))
+    return net.model(net.op("FULLY_CONNECTED", net.input(1, weights.shape[1]), *operands))
+
+
+def test_the_offset_that_rounded_weights_cause_is_taken_out(tmp_path):
+    """One large weight makes the steps so coarse that all the small ones round down."""
+    weights = np.full((1, 256), 0.003)
+    weights[0, 0] = 1
+    x = np.float32(np.random.default_rng(0).normal(10, 1, (200, 256)))
+    bias = -10 * weights.sum(1)
+    circlet.save(circlet.quantize(dense(weights, bias), x, float_io=True), tmp_path / "q.tflite")
+    errors = run_litert(tmp_path / "q.tflite", [x])[0] - (x @ weights.T + bias)
+    assert np.abs(errors).max() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("labels", "harm"), [(True, "accuracy goes from 100"), (False, "differs by")]
+)
+def test_a_model_that_one_column_drowns_is_not_written(tmp_path, labels, harm):
+    x = np.float32(np.random.default_rng(0).normal(0, [1e4, 1], (200, 2)))
+    np.savez(tmp_path / "d.npz", x=x, **({"y": (x[:, 1] > 0) * 1} if labels else {}))
+    circlet.save(dense(np.array([[0, -1], [0, 1]]), [0, 0]), tmp_path / "m.tflite")
+    command = "quantize", "m.tflite", "d.npz", "-o", "q.tflite"
+    message = " ".join(run(*command, status=1, cwd=tmp_path).stderr.split())
+    assert harm in message and "--no-compare" in message
+    assert not (tmp_path / "q.tflite").exists()
+
+
+@pytest.mark.parametrize("name", ["accuracy", "mean_ap", "mean_iou", "auc", "caught"])
+def test_only_a_far_fall_beyond_chance_is_ruin(name):
+    def check(after, samples):
+        model, marks = dense(np.ones((1, 1)), [0]), np.arange(samples) % 2 > 0
+        check_not_ruined(model, {name: 0.9}, {name: after}, samples, marks, [])
+
+    check(0.85, 100_000)
+    check(0.5, 10)
+    with pytest.raises(circlet.CircletError, match=f"{name} goes from 90.0% to 50.0%"):
+        check(0.5, 200)
