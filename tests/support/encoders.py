@@ -11,7 +11,7 @@ from support import onnx_models
 VOCABULARY, WIDTH = 40, 12
 
 
-def write_encoder(folder, has_mask=True):
+def write_encoder(folder, has_mask=True, vocabulary=VOCABULARY):
     """One layer of attention. It gives `hidden`, [batch, length, WIDTH]."""
     masking = """
         kept = Cast <to = 1> (attention_mask)
@@ -36,7 +36,7 @@ def write_encoder(folder, has_mask=True):
         wide = MatMul(summed, wo)
         hidden = Tanh(wide)
         }}""",
-        table=(VOCABULARY, WIDTH),
+        table=(vocabulary, WIDTH),
         **dict.fromkeys(["wq", "wk", "wv", "wo"], (WIDTH, WIDTH)),
         **(mask_weights if has_mask else {}),
     )

@@ -148,6 +148,11 @@ class Dataset:
         pairs = zip((self.train, self.test, self.validation), self.marks or (), strict=False)
         return next((marks for own, marks in pairs if part is not None and own is part), None)
 
+    def provenance_of(self, part: Split) -> Provenance | None:
+        if part is self.train:
+            return self.provenance
+        return self.test_provenance if part is self.test else self.validation_provenance
+
     def without_labels(self) -> "Dataset":
         return self.mapped(lambda split: Split(split.x, None))
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-from markupsafe import Markup
 
 from circlet.data.dataset import IGNORED
 from circlet.data.text import Text
-from circlet.report.charts import Chart, tag
-from circlet.report.exhibits import Exhibit, Showing
+from circlet.report.charts import Chart
+from circlet.report.exhibits import Exhibit, Showing, quotation
 from circlet.training.answers import Answerer
 
 PROMPTS, CANDIDATES = 3, 200
@@ -18,20 +17,15 @@ OPENING = 12
 MOST_CHARACTERS = 300
 
 
-def _paragraph(title: str, words: str) -> Chart:
-    lines = (tag("p", line) for line in words.strip().splitlines())
-    return Chart(title, tag("blockquote", Markup().join(lines)))
-
-
 def _answer(title: str, text: Text, ids: Sequence[int]) -> Chart:
     ends = [place for place, token in enumerate(ids) if token in text.end_ids]
-    return _paragraph(title, text.decode(ids[: ends[0]]) if ends else text.decode(ids) + "…")
+    return quotation(title, text.decode(ids[: ends[0]]) if ends else text.decode(ids) + "…")
 
 
 def _prompt(text: Text, ids: Sequence[int]) -> Chart:
     words = text.decode(ids)
     is_long = len(words) > MOST_CHARACTERS
-    return _paragraph("Prompt", "…" + words[-MOST_CHARACTERS:] if is_long else words)
+    return quotation("Prompt", "…" + words[-MOST_CHARACTERS:] if is_long else words)
 
 
 def exhibit(showing: Showing) -> Exhibit | None:
@@ -53,7 +47,8 @@ def exhibit(showing: Showing) -> Exhibit | None:
     for title, stage in (("Before", showing.before), ("After", showing.after)):
         answerer = Answerer(stage.model, length, stage.threads)
         answers[title] = [
-            answerer.answer(ids[row, :length], starts[row], stops[row], text.end_ids) for row in rows
+            answerer.answer(ids[row, :length], starts[row], stops[row], text.end_ids)
+            for row in rows
         ]
     figures = []
     for place, row in enumerate(rows):

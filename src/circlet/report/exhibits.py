@@ -40,6 +40,16 @@ class Stage:
             pairs = zip(session.run(*some.inputs), self.model.outputs, strict=True)
             yield some, [widen(array, tensor.quantization) for array, tensor in pairs]
 
+    def verdicts(self, samples: Arrays) -> tuple[Array, Array]:
+        """Each sample's answer, and by how much the score of its label leads all others."""
+        answers, leads = [], []
+        for some, (scores,) in self.answers(samples):
+            scores = scores.reshape(some.count, -1).astype(np.float64)
+            is_label = np.arange(scores.shape[1]) == some.targets[0].reshape(-1, 1)
+            answers.append(scores.argmax(1))
+            leads.append(scores[is_label] - np.where(is_label, -np.inf, scores).max(1))
+        return np.concatenate(answers), np.concatenate(leads)
+
 
 @dataclass(frozen=True)
 class Showing:
@@ -62,6 +72,11 @@ class Exhibit:
     layout: Literal["columns", "thirds", "quarters"] = "columns"
     legend: Sequence[tuple[str, str]] = ()
     """The colour and the name of each class."""
+
+
+def quotation(title: str, words: str) -> Chart:
+    lines = (tag("p", line) for line in words.strip().splitlines())
+    return Chart(title, tag("blockquote", Markup().join(lines)))
 
 
 def colour_of(index: int) -> str:

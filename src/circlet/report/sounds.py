@@ -6,10 +6,9 @@ import numpy as np
 from markupsafe import Markup
 from numpy.lib.stride_tricks import sliding_window_view
 
-from circlet.data.samples import Arrays
 from circlet.ir import Array
 from circlet.report.charts import Chart, svg, tag
-from circlet.report.exhibits import Exhibit, Showing, Stage, embedded
+from circlet.report.exhibits import Exhibit, Showing, embedded
 
 WORST, BEST = 12, 4
 WIDTH, WAVE_HEIGHT, GAP, SPECTRUM_HEIGHT = 240, 36, 2, 80
@@ -38,17 +37,6 @@ def _waveform(clip: Array, style: str) -> Markup:
     tops, bottoms = np.minimum.reduceat(heights, starts), np.maximum.reduceat(heights, starts)
     outline = [*enumerate(tops - 0.3), *reversed([*enumerate(bottoms + 0.3)])]
     return tag("polygon", points=" ".join(f"{x},{y:.1f}" for x, y in outline), class_=style)
-
-
-def _verdicts(stage: Stage, samples: Arrays) -> tuple[Array, Array]:
-    """Each clip's answer, and by how much the score of its label leads all others."""
-    answers, leads = [], []
-    for some, (scores,) in stage.answers(samples):
-        scores = scores.reshape(some.count, -1).astype(np.float64)
-        is_label = np.arange(scores.shape[1]) == some.targets[0].reshape(-1, 1)
-        answers.append(scores.argmax(1))
-        leads.append(scores[is_label] - np.where(is_label, -np.inf, scores).max(1))
-    return np.concatenate(answers), np.concatenate(leads)
 
 
 def _figure(showing: Showing, row: int, answer: int) -> Chart:
@@ -80,7 +68,7 @@ def _is_one_class_a_clip(showing: Showing) -> bool:
 def exhibit(showing: Showing) -> Exhibit | None:
     if not _is_one_class_a_clip(showing):
         return None
-    answers, leads = _verdicts(showing.after, showing.samples)
+    answers, leads = showing.after.verdicts(showing.samples)
     is_right = answers == np.ravel(showing.samples.targets[0])
     order = np.lexsort((leads, is_right)).tolist()
     rows = order[:WORST] + order[WORST:][-BEST:]

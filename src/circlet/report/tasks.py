@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from circlet.report import anomalies, answers, boxes, masks, sounds, traces
+from circlet.report import anomalies, answers, boxes, masks, mistakes, sounds, traces
 from circlet.report.exhibits import Exhibit, Showing
 
 EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = [
@@ -12,6 +12,7 @@ EXHIBITORS: list[Callable[[Showing], Exhibit | None]] = [
     traces.exhibit,
     anomalies.exhibit,
     answers.exhibit,
+    mistakes.exhibit,
 ]
 """Each gives None unless the run is of its task."""
 

@@ -11,7 +11,7 @@ from circlet.analysis.tail import network_of
 from circlet.data.anomalies import is_anomaly_detector, is_for_anomalies
 from circlet.data.dataset import Dataset, rows_where
 from circlet.data.loader import read_data
-from circlet.data.samples import outputs_left_out
+from circlet.data.samples import Part, outputs_left_out, with_provenance
 from circlet.ir import Array, Model
 from circlet.runtime.session import Session
 from circlet.support.errors import OutputError, named_errors
@@ -81,9 +81,13 @@ def score(
             detected["threshold"] = model.card.threshold
     metrics = [*(f"top_{k}" for k in top_k), ALL]
     with named_errors(path):
+        samples: Part = split
+        if data.source == "text":  # with its lengths, so that little padding runs
+            interface = training_interface(model, outputs)
+            samples = with_provenance(interface, split, data.provenance_of(split))
         scores = evaluate(
             model,
-            *split,
+            *samples,
             loss,
             threads,
             metrics=metrics,

@@ -134,7 +134,9 @@ def choose_holding(samples: Arrays, data: Scored, seed: int) -> Holding:
     group = 1 if tasks.forward.can_pad else tasks.train.file_batch_size
     # A steady machine repeats itself, so an autoencoder's new recordings are near copies too.
     repeats = not samples.targets and samples.groups is not None
-    is_searched = count <= MANY_SAMPLES and group == 1 and not repeats
+    # Ids that lie close are no closer in meaning, and copies of a text are one group already.
+    is_text = samples.provenance is not None and samples.provenance.lengths is not None
+    is_searched = count <= MANY_SAMPLES and group == 1 and not (repeats or is_text)
     firsts = first_twins(data, classes) if is_searched else np.arange(count)
     distinct, groups = np.unique(firsts), samples.groups
     most = MOST_HELD_OUT if has_tokens(data) else MOST
