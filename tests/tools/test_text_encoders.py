@@ -97,6 +97,13 @@ def test_labels_that_do_not_follow_the_text_are_refused(encoder, tmp_path):
     assert not saved.exists()
 
 
+@pytest.mark.parametrize("head", [{}, {"classes": 2}, {"add_head": 5}])
+def test_a_missing_or_wrong_head_is_refused_with_the_right_one(encoder, tmp_path, head):
+    table = write_table(tmp_path / "data" / "rows.csv", rows_of(10, 0))
+    with pytest.raises(circlet.DataError, match="add_head=2"):
+        circlet.finetune(encoder, table, **head)
+
+
 def test_a_costly_encoder_gets_fewer_epochs():
     def epochs(flops_of_an_epoch):
         return effort.Effort(16, 200, 0, flops_of_an_epoch / 100).for_encoder(100).epochs

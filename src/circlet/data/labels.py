@@ -181,7 +181,9 @@ def _placed(
     return tuple(names), indices
 
 
-def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) -> Dataset:
+def _from_text(
+    data: Dataset, known: tuple[str, ...] | None, count: int | None, head: str = "classes"
+) -> Dataset:
     labels = [as_text(np.asarray(p.y)) for p in data.parts if _is_text(p.y)]
     spellings = [text for each in labels for text in np.unique(each).tolist()]
     by_key = {name_key(text): text.strip() for text in reversed(spellings)}
@@ -209,7 +211,7 @@ def _from_text(data: Dataset, known: tuple[str, ...] | None, count: int | None) 
     if is_assumed and count not in (None, len(found)):
         raise DataError(
             f"{data.path} has {len(found)} labels ({listed(found)}), but the model has {count} "
-            f"classes; use {setting('classes', len(found))}, or name all of its own with "
+            f"classes; use {setting(head, len(found))}, or name all of its own with "
             f"{setting('class_names', ...)}"
         )
 
@@ -319,8 +321,11 @@ def _renumbered(data: Dataset, own: tuple[str, ...], known: tuple[str, ...]) -> 
     return replace(data if is_same else data.mapped(moved), class_names=names)
 
 
-def _with_indices(data: Dataset, known: tuple[str, ...] | None, count: int | None) -> Dataset:
-    """`known` and `count` are the model's names and number of classes."""
+def _with_indices(
+    data: Dataset, known: tuple[str, ...] | None, count: int | None, head: str = "classes"
+) -> Dataset:
+    """`known` and `count` are the model's names and number of classes, and `head` is the setting
+    that gives it another number."""
     own = data.class_names
     if own and (len(set(map(name_key, own))) < len(own) or not all(map(str.strip, own))):
         own = None
@@ -328,7 +333,7 @@ def _with_indices(data: Dataset, known: tuple[str, ...] | None, count: int | Non
     if data.are_labels_typed and _are_numbers(known):
         data = data.mapped(_as_names)
     if any(_is_text(part.y) for part in data.parts):
-        return _from_text(data, known or usable, count)
+        return _from_text(data, known or usable, count, head)
     if own and known:
         return _renumbered(data, own, known)
     return replace(data, class_names=known or usable)
@@ -363,6 +368,18 @@ def _marked(part: Split, ignore_label: int) -> Split:
     return Split(part.x, np.where(y == ignore_label, IGNORED, y.astype(np.int64)))
 
 
+def _check_answers_once(data: Dataset, model: Model) -> None:
+    """An encoder without a head gives features for each token, which only look like classes."""
+    labels = [np.asarray(part.y) for part in data.parts if part.y is not None]
+    output = model.outputs[0]
+    if labels and output.rank > 2 and output.shape[1] > 1:
+        count = len(set(map(name_key, np.unique(as_text(np.concatenate(labels))).tolist())))
+        raise DataError(
+            f"{data.path} has a label for each text, but {model.label} answers for each token; "
+            f"give it a head for the {count} labels with {setting('add_head', count)}"
+        )
+
+
 def with_indices(
     data: Dataset,
     model: Model | None,
@@ -374,6 +391,8 @@ def with_indices(
     An `ignore_label` among the model's indices means that class, so it is numbered like any other.
     """
     count = class_count(model) if model else None
+    if model and data.source == "text":
+        _check_answers_once(data, model)
     if data.source == "boxes":
         return _with_box_indices(data, known, count)
     if data.source == "masks" and count:
@@ -382,4 +401,5 @@ def with_indices(
         data = data.mapped(partial(_marked, ignore_label=ignore_label))
     if known and model and _are_numbers(known):
         data = _with_looked_up(data, known, bool(model.source and model.source.gives_labels))
-    return _with_indices(data, known, count)
+    is_added = model and model.source and model.source.new_head == "added"
+    return _with_indices(data, known, count, "add_head" if is_added else "classes")
