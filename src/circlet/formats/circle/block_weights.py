@@ -46,14 +46,14 @@ class Blockwise:
 
 
 def _blockwise(table: Any) -> Blockwise:
-    numbers = [
+    scales, zero_points, size = [
         int(table.GetSlot(4 + 2 * slot, 0, number_types.Int32Flags))
         for slot in (SCALES_SLOT, ZERO_POINTS_SLOT, SIZE_SLOT)
     ]
     offset = table.Offset(4 + 2 * SHAPE_SLOT)
     shape = table.GetVectorAsNumpy(number_types.Int32Flags, offset) if offset else None
     require(shape is None or shape.size <= 8, "a block has too many axes")
-    return Blockwise(*numbers, shape=None if shape is None else tuple(shape.tolist()))
+    return Blockwise(scales, zero_points, size, None if shape is None else tuple(shape.tolist()))
 
 
 def read_details(content: Content, root: Any) -> None:

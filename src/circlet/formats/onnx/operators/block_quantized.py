@@ -35,14 +35,14 @@ def _origin(e: Emitter, x: Tensor, meaning: str) -> Tensor:
 
 
 def _reals(e: Emitter, x: Tensor) -> Array:
-    stored_values(x)
+    if x.packed and not is_packed_weight(x):
+        raise UnsupportedError(f"the type {x.packed.name} is not supported")
     values = e.known(e.unpacked(x) if is_packed_weight(x) else x, "scales")
     require(values.dtype.kind == "f", f"{x.name!r} is {x.storage.name}, not a float")
     return values
 
 
 def _codes(e: Emitter, x: Tensor) -> Array:
-    stored_values(x)
     return bytes_of(e.known(x, "zero points"))
 
 
