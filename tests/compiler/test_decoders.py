@@ -170,6 +170,36 @@ def test_only_a_causal_mask_becomes_the_flag(name, tmp_path, compiled, monkeypat
     assert attention.attrs["window"] == (window or 0)
 
 
+@pytest.mark.parametrize(
+    ("node", "key_width"),
+    [
+        ("Attention <is_causal = 1, q_num_heads = 4, kv_num_heads = 2, softcap = 2.0>", 8),
+        ("com.microsoft.MultiHeadAttention <unidirectional = 1, num_heads = 4>", 16),
+    ],
+)
+def test_fused_causal_attention_gets_the_flag(node, key_width, tmp_path, compiled):
+    widths = {"q": 16, "k": key_width, "v": key_width}
+    ends = ", ".join(f"float[1, {TOKENS}, {width}] {name}" for name, width in widths.items())
+    path = write(tmp_path, build(f"({ends}) => (float[] y) {{ y = {node} (q, k, v) }}", 23))
+    inputs = [normal(1, TOKENS, width, seed=seed) for seed, width in enumerate(widths.values())]
+    model = circlet.load(path)
+    assert_close(circlet.Session(model, 1).run(*inputs)[0], run_onnxruntime(path, *inputs)[0])
+    assert_like_float64(model, inputs, list(widths))
+    (attention,) = named(compiled[-1], "attention")
+    assert attention.attrs["is_causal"] and not attention.attrs["masks"]
+
+
+def test_a_query_that_sees_no_key_gets_zeros_from_onnxs_attention(tmp_path, compiled):
+    ends = ", ".join(f"float[1, 2, {TOKENS}, 4] {name}" for name in "qkv")
+    text = f"({ends}, bool[1, 1, {TOKENS}, {TOKENS}] seen) => (float[] y)"
+    path = write(tmp_path, build(f"{text} {{ y = Attention(q, k, v, seen) }}", 23))
+    qkv = [normal(1, 2, TOKENS, 4, seed=seed) for seed in range(3)]
+    inputs = [*qkv, AGES[None, None] > 0]
+    (y,) = circlet.Session(circlet.load(path), 1).run(*inputs)
+    assert not y[0, :, 0].any() and named(compiled[-1], "attention")
+    assert_close(y[0, :, 1:], run_onnxruntime(path, *inputs)[0][0, :, 1:])
+
+
 def test_capped_scores_are_fused(tmp_path, compiled):
     scores = "a = Div(s, cap)  b = Tanh(a)  c = Mul(b, cap)  m = Add(c, bias)"
     path = masked_attention(tmp_path, scores, cap=np.float32(3), **added(AGES >= 0)[1])

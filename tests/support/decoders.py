@@ -27,6 +27,7 @@ class Decoder:
     block: int = 32
     accuracy_level: int = 0
     """Real files say 4, at which onnxruntime rounds activations and is 0.5 % off."""
+    logit_cap: float = 0.0
     seed: int = 0
 
     @property
@@ -102,7 +103,14 @@ class _Writer:
             x = self.mlp(layer, x)
             norm = "input_layernorm" if layer + 1 < s.layers else "final_norm_layernorm"
             x, residual = self.skip_norm(layer + 1, norm, residual, x)
-        self.product("/lm_head", "lm_head.MatMul.weight", x, s.vocabulary, s.width, "logits")
+        scores = "/lm_head/MatMul/output_0" if s.logit_cap else "logits"
+        self.product("/lm_head", "lm_head.MatMul.weight", x, s.vocabulary, s.width, scores)
+        if s.logit_cap:
+            cap = self.initializer("cap", np.float32([s.logit_cap]))
+            curve = self.node(
+                "Tanh", "/lm_head/Tanh", [self.node("Div", "/lm_head/Div", [scores, cap])]
+            )
+            self.node("Mul", "/lm_head/Mul", [curve, cap], ["logits"])
 
         value = helper.make_tensor_value_info
         tokens = ["batch_size", "sequence_length"]

@@ -5,8 +5,18 @@ from circlet.analysis.logits import endings
 from circlet.analysis.tail import NEXT_TOKENS_NAME
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, constant
 from circlet.ir.loop import like
+from circlet.ops import traits_of
 from circlet.ops.tracing import make_node
 from circlet.support.errors import SettingsError
+
+
+def _is_capped(graph: Graph, logits: Tensor) -> bool:
+    """Whether they are a multiple of a tanh, by which Gemma keeps its logits within bounds."""
+    node = graph.producers.get(logits)
+    while node and traits_of(node.op).changes_layout:
+        node = graph.producers.get(node.operands[0])
+    factors = map(graph.producers.get, node.operands) if node and node.op == "MUL" else ()
+    return any(source and source.op == "TANH" for source in factors)
 
 
 def _checked_inputs(graph: Graph) -> TextInputs:
@@ -23,7 +33,7 @@ def _checked_inputs(graph: Graph) -> TextInputs:
             f"the loss next_token needs a score for each of the {inputs.vocabulary:,} tokens at "
             f"every position, but {output.name!r} is {list(output.shape)}"
         )
-    if endings(graph)[output] == "squashed":
+    if endings(graph)[output] == "squashed" and not _is_capped(graph, output):
         raise SettingsError(
             f"the loss next_token needs logits, but {output.name!r} holds probabilities; use "
             "cross_entropy, with each position's next token as its label"

@@ -29,10 +29,10 @@ class Address(NamedTuple):
     """Bytes from one step to the next, in the loops around the call. The outermost is first."""
 
     def moved(self, distance: int) -> "Address":
-        return self._replace(offset=self.offset + distance)
+        return self._replace(offset=self.offset + distance) if distance else self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Call:
     kernel: KernelCall
     operands: tuple[Address | None, ...]

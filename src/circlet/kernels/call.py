@@ -34,7 +34,7 @@ def operand_names(kernel: str) -> tuple[str, ...]:
     return tuple(name.removeprefix("circlet_").removeprefix(family) for name in names)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class KernelCall:
     kernel: str
     struct: str
@@ -52,7 +52,7 @@ class KernelCall:
     problem: str = ""
     """What it means if this call faults, where its operator knows better than the kernel."""
 
-    @functools.cached_property
+    @property
     def ordered_operands(self) -> list[Tensor | Operand | None]:
         """Each in its place, up to the last that is not null."""
         names = operand_names(self.kernel)

@@ -216,14 +216,25 @@ def _params(loops: Loops, blocking: Blocking) -> dict[str, Any]:
 def _call(
     node: Node, loops: Loops, epilogue: Epilogue, context: Context, widens: bool = False
 ) -> KernelCall:
+    setting = context.target, context.policy, context.outgrows_cache
+    key = loops.key, setting, widens, bool(epilogue.accumulate), epilogue.bounds
+    if key not in context.shared_calls:
+        context.shared_calls[key] = _call_without_operands(loops, epilogue, context, widens)
+    a, b = map(Operand, node.operands[:2], loops.offsets)
+    operands = {"a": a, "b": b, **epilogue.operands(loops.offsets[2])}
+    return replace(context.shared_calls[key], operands=operands)
+
+
+def _call_without_operands(
+    loops: Loops, epilogue: Epilogue, context: Context, widens: bool
+) -> KernelCall:
     isa, depth = context.target.isa.suited_to(loops.columns), _depth_axes(loops)
     blocking = choose_blocking(loops, depth, context, bool(epilogue.accumulate), widens)
-    a, b = map(Operand, node.operands[:2], loops.offsets)
     return KernelCall(
         "product",
         "circlet_product",
         {**_params(loops, blocking), "epilogue": epilogue.params()},
-        {"a": a, "b": b, **epilogue.operands(loops.offsets[2])},
+        {},
         units=blocking.units(loops),
         flops=loops.flops,
         scratch_bytes=blocking.scratch_bytes(isa),

@@ -1,7 +1,7 @@
 """The strided loops that describe a matrix product."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,11 @@ class Loops:
     """Set when b is packed in panels already."""
     column_scale_stride: int = 0
     """For a narrow b. The scale strides of the depth are the `c` of its axes."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for equal loops."""
+        return tuple(tuple(x) if isinstance(x, list) else x for x in vars(self).values())
 
     @property
     def rows(self) -> int:

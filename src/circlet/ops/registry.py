@@ -1,8 +1,8 @@
 """The two kinds of operator record, and the tables that hold them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
@@ -66,6 +66,8 @@ class Context:
     """The frozen weights are so many that no matrix is copied into a better form."""
     fault: Tensor | None = None
     """The flag that a kernel raises when it meets an impossible integer."""
+    shared_calls: dict[Hashable, KernelCall] = field(default_factory=dict, compare=False)
+    """Calls without their operands, which layers of one shape need to choose only once."""
 
 
 @dataclass(frozen=True)

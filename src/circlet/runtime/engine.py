@@ -19,6 +19,7 @@ from circlet.support.errors import BudgetError, DataError, SettingsError
 from circlet.support.text import format_bytes
 
 CACHED_PROGRAMS = 32
+WORTH_MAKING_ROOM = 16 << 20
 
 FILE_BATCHES_PER_CALL = 256
 """Long inference runs return to Python this often, so that Ctrl-C is answered."""
@@ -183,6 +184,8 @@ class Engine:
             self._make_room(program)
             constants = self._folder.fold(program.constants)
             bound = self._executables[program] = Executable(program, self.arena, constants)
+            if program.workspace_bytes >= WORTH_MAKING_ROOM:
+                limits.give_back_memory()  # what compiling has freed, before the workspace fills
         return bound
 
     def _make_room(self, program: Program) -> None:

@@ -90,6 +90,13 @@ def test_refusals_name_the_cause(case, message, tmp_path):
         circlet.Session(circlet.load(write(tmp_path, model_of(*case))))
 
 
+def test_a_windowed_cache_changes_nothing_without_a_past(tmp_path):
+    inputs = list(CASES["window"][0].values())
+    windowed = model_of(*grouped(", local_window_size = 2, sliding_window_cache = 1"))
+    (y,) = circlet.Session(circlet.load(write(tmp_path, windowed)), threads=1).run(*inputs)
+    assert_close(y, run_onnxruntime(model_of(*CASES["window"]), *inputs)[0])
+
+
 def test_padding_on_the_right_changes_no_token(tmp_path):
     path = write_decoder(tmp_path / "model.onnx")
     ids = np.random.default_rng(0).integers(0, 96, (2, 21))
@@ -97,6 +104,15 @@ def test_padding_on_the_right_changes_no_token(tmp_path):
     logits = circlet.Session(circlet.load(path), threads=1).run(ids, mask)[0]
     assert_close(logits[:1], reference_logits(path, ids[:1]))
     assert_close(logits[1:, :13], reference_logits(path, ids[1:, :13]))
+
+
+def test_capped_logits_are_logits(tmp_path):
+    path = write_decoder(tmp_path / "model.onnx", layers=1, logit_cap=2.0)
+    ids = np.random.default_rng(0).integers(0, 96, (1, 9))
+    logits = np.float64(reference_logits(path, ids)[0, :-1])
+    losses = np.log(np.exp(logits).sum(-1)) - logits[np.arange(8), ids[0, 1:]]
+    trainer = circlet.Trainer(circlet.load(path), loss="next_token", trainable="lora:2", threads=1)
+    assert trainer.step(ids) == pytest.approx(losses.mean(), rel=1e-5)
 
 
 def test_each_sample_goes_on_from_its_own_past(tmp_path):

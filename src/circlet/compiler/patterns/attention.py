@@ -112,19 +112,33 @@ def _is_nan_test(s: Surroundings, test: Tensor, x: Tensor) -> bool:
     return comparison is not None and comparison.operands == [x, x]
 
 
-def _guarded(s: Surroundings, node: Node) -> Tensor | None:
-    """x, if the node ends where(isnan(x), 0, x), which PyTorch puts after attention's softmax."""
+def _zeroing(s: Surroundings, node: Node) -> Node | None:
+    """What keeps x where a test is false, if the node ends where(test, 0, x)."""
     for first, second in both_orders(node) if node.op == "add" else ():
         filled, kept = s.source(first, "pass_between"), s.source(second, "pass_between")
         if filled is None or kept is None or not s.graph.sole_consumer(second):
             continue
-        zero, x = s.behind(filled.operands[0]), kept.operands[0]
+        zero = s.behind(filled.operands[0])
         is_zero = s.is_setting(zero) and zero.data is not None and not zero.data.any()
         keeps_numbers = kept.attrs["alpha"] < 0 < kept.attrs["beta"] <= 1
-        if is_zero and keeps_numbers and _is_nan_test(s, kept.operands[1], x):
-            has_no_other_reader = len(s.graph.consumers[x]) == 3 and x not in s.graph.outputs
-            return x if has_no_other_reader and x.size == node.output.size else None
+        if is_zero and keeps_numbers and kept.operands[0].size == node.output.size:
+            return kept
     return None
+
+
+def _guarded(s: Surroundings, node: Node) -> Tensor | None:
+    """x, if the node ends where(isnan(x), 0, x), which PyTorch puts after attention's softmax."""
+    kept = _zeroing(s, node)
+    if kept is None or not _is_nan_test(s, kept.operands[1], x := kept.operands[0]):
+        return None
+    return x if len(s.graph.consumers[x]) == 3 and x not in s.graph.outputs else None
+
+
+def _emptying(s: Surroundings, weights: Tensor) -> Node | None:
+    """What zeroes whole rows of them, as ONNX's Attention does for queries that see no key."""
+    node = s.graph.producers.get(weights) if s.graph.sole_consumer(weights) else None
+    kept = node and _zeroing(s, node)
+    return kept if kept and kept.operands[1].shape[-1:] == (1,) else None
 
 
 def _softmax(s: Surroundings, weights: Tensor) -> tuple[Node, bool] | None:
@@ -244,7 +258,8 @@ def attention(s: Surroundings, g: Builder, node: Node, masks: CausalMasks) -> Te
             if turn is None or not _flips(turn):
                 continue
             weights = turn.operands[0]
-        last = _softmax(s, weights)
+        emptying = _emptying(s, weights)
+        last = _softmax(s, emptying.operands[0] if emptying else weights)
         found = last and _scores(s, last[0].operands[0])
         if last is None or found is None:
             continue
@@ -262,6 +277,9 @@ def attention(s: Surroundings, g: Builder, node: Node, masks: CausalMasks) -> Te
         depth = (operands.q.shape[-1] + v.shape[-1]) // 2
         shape = AttentionShape(math.prod(heads), queries, keys, depth)
         if parts := query_parts(shape, node.output in s.learning, s.options):
-            y = _emit(g, operands, parts, last[1], masks)
-            return _flipped(g, g.reshape(y, (*heads, queries, v.shape[-1])), index == 1)
+            y = _emit(g, operands, parts, last[1] or bool(emptying), masks)
+            y = g.reshape(y, (*heads, queries, v.shape[-1]))
+            if emptying:
+                y = g.emit(emptying.op, y, emptying.operands[1], **emptying.attrs)
+            return _flipped(g, y, index == 1)
     return None

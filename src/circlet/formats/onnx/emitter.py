@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -60,6 +60,7 @@ class Emitter(Tracer):
         """Of the ONNX node in hand, up to the last output that it names."""
         self.unique_name = Names(reserved_names, separator="_").claim
         self._widened: dict[Tensor, Tensor] = {}
+        self._shared: dict[Hashable, tuple[Tensor, int]] = {}
         self.folded_from: dict[Tensor, Tensor] = {}
         """For a folded constant, the node's output that it replaces."""
         self.block_weights: dict[tuple[object, ...], Tensor] = {}
@@ -232,6 +233,18 @@ class Emitter(Tracer):
         if dtype.kind == "f" and dtype != FLOAT32:
             raise UnsupportedError(f"it computes in {dtype}")
         return self.op("CAST", x, in_data_type=x.dtype, out_data_type=dtype)
+
+    def shared(self, make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+        """`make(self, *arguments)`, once for all the layers that ask for it."""
+        key = make, *arguments
+        if key in self._shared:
+            tensor, count = self._shared[key]
+            # A loop takes the nodes of its body away again.
+            if tensor.is_constant or self.nodes[count - 1 : count] == [self.producers.get(tensor)]:
+                return tensor
+        tensor = make(self, *arguments)
+        self._shared[key] = tensor, len(self.nodes)
+        return tensor
 
     def widened(self, x: Tensor) -> Tensor:
         """A float16 constant in float32, and any other tensor as it is."""

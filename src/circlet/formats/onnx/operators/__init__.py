@@ -8,6 +8,7 @@ from circlet.formats.onnx.operators import (  # noqa: F401
     attention,
     block_quantized,
     classical,
+    decoder,
     dense,
     elementwise,
     fused,

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.formats.onnx.emitter import Emitter, translates
-from circlet.formats.onnx.operators.decoder import LOWEST
+from circlet.formats.onnx.operators.decoder import causal_bias
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.fused import biased
 from circlet.ir import Tensor
 from circlet.ops.registry import require
-from circlet.support import limits
 from circlet.support.errors import UnsupportedError
 
 
@@ -60,9 +59,7 @@ def _attend(
     if is_causal and queries > 1:
         if keys != past + queries:
             raise UnsupportedError("it is unidirectional, with more or fewer keys than queries")
-        limits.check_table(queries, keys)
-        future = np.triu(np.full((queries, keys), LOWEST, np.float32), past + 1)
-        scores = e.add(scores, e.constant(future))
+        scores = e.add(scores, e.shared(causal_bias, range(past, keys), keys, 0))
     mixed = e.op("BATCH_MATMUL", e.op("SOFTMAX", scores, beta=1.0), value)
     return e.reshape(e.transpose(mixed, (0, 2, 1, 3)), (batch, queries, heads * value.shape[-1]))
 

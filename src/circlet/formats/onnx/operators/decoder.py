@@ -91,7 +91,7 @@ def rotary_embedding(
         positions = e.add(e.reshape(positions, (1, 1)), e.indices([range(length)]))
     fits = positions.shape in ((batch, length), (1, length))
     require(fits, f"its positions {positions.shape} do not fit {x.shape}")
-    tables = (_angles(e, table, positions, interleaved) for table in (sines, cosines))
+    tables = (e.shared(_angles, table, positions, interleaved) for table in (sines, cosines))
     y = _rotated(e, apart, next(tables), next(tables), interleaved)
     return e.transpose(y, SWAP_HEADS) if x.rank == 4 else e.reshape(y, x.shape)
 
@@ -108,10 +108,11 @@ def _appended(e: Emitter, past: Tensor, new: Tensor, starts: Tensor, slots: int)
     return e.op("GATHER", joined, sources, axis=2, batch_dims=1)
 
 
-def _causal_bias(e: Emitter, positions: Positions, keys: int, window: int) -> Tensor:
-    """It is computed and not stored, so that the compiler's flag can take its place."""
+def causal_bias(e: Emitter, positions: Positions, keys: int, window: int) -> Tensor:
+    """[batch or 1, 1, queries, keys]. It is computed and not stored, since it grows with the
+    square, and the compiler's causal flag mostly takes its place."""
     own = e.indices([positions]) if isinstance(positions, range) else positions
-    own = e.reshape(own, (own.shape[0], 1, 1, own.shape[1], 1))
+    own = e.reshape(own, (own.shape[0], 1, own.shape[1], 1))
     places = e.indices(np.arange(keys))
     is_hidden = e.binary("GREATER", places, own)
     if 0 < window < keys:
@@ -150,6 +151,7 @@ def group_query_attention(
     scale: float = 0.0,
     softcap: float = 0.0,
     qk_output: int = 0,
+    sliding_window_cache: int = 0,
     smooth_softmax: int = -1,
 ) -> Sequence[Tensor]:
     """Padding is on the right, where no token sees it. So without a past, no length matters."""
@@ -170,6 +172,8 @@ def group_query_attention(
     require(k.shape == v.shape == (batch, length, kv_num_heads, depth), "its keys do not fit")
 
     old = past_key.shape[2] if past_key else 0
+    if old and sliding_window_cache:
+        raise UnsupportedError("with sliding_window_cache, it runs only without a past")
     total = e.integers(total_length, "total_sequence_length")[0] if old else length
     starts = e.indices(np.zeros((batch, 1)))
     positions: Positions = range(length)
@@ -183,7 +187,9 @@ def group_query_attention(
         if position_ids and total == length:  # onnxruntime counts a prompt on from its first
             first = e.cast(e.take(position_ids, {1: range(1)}), INT32)
             places = e.add(first, e.indices([range(length)]))
-        tables = [_angles(e, table, places, rotary_interleaved) for table in (sines, cosines)]
+        tables = [
+            e.shared(_angles, table, places, rotary_interleaved) for table in (sines, cosines)
+        ]
         q, k = (_rotated(e, x, tables[0], tables[1], rotary_interleaved) for x in (q, k))
     q, k, v = (e.transpose(x, SWAP_HEADS) for x in (q, k, v))
     if old and past_key and past_value:
@@ -200,7 +206,8 @@ def group_query_attention(
         scores = e.scaled(e.op("TANH", scores), softcap)
     if score_bias:
         scores = e.add(scores, _in_groups(e, score_bias, kv_num_heads))
-    scores = e.add(scores, _causal_bias(e, positions, total, local_window_size))
+    future = e.shared(causal_bias, positions, total, local_window_size)
+    scores = e.add(scores, e.shared(_in_groups, future, kv_num_heads))
     mixed = e.op("BATCH_MATMUL", e.op("SOFTMAX", scores, beta=1.0), values)
     mixed = e.transpose(e.reshape(mixed, q.shape), SWAP_HEADS)
     return e.reshape(mixed, (batch, length, num_heads * depth)), k, v
