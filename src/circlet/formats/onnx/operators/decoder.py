@@ -45,10 +45,10 @@ def _angles(e: Emitter, table: Tensor, positions: Positions, interleaved: int) -
     if isinstance(positions, range):
         fits = positions.start >= 0 and positions.stop <= table.shape[0]
         require(fits, f"the model has {table.shape[0]} positions, not {positions.stop}")
-        rows, leading = e.take(table, {0: positions}), (1, len(positions))
+        rows = e.unsqueeze(e.take(table, {0: positions}), 0)
     else:
-        rows, leading = e.op("GATHER", table, positions, axis=0), (*positions.shape,)
-    pairs = table.shape[1]
+        rows = e.op("GATHER", table, positions, axis=0)
+    *leading, pairs = rows.shape
     rows = e.reshape(rows, (*leading, pairs, 1) if interleaved else (*leading, 1, pairs))
     return e.reshape(e.concatenate([rows, rows], 3 if interleaved else 2), (*leading, 1, 2 * pairs))
 
