@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 BUILD_RULES := CMakeLists.txt src/circlet/kernels/c/isa/sets.json
 
-.PHONY: demo test test-slow test-lowest fuzz fuzz-plain dist check-wheel lint format bench examples clean
+.PHONY: demo test test-slow test-lowest fuzz fuzz-plain dist check-wheel lint format bench examples language-model clean
 
 demo: $(VENV)/.built
 	$(BIN)/circlet demo
@@ -98,8 +98,15 @@ examples:
 	.venv-examples/bin/python examples/minilm.py
 	.venv-examples/bin/python examples/resnet18.py
 
+# Its packages need another version of tokenizers than the others'. E2E is the path of devset.csv.
+language-model:
+	test -d .venv-language || $(PYTHON) -m venv .venv-language
+	.venv-language/bin/python -m pip install --quiet '.[onnx,text]' -r examples/language_model/requirements.txt
+	.venv-language/bin/python examples/language_model/agreement.py
+	$(if $(E2E),.venv-language/bin/python examples/language_model/restaurants.py "$(E2E)")
+
 clean:
-	rm -rf $(VENV) $(PEERS:%=.venv-%) .venv-examples .venv-fuzz .venv-lowest build dist
+	rm -rf $(VENV) $(PEERS:%=.venv-%) .venv-examples .venv-language .venv-fuzz .venv-lowest build dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

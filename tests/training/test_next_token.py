@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import circlet
-from circlet.support.errors import DataError, SettingsError
+from circlet.support.errors import DataError, SettingsError, UnsupportedError
 from support.decoders import reference_logits, write_decoder
 
 VOCABULARY = 96
@@ -114,12 +114,13 @@ def mixer(folder, is_causal, ending=None):
     mixing = np.tri(length) if is_causal else np.ones((length, length))
     shapes = {"table": (VOCABULARY, 8), "places": (length, 8), "head": (8, VOCABULARY)}
     weights = {name: rng.normal(size=shape) for name, shape in shapes.items()}
-    weights["mixing"] = mixing / length
+    weights |= {"mixing": mixing / length, "dense": np.eye(8)}
     nodes = [
         helper.make_node("Gather", ["table", "ids"], ["words"]),
         helper.make_node("Gather", ["places", "position_ids"], ["where"]),
         helper.make_node("MatMul", ["mixing", "words"], ["mixed"]),
-        helper.make_node("Add", ["mixed", "where"], ["hidden"]),
+        helper.make_node("Add", ["mixed", "where"], ["summed"]),
+        helper.make_node("MatMul", ["summed", "dense"], ["hidden"]),
         helper.make_node("MatMul", ["hidden", "head"], ["scores"]),
         helper.make_node(ending or "Identity", ["scores"], ["logits"]),
     ]
@@ -155,3 +156,22 @@ def test_a_model_that_sees_ahead_is_refused(tmp_path):
 def test_probabilities_are_refused(tmp_path):
     with pytest.raises(SettingsError, match="needs logits"):
         circlet.Trainer(mixer(tmp_path, True, "Softmax")[0], loss="next_token")
+
+
+def test_a_checkpoint_with_lora_on_the_output_layer_still_loads(tmp_path):
+    """Release 0.1.0 gave every dense layer an adapter."""
+    model = mixer(tmp_path, is_causal=True)[0]
+    earlier = circlet.Trainer(model, loss="cross_entropy", trainable="lora:2,head@lora:2")
+    ids = texts(2, 6)[0]
+    earlier.step([ids, np.tile(np.arange(6), (2, 1))], ids[::-1])
+    earlier.save_checkpoint(tmp_path / "state.ckpt")
+    trainer = circlet.Trainer(model, loss="cross_entropy", trainable="lora:2")
+    assert "head/lora_b" not in trainer.get_weights()
+    trainer.load_checkpoint(tmp_path / "state.ckpt")
+    np.testing.assert_equal(trainer.get_weights(), earlier.get_weights())
+
+
+def test_an_export_refuses_the_loss(tmp_path):
+    model = mixer(tmp_path, is_causal=True)[0]
+    with pytest.raises(UnsupportedError, match="does not take the loss next_token"):
+        circlet.export_c(model, tmp_path / "c", loss="next_token")

@@ -124,7 +124,7 @@ class LikeliestToken(CrossEntropy):
     """As `token_loss`, but it gives the place of each row's highest logit, as a float."""
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
-        return np.float32(np.where(arrays[1] < 0, 0, arrays[0].argmax(-1, keepdims=True)))
+        return np.where(arrays[1] < 0, 0, arrays[0].argmax(-1, keepdims=True)).astype(FLOAT32)
 
 
 @primitive("known_slope")

@@ -114,7 +114,9 @@ class Report(Callback):
             for model, scores in ((self._first_model, run.before), (trained, run.after))
         )
         ignored = trainer.settings.ignore_label
-        return exhibits_of(Showing(self._samples, trainer.losses, before, after, ignored, self._text))
+        return exhibits_of(
+            Showing(self._samples, trainer.losses, before, after, ignored, self._text)
+        )
 
     def _score(self, model: Model | None = None) -> Evaluation:
         trainer = self._trainer

@@ -164,6 +164,8 @@ def with_chunked_losses(graph: Graph, trained: Sequence[Tensor], options: Compil
             g.nodes.append(node)
             continue
         g.scope = node.output.name
-        losses = _chunked(g, node, _output_layer(graph, node.operands[0], varying), options, learning)
+        losses = _chunked(
+            g, node, _output_layer(graph, node.operands[0], varying), options, learning
+        )
         g.nodes.append(Node("reshape", (losses,), node.outputs, {"shape": node.output.shape}))
     return g.graph(graph.inputs, graph.outputs)

@@ -78,11 +78,12 @@ def _is_blank(tensor: Tensor) -> bool:
 
 class _Selector:
     def __init__(self, model: Model, layers: list[Layer], counted: Graph | None = None) -> None:
-        """`counted` is the graph that the layers lie in, if it is not the model's."""
+        """`counted` is the graph that the layers lie in, for terms as release 0.1.0 read them."""
         self.model, self._counted = model, counted or model.graph
         self.candidates = real_constants(model)
         self.layers = layers
         self.chosen: Selection = {}
+        self._is_version_1 = counted is not None
         self._roles = {t: role for layer in self.layers for t, role in layer.roles.items()}
         last = self.layers[-1].roles if self.layers else {}
         self._head = next((t for t, role in last.items() if role == "weight"), None)
@@ -105,7 +106,8 @@ class _Selector:
                 f"{setting('trainable', f'{term}@lora:8')} gives its layer a side branch"
             )
         if term.startswith("lora:") and term not in self.candidates:
-            weights = [t for t in self._roles if t is not self._branching.output_weight]
+            spared = None if self._is_version_1 else self._branching.output_weight
+            weights = [t for t in self._roles if t is not spared]
             self.chosen = self._low_rank(weights, term) | self.chosen
         elif "@" in term and not self._matches(term):
             which, _, share = term.rpartition("@")
