@@ -114,7 +114,7 @@ def mixer(folder, is_causal, ending=None):
     mixing = np.tri(length) if is_causal else np.ones((length, length))
     shapes = {"table": (VOCABULARY, 8), "places": (length, 8), "head": (8, VOCABULARY)}
     weights = {name: rng.normal(size=shape) for name, shape in shapes.items()}
-    weights |= {"mixing": mixing / length, "dense": np.eye(8)}
+    weights |= {"mixing": mixing / length, "dense": rng.normal(size=(8, 8))}
     nodes = [
         helper.make_node("Gather", ["table", "ids"], ["words"]),
         helper.make_node("Gather", ["places", "position_ids"], ["where"]),
@@ -143,7 +143,8 @@ def mixer(folder, is_causal, ending=None):
 def test_positions_count_from_zero(tmp_path):
     model, weights = mixer(tmp_path, is_causal=True)
     ids = texts(3, 6)[0]
-    logits = (weights["mixing"] @ weights["table"][ids] + weights["places"]) @ weights["head"]
+    summed = weights["mixing"] @ weights["table"][ids] + weights["places"]
+    logits = summed @ weights["dense"] @ weights["head"]
     loss = circlet.evaluate(model, ids, loss="next_token")["loss"]
     assert loss == pytest.approx(expected_loss(logits, ids), rel=1e-5)
 

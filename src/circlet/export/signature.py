@@ -11,11 +11,9 @@ from circlet.compiler import Port, Program
 from circlet.export.c_text import float_literal
 from circlet.export.flash import Tables
 from circlet.ir import BOOL, FLOAT32, Shape, Tensor
-from circlet.support.errors import UnsupportedError
 from circlet.training.step.boxes import DETECTION, FURTHEST
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.objective import StepTasks
-from circlet.training.step.tokens import NEXT_TOKEN
 
 C_TYPES = {
     "float32": "float",
@@ -126,11 +124,6 @@ class Signature:
         for index, term in enumerate(tasks.terms):
             if term.loss == "binary_cross_entropy":
                 self.targets[index] = replace(self.targets[index], is_probability=True)
-            elif term.loss == NEXT_TOKEN:
-                raise UnsupportedError(
-                    f"an export does not take the loss {NEXT_TOKEN}; give it arrays and "
-                    "cross_entropy, with each position's next token as its label"
-                )
             elif term.loss == DETECTION:
                 classes = tasks.targets[index].classes
                 self.targets[index] = replace(self.targets[index], is_boxes=True, classes=classes)

@@ -22,6 +22,7 @@ from circlet.support.errors import (
     CircletError,
     OutputError,
     SettingsError,
+    UnsupportedError,
     named_errors,
     setting,
 )
@@ -257,6 +258,11 @@ def planner_for(spec: StepSpec, target: Target) -> Planner:
 
 def _beside_training(spec: StepSpec, target: Target, tasks: StepTasks) -> list[Task]:
     """The other tasks that share the arena."""
+    if target.streams_samples and predicts_tokens(spec.network):
+        raise UnsupportedError(
+            "an export does not take the loss next_token; give it arrays and cross_entropy, with "
+            "each position's next token as its label"
+        )
     if target.streams_samples:
         return [spec.predict_within_batch(tasks)]
     if predicts_tokens(spec.network):
