@@ -54,8 +54,9 @@ class Planner:
         self._batching = functools.lru_cache(4 * CACHED_PROGRAMS)(choose_batching)
         self._compile = functools.lru_cache(CACHED_PROGRAMS)(_compiled)
         self._compile_like = functools.lru_cache(CACHED_PROGRAMS)(compile_task)
-        self._fastest = functools.lru_cache(CACHED_PROGRAMS)(fastest_program)
         self._smallest = functools.lru_cache(4)(smallest_program)
+        fastest = functools.partial(fastest_program, smallest=self._smallest)
+        self._fastest = functools.lru_cache(CACHED_PROGRAMS)(fastest)
 
     def _file_batches(self, task: Task, samples: int | None = None) -> int:
         if self.target.streams_samples:

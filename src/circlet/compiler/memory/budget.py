@@ -7,7 +7,7 @@ the smallest up works.
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -292,9 +292,16 @@ def fits_readily(task: Task, file_batches: int, target: Target, budget: Budget) 
 
 
 def fastest_program(
-    task: Task, file_batches: int, target: Target, budget: Budget
+    task: Task,
+    file_batches: int,
+    target: Target,
+    budget: Budget,
+    smallest: Callable[[Task, int, Target, int], Program] = smallest_program,
 ) -> Program | None:
-    """If it fits, that is the Program for which memory is no concern."""
+    """If it fits, that is the Program for which memory is no concern.
+
+    `smallest` may remember its answers, since a refusal asks for the same again.
+    """
     options = CompileOptions(target, choose_batching(task, file_batches, target))
     schedule: Schedule = run_stages(task, options, until="order")
     preferred = lay_out(schedule)
@@ -315,9 +322,6 @@ def fastest_program(
             if search.is_settled:
                 break
     search.explore_bands()
-    if (
-        search.best is None
-        and budget.spare(smallest := smallest_program(task, file_batches, target)) >= 0
-    ):
-        return smallest
+    if search.best is None and budget.spare(last := smallest(task, file_batches, target, 0)) >= 0:
+        return last
     return search.best
