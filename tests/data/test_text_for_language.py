@@ -84,6 +84,28 @@ def test_a_template_without_an_end_token_gets_one(tmp_path):
     assert (texts(data), scored(data)) == (["a:b<|im_end|>"], ["b<|im_end|>"])
 
 
+def test_a_run_that_resumes_on_another_day_gets_the_same_text(tmp_path):
+    template = "{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE
+    data = read(language_model(tmp_path, template=template), tmp_path, chat("a", "b"))
+    assert texts(data)[0].startswith("01 Jan 2025<|im_start|>")
+
+
+def test_an_answer_of_weight_zero_is_not_learned(model, tmp_path):
+    sample = chat("a", "bad", "no", "good")
+    sample["messages"][1]["weight"], sample["messages"][3]["weight"] = 0, 1
+    data = read(model, tmp_path, sample)
+    assert "bad" in texts(data)[0]
+    assert scored(data) == ["good<|im_end|>"]
+
+
+def test_a_text_that_the_first_sample_lacks_is_not_lost(model, tmp_path):
+    plain = {"instruction": "Greet me", "output": "Hello"}
+    with_input = {"instruction": "Shorten it", "input": "A long text", "output": "Text"}
+    for samples in ((plain, with_input), (with_input, plain)):
+        with pytest.raises(circlet.DataError, match=r"'input'.* needs one prompt for each answer"):
+            read(model, tmp_path, *samples)
+
+
 def test_templates_have_what_those_of_hugging_face_expect(tmp_path):
     source = (
         "{{ bos_token }}{{ strftime_now('%%') }}\n  {% for m in messages %}\n"

@@ -93,6 +93,20 @@ def test_a_run_that_learns_nothing_writes_nothing(tmp_path, caplog):
     assert not output.exists()
 
 
+def test_padding_and_prompts_never_become_labels(tmp_path):
+    model, data = deployed(tmp_path), write_chats(tmp_path / "chats.jsonl", 30)
+    for given in (data, circlet.load_data(data, circlet.load(model))):
+        with pytest.raises(circlet.SettingsError, match="learn its prompts and the padding"):
+            circlet.finetune(model, given, label="none")
+
+
+@pytest.mark.parametrize("role", ["report", "log"])
+def test_a_run_spares_the_tokenizer(tmp_path, role):
+    model, data = deployed(tmp_path), write_chats(tmp_path / "chats.jsonl", 30)
+    with pytest.raises(circlet.OutputError, match=r"replace the tokenizer\.json of the model"):
+        circlet.finetune(model, data, **{role: tmp_path / "tokenizer.json"})
+
+
 def test_ids_alone_are_enough(tmp_path):
     ids = np.tile(np.arange(5, 17), (40, 1)) + np.arange(40)[:, None]
     result = circlet.finetune(deployed(tmp_path), (ids, None), loss="next_token", threads=1)

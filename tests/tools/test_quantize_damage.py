@@ -5,9 +5,12 @@ import pytest
 
 import circlet
 from circlet.tools.quantize.damage import check_not_ruined
+from support import onnx_models
 from support.command import run
 from support.net import Net
 from support.oracles import run_litert
+from support.texts import write_lines
+from support.tokenizers import VOCABULARY, write_tokenizer
 
 
 def dense(weights, bias):
@@ -37,6 +40,25 @@ def test_a_model_that_one_column_drowns_is_not_written(tmp_path, labels, harm):
     command = "quantize", "m.tflite", "d.npz", "-o", "q.tflite"
     message = " ".join(run(*command, status=1, cwd=tmp_path).stderr.split())
     assert harm in message and "--no-compare" in message
+    assert not (tmp_path / "q.tflite").exists()
+
+
+def test_a_language_model_is_judged_by_its_perplexity(tmp_path):
+    """Each token is followed by the next. Offsets of all logits drown that, at a small RMS."""
+    offsets = 1000 * np.arange(VOCABULARY)[:, None]
+    proto = onnx_models.build(
+        f"""(int64[1, 8] input_ids) => (float[1, 8, {VOCABULARY}] logits) {{
+        x = Gather(table, input_ids)
+        logits = MatMul(x, head)
+        }}""",
+        table=np.float32(np.roll(np.eye(VOCABULARY), 1, axis=1) * 8 + offsets),
+        head=np.eye(VOCABULARY, dtype=np.float32),
+    )
+    write_tokenizer(tmp_path)
+    write_lines(tmp_path / "d.jsonl", {"text": "abcdefg"}, {"text": "hijklmn"})
+    command = "quantize", onnx_models.write(tmp_path, proto), "d.jsonl", "-o", "q.tflite"
+    message = " ".join(run(*command, status=1, cwd=tmp_path).stderr.split())
+    assert "perplexity goes from" in message and "RMS" not in message
     assert not (tmp_path / "q.tflite").exists()
 
 

@@ -14,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from circlet.support.errors import DataError
 
 MOST_CHARACTERS = 1 << 22
+TODAY = datetime(2025, 1, 1)
+"""For templates that write the date. The real one would make other data of a file on each day."""
 
 Message = Mapping[str, Any]
 
@@ -44,7 +46,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        known = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        known = {"raise_exception": _refuse, "strftime_now": TODAY.strftime}
         self.path = path
         try:
             self._template = environment.from_string(source, {**named_tokens, **known})

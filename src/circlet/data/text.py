@@ -19,5 +19,5 @@ class Text:
         """Only when needed, as it may take more memory than training does."""
         return Tokenizer(self.tokenizer)
 
-    def decode(self, ids: Iterable[int], keeps_special: bool = False) -> str:
-        return self._opened.decode(list(ids), keeps_special)
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._opened.decode(list(ids))

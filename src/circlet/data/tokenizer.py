@@ -110,8 +110,8 @@ class Tokenizer:
         encoding = self._encoding(texts, True)
         return list(encoding.ids), list(encoding.type_ids)
 
-    def decode(self, ids: Sequence[int], keeps_special: bool = False) -> str:
-        return str(self._own.decode(list(map(int, ids)), skip_special_tokens=not keeps_special))
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._own.decode(list(map(int, ids)), skip_special_tokens=True))
 
     def token(self, index: int) -> str | None:
         return self._own.id_to_token(index) if 0 <= index < 2**31 else None

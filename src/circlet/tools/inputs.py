@@ -38,6 +38,7 @@ from circlet.data.readers.recordings import is_recording_by_name
 from circlet.data.samples import as_split, check_not_batches, outputs_left_out
 from circlet.data.scaling import card_for
 from circlet.formats.class_names import class_count, name_key, with_class_names
+from circlet.formats.text_files import text_files
 from circlet.ir import Model
 from circlet.ir.model import files_of
 from circlet.runtime.caches import as_data_asks, as_names_ask
@@ -135,13 +136,20 @@ def with_cache_for(model: Model, outputs: Names, data: Any) -> Model:
     return as_names_ask(model, names)
 
 
+def _is_language(data: Any, model: Model, reading: Reading) -> bool:
+    """Whether it is text, and the model a language model."""
+    if not scores_tokens(model.graph):
+        return False
+    if path := path_of(data):
+        return is_read_as_text(path, model, reading)
+    return isinstance(data, Dataset) and data.source == "text"
+
+
 def outputs_for_data(model: Model, outputs: Names, data: Any, reading: Reading) -> Names:
     """Boxes are the targets of a detector's candidates, and text of a language model's logits."""
+    if outputs is None and _is_language(data, model, reading):
+        return (NEXT_TOKENS_NAME,)
     path = path_of(data)
-    if outputs is None and scores_tokens(model.graph):
-        is_text = isinstance(data, Dataset) and data.source == "text"
-        if is_text or (path and is_read_as_text(path, model, reading)):
-            return (NEXT_TOKENS_NAME,)
     is_boxes = isinstance(data, Dataset) and data.source == "boxes"
     if outputs is not None or not (is_boxes or (path and is_read_as_boxes(path, model, reading))):
         return outputs
@@ -198,6 +206,11 @@ def labelled_data(
     """A path, a Dataset or a pair (x, y), with the model's class indices for labels."""
     whole, model = model, network_for_data(model, outputs)
     labels: LabelUse = "needed" if needs_labels else "optional"
+    if needs_labels and reading.label == "none" and _is_language(given, model, reading):
+        raise SettingsError(
+            f"{setting('label', 'none')} would have a language model learn its prompts and the "
+            "padding too; leave it out, since plain text needs no labels"
+        )
     if path_of(given):
         data = read_data(given, model, reading, labels, ignore_label)
         if needs_labels and outputs is None:
@@ -316,6 +329,7 @@ def check_output(
 ) -> None:
     """An output that `is_model` may replace the model, and nothing else. `others` are by role."""
     check_spares(output, files_of(model, is_replaced=is_model))
+    check_spares(output, {f"{name} of the model": [at] for name, at in text_files(model).items()})
     check_spares(output, {role: filter(None, paths) for role, paths in others.items()})
     if data and output.exists():
         check_spares(output, {"data": _data_files(data)})

@@ -66,6 +66,10 @@ def largest_share(model: Model, found: Sequence[Difference]) -> float:
     return max((each.relative_rms or 0 for each in found if each.name not in indices), default=0)
 
 
+def _change(name: str, old: float, new: float) -> str:
+    return f"{name} goes from {format_metric(name, old)} to {format_metric(name, new)}"
+
+
 def _falls(
     before: Mapping[str, float], after: Mapping[str, float], counts: Mapping[str, int]
 ) -> Iterator[str]:
@@ -74,7 +78,11 @@ def _falls(
         good, bad = (1 - old, 1 - new) if name.endswith("alarms") else (old, new)
         chance = PLAIN_ERRORS * math.sqrt((old * (1 - old) + new * (1 - new)) / count)
         if good - bad > max(chance, FAR_FALL * good):
-            yield f"{name} goes from {format_metric(name, old)} to {format_metric(name, new)}"
+            yield _change(name, old, new)
+    # Its inverse is the likelihood of a typical token.
+    old, new = before.get("perplexity", 0), after.get("perplexity", 0)
+    if old < (1 - FAR_FALL) * new:
+        yield _change("perplexity", old, new)
 
 
 def check_not_ruined(

@@ -12,7 +12,8 @@ import numpy as np
 
 from circlet import formats
 from circlet.analysis.detector import find_detector
-from circlet.analysis.tail import Names
+from circlet.analysis.language import scores_tokens, text_inputs
+from circlet.analysis.tail import NEXT_TOKENS_NAME, Names
 from circlet.data import Split
 from circlet.data.anomalies import is_for_anomalies
 from circlet.data.samples import Arrays, as_arrays
@@ -106,6 +107,13 @@ def _int8_scores(model: Model, split: Split, options: Options, outputs: Names) -
     return {name: total / whole for name, total in totals.items()}
 
 
+def _ids_alone(model: Model, split: Split) -> Split:
+    """As a language model's loss takes them."""
+    inputs = text_inputs(model.graph)
+    assert inputs is not None
+    return Split(as_arrays(Interface(model), split.x).inputs[inputs.ids], split.y)
+
+
 def _format_for(model: Model, path: PathLike) -> str:
     is_onnx = Path(path).suffix.lower() == ".onnx"
     if is_onnx or (format_name := formats.format_for(model, path)) not in FORMATS:
@@ -140,6 +148,8 @@ def save_quantized(
             compared.check_every_row()
     result, left = quantize_on(model, calibrating, options, format_name)
     written, content = as_written(result, format_name)
+    if data.text and scores_tokens(model.graph):
+        scored, outputs = _ids_alone(model, scored), (NEXT_TOKENS_NAME,)
     before = {} if scored.y is None else _float_scores(model, scored, options, outputs)
     after = _int8_scores(written, scored, options, outputs) if before else {}
     if is_for_anomalies(data, model) and model.card.threshold is not None:

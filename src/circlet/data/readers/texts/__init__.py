@@ -203,10 +203,11 @@ class TextReader:
         if isinstance(self._samples, EncoderSamples):
             labels = part.labels.as_array(is_one_score=score_count(self._model.graph) == 1)
             return Split(self._all_inputs(rows, length, has_segments=True), labels)
-        if self._use in ("unused", "optional"):  # it is to run, and not through the loss
-            return Split(self._all_inputs(rows, length, has_segments=False), None)
+        labels = None if self._use == "unused" else rows.companions(length, IGNORED, INT32)
+        if self._use in ("unused", "optional"):  # it is to run, and not only through the loss
+            return Split(self._all_inputs(rows, length, has_segments=False), labels)
         ids = rows.ids(length, self._padding_id, self._model.inputs[self._inputs.ids].dtype)
-        return Split(ids, rows.companions(length, IGNORED, np.dtype(INT32)))
+        return Split(ids, labels)
 
     def _used_card(self) -> Card:
         columns = self._columns if self._has_names else None

@@ -56,8 +56,12 @@ def checked_messages(value: Any) -> list[Message]:
 
 
 def answer_places(messages: Sequence[Message]) -> list[int]:
-    """A greeting that opens the chat answers nothing."""
-    return [n for n, message in enumerate(messages) if n and message["role"] == ASSISTANT]
+    """A greeting that opens the chat answers nothing, and the weight 0 marks a bad answer."""
+    return [
+        place
+        for place, message in enumerate(messages)
+        if place and message["role"] == ASSISTANT and message.get("weight") != 0
+    ]
 
 
 class Chats:

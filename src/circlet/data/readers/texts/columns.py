@@ -41,7 +41,8 @@ class Fields:
 
     def __init__(self, path: object, sample: Sequence[Record], skip: Skipped) -> None:
         self.path, self._sample = path, sample
-        self._all = list(sample[0].fields)
+        # JSON may leave out what is empty, also in its first sample.
+        self._all = list(dict.fromkeys(name for record in sample for name in record.fields))
         numbered = enumerate(self._all, 1)
         self.names = [name for n, name in numbered if not (skip.has(name) or skip.has_number(n))]
 
