@@ -255,6 +255,7 @@ class Tuning:
         if reason:
             return original, rounded_model(judged), _refusal(reason, self.files), False
         has_gone_on = calibration is None and tuner.finish()
+        tuner.release_memory()  # saving has needs of its own
         tuned = _delivered(tuner.model if has_gone_on else judged, self.files)
         shown = rounded_model(judged) if has_gone_on and not scoring.test else tuned
         return tuned, shown, None, has_gone_on

@@ -295,6 +295,10 @@ class Tuner(Trainer):
         (folder / rates.JOURNAL).unlink(missing_ok=True)
         return history
 
+    def release_memory(self) -> None:
+        """The workspace, which any later step takes again."""
+        self._release_memory()
+
     def finish(self) -> bool:
         """Go on to weights that have also learned from the held-out samples, if there are any."""
         runner, keeper = self._runner, self._run.keeper
