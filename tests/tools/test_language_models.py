@@ -107,6 +107,13 @@ def test_a_run_spares_the_tokenizer(tmp_path, role):
         circlet.finetune(model, data, **{role: tmp_path / "tokenizer.json"})
 
 
+def test_refusals_speak_of_text_and_of_tied_weights(tmp_path):
+    model, data = deployed(tmp_path, int4=True), write_chats(tmp_path / "chats.jsonl", 1)
+    assert "different prompts" in circlet.finetune(model, data, epochs=1, threads=1).refusal
+    with pytest.raises(circlet.SettingsError, match="tied to the embedding takes no LoRA"):
+        circlet.finetune(model, data, trainable="lora:8,lm_head*@lora:8")
+
+
 def test_ids_alone_are_enough(tmp_path):
     ids = np.tile(np.arange(5, 17), (40, 1)) + np.arange(40)[:, None]
     result = circlet.finetune(deployed(tmp_path), (ids, None), loss="next_token", threads=1)

@@ -33,6 +33,7 @@ from circlet.training.recipe.hold_out import (
     has_one_label,
     paired_gain,
 )
+from circlet.training.recipe.language import has_tokens
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Scored
 from circlet.training.trainer import score_like
@@ -183,7 +184,8 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
     judged_on = tuner.held_out if tuner.held_out and not cross_validation else tuner.samples
     if not (tuner.validation or tuner.has_new_head or tuner.is_resumed):
         cause = f"The samples are too few to show whether training beat {original.label}"
-        return Objection(cause, "Give several of each class, and no copies")
+        wanted = "different prompts or texts" if has_tokens(tuner.data) else "of each class"
+        return Objection(cause, f"Give several {wanted}, and no copies")
 
     after = score_like(tuner, trained, judged_on)
     if tuner.recipe.keeps_best and (known := tuner.first_scores):

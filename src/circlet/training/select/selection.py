@@ -160,9 +160,10 @@ class _Selector:
             if is_new_head:
                 chosen |= dict.fromkeys(self.layers[-1].roles)
         if not chosen:
-            raise SettingsError(
-                f"{setting('trainable', term)} finds no dense or 1x1 convolution layer"
-            )
+            cause = f"{setting('trainable', term)} finds no dense or 1x1 convolution layer"
+            if self._branching.output_weight in tensors:
+                cause += " of its own; an output layer that is tied to the embedding takes no LoRA"
+            raise SettingsError(cause)
         return chosen
 
     def _find(self, term: str) -> list[Tensor]:
