@@ -101,9 +101,12 @@ def test_an_answer_of_weight_zero_is_not_learned(model, tmp_path):
 def test_a_text_that_the_first_sample_lacks_is_not_lost(model, tmp_path):
     plain = {"instruction": "Greet me", "output": "Hello"}
     with_input = {"instruction": "Shorten it", "input": "A long text", "output": "Text"}
-    for samples in ((plain, with_input), (with_input, plain)):
-        with pytest.raises(circlet.DataError, match=r"'input'.* needs one prompt for each answer"):
-            read(model, tmp_path, *samples)
+    turn = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n".format
+    expected = [turn("Greet me", "Hello"), turn("Shorten it\n\nA long text", "Text")]
+    assert texts(read(model, tmp_path, plain, with_input)) == expected
+    assert texts(read(model, tmp_path, with_input, plain | {"input": ""})) == expected[::-1]
+    with pytest.raises(circlet.DataError, match=r"'passage'.* needs one prompt for each answer"):
+        read(model, tmp_path, plain, plain | {"passage": "A long text"})
 
 
 def test_templates_have_what_those_of_hugging_face_expect(tmp_path):

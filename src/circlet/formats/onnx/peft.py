@@ -26,7 +26,6 @@ from circlet.support.errors import UnsupportedError
 from circlet.support.files import atomic_write, check_writable
 
 PURPOSE = "saved for PEFT"
-CONFIG = "adapter_config.json"
 
 GENAI_WEIGHT = re.compile(r"(?:model\.layers\.(\d+)\.(attn|mlp)\.(\w+)|lm_head)\.MatMul\.weight")
 GENAI_LAYERS = {
@@ -161,10 +160,16 @@ def _configuration(model: Model, modules: Mapping[str, Factors]) -> dict[str, An
     }
 
 
+def _config_of(path: Path) -> Path:
+    """That of a rescued adapter has its mark too, and so replaces no other's."""
+    mark = path.stem.removeprefix("adapter_model")
+    return path.with_name(f"adapter_config{mark}.json")
+
+
 def check_savable(model: Model, path: Path) -> None:
     _by_module(model)
     check_writable(path)
-    check_writable(path.with_name(CONFIG))
+    check_writable(_config_of(path))
 
 
 def save(model: Model, path: Path) -> None:
@@ -175,6 +180,6 @@ def save(model: Model, path: Path) -> None:
         for letter, values in zip("AB", factors, strict=True)
     }
     header, values = safetensors_file.encode(arrays, {"format": "pt"})
-    with atomic_write(path.with_name(CONFIG)) as config, atomic_write(path) as file:
+    with atomic_write(_config_of(path)) as config, atomic_write(path) as file:
         config.write(json.dumps(_configuration(model, modules), indent=2).encode() + b"\n")
         file.writelines(byte_blocks(header, *values))

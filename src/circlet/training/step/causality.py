@@ -49,8 +49,8 @@ def check_is_causal(network: Model) -> None:
     tokens = np.random.default_rng(0).integers(logits.shape[-1] // 2, size=shape)
     if not is_causal(network, [tokens], 0):
         raise SettingsError(
-            f"each position of {network.label} sees the tokens after it, as in BERT, so the loss "
-            "next_token would teach it to copy them; use cross_entropy with labels for masked "
-            "tokens"
+            "the loss next_token needs scores that depend on earlier tokens alone, unlike those "
+            f"of {network.label}; if each position sees the tokens after it, as in BERT, use "
+            "cross_entropy with labels for masked tokens"
         )
     _CAUSAL.add(graph)

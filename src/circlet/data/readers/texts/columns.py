@@ -13,6 +13,8 @@ from circlet.support.errors import DataError, SettingsError, setting
 
 CLASS_NAMES = (*LABEL_NAMES, "intent", "sentiment", "topic")
 PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input")
+CONTEXT_NAMES = ("input", "context")
+"""Beside an instruction, what it applies to. Many samples have none."""
 ANSWER_NAMES = ("completion", "response", "answer", "output")
 LATER_NAMES = ("target", "tgt", "reference", "ref", "summary", "translation", "reply")
 """Of two texts, these are the answer. Among more they may be anything."""
@@ -31,7 +33,7 @@ def key_of(name: str) -> str:
 
 class Columns(NamedTuple):
     texts: tuple[str, ...]
-    """One, or an encoder's pair."""
+    """One, an encoder's pair, or an instruction and its context."""
     target: str | None = None
     """The label, or the answer to the text."""
 
@@ -182,6 +184,10 @@ def for_language(fields: Fields, card: InputCard, label: str | None) -> Columns:
             )
             return Columns((names[0],), *names[1:])
         raise fields.unclear("text, or prompt and completion, or messages")
+    task = fields.first_of(["instruction"], besides=answer)
+    given = fields.first_of(CONTEXT_NAMES, besides=answer)
+    if task and given and {task, given}.issuperset(filter(fields.is_prose, names)):
+        return Columns((task, given), answer)
     prompt = fields.first_of([*(card.text_columns or ()), "prompt"], besides=answer)
     if prompt is None and len(names) > 1:  # leaving out a second text would lose what it asks
         names = list(filter(fields.is_prose, names))

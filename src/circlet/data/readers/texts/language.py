@@ -84,7 +84,7 @@ class LanguageSamples:
     def add(self, rows: Rows, record: Record, columns: Columns) -> bool:
         """Returns whether it was cut."""
         fields, kind = record.fields, _kind_of(columns)
-        for name in filter(None, (*columns.texts, columns.target)):
+        for name in filter(None, (columns.texts[0], columns.target)):
             if fields.get(name) is None:
                 own = (kind for key, kind in TELLING_KEYS.items() if fields.get(key) is not None)
                 self._expect(next(own, kind))
@@ -98,6 +98,9 @@ class LanguageSamples:
         if columns.target is None:
             return self._add_chat(rows, checked_messages(first), fields.get("tools"))
         prompt = checked_text(first, f"the prompt {columns.texts[0]!r}")
+        for name in columns.texts[1:]:
+            if str(fields.get(name) or "").strip():
+                prompt += "\n\n" + checked_text(fields[name], repr(name))
         answer = checked_text(fields[columns.target], f"the answer {columns.target!r}")
         if self._pairs_are_chats is None:
             self._pairs_are_chats = self._suits_template(prompt)
