@@ -113,7 +113,8 @@ class _Chunks:
 
 def _of_rows(g: Builder, op: str, logits: Tensor, labels: Tensor) -> Tensor:
     if op == "token_loss":
-        return g.emit(op, logits, g.cast(labels, INT32))
+        inside = g.clamp(labels, 0, logits.shape[-1] - 1)  # the kernel indexes by them
+        return g.emit(op, logits, g.cast(inside, INT32))
     places = g.emit("ARG_MAX", logits, g.constant(-1, INT32))
     return g.reshape(g.cast(places, FLOAT32), labels.shape)
 
@@ -164,8 +165,7 @@ def with_chunked_losses(graph: Graph, trained: Sequence[Tensor], options: Compil
             g.nodes.append(node)
             continue
         g.scope = node.output.name
-        losses = _chunked(
-            g, node, _output_layer(graph, node.operands[0], varying), options, learning
-        )
+        layer = _output_layer(graph, node.operands[0], varying)
+        losses = _chunked(g, node, layer, options, learning)
         g.nodes.append(Node("reshape", (losses,), node.outputs, {"shape": node.output.shape}))
     return g.graph(graph.inputs, graph.outputs)

@@ -1,7 +1,5 @@
 """Whether constant masks only hide the future, and perhaps the distant past."""
 
-import hashlib
-
 import numpy as np
 
 from circlet.ir import Array, Tensor
@@ -37,6 +35,8 @@ class CausalMasks:
         return self._windows[key]
 
     def _digest(self, tensor: Tensor) -> bytes:
+        import hashlib
+
         if tensor not in self._digests:
             digest = hashlib.sha256(f"{tensor.shape} {tensor.dtype}".encode())
             if tensor.data is not None:
