@@ -84,6 +84,14 @@ def test_a_tuned_file_goes_on_at_its_own_rank(tmp_path):
     assert second.before["loss"] == pytest.approx(first.after["loss"], rel=1e-5)
 
 
+def test_giving_the_usual_rate_changes_nothing(tmp_path):
+    model, data = deployed(tmp_path), write_chats(tmp_path / "chats.jsonl", 30)
+    chosen, given = (
+        circlet.finetune(model, data, lr=lr, epochs=2, threads=1) for lr in (None, 1e-3)
+    )
+    assert (given.before, given.after) == (chosen.before, chosen.after)
+
+
 def test_a_run_that_learns_nothing_writes_nothing(tmp_path, caplog):
     model, data = deployed(tmp_path), write_chats(tmp_path / "chats.jsonl", 30)
     output = tmp_path / "tuned" / "model.onnx"

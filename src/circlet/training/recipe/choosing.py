@@ -64,7 +64,7 @@ class Choosing:
             rare_classes=rare,
             all_data_after=self._all_data_after(epochs),
         )
-        if rate := tuner.usual_rate:
+        if (rate := tuner.usual_rate) is not None:
             tuner.learning_rate = rate
             self._note(has_usual_rate=True)
         elif epochs and tuner.validation:

@@ -73,6 +73,12 @@ class Preparation:
         return self._saved is None and self.settings.leaves_open("lr")
 
     @property
+    def _searches(self) -> bool:
+        """A language model's run has one shape, so that runs at several rates can be compared."""
+        is_text = predicts_tokens(network_of(self.start, self.settings.outputs))
+        return self._chooses_rate or (is_text and self._saved is None)
+
+    @property
     def _epochs(self) -> int | None:
         return None if self.settings.leaves_open("epochs") else self.settings.epochs
 
@@ -109,7 +115,7 @@ class Preparation:
         """A search sets its own samples aside."""
         keep_best, patience = self.wishes.keep_best, self.wishes.patience
         if recipe is None:
-            return not self._chooses_rate and (keep_best is not False or bool(patience))
+            return not self._searches and (keep_best is not False or bool(patience))
         if recipe.sets_share_aside is None:  # it had no recipe, and took a share only if asked
             return bool(keep_best or patience) and not self.data.scorable(self.data.test)
         return recipe.sets_share_aside
@@ -161,10 +167,12 @@ class Preparation:
 
     def _text_tuner(self, training: Part, interface: Interface) -> Tuner:
         settings = with_usual_settings(self.start, self.settings, interface.file_batch_size)
-        needs_trials = self._chooses_rate and not usual_rate(self.start, settings)
-        if needs_trials and settings.leaves_open("optimizer", "weight_decay"):
+        rate = usual_rate(self.start, settings) if self._chooses_rate else settings.optimizer.lr
+        if rate is None and settings.leaves_open("optimizer", "weight_decay"):
             settings = replace(settings, optimizer=RelativeAdam())
-        return self._taking(settings, training, self._chooses_rate)
+        tuner = self._taking(settings, training, self._searches)
+        tuner.settled_rate = rate
+        return tuner
 
     def _with_pixel_weights(self, settings: Settings) -> Settings:
         network = network_of(self.start, settings.outputs)

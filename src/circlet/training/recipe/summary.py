@@ -11,6 +11,7 @@ from circlet.training.recipe.augmenting import AskedChanges
 from circlet.training.recipe.hold_out import has_one_label
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.settings import AUTO, DEFAULT, Settings
+from circlet.training.step.outputs import OWN_OUTPUTS
 
 Entries = dict[str, dict[str, Any]]
 """For each setting its "value", and "from": "argument", "model", "checkpoint", "chosen" or
@@ -76,8 +77,10 @@ def entries_of(tuner: Tuner, given: Settings, changes: AskedChanges) -> Entries:
 
 
 def settings_among(entries: Entries) -> Entries:
-    """Those that `sentences` leaves out."""
-    return {name: entry for name, entry in entries.items() if name not in STAGES}
+    """Those that `sentences` leaves out. Outputs that only a loss has are no setting to show."""
+    is_own = not set(entries["outputs"]["value"] or ()).isdisjoint(OWN_OUTPUTS.values())
+    hidden = (*STAGES, "outputs") if is_own else STAGES
+    return {name: entry for name, entry in entries.items() if name not in hidden}
 
 
 def trials_sentence(trials: Sequence[Sequence[Any]], is_calibrated: bool = False) -> str:

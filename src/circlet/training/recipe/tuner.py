@@ -60,6 +60,8 @@ class Tuner(Trainer):
     first_merits: Array | None = None
     """The original's on each of them."""
     starts: Starts | None = None
+    settled_rate: float | None = None
+    """For a run that has the shape of a search, but tries no rates."""
     _rewinds_to: int | None = None
 
     def expect_run_in(self, folder: Path) -> None:
@@ -95,8 +97,8 @@ class Tuner(Trainer):
     @property
     def usual_rate(self) -> float | None:
         """One that needs no trials."""
-        if language.has_tokens(self.data):
-            return language.usual_rate(self.first_model, self.settings)
+        if self.settled_rate is not None:
+            return self.settled_rate
         is_relative = isinstance(self.settings.optimizer, RelativeAdam)
         return self.learning_rate if is_relative and not self.effort.tries_rates else None
 
