@@ -235,7 +235,8 @@ def test_the_command_trains_into_each_form_and_resumes(tmp_path):
     expected = reference_logits(tuned, IDS)
     assert np.abs(expected - reference_logits(source, IDS)).max() > 0.1
     assert_close(logits_with(adapter.with_name("base.onnx"), adapter), expected)
-    run("convert", tuned, "-o", adapter.with_name("b.onnx_adapter"))
+    converted = run("convert", tuned, "-o", adapter.with_name("b.onnx_adapter"))
+    assert f"its base {adapter.with_name('base.onnx')}" in converted.stdout
     assert adapter.with_name("b.onnx_adapter").read_bytes() == adapter.read_bytes()
     assert "Resuming" in run(*command, "--epochs", 3, "-o", tmp_path / "peft" / PEFT).stderr
     assert len(peft_changes(tmp_path / "peft")) == 7

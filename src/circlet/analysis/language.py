@@ -55,3 +55,11 @@ def scores_tokens(graph: Graph) -> bool:
         return False
     *leading, classes = graph.outputs[0].shape
     return tuple(leading) == graph.inputs[inputs.ids].shape and is_vocabulary(graph, classes)
+
+
+def scores_last_token(graph: Graph) -> bool:
+    """Whether its first output scores the vocabulary just once, which is enough to generate."""
+    if text_inputs(graph) is None or scores_tokens(graph):
+        return False
+    shape = graph.outputs[0].shape
+    return len(shape) > 1 and shape[1:-1] in ((), (1,)) and is_vocabulary(graph, shape[-1])

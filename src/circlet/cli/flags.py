@@ -17,14 +17,17 @@ from circlet.tools.inputs import Head, Reading
 ModelPath = Annotated[
     Path,
     typer.Argument(
-        metavar="MODEL", help="A .tflite, .circle or .onnx file, an nnpackage or a .task."
+        metavar="MODEL",
+        help="A .tflite, .circle or .onnx file, an nnpackage, a .task or a folder of "
+        "onnxruntime-genai.",
     ),
 ]
 DataPath = Annotated[
     Path,
     typer.Argument(
         metavar="DATA",
-        help="An .npz, .npy, HDF5, CSV or raw file, or a folder of images or recordings.",
+        help="An .npz, .npy, HDF5, CSV, JSON Lines, text or raw file, or a folder of images, "
+        "recordings or texts.",
     ),
 ]
 Loss = Annotated[

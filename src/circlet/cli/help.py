@@ -33,6 +33,9 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "From a folder of images with a subfolder for each class": (
             "train model.tflite photos -o tuned.tflite \\\n--classes 3 --flip horizontal --shift 4"
         ),
+        "A language model, from chats or from prompts and completions": (
+            "train llm/model.onnx chats.jsonl -o tuned/model.onnx"
+        ),
         "Train the last two layers within a memory budget": (
             "train model.tflite data.npz -o tuned.tflite \\\n--trainable last:2 --memory 256KiB"
         ),

@@ -8,10 +8,17 @@ import typer
 import circlet
 from circlet.cli import flags
 from circlet.cli.flags import DataFlags, with_groups
-from circlet.cli.output import show_json, show_table
+from circlet.cli.output import show_json, show_table, type_of
 from circlet.support.text import first_few, format_bytes, format_metric, note, show
 from circlet.tools import choices
-from circlet.tools.model_files import save_bound, save_configured, save_converted, save_stripped
+from circlet.tools.inspect import describe_tensor
+from circlet.tools.model_files import (
+    base_written_with,
+    save_bound,
+    save_configured,
+    save_converted,
+    save_stripped,
+)
 from circlet.tools.optimize import Optimized, save_optimized
 from circlet.tools.quantize.measurement import Quantized, save_quantized
 from circlet.tools.quantize.quantizer import Options
@@ -111,20 +118,22 @@ def convert(
     )
     written = report.model if report else loaded
     ends = {
-        end: [{"name": t.name, "shape": t.shape, "dtype": str(t.dtype)} for t in tensors]
+        end: list(map(describe_tensor, tensors))
         for end, tensors in (("inputs", written.inputs), ("outputs", written.outputs))
     }
+    base = base_written_with(output)
     if as_json:
-        show_json({"output": str(output), **ends, **(report.as_json() if report else {})})
+        files = {"output": str(output)} | ({"base": str(base)} if base else {})
+        show_json({**files, **ends, **(report.as_json() if report else {})})
         return
     show_table(
-        (end, f"{tensor.dtype}[{','.join(map(str, tensor.shape))}]", tensor.name)
-        for end, tensors in (("input", written.inputs), ("output", written.outputs))
+        (end.removesuffix("s"), type_of(tensor), tensor["name"])
+        for end, tensors in ends.items()
         for tensor in tensors
     )
     if report:
         show(report.comparison.describe())
-    show(f"Wrote {output}")
+    show(f"Wrote {output}" + (f", and its base {base}" if base else ""))
 
 
 @with_groups

@@ -40,6 +40,12 @@ def show_table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> Non
         show("".join(segment.text for segment in line).rstrip())
 
 
+def type_of(tensor: dict[str, Any]) -> str:
+    sizes = ("?" if size < 0 else str(size) for size in tensor["shape"])
+    blocks = " in blocks of {}x{}".format(*tensor["block"]) if "block" in tensor else ""
+    return f"{tensor['dtype']}[{','.join(sizes)}]{blocks}"
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())

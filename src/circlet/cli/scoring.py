@@ -9,7 +9,7 @@ import typer
 import circlet
 from circlet.cli import flags
 from circlet.cli.flags import DataFlags, with_groups
-from circlet.cli.output import show_json, show_table
+from circlet.cli.output import show_json, show_table, type_of
 from circlet.support.text import first_few, format_bytes, format_metric, show
 from circlet.tools.choices import HELP
 from circlet.tools.inspect import summarize
@@ -36,7 +36,7 @@ def inspect(
         marked = (f"{key} (shown)" if key == summary["signature"] else key for key in keys)
         show(f"Signatures: {', '.join(marked)}")
     ends = [(end, tensor) for end in ("input", "output") for tensor in summary[f"{end}s"]]
-    show_table((end, _type_of(tensor), tensor["name"]) for end, tensor in ends)
+    show_table((end, type_of(tensor), tensor["name"]) for end, tensor in ends)
     if summary["class_names"]:
         show(f"Classes: {_listed(summary['class_names'])}")
     if "threshold" in summary["card"]:
@@ -49,10 +49,10 @@ def inspect(
     offline = set(summary["offline"])
     rows = [("layer", "operator", "output", "parameter", "name")]
     for number, layer in enumerate(summary["layers"], 1):
-        heading = (str(number), layer["operator"], _type_of(layer["output"]))
+        heading = (str(number), layer["operator"], type_of(layer["output"]))
         for tensor in layer["parameters"]:
             mark = " (offline)" if tensor["name"] in offline else ""
-            rows.append((*heading, _type_of(tensor) + mark, tensor["name"]))
+            rows.append((*heading, type_of(tensor) + mark, tensor["name"]))
             heading = ("", "", "")
     show_table(rows)
     show()
@@ -77,12 +77,6 @@ def _listed(value: Any) -> str:
     return f"{shown} and {len(left):,} more" if left else shown
 
 
-def _type_of(tensor: dict[str, Any]) -> str:
-    sizes = ("?" if size < 0 else str(size) for size in tensor["shape"])
-    blocks = " in blocks of {}x{}".format(*tensor["block"]) if "block" in tensor else ""
-    return f"{tensor['dtype']}[{','.join(sizes)}]{blocks}"
-
-
 def _show_frozen(frozen: list[dict[str, Any]]) -> None:
     by_reason: dict[str, list[dict[str, Any]]] = {}
     for tensor in frozen:
@@ -90,7 +84,7 @@ def _show_frozen(frozen: list[dict[str, Any]]) -> None:
     rows = [("left frozen", "constant", "name")]
     for reason, tensors in by_reason.items():
         for index, tensor in enumerate(tensors[:FROZEN_SHOWN]):
-            rows.append(("" if index else reason, _type_of(tensor), tensor["name"]))
+            rows.append(("" if index else reason, type_of(tensor), tensor["name"]))
         if more := len(tensors[FROZEN_SHOWN:]):
             rows.append(("", "", f"and {more} more, which --json lists"))
     show_table(rows)

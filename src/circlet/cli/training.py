@@ -19,6 +19,7 @@ from circlet.demo import CREDIT, play
 from circlet.support.files import atomic_folder
 from circlet.support.text import format_bytes, format_metric, format_metrics, show
 from circlet.tools import choices
+from circlet.tools.model_files import base_written_with
 from circlet.tools.tuning import (
     Entries,
     KernelTime,
@@ -103,6 +104,8 @@ def train(
     best = result.history.best_epoch
     is_from_best = best and run.keep_best is not False and not result.has_learned_held_out
     show(f"Wrote {output}" + (f", from epoch {best}" if is_from_best else ""))
+    if base := base_written_with(output):
+        show(f"Wrote its base {base}")
     if report:
         show(f"Wrote {report}")
     if profile:

@@ -15,6 +15,7 @@ from circlet.analysis.language import text_inputs
 from circlet.formats import task_bundle
 from circlet.formats.one import nnpackage
 from circlet.formats.pieces import IDENTIFIERS, Pieces
+from circlet.formats.text_files import GENAI_CONFIG
 from circlet.ir import Model
 from circlet.ir.blocks import Content, check_mapped_setting, read_or_map, release
 from circlet.ir.model import check_is_model, files_of, require_weights
@@ -28,6 +29,7 @@ from circlet.support.files import (
     trial_folder,
 )
 from circlet.support.lazy import importing
+from circlet.support.text import first_few
 
 if TYPE_CHECKING:
     from circlet.formats.weights.skeleton import Weights
@@ -58,7 +60,8 @@ def load(
 ) -> Model:
     """Load a Circle, TFLite or ONNX model, or an nnpackage. The content decides, not the name.
 
-    A model in a MediaPipe bundle has a path such as `hands.task/hand_detector.tflite`.
+    A model in a MediaPipe bundle has a path such as `hands.task/hand_detector.tflite`. A folder
+    of onnxruntime-genai stands for its decoder.
     `weights` must complete a skeleton. `mapped` says whether files are mapped or read; by default
     the large ones are mapped.
     """
@@ -77,6 +80,8 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"expected the path of a model, not a {type(path).__name__}")
     try:
+        if Path(path).is_dir() and not nnpackage.is_package_folder(path):
+            path = _model_in(Path(path))
         content, package, bundle = _read_model(Path(path), mapped)
     except OSError as error:
         raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
@@ -102,6 +107,20 @@ def _load(path: PathLike, signature: str | None, mapped: bool | None) -> Model:
     companions = package.paths if package else model.source.companions
     source = replace(model.source, package=package, bundle=bundle, companions=companions)
     return replace(model, source=source)
+
+
+def _model_in(folder: Path) -> Path:
+    from circlet.formats import companions
+
+    if (decoder := companions.decoder_in(folder)) and not decoder.is_dir():
+        return decoder
+    files = sorted([*folder.glob("*"), *folder.glob("onnx/*")])
+    models = [str(file) for file in files if file.suffix.lower() in companions.MODEL_SUFFIXES]
+    advice = f"name a model file, such as {first_few(models)}" if models else "name a model file"
+    raise ModelError(
+        f"{folder} is a folder without {nnpackage.MANIFEST}, or a {GENAI_CONFIG} that names "
+        f"its decoder; {advice}"
+    )
 
 
 def _load_onnx(content: Content, path: PathLike, mapped: bool | None) -> Model:
@@ -145,8 +164,6 @@ def _read_model(
 def _read(path: Path, mapped: bool | None) -> tuple[Content, nnpackage.Package | None]:
     if nnpackage.is_package_folder(path):
         return nnpackage.read_folder(path, mapped)
-    if path.is_dir():
-        raise ModelError(f"it is a folder without {nnpackage.MANIFEST}; name a model file")
     content = read_or_map(path, mapped)
     is_archive = content[: len(ZIP)] == ZIP
     return (nnpackage.read_archive(content, path, mapped) if is_archive else None) or (
@@ -229,6 +246,20 @@ def _encode(model: Model, path: PathLike) -> Pieces:
 def gets_own_folder(model: Model, path: PathLike) -> bool:
     """Whether `save` makes a missing folder, as it does for what consists of several files."""
     return not Path(path).parent.exists() and (is_adapter(path) or _is_for_text(model))
+
+
+def check_place(model: Model, path: PathLike) -> None:
+    """The part of `check_savable` that also holds for what will be made of the model."""
+    if gets_own_folder(model, path):
+        with trial_folder(Path(path).parent) as folder:
+            check_writable(folder / Path(path).name)
+    elif not Path(path).is_dir():
+        check_writable(path)
+
+
+def base_written_with(path: PathLike) -> Path | None:
+    """The model that `save` puts beside an .onnx_adapter."""
+    return _base_of(path) if _container_for(path) == "onnx_adapter" else None
 
 
 def _is_for_text(model: Model) -> bool:

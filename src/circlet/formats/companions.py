@@ -39,6 +39,17 @@ def _decoder_of(configuration: dict[str, Any]) -> dict[str, Any]:
     return decoder if isinstance(decoder, dict) else {}
 
 
+def decoder_in(folder: Path) -> Path | None:
+    """The file of that folder which onnxruntime-genai would run."""
+    if not (folder / GENAI_CONFIG).is_file():
+        return None
+    name = _decoder_of(_configuration(folder / GENAI_CONFIG)).get("filename")
+    is_inside = (
+        isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+    )
+    return folder / str(name) if name and is_inside else None
+
+
 def _for_saved_model(source: Path, model: Model, path: Path) -> Content:
     if source.name == GENAI_CONFIG:
         configuration = _configuration(source)

@@ -19,6 +19,7 @@ def _help() -> dict[str, str]:
             texts[name] += f" By default, train chooses; other commands take {default}."
         elif name in texts and (default or name == "seed"):
             texts[name] += f" By default, {default}."
+    texts["trainable"] += " For a language model that learns text, train takes lora:8."
     return texts
 
 

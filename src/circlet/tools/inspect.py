@@ -14,7 +14,7 @@ from circlet.support.errors import CircletError
 from circlet.tools.configure import configuration
 
 
-def _describe(tensor: Tensor) -> dict[str, Any]:
+def describe_tensor(tensor: Tensor) -> dict[str, Any]:
     shape = [-1 if axis in tensor.unknown_axes else size for axis, size in enumerate(tensor.shape)]
     described = {"name": tensor.name, "shape": shape, "dtype": tensor.storage.name}
     return described | ({"block": list(tensor.blocks.size)} if tensor.blocks else {})
@@ -42,8 +42,8 @@ def summarize(model: Model) -> dict[str, Any]:
     layers = [
         {
             "operator": layer.node.op,
-            "output": _describe(layer.node.output),
-            "parameters": [_describe(tensor) for tensor in layer.roles],
+            "output": describe_tensor(layer.node.output),
+            "parameters": [describe_tensor(tensor) for tensor in layer.roles],
         }
         for layer in find_layers(model.graph)
     ]
@@ -53,15 +53,15 @@ def summarize(model: Model) -> dict[str, Any]:
         "format": model.source.format if model.source else None,
         "signatures": signatures,
         "signature": signature,
-        "inputs": [_describe(tensor) for tensor in model.inputs],
-        "outputs": [_describe(tensor) for tensor in model.outputs],
+        "inputs": [describe_tensor(tensor) for tensor in model.inputs],
+        "outputs": [describe_tensor(tensor) for tensor in model.outputs],
         "class_names": model.class_names,
         "card": as_plain(model.card),
         "operators": dict(Counter(node.op for node in model.graph.nodes).most_common()),
         "layers": layers,
         "parameter_count": sum(tensor.size for tensor in model.parameters.values()),
         "frozen": [
-            _describe(tensor) | {"reason": why.reason}
+            describe_tensor(tensor) | {"reason": why.reason}
             for tensor, why in frozen_constants(model.graph).items()
         ],
         "offline": [tensor.name for tensor in offline],

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from circlet.formats import base_written_with as base_written_with
 from circlet.formats import format_for, save
 from circlet.formats import save_stripped as save_stripped
 from circlet.formats.weights.inventory import Inventory

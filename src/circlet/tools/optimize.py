@@ -21,7 +21,7 @@ from circlet.passes import deployment
 from circlet.passes.driver import PASSES
 from circlet.passes.editor import Pass
 from circlet.support.errors import OutputError, SettingsError, UnsupportedError
-from circlet.support.files import PathLike, check_writable
+from circlet.support.files import PathLike
 from circlet.tools import comparison
 from circlet.tools.comparison import Comparison
 
@@ -187,8 +187,7 @@ def save_optimized(
             f"cannot write {path}: an optimized model consists of Circle's operators, so save it "
             "as .tflite or .circle"
         )
-    if not os.path.isdir(path):  # noqa: PTH112
-        check_writable(path)
+    formats.check_place(model, path)
     passes = select_passes(only, skip)
     result = rewrite(model, passes, nhwc_inputs, nhwc_outputs, format_name)
     written, content = as_written(result, format_name)

@@ -26,7 +26,7 @@ from circlet.support.errors import (
     UnsupportedError,
     named_errors,
 )
-from circlet.support.files import PathLike, check_writable
+from circlet.support.files import PathLike
 from circlet.tools.inputs import Head, Reading, check_output, labelled_data, outputs_for_data
 from circlet.tools.optimize import FORMATS, as_written, source_bytes
 from circlet.tools.quantize.calibration import Selection
@@ -121,8 +121,7 @@ def _format_for(model: Model, path: PathLike) -> str:
             f"cannot write {path}: a quantized model consists of Circle's operators, so save it "
             "as .tflite or .circle"
         )
-    if not Path(path).is_dir():
-        check_writable(path)
+    formats.check_place(model, path)
     return format_name
 
 

@@ -4,23 +4,31 @@ import contextlib
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from circlet.analysis.language import TextInputs, scores_tokens, text_inputs
+from circlet.analysis.language import TextInputs, scores_last_token, scores_tokens, text_inputs
 from circlet.analysis.logits import score_count
 from circlet.analysis.vocabulary import position_rows, token_inputs
 from circlet.data.dataset import IGNORED, Dataset, Split
-from circlet.data.names import TABLE_SUFFIXES, TEST, TRAIN, VALIDATION, Skipped
+from circlet.data.names import TABLE_SUFFIXES, TEST, TRAIN, VALIDATION, Skipped, listed
 from circlet.data.readers.tables.cells import is_workbook
 from circlet.data.readers.texts.classes import EncoderSamples, Labels
-from circlet.data.readers.texts.columns import Columns, Fields, for_classes, for_language
+from circlet.data.readers.texts.columns import (
+    PLAIN_NAMES,
+    Columns,
+    Fields,
+    for_classes,
+    for_language,
+)
 from circlet.data.readers.texts.files import class_folder, files_by_part, is_plain, text_files_in
 from circlet.data.readers.texts.language import LanguageSamples
+from circlet.data.readers.texts.late_fields import LateFields
 from circlet.data.readers.texts.records import (
     Record,
     first_records,
@@ -37,7 +45,7 @@ from circlet.data.text import Text
 from circlet.data.tokenizer import Tokenizer, find_tokenizer
 from circlet.ir import FLOAT32, INT32, Array, Card, InputCard, Model
 from circlet.support.arguments import check_switches, whole_number
-from circlet.support.errors import DataError, named_errors, setting
+from circlet.support.errors import DataError, UnsupportedError, named_errors, setting
 from circlet.support.files import PathLike
 
 log = logging.getLogger("circlet")
@@ -85,11 +93,30 @@ def _positions(model: Model, inputs: TextInputs, tokenizer: Tokenizer) -> int | 
     return min(filter(None, sizes), default=None)
 
 
+def _no_language_model(model: Model, path: object, content: str, advice: str = "") -> Exception:
+    output = model.outputs[0]
+    if scores_last_token(model.graph):
+        return UnsupportedError(
+            f"{model.label} scores only the last position ({output.name!r} is "
+            f"{list(output.shape)}), but text needs scores at every position; build it again "
+            "without prune_lm_head=true in onnxruntime-genai's builder, or export it with "
+            "logits_to_keep=0 from transformers"
+        )
+    return DataError(
+        f"{path} holds {content}, but {model.label} is no language model: its output "
+        f"{output.name!r} does not score the next token. It can learn classes from a text and a "
+        f"label in each sample{advice}"
+    )
+
+
 class TextReader:
     def __init__(self, model: Model, options: TextOptions, skip: Skipped, use: str) -> None:
         """`use` is what becomes of the labels."""
         inputs = text_inputs(model.graph)
         assert inputs is not None
+        # Without an axis of positions, it may be a classifier with as many classes as tokens.
+        if scores_last_token(model.graph) and model.outputs[0].rank == 3:
+            raise _no_language_model(model, "the data", "text")
         self._model, self._inputs, self._options = model, inputs, options
         self._skip, self._use, self._card = skip, use, model.card.input(0)
         if options.max_tokens is not None:
@@ -107,6 +134,7 @@ class TextReader:
         )
         self._columns: Columns | None = None
         self._has_names = False
+        self._noted: set[str] = set()
         self._first_cut, self._cut_count = "", 0
 
     def _records(self, path: Path, folder: str | None) -> tuple[Iterator[Record], bool]:
@@ -134,27 +162,45 @@ class TextReader:
         first = next(lines_of(path, self._options.encoding), ("", ""))[1]
         return "\t" in first or first.lower() == "text"
 
-    def _columns_of(self, path: Path, sample: Sequence[Record], has_names: bool) -> Columns:
+    @property
+    def _is_language(self) -> bool:
+        return isinstance(self._samples, LanguageSamples)
+
+    def _chooser(self, fields: Fields) -> Callable[[Fields], Columns]:
         """Later files are read as the first was."""
-        fields, card = Fields(path, sample, self._skip), self._card
+        card, label = self._card, self._options.label
         if self._columns and self._has_names:
             targets = tuple(filter(None, [self._columns.target]))
             card = InputCard(text_columns=self._columns.texts, label_columns=targets)
-        is_language = isinstance(self._samples, LanguageSamples)
-        choose = for_language if is_language else for_classes
-        label = self._options.label
-        if self._columns and label and not is_language and not fields.has(label):
+        if self._is_language:
+            return partial(for_language, card=card, label=label)
+        has_messages = any(map(fields.holds_messages, fields.names))
+        has_texts = fields.first_of(PLAIN_NAMES) or fields.stored(card.text_columns)
+        is_listed_pair = fields.first_of(["completion"]) is not None
+        if has_messages and (fields.chats() or is_listed_pair) and not has_texts:
+            raise _no_language_model(self._model, fields.path, "chats")
+        if self._columns and label and not fields.has(label):
             label = None  # a test file may have no labels
-        columns = choose(fields, card, label)
+        return partial(for_classes, card=card, label=label)
+
+    def _without_labels(self, fields: Fields) -> Exception:
+        if scores_last_token(self._model.graph) or fields.first_of(["completion"]):
+            advice = f"; {setting('label', ...)} names the label"
+            return _no_language_model(self._model, fields.path, "prompts and completions", advice)
+        return fields.unclear("a label for each text")
+
+    def _accept(self, fields: Fields, columns: Columns, has_names: bool) -> None:
         if self._columns is None:
+            needs_label = self._use in ("needed", "sorted") and self._options.label != "none"
+            if needs_label and not (self._is_language or columns.target):
+                raise self._without_labels(fields)
             self._columns, self._has_names = columns, has_names
-            fields.note(columns, "answer" if is_language else "label")
-            needs_label = self._use in ("needed", "sorted") and label != "none"
-            if needs_label and not (is_language or columns.target):
-                raise fields.unclear("a label for each text")
-        elif len(columns.texts) != len(self._columns.texts):
+            fields.note(columns, self._is_language)
+        elif len(columns.texts) != len(self._columns.texts) and not self._is_language:
             raise fields.unclear(f"{len(self._columns.texts)} text(s), as the first file has")
-        return columns
+        elif has_names and (new := set(fields.names).difference(self._noted, columns.names)):
+            log.info("Leaving out %s of %s", listed(map(repr, sorted(new))), fields.path)
+        self._noted.update(fields.names)
 
     def _read_file(self, path: Path, folder: str | None, part: _Part) -> None:
         samples, encoding = self._samples, self._options.encoding
@@ -168,14 +214,20 @@ class TextReader:
         sample = first_records(records)
         if not sample:
             raise DataError(f"{path} has no samples")
-        columns = self._columns_of(path, sample, has_names)
+        fields = Fields(path, sample, self._skip)
+        choose = self._chooser(fields)
+        columns = choose(fields)
+        self._accept(fields, columns, has_names)
+        late = LateFields(fields, choose, self._skip, may_grow=self._is_language)
         for record in itertools.chain(sample, records):
             with named_errors(record.place):
+                columns = late.columns_for(record, columns)
                 if samples.add(part.rows, record, columns):
                     self._first_cut = self._first_cut or record.place
                     self._cut_count += 1
                 if isinstance(samples, EncoderSamples) and self._use != "unused":
                     part.labels.add(record, columns.target)
+        late.note()
 
     def _all_inputs(self, rows: Rows, length: int, has_segments: bool) -> Array | list[Array]:
         inputs, arrays = self._inputs, []
@@ -246,13 +298,12 @@ class TextReader:
         self._note_changes()
         sources = {name: part.rows.provenance() for name, part in parts.items()}
         origins = (part.labels.origins for part in reversed(parts.values()))
-        is_language = isinstance(self._samples, LanguageSamples)
         end_ids = self._samples.end_ids if isinstance(self._samples, LanguageSamples) else ()
         return Dataset.of(
             str(path),
             splits,
             source="text",
-            are_labels_typed=not is_language,
+            are_labels_typed=not self._is_language,
             card=self._used_card(),
             provenance=sources.get(TRAIN),
             validation_provenance=sources.get(VALIDATION),

@@ -1,6 +1,7 @@
 """Which fields of a sample hold its text, and which its label or answer."""
 
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from circlet.ir import InputCard
 from circlet.support.errors import DataError, SettingsError, setting
 
 CLASS_NAMES = (*LABEL_NAMES, "intent", "sentiment", "topic")
+CHAT_NAMES = ("messages", "conversations", "conversation")
+SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input")
 CONTEXT_NAMES = ("input", "context")
 """Beside an instruction, what it applies to. Many samples have none."""
@@ -23,6 +26,7 @@ TEXT_NAMES = frozenset(
     (*PLAIN_NAMES, *PROMPT_NAMES, *ANSWER_NAMES, "messages", "premise", "hypothesis", "text_pair")
 ).union(f"{name}_{end}" for name in ("text", "sentence", "question") for end in "12ab")
 KNOWN_NAMES = TEXT_NAMES.union(CLASS_NAMES)
+LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 log = logging.getLogger("circlet")
 
@@ -36,17 +40,41 @@ class Columns(NamedTuple):
     """One, an encoder's pair, or an instruction and its context."""
     target: str | None = None
     """The label, or the answer to the text."""
+    system: str | None = None
+    are_chats: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(filter(None, (*self.texts, self.target, self.system)))
+
+    def extends(self, other: "Columns") -> bool:
+        """Whether it adds no more than what any sample for a language model may lack."""
+        has_same_ends = (self.texts[0], self.target) == (other.texts[0], other.target)
+        return has_same_ends and set(other.names) <= set(self.names)
 
 
 class Fields:
     """Those of a file's first samples."""
 
     def __init__(self, path: object, sample: Sequence[Record], skip: Skipped) -> None:
-        self.path, self._sample = path, sample
+        self.path, self._sample, self._skip = path, sample, skip
         # JSON may leave out what is empty, also in its first sample.
-        self._all = list(dict.fromkeys(name for record in sample for name in record.fields))
-        numbered = enumerate(self._all, 1)
+        self.all = list(dict.fromkeys(name for record in sample for name in record.fields))
+        numbered = enumerate(self.all, 1)
         self.names = [name for n, name in numbered if not (skip.has(name) or skip.has_number(n))]
+
+    def with_record(self, record: Record) -> "Fields":
+        return Fields(self.path, [*self._sample, record], self._skip)
+
+    def chats(self) -> str | None:
+        """The field that holds whole chats. A "conversation" may also be prose."""
+        names = (name for name in self.names if key_of(name) in CHAT_NAMES)
+        return self.first_of(CHAT_NAMES[:1]) or next(filter(self.holds_messages, names), None)
+
+    def holds_messages(self, name: str) -> bool:
+        """A list of objects, or in a table's cell its JSON."""
+        values = (record.fields.get(name) for record in self._sample)
+        return any(LIST_OF_OBJECTS.match(str(each)) for each in values)
 
     def _values(self, name: str) -> list[str]:
         values = (record.fields.get(name) for record in self._sample)
@@ -57,9 +85,9 @@ class Fields:
         return next((by_key[key] for key in map(key_of, wanted) if key in by_key), None)
 
     def _found(self, label: str) -> str | None:
-        places = {str(number): name for number, name in enumerate(self._all, 1)}
-        if self._all:
-            places |= {"first": self._all[0], "last": self._all[-1]}
+        places = {str(number): name for number, name in enumerate(self.all, 1)}
+        if self.all:
+            places |= {"first": self.all[0], "last": self.all[-1]}
         return self.first_of([label]) or places.get(label)
 
     def has(self, label: str) -> bool:
@@ -67,7 +95,7 @@ class Fields:
 
     def named(self, label: str) -> str:
         if (found := self._found(label)) is None:
-            raise SettingsError(f"{self.path} has no column {label!r}; it has {listed(self._all)}")
+            raise SettingsError(f"{self.path} has no column {label!r}; it has {listed(self.all)}")
         return found
 
     def stored(self, names: Sequence[str] | None) -> tuple[str, ...]:
@@ -114,19 +142,22 @@ class Fields:
         return len(pairs) == len({own for own, _ in pairs}) == len({other for _, other in pairs})
 
     def unclear(self, what: str) -> DataError:
-        own = f"the fields {listed(map(repr, self._all))}" if self._all else "no fields"
+        own = f"the fields {listed(map(repr, self.all))}" if self.all else "no fields"
         return DataError(
             f"{self._sample[0].place} has {own}, but "
             f"needs {what}; {setting('label', ...)} names the label or answer, and "
             f"{setting('skip', ...)} leaves fields out"
         )
 
-    def note(self, columns: Columns, role: str) -> None:
+    def note(self, columns: Columns, is_language: bool) -> None:
+        own, role = ("prompt", "answer") if is_language and columns.target else ("text", "label")
+        own = "chat" if columns.are_chats else own
+        system = f", {columns.system!r} as the system prompt" if columns.system else ""
         target = f", and {columns.target!r} as the {role}" if columns.target else ""
-        others = [name for name in self.names if name not in (*columns.texts, columns.target)]
+        others = [name for name in self.names if name not in columns.names]
         unused = f"; {listed(map(repr, others))} is left out" if others else ""
         texts = " and ".join(map(repr, columns.texts))
-        log.info("Reading %s as the text%s%s", texts, target, unused)
+        log.info("Reading %s as the %s%s%s%s", texts, own, system, target, unused)
 
 
 def _guessed_label(fields: Fields) -> str | None:
@@ -166,13 +197,23 @@ def for_classes(fields: Fields, card: InputCard, label: str | None) -> Columns:
 
 
 def for_language(fields: Fields, card: InputCard, label: str | None) -> Columns:
-    if label in (None, "none"):
-        if chats := fields.first_of(["messages"]):
-            return Columns((chats,))
+    answer = None if label in (None, "none") else fields.named(str(label))
+    system = fields.first_of(SYSTEM_NAMES, besides=answer)
+    columns = _language_texts(fields, card, answer, system)
+    is_plain = not (columns.target or columns.are_chats)
+    return columns if is_plain or system in columns.names else columns._replace(system=system)
+
+
+def _language_texts(
+    fields: Fields, card: InputCard, answer: str | None, system: str | None
+) -> Columns:
+    if answer is None:
+        if chats := fields.chats():
+            return Columns((chats,), are_chats=True)
         answer = fields.first_of([*(card.label_columns or ()), *ANSWER_NAMES])
-    else:
-        answer = fields.named(str(label))
     names = fields.with_words(besides=answer)
+    if len(names) > 1:
+        names = [name for name in names if name != system]
     if answer is None:
         if text := fields.first_of(["text"]):
             return Columns((text,))
@@ -182,11 +223,11 @@ def for_language(fields: Fields, card: InputCard, label: str | None) -> Columns:
             names.sort(
                 key=lambda name: (key_of(name) in LATER_NAMES) - (key_of(name) in PROMPT_NAMES)
             )
-            return Columns((names[0],), *names[1:])
+            return Columns((names[0],), names[1] if len(names) == 2 else None)
         raise fields.unclear("text, or prompt and completion, or messages")
     task = fields.first_of(["instruction"], besides=answer)
     given = fields.first_of(CONTEXT_NAMES, besides=answer)
-    if task and given and {task, given}.issuperset(filter(fields.is_prose, names)):
+    if task and given and all(name in (task, given) for name in names if fields.is_prose(name)):
         return Columns((task, given), answer)
     prompt = fields.first_of([*(card.text_columns or ()), "prompt"], besides=answer)
     if prompt is None and len(names) > 1:  # leaving out a second text would lose what it asks

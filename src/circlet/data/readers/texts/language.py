@@ -12,17 +12,19 @@ from circlet.data.readers.texts.chats import (
     Marked,
     answer_places,
     checked_messages,
+    completed_chat,
+    with_system,
 )
-from circlet.data.readers.texts.columns import Columns, key_of
+from circlet.data.readers.texts.columns import CHAT_NAMES, Columns
 from circlet.data.readers.texts.records import Record, checked_text
 from circlet.data.readers.texts.rows import Limit, Rows, check_characters, digest
 from circlet.data.readers.texts.windows import in_pieces, windows_of, with_one_last_newline
 from circlet.data.tokenizer import Tokenizer
 from circlet.formats.text_files import CHAT_TEMPLATE, TOKENIZER_CONFIG
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, setting
 
 PLAIN, PAIRS, CHATS = "plain text", "a prompt and a completion", "a chat"
-TELLING_KEYS = {"messages": CHATS, "completion": PAIRS, "text": PLAIN}
+TELLING_KEYS = {**dict.fromkeys(CHAT_NAMES, CHATS), "completion": PAIRS, "text": PLAIN}
 
 log = logging.getLogger("circlet")
 
@@ -30,7 +32,13 @@ log = logging.getLogger("circlet")
 def _kind_of(columns: Columns) -> str:
     if columns.target:
         return PAIRS
-    return CHATS if key_of(columns.texts[0]) == "messages" else PLAIN
+    return CHATS if columns.are_chats else PLAIN
+
+
+def _system_of(record: Record, columns: Columns) -> str | None:
+    value = record.fields.get(columns.system) if columns.system else None
+    text = "" if value is None else checked_text(value, repr(columns.system), may_be_empty=True)
+    return text if text.strip() else None
 
 
 def _shared_start(ids: Sequence[int], others: Sequence[int]) -> int:
@@ -43,6 +51,7 @@ class LanguageSamples:
         self._tokenizer, self._limit = tokenizer, limit
         self._kind: str | None = None
         self._pairs_are_chats: bool | None = None
+        self._has_listed_pairs = False
         self.divided = 0
         """How many texts became several windows."""
 
@@ -54,7 +63,8 @@ class LanguageSamples:
 
     @property
     def end_ids(self) -> tuple[int, ...]:
-        chats = self._chats if self._kind == CHATS or self._pairs_are_chats else None
+        are_chats = self._kind == CHATS or self._pairs_are_chats or self._has_listed_pairs
+        chats = self._chats if are_chats else None
         closers = [self._tokenizer.special[chats.closer]] if chats and chats.closer else []
         return tuple(dict.fromkeys([*closers, *self._tokenizer.end_ids]))
 
@@ -95,8 +105,15 @@ class LanguageSamples:
             self._add_windows(rows, in_pieces(text), self._limit.tokens, digest(text))
             return False
         self._expect(kind)
+        system, tools = _system_of(record, columns), fields.get("tools")
         if columns.target is None:
-            return self._add_chat(rows, checked_messages(first), fields.get("tools"))
+            messages = checked_messages(first, columns.texts[0])
+            return self._add_chat(rows, with_system(messages, system), tools)
+        has_lists = isinstance(first, list) or isinstance(fields[columns.target], list)
+        if has_lists and len(columns.texts) == 1:
+            self._has_listed_pairs = True
+            messages = completed_chat(fields, columns.texts[0], columns.target)
+            return self._add_chat(rows, with_system(messages, system), tools)
         prompt = checked_text(first, f"the prompt {columns.texts[0]!r}")
         for name in columns.texts[1:]:
             if str(fields.get(name) or "").strip():
@@ -106,7 +123,13 @@ class LanguageSamples:
             self._pairs_are_chats = self._suits_template(prompt)
         if self._pairs_are_chats:
             messages = [{"role": "user", "content": prompt}, {"role": ASSISTANT, "content": answer}]
-            return self._add_chat(rows, messages, None)
+            return self._add_chat(rows, with_system(messages, system), None)
+        if system:
+            raise DataError(
+                f"it has the system prompt {columns.system!r}, but without a chat template there "
+                "is no place for one; make it part of the prompt, or leave it out with "
+                f"{setting('skip', columns.system)}"
+            )
         return self._add_pair(rows, prompt, " " + answer if record.is_row else answer)
 
     def _suits_template(self, prompt: str) -> bool:
@@ -127,7 +150,8 @@ class LanguageSamples:
         if self._chats is None:
             raise DataError(
                 f"it is a chat, but {self._tokenizer.path.parent} has no chat template, in "
-                f"{CHAT_TEMPLATE} or {TOKENIZER_CONFIG}; give prompt and completion instead"
+                f"{CHAT_TEMPLATE} or {TOKENIZER_CONFIG}; give a prompt and a completion as "
+                "texts instead"
             )
         prompt = messages[: answer_places(messages)[0]]
         group = digest([(message["role"], message["content"]) for message in prompt])
