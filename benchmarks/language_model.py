@@ -48,8 +48,9 @@ def steps(python: str, peer: str, path: Path, tokens: int, *flags: str) -> Resul
 def whole_command(model: Path, memory: str, threads: int) -> float:
     """The peak of `circlet train`, from a text file to the saved model."""
     with tempfile.TemporaryDirectory() as folder:
-        text = Path(folder) / "text.txt"
-        text.write_text(" ".join(np.random.default_rng(0).choice(WORDS, 20 * (TOKENS - 1))))
+        text, rng = Path(folder) / "texts.jsonl", np.random.default_rng(0)
+        samples = ({"text": " ".join(rng.choice(WORDS, TOKENS - 1))} for _ in range(20))
+        text.write_text("\n".join(map(json.dumps, samples)))
         flags = ["--memory", memory, "--threads", str(threads), "--epochs", "1"]
         flags += ["--max-tokens", str(TOKENS), "-o", f"{folder}/tuned/model.onnx"]
         command = Path(sys.executable).with_name("circlet")
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("checkpoint", type=Path, help="the folder that the model was built from")
     parser.add_argument("--torch-python", required=True, help="one with torch and peft")
-    parser.add_argument("--memory", default="100M", help="the budget of the lean rows")
+    parser.add_argument("--memory", default="85MiB", help="the budget of the lean rows")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()

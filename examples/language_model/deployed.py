@@ -22,7 +22,8 @@ def built() -> Path:
     if not (FOLDER / "genai_config.json").exists():
         flags = ["-i", checkpoint(), "-o", str(FOLDER), "-c", str(FOLDER / "cache")]
         flags += ["-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
-        subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *flags], check=True)
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+        subprocess.run([*builder, *flags], check=True)
     return FOLDER / "model.onnx"
 
 

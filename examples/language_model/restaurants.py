@@ -26,7 +26,7 @@ Pair = tuple[str, str]
 
 def read_pairs(path: str) -> list[Pair]:
     """One sentence for each set of facts, so that no held-out facts are trained on."""
-    with open(path, encoding="utf-8", newline="") as file:
+    with Path(path).open(encoding="utf-8", newline="") as file:
         pairs = sorted({row["mr"]: row["ref"] for row in csv.DictReader(file)}.items())
     random.Random(0).shuffle(pairs)
     return pairs
@@ -40,10 +40,11 @@ def prompt_ids(tokenizer: AutoTokenizer, facts: str) -> list[int]:
 
 def perplexity(path: Path, pairs: list[Pair]) -> float:
     """Of the sentences, each with the token that ends it."""
-    session, tokenizer = onnxruntime.InferenceSession(path), AutoTokenizer.from_pretrained(path.parent)
-    losses = []
+    session, losses = onnxruntime.InferenceSession(path), []
+    tokenizer = AutoTokenizer.from_pretrained(path.parent)
     for facts, sentence in pairs:
-        prompt, answer = prompt_ids(tokenizer, facts), tokenizer.encode(sentence + tokenizer.eos_token)
+        prompt = prompt_ids(tokenizer, facts)
+        answer = tokenizer.encode(sentence + tokenizer.eos_token)
         logits = logits_of(session, np.array(prompt + answer))[len(prompt) - 1 : -1]
         logits = logits.astype(np.float64)
         losses += list(np.logaddexp.reduce(logits, 1) - logits[np.arange(len(answer)), answer])
@@ -80,7 +81,7 @@ def main() -> None:
     for facts, old, new in zip(prompts, *answers, strict=True):
         print(f"\n{facts}\n  before: {old!r}\n  after:  {new!r}")
     before, after = (perplexity(path, held_out) for path in (original, TUNED))
-    print(f"\nPerplexity of {HELD_OUT} held-out answers in onnxruntime: {before:.2f} to {after:.2f}")
+    print(f"\nPerplexity of the held-out answers in onnxruntime: {before:.2f} to {after:.2f}")
     if after > before / 2:
         sys.exit("fine-tuning should halve the perplexity")
 

@@ -92,6 +92,14 @@ def test_giving_the_usual_rate_changes_nothing(tmp_path):
     assert (given.before, given.after) == (chosen.before, chosen.after)
 
 
+def test_one_held_out_text_can_show_a_gain(tmp_path):
+    texts = tmp_path / "texts.jsonl"
+    rows = ({"text": "".join(f"item {number}{n} " for n in range(30))} for number in range(5))
+    texts.write_text("\n".join(map(json.dumps, rows)))
+    model = deployed(tmp_path / "base")
+    assert circlet.finetune(model, texts, max_tokens=24, epochs=3, threads=1).improved
+
+
 def test_a_run_that_learns_nothing_writes_nothing(tmp_path, caplog):
     model, data = deployed(tmp_path), write_chats(tmp_path / "chats.jsonl", 30)
     output = tmp_path / "tuned" / "model.onnx"

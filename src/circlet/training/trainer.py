@@ -388,7 +388,7 @@ def score_like(
     plan = trainer.plan
     # What the trainer frees also has to hold the model's own copy of the trained weights, and
     # any one weight while it is prepared.
-    largest = max((tensor.size for tensor in model.parameters.values()), default=0)
+    largest = max((each.size for each in model.parameters.values() if not each.blocks), default=0)
     taken = plan.state_bytes + plan.weight_bytes + largest * FLOAT32.itemsize
     memory = max(plan.ram_bytes - taken, SPARE_BYTES)
     interface = interface_like(trainer, model)

@@ -151,7 +151,9 @@ def _may_be_chance(tuner: Tuner, cross_validation: Scores | None) -> bool:
     before, after = tuner.first_merits, tuner.held_out_merits()
     if before is None or after is None or tuner.held_out is None:
         return False
-    return paired_gain(before, after, tuner.held_out.blocks) < SIGNIFICANT
+    # One long text may be all that is held out, and each of its windows has many labels.
+    blocks = None if has_tokens(tuner.data) else tuner.held_out.blocks
+    return paired_gain(before, after, blocks) < SIGNIFICANT
 
 
 def _endangered(tuner: Tuner, cross_validation: Scores | None) -> list[int]:
