@@ -153,7 +153,7 @@ actions = {
     "trainers": lambda index: circlet.Trainer(cnn(seed=index)).step(*batches[0]),
 }
 action, count = actions[sys.argv[1]], int(sys.argv[2])
-for index in range(count // 10):
+for index in range(count // 2):  # the heap settles after some 300 trainers
     action(index)
 before = resident_bytes()
 for index in range(count):
