@@ -36,7 +36,7 @@ LOWEST_TESTS ?= $(addprefix tests/,cli data report test_compatibility.py fleet/t
 test-lowest: .venv-lowest/.built
 	.venv-lowest/bin/pytest -n 2 --dist worksteal -m 'not slow' $(LOWEST_TESTS)
 
-# See docs/limits.md. The library is built again, with the sanitizers, for a venv of its own.
+# See docs/reference/limits.md. The library is built again, with the sanitizers, for a venv of its own.
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?=
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -81,7 +81,7 @@ PACKAGES_tf := tensorflow-cpu==2.22.1
 PACKAGES_jax := jax==0.10.2
 PACKAGES_ort := onnxruntime-training-cpu==1.19.2 onnx==1.16.2 'numpy<2'
 
-# See docs/performance.md, also for the options that BENCH_FLAGS takes.
+# See docs/reference/performance.md, also for the options that BENCH_FLAGS takes.
 bench: $(VENV)/.built $(VENV)/.extra-test $(PEERS:%=.venv-%/.peer)
 	$(BIN)/python -m benchmarks.compare \
 		$(foreach peer,$(PEERS),--$(peer)-python .venv-$(peer)/bin/python) $(BENCH_FLAGS)

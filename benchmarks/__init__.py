@@ -1,1 +1,1 @@
-"""Circlet measured beside other training frameworks. See docs/performance.md."""
+"""Circlet measured beside other training frameworks. See docs/reference/performance.md."""

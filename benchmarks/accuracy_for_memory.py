@@ -1,4 +1,4 @@
-"""Accuracy against bytes for each way of training less: the table in docs/memory.md.
+"""Accuracy against bytes for each way of training less: the table in docs/reference/memory.md.
 
 Usage: python -m benchmarks.accuracy_for_memory MODEL DATA
 """

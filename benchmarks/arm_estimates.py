@@ -1,4 +1,7 @@
-"""Estimate the speed of the float NEON inner loops with llvm-mca. See docs/performance.md."""
+"""Estimate the speed of the float NEON inner loops with llvm-mca.
+
+See docs/reference/performance.md.
+"""
 
 import argparse
 import functools
@@ -95,7 +98,7 @@ COMPILERS = {
 
 def output_of(command: list[str], text: str = "") -> str:
     if not shutil.which(command[0]):
-        sys.exit(f"{command[0]} is not installed; docs/performance.md lists the packages")
+        sys.exit(f"{command[0]} is not installed; docs/reference/performance.md lists the packages")
     process = subprocess.run(command, input=text, capture_output=True, text=True)
     if process.returncode:
         sys.exit(f"{command[0]} failed:\n{process.stderr}")

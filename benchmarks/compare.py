@@ -1,4 +1,4 @@
-"""Measure a training step of Circlet beside other frameworks. See docs/performance.md."""
+"""Measure a training step of Circlet beside other frameworks. See docs/reference/performance.md."""
 
 import argparse
 import json
@@ -52,7 +52,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rounds", type=positive_integer, default=1, help="turns for each peer")
     add("--seconds", type=float, default=0.7, help="of timed steps in each turn")
     add("--json", type=Path, metavar="FILE", help="also write every sample here")
-    add("--update-docs", action="store_true", help="rewrite the results in docs/performance.md")
+    add(
+        "--update-docs",
+        action="store_true",
+        help="rewrite the results in docs/reference/performance.md",
+    )
     for name, title in PYTHONS.items():
         add(f"--{name}-python", metavar="PATH", help=f"a Python with {title}")
     return parser

@@ -1,4 +1,4 @@
-"""Time and memory of `circlet train` on folders of images: the table in docs/data.md.
+"""Time and memory of `circlet train` on folders of images: the table in docs/reference/data.md.
 
 Usage: python -m benchmarks.image_folders MODEL FOLDER_OF_FASHION_MNIST_IDX_FILES
 """

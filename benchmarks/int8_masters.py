@@ -1,4 +1,4 @@
-"""Int8 backbones that learn within a Cortex-M4's RAM: the tables in docs/masters.md.
+"""Int8 backbones that learn within a Cortex-M4's RAM: the tables in docs/reference/masters.md.
 
 Usage: python -m benchmarks.int8_masters clothes|digits [board]
        python -m benchmarks.int8_masters exported

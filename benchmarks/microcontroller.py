@@ -1,4 +1,4 @@
-"""RAM, flash and instructions on QEMU's boards: the tables in docs/microcontrollers.md.
+"""RAM, flash and instructions on QEMU's boards: the tables in docs/jobs/microcontrollers.md.
 
 Usage: python -m benchmarks.microcontroller CORPUS [training] [boards] [selections]
 """

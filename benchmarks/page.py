@@ -1,11 +1,11 @@
-"""Puts a run's tables and chart into docs/performance.md."""
+"""Puts a run's tables and chart into docs/reference/performance.md."""
 
 from pathlib import Path
 
 from benchmarks.chart import TITLE, speed_up_chart
 from benchmarks.report import Run, markdown
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "performance.md"
 BEGIN = "<!-- results: begin -->"
 END = "<!-- results: end -->"
 

@@ -1,4 +1,7 @@
-"""Time Circlet's matrix product beside OpenBLAS, forward and backward. See docs/performance.md."""
+"""Time Circlet's matrix product beside OpenBLAS, forward and backward.
+
+See docs/reference/performance.md.
+"""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""CPU time and memory of `circlet train` on folders of recordings: the figures in docs/limits.md.
+"""CPU time and memory of `circlet train` on folders of recordings. See docs/reference/limits.md.
 
 Usage: python -m benchmarks.sound_folders MLPERF_KEYWORD_MODEL FOLDER_OF_CLASS_FOLDERS
 """

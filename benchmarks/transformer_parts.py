@@ -1,4 +1,7 @@
-"""Time attention, norms and activations, fused and spelled out. See docs/performance.md."""
+"""Time attention, norms and activations, fused and spelled out.
+
+See docs/reference/performance.md.
+"""
 
 import argparse
 import re

@@ -17,7 +17,7 @@ def generated():
 
 
 def test_the_operator_page_is_current(generated):
-    page = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "operators.md").read_text(encoding="utf-8")
     assert page == generated, "run tools/generate_operator_docs.py"
 
 

@@ -13,7 +13,9 @@ from support.net import Net
 from support.sounds import tones
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/README.md")])
+PAGES = sorted(
+    [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/README.md")]
+)
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -59,5 +61,5 @@ def test_links(page):
 
 
 def test_every_public_name_is_in_the_reference():
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("api", "training"))
+    text = "".join((ROOT / f"docs/reference/{page}.md").read_text() for page in ("api", "training"))
     assert [name for name in circlet.__all__ if not re.search(rf"[`.]{name}\b", text)] == []

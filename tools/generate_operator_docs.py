@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the operator registry."""
+"""Writes docs/reference/operators.md from the operator registry."""
 
 import contextlib
 import inspect
@@ -17,7 +17,7 @@ from circlet.passes.expansion import expand
 from circlet.support.errors import UnsupportedError
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs" / "operators.md"
+PAGE = ROOT / "docs" / "reference" / "operators.md"
 
 INTRODUCTION = """\
 # Operators

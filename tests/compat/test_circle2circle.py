@@ -92,7 +92,7 @@ def test_every_flag_of_ones_works_or_is_refused():
 
 
 def test_the_docs_list_every_flag_in_its_place():
-    text = (DOCS / "circle2circle.md").read_text()
+    text = (DOCS / "reference" / "circle2circle.md").read_text()
     working, refused = text.split("## Refused flags")
     for part, flags in ((working, WORKING), (refused, set(table.REFUSED))):
         first_cells = " ".join(re.findall(r"^\| (`.*?) \|", part, re.MULTILINE))

@@ -1,1 +1,1 @@
-"""Feeding damaged files to every parser. docs/limits.md says how to run it."""
+"""Feeding damaged files to every parser. docs/reference/limits.md says how to run it."""

@@ -77,7 +77,7 @@ def test_only_skip_and_no_compare(source):
 def test_the_list_and_the_docs_have_every_pass():
     listed = run_json("optimize", "--list")
     assert listed == {one.name: one.summary for one in driver.PASSES}
-    text = (DOCS / "optimizer.md").read_text()
+    text = (DOCS / "reference" / "optimizer.md").read_text()
     section = text.split("## Passes")[1].split("\n## ")[0]
     assert re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE) == list(listed)
 

@@ -1,4 +1,7 @@
-"""How large a model may be, and how much memory and CPU there is. docs/limits.md lists them all."""
+"""How large a model may be, and how much memory and CPU there is.
+
+docs/reference/limits.md lists them all.
+"""
 
 import ctypes
 import functools

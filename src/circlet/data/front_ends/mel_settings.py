@@ -50,7 +50,7 @@ LIBRARIES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class MelSettings:
-    """The defaults are those of tf.signal. docs/front-ends.md says what each means."""
+    """The defaults are those of tf.signal. docs/reference/front-ends.md says what each means."""
 
     rate: int
     samples: int = 0

@@ -1,4 +1,7 @@
-"""Circlet's checkpoint: a safetensors file with a checksum. docs/formats.md specifies the bytes."""
+"""Circlet's checkpoint: a safetensors file with a checksum.
+
+docs/reference/formats.md specifies the bytes.
+"""
 
 import hashlib
 import json
