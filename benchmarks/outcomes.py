@@ -1,4 +1,4 @@
-"""How good is the file that `circlet train` writes when nothing is tuned? See docs/reference/outcomes.md.
+"""How good is the file that `circlet train` writes when nothing is tuned?
 
 Usage: python -m benchmarks.outcomes [SCENARIO or GROUP ...] [--seeds 0 1 2] [--cache FILE]
 """

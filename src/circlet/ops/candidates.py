@@ -39,7 +39,7 @@ def candidates(
     divisors: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0),
     first_logit: int = 0,
 ) -> Tensor:
-    """What a [detector](boxes.md) trains by: each candidate's left, top, right and bottom as
+    """What a detector trains by: each candidate's left, top, right and bottom as
     fractions of the picture, and then its logits. No file holds it."""
     boxes = g.slice(_by_row(g, boxes, are_transposed[0]), -1, 0, 4)
     boxes = decoded(g, boxes, anchors, divisors) if anchors else g.div(boxes, g.constant(divisors))
