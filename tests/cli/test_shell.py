@@ -14,6 +14,7 @@ import typer
 from typer.testing import CliRunner
 
 import circlet
+from circlet.cli.help import FIRST_FLAGS
 from circlet.cli.main import COMMANDS, app
 from circlet.cli.output import show_table
 from support.command import command_line, run
@@ -110,3 +111,14 @@ def test_a_name_outside_the_encoding_is_escaped(files):
     circlet.save(circlet.with_class_names(mlp(6, 2, "SOFTMAX"), ["猫", "dog"]), "m.tflite")
     shown = run("inspect", "m.tflite", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
     assert "Classes: \\u732b, dog" in shown
+
+
+@pytest.mark.parametrize("name", FIRST_FLAGS)
+def test_help_shows_the_few_usual_flags_first_and_then_every_other(name):
+    text = CliRunner().invoke(app, [name, "--help"], env={"COLUMNS": "200"}).output
+    panels = [re.findall(r"^│[ *]+(--[\w-]+)", panel, re.MULTILINE) for panel in text.split("╭")]
+    first, *others = filter(None, panels)
+    assert first == [*FIRST_FLAGS[name].split(), "--help"]
+    parameters = typer.main.get_command(app).commands[name].params
+    flags = {each.opts[0] for each in parameters if each.opts[0][0] == "-" and not each.hidden}
+    assert sorted(flag for panel in others for flag in panel) == sorted(flags - set(first))

@@ -26,8 +26,8 @@ DataPath = Annotated[
     Path,
     typer.Argument(
         metavar="DATA",
-        help="An .npz, .npy, HDF5, CSV, JSON Lines, text or raw file, or a folder of images, "
-        "recordings or texts.",
+        help="A folder of pictures, recordings, logs or texts; or an .npz, .npy, HDF5, CSV, "
+        "JSON Lines, text or raw file.",
     ),
 ]
 Loss = Annotated[
@@ -40,7 +40,9 @@ Loss = Annotated[
 Signature = Annotated[
     str | None, typer.Option(metavar="KEY", help="Which of the model's signatures to use.")
 ]
-Threads = Annotated[int | None, typer.Option(metavar="N", help="By default, every core available.")]
+Threads = Annotated[
+    int | None, typer.Option(metavar="N", help="How many threads to use. By default, one a core.")
+]
 NhwcInputs = Annotated[
     bool, typer.Option("--nhwc-inputs", help="Change inputs of four axes from NCHW to NHWC.")
 ]
@@ -139,10 +141,14 @@ def _flags_under(heading: str) -> Callable[..., Any]:
     return flag
 
 
-_data = _flags_under("Reading DATA")
-_head = _flags_under("Classes")
-_step = _flags_under("The step")
-_run = _flags_under("The run")
+_scaling = _flags_under("Turning raw values into the model's input")
+_tables = _flags_under("Labels and tables")
+_signals = _flags_under("Sound and sensor logs")
+_text = _flags_under("Text")
+_head = _flags_under("New classes")
+_step = _flags_under("The training step")
+_run = _flags_under("Judging and scheduling the run")
+_augment = _flags_under("Varying the training samples at random")
 
 Masters = Annotated[str | None, _step(HELP["masters"], metavar="TYPE")]
 
@@ -151,19 +157,29 @@ Masters = Annotated[str | None, _step(HELP["masters"], metavar="TYPE")]
 class ScalingFlags:
     """How raw values become the first input."""
 
-    scale: Annotated[str | None, _data("Multiplies the values, as in 1/255.", metavar="X")] = None
-    mean: Annotated[
-        str | None, _data("Is then subtracted: one, or one for each channel.", metavar="X,...")
+    scale: Annotated[
+        str | None, _scaling("Multiply the raw values by this, as in 1/255.", metavar="X")
     ] = None
-    std: Annotated[str | None, _data("Then divides, likewise.", metavar="X,...")] = None
+    mean: Annotated[
+        str | None,
+        _scaling("Then subtract this: one number, or one for each channel.", metavar="X,..."),
+    ] = None
+    std: Annotated[
+        str | None,
+        _scaling("Then divide by this: one number, or one for each channel.", metavar="X,..."),
+    ] = None
     pixels: Annotated[
         str | None,
-        _data("The model's range for pictures: 0..1, -1..1, 0..255 or imagenet.", metavar="RANGE"),
+        _scaling(
+            "For pictures, the range that the model expects: 0..1, -1..1, 0..255 or imagenet.",
+            metavar="RANGE",
+        ),
     ] = None
     frontend: Annotated[
         str | None,
-        _data(
-            "How sound becomes the input: mlperf-kws, micro-speech, log-mel:... or waveform:...",
+        _scaling(
+            "For recordings, the features that the model expects: mlperf-kws, micro-speech, "
+            "log-mel:... or waveform:...",
             metavar="NAME",
         ),
     ] = None
@@ -181,47 +197,56 @@ class DataFlags(ScalingFlags):
 
     label: Annotated[
         str | None,
-        _data(
-            "The labels' column or array: a name, a column's number, first, last or none.",
+        _tables(
+            "Which column or array holds the labels: a name, a column's number, first, last "
+            "or none.",
             metavar="NAME",
         ),
     ] = None
     skip: Annotated[
         str | None,
-        _data("Columns, arrays, sheets, folders or files to leave out.", metavar="NAME,..."),
+        _tables("Columns, arrays, sheets, folders or files to leave out.", metavar="NAME,..."),
     ] = None
-    decimal: Annotated[str | None, _data("A table's decimal mark, . or ,", metavar="MARK")] = None
-    encoding: Annotated[str | None, _data("A table's, such as cp1250.", metavar="NAME")] = None
+    decimal: Annotated[
+        str | None, _tables("A table's decimal mark, a point or a comma.", metavar="MARK")
+    ] = None
+    encoding: Annotated[
+        str | None, _tables("A table's or a text's encoding, such as cp1250.", metavar="NAME")
+    ] = None
     class_names: Annotated[
-        str | None, _data("The order of text labels or folders.", metavar="A,B,C")
+        str | None, _tables("The classes, in the order of the model's outputs.", metavar="A,B,C")
     ] = None
     window: Annotated[
         int | None,
-        _data(
-            "A log's rows, or sound's samples, in a window. By default the model's.", metavar="N"
+        _signals(
+            "How many rows of a log, or samples of sound, make one input. By default, as many "
+            "as the model takes.",
+            metavar="N",
         ),
     ] = None
     hop: Annotated[
-        int | None, _data("How many of those lie between the starts of two windows.", metavar="N")
+        int | None,
+        _signals("How many rows or samples lie between the starts of two windows.", metavar="N"),
     ] = None
     channels: Annotated[
-        str | None, _data("Where a flat input has a log's channels.", metavar="first|last")
+        str | None,
+        _signals("Whether a flat input has a log's channels first or last.", metavar="first|last"),
     ] = None
     sample_rate: Annotated[
-        float | None, _data("A log's rows in a second, if its times do not say.", metavar="HZ")
+        float | None, _signals("A log's rows in a second, if its times do not say.", metavar="HZ")
     ] = None
     normal: Annotated[
-        str | None, _data("For an autoencoder, the labels that are no anomaly.", metavar="A,B")
+        str | None, _tables("For an autoencoder, the labels that are no anomaly.", metavar="A,B")
     ] = None
     tokenizer: Annotated[
-        str | None, _data("A tokenizer.json or its folder. By default the model's.", metavar="FILE")
+        str | None,
+        _text("A tokenizer.json or its folder. By default, the model's.", metavar="FILE"),
     ] = None
     max_tokens: Annotated[
-        int | None, _data("The longest sample of text, and plain text's window.", metavar="N")
+        int | None,
+        _text("The most tokens in a sample. Plain text is cut into such pieces.", metavar="N"),
     ] = None
-    truncate: Annotated[bool | None, _data("Cut text that is too long, and do not refuse it.")] = (
-        None
-    )
+    truncate: Annotated[bool | None, _text("Cut a sample that is too long, not refuse it.")] = None
 
     def parsed(self) -> Reading:
         return replace(
@@ -247,14 +272,14 @@ class HeadFlags:
     """Other classes for the model."""
 
     classes: Annotated[
-        int | None, _head("Replace the last layer by one for N classes.", metavar="N")
+        int | None, _head("Learn N classes in place of the model's own.", metavar="N")
     ] = None
     add_classes: Annotated[
-        int | None, _head("Add N classes, and keep the old ones.", metavar="N")
+        int | None, _head("Learn N more classes, and keep the old ones.", metavar="N")
     ] = None
     add_head: Annotated[
         int | None,
-        _head("Put a pooled classifier for N classes on an embedding model.", metavar="N"),
+        _head("Learn N classes with a model that only gives embeddings.", metavar="N"),
     ] = None
 
     def parsed(self) -> Head:
@@ -271,7 +296,7 @@ class StepFlags:
     batch_size: Annotated[int | None, _step(HELP["batch_size"], metavar="N")] = None
     lr: Annotated[float | None, _step(HELP["lr"])] = None
     optimizer: Annotated[str | None, _step(HELP["optimizer"])] = None
-    momentum: Annotated[float | None, _step("For sgd.")] = None
+    momentum: Annotated[float | None, _step("The momentum of sgd.")] = None
     weight_decay: Annotated[float | None, _step("Shrinks the weights; adam becomes adamw.")] = None
     clip_norm: Annotated[float | None, _step(HELP["clip_norm"])] = None
     loss: Loss = None
@@ -303,11 +328,14 @@ class RunFlags:
     """What shapes the run, as opposed to one step."""
 
     validation_split: Annotated[
-        float | None, _run("Set this share of each class aside.", metavar="0.2")
+        float | None, _run("Hold out this share of each class, to judge by.", metavar="0.2")
     ] = None
     false_alarms: Annotated[
         float | None,
-        _run("The share of normal samples above an autoencoder's threshold: 0.01.", metavar="X"),
+        _run(
+            "The share of normal samples that an autoencoder may flag. By default, 0.01.",
+            metavar="X",
+        ),
     ] = None
     patience: Annotated[
         int | None, _run("Stop after N epochs without a better score.", metavar="N")
@@ -321,22 +349,24 @@ class RunFlags:
         ),
     ] = None
     schedule: Annotated[
-        str | None, _run("Lowers the rate: cosine, step, or step:EPOCHS:FACTOR.")
+        str | None, _run("How the rate falls: cosine, step, or step:EPOCHS:FACTOR.")
     ] = None
-    warmup: Annotated[float | None, _run("First raise the rate from 0.", metavar="EPOCHS")] = None
-    flip: Annotated[str | None, _run("At random: horizontal, vertical or both.")] = None
+    warmup: Annotated[
+        float | None, _run("For how long the rate first rises from 0.", metavar="EPOCHS")
+    ] = None
+    flip: Annotated[str | None, _augment("Mirror pictures: horizontal, vertical or both.")] = None
     shift: Annotated[
         int | None,
-        _run("At random, by up to N pixels, time steps, or milliseconds of sound.", metavar="N"),
+        _augment("Move by up to N pixels, time steps, or milliseconds of sound.", metavar="N"),
     ] = None
-    noise: Annotated[float, _run("Add noise of this standard deviation.")] = 0.0
+    noise: Annotated[float, _augment("Add noise of this standard deviation.")] = 0.0
     gain: Annotated[
-        float | None, _run("Make recordings up to this much louder or softer.", metavar="DB")
+        float | None, _augment("Make recordings up to this much louder or softer.", metavar="DB")
     ] = None
     background: Annotated[
         str | None,
-        _run("Mix recordings with those in PATH; or synthetic, or none.", metavar="PATH"),
+        _augment("Mix recordings with those in PATH; or synthetic, or none.", metavar="PATH"),
     ] = None
     snr: Annotated[
-        float | None, _run("The background stays at least this far below.", metavar="DB")
+        float | None, _augment("Keep that background at least this much softer.", metavar="DB")
     ] = None

@@ -1,10 +1,25 @@
 """What Circlet adds to Typer's --help."""
 
+from copy import copy
 from typing import Any
 
 from typer.core import TyperCommand
 
 PROGRAM = "circlet"
+
+FIRST_FLAGS = {
+    "train": (
+        "--output --classes --add-classes --pixels --frontend --label --memory --checkpoint "
+        "--report"
+    ),
+    "plan": "--target --trainable --memory --classes --batch-size",
+    "export-c": (
+        "--output --target --data --classes --trainable --memory --flash --frontend --pixels "
+        "--library"
+    ),
+}
+"""For commands with many flags, the few that most jobs need, in the order of --help."""
+OTHER_FLAGS = "More options"
 
 EXAMPLES: dict[str, dict[str, str]] = {
     PROGRAM: {
@@ -24,24 +39,20 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "run": {"Save the model's answers": "run model.tflite data.npz -o answers.npz"},
     "train": {
         "Fine-tune, with no tuning by hand": "train model.tflite data.npz -o tuned.tflite",
-        "Learn ten new classes, and write a report": (
-            "train model.tflite data.npz -o tuned.tflite \\\n--classes 10 --report run.html"
+        "Three new classes, from a folder of pictures for each, with a report": (
+            "train model.tflite photos -o tuned.tflite \\\n--classes 3 --report run.html"
         ),
-        "Learn one more class from a table, and never write a worse model": (
-            "train model.tflite signs.csv -o tuned.tflite \\\n--add-classes 1"
+        "Ten new keywords, from a folder of recordings for each": (
+            "train model.tflite recordings -o tuned.tflite \\\n--classes 10 --frontend mlperf-kws"
         ),
-        "From a folder of images with a subfolder for each class": (
-            "train model.tflite photos -o tuned.tflite \\\n--classes 3 --flip horizontal --shift 4"
+        "One more class, from a table": (
+            "train model.tflite signs.csv -o tuned.tflite --add-classes 1"
         ),
         "A language model, from chats or from prompts and completions": (
             "train llm/model.onnx chats.jsonl -o tuned/model.onnx"
         ),
-        "Train the last two layers within a memory budget": (
-            "train model.tflite data.npz -o tuned.tflite \\\n--trainable last:2 --memory 256KiB"
-        ),
-        "A long run, which the same command resumes": (
-            "train model.tflite data.npz -o tuned.tflite \\\n"
-            "--epochs 50 --checkpoint run --log run.jsonl"
+        "Within a memory budget, as a run that the same command resumes": (
+            "train model.tflite data.npz -o tuned.tflite \\\n--memory 256KiB --checkpoint run"
         ),
     },
     "eval": {
@@ -113,11 +124,29 @@ def epilog(command: str) -> str:
     return "\n\n".join(lines)  # Typer joins the lines of a paragraph
 
 
+def _with_first_flags(parameters: list[Any], first: list[str]) -> list[Any]:
+    """Typer lists the flags without a heading first, and then each heading as it turns up."""
+    by_flag = {flag: parameter for parameter in parameters for flag in parameter.opts}
+    leading = [by_flag[flag] for flag in first]
+    others = [copy(parameter) for parameter in parameters if parameter not in leading]
+    for parameter in others:
+        if parameter.param_type_name == "option":
+            parameter.rich_help_panel = parameter.rich_help_panel or OTHER_FLAGS
+    others.sort(key=lambda parameter: parameter.rich_help_panel == OTHER_FLAGS)
+    leading = list(map(copy, leading))
+    for parameter in leading:
+        parameter.rich_help_panel = None
+    return leading + others
+
+
 class Command(TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        """Click 8.5 discards an argument's help under the older Typer that Flower requires."""
+        shown = copy(self)
         parameter: Any
-        for parameter in self.params:
+        for parameter in shown.params:
+            # Click 8.5 discards an argument's help under the older Typer that Flower requires.
             if parameter.param_type_name == "argument":
                 parameter.help = self.callback.__annotations__[parameter.name].__metadata__[0].help
-        super().format_help(ctx, formatter)
+        if self.name in FIRST_FLAGS:
+            shown.params = _with_first_flags(self.params, FIRST_FLAGS[self.name].split())
+        TyperCommand.format_help(shown, ctx, formatter)

@@ -1,5 +1,6 @@
 """The commands about a step that runs later or elsewhere: plan, export-c and restore."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,6 @@ from circlet.cli.flags import DataFlags, HeadFlags, ScalingFlags, StepFlags, nam
 from circlet.cli.output import show_json, show_table
 from circlet.support.text import format_bytes, show
 from circlet.tools import choices
-from circlet.tools.inputs import with_given_scaling
 from circlet.tools.model_files import save_restored
 from circlet.tools.planning import Plan, export_step, plan_step
 
@@ -232,10 +232,16 @@ def restore(
     as_json: flags.AsJson = False,
 ) -> None:
     """Turn a checkpoint of exported C into a model file. Give the export's settings."""
-    start = head.parsed().applied(circlet.load(model, weights, signature=signature))
-    start, names = with_given_scaling(start, scaling.parsed()), names_of(class_names)
+    new_head = head.parsed()
     save_restored(
-        start, slots, output, trainable=trainable, class_names=names, weights=weights, trial=trial
+        circlet.load(model, weights, signature=signature),
+        slots,
+        output,
+        head=new_head,
+        reading=replace(scaling.parsed(), class_names=names_of(class_names)),
+        trainable=trainable,
+        weights=weights,
+        trial=trial,
     )
     if as_json:
         show_json({"output": str(output)})

@@ -62,7 +62,7 @@ def train(
         typer.Option(metavar="DIR", help="Save the run here as it goes, and resume it from here."),
     ] = None,
     checkpoint_seconds: Annotated[
-        float, typer.Option(min=0, metavar="S", help="Between checkpoints within an epoch.")
+        float, typer.Option(min=0, metavar="S", help="The seconds between checkpoints.")
     ] = choices.DEFAULT_SECONDS,
     report: flags.ReportPath = None,
     log: flags.LogPath = None,
@@ -72,7 +72,10 @@ def train(
     ] = False,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Fine-tune a model, and write a file that its stock runtime runs."""
+    """Fine-tune a model, and write a file that its stock runtime runs.
+
+    Most jobs need only the flags under Options. Circlet chooses the rate, the epochs and the rest.
+    """
     with _ProgressBar() as bar:
         result = circlet.finetune(
             model,

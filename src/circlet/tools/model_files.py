@@ -10,7 +10,7 @@ from circlet.formats.weights.inventory import Inventory
 from circlet.formats.weights.skeleton import bind
 from circlet.ir import Model
 from circlet.tools.configure import configure
-from circlet.tools.inputs import check_output, with_given_names
+from circlet.tools.inputs import Head, Reading, check_output, with_given_names, with_given_scaling
 from circlet.tools.optimize import Optimized, save_optimized
 from circlet.tools.restore import restore
 
@@ -56,11 +56,14 @@ def save_restored(
     slots: Sequence[Path],
     output: Path,
     *,
+    head: Head,
+    reading: Reading,
     trainable: str | None,
-    class_names: Sequence[str] | None,
     weights: Path | None,
     trial: bool,
 ) -> None:
     """With what a device has learned. `weights` is the file that the model took."""
     check_output(output, model, is_model=True, checkpoint=slots, weights=[weights])
-    save(restore(with_given_names(model, class_names), slots, trainable, trial=trial), output)
+    exported = with_given_scaling(head.applied(model), reading)
+    exported = with_given_names(exported, reading.class_names)
+    save(restore(exported, slots, trainable, trial=trial), output)
