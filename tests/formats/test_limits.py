@@ -6,7 +6,7 @@ import flatbuffers
 import numpy as np
 import pytest
 from circle_schema import circle
-from fuzzing import seeds
+from fuzzing.models import seeds
 
 import circlet
 from circlet.formats.circle import flatbuffer

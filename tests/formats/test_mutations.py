@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from fuzzing.targets import MACHINE_BYTES, TARGETS
+from fuzzing.target import MACHINE_BYTES
+from fuzzing.targets import TARGETS
 
 from circlet.support import limits
 

@@ -105,7 +105,8 @@ def main():
             for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
                 if module.name != "circlet.data.readers.image_folders":
                     importlib.import_module(module.name)
-    from fuzzing.targets import MACHINE_BYTES, TARGETS
+    from fuzzing.target import MACHINE_BYTES
+    from fuzzing.targets import TARGETS
 
     if unknown := set(arguments.targets) - set(TARGETS):
         parser.error(f"there is no target {min(unknown)}; choose from {', '.join(TARGETS)}")

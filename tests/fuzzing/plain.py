@@ -10,7 +10,8 @@ from pathlib import Path
 
 from circlet.support import limits
 from fuzzing.findings import Findings, emptied_folder, report
-from fuzzing.targets import MACHINE_BYTES, TARGETS
+from fuzzing.target import MACHINE_BYTES
+from fuzzing.targets import TARGETS
 
 
 def fuzz(name, seconds, scratch):

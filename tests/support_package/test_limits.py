@@ -8,8 +8,8 @@ import zipfile
 
 import numpy as np
 import pytest
-from fuzzing import seeds
 from fuzzing.container_damage import zipped
+from fuzzing.models import seeds
 
 import circlet
 from circlet.ops.window import Slide

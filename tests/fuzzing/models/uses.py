@@ -1,24 +1,18 @@
 """What a user would do with each kind of file. Each function gets the file's path."""
 
-import contextlib
 import shutil
 
 import numpy as np
 
 import circlet
 from circlet.tools.inspect import summarize
-from fuzzing import seeds
-from support import texts
+from fuzzing.models import seeds
+from fuzzing.target import may_refuse
 from support.net import labelled, mlp
 
 X, Y = labelled(mlp(), 4)
 # A valid model may ask for any amount of work. This keeps that from counting as a hang.
 MOST_INPUT_VALUES = 1 << 16
-
-
-def _may_refuse():
-    """A refusal here says nothing about the next use."""
-    return contextlib.suppress(circlet.CircletError)
 
 
 def _inputs(model):
@@ -45,10 +39,10 @@ def _run_and_train(model, folder):
 def model(path):
     loaded = circlet.load(path)
     summarize(loaded)
-    with _may_refuse():
+    with may_refuse():
         other = "circle" if loaded.source.format == "tflite" else "tflite"
         circlet.save(loaded, path.with_name(f"converted.{other}"))
-    with _may_refuse():
+    with may_refuse():
         circlet.save(circlet.optimize(loaded, compare=False), path.with_name("optimized.tflite"))
     if _is_light(loaded):
         _run_and_train(loaded, path.parent)
@@ -74,7 +68,7 @@ def circle_plus_json(path):
 def package(path):
     loaded, copy = circlet.load(path), path.with_name("copy.nnpackage")
     shutil.rmtree(copy, ignore_errors=True)
-    with _may_refuse():
+    with may_refuse():
         circlet.save(loaded, path.with_name("copy.zip"))
     circlet.save(loaded, copy)
 
@@ -101,13 +95,13 @@ def run_folder(path):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     shutil.copyfile(path, folder / "checkpoint-00000001.safetensors")
-    with _may_refuse():
+    with may_refuse():
         _trainer(trainable="auto", memory="1MiB").load_checkpoint(folder)
     _trainer().fit(X, Y, epochs=2, validation=(X, Y), keep_best=True, checkpoint=folder)
 
 
 def device_image(path):
-    with _may_refuse():
+    with may_refuse():
         circlet.restore(mlp(), path)
     checkpoint(path)
 
@@ -120,33 +114,3 @@ def weights(path):
 
 def training_config(path):
     _trainer(trainable=path).step(X, Y)
-
-
-def inputs(path):
-    circlet.Session(mlp(), threads=1).run(circlet.load_data(path, mlp()).train.x)
-
-
-def data(path):
-    with _may_refuse():
-        circlet.load_data(path)
-    dataset = circlet.load_data(path, mlp())
-    _trainer().fit(*(dataset.train or dataset.test), epochs=1)
-
-
-def language(path):
-    x, y = circlet.load_data(path, texts.language_model(path.parent / "language")).train
-    assert ((y == x) | (y == -100)).all()
-    assert (y[:, 1:] >= 0).any(1).all()
-
-
-def labelled_text(path):
-    model = texts.classifier(path.parent / "encoder")
-    x, _ = circlet.load_data(path, model, class_names=["no", "yes"]).train
-    circlet.Session(model, threads=1).run(x)
-
-
-def tokenizer_config(path):
-    model = texts.language_model(path.parent / "configured")
-    shutil.copy(path, path.parent / "configured" / "tokenizer_config.json")
-    sample = {"prompt": "Is it?", "completion": "It is"}
-    circlet.load_data(texts.write_lines(path.parent / "sample.jsonl", sample), model)

@@ -1,6 +1,5 @@
 """Sound files to start from. Each seed is a function from a scratch folder to the file's bytes."""
 
-import io
 import json
 import struct
 from functools import partial
@@ -9,7 +8,7 @@ import numpy as np
 
 import circlet
 from fuzzing.container_damage import zipped
-from support import onnx_cases, qdq_models, texts, tokenizers
+from support import onnx_cases, qdq_models
 from support.cases import CASES
 from support.cases.int8 import INT8_CASES
 from support.circle_files import edited_file
@@ -136,61 +135,3 @@ def weights(suffix, folder):
 
 def training_config(folder):
     return struct.pack("<HBxI2H2B", 29, 1, 2, 0, 1, 1, 3)
-
-
-def npz(folder):
-    x, y = labelled(mlp(), 4)
-    content = io.BytesIO()
-    np.savez(content, x=x, y=y)
-    return content.getvalue()
-
-
-def npy(folder):
-    content = io.BytesIO()
-    np.save(content, labelled(mlp(), 4)[0])
-    return content.getvalue()
-
-
-def _table(separator, point, encoding, labels, folder):
-    rows = [["label", *"abcdef"]]
-    for label, sample in zip(labels * 2, labelled(mlp(), 8)[0], strict=True):
-        rows.append([label, *(f"{value:.2f}".replace(".", point) for value in sample)])
-    # Tables of numbers alone go without their header.
-    lines = map(separator.join, rows[labels[0].isdigit() :])
-    return "\r\n".join(lines).encode(encoding)
-
-
-def tables():
-    styles = [(",", ".", "utf-8"), (";", ",", "cp1252"), ("\t", ".", "utf-16"), (" ", ".", "ascii")]
-    kinds = [["0", "1", "2", "3"], ["up", "down", '"left"', "right"]]
-    return [partial(_table, *style, labels) for style in styles for labels in kinds]
-
-
-def _as_json(value, folder):
-    return json.dumps(value).encode()
-
-
-def text_samples():
-    chat = texts.chat("Is it?", "It is", "Sure?", "yes")
-    samples = [{"text": "It is"}, {"prompt": "Is it?", "completion": " yes"}, chat]
-    return [partial(_as_json, sample) for sample in samples]
-
-
-def prose(folder):
-    return b"It is a line.\r\n\r\nAnd so, yes, is this.\n" * 4
-
-
-def _text_table(separator, encoding, folder):
-    rows = [("text", "label"), ("It is", "yes"), ('"No, it\nis not"', "no"), ("Sure", "yes")]
-    return "\r\n".join(map(separator.join, rows)).encode(encoding)
-
-
-def text_tables():
-    styles = [(",", "utf-8"), (";", "utf-8-sig"), ("\t", "utf-16")]
-    return [partial(_text_table, *style) for style in styles]
-
-
-def tokenizer_config(folder):
-    content = {"eos_token": {"content": "<|im_end|>"}, "pad_token": "<|pad|>"}
-    templates = [{"name": "default", "template": tokenizers.CHAT_TEMPLATE}]
-    return _as_json(content | {"model_max_length": 128, "chat_template": templates}, folder)
