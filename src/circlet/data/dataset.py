@@ -9,13 +9,13 @@ import numpy as np
 
 from circlet.data.names import TEST, TRAIN, VALIDATION
 from circlet.data.provenance import Provenance
-from circlet.data.spool import read_rows, rows_per_chunk, spooled
+from circlet.data.spool import spooled_rows
 from circlet.ir import Array, Card, InputCard
 from circlet.support.errors import DataError, setting
 
 if TYPE_CHECKING:
     from circlet.data.sound import Sound
-    from circlet.data.text import Text
+    from circlet.data.tokenizer import Text
 
 log = logging.getLogger("circlet")
 
@@ -55,10 +55,7 @@ def rows_where(part: Split | None, mask: Array) -> Split | None:
         return None
     if mask.all():
         return part
-    x, rows = np.asanyarray(part.x), np.flatnonzero(mask)
-    stride = rows_per_chunk(x)
-    pieces = (read_rows(x, rows[start : start + stride]) for start in range(0, len(rows), stride))
-    return Split(spooled(pieces), None)
+    return Split(spooled_rows(np.asanyarray(part.x), np.flatnonzero(mask)), None)
 
 
 def _scaled_as(card: InputCard, used: InputCard) -> InputCard:

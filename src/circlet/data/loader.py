@@ -26,6 +26,7 @@ from circlet.data.readers.array_files import (
     read_safetensors,
 )
 from circlet.data.scaling import Given, with_scaling
+from circlet.formats.class_names import name_key
 from circlet.ir import Model
 from circlet.ir.blocks import open_unchanging
 from circlet.ir.model import check_is_model
@@ -65,6 +66,10 @@ class Reading:
     tokenizer: PathLike | None = None
     max_tokens: int | None = None
     truncate: bool | None = None
+
+    def normal_labels(self) -> list[str]:
+        given = [self.normal] if isinstance(self.normal, str | int) else self.normal
+        return list(map(str, given or ()))
 
     def scaling(self) -> Given | None:
         values = self.scale, self.mean, self.std
@@ -227,6 +232,20 @@ def _as_features(data: Dataset, model: Model | None, frontend: str) -> Dataset:
     return replace(data, card=data.card.with_input(0, replace(data.card.input(0), frontend=spec)))
 
 
+def with_cutting(model: Model, reading: Reading) -> Model:
+    """With the given windows and normal labels on its card, where no data is at hand."""
+    from circlet.data.readers.logs import Cutting, card_for_logs
+
+    cutting = Cutting(reading.window, reading.hop, reading.channels, reading.sample_rate)
+    card = card_for_logs(model) if cutting.window else model.card.input(0)
+    given = {name: value for name, value in vars(cutting).items() if value is not None}
+    if normal := reading.normal_labels():
+        given["normal_labels"] = tuple(map(name_key, normal))
+    if not given:
+        return model
+    return replace(model, card=model.card.with_input(0, replace(card, **given)))
+
+
 def _read_tables(
     path: Path,
     model: Model | None,
@@ -245,8 +264,8 @@ def _read_tables(
     needs_labels = labels in ("needed", "sorted") and label != "none"
     is_detector = bool(model and is_anomaly_detector(model))
     if model and is_detector:
-        normal = [reading.normal] if isinstance(reading.normal, str) else reading.normal
-        names = [*NORMAL, *ANOMALOUS, *map(str, normal or model.card.input(0).normal_labels or ())]
+        normal = reading.normal_labels() or model.card.input(0).normal_labels or ()
+        names = [*NORMAL, *ANOMALOUS, *normal]
     parts = files_by_part(path, names, skip)
     table = open_table(first_file(parts), skip, reading.decimal, reading.encoding)
     if is_log(table, model, cutting):
@@ -286,9 +305,8 @@ def _read(
     for name in FOR_TEXT:
         if getattr(reading, name) is not None:
             raise SettingsError(f"{setting(name)} is for text, and {path} is not read as text")
-    kind = kind_of_annotated(path, model, Skipped(reading.skip), labels != "unused") or kind_of(
-        path, skip
-    )
+    kind = kind_of_annotated(path, model, Skipped(reading.skip), labels != "unused")
+    kind = kind or kind_of(path, skip)
     label = None if reading.label is None else str(reading.label)
     if kind == "table":
         data = _read_tables(path, model, reading, skip, names, labels)

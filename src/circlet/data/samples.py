@@ -75,6 +75,10 @@ class Arrays:
         """Whether it must be read a few rows at a time."""
         return any(map(is_large, (*self.inputs, *self.targets)))
 
+    def as_pair(self) -> Split:
+        x, y = (each[0] if len(each) == 1 else each for each in (self.inputs, self.targets))
+        return Split(x, y if self.targets else None)
+
     def read_targets(self, rows: slice | Array) -> list[Array]:
         return [read_rows(array, rows) for array in self.targets]
 

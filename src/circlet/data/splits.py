@@ -11,7 +11,7 @@ from circlet.data.dataset import Split
 from circlet.data.groups import held_out_groups
 from circlet.data.provenance import BETWEEN
 from circlet.data.samples import Arrays, Part, Samples, as_validation, is_large
-from circlet.data.spool import read_rows, rows_per_chunk, spooled
+from circlet.data.spool import spooled_rows
 from circlet.ir import Array
 from circlet.runtime.arrays import as_numbers
 from circlet.runtime.interface import Interface
@@ -65,8 +65,7 @@ def held_out_mask(classes: Array, share: float, seed: int, longest_run: int = 1)
 def _rows_of(array: Array, rows: Array) -> Array:
     if not is_large(array):
         return np.asarray(array[rows])
-    stride = rows_per_chunk(array)
-    return spooled(read_rows(array, rows[i : i + stride]) for i in range(0, len(rows), stride))
+    return spooled_rows(array, rows)
 
 
 def rows_of(whole: Arrays, rows: Array) -> Arrays:
@@ -77,9 +76,7 @@ def rows_of(whole: Arrays, rows: Array) -> Arrays:
 
 
 def split_of(whole: Arrays, rows: Array) -> Split:
-    part = rows_of(whole, rows)
-    x, y = (arrays[0] if len(arrays) == 1 else arrays for arrays in (part.inputs, part.targets))
-    return Split(x, y)
+    return rows_of(whole, rows).as_pair()
 
 
 def _split_arrays(whole: Arrays, share: float, seed: int) -> tuple[Arrays, Arrays]:

@@ -143,3 +143,9 @@ def read_rows(array: Any, rows: slice | Array) -> Array:
     if taken := range(len(array))[rows]:
         pages.release(taken[0], taken[-1])
     return found
+
+
+def spooled_rows(array: Any, rows: Array) -> Array:
+    stride = rows_per_chunk(array)
+    starts = range(0, len(rows), stride)
+    return spooled(read_rows(array, rows[start : start + stride]) for start in starts)

@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -217,3 +218,20 @@ class Tokenizer:
                 f"{self.path} is not the tokenizer of {model.label}: {reason}; name the right one "
                 f"with {setting('tokenizer', ...)}"
             )
+
+
+@dataclass(frozen=True)
+class Text:
+    """What a data set of text keeps of its tokenizer."""
+
+    tokenizer: Path
+    end_ids: tuple[int, ...]
+    """The tokens that end an answer or a text."""
+
+    @cached_property
+    def _opened(self) -> Tokenizer:
+        """Only when needed, as it may take more memory than training does."""
+        return Tokenizer(self.tokenizer)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._opened.decode(list(ids))

@@ -8,9 +8,10 @@ from flwr.app import Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from circlet.data import Dataset
+from circlet.data.anomalies import only_normal
 from circlet.data.loader import Reading, read_data
 from circlet.fleet import protocol
-from circlet.fleet.config import as_key, path_setting, without_blanks
+from circlet.fleet.config import TABLE_KEYS, as_key, path_setting, without_blanks
 from circlet.fleet.protocol import Failed, Failure, Payload, failing_as, from_record, log, to_record
 from circlet.fleet.recipe import count_of, train_round
 from circlet.fleet.scoring import classes_in, parts_of, score
@@ -40,23 +41,19 @@ Work = Callable[[Job], RecordDict]
 
 
 def _load_data(
-    node_config: Mapping[str, Any], model: Model, scaling: Mapping[str, Any], settings: Settings
+    node_config: Mapping[str, Any], model: Model, reading: Mapping[str, Any], settings: Settings
 ) -> Dataset:
     with failing_as(Failure.NO_DATA):
         path = path_setting(node_config, "data", "node")
-    reading = {
-        key: str(node_config[key])
-        for key in ("label", "skip", "decimal", "encoding")
-        if key in node_config
-    }
-    options: dict[str, Any] = {**reading, **scaling}
+    own = {key: str(node_config[key]) for key in TABLE_KEYS if key in node_config}
+    options: dict[str, Any] = {**own, **reading}
     with failing_as(Failure.READING):
         data = read_data(path, model, Reading(**options), "sorted", settings.ignore_label)
     # Each device sees only its own labels, so they would not agree on an order.
     if data.is_order_assumed or (model.class_names and data.class_names != model.class_names):
         raise Failed(Failure.CLASSES) from DataError(f"{path} has the labels {data.class_names}")
     with failing_as(Failure.OTHER, bad_data=Failure.MISFIT):
-        return without_unlabelled(data, model, settings)
+        return without_unlabelled(only_normal(data) if data.marks else data, model, settings)
 
 
 def _forget_optimizer(state: RecordDict) -> None:
@@ -184,7 +181,7 @@ def _carry_out(message: Message, context: Context, work: Work) -> RecordDict:
             raise Failed(Failure.NO_PAYLOAD)
         model, settings = payload.unpack()
     node_config = without_blanks(context.node_config)
-    data = _load_data(node_config, model, payload.scaling, settings)
+    data = _load_data(node_config, model, payload.reading, settings)
     with failing_as(Failure.SETUP):
         trainer = _trainer_for(message.content, model, settings, node_config)
     with failing_as(Failure.OTHER, bad_data=Failure.MISFIT):

@@ -30,8 +30,13 @@ TRAINING_KEYS = (
     *("optimizer", "lr", "momentum", "beta1", "beta2", "eps", "weight-decay"),
     *("fused-update", "clip-norm", "label-smoothing", "class-weights", "ignore-label"),
 )
-SCALING_KEYS = ("scale", "mean", "std", "pixels", "frontend")
-DEVICE_KEYS = ("data", "label", "skip", "decimal", "encoding", "memory", "threads")
+SCALING_KEYS = ("scale", "mean", "std")
+READING_KEYS = (
+    *(*SCALING_KEYS, "pixels", "frontend"),
+    *("window", "hop", "channels", "sample-rate", "normal"),
+)
+TABLE_KEYS = ("label", "skip", "decimal", "encoding")
+DEVICE_KEYS = ("data", *TABLE_KEYS, "memory", "threads")
 KEYS_BY_KEYWORD = {"epochs": "local-epochs", "add_classes": "keep-classes"}
 STRATEGY_OPTIONS = "strategy-options."
 
@@ -44,7 +49,7 @@ class RunConfig:
     has_new_head: bool
     keeps_classes: bool
     class_names: list[str] | None
-    scaling: dict[str, Any]
+    reading: dict[str, Any]
     """For `load_data`, on each device."""
     output: Path
     checkpoint: Path
@@ -65,7 +70,7 @@ class RunConfig:
 def as_key(name: str, value: object) -> str | None:
     """A keyword as the run config or the node config has it, for messages."""
     key = KEYS_BY_KEYWORD.get(name, name.replace("_", "-"))
-    if key not in (*RUN_KEYS, *HEAD_KEYS, *SCALING_KEYS, *TRAINING_KEYS, *DEVICE_KEYS):
+    if key not in (*RUN_KEYS, *HEAD_KEYS, *READING_KEYS, *TRAINING_KEYS, *DEVICE_KEYS):
         return None
     if value is None:
         return key
@@ -86,7 +91,7 @@ def path_setting(config: Mapping[str, Any], key: str, where: str) -> Path:
 
 
 def _check_keys(config: Mapping[str, Any]) -> None:
-    known = (*RUN_KEYS, *HEAD_KEYS, *SCALING_KEYS, *TRAINING_KEYS)
+    known = (*RUN_KEYS, *HEAD_KEYS, *READING_KEYS, *TRAINING_KEYS)
     for key in config:
         if key in DEVICE_KEYS:
             raise SettingsError(f"{key} is each device's own: give it in --node-config")
@@ -109,23 +114,22 @@ def _head_change(config: Mapping[str, Any]) -> Callable[[Model], Model]:
     return lambda model: model
 
 
-def _class_names(config: Mapping[str, Any]) -> list[str] | None:
-    if "class-names" not in config:
-        return None
-    return [name.strip() for name in str(config["class-names"]).split(",")]
+def _names(config: Mapping[str, Any], key: str) -> list[str] | None:
+    return [name.strip() for name in str(config[key]).split(",")] if key in config else None
 
 
-def _scaling(config: Mapping[str, Any]) -> dict[str, Any]:
-    scaling: dict[str, Any] = {}
+def _reading(config: Mapping[str, Any]) -> dict[str, Any]:
+    reading = {key.replace("-", "_"): config[key] for key in READING_KEYS if key in config}
     for key in SCALING_KEYS:
         try:
             if key in config:
-                text = str(config[key])
-                scaling[key] = text if key in ("pixels", "frontend") else parse_numbers(text)
+                reading[key] = parse_numbers(str(config[key]))
         except ValueError as error:
             raise SettingsError(f"{key}: {error}") from None
-    Reading(**scaling).scaling()  # refused here, rather than by every device
-    return scaling
+    if normal := _names(config, "normal"):
+        reading["normal"] = normal
+    Reading(**reading).scaling()  # refused here, rather than by every device
+    return reading
 
 
 def _training(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,8 +170,8 @@ def read_run_config(given: Mapping[str, Any]) -> RunConfig:
         with_head=_head_change(config),
         has_new_head=has_new_head,
         keeps_classes=not has_new_head or config.get("keep-classes", False),
-        class_names=_class_names(config),
-        scaling=_scaling(config),
+        class_names=_names(config, "class-names"),
+        reading=_reading(config),
         output=output,
         checkpoint=checkpoint,
         is_checkpoint_given="checkpoint" in config,

@@ -24,6 +24,7 @@ from circlet.fleet.recipe import Recipe
 from circlet.formats import load, save
 from circlet.ir import FLOAT32, Array, Model
 from circlet.support.errors import BudgetError, DataError, ModelError, NumericalError, OutputError
+from circlet.training.fit.loop import SHARES
 from circlet.training.settings import Settings, resolve_settings
 
 # The records of a message.
@@ -175,7 +176,7 @@ def _checked_metrics(content: RecordDict, max_examples: int) -> MetricRecord:
 def _check_score(name: str, value: Any, max_examples: int) -> None:
     if name in (SUPPORT, ANSWERED):
         is_sound = isinstance(value, list) and all(0 <= each <= max_examples for each in value)
-    elif name == "accuracy":
+    elif name in SHARES:
         is_sound = not isinstance(value, list) and 0 <= value <= 1
     else:
         is_sound = not isinstance(value, list) and math.isfinite(value)
@@ -240,7 +241,7 @@ class Payload:
     files: Mapping[str, bytes]
     """By name. An ONNX model may have its weights in a second file."""
     manifest: str
-    """JSON: which file is the model, its signature, the settings, the scaling of data, and what
+    """JSON: which file is the model, its signature, the settings, how data is read, and what
     `for_run` adds."""
 
     @classmethod
@@ -249,10 +250,10 @@ class Payload:
         model: Model,
         signature: str | None,
         settings: Mapping[str, Any],
-        scaling: Mapping[str, Any],
+        reading: Mapping[str, Any],
     ) -> Self:
         name, files = _files_of(model, "model")
-        manifest = {"model": name, "signature": signature, "settings": settings, "scaling": scaling}
+        manifest = {"model": name, "signature": signature, "settings": settings, "reading": reading}
         return cls(files, json.dumps(manifest, sort_keys=True))
 
     def for_run(
@@ -297,8 +298,8 @@ class Payload:
         return digest.hexdigest()
 
     @property
-    def scaling(self) -> dict[str, Any]:
-        return dict(json.loads(self.manifest)["scaling"])
+    def reading(self) -> dict[str, Any]:
+        return dict(json.loads(self.manifest)["reading"])
 
     @property
     def recipe(self) -> Recipe | None:

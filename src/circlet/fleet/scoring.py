@@ -6,25 +6,25 @@ import numpy as np
 from flwr.app import MetricRecord
 
 from circlet.data import Dataset, Split
-from circlet.data.groups import held_out_groups
 from circlet.data.samples import Arrays
-from circlet.data.splits import classes_of, split, split_of
+from circlet.data.splits import divisible, split, split_part
 from circlet.fleet.protocol import ANSWERED, EXAMPLES, PRESENT, SUPPORT, HeldOut
 from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
 from circlet.support.errors import DataError
+from circlet.training.fit.loop import SHARES
 from circlet.training.trainer import Trainer, score_like
 
 
 def _divided(data: Dataset, held_out: HeldOut) -> tuple[Split, Split]:
     """The windows of one recording stay on one side."""
-    training = data.for_training()
-    if data.provenance is None or (groups := data.provenance.groups) is None:
-        return split(*training, held_out.share, held_out.seed)
-    targets = [] if training.y is None else [np.asarray(training.y)]
-    whole = Arrays([np.asanyarray(training.x)], targets)
-    mask = held_out_groups(classes_of(whole), groups, held_out.share, held_out.seed)
-    return split_of(whole, np.flatnonzero(~mask)), split_of(whole, np.flatnonzero(mask))
+    x, y = data.for_training()
+    if data.provenance is None:
+        return split(x, y, held_out.share, held_out.seed)
+    inputs, targets = x if isinstance(x, list) else [x], [] if y is None else [np.asanyarray(y)]
+    whole = divisible((Arrays(inputs, targets, provenance=data.provenance), None))
+    (kept, _), (held, _) = split_part(whole, held_out.share, held_out.seed)
+    return kept.as_pair(), held.as_pair()
 
 
 def parts_of(data: Dataset, held_out: HeldOut | None) -> tuple[Split, Split | None]:
@@ -49,8 +49,10 @@ def score(trainer: Trainer, model: Model, data: Split, counts_classes: bool) -> 
     metrics = "all" if counts_classes else "samples"
     scores = score_like(trainer, rounded_model(model), *data, metrics)
     record = MetricRecord({EXAMPLES: int(scores["samples"]), "loss": float(scores["loss"])})
-    if accuracies := [value for name, value in scores.items() if name.startswith("accuracy")]:
-        record["accuracy"] = float(np.mean(accuracies))
+    for share in SHARES:
+        by_output = [value for name, value in scores.items() if name.startswith(share)]
+        if by_output and np.isfinite(by_output).all():
+            record[share] = float(np.mean(by_output))
     if _has_one_class_per_sample(scores):
         _, answers, counts = scores["confusion_pairs"].T
         answered = np.bincount(answers, counts, len(scores["support"]))

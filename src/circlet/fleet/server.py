@@ -9,6 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
 from circlet.analysis.tail import network_of
+from circlet.data.loader import with_cutting
 from circlet.fleet.config import (
     HELD_OUT_SHARE,
     STRATEGY_OPTIONS,
@@ -99,7 +100,8 @@ def take_up_run(shared: SharedModel, config: RunConfig) -> None:
 
 def _pack(original: Model, config: RunConfig) -> Payload:
     require_weights(original)
-    model = with_given_scaling(config.with_head(original), Reading(**config.scaling))
+    reading = Reading(**config.reading)
+    model = with_cutting(with_given_scaling(config.with_head(original), reading), reading)
     if config.class_names:
         model = with_class_names(model, config.class_names)
     training = dict(config.training)
@@ -108,7 +110,7 @@ def _pack(original: Model, config: RunConfig) -> Payload:
         training["trainable"] = settings.trainable
     if terms := earlier_terms(model, settings, config):
         training["trainable"] = terms
-    return Payload.pack(model, config.signature, training, config.scaling)
+    return Payload.pack(model, config.signature, training, config.reading)
 
 
 def _plan(config: RunConfig, aggregator: Aggregator) -> dict[str, Any]:
@@ -116,7 +118,7 @@ def _plan(config: RunConfig, aggregator: Aggregator) -> dict[str, Any]:
     training = dict(config.training)
     training["local-epochs"] = training.pop("epochs")
     others = {"strategy": aggregator.name, "class-names": config.class_names}
-    plan = training | config.scaling | options | others
+    plan = training | config.reading | options | others
     return {key.replace("_", "-"): value for key, value in plan.items()}
 
 

@@ -83,7 +83,8 @@ class SharedModel:
 
     def offer_as_best(self, gain: dict[str, float]) -> None:
         """The current weights, which score that much better than the start."""
-        if self.best is None or is_better(gain, self._best_gain):
+        to_beat = dict.fromkeys(gain, 0.0) | self._best_gain
+        if self.best is None or is_better(gain, to_beat):
             self.best, self._best_gain = Best(self.rounds, copies(self._state.model_values)), gain
 
     def best_arrays(self) -> tuple[dict[str, Array], Array | None]:

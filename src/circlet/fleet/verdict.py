@@ -17,7 +17,7 @@ from circlet.fleet.protocol import (
     Scores,
 )
 from circlet.support.text import first_few, format_metrics
-from circlet.training.fit.loop import is_better
+from circlet.training.fit.loop import SHARES, is_better
 
 STANDARD_ERRORS = 2.5
 """By which answers must beat chance. It is high since the best of several rounds is tested."""
@@ -44,13 +44,13 @@ def pooled(reports: Sequence[Scores], model: str) -> dict[str, Any]:
 
 
 def means(totals: Mapping[str, Any]) -> dict[str, float]:
-    return {name: totals[name] for name in ("loss", "accuracy") if name in totals}
+    return {name: totals[name] for name in ("loss", *SHARES) if name in totals}
 
 
 def gain_of_last(reports: Sequence[Scores]) -> dict[str, float]:
     """Over the start. Unlike a score, that stays comparable as devices come and go."""
     last, start = (means(pooled(reports, model)) for model in (LAST, START))
-    return {name: last.get(name, 0) - start.get(name, 0) for name in ("loss", "accuracy")}
+    return {name: last[name] - start[name] for name in last if name in start}
 
 
 def _could_be_chance(totals: Mapping[str, Any]) -> bool:
@@ -87,13 +87,13 @@ def decide(reports: Sequence[Scores], lacking: Sequence[str]) -> Verdict:
         )
 
     totals = {model: pooled(reports, model) for model in reports[0]}
-    averages = {model: means(each) for model, each in totals.items()}
+    common = set.intersection(*map(set, totals.values()))
+    averages = {
+        model: means({name: each[name] for name in common}) for model, each in totals.items()
+    }
     winner = BEST if BEST in averages and is_better(averages[BEST], averages[LAST]) else LAST
-    rival = (
-        ORIGINAL
-        if ORIGINAL in averages and is_better(averages[ORIGINAL], averages[START])
-        else START
-    )
+    is_original_better = ORIGINAL in averages and is_better(averages[ORIGINAL], averages[START])
+    rival = ORIGINAL if is_original_better else START
     scores = (
         f"on {totals[winner][EXAMPLES]} held-out samples, the best round has "
         f"{format_metrics(averages[winner])}, and the original {format_metrics(averages[rival])}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.data.dataset import IGNORED
-from circlet.data.text import Text
+from circlet.data.tokenizer import Text
 from circlet.report.charts import Chart
 from circlet.report.exhibits import Exhibit, Showing, quotation
 from circlet.training.answers import Answerer

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from circlet.data.preprocessing import is_channels_first
 from circlet.data.samples import Arrays
 from circlet.data.spool import rows_per_chunk
-from circlet.data.text import Text
+from circlet.data.tokenizer import Text
 from circlet.ir import Array, Model
 from circlet.ir.storage import widen
 from circlet.report.charts import Chart, tag

@@ -17,7 +17,7 @@ from circlet.training.metrics import ALL, checked_class_names, scores_by_output
 from circlet.training.trainer import Trainer, interface_like, score_like
 
 if TYPE_CHECKING:
-    from circlet.data.text import Text
+    from circlet.data.tokenizer import Text
     from circlet.report.exhibits import Exhibit
 
 History = Mapping[str, Sequence[float]]
@@ -26,7 +26,8 @@ History = Mapping[str, Sequence[float]]
 class Report(Callback):
     """An HTML page about a run: make it first, give it to `fit` as a callback, then `write` it.
 
-    Making it checks the path, and scores the trainer on `x` and `y` as it stands.
+    Making it checks the path, and scores the trainer on `x` and `y` as it stands. With the
+    `text` of their data set, the page quotes some samples.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Report(Callback):
         *,
         class_names: Sequence[str] | None = None,
         scored_on: str = "data",
+        text: "Text | None" = None,
     ) -> None:
         self._path = writable_path(path)
         if not isinstance(trainer, Trainer):
@@ -49,7 +51,7 @@ class Report(Callback):
         self._before = self._score()
         self._steps = StepLog()
         self._detection: Detection | None = None
-        self._text: Text | None = None
+        self._text = text
 
     def _add_detections(self, before: Detection, after: Detection) -> None:
         """An anomaly detector's, on samples that a trainer never gets."""

@@ -235,8 +235,10 @@ class Tuning:
             entries["outputs"]["from"] = "chosen"  # the data picked them
         if self.files.report:
             scored_on = f"{scoring.part_name} data"
-            page = Report(self.files.report, tuner, *scoring.samples, scored_on=scored_on)
-            page._text = self.preparation.data.text
+            text = self.preparation.data.text
+            page = Report(
+                self.files.report, tuner, *scoring.samples, scored_on=scored_on, text=text
+            )
         for observer in observers:
             observer.on_start(entries, tuner.plan, before, scoring.part_name)
         return entries, page

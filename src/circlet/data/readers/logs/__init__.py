@@ -70,7 +70,7 @@ class Cutting:
         return any(value is not None for value in vars(self).values())
 
 
-def _card_for_logs(model: Model | None) -> InputCard:
+def card_for_logs(model: Model | None) -> InputCard:
     """The columns that a model has from a table of whole samples are no channels."""
     card = model.card.input(0) if model else InputCard()
     return card if card.window else replace(card, columns=None, label_columns=None)
@@ -106,7 +106,7 @@ class LogReader:
     def __post_init__(self) -> None:
         if self.model and len(self.model.inputs) != 1:
             raise DataError(f"a log fills one input, but {self.model.label} has several")
-        self._card = _card_for_logs(self.model)
+        self._card = card_for_logs(self.model)
         self._window = self.cutting.window or self._card.window
 
     def _misfit(self, table: Table, channels: Sequence[int]) -> DataError:

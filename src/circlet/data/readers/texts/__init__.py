@@ -41,8 +41,7 @@ from circlet.data.readers.texts.records import (
 from circlet.data.readers.texts.rows import FEWEST_TOKENS, Limit, Rows, padded_length
 from circlet.data.readers.texts.table import TextTable, are_mostly_numbers
 from circlet.data.spool import spooling
-from circlet.data.text import Text
-from circlet.data.tokenizer import Tokenizer, find_tokenizer
+from circlet.data.tokenizer import Text, Tokenizer, find_tokenizer
 from circlet.ir import FLOAT32, INT32, Array, Card, InputCard, Model
 from circlet.support.arguments import check_switches, whole_number
 from circlet.support.errors import DataError, UnsupportedError, named_errors, setting
