@@ -28,7 +28,7 @@ These {count} operators run natively. [ONNX operators](onnx.md) are translated i
 
 | Column | Meaning |
 |---|---|
-| Parameters | The inputs that [train by default](training.md#what-trains), if they are constants |
+| Parameters | The inputs that [train by default](trainable.md), if they are constants |
 | Gradient | "yes": for every real-valued input. "stops": it is declared to be zero |
 
 ## Rules for all
@@ -44,7 +44,7 @@ These {count} operators run natively. [ONNX operators](onnx.md) are translated i
 - A fused `TANH`, and an activation fused into `CONCATENATION`, are applied as the schema says,
   although LiteRT ignores or refuses them.
 - `ERF` and `SOFTPLUS` are Circlet's own. They, and in TFLite those marked "Circle only", are
-  [spelled out](formats.md#converting) when a model is saved.
+  [spelled out](converting.md) when a model is saved.
 - `WHILE`, `IF` and Flex tensor lists are [translated](formats.md#loops-and-branches) when a file is
   loaded. Other Flex operators, and custom ones that nobody has registered, load and save but do
   not run.
