@@ -23,7 +23,8 @@ def run_examples(page, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shells = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
     for language, code in BLOCK.findall((ROOT / page).read_text()):
-        if not code.startswith("make demo"):  # that is how these tests came to run
+        is_output = language == "text"
+        if not is_output and not code.startswith("make demo"):  # that is how these tests came to run
             command = [*shells[language], code]
             subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, check=True)
 

@@ -75,7 +75,7 @@ def object_scores(shares, scoring):
 
 
 def picture_loss(boxes, shares, truths, scoring):
-    """As docs/jobs/boxes.md states it. Every true box must touch six candidates."""
+    """As docs/reference/detectors.md states it. Every true box must touch six candidates."""
     scores, owners = object_scores(shares, scoring), {}
     for label, *truth in truths[truths[:, 0] >= 0].tolist():
         fits = np.array([iou(box, truth) for box in boxes])
