@@ -51,7 +51,7 @@ class RoundToOwnRange(Primitive):
 @composite(DYNAMIC_QUANTIZE, ignores_order=True, stays_float="it is a conversion itself")
 def dynamic_quantize(g: Builder, x: Tensor) -> Tensor:
     """Float32 values, rounded to 256 steps over the tensor's own range. The gradient passes
-    straight through. See [dynamic quantization](onnx.md#dynamic-quantization)."""
+    straight through. See [dynamic quantization](onnx-quantized.md#dynamic-quantization)."""
     if x.size < 2:
         return g.reshape(x, x.shape)
     return g.emit("round_to_own_range", x, axes=x.rank)

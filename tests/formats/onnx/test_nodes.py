@@ -37,6 +37,6 @@ def test_the_listed_cases_pass(outcomes):
 
 
 def test_the_manual_names_every_operator():
-    manual = (DOCS / "reference" / "onnx.md").read_text()
+    manual = "".join(page.read_text() for page in (DOCS / "reference").glob("onnx*.md"))
     names = [name.rpartition(".")[2] for name in TRANSLATIONS if ROUNDING_LSTM not in name]
     assert [name for name in names if f"`{name}`" not in manual] == []
