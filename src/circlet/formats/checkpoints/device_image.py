@@ -1,4 +1,4 @@
-"""The bytes of one image in a slot of flash, which docs/reference/formats.md specifies."""
+"""The bytes of one image in a slot of flash. See docs/reference/checkpoint-formats.md."""
 
 import math
 import struct

@@ -1,6 +1,6 @@
 """Circlet's checkpoint: a safetensors file with a checksum.
 
-docs/reference/formats.md specifies the bytes.
+docs/reference/checkpoint-formats.md specifies the bytes.
 """
 
 import hashlib

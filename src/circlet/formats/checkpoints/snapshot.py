@@ -205,7 +205,7 @@ def _correlation(a: Array, b: Array) -> float:
         return float(np.nan_to_num(np.corrcoef(a.ravel(), b.ravel())[0, 1]))
 
 
-# docs/reference/formats.md fixes what goes into a fingerprint.
+# docs/reference/checkpoint-formats.md fixes what goes into a fingerprint.
 
 
 def _plain(value: Any) -> Any:
