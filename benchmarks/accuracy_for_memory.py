@@ -1,12 +1,11 @@
-"""Accuracy against bytes for each way of training less: the table in docs/reference/memory.md.
-
-Usage: python -m benchmarks.accuracy_for_memory MODEL DATA
-"""
+"""Accuracy against bytes for each way of training less. `benchmarks.tables` prints it."""
 
 import statistics
-import sys
+from collections.abc import Iterator
 
 import circlet
+from benchmarks.outcome_common import corpus_file
+from benchmarks.page import Row
 from circlet.data import Dataset
 
 EPOCHS = 5
@@ -30,7 +29,7 @@ def _trained(
 ) -> circlet.Trainer:
     optimizer = circlet.Adam(rate)
     trainer = circlet.Trainer(
-        model, trainable=trainable, memory=memory, optimizer=optimizer, seed=seed
+        model, trainable=trainable, memory=memory, optimizer=optimizer, seed=seed, threads=1
     )
     trainer.fit(*data.for_training(), EPOCHS)
     return trainer
@@ -54,15 +53,10 @@ def _row(model: circlet.Model, data: Dataset, trainable: str, memory: str | None
     ]
 
 
-def main(model_path: str, data_path: str) -> None:
-    data = circlet.load_data(data_path)
-    classes = int(max(data.for_training().y)) + 1
-    model = circlet.replace_head(circlet.load(model_path), classes)
-    print("| `trainable` | Weights | Smallest budget, KiB | Rate | Test accuracy |")
-    print("|---|---:|---:|---:|---:|")
+def training_less() -> Iterator[Row]:
+    """The keyword model learns the spoken digits."""
+    data = circlet.load_data(corpus_file("datasets/fsdd_mfcc.npz"))
+    model = circlet.replace_head(circlet.load(corpus_file("models/kws_dscnn_hybrid.tflite")), 10)
+    yield "`trainable`", "Weights", "Smallest budget, KiB", "Rate", "Test accuracy"
     for trainable, memory in CHOICES:
-        print("|", " | ".join(_row(model, data, trainable, memory)), "|", flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        yield _row(model, data, trainable, memory)

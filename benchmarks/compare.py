@@ -12,7 +12,8 @@ from pathlib import Path
 
 from benchmarks import deployed, generated, machine, quantized
 from benchmarks.architectures import ARCHITECTURES
-from benchmarks.page import update_page
+from benchmarks.chart import TITLE, speed_up_chart
+from benchmarks.page import PAGES, write_section
 from benchmarks.peers import (
     HEAD_TRAINER,
     INFERENCE_REFERENCE,
@@ -170,6 +171,15 @@ def add_int8(
             one_turn.measure(alone, workload)
     float_ram, int8_ram = (make_trainer(w, run.threads).plan.ram_bytes for w in (in_float, in_int8))
     run.heads.append(HeadTraining(name, in_int8.batch_size, results, (float_ram, int8_ram)))
+
+
+def update_page(run: Run) -> None:
+    page, paragraphs = PAGES / "performance.md", [markdown(run)]
+    if run.generated:
+        chart = page.with_suffix(".svg")
+        chart.write_text(speed_up_chart(run.generated))
+        paragraphs.insert(0, f"![{TITLE}]({chart.name})")
+    write_section(page, "results", "\n\n".join(paragraphs))
 
 
 def main() -> int:

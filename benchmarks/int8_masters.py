@@ -1,17 +1,11 @@
-"""Int8 backbones that learn within a Cortex-M4's RAM: the tables in docs/reference/masters.md.
+"""Int8 backbones that learn within a Cortex-M4's RAM. `benchmarks.tables` prints the results.
 
-Usage: python -m benchmarks.int8_masters clothes|digits [board]
-       python -m benchmarks.int8_masters exported
-
-It reads the folder that CIRCLET_CORPUS names. The host makes the long runs, and LiteRT scores the
-saved files. With `board`, the first steps run on QEMU's Cortex-M4 instead, beside the host's.
-`exported` makes the example program's run on the digits, at the rate that `export-c` finds.
+The host makes the long runs, and LiteRT scores the saved files. The first steps also run on QEMU's
+Cortex-M4, beside the host's.
 """
 
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,8 +16,10 @@ from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 import circlet
+from benchmarks.microcontroller import SPARSE, make
 from benchmarks.outcome_checks import clothes_pictures
 from benchmarks.outcome_common import Array, corpus_file
+from benchmarks.page import Row
 from circlet.training.recipe.board_rate import board_rate
 from circlet.training.resolution import resolve
 from circlet.training.settings import resolve_settings
@@ -34,7 +30,6 @@ CLASSES = 10
 BOARD_STEPS = 50
 HEAD_RATES = (0.01, 0.03, 0.1, 0.3, 1.0)
 RATES = (0.001, 0.003, 0.01)
-SPARSE = "last:22@bias,layer:25@all,layer:28@all,layer:31@0.25,layer:34@0.25,last:1"
 
 Pair = tuple[Array, Array]
 
@@ -125,21 +120,29 @@ def _row(task: Task, settings: dict[str, Any], schedule: str, folder: Path) -> l
     return [
         "The head" if is_head else "All" if task.trainable == "all" else "The selection",
         settings["masters"],
-        f"{plan.smallest_bytes:,}",
         schedule.capitalize(),
+        f"{plan.smallest_bytes:,}",
         f"{rate:g}",
         f"{statistics.mean(scores):.1f}% ({min(scores):.1f} to {max(scores):.1f})",
     ]
 
 
-def compare_accuracy(task: Task) -> None:
-    print("| Trains | Masters | Smallest arena | Schedule | Rate | Test accuracy |")
-    print("|---|---|---:|---|---:|---:|")
+def _accuracies(task: Task) -> Iterator[Row]:
+    yield "Trains", "Masters", "Schedule", "Smallest arena", "Rate", "Test accuracy"
     for schedule in task.schedules:
         for settings in task.choices():
             with tempfile.TemporaryDirectory() as folder:
-                cells = _row(task, settings, schedule, Path(folder))
-            print("|", " | ".join(cells), "|", flush=True)
+                yield _row(task, settings, schedule, Path(folder))
+
+
+def clothes_accuracy() -> Iterator[Row]:
+    """MCUNet's person detector learns Fashion-MNIST."""
+    return _accuracies(clothes())
+
+
+def digits_accuracy() -> Iterator[Row]:
+    """The keyword model learns the spoken digits."""
+    return _accuracies(digits())
 
 
 def _beside_the_host(task: Task, settings: dict[str, Any], folder: Path) -> list[str]:
@@ -149,10 +152,7 @@ def _beside_the_host(task: Task, settings: dict[str, Any], folder: Path) -> list
     plan = circlet.export_c(
         task.model, folder, target="cortex-m4", name="net", data=(x, y), memory=memory, **settings
     )
-    command = ["make", "-s", "run", "EPOCHS=1", "RAM_BYTES=256K", "FLASH_BYTES=1M"]
-    printed = subprocess.run(
-        command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+    printed = make(folder, "run", "EPOCHS=1", "RAM_BYTES=256K", "FLASH_BYTES=1M")
     host, board = (circlet.Trainer(task.model, threads=1, **settings) for _ in range(2))
     board.load_checkpoint(max(folder.glob("slot?.bin"), key=lambda slot: slot.stat().st_size))
     order = np.random.default_rng(0).permutation(BOARD_STEPS)  # as the export shuffles
@@ -174,20 +174,30 @@ def _beside_the_host(task: Task, settings: dict[str, Any], folder: Path) -> list
     ]
 
 
-def compare_with_board(task: Task) -> None:
-    print(
-        "| Masters | Arena | Weights in flash | Instructions a step | Mean loss: board, host "
-        "| Codes that moved | Codes that differ |\n|---|" + "---:|" * 6
+def on_the_board() -> Iterator[Row]:
+    """The first steps on the Cortex-M4, beside the host's."""
+    yield (
+        "Model",
+        "Masters",
+        "Arena",
+        "Weights in flash",
+        "Instructions a step",
+        "Mean loss: board, host",
+        "Codes that moved",
+        "Codes that differ",
     )
-    for settings in list(task.choices())[1:]:
-        with tempfile.TemporaryDirectory() as folder:
-            print("|", " | ".join(_beside_the_host(task, settings, Path(folder))), "|", flush=True)
+    for label, task in (("MCUNet", clothes()), ("Keywords", digits())):
+        for settings in list(task.choices())[1:]:
+            with tempfile.TemporaryDirectory() as folder:
+                yield label, *_beside_the_host(task, settings, Path(folder))
 
 
-def run_as_exported(folder: Path) -> None:
-    model, path = _with_new_head("kws_dscnn_int8.tflite"), folder / "digits.tflite"
+def as_exported() -> Iterator[Row]:
+    """The example program's run on the digits, at the rate that `export-c` finds."""
+    model = _with_new_head("kws_dscnn_int8.tflite")
     data = circlet.load_data(corpus_file("datasets/fsdd_mfcc.npz"))
     training, test = data.for_training(), data.for_evaluation()
+    yield "Seed", "Rate", "Test accuracy"
     for seed in SEEDS:
         settings: dict[str, Any] = {"masters": "int8", "fused_update": True, "seed": seed}
         spec = resolve(model, resolve_settings(model, **settings), training)
@@ -196,20 +206,8 @@ def run_as_exported(folder: Path) -> None:
         trainer = circlet.Trainer(model, threads=1, optimizer=circlet.SGD(found.rate), **settings)
         order = np.random.default_rng(seed).permutation(len(training.y))
         trainer.fit(training.x[order], training.y[order], EPOCHS, shuffle=False)
-        circlet.save(trainer.model, path)
-        accuracy = _accuracy_in_litert(path, np.asarray(test.x, np.float32), test.y)
-        print(f"Seed {seed}: a rate of {found.rate:g} gives {accuracy:.1f}%", flush=True)
-
-
-if __name__ == "__main__":
-    tasks = {"clothes": clothes, "digits": digits}
-    match sys.argv[1:]:
-        case ["exported"]:
-            with tempfile.TemporaryDirectory() as scratch:
-                run_as_exported(Path(scratch))
-        case [name] if name in tasks:
-            compare_accuracy(tasks[name]())
-        case [name, "board"] if name in tasks:
-            compare_with_board(tasks[name]())
-        case _:
-            sys.exit(__doc__)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "digits.tflite")
+            circlet.save(trainer.model, path)
+            accuracy = _accuracy_in_litert(path, np.asarray(test.x, np.float32), test.y)
+        yield seed, f"{found.rate:g}", f"{accuracy:.1f}%"

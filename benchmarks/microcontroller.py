@@ -1,18 +1,15 @@
-"""RAM, flash and instructions on QEMU's boards: the tables in docs/jobs/microcontrollers.md.
+"""RAM, flash and instructions on QEMU's boards. `benchmarks.tables` prints them."""
 
-Usage: python -m benchmarks.microcontroller CORPUS [training] [boards] [selections]
-"""
-
-import logging
 import re
 import subprocess
-import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import circlet
+from benchmarks.outcome_common import corpus_file
+from benchmarks.page import Row
 from circlet.kernels.boards import BOARDS
 
 
@@ -23,6 +20,8 @@ class Case(NamedTuple):
     settings: dict[str, Any]
 
 
+SPARSE = "last:22@bias,layer:25@all,layer:28@all,layer:31@0.25,layer:34@0.25,last:1"
+"""For MCUNet: the last 22 biases, and all or part of five layers."""
 FUSED = {"optimizer": circlet.SGD(1e-7), "fused_update": True}  # the data is noise
 HEAD = {"trainable": "last:1"}
 CASES = (
@@ -46,10 +45,32 @@ SELECTIONS = {"Head": "last:1", "Biases": "bias", "All layers": "all"}
 ROOMY = {"memory": "3MiB", "flash": "4MiB"}
 """So that no board's own budget slows it down."""
 
-Row = Sequence[str | int]
+BANDED = {
+    "MCUNet visual wake words, int8": "models/mcunet_vww_int8.tflite",
+    "Person detector of TFLite Micro, int8": "models/person_detect_int8.tflite",
+    "MLPerf Tiny MobileNet, int8": "models/vww_mobilenet_int8.tflite",
+    "MLPerf Tiny ResNet-8, float": "models/resnet8_f32.tflite",
+}
+ON_HELIUM = (
+    Case(
+        "MCUNet, int8",
+        "models/mcunet_vww_int8.tflite",
+        "The last 22 biases, and all or part of five layers",
+        FUSED | {"trainable": SPARSE},
+    ),
+    *(case for case in CASES if case.label in ("Keywords", "ResNet-8", "ResNet-8, int8")),
+)
 
 
-def _make(folder: Path, *arguments: str) -> str:
+class Measured(NamedTuple):
+    arena: int
+    stack: int
+    weights: int
+    code: int
+    instructions: int
+
+
+def make(folder: Path, *arguments: str) -> str:
     command = ["make", "-s", *arguments]
     return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
 
@@ -58,74 +79,68 @@ def _number(pattern: str, text: str) -> int:
     return int(re.findall(pattern, text)[0])
 
 
-def _training_figures(corpus: Path, case: Case, folder: Path) -> list[int]:
-    settings = {"batch_size": 1} | ROOMY | case.settings
-    model = circlet.load(corpus / case.file)
-    plan = circlet.export_c(model, folder, target="cortex-m4", name="net", **settings)
-    printed = _make(folder, "run", "EPOCHS=1")
-    return [
-        plan.arena_bytes,
-        _number(r"stack: (\d+)", printed),
-        plan.flash_weight_bytes,
-        _number(r"\d+", _make(folder, "size")),
-        _number(r"instructions per sample: (\d+)", printed),
-    ]
-
-
-def _prediction(file: Path, target: str, trainable: str) -> str:
-    """In millions of instructions."""
+def _step(file: str, target: str, settings: dict[str, Any]) -> Measured:
+    settings = {"batch_size": 1} | ROOMY | settings
+    model = circlet.load(corpus_file(file))
     with tempfile.TemporaryDirectory() as folder:
-        settings = FUSED | ROOMY | {"trainable": trainable}
-        circlet.export_c(circlet.load(file), folder, target=target, name="net", **settings)
-        printed = _make(Path(folder), "run", "EPOCHS=0")
+        plan = circlet.export_c(model, folder, target=target, name="net", **settings)
+        printed = make(Path(folder), "run", "EPOCHS=1")
+        return Measured(
+            plan.arena_bytes,
+            _number(r"stack: (\d+)", printed),
+            plan.flash_weight_bytes,
+            _number(r"\d+", make(Path(folder), "size")),
+            _number(r"instructions per sample: (\d+)", printed),
+        )
+
+
+def _prediction(file: str, target: str, trainable: str) -> str:
+    """In millions of instructions."""
+    model, settings = circlet.load(corpus_file(file)), FUSED | ROOMY | {"trainable": trainable}
+    with tempfile.TemporaryDirectory() as folder:
+        circlet.export_c(model, folder, target=target, name="net", **settings)
+        printed = make(Path(folder), "run", "EPOCHS=0")
     instructions = _number(r"instructions per prediction: (\d+)", printed)
     return f"{instructions / 1e6:.2f}"
 
 
-def training(corpus: Path) -> Iterator[Row]:
+def steps() -> Iterator[Row]:
     """A step on the Cortex-M4."""
     yield "Model", "Trains", "Arena", "Stack", "Weights in flash", "Code", "Instructions"
     for case in CASES:
-        with tempfile.TemporaryDirectory() as folder:
-            yield case.label, case.training, *_training_figures(corpus, case, Path(folder))
+        yield case.label, case.training, *_step(case.file, "cortex-m4", case.settings)
 
 
-def boards(corpus: Path) -> Iterator[Row]:
+def helium_steps() -> Iterator[Row]:
+    """A step on the Cortex-M55."""
+    yield "Model", "Trains", "Instructions"
+    for case in ON_HELIUM:
+        yield case.label, case.training, _step(case.file, "cortex-m55", case.settings).instructions
+
+
+def predictions() -> Iterator[Row]:
     """Million instructions for an int8 prediction, while the head trains."""
     yield "Core", *PREDICTING
     for name, board in BOARDS.items():
-        yield board.core, *(_prediction(corpus / f, name, "last:1") for f in PREDICTING.values())
+        yield board.core, *(_prediction(file, name, "last:1") for file in PREDICTING.values())
 
 
-def selections(corpus: Path) -> Iterator[Row]:
-    """The same on the cores without an FPU, by what trains."""
+def selections() -> Iterator[Row]:
+    """Million instructions for an int8 prediction without an FPU, by what trains."""
     yield "Core", "Model", *SELECTIONS
     for name, board in BOARDS.items():
         for label, file in PREDICTING.items() if not board.has_fpu else ():
-            figures = [_prediction(corpus / file, name, each) for each in SELECTIONS.values()]
+            figures = [_prediction(file, name, each) for each in SELECTIONS.values()]
             yield board.core, label, *figures
 
 
-TABLES = {"training": (training, 2), "boards": (boards, 1), "selections": (selections, 2)}
-"""Each with the number of its columns of text."""
-
-
-def _print_table(rows: Iterable[Row], text_columns: int) -> None:
-    for index, row in enumerate(rows):
-        cells = (cell if isinstance(cell, str) else f"{cell:,}" for cell in row)
-        print("|", " | ".join(cells), "|", flush=True)
-        if index == 0:
-            print("|" + "---|" * text_columns + "---:|" * (len(row) - text_columns))
-
-
-def main(corpus: str, *names: str) -> None:
-    logging.getLogger("circlet").setLevel(logging.ERROR)
-    for name in names or TABLES:
-        rows, text_columns = TABLES[name]
-        print(f"{rows.__doc__}\n")
-        _print_table(rows(Path(corpus)), text_columns)
-        print()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def bands() -> Iterator[Row]:
+    """A step of the head on the Cortex-M4: with room to spare, and in the smallest budget."""
+    yield "Model", "Arena", "In bands", "More instructions", "More flash"
+    settings: dict[str, Any] = HEAD | {"optimizer": circlet.SGD(1e-7), "batch_size": 1}
+    for label, file in BANDED.items():
+        plan = circlet.plan(circlet.load(corpus_file(file)), target="cortex-m4", **settings)
+        whole = _step(file, "cortex-m4", settings)
+        banded = _step(file, "cortex-m4", settings | {"memory": plan.smallest_bytes})
+        more = f"{banded.instructions / whole.instructions - 1:.0%}"
+        yield label, whole.arena, banded.arena, more, banded.code - whole.code

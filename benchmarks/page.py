@@ -1,23 +1,32 @@
-"""Puts a run's tables and chart into docs/reference/performance.md."""
+"""Markdown tables, and putting them between their marks on a page of the manual."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.chart import TITLE, speed_up_chart
-from benchmarks.report import Run, markdown
+PAGES = Path(__file__).parent.parent / "docs" / "reference"
 
-PAGE = Path(__file__).parent.parent / "docs" / "reference" / "performance.md"
-BEGIN = "<!-- results: begin -->"
-END = "<!-- results: end -->"
+Row = Sequence[str | int]
 
 
-def update_page(run: Run, page: Path = PAGE) -> None:
-    before, _, rest = page.read_text().partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        raise ValueError(f"{page} must hold {BEGIN} and then {END}")
-    paragraphs = [markdown(run)]
-    if run.generated:
-        chart = page.with_suffix(".svg")
-        chart.write_text(speed_up_chart(run.generated))
-        paragraphs.insert(0, f"![{TITLE}]({chart.name})")
-    page.write_text("\n\n".join([before + BEGIN, *paragraphs, END + after]))
+def table(rows: Iterable[Row], text_columns: int = 1) -> str:
+    """The first row is the header. The columns after `text_columns` are aligned as numbers."""
+    header, *body = rows
+    alignment = ["---"] * text_columns + ["---:"] * (len(header) - text_columns)
+    lines = []
+    for row in (header, alignment, *body):
+        cells = (cell if isinstance(cell, str) else f"{cell:,}" for cell in row)
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def marks(section: str) -> tuple[str, str]:
+    return f"<!-- {section}: begin -->", f"<!-- {section}: end -->"
+
+
+def write_section(page: Path, section: str, text: str) -> None:
+    begin, end = marks(section)
+    before, _, rest = page.read_text().partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise ValueError(f"{page} must hold {begin} and then {end}")
+    page.write_text("\n\n".join([before + begin, text, end + after]))

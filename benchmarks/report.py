@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 
+from benchmarks.page import table
 from benchmarks.peers import PEERS
 from benchmarks.results import Comparison, HeadTraining, Result
 
@@ -174,8 +175,7 @@ def _figure_table(comparisons: Sequence[Comparison], figure: Figure) -> str:
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    alignment = ["---", *["---:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, alignment, *rows])
+    return table([header, *rows])
 
 
 def _ratio(value: float | None) -> str:
