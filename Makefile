@@ -38,11 +38,12 @@ test-lowest: .venv-lowest/.built
 
 # See docs/reference/limits.md. The library is built again, with the sanitizers, for a venv of its own.
 FUZZ_SECONDS ?= 60
+FUZZ_STALL ?= 1000
 FUZZ_TARGETS ?=
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 fuzz: .venv-fuzz/.sanitized
-	PYTHONPATH=tests .venv-fuzz/bin/python -m fuzzing --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+	PYTHONPATH=tests .venv-fuzz/bin/python -m fuzzing --seconds $(FUZZ_SECONDS) --stall $(FUZZ_STALL) $(FUZZ_TARGETS)
 
 fuzz-plain: $(VENV)/.built $(VENV)/.extra-test
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.plain --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)

@@ -8,20 +8,24 @@ import logging
 import os
 import pkgutil
 import random
-import re
 import subprocess
 import sys
 import tempfile
-import time
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 import atheris
 
-from fuzzing.findings import Findings, emptied_folder, report
+from fuzzing.findings import RESULTS, Findings, emptied_folder, report
+from fuzzing.progress import HEADING, Progress, Tracker
 
 ENGINE = "core_with_libfuzzer"
-FLAGS = ("-max_len=200000", "-timeout=120", "-rss_limit_mb=4096", "-mutate_depth=2")
+FLAGS = ("-max_len=200000", "-timeout=300", "-rss_limit_mb=4096", "-mutate_depth=2")
+CORPORA = RESULTS / "corpora"
+STALL = 1000
+"""Without --stall, coverage counts as level after so many inputs without a new edge."""
+# No target calls these.
+UNTRACED = ("circlet.__main__", "circlet.cli", "circlet.compat", "circlet.demo", "circlet.fleet")
 
 
 def restart_under_sanitizers():
@@ -43,13 +47,27 @@ def restart_under_sanitizers():
     os.execv(sys.executable, sys.orig_argv)
 
 
-def fuzz(target, seconds, scratch, folder):
+def import_instrumented():
+    """Once, before the targets fork. Circlet would import most of its modules on first use."""
+    # The loader of an editable install would bypass the instrumentation.
+    sys.meta_path.insert(0, PathFinder)
+    # atheris would name every module that it instruments.
+    with atheris.instrument_imports(include=["circlet"]), contextlib.redirect_stderr(io.StringIO()):
+        packages = [importlib.import_module("circlet")]
+        for package in packages:
+            for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+                if not found.name.startswith(UNTRACED):
+                    module = importlib.import_module(found.name)
+                    packages += [module] if found.ispkg else []
+
+
+def fuzz(name, target, arguments, scratch):
     """Ends the process."""
     from circlet.kernels.library import usable_instruction_sets
 
+    folder, corpus = RESULTS / name, CORPORA / name
     findings, instruction_sets = Findings(target, scratch, folder), usable_instruction_sets()
-
-    deadline = time.monotonic() + seconds
+    tracker = Tracker(folder.with_suffix(".log"), corpus.with_suffix(".json"))
 
     def mutate(content, most_bytes, seed):
         rng = random.Random(seed)
@@ -59,62 +77,60 @@ def fuzz(target, seconds, scratch, folder):
         return target.damage(content, rng)[:most_bytes]
 
     def run(content):
-        os.environ["CIRCLET_ISA"] = instruction_sets[sum(content) % len(instruction_sets)]
-        findings.run(content)
-        if time.monotonic() > deadline:
-            print(f"Done: {findings.runs} runs, {findings.accepted} accepted", file=sys.stderr)
+        tracker.read_log()
+        level = arguments.stall and tracker.progress.has_levelled_off(arguments.stall)
+        if not tracker.replaying and (level or tracker.seconds >= arguments.seconds):
+            tracker.progress.write(corpus.with_suffix(".json"))
             os._exit(0)  # onnxruntime's exit handlers fail in a forked process
+        os.environ["CIRCLET_ISA"] = instruction_sets[sum(content) % len(instruction_sets)]
+        tracker.count(findings.run(content))
 
-    flags = [*FLAGS, "-report_slow_units=120", f"-artifact_prefix={folder}/"]
+    corpus.mkdir(parents=True, exist_ok=True)
+    flags = [*FLAGS, "-report_slow_units=300", f"-artifact_prefix={folder}/", str(corpus)]
     # Having found libFuzzer loaded, atheris would take it for another program's.
     sys.modules["atheris.core_without_libfuzzer"] = importlib.import_module(f"atheris.{ENGINE}")
     atheris.Setup([sys.argv[0], *flags], run, custom_mutator=mutate)
     atheris.Fuzz()
 
 
-def fuzz_in_child(name, target, seconds):
-    """Prints a line of results, and returns whether all went well."""
+def fuzz_in_child(name, target, arguments):
+    """Prints a row of results, and returns whether all went well."""
     folder = emptied_folder(name)
     log = folder.with_suffix(".log")
     with tempfile.TemporaryDirectory() as scratch, log.open("w") as file:
         child = os.fork()
         if not child:
             os.dup2(file.fileno(), sys.stderr.fileno())
-            fuzz(target, seconds, Path(scratch), folder)
+            try:
+                fuzz(name, target, arguments, Path(scratch))
+            finally:
+                os._exit(1)
         _, status = os.waitpid(child, 0)
-    done = re.search(r"Done: (.*)", log.read_text(errors="replace"))
-    outcome = f"{seconds} s, {done[1]}" if done else f"stopped early; see {log}"
-    return report(folder, outcome) and not status
+    row = Progress.read(CORPORA / f"{name}.json").row(name, arguments.stall or STALL)
+    return report(folder, f"{row} stopped early; see {log}" if status else row) and not status
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, required=True, help="for each target")
+    parser.add_argument("--seconds", type=int, required=True, help="of CPU time, for each target")
+    parser.add_argument("--stall", type=int, help="stop after so many inputs without a new edge")
     parser.add_argument("targets", nargs="*", help="by default, all")
     arguments = parser.parse_args()
     if "libasan" not in os.environ.get("LD_PRELOAD", ""):
         restart_under_sanitizers()
-    # The loader of an editable install would bypass the instrumentation.
-    sys.meta_path.insert(0, PathFinder)
-    # atheris would name every module that it instruments.
-    with atheris.instrument_imports(include=["circlet"]), contextlib.redirect_stderr(io.StringIO()):
-        import circlet
-
-        # Some are imported only on first use.
-        for package in (circlet.formats, circlet.data):
-            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-                if module.name != "circlet.data.readers.image_folders":
-                    importlib.import_module(module.name)
+    import_instrumented()
+    from circlet.support import limits
     from fuzzing.target import MACHINE_BYTES
     from fuzzing.targets import TARGETS
 
     if unknown := set(arguments.targets) - set(TARGETS):
         parser.error(f"there is no target {min(unknown)}; choose from {', '.join(TARGETS)}")
-    circlet.limits.machine_bytes = lambda: MACHINE_BYTES
+    limits.machine_bytes = lambda: MACHINE_BYTES
     logging.disable(logging.WARNING)
+    print(HEADING, flush=True)
     names = arguments.targets or TARGETS
-    results = [fuzz_in_child(name, TARGETS[name], arguments.seconds) for name in names]
-    sys.exit(0 if all(results) else 1)
+    results = [fuzz_in_child(name, TARGETS[name], arguments) for name in names]
+    os._exit(0 if all(results) else 1)  # exit handlers can hang in a process that has forked
 
 
 main()

@@ -39,7 +39,7 @@ def emptied_folder(name):
 def report(folder, outcome):
     """Prints a line of results, and returns whether the folder is free of faults."""
     faults = sorted(path for path in folder.iterdir() if path.suffix != ".txt")
-    print(f"{folder.name:20}", outcome)
+    print(outcome)
     print("".join(f"    {path}\n" for path in faults), end="", flush=True)
     return not faults
 
@@ -53,19 +53,22 @@ class Findings:
         signal.signal(signal.SIGPROF, _raise_hang)
 
     def run(self, content):
+        """Returns whether the input was accepted."""
         self.runs += 1
-        peak = _peak_bytes()
+        accepted, peak = False, _peak_bytes()
         signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", RuntimeWarning)
-                self.accepted += self._target.accepts(content, self._scratch)
+                accepted = self._target.accepts(content, self._scratch)
         except (Exception, Hang) as error:
             self._keep(_kind(error), content, traceback.format_exc())
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
         if _peak_bytes() - peak > RUNAWAY_BYTES:
             self._keep(f"memory-{self.runs}", content, f"It took {_peak_bytes() - peak:,} bytes.\n")
+        self.accepted += accepted
+        return accepted
 
     def _keep(self, kind, content, explanation):
         sample = self._folder / f"{kind}.input"

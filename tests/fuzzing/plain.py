@@ -16,15 +16,15 @@ from fuzzing.targets import TARGETS
 
 def fuzz(name, seconds, scratch):
     target, folder, rng = TARGETS[name], emptied_folder(name), random.Random()
-    findings, deadline = Findings(target, scratch, folder), time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    findings, deadline = Findings(target, scratch, folder), time.process_time() + seconds
+    while time.process_time() < deadline:
         findings.run(target.damage(target.any_seed(rng, scratch), rng))
-    return report(folder, f"{seconds} s, {findings.runs} runs, {findings.accepted} accepted")
+    return report(folder, f"{name:20} {findings.runs:,} inputs, {findings.accepted:,} accepted")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, required=True, help="for each target")
+    parser.add_argument("--seconds", type=int, required=True, help="of CPU time, for each target")
     parser.add_argument("targets", nargs="*", help="by default, all")
     arguments = parser.parse_args()
     if unknown := set(arguments.targets) - set(TARGETS):
