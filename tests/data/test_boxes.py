@@ -9,6 +9,7 @@ from PIL import Image
 
 import circlet
 from circlet.ir import Card, InputCard, Scaling
+from support.boxes import scenes, write_yolo
 from support.net import Net
 from support.oracles import assert_close
 
@@ -333,3 +334,19 @@ def test_a_part_of_an_export_has_the_names_that_lie_above_it(tmp_path, above, is
     )
     data = circlet.load_data(tmp_path / "train", model(NAMES[::-1]))
     assert data.train.y[0, :, 0].tolist() == ([1, 2] if is_read else [1, 0])
+
+
+def test_a_yolo_set_that_is_mostly_not_labelled_is_refused(tmp_path):
+    write_yolo(tmp_path, *scenes(5), names=NAMES)
+    for path in sorted(tmp_path.glob("labels/**/*.txt"))[:3]:
+        path.unlink()
+    with pytest.raises(circlet.DataError, match=r"3 of the 5 train pictures.*skip="):
+        circlet.load_data(tmp_path, model())
+
+
+def test_a_first_accent_may_come_late_in_a_large_file(tmp_path):
+    Image.new("RGB", (WIDTH, HEIGHT)).save(tmp_path / "a.png")
+    content = json.loads(coco("a"))
+    text = json.dumps(content | {"info": " " * 500_000 + "Zoë"}, ensure_ascii=False)
+    (tmp_path / "boxes.json").write_text(text, "utf-8")
+    assert circlet.load_data(tmp_path, model()).train.y[0, :, 0].tolist() == [1, 0]

@@ -274,10 +274,21 @@ def test_a_log_in_another_unit_is_refused_with_the_flags_that_mend_it(tmp_path, 
     np.testing.assert_allclose(mended.train.x, tuned.train.x, rtol=1e-5)
 
 
+@pytest.mark.parametrize("rests", [True, False])
+@pytest.mark.parametrize("factor", [np.pi / 180, 1e-3])
+def test_a_gyroscope_in_a_smaller_unit_is_refused(tmp_path, rests, factor):
+    values = np.random.default_rng(0).normal(0, 200, (400, 3))
+    values[:100] /= 500 if rests else 1
+    model = with_card_of(circlet.load_data(write_log(tmp_path / "a.csv", values), MODEL))
+    with pytest.raises(circlet.DataError, match="another unit"):
+        circlet.load_data(write_log(tmp_path / "b.csv", values * factor), model)
+
+
 @pytest.mark.parametrize("gravity", [1000, 0])
 def test_a_sensor_at_rest_is_in_no_other_unit(tmp_path, gravity):
     noise, offset = np.random.default_rng(0).normal(0, 1, (200, 3)), np.array([0, 0, gravity])
-    moving = circlet.load_data(write_log(tmp_path / "a.csv", offset + 900 * noise), MODEL)
+    sizes = np.where(np.arange(200) < 20, 1 / 9, 900)[:, None]
+    moving = circlet.load_data(write_log(tmp_path / "a.csv", offset + sizes * noise), MODEL)
     rest = circlet.load_data(
         write_log(tmp_path / "b.csv", offset + noise / 9), with_card_of(moving)
     )

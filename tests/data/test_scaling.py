@@ -11,6 +11,7 @@ from PIL import Image
 import circlet
 from circlet.ir import Card, InputCard, Scaling
 from support.command import run
+from support.logs import window_model
 from support.net import Net, mlp
 from support.oracles import assert_close
 
@@ -184,3 +185,35 @@ def test_real_models_with_a_new_head(tmp_path, corpus, name, limits):
     model = circlet.replace_head(circlet.load(corpus / name), 2)
     x = read(folder(tmp_path, np.uint8([0, 0, 255, 255]).reshape(4, 1, 1)), model)
     np.testing.assert_allclose((x.min(), x.max()), limits, atol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(50, 3), (3, 50), (48, 6)])
+def test_flat_rows_in_the_other_order_are_refused(tmp_path, shape):
+    channels, length = sorted(shape)
+    rng = np.random.default_rng(0)
+    walks = rng.normal(0, 1, (20, channels, 1)) + rng.normal(0, 0.1, (20, channels, length)).cumsum(
+        2
+    )
+    right = np.float32(walks if shape[0] == channels else walks.swapaxes(1, 2))
+    model = window_model(*shape)
+    assert np.array_equal(read(archive(tmp_path, right.reshape(20, -1)), model), right)
+    with pytest.raises(circlet.DataError, match=f"seem to hold {shape[1]} groups of {shape[0]}"):
+        read(archive(tmp_path, right.swapaxes(1, 2).reshape(20, -1)), model)
+
+
+@pytest.mark.parametrize("factor", [100, 0.001])
+def test_data_that_a_quantized_input_would_lose_is_refused(tmp_path, factor):
+    x = np.random.default_rng(0).normal(0, 1, (32, 6)).astype(np.float32)
+    model, path = circlet.quantize(mlp(), x), archive(tmp_path, x * factor)
+    with pytest.raises(circlet.DataError, match=r"quantized input.*give scale=1"):
+        read(path, model)
+    assert_close(read(path, model, scale=1 / factor), x)
+    assert_close(read(path, model, scale=1), x * factor)
+
+
+def test_resized_pictures_in_another_range_than_the_cards_are_refused(tmp_path):
+    x = np.random.default_rng(0).random((4, 8, 8, 3), np.float32)
+    model, path = viewer(pixels=SIGNED), archive(tmp_path, x)
+    with pytest.raises(circlet.DataError, match="scale=1 takes it as it is"):
+        read(path, model)
+    assert np.array_equal(read(path, model, scale=1), x)

@@ -1,12 +1,14 @@
 """Labelled text for an encoder."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import circlet
 from support.command import run, run_json
+from support.encoders import write_encoder
 from support.onnx_models import build, run_onnxruntime, write
 from support.texts import classifier, texts_of, write_lines
 from support.tokenizers import END, PAD, START, TOKENS, VOCABULARY, write_tokenizer
@@ -171,7 +173,10 @@ def test_a_table_of_positions_bounds_the_length(tmp_path):
     )
     write_tokenizer(tmp_path)
     model = circlet.load(write(tmp_path, proto))
-    assert read(model, tmp_path, "text,label\n0123456789,no\n").train.x.shape == (1, 12)
+    assert read(model, tmp_path, "text,label\n0123456789,no\n", max_tokens=12).train.x.shape == (
+        1,
+        12,
+    )
     with pytest.raises(circlet.CircletError, match=r"line 2: .* 13 tokens, but the model takes 12"):
         read(model, tmp_path, "text,label\n0123456789abc,no\n")
 
@@ -210,3 +215,29 @@ def test_a_trained_model_reads_text_without_flags(tmp_path):
     tokenizer.write_text(swapped)
     refusal = run("eval", tuned, data, "--tokenizer", tokenizer, status=1)
     assert "trained with another vocabulary" in refusal.stderr
+
+
+def test_an_encoder_without_a_mask_always_gets_one_length(tmp_path):
+    write_tokenizer(tmp_path, framed=True)
+    encoder = circlet.load(write_encoder(tmp_path, has_mask=False, vocabulary=VOCABULARY))
+    model = circlet.add_head(encoder, 2)
+    with pytest.raises(circlet.DataError, match=r"no mask.*max_tokens=.* 16 tokens"):
+        read(model, tmp_path, CLEAN)
+    data = read(model, tmp_path, CLEAN, max_tokens=30)
+    tuned = replace(model, card=data.completing(model.card))
+    short = read(tuned, tmp_path, "text,label\nOk then,yes\n")
+    assert short.train.x.shape == (1, 30)
+    assert np.array_equal(short.train.x[0], data.train.x[2])
+    with pytest.raises(circlet.DataError, match="above the limit of 30"):
+        read(tuned, tmp_path, f"text,label\n{'long ' * 9},yes\n")
+
+
+def test_a_linked_folder_of_texts_is_read(model, tmp_path):
+    for name in ("data/train/no/a.txt", "data/train/yes/a.txt", "elsewhere/b.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("So it is")
+    (tmp_path / "data/test").mkdir()
+    (tmp_path / "data/test/yes").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/train/no/loop").symlink_to(tmp_path / "data")
+    data = circlet.load_data(tmp_path / "data", model, class_names=NAMES)
+    assert (data.train.y.tolist(), data.test.y.tolist()) == ([0, 1], [1])

@@ -18,7 +18,7 @@ from circlet.data.kinds import is_text, kind_of, kind_of_annotated, not_one_file
 from circlet.data.labels import in_models_order, known_names, with_indices
 from circlet.data.names import Skipped
 from circlet.data.pixels import named_range
-from circlet.data.preprocessing import scaling_of, shaped, warn_of_ranges
+from circlet.data.preprocessing import check_ranges, scaling_of, shaped
 from circlet.data.readers.array_files import (
     read_hdf5,
     read_numpy,
@@ -208,7 +208,7 @@ def fitted(
     if not (data.sound or data.text):  # features have had their scaling, and ids need none
         data = with_scaling(data, model, reading.scaling())
     if model:
-        warn_of_ranges(data.parts[0], model)
+        check_ranges(data, model)
     if labels in ("sorted", "unused"):
         return data
     return with_labels(lambda: in_models_order(data, model))

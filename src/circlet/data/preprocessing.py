@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from circlet.data.dataset import Split
+from circlet.data.dataset import Dataset, Split
 from circlet.data.names import listed
 from circlet.data.spool import converted, read_rows
 from circlet.ir import FLOAT32, Array, Graph, Model, Scaling, Tensor
@@ -19,6 +19,10 @@ MOST_COLOURS = 4
 ROWS_LOOKED_AT = 64
 MOST_CLIPPED = 0.05
 LEAST_USED = 1 / 16
+"""Beyond these shares, a quantized input gets a warning."""
+MOSTLY_CLIPPED, FEWEST_STEPS, FEWEST_ROWS = 0.25, 4, 16
+"""Beyond these, little is left of the data. A few rows may be alike by chance."""
+MOST_CHANNELS, CLEAR_RATIO = 16, 3
 
 log = logging.getLogger("circlet")
 
@@ -57,6 +61,14 @@ def spelled(scaling: Scaling) -> str:
     return f"(x * {scale} - {mean}) / {std}"
 
 
+def as_flags(scaling: Scaling) -> str:
+    return " ".join(
+        setting(name, ",".join(f"{v:.9g}" for v in numbers), python=f"{name}={list(numbers)}")
+        for name, numbers in vars(scaling).items()
+        if name == "scale" or numbers != getattr(Scaling(), name)
+    )
+
+
 def is_channels_first(images: Array) -> bool:
     return images.ndim == 4 and images.shape[1] <= MOST_COLOURS < images.shape[3]
 
@@ -81,7 +93,7 @@ def on_grid(tensor: Tensor, graph: Graph) -> Tensor:
     return tensor
 
 
-def _warn_of_range(array: Array, tensor: Tensor) -> None:
+def _check_range(array: Array, tensor: Tensor, path: str, is_settled: bool) -> None:
     """If real values are far from what a quantized input holds."""
     if not tensor.quantization or array.dtype.kind != "f" or not array.size:
         return
@@ -91,13 +103,21 @@ def _warn_of_range(array: Array, tensor: Tensor) -> None:
     if not found.size:
         return
     clipped = np.mean((found < low - margin) | (found > high + margin))
-    if clipped > MOST_CLIPPED or np.ptp(found) < LEAST_USED * (high - low):
-        log.warning(
-            "The data runs from %.4g to %.4g, but the quantized input %r holds %.4g to %.4g; "
-            "does it need %s, %s or %s?",
-            *(found.min(), found.max(), tensor.name, low, high),
-            *(setting(name, ...) for name in ("scale", "mean", "std")),
+    if clipped <= MOST_CLIPPED and np.ptp(found) >= LEAST_USED * (high - low):
+        return
+    problem = (
+        f"runs from {found.min():.4g} to {found.max():.4g}, but the quantized input "
+        f"{tensor.name!r} holds {low:.4g} to {high:.4g}"
+    )
+    flags = "{}, {} or {}".format(*(setting(name, ...) for name in ("scale", "mean", "std")))
+    steps = np.ptp(found) / tensor.quantization.scale[0]
+    is_lost = clipped > MOSTLY_CLIPPED or (0 < steps < FEWEST_STEPS and len(array) >= FEWEST_ROWS)
+    if is_lost and not is_settled:
+        raise DataError(
+            f"{path} {problem}; say how your application scales it with {flags}, or if it does "
+            f"not, give {setting('scale', 1)}"
         )
+    log.warning("The data %s; does it need %s?", problem, flags)
 
 
 def _paired(split: Split, model: Model | None) -> list[tuple[Array, Tensor]]:
@@ -106,6 +126,24 @@ def _paired(split: Split, model: Model | None) -> list[tuple[Array, Tensor]]:
         return []
     arrays = split.x if isinstance(split.x, list) else [split.x]
     return list(zip(arrays, model.inputs, strict=True)) if len(arrays) == len(model.inputs) else []
+
+
+def _are_transposed(rows: Array, groups: int, width: int) -> bool:
+    """Whether flat rows of a few channels plainly have their two axes in the other order."""
+    channels, length = sorted((groups, width))
+    if rows.dtype.kind not in "fiu" or channels > MOST_CHANNELS or length < 2 * channels:
+        return False
+    rows = rows[np.isfinite(rows).all(1)].astype(np.float64)
+    if not len(rows):
+        return False
+    steps = np.abs(np.diff(rows)).mean(0)
+    if groups == channels:  # channels that take turns are nearer to themselves than to the next
+        own_steps = np.abs(rows[:, channels:] - rows[:, :-channels])
+        return bool(np.median(steps) > CLEAR_RATIO * own_steps.mean())
+    # Whole channels one after the other leave seams, where single moments would not.
+    seams, between_moments = steps[length - 1 :: length], steps[channels - 1 :: channels]
+    usual = max(np.quantile(steps, 0.9), np.quantile(between_moments, 0.75))
+    return bool(np.median(seams) > CLEAR_RATIO * usual)
 
 
 def _unflattened(array: Array, tensor: Tensor, path: Path) -> Array:
@@ -117,6 +155,12 @@ def _unflattened(array: Array, tensor: Tensor, path: Path) -> Array:
         raise DataError(
             f"{path} has flat rows of {array.shape[1]} values, which could fill {sample} pixel by "
             "pixel or channel by channel; save the samples in that shape"
+        )
+    if _are_transposed(some_rows(array), *sizes):
+        raise DataError(
+            f"{path} has flat rows that seem to hold {sizes[1]} groups of {sizes[0]} values, but "
+            f"the model takes {sizes[0]} groups of {sizes[1]}; save the samples in its shape, or "
+            "in a table name each column's channel, as in x0, x1, ..., y0, y1, ..."
         )
     log.info("Reading each row as %d groups of %d values", *sizes)
     return array.reshape(len(array), *sample)
@@ -137,6 +181,8 @@ def scaled(split: Split, scaling: Scaling, channel_axis: int | None = None) -> S
     return split._replace(x=[first, *others] if others else np.asanyarray(first))
 
 
-def warn_of_ranges(split: Split, model: Model) -> None:
-    for array, tensor in _paired(split, model):
-        _warn_of_range(array, on_grid(tensor, model.graph))
+def check_ranges(data: Dataset, model: Model) -> None:
+    """Only the first input can be scaled, and a scaling that is known settles it."""
+    is_known = bool(data.is_scaled or data.sound or model.card.input(0).scaling)
+    for index, (array, tensor) in enumerate(_paired(data.parts[0], model)):
+        _check_range(array, on_grid(tensor, model.graph), data.path, is_known or index > 0)

@@ -19,6 +19,7 @@ from circlet.data.pixels import (
 )
 from circlet.data.preprocessing import (
     applied,
+    as_flags,
     channel_axis_of,
     first_input,
     scaled,
@@ -154,14 +155,10 @@ def _by_stored_scaling(values: Array, card: InputCard, path: str, is_table: bool
     is_raw, formula = _is_raw(values, card), spelled(card.scaling)
     # A quiet recording can look like scaled data, and tables are seldom scaled before saving.
     if is_raw is None or (not is_raw and is_table):
-        flags = " ".join(
-            setting(name, ",".join(f"{v:.9g}" for v in numbers), python=f"{name}={list(numbers)}")
-            for name, numbers in vars(card.scaling).items()
-        )
         raise DataError(
             f"{path} runs from {values.min():.4g} to {values.max():.4g}, which does not tell "
             f"whether it has had the model's scaling, {formula}; if it has, give "
-            f"{setting('scale', 1)}, and if not, {flags}"
+            f"{setting('scale', 1)}, and if not, {as_flags(card.scaling)}"
         )
     if is_raw:
         log.info("Scaling by %s, as the model's card says", formula)
@@ -170,14 +167,13 @@ def _by_stored_scaling(values: Array, card: InputCard, path: str, is_table: bool
     return card.scaling if is_raw else None
 
 
-def _are_levels_over_white(values: Array) -> bool:
-    """Bright pictures in -1..1 are whole 255ths too, but only odd ones."""
-    levels = np.rint(values * WHITE)
-    is_whole = np.allclose(values * WHITE, levels, rtol=0, atol=1e-3)
-    return is_whole and bool(((levels % 2 == 0) & (levels > 0)).any())
+def _are_bright(values: Array, ends: Array) -> bool:
+    """Whether they are whole levels in the upper part of a range around zero, such as -1..1."""
+    levels = (values - ends.min()) / np.ptp(ends) * WHITE
+    return bool(ends.min() < 0 and np.allclose(levels, np.rint(levels), rtol=0, atol=1e-3))
 
 
-def _needs_range(values: Array, pixels: Scaling, path: str, is_given: bool) -> bool:
+def _needs_range(values: Array, pixels: Scaling, path: str) -> bool:
     """For pictures in an array that need not hold levels from 0 to 255."""
     ends, low, high = black_and_white(pixels), values.min(), values.max()
     slack = np.ptp(ends) / 4  # resampling overshoots
@@ -185,17 +181,14 @@ def _needs_range(values: Array, pixels: Scaling, path: str, is_given: bool) -> b
     could_be_levels = low >= 0 and high <= WHITE
     if could_be_levels and (not is_within or (high > 1 and _is_whole(values))):
         return True
-    is_unit = low >= 0 and high <= 1 and (ends.min() < -slack or ends.max() > 1 + slack)
-    if is_unit or not is_within:
-        doubt = (
+    is_unit = 0 <= low < high <= 1 and (ends.min() < -slack or ends.max() > 1 + slack)
+    if not is_within or (is_unit and not _are_bright(values, ends)):
+        raise DataError(
             f"{path} runs from {low:.4g} to {high:.4g}, which is neither 0..255 nor the pixel "
             f"range {range_name(pixels)}; say how to scale it with {setting('scale')}, "
             f"{setting('mean')} and {setting('std')}, or give the range that your application "
-            f"uses with {setting('pixels', ...)}"
+            f"uses with {setting('pixels', ...)}; {setting('scale', 1)} takes it as it is"
         )
-        if is_given or (is_unit and _are_levels_over_white(values)):
-            raise DataError(doubt)
-        log.warning("%s", doubt)
     return False
 
 
@@ -235,7 +228,7 @@ def _chosen(
             stored = replace(stored, pixels=with_pixels(card, given.scaling).pixels)
         return given.scaling, stored
     if given:
-        needs_it = _needs_range(values, given.scaling, data.path, is_given=True)
+        needs_it = _needs_range(values, given.scaling, data.path)
         return given.scaling if needs_it else None, with_pixels(card, given.scaling)
     assert model
     if _are_codes(values, card, model.inputs[0]):
@@ -245,7 +238,7 @@ def _chosen(
     if card.scaling and not (are_pictures and card.pixels):
         return _by_stored_scaling(values, card, data.path, data.source == "table"), card
     if layout and card.pixels and not are_pictures:
-        are_pictures = _needs_range(values, card.pixels, data.path, is_given=False)
+        are_pictures = _needs_range(values, card.pixels, data.path)
     return _for_pictures(data, model, layout) if layout and are_pictures else (None, card)
 
 

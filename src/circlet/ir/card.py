@@ -55,8 +55,8 @@ class InputCard:
     """Whether a window's values go channel by channel, or row by row. `columns` then has one
     header for each channel."""
     raw_sizes: tuple[float, ...] | None = None
-    """The root mean square of that log's raw values, and that of the offset which they keep at
-    rest, or 0. They tell a log in another unit."""
+    """The root mean square of that log's raw values, and that of its quietest windows. They
+    tell a log in another unit."""
     normal_labels: tuple[str, ...] | None = None
     """For an autoencoder. Samples with other labels are anomalous."""
     size: tuple[int, ...] | None = None

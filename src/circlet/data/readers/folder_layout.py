@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -41,6 +42,28 @@ def _part_name(folder: Path, holders: Sequence[str]) -> Name:
     return Name(part, "_".join(telling))
 
 
+def _is_kept(path: Path, root: Path, skip: Skipped) -> bool:
+    """Unless it is skipped, hidden, or a link to a folder above it."""
+    if skip and skip.has(path.name, str(path.relative_to(root))):
+        return False
+    if path.name.startswith((".", "~$")) or path.name in SYSTEM_FOLDERS:
+        return False
+    is_linked_folder = path.is_symlink() and path.is_dir()
+    return not (is_linked_folder and any(map(path.samefile, path.absolute().parents)))
+
+
+def walk(root: Path, skip: Skipped) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder, with the names of its files."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for top, folders, files in os.walk(root, onerror=fail, followlinks=True):
+        folder = Path(top)
+        folders[:] = sorted(name for name in folders if _is_kept(folder / name, root, skip))
+        yield folder, sorted(name for name in files if _is_kept(folder / name, root, skip))
+
+
 class FolderLayout:
     def __init__(
         self, root: Path, class_names: Sequence[str], skip: Skipped, medium: Medium
@@ -58,17 +81,8 @@ class FolderLayout:
         """A file stands for a folder that holds only it."""
         if not folder.is_dir():
             return [folder]
-        return [
-            path
-            for path in sorted(folder.iterdir(), key=lambda path: path.name)
-            if not (self._skip and self._skip.has(path.name, self.shown(path)))
-            and not (path.name.startswith(".") or path.name in SYSTEM_FOLDERS)
-            and not (path.is_symlink() and self._leads_up(path))
-        ]
-
-    @staticmethod
-    def _leads_up(link: Path) -> bool:
-        return link.is_dir() and any(link.samefile(above) for above in link.parents)
+        paths = sorted(folder.iterdir(), key=lambda path: path.name)
+        return [path for path in paths if _is_kept(path, self._root, self._skip)]
 
     def files(self, folder: Path) -> Iterator[Path]:
         for path in self._entries(folder):

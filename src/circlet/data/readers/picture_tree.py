@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed, parsed
-from circlet.data.readers.folder_layout import SYSTEM_FOLDERS
+from circlet.data.readers.encodings import read_lines
+from circlet.data.readers.folder_layout import walk
 from circlet.data.readers.image_folders import HOLDERS
 from circlet.data.readers.photos import is_photo_by_name
-from circlet.data.readers.tables.cells import ENCODINGS
 from circlet.support.errors import DataError, setting
-from circlet.support.text import format_bytes
 
 LABEL_WORDS = frozenset(
     {"annotations", "annotation", "anns", "ann", "labels", "label", "xml", "xmls", "txt"}
@@ -25,54 +24,10 @@ LABEL_WORDS = frozenset(
 )
 ROLE_WORDS = LABEL_WORDS | {*HOLDERS, "jpeg", "jpg", "png", "dir"}
 """In a folder's name they say what kind of file it holds, and nothing about which samples."""
-LARGEST_LIST = 64 << 20
 
 Item = TypeVar("Item")
 
 log = logging.getLogger("circlet")
-
-
-def read_text(path: Path, largest: int) -> str:
-    if (size := path.stat().st_size) > largest:
-        raise DataError(
-            f"{path} has {format_bytes(size)}, and such a file may have {format_bytes(largest)}"
-        )
-    content = path.read_bytes()
-    if content.isascii() and b"\0" not in content:
-        return content.decode()
-    from chardet import detect
-
-    encoding = detect(content, include_encodings=ENCODINGS, compat_names=False)["encoding"]
-    try:
-        return content.decode(encoding or "utf-8")
-    except UnicodeError:
-        raise DataError(f"{path} is no text; save it as UTF-8") from None
-
-
-def read_lines(path: Path) -> list[str]:
-    """Those that are not blank."""
-    return list(filter(None, map(str.strip, read_text(path, LARGEST_LIST).splitlines())))
-
-
-def walk(root: Path, skip: Skipped) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder, with the names of its files."""
-
-    def is_kept(folder: Path, name: str) -> bool:
-        if name.startswith(".") or name in SYSTEM_FOLDERS:
-            return False
-        return not (skip and skip.has(name, str((folder / name).relative_to(root))))
-
-    def leads_up(link: Path) -> bool:
-        return link.is_symlink() and any(map(link.samefile, link.absolute().parents))
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for top, folders, files in os.walk(root, onerror=fail, followlinks=True):
-        folder = Path(top)
-        kept = (name for name in folders if is_kept(folder, name))
-        folders[:] = sorted(name for name in kept if not leads_up(folder / name))
-        yield folder, sorted(name for name in files if is_kept(folder, name))
 
 
 def part_lists(folder: Path) -> dict[str, Path]:

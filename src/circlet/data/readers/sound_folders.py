@@ -14,6 +14,7 @@ from circlet.data.dataset import Dataset, Split
 from circlet.data.front_ends import FrontEnd, front_end, front_end_of
 from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed, words_of
 from circlet.data.readers import recordings
+from circlet.data.readers.encodings import read_lines
 from circlet.data.readers.folder_layout import FolderLayout, Sources, counted
 from circlet.data.readers.photos import is_photo_by_name
 from circlet.data.readers.recordings import DAMAGE, RECORDINGS, Recording, read_recording
@@ -106,8 +107,7 @@ def _by_lists(files: Labelled, folder: Path, layout: FolderLayout) -> dict[str, 
     part_of: dict[Path, str] = {}
     for part, name in PART_LISTS.items():
         if (path := folder / name) in layout.strays:
-            lines = path.read_text("utf-8-sig", "replace").replace("\\", "/").splitlines()
-            named = {folder / line.strip() for line in lines if line.strip()}
+            named = {folder / line.replace("\\", "/") for line in read_lines(path)}
             if both := named & part_of.keys():
                 raise DataError(f"{min(both)} is listed both for validation and in {path}")
             if named.isdisjoint(file for _, file in files):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from circlet.data.names import listed, parsed
 from circlet.data.readers.boxes.annotation import Annotation, Annotations, Box, stated_size
-from circlet.data.readers.picture_tree import PictureTree, read_text
+from circlet.data.readers.encodings import read_text
+from circlet.data.readers.picture_tree import PictureTree
 from circlet.formats.class_names import name_key
 from circlet.support.errors import DataError
 

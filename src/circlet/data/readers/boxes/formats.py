@@ -7,7 +7,7 @@ from pathlib import Path
 
 from circlet.data.names import Skipped
 from circlet.data.readers.boxes.yolo import is_label_file
-from circlet.data.readers.picture_tree import walk
+from circlet.data.readers.folder_layout import walk
 
 VOC, COCO, YAML, TEXT, CVAT = "xml", "json", "yaml", "txt", "cvat"
 SNIFFED_BYTES, SNIFFED_FILES = 1 << 15, 32

@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 
 from circlet.data.names import TEST
 from circlet.data.readers.boxes.annotation import Annotation, Annotations, Box, stated_size
-from circlet.data.readers.picture_tree import PictureTree, read_text
+from circlet.data.readers.encodings import read_text
+from circlet.data.readers.picture_tree import PictureTree
 from circlet.support.errors import DataError
 
 LARGEST_FILE = 4 << 20

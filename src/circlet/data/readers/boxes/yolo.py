@@ -8,16 +8,11 @@ from typing import Any, NamedTuple
 
 from circlet.data.names import TEST, Skipped, listed, parsed
 from circlet.data.readers.boxes.annotation import Annotation, Annotations, Box
+from circlet.data.readers.encodings import read_lines, read_text
+from circlet.data.readers.folder_layout import walk
 from circlet.data.readers.photos import is_photo_by_name
-from circlet.data.readers.picture_tree import (
-    PictureTree,
-    part_lists,
-    read_lines,
-    read_text,
-    walk,
-    without_repeats,
-)
-from circlet.support.errors import DataError, UnsupportedError
+from circlet.data.readers.picture_tree import PictureTree, part_lists, without_repeats
+from circlet.support.errors import DataError, UnsupportedError, setting
 
 LARGEST_YAML, LARGEST_LABELS = 256 << 10, 4 << 20
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
@@ -284,6 +279,12 @@ def read_yolo(tree: PictureTree, path: Path | None, above: Sequence[Path] = ()) 
                     f"labels/a.txt, and none was found for {tree.shown(bare[:1])}"
                 )
             return (Annotation(picture, picture, None) for picture in bare)
+        if 2 * len(bare) > len(files):
+            raise DataError(
+                f"{len(bare):,} of the {len(files):,} {part} pictures in {tree.root} have no label "
+                f"file: {tree.shown(bare)}. If they show no objects, give each an empty one; if "
+                f"they are not labelled yet, leave them out with {setting('skip', ...)}"
+            )
         if bare:
             message = "%d %s picture(s) have no label file, so they show no objects: %s"
             log.warning(message, len(bare), part, tree.shown(bare))

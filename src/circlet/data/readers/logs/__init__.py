@@ -31,7 +31,7 @@ from circlet.data.readers.logs.frame import (
 )
 from circlet.data.readers.logs.rows import Log, Stretch, Stretches
 from circlet.data.readers.logs.timing import LINE, check_clock, checked_rate, line_of, without_gaps
-from circlet.data.readers.logs.units import Sizes, check_unit
+from circlet.data.readers.logs.units import check_unit, sizes_for_card, window_sizes
 from circlet.data.readers.logs.windows import Windows
 from circlet.data.readers.tables import open_table
 from circlet.data.readers.tables.layout import Table
@@ -206,11 +206,12 @@ class LogReader:
         seen = values[evidence.kept[0].start : evidence.kept[-1].stop]
         if given is None:
             for each in (each for each in stretches.values() if each.kept):
-                check_unit(Sizes.of(values, each.kept, frame.rows), self._card, str(path))
+                check_unit(window_sizes(values, each.kept, frame.rows), self._card, str(path))
         scaling, card = scaling_for_rows(seen, self._card, given, str(path))
         is_scaled_anew = given is not None and card.scaling != self._card.scaling
         if card.raw_sizes is None or is_scaled_anew:
-            card = replace(card, raw_sizes=Sizes.of(values, evidence.kept, frame.rows).for_card())
+            sizes = window_sizes(values, evidence.kept, frame.rows)
+            card = replace(card, raw_sizes=sizes_for_card(sizes))
         if scaling:
             values = converted(values, partial(applied, scaling))
         hop = self.cutting.hop or self._card.hop or max(frame.rows // 2, 1)

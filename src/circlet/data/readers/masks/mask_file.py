@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlet.data.mask_classes import VOID
+from circlet.data.readers.encodings import read_lines
 from circlet.data.readers.photos import DAMAGE, opened_upright
-from circlet.data.readers.picture_tree import PictureTree, read_lines
+from circlet.data.readers.picture_tree import PictureTree
 from circlet.ir import Array
 from circlet.support.errors import DataError
 

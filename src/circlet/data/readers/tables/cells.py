@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from circlet.data.names import Skipped, listed
+from circlet.data.readers.encodings import detected_encoding
 from circlet.support.archives import ZIP_ERRORS
 from circlet.support.errors import DataError, SettingsError, UnsupportedError, setting
 
@@ -24,9 +25,6 @@ SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019"
 DELIMITERS = "\t;| ,"
 SAMPLED_ROWS = 200
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-BLOCK_BYTES = 1 << 16
-
 DAMAGE = (*ZIP_ERRORS, LookupError, TypeError, SyntaxError, AttributeError)
 """openpyxl reports a damaged file as any of these."""
 
@@ -70,22 +68,8 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
-    """None of them ends within a character."""
-    with path.open("rb") as file:
-        while block := bytearray(file.read(BLOCK_BYTES)):
-            while not block[-2:].isascii() and (more := file.read(2)):
-                block += more
-            yield bytes(block)
-
-
 def _encoding(path: Path) -> str:
-    from chardet import detect
-
-    # A large table takes no memory, and its first accent may come late.
-    blocks = _blocks(path)
-    sample = next(blocks, b"") + next(itertools.filterfalse(bytes.isascii, blocks), b"")
-    encoding = detect(sample, include_encodings=ENCODINGS, compat_names=False)["encoding"]
+    encoding = detected_encoding(path)
     if encoding is None:
         raise _unreadable(path)
     if encoding == "cp1252":

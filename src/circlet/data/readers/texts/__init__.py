@@ -125,9 +125,11 @@ class TextReader:
         self._tokenizer.check_belongs(model, inputs.vocabulary)
         truncates = self._card.truncate if options.truncate is None else options.truncate
         positions = _positions(model, inputs, self._tokenizer)
-        self._limit = Limit.of(
-            positions, options.max_tokens, self._card.max_tokens, bool(truncates)
+        self._sees_padding = inputs.mask is None and not (
+            inputs.length or scores_tokens(model.graph)
         )
+        asked = options.max_tokens or (self._card.max_tokens if self._sees_padding else None)
+        self._limit = Limit.of(positions, asked, self._card.max_tokens, bool(truncates))
         self._samples = (LanguageSamples if scores_tokens(model.graph) else EncoderSamples)(
             self._tokenizer, self._limit
         )
@@ -249,6 +251,17 @@ class TextReader:
         own = self._tokenizer.padding_id
         return own if own < self._inputs.vocabulary else 0
 
+    def _length_for(self, longest: int) -> int:
+        if not self._sees_padding:
+            return padded_length(longest, self._inputs, self._limit)
+        if not (self._options.max_tokens or self._card.max_tokens):
+            raise DataError(
+                f"{self._model.label} takes any length and no mask, so its answers may depend on "
+                "the padding; give the length to which your application pads with "
+                f"{setting('max_tokens', ...)}. The longest text has {longest:,} tokens"
+            )
+        return self._limit.tokens
+
     def _split(self, part: _Part, length: int) -> Split:
         rows = part.rows
         if isinstance(self._samples, EncoderSamples):
@@ -292,7 +305,7 @@ class TextReader:
                 if not rows:
                     raise DataError(f"{files[0]} has no samples")
             longest = max(part.rows.longest for part in parts.values())
-            length = padded_length(longest, self._inputs, self._limit)
+            length = self._length_for(longest)
             splits = {name: self._split(part, length) for name, part in parts.items()}
         self._note_changes()
         sources = {name: part.rows.provenance() for name, part in parts.items()}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from circlet.data.names import JSON_LINES_SUFFIXES, TABLE_SUFFIXES, TRAIN, Skipped, listed, parsed
+from circlet.data.readers.folder_layout import walk
 from circlet.formats.text_files import OF_THE_TOKENIZER
 from circlet.support.errors import DataError, setting
 
@@ -44,26 +45,16 @@ def _is_data(path: Path, folder: Path) -> bool:
     return suffix in SUFFIXES and not is_other
 
 
-def _walk(folder: Path, top: Path, skip: Skipped) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        is_hidden = path.name.startswith((".", "~$", "__MACOSX"))
-        if is_hidden or skip.has(path.name, path.stem, path.relative_to(top).as_posix()):
-            continue
-        if path.is_dir() and not path.is_symlink():
-            yield from _walk(path, top, skip)
-        elif path.is_file() and _is_data(path, top):
-            yield path
-
-
-def text_files_in(folder: Path, skip: Skipped) -> Iterator[Path]:
-    return _walk(folder, folder, skip)
+def text_files_in(top: Path, skip: Skipped) -> Iterator[Path]:
+    paths = (folder / name for folder, names in walk(top, skip) for name in names)
+    return (p for p in paths if not skip.has(p.stem) and p.is_file() and _is_data(p, top))
 
 
 def files_by_part(path: Path, skip: Skipped) -> dict[str, list[Path]]:
     """The training part comes first."""
     if not path.is_dir():
         return {TRAIN: [path]}
-    found = list(itertools.islice(text_files_in(path, skip), MOST_FILES + 1))
+    found = sorted(itertools.islice(text_files_in(path, skip), MOST_FILES + 1))
     if len(found) > MOST_FILES:
         raise DataError(f"{path} has more than {MOST_FILES:,} files of text; join them")
     if not found:
