@@ -210,3 +210,15 @@ def test_a_switch_takes_only_a_bool(good, data, value):
     for name in ("keep_best", "shuffle"):
         with pytest.raises(circlet.SettingsError, match=f"{name} must be True or False"):
             circlet.Trainer(good).fit(*data, 1, 0.2, **{name: value})
+
+
+@pytest.mark.parametrize("part", [0, 1])
+def test_a_callback_must_not_rewrite_the_data(good, data, part):
+    given = [array.copy() for array in data]
+
+    class Rewrite(circlet.Callback):
+        def on_epoch(self, epoch, metrics):
+            given[part][7] = (given[part][7] + 1) % 4
+
+    with pytest.raises(circlet.DataError, match=r"changed in epoch 1.*Trainer\.fit"):
+        circlet.finetune(good, given, lr=0.01, epochs=2, callbacks=[Rewrite()], threads=1)

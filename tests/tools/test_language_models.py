@@ -100,6 +100,14 @@ def test_one_held_out_text_can_show_a_gain(tmp_path):
     assert circlet.finetune(model, texts, max_tokens=24, epochs=3, threads=1).improved
 
 
+def test_copies_of_one_held_out_chat_count_once(tmp_path):
+    chats = write_chats(tmp_path / "chats.jsonl", 5)
+    chats.write_text(chats.read_text() * 8)
+    result = circlet.finetune(deployed(tmp_path / "base"), chats, epochs=1, threads=1)
+    assert "may be chance" in result.refusal
+    assert "different prompts" in result.refusal
+
+
 def test_a_run_that_learns_nothing_writes_nothing(tmp_path, caplog):
     model, data = deployed(tmp_path), write_chats(tmp_path / "chats.jsonl", 30)
     output = tmp_path / "tuned" / "model.onnx"

@@ -4,13 +4,18 @@ import numpy as np
 import pytest
 
 import circlet
+from circlet.data import Split
+from circlet.tools.quantize import measurement
 from circlet.tools.quantize.damage import check_not_ruined
+from circlet.tools.quantize.quantizer import Options
 from support import onnx_models
 from support.command import run
+from support.masks import segmenter, squares
 from support.net import Net
 from support.oracles import run_litert
 from support.texts import write_lines
 from support.tokenizers import VOCABULARY, write_tokenizer
+from support.written import stored
 
 
 def dense(weights, bias):
@@ -43,6 +48,15 @@ def test_a_model_that_one_column_drowns_is_not_written(tmp_path, labels, harm):
     assert not (tmp_path / "q.tflite").exists()
 
 
+def test_python_refuses_it_too(tmp_path):
+    x = np.float32(np.random.default_rng(0).normal(0, [1e4, 1], (200, 2)))
+    model = dense(np.array([[0, -1], [0, 1]]), [0, 0])
+    with pytest.raises(circlet.ComparisonError, match=r"differs by.*compare=False"):
+        circlet.quantize(model, x)
+    circlet.save(circlet.quantize(model, x, float_io=True, compare=False), tmp_path / "q.tflite")
+    assert not run_litert(tmp_path / "q.tflite", [x])[0].any()
+
+
 def test_a_language_model_is_judged_by_its_perplexity(tmp_path):
     """Each token is followed by the next. Offsets of all logits drown that, at a small RMS."""
     offsets = 1000 * np.arange(VOCABULARY)[:, None]
@@ -72,3 +86,16 @@ def test_only_a_far_fall_beyond_chance_is_ruin(name):
     check(0.5, 10)
     with pytest.raises(circlet.CircletError, match=f"{name} goes from 90.0% to 50.0%"):
         check(0.5, 200)
+
+
+def test_whole_numbers_are_scored_as_one_data_set_and_not_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(measurement, "CONVERTED_BYTES", 1)
+    pictures, masks = squares(6)
+    masks[:3] = 0  # so that a mean of the pieces' IoU would be another number
+    circlet.save(circlet.quantize(segmenter(), np.float32(pictures)), tmp_path / "q.tflite")
+    model = circlet.load(tmp_path / "q.tflite")
+    (scores,) = run_litert(tmp_path / "q.tflite", [stored(pictures, model.inputs[0])])
+    pairs = [(scores.argmax(-1) == label, masks == label) for label in range(3)]
+    expected = np.mean([(found & true).sum() / (found | true).sum() for found, true in pairs])
+    found = measurement._int8_scores(model, Split(pictures, masks), Options(threads=1), None)
+    assert found["mean_iou"] == pytest.approx(expected)

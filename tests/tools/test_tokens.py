@@ -55,14 +55,28 @@ def test_a_decoder_refuses_labels_that_are_not_shifted(tmp_path, keep_best):
         circlet.finetune(language_model(tmp_path), unshifted(40), keep_best=keep_best)
 
 
-def test_eval_refuses_them_too_but_a_trainer_obeys(tmp_path):
+def test_eval_refuses_them_too(tmp_path):
     model, (ids, labels) = circlet.load(language_model(tmp_path)), unshifted(40)
     np.savez(tmp_path / "data.npz", x=ids, y=np.where(labels == -100, 39, labels))
     with pytest.raises(circlet.DataError, match="next token"):
         score(model, tmp_path / "data.npz", Reading(), ignore_label=39)
-    trainer = circlet.Trainer(model, threads=1)
-    trainer.step(ids, labels)
-    assert trainer.evaluate(ids, labels)["loss"] < circlet.evaluate(model, ids, labels)["loss"]
+
+
+@pytest.mark.parametrize("loss", [None, "cross_entropy"])
+def test_so_does_a_trainer_before_it_learns_to_copy(tmp_path, loss):
+    model, copies = circlet.load(language_model(tmp_path)), unshifted(8)
+    trainer = circlet.Trainer(model, loss=loss, threads=1)
+    for call in (trainer.step, trainer.fit, trainer.evaluate):
+        with pytest.raises(circlet.DataError, match="loss='next_token'"):
+            call(*copies)
+    for call in (trainer.fit, trainer.evaluate):
+        with pytest.raises(circlet.DataError, match="loss='next_token'"):
+            call([copies])
+    with pytest.raises(circlet.DataError, match="loss='next_token'"):
+        circlet.evaluate(model, *copies, loss)
+    assert trainer.get_optimizer_state()["step"] == 0
+    trainer.fit([text(8), copies], epochs=1)  # as a corrector's batch without mistakes is
+    assert trainer.get_optimizer_state()["step"] == 2
 
 
 def test_an_encoder_copies_only_when_asked_to(tmp_path, caplog):

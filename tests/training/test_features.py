@@ -13,6 +13,7 @@ import pytest
 import circlet
 from circlet.ir import blocks
 from circlet.runtime.executable import Executable
+from circlet.training.fit.rewritten import Watch
 from circlet.training.step import features
 from circlet.training.step.feature_store import FileStore, MemoryStore
 from support.net import Net, cnn, labelled
@@ -270,3 +271,11 @@ def test_features_that_cost_less_than_reading_them_leave_the_task_whole(made, mo
     monkeypatch.setattr(features, "SCORED_BYTES", 1000)
     fit(cnn(), labelled(cnn(), 50))
     assert made == [None, None]
+
+
+def test_one_changed_value_of_a_large_array_is_noticed():
+    x = np.zeros((70, 1 << 20), np.uint8)
+    watch = Watch([x])
+    assert not watch.has_changed()
+    x[1, 5] = 1
+    assert watch.has_changed()

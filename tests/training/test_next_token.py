@@ -4,9 +4,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 
 import circlet
 from circlet.support.errors import DataError, SettingsError, UnsupportedError
+from support import onnx_models
 from support.decoders import reference_logits, write_decoder
 
 VOCABULARY = 96
@@ -176,3 +178,34 @@ def test_an_export_refuses_the_loss(tmp_path):
     model = mixer(tmp_path, is_causal=True)[0]
     with pytest.raises(UnsupportedError, match="does not take the loss next_token"):
         circlet.export_c(model, tmp_path / "c", loss="next_token")
+
+
+@pytest.mark.parametrize("trainable", ["lora:2", "last:2"])
+def test_padding_does_not_coarsen_dynamic_int8(tmp_path, trainable):
+    rng = np.random.default_rng(0)
+    table = np.float32(rng.normal(size=(VOCABULARY, 12)))
+    table[0] *= 300  # as a special token's activations may be
+    proto = onnx_models.build(
+        f"""(int64[N, T] ids) => (float[N, T, {VOCABULARY}] logits) {{
+            e = Gather(table, ids)
+            a = MatMul(e, first)
+            b = MatMul(a, second)
+            logits = MatMul(b, head)
+        }}""",
+        table=table,
+        first=(12, 12),
+        second=(12, 12),
+        head=(12, VOCABULARY),
+    )
+    path = tmp_path / "int8.onnx"
+    source = onnx_models.write(tmp_path, proto)
+    quantize_dynamic(source, path, op_types_to_quantize=["MatMul"], reduce_range=True)
+    ids = rng.integers(1, VOCABULARY, size=(4, 13))
+    logits = np.concatenate([onnx_models.run_onnxruntime(path, row[None])[0] for row in ids])
+    expected = pytest.approx(expected_loss(logits, ids), rel=1e-4)
+
+    padded = np.pad(ids, [(0, 0), (0, 7)]), np.pad(ids, [(0, 0), (0, 7)], constant_values=-100)
+    settings = {"loss": "next_token", "trainable": trainable, "optimizer": circlet.SGD(0)}
+    trainer = circlet.Trainer(circlet.load(path), threads=1, **settings)
+    history = trainer.fit(*padded, epochs=2, validation=padded)
+    assert [trainer.step(ids), history["loss"][1], history["val_loss"][1]] == [expected] * 3

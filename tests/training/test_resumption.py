@@ -23,6 +23,7 @@ from support.cases.basic import quantized
 from support.command import command_line, run, run_json
 from support.net import Net, cnn, labelled, mlp
 from support.oracles import assert_same_weights
+from support.quantized import quantize
 
 X, Y = labelled(cnn(), 45)
 TRAIN = ("train", "model.tflite", "data.npz", "--batch-size", 4, "--epochs", 40, "--threads", 2)
@@ -513,3 +514,11 @@ def test_a_rate_that_was_set_counts_as_given(tmp_path):
     trainer.learning_rate = 0.02
     trainer.fit(X, Y, 2, checkpoint=tmp_path)
     assert trainer.learning_rate == 0.02
+
+
+def test_damage_to_a_quantized_run_is_reported_once(tmp_path, caplog):
+    model = quantize(cnn())
+    circlet.Trainer(model, threads=1).fit(X, Y, 2, checkpoint=tmp_path)
+    checkpoints(tmp_path)[-1].write_bytes(checkpoints(tmp_path)[-1].read_bytes()[:-9])
+    circlet.Trainer(model, threads=1).fit(X, Y, 2, checkpoint=tmp_path)
+    assert caplog.text.count("falling back") == 1

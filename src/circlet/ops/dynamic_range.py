@@ -11,12 +11,13 @@ from circlet.ops.reduction import fold
 from circlet.ops.registry import Context, Primitive, composite, primitive
 
 DYNAMIC_QUANTIZE = "DYNAMIC_QUANTIZE"
+ROUND_TO_OWN_RANGE = "round_to_own_range"
 STEPS = 255
 SMALLEST_SCALE = float(np.finfo(FLOAT32).tiny)
 """For a tensor of zeros."""
 
 
-@primitive("round_to_own_range")
+@primitive(ROUND_TO_OWN_RANGE)
 class RoundToOwnRange(Primitive):
     """The range spans 0 and all values along the last `axes` axes. It clips nothing, so the whole
     gradient passes."""
@@ -54,4 +55,4 @@ def dynamic_quantize(g: Builder, x: Tensor) -> Tensor:
     straight through. See [dynamic quantization](onnx-quantized.md#dynamic-quantization)."""
     if x.size < 2:
         return g.reshape(x, x.shape)
-    return g.emit("round_to_own_range", x, axes=x.rank)
+    return g.emit(ROUND_TO_OWN_RANGE, x, axes=x.rank)

@@ -30,6 +30,7 @@ from circlet.tools.thresholds import Calibration
 from circlet.tools.tuning import Result, Tuning
 from circlet.training.fit.callbacks import DEFAULT_SECONDS, Callback, check_callbacks, check_seconds
 from circlet.training.fit.resumption import as_run_began, run_settings
+from circlet.training.fit.rewritten import KeepsUnchanged
 from circlet.training.fit.run_folder import folder_path
 from circlet.training.optimizers import Optimizer
 from circlet.training.recipe.augmenting import AskedChanges, chosen_augment
@@ -208,6 +209,8 @@ def finetune(
     dataset = labelled_data(
         data, start, reading, ignore_label=settings.ignore_label, outputs=settings.outputs
     )
+    if callbacks and not path_of(data):
+        callbacks = [*callbacks, KeepsUnchanged(data.parts if isinstance(data, Dataset) else data)]
     start = head.named(start, dataset)
     network = network_for_data(start, settings.outputs)
     check_not_copied(dataset, network, settings.ignore_label, is_guarded=keep_best is not False)

@@ -176,6 +176,7 @@ class StreamedBatches:
     def __init__(self, objective: Objective, batches: Batches) -> None:
         self._batches = batches.repeatable()
         self._objective = objective = objective.for_labels(self._batches)
+        objective.check_is_shifted(self._batches.first())
         self._survey()
         if _ignores_in_part(self):
             self._objective = objective.expecting_ignored()
@@ -215,6 +216,7 @@ def kept_counts(data: Scored) -> list[int]:
 def take_data(objective: Objective, samples: Arrays) -> Data:
     """All of a data set, with its values checked. For itself, it decides any open loss."""
     objective = objective.for_labels(label_pieces(objective.interface, samples))
+    objective.check_is_shifted(samples)
     if padding := Padding.of(objective, samples):
         return _take_text(objective, samples, padding)
     return _take_uniform(objective, samples)

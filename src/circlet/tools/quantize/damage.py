@@ -104,10 +104,11 @@ def check_not_ruined(
     if not (ranking(before) or "auc" in counts) and share > FAR_DIFFERENCE:
         harms.append(f"an output differs by {share:.0%} (RMS)")
     if harms:
+        unchecked = setting("no_compare", True, python="compare=False")
         raise ComparisonError(
-            f"in int8, {' and '.join(harms)}, so nothing was written. Check that the data is "
+            f"in int8, {' and '.join(harms)}, so the model was discarded. Check that the data is "
             "scaled as in training and has no outliers, which coarsen every step. A model that "
             "was tuned on much smaller values than it was made for needs tuning again, with a "
-            f"smaller {setting('std', ...)}. Or give {setting('no_compare', True)} to write it all "
-            "the same, and train the int8 file to win some of it back"
+            f"smaller {setting('std', ...)}. Or give {unchecked} to take it all the same, and "
+            "train the int8 file to win some of it back"
         )

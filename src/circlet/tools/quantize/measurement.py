@@ -1,14 +1,11 @@
 """Quantizing a model into a file, and measuring what that cost."""
 
-import itertools
 import logging
 import math
-from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from circlet import formats
 from circlet.analysis.detector import find_detector
@@ -16,7 +13,7 @@ from circlet.analysis.language import scores_tokens, text_inputs
 from circlet.analysis.tail import NEXT_TOKENS_NAME, Names
 from circlet.data import Split
 from circlet.data.anomalies import is_for_anomalies
-from circlet.data.samples import Arrays, as_arrays
+from circlet.data.samples import Arrays, Batches, as_arrays
 from circlet.ir import FLOAT32, Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import (
@@ -33,14 +30,14 @@ from circlet.tools.quantize.calibration import Selection
 from circlet.tools.quantize.damage import Difference, check_not_ruined, differences
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on
 from circlet.training.anomalies import detection_on
-from circlet.training.metrics import evaluate
-from circlet.training.step.ignoring import IGNORED
+from circlet.training.metrics import evaluate, evaluate_within, scoring_objective
 from circlet.training.step.outputs import training_interface
+from circlet.training.streaming import sample_bytes
 
 log = logging.getLogger("circlet")
 
 COMPARED_SAMPLES = 1000
-CONVERTED_ELEMENTS = 1 << 24
+CONVERTED_BYTES = 16 << 20
 
 Metrics = dict[str, float]
 
@@ -64,16 +61,6 @@ def _scores(model: Model, x: Any, y: Any, options: Options, outputs: Names) -> M
     return evaluate(model, x, y, threads=threads, ignore_label=ignored, outputs=outputs)
 
 
-def _labelled_share(part: Arrays, ignore_label: int | None) -> float:
-    """What a piece of the data weighs in the scores of all."""
-    if len(part.targets) != 1 or part.targets[0].dtype.kind == "f":
-        return part.count
-    is_ignored = np.isin(
-        part.targets[0], [IGNORED, IGNORED if ignore_label is None else ignore_label]
-    )
-    return part.count * (1 - float(is_ignored.mean()))
-
-
 def _float_scores(model: Model, split: Split, options: Options, outputs: Names) -> Metrics:
     """Calibration needs no labels, so those made for another head need not stop it."""
     try:
@@ -83,28 +70,33 @@ def _float_scores(model: Model, split: Split, options: Options, outputs: Names) 
         return {}
 
 
+@dataclass(frozen=True)
+class _AsReals:
+    """Batches in which integers, such as pixels, are real values and not an int8 input's codes."""
+
+    interface: Interface
+    source: Arrays
+
+    def __iter__(self) -> Iterator[Arrays]:
+        group = self.interface.file_batch_size
+        stride = math.ceil(CONVERTED_BYTES / sample_bytes(self.source) / group) * group
+        for start in range(0, self.source.count, stride):
+            part = self.source.read(slice(start, start + stride))
+            pairs = zip(part.inputs, self.interface.model.inputs, strict=True)
+            yield replace(
+                part, inputs=[x.astype(FLOAT32) if t.quantization else x for x, t in pairs]
+            )
+
+
 def _int8_scores(model: Model, split: Split, options: Options, outputs: Names) -> Metrics:
-    """Integer data, such as pixels, holds real values here, and an int8 input would refuse it."""
     interface = training_interface(model, outputs)
     source = as_arrays(interface, *split)
-    is_quantized = [tensor.quantization is not None for tensor in model.inputs]
-    if all(array.dtype.kind == "f" for array in itertools.compress(source.inputs, is_quantized)):
+    pairs = zip(source.inputs, model.inputs, strict=False)
+    if all(x.dtype.kind == "f" for x, tensor in pairs if tensor.quantization):
         return _scores(model, source, None, options, outputs)
-    count, group = source.count, interface.file_batch_size
-    elements = sum(array.size for array in source.inputs)
-    stride = math.ceil(CONVERTED_ELEMENTS * count / elements / group) * group
-    totals: Metrics = defaultdict(float)
-    whole = 0.0
-    for start in range(0, count, stride):
-        part = source.read(slice(start, start + stride))
-        pairs = zip(part.inputs, is_quantized, strict=True)
-        reals = [array.astype(FLOAT32) if converts else array for array, converts in pairs]
-        if share := _labelled_share(part, options.ignore_label):
-            whole += share
-            scores = _scores(model, replace(part, inputs=reals), None, options, outputs)
-            for name, value in scores.items():
-                totals[name] += value * share
-    return {name: total / whole for name, total in totals.items()}
+    objective = scoring_objective(interface, None, None, options.ignore_label)
+    batches = Batches(interface, _AsReals(interface, source))
+    return evaluate_within(None, objective, batches, options.threads, None)
 
 
 def _ids_alone(model: Model, split: Split) -> Split:

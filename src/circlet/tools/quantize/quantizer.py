@@ -24,7 +24,7 @@ from circlet.ops.tracing import make_node
 from circlet.passes.deployment import with_outputs_apart, with_safe_sharing
 from circlet.passes.driver import PASSES
 from circlet.runtime.interface import Interface
-from circlet.support.arguments import whole_number
+from circlet.support.arguments import check_switches, whole_number
 from circlet.support.errors import ModelError, UnsupportedError
 from circlet.tools.optimize import rewrite, target_format
 from circlet.tools.quantize.calibration import Bounds, Selection, calibrate
@@ -35,7 +35,7 @@ from circlet.tools.quantize.coverage import (
     small_valued_tensors,
     unbounded_tensors,
 )
-from circlet.tools.quantize.damage import differences, largest_share
+from circlet.tools.quantize.damage import check_not_ruined, differences, largest_share
 from circlet.tools.quantize.exactness import exact_part
 from circlet.tools.quantize.offsets import can_be_corrected, with_corrected_biases
 from circlet.tools.quantize.threshold import with_moved_threshold
@@ -176,11 +176,12 @@ class Options:
     ignore_label: int | None = None
     """For the scores before and after."""
     compare: bool = True
-    """Whether a file is written only if the model is not ruined."""
+    """Whether a ruined model is refused."""
 
     def __post_init__(self) -> None:
         whole_number("samples", self.samples, 1)
         whole_number("seed", self.seed, 0)
+        check_switches(compare=self.compare)
         if self.ignore_label is not None:
             normal_ignore_label(self.ignore_label)
 
@@ -255,17 +256,22 @@ def quantize(
     seed: int = Options.seed,
     threads: int | None = None,
     format: str | None = None,
+    compare: bool = Options.compare,
 ) -> Model:
     """An int8 model, with ranges from up to `samples` rows of `x` that `seed` chooses.
 
     With `float_io`, inputs and outputs stay float32. `format` is the one that the model will be
-    saved in; by default its own, and "tflite" for ONNX.
+    saved in; by default its own, and "tflite" for ONNX. With `compare`, a model whose outputs are
+    ruined on those samples raises ComparisonError.
     """
-    options = Options(float_io, samples, seed, threads)
+    options = Options(float_io, samples, seed, threads, compare=compare)
     check_quantizable(model)
     interface = Interface(model)
     chosen = Selection(interface, as_arrays(interface, x), samples, seed)
     result, left = quantize_on(model, chosen, options, target_format(model, format))
+    if compare:
+        found = differences(model, result, chosen.thinned(PROBED_SAMPLES), threads)
+        check_not_ruined(model, {}, {}, chosen.count, None, found)
     for operator in left:
         log.warning("%s", operator.describe())
     return result

@@ -16,7 +16,6 @@ from circlet.support.errors import DataError, SettingsError, named_errors
 from circlet.training.fit.bucket_steps import BucketSteps
 from circlet.training.fit.read_ahead import ReadAhead, window_rows
 from circlet.training.fit.rewritten import Watch
-from circlet.training.lengths import rounded_up
 from circlet.training.step.features import Features
 from circlet.training.step.objective import Batch
 from circlet.training.step.runner import Runner
@@ -191,7 +190,7 @@ class BatchFeed:
     def _update(self, given: Arrays, index: int, rate_factor: float) -> float:
         runner = self._runner
         with named_errors(f"batch {index}"):
-            batch = runner.spec.objective.take(rounded_up(runner.spec, given))
+            batch = runner.take_step(given)
             if self._hook:
                 batch = _augmented(runner, self._hook, given, (index,))
             runner.check_step(batch)
@@ -270,7 +269,8 @@ def retaking(
     runner: Runner, samples: Samples, validation: Samples | None, shuffle: bool, hook: Hook | None
 ) -> TakeAgain:
     """A function that takes the data again, if its arrays have changed since it was last called."""
-    watch = Watch(samples, validation)
+    held = [each for each in (samples, validation) if isinstance(each, Arrays)]
+    watch = Watch([(each.inputs, each.targets) for each in held])
 
     def take_again() -> tuple[Feed, Scored | None] | None:
         if not watch.has_changed():

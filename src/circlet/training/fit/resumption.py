@@ -23,7 +23,12 @@ from circlet.quant.rounding import rounded
 from circlet.runtime.caches import with_whole_cache
 from circlet.support.errors import CheckpointError, OutputError, SettingsError
 from circlet.support.files import PathLike
-from circlet.training.fit.run_folder import CheckpointFolder, read_file_or_folder, saved_setup
+from circlet.training.fit.run_folder import (
+    CheckpointFolder,
+    read_file_or_folder,
+    read_newest,
+    saved_setup,
+)
 from circlet.training.optimizers import Adam, RelativeAdam
 from circlet.training.select.selection import (
     GAINS_BY_VALUES,
@@ -176,9 +181,9 @@ def with_run_settings(runner: Runner, folder: Path) -> Runner:
 def with_run_ranges(runner: Runner, folder: Path) -> Runner:
     """One that computes with the ranges which the folder's run holds."""
     spec = runner.spec
-    with contextlib.suppress(CheckpointError):  # entering the run will name the cause
-        if spec.trained.ranges and saved_setup(folder):
-            spec = spec.for_ranges(read_file_or_folder(folder, spec.checkpoint_spec).ranges)
+    with contextlib.suppress(CheckpointError, OSError):  # entering the run will name the cause
+        if spec.trained.ranges and (newest := read_newest(folder, spec.checkpoint_spec)):
+            spec = spec.for_ranges(newest.snapshot.ranges)
     return runner if spec is runner.spec else runner.continued(spec)
 
 

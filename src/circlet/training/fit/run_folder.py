@@ -32,6 +32,13 @@ class Newest(NamedTuple):
     snapshot: Snapshot
     unreadable: list[Path]
     """Newer files that gave read errors, and so may yet be sound."""
+    problems: list[str]
+    """Of all newer files."""
+
+    def warn_of_fallback(self) -> None:
+        if self.problems:
+            problems = "; ".join(self.problems)
+            log.warning("%s; falling back on the previous checkpoint, %s", problems, self.path)
 
 
 def folder_path(value: Any) -> Path:
@@ -92,11 +99,7 @@ def read_newest(folder: Path, spec: CheckpointSpec) -> Newest | None:
                 raise
             problems.append(str(error))
             continue
-        if problems:
-            log.warning(
-                "%s; falling back on the previous checkpoint, %s", "; ".join(problems), path
-            )
-        return Newest(path, snapshot, unreadable)
+        return Newest(path, snapshot, unreadable, problems)
     if problems:
         names = " and ".join(map(str, paths))
         raise DamagedCheckpointError(f"{'; '.join(problems)}; to start afresh, remove {names}")
@@ -107,6 +110,7 @@ def read_file_or_folder(path: PathLike, spec: CheckpointSpec) -> Snapshot:
     if not Path(path).is_dir():
         return read_checkpoint(path, spec)
     if newest := read_newest(folder_path(path), spec):
+        newest.warn_of_fallback()
         return newest.snapshot
     raise CheckpointError(f"the folder {path} holds no checkpoint-*.safetensors file")
 
@@ -174,8 +178,9 @@ class CheckpointFolder:
         newest = read_newest(self.path, spec)
         if newest is None:
             return None
-        self._last_good, snapshot, self._unreadable = newest
-        return snapshot
+        newest.warn_of_fallback()
+        self._last_good, self._unreadable = newest.path, newest.unreadable
+        return newest.snapshot
 
     def add(self, write: Callable[[Path], None]) -> None:
         """Older checkpoints go only once the new one is safe; the last good one stays."""

@@ -117,6 +117,8 @@ def class_names(model: Model, classes: Sequence[int]) -> list[str]:
 def _advice(tuner: Tuner) -> str:
     if tuner.has_new_head and not tuner.trains_whole_head:
         return f"Let {setting('trainable')} take in all of the last layer"
+    if has_tokens(tuner.data):
+        return "Add more samples, with different prompts or texts"
     if tuner.recipe.trials or tuner.recipe.absent_classes or tuner.searches:
         return "Add more samples, above all of what it gets wrong"
     return f"Leave out {setting('lr')} to have a rate chosen, or add more samples"
@@ -151,9 +153,7 @@ def _may_be_chance(tuner: Tuner, cross_validation: Scores | None) -> bool:
     before, after = tuner.first_merits, tuner.held_out_merits()
     if before is None or after is None or tuner.held_out is None:
         return False
-    # One long text may be all that is held out, and each of its windows has many labels.
-    blocks = None if has_tokens(tuner.data) else tuner.held_out.blocks
-    return paired_gain(before, after, blocks) < SIGNIFICANT
+    return paired_gain(before, after, tuner.held_out.blocks) < SIGNIFICANT
 
 
 def _endangered(tuner: Tuner, cross_validation: Scores | None) -> list[int]:

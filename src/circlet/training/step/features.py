@@ -83,7 +83,8 @@ class Features:
             # Soft labels that happen to be one-hot became indices. The first sample's are not.
             batch = self.data.pick(np.append(rows, 0))[0].rows(0, len(rows))
         arrays = batch.arrays if batch is not self.data else [a[picked] for a in batch.arrays]
-        features, _ = self._engine.run(self.halves.backbone, arrays[: -len(batch.targets)])
+        backbone = self.halves.backbone
+        features, _ = self._engine.run(backbone, arrays[: len(backbone.graph.inputs)])
         return [*features, *(arrays[index] for index in self.halves.passed_on)]
 
     def compute(self, rows: Array) -> list[Array] | None:

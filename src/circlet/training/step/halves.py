@@ -45,8 +45,10 @@ def split_task(task: Task, targets: int) -> Halves | None:
         for position, index in enumerate(passed_on)
         if index in task.index_limits
     }
+    reads_targets = not graph.downstream_of(graph.inputs[-targets:]).isdisjoint(features)
+    backbone = Graph(graph.inputs if reads_targets else inputs, tuple(features), graph.nodes)
     return Halves(
-        Task(Graph(inputs, tuple(features), graph.nodes).pruned()),
+        Task(backbone.pruned()),
         replace(task, graph=head, index_limits=limits),
         passed_on,
     )

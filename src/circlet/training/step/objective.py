@@ -23,6 +23,7 @@ from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths,
 from circlet.support.errors import DataError, SettingsError, UnsupportedError, setting
 from circlet.training.step import boxes, losses
 from circlet.training.step.causality import check_is_causal
+from circlet.training.step.copied_labels import check_is_shifted
 from circlet.training.step.ignoring import has_ignored, split_labels
 from circlet.training.step.losses import Weighting
 from circlet.training.step.outputs import for_kept_outputs
@@ -35,7 +36,12 @@ from circlet.training.step.targets import (
     default_loss,
     evidence_of,
 )
-from circlet.training.step.tokens import NEXT_TOKEN, TokenTargets, predicts_tokens
+from circlet.training.step.tokens import (
+    NEXT_TOKEN,
+    TokenTargets,
+    predicts_tokens,
+    with_padding_out_of_ranges,
+)
 
 Losses = tuple[str | None, ...]
 
@@ -272,6 +278,9 @@ class TaskBuilder:
         # All logits of a text would be too many to hand out.
         shown = plain if terms[0].loss == NEXT_TOKEN else forward.outputs
         scored = g.graph(inputs, [*shown, self._total(g, plain, mending)])
+        if terms[0].loss == NEXT_TOKEN:
+            graph = with_padding_out_of_ranges(graph, file_batch_size)
+            scored = with_padding_out_of_ranges(scored, file_batch_size)
         scoring = Task(graph, file_batch_size, self._state, has_loss=True, index_limits=limits)
         return StepTasks(
             shaped.samples,
@@ -431,6 +440,11 @@ class Objective:
             is_flat = 1 in (len(targets.sample), values.ndim - 1)
             reals.append(values.reshape(len(values), *targets.sample) if is_flat else values)
         return reals
+
+    def check_is_shifted(self, samples: Arrays) -> None:
+        """For all of a data set or its first batch. A later one may well hold only copies."""
+        if "cross_entropy" in self.losses:
+            check_is_shifted(self.interface.model, samples, self.builder.weighting.ignore_label)
 
     def check_values(self, batch: Batch) -> None:
         """Name the first value that the runner would refuse."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from circlet.compiler import Task
-from circlet.data.samples import as_arrays
+from circlet.data.samples import Arrays, as_arrays
 from circlet.ir import FLOAT32, Array
 from circlet.ir.blocks import release
 from circlet.ir.model import require_weights
@@ -127,6 +127,13 @@ class Runner:
         for task in reversed(tasks):
             planner.program(task, planner.batch_size)
 
+    def take_step(self, given: Arrays) -> Batch:
+        """One of the caller's own batches."""
+        batch = self.spec.objective.take(rounded_up(self.spec, given))
+        if not self.state.progress.counters.step:
+            self.spec.objective.check_is_shifted(given)
+        return batch
+
     def check_step(self, batch: Batch) -> None:
         if self.spec.settings.fused_update and batch.samples > 1:
             raise DataError(f"with fused_update a step takes one sample, not {batch.samples}")
@@ -140,7 +147,7 @@ class Runner:
             # Bad data changes nothing, so the long way can repeat the run to find the cause.
             if status != constants.CIRCLET_BAD_DATA:
                 return self._loss_of(shortcut.executable, status)
-        batch = objective.take(rounded_up(self.spec, as_arrays(objective.interface, x, y)))
+        batch = self.take_step(as_arrays(objective.interface, x, y))
         self.check_step(batch)
         loss = self.update(batch, batch.samples)
         # Only Python checks that probabilities lie between 0 and 1.

@@ -1,11 +1,15 @@
 """A text's own tokens as targets, and the loss of a language model's logits."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from circlet.analysis.logits import Prediction
 from circlet.analysis.tail import NEXT_TOKENS_NAME
-from circlet.ir import Array, Model, Shape, Tensor
+from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor
 from circlet.ops import Builder
+from circlet.ops.dynamic_range import ROUND_TO_OWN_RANGE
+from circlet.ops.reduction import fold
 from circlet.runtime import arrays
 from circlet.support.errors import DataError, SettingsError
 from circlet.training.step.ignoring import IGNORED
@@ -45,3 +49,32 @@ class TokenTargets(Targets):
 def next_token(g: Builder, prediction: Prediction, target: Tensor) -> Tensor:
     logits = prediction.output
     return g.emit("token_loss", logits, g.reshape(target, (*logits.shape[:-1], 1)))
+
+
+def _before_padding(g: Builder, labels: Tensor, texts: int) -> Tensor:
+    """[text, position]: 1 up to the last token that is scored, and 0 after it."""
+    rows = g.cast(g.reshape(labels, (texts, labels.size // texts)), FLOAT32)
+    places = np.arange(rows.shape[1])
+    # A label is the token of the position after its own.
+    counts = g.mul(g.clamp(g.affine(rows, 1, 1), 0, 1), g.constant(places + 2))
+    return g.clamp(g.sub(fold(g, counts, [-1], "maximum"), g.constant(places)), 0, 1)
+
+
+def with_padding_out_of_ranges(graph: Graph, texts: int) -> Graph:
+    """Dynamic quantization rounds all positions by one range, which padding would widen. Zeros
+    do not. The graph's last input is the labels of that many `texts`."""
+    if not any(node.op == ROUND_TO_OWN_RANGE for node in graph.nodes):
+        return graph
+    g, labels = Builder(), graph.inputs[-1]
+    is_text = _before_padding(g, labels, texts)
+    by_position = (is_text.shape, (labels.size,))
+    for node in graph.nodes:
+        x = node.operands[0] if node.op == ROUND_TO_OWN_RANGE else None
+        # In a square, nothing shows which axis has the positions.
+        if x is not None and x.shape[:-1] in by_position and x.shape[-1] != is_text.shape[1]:
+            g.scope = node.output.name
+            kept = g.keep(x, g.reshape(is_text, (*x.shape[:-1], 1)))
+            g.nodes.append(replace(node, inputs=(kept,)))
+        else:
+            g.nodes.append(node)
+    return g.graph(graph.inputs, graph.outputs)

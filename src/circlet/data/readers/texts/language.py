@@ -88,7 +88,7 @@ class LanguageSamples:
             raise DataError(f"a window of {size} tokens has no room for text")
         before = len(rows)
         for ids, unscored in windows_of(pieces, self._tokenizer, size):
-            rows.add(ids, [IGNORED] * unscored + ids[unscored:], group)
+            rows.add_window(ids, [IGNORED] * unscored + ids[unscored:], group)
         self.divided += len(rows) > before + 1
 
     def add(self, rows: Rows, record: Record, columns: Columns) -> bool:

@@ -71,12 +71,19 @@ def digest(content: object) -> int:
     return int.from_bytes(own.digest(), signed=True)
 
 
+def _numbered(keys: Sequence[int]) -> Array:
+    """From 0, in the order in which they first occur."""
+    _, firsts, members = np.unique(keys, return_index=True, return_inverse=True)
+    return np.asarray(np.argsort(np.argsort(firsts))[members])
+
+
 class Rows:
     """Each token has an id and a companion, which is its label or its segment."""
 
     def __init__(self, spool: Spool, vocabulary: int) -> None:
         self._spool, self._vocabulary = spool, vocabulary
         self._lengths, self._groups, self._contents = array("q"), array("q"), array("q")
+        self._are_windows = False
         self.longest = 0
 
     def __len__(self) -> int:
@@ -101,12 +108,16 @@ class Rows:
         self._contents.append(digest(ids))
         self._groups.append(self._contents[-1] if group is None else group)
 
+    def add_window(self, ids: Sequence[int], labels: Sequence[int], text: int | None) -> None:
+        """Each window of a long `text` is evidence of its own, unlike each answer to one prompt."""
+        self._are_windows = True
+        self.add(ids, labels, text)
+
     def provenance(self) -> Provenance:
         # If all have one prompt, it cannot be held out, and the answers are what is learned.
         keys = self._groups if len(set(self._groups)) > 1 else self._contents
-        _, firsts, members = np.unique(keys, return_index=True, return_inverse=True)
-        in_order = np.argsort(np.argsort(firsts))[members]
-        return Provenance(in_order, lengths=np.array(self._lengths))
+        blocks = _numbered(self._contents) if self._are_windows else None
+        return Provenance(_numbered(keys), blocks=blocks, lengths=np.array(self._lengths))
 
     def _masks(self, length: int) -> Iterator[Array]:
         lengths, stride = np.array(self._lengths), CHUNK_BYTES // (8 * length) + 1
