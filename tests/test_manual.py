@@ -24,7 +24,9 @@ def run_examples(page, folder):
     shells = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
     for language, code in BLOCK.findall((ROOT / page).read_text()):
         is_output = language == "text"
-        if not is_output and not code.startswith("make demo"):  # that is how these tests came to run
+        if not is_output and not code.startswith(
+            "make demo"
+        ):  # that is how these tests came to run
             command = [*shells[language], code]
             subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, check=True)
 
@@ -47,9 +49,11 @@ def test_the_tutorial(tmp_path):
         assert low <= circlet.evaluate(model, *test)["accuracy"] <= high
 
 
-def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+def sections_of(page):
+    """The text under each heading, by its anchor."""
+    parts = re.split(r"^#+ (.*)", BLOCK.sub("", page.read_text()), flags=re.MULTILINE)
+    anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in parts[1::2]]
+    return dict(zip(anchors, parts[2::2], strict=True))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -58,9 +62,19 @@ def test_links(page):
         file, _, anchor = link.partition("#")
         target = page.parent / file if file else page
         assert target.exists(), link
-        assert not anchor or anchor in anchors_of(target), link
+        assert not anchor or anchor in sections_of(target), link
 
 
 def test_every_public_name_is_in_the_reference():
     text = "".join((ROOT / f"docs/reference/{page}.md").read_text() for page in ("api", "training"))
     assert [name for name in circlet.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+def test_the_readmes_figures_stand_where_their_links_lead():
+    links = re.findall(
+        r"\[(\d[\d,.]*) [^]]*\]\(([^)#]+)#?(.*?)\)", (ROOT / "README.md").read_text()
+    )
+    assert len(links) >= 6
+    for figure, file, anchor in links:
+        text = sections_of(ROOT / file)[anchor] if anchor else (ROOT / file).read_text()
+        assert figure in re.findall(r"\d[\d,.]*\d", text), (figure, file)

@@ -12,6 +12,14 @@ from pathlib import Path
 LARGEST_CORE_BYTES = 100_000_000
 INSTALLER_PACKAGES = ("pip", "setuptools", "pkg_resources", "_distutils_hack")
 SHIPPED = ("circlet/py.typed", "circlet/demo/CREDITS.md", "circlet-*/licenses/LICENSE")
+FINETUNE = """
+import circlet
+
+result = circlet.finetune("demo/deployed.tflite", "demo/turned.npz")
+circlet.save(result.model, "tuned.tflite")
+before, after = result.before["accuracy"], result.after["accuracy"]
+assert result.improved and before < 0.5 and after > 0.9, (before, after)
+"""
 
 
 def run(folder: Path, *command: object, status: int = 0) -> str:
@@ -42,7 +50,8 @@ def check(python: str, source: str, folder: Path) -> None:
 
     circlet = folder / "venv/bin/circlet"
     run(folder, circlet, "demo", "-o", "demo")
-    model = min(folder.glob("demo/*.tflite"))
+    run(folder, "venv/bin/python", "-c", FINETUNE)
+    model = folder / "tuned.tflite"
     run(folder, circlet, "export-c", model, "-o", "c", "--target=generic", "--trainable=last:1")
     if "epoch 1: loss" not in run(folder, "make", "-C", "c", "run", "EPOCHS=1"):
         sys.exit("the exported example did not train")

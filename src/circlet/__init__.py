@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from circlet.training.step.losses import register_loss
     from circlet.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Records quote users' files. The second logger is the fleet's.
 logging.getLogger("circlet").addFilter(escape_record)
