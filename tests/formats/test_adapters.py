@@ -78,12 +78,30 @@ def test_they_come_from_the_folder_above_too(tmp_path):
     assert contents(source.parent).keys() == {"model.onnx", "copy.onnx"}
 
 
-def test_saving_beside_the_source_changes_none_of_its_files(tmp_path, caplog):
-    source = deployed(tmp_path)
+@pytest.mark.parametrize("attempt", [check_savable, circlet.save])
+@pytest.mark.parametrize("name", ["tuned.onnx", "tuned.onnx_adapter"])
+def test_saving_where_the_runtime_would_go_on_loading_the_source_is_refused(
+    tmp_path, name, attempt
+):
+    model = with_random_factors(circlet.load(deployed(tmp_path))).model
     before = contents(tmp_path)
-    circlet.save(with_random_factors(circlet.load(source)).model, tmp_path / "tuned.onnx")
-    assert before.items() < contents(tmp_path).items()
-    assert "still describes the other model" in caplog.text
+    with pytest.raises(circlet.OutputError, match=r"genai_config\.json describes another model"):
+        attempt(model, tmp_path / name)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("below", ["", "onnx"])
+def test_new_classes_never_lie_under_the_configuration_of_the_old(tmp_path, below):
+    (tmp_path / below).mkdir(exist_ok=True)
+    source = write_encoder(tmp_path / below)
+    write_tokenizer(tmp_path, framed=True)
+    (tmp_path / "config.json").write_text('{"model_type": "bert", "id2label": {"0": "old"}}')
+    model = circlet.add_head(circlet.load(source), 2)
+    with pytest.raises(circlet.OutputError, match=r"config\.json describes another model"):
+        circlet.save(model, source.with_name("tuned.onnx"))
+    circlet.save(model, source)
+    stated = json.loads(source.with_name("config.json").read_text())
+    assert stated["id2label"] == {"0": "0", "1": "1"}
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "genai_config.json", "merges.txt"])
@@ -109,12 +127,12 @@ def test_adapters_of_two_ranks_share_a_base_in_onnxruntime(tmp_path, int4):
     source, folder = deployed(tmp_path / "source", int4=int4), tmp_path / "adapters"
     for rank in (2, 4):
         model = with_random_factors(circlet.load(source), f"lora:{rank}", seed=rank).model
-        circlet.save(model, tmp_path / f"{rank}.onnx")
-        saved = model if rank == 2 else circlet.load(tmp_path / f"{rank}.onnx")
+        circlet.save(model, tmp_path / str(rank) / "model.onnx")
+        saved = model if rank == 2 else circlet.load(tmp_path / str(rank) / "model.onnx")
         circlet.save(saved, folder / f"{rank}.onnx_adapter")
     for rank in (2, 4):
         logits = logits_with(folder / "base.onnx", folder / f"{rank}.onnx_adapter")
-        assert_close(logits, reference_logits(tmp_path / f"{rank}.onnx", IDS))
+        assert_close(logits, reference_logits(tmp_path / str(rank) / "model.onnx", IDS))
     assert_close(reference_logits(folder / "base.onnx", IDS), reference_logits(source, IDS))
     assert named_file(folder) == "base.onnx"
 
@@ -131,8 +149,8 @@ def test_an_adapter_loads_with_its_base_and_the_base_as_the_original(tmp_path):
     circlet.save(model, adapter)
     circlet.save(circlet.load(adapter), tmp_path / "joined.onnx")
     assert_close(reference_logits(tmp_path / "joined.onnx", IDS), logits_with(base, adapter))
-    circlet.save(circlet.load(base), tmp_path / "plain.onnx")
-    assert onnx.load(tmp_path / "plain.onnx").graph.node == onnx.load(source).graph.node
+    circlet.save(circlet.load(base), tmp_path / "plain" / "model.onnx")
+    assert onnx.load(tmp_path / "plain" / "model.onnx").graph.node == onnx.load(source).graph.node
     circlet.save(with_random_factors(circlet.load(base)).model, base.with_name("b.onnx_adapter"))
     assert base.with_name("b.onnx_adapter").read_bytes() == adapter.read_bytes()
 

@@ -9,7 +9,7 @@ from circle_schema import circle
 from fuzzing.models import seeds
 
 import circlet
-from circlet.formats.circle import flatbuffer
+from circlet.formats.circle import custom_options
 from circlet.support import limits
 from circlet.tools.inspect import summarize
 from support.circle_files import record, with_tensor
@@ -59,8 +59,8 @@ def test_shared_members_cannot_multiply_custom_options():
             content += bytes([2, 5, 6, 40, 40])
         return content + b"k\0" + bytes([1, 3, 1, 1, 1, 11, 40, 2, 36, 1])
 
-    assert flatbuffer.decode(nested(2)) == {"k": [[[], []], [[], []]]}
-    assert flatbuffer.decode(nested(15)) == {}
+    assert custom_options.decode_map(nested(2)) == {"k": [[[], []], [[], []]]}
+    assert custom_options.decode_map(nested(15)) == {}
 
 
 @pytest.mark.parametrize(

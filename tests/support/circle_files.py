@@ -71,3 +71,15 @@ def with_tensor(path, index, model=None, **fields):
         vars(root.subgraphs[0].tensors[index]).update(fields)
 
     return edited_file(model or mlp(), path, edit)
+
+
+class NewerSoftmaxOptions:
+    def Pack(self, builder):
+        builder.StartObject(2)
+        builder.PrependFloat32Slot(0, 1.0, 0.0)
+        builder.PrependInt32Slot(1, 0x12345678, 0)
+        return builder.EndObject()
+
+
+def modernize(root):
+    root.subgraphs[0].operators[-1].builtinOptions = NewerSoftmaxOptions()

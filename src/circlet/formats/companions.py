@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from circlet.formats.class_names import names_of_scores
 from circlet.formats.pieces import IDENTIFIERS
 from circlet.formats.text_files import CONFIG, GENAI_CONFIG, OF_THE_TOKENIZER, text_files
 from circlet.ir import Model
@@ -19,8 +19,6 @@ LABEL_KEYS = ("id2label", "label2id")
 
 Content = Path | dict[str, Any]
 """A file to copy, or a configuration that had to change."""
-
-log = logging.getLogger("circlet")
 
 
 def _configuration(content: Content) -> dict[str, Any]:
@@ -50,18 +48,22 @@ def decoder_in(folder: Path) -> Path | None:
     return folder / str(name) if name and is_inside else None
 
 
+def _has_new_classes(model: Model) -> bool:
+    source = model.source
+    return bool(source and (source.new_head or model.class_names != source.card.class_names))
+
+
 def _for_saved_model(source: Path, model: Model, path: Path) -> Content:
     if source.name == GENAI_CONFIG:
         configuration = _configuration(source)
         if _decoder_of(configuration).get("filename", path.name) != path.name:
             _decoder_of(configuration)["filename"] = path.name
             return configuration
-    has_new_head = model.source and model.source.new_head
-    if source.name == CONFIG and has_new_head and (configuration := _configuration(source)):
-        names = model.class_names or ()
-        configuration["id2label"] = {str(index): name for index, name in enumerate(names)}
-        configuration["label2id"] = {name: index for index, name in enumerate(names)}
-        return configuration
+    if source.name == CONFIG and _has_new_classes(model) and (stated := _configuration(source)):
+        names = names_of_scores(model)
+        stated["id2label"] = {str(index): name for index, name in enumerate(names)}
+        stated["label2id"] = {name: index for index, name in enumerate(names)}
+        return stated
     return source
 
 
@@ -88,17 +90,27 @@ def _wanted(model: Model, path: Path) -> dict[str, Content]:
     files = text_files(model)
     if path.suffix.lower() != ".onnx":
         files.pop(GENAI_CONFIG, None)
+    wanted = {name: _for_saved_model(file, model, path) for name, file in files.items()}
     if _is_in_source_folder(model, path):
         above = path.absolute().parent.parent  # where the source finds them too
-        files = {name: file for name, file in files.items() if not is_same_file(file.parent, above)}
-    return {name: _for_saved_model(file, model, path) for name, file in files.items()}
+        for name, file in files.items():
+            if is_same_file(file.parent, above):
+                if _holds(file, wanted[name]):
+                    del wanted[name]
+                else:
+                    _check_is_alone(model, path, file)
+    return wanted
 
 
-def _has_other_models(model: Model, path: Path) -> bool:
-    if _is_in_source_folder(model, path) and not is_same_file(path, model.label):
-        return True
+def _check_is_alone(model: Model, path: Path, configuration: Path) -> None:
+    """A folder has one configuration, which cannot be true of two models that differ in it."""
+    is_beside_source = _is_in_source_folder(model, path) and not is_same_file(path, model.label)
     models = (each for each in path.parent.iterdir() if each.suffix.lower() in MODEL_SUFFIXES)
-    return any(each.name != path.name for each in models)
+    if is_beside_source or any(each.name != path.name for each in models):
+        raise OutputError(
+            f"cannot write {path}: {configuration} describes another model in that folder, and "
+            "runtimes would go by it; give this one a folder of its own"
+        )
 
 
 def _foreign(file: Path, path: Path) -> OutputError:
@@ -108,15 +120,15 @@ def _foreign(file: Path, path: Path) -> OutputError:
     )
 
 
-def _to_write(model: Model, path: Path) -> tuple[dict[str, Content], list[Path]]:
-    """The files that its folder lacks, and the configurations that stay another model's."""
+def _to_write(model: Model, path: Path) -> dict[str, Content]:
+    """The files that its folder lacks."""
     wanted = _wanted(model, path)
     if wanted and not _is_in_source_folder(model, path):
         # Such as a chat template, which would pass for this model's.
         for name in OF_THE_TOKENIZER:
             if name not in wanted and path.with_name(name).exists():
                 raise _foreign(path.with_name(name), path)
-    lacking, left = {}, []
+    lacking = {}
     for name, content in wanted.items():
         file = path.with_name(name)
         if not file.exists():
@@ -125,11 +137,9 @@ def _to_write(model: Model, path: Path) -> tuple[dict[str, Content], list[Path]]
             shared = _shared_part(content) if name in (CONFIG, GENAI_CONFIG) else None
             if not shared or shared != _shared_part(file):
                 raise _foreign(file, path)
-            if _has_other_models(model, path):
-                left.append(file)
-            else:
-                lacking[name] = content
-    return lacking, left
+            _check_is_alone(model, path, file)
+            lacking[name] = content
+    return lacking
 
 
 @contextlib.contextmanager
@@ -142,7 +152,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 def check_can_carry(model: Model, path: Path) -> None:
     with _reading(path):
-        lacking, _ = _to_write(model, path)
+        lacking = _to_write(model, path)
     for name in lacking:
         check_writable(path.with_name(name))
 
@@ -150,14 +160,7 @@ def check_can_carry(model: Model, path: Path) -> None:
 def carry(model: Model, path: Path) -> None:
     """Put them beside `path`, unless they are there."""
     with _reading(path):
-        lacking, left = _to_write(model, path)
-    for file in left:
-        log.warning(
-            "%s still describes the other model there; to get one for %s, save it in a folder of "
-            "its own",
-            file,
-            path.name,
-        )
+        lacking = _to_write(model, path)
     for name, content in lacking.items():
         with atomic_write(path.with_name(name)) as target:
             if isinstance(content, dict):

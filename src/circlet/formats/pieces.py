@@ -31,6 +31,8 @@ class Pieces:
     parts: Sequence[bytes | memoryview]
     appended: Sequence[tuple[Any, bytes]] = ()
     """The members of a zip archive that ends the file."""
+    copied: Sequence[tuple[Any, memoryview]] = ()
+    """More of them, each as it lay in another archive: compressed, and with its header."""
 
     @property
     def size(self) -> int:
@@ -39,7 +41,7 @@ class Pieces:
     @cached_property
     def _archive(self) -> bytes:
         """It counts its offsets from the start of the file."""
-        if not self.appended:
+        if not (self.appended or self.copied):
             return b""
         import zipfile
 
@@ -49,6 +51,11 @@ class Pieces:
                 # A bare name would get the time of day, and no two saves would be alike.
                 is_new = isinstance(member, str)
                 archive.writestr(zipfile.ZipInfo(member) if is_new else member, data)
+            for member, raw in self.copied:  # zipfile itself can only unpack and pack again
+                member.header_offset = tail.tell()
+                tail.write(raw)
+                archive.filelist.append(member)
+                archive.start_dir = tail.tell()
         return tail.getvalue()
 
     def write_to(self, file: IO[bytes]) -> None:

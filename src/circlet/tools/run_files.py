@@ -79,7 +79,8 @@ class RunFiles:
             return
         spec = runner.spec
         if not is_adapter(self.output):
-            if spec.model.source and spec.model.source.tokenizer:
+            source = spec.model.source
+            if source and (source.tokenizer or spec.model.card != source.card):
                 check_savable(spec.model, self.output)
             return
         model = runner.state.model()

@@ -77,6 +77,13 @@ def test_the_names_of_the_release_are_read_and_move_into_the_card(tmp_path):
     assert list(properties_in(tmp_path / "a.onnx")) == ["circlet_card"]
 
 
+def test_long_lists_of_names_are_read_as_json_and_else_refused(tmp_path):
+    names = tuple(letter * (1 << 20) for letter in "abc")
+    assert circlet.load(onnx_file(tmp_path, {"names": json.dumps(names)})).class_names == names
+    with pytest.raises(circlet.UnsupportedError, match="not JSON; the limit"):
+        circlet.load(onnx_file(tmp_path, {"names": str(names)}))
+
+
 def test_a_newer_card_is_refused(tmp_path):
     with pytest.raises(circlet.UnsupportedError, match="version 2"):
         circlet.load(onnx_file(tmp_path, {"circlet_card": '{"version": 2}'}))

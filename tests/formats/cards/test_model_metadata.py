@@ -8,8 +8,9 @@ import pytest
 
 import circlet
 from circlet.formats.cards import metadata_tables
+from circlet.formats.circle.card import source_records
 from circlet.ir import InputCard, Scaling
-from support.circle_files import edited_file, record, trained, unpack
+from support.circle_files import edited_file, modernize, record, trained, unpack
 from support.net import Net, cnn, random_batch
 from support.oracles import assert_close, run_litert
 
@@ -39,8 +40,10 @@ FILES = {
 SIGNED = Scaling(mean=(127.5,), std=(127.5,))
 
 
-def described(folder, model=None, files=FILES, method=zipfile.ZIP_STORED, **entries):
+def described(folder, model=None, files=FILES, method=zipfile.ZIP_STORED, edit=None, **entries):
     def add(root):
+        if edit:
+            edit(root)
         root.metadata = []
         for name, payload in ({"TFLITE_METADATA": METADATA} | entries).items():
             root.buffers.append(record("Buffer", data=list(payload)))
@@ -136,6 +139,54 @@ def test_unusable_labels_are_left_aside(files, cause, tmp_path, caplog):
     model = circlet.load(described(tmp_path, files=files, method=zipfile.ZIP_DEFLATED))
     assert (model.class_names, model.card.input(0).pixels) == (None, SIGNED)
     assert cause in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("method", "size"), [(zipfile.ZIP_BZIP2, 100), (zipfile.ZIP_DEFLATED, 20 << 20)]
+)
+def test_a_rewrite_keeps_the_appended_files_that_it_does_not_read(method, size, tmp_path):
+    path = described(tmp_path)
+    with zipfile.ZipFile(path, "a", method) as archive:
+        archive.writestr("first.bin", b"1" * size)
+        archive.writestr("between.txt", b"between", zipfile.ZIP_STORED)
+        archive.writestr("last.bin", b"2" * size)
+    model = circlet.with_class_names(circlet.load(path), list("abcd"))
+    expected = files_in(path) | {"labels.txt": b"a\nb\nc\nd\n"}
+    del expected["fr.txt"]
+    assert files_in(saved(model, tmp_path)) == expected
+
+
+def test_a_file_that_is_too_new_to_rewrite_still_gets_its_card(tmp_path):
+    path = described(tmp_path, edit=modernize, note=b"kept")
+    x = random_batch(circlet.load(path).inputs, 2)
+    for names in ("abcd", "wxyz"):
+        model = circlet.with_class_names(trained(circlet.load(path)).model, list(names))
+        model = with_pixels(model, Scaling(std=(255.0,)))
+        path = saved(model, tmp_path)
+        assert circlet.load(path).card == model.card
+        assert files_in(path)["labels.txt"].decode().split() == list(names)
+        assert sorted(entries_in(path)) == ["TFLITE_METADATA", "circlet_card", "note"]
+        assert (len(unpack(path).metadata), entries_in(path)["note"]) == (3, b"kept")
+        assert_close(run_litert(path, x)[0], circlet.Session(model).run(*x)[0])
+    with pytest.raises(circlet.UnsupportedError, match="SoftmaxOptions"):
+        saved(circlet.replace_head(circlet.load(path), 3), tmp_path)
+
+
+def test_metadata_that_cannot_be_kept_true_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(
+            metadata_tables.SCHEMA, "Model", metadata_tables.SCHEMA["Model"] | {"new": "I"}
+        )
+        newer = metadata_tables.pack(metadata_tables.unpack(METADATA) | {"new": 1})
+    path = described(tmp_path, TFLITE_METADATA=newer)
+    assert (
+        entries_in(saved(trained(circlet.load(path)).model, tmp_path))["TFLITE_METADATA"] == newer
+    )
+    with pytest.raises(circlet.UnsupportedError, match="newer than Circlet knows"):
+        saved(circlet.replace_head(circlet.load(path), 3), tmp_path)
+    monkeypatch.setattr("circlet.formats.circle.card.LARGEST_METADATA", len(newer) - 1)
+    with pytest.raises(circlet.UnsupportedError, match="the limit is"):
+        circlet.load(path)
 
 
 def test_a_repeated_name_may_stay_but_labels_no_data(tmp_path):
@@ -285,7 +336,8 @@ def test_damage_anywhere_in_the_metadata_or_archive_is_survived(tmp_path, caplog
         damaged[rng.choice(places, 2)] = rng.integers(256, size=2)
         path.write_bytes(damaged.tobytes())
         model = circlet.with_class_names(circlet.load(path), list("abcd"))
-        assert circlet.load(saved(model, tmp_path)).class_names == tuple("abcd")
+        if metadata_tables.NEWER not in (source_records(model).metadata([]) or {}):
+            assert circlet.load(saved(model, tmp_path)).class_names == tuple("abcd")
     assert "Model Metadata, which is damaged" in caplog.text
 
 

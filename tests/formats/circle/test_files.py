@@ -12,6 +12,7 @@ from support.circle_files import (
     NARROW,
     add_extras,
     edited_file,
+    modernize,
     narrow_file,
     record,
     trained,
@@ -122,16 +123,6 @@ def test_an_old_negative_operator_code_is_not_read_as_add(tmp_path):
 
 
 def test_fields_from_a_newer_schema_survive_new_weights_and_stop_a_rewrite(tmp_path):
-    class NewerSoftmaxOptions:
-        def Pack(self, builder):
-            builder.StartObject(2)
-            builder.PrependFloat32Slot(0, 1.0, 0.0)
-            builder.PrependInt32Slot(1, 0x12345678, 0)
-            return builder.EndObject()
-
-    def modernize(root):
-        root.subgraphs[0].operators[-1].builtinOptions = NewerSoftmaxOptions()
-
     model = circlet.load(edited_file(cnn(), tmp_path / "a.tflite", modernize))
     circlet.save(trained(model).model, tmp_path / "b.tflite")
     assert struct.pack("<i", 0x12345678) in (tmp_path / "b.tflite").read_bytes()

@@ -7,7 +7,7 @@ import circlet
 from circlet.formats.circle import schema
 from circlet.ir.storage import real_values
 from support.cases.basic import behind_dequantize, quantized
-from support.circle_files import edited_file, trained, unpack
+from support.circle_files import edited_file, record, trained, unpack
 from support.command import run, run_json
 from support.net import Net, mlp, random_batch
 from support.oracles import assert_close, assert_same_weights, run_litert
@@ -83,7 +83,7 @@ def test_a_new_head_leaves_the_other_signature_its_own(two_signatures, tmp_path)
 
 
 @pytest.mark.parametrize("same_names", [True, False])
-def test_merged_biases_are_told_apart_by_name_or_reported(same_names, tmp_path, caplog):
+def test_merged_biases_are_told_apart_by_their_layers(same_names, tmp_path):
     def edit(root):
         biases = [t for t in root.subgraphs[0].tensors if t.name in (b"c1", b"c3")]
         biases[1].buffer = biases[0].buffer
@@ -92,14 +92,26 @@ def test_merged_biases_are_told_apart_by_name_or_reported(same_names, tmp_path, 
             tensor.name = tensor.name.removeprefix(b"features/")
 
     path = edited_file(mlp(outputs=9), tmp_path / "a.tflite", edit)
-    model = circlet.load(path, signature="scores")
-    trainer = trained(model)
+    trainer = trained(circlet.load(path, signature="scores"))
     circlet.save(trainer.model, path)
-    weights = trainer.get_weights()
-    if not same_names:
-        weights["c1"] = model.parameters["c1"].data
-    assert_close(run_signature(path, "features"), expected_outputs(weights.values())["features"])
-    assert ("keeps its old values" in caplog.text) != same_names
+    for key, expected in expected_outputs(trainer.get_weights().values()).items():
+        assert_close(run_signature(path, key), expected)
+
+
+def test_the_zero_bias_of_an_unrelated_layer_stays(tmp_path):
+    def edit(root):
+        weights, bias = (t for t in root.subgraphs[0].tensors if t.name in (b"c0", b"c1"))
+        root.buffers[bias.buffer].data = np.zeros(9 * 4, np.uint8)
+        add_features_signature(root)
+        root.buffers.append(record("Buffer", data=np.tile(X[0], 9).view(np.uint8)))
+        own = next(t for t in root.subgraphs[1].tensors if t.buffer == weights.buffer)
+        own.buffer = len(root.buffers) - 1
+
+    path = edited_file(mlp(), tmp_path / "a.tflite", edit)
+    before = run_signature(path, "features")
+    circlet.save(trained(circlet.load(path, signature="features")).model, tmp_path / "b.tflite")
+    assert_close(run_signature(tmp_path / "b.tflite", "scores"), run_signature(path, "scores"))
+    assert not np.allclose(run_signature(tmp_path / "b.tflite", "features"), before)
 
 
 @pytest.mark.slow

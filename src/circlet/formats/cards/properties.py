@@ -12,8 +12,9 @@ from circlet.formats.cards.entry import DAMAGE, checked_scaling
 from circlet.formats.class_names import background_in, fitting_names, names_of_scores
 from circlet.ir import Card, InputCard, Model, Scaling
 from circlet.ir.card import Colour
+from circlet.support.errors import UnsupportedError
 
-LONGEST_TEXT = 2 << 20
+LONGEST_LITERAL = 2 << 20
 """Python's parser takes some hundred times a text's size."""
 
 NAME_KEYS = ("names", "id2label", "class_names", "labels", "classes", "label2id")
@@ -45,12 +46,15 @@ Spelling = Callable[[Any], Any]
 
 def parsed(text: str) -> tuple[Any, Spelling]:
     """The value of JSON or of Python's `str`, else None; and how to write another alike."""
-    if len(text) > LONGEST_TEXT:
-        return None, str
     try:
         return json.loads(text), json.dumps
     except DAMAGE:
         pass
+    if len(text) > LONGEST_LITERAL:
+        raise UnsupportedError(
+            f"the model lists its classes in {len(text):,} characters that are not JSON; the limit "
+            f"for those is {LONGEST_LITERAL:,}"
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(text.strip()), str
@@ -198,8 +202,7 @@ def _json_beside(model: Model, name: str, problems: list[str]) -> Properties:
     try:
         if (path := next(filter(Path.is_file, places), None)) is None:
             return {}
-        with path.open("rb") as file:
-            return dict(json.loads(file.read(LONGEST_TEXT)).items())
+        return dict(json.loads(path.read_bytes()).items())
     except (OSError, *DAMAGE):
         problems.append(f"the {name} beside it, which cannot be read")
         return {}

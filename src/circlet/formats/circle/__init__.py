@@ -1,6 +1,5 @@
 """Circle and TFLite, which share all but a few details of one schema."""
 
-import logging
 from dataclasses import replace
 
 from circlet.formats.cards import entry
@@ -10,6 +9,7 @@ from circlet.formats.circle.document import document_of, signatures_of
 from circlet.formats.circle.flatbuffer import find_unknown_fields
 from circlet.formats.circle.flow import has_outgrown_flow
 from circlet.formats.circle.patch import find_updates, patch_weights, shared_constants
+from circlet.formats.circle.prefix import with_new_card
 from circlet.formats.circle.reader import read
 from circlet.formats.circle.writer import STRUCTURE_TABLES, tensor_table, write
 from circlet.formats.one.circle_plus import stored_settings
@@ -30,8 +30,6 @@ __all__ = [
     "with_stored_card",
 ]
 
-log = logging.getLogger("circlet")
-
 
 def encode(model: Model, format_name: str) -> bytes:
     return encode_in_pieces(model, format_name).joined()
@@ -46,19 +44,12 @@ def encode_in_pieces(model: Model, format_name: str) -> Pieces:
         model = replace(model, restructured=True)
     is_same_file = source and source.format == format_name and not model.restructured
     has_new_card = entry.has_changed(model) or bool(updates and has_stale_forms(model))
-    if document and has_new_card and is_same_file and find_unknown_fields(document.content):
-        log.warning(
-            "%s is too new to rewrite, so its class names and scaling are not stored", model.label
-        )
-        has_new_card = False
-    if (
-        document
-        and is_same_file
-        and not has_new_card
-        and stored_settings(model) == document.settings
-    ):
-        patched = patch_weights(document, updates)
-        if patched is not None:
+    if document and is_same_file and stored_settings(model) == document.settings:
+        may_patch = not has_new_card or is_too_new_to_rewrite(model)
+        patched = patch_weights(document, updates) if may_patch else None
+        if patched and has_new_card:
+            patched = with_new_card(model, document, patched, format_name)
+        if patched:
             return patched
     return write(as_written(model, format_name, updates), format_name, updates)
 

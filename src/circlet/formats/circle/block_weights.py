@@ -1,17 +1,16 @@
 """Matrices with fewer than eight bits or with blocks: GGML's types, and LiteRT's blockwise ones."""
 
 import copy
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from flatbuffers import number_types
 
 from circlet.formats.circle import flatbuffer, schema
 from circlet.formats.circle.document import Document, TensorOrigin
 from circlet.formats.pieces import IDENTIFIERS
+from circlet.formats.slot_tables import OUT_OF_BOUNDS, SlotTable
 from circlet.ir import FLOAT16, FLOAT32, Tensor
 from circlet.ir.block_weights import block_weight, ggml_weight
 from circlet.ir.blocks import Content
@@ -33,7 +32,7 @@ class Blockwise:
     scales: int
     zero_points: int
     size: int
-    shape: tuple[int, ...] | None
+    shape: tuple[int, ...]
 
     def Pack(self, builder: Any) -> Any:
         shape = self.shape and builder.CreateNumpyVector(np.array(self.shape, np.int32))
@@ -45,15 +44,12 @@ class Blockwise:
         return builder.EndObject()
 
 
-def _blockwise(table: Any) -> Blockwise:
-    scales, zero_points, size = [
-        int(table.GetSlot(4 + 2 * slot, 0, number_types.Int32Flags))
-        for slot in (SCALES_SLOT, ZERO_POINTS_SLOT, SIZE_SLOT)
-    ]
-    offset = table.Offset(4 + 2 * SHAPE_SLOT)
-    shape = table.GetVectorAsNumpy(number_types.Int32Flags, offset) if offset else None
-    require(shape is None or shape.size <= 8, "a block has too many axes")
-    return Blockwise(scales, zero_points, size, None if shape is None else tuple(shape.tolist()))
+def _blockwise(table: SlotTable) -> Blockwise:
+    numbers = (table.number(slot, "i") for slot in (SCALES_SLOT, ZERO_POINTS_SLOT, SIZE_SLOT))
+    scales, zero_points, size = numbers
+    shape = table.vector(SHAPE_SLOT, np.int32)
+    require(shape.size <= 8, "a block has too many axes")
+    return Blockwise(scales, zero_points, size, tuple(shape.tolist()))
 
 
 def read_details(content: Content, root: Any) -> None:
@@ -66,8 +62,8 @@ def read_details(content: Content, root: Any) -> None:
                 grid = record.quantization
                 if grid is not None and grid.detailsType == tag and grid.details is not None:
                     table = model.Subgraphs(number).Tensors(index).Quantization().Details()
-                    grid.details = _blockwise(table)
-    except (struct.error, IndexError, TypeError, ValueError, OverflowError):
+                    grid.details = _blockwise(SlotTable(content, table.Pos))
+    except OUT_OF_BOUNDS:
         raise ModelError("a table of blockwise quantization lies outside the file") from None
 
 
@@ -96,7 +92,7 @@ def _in_blocks(
     size = details.size or (details.shape or (0,))[-1]
     has_scales = scales.data is not None and scales.dtype in (FLOAT16, FLOAT32)
     is_symmetric = zeros is None or (zeros.data is not None and not zeros.data.any())
-    if not (has_scales and is_symmetric and details.shape in (None, (), (1, size))):
+    if not (has_scales and is_symmetric and details.shape in ((), (1, size))):
         return None
     assert scales.data is not None
     return block_weight(tensor.name, tensor.data, codes, (rows, length), (1, size), scales.data)

@@ -1,18 +1,17 @@
 """The card in a file's metadata entries and in the archive that ends it."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from circlet.analysis.label_tables import label_lookups, looked_up_labels
 from circlet.formats.cards import entry, metadata_tables, model_metadata, properties
 from circlet.formats.cards.metadata_tables import Table
+from circlet.formats.circle.archive import appended_files
 from circlet.formats.circle.document import Document, document_of
-from circlet.formats.circle.patch import appended_files
 from circlet.formats.class_names import class_count
 from circlet.ir import Card, Model
-from circlet.support.errors import ModelError
+from circlet.support.errors import ModelError, UnsupportedError
 
 ONNX_PREFIX = "onnx/"
 LARGEST_METADATA = 16 << 20
@@ -45,9 +44,11 @@ class Records:
     def metadata(self, problems: list[str]) -> Table | None:
         if (content := self.entries.get(model_metadata.KEY)) is None:
             return None
+        if len(content) > LARGEST_METADATA:
+            raise UnsupportedError(
+                f"the Model Metadata has {len(content):,} bytes; the limit is {LARGEST_METADATA:,}"
+            )
         try:
-            if len(content) > LARGEST_METADATA:
-                raise ModelError("its Model Metadata, which is too large")
             return metadata_tables.unpack(content)
         except ModelError as error:
             problems.append(str(error))
@@ -92,13 +93,6 @@ def _entries(document: Document) -> dict[str, bytes]:
     return {name: b"" if data is None else data.tobytes() for name, data in buffers.items()}
 
 
-def _files(
-    document: Document, problems: list[str], only: Collection[str] | None
-) -> dict[str, bytes]:
-    members = appended_files(document.content, problems, only)
-    return {member.filename: data for member, data in members}
-
-
 def _subgraph(model: Model) -> int:
     document = document_of(model)
     return document.main if document else 0
@@ -112,7 +106,9 @@ def with_stored_card(model: Model) -> Model:
     records = Records(_entries(document))
     problems: list[str] = []
     labels = model_metadata.label_file(model, records.metadata([]) or {}, document.main)
-    records.files = _files(document, problems, {labels or "", *properties.ULTRALYTICS_FILES})
+    records.files = appended_files(
+        document.content, problems, {labels or "", *properties.ULTRALYTICS_FILES}
+    )
     return entry.resolved(
         model,
         records.stated(model, document.main, problems),
@@ -134,7 +130,7 @@ def has_model_metadata(model: Model) -> bool:
 def source_records(model: Model) -> Records:
     """An ONNX file's properties become entries. Exporters keep class names and licences there."""
     if document := document_of(model):
-        return Records(_entries(document), _files(document, [], None))
+        return Records(_entries(document), appended_files(document.content, []))
     if model.source is None or model.source.format != "onnx":
         return Records()
     proto = model.source.document.proto
@@ -170,6 +166,11 @@ def _update_metadata(model: Model, records: Records, may_add: bool) -> None:
         return
     root, records.files = model_metadata.updated(model, root, _subgraph(model), records.files)
     if root != old:
+        if metadata_tables.NEWER in root:
+            raise UnsupportedError(
+                f"the Model Metadata of {model.label} has fields newer than Circlet knows, which "
+                "storing other classes or pixels would lose"
+            )
         records.entries[model_metadata.KEY] = metadata_tables.pack(root)
 
 
@@ -190,14 +191,11 @@ def has_stale_forms(model: Model) -> bool:
 
 
 def _warn_of_losses(model: Model, old: Records, new: Records) -> None:
-    if (root := old.metadata([])) is None:
+    if old.metadata([]) is None:
         return
-    has_changed = new.entries.get(model_metadata.KEY) != old.entries[model_metadata.KEY]
     if model_metadata.KEY not in new.entries:
         log.info("Left out the Model Metadata, as MediaPipe cannot use this model any more")
         return
-    if has_changed and metadata_tables.NEWER in root:
-        log.warning("Left out the fields of the Model Metadata that are newer than Circlet knows")
     assert model.source is not None
     for index, (tensor, picture) in enumerate(zip(model.inputs, model.card.inputs, strict=False)):
         is_new = picture != model.source.card.input(index)

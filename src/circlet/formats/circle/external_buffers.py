@@ -3,17 +3,15 @@
 Circle's schema lacks their tables, so the fields are read by their slots.
 """
 
-import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from flatbuffers import number_types
-from flatbuffers.table import Table
 
 from circlet.formats.circle import flatbuffer
 from circlet.formats.circle.document import text
 from circlet.formats.pieces import IDENTIFIERS
+from circlet.formats.slot_tables import OUT_OF_BOUNDS, SlotTable
 from circlet.ir import UINT8, Array
 from circlet.ir.blocks import Content, read_or_map
 from circlet.ops.registry import require
@@ -31,49 +29,25 @@ class _Entry(NamedTuple):
     packing: str
 
 
-def _field(table: Any, slot: int) -> int:
-    """Where it lies in its table; 0 if it is left out."""
-    return int(table.Offset(4 + 2 * slot))
-
-
-def _number(table: Any, slot: int, kind: Any = number_types.Uint32Flags) -> int:
-    offset = _field(table, slot)
-    return int(table.Get(kind, table.Pos + offset)) if offset else 0
-
-
-def _string(table: Any, slot: int) -> str:
-    offset = _field(table, slot)
-    return text(table.String(table.Pos + offset)) if offset else ""
-
-
-def _tables(table: Any, slot: int) -> list[Any]:
-    offset = _field(table, slot)
-    if not offset:
-        return []
-    start, size = table.Vector(offset), flatbuffer.OFFSET_BYTES
-    places = range(start, start + size * table.VectorLen(offset), size)
-    return [Table(table.Bytes, table.Indirect(place)) for place in places]
-
-
-def _entries(model: Any) -> dict[int, _Entry]:
+def _entries(model: SlotTable) -> dict[int, _Entry]:
     """By their ids."""
-    files = [_string(group, 0) for group in _tables(model, GROUPS_SLOT)]
+    files = [text(group.string(0)) for group in model.children(GROUPS_SLOT)]
     entries = {}
-    for table in _tables(model, BUFFERS_SLOT):
-        group = _number(table, 1)
+    for table in model.children(BUFFERS_SLOT):
+        key, group = table.number(0, "I"), table.number(1, "I")
         require(group < len(files), f"it refers to external file {group}, but has {len(files)}")
-        offset, length = (_number(table, slot, number_types.Uint64Flags) for slot in (2, 3))
-        entries[_number(table, 0)] = _Entry(files[group], offset, length, _string(table, 4))
+        offset, length = table.number(2, "Q"), table.number(3, "Q")
+        entries[key] = _Entry(files[group], offset, length, text(table.string(4)))
     return entries
 
 
 def _external_tensors(content: Content, root: Any) -> list[tuple[Any, _Entry]]:
     model = flatbuffer.strict_model_table(content)
-    entries, found = _entries(model._tab), []
+    entries, found = _entries(SlotTable.at(model._tab.Bytes)), []
     for number, subgraph in enumerate(root.subgraphs if entries else ()):
         table = model.Subgraphs(number)
         for index, record in enumerate(subgraph.tensors or ()):
-            if key := _number(table.Tensors(index)._tab, TENSOR_ID_SLOT):
+            if key := SlotTable(content, table.Tensors(index)._tab.Pos).number(TENSOR_ID_SLOT, "I"):
                 require(key in entries, f"it lacks the external buffer of {text(record.name)!r}")
                 found.append((record, entries[key]))
     return found
@@ -106,7 +80,7 @@ def take_in(
         return {}
     try:
         tensors = _external_tensors(content, root)
-    except (struct.error, IndexError, TypeError, ValueError, OverflowError):
+    except OUT_OF_BOUNDS:
         raise ModelError("its list of external buffers lies outside the file") from None
     names = dict.fromkeys(entry.file for _, entry in tensors)
     files = {name: _read(folder, name, mapped) for name in names}

@@ -1,4 +1,4 @@
-"""Reading FlatBuffers and FlexBuffers safely, and finding the fields that the schema lacks.
+"""Reading a FlatBuffer safely, and finding the fields that the schema lacks.
 
 Its tables, vectors and strings may be shared, so a small file can unpack to a vast one.
 """
@@ -12,13 +12,12 @@ import numpy as np
 
 from circlet.formats.circle import schema
 from circlet.formats.pieces import IDENTIFIERS
-from circlet.ir import Array, Node
+from circlet.formats.slot_tables import OFFSET_BYTES, OUT_OF_BOUNDS
 from circlet.ir.blocks import Content, release
 from circlet.ops.registry import require
 from circlet.support import limits
-from circlet.support.errors import ModelError, OutputError
+from circlet.support.errors import ModelError
 
-OFFSET_BYTES = 4
 BUFFERS_PER_RELEASE = 8
 STRING_REUSE = 64
 """Writers may store equal strings once."""
@@ -105,7 +104,7 @@ def unpack(content: Content) -> Any:
         model = strict_model_table(content)
         _check_tables(model, len(content))
         root = schema.generated("Model").ModelT.InitFromObj(model)
-    except (struct.error, IndexError, TypeError, ValueError, OverflowError):
+    except OUT_OF_BOUNDS:
         raise ModelError(f"it refers to data outside its {len(content):,} bytes") from None
     _check_vectors(root, len(content))
     return root
@@ -185,56 +184,3 @@ def find_unknown_fields(content: Content) -> list[str]:
     except (struct.error, TypeError):
         return ["damaged tables"]
     return sorted(found)
-
-
-def _fits(root: Any, size: int) -> bool:
-    """Members may be shared, and so stand for exponentially many values."""
-    pending, left = [root], STRING_REUSE * size
-    while pending and left >= 0:
-        value = pending.pop()
-        left -= 1
-        if value.IsVector:  # a map is one too, of its values
-            members = value.AsVector
-            left -= len(members)
-            pending += [members[index] for index in range(min(len(members), size))]
-        elif value.IsTypedVector:
-            left -= len(value.AsTypedVector)
-        elif value.IsString or value.IsBlob:
-            left -= len(value.AsStringBytes if value.IsString else value.AsBlob)
-    return left >= 0
-
-
-def decode(raw: Any) -> dict[str, Any]:
-    """Empty if the bytes are anything else, which they may be."""
-    from flatbuffers import flexbuffers
-
-    try:
-        root = flexbuffers.GetRoot(bytes(raw))
-        values = root.Value if _fits(root, len(raw)) else None
-    except Exception:  # its decoder fails in many ways on other content
-        return {}
-    return values if isinstance(values, dict) else {}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if value is None or isinstance(value, int | float | str | bytes):
-        return value
-    raise TypeError(f"it holds a {type(value).__name__}")
-
-
-def encode(node: Node) -> Array:
-    from flatbuffers import flexbuffers
-
-    try:
-        return np.frombuffer(flexbuffers.Dumps(_plain(dict(node.attrs))), np.uint8)
-    except (TypeError, ValueError) as error:
-        raise OutputError(
-            f"cannot store the attributes of {node.describe()}: {error}; use numbers, strings "
-            "and lists"
-        ) from None

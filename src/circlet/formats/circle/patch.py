@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,57 +17,15 @@ from circlet.formats.circle.document import (
     origin_of,
     text,
 )
-from circlet.formats.pieces import ContentStream, Pieces
+from circlet.formats.pieces import Pieces
 from circlet.ir import Array, Graph, Tensor
-from circlet.ir.blocks import Content, release
 from circlet.ir.storage import bytes_of, same_bytes
 from circlet.quant.fixed_point import real_limits
 
 Updates = dict[Place, Tensor]
 
-ZIP_END, ZIP_END_REACH = b"PK\x05\x06", 22 + 0xFFFF
-"""The last record of an archive, and how far from the file's end it can start."""
-ARCHIVE_GROWTH = 16 << 20
-"""By how much an archive's files may exceed the whole model file."""
 
 log = logging.getLogger("circlet")
-
-
-def appended_files(
-    content: Content, problems: list[str], only: Collection[str] | None = None
-) -> list[tuple[Any, bytes]]:
-    """TFLite's metadata tools append label files and the like as a zip archive."""
-    tail = memoryview(content)[-ZIP_END_REACH:]
-    has_archive = ZIP_END in bytes(tail)
-    release(tail)
-    if not has_archive:
-        return []
-    import zipfile
-    import zlib
-
-    damage = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
-    try:
-        archive = zipfile.ZipFile(ContentStream(content))
-    except damage:
-        return []  # weights may hold those four bytes by chance
-    found, room = [], len(content) + ARCHIVE_GROWTH
-    for member in archive.infolist():
-        if only is not None and member.filename not in only:
-            continue
-        # The other methods unpack all at once, whatever size the member claims.
-        is_bounded = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-        size = max(member.file_size, member.compress_size)
-        if not is_bounded or size > room:
-            why = "is too large" if is_bounded else "has an unusual compression"
-            problems.append(f"the appended file {member.filename!r}, which {why}")
-            continue
-        room -= size
-        try:
-            with archive.open(member) as file:
-                found.append((member, file.read(member.file_size)))
-        except damage:
-            problems.append(f"the appended file {member.filename!r}, which is damaged")
-    return found
 
 
 def _as_loaded(document: Document, tensor: Tensor) -> Tensor:
@@ -140,6 +98,30 @@ def shared_constants(document: Document, graph: Graph) -> set[Tensor]:
     return {t for t, data in loaded.items() if data is not None and address(data) in elsewhere}
 
 
+def _layers(document: Document) -> dict[Place, set[int]]:
+    """For each vector, the addresses of the matrices and filters that its readers apply."""
+    found: dict[Place, set[int]] = defaultdict(set)
+    for number, subgraph in enumerate(document.root.subgraphs):
+        for operator in subgraph.operators or ():
+            inputs = {i: subgraph.tensors[i] for i in indices(operator.inputs) if i >= 0}
+            vectors = [i for i, record in inputs.items() if len(indices(record.shape)) == 1]
+            stored = (document.buffers[inputs[i].buffer] for i in inputs.keys() - vectors)
+            weights = {address(data) for data in stored if data is not None}
+            for index in vectors:
+                found[number, index] |= weights
+    return found
+
+
+def _of_same_layer(
+    place: Place, candidates: list[Tensor], layers: Mapping[Place, set[int]]
+) -> list[Tensor]:
+    """A bias goes with its layer's weights. Zeros beside other weights are equal only by chance."""
+    weights = layers.get(place)
+    if not weights:
+        return candidates
+    return [t for t in candidates if weights & layers.get(origin_of(t).place, set())]
+
+
 def _twin_of(record: Any, candidates: list[Tensor]) -> Tensor | None:
     namesakes = [tensor for tensor in candidates if origin_of(tensor).record.name == record.name]
     first, *others = namesakes or candidates
@@ -192,8 +174,10 @@ def find_updates(document: Document, graph: Graph) -> Updates:
         if (data := _as_loaded(document, tensor).data) is not None:
             sharers[address(data)].append(tensor)
     is_changed = set(changed)
+    layers = _layers(document) if document.has_other_subgraphs else {}
     for place, record, start in _other_constants(document):
         candidates = [t for t in sharers[start] if _could_be_twin(record, _as_loaded(document, t))]
+        candidates = _of_same_layer(place, candidates, layers)
         twin = _twin_of(record, candidates) if candidates else None
         if twin is not None and twin in is_changed:
             updates[place] = twin

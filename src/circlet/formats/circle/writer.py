@@ -3,12 +3,13 @@
 import copy
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from circlet.formats.circle import block_weights, schema, versions
+from circlet.formats.circle.archive import with_archive
 from circlet.formats.circle.card import Records, encoded, source_records, updated_records
 from circlet.formats.circle.control import CALLS
 from circlet.formats.circle.document import (
@@ -21,7 +22,7 @@ from circlet.formats.circle.document import (
 )
 from circlet.formats.circle.encoder import Encoder, intermediates, pack
 from circlet.formats.circle.flatbuffer import find_unknown_fields, is_channels_first
-from circlet.formats.circle.patch import Updates, appended_files
+from circlet.formats.circle.patch import Updates
 from circlet.formats.circle.while_loops import SUBGRAPHS
 from circlet.formats.one import circle_plus
 from circlet.formats.one.circle_plus import stored_settings
@@ -183,22 +184,13 @@ def _metadata(encoder: Encoder, model: Model, before: Records, after: Records) -
     return entries
 
 
-def _archive(document: Document | None, files: Mapping[str, bytes]) -> list[tuple[Any, bytes]]:
-    """An old file keeps its date and compression. MediaPipe needs new ones uncompressed."""
-    problems: list[str] = []
-    old = appended_files(document.content, problems) if document else []
-    for problem in problems:
-        log.warning("Left out %s", problem)
-    members = {member.filename: member for member, _ in old}
-    return [(members.get(name, name), data) for name, data in files.items()]
-
-
 def write(model: Model, format_name: str, updates: Updates) -> Pieces:
     document = document_of(model)
     if document and (unknown := find_unknown_fields(document.content)):
         raise UnsupportedError(
             f"{model.label} has fields newer than Circlet knows (in {', '.join(unknown)}), which "
-            "rewriting it would lose; only new weights can be saved to it, in its own format"
+            "rewriting it would lose; only new weights and a new card can be saved to it, in its "
+            "own format"
         )
     if document and document.has_inlined:
         log.info("The composites of %s are written as their decompositions", model.label)
@@ -231,4 +223,4 @@ def write(model: Model, format_name: str, updates: Updates) -> Pieces:
     root.buffers = encoder.buffers
 
     parts = pack(root, IDENTIFIERS[format_name])
-    return Pieces(parts, _archive(document, after.files))
+    return with_archive(parts, document.content if document else b"", before.files, after.files)

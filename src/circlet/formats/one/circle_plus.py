@@ -6,7 +6,6 @@ stays right however the operators are renumbered.
 
 import json
 import re
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +13,9 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
-from flatbuffers import number_types
 
 from circlet.analysis.layers import find_layers
+from circlet.formats.slot_tables import OUT_OF_BOUNDS, SlotTable
 from circlet.ir import Model, StoredSettings
 from circlet.support.errors import ModelError, SettingsError
 from circlet.support.files import PathLike
@@ -58,21 +57,8 @@ OPTIMIZER_KEYS = {
 SELECTION_KEYS = ("fineTuning", "train", "trainable", "trainableOps")
 
 
-def _field(slot: int) -> int:
-    return 4 + 2 * slot
-
-
-def _scalar(table: Any, slot: int, flags: Any) -> Any:
-    return table.GetSlot(_field(slot), 0, flags) if table else 0
-
-
-def _child(table: Any, slot: int) -> Any:
-    offset = table.Offset(_field(slot))
-    return flatbuffers.Table(table.Bytes, table.Indirect(table.Pos + offset)) if offset else None
-
-
-def _choice(table: Any, slot: int, names: Sequence[str], what: str) -> str:
-    number: int = _scalar(table, slot, number_types.Int8Flags)
+def _choice(table: SlotTable, slot: int, names: Sequence[str], what: str) -> str:
+    number: int = table.number(slot, "b")
     if not 0 <= number < len(names):
         raise ModelError(f"its Circle+ settings name an unknown {what}, number {number}")
     return names[number]
@@ -87,31 +73,32 @@ def decode_table(payload: bytes) -> StoredSettings:
     if payload[4:8] not in (IDENTIFIER, DRAFT_IDENTIFIER):
         raise ModelError("its CIRCLE_TRAINING entry does not hold Circle+ settings")
     try:
-        return _decode(flatbuffers.Table(payload, struct.unpack_from("<I", payload)[0]))
-    except (struct.error, TypeError, ValueError):
+        return _decode(SlotTable.at(payload))
+    except OUT_OF_BOUNDS:
         raise ModelError("its Circle+ settings are truncated or corrupt") from None
 
 
-def _decode(root: Any) -> StoredSettings:
+def _decode(root: SlotTable) -> StoredSettings:
     optimizer = _choice(root, OPTIMIZER, OPTIMIZERS, "optimizer")
     loss = _choice(root, LOSS, LOSSES, "loss")
-    options = _child(root, OPTIMIZER_OPTIONS)
+    options, loss_options = root.child(OPTIMIZER_OPTIONS), root.child(LOSS_OPTIONS)
     numbers: dict[str, Any] = {
-        name: shortest_decimal(_scalar(options, slot, number_types.Float32Flags)) or None
+        name: shortest_decimal(options.number(slot, "f")) or None
         for slot, name in enumerate(OPTIMIZER_FIELDS[optimizer])
+        if options
     }
     operators = None
-    if offset := root.Offset(_field(TRAINABLE_OPS)):
-        operators = tuple(root.GetVectorAsNumpy(number_types.Int32Flags, offset).tolist())
+    if root.has(TRAINABLE_OPS):
+        operators = tuple(root.vector(TRAINABLE_OPS, np.int32).tolist())
     return StoredSettings(
         optimizer,
         loss,
-        from_logits=bool(_scalar(_child(root, LOSS_OPTIONS), 0, number_types.BoolFlags)),
+        from_logits=bool(loss_options and loss_options.number(0, "?")),
         reduction=_choice(root, REDUCTION, REDUCTIONS, "reduction"),
-        batch_size=_scalar(root, BATCH_SIZE, number_types.Int32Flags) or None,
-        epochs=_scalar(root, EPOCHS, number_types.Int32Flags) or None,
+        batch_size=root.number(BATCH_SIZE, "i") or None,
+        epochs=root.number(EPOCHS, "i") or None,
         trainable_ops=operators,
-        version=_scalar(root, VERSION, number_types.Uint32Flags),
+        version=root.number(VERSION, "I"),
         **numbers,
     )
 

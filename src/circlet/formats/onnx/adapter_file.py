@@ -2,8 +2,6 @@
 
 import contextlib
 import hashlib
-import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ from circlet.formats.onnx.adapter_base import Adapter
 from circlet.formats.onnx.branches import stored_factors
 from circlet.formats.onnx.document import Apart
 from circlet.formats.onnx.messages import ModelProto
+from circlet.formats.slot_tables import OUT_OF_BOUNDS, SlotTable, table_vector
 from circlet.ir import Array, Model
 from circlet.ir.blocks import Content, byte_blocks, read_or_map
 from circlet.ir.storage import bytes_of
@@ -25,7 +24,6 @@ from circlet.support.files import atomic_write, check_writable
 PURPOSE = "saved as .onnx_adapter"
 FORMAT_VERSION = 1
 DATA_ALIGNMENT = 8
-OFFSET_BYTES = 4
 # The fields of its two tables, in order.
 NAME, DIMS, DATA_TYPE, RAW_DATA = range(4)
 OWN_FORMAT, ADAPTER_VERSION, MODEL_VERSION, PARAMETERS = range(4)
@@ -49,10 +47,7 @@ def _encoded(adapter: Adapter) -> memoryview:
     room = sum(values.nbytes + len(name.encode()) + 128 for name, values in parameters.items())
     builder = flatbuffers.Builder(room)
     tables = [_parameter(builder, name, parameters[name]) for name in sorted(parameters)]
-    builder.StartVector(OFFSET_BYTES, len(tables), OFFSET_BYTES)
-    for table in reversed(tables):
-        builder.PrependUOffsetTRelative(table)
-    listed = builder.EndVector()
+    listed = table_vector(builder, tables)
     builder.StartObject(4)
     builder.PrependInt32Slot(OWN_FORMAT, FORMAT_VERSION, 0)
     builder.PrependInt32Slot(MODEL_VERSION, adapter.model_version, 0)
@@ -61,48 +56,24 @@ def _encoded(adapter: Adapter) -> memoryview:
     return memoryview(builder.Bytes)[builder.Head() :]
 
 
-class _Table:
-    def __init__(self, content: Content, reference: int) -> None:
-        """`reference` is where the offset to it lies."""
-        start = reference + int.from_bytes(content[reference : reference + OFFSET_BYTES], "little")
-        self._content, self._table = content, flatbuffers.table.Table(content, start)
-
-    def _offset(self, field: int) -> int:
-        return int(self._table.Offset(OFFSET_BYTES + 2 * field))
-
-    def integer(self, field: int) -> int:
-        offset = self._offset(field)
-        return struct.unpack_from("<i", self._content, self._table.Pos + offset)[0] if offset else 0
-
-    def vector(self, field: int, dtype: Any) -> Array:
-        offset = self._offset(field)
-        count, start = self._table.VectorLen(offset), self._table.Vector(offset)
-        return np.frombuffer(self._content, dtype, count, start)
-
-    def tables(self, field: int) -> Iterator["_Table"]:
-        start = self._table.Vector(self._offset(field))
-        for index in range(len(self.vector(field, np.uint32))):
-            yield _Table(self._content, start + OFFSET_BYTES * index)
-
-
 def _decoded(content: Content) -> Adapter:
-    root, factors = _Table(content, 0), {}
-    if root.integer(OWN_FORMAT) != FORMAT_VERSION:
+    root, factors = SlotTable.at(content), {}
+    if root.number(OWN_FORMAT, "i") != FORMAT_VERSION:
         raise ValueError("another version")
-    for table in root.tables(PARAMETERS):
+    for table in root.children(PARAMETERS):
         name = table.vector(NAME, np.uint8).tobytes().decode()
         if name in factors:
             raise ValueError("a name repeats")
-        values = table.vector(RAW_DATA, np.uint8).view(protos.TYPES[table.integer(DATA_TYPE)])
+        values = table.vector(RAW_DATA, np.uint8).view(protos.TYPES[table.number(DATA_TYPE, "i")])
         factors[name] = np.require(values, requirements="A").reshape(table.vector(DIMS, np.int64))
-    return Adapter(root.integer(MODEL_VERSION), factors)
+    return Adapter(root.number(MODEL_VERSION, "i"), factors)
 
 
 def read(content: Content, path: str, base: Path, mapped: bool | None) -> Model:
     """The base, with the adapter as its side branches."""
     try:
         adapter = _decoded(content)
-    except (ValueError, TypeError, LookupError, OverflowError, struct.error):
+    except (*OUT_OF_BOUNDS, KeyError):
         raise ModelError(f"cannot load {path}: the adapter is damaged or truncated") from None
     try:
         base_content = read_or_map(base, mapped)
