@@ -12,6 +12,7 @@ from circlet.report import run as timeline
 from support.command import run
 from support.net import Net, labelled, mlp
 from support.oracles import run_litert
+from support.sounds import WAVEFORM, WINDOW, tones
 
 
 @pytest.fixture(autouse=True)
@@ -173,3 +174,13 @@ def test_the_log_is_strict_json_at_once(tmp_path, old, epoch, epochs):
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert [line["epoch"] for line in lines] == epochs
     assert (lines[-1]["loss"], lines[-1]["lr"]) == (None, 0.5)
+
+
+def test_the_clips_of_a_model_with_one_score_are_shown(tmp_path):
+    net = Net()
+    model = net.model(net.op("LOGISTIC", net.dense(net.input(1, WINDOW), 1)))
+    data = tones(tmp_path / "clips", 6, pitches={"high": 2200, "low": 300})
+    options = {"frontend": WAVEFORM, "class_names": ["high", "low"], "report": tmp_path / "a.html"}
+    result = circlet.finetune(model, data, epochs=1, lr=0.0, keep_best=False, threads=1, **options)
+    wrong = round(12 * (1 - result.after["accuracy"]))
+    assert f"gets {wrong} of 12 clips wrong" in (tmp_path / "a.html").read_text()

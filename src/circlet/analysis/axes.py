@@ -1,10 +1,10 @@
-"""Following values and axes through the operators that only rearrange them.
+"""Following values and axes through a graph's operators.
 
 Axes count from the end.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from circlet.ir import Graph, Node, Shape, Tensor
 from circlet.ops import traits_of
@@ -62,3 +62,14 @@ def producer_before_layout(graph: Graph, tensor: Tensor) -> Node | None:
     while node and traits_of(node.op).changes_layout:
         node = graph.producers.get(node.operands[0])
     return node
+
+
+def values_after(
+    graph: Graph, sources: Iterable[Tensor], passes: Callable[[Node], bool] = lambda node: True
+) -> set[Tensor]:
+    """What gets their values by way of such nodes. A resize's size may need only their shapes."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not (found.isdisjoint(node.operands) or traits_of(node.op).reads_shape) and passes(node):
+            found.update(node.outputs)
+    return found

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from circlet.analysis.axes import axis_after
+from circlet.analysis.axes import axis_after, values_after
 from circlet.analysis.detector import Detector, require_detector
-from circlet.analysis.head import Axes, ClassConstant, ConstantSearch, matrix_axis, values_after
+from circlet.analysis.head import Axes, ClassConstant, ConstantSearch, matrix_axis
 from circlet.analysis.resizing import Runs
 from circlet.ir import Array, Graph, Model, Node, Tensor, constant
 from circlet.ir.storage import real_values

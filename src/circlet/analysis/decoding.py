@@ -17,8 +17,9 @@ MARK = 2.0**-16
 """Each last layer gives another multiple of this, which is as good as nothing to a box."""
 
 
-def _only_rounds(node: Node) -> bool:
-    return traits_of(node.op).widens or node.op == "QUANTIZE"
+def _passes_scores_on(node: Node) -> bool:
+    traits = traits_of(node.op)
+    return traits.copies or traits.changes_precision
 
 
 def in_float(tensor: Tensor, nodes: list[Node]) -> Tensor:
@@ -32,11 +33,11 @@ def in_float(tensor: Tensor, nodes: list[Node]) -> Tensor:
 def unsquashed(graph: Graph, output: Tensor) -> tuple[Tensor, list[Node], Sequence[Node]]:
     """The output with logits in the place of its probabilities; the nodes that compute that; and
     the squashings. It is all float32, since logits do not fit the grid of probabilities."""
-    squashings, path = squashed(graph, output, lambda n: traits_of(n.op).copies or _only_rounds(n))
+    squashings, path = squashed(graph, output, _passes_scores_on)
     nodes: list[Node] = []
     twins = {node.output: in_float(node.operands[0], nodes) for node in squashings}
     for node in path:
-        if _only_rounds(node):
+        if traits_of(node.op).changes_precision:
             twins[node.output] = twins[node.operands[0]]
             continue
         inputs = tuple(x and (twins.get(x) or in_float(x, nodes)) for x in node.inputs)

@@ -8,11 +8,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from circlet.analysis.axes import after_reshape, axis_after
+import numpy as np
+
+from circlet.analysis.axes import after_reshape, axis_after, values_after
 from circlet.analysis.obstacles import find_obstacles
 from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import is_real, without_state_outputs, without_tail
-from circlet.ir import Graph, Model, Node, Shape, Tensor
+from circlet.ir import Array, Graph, Model, Node, Shape, Tensor
+from circlet.ir.storage import real_values
 from circlet.ir.tensor import is_made_by_importer, is_stored
 from circlet.ops.activation import CLAMPS, activation_of
 from circlet.ops.registry import COMPOSITES, traits_of
@@ -51,6 +54,16 @@ class Head:
     @property
     def features(self) -> int:
         return self.layer.operands[1].size // self.classes
+
+    def blank_classes(self) -> Array:
+        """A mask of those whose weights are still zero, as in a new or grown head."""
+        _, matrix, forms = self.constants[0]
+        if matrix.blocks:  # no new head is, and its floats would be large
+            return np.zeros(self.classes, bool)
+        values = real_values(matrix)
+        if matrix not in forms:
+            return np.full(self.classes, not values.any())
+        return np.asarray(~np.moveaxis(values, forms[matrix], 0).reshape(self.classes, -1).any(1))
 
 
 def find_head(model: Model, graph: Graph) -> Head:
@@ -131,7 +144,7 @@ def _passes_choice_on(node: Node) -> bool:
     """Arithmetic on a class's index, or a test of it, would count on the old classes."""
     traits = traits_of(node.op)
     is_lookup = traits.movement == "gather"
-    return (bool(traits.movement) and not is_lookup) or traits.selects or node.op == "CAST"
+    return (bool(traits.movement) and not is_lookup) or traits.selects or traits.casts
 
 
 def _after_reshape(axis: int, old: Shape, new: Shape) -> int | None:
@@ -193,15 +206,6 @@ def _picks_positions(node: Node) -> bool:
         return False
     indices = node.operands[1]
     return indices.is_constant and indices.rank == 1
-
-
-def values_after(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
-    """What depends on their values. A resize's size may depend on only their shapes."""
-    found = set(sources)
-    for node in graph.nodes:
-        if not (traits_of(node.op).reads_shape or found.isdisjoint(node.operands)):
-            found.update(node.outputs)
-    return found
 
 
 def _may_follow_head(node: Node) -> bool:
@@ -355,7 +359,7 @@ class ConstantSearch:
             return None
         traits = traits_of(node.op)
         is_gemm_factor = node.op == "MUL" and is_made_by_importer(node.operands[1])
-        is_form = traits.changes_layout or traits.widens or node.op == "CAST" or is_gemm_factor
+        is_form = traits.changes_layout or traits.widens or traits.casts or is_gemm_factor
         return node.operands[0] if is_form else None
 
     def _stored(self, operand: Tensor, axis: int) -> tuple[Tensor, Axes]:

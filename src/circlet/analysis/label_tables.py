@@ -9,7 +9,7 @@ def _is_choice(graph: Graph, tensor: Tensor) -> bool:
         traits = traits_of(node.op)
         if traits.chooses or (traits.shortlists and tensor is not node.output):
             return True
-        if not (traits.changes_layout or node.op == "CAST"):
+        if not (traits.changes_layout or traits.casts):
             return False
         tensor = node.operands[0]
     return False

@@ -5,13 +5,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from circlet.analysis import fixed_transforms as fixed
 from circlet.analysis.axes import axis_after, producer_before_layout, rearranged_input
 from circlet.ir import Graph, Model, Node, Source, Tensor
 from circlet.ir.loop import with_bodies_inlined
-from circlet.ir.storage import holds_reals, real_values
+from circlet.ir.storage import holds_reals
 from circlet.ir.tensor import is_made_by_importer
 from circlet.ops import traits_of
 from circlet.ops.registry import COMPOSITES
@@ -80,7 +78,7 @@ def _ingredients(graph: Graph, tensor: Tensor) -> list[Tensor]:
     return found
 
 
-def _readers(graph: Graph, tensor: Tensor) -> list[Node]:
+def readers_of(graph: Graph, tensor: Tensor) -> list[Node]:
     """The nodes that compute with a tensor, after any rearrangements."""
     readers = graph.consumers.get(tensor, [])
     while len(readers) == 1 and rearranged_input(readers[0]) and readers[0].outputs:
@@ -113,7 +111,7 @@ def _is_per_channel(operand: Tensor, data: Tensor, channels: _Channels, role: Ro
     return 1 < operand.size == operand.shape[channels.axis] == data.shape[channels.axis]
 
 
-class _Search:
+class LayerSearch:
     """Finds the layers in one pass, and then the learned tables between them."""
 
     def __init__(self, graph: Graph, spared_kinds: tuple[str, ...] = ()) -> None:
@@ -204,7 +202,7 @@ class _Search:
         """Its ingredients, without the mask that prunes it."""
         parts = _ingredients(self.graph, computed)
         for part in parts:
-            is_factor = any(reader.op == "MUL" for reader in _readers(self.graph, part))
+            is_factor = any(reader.op == "MUL" for reader in readers_of(self.graph, part))
             if is_factor and fixed.is_mask(part, multiplies=True):
                 self.frozen[part] = Frozen(fixed.MASK, by_values=True)
         return [part for part in parts if part not in self.frozen]
@@ -233,7 +231,7 @@ class _Search:
         """Rows of a matrix, unless they only multiply a layer's output, as rotary tables do."""
         if node.operands[0].rank != 2 or node.attrs.get("axis", 0) not in (0, -2):
             return False
-        readers = _readers(self.graph, node.output)
+        readers = readers_of(self.graph, node.output)
         is_factor = [r.op == "MUL" and min(t.size for t in r.operands) > 1 for r in readers]
         return not (readers and all(is_factor) and self._meets_layer_output(readers[0]))
 
@@ -289,14 +287,14 @@ class _Search:
         return is_along_statistic and not self.before.keys().isdisjoint(node.operands)
 
     def _divides_by_root(self, norm: Layer) -> bool:
-        readers = _readers(self.graph, norm.node.output)
+        readers = readers_of(self.graph, norm.node.output)
         return norm.node.op == "RSQRT" or any(reader.op == "DIV" for reader in readers)
 
     def _shifts_after(self, gain: Node, size: int) -> list[Tensor]:
         """Those of that size. Keras multiplies the mean by the gain before it meets the shift."""
-        readers = _readers(self.graph, gain.output)
+        readers = readers_of(self.graph, gain.output)
         products = [r for r in readers if r.op == "MUL" and self.varying.issuperset(r.operands)]
-        readers = [*readers, *(r for each in products for r in _readers(self.graph, each.output))]
+        readers = [*readers, *(r for each in products for r in readers_of(self.graph, each.output))]
         sums = [reader for reader in readers if PER_CHANNEL_ROLES.get(reader.op) == "bias"]
         terms = {t: stored_weight(self.graph, t) for each in sums for t in each.operands}
         return [
@@ -378,7 +376,7 @@ class _Search:
         if later is None and not self._is_gate_bias(node, table):
             return Frozen("after the last learned layer, as anchors are")
         if earlier is None and node.op in PER_CHANNEL_ROLES:
-            is_scaled = any(self._scales(reader) for reader in _readers(self.graph, node.output))
+            is_scaled = any(self._scales(reader) for reader in readers_of(self.graph, node.output))
             source = next(filter(None, map(self.graph.producers.get, node.operands)), None)
             is_scaled |= source is not None and self._scales(source)
             if node.op != "ADD" or _long_axes(table) < 2 or is_scaled:
@@ -458,7 +456,7 @@ class _Search:
 
     def _starts_uniform(self, node: Node, value: float) -> bool:
         """Whether it stands where a new position table, class token or layer scale does."""
-        readers = _readers(self.graph, node.output)
+        readers = readers_of(self.graph, node.output)
         sums = [reader for reader in readers if reader.op == "ADD"]
         if node.op == "ADD":
             return value == 0 and all(reader.op != "SOFTMAX" for reader in readers)
@@ -466,59 +464,6 @@ class _Search:
             return value == 0 and any(not self.varying.issuperset(s.operands) for s in sums)
         is_residual = any(self.varying.issuperset(each.operands) for each in sums)
         return node.op == "MUL" and 0 < value < 1 and is_residual
-
-
-class _GainsByValuesSearch(_Search):
-    """It took a level gain for a window, and checkpoints that were written then lack those."""
-
-    def _is_of_norm(self, node: Node, operand: Tensor, norm: Layer) -> bool:
-        return False
-
-    def _is_level(self, weight: Tensor) -> bool:
-        return False
-
-
-class _Version1Search(_GainsByValuesSearch):
-    """It knew neither fixed transforms, nor computed weights, nor learned tables."""
-
-    def _freeze_if_transform(self, node: Node, roles: dict[Tensor, Role]) -> None:
-        return
-
-    def _unmasked(self, computed: Tensor) -> list[Tensor]:
-        return []
-
-    def _add_tables(self) -> None:
-        return
-
-    def _fixed_kind(self, weight: Tensor, role: Role) -> str | None:
-        return None if weight.is_offline or np.isfinite(real_values(weight)).all() else fixed.MASK
-
-
-def version_1_layers(graph: Graph) -> list[Layer]:
-    """The layers by which checkpoints of format version 1 chose and ordered their weights."""
-    varying = graph.downstream_of(graph.inputs)
-
-    def role_of(neutral: Tensor) -> Role | None:
-        """The importer gave it one, unless it meets the data in an operator of its own."""
-        readers = _readers(graph, neutral)
-        if any(node.op in PER_CHANNEL_ROLES and node.output in varying for node in readers):
-            return None
-        return "weight" if fixed.uniform_value(neutral) else "bias"
-
-    declared = {t: replace(t, role=role_of(t)) for t in graph.tensors if t.role == "neutral"}
-    marked = graph.with_tensors(declared)
-    nodes = dict(zip(marked.nodes, graph.nodes, strict=True))
-    tensors = {new: old for old, new in declared.items()}
-    inlined, loops = with_bodies_inlined(marked)
-    layers = [_outside(layer, loops) for layer in _Version1Search(inlined).layers]
-    return [
-        Layer(
-            nodes[layer.node],
-            {tensors.get(weight, weight): role for weight, role in layer.roles.items()},
-            [(nodes[node], tensors.get(weight, weight)) for node, weight in layer.uses],
-        )
-        for layer in layers
-    ]
 
 
 class _Found(NamedTuple):
@@ -530,30 +475,26 @@ class _Found(NamedTuple):
 _FOUND: weakref.WeakKeyDictionary[Graph, _Found] = weakref.WeakKeyDictionary()
 
 
-def _outside(layer: Layer, loops: Mapping[Node, Node]) -> Layer:
+def outside_loops(layer: Layer, loops: Mapping[Node, Node]) -> Layer:
     """What lies in a loop's body is, to the graph, part of that one operator."""
     uses = [(loops.get(node, node), weight) for node, weight in layer.uses]
     return Layer(loops.get(layer.node, layer.node), layer.roles, uses)
 
 
-def _searched(graph: Graph, kind: type[_Search]) -> _Found:
+def searched(graph: Graph, kind: type[LayerSearch]) -> _Found:
     inlined, loops = with_bodies_inlined(graph)
     search = kind(inlined)
     if search.frozen and not search.layers:
         # A model's only layer may well start as an identity.
         search = kind(inlined, fixed.PLAIN_KINDS)
-    layers = [_outside(layer, loops) for layer in search.layers if layer.roles]
+    layers = [outside_loops(layer, loops) for layer in search.layers if layer.roles]
     return _Found(layers, search.frozen, search.before)
 
 
 def _found(graph: Graph) -> _Found:
     if graph not in _FOUND:
-        _FOUND[graph] = _searched(graph, _Search)
+        _FOUND[graph] = searched(graph, LayerSearch)
     return _FOUND[graph]
-
-
-def layers_with_gains_by_values(graph: Graph) -> list[Layer]:
-    return _searched(graph, _GainsByValuesSearch).layers
 
 
 def find_layers(graph: Graph) -> list[Layer]:
@@ -577,7 +518,7 @@ def _frozen_by_default(graph: Graph, tensor: Tensor) -> Frozen:
         return Frozen(REASONS_BY_ROLE[tensor.role], by_values=tensor.role == "neutral")
     if tensor.size == 1:
         return Frozen("a single number")
-    readers = _readers(graph, tensor)
+    readers = readers_of(graph, tensor)
     if any(reader.op not in COMPOSITES for reader in readers):
         return Frozen("read by an operator that Circlet cannot run")
     found = _found(graph)

@@ -18,8 +18,8 @@ def _is_centred(node: Node, centred: set[Tensor]) -> bool:
     traits = traits_of(node.op)
     if node.op == "MUL":
         return not centred.isdisjoint(node.operands)
-    keeps_zeros = traits.rearranges or traits.movement == "repeat" or node.op in ("CAST", "DIV")
-    return keeps_zeros and node.inputs[0] in centred
+    keeps_zeros = traits.rearranges or traits.casts or traits.movement == "repeat"
+    return (keeps_zeros or node.op == "DIV") and node.inputs[0] in centred
 
 
 def without_noise(graph: Graph) -> Graph:

@@ -1,20 +1,18 @@
 """A language model's network as training sees it: from token ids alone to their logits."""
 
+from circlet.analysis.axes import producer_before_layout
 from circlet.analysis.language import TextInputs, scores_tokens, text_inputs
 from circlet.analysis.logits import endings
 from circlet.analysis.tail import NEXT_TOKENS_NAME
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor, constant
 from circlet.ir.loop import like
-from circlet.ops import traits_of
 from circlet.ops.tracing import make_node
 from circlet.support.errors import SettingsError
 
 
 def _is_capped(graph: Graph, logits: Tensor) -> bool:
     """Whether they are a multiple of a tanh, by which Gemma keeps its logits within bounds."""
-    node = graph.producers.get(logits)
-    while node and traits_of(node.op).changes_layout:
-        node = graph.producers.get(node.operands[0])
+    node = producer_before_layout(graph, logits)
     factors = map(graph.producers.get, node.operands) if node and node.op == "MUL" else ()
     return any(source and source.op == "TANH" for source in factors)
 

@@ -14,12 +14,12 @@ from circlet.ir.tensor import is_packed_weight
 from circlet.ops.registry import COMPOSITES, PRIMITIVES, traits_of
 
 ADVICE = {
-    ("WHILE",): "a loop runs if its number of steps follows from constants and shapes, so give it "
+    "WHILE": "a loop runs if its number of steps follows from constants and shapes, so give it "
     "a fixed count and mask the steps that are too many",
-    ("IF",): "a branch runs if both of its sides do, and give tensors of one shape",
-    ("variables",): "a weight in a variable needs its values in the file, not in a checkpoint that "
+    "IF": "a branch runs if both of its sides do, and give tensors of one shape",
+    "variables": "a weight in a variable needs its values in the file, not in a checkpoint that "
     "a signature restores; convert the model with those values loaded",
-    ("CUSTOM:",): "Flex operators other than tensor lists need TensorFlow, so convert with builtin "
+    "CUSTOM:": "Flex operators other than tensor lists need TensorFlow, so convert with builtin "
     "operators only",
 }
 # The one operator into which an accelerator's compiler packs a network.
@@ -66,7 +66,7 @@ def _widens_packed(node: Node, tensor: Tensor) -> bool:
         is_weight = all(roles.get(index) == "weight" for index in places)
         widens = traits.widens or (traits.linear and is_weight and not is_quantized(node))
     else:
-        widens = traits.widens or node.op == "CAST"
+        widens = traits.widens or traits.casts
     return bool(widens) and is_packed_weight(tensor) and node.output.dtype == np.float32
 
 
@@ -131,7 +131,7 @@ def describe_obstacles(obstacles: Sequence[str]) -> str:
                 f"chip reads; use the file that was given to {compiler}, usually named without "
                 f"{suffix!r}, and compile the result again"
             )
-    advice = [text for names, text in ADVICE.items() if kinds.intersection(names)]
+    advice = [text for kind, text in ADVICE.items() if kind in kinds]
     if any(" on INT4" in obstacle for obstacle in obstacles):
         advice.append("only int8, uint8 and int16 run; other quantized types load and save")
     if any(kind.startswith("CUSTOM:") and kind != "CUSTOM:" for kind in kinds):

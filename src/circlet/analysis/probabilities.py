@@ -55,7 +55,7 @@ def _evaluated(nodes: list[Node], scores: dict[Tensor, Array], output: Tensor) -
             if tensor not in values and tensor.data is not None and holds_reals(tensor):
                 values[tensor] = constant(real_values(tensor), FLOAT32)
         inputs = [tensor and values.get(tensor, tensor) for tensor in node.inputs]
-        if node.op in ("QUANTIZE", "DEQUANTIZE"):
+        if traits_of(node.op).changes_precision:
             values[node.output] = values[node.operands[0]]
         else:
             values.update(zip(node.outputs, g.emit_all(node.op, inputs, node.attrs), strict=True))
@@ -104,7 +104,7 @@ def _tried(graph: Graph, output: Tensor, axis: int) -> Kind | None:
 
 def _keeps_values(node: Node) -> bool:
     traits = traits_of(node.op)
-    return traits.changes_layout or traits.widens or node.op == "QUANTIZE"
+    return traits.changes_layout or traits.changes_precision
 
 
 def _mixes(node: Node) -> bool:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from circlet.analysis.axes import values_after
 from circlet.ir import Graph, Node, Tensor
 from circlet.ir.loop import is_loop, like
 from circlet.ir.state import GIVES_STATE, Carried, is_variable, next_state, state_in_variables
@@ -43,7 +44,7 @@ def _are_namesakes(before: Tensor, after: Tensor) -> bool:
 
 def _only_moves(node: Node) -> bool:
     traits = traits_of(node.op)
-    return bool(traits.movement) or traits.widens or node.op == "QUANTIZE"
+    return bool(traits.movement) or traits.changes_precision
 
 
 def _is_linear(node: Node) -> bool:
@@ -63,17 +64,10 @@ def _saturates(node: Node) -> bool:
 class _Evidence:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._reach = {given: self._after([given], lambda node: True) for given in graph.inputs}
+        self._reach = {given: values_after(graph, [given]) for given in graph.inputs}
 
     def _after(self, sources: Iterable[Tensor], passes: Callable[[Node], bool]) -> set[Tensor]:
-        """What gets their values by way of such nodes."""
-        found = set(sources)
-        for node in self._graph.nodes:
-            if found.isdisjoint(node.inputs) or traits_of(node.op).reads_shape:
-                continue
-            if passes(node):
-                found.update(node.outputs)
-        return found
+        return values_after(self._graph, sources, passes)
 
     def _before(self, result: Tensor, passes: Callable[[Node], bool]) -> list[Node]:
         """The nodes of that kind by way of which it gets its values."""

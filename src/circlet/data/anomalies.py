@@ -71,9 +71,8 @@ def _evident_normal(counts: dict[str, int], path: str) -> tuple[str, ...]:
     if counts.keys() <= set(ANOMALOUS):
         return ()
     denials = tuple(label for label in counts if label in NO)
-    if counts.keys() <= {*NO, *YES} and 2 * sum(map(counts.__getitem__, denials)) >= sum(
-        counts.values()
-    ):
+    are_most_denied = 2 * sum(counts[label] for label in denials) >= sum(counts.values())
+    if counts.keys() <= {*NO, *YES} and are_most_denied:
         return denials
     raise DataError(
         f"{path} has the label(s) {listed(counts)}, but the model gives back values in the shape "

@@ -13,7 +13,7 @@ from circlet.data.spool import read_rows, rows_per_chunk
 from circlet.formats.class_names import class_count
 from circlet.ir import Array, Model
 from circlet.ir.model import missing_weights
-from circlet.ir.storage import real_values, widen
+from circlet.ir.storage import widen
 from circlet.runtime.session import Session
 from circlet.support.errors import CircletError
 
@@ -32,14 +32,8 @@ def learned_classes(model: Model) -> Array:
     if missing_weights(model.graph):
         return np.zeros(count, bool)
     with contextlib.suppress(CircletError):
-        head = find_head(model, model.graph)
-        _, weight, forms = head.constants[0]
-        if weight.blocks:  # no new head is, and its floats would be large
-            return np.ones(count, bool)
-        is_set = real_values(weight) != 0
-        if weight not in forms or head.classes != count:
-            return np.full(count, is_set.any())
-        return np.asarray(np.moveaxis(is_set, forms[weight], 0).reshape(count, -1).any(1))
+        is_learned = ~find_head(model, model.graph).blank_classes()
+        return is_learned if len(is_learned) == count else np.full(count, is_learned.any())
     return np.ones(count, bool)
 
 
@@ -50,9 +44,8 @@ def _class_indices(y: object, classes: int) -> Array | None:
         return None
     rows = y.reshape(len(y), -1)
     if rows.shape[1] == 1:
-        return (
-            rows[:, 0].astype(np.int64) if np.isin(rows, [IGNORED, *range(classes)]).all() else None
-        )
+        are_indices = np.isin(rows, [IGNORED, *range(classes)]).all()
+        return rows[:, 0].astype(np.int64) if are_indices else None
     is_one_hot = rows.shape[1] == classes and (np.count_nonzero(rows, 1) == 1).all()
     return np.asarray(rows.argmax(1)) if is_one_hot else None
 

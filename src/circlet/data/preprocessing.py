@@ -12,6 +12,7 @@ from circlet.data.dataset import Dataset, Split
 from circlet.data.names import listed
 from circlet.data.spool import converted, read_rows
 from circlet.ir import FLOAT32, Array, Graph, Model, Scaling, Tensor
+from circlet.ops import traits_of
 from circlet.quant.fixed_point import real_limits
 from circlet.support.errors import DataError, SettingsError, setting
 
@@ -88,7 +89,7 @@ def some_rows(array: Array) -> Array:
 def on_grid(tensor: Tensor, graph: Graph) -> Tensor:
     """A float input that is only quantized stands for the result."""
     readers = graph.consumers.get(tensor, [])
-    if tensor.dtype.kind == "f" and [node.op for node in readers] == ["QUANTIZE"]:
+    if tensor.dtype.kind == "f" and len(readers) == 1 and traits_of(readers[0].op).rounds:
         return replace(readers[0].outputs[0], name=tensor.name)
     return tensor
 

@@ -53,9 +53,8 @@ def held_out_mask(classes: Array, share: float, seed: int, longest_run: int = 1)
     rank_in_class = np.arange(len(classes)) - np.repeat(np.cumsum(counts) - counts, counts)
     keys = rng.random(len(classes))
     by_class, lengths = np.argsort(members, kind="stable"), taken.clip(1, longest_run)
-    keys[by_class] = keys[
-        by_class[np.arange(len(classes)) - rank_in_class % lengths.repeat(counts)]
-    ]
+    run_starts = np.arange(len(classes)) - rank_in_class % lengths.repeat(counts)
+    keys[by_class] = keys[by_class[run_starts]]
     order = np.lexsort((keys, members))
     mask = np.empty(len(classes), bool)
     mask[order] = rank_in_class < np.repeat(taken, counts)

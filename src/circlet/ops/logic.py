@@ -112,7 +112,7 @@ def select(g: Builder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return select_v2(g, condition, yes, no)
 
 
-@composite("CAST", is_elementwise=True)
+@composite("CAST", is_elementwise=True, casts=True)
 def cast(g: Builder, x: Tensor, *, out_data_type: np.dtype[Any] = FLOAT32) -> Tensor:
     """Between float32, bool and the integers. A value that the new type cannot hold is an error."""
     if x.storage.kind == "float" and x.dtype != FLOAT32 and x.is_constant:

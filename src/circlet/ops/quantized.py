@@ -66,6 +66,7 @@ def dequantize(g: Builder, x: Tensor) -> Tensor:
 @composite(
     "QUANTIZE",
     is_elementwise=True,
+    rounds=True,
     has_slope_at_zero=True,
     scaling="own",
     integer_form="rescale",

@@ -92,6 +92,10 @@ class Traits:
     """It makes complex numbers of real ones."""
     widens: bool = False
     """It gives its input's values in a wider type."""
+    rounds: bool = False
+    """It gives its input's values on the grid of its output."""
+    casts: bool = False
+    """It gives its input's values as another kind of number, such as integers for floats."""
     arithmetic: Literal["shift", "scale", "bound"] | None = None
     """What it does to its data, where its other input is a constant."""
     has_slope_at_zero: bool = False
@@ -140,6 +144,11 @@ class Traits:
     def rearranges(self) -> bool:
         """Its outputs are its data or parts of it, so a weight is still a weight after it."""
         return self.widens or self.changes_layout or self.movement in ("reorder", "cut")
+
+    @property
+    def changes_precision(self) -> bool:
+        """It gives its input's real values, but for rounding."""
+        return self.widens or self.rounds
 
     @property
     def copies(self) -> bool:

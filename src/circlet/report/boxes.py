@@ -9,7 +9,15 @@ from circlet.analysis.detector import candidate_scores
 from circlet.data.samples import Arrays
 from circlet.ir import Array
 from circlet.report.charts import Chart, svg, tag
-from circlet.report.exhibits import Exhibit, Showing, Stage, as_pixels, colour_of, embedded
+from circlet.report.exhibits import (
+    Exhibit,
+    Showing,
+    Stage,
+    as_pixels,
+    colour_of,
+    embedded,
+    worst_to_best,
+)
 from circlet.training.detections import CONFIDENT, Detections, Suppressor, picture_merit
 from circlet.training.step.boxes import with_crowd_column
 
@@ -56,10 +64,9 @@ def exhibit(showing: Showing) -> Exhibit | None:
     suppressor = Suppressor(scores, after.model.outputs[0].shape[1])
     names = after.scores.outputs[0].class_names
     merits = [picture_merit(*pair) for pair in _found(after, samples, suppressor)]
-    places = np.unique(np.linspace(0, len(merits) - 1, PICTURES).round().astype(int))
     figures: list[Chart] = []
     labels: set[int] = set()
-    for row in np.argsort(merits, kind="stable")[places]:
+    for row in worst_to_best(merits, PICTURES):
         one = samples.read(slice(row, row + 1))
         (old, truths), (new, _) = (
             next(_found(stage, one, suppressor)) for stage in (before, after)

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from markupsafe import Markup
 
+from circlet.data.labels import gives_probabilities
 from circlet.data.preprocessing import is_channels_first
 from circlet.data.samples import Arrays
 from circlet.data.spool import rows_per_chunk
@@ -42,12 +43,16 @@ class Stage:
 
     def verdicts(self, samples: Arrays) -> tuple[Array, Array]:
         """Each sample's answer, and by how much the score of its label leads all others."""
+        threshold = 0.5 if gives_probabilities(self.model) else 0.0
         answers, leads = [], []
-        for some, (scores,) in self.answers(samples):
+        for some, (scores, *_) in self.answers(samples):
             scores = scores.reshape(some.count, -1).astype(np.float64)
-            is_label = np.arange(scores.shape[1]) == some.targets[0].reshape(-1, 1)
+            if scores.shape[1] == 1:
+                scores = np.hstack([np.full_like(scores, threshold), scores])
+            is_label = np.arange(scores.shape[1]) == labels_of(some)[:, None]
             answers.append(scores.argmax(1))
-            leads.append(scores[is_label] - np.where(is_label, -np.inf, scores).max(1))
+            own = np.where(is_label, scores, 0).sum(1)
+            leads.append(own - np.where(is_label, -np.inf, scores).max(1))
         return np.concatenate(answers), np.concatenate(leads)
 
 
@@ -72,6 +77,18 @@ class Exhibit:
     layout: Literal["columns", "thirds", "quarters"] = "columns"
     legend: Sequence[tuple[str, str]] = ()
     """The colour and the name of each class."""
+
+
+def labels_of(samples: Arrays) -> Array:
+    """Each sample's class, from an index, a share for yes, or a row of shares."""
+    rows = np.reshape(samples.targets[0], (samples.count, -1))
+    return np.asarray(rows.argmax(1) if rows.shape[1] > 1 else np.rint(rows[:, 0]), np.int64)
+
+
+def worst_to_best(merits: Sequence[float], count: int) -> Array:
+    """Up to so many rows, evenly spread over the ranks."""
+    places = np.unique(np.linspace(0, len(merits) - 1, count).round().astype(int))
+    return np.asarray(np.argsort(merits, kind="stable")[places])
 
 
 def quotation(title: str, words: str) -> Chart:

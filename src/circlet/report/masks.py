@@ -11,7 +11,15 @@ from circlet.data.pixels import picture_layout
 from circlet.data.samples import Arrays
 from circlet.ir import Array
 from circlet.report.charts import Chart, svg
-from circlet.report.exhibits import Exhibit, Showing, Stage, as_pixels, colour_of, embedded
+from circlet.report.exhibits import (
+    Exhibit,
+    Showing,
+    Stage,
+    as_pixels,
+    colour_of,
+    embedded,
+    worst_to_best,
+)
 from circlet.training.overlaps import mask_merit
 from circlet.training.step.targets import Targets
 
@@ -50,10 +58,9 @@ def exhibit(showing: Showing) -> Exhibit | None:
     if not is_of_masks or not picture_layout(after.model.inputs[0]):
         return None
     merits = [mask_merit(*pair) for pair in _found(after, samples, ignored)]
-    places = np.unique(np.linspace(0, len(merits) - 1, PICTURES).round().astype(int))
     figures: list[Chart] = []
     labels: set[int] = set()
-    for row in np.argsort(merits, kind="stable")[places]:
+    for row in worst_to_best(merits, PICTURES):
         one = samples.read(slice(row, row + 1))
         (old, truth), (new, _) = (next(_found(stage, one, ignored)) for stage in (before, after))
         pixels = as_pixels(one.inputs[0][0], after.model)

@@ -40,10 +40,8 @@ def _waveform(clip: Array, style: str) -> Markup:
 
 
 def _figure(showing: Showing, row: int, answer: int) -> Chart:
-    one, names = (
-        showing.samples.read(slice(row, row + 1)),
-        showing.after.scores.outputs[0].class_names,
-    )
+    one = showing.samples.read(slice(row, row + 1))
+    names = showing.after.scores.outputs[0].class_names
     assert one.provenance
     clips, files, label = one.provenance.waveforms, one.provenance.names, int(one.targets[0].item())
     assert clips is not None

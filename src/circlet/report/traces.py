@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlet.data.labels import gives_probabilities
-from circlet.data.samples import Arrays
 from circlet.ir import Array, InputCard
 from circlet.report.charts import Chart, svg, tag
-from circlet.report.exhibits import Exhibit, Showing, Stage, colour_of
+from circlet.report.exhibits import Exhibit, Showing, colour_of, labels_of
 
 SHOWN = 12
 WIDTH, HEIGHT, MARGIN = 330, 130, 4
@@ -25,25 +23,14 @@ class _Window(NamedTuple):
     after: int
 
 
-def _classes(scores: Array, threshold: float) -> Array:
-    scores = scores.reshape(len(scores), -1)
-    return np.asarray(scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold)
-
-
-def _answers(stage: Stage, samples: Arrays) -> Array:
-    threshold = 0.5 if gives_probabilities(stage.model) else 0.0
-    return np.concatenate([_classes(found[0], threshold) for _, found in stage.answers(samples)])
-
-
 def _in_turns(kinds: Iterable[list[_Window]]) -> list[_Window]:
     return [window for turn in itertools.zip_longest(*kinds) for window in turn if window]
 
 
 def _chosen(showing: Showing) -> list[_Window]:
     """Up to half are mistakes. Each pair of a label and an answer gives a window in turn."""
-    before, after = (_answers(stage, showing.samples) for stage in (showing.before, showing.after))
-    targets = np.asarray(showing.samples.targets[0])
-    labels = _classes(targets, 0.5) if targets.dtype.kind == "f" else targets.ravel()
+    before, after = (each.verdicts(showing.samples)[0] for each in (showing.before, showing.after))
+    labels = labels_of(showing.samples)
     kinds = defaultdict[tuple[int, int], list[_Window]](list)
     for row in np.random.default_rng(0).permutation(len(labels)).tolist():
         window = _Window(row, int(labels[row]), int(before[row]), int(after[row]))
@@ -88,21 +75,17 @@ def exhibit(showing: Showing) -> Exhibit | None:
     if not (card.window and card.channels and len(outputs) == 1):
         return None
     samples = showing.samples
-    if (
-        "confusion_pairs" not in outputs[0].metrics
-        or outputs[0].metrics["support"].sum() > samples.count
-    ):
+    metrics = outputs[0].metrics
+    if "confusion_pairs" not in metrics or metrics["support"].sum() > samples.count:
         return None
     windows = _chosen(showing)
     inputs = samples.read(np.array([window.row for window in windows])).inputs[0]
     traces = np.array([_as_rows(each, card) for each in inputs])
     low, high = float(traces.min()), float(traces.max())
-    figures = [
-        _figure(
-            _caption(window, outputs[0].class_names), rows, low, high, window.after != window.label
-        )
-        for window, rows in zip(windows, traces, strict=True)
-    ]
+    figures = []
+    for window, rows in zip(windows, traces, strict=True):
+        title = _caption(window, outputs[0].class_names)
+        figures.append(_figure(title, rows, low, high, window.after != window.label))
     names = card.columns or [f"channel {index + 1}" for index in range(traces.shape[2])]
     seconds = f" ({card.window / card.sample_rate:.3g} s)" if card.sample_rate else ""
     remark = (

@@ -56,9 +56,8 @@ class LogMel(FrontEnd):
         if settings.log == "none":
             return energies
         logs = np.log(np.maximum(energies + settings.offset, settings.floor))
-        logs *= {"ln": 1, "log10": 1 / np.log(10), "db": 20 / settings.power / np.log(10)}[
-            settings.log
-        ]
+        factors = {"ln": 1, "log10": 1 / np.log(10), "db": 20 / settings.power / np.log(10)}
+        logs *= factors[settings.log]
         highest = logs.max(axis=(1, 2), keepdims=True)
         if settings.range:
             logs = np.maximum(logs, highest - settings.range)

@@ -71,24 +71,14 @@ def trains_whole(head: Head | ClassLayers, spec: StepSpec) -> bool:
 
 def blank_classes(head: Head | ClassLayers | None) -> Array:
     """A mask of those that a new or grown head has yet to learn."""
-    if head is None:
-        return np.zeros(1, bool)
-    if isinstance(head, ClassLayers):
-        return head.blank_classes()
-    _, matrix, forms = head.constants[0]
-    if matrix.blocks:  # no new head is, and its floats would be large
-        return np.zeros(head.classes, bool)
-    if matrix not in forms:
-        return np.full(head.classes, not real_values(matrix).any())
-    by_class = np.moveaxis(real_values(matrix), forms[matrix], 0).reshape(head.classes, -1)
-    return np.asarray(~by_class.any(1))
+    return head.blank_classes() if head else np.zeros(1, bool)
 
 
 def _only_passes_on(graph: Graph, tensor: Tensor) -> bool:
     node = graph.producers[tensor]
     traits = traits_of(node.op)
-    is_cast = traits.widens or node.op == "QUANTIZE"
-    return traits.changes_layout or is_cast or traits.squashes or traits.arithmetic == "shift"
+    keeps_values = traits.changes_layout or traits.changes_precision
+    return keeps_values or traits.squashes or traits.arithmetic == "shift"
 
 
 def _backbone(tasks: StepTasks, matrix: str) -> Task | None:

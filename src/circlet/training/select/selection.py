@@ -15,12 +15,8 @@ from typing import Any
 import numpy as np
 
 from circlet.analysis.branches import Factors
-from circlet.analysis.layers import (
-    Layer,
-    layers_with_gains_by_values,
-    operator_weights,
-    version_1_layers,
-)
+from circlet.analysis.earlier_layers import layers_with_gains_by_values, version_1_layers
+from circlet.analysis.layers import Layer, operator_weights
 from circlet.analysis.tail import Names, layers_before, without_tail
 from circlet.compiler import StateLayout
 from circlet.formats.branches import with_branches

@@ -112,8 +112,9 @@ def _stated_parts(settings: dict[str, Any], path: Path, tree: PictureTree) -> di
     parts: dict[str, list[Path]] = {}
     for key, value in settings.items():
         part, rest = parsed(key)
-        for entry in dict.fromkeys(_texts(value, key, path)) if part and not rest else ():
-            assert part
+        if not part or rest:
+            continue
+        for entry in dict.fromkeys(_texts(value, key, path)):
             if place := _located(entry, bases):
                 parts.setdefault(part, []).extend(_pictures_in(place, bases, tree))
             elif key.lower().startswith("train"):
@@ -127,10 +128,8 @@ def _stated_parts(settings: dict[str, Any], path: Path, tree: PictureTree) -> di
 
 def _describes(settings: dict[str, Any], path: Path, folder: Path) -> bool:
     """Whether one of its parts has pictures in the folder."""
-    bases = [path.parent]
-    bases += filter(
-        None, (_located(s, bases) for s in _texts(settings.get("path", []), "path", path))
-    )
+    roots = _texts(settings.get("path", []), "path", path)
+    bases = [path.parent, *filter(None, (_located(root, [path.parent]) for root in roots))]
     keys = [key for key in settings if parsed(key).part and not parsed(key).stem]
     for entry in (entry for key in keys for entry in _texts(settings[key], key, path)):
         place = _located(entry, bases)

@@ -69,25 +69,21 @@ def _stem(table: Table, column: int) -> str:
     return "_".join(words_of(title_of(table, column)))
 
 
-def _cells(table: Table, column: int) -> list[str]:
-    return [row.cells[column] for row in table.sample]
-
-
 def _is_steady(table: Table, column: int) -> bool:
     """As a label or a recording's name is, from row to row."""
-    changes = sum(a != b for a, b in itertools.pairwise(_cells(table, column)))
+    changes = sum(a != b for a, b in itertools.pairwise(table.cells(column)))
     return 2 * changes < len(table.sample)
 
 
 def _rises(table: Table, column: int) -> bool:
-    cells = _cells(table, column)
+    cells = table.cells(column)
     mark = proven_mark(cells) or "."
     pairs = list(itertools.pairwise(read_time(cell, mark) for cell in cells))
     return bool(pairs) and sum(a < b for a, b in pairs) >= 0.9 * len(pairs)
 
 
 def _holds_moments(table: Table, column: int) -> bool:
-    cells = _cells(table, column)
+    cells = table.cells(column)
     moments = sum(MOMENT.fullmatch(cell) is not None for cell in cells)
     return table.is_text(column) and 2 * moments > len(cells)
 
@@ -153,7 +149,7 @@ def _is_record(table: Table, column: int) -> bool:
 def _check_no_parts(table: Table, unused: list[int]) -> None:
     """Its test rows would train."""
     for column in unused:
-        if set(map(name_key, _cells(table, column))) <= PARTS.keys():
+        if set(map(name_key, table.cells(column))) <= PARTS.keys():
             raise DataError(
                 f"{table.path}: {table.describe(column)} divides the rows into parts; save those "
                 f"in the folders train and test, or leave it out with {setting('skip', ...)}"

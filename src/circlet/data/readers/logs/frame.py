@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from circlet.ir import Array, Model, Tensor
+from circlet.ops import traits_of
 from circlet.support.errors import DataError, SettingsError, setting
 
 Order = Literal["first", "last"]
@@ -38,12 +39,8 @@ def _inner_sides(model: Model, channels: int) -> list[int]:
     sides, readers = sides_of(model.inputs[0]), model.graph.consumers.get(model.inputs[0], [])
     if len(sides) == 1 and len(readers) == 1 and readers[0].outputs:
         inner = sides_of(readers[0].outputs[0])
-        if (
-            readers[0].op == "RESHAPE"
-            and len(inner) == 2
-            and math.prod(inner) == sides[0]
-            and channels in inner
-        ):
+        is_reshaped = traits_of(readers[0].op).movement == "reshape"
+        if is_reshaped and len(inner) == 2 and math.prod(inner) == sides[0] and channels in inner:
             return inner
     return sides
 

@@ -125,9 +125,8 @@ class Log:
         column = self.columns.time[-1]
         if self.table.is_text(column):
             return 1.0
-        return named_unit(title_of(self.table, column)) or unix_unit(
-            self._time(self.table.sample[0])
-        )
+        named = named_unit(title_of(self.table, column))
+        return named or unix_unit(self._time(self.table.sample[0]))
 
     def _backwards(self, row: Row, before: Row) -> Exception:
         problem = (
@@ -178,11 +177,8 @@ class Log:
         for key, rows in self._runs():
             if last:
                 is_same = key.recording == last.key.recording
-                found.add(
-                    last._replace(
-                        end="the label changes" if is_same else "another recording's rows follow"
-                    )
-                )
+                end = "the label changes" if is_same else "another recording's rows follow"
+                found.add(last._replace(end=end))
             stop = start + self._copy(rows, values, places)
             last, start = Stretch(start, stop, key, self.file, unit, "the file ends"), stop
         if last:

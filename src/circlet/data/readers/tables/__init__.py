@@ -20,7 +20,7 @@ from circlet.data.readers.tables.cells import (
     is_workbook,
     read_number,
 )
-from circlet.data.readers.tables.layout import MISSING, Table
+from circlet.data.readers.tables.layout import NO_LABELS, Table
 from circlet.data.readers.tables.roles import (
     ModelSizes,
     Roles,
@@ -73,7 +73,7 @@ def _matrix(table: Table, columns: list[int], mark: str, dtype: type[np.generic]
 
 
 def label_in(table: Table, row: Row, column: int) -> str:
-    if row.cells[column].lower() in set(MISSING) - {"none", "-"}:
+    if row.cells[column].lower() in NO_LABELS:
         raise table.error(row, column, "the label is missing")
     return row.cells[column]
 

@@ -19,6 +19,7 @@ from circlet.support.errors import DataError, setting
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "inf", "-inf")
+NO_LABELS = frozenset(MISSING) - {"none", "-"}
 TELLING_ROWS = 8
 """Fewer say too little about what the data looks like."""
 LONG_COUNT = 8
@@ -186,6 +187,10 @@ class Table:
                 )
             yield Row(row.number, [*cells, *[""] * self.width][: self.width])
 
+    def cells(self, column: int) -> list[str]:
+        """Of the first rows."""
+        return [row.cells[column] for row in self.sample]
+
     def name(self, column: int) -> str:
         return name_key(self.header[column]) if self.header else ""
 
@@ -197,7 +202,7 @@ class Table:
         return DataError(f"{self.path}, row {row.number}, {self.describe(column)}: {problem}")
 
     def is_text(self, column: int) -> bool:
-        cells = [row.cells[column] for row in self.sample]
+        cells = self.cells(column)
         return 2 * sum(map(is_word, cells)) > len(cells)
 
     def check_not_halved(self, inputs: int | None) -> None:

@@ -109,20 +109,16 @@ class Roles(NamedTuple):
 
 
 def _counts_rows(table: Table, column: int) -> bool:
-    cells = _cells(table, column)
+    cells = table.cells(column)
     return any(cells == list(map(str, range(start, start + len(cells)))) for start in (0, 1))
 
 
-def _cells(table: Table, column: int) -> list[str]:
-    return [row.cells[column] for row in table.sample]
-
-
 def _values(table: Table, column: int) -> set[float]:
-    return {read_number(cell.replace(",", "."), ".") for cell in _cells(table, column)}
+    return {read_number(cell.replace(",", "."), ".") for cell in table.cells(column)}
 
 
 def _is_unique(table: Table, column: int) -> bool:
-    return len(set(_cells(table, column))) == len(table.sample)
+    return len(set(table.cells(column))) == len(table.sample)
 
 
 def _is_named_for_bookkeeping(table: Table, column: int) -> bool:
@@ -131,7 +127,7 @@ def _is_named_for_bookkeeping(table: Table, column: int) -> bool:
 
 def _is_remark(table: Table, column: int) -> bool:
     """Text that no input could take, and that does not divide the samples into parts."""
-    cells = list(filter(None, _cells(table, column)))
+    cells = list(filter(None, table.cells(column)))
     if table.name(column) in LABEL_NAMES or (cells and set(map(name_key, cells)) <= PARTS.keys()):
         return False
     numbers = [cell for cell in cells if is_number(cell) or QUANTITY.fullmatch(cell)]
@@ -142,7 +138,7 @@ def _tells_samples_apart(table: Table, column: int, sizes: ModelSizes) -> bool:
     """Dates, times and texts such as file names, which are neither inputs nor classes."""
     if not table.is_text(column) or not _is_remark(table, column):
         return False
-    cells = _cells(table, column)
+    cells = table.cells(column)
     if 2 * sum(MOMENT.fullmatch(cell) is not None for cell in cells) > len(cells):
         return True
     return len(cells) > max(TELLING_ROWS, sizes.outputs or math.inf) and _is_unique(table, column)
@@ -240,7 +236,7 @@ def _doubt(table: Table, first: int, second: int) -> DataError:
 def _check_text_is_label(table: Table, text: int, columns: list[int], sizes: ModelSizes) -> None:
     """It could be an input that was never turned into numbers."""
     classes = sizes.outputs and max(sizes.outputs, 2)
-    if text == columns[-1] or not classes or len(set(_cells(table, text))) == classes > 2:
+    if text == columns[-1] or not classes or len(set(table.cells(text))) == classes > 2:
         return
     is_quantity = sizes.outputs == 1 and not sizes.are_probabilities
     values = _values(table, columns[-1])
@@ -320,9 +316,7 @@ def _too_many(table: Table, columns: list[int], targets: list[int], sizes: Model
 def _check_no_totals(table: Table, unused: list[int]) -> None:
     """In a column that is left out, nothing else would notice such a row."""
     # Among remarks, average may be just one more value.
-    unused = [
-        c for c in unused if sum(bool(TOTAL.fullmatch(cell)) for cell in _cells(table, c)) < 3
-    ]
+    unused = [c for c in unused if sum(bool(TOTAL.fullmatch(cell)) for cell in table.cells(c)) < 3]
     for row in table.rows() if unused else ():
         for column in unused:
             if TOTAL.fullmatch(row.cells[column]):

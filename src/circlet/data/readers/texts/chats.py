@@ -146,7 +146,7 @@ class Chats:
         content = message["content"]
         if self._end and message["role"] == ASSISTANT and content.rstrip().endswith(self._end):
             content = checked_text(content.rstrip().removesuffix(self._end), "the answer")
-        for marker in filter(content.__contains__, self.markers):
+        if marker := next((each for each in self.markers if each in content), None):
             raise DataError(
                 f"message {number} holds {marker}, with which the chat template divides turns"
             )
