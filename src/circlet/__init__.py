@@ -32,9 +32,10 @@ if TYPE_CHECKING:
     from circlet.ops.custom import register_op
     from circlet.report import JsonLog, Report
     from circlet.runtime.session import Session
+    from circlet.tools.added_head import add_head
     from circlet.tools.configure import configuration, configure
     from circlet.tools.finetune import finetune
-    from circlet.tools.heads import add_head, replace_head
+    from circlet.tools.heads import replace_head
     from circlet.tools.optimize import optimize
     from circlet.tools.quantize.quantizer import quantize
     from circlet.tools.restore import restore
@@ -114,9 +115,10 @@ _NAMES_BY_MODULE = {
     "ops.custom": ["register_op"],
     "report": ["JsonLog", "Report"],
     "runtime.session": ["Session"],
+    "tools.added_head": ["add_head"],
     "tools.configure": ["configuration", "configure"],
     "tools.finetune": ["finetune"],
-    "tools.heads": ["add_head", "replace_head"],
+    "tools.heads": ["replace_head"],
     "tools.optimize": ["optimize"],
     "tools.quantize.quantizer": ["quantize"],
     "tools.restore": ["restore"],

@@ -106,6 +106,6 @@ def test_a_missing_or_wrong_head_is_refused_with_the_right_one(encoder, tmp_path
 
 def test_a_costly_encoder_gets_fewer_epochs():
     def epochs(flops_of_an_epoch):
-        return effort.Effort(16, 200, 0, flops_of_an_epoch / 100).for_encoder(100).epochs
+        return effort.Effort(16, 200, 0, flops_of_an_epoch / 100).for_encoder(100, True).epochs
 
     assert [epochs(flops) for flops in (0, 1e12, 1e13, 1e15)] == [16, 4, 2, 1]

@@ -10,7 +10,7 @@ import circlet
 from circlet.compiler import Batching, pipeline
 from circlet.runtime import engine
 from circlet.training import lengths
-from circlet.training.recipe import hold_out
+from circlet.training.recipe.merits import merits
 from circlet.training.streaming import Bucketed, take_data
 from support import onnx_models
 from support.decoders import reference_logits, write_decoder
@@ -90,7 +90,7 @@ def test_scores_are_those_of_unpadded_samples_in_onnxruntime(classifier, tmp_pat
     labels = samples.targets[0]
     expected = -np.log(shares[np.arange(len(labels)), labels]).mean()
     assert trainer.evaluate(samples)["loss"] == pytest.approx(expected, rel=1e-5)
-    assert (hold_out.merits(trainer._runner, data) == (shares.argmax(1) == labels)).all()
+    assert (merits(trainer._runner, data) == (shares.argmax(1) == labels)).all()
 
 
 def test_other_data_shares_the_lengths_of_training(encoder):

@@ -20,8 +20,9 @@ from circlet.support.text import format_bytes
 from circlet.training.resolution import require_choice, resolve
 from circlet.training.select.selection import least_trainable
 from circlet.training.settings import Settings, parse_size, resolve_settings
+from circlet.training.step.advice import advice
 from circlet.training.step.objective import StepTasks
-from circlet.training.step.plan import advice, fits_readily
+from circlet.training.step.plan import fits_readily
 from circlet.training.step.spec import StepSpec
 
 UNDECIDED_BYTES = 2048

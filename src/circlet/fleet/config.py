@@ -12,7 +12,8 @@ from circlet.ir import Model
 from circlet.support.arguments import check_switches, finite_number, proper_fraction, whole_number
 from circlet.support.errors import SettingsError
 from circlet.support.text import parse_numbers
-from circlet.tools.heads import add_head, replace_head
+from circlet.tools.added_head import add_head
+from circlet.tools.heads import replace_head
 from circlet.tools.inputs import Reading
 from circlet.training.fit.run_folder import folder_path
 from circlet.training.settings import AUTO

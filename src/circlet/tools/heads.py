@@ -1,4 +1,4 @@
-"""Giving a model a last layer for another set of classes, in the place of its own or after it."""
+"""Giving a model a last layer for another set of classes, in the place of its own."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,34 +8,17 @@ import numpy as np
 
 from circlet.analysis.class_layers import cut_positions, find_class_layers
 from circlet.analysis.detector import find_detector, why_no_detector
-from circlet.analysis.head import first_result, through_tail, why_no_added_head
-from circlet.analysis.language import text_inputs
+from circlet.analysis.head import through_tail
 from circlet.analysis.layers import with_graph
-from circlet.analysis.logits import class_axes
 from circlet.analysis.resizing import Resizing
-from circlet.analysis.state import state_outputs
 from circlet.analysis.tail import without_tail
-from circlet.ir import (
-    FLOAT32,
-    INT8,
-    INT32,
-    INT64,
-    Graph,
-    Model,
-    Node,
-    Quantization,
-    Tensor,
-    constant,
-    is_wide,
-)
+from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Quantization, Tensor, constant
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import along_axis, real_values, stored_values, with_values
 from circlet.ops.registry import traits_of
 from circlet.ops.shortlists import DETECTION
-from circlet.ops.tracing import Tracer, make_node
+from circlet.ops.tracing import make_node
 from circlet.passes.expansion import expand
-from circlet.quant.fixed_point import Grid
-from circlet.quant.rounding import bias_scale
 from circlet.support.arguments import whole_number
 from circlet.support.errors import SettingsError, UnsupportedError
 from circlet.tools.detector_heads import detector_resizing, with_room_for_classes
@@ -43,11 +26,6 @@ from circlet.tools.detector_heads import detector_resizing, with_room_for_classe
 # New classes start with zero weights. Behind a ReLU, only a bias above zero lets them learn.
 BIAS_BEFORE_RELU = 0.1
 MAX_HEAD_WEIGHTS = 2**29
-
-FIRST_LOGITS = Grid(1 / 16, 0)
-FIRST_WIDE_LOGITS = Grid.wide(8)
-FIRST_WEIGHT_SCALE = 1e-3
-"""These hold only until training fits others."""
 
 
 def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
@@ -63,10 +41,10 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     resized = _with_resized_head(model, int(classes), keep)
     if detector := find_detector(model.graph):
         resized = with_room_for_classes(resized, detector, keep)
-    return _with_card(resized, model, names, "replaced")
+    return with_head_card(resized, model, names, "replaced")
 
 
-def _with_card(
+def with_head_card(
     new: Model, old: Model, names: tuple[str, ...] | None, how: Literal["replaced", "added"]
 ) -> Model:
     source = new.source
@@ -79,7 +57,7 @@ def _with_card(
 
 def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
     expand(without_tail(model.graph))  # so that a model that cannot train says so first
-    if _is_onnx(model) and not model.restructured:
+    if is_onnx(model) and not model.restructured:
         from circlet.formats.onnx.head import HeadEditor
 
         editor = HeadEditor(model)
@@ -89,7 +67,7 @@ def _with_resized_head(model: Model, classes: int, keep: bool) -> Model:
     )
 
 
-def _is_onnx(model: Model) -> bool:
+def is_onnx(model: Model) -> bool:
     return model.source is not None and model.source.format == "onnx"
 
 
@@ -230,88 +208,3 @@ def _split(node: Node, resizing: Resizing) -> Node:
         return node
     parts = constant(resizing.parts(x, sizes), INT32, f"{node.output.name}/sizes")
     return replace(node, op="SPLIT_V", inputs=(x, parts, node.operands[traits.axis_inputs[0]]))
-
-
-def add_head(model: Model, classes: int) -> Model:
-    """A model that gives `classes` probabilities from the mean of its first output's features.
-
-    The new layer starts from zero. Any other outputs are dropped, unless they hand on state.
-    """
-    check_is_model(model)
-    whole_number("classes", classes, 1)
-    expand(without_tail(model.graph))  # so that a model that cannot train says so first
-    if reason := why_no_added_head(model):
-        raise UnsupportedError(f"{model.label} cannot get a further head: {reason}")
-    expand(model.graph)
-    features = first_result(model.graph)
-    if features.rank < 2 or not (features.dtype in (FLOAT32, INT8) or is_wide(features)):
-        raise UnsupportedError(
-            f"a head needs float32, int8 or int16 features for each sample, not {features}"
-        )
-    is_onnx = _is_onnx(model)
-    usual = 1 if is_onnx and features.rank > 3 else -1
-    axis = class_axes(model.graph).get(features, usual) % features.rank or features.rank - 1
-    if axis in features.unknown_axes:
-        raise UnsupportedError(f"the number of features in {features} is not fixed")
-    check_size(classes, features.shape[axis])
-    pooled = [each for each in range(1, features.rank) if each != axis]
-    mask = _mask_of(model, features) if pooled == [1] else None
-    if is_onnx and not model.restructured:
-        from circlet.formats.onnx.head import with_pooled_head
-
-        headed = with_pooled_head(model, int(classes), axis, pooled, mask.name if mask else None)
-    else:
-        headed = with_graph(model, _with_head(model.graph, int(classes), pooled, mask))
-    return _with_card(headed, model, None, "added")
-
-
-def _mask_of(model: Model, features: Tensor) -> Tensor | None:
-    """The input that tells a text model's tokens from the padding."""
-    named = [tensor for tensor in model.inputs if "attention_mask" in tensor.name.lower()]
-    if (inputs := text_inputs(model.graph)) and inputs.mask is not None:
-        named = [model.inputs[inputs.mask]]
-    return next((tensor for tensor in named if tensor.shape == features.shape[:2]), None)
-
-
-def _pooled(t: Tracer, features: Tensor, axes: list[int], mask: Tensor | None) -> Tensor:
-    def mean(x: Tensor) -> Tensor:
-        return t.op("MEAN", x, t.constant(axes, INT32), keep_dims=False)
-
-    if mask is None:
-        return mean(features) if axes else features
-    if features.quantization:
-        raise UnsupportedError("quantized features cannot be pooled under a mask")
-    kept = mask if mask.dtype == FLOAT32 else t.op("CAST", mask)
-    kept = t.op("EXPAND_DIMS", kept, t.constant(2, INT32))
-    return t.op("DIV", mean(t.op("MUL", features, kept)), mean(kept))
-
-
-def _with_head(graph: Graph, classes: int, axes: list[int], mask: Tensor | None) -> Graph:
-    t, features = Tracer(), first_result(graph)
-    real = Tensor(features.name, features.shape)
-    pooled = _pooled(t, features if mask else real, axes, mask)
-    weights = t.constant(np.zeros((classes, pooled.shape[1])), FLOAT32, "head/weights")
-    bias = t.constant(np.zeros(classes), FLOAT32, "head/bias")
-    logits = t.op("FULLY_CONNECTED", pooled, weights, bias, name="head/logits")
-    scores = t.op("SOFTMAX", logits, name="head/scores")
-    t.nodes[:0] = graph.nodes
-    t.graph(graph.inputs, [scores, *graph.outputs])  # names the new tensors apart from the old
-    changes = {real: features}
-    if features.quantization:
-        scale = Quantization(np.array([FIRST_WEIGHT_SCALE], FLOAT32), np.zeros(1, np.int64))
-        shares = Grid.prescribed("SOFTMAX")
-        assert shares
-        grids = {logits: FIRST_LOGITS, scores: shares, pooled: Grid.of(features)}
-        if is_wide(features):
-            grids |= {logits: FIRST_WIDE_LOGITS, scores: Grid.wide(1)}
-        for x, grid in grids.items():
-            changes.setdefault(x, replace(x, dtype=features.dtype, quantization=grid.quantization))
-        bias_type = INT64 if is_wide(features) else INT32
-        changes[weights] = _stored_as(weights, INT8, scale)
-        changes[bias] = _stored_as(bias, bias_type, bias_scale(features, changes[weights]))
-    outputs = (scores, *state_outputs(graph))
-    return Graph(graph.inputs, outputs, tuple(t.nodes)).with_tensors(changes).pruned()
-
-
-def _stored_as(zeros: Tensor, dtype: np.dtype[np.generic], scale: Quantization) -> Tensor:
-    return replace(zeros, dtype=dtype, data=np.zeros(zeros.shape, dtype), quantization=scale)

@@ -46,13 +46,14 @@ from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, named_errors, setting
 from circlet.support.files import PathLike, check_spares
+from circlet.tools.added_head import add_head
 from circlet.tools.detectors import (
     check_anchor_targets,
     check_learns_from_boxes,
     check_numbered_classes,
     note_crowded_pictures,
 )
-from circlet.tools.heads import add_head, replace_head
+from circlet.tools.heads import replace_head
 from circlet.training.step.outputs import normal_outputs, training_interface
 
 

@@ -18,9 +18,7 @@ from circlet.runtime.executable import KernelTime as KernelTime
 from circlet.support.errors import named_errors, setting
 from circlet.support.files import write_or_rescue
 from circlet.support.text import format_metric, format_metrics
-from circlet.tools.inputs import (
-    network_for_data,
-)
+from circlet.tools.inputs import network_for_data
 from circlet.tools.run_files import RunFiles
 from circlet.tools.thresholds import Calibration, has_fallen
 from circlet.training.anomalies import Detection
@@ -257,7 +255,7 @@ class Tuning:
         if reason:
             return original, rounded_model(judged), _refusal(reason, self.files), False
         has_gone_on = calibration is None and tuner.finish()
-        tuner.release_memory()  # saving has needs of its own
+        tuner.runner.release_memory()  # saving has needs of its own
         tuned = _delivered(tuner.model if has_gone_on else judged, self.files)
         shown = rounded_model(judged) if has_gone_on and not scoring.test else tuned
         return tuned, shown, None, has_gone_on

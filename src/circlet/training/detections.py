@@ -132,8 +132,6 @@ class Precisions:
             own = results[order[classes[order] == label]]
             curves[label] = [precision_curve(each, self.support[label]) for each in own.T]
         is_counted = (scores >= CONFIDENT) & (results[:, 0] != UNSCORED)
-        counts = (
-            np.bincount(classes[marks], minlength=len(self.support))
-            for marks in (is_counted, is_counted & (results[:, 0] == HIT))
-        )
-        return curves, next(counts), next(counts)
+        confident = np.bincount(classes[is_counted], minlength=len(self.support))
+        hits = np.bincount(classes[is_counted & (results[:, 0] == HIT)], minlength=len(confident))
+        return curves, confident, hits

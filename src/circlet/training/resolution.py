@@ -11,10 +11,7 @@ from circlet.kernels import Target, host_target
 from circlet.support.errors import SettingsError, setting
 from circlet.training import lengths
 from circlet.training.select.auto import MayTrain, choose_trainable
-from circlet.training.settings import (
-    AUTO,
-    Settings,
-)
+from circlet.training.settings import AUTO, Settings
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.losses import balanced_weights
 from circlet.training.step.spec import StepSpec, specify

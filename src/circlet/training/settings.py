@@ -174,10 +174,6 @@ class Settings:
 DECLARED = {entry.name: entry for entry in fields(Settings) if entry.metadata}
 
 
-def help_of(name: str) -> str:
-    return str(DECLARED[name].metadata["help"])
-
-
 class SettingArguments(TypedDict, total=False):
     """For type checkers, the forms in which a caller may give the settings. None leaves one out."""
 

@@ -36,10 +36,8 @@ def label_pieces(
     if isinstance(samples, Batches):
         yield from samples.preview(may_start)
     elif samples.is_large:
-        stride, first = (
-            _chunk_rows(interface, samples),
-            samples.read(slice(interface.file_batch_size)),
-        )
+        stride = _chunk_rows(interface, samples)
+        first = samples.read(slice(interface.file_batch_size))
         for start in range(0, samples.count, stride):
             yield replace(first, targets=samples.read_targets(slice(start, start + stride)))
     else:

@@ -151,10 +151,8 @@ def read_into_trainer(path: PathLike, spec: CheckpointSpec) -> Snapshot:
         return read_file_or_folder(path, spec)
     except CheckpointError:
         saved = saved_setup(Path(path))
-        if not saved or (saved.settings.get("optimizer"), spec.optimizer) != (
-            RelativeAdam.name,
-            Adam.name,
-        ):
+        is_relative = saved and saved.settings.get("optimizer") == RelativeAdam.name
+        if not (is_relative and spec.optimizer == Adam.name):
             raise
     return read_file_or_folder(path, replace(spec, optimizer=RelativeAdam.name))
 
@@ -332,8 +330,6 @@ def _warn_of_changes(snapshot: Snapshot, settings: Mapping[str, Any]) -> None:
     if settings["seed"] != snapshot.seed:
         log.warning("The run keeps its seed, %s", snapshot.seed)
     for name, before in snapshot.settings.items():
-        if (
-            name not in ("seed", "epochs", "trainable", "memory")
-            and settings.get(name, before) != before
-        ):
+        is_exempt = name in ("seed", "epochs", "trainable", "memory")
+        if not is_exempt and settings.get(name, before) != before:
             log.warning("The run had %s %s, and goes on with %s", name, before, settings[name])

@@ -8,10 +8,7 @@ import numpy as np
 from circlet.data.groups import independent_count
 from circlet.ir import Array
 from circlet.training.fit.loop import accuracy_gain, ranking
-from circlet.training.recipe.hold_out import (
-    all_labels,
-    has_quantities,
-)
+from circlet.training.labels import all_labels, has_quantities
 from circlet.training.streaming import Scored, pieces
 
 Scores = Mapping[str, float]

@@ -12,6 +12,7 @@ from circlet.support.errors import NumericalError
 from circlet.training.fit.loop import is_better
 from circlet.training.fit.resumption import data_digest, weights_digest
 from circlet.training.fit.run_folder import CheckpointFolder
+from circlet.training.labels import has_one_label, has_quantities
 from circlet.training.optimizers import RelativeAdam
 from circlet.training.recipe import head_fit, head_start, input_gain, rates
 from circlet.training.recipe.coverage import RARE_CLASS
@@ -24,10 +25,11 @@ from circlet.training.recipe.effort import (
 )
 from circlet.training.recipe.found_masks import has_masks
 from circlet.training.recipe.head_start import LinearHead, Values
-from circlet.training.recipe.hold_out import SHARE, calibrated_loss, has_one_label, has_quantities
+from circlet.training.recipe.hold_out import SHARE
 from circlet.training.recipe.language import has_tokens
 from circlet.training.recipe.linear_fit import FOLDS
 from circlet.training.recipe.main_run import Starts, loss_error
+from circlet.training.recipe.merits import calibrated_loss
 from circlet.training.recipe.run_folds import cross_validate_run
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Data
@@ -64,8 +66,7 @@ class Choosing:
             rare_classes=rare,
             all_data_after=self._all_data_after(epochs),
         )
-        if (rate := tuner.usual_rate) is not None:
-            tuner.learning_rate = rate
+        if not tuner.effort.tries_rates:
             self._note(has_usual_rate=True)
         elif epochs and tuner.validation:
             self._try_rates(tuner.validation)
@@ -97,8 +98,8 @@ class Choosing:
 
     def _fit_head(self) -> None:
         tuner = self.tuner
-        if tuner.unseen_tokens or has_tokens(tuner.data):
-            return  # the best head for the data is one that never gives those
+        if has_tokens(tuner.data) or tuner.unseen_tokens:
+            return  # the best head for the data is one that never gives the unseen tokens
         self.announce("Fitting the last layer")
         self._note(is_task_new=tuner.has_new_head)
         if tuner.linear:

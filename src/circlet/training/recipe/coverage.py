@@ -7,8 +7,8 @@ import numpy as np
 
 from circlet.analysis.vocabulary import is_vocabulary
 from circlet.ir import Array, Model
+from circlet.training.labels import all_labels, has_one_label
 from circlet.training.recipe.found_boxes import has_boxes
-from circlet.training.recipe.hold_out import all_labels, has_one_label
 from circlet.training.step.boxes import DETECTION
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.targets import CROSS_ENTROPIES

@@ -22,10 +22,14 @@ BRIEF_FLOPS, MOST_ENCODER_FLOPS = 2e12, 2e13
 """About half a minute of one core, and about four minutes."""
 
 
+def in_file_batches(size: int, file_batch_size: int) -> int:
+    return math.ceil(size / file_batch_size) * file_batch_size
+
+
 def batch_size_for(samples: int, file_batch_size: int, has_masks: bool = False) -> int:
     """A mask has thousands of labels, so the same work is better spent on more steps."""
     size = (32 if samples > MANY_SAMPLES else 16) // (4 if has_masks else 1)
-    return math.ceil(size / file_batch_size) * file_batch_size
+    return in_file_batches(size, file_batch_size)
 
 
 class Effort(NamedTuple):
@@ -34,7 +38,7 @@ class Effort(NamedTuple):
     head_flops: float
     step_flops: float
     tries_rates: bool = True
-    """Otherwise a relative rate keeps its usual value."""
+    """Otherwise the tuner keeps the rate that it has."""
 
     @classmethod
     def of(cls, plan: Plan, batch_size: int, samples: int, share: float = 1.0) -> "Effort":
@@ -49,11 +53,14 @@ class Effort(NamedTuple):
         trial_steps = min(max(round(0.8 * TRIAL_EPOCHS * stretch * steps), 8), MOST_TRIAL_STEPS)
         return cls(epochs, trial_steps, max(FREE_FLOPS / 8, steps * step), step)
 
-    def for_encoder(self, steps: float) -> "Effort":
-        """With that many steps in an epoch. Trials would cost more than the run that it needs."""
+    def for_encoder(self, steps: float, has_relative_rate: bool) -> "Effort":
+        """With that many steps in an epoch. Trials would cost more than the run that it needs,
+        and a relative rate can do without them."""
         epoch = steps * self.step_flops
         if self.epochs * epoch <= BRIEF_FLOPS:
             return self
         epochs = max(BRIEF_FLOPS / epoch, min(ENCODER_EPOCHS, MOST_ENCODER_FLOPS / epoch), 1)
         trial_steps = min(self.trial_steps, max(int(BRIEF_FLOPS / self.step_flops), 8))
-        return self._replace(epochs=int(epochs), trial_steps=trial_steps, tries_rates=False)
+        return self._replace(
+            epochs=int(epochs), trial_steps=trial_steps, tries_rates=not has_relative_rate
+        )

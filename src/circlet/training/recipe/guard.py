@@ -13,6 +13,7 @@ from circlet.quant.rounding import rounded_model
 from circlet.support.errors import setting
 from circlet.support.text import first_few, format_metrics
 from circlet.training.fit.loop import is_better, ranking
+from circlet.training.labels import all_labels, has_one_label
 from circlet.training.metrics import ALL
 from circlet.training.recipe.chance import (
     RARE,
@@ -28,12 +29,8 @@ from circlet.training.recipe.chance import (
 from circlet.training.recipe.coverage import ENOUGH, RARE_CLASS, VERY_RARE_CLASS
 from circlet.training.recipe.found_boxes import beats_other_pictures, has_boxes
 from circlet.training.recipe.found_masks import beats_other_answers, has_masks
-from circlet.training.recipe.hold_out import (
-    all_labels,
-    has_one_label,
-    paired_gain,
-)
 from circlet.training.recipe.language import has_tokens
+from circlet.training.recipe.merits import paired_gain
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.streaming import Scored
 from circlet.training.trainer import score_like
@@ -57,9 +54,9 @@ def _has_learned(tuner: Tuner, held_out: Scored, trained: Model) -> bool:
     if not has_one_label(held_out.tasks):
         if judged and beats_the_mean(tuner.data, blocks, judged["loss"]):
             return True
-        return not (is_tuned and tuner.samples.targets) or beats_the_mean(
-            held_out, held_blocks, loss
-        )
+        if not (is_tuned and tuner.samples.targets):
+            return True
+        return beats_the_mean(held_out, held_blocks, loss)
     if judged:
         distinct = None if blocks is None else blocks[tuner.holding.distinct]
         found = judged["accuracy"], judged["loss"]
@@ -209,11 +206,8 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
             has_gained = _is_a_gain(after, before, cross_validation)
         if not has_gained:
             return _no_gain(tuner, as_saved, name, before)
-    if (
-        not tuner.validation
-        and has_masks(tuner.data)
-        and not _has_learned(tuner, tuner.data, trained)
-    ):
+    has_only_own_masks = not tuner.validation and has_masks(tuner.data)
+    if has_only_own_masks and not _has_learned(tuner, tuner.data, trained):
         return Objection("The trained model has not learned even its own masks", _advice(tuner))
     if tuner.validation and not _has_learned(tuner, tuner.validation, trained):
         return Objection(

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from circlet.ir import Array
+from circlet.training.labels import has_one_label, has_quantities
 from circlet.training.recipe import linear_fit
 from circlet.training.recipe.head_start import LinearHead, Values, blank_classes
-from circlet.training.recipe.hold_out import has_one_label, has_quantities, paired_gain
 from circlet.training.recipe.input_gain import steps_of
 from circlet.training.recipe.linear_fit import Linear, Penalty, Rows
 from circlet.training.recipe.main_run import Starts
+from circlet.training.recipe.merits import paired_gain
 from circlet.training.streaming import Data
 
 FEW_SAMPLES = 500

@@ -39,7 +39,7 @@ def _first_layer(graph: Graph) -> Node | None:
         (node,) = readers
         if traits_of(node.op).linear == "product":
             return node
-        if node.op != "RESHAPE":
+        if traits_of(node.op).movement != "reshape":
             break
         tensor = node.output
     return None

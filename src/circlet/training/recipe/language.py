@@ -7,16 +7,18 @@ import numpy as np
 
 from circlet.analysis.branches import find_branches, rank_of
 from circlet.ir import Array, Model
-from circlet.training.metrics import perplexity_of
 from circlet.training.optimizers import Adam, AdamW
+from circlet.training.recipe.effort import in_file_batches
+from circlet.training.select.branching import USUAL_RANK
 from circlet.training.select.selection import terms_of
 from circlet.training.settings import Settings
 from circlet.training.step.runner import Runner
 from circlet.training.step.tokens import NEXT_TOKEN
 from circlet.training.streaming import Scored, in_sample_order, kept_counts, pieces_to_run
+from circlet.training.tallies import perplexity_of
 
-RANK, RATE = 8, 1e-3
-"""A keeps the size of a layer's input, so the best rate hardly depends on the model."""
+RATE = 1e-3
+"""At the usual rank. A keeps the size of a layer's input, so it hardly depends on the model."""
 BATCH_SIZE = 4
 """A text has many labels, so the same work is better spent on more steps."""
 STEPS, MOST_EPOCHS = 150, 8
@@ -30,14 +32,18 @@ def has_tokens(data: Scored) -> bool:
 def usual_trainable(model: Model) -> str:
     """A model that was tuned before goes on with the branches that it has."""
     ranks = (rank_of(branch, weight) for weight, branch in find_branches(model.graph).items())
-    return f"lora:{next(ranks, RANK)}"
+    return f"lora:{next(ranks, USUAL_RANK)}"
 
 
 def _rank(model: Model, settings: Settings) -> int | None:
     """None unless nothing but LoRA trains."""
-    terms = (str(term).rpartition("@")[2] for term in terms_of(model, settings.trainable))
-    ranks = [term.strip().removeprefix("lora:") if "lora:" in term else "" for term in terms]
-    return max(map(int, ranks)) if ranks and all(map(str.isdecimal, ranks)) else None
+    ranks = []
+    for term in terms_of(model, settings.trainable):
+        kind, _, rank = str(term).rpartition("@")[2].strip().partition(":")
+        if kind != "lora" or not rank.isdecimal():
+            return None
+        ranks.append(int(rank))
+    return max(ranks, default=None)
 
 
 def usual_rate(model: Model, settings: Settings) -> float | None:
@@ -45,15 +51,14 @@ def usual_rate(model: Model, settings: Settings) -> float | None:
     rank = _rank(model, settings)
     if not rank or type(settings.optimizer) not in (Adam, AdamW):
         return None
-    return float(f"{RATE * math.sqrt(RANK / rank):.2g}")
+    return float(f"{RATE * math.sqrt(USUAL_RANK / rank):.2g}")
 
 
 def with_usual_settings(model: Model, settings: Settings, file_batch_size: int) -> Settings:
     if settings.leaves_open("trainable"):
         settings = replace(settings, trainable=usual_trainable(model))
     if settings.leaves_open("batch_size") and not settings.fused_update:
-        size = math.ceil(BATCH_SIZE / file_batch_size) * file_batch_size
-        settings = replace(settings, batch_size=size)
+        settings = replace(settings, batch_size=in_file_batches(BATCH_SIZE, file_batch_size))
     return settings
 
 

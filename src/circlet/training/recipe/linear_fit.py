@@ -73,7 +73,7 @@ class Rows:
         return float(self.errors(self.scores_by(fitted))[0] @ self.weights)
 
     def merits(self, scores: Array) -> Array:
-        """As `hold_out.merits` has them."""
+        """As `merits.merits` has them."""
         if self.link == "identity":
             return np.asarray(-np.square(scores - self.targets).mean(1), np.float64)
         if scores.shape[1] == 1:

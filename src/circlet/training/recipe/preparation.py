@@ -19,12 +19,13 @@ from circlet.ir import Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import BudgetError, DataError, named_errors
 from circlet.training.fit.run_folder import saved_setup
+from circlet.training.labels import has_one_label
 from circlet.training.optimizers import SGD, RelativeAdam
 from circlet.training.recipe.absence import RATE, Absence, epochs_for
 from circlet.training.recipe.coverage import absent_classes
 from circlet.training.recipe.effort import batch_size_for
 from circlet.training.recipe.head_start import blank_classes, head_of, weight_names
-from circlet.training.recipe.hold_out import SHARE, has_one_label
+from circlet.training.recipe.hold_out import SHARE
 from circlet.training.recipe.language import has_tokens, usual_rate, with_usual_settings
 from circlet.training.recipe.pixel_weights import pixel_weights
 from circlet.training.recipe.recipe import Recipe
@@ -171,7 +172,9 @@ class Preparation:
         if rate is None and settings.leaves_open("optimizer", "weight_decay"):
             settings = replace(settings, optimizer=RelativeAdam())
         tuner = self._taking(settings, training, self._searches)
-        tuner.settled_rate = rate
+        if rate is not None:
+            tuner.learning_rate = rate
+            tuner.effort = tuner.effort._replace(tries_rates=False)
         return tuner
 
     def _with_pixel_weights(self, settings: Settings) -> Settings:

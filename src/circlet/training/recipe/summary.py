@@ -7,8 +7,8 @@ from typing import Any
 
 from circlet.data.sound_augmentation import NO_BACKGROUND
 from circlet.support.text import format_metrics
+from circlet.training.labels import has_one_label
 from circlet.training.recipe.augmenting import AskedChanges
-from circlet.training.recipe.hold_out import has_one_label
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.settings import AUTO, DEFAULT, Settings
 from circlet.training.step.outputs import OWN_OUTPUTS

@@ -20,6 +20,7 @@ from circlet.training.fit.callbacks import Callback
 from circlet.training.fit.feeds import ArrayFeed, scored_often
 from circlet.training.fit.loop import BestWeights, History, is_better
 from circlet.training.fit.resumption import with_run_ranges
+from circlet.training.labels import all_labels
 from circlet.training.optimizers import RateSchedule, RelativeAdam
 from circlet.training.recipe import coverage, head_fit, head_start, hold_out, language, rates
 from circlet.training.recipe.augmenting import changes_of
@@ -28,6 +29,7 @@ from circlet.training.recipe.found_boxes import has_boxes
 from circlet.training.recipe.head_start import LinearHead, Values
 from circlet.training.recipe.linear_fit import Penalty
 from circlet.training.recipe.main_run import MainRun, Starts, WaryBest
+from circlet.training.recipe.merits import merits
 from circlet.training.recipe.recipe import Recipe
 from circlet.training.step.features import Features
 from circlet.training.step.runner import Runner
@@ -60,8 +62,6 @@ class Tuner(Trainer):
     first_merits: Array | None = None
     """The original's on each of them."""
     starts: Starts | None = None
-    settled_rate: float | None = None
-    """For a run that has the shape of a search, but tries no rates."""
     _rewinds_to: int | None = None
 
     def expect_run_in(self, folder: Path) -> None:
@@ -92,15 +92,8 @@ class Tuner(Trainer):
             epochs = language.epochs_for((1 - hold_out.SHARE) * data.samples / size)
             return effort._replace(epochs=epochs)
         is_encoder = text_inputs(self._runner.spec.network.graph) and not self.is_language_model
-        return effort.for_encoder(data.samples / size) if is_encoder else effort
-
-    @property
-    def usual_rate(self) -> float | None:
-        """One that needs no trials."""
-        if self.settled_rate is not None:
-            return self.settled_rate
         is_relative = isinstance(self.settings.optimizer, RelativeAdam)
-        return self.learning_rate if is_relative and not self.effort.tries_rates else None
+        return effort.for_encoder(data.samples / size, is_relative) if is_encoder else effort
 
     @property
     def runner(self) -> Runner:
@@ -191,7 +184,7 @@ class Tuner(Trainer):
         return bool(self.recipe.keeps_best and keeper and keeper.best and keeper.best.epoch == 0)
 
     def held_out_merits(self) -> Array | None:
-        return hold_out.merits(self._runner, self.scored) if self.scored else None
+        return merits(self._runner, self.scored) if self.scored else None
 
     def _adopt(self, recipe: Recipe, is_a_share: bool) -> None:
         wishes = self.wishes
@@ -209,16 +202,12 @@ class Tuner(Trainer):
         )
 
     @property
-    def held_out_groups(self) -> Array | None:
-        return self.held_out.groups if self.held_out else None
-
-    @property
     def distinct_groups(self) -> Array | None:
         groups = self.samples.groups
         return None if groups is None else groups[self.holding.distinct]
 
     def distinct_labels(self) -> Array:
-        return np.asarray(hold_out.all_labels(self.data)[self.holding.distinct])
+        return np.asarray(all_labels(self.data)[self.holding.distinct])
 
     def rare_classes(self, factor: int) -> list[int]:
         return coverage.rare_classes(self.data, self.validation, self.blank_classes, factor)
@@ -296,10 +285,6 @@ class Tuner(Trainer):
         history = self._run.run_in_folder(folder, seconds, self._resumption)
         (folder / rates.JOURNAL).unlink(missing_ok=True)
         return history
-
-    def release_memory(self) -> None:
-        """The workspace, which any later step takes again."""
-        self._release_memory()
 
     def finish(self) -> bool:
         """Go on to weights that have also learned from the held-out samples, if there are any."""

@@ -49,7 +49,7 @@ class Rehearsal:
 
     def joined(self, x: Any, y: Any) -> Part:
         """The user's samples, repeated if they are few, and then the rehearsed ones."""
-        examples = Examples.of_classifier(self.start, x, y)
+        examples = Examples(self.start, x, y)
         repeats = round(len(self.x) * USER_SHARE / (1 - USER_SHARE) / len(examples))
         rows = np.tile(np.arange(len(examples)), max(repeats, 1))
         marks = examples.labels[rows, None] == np.arange(examples.classes)[-self.y.shape[1] :]
@@ -105,7 +105,7 @@ def rehearse(
     """`start` is the original, or that with added classes. Raises CannotRehearse if nothing can
     stand in for the `absent` ones."""
     _check_input(original)
-    examples = Examples.of_classifier(start, x, y)
+    examples = Examples(start, x, y)
     if Interface(original).chunks_in((examples.shape,)) > 1:
         raise CannotRehearse("the samples are recordings of several chunks")
     old_classes = _old_classes(original, examples)

@@ -84,7 +84,7 @@ def retreat(
     It is rounded as its file would be. Whether it has learned enough is for the caller to judge.
     """
     network = _network(rehearsal, tuned)
-    examples = Examples.of_classifier(network, x, y)
+    examples = Examples(network, x, y)
     rows = examples.some_rows(ROWS_TO_JUDGE_BY)
     is_added = np.arange(examples.classes) >= rehearsal.gauge.old_classes
     head = _head_constants(network) if is_added.any() else []

@@ -149,11 +149,8 @@ class _Chooser:
 
     def _promises(self, runner: Runner, units: Sequence[Unit]) -> dict[Unit, float]:
         sample, trained = self._sample_for(runner.spec), runner.spec.trained
-        half = (
-            sample.samples
-            // (2 * sample.tasks.train.file_batch_size)
-            * sample.tasks.train.file_batch_size
-        )
+        group = sample.tasks.train.file_batch_size
+        half = sample.samples // (2 * group) * group
         first, second = (runner.gradients(sample.rows(at, at + half)) for at in (0, half))
         # Adam moves every weight about equally far, whatever the size of its gradient.
         move = np.positive if isinstance(self._spec.settings.optimizer, SGD) else np.sign
@@ -167,10 +164,8 @@ class _Chooser:
         wanted = "bias" if unit.part == BIAS else "weight"
         name = next(tensor.name for tensor, role in roles.items() if role == wanted)
         weight = self._model.parameters[name]
-        values, found = (
-            falls[trained.parts_of(weight)[-1].name],
-            find_use(self._model.graph, weight),
-        )
+        values = falls[trained.parts_of(weight)[-1].name]
+        found = find_use(self._model.graph, weight)
         if unit.parts <= 1 or found is None:
             return values
         runs = [other for other in measured if other.layer == unit.layer and other.part != BIAS]

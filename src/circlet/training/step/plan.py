@@ -1,106 +1,33 @@
-"""What a step needs on a target, known before it runs, and what to change if that is too much."""
+"""What a step needs on a target, known before it runs, and whether that fits its budget."""
 
 import functools
-import importlib.util
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
-from pathlib import Path
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from circlet.analysis.layers import find_layers
 from circlet.compiler import Program, Task
 from circlet.compiler.memory.placement import Footprint
 from circlet.compiler.pipeline import dump
-from circlet.ir import Graph, Model
+from circlet.ir import Graph
 from circlet.kernels import Target
 from circlet.ops import PRIMITIVES
 from circlet.runtime.engine import Planner
 from circlet.support.errors import (
     BudgetError,
-    CircletError,
-    OutputError,
     SettingsError,
     UnsupportedError,
     named_errors,
     setting,
 )
-from circlet.support.files import PathLike, atomic_write
-from circlet.training.optimizers import SGD
+from circlet.support.files import PathLike
 from circlet.training.settings import Settings
+from circlet.training.step.advice import advice
 from circlet.training.step.objective import StepTasks
+from circlet.training.step.plan_picture import save_picture
 from circlet.training.step.spec import StepSpec
 from circlet.training.step.tokens import predicts_tokens
-
-FORMATS = ("png", "svg", "pdf")
-COLOURS = {
-    "front end": "#9467bd",
-    "weights": "#3b5b92",
-    "optimizer state": "#8fa9d6",
-    "gradients": "#d9822b",
-    "activations": "#4a9c6d",
-    "scratch": "#b0b0b0",
-}
-UNITS = (("MiB", 1 << 20), ("KiB", 1 << 10), ("bytes", 1))
-
-Box = tuple[int, int, int, int]
-"""The first time, the time after the last, the offset and the size."""
-
-Fits = Callable[[Settings], bool]
-
-
-def _boxes(plan: "Plan", footprint: Footprint) -> dict[str, list[Box]]:
-    end = max(block.buffer.last for block in footprint.blocks) + 1
-    workspace, gradient_bytes = plan.state_bytes, footprint.gradient_bytes
-    boxes = defaultdict(list)
-    for kind, offset, size in [
-        ("front end", 0, plan.front_end_bytes),
-        ("weights", plan.front_end_bytes, plan.weight_bytes),
-        ("optimizer state", workspace - plan.optimizer_bytes, plan.optimizer_bytes),
-        ("gradients", workspace, gradient_bytes),
-        ("scratch", workspace + gradient_bytes, footprint.first_worker - gradient_bytes),
-    ]:
-        if size:
-            boxes[kind].append((0, end, offset, size))
-    for worker in range(footprint.workers):
-        base = workspace + footprint.first_worker + worker * footprint.worker_stride
-        for kind, _, buffer in footprint.blocks:
-            box = (max(buffer.first, 0), buffer.last + 1, base + buffer.offset, buffer.size)
-            boxes[kind].append(box)
-    return boxes
-
-
-def save_picture(path: PathLike, plan: "Plan", footprint: Footprint) -> None:
-    extension = Path(path).suffix.lower()[1:]
-    if extension not in FORMATS:
-        raise OutputError(f"cannot tell which picture to write to {path}: use .png, .svg or .pdf")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise OutputError(f"{path} needs the matplotlib package: pip install 'circlet[report]'")
-    from matplotlib.collections import PolyCollection
-    from matplotlib.figure import Figure
-
-    boxes = _boxes(plan, footprint)
-    total = max(offset + size for group in boxes.values() for _, _, offset, size in group)
-    unit, divisor = next((name, size) for name, size in UNITS if total >= 4 * size)
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for kind in (kind for kind in reversed(COLOURS) if kind in boxes):
-        corners = []
-        for start, end, offset, size in boxes[kind]:
-            low, high = offset / divisor, (offset + size) / divisor
-            corners.append([(start, low), (end, low), (end, high), (start, high)])
-        axes.add_collection(
-            PolyCollection(
-                corners, facecolor=COLOURS[kind], edgecolor="white", linewidth=0.3, label=kind
-            )
-        )
-    axes.set(xlim=(0, boxes["weights"][0][1]), ylim=(0, total / divisor))
-    axes.set(xlabel="Operations of one micro-batch, forward and then backward")
-    axes.set(ylabel=f"Offset, {unit}", title=f"An arena of {total:,} bytes")
-    figure.legend(loc="outside right upper", frameon=False)
-    with atomic_write(path) as file:
-        figure.savefig(file, format=extension, dpi=120)
 
 
 @dataclass(frozen=True)
@@ -344,53 +271,3 @@ def _would_fit(spec: StepSpec, target: Target, like: StepTasks, settings: Settin
     if settings.masters != spec.settings.masters and not target.has_fixed_arena:
         return False  # `train` has no such flag
     return fits_readily(spec.with_settings(settings, is_trial=True), target, like)
-
-
-def _other_optimizers(settings: Settings) -> Iterator[tuple[str, Settings]]:
-    plain = replace(settings, optimizer=SGD())
-    has_moments = bool(settings.optimizer.rule(1).moments)
-    sgd, fused = setting("optimizer", "sgd"), setting("fused_update", True)
-    if has_moments:
-        yield sgd, plain
-    if not settings.fused_update:
-        yield fused, replace(settings, fused_update=True, batch_size=1)
-        if has_moments:
-            yield f"{sgd} {fused}", replace(plain, fused_update=True, batch_size=1)
-    if settings.masters != "int8":
-        flags = [sgd] * has_moments + [fused] * (not settings.fused_update)
-        in_place = replace(plain, fused_update=True, batch_size=1, masters="int8")
-        yield " ".join([*flags, setting("masters", "int8")]), in_place
-
-
-def _fewer_weights(model: Model, settings: Settings) -> Iterator[tuple[str, Settings]]:
-    count = len(find_layers(model.graph))
-    for halvings in range(1, count.bit_length()):
-        trainable = f"last:{count >> halvings}"
-        yield setting("trainable", trainable), replace(settings, trainable=trainable)
-    yield setting("trainable", "last:1@bias"), replace(settings, trainable="last:1@bias")
-
-
-def _first_that_fits(options: Iterator[tuple[str, Settings]], fits: Fits) -> str | None:
-    for flags, settings in options:
-        try:
-            if fits(settings):
-                return flags
-        except CircletError:
-            continue  # the model has no such weights, or cannot take that batch size
-    return None
-
-
-def advice(model: Model, settings: Settings, fits: Fits) -> str:
-    """A sentence that names settings which were planned and found to fit."""
-    kinds = (_other_optimizers(settings), _fewer_weights(model, settings))
-    found = [flags for options in kinds if (flags := _first_that_fits(options, fits))]
-    if not found:
-        plain = _fewer_weights(model, replace(settings, optimizer=SGD()))
-        flags = _first_that_fits(plain, fits)
-        found = [f"{setting('optimizer', 'sgd')} {flags}"] if flags else []
-    if found:
-        return f"It would fit with {', or with '.join(found)}"
-    return (
-        f"Neither freezing layers ({setting('trainable', ...)}) nor "
-        f"{setting('optimizer', 'sgd')} saves enough"
-    )

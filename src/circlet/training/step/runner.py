@@ -19,19 +19,17 @@ from circlet.training.metrics import Metrics, evaluate_data
 from circlet.training.state import State, copies, views_by_name
 from circlet.training.step.features import FeatureMaker
 from circlet.training.step.ignoring import kept_count, with_factors
-from circlet.training.step.objective import Batch, LossTerm, StepTasks
+from circlet.training.step.objective import Batch, StepTasks
 from circlet.training.step.plan import check_batch_size, check_budget, planner_for, reserve
 from circlet.training.step.spec import StepSpec
 from circlet.training.step.targets import CROSS_ENTROPIES
 from circlet.training.streaming import Bucketed, Data, Scored, kept_counts
 
 
-def _kept_shares(
-    terms: Sequence[LossTerm], arrays: Sequence[Array], order: Array | None
-) -> list[float]:
+def _kept_shares(batch: Batch, order: Array | None) -> list[float]:
     """Of each output's labels in a step."""
     shares = []
-    for term, taken in zip(terms, arrays[-len(terms) :], strict=True):
+    for term, taken in zip(batch.tasks.terms, batch.targets, strict=True):
         labels = taken if order is None else taken[order]
         shares.append(kept_count(labels) / labels.size if term.ignores else 1.0)
     return shares
@@ -189,24 +187,23 @@ class Runner:
     def _run_ignoring(
         self,
         executable: Executable,
-        terms: Sequence[LossTerm],
-        arrays: Sequence[Array],
+        batch: Batch,
         order: Array | None,
         rate_factor: float,
-        weights: Sequence[float] = (),
+        weights: Sequence[float],
     ) -> int | None:
         """None if every label is ignored. Then there is no step, in which moments would act.
 
         `weights` multiply each output's loss."""
         counters, averages = self.state.progress.counters, self.spec.settings.reduction == "mean"
         done, loss_sum = counters.position, counters.loss_sum
-        samples = len(arrays[0] if order is None else order)
-        shares, status = _kept_shares(terms, arrays, order), None
+        samples = batch.samples if order is None else len(order)
+        shares, status = _kept_shares(batch, order), None
         if any(shares):
             factors = [1 / share if share and averages else 1.0 for share in shares]
             if weights:
                 factors = [factor * weight for factor, weight in zip(factors, weights, strict=True)]
-            arrays, factor = with_factors(arrays, factors, order)
+            arrays, factor = with_factors(batch.arrays, factors, order)
             status = self._run(executable, arrays, samples, order, rate_factor, factor)
         if order is None or status:
             return status
@@ -217,6 +214,19 @@ class Runner:
             counters.loss_sum = (loss_sum or loss * done) + loss * samples
         return status
 
+    def _train_on(
+        self,
+        batch: Batch,
+        samples: int,
+        order: Array | None,
+        rate_factor: float,
+        weights: Sequence[float],
+    ) -> tuple[Executable, int | None]:
+        executable = self.engine.executable(batch.tasks.train, samples)
+        if batch.tasks.ignores:
+            return executable, self._run_ignoring(executable, batch, order, rate_factor, weights)
+        return executable, self._run(executable, batch.arrays, samples, order, rate_factor)
+
     def update(
         self,
         batch: Batch,
@@ -225,14 +235,7 @@ class Runner:
         rate_factor: float = 1.0,
         weights: Sequence[float] = (),
     ) -> float:
-        executable = self.engine.executable(batch.tasks.train, samples)
-        if batch.tasks.ignores:
-            terms = batch.tasks.terms
-            status = self._run_ignoring(
-                executable, terms, batch.arrays, order, rate_factor, weights
-            )
-        else:
-            status = self._run(executable, batch.arrays, samples, order, rate_factor)
+        executable, status = self._train_on(batch, samples, order, rate_factor, weights)
         if status:
             self.spec.objective.check_values(batch)
         loss = self._loss_of(executable, status)
@@ -244,13 +247,7 @@ class Runner:
         self, features: Batch, rows: Array, rate_factor: float, weights: Sequence[float] = ()
     ) -> float:
         """As `update`, for what stands in for the data behind a frozen backbone."""
-        executable = self.engine.executable(features.tasks.train, len(rows))
-        arrays, terms = features.arrays, features.tasks.terms
-        if any(term.ignores for term in terms):
-            status = self._run_ignoring(executable, terms, arrays, rows, rate_factor, weights)
-        else:
-            status = self._run(executable, arrays, len(rows), rows, rate_factor)
-        return self._loss_of(executable, status)
+        return self._loss_of(*self._train_on(features, len(rows), rows, rate_factor, weights))
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         """Summed over the batch. For plain SGD only, whose update at a rate of 0 does nothing."""
