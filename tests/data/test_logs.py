@@ -270,6 +270,9 @@ def test_a_log_in_another_unit_is_refused_with_the_flags_that_mend_it(tmp_path, 
     model, other = with_card_of(tuned), write_log(tmp_path / "b.csv", values * factor)
     with pytest.raises(circlet.DataError, match=rf"another unit.*scale=\[{1 / factor}\]"):
         circlet.load_data(other, model)
+    with pytest.raises(circlet.DataError, match="another unit"):
+        circlet.load_data(other, model, **flags)
+    circlet.load_data(other, model, scale=1, **flags)
     mended = circlet.load_data(other, model, scale=1 / factor, **flags)
     np.testing.assert_allclose(mended.train.x, tuned.train.x, rtol=1e-5)
 

@@ -80,7 +80,7 @@ class Reading:
                 f"{setting('pixels')} is short for {setting('scale')}, {setting('mean')} and "
                 f"{setting('std')}; give one or the other"
             )
-        return Given(scaling_of(*values), False)
+        return Given(scaling_of(*values), False, self.scale is not None)
 
 
 def load_data(

@@ -49,6 +49,8 @@ class Given(NamedTuple):
 
     scaling: Scaling
     is_pixel_range: bool
+    has_scale: bool = False
+    """Rather than only a mean or a standard deviation."""
 
 
 def _sample(array: Array) -> Array:

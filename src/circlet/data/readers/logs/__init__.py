@@ -204,7 +204,8 @@ class LogReader:
         rate = checked_rate(kept, places, self.cutting.sample_rate, self._card.sample_rate)
         evidence = stretches.get(TRAIN) or stretches.get(VALIDATION) or stretches[TEST]
         seen = values[evidence.kept[0].start : evidence.kept[-1].stop]
-        if given is None:
+        # To repeat the flags of an earlier command says nothing about this log's unit.
+        if given is None or (given.scaling == self._card.scaling and not given.has_scale):
             for each in (each for each in stretches.values() if each.kept):
                 check_unit(window_sizes(values, each.kept, frame.rows), self._card, str(path))
         scaling, card = scaling_for_rows(seen, self._card, given, str(path))
