@@ -5,34 +5,14 @@ import onnx
 import pytest
 
 import circlet
+from support.onnx_branches import HIGH, LOW, by_rate, two_frame_sizes
 from support.onnx_flow import (
     assert_gradients_match,
     assert_runs_alike,
-    held,
-    literal,
     trained_and_saved,
 )
 from support.onnx_models import build, normal, run_onnxruntime, write
 from support.oracles import assert_close
-
-HIGH, LOW = np.array(16000), np.array(8000)
-
-
-def by_rate(rate="rate", last="Identity", inputs="float[2, 4] x, int64 rate"):
-    """Both sides call their weights w and b, and hold them in both ways."""
-    return build(
-        f"""({inputs}) => (float[2, 3] y) {{
-            is_high = Equal({rate}, high)
-            y = If(is_high) <
-                then_branch = a () => (float[2, 3] z) <{literal("w", 4, 3, seed=1)}> {{
-                    {held("b", 3, seed=2)} p = MatMul(x, w) s = Add(p, b) z = {last}(s)
-                }},
-                else_branch = b () => (float[2, 3] z) <{literal("b", 3, seed=3)}> {{
-                    {held("w", 4, 3, seed=4)} p = MatMul(x, w) s = Add(p, b) z = {last}(s)
-                }}>
-        }}""",
-        high=HIGH,
-    )
 
 
 def test_the_weights_of_a_fixed_side_train(tmp_path):
@@ -82,24 +62,6 @@ def test_each_sample_takes_its_side_and_the_other_leaks_nothing(tmp_path):
     assert_close(circlet.Session(model).run(x, i)[0], expected)
     for sample in samples:
         assert_gradients_match(model, proto, *sample)
-
-
-def two_frame_sizes():
-    """As in Silero's detector, one side fits fewer lengths than the other."""
-    return build(
-        f"""(float[1, T] x, int64 rate) => (float[1, 2] y) {{
-            is_high = Equal(rate, high)
-            y = If(is_high) <
-                then_branch = a () => (float[1, 2] z) <{literal("w", 4, 2)}> {{
-                    frames = Reshape(x, fours) p = MatMul(frames, w) z = ReduceMean <axes = [0]> (p)
-                }},
-                else_branch = b () => (float[1, 2] z) <{literal("v", 32, 2)}> {{
-                    z = MatMul(x, v)
-                }}>
-        }}""",
-        high=HIGH,
-        fours=np.int64([-1, 4]),
-    )
 
 
 def test_a_side_that_does_not_fit_stops_only_the_data_that_takes_it(tmp_path):

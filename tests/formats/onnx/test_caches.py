@@ -5,63 +5,10 @@ import onnx
 import pytest
 
 import circlet
+from support.onnx_branches import decoder, merged, with_symbols
 from support.onnx_flow import assert_runs_alike, literal
 from support.onnx_models import build, normal, run_onnxruntime, write
 from support.oracles import assert_close
-
-
-def attention(keys, y="y", present="present", weights=("q", "k")):
-    return f"""
-        e = Gather(table, ids) queries = MatMul(e, {weights[0]}) new = MatMul(e, {weights[1]})
-        {present} = {keys}
-        turned = Transpose <perm = [0, 2, 1]> ({present})
-        scores = MatMul(queries, turned)
-        row = Unsqueeze(attention_mask, second) real = Cast <to = 1> (row) penalty = Log(real)
-        masked = Add(scores, penalty) p = Softmax(masked) {y} = MatMul(p, {present})"""
-
-
-def with_symbols(proto, **symbols):
-    for value in (*proto.graph.input, *proto.graph.output):
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_param in symbols:
-                dim.dim_param = symbols[dim.dim_param]
-    return proto
-
-
-def decoder(length="S", total="T", past="past"):
-    proto = build(
-        f"""(int64[N, {length}] ids, float[N, P, 4] {past}, int64[N, T] attention_mask)
-            => (float[N, {length}, 4] y, float[N, T, 4] present) {{
-            {attention(f"Concat <axis = 1> ({past}, new)")}
-        }}""",
-        table=(9, 4),
-        q=(4, 4),
-        k=(4, 4),
-        second=np.int64([1]),
-    )
-    return with_symbols(proto, T=total)
-
-
-def merged(with_cache="", without=""):
-    """As Optimum joins the two decoders. Each side may hold weights of its own."""
-    outputs = "(float[N, S, 4] z, float[N, T, 4] all)"
-    shared = {} if without else {"q": (4, 4)}
-    return build(
-        f"""(int64[N, S] ids, float[N, P, 4] past, int64[N, T] attention_mask,
-             bool[1] use_cache_branch) => (float[N, S, 4] y, float[N, T, 4] present) {{
-            y, present = If(use_cache_branch) <
-                then_branch = a () => {outputs} {with_cache} {{
-                    {attention("Concat <axis = 1> (past, new)", "z", "all")}
-                }},
-                else_branch = b () => {outputs} {without} {{
-                    {attention("Identity(new)", "z", "all")}
-                }}>
-        }}""",
-        table=(9, 4),
-        k=(4, 4),
-        second=np.int64([1]),
-        **shared,
-    )
 
 
 def feed(new, past):

@@ -6,27 +6,10 @@ import pytest
 
 import circlet
 from support.onnx_models import build, normal, run_onnxruntime, write
+from support.onnx_tails import pipeline, regressor
 from support.oracles import assert_close
 
 X = np.vstack([normal(10, 2), [[-1, -2], [0, 0]]]).astype(np.float32)
-WEIGHTS = "coefficients = [1.0, -2.0, 0.5, 0.25, -1.0, 1.5], intercepts = [0.1, 0.2, -0.3]"
-SCALER = "s = ai.onnx.ml.Scaler <offset = [0.5, -1.0], scale = [2.0, 0.5]> (x)"
-
-
-def pipeline(transform="SOFTMAX", labels="classlabels_ints = [7, 3, 5]"):
-    return build(
-        f"""(float[N, 2] x) => (int64[N] label, float[N, 3] y) {{
-            {SCALER}
-            label, scores = ai.onnx.ml.LinearClassifier
-                <{WEIGHTS}, {labels}, post_transform = "{transform}"> (s)
-            y = ai.onnx.ml.Normalizer <norm = "L1"> (scores)
-        }}"""
-    )
-
-
-def regressor():
-    node = f"y = ai.onnx.ml.LinearRegressor <{WEIGHTS}, targets = 3> (s)"
-    return build(f"(float[N, 2] x) => (float[N, 3] y) {{ {SCALER} {node} }}")
 
 
 def assert_agrees(model, source):

@@ -7,9 +7,8 @@ import pytest
 import circlet
 from support.firmware import OK, Library, require
 from support.onnx_models import build, normal, run_onnxruntime, write
+from support.onnx_tails import NUMBERS, TEXTS, classifier, detector
 from support.oracles import assert_close
-
-NUMBERS, TEXTS = [3, 7, 9], ["emu", "cat", "dog"]
 
 
 def loaded(folder, proto):
@@ -30,18 +29,6 @@ def test_top_k_with_ties(options, tmp_path):
         session(tmp_path, proto).run(x), run_onnxruntime(proto, x), strict=True
     ):
         assert np.array_equal(ours, theirs)
-
-
-def detector(outputs, tail, centred=0, **constants):
-    text = f"""(float[N, 20, 5] x) => ({outputs}) {{
-        boxes = MatMul(x, w)
-        by_box = MatMul(x, v)
-        scores = Transpose<perm = [0, 2, 1]>(by_box)
-        found = NonMaxSuppression<center_point_box = {centred}>(boxes, scores, most, iou, least)
-        {tail}
-    }}"""
-    limits = {"most": np.array([8]), "iou": np.float32([0.1]), "least": np.float32([0.7])}
-    return build(text, w=np.abs(normal(5, 4)), v=(5, 3), **limits, **constants)
 
 
 @pytest.mark.parametrize("centred", [0, 1])
@@ -76,35 +63,6 @@ def test_a_tail_that_cannot_run_does_not_stop_training(tail, tmp_path):
     assert trainer.step(x, y) > trainer.step(x, y)
     circlet.save(trainer.model, tmp_path / "out.onnx")
     assert onnx.load(tmp_path / "out.onnx").graph.node == proto.graph.node
-
-
-def classifier(kind, labels):
-    """In the forms that skl2onnx writes."""
-    is_text = labels is TEXTS
-    listed, word = str(labels).replace("'", '"'), "strings" if is_text else "int64s"
-    layer = "scores = MatMul(x, w) shares = Softmax(scores) best = ArgMax<axis = 1>(shares)"
-    weights, constants = normal(3, 4), {"w": normal(3, 4).T, "flat": np.array([-1])}
-    if kind == "extractor":
-        nodes = f"""{layer} row = ai.onnx.ml.ArrayFeatureExtractor(classes, best)
-            found = Reshape(row, flat)"""
-        constants["classes"] = np.array(labels, object if is_text else np.int32)
-    elif kind == "encoder":
-        encoder = f"LabelEncoder<keys_int64s = [0, 1, 2], values_{word} = {listed}>"
-        nodes = f"{layer} row = Reshape(best, flat) found = ai.onnx.ml.{encoder}(row)"
-    else:
-        constants = {}
-        nodes = f"""found, shares = ai.onnx.ml.LinearClassifier<post_transform = "SOFTMAX",
-            coefficients = {weights.ravel().tolist()}, intercepts = [0.0, 0.0, 0.0],
-            classlabels_{"strings" if is_text else "ints"} = {listed}>(x)"""
-    key = "string" if is_text else "int64"
-    text = f"""(float[N, 4] x) => ({key}[N] label, seq(map({key}, float[])) maps) {{
-        {nodes}
-        label = Cast<to = {8 if is_text else 7}>(found)
-        maps = ai.onnx.ml.ZipMap<classlabels_{word} = {listed}>(shares)
-    }}"""
-    proto = build(text, **constants)
-    proto.opset_import[-1].version = 2
-    return proto
 
 
 each_form = pytest.mark.parametrize("kind", ["extractor", "encoder", "linear"])

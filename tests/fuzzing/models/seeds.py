@@ -20,16 +20,16 @@ from support.signatures import add_code, nest, signature
 MANIFEST = b'{"major-version": "1", "models": ["model.circle"], "model-types": ["circle"]}'
 
 
-def _saved(build, suffix, folder):
+def saved(build, suffix, folder):
     circlet.save(build(), folder / f"seed.{suffix}")
     return (folder / f"seed.{suffix}").read_bytes()
 
 
-def _edited(edit, suffix, folder):
+def edited(edit, suffix, folder):
     return edited_file(mlp(outputs=6), folder / f"seed.{suffix}", edit).read_bytes()
 
 
-def _with_composites(root):
+def with_composites(root):
     nest(root)
     root.signatureDefs = [signature("twice", root, 0), signature("once", root, 1)]
 
@@ -46,9 +46,9 @@ def _with_custom_operator(root):
 def float_models(suffix):
     """Every operator's cases, which include recurrent layers and hybrid weights."""
     builds = [*[cnn] * 10, *(case.model for case in CASES)]
-    edits = [_with_composites, _with_custom_operator] * 10
-    return [partial(_saved, build, suffix) for build in builds] + [
-        partial(_edited, edit, suffix) for edit in edits
+    edits = [with_composites, _with_custom_operator] * 10
+    return [partial(saved, build, suffix) for build in builds] + [
+        partial(edited, edit, suffix) for edit in edits
     ]
 
 
@@ -59,7 +59,7 @@ def _quantized(build, dtype):
 def int8_models():
     builds = [cnn, mlp, *(build for build, _ in INT8_CASES.values())]
     return [
-        partial(_saved, partial(_quantized, build, dtype), "tflite")
+        partial(saved, partial(_quantized, build, dtype), "tflite")
         for build in builds
         for dtype in (np.int8, np.uint8)
     ]
@@ -70,7 +70,7 @@ def _configured(optimizer):
 
 
 def circle_plus_models():
-    return [partial(_saved, partial(_configured, name), "circle") for name in ("sgd", "adam")]
+    return [partial(saved, partial(_configured, name), "circle") for name in ("sgd", "adam")]
 
 
 def _settings(optimizer, folder):
@@ -101,7 +101,7 @@ def qdq():
 
 
 def package_members(folder):
-    model = _saved(mlp, "circle", folder)
+    model = saved(mlp, "circle", folder)
     return {"model.circle": model, "metadata/MANIFEST": MANIFEST, "metadata/notes": b"[1]"}
 
 
