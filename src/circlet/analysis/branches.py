@@ -7,6 +7,7 @@ from typing import NamedTuple
 from circlet.analysis.layers import stored_weight
 from circlet.ir import Array, Graph, Node, Tensor
 from circlet.ops import traits_of
+from circlet.ops.dynamic_range import DYNAMIC_QUANTIZE
 
 SUFFIXES = ("/lora_a", "/lora_b")
 
@@ -49,7 +50,7 @@ def branch_input(graph: Graph, layer: Node) -> Tensor:
     """A layer of dynamic int8 rounds its input, which its branch takes as it was."""
     x = layer.operands[0]
     source = graph.producers.get(x)
-    return source.operands[0] if source and source.op == "DYNAMIC_QUANTIZE" else x
+    return source.operands[0] if source and source.op == DYNAMIC_QUANTIZE else x
 
 
 def output_weight(graph: Graph, factors: Collection[Tensor] = ()) -> Tensor | None:

@@ -9,6 +9,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from circlet.analysis.language import text_inputs
@@ -41,6 +42,7 @@ PEFT_STEM = "adapter_model"
 ADAPTER_BASE = "base.onnx"
 ADAPTER_IDENTIFIER = b"TORT"
 ORT_IDENTIFIER = b"ORTM"
+ONNX_WRITERS = {"onnx": "writer", "onnx_adapter": "adapter_file", "peft": "peft"}
 # Protobuf has no magic number. ONNX starts with its IR version, then a later field of the model.
 ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 OTHER_FILES = {
@@ -132,10 +134,10 @@ def _load_onnx(content: Content, path: PathLike, mapped: bool | None) -> Model:
         return onnx.with_stored_card(onnx.read(content, str(path), mapped))
     from circlet.formats.onnx import adapter_file
 
-    return onnx.with_stored_card(adapter_file.read(content, str(path), _base_of(path), mapped))
+    return onnx.with_stored_card(adapter_file.read(content, str(path), mapped))
 
 
-def _base_of(adapter: PathLike) -> Path:
+def base_of(adapter: PathLike) -> Path:
     return Path(adapter).with_name(ADAPTER_BASE)
 
 
@@ -165,11 +167,9 @@ def _read(path: Path, mapped: bool | None) -> tuple[Content, nnpackage.Package |
     if nnpackage.is_package_folder(path):
         return nnpackage.read_folder(path, mapped)
     content = read_or_map(path, mapped)
-    is_archive = content[: len(ZIP)] == ZIP
-    return (nnpackage.read_archive(content, path, mapped) if is_archive else None) or (
-        content,
-        None,
-    )
+    if content[: len(ZIP)] == ZIP and (found := nnpackage.read_archive(content, path, mapped)):
+        return found
+    return content, None
 
 
 def _guess(content: Content) -> str:
@@ -259,7 +259,7 @@ def check_place(model: Model, path: PathLike) -> None:
 
 def base_written_with(path: PathLike) -> Path | None:
     """The model that `save` puts beside an .onnx_adapter."""
-    return _base_of(path) if _container_for(path) == "onnx_adapter" else None
+    return base_of(path) if _container_for(path) == "onnx_adapter" else None
 
 
 def _is_for_text(model: Model) -> bool:
@@ -271,7 +271,7 @@ def _tokenizer_place(model: Model, path: Path) -> Path | None:
     container = _container_for(path)
     if container not in ("onnx", "onnx_adapter", *IDENTIFIERS) or not _is_for_text(model):
         return None
-    return _base_of(path) if container == "onnx_adapter" else path
+    return base_of(path) if container == "onnx_adapter" else path
 
 
 def save(model: Model, path: PathLike) -> None:
@@ -296,22 +296,18 @@ def save(model: Model, path: PathLike) -> None:
     companions.carry(model, place)
 
 
+def _onnx_writer(container: str) -> ModuleType | None:
+    """The module that has its `save` and `check_savable`, if the container takes an ONNX model."""
+    if container not in ONNX_WRITERS:
+        return None
+    with importing():
+        return importlib.import_module(f"circlet.formats.onnx.{ONNX_WRITERS[container]}")
+
+
 def _write(model: Model, path: PathLike) -> None:
     container = _container_for(path)
-    if container == "onnx_adapter":
-        from circlet.formats.onnx import adapter_file
-
-        adapter_file.save(model, Path(path), _base_of(path))
-        return
-    if container == "peft":
-        from circlet.formats.onnx import peft
-
-        peft.save(model, Path(path))
-        return
-    if container == "onnx":
-        from circlet.formats import onnx
-
-        onnx.save(model, path)
+    if writer := _onnx_writer(container):
+        writer.save(model, Path(path))
         return
     if container == "task":
         task_bundle.write(path, _bundle_of(model, path), _encode(model, path))
@@ -358,20 +354,8 @@ def check_savable(model: Model, path: PathLike) -> None:
         from circlet.formats import companions
 
         companions.check_can_carry(model, place)
-    if container == "onnx_adapter":
-        from circlet.formats.onnx import adapter_file
-
-        adapter_file.check_savable(model, Path(path), _base_of(path))
-        return
-    if container == "peft":
-        from circlet.formats.onnx import peft
-
-        peft.check_savable(model, Path(path))
-        return
-    if container == "onnx":
-        from circlet.formats import onnx
-
-        onnx.check_savable(model, path)
+    if writer := _onnx_writer(container):
+        writer.check_savable(model, Path(path))
         return
     check_writable(Path(path) / nnpackage.MANIFEST if nnpackage.is_package_folder(path) else path)
     if container == "task":

@@ -162,6 +162,15 @@ def has_grid(tensor: Tensor) -> bool:
     return tensor.quantization is not None and (is_byte(tensor) or is_wide(tensor))
 
 
+def same_grid(a: Tensor, b: Tensor) -> bool:
+    """Whether both have the same scales and zero points, or neither has any."""
+    ours, theirs = a.quantization, b.quantization
+    if ours is None or theirs is None or ours is theirs:
+        return ours is theirs
+    same_scale = np.array_equal(ours.scale, theirs.scale)
+    return same_scale and np.array_equal(ours.zero_point, theirs.zero_point)
+
+
 def is_packed_weight(tensor: Tensor) -> bool:
     """Whether it is a whole constant of a type that NumPy lacks and kernels widen: bfloat16, or
     codes in blocks."""

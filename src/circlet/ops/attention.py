@@ -11,7 +11,15 @@ from circlet.kernels import KernelCall, Operand, align, constants
 from circlet.kernels.call import LINE_FLOATS, operand_names
 from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.logic import truth
-from circlet.ops.registry import Context, Epilogue, MemoryPolicy, Primitive, primitive, require
+from circlet.ops.registry import (
+    Context,
+    Epilogue,
+    MemoryPolicy,
+    Primitive,
+    keeps_batch_apart,
+    primitive,
+    require,
+)
 from circlet.ops.views import View, shared_axes
 from circlet.support.errors import UnsupportedError
 
@@ -224,11 +232,7 @@ class Attention(_Attending):
         )
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
-        return all(
-            x.rank == node.output.rank > 2 and x.shape[0] % samples == 0
-            for x, is_varying in zip(node.operands, varies, strict=True)
-            if is_varying
-        )
+        return keeps_batch_apart(node, samples, varies, own_axes=2)
 
 
 @primitive("attention_gradient")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,14 @@ class Builder:
 
     def producer(self, tensor: Tensor) -> Node | None:
         return self._known.producer(tensor)
+
+    def way_back(self, tensor: Tensor, passes: Callable[[Node], bool]) -> tuple[Tensor, list[Node]]:
+        """The tensor's source behind such nodes, by their first inputs, and those in order."""
+        nodes: list[Node] = []
+        while (node := self.producer(tensor)) and passes(node):
+            nodes.insert(0, node)
+            tensor = node.operands[0]
+        return tensor, nodes
 
     def value(self, tensor: Tensor) -> Array | None:
         """The tensor's values, if they follow from constants alone."""

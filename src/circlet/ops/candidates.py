@@ -7,9 +7,9 @@ import numpy as np
 
 from circlet.ir import WORD_BYTES, Array, Node, Shape, Tensor
 from circlet.kernels import KernelCall
+from circlet.ops.boxes import corners_of, decoded, overlaps
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive
-from circlet.ops.shortlists import corners_of, decoded
 
 CANDIDATES = "CANDIDATES"
 Form = Literal["corners", "centres", "offsets"]
@@ -49,18 +49,6 @@ def candidates(
         boxes = g.concatenate([g.slice(boxes, -1, side, side + 1) for side in (1, 0, 3, 2)], -1)
     logits = g.slice(_by_row(g, logits, are_transposed[1]), -1, first_logit, None)
     return g.concatenate([boxes, logits], -1)
-
-
-def areas(boxes: Array) -> Array:
-    return np.asarray((boxes[..., 2:] - boxes[..., :2]).clip(min=0).prod(-1))
-
-
-def overlaps(boxes: Array, others: Array, are_crowds: Array | bool = False) -> Array:
-    """[box, other]: the intersection over the union; with a crowd, over the box's own area."""
-    low = np.maximum(boxes[:, None, :2], others[:, :2])
-    shared = (np.minimum(boxes[:, None, 2:], others[:, 2:]) - low).clip(min=0).prod(-1)
-    whole = areas(boxes)[:, None] + np.where(are_crowds, 0, areas(others) - shared)
-    return np.asarray(shared / np.where(shared > 0, whole, 1))
 
 
 def _owners(boxes: Array, scores: Array, truths: Array) -> Array:

@@ -13,7 +13,14 @@ from circlet.ops.builder import Builder, broadcast_shape
 from circlet.ops.product import emit_product
 from circlet.ops.product_loops import Loops
 from circlet.ops.quantized import layer_weights
-from circlet.ops.registry import Context, Primitive, composite, primitive, require
+from circlet.ops.registry import (
+    Context,
+    Primitive,
+    composite,
+    keeps_batch_apart,
+    primitive,
+    require,
+)
 from circlet.ops.rows import Rows, RowsRead
 from circlet.ops.traits import Traits
 from circlet.support.errors import UnsupportedError
@@ -84,11 +91,7 @@ class Matmul(Primitive):
         a, b = node.operands
         if b.rank == 2 and not varies[1] and not node.attrs["transpose_a"]:
             return math.prod(a.shape[:-1]) % samples == 0
-        return all(
-            x.rank == node.output.rank > 2 and x.shape[0] % samples == 0
-            for x, is_varying in zip(node.operands, varies, strict=True)
-            if is_varying
-        )
+        return keeps_batch_apart(node, samples, varies, own_axes=2)
 
     def rows_read(self, node: Node, axis: int) -> RowsRead | None:
         shares_b = node.operands[1].rank == 2 and not node.attrs["transpose_a"]

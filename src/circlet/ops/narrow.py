@@ -119,21 +119,14 @@ def widened_flat(stored: Tensor, like: Array, *arrays: Array) -> Array:
     return widened(stored, *arrays).ravel().astype(np.result_type(like.dtype, FLOAT32), copy=False)
 
 
-def _way_back(g: Builder, tensor: Tensor) -> tuple[Tensor, list[Node]]:
-    """The tensor that this one only widens and moves, and the nodes in between, in order."""
-    nodes: list[Node] = []
-    while node := g.producer(tensor):
-        record = PRIMITIVES[node.op]
-        if not (record.is_view or isinstance(record, Gathering | Dequantize)):
-            break
-        nodes.insert(0, node)
-        tensor = node.operands[0]
-    return tensor, nodes
+def _only_widens_or_moves(node: Node) -> bool:
+    record = PRIMITIVES[node.op]
+    return record.is_view or isinstance(record, Gathering | Dequantize)
 
 
 def narrow_weight(g: Builder, tensor: Tensor, context: Context) -> NarrowWeight | None:
     """None unless the tensor only rearranges a weight of a type that kernels can widen."""
-    stored, nodes = _way_back(g, tensor)
+    stored, nodes = g.way_back(tensor, _only_widens_or_moves)
     is_weight = stored.is_constant or stored in context.steady
     is_narrow = is_weight and type_code(stored) is not None and stored.size >= SMALLEST
     if not (is_narrow and tensor.dtype == FLOAT32 and tensor.size):

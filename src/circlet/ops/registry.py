@@ -296,6 +296,15 @@ def find_roots(nodes: Iterable[Node]) -> dict[Tensor, Tensor]:
     return roots
 
 
+def keeps_batch_apart(node: Node, samples: int, varies: Sequence[bool], own_axes: int) -> bool:
+    """`keeps_samples_apart`, where the axes before the last `own_axes` broadcast."""
+    return all(
+        x.rank == node.output.rank > own_axes and x.shape[0] % samples == 0
+        for x, is_varying in zip(node.operands, varies, strict=True)
+        if is_varying
+    )
+
+
 def operators_with(test: Callable[[Traits], object]) -> tuple[str, ...]:
     return tuple(name for name, record in COMPOSITES.items() if test(record))
 
@@ -323,3 +332,8 @@ def require(condition: object, problem: str) -> None:
     """Check something that a model file promises."""
     if not condition:
         raise ModelError(problem)
+
+
+def all_present(inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    require(None not in inputs, "one of its inputs is missing")
+    return [x for x in inputs if x]

@@ -8,7 +8,7 @@ import numpy as np
 from circlet.ir import Array, Node, Shape, Tensor
 from circlet.kernels import Axis, KernelCall, Operand, constants
 from circlet.ops.builder import Builder, broadcast_shape
-from circlet.ops.registry import Context, Epilogue, Primitive, primitive
+from circlet.ops.registry import Context, Epilogue, Primitive, keeps_batch_apart, primitive
 from circlet.ops.views import View, shared_axes
 
 FLOPS_PER_VALUE = 3
@@ -63,11 +63,7 @@ class Rotate(Primitive):
         return g.emit(node.op, *g.align_stacked(inputs, stacked), **node.attrs)
 
     def keeps_samples_apart(self, node: Node, samples: int, varies: Sequence[bool]) -> bool:
-        return all(
-            x.rank == node.output.rank > 1 and x.shape[0] % samples == 0
-            for x, is_varying in zip(node.operands, varies, strict=True)
-            if is_varying
-        )
+        return keeps_batch_apart(node, samples, varies, own_axes=1)
 
     def takes_views(self, node: Node, views: Sequence[View]) -> bool:
         return _row_axes(views) is not None

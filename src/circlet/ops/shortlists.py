@@ -11,6 +11,7 @@ import numpy as np
 
 from circlet.ir import FLOAT32, INT32, WORD_BYTES, Array, Node, Shape, Tensor, is_integer
 from circlet.kernels import KernelCall
+from circlet.ops.boxes import corners_of, decoded, overlaps
 from circlet.ops.builder import Builder
 from circlet.ops.registry import Context, Epilogue, Primitive, composite, primitive, require
 from circlet.support.errors import UnsupportedError
@@ -51,14 +52,6 @@ class TopK(Primitive):
         return [KernelCall("top_k", "circlet_top_k", params, operands, rows, x.size)]
 
 
-def _overlaps(box: Array, boxes: Array) -> Array:
-    low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
-    own_low, own_high = np.minimum(box[:2], box[2:]), np.maximum(box[:2], box[2:])
-    shared = (np.minimum(high, own_high) - np.maximum(low, own_low)).clip(min=0).prod(1)
-    union = (own_high - own_low).prod() + (high - low).prod(1) - shared
-    return np.asarray(shared / np.where(shared > 0, union, 1))
-
-
 @primitive("suppress")
 class Suppress(Primitive):
     """From boxes[..., n, 4], scores[..., list, n] and the limits, the best that overlap little.
@@ -72,6 +65,8 @@ class Suppress(Primitive):
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         boxes, scores, limits = arrays
+        corners = boxes.reshape(*boxes.shape[:-1], 2, 2)
+        boxes = np.sort(corners, -2).reshape(boxes.shape)  # they may come in any order
         result = np.zeros(node.output.shape, scores.dtype)
         result[..., 0] = -1
         for index in np.ndindex(scores.shape[:-1]):
@@ -88,10 +83,10 @@ class Suppress(Primitive):
                 return
             best = np.flatnonzero(is_left)[scores[is_left].argmax()]
             row[:], is_left[best] = (best, scores[best]), False
-            overlaps = _overlaps(boxes[best], boxes)
-            is_left &= ~is_too_much(overlaps, most_overlap)
+            (shares,) = overlaps(boxes[best : best + 1], boxes)
+            is_left &= ~is_too_much(shares, most_overlap)
             if sigma > 0:
-                scores = scores * np.exp(-0.5 / sigma * overlaps**2)
+                scores = scores * np.exp(-0.5 / sigma * shares**2)
                 is_left &= scores > least_score
 
     def gradient(self, g: Builder, node: Node, index: int, dy: Tensor) -> None:
@@ -206,11 +201,6 @@ def suppression(
     return places, count
 
 
-def corners_of(g: Builder, centres: Tensor, sizes: Tensor) -> Tensor:
-    halves = g.affine(sizes, 0.5)
-    return g.concatenate([g.sub(centres, halves), g.add(centres, halves)], -1)
-
-
 @composite(ONNX_SUPPRESSION, shortlists=True, fills_up=True)
 def suppression_by_class(
     g: Builder,
@@ -234,15 +224,6 @@ def suppression_by_class(
     is_found, order = _largest(g, g.reshape(_is_found(g, places), (places.size,)), places.size)
     raised = g.mul(g.affine(g.take(rows, order, 0), 1, 1), g.reshape(is_found, (places.size, 1)))
     return g.cast(g.affine(raised, 1, -1), INT32)
-
-
-def decoded(g: Builder, offsets: Tensor, anchors: Tensor, scales: Sequence[float]) -> Tensor:
-    """Both are (y, x, height, width)."""
-    require(all(scales), "its scales must not be 0")
-    offsets = g.div(g.slice(offsets, -1, 0, 4), g.constant(scales))
-    centres, sizes = g.slice(anchors, -1, 0, 2), g.slice(anchors, -1, 2, 4)
-    centres = g.add(g.mul(g.slice(offsets, -1, 0, 2), sizes), centres)
-    return corners_of(g, centres, g.mul(g.emit("EXP", g.slice(offsets, -1, 2, 4)), sizes))
 
 
 _Detections = tuple[Tensor, Tensor, Tensor]

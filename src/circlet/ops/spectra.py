@@ -42,17 +42,15 @@ def parts_of(g: Builder, z: Tensor) -> Parts:
     """Each part goes through the moves that the complex tensor has gone through."""
     if z.dtype != COMPLEX64:
         raise UnsupportedError(f"its input is {z.dtype}, not complex64")
-    moves = []
-    while (node := g.producer(z)) and len(node.operands) == 1:
-        moves.append(node)
-        z = node.operands[0]
+    z, moves = g.way_back(z, lambda node: len(node.operands) == 1)
+    node = g.producer(z)
     if z.data is not None:
         parts = [g.constant(z.data.real), g.constant(z.data.imag)]
     elif node and node.op == "complex":
         parts = node.operands
     else:
         raise UnsupportedError("its input does not come straight from a Fourier transform")
-    for move in reversed(moves):
+    for move in moves:
         parts = [g.emit(move.op, part, **move.attrs) for part in parts]
     return Parts(*parts)
 

@@ -161,6 +161,17 @@ class Tracer:
             return x
         return self.op("RESHAPE", x, self.constant(sizes, INT32), name=x.name)
 
+    def transpose(self, x: Tensor, order: Iterable[int]) -> Tensor:
+        axes = list(order)
+        if axes == list(range(x.rank)):
+            return x
+        return self.op("TRANSPOSE", x, self.constant(axes, INT32))
+
+    def move_axis(self, x: Tensor, source: int, destination: int) -> Tensor:
+        order = [axis for axis in range(x.rank) if axis != source % x.rank]
+        order.insert(destination % x.rank, source % x.rank)
+        return self.transpose(x, order)
+
     def value(self, tensor: Tensor) -> Array | None:
         """The tensor's values, if they depend only on constants and shapes."""
         return self._shadow.value(self._twin(tensor))

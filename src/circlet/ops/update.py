@@ -203,9 +203,8 @@ class RelativeAdam(OptimizerUpdate):
         attrs, (weights, first, second) = node.attrs, state
         first = first + attrs["rate1"] * (gradient - first)
         second = second + attrs["rate2"] * (gradient**2 - second)
-        correction = math.sqrt(1 - (1 - attrs["rate2"]) ** step) / (
-            1 - (1 - attrs["rate1"]) ** step
-        )
+        beta1, beta2 = 1 - attrs["rate1"], 1 - attrs["rate2"]
+        correction = math.sqrt(1 - beta2**step) / (1 - beta1**step)
         across = 0 if attrs["side_by_side"] else 1
         shape = (-1, attrs["channels"]) if attrs["side_by_side"] else (attrs["channels"], -1)
         sizes = np.sqrt(np.square(weights).reshape(shape).mean(across, keepdims=True))

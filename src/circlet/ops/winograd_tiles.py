@@ -83,10 +83,8 @@ class WinogradSplit(Primitive):
 
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         x = node.operands[0]
-        params, units = (
-            tiling_params(x.shape, node, node.attrs["margin"]),
-            _tile_rows(x.shape, node),
-        )
+        params = tiling_params(x.shape, node, node.attrs["margin"])
+        units = _tile_rows(x.shape, node)
         params["is_gradient"] = int(node.attrs["is_gradient"])
         operands, flops = {"x": x, "out": epilogue.output}, 8 * node.output.size
         return [KernelCall(node.op, "circlet_winograd", params, operands, units, flops)]

@@ -17,6 +17,7 @@ from circlet.ir import FLOAT32, Array, Graph, Model, Shape, Tensor, is_byte, is_
 from circlet.ir.dtypes import from_words, integer_bounds
 from circlet.ir.model import missing_weights
 from circlet.kernels import host_target
+from circlet.ops.dynamic_range import DYNAMIC_QUANTIZE
 from circlet.passes.deployment import TO_NHWC
 from circlet.passes.expansion import expand
 from circlet.quant.rounding import rounded_graph
@@ -86,7 +87,7 @@ class Comparison:
 
 def _without_dynamic_rounding(graph: Graph) -> Graph:
     """As Circle and TFLite files hold it. DEQUANTIZE leaves float32 as it is."""
-    nodes = (replace(n, op="DEQUANTIZE") if n.op == "DYNAMIC_QUANTIZE" else n for n in graph.nodes)
+    nodes = (replace(n, op="DEQUANTIZE") if n.op == DYNAMIC_QUANTIZE else n for n in graph.nodes)
     return replace(graph, nodes=tuple(nodes))
 
 

@@ -14,7 +14,7 @@ from circlet.data.spool import read_rows, rows_per_chunk
 from circlet.ir import Array, Model, Tensor
 from circlet.ir.model import missing_weights
 from circlet.ops import traits_of
-from circlet.ops.candidates import overlaps
+from circlet.ops.boxes import overlaps
 from circlet.runtime.arrays import describe_batch
 from circlet.runtime.session import Session
 from circlet.support.errors import DataError, UnsupportedError, setting

@@ -13,7 +13,7 @@ def _is_layer(node: Node) -> bool:
     return is_loop(node) or traits_of(node.op).linear is not None
 
 
-def holds_reals(tensor: Tensor) -> bool:
+def can_be_feature(tensor: Tensor) -> bool:
     return tensor.dtype == FLOAT32 or is_byte(tensor)
 
 
@@ -22,7 +22,7 @@ def _sources(graph: Graph, tensor: Tensor, varying: Set[Tensor]) -> Iterator[Ten
     while True:
         node = graph.producers[tensor]
         source, *others = {t for t in node.operands if t in varying}
-        if _is_layer(node) or others or not holds_reals(source):
+        if _is_layer(node) or others or not can_be_feature(source):
             yield tensor
             return
         if not PRIMITIVES[node.op].is_view:

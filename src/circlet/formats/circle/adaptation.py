@@ -1,6 +1,5 @@
 """Fitting a graph to what a format holds and what its stock runtimes accept."""
 
-import logging
 from collections.abc import Collection, Container
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,7 @@ from circlet.analysis.obstacles import describe_obstacles
 from circlet.formats.circle import schema
 from circlet.formats.circle.document import document_of
 from circlet.formats.circle.flow import as_in_file
+from circlet.formats.circle.open_sizes import with_fixed_sizes
 from circlet.formats.circle.patch import Updates
 from circlet.formats.circle.quantized_forms import (
     has_onert_forms,
@@ -19,7 +19,7 @@ from circlet.formats.circle.quantized_forms import (
 )
 from circlet.formats.circle.resources import with_variables
 from circlet.formats.circle.runtimes import SPELLINGS
-from circlet.formats.circle.while_loops import with_translated_sizes, with_while_loops
+from circlet.formats.circle.while_loops import with_while_loops
 from circlet.ir import FLOAT16, FLOAT32, INT32, Graph, Model, Node, Tensor, constant
 from circlet.ir.blocks import Store, release
 from circlet.ir.graph import Names
@@ -28,7 +28,7 @@ from circlet.ops import COMPOSITES, operators_with
 from circlet.ops.activation import ACTIVATION, FUSABLE_ACTIVATIONS
 from circlet.ops.tracing import Tracer, folded_values, make_node
 from circlet.ops.unrolling import unrolled
-from circlet.support.errors import ModelError, UnsupportedError, setting
+from circlet.support.errors import ModelError, UnsupportedError
 
 # A larger result is stored only if it takes no more room than what it is made from.
 ALWAYS_STORED_ELEMENTS = 1 << 16
@@ -56,8 +56,6 @@ ARITHMETIC = {
     *("ABS", "NEG", "SIGN", "SQUARE", "SQUARED_DIFFERENCE", "CUMSUM", "RELU"),
     *("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"),
 }
-
-log = logging.getLogger("circlet")
 
 
 def _can_fold(node: Node, known: Container[Tensor]) -> bool:
@@ -286,26 +284,6 @@ def _check_all_translated(model: Model) -> None:
         raise UnsupportedError(f"cannot convert {model.label}: {describe_obstacles(list(missing))}")
 
 
-def _with_fixed_shapes(model: Model) -> Graph:
-    """The import put the sizes of the moment into constants, so no axis can stay open."""
-    for tensor in model.inputs:
-        # A batch is imported with the size 1, and any other axis with an arbitrary one.
-        if tensor.unknown_axes and (tensor.unknown_axes, tensor.shape[0]) != ((0,), 1):
-            sizes = (
-                "N" if i in tensor.unknown_axes else str(n) for i, n in enumerate(tensor.shape)
-            )
-            shape = f"{tensor.name}={','.join(sizes)}"
-            raise UnsupportedError(
-                f"cannot convert {model.label}: input {tensor.name!r} has axes of unknown size; "
-                f"fix them with {setting('input_shapes', shape, 'circlet.with_input_shapes')}"
-            )
-    for tensor in model.inputs:
-        if tensor.unknown_axes:
-            log.info("The first axis of input %r is now fixed at %d", tensor.name, tensor.shape[0])
-    open_tensors = [tensor for tensor in model.graph.tensors if tensor.unknown_axes]
-    return model.graph.with_tensors({t: replace(t, unknown_axes=()) for t in open_tensors})
-
-
 def spelled_out(graph: Graph, format_name: str, lacking: Collection[str]) -> Graph:
     """Without those of the `lacking` operators that others can stand in for."""
     adapter = _Adapter(graph, format_name, False, lacking)
@@ -319,7 +297,9 @@ def as_written(model: Model, format_name: str, updates: Updates) -> Model:
     document = document_of(model)
     if document and document.flow:
         if model.restructured or document.has_inlined:
-            model = replace(model, graph=with_translated_sizes(model), restructured=True)
+            if model.source and model.source.specialize:  # the loops took sizes from the inputs
+                model = replace(model, graph=with_fixed_sizes(model))
+            model = replace(model, restructured=True)
         else:
             model = as_in_file(model, updates)
     adapted = adapt(model, format_name)
@@ -337,7 +317,7 @@ def adapt(model: Model, format_name: str) -> Model:
     is_imported = source is not None and document is None
     if is_imported:
         _check_all_translated(model)
-        graph = fold_constants(with_imported_forms(unrolled(_with_fixed_shapes(model))))
+        graph = fold_constants(with_imported_forms(unrolled(with_fixed_sizes(model))))
         is_restructured = True
     if not (document and document.flow):  # a runtime that ran the file has loops
         graph = unrolled(graph)

@@ -17,7 +17,7 @@ from circlet.formats.control_flow.loops import counted_loop
 from circlet.ir import INT32, Graph, Node, Shape, Tensor
 from circlet.ir.graph import NEXT_STATE, Names
 from circlet.ir.loop import is_loop
-from circlet.ops.registry import require
+from circlet.ops.registry import all_present, require
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
 
@@ -44,11 +44,6 @@ def called_by(node: Node) -> list[int]:
     numbers = [node.attrs.get(name) for name in CALLS.get(node.op, ())]
     require(None not in numbers, "it names no subgraphs")
     return [number for number in numbers if number is not None]
-
-
-def _present(inputs: Sequence[Tensor | None]) -> list[Tensor]:
-    require(None not in inputs, "one of its inputs is missing")
-    return [x for x in inputs if x]
 
 
 class _Translator:
@@ -104,13 +99,17 @@ class _Translator:
     def _results(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         t, step = self.t, self._step
         if is_control(node):
-            return self.control(node, _present(inputs))
+            return self.control(node, all_present(inputs))
         if any(x and x.is_state for x in inputs):
             raise UnsupportedError(f"it contains a {node.op} that keeps a state")
         if node.op == positions.UPDATE and (len(inputs), len(node.outputs)) == (3, 1):
-            return [positions.update_slice(t, step, *_present(inputs))]
+            return [positions.update_slice(t, step, *all_present(inputs))]
         is_plain = None not in inputs and len(node.outputs) == 1
-        if step and is_plain and (part := positions.counted_slice(t, step, node, _present(inputs))):
+        if (
+            step
+            and is_plain
+            and (part := positions.counted_slice(t, step, node, all_present(inputs)))
+        ):
             return [part]
         return t.repeat(node, inputs)
 
@@ -201,7 +200,7 @@ def translated(
         start, inputs = len(t.nodes), [x and values.get(x, x) for x in node.inputs]
         try:
             if is_control(node):
-                results = list(translator.control(node, _present(inputs)))
+                results = list(translator.control(node, all_present(inputs)))
                 for index, declared in enumerate(node.outputs):
                     if declared in graph.outputs:
                         results[index] = translator.as_output(results[index], declared)

@@ -12,6 +12,7 @@ from circlet.formats.circle.document import Document, Flow, document_of, place_o
 from circlet.formats.circle.patch import Updates
 from circlet.ir import Graph, Model, Node, Shape, Tensor
 from circlet.ir.loop import is_loop
+from circlet.ir.tensor import same_grid
 from circlet.support.errors import ModelError, UnsupportedError
 
 PLACEHOLDERS = (64, 1024, 1)
@@ -152,16 +153,10 @@ def has_outgrown_flow(document: Document, model: Model, updates: Updates) -> boo
     crossing = {place_of(x) for node in controls for x in (*node.operands, *node.outputs)}
     crossing.update(place_of(x) for each in flow.subgraphs.values() for x in each.outputs)
     return any(
-        place in crossing and x.quantization and not _keeps_grid(document.tensor_at(place), x)
+        place in crossing and x.quantization and not same_grid(document.tensor_at(place), x)
         for place, x in updates.items()
         if place[0] in document.loaded
     )
-
-
-def _keeps_grid(old: Tensor, new: Tensor) -> bool:
-    grids = [x.quantization for x in (old, new)]
-    first, second = (x and (x.scale.tolist(), x.zero_point.tolist()) for x in grids)
-    return first == second
 
 
 def as_in_file(model: Model, updates: Updates) -> Model:

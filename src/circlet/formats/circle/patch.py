@@ -20,6 +20,7 @@ from circlet.formats.circle.document import (
 from circlet.formats.pieces import Pieces
 from circlet.ir import Array, Graph, Tensor
 from circlet.ir.storage import bytes_of, same_bytes
+from circlet.ir.tensor import same_grid
 from circlet.quant.fixed_point import real_limits
 
 Updates = dict[Place, Tensor]
@@ -37,12 +38,8 @@ def is_stored_constant(document: Document, tensor: Tensor) -> bool:
     if not tensor.is_constant or not isinstance(tensor.origin, TensorOrigin):
         return False
     loaded = _as_loaded(document, tensor)
-    is_alike = (tensor.name, tensor.shape, tensor.dtype) == (
-        loaded.name,
-        loaded.shape,
-        loaded.dtype,
-    )
-    return is_alike and loaded.is_constant and loaded.size > 0
+    is_alike = (tensor.shape, tensor.dtype) == (loaded.shape, loaded.dtype)
+    return is_alike and tensor.name == loaded.name and loaded.is_constant and loaded.size > 0
 
 
 def _same_values(a: Tensor, b: Tensor) -> bool:
@@ -50,10 +47,7 @@ def _same_values(a: Tensor, b: Tensor) -> bool:
         return False
     if a.data is not None and b.data is not None and not same_bytes(a.data, b.data):
         return False
-    if a.quantization is None or b.quantization is None or a.quantization is b.quantization:
-        return True
-    same_scale = np.array_equal(a.quantization.scale, b.quantization.scale)
-    return same_scale and np.array_equal(a.quantization.zero_point, b.quantization.zero_point)
+    return a.quantization is None or b.quantization is None or same_grid(a, b)
 
 
 def _scales(record: Any) -> tuple[bytes, list[int]] | None:

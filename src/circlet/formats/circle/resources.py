@@ -25,6 +25,7 @@ from circlet.formats.circle.document import (
 from circlet.formats.circle.patch import is_stored_constant
 from circlet.ir import INT32, Array, Graph, Node, Tensor, constant
 from circlet.ir.graph import NEXT_STATE, Names
+from circlet.ir.tensor import same_grid
 from circlet.ops import COMPOSITES, Builder
 from circlet.support.errors import ModelError
 from circlet.support.text import first_few
@@ -91,11 +92,7 @@ def _keys(graph: Graph) -> dict[Tensor, Key]:
 
 def _check_alike(value: Tensor, read: Tensor, key: Key) -> None:
     """A variable holds bytes, so both ends must give them one meaning."""
-    scales = [
-        each and (each.scale.tolist(), each.zero_point.tolist())
-        for each in (value.quantization, read.quantization)
-    ]
-    if value.dtype != read.dtype or scales[0] != scales[1]:
+    if value.dtype != read.dtype or not same_grid(value, read):
         raise _UnresolvedError(f"variables that change their type or scale ({key[1]!r})")
 
 

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from circlet.ir import FLOAT32, INT32, Graph, Node, Tensor
 from circlet.ops.cells import GruCell
+from circlet.ops.dynamic_range import DYNAMIC_QUANTIZE
 from circlet.ops.normalization import GPT_NEOX
 from circlet.ops.tracing import Tracer
 from circlet.support.errors import UnsupportedError, setting
@@ -309,5 +310,5 @@ SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "ROPE": rope,
     "GRU": gru,
     "CHECK": check,
-    "DYNAMIC_QUANTIZE": unrounded,
+    DYNAMIC_QUANTIZE: unrounded,
 }

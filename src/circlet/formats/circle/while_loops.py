@@ -1,11 +1,11 @@
 """Writing a scan as a WHILE, which reads with GATHER and writes with DYNAMIC_UPDATE_SLICE."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from circlet.formats.circle.flow import OTHER_BATCH
 from circlet.formats.circle.positions import UPDATE
-from circlet.ir import BOOL, INT32, Graph, Model, Node, Shape, Tensor, constant
+from circlet.ir import BOOL, INT32, Graph, Node, Shape, Tensor, constant
 from circlet.ir.graph import Names
 from circlet.ir.loop import Loop, Series, has_loops, is_loop
 from circlet.ir.storage import holds_reals
@@ -15,37 +15,8 @@ from circlet.support.errors import UnsupportedError, setting
 
 SUBGRAPHS = "subgraphs"
 """The attribute in which a new WHILE has its condition and its body."""
-OTHER_BATCH = 3
 
 Shapes = Mapping[Tensor, Shape]
-
-log = logging.getLogger("circlet")
-
-
-def with_translated_sizes(model: Model) -> Graph:
-    """Where the translation of loops took sizes from the inputs, none of those can stay open."""
-    graph, source = model.graph, model.source
-    if source is None or source.specialize is None:
-        return graph
-    for tensor in (tensor for tensor in graph.inputs if tensor.unknown_axes):
-        if (tensor.unknown_axes, tensor.shape[0]) != ((0,), 1) or _batch_counts_steps(model):
-            sizes = ("N" if i in tensor.unknown_axes else n for i, n in enumerate(tensor.shape))
-            shape = f"{tensor.name}={','.join(map(str, sizes))}"
-            raise UnsupportedError(
-                f"cannot rewrite {model.label}: its loops or branches depend on the unknown sizes "
-                f"of input {tensor.name!r}; fix them with "
-                f"{setting('input_shapes', shape, 'circlet.with_input_shapes')}"
-            )
-        log.warning("The first axis of input %r is now fixed at 1", tensor.name)
-    open_tensors = [tensor for tensor in graph.tensors if tensor.unknown_axes]
-    return graph.with_tensors({t: replace(t, unknown_axes=()) for t in open_tensors})
-
-
-def _batch_counts_steps(model: Model) -> bool:
-    """An open first axis may be time, whose one step was then unrolled."""
-    assert model.source
-    called = (node.op for node in model.source.document.flow.graph.nodes)
-    return "WHILE" in called and not has_loops(model.graph)
 
 
 class _Writer:

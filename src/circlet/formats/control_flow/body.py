@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlet.formats.control_flow.moves import move_axis, rows_at, varying
+from circlet.formats.control_flow.moves import rows_at, varying
 from circlet.formats.control_flow.schedule import Schedule
 from circlet.ir import INT32, Array, Graph, Node, Tensor
 from circlet.ops.loops import Results
@@ -153,9 +153,9 @@ class TracedBody:
         node = self._reads[tensor]
         x, indices = node.operands
         axis, table = node.attrs["axis"] % x.rank, self.schedule.table(indices, steps)
-        rows = rows_at(self._t, move_axis(self._t, x, axis, 0), table)
+        rows = rows_at(self._t, self._t.move_axis(x, axis, 0), table)
         for _ in range(indices.rank if axis else 0):
-            rows = move_axis(self._t, rows, 1, axis + indices.rank)
+            rows = self._t.move_axis(rows, 1, axis + indices.rank)
         return rows
 
     def _fill(self, buffer: Tensor, write: _Write, stack: Tensor) -> Tensor:
@@ -165,9 +165,9 @@ class TracedBody:
         writers = np.full(size, -1)
         np.maximum.at(writers, positions, np.arange(steps))
         if (writers < 0).any():
-            stack = t.op("CONCATENATION", stack, move_axis(t, buffer, write.axis, 0), axis=0)
+            stack = t.op("CONCATENATION", stack, t.move_axis(buffer, write.axis, 0), axis=0)
             writers = np.where(writers < 0, steps + np.arange(size), writers)
-        return move_axis(t, rows_at(t, stack, writers), 0, write.axis)
+        return t.move_axis(rows_at(t, stack, writers), 0, write.axis)
 
     def scan(self, initial: Sequence[Tensor], steps: int) -> tuple[list[Tensor], list[Tensor]]:
         """Emit the loop. Gives the last carries and the stacked results."""

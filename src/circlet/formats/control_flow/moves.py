@@ -7,14 +7,6 @@ from circlet.ops.registry import require
 from circlet.ops.tracing import Tracer
 
 
-def move_axis(t: Tracer, x: Tensor, source: int, destination: int) -> Tensor:
-    if source == destination:
-        return x
-    order = [axis for axis in range(x.rank) if axis != source]
-    order.insert(destination, source)
-    return t.op("TRANSPOSE", x, t.constant(order, INT32))
-
-
 def rows_at(t: Tracer, x: Tensor, rows: Array) -> Tensor:
     """x[rows]. A run of neighbours, in either direction, needs no table."""
     require(((rows >= 0) & (rows < x.shape[0])).all(), "an index is out of range")

@@ -14,7 +14,6 @@ from circlet.ops.registry import require
 KEY = "circlet.adapter_base"
 """Among its properties: a digest of its nodes and weights. Several adapters may share a base."""
 RANK_AXES = dict(zip(SUFFIXES, (1, 0), strict=True))
-INITIALIZERS_AS_DEFAULTS_SINCE = 4
 
 
 class Adapter(NamedTuple):
@@ -46,7 +45,7 @@ def make_inputs(proto: ModelProto, pairs: list[tuple[str, str]]) -> None:
     """Their defaults have the rank 0, so that the base also runs without an adapter."""
     tensors = protos.own_tensors(proto.graph)
     _undeclare(proto.graph, {name for pair in pairs for name in pair})
-    proto.ir_version = max(proto.ir_version, INITIALIZERS_AS_DEFAULTS_SINCE)
+    proto.ir_version = max(proto.ir_version, protos.INITIALIZERS_AS_DEFAULTS_SINCE)
     for number, pair in enumerate(pairs):
         for name, axis in zip(pair, RANK_AXES.values(), strict=True):
             tensor = tensors[name]

@@ -8,7 +8,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from circlet.formats import ADAPTER_IDENTIFIER
+from circlet.formats import ADAPTER_IDENTIFIER, base_of
 from circlet.formats.onnx import adapter_base, protos, reader, weight_data, writer
 from circlet.formats.onnx.adapter_base import Adapter
 from circlet.formats.onnx.branches import stored_factors
@@ -69,12 +69,13 @@ def _decoded(content: Content) -> Adapter:
     return Adapter(root.number(MODEL_VERSION, "i"), factors)
 
 
-def read(content: Content, path: str, base: Path, mapped: bool | None) -> Model:
+def read(content: Content, path: str, mapped: bool | None) -> Model:
     """The base, with the adapter as its side branches."""
     try:
         adapter = _decoded(content)
     except (*OUT_OF_BOUNDS, KeyError):
         raise ModelError(f"cannot load {path}: the adapter is damaged or truncated") from None
+    base = base_of(path)
     try:
         base_content = read_or_map(base, mapped)
     except OSError as error:
@@ -119,7 +120,8 @@ def _check_is_same_base(base: Path, digest: str, path: Path) -> None:
     )
 
 
-def check_savable(model: Model, path: Path, base: Path) -> None:
+def check_savable(model: Model, path: Path) -> None:
+    base = base_of(path)
     stored_factors(model, PURPOSE)
     writer.check_savable(model, base)
     check_writable(path)
@@ -127,7 +129,8 @@ def check_savable(model: Model, path: Path, base: Path) -> None:
         _check_is_same_base(base, _base(model)[2], path)
 
 
-def save(model: Model, path: Path, base: Path) -> None:
+def save(model: Model, path: Path) -> None:
+    base = base_of(path)
     pairs = stored_factors(model, PURPOSE).values()
     writer.check_savable(model, base)
     proto, apart, digest = _base(model)

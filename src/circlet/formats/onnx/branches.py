@@ -18,7 +18,6 @@ from circlet.formats.onnx.messages import (
     NodeProto,
     TensorProto,
     make_node,
-    make_tensor_type,
 )
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE
 from circlet.formats.onnx.writer import mark_trained_base, trained_parts
@@ -156,14 +155,6 @@ def _insert_branch(place: Place, taken: set[str]) -> None:
         place.graph.node.insert(position, new)
 
 
-def _declare(proto: ModelProto, tensor: Tensor) -> None:
-    """Without its bytes, which protobuf would copy."""
-    code = protos.TYPE_CODES[tensor.dtype]
-    proto.graph.initializer.add(name=tensor.name, dims=tensor.shape, data_type=code)
-    if proto.ir_version < 4:  # these list every initializer as an input
-        proto.graph.input.add(name=tensor.name, type=make_tensor_type(code, tensor.shape))
-
-
 def _factor(name: str, values: Array, data_type: int, store: Store) -> Tensor:
     dtype = protos.TYPES[data_type]
     if dtype != values.dtype:
@@ -201,7 +192,9 @@ def _add_branches(
     for weight, data_type in {place.weight: place.data_type for place in places}.items():
         for name, values in zip(factor_names(weight), branches[weight], strict=True):
             added[name] = _factor(name, values.T, data_type, store)
-            _declare(proto, added[name])
+            # Without its bytes, which protobuf would copy.
+            message = TensorProto(name=name, dims=added[name].shape, data_type=data_type)
+            protos.declare_initializer(proto, message)
     return added
 
 

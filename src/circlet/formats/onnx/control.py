@@ -14,7 +14,7 @@ from circlet.formats.onnx.messages import GraphProto, NodeProto
 from circlet.formats.onnx.operators.movement import gather, slice_positions
 from circlet.formats.onnx.sequences import TensorList
 from circlet.ir import BOOL, Array, Tensor
-from circlet.ops.registry import require
+from circlet.ops.registry import all_present, require
 from circlet.support.errors import ModelError, UnsupportedError
 
 Inline = Callable[[GraphProto, Sequence[Tensor], Sequence[NodeProto]], list[Tensor]]
@@ -75,7 +75,7 @@ class ControlFlow:
         return self._scan(node, inputs, inline)
 
     def _if(self, node: NodeProto, inputs: Sequence[Tensor | None], inline: Inline) -> list[Tensor]:
-        (condition,) = _present(inputs)
+        (condition,) = all_present(inputs)
         graphs = [protos.attribute(node, name, None) for name in ("then_branch", "else_branch")]
         then, otherwise = (partial(inline, graph, (), graph.node) for graph in graphs)
         if (known := self._e.value(condition)) is not None:
@@ -105,7 +105,7 @@ class ControlFlow:
     def _loop(
         self, body: GraphProto, inputs: Sequence[Tensor | None], inline: Inline
     ) -> list[Tensor]:
-        e, (most, enters), given = self._e, [*inputs, None][:2], _present(inputs[2:])
+        e, (most, enters), given = self._e, [*inputs, None][:2], all_present(inputs[2:])
         fits = len(body.input) == len(given) + 2 and len(body.output) > len(given)
         require(fits, "its body does not fit its inputs")
         names = [(v.name, w.name) for v, w in zip(body.input[2:], body.output[1:], strict=False)]
@@ -136,7 +136,7 @@ class ControlFlow:
         self, node: NodeProto, inputs: Sequence[Tensor | None], inline: Inline
     ) -> list[Tensor]:
         e, body = self._e, protos.attribute(node, "body", None)
-        given = [e.widened(x) for x in _present(inputs)]
+        given = [e.widened(x) for x in all_present(inputs)]
         states = len(given) - protos.attribute(node, "num_scan_inputs", 0)
         fits = 0 <= states < len(given) == len(body.input) and len(body.output) >= states
         require(fits, "its body does not fit its inputs")
@@ -188,12 +188,12 @@ class ControlFlow:
     def counted(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> Tensor | None:
         """The node's result, if it reads or writes at positions that a loop's counters give."""
         if self._depth and protos.is_standard(node, "Gather"):
-            x, index = _present(inputs)
+            x, index = all_present(inputs)
             return self._part(x, index, axis_in(protos.attribute(node, "axis", 0), x.rank))
         step = self._any_step
         if step is None or not protos.is_standard(node, "Slice", "ScatterND") or None in inputs:
             return None
-        x, *others = map(self._e.widened, _present(inputs))
+        x, *others = map(self._e.widened, all_present(inputs))
         if node.op_type == "Slice":
             return self._slice(step, x, *others) if step.counts(*others) else None
         indices, updates = others
@@ -246,8 +246,3 @@ class ControlFlow:
             return np.asarray(position % x.shape[axis])
 
         return step.write(x, updates, self._positions(step, [indices], rule), axis)
-
-
-def _present(inputs: Sequence[Tensor | None]) -> list[Tensor]:
-    require(None not in inputs, "one of its inputs is missing")
-    return [x for x in inputs if x]

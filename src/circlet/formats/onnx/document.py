@@ -1,11 +1,6 @@
-"""The user's file, as a model keeps it.
-
-A freshly initialized normalization holds the same values, so the file must also show that these
-were no parameters of the exported module.
-"""
+"""The user's file, as a model keeps it."""
 
 import json
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,66 +10,16 @@ import numpy as np
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.integer.spelling import Spelling, spell_as_qdq
 from circlet.formats.onnx.messages import GraphProto, ModelProto, NodeProto, TensorProto
+from circlet.formats.onnx.neutral import neutral_constants
 from circlet.formats.onnx.qdq.scales import find_quantized_weights
 from circlet.ir import FLOAT32, Array, Model, Tensor
 from circlet.ir.tensor import Imported, is_stored
 from circlet.support.errors import ModelError, UnsupportedError
 
-SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
-SPREADING = ("Expand", "CastLike", "Cast", "Unsqueeze", "Reshape", "Identity")
-
 FORMAT = "onnx"
 
 Apart = dict[str, Array | None]
 """By name, the bytes of the tensors whose messages hold none. None is an offline tensor."""
-
-
-def _made_by_exporter(graph: GraphProto, stored: Mapping[str, Tensor]) -> set[str]:
-    initializers = {tensor.name for tensor in graph.initializer}
-    # Some converters keep every weight in a Constant node.
-    has_weights_apart = any(stored[name].rank > 1 for name in initializers)
-    made = set(stored) - initializers if has_weights_apart else set()
-    signature = next((str(p.value) for p in graph.metadata_props if p.key == SIGNATURE), "")
-    parameters = set(re.findall(r"PARAMETER target='([^']*)'", signature))
-    for value in graph.value_info if parameters else ():
-        for entry in value.metadata_props:
-            sources = re.findall(r"'([^']*)'", str(entry.value))
-            if entry.key == FOLDED_FROM and parameters.isdisjoint([value.name, *sources]):
-                made.add(value.name)
-    return made
-
-
-def neutral_constants(graph: GraphProto, stored: Mapping[str, Tensor]) -> list[Tensor]:
-    behind = {name: stored[name] for name in _made_by_exporter(graph, stored) if name in stored}
-    normalized: set[str] = set()
-    found = []
-
-    def is_filled(name: str, value: int) -> bool:
-        tensor = behind.get(name)
-        if tensor is None or tensor.data is None or tensor.dtype.kind != "f":
-            return False
-        return bool((tensor.data == value).all())
-
-    for node in graph.node:
-        inputs = list(node.input)
-        follows_norm = not normalized.isdisjoint(inputs)
-        neutral: list[tuple[str, int]] = []
-        if node.op_type in SPREADING and inputs:
-            if inputs[0] in behind:
-                behind |= dict.fromkeys(node.output, behind[inputs[0]])
-            if inputs[0] in normalized:
-                normalized.update(node.output)
-        elif str(node.op_type).endswith("Normalization"):
-            neutral = list(zip(inputs[1:], (1, 0), strict=False))
-        elif node.op_type in ("Mul", "Add") and follows_norm:
-            # PyTorch spells GroupNorm's scale and shift as operators of their own.
-            value = int(node.op_type == "Mul")
-            neutral = [(name, value) for name in inputs if name not in normalized]
-        if neutral and all(is_filled(name, value) for name, value in neutral if name):
-            found += [behind[name] for name, _ in neutral if name]
-            normalized.update(node.output)
-    return found
 
 
 @dataclass(frozen=True, eq=False)

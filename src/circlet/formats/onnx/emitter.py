@@ -267,15 +267,6 @@ class Emitter(Tracer):
     def unsqueeze(self, x: Tensor, axis: int) -> Tensor:
         return self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
-    def transpose(self, x: Tensor, order: Iterable[int]) -> Tensor:
-        axes = list(order)
-        return x if axes == list(range(x.rank)) else self.op("TRANSPOSE", x, self.indices(axes))
-
-    def move_axis(self, x: Tensor, source: int, destination: int) -> Tensor:
-        order = [axis for axis in range(x.rank) if axis != source % x.rank]
-        order.insert(destination % x.rank, source % x.rank)
-        return self.transpose(x, order)
-
     def broadcast(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         if x.size == math.prod(shape):
             return self.reshape(x, shape)

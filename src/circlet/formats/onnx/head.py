@@ -109,7 +109,7 @@ class HeadEditor:
 
     def _override(self, node: NodeProto, position: int, is_class_axis: Array, size: int) -> None:
         """Of computed sizes, only that of the classes."""
-        if _opset(self._proto) < WHERE_SINCE:
+        if protos.opset_of(self._proto) < WHERE_SINCE:
             raise UnsupportedError(f"the shape of {node.output[0]!r} cannot be rewritten")
         old, new = node.input[position], self._unused_name(f"{node.output[0]}/sizes")
         mask, count = (self._unused_name(f"{new}/{part}") for part in ("mask", "classes"))
@@ -191,7 +191,7 @@ class HeadEditor:
         parts = resizing.parts(x, [self._shape(name)[axis] for name in node.output])
         del node.attribute[:]
         node.attribute.append(make_attribute("axis", axis))
-        if _opset(self._proto) < SPLIT_AS_INPUT_SINCE:
+        if protos.opset_of(self._proto) < SPLIT_AS_INPUT_SINCE:
             node.attribute.append(make_attribute("split", parts))
         else:
             node.input.extend([""] * (2 - len(node.input)))
@@ -310,10 +310,6 @@ def _results(graph: Graph) -> tuple[Tensor, ...]:
     return without_state_outputs(without_tail(graph)).outputs
 
 
-def _opset(proto: ModelProto) -> int:
-    return int(max(s.version for s in proto.opset_import if s.domain in protos.STANDARD_DOMAINS))
-
-
 class _Appender:
     def __init__(self, proto: ModelProto) -> None:
         self._proto, self._taken = proto, protos.names_in(proto.graph)
@@ -329,7 +325,7 @@ class _Appender:
         return output
 
     def mean(self, x: str, axes: list[int]) -> str:
-        if _opset(self._proto) < AXES_AS_INPUT_SINCE:
+        if protos.opset_of(self._proto) < AXES_AS_INPUT_SINCE:
             return self.node("ReduceMean", x, axes=axes, keepdims=0)
         return self.node(
             "ReduceMean", x, self.constant("axes", np.array(axes, np.int64)), keepdims=0

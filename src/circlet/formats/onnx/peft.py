@@ -13,6 +13,7 @@ import numpy as np
 
 from circlet.analysis.branches import Factors
 from circlet.analysis.language import scores_tokens
+from circlet.formats import PEFT_STEM
 from circlet.formats.onnx import protos
 from circlet.formats.onnx.branches import Place, find_places, stored_factors
 from circlet.formats.onnx.document import document_of
@@ -127,17 +128,15 @@ def _by_module(model: Model) -> dict[str, Factors]:
     places = {place.weight: place for place in find_places(document.proto.graph, document)}
     found: list[tuple[str, Factors]] = []
     for weight, (a, b) in stored.items():
-        module, factors = (
-            _module(places[weight]),
-            Factors(np.asarray(a.data).T, np.asarray(b.data).T),
-        )
+        module = _module(places[weight])
+        factors = Factors(np.asarray(a.data).T, np.asarray(b.data).T)
         if module is None:
             raise _refusal(model, f"neither {weight!r} nor its node is named after a module")
         module = WRAPPER.sub("", module, count=1)
-        is_packed = GENAI_WEIGHT.match(weight) and module.endswith(".qkv_proj")
-        found += (
-            _unpacked(model, module, factors, places[weight]) if is_packed else [(module, factors)]
-        )
+        if GENAI_WEIGHT.match(weight) and module.endswith(".qkv_proj"):
+            found += _unpacked(model, module, factors, places[weight])
+        else:
+            found.append((module, factors))
     for module, count in Counter(module for module, _ in found).items():
         if count > 1:
             raise _refusal(model, f"{count} of its layers are named after the module {module!r}")
@@ -162,7 +161,7 @@ def _configuration(model: Model, modules: Mapping[str, Factors]) -> dict[str, An
 
 def _config_of(path: Path) -> Path:
     """That of a rescued adapter has its mark too, and so replaces no other's."""
-    mark = path.stem.removeprefix("adapter_model")
+    mark = path.stem.removeprefix(PEFT_STEM)
     return path.with_name(f"adapter_config{mark}.json")
 
 

@@ -24,6 +24,7 @@ from circlet.support.errors import ModelError, UnsupportedError
 DecodeError: type[Exception] = message.DecodeError
 EncodeError: type[Exception] = message.EncodeError
 
+INITIALIZERS_AS_DEFAULTS_SINCE = 4
 STANDARD_DOMAINS = ("", "ai.onnx")
 TYPES = {code: dtype for code, dtype in numpy_types("onnx").items() if dtype.kind != "c"}
 TYPE_CODES = {dtype: code for code, dtype in TYPES.items()}
@@ -199,6 +200,11 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
             yield from graph.initializer
 
 
+def opset_of(proto: ModelProto) -> int:
+    """Of the standard domain; 0 for a file that uses only others."""
+    return max((s.version for s in proto.opset_import if s.domain in STANDARD_DOMAINS), default=0)
+
+
 def is_standard(node: NodeProto, *op_types: str) -> bool:
     return node.domain in STANDARD_DOMAINS and node.op_type in op_types
 
@@ -272,11 +278,15 @@ def claim_name(wanted: str, taken: set[str]) -> str:
     return wanted
 
 
-def add_initializer(proto: ModelProto, name: str, values: Array) -> None:
-    tensor = tensor_of(name, values)
+def declare_initializer(proto: ModelProto, tensor: TensorProto) -> None:
     proto.graph.initializer.append(tensor)
-    if proto.ir_version < 4:  # these list every initializer as an input
-        proto.graph.input.add(name=name, type=make_tensor_type(tensor.data_type, values.shape))
+    if proto.ir_version < INITIALIZERS_AS_DEFAULTS_SINCE:  # these list every one as an input
+        declared = make_tensor_type(tensor.data_type, tensor.dims)
+        proto.graph.input.add(name=tensor.name, type=declared)
+
+
+def add_initializer(proto: ModelProto, name: str, values: Array) -> None:
+    declare_initializer(proto, tensor_of(name, values))
 
 
 def remove_unused(graph: GraphProto, candidates: set[str]) -> set[str]:

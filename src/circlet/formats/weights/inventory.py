@@ -198,9 +198,8 @@ class Inventory:
             for index, tensor in enumerate(read_subgraph(document, number)[1]):
                 if tensor.is_constant:
                     place = number, index
-                    found[_qualified(number, tensor.name)] = own.get(place) or document.tensor_at(
-                        place
-                    )
+                    current = own.get(place) or document.tensor_at(place)
+                    found[_qualified(number, tensor.name)] = current
         return found
 
     def find(self, name: str) -> Tensor | None:

@@ -94,15 +94,6 @@ class Share(NamedTuple):
         return [g.emit(op, self.scales, bias, **attrs) for op in ops]
 
 
-def _way_back(g: Builder, tensor: Tensor, through: Sequence[str]) -> tuple[Node | None, list[Node]]:
-    """The first node that is none of those, and the nodes from there to the tensor."""
-    passed: list[Node] = []
-    while (node := g.producer(tensor)) and node.op in through:
-        passed.insert(0, node)
-        tensor = node.operands[0]
-    return node, passed
-
-
 def _moved_alike(g: Builder, part: Tensor, axis: int, moves: Sequence[Node]) -> tuple[Tensor, int]:
     """A stretch of one axis, moved as the whole was, and that axis. It is -1 if it gets lost."""
     for node in moves:
@@ -122,7 +113,8 @@ def _moved_alike(g: Builder, part: Tensor, axis: int, moves: Sequence[Node]) -> 
 
 def _parts(g: Builder, filters: Tensor, channel_axis: int) -> list[Tensor]:
     """Filters that were joined along their channels, apart again."""
-    joining, moves = _way_back(g, filters, MOVES)
+    joined, moves = g.way_back(filters, lambda node: node.op in MOVES)
+    joining = g.producer(joined)
     if joining is None or joining.op != "concatenate":
         return [filters]
     axis = joining.attrs["axis"] % joining.output.rank
@@ -133,7 +125,8 @@ def _parts(g: Builder, filters: Tensor, channel_axis: int) -> list[Tensor]:
 
 def _share(g: Builder, real: Tensor, channels: range, is_whole: bool) -> Share | None:
     through = (*MOVES, "straight_through") if is_whole else (*MOVES, "straight_through", "slice")
-    widening, moves = _way_back(g, real, through)
+    widened, moves = g.way_back(real, lambda node: node.op in through)
+    widening = g.producer(widened)
     stored = widening.operands[0] if widening and widening.op == "dequantize" else None
     if not (widening and stored and stored.quantization and stored.dtype.itemsize == 1):
         return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from circlet.compiler import CompileOptions, Program, Task, compile_task
-from circlet.compiler.graph.cut import after_features, find_features, holds_reals
+from circlet.compiler.graph.cut import after_features, can_be_feature, find_features
 from circlet.ir import Graph, Tensor
 from circlet.runtime.engine import Planner
 
@@ -31,7 +31,7 @@ def split_task(task: Task, targets: int) -> Halves | None:
     features = find_features(graph, task.state.tensors)
     if not features or task.file_batch_size != 1:
         return None
-    if not all(map(holds_reals, features)):
+    if not all(map(can_be_feature, features)):
         return None
     if not graph.downstream_of(task.state.tensors).issuperset(graph.outputs):
         return None

@@ -234,8 +234,7 @@ class Spelling:
 
 
 def spell_as_qdq(proto: ModelProto, apart: Apart) -> Spelling:
-    opsets = (each.version for each in proto.opset_import if each.domain in protos.STANDARD_DOMAINS)
-    sites = find_sites(proto.graph, max(opsets, default=0))
+    sites = find_sites(proto.graph, protos.opset_of(proto))
     if not sites:
         return Spelling()
     constants, nodes = _Constants(proto, apart), list(proto.graph.node)

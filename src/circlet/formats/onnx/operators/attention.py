@@ -5,19 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.formats.onnx.emitter import Emitter, translates
-from circlet.formats.onnx.operators.decoder import causal_bias
+from circlet.formats.onnx.operators.decoder import SWAP_HEADS, causal_bias, heads_apart
 from circlet.formats.onnx.operators.dense import dense
 from circlet.formats.onnx.operators.fused import biased
 from circlet.ir import Tensor
-from circlet.ops.registry import require
 from circlet.support.errors import UnsupportedError
 
 
 def _by_head(e: Emitter, x: Tensor, heads: int) -> Tensor:
     """[batch, heads, positions, depth], from [batch, positions, heads * depth]."""
-    batch, length, width = x.shape
-    require(heads > 0 and width % heads == 0, f"{width} channels make no {heads} heads")
-    return e.transpose(e.reshape(x, (batch, length, heads, width // heads)), (0, 2, 1, 3))
+    return e.transpose(heads_apart(e, x, heads), SWAP_HEADS)
 
 
 def _is_visible(e: Emitter, mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
@@ -61,7 +58,7 @@ def _attend(
             raise UnsupportedError("it is unidirectional, with more or fewer keys than queries")
         scores = e.add(scores, e.shared(causal_bias, range(past, keys), keys, 0))
     mixed = e.op("BATCH_MATMUL", e.op("SOFTMAX", scores, beta=1.0), value)
-    return e.reshape(e.transpose(mixed, (0, 2, 1, 3)), (batch, queries, heads * value.shape[-1]))
+    return e.reshape(e.transpose(mixed, SWAP_HEADS), (batch, queries, heads * value.shape[-1]))
 
 
 def _refuse_shared_buffer(*inputs: Tensor | None) -> None:

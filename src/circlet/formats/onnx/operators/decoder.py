@@ -30,7 +30,7 @@ def _refuse(**is_unusual: bool) -> None:
         raise UnsupportedError(f"its attribute {name} is not supported")
 
 
-def _heads_apart(e: Emitter, x: Tensor, heads: int) -> Tensor:
+def heads_apart(e: Emitter, x: Tensor, heads: int) -> Tensor:
     """[batch, positions, heads, depth], from [batch, positions, heads * depth]."""
     require(x.rank == 3, f"its input {x.shape} does not have three axes")
     batch, length, width = x.shape
@@ -84,7 +84,7 @@ def rotary_embedding(
     if x.rank == 4:
         apart = e.transpose(x, SWAP_HEADS)
     else:
-        apart = _heads_apart(e, x, num_heads or x.shape[-1] // turned)
+        apart = heads_apart(e, x, num_heads or x.shape[-1] // turned)
     batch, length = apart.shape[:2]
     positions = e.cast(position_ids, INT32)
     if positions.rank < 2 and positions.size == 1:  # the first position
@@ -164,10 +164,10 @@ def group_query_attention(
     require(fits, f"{num_heads} heads of queries cannot share {kv_num_heads} of keys")
     counts = (num_heads, kv_num_heads, kv_num_heads)
     if key and value:
-        q, k, v = map(_heads_apart, (e, e, e), (query, key, value), counts)
+        q, k, v = map(heads_apart, (e, e, e), (query, key, value), counts)
     else:
         require(not (key or value), "it has only one of keys and values")
-        q, k, v = e.split(_heads_apart(e, query, sum(counts)), counts, 2)
+        q, k, v = e.split(heads_apart(e, query, sum(counts)), counts, 2)
     batch, length, _, depth = q.shape
     require(k.shape == v.shape == (batch, length, kv_num_heads, depth), "its keys do not fit")
 

@@ -13,6 +13,7 @@ from circlet.formats.onnx.operators.elementwise import clamp
 from circlet.formats.onnx.version_1 import MOST_UNROLLED, is_version_1
 from circlet.ir import Tensor
 from circlet.ops.cells import Cell, Function, Gate, GruCell, LstmCell, RnnCell
+from circlet.ops.dynamic_range import DYNAMIC_QUANTIZE
 from circlet.ops.loops import Results
 from circlet.ops.registry import require
 from circlet.support.errors import UnsupportedError
@@ -78,7 +79,7 @@ def _rounding_lstm_cell(layer: Direction, input_forget: bool) -> Cell:
     """DynamicQuantizeLSTM rounds each state on its own range."""
 
     def recur(hidden: Tensor) -> Tensor:
-        return layer.recur(layer.e.op("DYNAMIC_QUANTIZE", hidden))
+        return layer.recur(layer.e.op(DYNAMIC_QUANTIZE, hidden))
 
     return replace(_lstm_cell(layer, input_forget), recur=recur)
 

@@ -6,6 +6,7 @@ from circlet.formats.onnx.emitter import Emitter
 from circlet.formats.onnx.messages import NodeProto
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, is_qdq
 from circlet.ir import FLOAT32, UINT8, Tensor
+from circlet.ops.dynamic_range import DYNAMIC_QUANTIZE
 from circlet.support.errors import UnsupportedError
 
 ONLY_AS_REALS = "dynamic quantization runs only where its steps, scale and zero point stay together"
@@ -26,7 +27,7 @@ class DynamicRanges:
         self._e.mark(x, "weight")  # one that the quantizer did not see to be constant
         parts = Tensor("", x.shape, UINT8), Tensor("", ()), Tensor("", (), UINT8)
         self._e.opaque(f"ONNX:DynamicQuantizeLinear ({ONLY_AS_REALS})", [x], parts)
-        self._rounded[parts] = self._e.op("DYNAMIC_QUANTIZE", x)
+        self._rounded[parts] = self._e.op(DYNAMIC_QUANTIZE, x)
         self._parts.update(parts)
         return parts
 
