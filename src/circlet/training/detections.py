@@ -7,7 +7,7 @@ import numpy as np
 from circlet.analysis.detector import Scores
 from circlet.analysis.layers import model_of
 from circlet.ir import FLOAT32, Array, Graph, Tensor, constant
-from circlet.ops.candidates import overlaps
+from circlet.ops.boxes import overlaps
 from circlet.ops.shortlists import ONNX_SUPPRESSION
 from circlet.ops.tracing import Tracer
 from circlet.runtime.session import Session
