@@ -55,6 +55,8 @@ class Traits:
     Such a layer takes in scales and shifts, and is quantized with a scale for each channel."""
     pole: int | None = None
     """The input at whose zero it may have no finite value or slope."""
+    has_mild_pole: bool = False
+    """Near that zero its values stay moderate, as a logarithm's do and an inverse's do not."""
     reads_shape: bool = False
     """Only its input's shape matters."""
     reads_complex: bool = False

@@ -128,7 +128,7 @@ def _ends_a_layer(graph: Graph, result: Tensor, varying: Collection[Tensor]) -> 
             traits = traits_of(reader.op)
             is_unary = sum(tensor in varying for tensor in reader.operands) == 1
             is_affine = is_unary and traits.arithmetic in ("shift", "scale")
-            if is_affine or traits.movement or traits.widens or reader.op == "QUANTIZE":
+            if is_affine or traits.movement or traits.changes_precision:
                 pending += [tensor for tensor in reader.outputs if tensor not in seen]
                 seen.update(reader.outputs)
             elif not (is_unary and (traits.is_elementwise or traits.is_softmax or traits.chooses)):

@@ -1,10 +1,7 @@
-"""What the tools start from: a model with the head asked for, and data that fits it.
-
-Nothing that a tool writes may replace one of these.
-"""
+"""What the tools start from: a model with the head asked for, and data that fits it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,21 +28,15 @@ from circlet.data.loader import (
     read_data,
 )
 from circlet.data.loader import Reading as Reading
-from circlet.data.names import JSON_LINES_SUFFIXES, TABLE_SUFFIXES, listed, parsed
-from circlet.data.readers.array_files import RAW_SUFFIXES, raw_targets
-from circlet.data.readers.photos import is_photo_by_name
-from circlet.data.readers.recordings import is_recording_by_name
+from circlet.data.names import listed
 from circlet.data.samples import as_split, check_not_batches, outputs_left_out
 from circlet.data.scaling import card_for
 from circlet.formats.class_names import class_count, name_key, with_class_names
-from circlet.formats.text_files import text_files
 from circlet.ir import Model
-from circlet.ir.model import files_of
 from circlet.runtime.caches import as_data_asks, as_names_ask
 from circlet.runtime.interface import Interface
 from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, named_errors, setting
-from circlet.support.files import PathLike, check_spares
 from circlet.tools.added_head import add_head
 from circlet.tools.detectors import (
     check_anchor_targets,
@@ -303,34 +294,3 @@ def _before_numbering(data: Dataset) -> Dataset:
         return Split(part.x, np.where(y == IGNORED, str(IGNORED), names[y.clip(min=0)]))
 
     return replace(data.mapped(named), class_names=None, is_order_assumed=False)
-
-
-def _data_files(path: Path) -> list[Path]:
-    """A folder may also hold an earlier run's results, which the next one replaces."""
-    if not path.is_dir():
-        return [path, raw_targets(path)] if path.suffix in RAW_SUFFIXES else [path]
-    found = (each for pattern in ("*", "*/*", "*/**/*") for each in path.glob(pattern))
-    suffixes = (".npy", ".xml", *RAW_SUFFIXES, *TABLE_SUFFIXES)
-    return [
-        each
-        for each in found
-        if is_photo_by_name(each)
-        or is_recording_by_name(each)
-        or each.suffix.lower() in suffixes
-        or (each.suffix.lower() in JSON_LINES_SUFFIXES and parsed(each.stem).part)
-    ]
-
-
-def check_output(
-    output: Path,
-    model: Model,
-    data: Path | None = None,
-    is_model: bool = False,
-    **others: Iterable[PathLike | None],
-) -> None:
-    """An output that `is_model` may replace the model, and nothing else. `others` are by role."""
-    check_spares(output, files_of(model, is_replaced=is_model))
-    check_spares(output, {f"{name} of the model": [at] for name, at in text_files(model).items()})
-    check_spares(output, {role: filter(None, paths) for role, paths in others.items()})
-    if data and output.exists():
-        check_spares(output, {"data": _data_files(data)})

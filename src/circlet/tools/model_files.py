@@ -10,8 +10,9 @@ from circlet.formats.weights.inventory import Inventory
 from circlet.formats.weights.skeleton import bind
 from circlet.ir import Model
 from circlet.tools.configure import configure
-from circlet.tools.inputs import Head, Reading, check_output, with_given_names, with_given_scaling
+from circlet.tools.inputs import Head, Reading, with_given_names, with_given_scaling
 from circlet.tools.optimize import Optimized, save_optimized
+from circlet.tools.overwriting import check_output
 from circlet.tools.restore import restore
 
 

@@ -16,13 +16,13 @@ from circlet.tools.copied_labels import check_not_copied
 from circlet.tools.inputs import (
     Head,
     Reading,
-    check_output,
     labelled_data,
     network_for_data,
     outputs_for_data,
     with_given_names,
     with_given_scaling,
 )
+from circlet.tools.overwriting import check_output
 from circlet.training.recipe.board_rate import board_rate
 from circlet.training.recipe.summary import trials_sentence
 from circlet.training.recipe.unlabelled import without_unlabelled

@@ -9,7 +9,8 @@ from circlet.formats import check_savable, gets_own_folder, is_adapter
 from circlet.ir import Model
 from circlet.support.errors import OutputError, SettingsError, setting
 from circlet.support.files import check_writable, is_same_file, new_folder
-from circlet.tools.inputs import check_output, path_of
+from circlet.tools.inputs import path_of
+from circlet.tools.overwriting import check_output
 from circlet.training.fit.run_folder import NAME, make_folder
 from circlet.training.step.runner import Runner
 

@@ -17,13 +17,8 @@ from circlet.runtime.session import Session
 from circlet.support.errors import OutputError, named_errors
 from circlet.support.files import atomic_write, check_writable
 from circlet.tools.copied_labels import check_not_copied
-from circlet.tools.inputs import (
-    Reading,
-    check_output,
-    labelled_data,
-    network_for_data,
-    outputs_for_data,
-)
+from circlet.tools.inputs import Reading, labelled_data, network_for_data, outputs_for_data
+from circlet.tools.overwriting import check_output
 from circlet.training.anomalies import anomaly_scores, detection_on
 from circlet.training.metrics import ALL, evaluate, numbered, scalars, scores_by_output
 from circlet.training.metrics import OutputScores as OutputScores

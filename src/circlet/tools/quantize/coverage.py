@@ -54,8 +54,9 @@ def small_valued_tensors(graph: Graph, bounds: Bounds) -> set[Tensor]:
     inverses: set[Tensor] = set()
     for node in graph.nodes:
         sources = varying.intersection(real_operands(node))
-        inverts = node in poles and node.op not in ("LOG", "SQRT") and sources == {poles[node]}
-        is_scaling = traits_of(node.op).shares_scale or node.op == "MUL"
+        traits = traits_of(node.op)
+        inverts = node in poles and not traits.has_mild_pole and sources == {poles[node]}
+        is_scaling = traits.shares_scale or node.op == "MUL"
         scales = is_scaling and sources and inverses.issuperset(sources)
         if inverts or scales:
             inverses.update(real_outputs(node))

@@ -24,8 +24,9 @@ from circlet.support.errors import (
     named_errors,
 )
 from circlet.support.files import PathLike
-from circlet.tools.inputs import Head, Reading, check_output, labelled_data, outputs_for_data
+from circlet.tools.inputs import Head, Reading, labelled_data, outputs_for_data
 from circlet.tools.optimize import FORMATS, as_written, source_bytes
+from circlet.tools.overwriting import check_output
 from circlet.tools.quantize.calibration import Selection
 from circlet.tools.quantize.damage import Difference, check_not_ruined, differences
 from circlet.tools.quantize.quantizer import FloatOperator, Options, check_quantizable, quantize_on

@@ -23,7 +23,6 @@ from circlet.support.errors import BudgetError, NumericalError, UnsupportedError
 from circlet.training.fit.feeds import ArrayFeed
 from circlet.training.optimizers import Adam
 from circlet.training.recipe.coverage import ENOUGH
-from circlet.training.recipe.hold_out import ROWS_AT_ONCE
 from circlet.training.recipe.linear_fit import Linear, Link, Rows, most_rows
 from circlet.training.recipe.rates import brief_run
 from circlet.training.step.features import Features
@@ -49,6 +48,7 @@ ROOM_BELOW, ROOM_ABOVE = 1.2, 1.5
 """For quantized scores, beyond those of the samples."""
 LEAST_BYTES, MOST_BYTES = 4 << 20, 256 << 20
 STEPPED_RATE = 1e-2
+ROWS_AT_ONCE = 64
 
 
 def head_of(model: Model, outputs: Names) -> Head | ClassLayers | None:

@@ -20,7 +20,6 @@ GROUPS_SHARE = 0.1
 """Samples that come in groups may be more than MOST, to make up this share of it in groups."""
 LONGEST_RUN = 8
 """Neighbours are often windows of one recording, and would vouch for each other if split up."""
-ROWS_AT_ONCE = 64
 
 
 def folds(
