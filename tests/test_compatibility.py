@@ -55,12 +55,13 @@ def test_new_firmware_loads_a_stored_device_checkpoint(tmp_path):
         np.testing.assert_array_equal(array, EXPECTED[f"weight/{key}"].ravel())
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_stored_c_program(tmp_path, fused):
-    circlet.export_c(
-        circlet.load(MODEL), tmp_path, target="generic", name="net", fused_update=fused
-    )
-    sources = [STORED / "v1_program.c", *tmp_path.glob("net*.c")]
+@pytest.mark.parametrize(
+    ("program", "settings"),
+    [("v1", {}), ("v1", {"fused_update": True}), ("v2", {"trainable": "last:1"})],
+)
+def test_a_stored_c_program(tmp_path, program, settings):
+    circlet.export_c(circlet.load(MODEL), tmp_path, target="generic", name="net", **settings)
+    sources = [STORED / f"{program}_program.c", *tmp_path.glob("net*.c")]
     c.call(tmp_path, "cc", "-std=c99", *c.STRICT.split(), "-I.", *sources, "-lm")
     c.call(tmp_path, "./a.out")
 
@@ -93,9 +94,10 @@ def surface():
     return found
 
 
-def test_no_parameter_or_flag_has_gone_or_moved():
+@pytest.mark.parametrize("release", ["v1", "v2"])
+def test_no_parameter_or_flag_has_gone_or_moved(release):
     current = surface()
-    for name, promised in json.loads((STORED / "v1-surface.json").read_text()).items():
+    for name, promised in json.loads((STORED / f"{release}-surface.json").read_text()).items():
         positional = [each for each in promised if each[0] != "*"]
         assert current[name][: len(positional)] == positional, name
         assert {each.lstrip("*") for each in promised} <= {e.lstrip("*") for e in current[name]}, (
