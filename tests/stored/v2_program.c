@@ -47,6 +47,6 @@ int main(void) {
     EXPECT(!net_save_as(arena, &flash, NET_ON_TRIAL | NET_WITHOUT_MOMENTS));
     EXPECT(!net_load_trial(arena, &flash) && net_step(arena) == 0);
     EXPECT(!net_roll_back(arena, &flash));
-    EXPECT(net_confirm(arena, &flash) == NET_NO_TRIAL);
+    EXPECT(net_load_trial(arena, &flash) == NET_NO_TRIAL && !net_confirm(arena, &flash));
     return net_predict_features(arena, features, output);
 }

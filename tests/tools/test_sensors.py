@@ -91,5 +91,5 @@ def test_the_recipe_says_why_its_losses_differ(tmp_path):
     write_log(tmp_path / "a.csv", *activities(600))
     command = "train m.tflite a.csv --classes 3 --epochs 6 -o t.tflite --threads 1"
     said = " ".join(run(*command.split(), cwd=tmp_path).stdout.split())
-    assert "held-out loss at the best temperature" in said
+    assert "once over- and underconfidence are corrected" in said
     assert "cross-validation on all samples" in said and "less sure of the same answers" in said

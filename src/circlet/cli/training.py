@@ -26,8 +26,8 @@ from circlet.tools.tuning import (
     Observer,
     Plan,
     Result,
+    notable_settings,
     sentences,
-    settings_among,
 )
 
 NOT_BETTER = 3
@@ -149,8 +149,7 @@ class _RunTable(Observer):
         show(f"Training {count:,} weights, in an arena of {arena}")
         show_table(
             ("", name, f"({ORIGINS[entry['from']]})", str(entry["value"]))
-            for name, entry in settings_among(recipe).items()
-            if entry["from"] != "default" or entry["value"]
+            for name, entry in notable_settings(recipe).items()
         )
         for sentence in sentences(recipe):
             show(sentence)

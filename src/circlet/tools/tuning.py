@@ -35,9 +35,9 @@ from circlet.training.recipe.guard import Objection, objection
 from circlet.training.recipe.guard import class_names as class_names_of
 from circlet.training.recipe.preparation import Preparation
 from circlet.training.recipe.summary import Entries as Entries
-from circlet.training.recipe.summary import entries_of
+from circlet.training.recipe.summary import entries_of, settings_among
+from circlet.training.recipe.summary import notable_settings as notable_settings
 from circlet.training.recipe.summary import sentences as sentences
-from circlet.training.recipe.summary import settings_among as settings_among
 from circlet.training.recipe.tuner import Tuner
 from circlet.training.settings import Settings
 from circlet.training.step.plan import Plan as Plan

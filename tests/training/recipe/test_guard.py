@@ -1,5 +1,7 @@
 """Nothing is written unless it is better, and not by chance."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,7 @@ def test_a_model_without_mistakes_stays_and_the_report_says_why(tmp_path):
     page = (tmp_path / "r.html").read_text()
     assert "gets every sample right already" in shown.stderr and "every sample right" in page
     assert "Tried these rates" in shown.stdout and "Tried these rates" in page
+    assert re.findall(r"^  (\w+) +\(default\)", shown.stdout, re.MULTILINE) == ["loss", "trainable"]
 
 
 def test_test_data_changes_no_bit_of_the_result(tmp_path, caplog):

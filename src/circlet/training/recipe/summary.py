@@ -27,8 +27,9 @@ STAGES = (
     "calibrated",
     "all_data_after",
 )
+MAIN_SETTINGS = ("loss", "optimizer", "lr", "batch_size", "trainable", "epochs")
 HEAD_STARTS = {
-    "solved": "Solved for the last layer on the frozen features.",
+    "solved": "Fitted the last layer alone first, by solving for its weights.",
     "stepped": "Trained the last layer alone first.",
 }
 
@@ -83,6 +84,17 @@ def settings_among(entries: Entries) -> Entries:
     return {name: entry for name, entry in entries.items() if name not in hidden}
 
 
+def notable_settings(entries: Entries) -> Entries:
+    """The main ones, and others that are not at their default. The size of a blank layer is only
+    of note if the caller gave it."""
+    return {
+        name: entry
+        for name, entry in settings_among(entries).items()
+        if (name in MAIN_SETTINGS or entry["from"] != DEFAULT)
+        and (name != "blank_size" or entry["from"] == "argument")
+    }
+
+
 def trials_sentence(trials: Sequence[Sequence[Any]], is_calibrated: bool = False) -> str:
     def result(rate: float, loss: float | None) -> str:
         return (
@@ -92,8 +104,8 @@ def trials_sentence(trials: Sequence[Sequence[Any]], is_calibrated: bool = False
         )
 
     listed = ", ".join(itertools.starmap(result, trials))
-    kind = " at the best temperature" if is_calibrated else ""
-    return f"Tried these rates briefly, with their held-out loss{kind}: {listed}."
+    kind = ", once over- and underconfidence are corrected" if is_calibrated else ""
+    return f"Tried these rates briefly; in brackets is each one's held-out loss{kind}: {listed}."
 
 
 def sentences(entries: Entries) -> list[str]:
@@ -121,11 +133,14 @@ def sentences(entries: Entries) -> list[str]:
         said.append(trials_sentence(trials, calibrated))
     if calibrated and head_start == "solved":
         said.append(
-            "The run starts with that layer less sure of the same answers, so its losses are "
-            "higher than the layer's own."
+            "The run starts from that layer, made less sure of the same answers so that the other "
+            "layers can learn. Its losses therefore start higher."
         )
     if all_data_after:
-        said.append(f"If the run is the best after epoch {all_data_after}, it ends on all samples.")
+        said.append(
+            f"If epoch {all_data_after} is the best so far, the later epochs also learn from the "
+            "samples that were set aside."
+        )
     elif all_data_after == 0:
         said.append("The run trains on all samples.")
     return said
