@@ -15,7 +15,7 @@ from fuzzing.target import may_refuse
 from support import detectors, logs, masks, sound_clips, sounds, texts
 from support.net import cnn, mlp
 
-MOST_SAMPLES = 200
+MOST_TARGETS = 2000
 """Valid data may ask for any amount of work. This keeps that from counting as a hang."""
 HEARINGS = (
     (sounds.listener, sounds.MEL),
@@ -34,7 +34,9 @@ def _chance(path):
 def _first_rows(arrays):
     if isinstance(arrays, dict):
         return {name: array[:2] for name, array in arrays.items()}
-    return [array[:2] for array in arrays] if isinstance(arrays, list) else arrays[:2]
+    if isinstance(arrays, list):
+        return list(map(_first_rows, arrays))
+    return arrays[:2] if arrays.ndim else arrays
 
 
 def _learn(path, model, data=None, **keywords):
@@ -47,7 +49,7 @@ def _learn(path, model, data=None, **keywords):
     loss = "detection" if dataset.source == "boxes" else None
     trainer = circlet.Trainer(model, loss=loss, batch_size=2, threads=1)
     trainer.fit(_first_rows(x), _first_rows(y), epochs=1)
-    if _chance(path) % 16 == 0 and len(y) <= MOST_SAMPLES:
+    if _chance(path) % 16 == 0 and np.size(y[0] if isinstance(y, list) else y) <= MOST_TARGETS:
         settings = {"epochs": 1, "lr": 0.01, "trainable": "all", "threads": 1}
         with may_refuse():
             report = path.with_name("report.html")
