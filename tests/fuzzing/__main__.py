@@ -118,6 +118,7 @@ def main():
     arguments = parser.parse_args()
     if "libasan" not in os.environ.get("LD_PRELOAD", ""):
         restart_under_sanitizers()
+    del os.environ["LD_PRELOAD"]  # a chat template's process has too little memory for them
     import_instrumented()
     from circlet.support import limits
     from fuzzing.target import MACHINE_BYTES

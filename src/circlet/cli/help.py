@@ -5,6 +5,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from circlet.support.text import first_few
+
 PROGRAM = "circlet"
 
 FIRST_FLAGS = {
@@ -140,6 +142,14 @@ def _with_first_flags(parameters: list[Any], first: list[str]) -> list[Any]:
 
 
 class Command(TyperCommand):
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Click would print spare arguments as they are, and a shell may take them from files."""
+        if (spare := super().parse_args(ctx, args)) and not ctx.resilient_parsing:
+            ctx.fail(f"Got unexpected extra argument(s): {first_few(spare)}")
+        return spare
+
     def format_help(self, ctx: Any, formatter: Any) -> None:
         shown = copy(self)
         parameter: Any

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
@@ -12,9 +13,11 @@ import numpy as np
 
 from circlet.ir import Array
 from circlet.ir.blocks import IN_MEMORY, MAPPED_AROUND_BYTES
-from circlet.support.errors import OutputError
+from circlet.support.errors import DataError, OutputError, setting
 from circlet.support.files import file_system_of, temporary_folders
+from circlet.support.text import format_bytes
 
+MOST_WINDOWS = 1 << 24
 HELD_BYTES = 1 << 20
 """A larger array goes into a nameless temporary file."""
 CHUNK_BYTES = 1 << 20
@@ -33,6 +36,28 @@ def _folder_on_disk() -> str | None:
             if file_system_of(folder) not in IN_MEMORY and os.access(folder, os.W_OK):
                 return str(folder)
     return None
+
+
+def check_room(size: int, subject: str, advice: str = "") -> None:
+    """Before a spool whose size is known, so that no disk is filled only to fail."""
+    if size <= HELD_BYTES:
+        return
+    folder = _folder_on_disk() or tempfile.gettempdir()
+    if size > (free := shutil.disk_usage(folder).free):
+        raise DataError(
+            f"{subject} would take {format_bytes(size)}, but {folder} has {format_bytes(free)} "
+            f"free; set TMPDIR to a folder with room{advice}"
+        )
+
+
+def check_windows(count: int, size: int, subject: object) -> None:
+    """For those of a recording or of logs. `size` is the bytes of each that are spooled."""
+    advice = f"cut fewer, with a larger {setting('hop', ...)}"
+    if count > MOST_WINDOWS:
+        raise DataError(
+            f"{subject} gives {count:,} windows, above the limit of {MOST_WINDOWS:,}; {advice}"
+        )
+    check_room(count * size, f"the {count:,} windows of {subject}", f", or {advice}")
 
 
 class Spool:

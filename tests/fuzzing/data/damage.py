@@ -170,8 +170,8 @@ def sound(content, rng):
     rate = rng.choice([8000, 8000, 16000, 44100, 48000])
     with contextlib.suppress(soundfile.SoundFileError):  # the format lacks that rate
         samples = _other_samples(rng)
-        is_lossy = name in ("OGG", "MP3")  # their encoders take only true sound
-        samples = np.nan_to_num(samples).clip(-1, 1) if is_lossy else samples
+        if subtype not in ("FLOAT", "DOUBLE"):  # libsndfile's encoders crash on other values
+            samples = np.nan_to_num(samples).clip(-1, 1)
         soundfile.write(file, samples, rate, subtype, format=name)
     written = file.getvalue()[:60_000]
     if name == "WAV" and rng.random() < 0.5:

@@ -4,6 +4,7 @@ import importlib
 import io
 import itertools
 import math
+import os
 import tokenize
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,14 +17,14 @@ import numpy as np
 from circlet.data.dataset import Dataset, Split
 from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed
 from circlet.data.readers.named_arrays import Entry, from_archive
-from circlet.data.spool import converted, spooled
+from circlet.data.spool import check_room, converted, spooled
 from circlet.formats.weights import safetensors_file
 from circlet.ir import FLOAT32, Array, Model, Shape
 from circlet.ir.blocks import open_unchanging, private_copy, read_or_map, release
 from circlet.runtime.arrays import ONE_LENGTH
 from circlet.support.errors import DataError, ModelError, UnsupportedError, setting
 from circlet.support.files import PathLike
-from circlet.support.limits import MAX_TENSOR_BYTES, extent
+from circlet.support.limits import MAX_TENSOR_BYTES, check_memory, extent
 
 MAPPED_BYTES = 8 << 20
 
@@ -32,8 +33,12 @@ ZIP, NPY = b"PK\x03\x04", b"\x93NUMPY"
 HDF5 = b"\x89HDF"
 LONGEST_PREAMBLE = 4096
 ONE_GROUP, ONE_NAMES = "value", "name"
-MOST_NAMES = 100_000
+MOST_NAMES, DEEPEST_GROUP = 100_000, 16
 """Links to links can multiply them without bound."""
+SMALL_ARRAY_BYTES, MOST_PACKING = 16 << 20, 10_000
+"""A larger array of HDF5 may be so many times its stored size. What is not written takes none."""
+TEXT_BYTES = 64
+"""About what Python takes for each text, besides its characters."""
 HDF5_DAMAGE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 """h5py reports a damaged file as any of these."""
 
@@ -194,11 +199,38 @@ def require_h5py(alternative: str = "") -> ModuleType:
         ) from None
 
 
-def _hdf5_array(dataset: Any) -> Array:
+def _check_sources(dataset: Any, folder: Path) -> None:
+    """An array may take its values from other files, but only from those in the data's folder."""
+    own = Path(dataset.file.filename)
+    sources = [own, *(Path(name) for name, _, _ in dataset.external or ())]
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        places = Path(dataset.file.filename).parent / source.file_name, Path(source.file_name)
-        if not any(place.exists() for place in places):  # h5py would give zeros
+        places = own.parent / source.file_name, Path(source.file_name)
+        if not (found := next(filter(Path.exists, places), None)):  # h5py would give zeros
             raise ValueError(f"{dataset.name} takes values from {source.file_name}, which is gone")
+        sources.append(found)
+    for source in sources:
+        if not Path(os.path.realpath(source.parent), source.name).is_relative_to(folder):
+            raise ValueError(
+                f"{dataset.name} takes values from {source}, which lies outside {folder}"
+            )
+
+
+def _check_size(dataset: Any) -> None:
+    shape, itemsize = dataset.shape or (), dataset.dtype.itemsize
+    subject, size = f"{dataset.name} in {dataset.file.filename}", math.prod(shape) * itemsize
+    most = max(SMALL_ARRAY_BYTES, MOST_PACKING * dataset.id.get_storage_size())
+    if size > most and not dataset.is_virtual:
+        raise ValueError(f"{dataset.name} has the shape {shape}, but hardly any values")
+    if dataset.dtype.kind in "fiub" and not require_h5py().check_enum_dtype(dataset.dtype):
+        check_room(size, subject)
+        check_memory(math.prod(shape[1:]) * itemsize, f"a row of {subject}", DataError)
+    else:  # texts are read whole, and NumPy gives each character four bytes
+        check_memory(math.prod(shape) * TEXT_BYTES + 4 * size, subject, DataError)
+
+
+def _hdf5_array(dataset: Any, folder: Path) -> Array:
+    _check_sources(dataset, folder)
+    _check_size(dataset)
     if require_h5py().check_string_dtype(dataset.dtype):
         return np.array(dataset.asstr(errors="replace")[()], str)
     if members := require_h5py().check_enum_dtype(dataset.dtype):
@@ -211,26 +243,30 @@ def _hdf5_array(dataset: Any) -> Array:
     return converted(dataset)
 
 
-def _one_inputs(group: Any) -> list[Array]:
+def _one_inputs(group: Any, folder: Path) -> list[Array]:
     """value/INPUT is one batch, for onert_run; value/RECORD/INPUT is several, for calibration."""
     records = [group[str(index)] for index in range(len(group))]
     if hasattr(group["0"], "shape"):
-        return list(map(_hdf5_array, records))
+        return [_hdf5_array(record, folder) for record in records]
     inputs = []
     for key in map(str, range(len(records[0]))):
         if len({(record[key].shape, record[key].dtype) for record in records}) > 1:
             raise ValueError(f"the records differ in the shape or type of input {key}")
-        inputs.append(spooled(_hdf5_array(record[key]) for record in records))
+        inputs.append(spooled(_hdf5_array(record[key], folder) for record in records))
+    if not inputs:
+        raise ValueError("its first record holds no inputs")
     return inputs
 
 
-def _walk(group: Any, skip: Skipped, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Entry]]:
-    """Every name of every array. h5py's own visitor passes over links and second names."""
+def _walk(group: Any, skip: Skipped, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every name of every array and group. h5py's visitor passes over links and second names."""
     h5py = require_h5py()
+    if len(above) > DEEPEST_GROUP:
+        raise ValueError(f"it has groups within groups beyond the limit of {DEEPEST_GROUP} levels")
     for name in group:
         item = group.get(name)
         if isinstance(item, h5py.Dataset):
-            yield name, Entry(item.shape, partial(_hdf5_array, item), item.id)
+            yield name, item
         elif skip.has(name):
             continue
         elif item is None:
@@ -241,21 +277,27 @@ def _walk(group: Any, skip: Skipped, above: tuple[Any, ...] = ()) -> Iterator[tu
                 f"{setting('skip', ...)}"
             )
         elif isinstance(item, h5py.Group) and item not in (*above, group):
-            for inner, entry in _walk(item, skip, (*above, group)):
-                yield f"{name}/{inner}", entry
+            yield name, item
+            for inner, member in _walk(item, skip, (*above, group)):
+                yield f"{name}/{inner}", member
 
 
 def read_hdf5(path: Path, model: Model | None, label: str | None, skip: Skipped) -> Dataset:
     """Arrays named as in an .npz, or ONE's group "value"."""
-    h5py = require_h5py()
+    h5py, folder = require_h5py(), path.parent.resolve()
     try:
         with h5py.File(path, "r") as file:
             is_alone = all(name in (ONE_GROUP, ONE_NAMES) or skip.has(name) for name in file)
             if isinstance(file.get(ONE_GROUP), h5py.Group) and is_alone and label in (None, "none"):
-                return Dataset(str(path), Split(_one_inputs(file[ONE_GROUP]), None), None)
-            entries = dict(itertools.islice(_walk(file, skip), MOST_NAMES))
-            if len(entries) == MOST_NAMES:
+                return Dataset(str(path), Split(_one_inputs(file[ONE_GROUP], folder), None), None)
+            items = dict(itertools.islice(_walk(file, skip), MOST_NAMES))
+            if len(items) == MOST_NAMES:
                 raise ValueError("it has too many arrays; stack the samples into one")
+            entries = {
+                name: Entry(item.shape, partial(_hdf5_array, item, folder), item.id)
+                for name, item in items.items()
+                if isinstance(item, h5py.Dataset)
+            }
             return from_archive(entries, str(path), model, label, skip)
     except HDF5_DAMAGE as error:
         raise DataError(f"cannot read {path} as HDF5: {error}") from error

@@ -15,6 +15,7 @@ from circlet.support.errors import DataError, setting
 NO_CLASS = ("unknown", "unlabeled", "unlabelled", "all")
 TO_PREDICT = ("pred", "predict", "prediction", "predictions", "unlabeled", "unlabelled", "unsup")
 UNLABELLED = "unlabelled"
+DEEPEST = 64
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__")
 
 Sources = list[tuple[str | None, Path]]
@@ -48,6 +49,8 @@ def _is_kept(path: Path, root: Path, skip: Skipped) -> bool:
         return False
     if path.name.startswith((".", "~$")) or path.name in SYSTEM_FOLDERS:
         return False
+    if len(path.parts) - len(root.parts) > DEEPEST:
+        raise DataError(f"{root} has folders within folders beyond the limit of {DEEPEST} levels")
     is_linked_folder = path.is_symlink() and path.is_dir()
     return not (is_linked_folder and any(map(path.samefile, path.absolute().parents)))
 

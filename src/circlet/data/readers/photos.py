@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlet.support.errors import DataError
+from circlet.support.limits import check_memory
+
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF", "JPEG2000", "TGA")
 """Pillow has more, but some of those start other programs."""
 PHOTO_SUFFIX = re.compile(
@@ -23,6 +26,8 @@ OTHER_SUFFIX = re.compile(
     r"|tflite|circle|onnx|safetensors|keras|pth?)"
 )
 """Of notes, indexes and models, which hold no photos."""
+PIXEL_BYTES = 16
+"""While a photo is turned and converted, there are up to four copies of it."""
 ORIENTATION = 0x0112
 TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -139,6 +144,8 @@ def opened_upright(path: Path) -> Iterator[tuple[Any, Any, str | None]]:
 
     try:
         with warnings.catch_warnings(action="ignore"), _opened(path) as file:
+            subject = f"{path}, with {file.width:,}x{file.height:,} pixels,"
+            check_memory(file.width * file.height * PIXEL_BYTES, subject, DataError)
             _check_one_page(file)
             yield file, *_upright(file)
     except Image.DecompressionBombError as error:

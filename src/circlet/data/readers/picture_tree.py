@@ -62,8 +62,9 @@ def _shared(one: Sequence[str], other: Sequence[str]) -> int:
 
 
 class PictureTree:
-    def __init__(self, root: Path, skip: Skipped) -> None:
-        self.root, self.skip = root, skip
+    def __init__(self, root: Path, skip: Skipped, reach: Path | None = None) -> None:
+        """Annotations may name pictures anywhere in `reach`, which by default is the root."""
+        self.root, self.skip, self._reach = root, skip, reach or root
         self.folders = {folder: names for folder, names in walk(root, skip) if names}
         self._top = self._unwrapped()
         self._parts: dict[Path, str | None] = {}
@@ -96,6 +97,10 @@ class PictureTree:
 
     def pictures(self) -> Iterator[Path]:
         return filter(is_photo_by_name, self.files(""))
+
+    def reaches(self, path: Path) -> bool:
+        """By its name alone, as the links in a data set are the user's own."""
+        return Path(os.path.normpath(path)).is_relative_to(self._reach)
 
     def is_skipped(self, path: Path) -> bool:
         """For a file that a list or an annotation names."""

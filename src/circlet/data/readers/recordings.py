@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlet.data.front_ends.base import HIGHEST_RATE
 from circlet.data.readers import photos
 from circlet.data.readers.folder_layout import Medium
 from circlet.data.spool import spooled
@@ -26,6 +27,8 @@ DAMAGE = (OSError, ValueError)
 BLOCK_VALUES = 1 << 17
 LOWEST_RATE = 1000
 """A damaged header could otherwise make hours of sound of a small file."""
+MOST_HOURS = 100
+"""Compressed, that much silence takes only a few megabytes."""
 UNKNOWN_LENGTH = 1 << 62
 OPEN_ENDED = 0x7FFF0000
 """A recorder that writes to a pipe promises bytes from here up, as it cannot come back."""
@@ -91,15 +94,23 @@ def is_stray(path: Path) -> bool:
 RECORDINGS = Medium("recording", HOLDERS, is_recording, is_stray)
 
 
+def _check_length(frames: int, rate: int) -> None:
+    if frames > MOST_HOURS * 3600 * rate:
+        raise ValueError(f"it is longer than the limit of {MOST_HOURS} hours, or says so")
+
+
 class _Decoder:
     def __init__(self, sound: Any) -> None:
         self._sound = sound
         self.frames, self.peak = 0, 0.0
         self._energy = self._mixed_energy = 0.0
 
-    def _mono(self) -> Iterator[Array]:
+    def _mono(self, rate: int) -> Iterator[Array]:
+        """In blocks that are small at `rate` too."""
         sound = self._sound
-        length = max(BLOCK_VALUES // sound.channels, 1)
+        length = max(BLOCK_VALUES // max(sound.channels, rate // sound.samplerate), 1)
+        if sound.frames < UNKNOWN_LENGTH:
+            _check_length(sound.frames, sound.samplerate)
         while len(block := sound.read(length, "float32", always_2d=True)):
             peak = float(np.abs(block).max())
             if not np.isfinite(peak):
@@ -108,6 +119,7 @@ class _Decoder:
             if peak > LOUDEST:
                 raise ValueError(f"its samples reach {peak:.6g}, where full scale is 1")
             self.frames, self.peak = self.frames + len(block), max(self.peak, peak)
+            _check_length(self.frames, sound.samplerate)
             mixed = block.mean(1)
             self._energy += float(np.square(block).sum()) / sound.channels
             self._mixed_energy += float(np.square(mixed).sum())
@@ -120,12 +132,14 @@ class _Decoder:
 
         own_rate = self._sound.samplerate
         if own_rate == rate:
-            yield from self._mono()
+            yield from self._mono(rate)
             return
         if own_rate < min(LOWEST_RATE, rate):
             raise ValueError(f"its header gives a rate of only {own_rate} Hz")
+        if own_rate > HIGHEST_RATE:
+            raise ValueError(f"its header gives {own_rate:,} Hz, and the limit is {HIGHEST_RATE:,}")
         stream = soxr.ResampleStream(own_rate, rate, 1, "float32")
-        yield from map(stream.resample_chunk, self._mono())
+        yield from map(stream.resample_chunk, self._mono(rate))
         yield stream.resample_chunk(np.empty(0, np.float32), last=True)
 
 

@@ -21,9 +21,9 @@ from circlet.data.readers.recordings import DAMAGE, RECORDINGS, Recording, read_
 from circlet.data.readers.sound_windows import Cutter
 from circlet.data.scaling import Given
 from circlet.data.sound import Clips, Hearing, Sound
-from circlet.data.spool import converted, spooled
+from circlet.data.spool import check_windows, converted, spooled
 from circlet.formats.class_names import name_key
-from circlet.ir import Array, Card, InputCard, Model
+from circlet.ir import FLOAT32, Array, Card, InputCard, Model
 from circlet.support.arguments import whole_number
 from circlet.support.errors import DataError, SettingsError, setting
 
@@ -179,7 +179,10 @@ class _Tally:
 class _PartReader:
     """Goes through the files of one part, and remembers where each window came from."""
 
-    def __init__(self, layout: FolderLayout, cutter: Cutter, tally: _Tally) -> None:
+    def __init__(
+        self, layout: FolderLayout, cutter: Cutter, tally: _Tally, is_spooled: bool
+    ) -> None:
+        self._window_bytes = cutter.window * FLOAT32.itemsize if is_spooled else 0
         self._layout, self._cutter, self._tally = layout, cutter, tally
         self._file_of: list[int] = []
         self._starts: list[int] = []
@@ -190,6 +193,7 @@ class _PartReader:
         is_quiet = name is not None and not QUIET_CLASSES.isdisjoint(words_of(name))
         skips_pauses = length <= BRIEF * cutter.window if name is None else not is_quiet
         starts = cutter.starts(recording.samples, skips_pauses)
+        check_windows(len(starts), self._window_bytes, shown)
         tally.rates[recording.own_rate] += 1
         tally.padded += length < cutter.window
         if length > cutter.window:
@@ -200,7 +204,7 @@ class _PartReader:
             tally.silent.append(shown)
         if recording.peak > recordings.OVERSHOOT:
             tally.clipped.append(shown)
-        return starts
+        return list(starts)
 
     def windows(self, files: Labelled, may_divide: bool) -> Iterator[Array]:
         cutter, numbers = self._cutter, itertools.count()
@@ -275,7 +279,7 @@ def read_sound(
     files_by_part, background = _files_by_part(layout, class_names)
     splits, clips, provenances, tally = {}, {}, {}, _Tally()
     for part, files in files_by_part.items():
-        reader = _PartReader(layout, cutter, tally)
+        reader = _PartReader(layout, cutter, tally, is_spooled=may_train)
         windows = reader.windows(files, may_divide=may_train and part == TRAIN)
         if may_train:
             waveforms = spooled(windows)

@@ -1,5 +1,6 @@
 """Where a model's windows lie in a recording of any length."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -105,13 +106,13 @@ class Cutter(NamedTuple):
         held = np.interp(starts + self.window, places, energy) - np.interp(starts, places, energy)
         return [int(starts[held.argmax()])]
 
-    def starts(self, samples: Array, skips_pauses: bool) -> list[int]:
+    def starts(self, samples: Array, skips_pauses: bool) -> Sequence[int]:
         """A recording that is shorter than a window lies in its middle, so that starts below 0."""
         spare = len(samples) - self.window
         if spare <= 0:
             return [-(-spare // 2)]
         if self.hop:
-            return list(range(0, spare + 1, self.hop))
+            return range(0, spare + 1, self.hop)
         powers = self._powers(samples)
         seeks_sounds = skips_pauses and not self.keeps_pauses and len(powers)
         sounds = self._gathered(self._sounds(powers)) if seeks_sounds else []
@@ -125,6 +126,6 @@ class Cutter(NamedTuple):
         window[padding : padding + len(heard)] = heard
         return window
 
-    def left_out(self, length: int, starts: list[int]) -> int:
+    def left_out(self, length: int, starts: Sequence[int]) -> int:
         covered = self.window + np.minimum(np.diff(starts), self.window).sum()
         return max(length - int(covered), 0)

@@ -68,9 +68,10 @@ def _annotations(path: Path, skip: Skipped) -> Annotations:
     if path.is_file():
         folder = path.parent.resolve()
         if path.suffix.lower() != ".json":
-            return read_yolo(PictureTree(folder, skip), folder / path.name)
+            # The user has chosen this file, and its purpose is to say where the data lies.
+            return read_yolo(PictureTree(folder, skip, Path(folder.anchor)), folder / path.name)
         root = folder.parent if folder.name.lower() in ROLE_WORDS else folder
-        return read_coco(PictureTree(root, skip), [folder / path.name])
+        return read_coco(PictureTree(root, skip, folder.parent), [folder / path.name])
     tree = PictureTree(path.resolve(), skip)
     found = annotation_files(tree.folders.items())
     if (unread := found.pop(CVAT, None)) and not found:

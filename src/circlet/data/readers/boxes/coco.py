@@ -73,7 +73,7 @@ def _picture(name: str, path: Path, tree: PictureTree) -> Path | None:
     beside = path.parent / stated.as_posix()
     if tree.is_skipped(beside):
         return None
-    if not stated.anchor and beside.is_file():
+    if not stated.anchor and tree.reaches(beside) and beside.is_file():
         return beside
     found = tree.pictures_called(stated.stem, path.parent, parsed(path.stem).part)
     return tree.the_picture(found, name, path)

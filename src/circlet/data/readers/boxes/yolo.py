@@ -17,6 +17,7 @@ from circlet.support.errors import DataError, UnsupportedError, setting
 LARGEST_YAML, LARGEST_LABELS = 256 << 10, 4 << 20
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
 NOTHING = ("", "~", "null", "None")
+LONGEST_PATH = 4096
 MOST_CLASSES = 100_000
 LARGEST_FRACTION = 1.5
 """Anything above is meant as pixels, rather than a little outside."""
@@ -79,6 +80,8 @@ def _listed_classes(tree: PictureTree) -> _Classes:
 
 def _located(entry: str, bases: Sequence[Path]) -> Path | None:
     """Paths are often another machine's, or start with ../ as Roboflow's do; their ends count."""
+    if len(entry) > LONGEST_PATH:
+        return None
     stated = PureWindowsPath(entry)
     steps = [step for step in stated.parts if step not in (stated.anchor, "..")]
     whole = [base / stated.as_posix() for base in bases]
@@ -88,15 +91,24 @@ def _located(entry: str, bases: Sequence[Path]) -> Path | None:
     return next((Path(os.path.normpath(each)) for each in tried if each.exists()), None)
 
 
+def _reached(place: Path, tree: PictureTree) -> Path:
+    if not tree.reaches(place):
+        raise DataError(
+            f"{tree.root} names {place}, which lies outside it; to read that, give a YAML file "
+            "that names it as the data"
+        )
+    return place
+
+
 def _pictures_in(place: Path, bases: Sequence[Path], tree: PictureTree) -> Iterator[Path]:
     """Of a folder, or of a file that lists them."""
-    if place.is_dir():
+    if _reached(place, tree).is_dir():
         paths = (folder / name for folder, names in walk(place, Skipped(None)) for name in names)
         yield from filter(is_photo_by_name, paths)
         return
     for line in read_lines(place):
         if picture := _located(line, [place.parent, *bases]):
-            yield picture
+            yield _reached(picture, tree)
         elif not tree.is_skipped(place.parent / line):
             raise DataError(f"{place} lists the picture {line}, which is missing")
 

@@ -86,7 +86,7 @@ class Log:
     def _label(self, row: Row) -> str | None:
         if (column := self.columns.label) is None:
             return self.file.label
-        return label_in(self.table, row, column) if self.needs_labels else row.cells[column]
+        return label_in(self.table, row, column, self.needs_labels)
 
     def _key(self, row: Row) -> Key:
         subject, recording = (

@@ -10,7 +10,7 @@ import numpy as np
 from circlet.data.provenance import BETWEEN, Provenance
 from circlet.data.readers.logs.frame import Frame
 from circlet.data.readers.logs.rows import Stretch
-from circlet.data.spool import CHUNK_BYTES, read_rows, spooled
+from circlet.data.spool import CHUNK_BYTES, check_windows, read_rows, spooled
 from circlet.ir import Array
 
 FEWEST_RECORDINGS = 3
@@ -41,6 +41,8 @@ class Windows:
     def cut(self, values: Array) -> Array:
         """`values` is [row, channel]."""
         rows = self.frame.rows
+        count = sum(len(self._starts(each)) for each in self.stretches)
+        check_windows(count, rows * values[:1].nbytes, "the log")
         at_once = math.ceil(CHUNK_BYTES / (max(rows, self.hop) * values[:1].nbytes))
 
         def pieces() -> Iterator[Array]:

@@ -20,7 +20,7 @@ from circlet.data.readers.tables.cells import (
     is_workbook,
     read_number,
 )
-from circlet.data.readers.tables.layout import NO_LABELS, Table
+from circlet.data.readers.tables.layout import MOST_LABEL_CHARACTERS, NO_LABELS, Table
 from circlet.data.readers.tables.roles import (
     ModelSizes,
     Roles,
@@ -72,8 +72,12 @@ def _matrix(table: Table, columns: list[int], mark: str, dtype: type[np.generic]
     return spooled(pieces())
 
 
-def label_in(table: Table, row: Row, column: int) -> str:
-    if row.cells[column].lower() in NO_LABELS:
+def label_in(table: Table, row: Row, column: int, is_needed: bool = True) -> str:
+    if len(row.cells[column]) > MOST_LABEL_CHARACTERS:
+        raise table.error(
+            row, column, f"the label has more than {MOST_LABEL_CHARACTERS} characters"
+        )
+    if is_needed and row.cells[column].lower() in NO_LABELS:
         raise table.error(row, column, "the label is missing")
     return row.cells[column]
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from circlet.data.names import Skipped, listed
-from circlet.data.readers.encodings import detected_encoding
-from circlet.support.archives import ZIP_ERRORS
+from circlet.data.readers.encodings import MOST_LINE_CHARACTERS, detected_encoding
+from circlet.support.archives import ZIP_ERRORS, open_member
 from circlet.support.errors import DataError, SettingsError, UnsupportedError, setting
 
 SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
@@ -25,6 +25,12 @@ SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019"
 DELIMITERS = "\t;| ,"
 SAMPLED_ROWS = 200
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+MOST_SHEET_ROWS = 1 << 20
+"""As in Excel."""
+SMALL_PART_BYTES, MOST_PACKING = 2 << 20, 100
+"""A larger part of a workbook may unpack to so many times its size. Real ones reach about 20."""
+SPARE_CELLS = 1 << 22
+"""Empty cells are not stored. A sheet may have so many cells, and one more for each byte."""
 DAMAGE = (*ZIP_ERRORS, LookupError, TypeError, SyntaxError, AttributeError)
 """openpyxl reports a damaged file as any of these."""
 
@@ -111,9 +117,12 @@ class TableText:
     def _lines(self) -> Iterator[str]:
         try:
             with self.path.open(encoding=self._encoding, newline="") as file:
-                for line in file:
+                while line := file.readline(MOST_LINE_CHARACTERS + 1):
                     if "\0" in line:
                         raise UnicodeError
+                    if len(line) > MOST_LINE_CHARACTERS:
+                        limit = f"{MOST_LINE_CHARACTERS:,} characters"
+                        raise DataError(f"{self.path} has a line of more than {limit}")
                     # Joined files keep their byte order marks, and DOS marks the end.
                     yield line.removeprefix("\ufeff").removesuffix("\x1a")
         except UnicodeError:
@@ -198,9 +207,34 @@ def _spelled(value: object, decimal: str | None) -> str:
     return text.replace(".", decimal or ".")
 
 
-def _filled_rows(sheet: Any, decimal: str | None) -> Iterator[Row]:
+def _unpacked_bytes(path: Path) -> int:
+    """openpyxl would parse whatever a part unpacks to, and most parts whole."""
+    with zipfile.ZipFile(path) as archive:
+        for part in archive.infolist():
+            open_member(archive, part).close()
+            is_parsed = "/media/" not in part.filename
+            if is_parsed and part.file_size > max(
+                SMALL_PART_BYTES, MOST_PACKING * part.compress_size
+            ):
+                raise ValueError(
+                    f"{part.filename} unpacks to more than {MOST_PACKING} times its size; save "
+                    "the sheet as CSV"
+                )
+        return sum(part.file_size for part in archive.infolist())
+
+
+def _filled_rows(sheet: Any, decimal: str | None, most_cells: int) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs declare too few rows
+    stored = width = 0
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        stored, width = stored + bool(values), max(width, len(values))
+        if number > MOST_SHEET_ROWS:
+            raise ValueError(f"{sheet.title!r} goes beyond the limit of {MOST_SHEET_ROWS:,} rows")
+        if stored * width > most_cells:
+            raise ValueError(
+                f"{sheet.title!r} reaches column {width:,}, and is nearly all empty cells; delete "
+                "the columns to the right of the data"
+            )
         cells = [_spelled(value, decimal) for value in values]
         while cells and not cells[-1]:
             cells.pop()
@@ -208,14 +242,14 @@ def _filled_rows(sheet: Any, decimal: str | None) -> Iterator[Row]:
             yield Row(number, cells)
 
 
-def _holds_numbers(sheet: Any) -> bool:
+def _holds_numbers(rows: Iterator[Row]) -> bool:
     """More than the one that notes may have, such as a year."""
-    numbers = (cell for row in _filled_rows(sheet, None) for cell in row.cells if is_number(cell))
+    numbers = (cell for row in rows for cell in row.cells if is_number(cell))
     return len(list(itertools.islice(numbers, 2))) > 1
 
 
-def _holds_rows(sheet: Any) -> bool:
-    return len(list(itertools.islice(_filled_rows(sheet, None), 2))) > 1
+def _holds_rows(rows: Iterator[Row]) -> bool:
+    return len(list(itertools.islice(rows, 2))) > 1
 
 
 class Sheet:
@@ -237,9 +271,11 @@ class Sheet:
         weakref.finalize(self, self._copy.close)
         try:
             with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+                most_cells = SPARE_CELLS + _unpacked_bytes(path)
                 book = load_workbook(file, read_only=True, data_only=True)
                 sheets = [each for each in book.worksheets if not skip.has(each.title)]
-                filled = list(filter(_holds_rows if of_text else _holds_numbers, sheets))
+                holds_data = _holds_rows if of_text else _holds_numbers
+                filled = [s for s in sheets if holds_data(_filled_rows(s, None, most_cells))]
                 if len(filled) > 1:
                     raise DataError(
                         f"{path} has the sheets {listed(each.title for each in filled)}; leave out "
@@ -251,7 +287,7 @@ class Sheet:
                         filled[0].title,
                         "text" if of_text else "numbers",
                     )
-                self._keep(_filled_rows(filled[0], decimal) if filled else iter(()))
+                self._keep(_filled_rows(filled[0], decimal, most_cells) if filled else iter(()))
         except DAMAGE as error:
             raise DataError(f"cannot read {path} as a workbook: {error}") from error
 

@@ -20,6 +20,8 @@ from circlet.support.errors import DataError, setting
 LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?", "inf", "-inf")
 NO_LABELS = frozenset(MISSING) - {"none", "-"}
+MOST_LABEL_CHARACTERS = 200
+"""In an array, every label takes the room of the longest."""
 TELLING_ROWS = 8
 """Fewer say too little about what the data looks like."""
 LONG_COUNT = 8

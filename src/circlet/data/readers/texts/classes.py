@@ -7,15 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlet.data.readers.tables.cells import proven_mark, read_number
-from circlet.data.readers.tables.layout import NO_LABELS
+from circlet.data.readers.tables.layout import MOST_LABEL_CHARACTERS, NO_LABELS
 from circlet.data.readers.texts.columns import Columns
 from circlet.data.readers.texts.records import Record, checked_text
 from circlet.data.readers.texts.rows import MOST_CHARACTERS, Limit, Rows, check_characters
 from circlet.data.tokenizer import Tokenizer
 from circlet.ir import FLOAT32, Array
 from circlet.support.errors import DataError
-
-MOST_LABEL_CHARACTERS = 200
 
 
 def _cut(is_frame: Sequence[bool], size: int) -> list[int]:

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from circlet.data.names import JSON_LINES_SUFFIXES
+from circlet.data.readers.encodings import MOST_LINE_CHARACTERS
 from circlet.data.readers.tables.cells import SAMPLED_ROWS, encoding_of
 from circlet.support.errors import DataError, setting
 
 JSON_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json")
-MOST_LINE_CHARACTERS = 1 << 24
-"""Also of a file that is one JSON list."""
 PIECE_CHARACTERS = 1 << 14
 SAMPLED_CHARACTERS = 1 << 20
 
