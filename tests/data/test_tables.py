@@ -349,3 +349,11 @@ def test_a_guessed_quantity_is_checked_against_the_models_answers(tmp_path, head
     with pytest.raises(circlet.DataError, match=f"answers fit .*{name}"):
         circlet.load_data(path, model)
     np.testing.assert_allclose(circlet.load_data(path, model, label=name).train.y, y, 1e-5)
+
+
+def test_row_numbers_do_not_stand_in_for_a_missing_column(tmp_path):
+    rows = "".join(f"{row},{row % 7}.5,{row % 5}.25,{row % 2}\n" for row in range(30))
+    text, model = f"n,a,b,label\n{rows}", mlp(3, 2)
+    with pytest.raises(circlet.DataError, match=r"only counts the rows\. Is a column missing"):
+        read(tmp_path, text, model)
+    assert read(tmp_path, text, model, label="label").x[29].tolist() == [29, 1.5, 4.25]

@@ -1,4 +1,4 @@
-"""The deployment in docs/reference/fleet.md, with nginx and Flower's real processes, on 127.0.0.1."""
+"""The deployment in docs/reference/fleet.md: nginx and Flower, on 127.0.0.1."""
 
 import contextlib
 import os

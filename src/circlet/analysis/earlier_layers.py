@@ -6,7 +6,6 @@ import numpy as np
 
 from circlet.analysis import fixed_transforms as fixed
 from circlet.analysis.layers import (
-    PER_CHANNEL_ROLES,
     Layer,
     LayerSearch,
     outside_loops,
@@ -16,6 +15,7 @@ from circlet.analysis.layers import (
 from circlet.ir import Graph, Node, Tensor
 from circlet.ir.loop import with_bodies_inlined
 from circlet.ir.storage import real_values
+from circlet.ops import traits_of
 from circlet.ops.traits import Role
 
 
@@ -52,7 +52,7 @@ def version_1_layers(graph: Graph) -> list[Layer]:
     def role_of(neutral: Tensor) -> Role | None:
         """The importer gave it one, unless it meets the data in an operator of its own."""
         readers = readers_of(graph, neutral)
-        if any(node.op in PER_CHANNEL_ROLES and node.output in varying for node in readers):
+        if any(traits_of(node.op).role_per_channel and node.output in varying for node in readers):
             return None
         return "weight" if fixed.uniform_value(neutral) else "bias"
 

@@ -1,7 +1,7 @@
 """Telling a model's learned weights from its other constants."""
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,16 +14,6 @@ from circlet.ir.tensor import is_made_by_importer
 from circlet.ops import traits_of
 from circlet.ops.registry import COMPOSITES
 from circlet.ops.traits import Role
-
-# The arithmetic in which exporters spell out normalizations and computed weights.
-PER_CHANNEL_ROLES: dict[str, Role] = {"MUL": "weight", "ADD": "bias", "SUB": "bias"}
-STATISTICS = ("MEAN", "SUM")
-ROOTS = ("RSQRT", "SQRT", "POW")
-WEIGHT_OPERANDS = {
-    **dict.fromkeys(("MUL", "ADD", "CONCATENATION"), slice(None)),
-    **dict.fromkeys(("DIV", "SUB", "L2_NORMALIZATION"), slice(1)),
-}
-"""Where a weight is computed, the operands that hold learned values and not their norms."""
 
 BEFORE_THE_LAYERS = "before the first learned layer, as windows and input statistics are"
 REASONS_BY_ROLE = {
@@ -60,6 +50,13 @@ def stored_weight(graph: Graph, tensor: Tensor | None) -> Tensor | None:
     return tensor if holds_reals(tensor) and tensor.size else None
 
 
+def _learned_operands(node: Node) -> Sequence[Tensor]:
+    traits = traits_of(node.op)
+    if traits.learned_operands == "all":
+        return node.operands
+    return node.operands[:1] if traits.learned_operands or traits.movement == "repeat" else ()
+
+
 def _ingredients(graph: Graph, tensor: Tensor) -> list[Tensor]:
     """The stored weights from which a constant is computed, as under weight normalization."""
     found, seen, pending = [], set(), [tensor]
@@ -70,9 +67,7 @@ def _ingredients(graph: Graph, tensor: Tensor) -> list[Tensor]:
         seen.add(part)
         if node := graph.producers.get(part):
             source = rearranged_input(node)
-            is_repeated = traits_of(node.op).movement == "repeat"
-            operands = node.operands[WEIGHT_OPERANDS.get(node.op, slice(1 if is_repeated else 0))]
-            pending += [source] if source else reversed(operands)
+            pending += [source] if source else reversed(_learned_operands(node))
         elif stored_weight(graph, part) and (part.size > 1 or part.rank > 1):
             found.append(part)
     return found
@@ -248,9 +243,9 @@ class LayerSearch:
         return False
 
     def _scale_or_shift(self, node: Node) -> _Channels | None:
-        if node.op not in PER_CHANNEL_ROLES or len(node.operands) != 2:
+        role = traits_of(node.op).role_per_channel
+        if role is None or len(node.operands) != 2:
             return None
-        role = PER_CHANNEL_ROLES[node.op]
         for data, other in (node.operands, node.operands[::-1]):
             channels, weight = self.channels.get(data), stored_weight(self.graph, other)
             if not channels or not weight:
@@ -267,7 +262,7 @@ class LayerSearch:
 
     def _is_of_norm(self, node: Node, operand: Tensor, norm: Layer) -> bool:
         """Whether its place shows it to be a normalization's gain or shift, whatever it holds."""
-        role, weight = PER_CHANNEL_ROLES[node.op], stored_weight(self.graph, operand)
+        role, weight = traits_of(node.op).role_per_channel, stored_weight(self.graph, operand)
         if weight is None or operand.size == 1 or {role, "bias"} & set(norm.roles.values()):
             return False
         if weight.role == role:
@@ -295,7 +290,7 @@ class LayerSearch:
         readers = readers_of(self.graph, gain.output)
         products = [r for r in readers if r.op == "MUL" and self.varying.issuperset(r.operands)]
         readers = [*readers, *(r for each in products for r in readers_of(self.graph, each.output))]
-        sums = [reader for reader in readers if PER_CHANNEL_ROLES.get(reader.op) == "bias"]
+        sums = [reader for reader in readers if traits_of(reader.op).role_per_channel == "bias"]
         terms = {t: stored_weight(self.graph, t) for each in sums for t in each.operands}
         return [
             term
@@ -319,9 +314,9 @@ class LayerSearch:
         if source in self.channels and source:
             return self.channels[source].after(node)
         is_from_statistic = len(data) == 1 and data[0] in self.statistics
-        if is_from_statistic and node.op in ROOTS:
+        if is_from_statistic and traits_of(node.op).takes_root:
             return _Channels(Layer(node), None)
-        if node.op in STATISTICS or (is_from_statistic and not COMPOSITES[node.op].roles):
+        if traits_of(node.op).sums or (is_from_statistic and not COMPOSITES[node.op].roles):
             self.statistics.add(node.output)
         behind = [c for tensor in data if (c := self.channels.get(tensor)) and c.axis is None]
         return behind[0] if behind and traits_of(node.op).arithmetic == "scale" else None
@@ -348,7 +343,9 @@ class LayerSearch:
         record = COMPOSITES[node.op]
         if record.linear and 0 not in record.roles:
             candidates = node.operands[:1]  # learned queries, or a matrix on the left
-        elif node.output in self.varying and node.op in (*PER_CHANNEL_ROLES, "CONCATENATION"):
+        elif node.output in self.varying and (
+            traits_of(node.op).role_per_channel or node.op == "CONCATENATION"
+        ):
             candidates = node.operands
         else:
             return []
@@ -365,7 +362,7 @@ class LayerSearch:
         if verdict:
             self.frozen[table] = verdict
             return
-        is_shift = PER_CHANNEL_ROLES.get(node.op) == "bias" and _long_axes(table) == 1
+        is_shift = traits_of(node.op).role_per_channel == "bias" and _long_axes(table) == 1
         layer.roles[table] = "bias" if is_shift else "weight"
         layer.uses.append((node, table))
         self.owners[table] = layer
@@ -375,7 +372,7 @@ class LayerSearch:
     ) -> Frozen | None:
         if later is None and not self._is_gate_bias(node, table):
             return Frozen("after the last learned layer, as anchors are")
-        if earlier is None and node.op in PER_CHANNEL_ROLES:
+        if earlier is None and traits_of(node.op).role_per_channel:
             is_scaled = any(self._scales(reader) for reader in readers_of(self.graph, node.output))
             source = next(filter(None, map(self.graph.producers.get, node.operands)), None)
             is_scaled |= source is not None and self._scales(source)
@@ -445,13 +442,13 @@ class LayerSearch:
         """Whether it is a statistic's root, perhaps kept from zero or repeated."""
         has_root = False
         while (node := self.graph.producers.get(tensor)) and node.op in COMPOSITES:
-            if node.op in STATISTICS:
+            if traits_of(node.op).sums:
                 return has_root
             data = [t for t in node.operands if t in self.varying and t.dtype.kind != "b"]
             if len(data) != 1 or COMPOSITES[node.op].roles:
                 break
             (tensor,) = data
-            has_root |= node.op in ROOTS
+            has_root |= traits_of(node.op).takes_root
         return False
 
     def _starts_uniform(self, node: Node, value: float) -> bool:

@@ -99,10 +99,23 @@ def _define_operator(name: str, **traits: Any) -> None:
 SMALL_DIVISOR = "a divisor could round to zero"
 BASIC = {"applies_activation": True, "scaling": "own"}
 
-_define_operator("ADD", arithmetic="shift", integer_form="arithmetic", **BASIC)
-_define_operator("SUB", arithmetic="shift", integer_form="arithmetic", unbounds=True, **BASIC)
-_define_operator("MUL", arithmetic="scale", integer_form="arithmetic", **BASIC)
-_define_operator("DIV", arithmetic="scale", pole=1, stays_float=SMALL_DIVISOR, **BASIC)
+_define_operator(
+    "ADD", arithmetic="shift", learned_operands="all", integer_form="arithmetic", **BASIC
+)
+_define_operator(
+    "SUB",
+    arithmetic="shift",
+    learned_operands="first",
+    integer_form="arithmetic",
+    unbounds=True,
+    **BASIC,
+)
+_define_operator(
+    "MUL", arithmetic="scale", learned_operands="all", integer_form="arithmetic", **BASIC
+)
+_define_operator(
+    "DIV", arithmetic="scale", learned_operands="first", pole=1, stays_float=SMALL_DIVISOR, **BASIC
+)
 for _name in ("FLOOR_DIV", "FLOOR_MOD"):
     _define_operator(_name, pole=1, stays_float=SMALL_DIVISOR)
 for _name in ("MAXIMUM", "MINIMUM"):
@@ -123,7 +136,7 @@ def squared_difference(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 SPECIAL_POWERS = {2.0: "SQUARE", 0.5: "SQRT", -0.5: "RSQRT"}
 
 
-@composite("POW", pole=0, is_elementwise=True)
+@composite("POW", pole=0, takes_root=True, is_elementwise=True)
 def power(g: Builder, base: Tensor, exponent: Tensor) -> Tensor:
     """Integers take only a constant exponent from 1 to 4."""
     known = g.value(exponent) if exponent.size == 1 else None

@@ -455,7 +455,7 @@ def pad(g: Builder, x: Tensor, paddings: Tensor, fill: Tensor | None = None) -> 
     return g.pad(x, zip(amounts[::2], amounts[1::2], strict=True), value)
 
 
-@composite("CONCATENATION", movement="join")
+@composite("CONCATENATION", movement="join", learned_operands="all")
 def concatenation(
     g: Builder, first: Tensor, *more: Tensor, axis: int = 0, fused_activation_function: str = "NONE"
 ) -> Tensor:

@@ -59,7 +59,7 @@ def rms_norm(g: Builder, x: Tensor, gamma: Tensor, *, epsilon: float = 0.0) -> T
     return g.mul(_to_unit_rms(g, x, [-1], epsilon), _per_channel(g, gamma, x, -1, "gamma"))
 
 
-@composite("L2_NORMALIZATION", bounds=(-1, 1), output_grid=(1 / 128, 0))
+@composite("L2_NORMALIZATION", learned_operands="first", bounds=(-1, 1), output_grid=(1 / 128, 0))
 def l2_normalization(g: Builder, x: Tensor, *, fused_activation_function: str = "NONE") -> Tensor:
     require(x.rank, "its input is a scalar")
     # Bounding the square, not the root, keeps the gradient of a zero vector finite.

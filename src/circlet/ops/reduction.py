@@ -181,10 +181,11 @@ def _define_search(name: str, function: str) -> None:
         )
 
 
-_define_reduction("SUM", Builder.sum, has_slope_at_zero=True, scaling="own")
+_define_reduction("SUM", Builder.sum, sums=True, has_slope_at_zero=True, scaling="own")
 _define_reduction(
     "MEAN",
     _mean,
+    sums=True,
     has_slope_at_zero=True,
     keeps_nonnegative=True,
     scaling="own",

@@ -53,6 +53,8 @@ class Traits:
     channel_axis: int | None = None
     """The axis of its one weight that makes the output's last axis, to which its bias is added.
     Such a layer takes in scales and shifts, and is quantized with a scale for each channel."""
+    learned_operands: Literal["first", "all"] | None = None
+    """Where it computes a weight, which operands hold learned values and not their norms."""
     pole: int | None = None
     """The input at whose zero it may have no finite value or slope."""
     has_mild_pole: bool = False
@@ -70,6 +72,8 @@ class Traits:
     """It is elementwise but for statistics of the whole tensor, which no transpose changes."""
     reduces: bool = False
     """It combines the values along the axes that an input names."""
+    sums: bool = False
+    """It reduces by a sum or a mean, as the statistics of a normalization do."""
     pools: bool = False
     """It gives the mean or the largest of each channel's values under a window."""
     resizes: bool = False
@@ -100,6 +104,8 @@ class Traits:
     """It gives its input's values as another kind of number, such as integers for floats."""
     arithmetic: Literal["shift", "scale", "bound"] | None = None
     """What it does to its data, where its other input is a constant."""
+    takes_root: bool = False
+    """It can turn a variance into a deviation, or into the inverse of one."""
     has_slope_at_zero: bool = False
     """A finite one that is not zero, so a layer before it can learn from zero weights.
     Arithmetic, pools, softmaxes and moves need not say so."""
@@ -136,6 +142,13 @@ class Traits:
             return None
         positions = {role: index for index, role in self.roles.items()}
         return LayerInputs(self.data_input, positions["weight"], positions["bias"])
+
+    @property
+    def role_per_channel(self) -> Role | None:
+        """What a constant with a value for each channel is, in a spelled-out normalization."""
+        if self.arithmetic == "shift":
+            return "bias"
+        return "weight" if self.arithmetic == "scale" and self.pole is None else None
 
     @property
     def changes_layout(self) -> bool:

@@ -58,8 +58,8 @@ _define_operator(
     integer_form="table",
     stays_float="TFLite Micro has it only in float32",
 )
-_define_operator("SQRT", bounds=NONNEGATIVE, has_mild_pole=True, **NEAR_POLE)
-_define_operator("RSQRT", bounds=NONNEGATIVE, scaling="own", **NEAR_POLE)
+_define_operator("SQRT", takes_root=True, bounds=NONNEGATIVE, has_mild_pole=True, **NEAR_POLE)
+_define_operator("RSQRT", takes_root=True, bounds=NONNEGATIVE, scaling="own", **NEAR_POLE)
 _define_operator("LOG", unbounds=True, scaling="own", has_mild_pole=True, **NEAR_POLE)
 
 

@@ -20,7 +20,7 @@ from circlet.ir.model import check_is_model
 from circlet.passes import deployment
 from circlet.passes.driver import PASSES
 from circlet.passes.editor import Pass
-from circlet.support.errors import OutputError, SettingsError, UnsupportedError
+from circlet.support.errors import OutputError, SettingsError, UnsupportedError, setting
 from circlet.support.files import PathLike
 from circlet.tools import comparison
 from circlet.tools.comparison import Comparison
@@ -119,8 +119,10 @@ def _card_in_nhwc(model: Model) -> Card:
             each = replace(each, columns=tuple(np.moveaxis(columns, 0, -1).flat))
         count = max(map(len, astuple(each.scaling))) if each.scaling else 1
         if count > 1 and not count == tensor.shape[1] <= MOST_COLOURS < tensor.shape[3]:
-            log.warning("Left out the scaling of %r, which was for its old layout", tensor.name)
-            each = replace(each, scaling=None)
+            raise SettingsError(
+                f"the model remembers a scaling along an axis of {tensor.name!r} that NHWC would "
+                f"move, so its data would be read wrongly; leave out {setting('nhwc_inputs')}"
+            )
         card = card.with_input(index, each)
     return card
 

@@ -196,9 +196,13 @@ def test_a_new_input_layout_changes_the_card(count, is_kept, tmp_path):
     columns = tuple(f"{c}{h}{w}" for c in "rgb" for h in range(2) for w in range(5))
     model = circlet.load(onnx_file(tmp_path, {}))
     model = replace(model, card=Card(inputs=(InputCard(scaling=scaling, columns=columns),)))
+    if not is_kept:
+        with pytest.raises(circlet.SettingsError, match="leave out nhwc_inputs"):
+            circlet.optimize(model, nhwc_inputs=True)
+        return
     card = circlet.optimize(model, nhwc_inputs=True).card.input(0)
     assert card.columns[:4] == ("r00", "g00", "b00", "r01")
-    assert card.scaling == (scaling if is_kept else None)
+    assert card.scaling == scaling
 
 
 @pytest.mark.slow

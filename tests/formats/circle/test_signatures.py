@@ -5,6 +5,7 @@ import pytest
 
 import circlet
 from circlet.formats.circle import schema
+from circlet.ir import constant
 from circlet.ir.storage import real_values
 from support.cases.basic import behind_dequantize, quantized
 from support.circle_files import edited_file, record, trained, unpack
@@ -96,6 +97,42 @@ def test_merged_biases_are_told_apart_by_their_layers(same_names, tmp_path):
     circlet.save(trainer.model, path)
     for key, expected in expected_outputs(trainer.get_weights().values()).items():
         assert_close(run_signature(path, key), expected)
+
+
+def with_merged_gains(path, layers_between):
+    """Three equal gains in one buffer, and a second signature in which they have other names."""
+    net = Net()
+    x, gain = net.dense(net.input(1, 6), 6), np.linspace(0.5, 1.5, 6, dtype=np.float32)
+    for number in range(3):
+        x = net.op("MUL", x, constant(gain, name=f"gain{number}"))
+        x = net.dense(x, 6) if layers_between else net.op("TANH", x)
+
+    def edit(root):
+        gains = [t for t in root.subgraphs[0].tensors if t.name.startswith(b"gain")]
+        gains[1].buffer = gains[2].buffer = gains[0].buffer
+        add_features_signature(root)
+        root.subgraphs[1].operators = root.subgraphs[0].operators
+        root.subgraphs[1].outputs = root.subgraphs[0].outputs
+        root.signatureDefs[1] = signature("features", root, 1)
+
+    model = circlet.load(edited_file(net.model(x), path, edit), signature="scores")
+    trainer = circlet.Trainer(model, trainable="gain*", loss="mse", optimizer=circlet.SGD(0.1))
+    trainer.step(X, X)
+    return trainer.model
+
+
+def test_merged_gains_are_told_apart_by_the_layers_around_them(tmp_path):
+    model = with_merged_gains(tmp_path / "a.tflite", layers_between=True)
+    circlet.save(model, tmp_path / "b.tflite")
+    scores = run_signature(tmp_path / "b.tflite", "scores")
+    assert not np.allclose(scores, run_signature(tmp_path / "a.tflite", "scores"))
+    assert_close(run_signature(tmp_path / "b.tflite", "features"), scores)
+
+
+def test_merged_gains_that_nothing_tells_apart_are_not_saved_stale(tmp_path):
+    model = with_merged_gains(tmp_path / "a.tflite", layers_between=False)
+    with pytest.raises(circlet.UnsupportedError, match="nothing tells which of them it is"):
+        circlet.save(model, tmp_path / "b.tflite")
 
 
 def test_the_zero_bias_of_an_unrelated_layer_stays(tmp_path):

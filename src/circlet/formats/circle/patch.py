@@ -1,8 +1,7 @@
 """Saving new weights by overwriting the old ones, in a file that is put together from views."""
 
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,16 +16,16 @@ from circlet.formats.circle.document import (
     origin_of,
     text,
 )
+from circlet.formats.circle.neighbours import between_same_layers, find_neighbours
 from circlet.formats.pieces import Pieces
 from circlet.ir import Array, Graph, Tensor
 from circlet.ir.storage import bytes_of, same_bytes
 from circlet.ir.tensor import same_grid
 from circlet.quant.fixed_point import real_limits
+from circlet.support.errors import UnsupportedError, setting
+from circlet.support.text import first_few
 
 Updates = dict[Place, Tensor]
-
-
-log = logging.getLogger("circlet")
 
 
 def _as_loaded(document: Document, tensor: Tensor) -> Tensor:
@@ -92,41 +91,16 @@ def shared_constants(document: Document, graph: Graph) -> set[Tensor]:
     return {t for t, data in loaded.items() if data is not None and address(data) in elsewhere}
 
 
-def _layers(document: Document) -> dict[Place, set[int]]:
-    """For each vector, the addresses of the matrices and filters that its readers apply."""
-    found: dict[Place, set[int]] = defaultdict(set)
-    for number, subgraph in enumerate(document.root.subgraphs):
-        for operator in subgraph.operators or ():
-            inputs = {i: subgraph.tensors[i] for i in indices(operator.inputs) if i >= 0}
-            vectors = [i for i, record in inputs.items() if len(indices(record.shape)) == 1]
-            stored = (document.buffers[inputs[i].buffer] for i in inputs.keys() - vectors)
-            weights = {address(data) for data in stored if data is not None}
-            for index in vectors:
-                found[number, index] |= weights
-    return found
-
-
-def _of_same_layer(
-    place: Place, candidates: list[Tensor], layers: Mapping[Place, set[int]]
-) -> list[Tensor]:
-    """A bias goes with its layer's weights. Zeros beside other weights are equal only by chance."""
-    weights = layers.get(place)
-    if not weights:
-        return candidates
-    return [t for t in candidates if weights & layers.get(origin_of(t).place, set())]
-
-
-def _twin_of(record: Any, candidates: list[Tensor]) -> Tensor | None:
+def _twin_of(record: Any, candidates: list[Tensor]) -> Tensor:
     namesakes = [tensor for tensor in candidates if origin_of(tensor).record.name == record.name]
     first, *others = namesakes or candidates
     if all(_same_values(first, other) for other in others):
         return first
-    log.warning(
-        "%r of another signature keeps its old values: it shared them with %s, which now differ",
-        text(record.name),
-        ", ".join(repr(tensor.name) for tensor in (first, *others)),
+    names = first_few([tensor.name for tensor in (first, *others)])
+    raise UnsupportedError(
+        f"{text(record.name)!r} of another signature shared its values with {names}, which now "
+        f"differ, and nothing tells which of them it is; leave them out of {setting('trainable')}"
     )
-    return None
 
 
 def _rescaled_reads(
@@ -168,10 +142,10 @@ def find_updates(document: Document, graph: Graph) -> Updates:
         if (data := _as_loaded(document, tensor).data) is not None:
             sharers[address(data)].append(tensor)
     is_changed = set(changed)
-    layers = _layers(document) if document.has_other_subgraphs else {}
+    neighbours = find_neighbours(document) if document.has_other_subgraphs else {}
     for place, record, start in _other_constants(document):
         candidates = [t for t in sharers[start] if _could_be_twin(record, _as_loaded(document, t))]
-        candidates = _of_same_layer(place, candidates, layers)
+        candidates = between_same_layers(place, candidates, neighbours)
         twin = _twin_of(record, candidates) if candidates else None
         if twin is not None and twin in is_changed:
             updates[place] = twin

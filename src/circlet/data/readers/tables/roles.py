@@ -469,6 +469,14 @@ def find_roles(table: Table, sizes: ModelSizes, label: str | None, skip: Skipped
             f"{table.path} has {len(inputs)} columns besides any label, but the model takes "
             f"{sizes.inputs or 'at least one'}"
         )
-    if len(inputs) > 1 and len(table.sample) >= TELLING_ROWS and _counts_rows(table, inputs[0]):
-        log.warning("The model gets %s, which only counts the rows", table.describe(inputs[0]))
+    is_telling = len(inputs) > 1 and len(table.sample) >= TELLING_ROWS
+    if is_telling and _counts_rows(table, inputs[0]):
+        counter = f"{table.describe(inputs[0])}, which only counts the rows"
+        if label is None:
+            raise DataError(
+                f"the model takes {len(inputs)} columns, so from {table.path} it would get "
+                f"{counter}. Is a column missing? If not, confirm the labels with "
+                f"{setting('label', ...)}"
+            )
+        log.warning("The model gets %s", counter)
     return Roles(inputs, [] if end == "none" else targets)
