@@ -102,11 +102,12 @@ if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   set(BINDINGS ${CMAKE_CURRENT_BINARY_DIR}/_bindings.py)
   set(GENERATOR ${CMAKE_CURRENT_SOURCE_DIR}/tools/generate_bindings.py)
-  set(HEADERS ${HOST}/../params.h ${HOST}/host.h ${HOST}/../sound/records.h ${HOST}/front_ends.h)
+  set(HEADERS ${HOST}/host.h ${HOST}/front_ends.h)
+  file(GLOB INCLUDED ${HOST}/../params.h ${HOST}/../params/*.h ${HOST}/../sound/records.h)
   add_custom_command(
     OUTPUT ${BINDINGS}
     COMMAND Python::Interpreter ${GENERATOR} ${BINDINGS} ${HEADERS}
-    DEPENDS ${GENERATOR} ${HEADERS})
+    DEPENDS ${GENERATOR} ${HEADERS} ${INCLUDED})
   add_custom_target(bindings ALL DEPENDS ${BINDINGS})
   install(TARGETS circlet LIBRARY DESTINATION circlet/kernels)
   install(FILES ${BINDINGS} DESTINATION circlet/kernels)

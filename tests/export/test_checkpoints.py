@@ -267,7 +267,9 @@ def test_restore_after_a_firmware_with_other_settings(library, tmp_path, trainab
     _, flash = after_saves(library, 4)
     updated = c.Library(library.model, tmp_path / "c", optimizer="sgd", trainable=trainable)
     device = updated.started()
-    if trainable != "all":  # the old checkpoint has learned more than this firmware can hold
+    if trainable == "all":
+        assert device.load(flash) == c.OK
+    else:  # the old checkpoint has learned more than this firmware can hold
         assert device.save(flash) == c.NEEDS_RESTORE
         assert device.erase(flash) == c.OK
     device.learn(*labelled(library.model, 2))
@@ -363,3 +365,53 @@ def test_memory_that_an_erase_leaves_as_it_is_does_not_count_as_erased(library):
 def test_an_impossible_page_is_refused(tmp_path, page_bytes):
     with pytest.raises(circlet.SettingsError, match="page_bytes"):
         circlet.export_c(mlp(), tmp_path, loss="mse", page_bytes=page_bytes)
+
+
+@pytest.mark.parametrize("options", [0, c.ON_TRIAL])
+def test_a_checkpoint_that_was_never_loaded_is_not_saved_over(library, options):
+    (device, flash), again = after_saves(library, 2), library.started()
+    flash.changes = 0
+    assert (again.save_as(flash, options), flash.changes) == (c.NOT_LOADED, 0)
+    assert restarted(library, flash.slots) == device.state()
+    assert again.erase(flash) == again.save_as(flash, options) == c.OK
+
+
+def test_a_loaded_trial_counts_as_loaded(library):
+    (device, flash), again = after_saves(library, 1), library.started()
+    device.learn(*labelled(library.model, 2, 7))
+    assert device.save_as(flash, c.ON_TRIAL) == c.OK
+    assert again.load_trial(flash) == again.confirm(flash) == c.OK
+    assert restarted(library, flash.slots) == device.state()
+
+
+def test_a_first_save_that_failed_can_be_tried_again(library):
+    blank = c.Flash.blank(library).slots
+    changes = 2 * (1 + blank.shape[1] // c.PAGE)
+    for cut in range(1, changes + 1):
+        device, failing = library.started(), c.Flash(blank, cut, TEARS["everything"])
+        assert device.save(failing) == c.FLASH_ERROR
+        assert device.save(c.Flash(failing.slots)) == c.OK
+
+
+@pytest.mark.parametrize("tear", ["nothing", "first half", "some bits"])
+def test_restore_passes_over_a_save_that_a_power_cut_ended(library, tear, tmp_path, caplog):
+    device, flash = after_saves(library, 2)
+    old, failing = device.state()[1][:4], c.Flash(flash.slots, 4, TEARS[tear])
+    device.learn(*labelled(library.model, 2, 7))
+    assert device.save(failing) == c.FLASH_ERROR
+    failing.slots.tofile(tmp_path / "dump.bin")
+    tensors = circlet.restore(library.model, tmp_path / "dump.bin").parameters.values()
+    assert [tensor.data.tobytes() for tensor in tensors] == old
+    assert "step 2, and left out" in caplog.text
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut in the weights", "cut in the moments"])
+def test_restore_does_not_pass_over_a_newer_save_that_finished(library, damage, tmp_path):
+    slots, dump = after_saves(library, 2)[1].slots, tmp_path / "dump.bin"
+    slots[1, 200] ^= damage == "flipped"
+    kept = {"cut in the weights": 300, "cut in the moments": 1024}.get(damage)
+    dump.write_bytes(slots[0].tobytes() + slots[1, :kept].tobytes())
+    with pytest.raises(circlet.CheckpointError, match=r"of step 2, is damaged.*back to step 1"):
+        circlet.restore(library.model, dump)
+    slots[0].tofile(dump)
+    circlet.restore(library.model, dump)

@@ -166,3 +166,13 @@ def test_a_board_that_is_too_small_does_not_link(tmp_path):
         ["make", "RAM_BYTES=8192"], cwd=tmp_path, capture_output=True, check=False
     )
     assert b"no room" in built.stderr
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("trainable", ["layer:1", "all@bias"])
+def test_new_classes_that_could_never_learn_are_refused(keep, trainable, tmp_path):
+    model = circlet.replace_head(mlp(last="SOFTMAX"), 6, keep=keep)
+    with pytest.raises(circlet.SettingsError, match="could never learn them; add last:1"):
+        circlet.export_c(model, tmp_path / "c", trainable=trainable)
+    assert not (tmp_path / "c").exists()
+    circlet.export_c(model, tmp_path / "c", trainable=f"{trainable},last:1")

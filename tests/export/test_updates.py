@@ -46,6 +46,7 @@ def taught(library, flash=None, saves=2):
     """The host trains, and the device saves each step."""
     flash = flash or c.Flash(np.full((2, ROOM), 0xFF))
     device, trainer = library.started(), library.trainer()
+    device.load(flash)
     x, y = labelled(library.model, 1 if library.macros["FUSED_UPDATE"] else 8)
     x = (40 * x.clip(-3, 3)).astype(np.int8) if library.model.inputs[0].quantization else x
     for _ in range(saves):
@@ -143,6 +144,7 @@ def test_slots_that_move_with_their_size(by_optimizer, tmp_path, old, new, saves
     for action, more in {"save": [as_bytes(previous)] * straddles, "erase": []}.items():
         for cut in range(1, 99):
             device, failing = new.started(), back_to_back(new, sector, flash.chip)
+            assert device.load(failing) == device.reset_weights() == c.OK
             failing.cut, failing.tear = cut, lambda size: np.uint8(0xFF) * (np.arange(size) < 99)
             status = getattr(device, action)(failing)
             assert weights_in(failing.chip) in allowed + more
@@ -157,7 +159,9 @@ def test_an_image_is_followed_from_one_slot_into_the_other(by_optimizer, tmp_pat
     moved = back_to_back(new, 256, flash.chip)
     moved.unreadable = lambda _, offset: offset >= moved.starts[1]
     np.testing.assert_equal(loaded(new, moved, tmp_path).get_weights(), before.get_weights())
-    assert new.started().save_as(moved, c.ON_TRIAL) == c.SLOTS_OVERLAP
+    device = new.started()
+    assert device.load(moved) == c.OK
+    assert device.save_as(moved, c.ON_TRIAL) == c.SLOTS_OVERLAP
     assert moved.changes == 0
 
 
@@ -197,6 +201,22 @@ def test_classes_without_names_keep_their_indices_only_on_the_same_head(built, t
     loaded(built(circlet.replace_head(MODEL, 6)), flash, tmp_path, c.OTHER_MODEL)
     loaded(built(grown(MODEL, 5, "abcde")), flash, tmp_path, c.NEEDS_RESTORE)
     loaded(built(grown(mlp(last="SOFTMAX", seed=1), 6)), flash, tmp_path, c.OTHER_MODEL)
+
+
+def test_only_the_host_can_name_a_new_head_s_classes_afterwards(built, tmp_path):
+    before, flash = taught(built(circlet.replace_head(MODEL, 3)))
+    device = built(fresh("abc")).started()
+    assert device.load(flash) == device.save(flash) == c.NEEDS_RESTORE
+    flash.slots.tofile(tmp_path / "dump.bin")
+    restored = circlet.restore(fresh("abc"), tmp_path / "dump.bin")
+    np.testing.assert_equal([t.data for t in restored.parameters.values()], weights_of(before))
+    loaded(built(fresh("012")), flash, tmp_path)
+
+
+def test_the_file_s_own_classes_may_be_named_in_an_update(built, tmp_path):
+    before, flash = taught(built(MODEL))
+    after = loaded(built(named(MODEL, "abcd")), flash, tmp_path)
+    np.testing.assert_equal(weights_of(after), weights_of(before))
 
 
 def test_the_same_weights_in_another_graph_are_refused(built, pets, tmp_path):
@@ -272,6 +292,7 @@ def test_int8_masters_take_a_byte_each_and_load_both_ways(built, tmp_path):
         assert_close(array, learned)
     before.set_weights({name: 2 * array for name, array in before.get_weights().items()})
     device = floats.started()
+    assert device.load(flash) == c.OK
     device.take(before)
     assert device.save(flash) == c.OK
     loaded(codes, flash, tmp_path, c.SATURATED)

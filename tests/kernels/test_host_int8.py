@@ -21,7 +21,9 @@ from support.kernel_cases import assert_all_right, case_of, meaning_of, write_pr
 POLICIES = (MemoryPolicy(), MemoryPolicy(), MemoryPolicy(panel_bytes=8192))
 KERNELS = {"int8_bits", "int8_convolution", "int8_pack", "int8_stacks", "int8_sum"}
 KERNELS |= {"copy_bytes", "int8_pool", "int8_table"}
-HOST_SETS = [name for name in usable_instruction_sets() if INSTRUCTION_SETS[name].has_quads]
+HOST_SETS = [
+    name for name in usable_instruction_sets() if INSTRUCTION_SETS[name].is_application_core
+]
 GUARD_BYTES, FILLER = 64, 0x5B
 
 

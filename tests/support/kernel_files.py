@@ -10,7 +10,7 @@ def kernel_files_for(target):
     names = sorted(path.name for path in C_SOURCES.glob("*.c"))
     if not isa.is_helium:
         names = [name for name in names if not name.startswith("helium_")]
-    if not isa.has_quads:
+    if not isa.is_application_core:
         names = [name for name in names if "isa/words.h" not in c_sources([name], isa)]
     if isa.lanes > 1:
         names = [name for name in names if "int8_core.h" not in c_sources([name], isa)]

@@ -46,8 +46,10 @@ def c_sources(files: Iterable[str], isa: InstructionSet) -> dict[str, str]:
     """By path, the text of these files, of the board's, and of the headers that they reach."""
     unused = ["_vectors.h", "vector_math.h"] if isa.lanes == 1 else ["_one_lane.h"]
     unused += [] if isa.is_helium else ["_helium.h"]
-    unused += ["product_blocks.h"] if isa.has_caches else ["product_passes.h", "lookahead.h"]
-    unused += [] if isa.has_quads else ["_quads.h"]
+    if isa.is_application_core:
+        unused += ["product_blocks.h"]
+    else:
+        unused += ["product_passes.h", "lookahead.h", "_quads.h"]
     pending, needed = [*files, *BOARD_FILES, f"isa/{isa.name}.h"], {}
     while pending:
         name = pending.pop()

@@ -19,6 +19,7 @@ from circlet.ir.model import check_is_model
 from circlet.support.arguments import check_switches
 from circlet.support.errors import DataError, SettingsError, setting
 from circlet.support.files import PathLike
+from circlet.training.recipe.head_start import blank_classes, head_of
 from circlet.training.settings import (
     SettingArguments,
     checked_arguments,
@@ -26,6 +27,19 @@ from circlet.training.settings import (
 )
 from circlet.training.step.losses import BALANCED
 from circlet.training.step.plan import Plan
+from circlet.training.step.spec import StepSpec
+
+
+def _check_new_classes_train(spec: StepSpec) -> None:
+    head = head_of(spec.model, spec.settings.outputs)
+    matrices = [each.weight for each in head.constants if each.role == "matrix"] if head else []
+    trained = {origin.weight for origin in spec.checkpoint_spec.origins}
+    frozen = [each for each in matrices if each not in trained and each.data is not None]
+    if frozen and blank_classes(head)[-1]:  # added classes come last
+        raise SettingsError(
+            f"the head has new classes, but its matrix {frozen[0].name!r} is frozen, so the device "
+            f"could never learn them; add last:1 to {setting('trainable')}"
+        )
 
 
 @shows_settings
@@ -73,6 +87,7 @@ def export_c(
             f"{setting('class_weights', BALANCED)} counts labels, so it needs data "
             f"({setting('data', ...)})"
         )
+    _check_new_classes_train(spec)
     firmware = budgets.firmware(spec)
     example = Example(firmware, data, validation)
     fields = export_fields(example, target)

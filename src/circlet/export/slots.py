@@ -54,7 +54,7 @@ class Slots:
         return self._digests_at, np.array([*base, *self._catalog.class_digests], "<u4")
 
     def fields(self) -> dict[str, object]:
-        catalog = self._catalog
+        catalog, names = self._catalog, self._catalog.spec.model.class_names or ()
         rows = (
             f"    {record.key:#x}u, {', '.join(map(str, record[1:]))}, /* {plain(tensor.name)} */"
             for tensor, record in zip(catalog.spec.stored, catalog.records, strict=True)
@@ -68,6 +68,7 @@ class Slots:
             "head_flag": device_image.WHOLE_HEAD * catalog.trains_whole_head,
             "writes_codes": int(any(record.type & OF_CODES for record in catalog.records)),
             "class_count": len(catalog.class_keys),
+            "names_are_indices": int(all(name == str(i) for i, name in enumerate(names))),
             "class_keys": _words(catalog.class_keys),
             "range_count": len(catalog.range_keys),
             "range_keys": _words(catalog.range_keys),

@@ -22,7 +22,7 @@ class Operand(NamedTuple):
 
 
 Operands = Mapping[str, Tensor | Operand | None]
-"""By their names in params.h. One that is left out is null."""
+"""By their names in c/params. One that is left out is null."""
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def operand_names(kernel: str) -> tuple[str, ...]:
 class KernelCall:
     kernel: str
     struct: str
-    """The parameters' type in params.h."""
+    """The parameters' type in c/params."""
     params: Mapping[str, Any]
     operands: Operands
     units: int

@@ -50,11 +50,6 @@ class InstructionSet:
         return self.name == "helium"
 
     @property
-    def has_quads(self) -> bool:
-        """It has the int8 kernels of hosts, which work on whole vectors of bytes."""
-        return self.has_caches
-
-    @property
     def plain(self) -> "InstructionSet":
         """Without dot products of bytes."""
         return INSTRUCTION_SETS[self.base] if self.base else self
@@ -65,8 +60,9 @@ class InstructionSet:
         return 4 if self.base else 2
 
     @property
-    def has_caches(self) -> bool:
-        """Its kernels work in blocks that stay in a cache, and fetch ahead."""
+    def is_application_core(self) -> bool:
+        """It has caches and wide registers: its kernels work in blocks and fetch ahead, and those
+        for int8 work on whole vectors of bytes."""
         return self.lanes > 1 and not self.is_helium
 
     @property

@@ -181,7 +181,7 @@ class Mask(Primitive):
     def lower(self, node: Node, epilogue: Epilogue, context: Context) -> list[KernelCall]:
         kernel = node.op
         if node.operands[0].dtype == INT8:
-            kernel = "int8_bits" if context.target.isa.has_quads else "int8_mask"
+            kernel = "int8_bits" if context.target.isa.is_application_core else "int8_mask"
         return [_call(kernel, node, epilogue.plain_operands(node, "x"))]
 
 

@@ -225,7 +225,7 @@ class ConvFilterGradient(Primitive):
         )
 
         # A run that is not whole vectors would also have to be packed.
-        margin = 1.0 if isa.has_caches and run < outputs else 0.8
+        margin = 1.0 if isa.is_application_core and run < outputs else 0.8
         if _vector_use(run, isa) < margin * _vector_use(outputs, isa):
             # With few input channels, vectors run along the outputs, and the result is transposed.
             loops = Loops(

@@ -200,7 +200,7 @@ def _depth_axes(loops: Loops) -> list[Axis]:
 
 
 def _params(loops: Loops, blocking: Blocking) -> dict[str, Any]:
-    """For circlet_product in params.h, but for its epilogue."""
+    """For circlet_product in params/layers.h, but for its epilogue."""
     return {
         "batch": kernel_axes(loops.batch),
         "row": kernel_axes(loops.row),

@@ -52,7 +52,7 @@ A, B, OUT = 1 << constants.CIRCLET_A, 1 << constants.CIRCLET_B, 1 << constants.C
 
 @dataclass(frozen=True)
 class Blocking:
-    """These are fields of circlet_product in params.h."""
+    """These are fields of circlet_product in params/layers.h."""
 
     panel_width: int
     packs: int
@@ -68,7 +68,7 @@ class Blocking:
         return iterations(loops.batch) * math.ceil(loops.rows / self.block_rows) * across
 
     def scratch_bytes(self, isa: InstructionSet) -> int:
-        has_strips = isa.has_caches and (self.streams or self.packs & A)
+        has_strips = isa.is_application_core and (self.streams or self.packs & A)
         panels = self.block_panels if has_strips and self.block_rows > STRIP_ROWS else 1
         across = panels * self.panel_width if self.packs & B else 0
         down = STRIP_ROWS if self.packs & A else 0
@@ -240,14 +240,14 @@ def choose_blocking(
     if widens:  # less than a square of vectors would be transposed value by value
         panel_bytes = max(panel_bytes, WORD_BYTES * isa.lanes**2)
     room: int | None = panel_bytes if packs else PANEL_BYTES
-    if not isa.has_caches:
+    if not isa.is_application_core:
         room = min(panel_bytes, BOARD_PANEL_BYTES) if packs else None
     deepest, multiple = MAX_BLOCK_DEPTH, isa.lanes
-    if widens_in_cache := widens and is_cold and isa.has_caches:
+    if widens_in_cache := widens and is_cold and isa.is_application_core:
         deepest, multiple = _widened_depth(loops, width, target), WIDENED_STEPS
     block_runs, block_steps = _depth_block(depth, width, isa, room, deepest, multiple)
     block_depth = block_runs * block_steps
-    may_stream = isa.has_caches and target.runs_here and (has_room or not packs)
+    may_stream = isa.is_application_core and target.runs_here and (has_room or not packs)
     streams = may_stream and is_cold and not _is_in_order(loops, depth, width, block_depth)
     packs_rows = may_stream and has_room and _packs_rows(loops, depth[-1], streams)
     in_strips = streams or packs_rows
@@ -279,7 +279,7 @@ def is_better_turned(loops: Loops, context: Context) -> bool:
     isa, rows, depth = context.target.isa, coalesce(loops.row, at_least=1), coalesce(loops.depth)
     has_room = context.policy.panel_bytes >= PANEL_BYTES and context.target.runs_here
     is_plain = len(rows) == len(depth) == 1 and not coalesce(loops.batch)
-    if not (isa.has_caches and has_room and is_plain and depth[0].a == depth[0].b == 1):
+    if not (isa.is_application_core and has_room and is_plain and depth[0].a == depth[0].b == 1):
         return False
     if loops.b_panel_stride is not None or loops.b_column_stride == 1 or loops.rows == 1:
         return False

@@ -20,7 +20,7 @@ FEW_CHANNELS = 64
 
 def can_convolve(size: int, inputs: int, outputs: int, context: Context) -> bool:
     target = context.target
-    if not (target.isa.has_caches and target.runs_here) or outputs % target.isa.lanes:
+    if not (target.isa.is_application_core and target.runs_here) or outputs % target.isa.lanes:
         return False
     stays_cached = WORD_BYTES * (size + 2) ** 2 * inputs * outputs <= target.cache_bytes // 2
     return stays_cached or 2 * inputs * outputs <= FEW_CHANNELS * (inputs + outputs)

@@ -34,7 +34,7 @@ def tile_counts(sizes: Shape, size: int) -> tuple[int, int]:
 
 
 def tiling_params(image: Shape, node: Node, margin: tuple[int, int] = (0, 0)) -> dict[str, Any]:
-    """For circlet_winograd in params.h."""
+    """For circlet_winograd in params/layers.h."""
     (down, across), (top, left) = node.attrs["tiles"], margin
     sizes = dict(zip(("height", "width", "channels"), image[-3:], strict=True))
     tiling = {"size": node.attrs["size"], "tiles_down": down, "tiles_across": across}

@@ -19,7 +19,7 @@ from circlet.quant.integer.elementwise import Flat
 
 STEPS = HIGHEST - LOWEST
 SMALLEST_SPAN = 1e-6
-"""As in params.h."""
+"""As in params/grids.h."""
 MARGIN = 0.01
 """As in simulation.c."""
 

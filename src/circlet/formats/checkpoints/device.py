@@ -9,14 +9,17 @@ from circlet.formats.checkpoints.device_carry import Match, carried, keeps_momen
 from circlet.formats.checkpoints.device_catalog import UNNAMED, Catalog
 from circlet.formats.checkpoints.device_image import (
     TRIAL,
+    Header,
+    broken_images,
     class_keys_in,
-    holds_broken_image,
+    header_if_finished,
+    is_newer,
     whole_images,
     write_image,
 )
 from circlet.formats.checkpoints.snapshot import CheckpointSpec, Fingerprint, Snapshot
 from circlet.ir.blocks import Content
-from circlet.support.errors import CheckpointError, setting
+from circlet.support.errors import CheckpointError, DamagedCheckpointError, setting
 
 log = logging.getLogger("circlet")
 
@@ -57,6 +60,17 @@ def _warn_of_unknown_order(match: Match, catalog: Catalog) -> None:
         )
 
 
+def _check_is_newest(taken: Header, broken: Sequence[memoryview], trial: bool) -> None:
+    """A save that a power cut ended never counted. One that finished must not be passed over."""
+    for header in filter(None, map(header_if_finished, broken)):
+        counts = header.base == taken.base and (trial or not header.flags & TRIAL)
+        if counts and is_newer(header, taken):
+            raise DamagedCheckpointError(
+                f"its newest checkpoint, of step {header.step}, is damaged or cut short. Read the "
+                f"slots again, whole. To go back to step {taken.step}, give only the other slot"
+            )
+
+
 def decode(contents: Sequence[Content], spec: CheckpointSpec, trial: bool = False) -> Snapshot:
     """What the device's `load` would give, or its `load_trial`."""
     catalog, ours = Catalog(spec), fingerprints(spec)
@@ -76,8 +90,10 @@ def decode(contents: Sequence[Content], spec: CheckpointSpec, trial: bool = Fals
     if not (trial or confirmed):
         raise CheckpointError(f"it holds only a state on trial, which was never confirmed; {how}")
     match = matches[0] if trial else confirmed[0]
+    broken = [image for content in contents for image in broken_images(content)]
+    _check_is_newest(match.image.header, broken, trial)
     snapshot = carried(match, catalog)
-    if len(matches) < len(images) or any(map(holds_broken_image, contents)):
+    if len(matches) < len(images) or broken:
         log.warning(
             "Took the checkpoint of step %d, and left out one that is damaged, cut short or "
             "another model's. Unless a power cut or an update caused that, read the slots again",

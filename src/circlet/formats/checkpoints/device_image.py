@@ -162,12 +162,19 @@ def _first_version(rest: memoryview, header: Header) -> Image | None:
     return Image(header, rest[HEADER.size : middle], rest[middle:end])
 
 
+def _checked_header(rest: memoryview) -> Header | None:
+    end = RECORDS_START - CRC.size
+    if rest[end:RECORDS_START] != CRC.pack(zlib.crc32(rest[:end])):
+        return None
+    return Header(*HEADER.unpack_from(rest), *MORE_HEADER.unpack_from(rest, HEADER.size))
+
+
 def _second_version(rest: memoryview) -> Image | None:
+    header = _checked_header(rest)
+    if not header:
+        return None
     end = RECORDS_START - CRC.size
     checksum = zlib.crc32(rest[:end])
-    if rest[end:RECORDS_START] != CRC.pack(checksum):
-        return None
-    header = Header(*HEADER.unpack_from(rest), *MORE_HEADER.unpack_from(rest, HEADER.size))
     parts: list[memoryview] = []
     for size in (header.record_bytes, 4 * header.values * header.moments):
         start, end = end + CRC.size, end + CRC.size + size
@@ -205,9 +212,28 @@ def holds_image(content: Content) -> bool:
     return next(_starts(content), None) is not None
 
 
-def holds_broken_image(content: Content) -> bool:
-    images = (_image_at(content, start) for start in _starts(content))
-    return any(image is None or image.moments is None for image in images)
+def broken_images(content: Content) -> Iterator[memoryview]:
+    """Each from its start to the content's end."""
+    for start in _starts(content):
+        image = _image_at(content, start)
+        if image is None or image.moments is None:
+            yield memoryview(content)[start:]
+
+
+def header_if_finished(broken: memoryview) -> Header | None:
+    """None if the header is damaged, or if a power cut left the image's last CRC erased."""
+    header = _checked_header(broken)
+    if not header:
+        return None
+    moments = 4 * header.values * header.moments
+    last = RECORDS_START + header.record_bytes + (moments and CRC.size + moments)
+    is_erased = broken[last : last + CRC.size] in (ERASED * CRC.size, bytes(CRC.size))
+    return None if is_erased else header
+
+
+def is_newer(one: Header, other: Header) -> bool:
+    """Sequence numbers wrap around."""
+    return 0 < (one.sequence - other.sequence) % 2**32 < 2**31
 
 
 def whole_images(contents: Sequence[Content]) -> list[Image]:

@@ -4,7 +4,7 @@
 
 #include "simd.h"
 
-#if LANES == 4 && defined(__ARM_NEON) && !defined(HELIUM)
+#if defined(APPLICATION_CORE) && defined(__ARM_NEON)
 #define MAY_RUN_IN_ORDER 1 /* as the small cores do */
 #else
 #define MAY_RUN_IN_ORDER 0

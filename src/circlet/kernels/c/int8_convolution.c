@@ -82,25 +82,25 @@ CIRCLET_INLINE void convolve_tile(ivec *out, const block_inputs *t, const int32_
     const int32_t *offset = t->offsets, *end = offset + t->words;
     const int ahead = LOADS_AHEAD * (used == 4 ? 2 : rows);
     ivec sums[8][4];
-    UNROLL_ALL for (int i = 0; i < rows; i++) {
+    UNROLL for (int i = 0; i < rows; i++) {
         inputs[i] = t->plane + pixels[i];
         OPAQUE(inputs[i]); /* or each load would add the plane again */
-        UNROLL_ALL for (int j = 0; j < used; j++)
+        UNROLL for (int j = 0; j < used; j++)
             sums[i][j] = t->starts[j];
     }
     ptrdiff_t at = *offset;
     do {
         one_word words[8];
         ivec weights[4];
-        UNROLL_ALL for (int i = 0; i < ahead; i++) {
+        UNROLL for (int i = 0; i < ahead; i++) {
             words[i] = load_word(inputs[i] + at);
             KEEP_LOADED(words[i]);
         }
-        UNROLL_ALL for (int j = 0; j < used; j++) {
+        UNROLL for (int j = 0; j < used; j++) {
             weights[j] = load_words(filter + j * next);
             KEEP_LOADED(weights[j]);
         }
-        UNROLL_ALL for (int i = 0; i < rows; i++) {
+        UNROLL for (int i = 0; i < rows; i++) {
             if (i + ahead < rows) {
                 words[i + ahead] = load_word(inputs[i + ahead] + at);
                 KEEP_LOADED(words[i + ahead]);
@@ -110,43 +110,49 @@ CIRCLET_INLINE void convolve_tile(ivec *out, const block_inputs *t, const int32_
         at = offset[1];
         filter += QUAD_BYTES;
     } while (++offset < end);
-    UNROLL_ALL for (int i = 0; i < rows; i++) {
-        UNROLL_ALL for (int j = 0; j < vectors; j++)
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < vectors; j++)
             out[i * vectors + j] = sums[i][j < used ? j : 0];
     }
 }
 
 #if defined(DOTS_BYTES) && LANES == 16
+#ifdef __clang__
+#define UNROLL_SLIDE UNROLL
+#else /* a tile reads 18 pixels, and UNROLL stops at 16 */
+#define UNROLL_SLIDE _Pragma("GCC unroll 32")
+#endif
+
 /* A narrow tile would wait for its inputs. So where neighbours in a row share theirs, each word is
  * loaded once for the three pixels that read it. */
 CIRCLET_INLINE void slide_tile(ivec *out, const block_inputs *t, int32_t pixel, const int rows,
                                const int vectors) {
     const ptrdiff_t next = (ptrdiff_t)(1 + t->words) * QUAD_BYTES, each = t->sliding_words;
     ivec sums[16][2];
-    UNROLL_ALL for (int i = 0; i < rows; i++) {
-        UNROLL_ALL for (int j = 0; j < vectors; j++)
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < vectors; j++)
             sums[i][j] = t->starts[j];
     }
     for (ptrdiff_t run = 0; run < t->words; run += 3 * each) {
         for (ptrdiff_t word = run; word < run + each; word++) {
             const char *input = t->plane + pixel + t->offsets[word];
             ivec weights[3][2];
-            UNROLL_ALL for (int tap = 0; tap < 3; tap++) {
-                UNROLL_ALL for (int j = 0; j < vectors; j++)
+            UNROLL for (int tap = 0; tap < 3; tap++) {
+                UNROLL for (int j = 0; j < vectors; j++)
                     weights[tap][j] =
                         load_words(t->weights + (1 + word + tap * each) * QUAD_BYTES + j * next);
             }
-            UNROLL_ALL for (int x = 0; x < rows + 2; x++, input += 4 * each) {
+            UNROLL_SLIDE for (int x = 0; x < rows + 2; x++, input += 4 * each) {
                 OPAQUE(input); /* or each address would take a register */
-                UNROLL_ALL for (int tap = 2; tap >= 0; tap--) {
+                UNROLL for (int tap = 2; tap >= 0; tap--) {
                     if (x >= tap && x - tap < rows)
                         dot_word(sums[x - tap], load_word(input), weights[tap], vectors);
                 }
             }
         }
     }
-    UNROLL_ALL for (int i = 0; i < rows; i++) {
-        UNROLL_ALL for (int j = 0; j < vectors; j++)
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < vectors; j++)
             out[i * vectors + j] = sums[i][j];
     }
 }
@@ -252,7 +258,7 @@ CIRCLET_INLINE void pack_word(char *vector, int lane, const int8_t *from, int co
     (void)zero_point;
     memcpy(vector + 4 * lane, from, (size_t)count);
 #else
-    UNROLL_ALL for (int i = 0; i < count; i++) {
+    UNROLL for (int i = 0; i < count; i++) {
         const int16_t value = (int16_t)(from[i] - zero_point);
 #ifdef SPLITS_WORDS
         memcpy(vector + 2 * (i * LANES + lane), &value, sizeof value);

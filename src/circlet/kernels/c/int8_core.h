@@ -37,14 +37,12 @@
 #define IS_THUMB_1 0
 #endif
 
-/* Only hints. Not every model calls each helper. And a compiler that reorders a sum, or loads its
- * terms far ahead, runs out of registers. */
+/* Only hints: a compiler that reorders a sum, or loads its terms far ahead, runs out of registers.
+ */
 #ifdef __GNUC__
-#define CIRCLET_HELPER static __attribute__((noinline, unused))
 #define KEEP_ORDER __asm__ volatile("" ::: "memory")
 #define SETTLE(value) __asm__ volatile("" : "+r"(value))
 #else
-#define CIRCLET_HELPER static inline
 #define KEEP_ORDER
 #define SETTLE(value)
 #endif

@@ -37,7 +37,7 @@ static void settle_ending(ending *e) {
         e->kind = ENDS_IN_FLOAT;
         return;
     }
-    UNROLL_ALL for (int j = 0; j < 4; j++) {
+    UNROLL for (int j = 0; j < 4; j++) {
         const ivec vanishes = e->multipliers[j] == 0; /* then any shift will do */
         exponents[j] = (e->exponents[j] & ~vanishes) | (vanishes & -2);
         highest = i_max(highest, exponents[j]);
@@ -50,7 +50,7 @@ static void settle_ending(ending *e) {
     const int is_signed = !GAINS_WITHOUT_SIGN || e->output.lowest < e->output.zero_point ||
                           has_any_lane(~(highest + 1));
     e->kind = is_signed ? ENDS_SIGNED : ENDS_POSITIVE;
-    UNROLL_ALL for (int j = 0; j < 4; j++)
+    UNROLL for (int j = 0; j < 4; j++)
         e->quick[j] = quick_factor_of(e->multipliers[j], exponents[j], is_signed);
 }
 
@@ -74,7 +74,7 @@ CIRCLET_OUTLINE void layer_ending(ending *e, const circlet_int8_layer *p, const 
         memset(e->doubles, 0, sizeof e->doubles);
         memcpy(e->doubles, table + 2 * first, (size_t)columns * sizeof(double));
     } else {
-        UNROLL_ALL for (int j = 0; j < 4; j++) {
+        UNROLL for (int j = 0; j < 4; j++) {
             const int index = j & (e->vectors - 1);
             e->multipliers[j] = vector_among(table + first, columns, index);
             e->exponents[j] = vector_among(table + p->columns + first, columns, index);
@@ -91,7 +91,7 @@ CIRCLET_INLINE ivec steps_in_double(ivec sums, const double *factors) {
     const doubles most = (doubles){0} + 1024;
     half_ivec parts[2];
     memcpy(parts, &sums, sizeof parts);
-    UNROLL_ALL for (int i = 0; i < 2; i++) {
+    UNROLL for (int i = 0; i < 2; i++) {
         const doubles real = (doubles)load_words(factors + i * LANES / 2);
         const doubles twice = 2 * (real * __builtin_convertvector(parts[i], doubles));
         const longs is_high = twice > most, is_low = twice < -most;
@@ -110,12 +110,12 @@ CIRCLET_INLINE void round_quads(const ending *e, const ivec *sums, int quads, in
     quick_factor quick[4];
     /* With few registers, the instructions read the factors where they lie. */
     const quick_factor *factors = VECTOR_REGISTERS > 16 ? quick : e->quick;
-    UNROLL_ALL for (int j = 0; j < 4; j++) {
+    UNROLL for (int j = 0; j < 4; j++) {
         if (is_quick) quick[j] = e->quick[j];
     }
     for (; quads; quads--, sums += 4, to += step) {
         ivec steps[4];
-        UNROLL_ALL for (int j = 0; j < 4; j++) {
+        UNROLL for (int j = 0; j < 4; j++) {
             if (is_quick) {
                 steps[j] = doubled_steps(sums[j], factors + j, kind == ENDS_SIGNED);
             } else if (kind == ENDS_IN_FLOAT) {

@@ -59,20 +59,20 @@ CIRCLET_INLINE int is_short(short_factor f, const int rounding) {
     return is_normal(f.multiplier) && f.shift > 0;
 }
 
-CIRCLET_HELPER void finish_as_litert(int8_t *to, int32_t sum, const int32_t *entry,
-                                     const circlet_int8_layer *p) {
+CIRCLET_OUTLINE void finish_as_litert(int8_t *to, int32_t sum, const int32_t *entry,
+                                      const circlet_int8_layer *p) {
     const factor f = load_factor(entry, p->columns, 0, 1);
     store_result(to, rescale(sum, &f), &p->output, 1);
 }
 
-CIRCLET_HELPER void finish_as_onnx(int8_t *to, int32_t sum, const int32_t *entry,
-                                   const circlet_int8_layer *p) {
+CIRCLET_OUTLINE void finish_as_onnx(int8_t *to, int32_t sum, const int32_t *entry,
+                                    const circlet_int8_layer *p) {
     const factor f = factor_of(*entry, 0);
     store_result(to, nearest_even((float)sum * real_factor(&f)), &p->output, 1);
 }
 
-CIRCLET_HELPER void finish_as_double(int8_t *to, int32_t sum, const int32_t *entry,
-                                     const circlet_int8_layer *p) {
+CIRCLET_OUTLINE void finish_as_double(int8_t *to, int32_t sum, const int32_t *entry,
+                                      const circlet_int8_layer *p) {
     store_result(to, rescale_exactly(sum, entry, 1), &p->output, 1);
 }
 
@@ -194,6 +194,6 @@ CIRCLET_INLINE void finish_block(const sums_block *b, const int layout, const in
 }
 
 #define FINISHER(name, layout, rounding)                                                           \
-    CIRCLET_HELPER void name(const sums_block *block) { finish_block(block, layout, rounding); }
+    CIRCLET_OUTLINE void name(const sums_block *block) { finish_block(block, layout, rounding); }
 
 #endif

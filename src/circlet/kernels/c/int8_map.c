@@ -2,11 +2,9 @@
 #include "loops.h"
 #include "requantize.h"
 
-#define HEADROOM_BITS 20
-
 #ifdef HELIUM
 #include "int8_add_helium.h"
-#elif LANES > 1
+#elif defined(APPLICATION_CORE)
 #include "int8_map_quads.h"
 #endif
 
@@ -88,7 +86,7 @@ CIRCLET_KERNEL(int8_table) {
     uint8_t *out = (uint8_t *)operands[CIRCLET_LOOKUP_OUT];
     (void)scratch;
     int32_t i = begin * CIRCLET_PIECE;
-#if LANES > 1 && !defined(HELIUM)
+#ifdef APPLICATION_CORE
     i = look_up_quads(out, in, table, i, stop);
 #endif
     for (; i < stop; i++) out[i] = table[in[i]];
@@ -128,7 +126,7 @@ CIRCLET_KERNEL(copy_bytes) {
         const cursor plane = cursor_at(p->axis, p->rank - 2, unit / bands);
         const int32_t first = unit % bands * p->band, stop = min_int(first + p->band, row.size);
         ptrdiff_t i = first;
-#if LANES > 1 && !defined(HELIUM)
+#ifdef APPLICATION_CORE
         i = transpose_rows((uint8_t *)operands[CIRCLET_UNARY_OUT] + plane.c, source + plane.a, row,
                            column, first, stop);
 #endif

@@ -2,7 +2,7 @@
 #include "requantize.h"
 #include "window.h"
 
-#if LANES > 1 && !defined(HELIUM)
+#ifdef APPLICATION_CORE
 #include "int8_pool_quads.h"
 #endif
 
@@ -14,7 +14,7 @@ CIRCLET_INLINE int32_t rounded_mean(int32_t sum, int32_t terms, int32_t bias) {
 
 CIRCLET_INLINE ivec rounded_means(ivec sums, int32_t terms, int32_t bias, int count) {
     int32_t lanes[LANES];
-#if LANES > 1 && !defined(HELIUM)
+#ifdef APPLICATION_CORE
     /* A float holds such sums, and their quotients finely enough that truncating them is exact. */
     if (terms < 1 << 14) {
         const ivec own = sums + terms * bias, is_negative = own >> 31;
@@ -76,7 +76,7 @@ CIRCLET_KERNEL(int8_pool) {
     const int32_t zero_point = p.output.zero_point;
     const int in_reals = p.averages && p.output.rounds_as_onnx;
     (void)scratch;
-#if LANES > 1 && !defined(HELIUM)
+#ifdef APPLICATION_CORE
     if (!p.averages) {
         max_pool_quads(&p, operands, begin, end);
         return;

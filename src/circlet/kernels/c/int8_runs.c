@@ -3,8 +3,6 @@
 #include "int8_finish.h"
 #include "loops.h"
 
-#define SUM_HEADROOM_BITS 20 /* as in int8_map.c */
-
 /* What all runs of a call share. A sum is `unit` times the coarser input, plus the finer one's
  * term.
  */
@@ -57,13 +55,13 @@ CIRCLET_KERNEL(int8_add_runs) {
     const circlet_int8_map *p = (const circlet_int8_map *)params;
     const int coarse = p->factors[0].multiplier != 1 << 30 || p->factors[0].exponent;
     const int32_t signs[2] = {1, p->function == CIRCLET_SUB ? -1 : 1};
-    const int32_t unit = signs[coarse] * (1 << (SUM_HEADROOM_BITS - 1));
+    const int32_t unit = signs[coarse] * (1 << (HEADROOM_BITS - 1));
     const int32_t start = -unit * p->zero_points[coarse], zero_point = p->zero_points[!coarse];
     const factor fine = splat_factor(p->factors[!coarse]);
     int32_t *terms = (int32_t *)scratch - INT8_MIN;
     run_job job = {terms, unit, {0, 0}, 0, {0, 0}, {0, 0, 0}};
     for (int32_t value = INT8_MIN; value <= INT8_MAX; value++) {
-        const int32_t term = rescale((value - zero_point) * (1 << SUM_HEADROOM_BITS), &fine);
+        const int32_t term = rescale((value - zero_point) * (1 << HEADROOM_BITS), &fine);
         terms[value] = start + signs[!coarse] * term;
     }
     map_runs(p, operands, begin, end, &job, coarse, 0);

@@ -26,12 +26,12 @@ CIRCLET_INLINE void stack_pixels(char *to, const int8_t *const *rows, ptrdiff_t 
     for (; count; count--, at += step, to += size) {
         quad quads[WORD_VALUES];
         ivec words[4];
-        UNROLL_ALL for (int i = 0; i < WORD_VALUES; i++) {
+        UNROLL for (int i = 0; i < WORD_VALUES; i++) {
             quads[i] = rows[i] ? load_quad(rows[i] + at, end - rows[i] - at) : padding;
             quads[i] ^= splat_quad(STAGED_OFFSET);
         }
         interleave(words, quads);
-        UNROLL_ALL for (int j = 0; j < 4; j++)
+        UNROLL for (int j = 0; j < 4; j++)
             store_words(to + j * QUAD_BYTES, words[j]);
     }
 }
@@ -52,7 +52,7 @@ CIRCLET_OUTLINE void stack_plane(char *plane, const circlet_int8_blocks *p,
             if (y >= p->stack_step && stack + p->row_step < stacks) continue;
             char *to = plane + (ptrdiff_t)(y * p->row_step + stack * p->stack_step) * p->pitch;
             const int8_t *rows[WORD_VALUES];
-            UNROLL_ALL for (int i = 0; i < WORD_VALUES; i++) {
+            UNROLL for (int i = 0; i < WORD_VALUES; i++) {
                 const int32_t tap = stack * WORD_VALUES + i;
                 rows[i] = input_row(&w, &b, b.top + y * w.stride_down + tap * w.dilation_down);
             }
@@ -76,13 +76,13 @@ CIRCLET_OUTLINE void stack_filter(char *to, block_inputs *t, const circlet_int8_
         for (int32_t x = 0; x < w->taps_across; x++, to += 4 * QUAD_BYTES) {
             quad quads[WORD_VALUES];
             ivec words[4];
-            UNROLL_ALL for (int i = 0; i < WORD_VALUES; i++) {
+            UNROLL for (int i = 0; i < WORD_VALUES; i++) {
                 const ptrdiff_t at = ((top + i) * w->taps_across + x) * w->channels + part.first;
                 quads[i] = at < size ? load_quad(filter + at, size - at)
                                      : splat_quad(p->filter_zero_point);
             }
             interleave(words, quads);
-            UNROLL_ALL for (int j = 0; j < 4; j++) {
+            UNROLL for (int j = 0; j < 4; j++) {
                 if (WORD_VALUES == 2)
                     words[j] = (ivec)((hvec)words[j] - (int16_t)p->filter_zero_point);
                 added[j] = dot_words(added[j], splat_staged(p->input_zero_point), words[j]);
@@ -90,7 +90,7 @@ CIRCLET_OUTLINE void stack_filter(char *to, block_inputs *t, const circlet_int8_
             }
         }
     }
-    UNROLL_ALL for (int j = 0; j < 4; j++)
+    UNROLL for (int j = 0; j < 4; j++)
         t->starts[j] =
             (ivec)((uvec)bias_among(operands, part.first, part.count, j) - (uvec)added[j]);
 }
@@ -102,30 +102,30 @@ CIRCLET_INLINE void stack_tiles(ivec *out, const block_inputs *t, const int32_t 
         const char *inputs[8], *filter = t->weights;
         const int32_t *offset = t->offsets, *end = offset + t->words;
         ivec sums[8][4];
-        UNROLL_ALL for (int i = 0; i < rows; i++) {
+        UNROLL for (int i = 0; i < rows; i++) {
             inputs[i] = t->plane + pixels[i];
             OPAQUE(inputs[i]); /* or each load would add the plane again */
-            UNROLL_ALL for (int j = 0; j < vectors; j++)
+            UNROLL for (int j = 0; j < vectors; j++)
                 sums[i][j] = t->starts[j];
         }
         do {
             const ptrdiff_t at = *offset;
-            UNROLL_ALL for (int j = 0; j < vectors; j++) {
+            UNROLL for (int j = 0; j < vectors; j++) {
                 ivec weights = load_words(filter + j * QUAD_BYTES), stacks[8];
                 KEEP_LOADED(weights);
-                UNROLL_ALL for (int i = 0; i < LOADS_AHEAD * rows; i++) {
+                UNROLL for (int i = 0; i < LOADS_AHEAD * rows; i++) {
                     stacks[i] = load_words(inputs[i] + at + j * QUAD_BYTES);
                     KEEP_LOADED(stacks[i]);
                 }
-                UNROLL_ALL for (int i = 0; i < rows; i++) {
+                UNROLL for (int i = 0; i < rows; i++) {
                     if (!LOADS_AHEAD) stacks[i] = load_words(inputs[i] + at + j * QUAD_BYTES);
                     sums[i][j] = dot_words(sums[i][j], stacks[i], weights);
                 }
             }
             filter += 4 * QUAD_BYTES;
         } while (++offset < end);
-        UNROLL_ALL for (int i = 0; i < rows; i++) {
-            UNROLL_ALL for (int j = 0; j < vectors; j++)
+        UNROLL for (int i = 0; i < rows; i++) {
+            UNROLL for (int j = 0; j < vectors; j++)
                 out[i * vectors + j] = sums[i][j];
         }
     }

@@ -14,7 +14,7 @@ typedef struct {
     int32_t height, width, dilation, pairs, zero_point;
 } cell_source;
 
-CIRCLET_HELPER void widen_cells(uint32_t *cells, const cell_source *from, int32_t top) {
+CIRCLET_OUTLINE void widen_cells(uint32_t *cells, const cell_source *from, int32_t top) {
     const uint32_t offset = pair_of(-from->zero_point, -from->zero_point);
     const uint32_t padding = (uint8_t)from->zero_point * 0x01010101u;
     const int32_t step = CELL_CHANNELS * from->pairs, words = step * from->width;
@@ -80,14 +80,14 @@ typedef struct {
     "add sp, #24\n"
 
 /* For a 3x3 filter. */
-CIRCLET_HELPER void multiply_six_cells(const cells_job *job) {
+CIRCLET_OUTLINE void multiply_six_cells(const cells_job *job) {
     WITH_ALL_REGISTERS(job,
         START_WINDOWS
         MULTIPLY_CELL MULTIPLY_CELL MULTIPLY_CELL MULTIPLY_CELL MULTIPLY_CELL MULTIPLY_CELL
         NEXT_WINDOW);
 }
 
-CIRCLET_HELPER void multiply_cells(const cells_job *job) {
+CIRCLET_OUTLINE void multiply_cells(const cells_job *job) {
     WITH_ALL_REGISTERS(job,
         START_WINDOWS
         "lsls r6, r6, #31\n" /* the two low bits of the count go to N and C */
@@ -106,7 +106,7 @@ CIRCLET_HELPER void multiply_cells(const cells_job *job) {
 /* clang-format on */
 #else
 /* What the assembly does. */
-CIRCLET_HELPER void multiply_cells(const cells_job *job) {
+CIRCLET_OUTLINE void multiply_cells(const cells_job *job) {
     const int32_t words = CELL_CHANNELS * job->cells, step = words + job->step_bytes / 4;
     for (ptrdiff_t i = 0; i < job->sums_end - job->sums; i++) {
         const uint32_t *window = job->window + i / CELL_CHANNELS * step;
@@ -172,8 +172,8 @@ CIRCLET_INLINE void run_strip(const circlet_int8_strips *p, const cells_room *ro
     }
 }
 
-CIRCLET_HELPER void run_cells(const circlet_int8_strips *p, void *const *operands, int32_t begin,
-                              int32_t end, float *scratch, finisher ending) {
+CIRCLET_OUTLINE void run_cells(const circlet_int8_strips *p, void *const *operands, int32_t begin,
+                               int32_t end, float *scratch, finisher ending) {
     const circlet_window *w = &p->layer.window;
     const int32_t pairs = (w->taps_down + 1) / 2, column_words = CELL_CHANNELS * pairs;
     const int32_t filter_words = CELL_CHANNELS + column_words * w->taps_across;

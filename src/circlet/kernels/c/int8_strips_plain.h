@@ -69,7 +69,7 @@ CIRCLET_INLINE void multiply_rows(const plane_job *job, const int taps, int32_t 
 }
 
 #define PLANE_PRODUCT(name, taps, stride)                                                          \
-    CIRCLET_HELPER void name(const plane_job *job) { multiply_rows(job, taps, stride); }
+    CIRCLET_OUTLINE void name(const plane_job *job) { multiply_rows(job, taps, stride); }
 
 PLANE_PRODUCT(plane_by_3, 3, 1)
 PLANE_PRODUCT(plane_by_3_halved, 3, 2)
@@ -99,8 +99,8 @@ CIRCLET_INLINE void widen_channel(int16_t *to, const int8_t *from, int32_t count
 }
 
 /* These rows of one channel. The padding at their sides is zero already. */
-CIRCLET_HELPER void widen_plane(int16_t *plane, const circlet_int8_layer *p, const int8_t *image,
-                                const strip *s, int32_t top, int32_t rows) {
+CIRCLET_OUTLINE void widen_plane(int16_t *plane, const circlet_int8_layer *p, const int8_t *image,
+                                 const strip *s, int32_t top, int32_t rows) {
     const int32_t channels = p->window.channels, count = s->inside.end - s->inside.first;
     const int32_t left = s->left + s->inside.first, zero_point = p->input_zero_point;
     for (int32_t row = 0; count && row < rows; row++) {
@@ -115,8 +115,8 @@ CIRCLET_HELPER void widen_plane(int16_t *plane, const circlet_int8_layer *p, con
 }
 
 /* The scratch holds the sums of `plane_rows` rows, the filter, and the plane. */
-CIRCLET_HELPER void run_planes(const circlet_int8_strips *p, void *const *operands, int32_t begin,
-                               int32_t end, float *scratch, finisher ending) {
+CIRCLET_OUTLINE void run_planes(const circlet_int8_strips *p, void *const *operands, int32_t begin,
+                                int32_t end, float *scratch, finisher ending) {
     const circlet_window *w = &p->layer.window;
     const int32_t columns = p->layer.columns, multiplier = columns / w->channels;
     const int32_t taps = w->taps_down * w->taps_across;

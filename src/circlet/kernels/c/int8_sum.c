@@ -3,8 +3,8 @@
  * The factor of `a` is a half, as that of the coarser input always is. */
 #include "int8_ending.h"
 
-/* The 31 bits of a multiplier, less the 20 of headroom that an input gets. */
-#define DROPPED_BITS 11
+/* The 31 bits of a multiplier, less the headroom that an input gets. */
+#define DROPPED_BITS (31 - HEADROOM_BITS)
 
 /* The factor of `b`, in parts whose products with a byte fit 32 bits. */
 typedef struct {
@@ -23,7 +23,7 @@ CIRCLET_INLINE split_factor split_for(circlet_factor f, int32_t zero_point) {
     return parts;
 }
 
-/* As `rescale` of the byte less its zero point, times 2^20. */
+/* As `rescale` of the byte less its zero point, times 2^HEADROOM_BITS. */
 CIRCLET_INLINE ivec finer_term(ivec b, const split_factor *f) {
 #ifdef __ARM_NEON
     const ivec low = b * f->lower + f->lower_start;
@@ -66,7 +66,8 @@ CIRCLET_KERNEL(int8_sum) {
             second = (const int8_t *)&last[1];
         }
         for (int j = 0; j < 4 * rows; j++) {
-            const ivec coarser = (v_load_bytes(first + j * LANES, LANES) - a_zero) * (1 << 19);
+            const ivec coarser =
+                (v_load_bytes(first + j * LANES, LANES) - a_zero) * (1 << (HEADROOM_BITS - 1));
             sums[j] = coarser + finer_term(v_load_bytes(second + j * LANES, LANES), &f);
         }
         round_batch(&e, sums, rows, operands[CIRCLET_MAP_OUT], at, QUAD_BYTES);

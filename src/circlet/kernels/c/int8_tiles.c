@@ -27,8 +27,8 @@ typedef struct {
 #endif
 
 /* Any patch, in runs of the image and of padding. */
-CIRCLET_HELPER void gather_runs(const patch_slot *slot, const circlet_int8_layer *p,
-                                const int8_t *in, const window_rows *rows, int32_t left) {
+CIRCLET_OUTLINE void gather_runs(const patch_slot *slot, const circlet_int8_layer *p,
+                                 const int8_t *in, const window_rows *rows, int32_t left) {
     const circlet_window *w = &p->window;
     const int32_t inputs = w->channels / p->groups;
     const span inside = span_inside(left, w->dilation_across, w->taps_across, w->in_width);
@@ -52,8 +52,8 @@ typedef struct {
     window_rows rows;
 } pixel_walk;
 
-CIRCLET_HELPER void gather_tile(patch_slot *slot, const circlet_int8_layer *p, const int8_t *in,
-                                pixel_walk *walk) {
+CIRCLET_OUTLINE void gather_tile(patch_slot *slot, const circlet_int8_layer *p, const int8_t *in,
+                                 pixel_walk *walk) {
     const circlet_window *w = &p->window;
     const int32_t run = w->taps_across * w->channels;
     const int has_whole_rows = p->groups == 1 && w->dilation_across == 1;
@@ -62,7 +62,10 @@ CIRCLET_HELPER void gather_tile(patch_slot *slot, const circlet_int8_layer *p, c
         int32_t left;
         if (walk->x == w->out_width) {
             walk->x = 0;
-            if (++walk->y == w->out_height) walk->y = 0, walk->image++;
+            if (++walk->y == w->out_height) {
+                walk->y = 0;
+                walk->image++;
+            }
             walk->rows = rows_under(w, walk->image, walk->y);
         }
         left = walk->x * w->stride_across - w->left;
@@ -81,13 +84,13 @@ CIRCLET_HELPER void gather_tile(patch_slot *slot, const circlet_int8_layer *p, c
 }
 
 /* The filters' zero point takes a share of each patch's total away from all its sums. */
-CIRCLET_HELPER void find_shares(int32_t *shares, const patch_slot *slot, int32_t zero_point) {
+CIRCLET_OUTLINE void find_shares(int32_t *shares, const patch_slot *slot, int32_t zero_point) {
     for (int32_t pixel = 0; pixel < slot->pixels; pixel++) {
         shares[pixel] = (int32_t)((uint32_t)patch_total(slot, pixel) * (uint32_t)-zero_point);
     }
 }
 
-CIRCLET_HELPER void add_shares(const tile_job *job, const int32_t *shares, int32_t pixels) {
+CIRCLET_OUTLINE void add_shares(const tile_job *job, const int32_t *shares, int32_t pixels) {
     for (int32_t pixel = 0; pixel < pixels; pixel++) {
         const int32_t share = shares[pixel], count = job->count * pixels;
         for (int32_t i = pixel; i < count; i += pixels) job->sums[i] = i_add(job->sums[i], share);
@@ -95,8 +98,8 @@ CIRCLET_HELPER void add_shares(const tile_job *job, const int32_t *shares, int32
 }
 
 /* The pixels of one group of channels. */
-CIRCLET_HELPER void run_tiles(const circlet_int8_layer *p, void *const *operands, span pixels,
-                              int32_t group, int32_t *scratch, const finisher *finishers) {
+CIRCLET_OUTLINE void run_tiles(const circlet_int8_layer *p, void *const *operands, span pixels,
+                               int32_t group, int32_t *scratch, const finisher *finishers) {
     static const int32_t no_bias[CIRCLET_TILE_FILTERS] = {0};
     const circlet_window *w = &p->window;
     const int32_t each = p->columns / p->groups, first = group * each, end = first + each;
@@ -157,7 +160,7 @@ FINISHER(finish_onnx_pixel, IN_PIXEL, AS_ONNX)
 FINISHER(finish_double_tile, IN_TILE, AS_DOUBLE)
 FINISHER(finish_double_pixel, IN_PIXEL, AS_DOUBLE)
 
-CIRCLET_HELPER void keep_sums(const sums_block *b) {
+CIRCLET_OUTLINE void keep_sums(const sums_block *b) {
     const int32_t *sum = b->sums;
     for (int32_t channel = 0; channel < b->channels; channel++) {
         int32_t *out = (int32_t *)b->out + (b->at + channel);

@@ -32,11 +32,11 @@ CIRCLET_INLINE void widen_patches(uint32_t *to, const int8_t *from, const patch_
     }
 }
 
-CIRCLET_HELPER void widen_patch(const patch_slot *slot, const int8_t *from) {
+CIRCLET_OUTLINE void widen_patch(const patch_slot *slot, const int8_t *from) {
     widen_patches((uint32_t *)slot->patches + 2 * slot->pixel, from, slot, 1);
 }
 
-CIRCLET_HELPER void put_pixels(const patch_slot *slot, const int8_t *from) {
+CIRCLET_OUTLINE void put_pixels(const patch_slot *slot, const int8_t *from) {
     if (slot->pixels == 1) {
         widen_patch(slot, from);
     } else {
@@ -120,7 +120,7 @@ CIRCLET_INLINE int32_t patch_total(const patch_slot *slot, int32_t pixel) {
 #define TILE_GROUP "ldr r7, [r1], #4\n" TILE_GROUP_FROM("r8", "r9", "r10")
 
 /* One filter at a time: 13 instructions for 16 products. */
-CIRCLET_HELPER void dot_tile(const tile_job *job) {
+CIRCLET_OUTLINE void dot_tile(const tile_job *job) {
     WITH_ALL_REGISTERS(job,
         START_FILTERS("4")
         "1: ldm sp, {r0, r2, r12}\n"
@@ -160,7 +160,7 @@ CIRCLET_HELPER void dot_tile(const tile_job *job) {
     PIXEL_FILTER("r8", "[r1], #4")
 
 /* Four filters at a time. The count is a multiple of that, or else they are all the first. */
-CIRCLET_HELPER void dot_pixel(const tile_job *job) {
+CIRCLET_OUTLINE void dot_pixel(const tile_job *job) {
     WITH_ALL_REGISTERS(job,
         START_FILTERS("2")
         "ldr r4, [r0, #16]\n"
@@ -204,12 +204,12 @@ CIRCLET_INLINE void multiply_groups(const tile_job *job, int32_t pixels) {
     }
 }
 
-CIRCLET_HELPER void dot_tile(const tile_job *job) { multiply_groups(job, TILE_PIXELS); }
-CIRCLET_HELPER void dot_pixel(const tile_job *job) { multiply_groups(job, 1); }
+CIRCLET_OUTLINE void dot_tile(const tile_job *job) { multiply_groups(job, TILE_PIXELS); }
+CIRCLET_OUTLINE void dot_pixel(const tile_job *job) { multiply_groups(job, 1); }
 #endif
 
 /* Filters from the `first` on, one by one: those that are shorter than a word, or fill no four. */
-CIRCLET_HELPER void multiply_apart(const tile_job *job, int32_t pixels, int32_t first) {
+CIRCLET_OUTLINE void multiply_apart(const tile_job *job, int32_t pixels, int32_t first) {
     for (int32_t i = first; i < job->count; i++) {
         const int32_t bias[4] = {job->bias[i], 0, 0, 0};
         int32_t sums[4];

@@ -29,8 +29,8 @@ CIRCLET_INLINE void widen_rows(int16_t *to, const int8_t *from, int32_t size, in
     }
 }
 
-CIRCLET_HELPER void put_rows(const patch_slot *slot, int32_t at, const int8_t *from, int32_t size,
-                             int32_t rows, ptrdiff_t step) {
+CIRCLET_OUTLINE void put_rows(const patch_slot *slot, int32_t at, const int8_t *from, int32_t size,
+                              int32_t rows, ptrdiff_t step) {
     int16_t *to = (int16_t *)slot->patches + at * slot->pixels + slot->pixel;
     if (slot->pixels == 1) {
         widen_rows(to, from, size, rows, step, slot->zero_point, 1);
@@ -39,7 +39,7 @@ CIRCLET_HELPER void put_rows(const patch_slot *slot, int32_t at, const int8_t *f
     }
 }
 
-CIRCLET_HELPER void put_pixels(const patch_slot *slot, const int8_t *from) {
+CIRCLET_OUTLINE void put_pixels(const patch_slot *slot, const int8_t *from) {
     const int32_t depth = slot->depth, zero_point = slot->zero_point;
     int16_t *to = (int16_t *)slot->patches;
     if (slot->pixels == 1) {
@@ -116,12 +116,14 @@ CIRCLET_INLINE void dot_blocks(const tile_job *job, const int pixels, const int 
     }
 }
 
-CIRCLET_HELPER void dot_pixel(const tile_job *job) { dot_blocks(job, 1, FILTERS_BY_PIXEL); }
+CIRCLET_OUTLINE void dot_pixel(const tile_job *job) { dot_blocks(job, 1, FILTERS_BY_PIXEL); }
 
 #if HAS_THUMB_2_LOOPS || (IS_THUMB_1 && defined(__GNUC__))
 #include "int8_tiles_thumb.h"
 #else
-CIRCLET_HELPER void dot_tile(const tile_job *job) { dot_blocks(job, TILE_PIXELS, FILTERS_BY_TILE); }
+CIRCLET_OUTLINE void dot_tile(const tile_job *job) {
+    dot_blocks(job, TILE_PIXELS, FILTERS_BY_TILE);
+}
 #endif
 
 CIRCLET_INLINE void multiply_patches(const tile_job *job, int32_t pixels) {

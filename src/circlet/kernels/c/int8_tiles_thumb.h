@@ -21,7 +21,7 @@
     THUMB_PAIR("r4", "r12", "lr")                                                                  \
     "adds r6, #1\n"
 
-CIRCLET_HELPER void dot_filter(const void *patches, const int8_t *filter, int32_t depth,
+CIRCLET_OUTLINE void dot_filter(const void *patches, const int8_t *filter, int32_t depth,
                                int32_t *sums) {
     register const void *in_r0 __asm__("r0") = patches;
     register const int8_t *in_r1 __asm__("r1") = filter;
@@ -58,7 +58,7 @@ CIRCLET_HELPER void dot_filter(const void *patches, const int8_t *filter, int32_
 /* clang-format on */
 
 /* Each filter's first sum brings its bias. */
-CIRCLET_HELPER void dot_tile(const tile_job *job) {
+CIRCLET_OUTLINE void dot_tile(const tile_job *job) {
     const int8_t *filter = job->filters;
     int32_t *sums = job->sums;
     for (int32_t i = 0; i < job->count; i++, filter += job->depth, sums += TILE_PIXELS) {
@@ -88,7 +88,7 @@ typedef struct {
     THUMB_PIXEL("r6", "r10") THUMB_PIXEL("r7", "r11")
 
 /* The stack gets the filter's end, and the sums' place. */
-CIRCLET_HELPER void dot_filters(const filter_pair *job) {
+CIRCLET_OUTLINE void dot_filters(const filter_pair *job) {
     WITH_ALL_REGISTERS(job,
         "ldm r0, {r0-r2, r4, r8, r12, lr}\n"
         "add r3, r1, r12\n"
@@ -112,7 +112,7 @@ CIRCLET_HELPER void dot_filters(const filter_pair *job) {
 /* clang-format on */
 
 /* An odd last filter is its own second. */
-CIRCLET_HELPER void dot_tile(const tile_job *job) {
+CIRCLET_OUTLINE void dot_tile(const tile_job *job) {
     const int32_t *bias = job->bias, *const last = bias + job->count - 1, depth = job->depth;
     filter_pair pair = {job->patches, job->filters, depth, {0, 0}, depth, job->sums};
     for (;; bias += 2, pair.filter += 2 * depth, pair.sums += 2 * TILE_PIXELS) {

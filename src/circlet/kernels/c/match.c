@@ -7,8 +7,8 @@ enum { MATCH_NEGATIVE = -1, MATCH_UNUSED = -2 };
 /* The intersection over the union; with a crowd, over the box's own area. */
 static float fit_of(const float *box, const float *truth) {
     const float *other = truth + TRUTH_BOX;
-    const float width = lesser(box[2], other[2]) - greater(box[0], other[0]);
-    const float height = lesser(box[3], other[3]) - greater(box[1], other[1]);
+    const float width = min_float(box[2], other[2]) - max_float(box[0], other[0]);
+    const float height = min_float(box[3], other[3]) - max_float(box[1], other[1]);
     if (!(width > 0 && height > 0)) return 0;
     const float shared = width * height, own = (box[2] - box[0]) * (box[3] - box[1]);
     if (truth[TRUTH_IS_CROWD] > 0) return shared / own;
@@ -46,7 +46,7 @@ static void mark_crowds(const circlet_match *p, const matching m) {
 static void claim_best(const circlet_match *p, const matching m, int32_t row) {
     const float *truth = m.truths + row * TRUTH_COLUMNS;
     if (!(truth[TRUTH_CLASS] >= 0) || truth[TRUTH_IS_CROWD] > 0) return;
-    const int32_t label = (int32_t)lesser(truth[TRUTH_CLASS], (float)(p->classes - 1));
+    const int32_t label = (int32_t)min_float(truth[TRUTH_CLASS], (float)(p->classes - 1));
     const int32_t wanted = p->per_box < p->count ? p->per_box : p->count;
     const ranked_row merits = {m.merits, NULL};
     for (ptrdiff_t i = 0; i < p->count; i++)

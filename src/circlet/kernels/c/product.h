@@ -5,7 +5,7 @@
 #include "epilogue.h"
 #include "loops.h"
 
-#ifdef HAS_CACHES
+#ifdef APPLICATION_CORE
 #include "lookahead.h"
 #endif
 
@@ -27,7 +27,7 @@ typedef struct {
     int32_t rows, columns, runs, steps;
     ptrdiff_t a_step, b_step, b_column_stride, out_offset;
     epilogue epilogue;
-#ifdef HAS_CACHES
+#ifdef APPLICATION_CORE
     lookahead *ahead;
     int has_adjacent_rows; /* of a */
     int32_t first_row;     /* of those that the tables list, or -1 */
@@ -72,7 +72,7 @@ static epilogue epilogue_for_depth(epilogue whole, int is_first, int is_last) {
     return whole;
 }
 
-#ifdef HAS_CACHES
+#ifdef APPLICATION_CORE
 #include "product_passes.h"
 #else
 #include "product_blocks.h"

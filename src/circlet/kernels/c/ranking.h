@@ -3,9 +3,6 @@
 #define CIRCLET_RANKING_H
 #include "loops.h"
 
-static inline float lesser(float a, float b) { return a < b ? a : b; }
-static inline float greater(float a, float b) { return a > b ? a : b; }
-
 typedef struct {
     const float *reals;
     const int32_t *integers;

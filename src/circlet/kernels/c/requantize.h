@@ -7,6 +7,7 @@
 #include "simd.h"
 
 #define UNSIGNED_OFFSET 128
+#define HEADROOM_BITS 20 /* by which LiteRT raises the terms of a sum */
 
 /* A real factor: multiplier / 2^31 * 2^(left - right). */
 typedef struct {

@@ -22,11 +22,13 @@ CIRCLET_KERNEL(top_k) {
 static float overlap_of(const float *a, const float *b) {
     float area_a = 1, area_b = 1, shared = 1;
     for (int axis = 0; axis < 2; axis++) {
-        const float low_a = lesser(a[axis], a[axis + 2]), high_a = greater(a[axis], a[axis + 2]);
-        const float low_b = lesser(b[axis], b[axis + 2]), high_b = greater(b[axis], b[axis + 2]);
+        const float low_a = min_float(a[axis], a[axis + 2]),
+                    high_a = max_float(a[axis], a[axis + 2]);
+        const float low_b = min_float(b[axis], b[axis + 2]),
+                    high_b = max_float(b[axis], b[axis + 2]);
         area_a *= high_a - low_a;
         area_b *= high_b - low_b;
-        shared *= greater(lesser(high_a, high_b) - greater(low_a, low_b), 0);
+        shared *= max_float(min_float(high_a, high_b) - max_float(low_a, low_b), 0);
     }
     return shared > 0 ? shared / (area_a + area_b - shared) : 0;
 }

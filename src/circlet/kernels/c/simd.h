@@ -17,6 +17,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "outline.h"
+
 /* The build, or an export, takes these three from the set's record. */
 #include CIRCLET_ISA
 #if LANES != CIRCLET_LANES || VECTOR_REGISTERS != CIRCLET_REGISTERS
@@ -28,7 +30,7 @@
 #endif
 
 #if LANES > 1 && !defined(HELIUM)
-#define HAS_CACHES /* as has_caches in kernels/target.py */
+#define APPLICATION_CORE /* as is_application_core in kernels/target.py */
 #endif
 #define LINE_FLOATS 16
 
@@ -39,6 +41,11 @@
 #else
 #define OPAQUE(variable) (void)(variable)
 #endif
+
+CIRCLET_INLINE const float *opaque_pointer(const float *pointer) {
+    OPAQUE(pointer);
+    return pointer;
+}
 
 CIRCLET_INLINE vec v_zero(void) { return v_splat(0.0f); }
 
@@ -75,6 +82,8 @@ CIRCLET_INLINE vec v_pass_between(vec value, vec gate, vec low, vec high) {
 
 CIRCLET_INLINE int32_t min_int(int32_t a, int32_t b) { return a < b ? a : b; }
 CIRCLET_INLINE int32_t max_int(int32_t a, int32_t b) { return a > b ? a : b; }
+CIRCLET_INLINE float min_float(float a, float b) { return a < b ? a : b; }
+CIRCLET_INLINE float max_float(float a, float b) { return a > b ? a : b; }
 CIRCLET_INLINE int32_t divide_up(int32_t a, int32_t b) { return (a + b - 1) / b; }
 
 #ifndef CIRCLET_LINKAGE

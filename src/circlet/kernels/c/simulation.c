@@ -13,18 +13,16 @@ typedef struct {
     vec first;
 } range_grid;
 
-CIRCLET_INLINE float larger(float a, float b) { return a > b ? a : b; }
-
 CIRCLET_INLINE range_grid grid_of(const void *params, const void *operand) {
     const float *range = (const float *)operand;
     range_grid grid;
     if (((const circlet_ranges *)params)->is_wide) { /* int16 has no zero point */
         grid.steps = 65535.0f;
-        grid.step = larger(larger(range[0], range[1]), CIRCLET_SMALLEST_SPAN) / 32768.0f;
+        grid.step = max_float(max_float(range[0], range[1]), CIRCLET_SMALLEST_SPAN) / 32768.0f;
         grid.first = v_splat(-32768.0f);
     } else {
         grid.steps = 255.0f;
-        grid.step = larger(range[0] + range[1], CIRCLET_SMALLEST_SPAN) / grid.steps;
+        grid.step = max_float(range[0] + range[1], CIRCLET_SMALLEST_SPAN) / grid.steps;
         grid.first = v_round(v_splat(-range[0] / grid.step));
     }
     return grid;

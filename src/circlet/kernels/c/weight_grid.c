@@ -117,9 +117,7 @@ CIRCLET_KERNEL(round_weights) {
 }
 
 /* Where channels lie side by side, as in a depthwise filter, a host takes a vector of them. */
-#if LANES > 1 && !defined(HELIUM)
-#define GOES_ACROSS_CHANNELS
-
+#ifdef APPLICATION_CORE
 CIRCLET_INLINE void scales_across(const circlet_round_weights *p, void *const *operands,
                                   ptrdiff_t first, int count) {
     const float *values = (const float *)operands[CIRCLET_GRID_VALUES] + first;
@@ -150,7 +148,7 @@ CIRCLET_INLINE void codes_across(const circlet_round_weights *p, void *const *op
 CIRCLET_KERNEL(weight_scales) {
     const circlet_round_weights *p = (const circlet_round_weights *)params;
     (void)scratch;
-#ifdef GOES_ACROSS_CHANNELS
+#ifdef APPLICATION_CORE
     for (; p->inner == 1 && begin < end; begin += LANES) {
         scales_across(p, operands, begin, min_int(LANES, end - begin));
     }
@@ -166,7 +164,7 @@ CIRCLET_KERNEL(weight_scales) {
 CIRCLET_KERNEL(weight_codes) {
     const circlet_round_weights p = *(const circlet_round_weights *)params;
     (void)scratch;
-#ifdef GOES_ACROSS_CHANNELS
+#ifdef APPLICATION_CORE
     for (; p.inner == 1 && begin < end; begin += LANES) {
         codes_across(&p, operands, begin, min_int(LANES, end - begin));
     }

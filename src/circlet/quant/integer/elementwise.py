@@ -26,7 +26,7 @@ from circlet.quant.integer.one_lane import in_runs
 from circlet.support.errors import UnsupportedError
 
 HEADROOM_BITS = 20
-"""As in int8_map.c: sums are formed this much finer than the coarser input."""
+"""As in requantize.h: sums are formed this much finer than the coarser input."""
 BYTES = np.arange(256, dtype=np.uint8)
 
 
@@ -208,6 +208,6 @@ class Arithmetic(Int8Primitive):
         }
         units = math.prod(axis.size for axis in axes[:-1]) * pieces(axes[-1].size)
         call = KernelCall(node.op, "circlet_int8_map", params, operands, units, 40 * out.size)
-        if context.target.isa.has_quads:
+        if context.target.isa.is_application_core:
             return [sum_call(call)]
         return [in_runs(call) if context.target.isa.lanes == 1 else call]

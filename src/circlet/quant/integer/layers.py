@@ -116,7 +116,7 @@ class Convolution(Int8Layer):
         x, filters, *rest = node.operands
         is_small = 2 * filters.size <= context.policy.panel_bytes
         pays = node.output.size >= ROWS_WORTH_PACKING * node.attrs["columns"]
-        if not (context.target.isa.has_quads and pays and node.attrs["groups"] == 1):
+        if not (context.target.isa.is_application_core and pays and node.attrs["groups"] == 1):
             return None
         if not (context.policy.keeps_copies or is_small):
             return None

@@ -15,18 +15,23 @@
 
 #include "slot_save.h"
 
+static void note_kept(survey *v) {
+    if (v->kept->state == CONFIRMED) *v->note = (unsigned char)(GOOD_IN_SLOT_0 + v->kept->slot);
+}
+
 /* Loads the newest image in that state; or the one before it, if it fails to read this time. */
-OUTLINE API(status) load(survey *v, image_state wanted) {
+CIRCLET_OUTLINE API(status) load(survey *v, image_state wanted) {
     API(status) status = finds(v, FOREIGN) ? MODEL(OTHER_MODEL) : MODEL(NO_CHECKPOINT);
     for (;;) {
         image *chosen = wanted == TRIAL ? v->trial : v->kept;
         if (!chosen || chosen->state != wanted) break;
-        if (wanted == CONFIRMED) *v->note = (unsigned char)(GOOD_IN_SLOT_0 + chosen->slot);
+        if (wanted == CONFIRMED) note_kept(v);
         if (chosen->findings & IS_UNFIT) return MODEL(NEEDS_RESTORE);
         API(reset_weights)(v->s.arena);
         v->s.held = 0;
         read_image(&v->s, chosen, 1);
         if (chosen->state == wanted) {
+            note_kept(v); /* a trial went on from that one */
             return chosen->findings & HAS_SATURATED ? MODEL(SATURATED) : MODEL(OK);
         }
         API(reset_weights)(v->s.arena);
@@ -34,7 +39,7 @@ OUTLINE API(status) load(survey *v, image_state wanted) {
         choose(v);
     }
     if (wanted == TRIAL) return status == MODEL(FLASH_ERROR) ? status : MODEL(NO_TRIAL);
-    *v->note = finds(v, UNREADABLE) ? LOAD_MISSED : NOTHING_KNOWN;
+    *v->note = finds(v, UNREADABLE) ? MUST_LOAD : NOTHING_TO_LOAD;
     return status;
 }
 
@@ -104,14 +109,14 @@ API(status) API(erase)(void *arena, const API(flash) * flash) {
     if (v.images[last ? IN_SLOT_0 : IN_SLOT_1].state == UNREADABLE && is_noted(&v, !last)) {
         last = !last;
     }
-    *v.note = NOTHING_KNOWN;
+    *v.note = NOTHING_TO_LOAD;
     if (is_whole(&v.images[STRAY]) && last == 0) {
         /* Slot 0 leads to two images, and its erase could spare either. A new one overrules both,
          * unless writing that would itself cost the newer. */
         if (v.kept->end <= MODEL(CHECKPOINT_BYTES)) {
-            *v.note = SAVE_FAILED;
+            *v.note |= SAVE_FAILED;
             if (save(&v, MODEL(WITHOUT_MOMENTS)) == MODEL(FLASH_ERROR)) return MODEL(FLASH_ERROR);
-            *v.note = NOTHING_KNOWN;
+            *v.note = NOTHING_TO_LOAD;
         }
         last = 1;
     }

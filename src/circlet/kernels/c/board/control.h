@@ -4,8 +4,8 @@
 
 #include <string.h>
 
+#include "../outline.h"
 #include "fence.h"
-#include "outline.h"
 
 /* The weights and each moment follow it, in STATE_WORDS words each. Pointers are held as bytes, so
  * that the arena needs no more alignment. */
@@ -20,7 +20,7 @@ typedef struct {
 
 typedef char control_fits[sizeof(control) <= SOUND ? 1 : -1];
 
-OUTLINE int is_ready(const void *arena) {
+CIRCLET_OUTLINE int is_ready(const void *arena) {
     fence(arena);
     return arena && (uintptr_t)arena % 4 == 0 && ((const control *)arena)->tag == CODE_TAG;
 }

@@ -11,7 +11,7 @@ typedef struct {
     int can_cancel; /* stopping anywhere in the table would change nothing */
 } job;
 
-OUTLINE int wants_cancel(const void *arena, int can_cancel) {
+CIRCLET_OUTLINE int wants_cancel(const void *arena, int can_cancel) {
     const control *now = (const control *)arena;
     API(hook) hook;
     void *context;
@@ -56,7 +56,7 @@ static API(status) run_table(const job *j, int32_t row, int32_t end, const loop_
 }
 
 /* BAD_INPUT means that a kernel has raised the flag. */
-OUTLINE API(status) run(const job *j, int32_t row, int32_t end) {
+CIRCLET_OUTLINE API(status) run(const job *j, int32_t row, int32_t end) {
     if (j->fault != NONE) *(int32_t *)at(j->arena, j->fault) = 0;
     return run_table(j, row, end, NULL);
 }

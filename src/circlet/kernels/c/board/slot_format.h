@@ -1,4 +1,4 @@
-/* The image in a slot, which Circlet's docs/reference/formats.md specifies. */
+/* The image in a slot, which Circlet's docs/reference/checkpoint-formats.md specifies. */
 #ifndef CIRCLET_SLOT_FORMAT_H
 #define CIRCLET_SLOT_FORMAT_H
 

@@ -1,6 +1,7 @@
 /* From an image to the arena, also from that of another firmware for the same model.
  *
- * formats/checkpoints/device_carry.py follows the same rules on the host. */
+ * formats/checkpoints/device_carry.py follows the same rules on the host, where the user may also
+ * name the classes of a new head. */
 
 /* The later one is the better one to keep. */
 typedef enum { BLANK, MARKED, TRIAL, FOREIGN, UNREADABLE, CONFIRMED } image_state;
@@ -38,14 +39,15 @@ typedef struct {
 #define NOT_FOUND 0xffffffffu
 
 /* The keys are `stride` words apart. Their lowest bits do not count. */
-OUTLINE uint32_t find_key(const uint32_t *keys, uint32_t count, size_t stride, uint32_t key) {
+CIRCLET_OUTLINE uint32_t find_key(const uint32_t *keys, uint32_t count, size_t stride,
+                                  uint32_t key) {
     for (uint32_t i = 0; key && i < count; i++) {
         if ((keys[i * stride] ^ key) <= 1) return i;
     }
     return NOT_FOUND;
 }
 
-OUTLINE void take_value(reader *r, int part, int tensor, size_t index, real_bits value) {
+CIRCLET_OUTLINE void take_value(reader *r, int part, int tensor, size_t index, real_bits value) {
     const real_bits own = own_value(r->s, part, tensor, index);
     const int is_range = !part && record_of(tensor)[RECORD_TYPE] & OF_RANGES;
     if (r->s->fault) return;
@@ -62,13 +64,13 @@ OUTLINE void take_value(reader *r, int part, int tensor, size_t index, real_bits
     }
 }
 
-OUTLINE void end_tensor(reader *r) {
+CIRCLET_OUTLINE void end_tensor(reader *r) {
     if (HOLDS_CODES && r->error > SATURATION_LIMIT * r->total) r->findings |= HAS_SATURATED;
     r->error = r->total = 0.0f;
 }
 
 /* Floats in the order of API(read): a moment, or the weights of version 1. */
-OUTLINE void take_part(reader *r, int part) {
+CIRCLET_OUTLINE void take_part(reader *r, int part) {
     for (int tensor = 0; tensor < MODEL(TENSORS); tensor++) {
         for (size_t i = 0; i < API(tensor_size)(tensor); i++) {
             real_bits value;
@@ -79,12 +81,19 @@ OUTLINE void take_part(reader *r, int part) {
     }
 }
 
+static int are_alike(const stream *s, uint32_t one, uint32_t other) {
+    return class_digest(s, one) == class_digest(s, other);
+}
+
 /* A class goes by its name. Without one on both sides, it keeps its index, if no class has moved.
- * With a name on one side only, there must be as many classes as before, too. */
+ * With a name on one side only, there must be as many classes as before, too.
+ *
+ * A class that had no name takes one only if its first values show that it is that row of the
+ * file. A new head's rows are all alike, so their names may have come in any order. */
 static void match_classes(reader *r, const uint32_t *header) {
     const uint32_t count = header[HEADER_CLASSES];
     const int is_resized = count != KNOWN_CLASSES;
-    uint32_t head = 0;
+    uint32_t head = 0, last_named = NOT_FOUND;
     int goes_by_index = 0;
     if (r->is_exact && is_resized) { /* only one side knows where the head is */
         skip_to(r->s, r->s->at + 4 * count);
@@ -101,12 +110,18 @@ static void match_classes(reader *r, const uint32_t *header) {
                 r->findings |= IS_UNFIT;
                 continue;
             }
+            if (!key && class_keys[i] && !NAMES_ARE_INDICES) {
+                if (last_named != NOT_FOUND && are_alike(r->s, i, last_named))
+                    r->findings |= IS_UNFIT;
+                last_named = i;
+            }
         }
         if (own != i) r->findings |= HAS_MOVED;
         if (own != i || key != class_keys[own]) r->findings |= REST_DIFFERS;
         head = with_class(head, class_digest(r->s, own));
     }
     if (goes_by_index && r->findings & HAS_MOVED) r->findings |= IS_UNFIT;
+    if (last_named != NOT_FOUND && head != header[HEADER_HEAD]) r->findings |= IS_UNFIT;
     if (r->findings & IS_UNFIT || (r->is_exact && !(r->findings & HAS_MOVED))) return;
     /* First values matter where they are still in use, or are all that tells a class. */
     if (!(header[HEADER_FLAGS] & FLAG_WHOLE_HEAD) || (goes_by_index && is_resized)) {
@@ -194,11 +209,14 @@ static int has_digest(const stream *s, const uint32_t *digest, size_t index) {
 }
 
 /* Reads what begins at the image's slot and start. If it `applies`, into the arena. */
-OUTLINE void read_image(stream *s, image *found, int applies) {
+CIRCLET_OUTLINE void read_image(stream *s, image *found, int applies) {
     uint32_t header[HEADER_WORDS], ours[HEADER_WORDS];
     reader r;
     int is_related;
-    r.s = s, r.applies = applies, r.findings = 0, r.error = r.total = 0.0f;
+    r.s = s;
+    r.applies = applies;
+    r.findings = 0;
+    r.error = r.total = 0.0f;
     found->sequence = found->slot_bytes = found->findings = 0;
     open_stream(s, found->slot, found->start);
     header[HEADER_MAGIC] = get_word(s);

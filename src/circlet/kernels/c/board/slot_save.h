@@ -1,7 +1,7 @@
 /* Saving, in such an order that a power cut never costs the kept image. */
 
 /* OK if the slot holds the arena's state, and else the `otherwise` unless it cannot be read. */
-OUTLINE API(status) check_saved(stream *s, int slot, API(status) otherwise) {
+CIRCLET_OUTLINE API(status) check_saved(stream *s, int slot, API(status) otherwise) {
     image saved;
     saved.slot = slot;
     saved.start = 0;
@@ -11,7 +11,7 @@ OUTLINE API(status) check_saved(stream *s, int slot, API(status) otherwise) {
 }
 
 /* Into an erased slot. Returns whether the image reads back. */
-OUTLINE int write_image(stream *s, int slot, const uint32_t *header) {
+CIRCLET_OUTLINE int write_image(stream *s, int slot, const uint32_t *header) {
     put_image(s, slot, header);
     return !s->fault && check_saved(s, slot, MODEL(FLASH_ERROR)) == MODEL(OK);
 }
@@ -22,7 +22,7 @@ static API(status) check_unharmed(stream *s, int slot) {
 
 /* An erase has cost the only checkpoint. This writes the present one, and marks the other slot so
  * that no later save risks it. Both slots must have been erased. */
-OUTLINE API(status) rescue(stream *s, int slot, const uint32_t *header) {
+CIRCLET_OUTLINE API(status) rescue(stream *s, int slot, const uint32_t *header) {
     const uint32_t mark_bytes = MODEL(PAGE_BYTES) < 4 ? 4 : MODEL(PAGE_BYTES);
     const uint32_t erased = digest_of(s, !slot, 0, mark_bytes);
     /* The mark's page may be the image's too. */
@@ -48,14 +48,14 @@ static API(status) save_first(stream *s, const uint32_t *header) {
 }
 
 /* Of as much of the kept image as no change to the other slot should touch. */
-OUTLINE uint32_t digest_of_kept(stream *s, const image *kept) {
+CIRCLET_OUTLINE uint32_t digest_of_kept(stream *s, const image *kept) {
     const int is_within = is_whole(kept) && kept->end < MODEL(CHECKPOINT_BYTES);
     if (kept->start >= MODEL(CHECKPOINT_BYTES)) return 0;
     s->held = 0;
     return digest_of(s, kept->slot, kept->start, is_within ? kept->end : MODEL(CHECKPOINT_BYTES));
 }
 
-OUTLINE API(status) check_spared(stream *s, const image *kept, uint32_t digest) {
+CIRCLET_OUTLINE API(status) check_spared(stream *s, const image *kept, uint32_t digest) {
     const uint32_t now = digest ? digest_of_kept(s, kept) : 0;
     if (now == digest) return MODEL(OK);
     return now ? MODEL(SLOTS_OVERLAP) : MODEL(FLASH_ERROR);
@@ -94,7 +94,7 @@ static int is_saved(const survey *v, unsigned options) {
     return !newest->findings && newest->moments == moments;
 }
 
-OUTLINE API(status) save(survey *v, unsigned options) {
+CIRCLET_OUTLINE API(status) save(survey *v, unsigned options) {
     const image *kept = v->kept, *other = &v->images[kept->slot ? IN_SLOT_0 : IN_SLOT_1];
     const int is_first = kept->state <= MARKED, is_trial = options & MODEL(ON_TRIAL);
     uint32_t header[HEADER_WORDS], sequence = is_first ? 0 : kept->sequence;
@@ -102,12 +102,14 @@ OUTLINE API(status) save(survey *v, unsigned options) {
     API(status) status = MODEL(OK);
     if (!is_first && other->state == MARKED) return MODEL(SLOTS_OVERLAP);
     if (kept->state == CONFIRMED) {
-        if ((*v->note & ~SAVE_FAILED) == LOAD_MISSED) return MODEL(NOT_LOADED);
+        if (must_load(v)) return MODEL(NOT_LOADED);
         /* An earlier firmware's larger image may reach into the other slot. */
         if (is_trial && !kept->slot && kept->end > MODEL(CHECKPOINT_BYTES)) {
             return MODEL(SLOTS_OVERLAP);
         }
     }
+    /* What a failed save leaves behind is then the arena's own. */
+    if (must_load(v) && kept->state < UNREADABLE) *v->note |= NOTHING_TO_LOAD;
     if (!is_saved(v, options)) {
         /* Also after another model's checkpoint, so that the host can tell which is newer. */
         fill_header(&v->s, header, sequence + 1, options);

@@ -1,5 +1,5 @@
 /* Going through a slot byte by byte, over callbacks that take whole pages. */
-#include "outline.h"
+#include "../outline.h"
 #include "slot_access.h"
 #include "slot_format.h"
 
@@ -20,7 +20,7 @@ typedef struct {
     uint32_t page[(MODEL(PAGE_BYTES) + 3) / 4];
 } stream;
 
-OUTLINE void open_stream(stream *s, int slot, uint32_t start) {
+CIRCLET_OUTLINE void open_stream(stream *s, int slot, uint32_t start) {
     if (slot != s->slot || s->fault || s->seam || !start) s->held = 0;
     s->slot = slot;
     s->fault = NO_FAULT;
@@ -36,7 +36,7 @@ static void add_to_crc(stream *s, uint8_t byte) {
     s->crc = crc;
 }
 
-OUTLINE int has_read(stream *s, uint32_t offset) {
+CIRCLET_OUTLINE int has_read(stream *s, uint32_t offset) {
     const int slot = s->seam ? 1 : s->slot;
     for (int tries = 0; tries < READ_TRIES; tries++) {
         if (!s->flash->read(s->flash->context, slot, offset - s->seam, s->page)) return 1;
@@ -52,7 +52,7 @@ static int has_read_across(stream *s, uint32_t offset) {
     return has_read(s, offset);
 }
 
-OUTLINE uint8_t get_byte(stream *s) {
+CIRCLET_OUTLINE uint8_t get_byte(stream *s) {
     const uint32_t within = s->at % MODEL(PAGE_BYTES), offset = s->at - within;
     uint8_t byte;
     if (!s->fault && s->at >= s->end) s->fault = DAMAGED;
@@ -67,35 +67,35 @@ OUTLINE uint8_t get_byte(stream *s) {
     return byte;
 }
 
-OUTLINE uint32_t get_word(stream *s) {
+CIRCLET_OUTLINE uint32_t get_word(stream *s) {
     uint32_t word = 0;
     for (int shift = 0; shift < 32; shift += 8) word |= (uint32_t)get_byte(s) << shift;
     return word;
 }
 
-OUTLINE void get_words(stream *s, uint32_t *words, int count) {
+CIRCLET_OUTLINE void get_words(stream *s, uint32_t *words, int count) {
     for (int i = 0; i < count; i++) words[i] = get_word(s);
 }
 
-OUTLINE void skip_to(stream *s, uint32_t offset) {
+CIRCLET_OUTLINE void skip_to(stream *s, uint32_t offset) {
     while (s->at < offset && !s->fault) get_byte(s);
 }
 
 /* A CRC covers all before it but the other CRCs, which would cancel what they cover. */
-OUTLINE void check_crc(stream *s) {
+CIRCLET_OUTLINE void check_crc(stream *s) {
     const uint32_t crc = s->crc;
     if (get_word(s) != ~crc && !s->fault) s->fault = DAMAGED;
     s->crc = crc;
 }
 
 /* Of a stretch of a slot; 0 if it cannot be read. */
-OUTLINE uint32_t digest_of(stream *s, int slot, uint32_t start, uint32_t end) {
+CIRCLET_OUTLINE uint32_t digest_of(stream *s, int slot, uint32_t start, uint32_t end) {
     open_stream(s, slot, start);
     skip_to(s, end);
     return s->fault ? 0 : s->crc | 1;
 }
 
-OUTLINE void put_byte(stream *s, uint8_t byte) {
+CIRCLET_OUTLINE void put_byte(stream *s, uint8_t byte) {
     ((uint8_t *)s->page)[s->at++ % MODEL(PAGE_BYTES)] = byte;
     add_to_crc(s, byte);
     if (s->at % MODEL(PAGE_BYTES) || s->fault) return;
@@ -104,26 +104,26 @@ OUTLINE void put_byte(stream *s, uint8_t byte) {
     }
 }
 
-OUTLINE void put_word(stream *s, uint32_t word) {
+CIRCLET_OUTLINE void put_word(stream *s, uint32_t word) {
     for (int shift = 0; shift < 32; shift += 8) put_byte(s, (uint8_t)(word >> shift));
 }
 
-OUTLINE void put_words(stream *s, const uint32_t *words, int count) {
+CIRCLET_OUTLINE void put_words(stream *s, const uint32_t *words, int count) {
     for (int i = 0; i < count; i++) put_word(s, words[i]);
 }
 
-OUTLINE void put_crc(stream *s) {
+CIRCLET_OUTLINE void put_crc(stream *s) {
     const uint32_t crc = s->crc;
     put_word(s, ~crc);
     s->crc = crc;
 }
 
-OUTLINE void finish_page(stream *s) {
+CIRCLET_OUTLINE void finish_page(stream *s) {
     while (s->at % MODEL(PAGE_BYTES)) put_byte(s, 0xff);
 }
 
 /* Returns whether it failed. */
-OUTLINE int erase_slot(stream *s, int slot) {
+CIRCLET_OUTLINE int erase_slot(stream *s, int slot) {
     s->held = 0;
     return s->flash->erase(s->flash->context, slot);
 }

@@ -6,10 +6,10 @@ enum { IN_SLOT_0, STRAY, IN_SLOT_1, PLACES };
 
 /* The arena's note: what the last load or save found. */
 enum {
-    NOTHING_KNOWN,
+    MUST_LOAD, /* after init, and after a load that found nothing but could not read everything */
     GOOD_IN_SLOT_0, /* it holds the confirmed state */
     GOOD_IN_SLOT_1,
-    LOAD_MISSED, /* it found nothing, but could not read everything */
+    NOTHING_TO_LOAD,
     SAVE_FAILED = 4
 };
 
@@ -58,7 +58,7 @@ static void find_stray(survey *v) {
     stray->sequence = 0;
 }
 
-OUTLINE void choose(survey *v) {
+CIRCLET_OUTLINE void choose(survey *v) {
     v->kept = v->images;
     v->trial = NULL;
     for (image *each = v->images; each < v->images + PLACES; each++) {
@@ -69,11 +69,13 @@ OUTLINE void choose(survey *v) {
     if (v->trial && v->kept->state == CONFIRMED && !is_older(v->kept, v->trial)) v->trial = NULL;
 }
 
+static int must_load(const survey *v) { return (*v->note & ~SAVE_FAILED) == MUST_LOAD; }
+
 static int is_noted(const survey *v, int slot) {
     return (*v->note & ~SAVE_FAILED) == GOOD_IN_SLOT_0 + slot;
 }
 
-OUTLINE void look(survey *v) {
+CIRCLET_OUTLINE void look(survey *v) {
     for (int slot = 0; slot < 2; slot++) {
         image *each = &v->images[slot ? IN_SLOT_1 : IN_SLOT_0];
         each->slot = slot;
@@ -89,7 +91,8 @@ OUTLINE void look(survey *v) {
 }
 
 /* Returns whether the arguments will do. */
-OUTLINE int begin(survey *v, const void *arena, const API(flash) * flash, int changes_flash) {
+CIRCLET_OUTLINE int begin(survey *v, const void *arena, const API(flash) * flash,
+                          int changes_flash) {
     if (!API(fingerprint)(arena) || !flash || !flash->read) return 0;
     if (changes_flash && !(flash->write && flash->erase)) return 0;
     v->s.arena = (void *)(uintptr_t)arena;
@@ -100,7 +103,7 @@ OUTLINE int begin(survey *v, const void *arena, const API(flash) * flash, int ch
     return 1;
 }
 
-OUTLINE int finds(const survey *v, image_state state) {
+CIRCLET_OUTLINE int finds(const survey *v, image_state state) {
     for (int i = 0; i < PLACES; i++) {
         if (v->images[i].state == state) return 1;
     }

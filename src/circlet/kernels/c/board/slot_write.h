@@ -7,14 +7,14 @@ typedef union {
 
 static const uint32_t *record_of(int tensor) { return records + RECORD_WORDS * tensor; }
 
-OUTLINE real_bits own_value(const stream *s, int part, int tensor, size_t index) {
+CIRCLET_OUTLINE real_bits own_value(const stream *s, int part, int tensor, size_t index) {
     real_bits value = {0.0f};
     API(read)(s->arena, part, tensor, index, 1, &value.real);
     return value;
 }
 
 /* Of the block of weights, from its fingerprints on. */
-OUTLINE uint32_t block_word(const stream *s, size_t index) {
+CIRCLET_OUTLINE uint32_t block_word(const stream *s, size_t index) {
     uint32_t word;
     memcpy(&word, API(fingerprint)(s->arena) + 4 * index, sizeof word);
     return word;
@@ -25,7 +25,8 @@ static uint32_t class_digest(const stream *s, uint32_t index) {
     return block_word(s, DIGESTS_AT + 2 + (size_t)index);
 }
 
-OUTLINE void fill_header(const stream *s, uint32_t *header, uint32_t sequence, unsigned options) {
+CIRCLET_OUTLINE void fill_header(const stream *s, uint32_t *header, uint32_t sequence,
+                                 unsigned options) {
     const int has_moments = !(options & MODEL(WITHOUT_MOMENTS));
     header[HEADER_MAGIC] = IMAGE_MAGIC;
     header[HEADER_VERSION] = 2;

@@ -38,7 +38,7 @@ typedef struct {
     float scale, zero_point;
 } code_grid;
 
-OUTLINE code_grid grid_at(const void *arena, const stored_codes *stored, size_t index) {
+CIRCLET_OUTLINE code_grid grid_at(const void *arena, const stored_codes *stored, size_t index) {
     const float *scales = (const float *)at(arena, stored->scales);
     const size_t channels = (size_t)stored->form.channels;
     const size_t channel = stored_index(stored, index) / (size_t)stored->form.run % channels;

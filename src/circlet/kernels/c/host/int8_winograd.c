@@ -24,15 +24,15 @@ CIRCLET_INLINE void split_square(char *to, ptrdiff_t room, const char *from, ptr
                                  ptrdiff_t pixel_bytes) {
     for (ptrdiff_t at = 0; at < room; at += QUAD_BYTES) {
         hvec d[POINTS];
-        UNROLL_ALL for (int x = 0; x < 4; x++) {
-            UNROLL_ALL for (int y = 0; y < 4; y++)
+        UNROLL for (int x = 0; x < 4; x++) {
+            UNROLL for (int y = 0; y < 4; y++)
                 d[4 * y + x] = (hvec)load_words(from + at + y * pitch + x * pixel_bytes);
             mix_inputs(d + x, 4);
         }
         char *point = to + at;
-        UNROLL_ALL for (int y = 0; y < 4; y++) {
+        UNROLL for (int y = 0; y < 4; y++) {
             mix_inputs(d + 4 * y, 1);
-            UNROLL_ALL for (int x = 0; x < 4; x++, point += room) {
+            UNROLL for (int x = 0; x < 4; x++, point += room) {
                 OPAQUE(point); /* or each address would take a register */
                 store_words(point, (ivec)d[4 * y + x]);
             }
@@ -44,12 +44,12 @@ CIRCLET_INLINE void split_square(char *to, ptrdiff_t room, const char *from, ptr
 CIRCLET_INLINE void join_square(ivec rows[2][BATCH_VECTORS], int to, point_sums *sums, int from,
                                 int vectors, ivec start) {
     uvec halves[2][4];
-    UNROLL_ALL for (int x = 0; x < 4; x++) {
+    UNROLL for (int x = 0; x < 4; x++) {
         const uvec second = (uvec)sums[4 + x][from], third = (uvec)sums[8 + x][from];
         halves[0][x] = second + third + (uvec)sums[x][from];
         halves[1][x] = second - third - (uvec)sums[12 + x][from];
     }
-    UNROLL_ALL for (int y = 0; y < 2; y++) {
+    UNROLL for (int y = 0; y < 2; y++) {
         const uvec *h = halves[y];
         rows[y][to] = i_add((ivec)(h[1] + h[2] + h[0]) >> 2, start);
         rows[y][to + vectors] = i_add((ivec)(h[1] - h[2] - h[3]) >> 2, start);
@@ -68,7 +68,7 @@ typedef struct {
 CIRCLET_INLINE void multiply_points(point_sums *sums, const square_panel *s, int32_t square,
                                     int count, const int vectors, const int used) {
     block_inputs t = s->inputs;
-    UNROLL_ALL for (int j = 0; j < 4; j++)
+    UNROLL for (int j = 0; j < 4; j++)
         t.starts[j] = i_splat(0);
     for (int point = 0; point < POINTS; point++, t.plane += s->room, t.weights += s->point_step) {
         convolve_rows(sums[point], &t, t.pixels + square, count, vectors, used);
@@ -114,7 +114,10 @@ CIRCLET_OUTLINE void convolve_squares(const square_panel *s, const circlet_int8_
             }
             done += some;
             x += 2 * some;
-            if (x >= b->width) x = 0, y += 2;
+            if (x >= b->width) {
+                x = 0;
+                y += 2;
+            }
         }
     }
 }

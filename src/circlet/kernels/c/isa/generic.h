@@ -6,7 +6,6 @@
 /* Only hints: tiles stay in registers if their loops are unrolled. */
 #if defined(__GNUC__) && (defined(__clang__) || __GNUC__ >= 8) && defined(__OPTIMIZE__)
 #define CIRCLET_INLINE static inline __attribute__((always_inline))
-#define CIRCLET_OUTLINE static __attribute__((noinline, unused))
 #ifdef __clang__
 #define UNROLL
 #else
@@ -14,7 +13,6 @@
 #endif
 #else
 #define CIRCLET_INLINE static inline
-#define CIRCLET_OUTLINE static inline
 #define UNROLL
 #endif
 

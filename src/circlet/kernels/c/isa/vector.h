@@ -4,10 +4,15 @@
 #else /* a debug build would take minutes */
 #define CIRCLET_INLINE static inline
 #endif
-#define CIRCLET_OUTLINE static __attribute__((noinline, unused))
 #define PREFETCH(address) __builtin_prefetch(address)
 #define PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2) /* to the second cache */
-#ifdef __clang__
+
+/* A tile's loops have constant counts only after inlining. Clang waits for that only when told to
+ * unroll fully, and otherwise leaves the sums in memory. Boards keep the smaller code. */
+#if defined(__clang__) && !defined(__ARM_FEATURE_MVE)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed" /* a few counts never become constant */
+#elif defined(__clang__)
 #define UNROLL _Pragma("unroll")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
@@ -21,12 +26,6 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef int16_t hvec __attribute__((vector_size(4 * LANES)));
 typedef int8_t bvec __attribute__((vector_size(2 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4)));
-
-/* Stops the compiler from giving every address of an unrolled loop a register of its own. */
-CIRCLET_INLINE const float *opaque_pointer(const float *pointer) {
-    __asm__("" : "+r"(pointer));
-    return pointer;
-}
 
 CIRCLET_INLINE vec v_load(const float *from) { return *(const unaligned_vec *)from; }
 CIRCLET_INLINE void v_store(float *to, vec value) { *(unaligned_vec *)to = value; }
@@ -59,11 +58,3 @@ CIRCLET_INLINE ivec i_load_halves(const int16_t *from) {
     memcpy(&value, from, sizeof value);
     return value;
 }
-
-/* A tile's loops have constant counts only after inlining. Clang waits for that only when told to
- * unroll fully, and otherwise leaves the sums in memory. Boards keep the smaller code. */
-#if defined(__clang__) && !defined(__ARM_FEATURE_MVE)
-#undef UNROLL
-#define UNROLL _Pragma("clang loop unroll(full)")
-#pragma clang diagnostic ignored "-Wpass-failed" /* a few counts never become constant */
-#endif

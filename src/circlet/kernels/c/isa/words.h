@@ -26,13 +26,6 @@
 #endif
 #define QUAD_BYTES (4 * LANES)
 
-/* For loops whose counts are known only after inlining, which Clang's UNROLL does not wait for. */
-#ifdef __clang__
-#define UNROLL_ALL _Pragma("clang loop unroll(full)")
-#else
-#define UNROLL_ALL _Pragma("GCC unroll 32")
-#endif
-
 typedef int8_t quad __attribute__((vector_size(QUAD_BYTES)));
 
 CIRCLET_INLINE ivec load_words(const void *from) {

@@ -38,7 +38,7 @@ CIRCLET_INLINE one_word load_word(const char *from) {
 CIRCLET_INLINE void dot_word(ivec *sums, one_word inputs, const ivec *weights, const int vectors) {
 #ifdef __aarch64__
 #define MULTIPLY_EACH(code)                                                                        \
-    UNROLL_ALL for (int j = 0; j < vectors; j++)                                                   \
+    UNROLL for (int j = 0; j < vectors; j++)                                                       \
     __asm__ volatile(code : "+w"(sums[j]) : "w"(weights[j]), "x"(inputs))
 #ifdef DOTS_BYTES
     MULTIPLY_EACH("sdot %0.4s, %1.16b, %2.4b[0]");
@@ -48,7 +48,7 @@ CIRCLET_INLINE void dot_word(ivec *sums, one_word inputs, const ivec *weights, c
 #endif
 #else
     const int16x4_t both = vreinterpret_s16_s32(vdup_n_s32(inputs));
-    UNROLL_ALL for (int j = 0; j < vectors; j++) {
+    UNROLL for (int j = 0; j < vectors; j++) {
         const int16x8_t b = (int16x8_t)weights[j];
         const int32x4_t first = vmlal_lane_s16((int32x4_t)sums[j], vget_low_s16(b), both, 0);
         sums[j] = (ivec)vmlal_lane_s16(first, vget_high_s16(b), both, 1);
@@ -60,14 +60,14 @@ CIRCLET_INLINE void interleave(ivec *words, const quad *quads) {
 #ifdef DOTS_BYTES
     const int8x16x2_t first = vzipq_s8((int8x16_t)quads[0], (int8x16_t)quads[1]);
     const int8x16x2_t second = vzipq_s8((int8x16_t)quads[2], (int8x16_t)quads[3]);
-    UNROLL_ALL for (int i = 0; i < 2; i++) {
+    UNROLL for (int i = 0; i < 2; i++) {
         const int16x8x2_t all = vzipq_s16((int16x8_t)first.val[i], (int16x8_t)second.val[i]);
         words[2 * i] = (ivec)all.val[0];
         words[2 * i + 1] = (ivec)all.val[1];
     }
 #else
     const int32x4x2_t both = vzipq_s32((int32x4_t)quads[0], (int32x4_t)quads[1]);
-    UNROLL_ALL for (int i = 0; i < 2; i++) {
+    UNROLL for (int i = 0; i < 2; i++) {
         words[2 * i] = (ivec)vmovl_s8(vget_low_s8((int8x16_t)both.val[i]));
         words[2 * i + 1] = (ivec)vmovl_s8(vget_high_s8((int8x16_t)both.val[i]));
     }
@@ -118,7 +118,7 @@ CIRCLET_INLINE byte_limits limits_of(const circlet_int8_output *p, const int are
 CIRCLET_INLINE quad narrow_steps(const ivec *steps, const byte_limits *limits,
                                  const int are_doubled) {
     int8x8_t halves[2];
-    UNROLL_ALL for (int i = 0; i < 2; i++) {
+    UNROLL for (int i = 0; i < 2; i++) {
         const int32x4_t a = (int32x4_t)steps[2 * i], b = (int32x4_t)steps[2 * i + 1];
         const int16x8_t packed = are_doubled
                                      ? vcombine_s16(vqrshrn_n_s32(a, 1), vqrshrn_n_s32(b, 1))
@@ -152,7 +152,7 @@ CIRCLET_INLINE void zip_sixteen(uint32_t *words, const uint8_t *const *runs) {
 /* An instruction looks among 64 bytes, and leaves alone what lies beyond them. */
 CIRCLET_INLINE quad look_up_quad(const uint8_t *table, quad indices) {
     uint8x16_t found = vdupq_n_u8(0);
-    UNROLL_ALL for (int first = 0; first < 256; first += 64) {
+    UNROLL for (int first = 0; first < 256; first += 64) {
         found = vqtbx4q_u8(found, vld1q_u8_x4(table + first),
                            (uint8x16_t)(indices ^ splat_quad(first)));
     }

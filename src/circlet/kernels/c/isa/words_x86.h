@@ -45,7 +45,7 @@ CIRCLET_INLINE one_word load_word(const char *from) {
 }
 
 CIRCLET_INLINE void dot_word(ivec *sums, one_word inputs, const ivec *weights, const int vectors) {
-    UNROLL_ALL for (int j = 0; j < vectors; j++)
+    UNROLL for (int j = 0; j < vectors; j++)
         sums[j] = dot_words(sums[j], inputs, weights[j]);
 }
 
@@ -72,11 +72,11 @@ CIRCLET_INLINE ivec before_unpacking(quad a) {
 
 CIRCLET_INLINE void interleave(ivec *words, const quad *quads) {
     ivec rows[WORD_VALUES];
-    UNROLL_ALL for (int i = 0; i < WORD_VALUES; i++)
+    UNROLL for (int i = 0; i < WORD_VALUES; i++)
         rows[i] = before_unpacking(quads[i]);
     const ivec first[2] = {WIDE(unpacklo_epi8, rows[0], rows[1]),
                            WIDE(unpackhi_epi8, rows[0], rows[1])};
-    UNROLL_ALL for (int i = 0; i < 2; i++) {
+    UNROLL for (int i = 0; i < 2; i++) {
 #ifdef DOTS_BYTES
         const ivec second =
             i ? WIDE(unpackhi_epi8, rows[2], rows[3]) : WIDE(unpacklo_epi8, rows[2], rows[3]);
@@ -173,7 +173,7 @@ CIRCLET_INLINE byte_limits limits_of(const circlet_int8_output *p, const int are
 CIRCLET_INLINE quad narrow_steps(const ivec *steps, const byte_limits *limits,
                                  const int are_doubled) {
     ivec halves[2];
-    UNROLL_ALL for (int i = 0; i < 2; i++) {
+    UNROLL for (int i = 0; i < 2; i++) {
         const ivec packed = WIDE(packs_epi32, steps[2 * i], steps[2 * i + 1]);
         halves[i] = (ivec)((hvec)WIDE(adds_epi16, packed, limits->offset) >> (are_doubled ? 1 : 0));
 #if LANES == 4 /* it has no maximum of signed bytes */
@@ -208,7 +208,7 @@ CIRCLET_INLINE quad larger_bytes(quad a, quad b) {
 
 CIRCLET_INLINE void zip_sixteen(uint32_t *words, const uint8_t *const *runs) {
     __m128i x[4];
-    UNROLL_ALL for (int i = 0; i < 4; i++)
+    UNROLL for (int i = 0; i < 4; i++)
         memcpy(x + i, runs[i], 16);
     const __m128i low[2] = {_mm_unpacklo_epi8(x[0], x[1]), _mm_unpacklo_epi8(x[2], x[3])};
     const __m128i high[2] = {_mm_unpackhi_epi8(x[0], x[1]), _mm_unpackhi_epi8(x[2], x[3])};
@@ -216,7 +216,7 @@ CIRCLET_INLINE void zip_sixteen(uint32_t *words, const uint8_t *const *runs) {
     x[1] = _mm_unpackhi_epi16(low[0], low[1]);
     x[2] = _mm_unpacklo_epi16(high[0], high[1]);
     x[3] = _mm_unpackhi_epi16(high[0], high[1]);
-    UNROLL_ALL for (int i = 0; i < 4; i++)
+    UNROLL for (int i = 0; i < 4; i++)
         memcpy(words + 4 * i, x + i, 16);
 }
 
@@ -226,7 +226,7 @@ CIRCLET_INLINE void zip_sixteen(uint32_t *words, const uint8_t *const *runs) {
 /* A shuffle looks among 16 bytes, and gives 0 for an index with its top bit set. */
 CIRCLET_INLINE quad look_up_quad(const uint8_t *table, quad indices) {
     ivec found = i_splat(0);
-    UNROLL_ALL for (int first = 0; first < 256; first += 16) {
+    UNROLL for (int first = 0; first < 256; first += 16) {
         __m128i part;
         memcpy(&part, table + first, sizeof part);
         const ivec own = WIDE(adds_epu8, indices ^ splat_quad(first), splat_quad(0x70));

@@ -63,7 +63,8 @@ CIRCLET_KERNEL(attention) {
             if (p->keys > p->key_block || keys != loaded_keys || values != loaded_values) {
                 load_keys(&a, b.key);
             }
-            loaded_keys = keys, loaded_values = values;
+            loaded_keys = keys;
+            loaded_values = values;
             b.keys = min_int(p->key_block, seen - b.key);
             compute_scores(&a, b);
             for (int32_t q = 0; q < b.queries; q += LANES) {
@@ -167,7 +168,10 @@ static void sweep_queries(const attending_back *w, int32_t key, int gathers, int
     const circlet_attention *p = a->p;
     const int32_t keys = min_int(p->key_block, p->keys - key);
     load_keys(a, key);
-    if (finishes) clear_rows(w->dk, keys), clear_rows(w->dv, keys);
+    if (finishes) {
+        clear_rows(w->dk, keys);
+        clear_rows(w->dv, keys);
+    }
     for (score_block b = {0, 0, key, 0}; b.query < p->queries; b.query += p->query_block) {
         b.queries = min_int(p->query_block, p->queries - b.query);
         b.keys = min_int(keys, keys_in_sight(a, b.query, b.queries) - key);

@@ -151,13 +151,13 @@ CIRCLET_INLINE void small_tile(strided c, strided a, strided b, int32_t depth, i
 #endif
     for (const float *stop = b.at + depth * b.row; b.at != stop; b.at += b.row) {
 #if LANES > 1
-        __builtin_prefetch((const void *)lines.address, 0, 2); /* to the second cache */
+        PREFETCH_FAR((const void *)lines.address);
         upper = opaque_pointer(upper);
         if (rows > half) lower = opaque_pointer(lower);
 #endif
         lines.address += step;
-        step =
-            lines.stride - step; /* a new line in every other round is all that memory can bear */
+        /* A new line in every other round is all that memory can bear. */
+        step = lines.stride - step;
         UNROLL for (int v = 0; v < vectors; v++)
             right[v] = v_load(b.at + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {

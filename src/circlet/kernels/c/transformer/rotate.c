@@ -38,8 +38,10 @@ CIRCLET_KERNEL(rotate) {
         for (int32_t axis = p->rank - 1, rest = unit; axis >= 0; rest /= p->rows[axis--].size) {
             const circlet_axis loop = p->rows[axis];
             const ptrdiff_t index = rest % loop.size;
-            r.x += index * loop.a, r.out += index * loop.c;
-            r.cosines += index * loop.b, r.sines += index * loop.b;
+            r.x += index * loop.a;
+            r.out += index * loop.c;
+            r.cosines += index * loop.b;
+            r.sines += index * loop.b;
         }
         if (p->is_interleaved) {
             rotate_neighbours(r, p->width, p->is_gradient);

@@ -3,24 +3,23 @@
 #include "../../simd.h"
 #include "../kernel_table.h"
 
-#if LANES > 1 && !defined(HELIUM)
+#ifdef APPLICATION_CORE
 #include "../../int8_bits.c"
 #include "../../int8_convolution.c"
 #include "../../int8_stacks.c"
 #include "../../int8_sum.c"
 #ifndef DOTS_BYTES
-#define HAS_WINOGRAD
 #include "../int8_winograd.c"
 #endif
 #endif
 
 KERNEL_TABLE(dots) = {
-#if LANES > 1 && !defined(HELIUM)
+#ifdef APPLICATION_CORE
     ENTRY(int8_bits),     ENTRY(int8_convolution), ENTRY(int8_pack),
     ENTRY(int8_stacks),   ENTRY(int8_sum),
-#endif
-#ifdef HAS_WINOGRAD
+#ifndef DOTS_BYTES
     ENTRY(int8_winograd),
+#endif
 #endif
     {NULL, NULL},
 };

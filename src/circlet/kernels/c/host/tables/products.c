@@ -5,7 +5,7 @@
 #include "../../product.c"
 #include "../../winograd.c"
 
-#ifdef HAS_CACHES
+#ifdef APPLICATION_CORE
 #include "../turned_product.c"
 #include "../winograd_blocks.c"
 #endif
@@ -16,7 +16,7 @@ KERNEL_TABLE(products) = {
     ENTRY(product),
     ENTRY(winograd_join),
     ENTRY(winograd_split),
-#ifdef HAS_CACHES
+#ifdef APPLICATION_CORE
     ENTRY(turned_product),
     ENTRY(winograd_convolve),
     ENTRY(winograd_correlate),
