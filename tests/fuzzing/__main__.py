@@ -1,4 +1,4 @@
-"""Fuzzes each target in turn with atheris, under the sanitizers. `make fuzz` starts it."""
+"""Fuzzes the targets with atheris, under the sanitizers. `make fuzz` starts it."""
 
 import argparse
 import contextlib
@@ -11,10 +11,12 @@ import random
 import subprocess
 import sys
 import tempfile
+import traceback
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 import atheris
+from atheris.import_hook import HookManager
 
 from fuzzing.findings import RESULTS, Findings, emptied_folder, report
 from fuzzing.progress import HEADING, Progress, Tracker
@@ -51,8 +53,10 @@ def import_instrumented():
     """Once, before the targets fork. Circlet would import most of its modules on first use."""
     # The loader of an editable install would bypass the instrumentation.
     sys.meta_path.insert(0, PathFinder)
+    # Tracing comparisons is slow, and only libFuzzer's own mutations would gain by it.
+    instrumenting = HookManager({"circlet"}, set(), True, trace_dataflow=False)
     # atheris would name every module that it instruments.
-    with atheris.instrument_imports(include=["circlet"]), contextlib.redirect_stderr(io.StringIO()):
+    with instrumenting, contextlib.redirect_stderr(io.StringIO()):
         packages = [importlib.import_module("circlet")]
         for package in packages:
             for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
@@ -93,27 +97,47 @@ def fuzz(name, target, arguments, scratch):
     atheris.Fuzz()
 
 
-def fuzz_in_child(name, target, arguments):
+def start(name, target, arguments):
+    """In a child, whose id is returned with its scratch folder."""
+    scratch = tempfile.TemporaryDirectory()
+    with emptied_folder(name).with_suffix(".log").open("w") as log:
+        if child := os.fork():
+            return child, scratch
+        os.dup2(log.fileno(), sys.stderr.fileno())
+        try:
+            fuzz(name, target, arguments, Path(scratch.name))
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+
+def finish(name, status, stall):
     """Prints a row of results, and returns whether all went well."""
-    folder = emptied_folder(name)
-    log = folder.with_suffix(".log")
-    with tempfile.TemporaryDirectory() as scratch, log.open("w") as file:
-        child = os.fork()
-        if not child:
-            os.dup2(file.fileno(), sys.stderr.fileno())
-            try:
-                fuzz(name, target, arguments, Path(scratch))
-            finally:
-                os._exit(1)
-        _, status = os.waitpid(child, 0)
-    row = Progress.read(CORPORA / f"{name}.json").row(name, arguments.stall or STALL)
-    return report(folder, f"{row} stopped early; see {log}" if status else row) and not status
+    row = Progress.read(CORPORA / f"{name}.json").row(name, stall)
+    outcome = f"{row} stopped early; see {RESULTS / name}.log" if status else row
+    return report(RESULTS / name, outcome) and not status
+
+
+def fuzz_all(targets, arguments):
+    waiting, running, results = list(targets), {}, []
+    while waiting or running:
+        if waiting and len(running) < arguments.jobs:
+            name = waiting.pop(0)
+            child, scratch = start(name, targets[name], arguments)
+            running[child] = name, scratch
+            continue
+        child, status = os.wait()
+        name, scratch = running.pop(child)
+        scratch.cleanup()
+        results.append(finish(name, status, arguments.stall or STALL))
+    return all(results)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, required=True, help="of CPU time, for each target")
     parser.add_argument("--stall", type=int, help="stop after so many inputs without a new edge")
+    parser.add_argument("--jobs", type=int, default=1, help="targets to run at once")
     parser.add_argument("targets", nargs="*", help="by default, all")
     arguments = parser.parse_args()
     if "libasan" not in os.environ.get("LD_PRELOAD", ""):
@@ -129,9 +153,8 @@ def main():
     limits.machine_bytes = lambda: MACHINE_BYTES
     logging.disable(logging.WARNING)
     print(HEADING, flush=True)
-    names = arguments.targets or TARGETS
-    results = [fuzz_in_child(name, TARGETS[name], arguments) for name in names]
-    os._exit(0 if all(results) else 1)  # exit handlers can hang in a process that has forked
+    is_sound = fuzz_all({name: TARGETS[name] for name in arguments.targets or TARGETS}, arguments)
+    os._exit(0 if is_sound else 1)  # exit handlers can hang in a process that has forked
 
 
 main()

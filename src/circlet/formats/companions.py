@@ -11,6 +11,7 @@ from circlet.formats.class_names import names_of_scores
 from circlet.formats.pieces import IDENTIFIERS
 from circlet.formats.text_files import CONFIG, GENAI_CONFIG, OF_THE_TOKENIZER, text_files
 from circlet.ir import Model
+from circlet.support import limits
 from circlet.support.errors import OutputError
 from circlet.support.files import atomic_write, check_writable, is_same_file
 
@@ -26,7 +27,7 @@ def _configuration(content: Content) -> dict[str, Any]:
     if isinstance(content, dict):
         return content
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(content.read_bytes()), dict):
+        if isinstance(found := json.loads(limits.read_json_bytes(content)), dict):
             return found
     return {}
 

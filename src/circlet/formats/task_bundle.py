@@ -12,8 +12,9 @@ from typing import IO, TYPE_CHECKING
 from circlet.formats.pieces import BUFFER_ALIGNMENT, IDENTIFIERS, ContentStream, Pieces
 from circlet.ir.blocks import Content, content_of
 from circlet.support import limits
-from circlet.support.errors import ModelError, SettingsError
+from circlet.support.errors import ModelError, SettingsError, UnsupportedError
 from circlet.support.files import PathLike, atomic_write
+from circlet.support.text import format_bytes
 
 if TYPE_CHECKING:
     import zipfile
@@ -24,6 +25,7 @@ START = re.compile(rb"\0{0,15}PK\x03\x04")
 LOCAL_HEADER_BYTES = 30
 PADDING_FIELD, PADDING_ID = struct.Struct("<HH"), 0xD935
 """An extra field of a member's header, which readers skip."""
+MOST_GROWTH, ALWAYS_UNPACKED = 8, 256 << 20
 
 Route = tuple[str, ...]
 """The name of a model, after that of the inner bundle if one holds it."""
@@ -35,6 +37,15 @@ class Bundle:
     content: Content
     route: Route
     """To the model that was loaded."""
+
+
+def _check_unpacked_size(archive: "zipfile.ZipFile", size: int, path: PathLike) -> None:
+    total = sum(member.file_size for member in archive.infolist())
+    if total > (most := MOST_GROWTH * size + ALWAYS_UNPACKED):
+        raise UnsupportedError(
+            f"{path} unpacks to {format_bytes(total)}, above the limit of {format_bytes(most)} for "
+            "a bundle of its size"
+        )
 
 
 @contextlib.contextmanager
@@ -49,6 +60,7 @@ def _opened(content: Content, path: PathLike) -> Iterator["zipfile.ZipFile"]:
             first = min((member.header_offset for member in archive.infolist()), default=0)
             if first != content.find(b"PK"):
                 raise zipfile.BadZipFile("its directory is missing")
+            _check_unpacked_size(archive, len(content), path)
             yield archive
     except ZIP_ERRORS as error:
         raise ModelError(f"{path} is a damaged zip archive: {error}") from None

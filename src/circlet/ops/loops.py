@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.ir import Array, Graph, Node, Shape, Tensor
-from circlet.ir.loop import Carry, Loop, Series, like, sequence_of, stack_of
+from circlet.ir.loop import Carry, Loop, Series, is_loop, like, sequence_of, stack_of
 from circlet.kernels import KernelCall, strides_of
 from circlet.ops.builder import Builder
 from circlet.ops.movement import Gathering
@@ -83,6 +83,12 @@ class Strided(Gathering):
         return node.attrs["offset"], list(node.attrs["strides"])
 
 
+def _most_steps(nodes: Sequence[Node]) -> int:
+    """How often the innermost body among them runs."""
+    loops = (node.attrs for node in nodes if is_loop(node))
+    return max((each["steps"] * _most_steps(each["body"].nodes) for each in loops), default=1)
+
+
 def traced_loop(
     trace: Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Node], Results]],
     carries: Sequence[Tensor],
@@ -105,6 +111,8 @@ def traced_loop(
         require(fits, f"a sequence of shape {whole.shape} does not have {steps} steps")
     befores = [like(first) for first in carries]
     nodes, (afters, results) = trace(befores, [series.part for series in read])
+    nested = steps * _most_steps(nodes)
+    limits.check_count(nested, limits.MAX_NESTED_STEPS, "steps in loops within each other")
     require(len(afters) == len(befores), "a step must hand on as many values as it takes")
     for before, after in zip(befores, afters, strict=True):
         is_alike = (before.shape, before.dtype) == (after.shape, after.dtype)

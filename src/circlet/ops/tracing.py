@@ -87,6 +87,7 @@ class Tracer:
         self._twins: dict[Tensor, Tensor] = {}
         self._made: dict[Tensor, str] = {}
         """The tensors that were made here, with a stem for a name."""
+        self.loop_depth = 0
 
     def _twin(self, tensor: Tensor) -> Tensor:
         if tensor not in self._twins:

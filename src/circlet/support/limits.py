@@ -21,6 +21,13 @@ MAX_OPERATORS = 500_000
 MAX_PRIMITIVES = 2_000_000
 MAX_STEPS = 1_000_000
 """Of one loop."""
+MAX_NESTED_STEPS = 100_000_000
+"""Of a loop, times those of the loops around it."""
+MAX_LOOP_DEPTH = 6
+"""A body may be traced several times for each loop around it."""
+MAX_LORA_RANK = 1024
+MAX_JSON_BYTES = 16 << 20
+"""Of a card, a manifest or a model's configuration. Parsing takes up to 30 times that."""
 MAX_PIECES = 1 << 16
 """Of one operator that is spelled with a node for each part, tap or channel."""
 # Kernels index with int32, and need some room above the last element.
@@ -39,6 +46,18 @@ def check_count(count: int, most: int, things: str) -> None:
 
 def check_pieces(count: int, things: str) -> None:
     check_count(count, MAX_PIECES, things)
+
+
+def check_json_size(size: int, subject: str | Path) -> None:
+    if size > MAX_JSON_BYTES:
+        raise UnsupportedError(
+            f"{subject} has {format_bytes(size)}, above the limit of {format_bytes(MAX_JSON_BYTES)}"
+        )
+
+
+def read_json_bytes(path: Path) -> bytes:
+    check_json_size(path.stat().st_size, path)
+    return path.read_bytes()
 
 
 def extent(shape: Sequence[int]) -> int:

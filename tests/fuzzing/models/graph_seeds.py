@@ -231,7 +231,7 @@ def external_buffers():
     return [folders.seed(with_external_weights)]
 
 
-def _genai_folder(folder):
+def genai_folder(folder):
     path = folder / "model.onnx"
     write_decoder(path, vocabulary=VOCABULARY, int4=True, **SMALL_DECODER)
     write_tokenizer(folder)
@@ -245,7 +245,7 @@ def _genai_folder(folder):
 
 
 def genai_folders():
-    return [folders.seed(_genai_folder)]
+    return [folders.seed(genai_folder)]
 
 
 def _adapter(int4, folder):

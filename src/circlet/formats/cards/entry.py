@@ -11,6 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from circlet.formats.class_names import class_count
 from circlet.ir import Card, InputCard, Model, Scaling
+from circlet.support import limits
 from circlet.support.errors import UnsupportedError
 
 KEY = "circlet_card"
@@ -98,6 +99,7 @@ def merged(*cards: Card) -> Card:
 def _subgraphs(stored: Text | None, label: str) -> dict[str, Any]:
     if stored is None:
         return {}
+    limits.check_json_size(len(stored), f"the card of {label}")
     content = json.loads(stored)
     if content["version"] > VERSION:
         raise UnsupportedError(
@@ -150,6 +152,7 @@ def _own_card(
 
 
 def _released_names(model: Model, stored: Text, problems: list[str]) -> tuple[str, ...] | None:
+    limits.check_json_size(len(stored), f"the list of classes in {model.label}")
     try:
         names: tuple[str, ...] = _as_kind(tuple[str, ...], json.loads(stored))
     except DAMAGE:

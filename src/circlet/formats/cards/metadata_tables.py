@@ -14,6 +14,9 @@ IDENTIFIER = b"M001"
 WORD = 4
 REUSE = 8
 """How many times its size a buffer may unpack to. Its tables and strings may be shared."""
+MOST_SLOTS = 64
+MOST_VALUES = 10_000
+"""Tables, texts and numbers. A real file has about a hundred."""
 
 Table = dict[str, Any]
 
@@ -100,6 +103,7 @@ def _chosen(kind: Any, table: Table) -> Any:
 class _Reader:
     def __init__(self, content: bytes) -> None:
         self._content, self._left = content, REUSE * len(content)
+        self._values = 0
         self.has_newer_fields = False
 
     def _take(self, start: int, size: int) -> bytes:
@@ -112,6 +116,9 @@ class _Reader:
         return struct.unpack(f"<{letter}", self._take(start, struct.calcsize(letter)))[0]
 
     def value(self, kind: Any, place: int) -> Any:
+        self._values += 1
+        if self._values > MOST_VALUES:
+            raise ModelError(f"its Model Metadata, which has more than {MOST_VALUES:,} values")
         if _is_scalar(kind):
             return self._number(kind, place)
         start = place + self._number("I", place)
@@ -126,7 +133,8 @@ class _Reader:
     def _table(self, name: str, start: int) -> Table:
         vtable, fields = start - self._number("i", start), list(SCHEMA[name].items())
         table: Table = {}
-        for slot in range((self._number("H", vtable) - WORD) // 2):
+        slots = (self._number("H", vtable) - WORD) // 2
+        for slot in range(min(slots, MOST_SLOTS)):
             if offset := self._number("H", vtable + WORD + 2 * slot):
                 kind = _chosen(fields[slot][1], table) if slot < len(fields) else None
                 if kind is None:

@@ -12,6 +12,7 @@ from circlet.formats.cards.entry import DAMAGE, checked_scaling
 from circlet.formats.class_names import background_in, fitting_names, names_of_scores
 from circlet.ir import Card, InputCard, Model, Scaling
 from circlet.ir.card import Colour
+from circlet.support import limits
 from circlet.support.errors import UnsupportedError
 
 LONGEST_LITERAL = 2 << 20
@@ -202,7 +203,7 @@ def _json_beside(model: Model, name: str, problems: list[str]) -> Properties:
     try:
         if (path := next(filter(Path.is_file, places), None)) is None:
             return {}
-        return dict(json.loads(path.read_bytes()).items())
+        return dict(json.loads(limits.read_json_bytes(path)).items())
     except (OSError, *DAMAGE):
         problems.append(f"the {name} beside it, which cannot be read")
         return {}

@@ -84,6 +84,8 @@ def _read_record(content: Content) -> dict[str, Any]:
     if not is_safetensors(content):
         raise DamagedCheckpointError("it is not a checkpoint, or its start is damaged")
     end = LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")
+    if end > LENGTH_BYTES + safetensors_file.LONGEST_HEADER:
+        raise DamagedCheckpointError("its header is truncated or damaged")
     try:
         header = json.loads(content[LENGTH_BYTES:end])
         record: dict[str, Any] = json.loads(header.pop("__metadata__")[KEY])

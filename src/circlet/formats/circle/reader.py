@@ -13,6 +13,7 @@ import numpy as np
 from circlet.analysis.layers import model_of
 from circlet.analysis.quantized import single_scale
 from circlet.analysis.quantized_lstm import INTERMEDIATES
+from circlet.formats.calls import check_inlined_size
 from circlet.formats.circle import (
     block_weights,
     custom_options,
@@ -53,11 +54,9 @@ from circlet.ops import traits_of
 from circlet.ops.registry import COMPOSITES, require
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
-from circlet.support.limits import MAX_OPERATORS
 
 COMPOSITE = "STABLEHLO_COMPOSITE"
 
-# A few nested composites can stand for exponentially many operators.
 MAX_DEPTH = 64
 
 _Item = TypeVar("_Item")
@@ -68,7 +67,6 @@ class Inliner:
 
     def __init__(self, subgraph: Callable[[int], Graph], names: Names) -> None:
         self._subgraph, self._names = subgraph, names
-        self._visited = 0
 
     def nodes_for(self, node: Node, callers: tuple[int, ...]) -> list[Node]:
         """`callers` are the subgraphs that lead to the node, its own last."""
@@ -80,11 +78,6 @@ class Inliner:
         require(index not in callers, f"{node.describe()} is part of its own decomposition")
         require(len(callers) <= MAX_DEPTH, f"its composites nest more than {MAX_DEPTH} deep")
         body = self._subgraph(index)
-        self._visited += len(body.nodes) + 1
-        require(
-            self._visited <= MAX_OPERATORS,
-            f"its composites stand for more than {MAX_OPERATORS:,} operators",
-        )
         inner_nodes = self._instantiate(node, body)
         return [part for inner in inner_nodes for part in self.nodes_for(inner, (*callers, index))]
 
@@ -132,6 +125,7 @@ def read(
         require(root.subgraphs, "it has no graph")
         buffers = [_buffer_bytes(content, record) for record in root.buffers or ()] or [None]
         _check_references(root, buffers)
+        _check_calls(root)
         data_files = external_buffers.take_in(content, root, buffers, folder, mapped)
         block_weights.read_details(content, root)
         main, signature = choose_subgraph(root, signature, path)
@@ -272,6 +266,20 @@ def _check_references(root: Any, buffers: list[Array | None]) -> None:
         subgraph = _item(root.subgraphs, signature.subgraphIndex, "subgraph")
         for entry in (*(signature.inputs or ()), *(signature.outputs or ())):
             _item(subgraph.tensors, entry.tensorIndex, "tensor")
+
+
+def _check_calls(root: Any) -> None:
+    def called_by(op: Any) -> list[int]:
+        options = op.builtinOptions or op.builtinOptions2
+        fields = vars(options).items() if options else ()
+        numbers = [number for name, number in fields if name.endswith("SubgraphIndex")]
+        return [number for number in numbers if 0 <= number < len(root.subgraphs)]
+
+    if len(root.subgraphs) > 1:
+        check_inlined_size(
+            range(len(root.subgraphs)),
+            lambda number: map(called_by, root.subgraphs[number].operators or ()),
+        )
 
 
 def _buffer_bytes(content: Content, record: Any) -> Array | None:

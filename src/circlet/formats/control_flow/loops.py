@@ -44,6 +44,17 @@ def counted_loop(
     bound = None if most is None else max(int(_known(t, most)), 0)
     if enters is not None and not _known(t, enters):
         bound = 0
+    limits.check_count(t.loop_depth + 1, limits.MAX_LOOP_DEPTH, "or more loops within each other")
+    t.loop_depth += 1
+    try:
+        return _scanned_or_unrolled(t, body, initial, bound, kept)
+    finally:
+        t.loop_depth -= 1
+
+
+def _scanned_or_unrolled(
+    t: Tracer, body: Body, initial: Sequence[Tensor], bound: int | None, kept: Collection[int]
+) -> tuple[list[Tensor], list[Tensor]]:
     if bound == 0:
         return list(initial), _no_results(t, body, initial, kept)
     steps, reason = None, "what it carries is not a tensor"
@@ -112,17 +123,18 @@ def _unrolled(
     reason: str,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`steps` is the count, if it has been found, and `reason` says why the loop is no scan."""
-    rows = []
+    rows, before = [], len(t.nodes)
     while True:
         carries, results, goes_on = body(list(carries), None)
         rows.append(results)
         if len(rows) == bound or (goes_on is not None and not _known(t, goes_on)):
             break
-        limits.check_count(len(t.nodes), limits.MAX_OPERATORS, "operators or more")
         if max(len(rows) + 1, steps or 0) > MAX_UNROLLED_STEPS:
             raise UnsupportedError(
                 f"it must be unrolled, because {reason}, and it takes more steps than the limit "
                 f"of {MAX_UNROLLED_STEPS:,} for that"
             )
+        expected = before + (len(t.nodes) - before) // len(rows) * (steps or len(rows))
+        limits.check_count(expected, limits.MAX_OPERATORS, "operators or more")
     columns = zip(*rows, strict=True)
     return list(carries), [t.op("PACK", *each, values_count=len(each), axis=0) for each in columns]

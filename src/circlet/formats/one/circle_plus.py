@@ -17,6 +17,7 @@ import numpy as np
 from circlet.analysis.layers import find_layers
 from circlet.formats.slot_tables import OUT_OF_BOUNDS, SlotTable
 from circlet.ir import Model, StoredSettings
+from circlet.support import limits
 from circlet.support.errors import ModelError, SettingsError
 from circlet.support.files import PathLike
 
@@ -260,7 +261,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: PathLike, operators: int) -> StoredSettings:
     try:
-        document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+        content = limits.read_json_bytes(Path(path))
+        document = json.loads(content, object_pairs_hook=_without_repeats)
         return from_json(document, operators)
     except OSError as error:
         raise SettingsError(f"cannot read the settings {path}: {error.strerror}") from error

@@ -131,6 +131,7 @@ def read_archive(
 
 
 def _split(files: dict[str, Content]) -> tuple[Content, Package]:
+    limits.check_json_size(len(files[MANIFEST]), f"its {MANIFEST}")
     try:
         manifest = json.loads(files.pop(MANIFEST)[:])
     except (ValueError, RecursionError) as error:

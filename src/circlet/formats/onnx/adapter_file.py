@@ -57,7 +57,7 @@ def _encoded(adapter: Adapter) -> memoryview:
 
 
 def _decoded(content: Content) -> Adapter:
-    root, factors = SlotTable.at(content), {}
+    root, factors, left = SlotTable.at(content), {}, len(content)
     if root.number(OWN_FORMAT, "i") != FORMAT_VERSION:
         raise ValueError("another version")
     for table in root.children(PARAMETERS):
@@ -65,6 +65,9 @@ def _decoded(content: Content) -> Adapter:
         if name in factors:
             raise ValueError("a name repeats")
         values = table.vector(RAW_DATA, np.uint8).view(protos.TYPES[table.number(DATA_TYPE, "i")])
+        left -= len(name) + values.nbytes
+        if left < 0:
+            raise ValueError("its parameters share their bytes")
         factors[name] = np.require(values, requirements="A").reshape(table.vector(DIMS, np.int64))
     return Adapter(root.number(MODEL_VERSION, "i"), factors)
 

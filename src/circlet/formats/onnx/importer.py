@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from circlet.analysis.obstacles import describe_obstacles
+from circlet.formats.calls import check_inlined_size
 from circlet.formats.onnx import caches, labels, protos, schemas
 from circlet.formats.onnx.control import ControlFlow
 from circlet.formats.onnx.document import Document
@@ -58,6 +59,7 @@ NONSENSE = (
 )
 
 Values = MutableMapping[str, Tensor]
+FunctionKey = tuple[str, str, str]
 
 
 class Function(NamedTuple):
@@ -118,6 +120,16 @@ def standard_function(
     if not content:
         return None
     return Function(FunctionProto.FromString(content), schemas.default_attributes(schema))
+
+
+def _check_calls(graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]) -> None:
+    def operators_of(key: FunctionKey | None) -> Iterator[list[FunctionKey | None]]:
+        for node in nested_nodes((graph if key is None else functions[key]).node):
+            called = (node.domain, node.op_type, node.overload)
+            yield [called] if called in functions else []
+
+    if functions:
+        check_inlined_size([None], operators_of)
 
 
 def bound_nodes(function: Function, call: NodeProto) -> Sequence[NodeProto]:
@@ -206,6 +218,7 @@ class Importer:
         self._largest_table = largest_table
         self._opsets = opsets_of(proto.opset_import)
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+        _check_calls(proto.graph, self._functions)
         self._inner_weights = {} if is_version_1() else protos.inner_weights(proto.graph)
         self._inner_stored = {id(each): stored[name] for name, each in self._inner_weights.items()}
         """By the identity of their messages, which `_inner_weights` keeps alive."""
@@ -280,7 +293,7 @@ class Importer:
     def _run(self, nodes: Iterable[NodeProto], values: Values, opsets: Opsets, depth: int) -> None:
         require(depth <= DEEPEST_CALL, "its functions call each other without end")
         for node in nodes:
-            # Functions that call each other can stand for exponentially many nodes.
+            # Unrolled loops and ONNX's own functions add to those that were counted.
             self._visited += 1
             limits.check_count(self._visited, limits.MAX_OPERATORS, "operators or more")
             with _blaming(node):

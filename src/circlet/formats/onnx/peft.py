@@ -23,6 +23,7 @@ from circlet.formats.text_files import GENAI_CONFIG, text_files
 from circlet.formats.weights import safetensors_file
 from circlet.ir import Model
 from circlet.ir.blocks import byte_blocks
+from circlet.support import limits
 from circlet.support.errors import UnsupportedError
 from circlet.support.files import atomic_write, check_writable
 
@@ -53,8 +54,8 @@ def _check_family(model: Model) -> None:
     beside = Path(model.label).with_name(GENAI_CONFIG)
     path = text_files(model).get(GENAI_CONFIG, beside)
     try:
-        family = json.loads(path.read_bytes())["model"]["type"]
-    except (OSError, ValueError, LookupError, TypeError):
+        family = json.loads(limits.read_json_bytes(path))["model"]["type"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         reason = f"its modules depend on the model's type, which {path} should state"
         raise _refusal(model, reason) from None
     if family not in NAMED_AS_LLAMA:

@@ -35,6 +35,7 @@ from circlet.passes.variables import (
 )
 from circlet.quant.codes import as_codes, code_limits
 from circlet.quant.ranges import Ranges, with_quantizations
+from circlet.support import limits
 from circlet.support.errors import SettingsError, setting
 from circlet.training.select.branching import Branching
 from circlet.training.select.channels import channel_attrs
@@ -137,9 +138,10 @@ class _Selector:
 
     def _low_rank(self, tensors: list[Tensor], term: str) -> Selection:
         rank = _number(term, "lora:")
-        if not rank:
+        if not rank or rank > limits.MAX_LORA_RANK:
             raise SettingsError(
-                f"{setting('trainable', term)} needs a rank of at least 1, as in 'lora:8'"
+                f"{setting('trainable', term)} needs a rank of at least 1 and at most "
+                f"{limits.MAX_LORA_RANK}, as in 'lora:8'"
             )
         chosen: Selection = {}
         for weight in tensors:
