@@ -193,6 +193,13 @@ def test_classes_go_by_name_into_the_models_order(files, tmp_path):
     assert data.train.y[..., 0].tolist() == [[2, 1], [-1, -1], [0, -1], [1, -1]]
 
 
+def test_a_list_of_a_part_may_end_in_capitals(tmp_path):
+    lists = {"train.TXT": "images/a.png\nimages/b.png\nimages/c.png", "val.Txt": "images/d.png"}
+    data = circlet.load_data(written(tmp_path, YOLO | lists), model())
+    assert_holds(data.train, "abc")
+    assert_holds(data.for_validation(), "d")
+
+
 def test_one_file_settles_between_two_sets_of_annotations(tmp_path):
     written(tmp_path, VOC | {"result.json": coco("ac", "images/")})
     with pytest.raises(circlet.DataError, match=r"more than one set of annotations"):
@@ -284,6 +291,8 @@ FAULTS = {
     r"c\.txt, line 1: there is no class 3": YOLO | {"labels/c.txt": "3 0.5 0.5 0.4 0.2"},
     r"c\.txt, line 1: 30 looks like pixels": YOLO | {"labels/c.txt": "2 30 20 10 10"},
     r"c\.txt, line 1: a class is followed by 5": YOLO | {"labels/c.txt": "2 .5 .5 .4 .2 .9"},
+    r"names a training part, but that has no pictures": YOLO
+    | {"train.txt": "", "val.txt": "images/a.png"},
     r"c\.txt has boxes, but its picture is missing": without(YOLO, "images/c.png"),
     r"no validation picture .* has a label file": without(
         IN_PARTS["Ultralytics"], "labels/val/d.txt"

@@ -96,7 +96,7 @@ def _normal_labels(
 def _are_marks(labels: Collection[str], model: Model) -> bool:
     """Rather than classes, of a model that happens to have as many of those as inputs."""
     size = model.outputs[0].size
-    if model.card.threshold is not None:
+    if model.card.threshold is not None or model.card.input(0).normal_labels:
         return True
     if set(labels) <= {*NORMAL, *ANOMALOUS}:
         return size > len(labels)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import re
 import struct
 import warnings
@@ -256,7 +257,7 @@ def _edit_hdf5(file, rng):
             shape = [other_integer(size, rng) % 2**40 for size in file.pop(name).shape]
             kinds = "f4", h5py.string_dtype(), h5py.enum_dtype({"up": 0, "down": 1})
             file.create_dataset(name, shape, rng.choice(kinds), chunks=(1,) * len(shape))
-        case _:
+        case _ if math.prod(file[name].shape) < 1000:
             array = _other_array(file[name][()], rng)
             del file[name]
             file[name] = array

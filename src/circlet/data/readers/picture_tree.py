@@ -33,7 +33,7 @@ log = logging.getLogger("circlet")
 def part_lists(folder: Path) -> dict[str, Path]:
     """Its files such as train.txt, by their parts. VOC's trainval.txt has a key of its own."""
     found = {}
-    for path in sorted(folder.glob("*.txt")):
+    for path in sorted(folder.glob("*.[tT][xX][tT]")):
         part, rest = parsed(path.stem)
         if part and not rest:
             found[part] = path

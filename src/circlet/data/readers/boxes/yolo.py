@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from circlet.data.names import TEST, Skipped, listed, parsed
+from circlet.data.names import TEST, TRAIN, Skipped, listed, parsed
 from circlet.data.readers.boxes.annotation import Annotation, Annotations, Box
 from circlet.data.readers.encodings import read_lines, read_text
 from circlet.data.readers.folder_layout import walk
@@ -272,6 +272,8 @@ def read_yolo(tree: PictureTree, path: Path | None, above: Sequence[Path] = ()) 
     if not classes.names and not path:
         classes = _classes_above(tree.root, above)
     stated = _stated_parts(settings, path, tree) if path else _found_parts(tree)
+    if stated.get(TRAIN) == []:  # another part would pass for it
+        raise DataError(f"{path or tree.root} names a training part, but that has no pictures")
     kept = {
         part: {each: each for each in pictures if not tree.is_skipped(each)}
         for part, pictures in stated.items()
