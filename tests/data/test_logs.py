@@ -296,3 +296,47 @@ def test_a_sensor_at_rest_is_in_no_other_unit(tmp_path, gravity):
         write_log(tmp_path / "b.csv", offset + noise / 9), with_card_of(moving)
     )
     assert rest.card.input(0).raw_sizes == moving.card.input(0).raw_sizes
+
+
+def write_logs(folder, names):
+    for name in names:
+        write_log(folder / name, counting(8), "", header="time,x,y,z")
+
+
+@pytest.mark.parametrize(
+    ("names", "skip"),
+    [
+        (("walk/monday/Accelerometer.csv", "walk/monday/Gyroscope.csv"), "*gyro*"),
+        (("walk/monday/TotalAcceleration.csv", "walk/monday/Accelerometer.csv"), "acc*"),
+        (("walk/anna_acc.csv", "walk/anna_mag.csv"), "*_mag.csv"),
+        (("walk/accel/1.csv", "walk/gyro/1.csv"), "gyro"),
+        (("walk.anna-acc.csv", "walk.anna-gyro.csv"), "*gyro*"),
+    ],
+)
+def test_other_sensors_are_not_taken_for_more_recordings(tmp_path, names, skip):
+    write_logs(tmp_path, [name.replace("walk", label) for name in names for label in NAMES])
+    with pytest.raises(circlet.DataError, match=r"logs of several sensors.*skip"):
+        circlet.load_data(tmp_path, MODEL)
+    assert circlet.load_data(tmp_path, MODEL, skip=skip).train.y.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("walk/acc_1.csv", "walk/Accelerometer 2.csv", "run/anna.csv", "run/user_linear.csv"),
+        ("gravity/acc.csv", "gravity/2.csv", "compass/acc.csv", "compass/2.csv"),
+        ("gravity_1.csv", "gravity_2.csv", "acceleration_1.csv", "acceleration_2.csv"),
+    ],
+)
+def test_one_sensor_may_have_several_names_and_a_class_that_of_a_sensor(tmp_path, names):
+    write_logs(tmp_path, names)
+    data = circlet.load_data(tmp_path, circlet.replace_head(MODEL, 2))
+    assert sorted(data.train.y.tolist()) == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["Accelerometer.csv", "TotalAcceleration.csv"])
+def test_an_apps_notes_among_the_logs_are_named_for_skipping(tmp_path, name):
+    write_logs(tmp_path, [f"walk/{name}", f"run/{name}"])
+    written(tmp_path / "run/Metadata.csv", ["version,device name", "3,Pixel"])
+    with pytest.raises(circlet.DataError, match=r"leave it out with skip='Metadata\.csv'"):
+        circlet.load_data(tmp_path, MODEL)

@@ -93,3 +93,39 @@ def test_the_recipe_says_why_its_losses_differ(tmp_path):
     said = " ".join(run(*command.split(), cwd=tmp_path).stdout.split())
     assert "once over- and underconfidence are corrected" in said
     assert "cross-validation on all samples" in said and "less sure of the same answers" in said
+
+
+def logs_in_unit(tmp_path, factor):
+    """The model's application feeds it values of about 1."""
+    values, labels = activities(200)
+    return write_log(tmp_path / "a.csv", factor * values, labels)
+
+
+@pytest.mark.parametrize("head", [{}, {"classes": 3}])
+@pytest.mark.parametrize(
+    ("factor", "flags", "sign"),
+    [(4000, {}, "large"), (4e6, {"std": 4000}, "large"), (9.8, {"std": 4000}, "small")],
+)
+def test_logs_without_the_applications_scaling_do_not_train(tmp_path, factor, flags, sign, head):
+    path = logs_in_unit(tmp_path, factor)
+    with pytest.raises(circlet.DataError, match=f"far too {sign} for it.*scale=1"):
+        circlet.finetune(window_model(10, 3), path, class_names=NAMES, **flags, **head)
+
+
+@pytest.mark.parametrize(
+    ("factor", "flags"), [(1, {}), (1e-3, {}), (4000, {"std": 4000}), (4000, {"scale": 1})]
+)
+def test_logs_train_if_they_suit_the_model_or_are_said_to(tmp_path, caplog, factor, flags):
+    caplog.set_level("INFO", "circlet")
+    path, settings = logs_in_unit(tmp_path, factor), {"lr": 0.01, "epochs": 1, "threads": 1}
+    circlet.finetune(window_model(10, 3), path, classes=3, **flags, **settings)
+    assert ("gets the readings unscaled" in caplog.text) == (not flags)
+
+
+@pytest.mark.parametrize("command", [("quantize",), ("export-c", "--classes", 3, "--data")])
+def test_no_other_command_builds_on_unscaled_logs(tmp_path, command):
+    circlet.save(window_model(10, 3), model := tmp_path / "a.tflite")
+    path, output = logs_in_unit(tmp_path, 4000), tmp_path / "b.tflite"
+    result = run(command[0], model, *command[1:], path, "-o", output, status=1)
+    assert "far too large" in result.stderr
+    assert not output.exists()

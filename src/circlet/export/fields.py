@@ -5,6 +5,7 @@ import shlex
 from circlet.export import c_text
 from circlet.export.firmware import Firmware
 from circlet.export.sizes import sized_plan
+from circlet.formats.class_names import class_count
 from circlet.ir import Model
 from circlet.ir.card import Card
 
@@ -34,6 +35,18 @@ def _front_end_flag(model: Model) -> str:
     return f" --frontend {_shell_word(spec)}" if spec and spec != stored else ""
 
 
+def _head_flag(model: Model) -> str:
+    """The one that gives the source file the export's head."""
+    if model.source is None or model.source.new_head is None:
+        return ""
+    count, kept = class_count(model), model.source.kept_classes
+    if model.source.new_head == "added":
+        return f" --add-head {count}"
+    if not kept:
+        return f" --classes {count}"
+    return f" --add-classes {count - kept}" if count > kept else ""
+
+
 def project_fields(firmware: Firmware, target: str) -> dict[str, object]:
     plan, settings = sized_plan(firmware), firmware.spec.settings
     terms = (
@@ -54,6 +67,7 @@ def project_fields(firmware: Firmware, target: str) -> dict[str, object]:
         "weight_count": f"{plan.weight_count:,}",
         **{size: getattr(plan, size) for size in (*RAM_SIZES, *FLASH_SIZES)},
         "trainable": _shell_word(trainable),
+        "head_flag": _head_flag(model),
         "class_names_flag": f" --class-names {_shell_word(classes)}" if classes else "",
         "scaling_flags": _scaling_flags(model) + _front_end_flag(model),
     }

@@ -50,6 +50,7 @@ OTHER_FILES = {
     b"\x89HDF": "an HDF5 file (a Keras model?)",
     b"\x93NUMPY": "a NumPy array",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    b"<": "a web page, or a server's error message; download the model again",
 }
 
 

@@ -12,7 +12,7 @@ from circlet.analysis.logits import endings, score_count
 from circlet.analysis.tail import without_tail
 from circlet.ir import Model
 from circlet.ir.model import check_is_model
-from circlet.support.errors import SettingsError
+from circlet.support.errors import SettingsError, setting
 
 BACKGROUNDS = ("background", "__background__", "_background_", "bg", "???", "")
 """What lists of labels call a detector's."""
@@ -41,7 +41,11 @@ def checked_names(names: Any, count: int | None, own: Sequence[str] = ()) -> tup
     if any(uses[name_key(name)] > 1 for name in new):
         raise SettingsError(f"the class names {', '.join(listed)} are not all different")
     if count is not None and len(listed) != count:
-        raise SettingsError(f"got {len(listed)} class names for a model with {count} classes")
+        new_head = setting("classes", len(listed), python="circlet.replace_head")
+        raise SettingsError(
+            f"got {len(listed)} class names for a model with {count} classes; if they are to "
+            f"replace its own, use {new_head}"
+        )
     return tuple(map(str, listed))
 
 

@@ -67,6 +67,8 @@ class Source:
     """As it was loaded."""
     new_head: Literal["replaced", "added"] | None = None
     """Set once all that the file says of its classes is about another head."""
+    kept_classes: int = 0
+    """How many of the file's classes a new head begins with."""
     bundle: Any = None
     """The MediaPipe bundle that held it."""
     cache: Cache | None = None

@@ -25,6 +25,7 @@ from circlet.tools.inputs import (
     with_cache_for,
     without_missing_targets,
 )
+from circlet.tools.log_scale import check_log_scale
 from circlet.tools.run_files import RunFiles, path_to_write
 from circlet.tools.thresholds import Calibration
 from circlet.tools.tuning import Result, Tuning
@@ -211,6 +212,7 @@ def finetune(
     )
     if callbacks and not path_of(data):
         callbacks = [*callbacks, KeepsUnchanged(data.parts if isinstance(data, Dataset) else data)]
+    check_log_scale(dataset, original, reading)
     start = head.named(start, dataset)
     network = network_for_data(start, settings.outputs)
     check_not_copied(dataset, network, settings.ignore_label, is_guarded=keep_best is not False)

@@ -12,6 +12,7 @@ from circlet.analysis.head import through_tail
 from circlet.analysis.layers import with_graph
 from circlet.analysis.resizing import Resizing
 from circlet.analysis.tail import without_tail
+from circlet.formats.class_names import class_count
 from circlet.ir import FLOAT32, INT32, Graph, Model, Node, Quantization, Tensor, constant
 from circlet.ir.model import check_is_model
 from circlet.ir.storage import along_axis, real_values, stored_values, with_values
@@ -41,17 +42,23 @@ def replace_head(model: Model, classes: int, keep: bool = False) -> Model:
     resized = _with_resized_head(model, int(classes), keep)
     if detector := find_detector(model.graph):
         resized = with_room_for_classes(resized, detector, keep)
-    return with_head_card(resized, model, names, "replaced")
+    return with_head_card(resized, model, names, "replaced", keep)
 
 
 def with_head_card(
-    new: Model, old: Model, names: tuple[str, ...] | None, how: Literal["replaced", "added"]
+    new: Model,
+    old: Model,
+    names: tuple[str, ...] | None,
+    how: Literal["replaced", "added"],
+    keep: bool = False,
 ) -> Model:
     source = new.source
     if source and old.source:
         how = "added" if old.source.new_head == "added" else how
         gives_labels = old.source.gives_labels and how == "replaced"
+        kept = old.source.kept_classes if old.source.new_head else class_count(old)
         source = replace(source, card=old.source.card, new_head=how, gives_labels=gives_labels)
+        source = replace(source, kept_classes=kept if keep else 0)
     return replace(new, card=old.card.with_class_names(names), source=source)
 
 

@@ -1,7 +1,7 @@
 """Planning a step, and exporting it as C, from the settings and data that `finetune` takes."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from circlet.export.budgets import Budgets
 from circlet.export.folder import exported_files
 from circlet.ir import Model
 from circlet.ir.model import missing_weights
+from circlet.support.errors import setting
 from circlet.tools.copied_labels import check_not_copied
 from circlet.tools.inputs import (
     Head,
@@ -22,6 +23,7 @@ from circlet.tools.inputs import (
     with_given_names,
     with_given_scaling,
 )
+from circlet.tools.log_scale import check_log_scale
 from circlet.tools.overwriting import check_output
 from circlet.training.recipe.board_rate import board_rate
 from circlet.training.recipe.summary import trials_sentence
@@ -31,6 +33,8 @@ from circlet.training.step.outputs import outputs_for
 from circlet.training.step.plan import Plan as Plan
 
 OF_THE_OPTIMIZER = ("lr", "momentum", "weight_decay")
+CLEAR_GAIN = 0.02
+"""A share of the loss."""
 
 log = logging.getLogger("circlet")
 
@@ -94,7 +98,19 @@ def _rate(
     if found is None:
         return None
     log.info("%s The firmware's rate is %g", trials_sentence(found.trials), found.rate)
+    if not _has_learned(found.trials):
+        log.warning(
+            "No rate did clearly better than the smallest, as if the model knew this data already, "
+            "so the firmware may learn very slowly. Give %s that the model has yet to learn, or %s",
+            *(setting("data"), setting("lr")),
+        )
     return found.rate
+
+
+def _has_learned(trials: Sequence[Sequence[float]]) -> bool:
+    """They are pairs of a rate and its loss, by rising rate."""
+    losses = [loss for _, loss in trials]
+    return min(losses) < (1 - CLEAR_GAIN) * losses[0]
 
 
 def _example_data(model: Model, data: Dataset) -> tuple[Split, Split | None]:
@@ -121,11 +137,13 @@ def export_step(
     **keywords: Any,
 ) -> Plan:
     """`keywords` are those of `circlet.export_c`. `weights` is the file that the model took."""
+    original = model
     model, step = head.applied(model), _for_data(step, model, data, reading)
     for earlier in exported_files(output):
         check_output(earlier, model, data, weights=[weights])
     if data:
         dataset = _labelled(data, model, reading, step)
+        check_log_scale(dataset, original, reading)
         model = head.named(model, dataset)
         keywords["data"], keywords["validation"] = _example_data(model, dataset)
         step = {**step, "lr": _rate(model, step, dataset, keywords)}

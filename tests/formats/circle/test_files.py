@@ -205,10 +205,12 @@ def test_an_inconsistent_file_is_refused(edit, message, tmp_path):
 def test_missing_and_foreign_files(tmp_path):
     np.savez(tmp_path / "data.npz", x=np.ones(3))
     (tmp_path / "text.tflite").write_text("this is not a model")
+    (tmp_path / "page.tflite").write_text("<!DOCTYPE html><title>404 Not Found</title>")
     for name, message in [
         ("absent.tflite", "absent.tflite: No such file"),
         ("", "a folder without metadata/MANIFEST"),
         ("data.npz", "looks like a zip archive"),
+        ("page.tflite", "a web page.*download the model again"),
         ("text.tflite", "not a Circle or TFLite model"),
     ]:
         with pytest.raises(circlet.ModelError, match=message):

@@ -25,6 +25,7 @@ from circlet.support.errors import (
 )
 from circlet.support.files import PathLike
 from circlet.tools.inputs import Head, Reading, labelled_data, outputs_for_data
+from circlet.tools.log_scale import check_log_scale
 from circlet.tools.optimize import FORMATS, as_written, source_bytes
 from circlet.tools.overwriting import check_output
 from circlet.tools.quantize.calibration import Selection
@@ -126,6 +127,7 @@ def save_quantized(
     is_detector = find_detector(model.graph) is not None
     outputs = outputs_for_data(model, None, data_path, reading) if is_detector else None
     data = labelled_data(data_path, model, reading, False, options.ignore_label, outputs)
+    check_log_scale(data, model, reading)
     model = Head().named(model, data)
     check_quantizable(model)
     format_name, interface = _format_for(model, path), Interface(model)

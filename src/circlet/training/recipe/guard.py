@@ -213,7 +213,8 @@ def objection(tuner: Tuner, trained: Model, original: Model) -> Objection | None
         return Objection(
             "On held-out data, the trained model is not clearly better than a guess that ignores "
             "the inputs",
-            "Check that each label belongs to its sample, or add more samples",
+            "Check that each label belongs to its sample and that the inputs are scaled as in your "
+            "application, or add more samples",
         )
     if tuner.has_new_head or tuner.recipe.absent_classes:
         return None

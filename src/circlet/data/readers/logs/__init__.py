@@ -19,7 +19,7 @@ from circlet.data.names import TEST, TRAIN, VALIDATION, Skipped, listed
 from circlet.data.preprocessing import applied
 from circlet.data.readers.folder_layout import counted
 from circlet.data.readers.logs.columns import Columns, Known, find_columns, names_time, title_of
-from circlet.data.readers.logs.files import LogFile, labelled_by_name
+from circlet.data.readers.logs.files import LogFile, check_one_sensor, labelled_by_name
 from circlet.data.readers.logs.frame import (
     OPEN,
     Frame,
@@ -43,6 +43,8 @@ from circlet.support.errors import DataError, SettingsError, setting
 
 SPARE_COLUMNS = 3
 """Beside its channels, a log often has a time, a label and a recording."""
+FEWEST_ROWS = 5
+"""A shorter table is hardly a log."""
 
 log = logging.getLogger("circlet")
 
@@ -128,6 +130,14 @@ class LogReader:
             raise self._misfit(table, columns.channels)
         return columns
 
+    def _columns_of_stray(self, table: Table) -> Columns:
+        """For a file that may be an app's notes about its logs."""
+        try:
+            return self._columns(table)
+        except DataError as error:
+            skipping = setting("skip", table.path.name)
+            raise DataError(f"{error}. If it is no log, leave it out with {skipping}") from None
+
     def _learn_from(self, table: Table, columns: Columns) -> Frame:
         """Later files are read by the first one's headers."""
         order = cast("Order | None", self.cutting.channels) or self._card.channels
@@ -155,7 +165,7 @@ class LogReader:
         return frame
 
     def _log(self, file: LogFile, table: Table, channels: int) -> Log:
-        columns = self._columns(table)
+        columns = self._columns_of_stray(table)  # the first log had what it takes
         if len(columns.channels) != channels:
             raise DataError(
                 f"{file.path} has {len(columns.channels)} channels, and other logs have {channels}"
@@ -190,10 +200,12 @@ class LogReader:
         must_have_labels: bool,
     ) -> Dataset:
         """`first` is the first file's table, and `names` are the labels that are known."""
-        columns = self._columns(first)
+        is_short = path.is_dir() and len(first.sample) < FEWEST_ROWS
+        columns = self._columns_of_stray(first) if is_short else self._columns(first)
         frame = self._learn_from(first, columns)
         if self.label is None and columns.label is None:
             parts = labelled_by_name(parts, names, must_have_labels)
+        check_one_sensor(path, parts)
         values, places, runs = self._rows(parts, first, frame)
         for each in runs.values():
             check_clock(each, places)

@@ -1,18 +1,28 @@
 """The logs in a folder: each one's part, and the label that its folder or its name gives it."""
 
+import itertools
 import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from circlet.data.names import TABLE_SUFFIXES, TRAIN, Skipped, listed
+from circlet.data.names import TABLE_SUFFIXES, TRAIN, Skipped, listed, words_of
 from circlet.data.readers.folder_layout import FolderLayout, Medium
 from circlet.formats.class_names import name_key
-from circlet.support.errors import DataError
+from circlet.support.errors import DataError, setting
 
 HOLDERS = ("csv", "logs", "log", "recordings", "raw", "samples", "data")
 SERIAL_NUMBER = re.compile(r"[\s_(-]*\d[\d\s_:)-]*$")
+SENSORS = {
+    **dict.fromkeys(("acc", "accel", "accelerometer", "acceleration"), "acceleration"),
+    **dict.fromkeys(("gyr", "gyro", "gyroscope"), "rotation"),
+    **dict.fromkeys(("mag", "magn", "magnet", "magnetic", "magnetometer"), "magnetism"),
+    **{word: word for word in ("gravity", "orientation", "barometer", "compass")},
+}
+"""By the words in a file's or a folder's name."""
+VARIANTS = {"linear", "total", "user", "uncalibrated"}
+"""They tell apart a phone's streams of one sensor, such as those with and without gravity."""
 
 log = logging.getLogger("circlet")
 
@@ -48,6 +58,29 @@ def files_by_part(path: Path, names: Sequence[str], skip: Skipped) -> dict[str, 
 
 def first_file(parts: dict[str, list[LogFile]]) -> Path:
     return next(iter(parts.values()))[0].path
+
+
+def _sensor_in(name: str) -> frozenset[str]:
+    words = set(words_of(name))
+    sensors = frozenset(SENSORS[word] for word in words & SENSORS.keys())
+    return sensors and sensors | (words & VARIANTS)
+
+
+def check_one_sensor(root: Path, parts: dict[str, list[LogFile]]) -> None:
+    """Apps write a file for each sensor, and the headers of all may be x, y and z."""
+    by_label: dict[str | None, dict[frozenset[str], str]] = {}
+    for file in itertools.chain(*parts.values()):
+        names = file.path.relative_to(root).parts
+        for name in (each for each in reversed(names) if each != file.folder):
+            if sensor := _sensor_in(name):
+                by_label.setdefault(file.label, {}).setdefault(sensor, str(Path(*names)))
+                break
+    if mixed := next((each for each in by_label.values() if len(each) > 1), None):
+        raise DataError(
+            f"{root} has logs of several sensors, such as {listed(mixed.values())}. Leave out "
+            f"those that the model does not take with {setting('skip', ...)}, which takes names "
+            "and patterns such as *gyro*; if it takes several, join their columns in one log"
+        )
 
 
 def _labels_in_names(paths: Sequence[Path], known: Sequence[str], must: bool) -> dict[Path, str]:
