@@ -14,7 +14,8 @@ from circlet.ir import Graph, Shape, Tensor
 from circlet.kernels import host_target
 from circlet.ops import PRIMITIVES, Builder
 from circlet.ops.window import Window
-from circlet.runtime.executable import Arena, Executable, kernel_times, profiling
+from circlet.runtime.executable import Arena, Executable
+from circlet.runtime.profile import kernel_times, profiling
 
 DIRECTIONS = ("forward", "input", "weight")
 """The layer itself, and the gradients of its input and of its weight."""

@@ -21,7 +21,8 @@ from circlet.kernels import host_target
 from circlet.ops import Builder
 from circlet.ops.dense import matmul
 from circlet.ops.normalization import standardize
-from circlet.runtime.executable import Arena, Executable, kernel_times, profiling
+from circlet.runtime.executable import Arena, Executable
+from circlet.runtime.profile import kernel_times, profiling
 
 Part = Callable[[Builder], tuple[list[Tensor], Tensor]]
 """Spells something out, and gives its inputs and its output."""

@@ -23,7 +23,7 @@ import circlet
 from circlet.analysis.layers import model_of
 from circlet.export.additions import SCORE
 from circlet.export.code_size import RUNTIMES, SIZES_FILE, function_key, measured_sizes
-from circlet.export.firmware import DEFINITION
+from circlet.export.sources import DEFINITION
 from circlet.ir import Card, Graph, InputCard, Model, Scaling, Tensor, constant
 from circlet.kernels import INSTRUCTION_SETS, constants
 from circlet.kernels.boards import BOARDS, Board

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import circlet
-from circlet.compiler.graph import repeats, step
+from circlet.compiler.graph import legalize, repeats
 from circlet.compiler.memory import budget
 from circlet.compiler.patterns import causal_masks
 from circlet.compiler.pipeline import STAGES
@@ -90,7 +90,7 @@ def test_a_large_step_repeats_cheap_results_and_copies_no_weight(tmp_path, monke
     path = write_decoder(tmp_path / "model.onnx", layers=3)
     plain, expected = trained(path)
     monkeypatch.setattr(repeats, "WORTH_REPEATING", 0)
-    monkeypatch.setattr(step, "MOST_WEIGHTS_COPIED", 0)
+    monkeypatch.setattr(legalize, "MOST_WEIGHTS_COPIED", 0)
     lean, actual = trained(path)
     assert_alike(expected, actual)
     assert lean.activation_bytes < 0.85 * plain.activation_bytes
@@ -100,7 +100,7 @@ def test_a_large_step_repeats_cheap_results_and_copies_no_weight(tmp_path, monke
 
 def test_a_long_step_under_a_budget_is_compiled_once(tmp_path, monkeypatch, compiled):
     path = write_decoder(tmp_path / "model.onnx", layers=4)
-    monkeypatch.setattr(step, "MOST_WEIGHTS_COPIED", 0)
+    monkeypatch.setattr(legalize, "MOST_WEIGHTS_COPIED", 0)
     monkeypatch.setattr(budget, "LONG_STEP_CALLS", 100)
     plain, expected = trained(path, 64)
     compiled.clear()

@@ -23,7 +23,7 @@ def deep_model(monkeypatch):
 
 
 def trainer_for(model, monkeypatch, overlays):
-    monkeypatch.setattr("circlet.compiler.options.WORTH_OVERLAYING", 0 if overlays else 1 << 40)
+    monkeypatch.setattr("circlet.compiler.batching.WORTH_OVERLAYING", 0 if overlays else 1 << 40)
     return circlet.Trainer(model, loss="mse", optimizer=circlet.SGD(1.0), batch_size=BATCH)
 
 

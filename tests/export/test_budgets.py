@@ -9,7 +9,7 @@ import pytest
 
 import circlet
 from circlet.export.code_size import measured_sizes
-from circlet.export.firmware import DEFINITION
+from circlet.export.sources import DEFINITION
 from circlet.kernels.boards import BOARDS
 from circlet.kernels.library import C_SOURCES
 from support import firmware as c

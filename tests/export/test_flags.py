@@ -10,6 +10,7 @@ import pytest
 
 import circlet
 from circlet.export import firmware
+from circlet.export.sources import c_sources
 from circlet.kernels.boards import BOARDS
 from circlet.kernels.target import INSTRUCTION_SETS
 from support import firmware as c
@@ -143,7 +144,7 @@ def test_no_name_clashes_with_a_frameworks(tmp_path, target, monkeypatch):
 def test_no_flag_changes_how_an_integer_kernel_rounds(tmp_path, target, monkeypatch):
     isa = INSTRUCTION_SETS[BOARDS[target].isa]
     every = kernel_files_for(target)
-    rounding = [name for name in every if "requantize.h" in firmware.c_sources([name], isa)]
+    rounding = [name for name in every if "requantize.h" in c_sources([name], isa)]
     kernels = sorted({*rounding, *(name for name in every if name.startswith("int8_"))})
     folder = library_with(kernels, tmp_path, target, monkeypatch)
     start = (folder / "net.c").read_text().split("#define API")[0]

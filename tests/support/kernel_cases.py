@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 import circlet
-from circlet.export.firmware import c_sources, kernel_files
+from circlet.export.sources import c_sources, kernel_files
 from circlet.ir import Node
 from circlet.kernels import KernelCall, Operand, constants
 from circlet.kernels.call import operand_names

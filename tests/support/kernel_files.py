@@ -1,6 +1,6 @@
 """The files of kernels that an export for a target may hold."""
 
-from circlet.export.firmware import c_sources
+from circlet.export.sources import c_sources
 from circlet.kernels.library import C_SOURCES
 from circlet.kernels.target import export_target
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from circlet.compiler.graph.fusion import fuse
+from circlet.compiler.graph.legalize import legalize
 from circlet.compiler.graph.phases import split_phases
 from circlet.compiler.graph.repeats import repeat_cheap_results
 from circlet.compiler.graph.saved_activations import compact_saved_activations
@@ -14,7 +15,6 @@ from circlet.compiler.graph.step import (
     StepGraph,
     append_backward_pass,
     arrange_loops,
-    legalize,
     run_in_bands,
     stack_micro_batch,
 )

@@ -158,18 +158,13 @@ class Budgets:
     def _within_flash(self, spec: StepSpec) -> Firmware:
         """The fastest if that fits, and otherwise the one that takes least."""
         fastest = Firmware(spec, self.target, self._name, self._page_bytes)
-        choices, has_copies = (
-            [fastest],
-            fastest.train.prepared_bytes or fastest.predict.prepared_bytes,
-        )
+        has_copies = fastest.train.prepared_bytes or fastest.predict.prepared_bytes
         if has_copies and self._flash_limit and _flash_bytes(fastest) > self._flash_limit:
+            sparing = replace(self.target, spares_flash=True)
             with contextlib.suppress(BudgetError):  # what is not prepared needs scratch
-                choices.append(
-                    Firmware(
-                        spec, replace(self.target, spares_flash=True), self._name, self._page_bytes
-                    )
-                )
-        return min(choices, key=_flash_bytes)
+                smaller = Firmware(spec, sparing, self._name, self._page_bytes)
+                return min(fastest, smaller, key=_flash_bytes)
+        return fastest
 
     def _flash_advice(self, firmware: Firmware, limit: int) -> str:
         spec, plan = firmware.spec, sized_plan(firmware)

@@ -1,9 +1,6 @@
 """An exported step: its Programs, its arena, and the text that fills the C templates."""
 
-import posixpath
-import re
 import zlib
-from collections.abc import Collection, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -16,48 +13,22 @@ from circlet.export.features import Features, Side
 from circlet.export.flash import MAX_BYTES, Tables, WeightsBlock
 from circlet.export.signature import Argument, Signature
 from circlet.export.slots import PAGE_BYTES, Slots
+from circlet.export.sources import c_sources, kernel_files
 from circlet.export.state_tables import StateTables
 from circlet.formats.checkpoints import device
 from circlet.ir import WORD_BYTES, Array
 from circlet.kernels import InstructionSet, Target, constants
-from circlet.kernels.library import C_SOURCES, ffi
+from circlet.kernels.library import ffi
 from circlet.support.errors import UnsupportedError
 from circlet.training.step.ignoring import IGNORED
 from circlet.training.step.plan import board_prediction, plan_step, planner_for
 from circlet.training.step.spec import StepSpec
 
-DEFINITION = re.compile(r"^CIRCLET_KERNEL\((\w+)\)", re.MULTILINE)
-INCLUDE = re.compile(r'^#include "([\w./]+)"', re.MULTILINE)
-BOARD_FILES = ("board/tables.h", "board/model.c", "board/checkpoint.c")
 CALL_BYTES = 4 * (5 + constants.CIRCLET_MAX_OPERANDS)
 """Of a table's row, with 32-bit pointers."""
 STRETCH_BYTES = 24
 TENSOR_BYTES = 72
 """Of a weight's row without its loops, the record of its codes, and the pointer to its name."""
-
-
-def kernel_files(kernels: Collection[str]) -> list[str]:
-    """Those that define these kernels."""
-    defined = {f.name: DEFINITION.findall(f.read_text("utf-8")) for f in C_SOURCES.glob("*.c")}
-    return sorted(name for name, own in defined.items() if any(each in kernels for each in own))
-
-
-def c_sources(files: Iterable[str], isa: InstructionSet) -> dict[str, str]:
-    """By path, the text of these files, of the board's, and of the headers that they reach."""
-    unused = ["_vectors.h", "vector_math.h"] if isa.lanes == 1 else ["_one_lane.h"]
-    unused += [] if isa.is_helium else ["_helium.h"]
-    if isa.is_application_core:
-        unused += ["product_blocks.h"]
-    else:
-        unused += ["product_passes.h", "lookahead.h", "_quads.h"]
-    pending, needed = [*files, *BOARD_FILES, f"isa/{isa.name}.h"], {}
-    while pending:
-        name = pending.pop()
-        if name not in needed and not name.endswith(tuple(unused)):
-            needed[name] = (C_SOURCES / name).read_text("utf-8")
-            for included in INCLUDE.findall(needed[name]):
-                pending.append(posixpath.normpath(f"{name}/../{included}"))
-    return dict(sorted(needed.items()))
 
 
 def _enabling_features(isa: InstructionSet) -> tuple[str, str]:

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from circlet.export.firmware import Firmware
 from circlet.export.folder import Files
 from circlet.export.model_files import code_texts, filled, readme, weights_files
+from circlet.export.sources import INCLUDE
 
-INCLUDED = re.compile(r'(?<=^#include ")[\w./]+(?=")', re.MULTILINE)
 MANIFESTS = (
     "library.properties",
     "library.json",
@@ -40,7 +40,7 @@ def library_files(firmware: Firmware, fields: Mapping[str, object]) -> Files:
     files[f"examples/{name}_learn/{name}_learn.ino"] = filled("library/sketch.ino", fields)
     for path, text in code_texts(firmware, fields).items():
         place = _included_path(path, name) if path.startswith("kernels/") else path
-        moved = INCLUDED.sub(lambda found: _included_path(found[0], name), text)
+        moved = INCLUDE.sub(lambda found: _included_path(found[0], name), text)
         files[f"src/{place}"] = [moved.encode()]
     for path, parts in weights_files(firmware, fields).items():
         files[f"src/{path}" if path.endswith(".c") else f"extras/{path}"] = parts

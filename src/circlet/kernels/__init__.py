@@ -5,12 +5,12 @@ from circlet.kernels.call import (
     KernelCall,
     Operand,
     Operands,
-    align,
     coalesce,
     pieces,
     strides_of,
 )
 from circlet.kernels.library import lib as constants
+from circlet.kernels.parts import align, even_part, most_that_fit
 from circlet.kernels.target import INSTRUCTION_SETS, InstructionSet, Target, host_target
 
 __all__ = [
@@ -24,7 +24,9 @@ __all__ = [
     "align",
     "coalesce",
     "constants",
+    "even_part",
     "host_target",
+    "most_that_fit",
     "pieces",
     "strides_of",
 ]

@@ -60,10 +60,6 @@ class KernelCall:
         return [placed.get(place) for place in range(max(placed) + 1)]
 
 
-def align(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
-
-
 def aligned_bytes(size: int) -> Array:
     """They start on a cache line: a vector that spans two takes twice as long to load."""
     block = np.empty(size + LINE_BYTES, np.uint8)

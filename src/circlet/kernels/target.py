@@ -8,8 +8,8 @@ from numbers import Integral
 from pathlib import Path
 
 from circlet.kernels.boards import BOARDS, Board
-from circlet.kernels.call import align
 from circlet.kernels.library import C_SOURCES, lib, usable_instruction_sets
+from circlet.kernels.parts import align
 from circlet.support.errors import SettingsError, setting
 from circlet.support.limits import system_text, usable_cores
 

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from circlet.ir import WORD_BYTES
-from circlet.kernels import Axis, InstructionSet, Target, align, coalesce, constants
+from circlet.kernels import (
+    Axis,
+    InstructionSet,
+    Target,
+    align,
+    coalesce,
+    constants,
+    even_part,
+)
 from circlet.ops.product_loops import Loops, iterations
 from circlet.ops.registry import Context, MemoryPolicy
 
@@ -77,13 +85,6 @@ class Blocking:
     def passes(self, depth: Sequence[Axis]) -> int:
         over_runs = max(math.ceil(iterations(depth[:-1]) / self.block_runs), 1)
         return over_runs * math.ceil(depth[-1].size / self.block_steps)
-
-
-def even_part(total: int, limit: int, multiple: int = 1) -> int:
-    """The size of the fewest equal parts of `total` that keep within `limit`."""
-    limit = max(limit // multiple, 1)
-    total = math.ceil(total / multiple)
-    return math.ceil(total / math.ceil(total / limit)) * multiple
 
 
 def panel_width(columns: int, isa: InstructionSet) -> int:

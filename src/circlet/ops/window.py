@@ -122,6 +122,11 @@ class Window(NamedTuple):
         require(len(shape) == 4, f"input {shape} is not a batch of NHWC images")
         return cls(*map(_slide, shape[1:3], taps, strides, dilations, [padding] * 2))
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel reads the input pixel in its own place, and no other."""
+        return all(s.taps == 1 and s.outputs == s.size and s.before == s.after == 0 for s in self)
+
     def absorbing_pad(self, g: Builder, x: Tensor, value: float = 0.0) -> tuple[Tensor, "Window"]:
         """If `x` is an image padded with `value`: that image, and the window with that padding."""
         pad = g.producer(x)

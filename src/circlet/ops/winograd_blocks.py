@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import WORD_BYTES, Array, Node, Shape, Tensor
-from circlet.kernels import KernelCall, align, constants
+from circlet.kernels import KernelCall, align, constants, even_part
 from circlet.kernels.call import LINE_FLOATS
-from circlet.ops.product_blocking import even_part, panel_width
+from circlet.ops.product_blocking import panel_width
 from circlet.ops.registry import Context, Epilogue, Fusion, Primitive, primitive
 from circlet.ops.winograd_tiles import join, split, tiling_params
 

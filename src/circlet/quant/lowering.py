@@ -177,6 +177,7 @@ class Translator:
         trains = any(x and own and own.quantization and x.dtype == FLOAT32 for x, own in pairs)
         exact = () if trains else self._in_integers(node, inputs)
         reals, attrs = self._reals(node, inputs), _float_attrs(node)
+        # This also checks the operands' shapes, which a layer's own stand-in relies on.
         stand_ins = self.in_float(node, reals, without_clamp(attrs))
         if not exact and (layer := self._learning_layer(node, inputs, reals)):
             exact, stand_ins = (layer.in_bytes(),), (layer.stand_in(),)

@@ -14,7 +14,7 @@ from circlet.formats.circle import signatures_of
 from circlet.ir import Model
 from circlet.quant.rounding import rounded_model
 from circlet.report import JsonLog, Report
-from circlet.runtime.executable import KernelTime as KernelTime
+from circlet.runtime.profile import KernelTime as KernelTime
 from circlet.support.errors import named_errors, setting
 from circlet.support.files import write_or_rescue
 from circlet.support.text import format_metric, format_metrics

@@ -20,8 +20,8 @@ from circlet.ir.blocks import release
 from circlet.ir.model import check_is_model, missing_weights, require_weights
 from circlet.kernels import host_target
 from circlet.runtime.caches import as_data_asks, as_settings_ask, with_cache_like
-from circlet.runtime.executable import KernelTime
 from circlet.runtime.interface import Interface
+from circlet.runtime.profile import KernelTime
 from circlet.support.arguments import check_switches, whole_number
 from circlet.support.errors import CircletError, SettingsError
 from circlet.support.files import PathLike

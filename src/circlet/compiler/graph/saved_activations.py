@@ -7,12 +7,16 @@ from dataclasses import replace
 from circlet.compiler.graph.step import StepGraph
 from circlet.ir import Graph, Node, Tensor
 from circlet.ops import PRIMITIVES, Builder
+from circlet.ops.activation import Mask
 from circlet.ops.pooling import MAX_CHOICES
 from circlet.ops.registry import find_roots
 
 SMALLEST_WORTHWHILE = 64
 """In values."""
-MASKS = ("mask", "mask_in_range")
+
+
+def _is_mask(node: Node) -> bool:
+    return isinstance(PRIMITIVES[node.op], Mask)
 
 
 def _replaceable_operand(node: Node) -> int | None:
@@ -61,7 +65,7 @@ def _with_early_masks(graph: Graph) -> Graph:
     masks: dict[Tensor, list[Node]] = defaultdict(list)
     nodes = []
     for node in graph.nodes:
-        if node.op in MASKS and node.operands[0] in graph.producers:
+        if _is_mask(node) and node.operands[0] in graph.producers:
             masks[node.operands[0]].append(node)
         else:
             nodes.append(node)
@@ -96,6 +100,6 @@ def _with_compact_forms(graph: Graph, forward: Collection[Node]) -> Graph:
 def compact_saved_activations(step: StepGraph) -> StepGraph:
     if step.losses is None:
         return step
-    masks = (node for node in step.graph.nodes if node.op in MASKS)
+    masks = (node for node in step.graph.nodes if _is_mask(node))
     graph = _with_compact_forms(_with_early_masks(step.graph), step.forward.union(masks))
     return replace(step, graph=graph)

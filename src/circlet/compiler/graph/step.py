@@ -1,10 +1,10 @@
 """The graph of one step, and the stages that build it from a task's forward pass."""
 
-from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from circlet.compiler.bands.choice import BandChoice
 from circlet.compiler.bands.rewrite import banded
+from circlet.compiler.batching import outgrows_cache
 from circlet.compiler.graph.autodiff import differentiate
 from circlet.compiler.graph.cut import handed_out
 from circlet.compiler.graph.gates import with_gates
@@ -12,14 +12,11 @@ from circlet.compiler.graph.stand_ins import delayed, without_stand_ins
 from circlet.compiler.graph.vmap import vmap
 from circlet.compiler.loops.arrangement import arranged
 from circlet.compiler.loops.token_loss import with_chunked_losses
-from circlet.compiler.options import CompileOptions, outgrows_cache
+from circlet.compiler.options import CompileOptions
 from circlet.compiler.task import Task
 from circlet.ir import Graph, Node, Tensor
-from circlet.ir.loop import Loop, has_loops, is_loop, loop_results, needed_nodes
-from circlet.ops import PRIMITIVES, Builder, Context
-
-MOST_WEIGHTS_COPIED = 32 << 20
-"""In values. Beyond it, a second copy costs more memory than its few percent of speed are worth."""
+from circlet.ir.loop import has_loops, needed_nodes
+from circlet.ops import Builder, Context
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +46,12 @@ class StepGraph:
         return self.graph.inputs[: len(self.task.graph.inputs)]
 
     @property
+    def learning(self) -> list[Tensor]:
+        """The tensors whose gradients are wanted."""
+        inputs = (self.graph.inputs[index] for index in self.task.input_gradients)
+        return [*self.task.state.tensors, *inputs] if self.task.differentiates else []
+
+    @property
     def outputs(self) -> tuple[Tensor, ...]:
         """Those for the caller. The losses and the gradients follow them in the graph's."""
         return self.graph.outputs[: -1 - len(self.gradients)] if self.losses else self.graph.outputs
@@ -74,26 +77,17 @@ def stack_micro_batch(step: StepGraph) -> StepGraph:
         step = replace(step, graph=replace(step.graph, nodes=tuple(nodes)))
     graph = vmap(step.graph, file_batches)
     if graph is None:
-        graph, batching = (
-            step.graph,
-            options.batching._replace(file_batches=1, rounds=rounds * file_batches),
-        )
+        graph = step.graph
+        batching = options.batching._replace(file_batches=1, rounds=rounds * file_batches)
         options = replace(options, batching=batching)
     return replace(step, options=options, graph=_quantizing_on_entry(graph))
-
-
-def _learning(step: StepGraph) -> list[Tensor]:
-    """The tensors whose gradients are wanted."""
-    task = step.task
-    inputs = (step.graph.inputs[index] for index in task.input_gradients)
-    return [*task.state.tensors, *inputs] if task.differentiates else []
 
 
 def arrange_loops(step: StepGraph) -> StepGraph:
     graph = step.graph
     if has_loops(graph):
         graph = arranged(graph, step.options.policy.cuts_loops)
-    return replace(step, graph=with_chunked_losses(graph, _learning(step), step.options))
+    return replace(step, graph=with_chunked_losses(graph, step.learning, step.options))
 
 
 def append_backward_pass(step: StepGraph) -> StepGraph:
@@ -106,7 +100,7 @@ def append_backward_pass(step: StepGraph) -> StepGraph:
     kept = []
     if task.differentiates:
         weights = task.state.tensors
-        gradients = differentiate(g, {losses: sample_weights}, _learning(step))
+        gradients = differentiate(g, {losses: sample_weights}, step.learning)
         for weight, gradient in zip(weights, gradients, strict=False):
             g.scope = weight.name
             kept.append(gradient if task.fuses_update else g.emit("accumulate", gradient))
@@ -132,7 +126,7 @@ def band_choice(step: StepGraph) -> BandChoice:
     task, graph, features = step.task, step.graph, handed_out(step.task, step.options)
     if not task.differentiates:
         return BandChoice(graph, (), features)
-    return BandChoice(graph, [*_learning(step), *filter(None, [step.sample_weights])], features)
+    return BandChoice(graph, [*step.learning, *filter(None, [step.sample_weights])], features)
 
 
 def run_in_bands(step: StepGraph) -> StepGraph:
@@ -140,63 +134,3 @@ def run_in_bands(step: StepGraph) -> StepGraph:
     if limit is None:
         return step
     return replace(step, graph=banded(step.graph, band_choice(step).within(limit)))
-
-
-def legalize(step: StepGraph) -> StepGraph:
-    """Tensors keep their identity. Nodes on constants stay as they are, for the folder."""
-    graph, rounds = step.graph, step.options.batching.rounds
-    varying = graph.downstream_of([*graph.inputs, *loop_results(graph)])
-    trained = graph.downstream_of(step.task.state.tensors) - varying
-    frozen = frozenset(graph.tensors) - varying - trained
-    context = replace(step.context, steady=frozen | trained)
-    weights = sum(tensor.size for tensor in frozen if tensor.is_constant)
-    context = replace(context, spares_weights=weights > MOST_WEIGHTS_COPIED)
-    if context.policy.keeps_copies:
-        reused = frozenset(trained if rounds > 1 else ())
-        context = replace(context, frozen=frozen, reused=reused, rounds=rounds)
-    elif context.target.has_flash:
-        context = replace(context, frozen=frozen)
-    g = Builder()
-    _legalize_nodes(g, graph.nodes, frozen, context)
-    return replace(step, graph=g.graph(graph.inputs, graph.outputs))
-
-
-def _legalize_nodes(
-    g: Builder, nodes: Sequence[Node], frozen: Collection[Tensor], context: Context
-) -> None:
-    for node in nodes:
-        g.scope = node.output.name
-        if is_loop(node):
-            _legalize_loop(g, Loop.of(node), context)
-            continue
-        runs = node.output not in frozen and node.output.size > 0
-        result = PRIMITIVES[node.op].legalize(g, node, context) if runs else None
-        if result is None:
-            g.nodes.append(node)
-        else:
-            assert result is g.nodes[-1].output and result.shape == node.output.shape
-            g.nodes[-1] = replace(g.nodes[-1], outputs=node.outputs)
-
-
-def _legalize_loop(g: Builder, loop: Loop, context: Context) -> None:
-    """Each step reads the captured tensors unchanged, so what is made of them leaves the loop."""
-    reused = frozenset(loop.captured if context.policy.packs_for_loops else ())
-    start, inside = len(g.nodes), replace(context, reused=reused, rounds=loop.steps)
-    _legalize_nodes(g, loop.nodes, (), inside)
-    g.nodes += _without_repeats(replace(loop, nodes=g.take_back(start))).closed("scan")
-
-
-def _without_repeats(loop: Loop) -> Loop:
-    """A body may run a layer several times, as bands do. One copy of its weights serves them."""
-    body = loop.body
-    own = body.downstream_of(body.inputs).union(body.outputs)
-    firsts: dict[Hashable, Tensor] = {}
-    repeats: dict[Tensor, Tensor] = {}
-    for node in (node for node in body.nodes if own.isdisjoint(node.outputs)):
-        key = node.op, repr(node.attrs), *(repeats.get(x, x) for x in node.operands)
-        if not is_loop(node) and firsts.setdefault(key, node.output) is not node.output:
-            repeats[node.output] = firsts[key]
-    if not repeats:
-        return loop
-    kept = replace(body, nodes=tuple(node for node in body.nodes if node.output not in repeats))
-    return replace(loop, nodes=kept.with_tensors(repeats).nodes)

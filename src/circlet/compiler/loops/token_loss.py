@@ -12,6 +12,7 @@ from typing import NamedTuple
 from circlet.compiler.graph.autodiff import differentiate
 from circlet.compiler.options import CompileOptions
 from circlet.ir import FLOAT32, INT32, WORD_BYTES, Graph, Node, Tensor
+from circlet.kernels import even_part
 from circlet.ops import PRIMITIVES, Builder
 from circlet.ops.loops import Results, scan
 
@@ -78,7 +79,7 @@ def _rows_per_chunk(rows: int, vocabulary: int, options: CompileOptions) -> int:
     room = MOST_BYTES if options.policy.keeps_copies else MOST_BYTES_IF_LEAN
     fitting = max(room // (WORD_BYTES * vocabulary), FEWEST_ROWS)
     wanted = max(math.ceil(rows / CHUNKS), 2 * FEWEST_ROWS)
-    return math.ceil(rows / math.ceil(rows / min(fitting, wanted)))
+    return even_part(rows, min(fitting, wanted))
 
 
 @dataclass(frozen=True)

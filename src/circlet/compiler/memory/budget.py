@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from circlet.compiler.bands.choice import BandChoice, has_frozen_windows
+from circlet.compiler.batching import choose_batching
 from circlet.compiler.graph.step import band_choice
 from circlet.compiler.loops.arrangement import has_long_loops
 from circlet.compiler.memory.layout import lay_out
-from circlet.compiler.options import Batching, CompileOptions, choose_batching
+from circlet.compiler.options import Batching, CompileOptions
 from circlet.compiler.pipeline import run_stages
 from circlet.compiler.program import Program
 from circlet.compiler.schedule.lowering import Schedule
@@ -196,12 +197,8 @@ class _BudgetSearch:
     ) -> None:
         """`known` is a candidate that has been compiled already."""
         self._known = known
-        self._task, self._file_batches, self._target, self._budget = (
-            task,
-            file_batches,
-            target,
-            budget,
-        )
+        self._task, self._file_batches = task, file_batches
+        self._target, self._budget = target, budget
         self.best: Program | None = None
         self._bands = _BandLimits(task, target)
         self._rooms: dict[MemoryPolicy, int] = {}

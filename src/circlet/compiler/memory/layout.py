@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from circlet.compiler.batching import overlays_gradients
 from circlet.compiler.graph.phases import FusedNode
 from circlet.compiler.graph.step import StepGraph
 from circlet.compiler.memory.placement import (
@@ -22,7 +23,6 @@ from circlet.compiler.memory.placement import (
     place,
     place_around,
 )
-from circlet.compiler.options import overlays_gradients
 from circlet.compiler.program import Address, Call, Effect, LoopCall, Port, PortKind, Program
 from circlet.compiler.schedule.loops import LoopOp, lower_nodes
 from circlet.compiler.schedule.lowering import Schedule

@@ -15,11 +15,10 @@ from circlet.ops import Builder
 
 def recognize_patterns(step: StepGraph) -> StepGraph:
     """An export keeps them spelled out, since it then needs no more code than it has anyway."""
-    task, graph, options = step.task, step.graph, step.options
+    graph, options = step.graph, step.options
     if not (options.target.runs_here and options.policy.fuses_patterns):
         return step
-    wrt = [*task.state.tensors, *(graph.inputs[index] for index in task.input_gradients)]
-    learning = graph.downstream_of(wrt if task.differentiates else ())
+    learning = graph.downstream_of(step.learning)
     s = Surroundings(graph, graph.downstream_of(graph.inputs), learning, options)
     g, norms, changes = Builder(), Norms(s), False
     masks = CausalMasks(g)

@@ -3,16 +3,22 @@
 c/int8_blocks.h explains the plane and its tables, and c/isa/words.h the words.
 """
 
-import bisect
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from circlet.ir import INT8, INT16, INT32, WORD_BYTES, Array, Node, Shape
-from circlet.kernels import INSTRUCTION_SETS, InstructionSet, KernelCall, align, constants
+from circlet.kernels import (
+    INSTRUCTION_SETS,
+    InstructionSet,
+    KernelCall,
+    align,
+    constants,
+    even_part,
+    most_that_fit,
+)
 from circlet.kernels.call import LINE_BYTES, aligned_bytes
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 from circlet.ops.window import Slide, Window
@@ -98,16 +104,6 @@ class _Plane(NamedTuple):
         return ((rows - 1) * self.row_step + self.first_rows) * self.pitch(width)
 
 
-def _most(count: int, fits: Callable[[int], bool]) -> int:
-    """Of 1 to `count`; 0 if none fits."""
-    return bisect.bisect_left(range(1, count + 1), True, key=lambda size: not fits(size))
-
-
-def even_share(count: int, most: int, threads: int) -> int:
-    """The size of equal parts, of which each thread gets as many."""
-    return math.ceil(count / align(math.ceil(count / max(most, 1)), threads))
-
-
 def _block(plane: _Plane, window: dict[str, int], room: int, threads: int) -> tuple[int, int]:
     """Its rows and its width: whole rows, or else a part of one."""
     height, width = window["out_height"], window["out_width"]
@@ -119,13 +115,12 @@ def _block(plane: _Plane, window: dict[str, int], room: int, threads: int) -> tu
         limit = room if pixels <= FEWEST_PIXELS else min(room, PLANE_BYTES)
         return pixels <= MOST_PIXELS and plane.size(rows, columns) + WORD_BYTES * pixels <= limit
 
-    if height >= threads and (rows := _most(height, lambda rows: fits(rows, width))):
-        return even_share(height, rows, threads), width
-    most = _most(width, lambda columns: fits(1, columns))
+    if height >= threads and (rows := most_that_fit(height, lambda rows: fits(rows, width))):
+        return even_part(height, rows, threads=threads), width
+    most = most_that_fit(width, lambda columns: fits(1, columns))
     multiple = BATCH if most >= 2 * BATCH else TILE_ROWS
     sharing = threads if height < threads else 1
-    tiles = even_share(math.ceil(width / multiple), most // multiple, sharing)
-    return 1, min(multiple * tiles, width)
+    return 1, min(even_part(width, most, multiple, sharing), width)
 
 
 def _in_blocks(
@@ -157,7 +152,7 @@ def convolution_call(
     """`general` has the operands, and the parameters that all int8 layers share."""
     (x, filters, *_), window = node.operands, general.params["window"]
     (down, across), channels, threads = node.attrs["window"], x.shape[-1], context.target.threads
-    if all(s.taps == s.stride == 1 and s.before == s.after == 0 for s in (down, across)):
+    if node.attrs["window"].is_pointwise:
         row = Window(Slide(1, 1), Slide(x.size // channels, 1))  # all images are then one row
         window = row.params((channels,))
     pixel_bytes = channels * WORD_BYTES // isa.word_values

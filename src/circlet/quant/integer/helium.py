@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from circlet.ir import WORD_BYTES, Node
-from circlet.kernels import KernelCall, align, constants
+from circlet.kernels import KernelCall, align, constants, even_part
 from circlet.ops.registry import Context
 from circlet.ops.window import Window
 
@@ -24,21 +24,13 @@ def _room(context: Context) -> int:
     return min(SCRATCH_BYTES, context.policy.panel_bytes)
 
 
-def _block_rows(pixels: int, most: int, multiple: int = 1) -> int:
-    """Blocks of about one size, and of at least `multiple` rows."""
-    most = max(most // multiple, 1) * multiple
-    return min(align(math.ceil(pixels / math.ceil(pixels / most)), multiple), pixels)
-
-
 def convolution_call(general: KernelCall, node: Node, context: Context) -> KernelCall:
     """`general` has the operands, and the parameters that all int8 layers share."""
     window: Window = node.attrs["window"]
     columns, groups = node.attrs["columns"], node.attrs["groups"]
     pixels, each = node.output.size // columns, columns // groups
     depth = window.down.taps * window.across.taps * node.operands[0].shape[-1] // groups
-    is_pointwise = groups == 1 and all(
-        s.taps == 1 and s.outputs == s.size and not (s.before or s.after) for s in window
-    )
+    is_pointwise = groups == 1 and window.is_pointwise
     if is_pointwise:
         is_exact = general.params["scales_exactly"] and not general.params["gives_sums"]
         kernel, row_bytes = "helium_dense" if is_exact else "helium_pointwise", SUM_ROW_BYTES
@@ -48,7 +40,7 @@ def convolution_call(general: KernelCall, node: Node, context: Context) -> Kerne
     most_columns = max(_room(context) // (4 * SUM_ROW_BYTES), 1) * COLUMNS
     block_columns = COLUMNS if is_pointwise else min(align(each, COLUMNS), most_columns)
     start_bytes = WORD_BYTES * block_columns
-    rows = _block_rows(pixels, (_room(context) - start_bytes) // row_bytes, TILE_ROWS)
+    rows = min(even_part(pixels, (_room(context) - start_bytes) // row_bytes, TILE_ROWS), pixels)
     layer = {**general.params, "depth": depth, "block_rows": rows}
     return replace(
         general,
@@ -74,7 +66,7 @@ def depthwise_call(general: KernelCall, node: Node, context: Context) -> KernelC
     if not (has_nine_taps and is_plain and has_room):
         kernel, row_bytes = "helium_depthwise", SUM_ROW_BYTES + TAP_BLOCK_BYTES
         fixed_bytes = SUM_ROW_BYTES
-    rows = _block_rows(pixels, (room - fixed_bytes) // row_bytes)
+    rows = even_part(pixels, (room - fixed_bytes) // row_bytes)
     return replace(
         general,
         kernel=kernel,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from circlet.ir import FLOAT32, INT32, Array, Node, Quantization, Shape, Tensor
-from circlet.kernels import InstructionSet, KernelCall
+from circlet.kernels import InstructionSet, KernelCall, align
 from circlet.ops.builder import Builder
 from circlet.ops.registry import PRIMITIVES, Context, Epilogue, Primitive, primitive
 from circlet.ops.traits import Traits
@@ -101,10 +101,6 @@ class Int8Layer(Int8Primitive, OnImages):
         return KernelCall(node.op, struct, params, operands, units, flops, 2 * halves, isa.name)
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
-
-
 @primitive("int8_layer")
 class Convolution(Int8Layer):
     """The filters are OHWI, or packed."""
@@ -140,13 +136,12 @@ class Convolution(Int8Layer):
         columns, target = node.attrs["columns"], context.target
         depth = window.down.taps * window.across.taps * x.shape[-1] // groups
         isa = target.isa.suited_to(math.ceil(depth / 2))
-        stride = _round_up(depth, 2 * isa.lanes)
+        stride = align(depth, 2 * isa.lanes)
         pixels = node.output.size // columns
         room = min(BLOCK_BYTES, context.policy.panel_bytes)
-        share = _round_up(pixels / target.threads, TILE_ROWS)
+        share = align(math.ceil(pixels / target.threads), TILE_ROWS)
         most = min(room // (2 * stride), MOST_BLOCK_ROWS, share)
         rows = max(most // TILE_ROWS, 1) * TILE_ROWS if pixels > 1 else 1
-        is_pointwise = groups == 1 and all(s.outputs == s.size and s.taps == 1 for s in window)
         call = self._call(
             node,
             epilogue.output,
@@ -155,7 +150,7 @@ class Convolution(Int8Layer):
             depth=depth,
             patch_stride=stride,
             block_rows=rows,
-            is_pointwise=int(is_pointwise and not any(map(any, window.margins))),
+            is_pointwise=int(groups == 1 and window.is_pointwise),
         )
         return [in_tiles(call, node, context.policy) if isa.lanes == 1 else call]
 

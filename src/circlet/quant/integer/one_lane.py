@@ -3,14 +3,13 @@
 The C compiler picks their inner loops, with the DSP extension or without. The scratch suits both.
 """
 
-import bisect
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from circlet.ir import INT32, WORD_BYTES, Node
-from circlet.kernels import KernelCall, align, constants
+from circlet.kernels import KernelCall, align, constants, even_part, most_that_fit
 from circlet.ops.registry import MemoryPolicy
 from circlet.ops.window import Slide, Window
 
@@ -85,10 +84,10 @@ class _Strip(NamedTuple):
         return CELL_BYTES * (filters + rows * self.width + image)
 
 
-def _even_share(count: int, fits: Callable[[int], bool]) -> int:
+def _fitting_part(count: int, fits: Callable[[int], bool]) -> int:
     """The size of the fewest equal parts that fit, or 0 if not even one of 1 does."""
-    most = bisect.bisect_left(range(1, count + 1), True, key=lambda size: not fits(size))
-    return most and math.ceil(count / math.ceil(count / most))
+    most = most_that_fit(count, fits)
+    return most and even_part(count, most)
 
 
 def in_strips(call: KernelCall, node: Node, policy: MemoryPolicy) -> KernelCall:
@@ -117,11 +116,11 @@ def in_strips(call: KernelCall, node: Node, policy: MemoryPolicy) -> KernelCall:
 
 
 def _widest(window: Window, way: Callable[[_Strip, int], int], room: int) -> int:
-    return _even_share(window.across.outputs, lambda width: way(_Strip(window, width), 1) <= room)
+    return _fitting_part(window.across.outputs, lambda width: way(_Strip(window, width), 1) <= room)
 
 
 def _tallest(strip: _Strip, way: Callable[[_Strip, int], int], room: int) -> int:
-    return _even_share(strip.window.down.outputs, lambda rows: way(strip, rows) <= room)
+    return _fitting_part(strip.window.down.outputs, lambda rows: way(strip, rows) <= room)
 
 
 def in_runs(call: KernelCall) -> KernelCall:

@@ -9,14 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from circlet.ir import INT16, WORD_BYTES, Array, Node, Shape
-from circlet.kernels import INSTRUCTION_SETS, InstructionSet, KernelCall, align
+from circlet.kernels import INSTRUCTION_SETS, InstructionSet, KernelCall, align, even_part
 from circlet.kernels.call import LINE_BYTES
 from circlet.ops.registry import Context, Epilogue, Primitive, primitive
 from circlet.quant.integer.blocks import (
     BATCH,
     PLANE_BYTES,
     Int8Pack,
-    even_share,
     packed_words,
 )
 
@@ -75,7 +74,7 @@ def convolution_call(
     most = max(PLANE_BYTES // square_bytes, FEWEST_SQUARES)
     down, across = (math.ceil(window[side] / 2) for side in ("out_height", "out_width"))
     threads = context.target.threads if images % context.target.threads else 1
-    rows, width = even_share(down, most // across, threads), even_share(across, most, 1)
+    rows, width = even_part(down, most // across, threads=threads), even_part(across, most)
     pitch, squares = 2 * channels * (2 * width + 2), rows * width
     start = align(WORD_BYTES * (squares + BATCH + math.ceil(channels / 2) + 1), LINE_BYTES)
     sizes = {"rows": 2 * rows, "width": 2 * width, "pitch": pitch, "plane_start": start}

@@ -12,7 +12,8 @@ from circlet.ir.model import require_weights
 from circlet.kernels import Target, constants
 from circlet.quant.fixed_point import quantized_like
 from circlet.runtime.engine import Engine
-from circlet.runtime.executable import Executable, KernelTime, Shortcut, kernel_times, profiling
+from circlet.runtime.executable import Executable, Shortcut
+from circlet.runtime.profile import KernelTime, kernel_times, profiling
 from circlet.support.errors import DataError
 from circlet.training.lengths import rounded_up
 from circlet.training.metrics import Metrics, evaluate_data
