@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(circlet LANGUAGES C)
 
 option(CIRCLET_WERROR "Treat compiler warnings as errors" OFF)
+set(CIRCLET_KERNEL_OPTIMIZATION -O2 CACHE STRING "With sanitizers, -O0 builds many times faster")
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -60,7 +61,7 @@ function(add_instruction_set record)
   target_link_libraries(circlet PRIVATE kernels_${name})
   target_compile_definitions(kernels_${name} PRIVATE KERNEL_SET=${name}
     CIRCLET_ISA="isa/${name}.h" CIRCLET_LANES=${lanes} CIRCLET_REGISTERS=${registers})
-  target_compile_options(kernels_${name} PRIVATE -O2)
+  target_compile_options(kernels_${name} PRIVATE ${CIRCLET_KERNEL_OPTIMIZATION})
   if(flags)
     target_compile_options(kernels_${name} PRIVATE "SHELL:${flags}")
   endif()

@@ -52,7 +52,7 @@ fuzz-plain: $(VENV)/.built $(VENV)/.extra-test
 	test -d $(@D) || $(PYTHON) -m venv $(@D)
 	CC=gcc CFLAGS='$(SANITIZE) -g1' $(@D)/bin/python -m pip install --quiet \
 		--disable-pip-version-check -Cbuild-dir=build/sanitized -Cinstall.strip=false \
-		--editable '.[test]' atheris
+		-Ccmake.define.CIRCLET_KERNEL_OPTIMIZATION=-O0 --editable '.[test]' atheris
 	touch $@
 
 dist: $(VENV)/.tools

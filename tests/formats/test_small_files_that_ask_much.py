@@ -126,3 +126,14 @@ def test_what_a_bundle_unpacks_to(tmp_path, monkeypatch):
     path.write_bytes(zipped(members))
     with pytest.raises(circlet.UnsupportedError, match=r"unpacks to 1.0 MiB, above the limit"):
         circlet.load(path)
+
+
+def test_the_images_in_a_dump(tmp_path):
+    trainer, path = circlet.Trainer(mlp()), tmp_path / "dump"
+    trainer.save_checkpoint(path, "device")
+    image = path.read_bytes()
+    path.write_bytes(image * 64)
+    trainer.load_checkpoint(path)
+    path.write_bytes(image * 65)
+    with pytest.raises(circlet.CheckpointError, match="over 64 device checkpoints"):
+        trainer.load_checkpoint(path)

@@ -26,6 +26,8 @@ VERSION = 2
 PAGE_BYTES = 256
 ALIGNMENT = 8
 """Of where an image may begin in a dump."""
+MOST_IMAGES = 64
+"""In one dump. Each may claim all the rest of it, for its checksum."""
 HEADER = struct.Struct("<4sIII8sII")
 """As far as all versions agree."""
 MORE_HEADER = struct.Struct("<I8sIIIII")
@@ -198,12 +200,17 @@ def _image_at(content: Content, start: int) -> Image | None:
 
 def _starts(content: Content) -> Iterator[int]:
     """Of what begins as an image does."""
-    offset = 0
+    offset = found = 0
     for block in byte_blocks(content):
         first = -offset % ALIGNMENT
         for place in np.flatnonzero(np.asarray(block)[first::ALIGNMENT] == MAGIC[0]):
             start = offset + first + int(place) * ALIGNMENT
             if content[start : start + len(MAGIC)] == MAGIC:
+                found += 1
+                if found > MOST_IMAGES:
+                    raise DamagedCheckpointError(
+                        f"over {MOST_IMAGES} device checkpoints begin in it; dump only the slots"
+                    )
                 yield start
         offset += len(block)
 
