@@ -65,7 +65,7 @@ class Slots:
             "slot_records": "\n".join(rows),
             "slot_record_bytes": device_image.record_bytes(catalog),
             "digests_at": (self._digests_at - FINGERPRINTS_AT) // WORD_BYTES,
-            "head_flag": device_image.WHOLE_HEAD * catalog.trains_whole_head,
+            "whole_head_flag": device_image.WHOLE_HEAD * catalog.trains_whole_head,
             "writes_codes": int(any(record.type & OF_CODES for record in catalog.records)),
             "class_count": len(catalog.class_keys),
             "names_are_indices": int(all(name == str(i) for i, name in enumerate(names))),
