@@ -35,6 +35,7 @@ def files(tmp_path, monkeypatch):
 def test_help_has_examples_that_parse(name):
     text = CliRunner().invoke(app, [*name.split(), "--help"]).output
     assert not re.search(r"<\w+.*>|\x1b|\{[A-Z]", text)
+    assert re.search(r"^ Examples:\n\n # .*\n circlet ", text, re.MULTILINE)
     examples = re.findall(rf"^ circlet ({name}.*)", re.sub(r"\\ *\n", "", text), re.MULTILINE)
     assert examples
     commands = typer.main.get_command(app).commands

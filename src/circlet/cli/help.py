@@ -1,9 +1,11 @@
 """What Circlet adds to Typer's --help."""
 
 from copy import copy
+from textwrap import indent
 from typing import Any
 
-from typer.core import TyperCommand
+from typer import echo
+from typer.core import TyperCommand, TyperGroup
 
 from circlet.support.text import first_few
 
@@ -119,11 +121,19 @@ EXAMPLES: dict[str, dict[str, str]] = {
 }
 
 
-def epilog(command: str) -> str:
+def _show_examples(command: str) -> None:
+    """Not as an epilog, whose lines one release of Typer joins and another spreads out."""
     lines = ["Examples:"]
     for purpose, arguments in EXAMPLES[command].items():
         lines += ["", f"# {purpose}", *f"{PROGRAM} {arguments}".splitlines()]
-    return "\n\n".join(lines)  # Typer joins the lines of a paragraph
+    echo(indent("\n".join(["", *lines]), " "))
+
+
+def _hide_types_of_switches(parameters: list[Any]) -> None:
+    """Newer releases of Typer write <bool> beside them, as if they took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
 
 
 def _with_first_flags(parameters: list[Any], first: list[str]) -> list[Any]:
@@ -151,6 +161,7 @@ class Command(TyperCommand):
         return spare
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_types_of_switches(self.get_params(ctx))
         shown = copy(self)
         parameter: Any
         for parameter in shown.params:
@@ -160,3 +171,11 @@ class Command(TyperCommand):
         if self.name in FIRST_FLAGS:
             shown.params = _with_first_flags(self.params, FIRST_FLAGS[self.name].split())
         TyperCommand.format_help(shown, ctx, formatter)
+        _show_examples(str(self.name))
+
+
+class Program(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_types_of_switches(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+        _show_examples(PROGRAM)

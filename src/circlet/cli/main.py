@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import circlet
-from circlet.cli.help import PROGRAM, Command, epilog
+from circlet.cli.help import PROGRAM, Command, Program
 from circlet.cli.output import prepare_streams, showing_notes
 from circlet.compat.tools import TOOLS, run_tool
 from circlet.support.errors import spelling_settings
@@ -53,7 +53,7 @@ FLAGS_BY_KEYWORD = {"input_shapes": "input_shape"}
 """Where the two differ by more than dashes."""
 
 app = typer.Typer(
-    epilog=epilog(PROGRAM),
+    cls=Program,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",
@@ -62,7 +62,7 @@ app = typer.Typer(
 for name, function in COMMANDS.items():
     # All that follows a tool's name is the tool's own, --help included.
     settings = {"allow_interspersed_args": False} if name == "compat" else None
-    app.command(name, cls=Command, epilog=epilog(name), context_settings=settings)(function)
+    app.command(name, cls=Command, context_settings=settings)(function)
 
 
 def _show_version(asked: bool) -> None:
