@@ -114,6 +114,8 @@ def test_hdf5(fill, cause, tmp_path):
 def test_a_recordings_rate_and_length(tmp_path, monkeypatch):
     path = sounds.record(tmp_path / "a.wav", sounds.tone(300, 1), rate=2**31 - 1)
     assert "the limit is 768,000" in refusal(path, sounds.ear(), frontend=sounds.WAVEFORM)
+    path = sounds.record(tmp_path / "a.wav", sounds.tone(300, 1))
+    assert "the limit is 4,096" in refusal(path, sounds.ear(), frontend="waveform:rate=1")
     monkeypatch.setattr(recordings, "MOST_HOURS", 0.5 / 3600)
     path = sounds.record(tmp_path / "a.flac", sounds.tone(300, 1))
     assert "longer than the limit" in refusal(path, sounds.ear(), frontend=sounds.WAVEFORM)
@@ -191,3 +193,17 @@ def test_chat_templates(start, cause, tmp_path, monkeypatch):
     monkeypatch.setattr(chat_template, "MOST_SECONDS", 0.3 if cause == "0.3 s" else 60)
     model = texts.language_model(tmp_path, template=start + CHAT_TEMPLATE)
     assert cause in refusal(texts.write_lines(tmp_path / "a.jsonl", texts.chat("a", "b")), model)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"a": ', '"a": 20000000', "above the limit of 9,999,999"),
+        # Before version 1, the library panics.
+        ('"BPE", ', '"BPE", "continuing_subword_prefix": "#####", ', "no tokenizer.json that can"),
+    ],
+)
+def test_tokenizers(old, new, cause, tmp_path):
+    model, path = texts.language_model(tmp_path), tmp_path / "tokenizer.json"
+    path.write_text(path.read_text().replace(old, new))
+    assert cause in refusal(texts.write_lines(tmp_path / "a.jsonl", {"text": "a"}), model)

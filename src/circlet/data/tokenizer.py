@@ -1,6 +1,8 @@
 """A model's tokenizer.json, what its configuration adds, and whether the two belong together."""
 
+import contextlib
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ from circlet.support.files import PathLike
 from circlet.support.text import format_bytes
 
 MOST_FILE_BYTES = 128 << 20
+LARGEST_ID = 9_999_999
+LONG_NUMBER = re.compile(r":\s*\d{8}")
 SPARE_SHARE, SPARE_ROWS = 0.03, 128
 """A table may be padded to a round size. BERT's cased and uncased vocabularies are 5% apart."""
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "context_length", "model_max_length")
@@ -44,6 +48,31 @@ def _config_in(path: Path) -> Config:
     return content
 
 
+@contextlib.contextmanager
+def _refusing(problem: str) -> Iterator[None]:
+    """The library raises a bare Exception, or for a panic in Rust a class that has no module."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise DataError(f"{problem}: {error}") from None
+        raise
+
+
+def _check_ids(content: str, path: Path) -> None:
+    """The library makes a table as long as the largest id, and aborts if memory lacks for it."""
+    if not LONG_NUMBER.search(content):  # parsing the file twice would take much memory
+        return
+    parsed = _config_in(path)
+    model, added = parsed.get("model"), parsed.get("added_tokens")
+    vocabulary = model.get("vocab") if isinstance(model, dict) else None
+    ids = list(vocabulary.values()) if isinstance(vocabulary, dict) else []
+    if isinstance(added, list):
+        ids += [each.get("id") for each in added if isinstance(each, dict)]
+    if (largest := max((n for n in ids if isinstance(n, int | float)), default=0)) > LARGEST_ID:
+        raise DataError(f"{path} has the token id {largest:,}, above the limit of {LARGEST_ID:,}")
+
+
 def _opened(path: Path) -> Any:
     """Without the padding and truncation that the file may ask for."""
     try:
@@ -53,13 +82,12 @@ def _opened(path: Path) -> Any:
             "text needs the tokenizers package: pip install 'circlet[text]'"
         ) from None
     content = _text_of(path)
-    try:
+    _check_ids(content, path)
+    with _refusing(f"{path} is no tokenizer.json that can be read"):
         tokenizer: Any = tokenizers.Tokenizer.from_str(content)
         if hasattr(tokenizer, "compile"):  # from version 1 on
             tokenizer.padding = tokenizer.truncation = None
             return tokenizer.compile()
-    except Exception as error:  # it raises no narrower kind
-        raise DataError(f"{path} is no tokenizer.json that can be read: {error}") from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
@@ -97,10 +125,8 @@ class Tokenizer:
     def _encoding(self, texts: Sequence[str], is_framed: bool) -> Any:
         is_compiled = hasattr(self._own, "added_tokens")
         arguments = [tuple(texts)] if is_compiled and len(texts) > 1 else texts
-        try:
+        with _refusing(f"{self.path} cannot divide the text"):
             return self._own.encode(*arguments, add_special_tokens=is_framed)
-        except Exception as error:  # it raises no narrower kind
-            raise DataError(f"{self.path} cannot divide the text: {error}") from None
 
     def ids(self, text: str) -> list[int]:
         """Of the text alone."""

@@ -27,6 +27,8 @@ DAMAGE = (OSError, ValueError)
 BLOCK_VALUES = 1 << 17
 LOWEST_RATE = 1000
 """A damaged header could otherwise make hours of sound of a small file."""
+MOST_DECIMATION = 4096
+"""Making the resampler's filter takes time in proportion."""
 MOST_HOURS = 100
 """Compressed, that much silence takes only a few megabytes."""
 UNKNOWN_LENGTH = 1 << 62
@@ -136,8 +138,8 @@ class _Decoder:
             return
         if own_rate < min(LOWEST_RATE, rate):
             raise ValueError(f"its header gives a rate of only {own_rate} Hz")
-        if own_rate > HIGHEST_RATE:
-            raise ValueError(f"its header gives {own_rate:,} Hz, and the limit is {HIGHEST_RATE:,}")
+        if own_rate > (highest := min(HIGHEST_RATE, MOST_DECIMATION * rate)):
+            raise ValueError(f"its header gives {own_rate:,} Hz, and the limit is {highest:,}")
         stream = soxr.ResampleStream(own_rate, rate, 1, "float32")
         yield from map(stream.resample_chunk, self._mono(rate))
         yield stream.resample_chunk(np.empty(0, np.float32), last=True)
