@@ -41,15 +41,16 @@ def test_the_readmes_command_restores_a_new_head(tmp_path, flag, with_head):
     assert_close(run_litert(tmp_path / "b.tflite", [x])[0], trainer.predict(x)[0])
 
 
-@pytest.mark.parametrize("is_known", [False, True])
-def test_data_that_the_model_knows_is_said_to_give_no_rate(tmp_path, is_known):
+def test_data_that_the_model_knows_gives_the_highest_harmless_rate(tmp_path):
     x = np.float32(np.random.default_rng(0).normal(size=(200, *mlp().inputs[0].shape[1:])))
     circlet.save(mlp(), model := tmp_path / "a.tflite")
     (y,) = run_litert(model, [x])
     noise = np.float32(np.random.default_rng(1).normal(0, 0.1, y.shape))
-    np.savez(tmp_path / "a.npz", x=x, y=y + noise + (0 if is_known else 1))
+    np.savez(tmp_path / "a.npz", x=x, y=y + noise)
     result = run("export-c", model, "-o", tmp_path / "c", "--data", tmp_path / "a.npz")
-    assert ("may learn very slowly" in result.stderr) == is_known
+    trials = np.float64(re.findall(r"([\d.e-]+) \(([\d.e-]+)\)", result.stderr))
+    rate = float(re.search(r"rate is (\S+)", result.stderr)[1])
+    assert rate == trials[trials[:, 1] <= 2 * trials[:, 1].min(), 0].max() >= 1e-3
 
 
 def test_the_manuals_code_compiles(tmp_path):

@@ -1,7 +1,7 @@
 """Planning a step, and exporting it as C, from the settings and data that `finetune` takes."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from circlet.export.budgets import Budgets
 from circlet.export.folder import exported_files
 from circlet.ir import Model
 from circlet.ir.model import missing_weights
-from circlet.support.errors import setting
 from circlet.tools.copied_labels import check_not_copied
 from circlet.tools.inputs import (
     Head,
@@ -33,8 +32,6 @@ from circlet.training.step.outputs import outputs_for
 from circlet.training.step.plan import Plan as Plan
 
 OF_THE_OPTIMIZER = ("lr", "momentum", "weight_decay")
-CLEAR_GAIN = 0.02
-"""A share of the loss."""
 
 log = logging.getLogger("circlet")
 
@@ -98,19 +95,7 @@ def _rate(
     if found is None:
         return None
     log.info("%s The firmware's rate is %g", trials_sentence(found.trials), found.rate)
-    if not _has_learned(found.trials):
-        log.warning(
-            "No rate did clearly better than the smallest, as if the model knew this data already, "
-            "so the firmware may learn very slowly. Give %s that the model has yet to learn, or %s",
-            *(setting("data"), setting("lr")),
-        )
     return found.rate
-
-
-def _has_learned(trials: Sequence[Sequence[float]]) -> bool:
-    """They are pairs of a rate and its loss, by rising rate."""
-    losses = [loss for _, loss in trials]
-    return min(losses) < (1 - CLEAR_GAIN) * losses[0]
 
 
 def _example_data(model: Model, data: Dataset) -> tuple[Split, Split | None]:

@@ -87,7 +87,7 @@ class Result:
         if self.history.best_epoch == 0:
             said.append("No epoch clearly beat the fitted last layer, so only that has changed.")
         if self.has_learned_held_out and self.scored_on == "validation":
-            said.append("The model was scored first, and then learned from those samples too.")
+            said.append("After that scoring, the model learned from the validation samples too.")
         return said
 
 

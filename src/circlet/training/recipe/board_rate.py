@@ -24,8 +24,20 @@ MOST_TRIALS = 7
 """The best absolute rates lie further apart than relative ones do."""
 SAMPLES_PER_STEP = 16
 """Smaller batches get more steps, so that a trial sees as many samples."""
+CLEAR_GAIN = 0.02
+"""A share of the loss."""
 
 log = logging.getLogger("circlet")
+
+
+def _lively(found: rates.Found) -> rates.Found:
+    """Data that the model knows already favours a rate at which the board would learn nothing.
+    Such data can only tell the highest rate that does it little harm."""
+    least, at_lowest_rate = min(loss for _, loss in found.trials), found.trials[0][1]
+    if not (1 - CLEAR_GAIN) * at_lowest_rate <= least < math.inf:
+        return found
+    harmless = (rate for rate, loss in found.trials if loss <= rates.CLIFF * least)
+    return found._replace(rate=max(harmless, default=found.rate))
 
 
 def board_rate(spec: StepSpec, training: Split, validation: Split | None) -> rates.Found | None:
@@ -52,7 +64,7 @@ def board_rate(spec: StepSpec, training: Split, validation: Split | None) -> rat
     run_steps = settings.epochs * math.ceil(feed.total / settings.batch_size)
     steps = min(run_steps, most_steps)
     trials = rates.Trials(runner, feed, scored, {}, steps, is_scheduled=False)
-    found = rates.search(settings.optimizer, trials.loss_at, most_trials=MOST_TRIALS)
+    found = _lively(rates.search(settings.optimizer, trials.loss_at, most_trials=MOST_TRIALS))
     if isinstance(settings.optimizer, SGD) and steps < run_steps:
         # A constant rate leaves noise in the weights, so the best falls as the root of the steps.
         return found._replace(rate=float(f"{found.rate * math.sqrt(steps / run_steps):.2g}"))
