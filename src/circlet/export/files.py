@@ -11,7 +11,8 @@ from circlet.export.model_files import code_texts, filled, readme, weights_files
 
 def export_fields(example: Example, target: str) -> dict[str, object]:
     firmware = example.firmware
-    return firmware.fields() | example.fields() | project_fields(firmware, target)
+    # Unlike a union, this fails if two fields have one name.
+    return dict(**firmware.fields(), **example.fields(), **project_fields(firmware, target))
 
 
 def project_files(firmware: Firmware, fields: Mapping[str, object]) -> Files:
