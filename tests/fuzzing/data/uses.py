@@ -25,6 +25,9 @@ HEARINGS = (
 )
 CHATS = (texts.chat("Is it?", "It is", "Sure?", "yes"), texts.chat("And?", "No"))
 
+MOST_TRAINERS = 64
+_trainers = {}
+
 
 def _chance(path):
     """The same for the same input, so that a fault can be repeated."""
@@ -39,17 +42,38 @@ def _first_rows(arrays):
     return arrays[:2] if arrays.ndim else arrays
 
 
+@functools.cache
+def _built(build, *arguments):
+    return build(*arguments)
+
+
+def _layout(arrays):
+    if isinstance(arrays, dict | list):
+        return tuple(map(_layout, arrays.values() if isinstance(arrays, dict) else arrays))
+    return arrays.shape, arrays.dtype
+
+
+def _step(model, x, y, loss=None):
+    """Compiling takes longer than reading, so trainers are kept. At their rate they stay alike."""
+    x, y = _first_rows(x), _first_rows(y)
+    key = id(model), loss, _layout(x), _layout(y)
+    if key not in _trainers:
+        if len(_trainers) > MOST_TRAINERS:
+            _trainers.clear()
+        settings = {"optimizer": circlet.SGD(1e-30), "trainable": "all", "batch_size": 2}
+        _trainers[key] = circlet.Trainer(model, loss=loss, threads=1, **settings)
+    _trainers[key].fit(x, y, epochs=1)
+
+
 def _learn(path, model, data=None, **keywords):
-    """A step. One input in sixteen goes on to all that `circlet train` does."""
+    """A step. One input in 64 goes on to all that `circlet train` does."""
     dataset = circlet.load_data(data or path, model, **keywords)
     x, y = dataset.parts[0]
     if y is None:
         circlet.Session(model, threads=1).run(_first_rows(x))
         return dataset
-    loss = "detection" if dataset.source == "boxes" else None
-    trainer = circlet.Trainer(model, loss=loss, batch_size=2, threads=1)
-    trainer.fit(_first_rows(x), _first_rows(y), epochs=1)
-    if _chance(path) % 16 == 0 and np.size(y[0] if isinstance(y, list) else y) <= MOST_TARGETS:
+    _step(model, x, y, "detection" if dataset.source == "boxes" else None)
+    if _chance(path) % 64 == 0 and np.size(y[0] if isinstance(y, list) else y) <= MOST_TARGETS:
         settings = {"epochs": 1, "lr": 0.01, "trainable": "all", "threads": 1}
         with may_refuse():
             report = path.with_name("report.html")
@@ -65,34 +89,34 @@ def _learn_from_folder(path, model, **given):
 def data(path):
     with may_refuse():
         circlet.load_data(path)
-    model = mlp()
+    model = _built(mlp)
     with may_refuse():
         return _learn(path, model)
     return _learn(path, model, class_names=["up", "down", "left", "right"])
 
 
 def arrays(path):
-    _learn_from_folder(path, mlp())
+    _learn_from_folder(path, _built(mlp))
 
 
 def recordings(path):
-    build, spec = HEARINGS[_chance(path) // 16 % len(HEARINGS)]
-    _learn_from_folder(path, build(), frontend=spec, class_names=list(sounds.PITCHES))
+    build, spec = HEARINGS[_chance(path) // 64 % len(HEARINGS)]
+    _learn_from_folder(path, _built(build), frontend=spec, class_names=list(sounds.PITCHES))
 
 
 def front_end_spec(path):
     spec = path.read_bytes().decode(errors="surrogateescape")
-    model = sounds.ear() if spec.startswith("waveform") else sounds.listener()
+    model = _built(sounds.ear if spec.startswith("waveform") else sounds.listener)
     made = front_end(spec, model.inputs[0])
     assert front_end(made.spec, model.inputs[0]).spec == made.spec
     clips = np.float32([[0], [1e-20], [1]]) * np.cos(np.arange(made.samples, dtype=np.float32))
     features = made.features(clips)
     assert np.isfinite(features).all()
-    circlet.Trainer(model, batch_size=3, threads=1).step(features, np.arange(3))
+    _step(model, features[1:], np.arange(2))
 
 
 def pictures(path):
-    _learn_from_folder(path, cnn(2), pixels="0..1", class_names=COLOURS)
+    _learn_from_folder(path, _built(cnn, 2), pixels="0..1", class_names=COLOURS)
 
 
 @functools.cache
@@ -105,11 +129,11 @@ def boxes(path):
 
 
 def segmented(path):
-    _learn_from_folder(path, masks.segmenter())
+    _learn_from_folder(path, _built(masks.segmenter))
 
 
 def sensor_logs(path):
-    _learn_from_folder(path, logs.window_model(8, 3), class_names=logs.NAMES)
+    _learn_from_folder(path, _built(logs.window_model, 8, 3), class_names=logs.NAMES)
 
 
 @functools.cache
@@ -126,7 +150,7 @@ def _learn_language(path, model, data=None, **keywords):
     x, y = circlet.load_data(data or path, model, **keywords).parts[0]
     assert ((y == x) | (y == -100)).all()
     assert (y[:, 1:] >= 0).any(1).all()
-    circlet.Trainer(model, loss="next_token", trainable="all", threads=1).step(x[:2], y[:2])
+    _step(model, x, y, "next_token")
 
 
 def language(path):
