@@ -65,6 +65,15 @@ def test_links(page):
         assert not anchor or anchor in sections_of(target), link
 
 
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs/README.md"
+    links = re.findall(r"\]\(([^)#]+)", index.read_text())
+    linked = {(index.parent / link).resolve() for link in links}
+    pages = [page for page in ROOT.glob("docs/**/*.md") if page != index]
+    assert pages
+    assert [page for page in pages if page.resolve() not in linked] == []
+
+
 def test_every_public_name_is_in_the_reference():
     text = "".join((ROOT / f"docs/reference/{page}.md").read_text() for page in ("api", "training"))
     assert [name for name in circlet.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
