@@ -12,10 +12,11 @@ import circlet
 from circlet.formats.circle import custom_options
 from circlet.support import limits
 from circlet.tools.inspect import summarize
-from support.circle_files import record, with_tensor
+from support.circle_files import edited_file, record, with_tensor
 from support.net import Net, mlp
 from support.onnx_models import build, write
 from support.quantized import quantize
+from support.signatures import add_code
 
 
 @pytest.mark.parametrize("name", ["MAX_TENSORS", "MAX_OPERATORS", "MAX_PRIMITIVES"])
@@ -97,6 +98,28 @@ def test_weights_that_are_no_float32_numbers_cannot_run(fields, message, tmp_pat
     path = with_tensor(tmp_path / "a.tflite", 1, quantize(mlp()), **fields)
     with pytest.raises(circlet.UnsupportedError, match=message):
         circlet.Session(circlet.load(path))
+
+
+def test_an_input_that_nothing_reads_needs_a_sound_scale_too(tmp_path):
+    def add_input(root):
+        main, grid = root.subgraphs[0], record("QuantizationParameters", scale=[3e38])
+        kind = circle.TensorType.TensorType.INT8
+        main.tensors.append(record("Tensor", shape=[1, 2], type=kind, quantization=grid))
+        main.inputs = [*main.inputs, len(main.tensors) - 1]
+
+    path = edited_file(quantize(mlp()), tmp_path / "a.tflite", add_input)
+    with pytest.raises(circlet.UnsupportedError, match="input or output with an impossible scale"):
+        circlet.Session(circlet.load(path))
+
+
+@pytest.mark.parametrize("inputs", [[0], [0, -1], []])
+@pytest.mark.parametrize("op", ["FULLY_CONNECTED", "GATHER", "ONE_HOT", "SUB"])
+def test_an_operator_that_lacks_an_input_is_damage(op, inputs, tmp_path):
+    def edit(root):
+        vars(root.subgraphs[0].operators[0]).update(opcodeIndex=add_code(root, op), inputs=inputs)
+
+    with pytest.raises(circlet.ModelError, match=f"input [01] of a {op} is missing"):
+        circlet.load(edited_file(mlp(), tmp_path / "a.tflite", edit))
 
 
 TYPES = circle.TensorType.TensorType

@@ -106,6 +106,10 @@ def find_obstacles(graph: Graph) -> list[str]:
     found = Counter(
         filter(None, (_obstacle(graph, node, varying) for node in graph.pruned().nodes))
     )
+    # An end has its grid even if no quantized operator touches it.
+    ends = (t for t in (*graph.inputs, *graph.outputs) if has_grid(t))
+    if not found and not all(map(_has_sound_scales, ends)):
+        return ["an input or output with an impossible scale or zero point"]
     return [name if count == 1 else f"{name} ({count} times)" for name, count in found.items()]
 
 

@@ -241,11 +241,21 @@ class Composite(Traits):
         result = self.decompose(g, *inputs, **read)
         return (result,) if isinstance(result, Tensor) else tuple(result)
 
-    def _check_inputs(self, inputs: Sequence[Tensor | None]) -> None:
-        slots = [p for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        for index, slot in enumerate(slots):
+    @cached_property
+    def _slots(self) -> list[inspect.Parameter]:
+        return [p for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    def missing_input(self, inputs: Sequence[Tensor | None]) -> int | None:
+        """The place of the first that it needs and lacks."""
+        for index, slot in enumerate(self._slots):
             if slot.default is slot.empty and (index >= len(inputs) or inputs[index] is None):
-                raise ModelError(f"its input {index} is missing")
+                return index
+        return None
+
+    def _check_inputs(self, inputs: Sequence[Tensor | None]) -> None:
+        if (index := self.missing_input(inputs)) is not None:
+            raise ModelError(f"its input {index} is missing")
+        slots = self._slots
         takes_more = any(p.kind is p.VAR_POSITIONAL for p in self._parameters)
         if len(inputs) > len(slots) and not takes_more:
             raise ModelError(f"it has {len(inputs)} inputs, but takes at most {len(slots)}")

@@ -51,6 +51,7 @@ from circlet.ir.blocks import Content
 from circlet.ir.dtypes import DType, dtype_named
 from circlet.ir.graph import Names
 from circlet.ops import traits_of
+from circlet.ops.custom import UsersComposite
 from circlet.ops.registry import COMPOSITES, require
 from circlet.support import limits
 from circlet.support.errors import ModelError, UnsupportedError
@@ -383,6 +384,9 @@ def _read_node(root: Any, subgraph: int, record: Any, tensors: list[Tensor]) -> 
     inputs = tuple(None if i == -1 else tensors[i] for i in indices(record.inputs))
     outputs = tuple(tensors[i] for i in indices(record.outputs))
     require(outputs or op not in COMPOSITES, f"a {op} has no output")
+    if op in COMPOSITES and not isinstance(COMPOSITES[op], UsersComposite):
+        missing = COMPOSITES[op].missing_input(inputs)
+        require(missing is None, f"input {missing} of a {op} is missing")
     if op in schema.OUTPUT_TYPE_OPTIONS and outputs:  # converters often leave the option out
         attrs[schema.OUTPUT_TYPE_OPTIONS[op]] = outputs[0].dtype
     if traits_of(op).integer_form == "lstm" and inputs and inputs[0] and inputs[0].quantization:
