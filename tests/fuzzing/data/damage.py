@@ -15,6 +15,7 @@ import soundfile
 from PIL import Image
 
 from circlet.data.front_ends.mel_settings import PARSERS
+from circlet.data.readers.array_files import shape_in
 from fuzzing.container_damage import damage_npy, zipped
 from fuzzing.data.folders import NAMES, files_in
 from fuzzing.mutation import (
@@ -232,6 +233,8 @@ def _other_array(array, rng):
 def named_arrays(content, rng):
     """Of an .npz. It stays valid."""
     with contextlib.suppress(Exception):  # it is damaged already, or the change does not apply
+        members = files_in(content).values()
+        assert all(shape_in(io.BytesIO(each), len(each)) for each in members)  # none is huge
         arrays, file = dict(np.load(io.BytesIO(content))), io.BytesIO()
         name = rng.choice(list(arrays))
         if rng.random() < 0.4:
