@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 from fuzzing.container_damage import zipped
 from fuzzing.data import seeds
@@ -207,3 +208,10 @@ def test_tokenizers(old, new, cause, tmp_path):
     model, path = texts.language_model(tmp_path), tmp_path / "tokenizer.json"
     path.write_text(path.read_text().replace(old, new))
     assert cause in refusal(texts.write_lines(tmp_path / "a.jsonl", {"text": "a"}), model)
+
+
+def test_a_mark_for_a_missing_value_is_not_rehearsed():
+    x = X.copy()
+    x[:2, 3] = 9.9e37
+    with pytest.raises(circlet.DataError, match=r"the inputs reach 9\.9e\+37"):
+        circlet.finetune(mlp(), (x, np.array([1, 2, 1, 2])), epochs=1, lr=0.01, threads=1)

@@ -7,6 +7,7 @@ several. Steps follow the spectrum of the data, which keeps the results from loo
 import numpy as np
 
 from circlet.ir import FLOAT32, Array
+from circlet.support.errors import DataError
 from circlet.training.rehearsal.examples import Examples
 from circlet.training.rehearsal.scorer import Scorer, margins, softmax
 
@@ -18,6 +19,8 @@ DAMPING = 0.8
 SHORTEST_AXIS = 5
 """A shorter one holds channels, not time or space."""
 SAMPLES_FOR_STATISTICS = 64
+LARGEST_VALUE = 1e12
+"""A sum over a sample is squared, and must stay within float32."""
 
 
 def _lengths(x: Array) -> Array:
@@ -39,6 +42,11 @@ class Synthesizer:
         self._mean = np.zeros(shape, FLOAT32)
         self._low, self._high = np.inf, -np.inf
         for piece in examples.pieces(rows):
+            if (largest := float(np.abs(piece).max())) > LARGEST_VALUE:
+                raise DataError(
+                    f"the inputs reach {largest:.3g}, which is too large to rehearse absent "
+                    "classes with; scale them, or if that marks a missing value, remove its sample"
+                )
             self._mean += piece.sum(0) / len(rows)
             self._low, self._high = min(self._low, piece.min()), max(self._high, piece.max())
         power, squares = np.zeros(1), 0.0
