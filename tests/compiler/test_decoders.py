@@ -111,6 +111,29 @@ def test_a_long_step_under_a_budget_is_compiled_once(tmp_path, monkeypatch, comp
     assert sum(bool(named(nodes, "attention_gradient")) for nodes in compiled) == 1
 
 
+def lora_plan(path, trainable="lora:8", **options):
+    sized = circlet.with_input_shapes(circlet.load(path), dict.fromkeys(INPUTS, (1, 32)))
+    options |= {"loss": "next_token", "batch_size": 1, "threads": 1}
+    return circlet.plan(sized, trainable=trainable, **options)
+
+
+def test_lean_policies_alone_give_a_long_steps_smallest_budget(tmp_path, monkeypatch, compiled):
+    path = write_decoder(tmp_path / "model.onnx", int4=True)
+    expected, with_all_policies = lora_plan(path).smallest_bytes, len(compiled)
+    compiled.clear()
+    monkeypatch.setattr(budget, "LONG_STEP_CALLS", 1)
+    assert lora_plan(path).smallest_bytes == expected
+    assert len(compiled) < with_all_policies
+
+
+def test_too_small_a_budget_for_lora_advises_lora_on_fewer_layers(tmp_path):
+    path = write_decoder(tmp_path / "model.onnx")
+    memory = lora_plan(path).smallest_bytes * 3 // 4
+    with pytest.raises(circlet.BudgetError, match=r"with trainable='last:\d+@lora:8'$") as refusal:
+        lora_plan(path, memory=memory)
+    assert lora_plan(path, str(refusal.value).split("'")[-2], memory=memory).ram_bytes <= memory
+
+
 def test_memory_grows_no_faster_than_the_length(tmp_path):
     model = circlet.load(write_decoder(tmp_path / "model.onnx", layers=1, positions=4096))
 

@@ -95,7 +95,7 @@ class Observer(Callback):
     """A callback that `finetune` also tells what it is about to do."""
 
     def on_search(self, stage: str) -> None:
-        """A stage of choosing the recipe is next."""
+        """A stage other than the epochs is next, such as one of choosing the recipe."""
 
     def on_start(
         self, recipe: Entries, plan: Plan, before: Mapping[str, float], scored_on: str
@@ -171,10 +171,15 @@ class Tuning:
     checkpoint_seconds: float
     profile: bool
 
+    @property
+    def _observers(self) -> list[Observer]:
+        return [each for each in self.callbacks if isinstance(each, Observer)]
+
     def run(self) -> Result:
         files, data = self.files, self.preparation.data
         if data.test and not data.scorable(data.test):
             logger.warning("The test data has no labels, so it is not scored")
+        _announce(self._observers, "Preparing to train")
         tuner, absence = self.preparation.tuner()
         files.check_result(tuner.runner)
         scoring = _Scoring.of(tuner, data, self.calibration and self.calibration.holding(tuner))
@@ -186,6 +191,7 @@ class Tuning:
         callbacks = [*self.callbacks, *recorders]
         history = tuner.follow(callbacks, scoring.test, files.checkpoint, self.checkpoint_seconds)
 
+        _announce(self._observers, "Checking and saving the result")
         with explaining_divergence(files.checkpoint):
             if not (tuner.recipe.keeps_best and tuner.first_scores):  # those were scored
                 tuner.evaluate(*scoring.samples)  # a last step that diverged must not be saved
@@ -214,6 +220,7 @@ class Tuning:
         # A run that had finished before has no curves to replace its report with.
         had_finished = tuner.recipe.epochs and not history["loss"]
         if page and files.report and not (had_finished and files.report.exists()):
+            _announce(self._observers, "Writing the report")
             if first_detection and detection:
                 page._add_detections(first_detection, detection)
             _write_report(page, result, shown, files, tuner.recipe.keeps_best)
@@ -224,7 +231,7 @@ class Tuning:
     ) -> tuple[Entries, Report | None]:
         """Completes the recipe, and tells those who watch."""
         folder, page = self.files.checkpoint, None
-        observers = [each for each in self.callbacks if isinstance(each, Observer)]
+        observers = self._observers
         if not tuner.is_resumed:
             Choosing(tuner, folder, partial(_announce, observers), bool(self.calibration)).run()
         settings = _with_saved_seed(self.preparation.settings, folder)

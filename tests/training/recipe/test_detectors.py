@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import circlet
+from circlet.training.recipe.rates import Trials
 from support import detectors
 from support.boxes import coco_precisions, scenes, suppressed, write_yolo
 from support.command import run, run_json
@@ -79,6 +80,22 @@ def test_a_yolo_learns_in_onnx(tmp_path):
     assert coco_precisions(found, y, 2)[0].mean() > 0.85
     quantized = run_json("quantize", path, data, "-o", tmp_path / "q.tflite")
     assert quantized["after"]["mean_ap"] > 0.85
+
+
+def test_few_pictures_get_as_many_steps_as_they_need(folder, tmp_path):
+    options = {"classes": 2, "loss": "detection", "output": tmp_path / "m.tflite", "threads": 1}
+    result = circlet.finetune(folder / "old.tflite", scenes(30), **options)
+    size, epochs = (result.recipe[name]["value"] for name in ("batch_size", "epochs"))
+    assert epochs * 30 / size > 400
+    assert precision_in_litert(tmp_path / "m.tflite", *scenes(60, seed=1)) > 0.7
+
+
+def test_a_rate_is_not_held_back_since_a_detectors_loss_falls_slowly(folder, monkeypatch):
+    losses = {0.0: 4.0, 0.003: 3.73, 0.01: 3.53, 0.03: 3.75, 0.1: 4.77}  # as a real SSD has them
+    monkeypatch.setattr(Trials, "loss_at", lambda _, rate: losses[rate])
+    options = {"classes": 2, "loss": "detection", "epochs": 1, "threads": 1}
+    result = circlet.finetune(folder / "old.tflite", scenes(40), **options)
+    assert 0.01 <= result.recipe["lr"]["value"] < 0.03
 
 
 def test_boxes_of_other_pictures_are_refused(folder):

@@ -42,12 +42,26 @@ def outcome(name, **more):
     return {name: tensor.data for name, tensor in result.model.parameters.items()}, result
 
 
+def test_the_work_before_and_after_the_epochs_is_announced(tmp_path):
+    class Watch(Observer):
+        def on_search(self, stage):
+            stages.append(stage)
+
+    stages = []
+    outcome("head only", callbacks=[Watch()], report=tmp_path / "r.html")
+    assert stages[0] == "Preparing to train"
+    assert stages[-2:] == [
+        "Checking and saving the result",
+        "Writing the report",
+    ]
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_stops_in_the_search_the_run_and_its_finish_change_nothing(tmp_path, name):
     expected, whole = outcome(name)
     assert whole.improved
     folder = {"checkpoint": tmp_path, "checkpoint_seconds": 0}
-    for stop in (Stop(stage=2), Stop(epoch=0), Stop(epoch=4), Stop(epoch=9), Stop(epoch=10)):
+    for stop in (Stop(stage=3), Stop(epoch=0), Stop(epoch=4), Stop(epoch=9), Stop(epoch=10)):
         with contextlib.suppress(KeyboardInterrupt):
             outcome(name, callbacks=[stop], **folder)
     for _ in ("to its end", "finished already"):
@@ -60,7 +74,7 @@ def test_stops_in_the_search_the_run_and_its_finish_change_nothing(tmp_path, nam
 def test_no_trial_is_run_twice(tmp_path, monkeypatch):
     tried, loss_at = [], rates.Trials.loss_at
     monkeypatch.setattr(rates.Trials, "loss_at", lambda *a: tried.append(a[1]) or loss_at(*a))
-    for stop in (Stop(stage=3), Stop(epoch=2)):
+    for stop in (Stop(stage=4), Stop(epoch=2)):
         with pytest.raises(KeyboardInterrupt):
             outcome("all layers", callbacks=[stop], checkpoint=tmp_path)
     result = outcome("all layers", checkpoint=tmp_path)[1]
@@ -70,7 +84,7 @@ def test_no_trial_is_run_twice(tmp_path, monkeypatch):
 
 def test_trials_on_other_data_are_not_taken_over(tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        outcome("head only", callbacks=[Stop(stage=3)], checkpoint=tmp_path)
+        outcome("head only", callbacks=[Stop(stage=4)], checkpoint=tmp_path)
     result = outcome("all layers", checkpoint=tmp_path)[1]
     assert result.recipe["trials"] == outcome("all layers")[1].recipe["trials"]
 

@@ -39,7 +39,8 @@ POLICIES = (
     ),
 )
 LEAN_POLICIES = POLICIES[-2:]
-"""Only these are tried with bands, and with one file batch at a time."""
+"""Only these are tried with bands, with one file batch at a time, and for the smallest Program of
+a long step."""
 WORTH_SHARING = 1 << 20
 """The bytes of gradients from which workers are tried with one set between them."""
 BAND_TRIES = 5
@@ -152,16 +153,19 @@ class _BandLimits:
 
 def smallest_program(task: Task, file_batches: int, target: Target, enough: int = 0) -> Program:
     """Bands are not tried if it takes only `enough` bytes without them."""
+    lean = _schedule(task, file_batches, 1, 1, LEAN_POLICIES[0], target)
+    is_long = len(lean.body) >= LONG_STEP_CALLS
+    policies = _policies(task, LEAN_POLICIES if is_long else POLICIES)
 
     def smallest_with(policy: MemoryPolicy) -> list[Program]:
-        lowest = _Limits(_schedule(task, file_batches, 1, 1, policy, target)).lowest()
+        lowest = _Limits(_schedule(task, file_batches, 1, 1, policy, target, lean)).lowest()
         lowest.sort(key=lambda schedule: (schedule.peak_bytes, len(schedule.body)))
         return list(map(lay_out, lowest[:2]))
 
     def size(program: Program) -> tuple[int, float]:
         return program.ram_bytes, program.cycles
 
-    best = min((each for policy in _policies(task) for each in smallest_with(policy)), key=size)
+    best = min((each for policy in policies for each in smallest_with(policy)), key=size)
     bands, room = _BandLimits(task, target), best.footprint.worker_stride / BAND_DOUBT
     for policy in _policies(task, LEAN_POLICIES) if best.ram_bytes > enough else ():
         for limit in bands.beyond(room, policy)[-1:]:

@@ -23,6 +23,7 @@ from circlet.training.recipe.effort import (
     MOST_HEAD_STEPS_ON_MASKS,
     WARMUP_SHARE,
 )
+from circlet.training.recipe.found_boxes import MOST_LOSS_ERROR, has_boxes
 from circlet.training.recipe.found_masks import has_masks
 from circlet.training.recipe.head_start import LinearHead, Values
 from circlet.training.recipe.hold_out import SHARE
@@ -181,6 +182,8 @@ class Choosing:
 
     def _search(self, loss_at: Callable[[float], float], held_out: int) -> rates.Found:
         optimizer, tolerance = self.tuner.settings.optimizer, loss_error(held_out)
+        if has_boxes(self.tuner.data.tasks):
+            tolerance = min(tolerance, MOST_LOSS_ERROR)
         if self.tuner.recipe.is_task_new:
             found = rates.search(optimizer, loss_at, tolerance)
             lowest = min(loss for _, loss in found.trials)

@@ -14,6 +14,9 @@ FLOPS_PER_SAMPLE, FLOPS_PER_STEP = 2e5, 5e6
 LEAST_EPOCHS, ENOUGH_SAMPLES = 5, 100_000
 MOST_TRIAL_STEPS = 200
 MOST_HEAD_STEPS_ON_MASKS = 200
+BOX_STEPS_PER_EPOCH, LEAST_BOX_BATCH = 50, 4
+LEAST_BOX_STEPS, MOST_BOX_EPOCHS = 480, 96
+"""A detector needs some hundreds of steps for new objects, however few the pictures are."""
 FINISHING_SHARE, WARMUP_SHARE = 0.25, 1 / 12
 MANY_SAMPLES = 5000
 ENCODER_EPOCHS = 4
@@ -29,6 +32,14 @@ def in_file_batches(size: int, file_batch_size: int) -> int:
 def batch_size_for(samples: int, file_batch_size: int, has_masks: bool = False) -> int:
     """A mask has thousands of labels, so the same work is better spent on more steps."""
     size = (32 if samples > MANY_SAMPLES else 16) // (4 if has_masks else 1)
+    return in_file_batches(size, file_batch_size)
+
+
+def batch_size_for_boxes(samples: int, file_batch_size: int) -> int:
+    """A picture has many candidates, so few pictures are better spent on more steps."""
+    size = batch_size_for(samples, 1)
+    while size > LEAST_BOX_BATCH and samples < BOX_STEPS_PER_EPOCH * size:
+        size //= 2
     return in_file_batches(size, file_batch_size)
 
 
@@ -52,6 +63,11 @@ class Effort(NamedTuple):
         epochs = min(round(EPOCHS * stretch), max(ENOUGH_SAMPLES // samples, LEAST_EPOCHS))
         trial_steps = min(max(round(0.8 * TRIAL_EPOCHS * stretch * steps), 8), MOST_TRIAL_STEPS)
         return cls(epochs, trial_steps, max(FREE_FLOPS / 8, steps * step), step)
+
+    def for_new_objects(self, steps: float) -> "Effort":
+        """With that many steps in an epoch."""
+        least = min(round(LEAST_BOX_STEPS / steps), MOST_BOX_EPOCHS)
+        return self._replace(epochs=max(self.epochs, least))
 
     def for_encoder(self, steps: float, has_relative_rate: bool) -> "Effort":
         """With that many steps in an epoch. Trials would cost more than the run that it needs,

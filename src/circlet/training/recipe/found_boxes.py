@@ -17,6 +17,8 @@ FLAWLESS = 0.9
 """Where objects are always in one place, a guess is as good as the best detector."""
 CLEAR, CLEAR_SHARE = 3.0, 0.7
 """Standard errors; or on few pictures, this share of the most that so many can show."""
+MOST_LOSS_ERROR = 0.05
+"""As a share. Even a good detector keeps most of its loss, since boxes never fit exactly."""
 
 
 def has_boxes(tasks: StepTasks) -> bool:

@@ -10,7 +10,7 @@ from circlet.ir import Array, Model
 from circlet.training.optimizers import Adam, AdamW
 from circlet.training.recipe.effort import in_file_batches
 from circlet.training.select.branching import USUAL_RANK
-from circlet.training.select.selection import terms_of
+from circlet.training.select.selection import lora_rank
 from circlet.training.settings import Settings
 from circlet.training.step.runner import Runner
 from circlet.training.step.tokens import NEXT_TOKEN
@@ -35,20 +35,9 @@ def usual_trainable(model: Model) -> str:
     return f"lora:{next(ranks, USUAL_RANK)}"
 
 
-def _rank(model: Model, settings: Settings) -> int | None:
-    """None unless nothing but LoRA trains."""
-    ranks = []
-    for term in terms_of(model, settings.trainable):
-        kind, _, rank = str(term).rpartition("@")[2].strip().partition(":")
-        if kind != "lora" or not rank.isdecimal():
-            return None
-        ranks.append(int(rank))
-    return max(ranks, default=None)
-
-
 def usual_rate(model: Model, settings: Settings) -> float | None:
     """None where it takes trials to find one."""
-    rank = _rank(model, settings)
+    rank = lora_rank(model, settings.trainable)
     if not rank or type(settings.optimizer) not in (Adam, AdamW):
         return None
     return float(f"{RATE * math.sqrt(USUAL_RANK / rank):.2g}")

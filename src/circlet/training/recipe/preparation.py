@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from circlet.analysis.class_layers import ClassLayers
+from circlet.analysis.detector import candidate_scores
 from circlet.analysis.tail import network_of
 from circlet.data import Dataset
 from circlet.data.mask_classes import pixel_counts
@@ -23,7 +24,7 @@ from circlet.training.labels import has_one_label
 from circlet.training.optimizers import SGD, RelativeAdam
 from circlet.training.recipe.absence import RATE, Absence, epochs_for
 from circlet.training.recipe.coverage import absent_classes
-from circlet.training.recipe.effort import batch_size_for
+from circlet.training.recipe.effort import batch_size_for, batch_size_for_boxes
 from circlet.training.recipe.head_start import blank_classes, head_of, weight_names
 from circlet.training.recipe.hold_out import SHARE
 from circlet.training.recipe.language import has_tokens, usual_rate, with_usual_settings
@@ -43,7 +44,10 @@ def _for_a_search(
     if settings.leaves_open("optimizer", "weight_decay"):
         settings = replace(settings, optimizer=RelativeAdam())
     if settings.leaves_open("batch_size") and not settings.fused_update:
-        size = batch_size_for(samples, interface.file_batch_size, has_masks)
+        if candidate_scores(interface.model.graph):
+            size = batch_size_for_boxes(samples, interface.file_batch_size)
+        else:
+            size = batch_size_for(samples, interface.file_batch_size, has_masks)
         settings = replace(settings, batch_size=size)
     return settings
 

@@ -91,6 +91,8 @@ class Tuner(Trainer):
         if language.has_tokens(data):
             epochs = language.epochs_for((1 - hold_out.SHARE) * data.samples / size)
             return effort._replace(epochs=epochs)
+        if has_boxes(data.tasks) and self.has_new_head:
+            return effort.for_new_objects(data.samples / size)
         is_encoder = text_inputs(self._runner.spec.network.graph) and not self.is_language_model
         is_relative = isinstance(self.settings.optimizer, RelativeAdam)
         return effort.for_encoder(data.samples / size, is_relative) if is_encoder else effort

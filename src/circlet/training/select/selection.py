@@ -255,6 +255,17 @@ def terms_of(model: Model, trainable: Trainable) -> list[str | int]:
     raise SettingsError(f"{setting('trainable')} is {trainable!r}; {_help(model)}")
 
 
+def lora_rank(model: Model, trainable: Trainable) -> int | None:
+    """The highest. None unless nothing but LoRA trains."""
+    ranks = []
+    for term in terms_of(model, trainable):
+        kind, _, rank = str(term).rpartition("@")[2].strip().partition(":")
+        if kind != "lora" or not rank.isdecimal():
+            return None
+        ranks.append(int(rank))
+    return max(ranks, default=None)
+
+
 def least_trainable(model: Model, outputs: Names = None) -> str:
     """What "auto" stands for until there is data to choose from."""
     last = layers_before(model.graph, outputs)[-1:]

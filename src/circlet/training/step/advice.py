@@ -7,6 +7,7 @@ from circlet.analysis.layers import find_layers
 from circlet.ir import Model
 from circlet.support.errors import CircletError, setting
 from circlet.training.optimizers import SGD
+from circlet.training.select.selection import lora_rank
 from circlet.training.settings import Settings
 
 Fits = Callable[[Settings], bool]
@@ -36,6 +37,14 @@ def _fewer_weights(model: Model, settings: Settings) -> Iterator[tuple[str, Sett
     yield setting("trainable", "last:1@bias"), replace(settings, trainable="last:1@bias")
 
 
+def _fewer_adapters(model: Model, settings: Settings) -> Iterator[tuple[str, Settings]]:
+    """For LoRA alone. Without its rank, `last:N` would train those layers' own weights."""
+    rank, count = lora_rank(model, settings.trainable), len(find_layers(model.graph))
+    for halvings in range(1, count.bit_length()) if rank else ():
+        trainable = f"last:{count >> halvings}@lora:{rank}"
+        yield setting("trainable", trainable), replace(settings, trainable=trainable)
+
+
 def _first_that_fits(options: Iterator[tuple[str, Settings]], fits: Fits) -> str | None:
     for flags, settings in options:
         try:
@@ -48,6 +57,8 @@ def _first_that_fits(options: Iterator[tuple[str, Settings]], fits: Fits) -> str
 
 def advice(model: Model, settings: Settings, fits: Fits) -> str:
     """A sentence that names settings which were planned and found to fit."""
+    if flags := _first_that_fits(_fewer_adapters(model, settings), fits):
+        return f"It would fit with {flags}"
     kinds = (_other_optimizers(settings), _fewer_weights(model, settings))
     found = [flags for options in kinds if (flags := _first_that_fits(options, fits))]
     if not found:
