@@ -12,6 +12,7 @@ from circlet.data.dataset import Dataset, Split
 from circlet.data.names import listed
 from circlet.data.spool import converted, read_rows
 from circlet.ir import FLOAT32, Array, Graph, Model, Scaling, Tensor
+from circlet.ir.card import can_scale
 from circlet.ops import traits_of
 from circlet.quant.fixed_point import real_limits
 from circlet.support.errors import DataError, SettingsError, setting
@@ -33,9 +34,9 @@ def _numbers(name: str, given: Any, default: float) -> tuple[float, ...]:
         values = np.array(default if given is None else given, np.float64).ravel()
     except (TypeError, ValueError):
         values = np.empty(0)
-    if not values.size or not np.isfinite(values).all() or (default and not values.all()):
+    if not can_scale(values.tolist(), is_factor=bool(default)):
         rule = "finite numbers other than 0" if default else "finite numbers"
-        raise SettingsError(f"{name} takes {rule}, not {given!r}")
+        raise SettingsError(f"{name} takes {rule} that float32 holds, not {given!r}")
     return tuple(values.tolist())
 
 

@@ -1,11 +1,19 @@
 """What a model's graph does not say: how raw data becomes its inputs, and what its classes are."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 Colour = Literal["rgb", "bgr", "grey"]
+
+
+def can_scale(numbers: Sequence[float], is_factor: bool) -> bool:
+    """Whether float32 holds them, as exported C must. A scale or a std is not 0 there either."""
+    with np.errstate(over="ignore"):
+        held = np.array(numbers, np.float64).astype(np.float32)
+    return bool(held.size and np.isfinite(held).all() and (held.all() or not is_factor))
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,9 @@ def test_a_newer_card_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("}]", "]"), ('"std":[2.0]', '"std":[0]'), ("0.1", "NaN"), ('"cat"', "1"), ("scaling", "s")],
+    [("}]", "]"), ('"std":[2.0]', '"std":[0]'), ("0.1", "NaN"), ('"cat"', "1"), ("scaling", "s")]
+    + [("0.1", number) for number in ("0", "1e-320", "1e308", '"1"')]
+    + [('"scaling"', f'{size},"scaling"') for size in ('"hop":-1', '"sample_rate":0.0')],
 )
 def test_a_damaged_card_is_left_aside_whole(old, new, tmp_path, caplog):
     model = circlet.load(onnx_file(tmp_path, {}))

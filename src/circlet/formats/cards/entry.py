@@ -11,6 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from circlet.formats.class_names import class_count
 from circlet.ir import Card, InputCard, Model, Scaling
+from circlet.ir.card import can_scale
 from circlet.support import limits
 from circlet.support.errors import UnsupportedError
 
@@ -30,7 +31,9 @@ log = logging.getLogger("circlet")
 def checked_scaling(scale: Any, mean: Any, std: Any) -> Scaling:
     """From three lists of numbers. Raises one of DAMAGE."""
     parts = (scale, mean, std)
-    if not all(part and all(map(math.isfinite, part)) for part in parts) or 0 in std:
+    if not all(isinstance(number, int | float) for part in parts for number in part):
+        raise TypeError(parts)
+    if not (can_scale(scale, True) and can_scale(mean, False) and can_scale(std, True)):
         raise ValueError(parts)
     if len({len(part) for part in parts} - {1}) > 1:
         raise ValueError(parts)
@@ -56,6 +59,12 @@ def _as_kind(kind: Any, value: Any) -> Any:
     if value in arguments if origin is Literal else type(value) is kind:
         return value
     raise TypeError(value)
+
+
+def _check_sizes(card: InputCard) -> None:
+    sizes = (card.window, card.hop, card.sample_rate, card.max_tokens, *(card.size or ()))
+    if any(size is not None and size <= 0 for size in sizes):
+        raise ValueError(sizes)
 
 
 def _known(card: InputCard) -> dict[str, Any]:
@@ -141,6 +150,8 @@ def _own_card(
             problems.append("its card, which is for a model with more inputs")
             return None
         card = _as_kind(Card, plain)
+        for each in card.inputs:
+            _check_sizes(each)
     except DAMAGE:
         problems.append("its card, which is damaged; say how its data is read with flags")
         return None
