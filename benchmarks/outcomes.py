@@ -45,7 +45,7 @@ class Outcome:
     original: float | None
     """None if the task needs a new head."""
     plain: float
-    by_hand: float
+    best_of_grid: float
     runs: Sequence[Run]
 
     @property
@@ -108,7 +108,7 @@ def _plainly_trained(scenario: Scenario) -> circlet.Model:
     return trainer.model
 
 
-def _hand_tuned_models(scenario: Scenario) -> Iterator[tuple[str, circlet.Model]]:
+def _grid_models(scenario: Scenario) -> Iterator[tuple[str, circlet.Model]]:
     def trained(
         model: circlet.Model, trainable: str, rate: float, epochs: int, warmup: int
     ) -> circlet.Model:
@@ -153,7 +153,7 @@ def baselines(name: str, scenario: Scenario, cache: Path, folder: Path) -> tuple
             circlet.save(model, path)
             return score(path, scenario)
 
-        grid = {schedule: as_saved(model) for schedule, model in _hand_tuned_models(scenario)}
+        grid = {schedule: as_saved(model) for schedule, model in _grid_models(scenario)}
         plain = as_saved(_plainly_trained(scenario))
         known[name] = {"digest": digest, "plain": plain, "grid": grid}
         cache.parent.mkdir(parents=True, exist_ok=True)
@@ -201,7 +201,7 @@ def _row(outcome: Outcome) -> str:
     if runs:
         mean, worst = outcome.mean, min(run.score for run in runs)
         seconds = statistics.mean(run.cpu_seconds for run in runs)
-    figures = (outcome.original, outcome.plain, outcome.by_hand, mean, worst, seconds)
+    figures = (outcome.original, outcome.plain, outcome.best_of_grid, mean, worst, seconds)
     cells = ["" if figure is None else f"{figure:.1f}" for figure in figures]
     if unwritten := sum(not run.is_written for run in runs):
         cells[3] += f" ({unwritten} of {len(runs)} wrote nothing)"
@@ -210,13 +210,13 @@ def _row(outcome: Outcome) -> str:
 
 def table(outcomes: Sequence[Outcome]) -> str:
     lines = [
-        "| Scenario | Score, % | Original | Plain | By hand | No flags | Worst seed | CPU s |",
+        "| Scenario | Score, % | Original | Plain | Best of 7 | No flags | Worst seed | CPU s |",
         "|---|---|---:|---:|---:|---:|---:|---:|",
         *map(_row, outcomes),
     ]
-    if leads := [outcome.mean - outcome.by_hand for outcome in outcomes if outcome.runs]:
+    if leads := [outcome.mean - outcome.best_of_grid for outcome in outcomes if outcome.runs]:
         summary = f"{statistics.mean(leads):+.1f} points on average, and {min(leads):+.1f} at worst"
-        lines += ["", f"No flags against hand tuning: {summary}."]
+        lines += ["", f"No flags against the best of 7: {summary}."]
     return "\n".join(lines)
 
 
@@ -240,7 +240,7 @@ def main() -> None:
     add = parser.add_argument
     add("names", nargs="*", help=f"of groups or scenarios; by default all. {listing}")
     add("--seeds", nargs="*", type=int, default=[0, 1, 2], help="with none, only the baselines")
-    add("--cache", type=Path, default=Path("build/hand-tuned.json"), help="of the baselines")
+    add("--cache", type=Path, default=Path("build/baselines.json"), help="of the baselines")
     arguments = parser.parse_args()
     wanted = set(arguments.names or GROUPS)
     if unknown := wanted.difference(GROUPS, *GROUPS.values()):

@@ -39,7 +39,7 @@ def test_the_table_has_each_score_and_skips_what_is_missing(tmp_path, monkeypatc
     assert "Skipping turned_sensor: it needs datasets/st_har.npz" in done.stderr
     header, _, row = (line.split(" | ") for line in done.stdout.splitlines()[2:5])
     cells = dict(zip(header, row, strict=True))
-    assert (cells["Original"], cells["By hand"]) == ("75.0", "100.0")
+    assert (cells["Original"], cells["Best of 7"]) == ("75.0", "100.0")
     assert float(cells["No flags"]) >= 75
     assert "corners" in cache.read_text()
 
