@@ -25,11 +25,12 @@ from circlet.training.anomalies import Detection
 from circlet.training.fit.callbacks import Callback
 from circlet.training.fit.loop import History
 from circlet.training.fit.run_folder import explaining_divergence, saved_setup
-from circlet.training.overlaps import iou_sentence
+from circlet.training.overlaps import weakest_first
 from circlet.training.recipe.absence import Absence
 from circlet.training.recipe.augmenting import AskedChanges
 from circlet.training.recipe.chance import is_plainly_worse
 from circlet.training.recipe.choosing import Choosing
+from circlet.training.recipe.found_boxes import has_boxes
 from circlet.training.recipe.found_masks import has_masks
 from circlet.training.recipe.guard import Objection, objection
 from circlet.training.recipe.guard import class_names as class_names_of
@@ -71,6 +72,8 @@ class Result:
     """How an anomaly detector got the threshold on its card."""
     iou: Sequence[tuple[str, float]] = ()
     """For a segmenter, each class's name and its intersection over union, as `after` is scored."""
+    average_precision: Sequence[tuple[str, float]] = ()
+    """Likewise, for a detector. The mean can hide a class that is never found."""
 
     @property
     def improved(self) -> bool:
@@ -83,7 +86,9 @@ class Result:
             return [f"{self.refusal}."]
         said = [self.threshold_remark] if self.threshold_remark else []
         if self.iou:
-            said.append(iou_sentence(self.iou))
+            said.append(weakest_first("IoU", self.iou))
+        if self.average_precision:
+            said.append(weakest_first("Average precision", self.average_precision))
         if self.history.best_epoch == 0:
             said.append("No epoch clearly beat the fitted last layer, so only that has changed.")
         if self.has_learned_held_out and self.scored_on == "validation":
@@ -131,8 +136,11 @@ class _Scoring:
         return self._with_detection(scores, rounded_model(model) if self.calibration else model)
 
     def after(self, model: Model) -> tuple[Scores, Detection | None]:
-        """With the number of `samples`, and a segmenter's `iou`."""
+        """With the number of `samples`, and a segmenter's `iou` or a detector's
+        `average_precision`."""
         metrics = "iou" if has_masks(self.tuner.data) else "samples"
+        if has_boxes(self.tuner.data.tasks):
+            metrics = "average_precision"
         return self._with_detection(
             score_like(self.tuner, model, *self.samples, metrics=metrics), model
         )
@@ -198,12 +206,12 @@ class Tuning:
             tuned, shown, refusal, has_gone_on = self._outcome(tuner, absence, scoring)
         after, detection = scoring.after(shown)
         samples, overlaps = after.pop("samples"), after.pop("iou", ())
+        precisions = after.pop("average_precision", ())
         if refusal:
             logger.warning("%s", refusal)
         elif fall := scoring.fall_on_test(before, after, samples, first_detection, detection):
             logger.warning("On the test data, which has no say, %s", fall)
         network = network_for_data(self.preparation.start, self.preparation.settings.outputs)
-        names = class_names_of(network, range(len(overlaps)))
         result = Result(
             tuned,
             before,
@@ -215,7 +223,8 @@ class Tuning:
             tuner.profile(tuner.samples) if self.profile and not refusal else [],
             has_gone_on,
             None if refusal else scoring.threshold_remark(tuned),
-            tuple(zip(names, map(float, overlaps), strict=True)),
+            _named(network, overlaps),
+            _named(network, precisions),
         )
         # A run that had finished before has no curves to replace its report with.
         had_finished = tuner.recipe.epochs and not history["loss"]
@@ -266,6 +275,11 @@ class Tuning:
         tuned = _delivered(tuner.model if has_gone_on else judged, self.files)
         shown = rounded_model(judged) if has_gone_on and not scoring.test else tuned
         return tuned, shown, None, has_gone_on
+
+
+def _named(network: Model, shares: Sequence[float]) -> tuple[tuple[str, float], ...]:
+    names = class_names_of(network, range(len(shares)))
+    return tuple(zip(names, map(float, shares), strict=True))
 
 
 def _with_saved_seed(settings: Settings, folder: Path | None) -> Settings:

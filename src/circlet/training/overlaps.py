@@ -19,10 +19,10 @@ def overlaps(hits: Array, predicted: Array, actual: Array) -> dict[str, Array | 
     return {"iou": iou, "mean_iou": float(iou[actual > 0].mean()) if actual.any() else 0.0}
 
 
-def iou_sentence(by_class: Sequence[tuple[str, float]]) -> str:
+def weakest_first(title: str, by_class: Sequence[tuple[str, float]]) -> str:
     scored = sorted((share, name) for name, share in by_class if not math.isnan(share))
     shown = listed(f"{name}: {format_metric('iou', share)}" for share, name in scored)
-    return f"IoU by class, from the weakest, is {shown}."
+    return f"{title} by class, from the weakest, is {shown}."
 
 
 def mask_merit(answers: Array, truth: Array) -> float:

@@ -15,14 +15,18 @@ from support.oracles import litert, run_litert
 BRIEF = {"epochs": 12, "threads": 1}
 
 
-def precision_in_litert(path, x, y):
+def precisions_in_litert(path, x, y):
     scale, zero_point = litert(path).get_input_details()[0]["quantization"]
     x = np.rint(x / scale + zero_point).clip(-128, 127) if scale else x
     found = [
         [*zip(labels[: int(count)], boxes[:, [1, 0, 3, 2]], shares, strict=False)]
         for boxes, labels, shares, count in zip(*run_litert(path, [x]), strict=True)
     ]
-    return coco_precisions(found, y, 2)[0].mean()
+    return coco_precisions(found, y, 2)[0]
+
+
+def precision_in_litert(path, x, y):
+    return precisions_in_litert(path, x, y).mean()
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +92,19 @@ def test_few_pictures_get_as_many_steps_as_they_need(folder, tmp_path):
     size, epochs = (result.recipe[name]["value"] for name in ("batch_size", "epochs"))
     assert epochs * 30 / size > 400
     assert precision_in_litert(tmp_path / "m.tflite", *scenes(60, seed=1)) > 0.7
+
+
+def test_each_class_is_scored_since_the_mean_hides_a_weak_one(folder, tmp_path):
+    (x, y), path, names = scenes(20, seed=1), tmp_path / "m.tflite", ("red", "green")
+    write_yolo(tmp_path / "d/train", *scenes(40), names)
+    write_yolo(tmp_path / "d/test", x, y, names)
+    options = {"classes": 2, "pixels": "0..1", "output": path, "keep_best": False}
+    result = circlet.finetune(folder / "old.tflite", tmp_path / "d", **options, **BRIEF)
+    expected = precisions_in_litert(path, np.float32(np.uint8(255 * x) / 255), y)
+    assert dict(result.average_precision) == pytest.approx(
+        dict(zip(names, expected, strict=True)), abs=1e-3
+    )
+    assert f"by class, from the weakest, is {names[expected.argmin()]}:" in result.remarks[0]
 
 
 def test_a_rate_is_not_held_back_since_a_detectors_loss_falls_slowly(folder, monkeypatch):
