@@ -153,6 +153,8 @@ def test_numbers_that_their_type_cannot_hold(tmp_path):
         net.op("MEAN", x, net.ints([1]))
     with pytest.raises(circlet.ModelError, match="needs an integer type"):
         net.op("ARG_MAX", net.input(1, 3), net.ints(1), output_type=np.dtype(np.float32))
+    with pytest.raises(circlet.ModelError, match="nor signed integers"):
+        net.op("RANGE", *(net.constant(n, np.uint64) for n in (0, 5, 2**63)))
     wide = write(tmp_path, build("(float[1, 4294967296] x) => (float[] y) { y = Identity(x) }"))
     with pytest.raises(circlet.CircletError, match="too large"):
         circlet.save(circlet.load(wide), tmp_path / "a.tflite")
@@ -177,6 +179,14 @@ def test_an_output_of_another_type_than_declared_is_refused(tmp_path):
     path = with_tensor(tmp_path / "a.tflite", -1, model, type=circle.TensorType.TensorType.INT32)
     with pytest.raises(circlet.ModelError, match="not as declared"):
         circlet.Session(circlet.load(path)).run(np.zeros((1, 3), np.float32))
+
+
+def test_a_signalling_nan_in_a_head_is_no_warning():
+    net = Net()
+    weights = net.constant(np.full((20, 30), 0x7FA00000, np.uint32).view(np.float32))
+    model = net.model(net.op("FULLY_CONNECTED", net.input(1, 30), weights, None))
+    with pytest.raises(circlet.SettingsError, match="holds NaN or infinity"):
+        circlet.Trainer(model, trainable="lora:2")
 
 
 def deep_tflite(folder, layers):

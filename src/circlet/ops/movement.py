@@ -141,6 +141,8 @@ def zeros_like(g: Builder, x: Tensor) -> Tensor:
 @composite("RANGE")
 def range_(g: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     require(start.size == limit.size == delta.size == 1, "its bounds are not scalars")
+    is_signed = all(x.dtype.kind in "if" for x in (start, limit, delta))
+    require(is_signed, "its bounds are neither floats nor signed integers")
     first, stop, step = (g.known(x, "bound").item() for x in (start, limit, delta))
     require(step and math.isfinite((stop - first) / step), f"it cannot count in steps of {step}")
     count = max(math.ceil((stop - first) / step), 0)

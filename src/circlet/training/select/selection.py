@@ -70,7 +70,7 @@ def _help(model: Model) -> str:
 
 
 def _is_blank(tensor: Tensor) -> bool:
-    return tensor.data is not None and not any(piece.any() for piece in real_pieces(tensor))
+    return tensor.data is not None and all((piece == 0).all() for piece in real_pieces(tensor))
 
 
 class _Selector:
