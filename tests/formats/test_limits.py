@@ -1,6 +1,7 @@
 """Absurd model files are refused at once, and deep graphs are not."""
 
 import time
+from dataclasses import replace
 
 import flatbuffers
 import numpy as np
@@ -9,11 +10,14 @@ from circle_schema import circle
 from fuzzing.models import seeds
 
 import circlet
+from circlet.analysis.detector import why_no_detector
 from circlet.formats.circle import custom_options
+from circlet.ir import Card, InputCard, Scaling
 from circlet.support import limits
 from circlet.tools.inspect import summarize
+from support import detectors
 from support.circle_files import edited_file, record, with_tensor
-from support.net import Net, mlp
+from support.net import Net, cnn, mlp
 from support.onnx_models import build, write
 from support.quantized import quantize
 from support.signatures import add_code
@@ -187,6 +191,30 @@ def test_a_signalling_nan_in_a_head_is_no_warning():
     model = net.model(net.op("FULLY_CONNECTED", net.input(1, 30), weights, None))
     with pytest.raises(circlet.SettingsError, match="holds NaN or infinity"):
         circlet.Trainer(model, trainable="lora:2")
+
+
+@pytest.mark.parametrize(
+    ("anchor", "problem"), [(np.inf, "holds NaN or infinity"), (None, "is computed with the shape")]
+)
+def test_a_decoding_that_makes_no_sense_is_no_detectors(anchor, problem, tmp_path):
+    def edit(root):
+        main = root.subgraphs[0]
+        if anchor is None:
+            main.tensors[main.outputs[0]].shape = [1, 7, 3]
+            return
+        centres = main.tensors[main.operators[-7].inputs[1]]
+        size = len(root.buffers[centres.buffer].data) // 4
+        root.buffers[centres.buffer].data = np.full(size, anchor, np.float32).view(np.uint8)
+
+    model = circlet.load(detectors.ssd(tmp_path / "a.tflite", size=16))
+    graph = circlet.load(edited_file(model, tmp_path / "b.tflite", edit)).graph
+    assert problem in why_no_detector(graph)
+
+
+def test_pixels_that_leave_float32_can_be_saved(tmp_path):
+    card = Card(tuple("abcd"), (InputCard(pixels=Scaling(std=(1e-38,))),))
+    circlet.save(replace(cnn(), card=card), tmp_path / "a.tflite")
+    assert circlet.load(tmp_path / "a.tflite").card.input(0).pixels == card.inputs[0].pixels
 
 
 def deep_tflite(folder, layers):

@@ -1,6 +1,7 @@
 """What a network does after its last layers, in float32 and without the squashing of scores."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from circlet.analysis.logits import squashed
 from circlet.ir import Array, Graph, Node, Tensor, constant
 from circlet.ir.storage import holds_reals, real_values
 from circlet.ops import Builder, traits_of
+from circlet.ops.registry import require
 from circlet.ops.tracing import float_twin, make_node
 
 MARK = 2.0**-16
@@ -62,7 +64,7 @@ class Decoding:
 
     def sources(self, output: Tensor) -> Array:
         """For each score, the place of its layer among `last_layers`."""
-        return np.asarray(np.rint(self.logits[output] / MARK) - 1)
+        return np.asarray(np.rint(self.logits[output].astype(np.float64) / MARK) - 1)
 
     def size_of(self, source: float) -> int:
         """A sample's values in that layer's result. 0 if arithmetic has hidden which it is."""
@@ -111,4 +113,8 @@ def decoding_of(graph: Graph, outputs: Sequence[Tensor]) -> Decoding:
         {output: g.known(real(end), "output") for output, end in zip(outputs, ends, strict=True)}
         for ends in (outputs, twins)
     )
+    for output, array in values.items():
+        fits = math.prod(array.shape[1:]) == math.prod(output.shape[1:])
+        require(fits, f"{output} is computed with the shape {list(array.shape)}")
+        require(np.isfinite(array).all(), f"{output} holds NaN or infinity")
     return Decoding(values, logits, [node for each in squashings for node in each], layers)

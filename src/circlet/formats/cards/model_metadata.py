@@ -224,7 +224,9 @@ def _describe_pixels(described: Table, tensor: Tensor, pixels: Scaling) -> None:
     unit["options"] = options
     described.pop("description", None)  # it tends to state the range
     if tensor.quantization is None and tensor.dtype != UINT8:
-        ends = (np.array([[0], [BRIGHTEST]]) - options["mean"]) / options["std"]
+        with np.errstate(all="ignore"):
+            ends = (np.array([[0], [BRIGHTEST]]) - options["mean"]) / options["std"]
+            ends = ends.astype(FLOAT32)
         described["stats"] = {"max": ends.max(0).tolist(), "min": ends.min(0).tolist()}
 
 
