@@ -211,6 +211,14 @@ def test_a_decoding_that_makes_no_sense_is_no_detectors(anchor, problem, tmp_pat
     assert problem in why_no_detector(graph)
 
 
+@pytest.mark.parametrize("odd", [{"y_scale": {}}, {"num_classes": np.nan}])
+def test_post_processing_needs_numbers(odd, tmp_path):
+    graph = circlet.load(detectors.ssd_with_tail(tmp_path / "a.tflite", size=16)).graph
+    *layers, tail = graph.nodes
+    graph = replace(graph, nodes=(*layers, replace(tail, attrs={**tail.attrs, **odd})))
+    assert "not all finite numbers" in why_no_detector(graph)
+
+
 def test_pixels_that_leave_float32_can_be_saved(tmp_path):
     card = Card(tuple("abcd"), (InputCard(pixels=Scaling(std=(1e-38,))),))
     circlet.save(replace(cnn(), card=card), tmp_path / "a.tflite")

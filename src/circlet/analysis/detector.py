@@ -129,6 +129,9 @@ def _post_processed(network: Graph, tail: Node) -> Detector:
     table, decoding, options = Table(scores, False), decoding_of(network, [scores]), tail.attrs
     if not (_is_table(scores) and _is_table(offsets) and decoding.are_scores(scores).all()):
         raise _Unlike("the scores that its post-processing reads are no probabilities")
+    read = [options[name] for name in COMPOSITES[DETECTION].defaults]
+    if not all(isinstance(each, int | float) and np.isfinite(float(each)) for each in read):
+        raise _Unlike("the options of its post-processing are not all finite numbers")
     if offsets.shape[-1] > 4:
         raise _Unlike("it has key points, which boxes alone would spoil")
     scoring = _squashing(decoding, table.of(decoding.values[scores]))
