@@ -56,7 +56,7 @@ ON_HELIUM = (
         "MCUNet, int8",
         "models/mcunet_vww_int8.tflite",
         "The last 22 biases, and all or part of five layers",
-        FUSED | {"trainable": SPARSE},
+        FUSED | {"trainable": SPARSE, "loss": "cross_entropy"},
     ),
     *(case for case in CASES if case.label in ("Keywords", "ResNet-8", "ResNet-8, int8")),
 )
@@ -137,7 +137,7 @@ def selections() -> Iterator[Row]:
 def bands() -> Iterator[Row]:
     """A step of the head on the Cortex-M4: with room to spare, and in the smallest budget."""
     yield "Model", "Arena", "In bands", "More instructions", "More flash"
-    settings: dict[str, Any] = HEAD | {"optimizer": circlet.SGD(1e-7), "batch_size": 1}
+    settings: dict[str, Any] = HEAD | {"optimizer": circlet.SGD(1e-7), "batch_size": 1, "loss": "cross_entropy"}
     for label, file in BANDED.items():
         plan = circlet.plan(circlet.load(corpus_file(file)), target="cortex-m4", **settings)
         whole = _step(file, "cortex-m4", settings)
