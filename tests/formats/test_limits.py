@@ -11,14 +11,17 @@ from fuzzing.models import seeds
 
 import circlet
 from circlet.analysis.detector import why_no_detector
+from circlet.analysis.fixed_transforms import transform_kind
+from circlet.formats.branches import with_branches
 from circlet.formats.circle import custom_options
-from circlet.ir import Card, InputCard, Scaling
+from circlet.ir import Card, InputCard, Scaling, constant
 from circlet.support import limits
 from circlet.tools.inspect import summarize
 from support import detectors
 from support.circle_files import edited_file, record, with_tensor
 from support.net import Net, cnn, mlp
 from support.onnx_models import build, write
+from support.oracles import assert_close, run_litert
 from support.quantized import quantize
 from support.signatures import add_code
 
@@ -124,6 +127,43 @@ def test_an_operator_that_lacks_an_input_is_damage(op, inputs, tmp_path):
 
     with pytest.raises(circlet.ModelError, match=f"input [01] of a {op} is missing"):
         circlet.load(edited_file(mlp(), tmp_path / "a.tflite", edit))
+
+
+def test_a_sequence_that_an_unknown_operator_reads_stays_out_of_the_graph(tmp_path):
+    text = """(float[1, 4] x) => (float[1, 4] y) {
+        h = MatMul(x, w)
+        both = SequenceConstruct(x, h)
+        y = other.Merge(both, both)
+    }"""
+    model = circlet.load(write(tmp_path, build(text, w=(4, 4))))
+    lean = circlet.optimize(model, compare=False)
+    assert [tensor.shape for tensor in lean.graph.nodes[-1].inputs] == [(1, 4)] * 2
+
+
+def test_a_mean_of_no_values_is_no_norm(tmp_path):
+    text = """(float[1, 0] x) => (float[1, 4] y) {
+        sum = ReduceSum(x, one)
+        y = MatMul(sum, w)
+    }"""
+    model = circlet.load(write(tmp_path, build(text, one=[1], w=(1, 4))))
+    assert summarize(model)["parameter_count"] == 4
+
+
+def test_a_side_branch_on_a_layer_whose_shape_the_file_leaves_out(tmp_path):
+    model = circlet.load(with_tensor(tmp_path / "a.tflite", -1, shape=[]))
+    weight = model.graph.nodes[-1].inputs[1]
+    a, b = np.full((2, 9), 0.1, np.float32), np.full((4, 2), 0.5, np.float32)
+    circlet.save(with_branches(model, {weight: (a, b)}), tmp_path / "b.tflite")
+    x, (first, bias, *_) = np.ones((1, 6), np.float32), mlp().parameters.values()
+    change = np.maximum(x @ first.data.T + bias.data, 0) @ a.T @ b.T
+    before, after = (run_litert(tmp_path / name, [x])[0] for name in ("a.tflite", "b.tflite"))
+    assert_close(after, before + change)
+
+
+@pytest.mark.filterwarnings("error")
+def test_float64_weights_beyond_float32_overflow_nothing():
+    values = np.random.default_rng(0).normal(size=(48, 96)) * 1e200
+    assert transform_kind(constant(values), is_first=True) is None
 
 
 TYPES = circle.TensorType.TensorType

@@ -96,7 +96,7 @@ def _lines(tensor: Tensor, numbers: Array, is_across: bool) -> _Lines:
 
     values, steps = _read(tensor, pick)
     release(tensor.data)
-    if not np.isfinite(values).all():
+    if not (np.abs(values) <= np.finfo(np.float32).max).all():  # or their squares could overflow
         return _Lines(values[:0], values[:0, :1])
     # A channel of zeros may have any scale.
     lines = _Lines(values, np.where(values == 0, 0, steps).max(1, keepdims=True))

@@ -57,10 +57,12 @@ def _branched(layer: Node, x: Tensor, a: Tensor, b: Tensor, names: Names) -> Ite
 
     def result(part: str, size: int) -> Tensor:
         name = names.claim(f"{y.name}/{part}")
-        return Tensor(name, (*y.shape[:-1], size), y.dtype, unknown_axes=y.unknown_axes)
+        shape = (*y.shape[:-1], size) if y.shape else ()  # a file need not state it
+        return Tensor(name, shape, y.dtype, unknown_axes=y.unknown_axes)
 
-    base, narrow = result("base", y.shape[-1]), result("lora_a", a.shape[0])
-    change = result("lora_b", y.shape[-1])
+    units = layer.operands[1].shape[0]
+    base, narrow = result("base", units), result("lora_a", a.shape[0])
+    change = result("lora_b", units)
     attrs = {"keep_num_dims": layer.attrs.get("keep_num_dims", False)}
     yield replace(layer, outputs=(base,), attrs={**layer.attrs, ACTIVATION: "NONE"})
     yield make_node(DENSE, (x, a, None), (narrow,), attrs)

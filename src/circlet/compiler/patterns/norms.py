@@ -85,8 +85,7 @@ class Norms:
     def _mean(self, node: Node) -> _Step | None:
         x = node.operands[0]
         width = math.prod(x.shape[node.attrs["first"] :])
-        is_mean = width == x.size // node.output.size and node.attrs["scale"] == 1 / width
-        if not is_mean or width < 2:
+        if width < 2 or width * node.output.size != x.size or node.attrs["scale"] != 1 / width:
             return None
         step = self._steps.get(x)
         if step and step.kind == "squares" and step.width in (0, width):

@@ -34,7 +34,7 @@ from circlet.formats.onnx.protos import STANDARD_DOMAINS, TYPE_CODES, nested_nod
 from circlet.formats.onnx.qdq.scales import DEQUANTIZE, check_is_byte, is_qdq
 from circlet.formats.onnx.qdq.translation import QdqTranslator, fuse_quantized
 from circlet.formats.onnx.schemas import Schema
-from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList
+from circlet.formats.onnx.sequences import SEQUENCE_OPERATORS, TensorList, tensors_in
 from circlet.formats.onnx.signatures import is_surely_sound
 from circlet.formats.onnx.untranslated import may_be_tail, notes_on, sampled_output
 from circlet.formats.onnx.version_1 import is_version_1
@@ -505,7 +505,8 @@ class Importer:
         for name in found.keys() - outputs.keys():
             self._shapeless.add(name)
         outputs = {name: outputs.get(name) or Tensor(name, ()) for name in found}
-        inputs = [self.values[name] for name in protos.names_read(node) if name in self.values]
+        read = (self.values[name] for name in protos.names_read(node) if name in self.values)
+        inputs = [tensor for value in read for tensor in tensors_in(value)]
         self.emitter.opaque(f"ONNX:{obstacle}", inputs, list(outputs.values()))
         self.emitter.nodes[-1].attrs = notes_on(node, is_shapeless)
         self.values.update(outputs)

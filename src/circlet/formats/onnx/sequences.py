@@ -56,6 +56,11 @@ class TensorList(Tensor):
         return TensorList(e, [*self.parts, *e.unstack(stack)])
 
 
+def tensors_in(value: Tensor) -> list[Tensor]:
+    """What a graph can hold of it. A sequence exists only during the import."""
+    return value.parts if isinstance(value, TensorList) else [value]
+
+
 def _listed(sequence: Tensor) -> TensorList:
     require(isinstance(sequence, TensorList), "its first input is not a sequence")
     assert isinstance(sequence, TensorList)
