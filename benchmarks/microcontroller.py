@@ -137,7 +137,8 @@ def selections() -> Iterator[Row]:
 def bands() -> Iterator[Row]:
     """A step of the head on the Cortex-M4: with room to spare, and in the smallest budget."""
     yield "Model", "Arena", "In bands", "More instructions", "More flash"
-    settings: dict[str, Any] = HEAD | {"optimizer": circlet.SGD(1e-7), "batch_size": 1, "loss": "cross_entropy"}
+    step = {"optimizer": circlet.SGD(1e-7), "batch_size": 1, "loss": "cross_entropy"}
+    settings: dict[str, Any] = HEAD | step
     for label, file in BANDED.items():
         plan = circlet.plan(circlet.load(corpus_file(file)), target="cortex-m4", **settings)
         whole = _step(file, "cortex-m4", settings)

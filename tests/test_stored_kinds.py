@@ -83,6 +83,17 @@ def test_a_slot_restores_the_model_that_the_release_saved(kind):
         assert_close(outputs, expected["outputs"])
 
 
+@pytest.mark.parametrize("row", [(-1.0, 2.0), (3e38, 3e38)])
+def test_a_checkpoint_with_impossible_ranges_is_refused(row, tmp_path):
+    trainer = trainer_for("int8")
+    trainer.load_checkpoint(STORED / "int8.safetensors")
+    (table,) = trainer._runner.state.ranges.values()
+    table[-1] = row
+    trainer.save_checkpoint(tmp_path / "slot", "device")
+    with pytest.raises(circlet.CheckpointError, match="ranges have impossible values"):
+        circlet.restore(circlet.load(STORED / "int8.tflite"), tmp_path / "slot")
+
+
 @pytest.mark.slow
 def test_the_slots_of_an_int8_board_that_moved_inner_ranges_go_through_the_host(tmp_path):
     library = c.Library(circlet.load(STORED / "int8.tflite"), tmp_path / "old", level="-O0")

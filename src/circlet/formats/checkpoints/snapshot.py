@@ -114,6 +114,9 @@ class Snapshot:
             for name, array in arrays.items():
                 if not holds_everywhere(_could_be_square if kind == "v" else np.isfinite, array):
                     raise DamagedCheckpointError(f"its {kind} for {name!r} has impossible values")
+        tables = (*self.ranges.values(), *(best[name] for name in self.ranges if name in best))
+        if not all(map(_could_be_ranges, tables)):
+            raise DamagedCheckpointError("its activation ranges have impossible values")
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +197,12 @@ class CheckpointSpec:
 
 def _could_be_square(values: Array) -> Array:
     return np.asarray(np.isfinite(values) & (values >= 0))
+
+
+def _could_be_ranges(table: Array) -> bool:
+    """Each row has two distances from 0, and their sum is a float32."""
+    spans = table.astype(np.float64).sum(-1)
+    return bool((table >= 0).all() and (spans <= np.finfo(np.float32).max).all())
 
 
 def _describe(optimizer: str, moments: Collection[str]) -> str:
