@@ -95,7 +95,7 @@ def _head_section(heads: Sequence[HeadTraining]) -> list[str]:
         sizes = [_number(size / 1024) for size in head.ram_bytes]
         rows.append([head.model, str(head.batch_size), *times, _ratio(speed_up), *sizes])
     caption = "Milliseconds, as minimum (median), and the plan's RAM in KiB:"
-    return [caption, _table(header, rows), *(["\n".join(failures)] if failures else [])]
+    return [caption, table([header, *rows]), *(["\n".join(failures)] if failures else [])]
 
 
 def _speed_section(comparisons: Sequence[Comparison]) -> list[str]:
@@ -116,7 +116,7 @@ def _speed_section(comparisons: Sequence[Comparison]) -> list[str]:
     is_int8 = comparisons[0].reference_steps is not None
     return [
         "Milliseconds, as minimum (median). The speed-up is over the fastest other framework:",
-        _table(header, [*rows, summary]),
+        table([header, *rows, summary]),
         _int8_verdict(comparisons) if is_int8 else _verdict(comparisons),
     ]
 
@@ -171,11 +171,7 @@ def _cells(comparison: Comparison, figure: Figure) -> list[str]:
 
 def _figure_table(comparisons: Sequence[Comparison], figure: Figure) -> str:
     rows = [[comparison.model, *_cells(comparison, figure)] for comparison in comparisons]
-    return _table(["Model", *_titles(comparisons)], rows)
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return table([header, *rows])
+    return table([["Model", *_titles(comparisons)], *rows])
 
 
 def _ratio(value: float | None) -> str:

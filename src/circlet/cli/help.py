@@ -138,16 +138,16 @@ def _hide_types_of_switches(parameters: list[Any]) -> None:
 
 def _with_first_flags(parameters: list[Any], first: list[str]) -> list[Any]:
     """Typer lists the flags without a heading first, and then each heading as it turns up."""
-    by_flag = {flag: parameter for parameter in parameters for flag in parameter.opts}
+    shown = list(map(copy, parameters))
+    by_flag = {flag: parameter for parameter in shown for flag in parameter.opts}
     leading = [by_flag[flag] for flag in first]
-    others = [copy(parameter) for parameter in parameters if parameter not in leading]
+    others = [parameter for parameter in shown if parameter not in leading]
+    for parameter in leading:
+        parameter.rich_help_panel = None
     for parameter in others:
         if parameter.param_type_name == "option":
             parameter.rich_help_panel = parameter.rich_help_panel or OTHER_FLAGS
     others.sort(key=lambda parameter: parameter.rich_help_panel == OTHER_FLAGS)
-    leading = list(map(copy, leading))
-    for parameter in leading:
-        parameter.rich_help_panel = None
     return leading + others
 
 

@@ -7,7 +7,7 @@ from circlet.data.samples import as_arrays
 from circlet.ir import Model
 from circlet.runtime.interface import Interface
 from circlet.support.errors import DataError, named_errors, setting
-from circlet.training.step.copied_labels import check_is_shifted, copied_input, describe_copy
+from circlet.training.step.copied_labels import check_is_no_decoder, copied_input, describe_copy
 
 log = logging.getLogger("circlet")
 
@@ -24,7 +24,7 @@ def check_not_copied(
         if (index := copied_input(network, samples, ignore_label)) is None:
             continue
         with named_errors(data.path):
-            check_is_shifted(network, samples, ignore_label)
+            check_is_no_decoder(network, samples, index)
         cause = f"{data.path}: {describe_copy(network, index)}"
         if is_guarded:
             raise DataError(

@@ -62,10 +62,9 @@ def describe_copy(network: Model, index: int) -> str:
     return f"the labels equal the input {network.inputs[index].name!r} at the same positions"
 
 
-def check_is_shifted(network: Model, samples: Arrays, ignore_label: int | None) -> None:
-    """Only a decoder is refused. A model that sees all positions may be an autoencoder."""
-    index = copied_input(network, samples, ignore_label)
-    if index is None or missing_weights(network.graph):
+def check_is_no_decoder(network: Model, samples: Arrays, index: int) -> None:
+    """For labels that repeat that input. A model that sees all positions may be an autoencoder."""
+    if missing_weights(network.graph):
         return
     if is_causal(network, samples.read(slice(PROBED_ROWS)).inputs, index):
         raise DataError(

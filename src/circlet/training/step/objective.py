@@ -23,7 +23,7 @@ from circlet.runtime.interface import Forward, Interface, Shapes, check_lengths,
 from circlet.support.errors import DataError, SettingsError, UnsupportedError, setting
 from circlet.training.step import boxes, losses
 from circlet.training.step.causality import check_is_causal
-from circlet.training.step.copied_labels import check_is_shifted
+from circlet.training.step.copied_labels import check_is_no_decoder, copied_input
 from circlet.training.step.ignoring import has_ignored, split_labels
 from circlet.training.step.losses import Weighting
 from circlet.training.step.outputs import for_kept_outputs
@@ -443,8 +443,12 @@ class Objective:
 
     def check_is_shifted(self, samples: Arrays) -> None:
         """For all of a data set or its first batch. A later one may well hold only copies."""
-        if "cross_entropy" in self.losses:
-            check_is_shifted(self.interface.model, samples, self.builder.weighting.ignore_label)
+        if "cross_entropy" not in self.losses:
+            return
+        network = self.interface.model
+        index = copied_input(network, samples, self.builder.weighting.ignore_label)
+        if index is not None:
+            check_is_no_decoder(network, samples, index)
 
     def check_values(self, batch: Batch) -> None:
         """Name the first value that the runner would refuse."""
